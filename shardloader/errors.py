@@ -1,0 +1,21 @@
+"""The errors that shardloader raises of its own."""
+
+
+class ShardloaderError(Exception):
+    """The base of every error below."""
+
+
+class ConfigError(ShardloaderError, ValueError):
+    """An argument, or a combination of arguments, cannot work."""
+
+
+class DataError(ShardloaderError, ValueError):
+    """A file or a row is missing, damaged, or not what the settings call for."""
+
+
+class CheckpointError(ShardloaderError, ValueError):
+    """A state cannot be saved, or does not belong to what it is loaded into."""
+
+
+class WorkerError(ShardloaderError, RuntimeError):
+    """A task keeps killing workers, passed its timeout, or cannot cross between processes."""
