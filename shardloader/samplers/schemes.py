@@ -1,0 +1,73 @@
+"""GluonNLP's bucket schemes, which space keys between the shortest and the longest length."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardloader.errors import ConfigError
+from shardloader.samplers.arguments import whole_number
+
+Key = int | tuple[int, ...]
+
+
+class RangeScheme(ABC):
+    """A scheme that needs only the range of each field's lengths."""
+
+    def __call__(self, max_lengths: Any, min_lengths: Any, num_buckets: int) -> list[Key]:
+        """`num_buckets` keys: ints for one length a row, else tuples with one int a field."""
+        count = whole_number(num_buckets, "num_buckets")
+        if np.ndim(max_lengths) == 0:
+            return list(self._keys(int(min_lengths), int(max_lengths), count))
+        ranges = zip(min_lengths, max_lengths, strict=True)
+        return list(zip(*(self._keys(int(lo), int(hi), count) for lo, hi in ranges), strict=True))
+
+    @abstractmethod
+    def _keys(self, lo: int, hi: int, n: int) -> list[int]:
+        """One field's keys. The order of the float operations decides ties, so it is fixed."""
+
+
+@dataclass(frozen=True)
+class ConstWidthBucket(RangeScheme):
+    """Buckets of equal width."""
+
+    def _keys(self, lo: int, hi: int, n: int) -> list[int]:
+        width = max((1 + hi - lo) // n, 1)
+        return [max(hi - i * width, lo) for i in range(n)]
+
+
+@dataclass(frozen=True)
+class LinearWidthBucket(RangeScheme):
+    """Each bucket is wider than the one before by a fixed amount."""
+
+    def _keys(self, lo: int, hi: int, n: int) -> list[int]:
+        growth = 2 * (hi - lo - n) / (n * (n + 1))
+        keys = [round(lo + growth * (j * (j + 1) / 2) + j) for j in range(1, n + 1)]
+        return [*keys[:-1], max(keys[-1], hi)]
+
+
+@dataclass(frozen=True)
+class ExpWidthBucket(RangeScheme):
+    """Each bucket is `bucket_len_step` times as wide as the one before."""
+
+    bucket_len_step: float = 1.1
+
+    def __post_init__(self) -> None:
+        step = self.bucket_len_step
+        if not isinstance(step, Real) or not 0 < step < math.inf or step == 1:
+            raise ConfigError(
+                f"bucket_len_step must be a positive number other than 1, not {step!r}; "
+                "for equal widths use ConstWidthBucket()"
+            )
+
+    def _keys(self, lo: int, hi: int, n: int) -> list[int]:
+        step = float(self.bucket_len_step)
+        try:
+            width = (hi - lo) * (step - 1) / (step**n - 1)
+        except OverflowError:
+            raise ConfigError(f"num_buckets={n} is too many for bucket_len_step={step}") from None
+        keys = [round(lo + width * (step**j - 1) / (step - 1)) for j in range(1, n + 1)]
+        return [*keys[:-1], max(keys[-1], hi)]
