@@ -1,0 +1,57 @@
+"""Changes of dtype that must not change a value."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from shardloader.errors import ConfigError, DataError
+
+
+def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
+    """`array` as `dtype`. Floats may round to a narrower float; any other change is an error."""
+    target = np.dtype(dtype)
+    if array.dtype == target:
+        return array
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about imaginary parts, which are checked here
+            result = array.astype(target)
+            lost = _lost(array, result)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"field {name!r} cannot be cast to {target}: {error}") from None
+    if lost is not None and lost.any():
+        raise DataError(
+            f"field {name!r} holds {array[lost].flat[0]}, which {target} cannot hold; "
+            "choose a wider dtype"
+        )
+    return result
+
+
+def _lost(before: NDArray[Any], after: NDArray[Any]) -> Any:
+    old, new = before.dtype, after.dtype
+    # NumPy calls int64 to float64 safe, though it rounds above 2**53.
+    if np.can_cast(old, new) and not (old.kind in "iu" and new.kind in "fc" and old.itemsize == 8):
+        return None
+    if old.kind + new.kind in ("ff", "fc", "cc"):
+        return np.isfinite(before) & ~np.isfinite(after)
+    lost = after.astype(old) != before
+    if old.kind in "iuf" and new.kind in "iuf":
+        lost |= ((before < 0) != (after < 0)) | ~np.isfinite(after)
+    return np.asarray(lost)
+
+
+def pad_value(value: Any, dtype: DTypeLike, name: str) -> NDArray[Any]:
+    """`value` as a 0-d array of `dtype`."""
+    if np.ndim(value) != 0:
+        raise ConfigError(f"the pad value of field {name!r} must be one value, not {value!r}")
+    if isinstance(value, int) and value == 0:
+        return np.zeros((), dtype)
+    try:
+        return cast(np.asarray(value).reshape(1), dtype, name).reshape(())
+    except DataError:
+        raise ConfigError(
+            f"field {name!r} is {np.dtype(dtype)}, which cannot hold the pad value {value!r}; "
+            "give it a wider dtype, or another pad value"
+        ) from None

@@ -1,0 +1,93 @@
+"""The writing side of shared memory: one nameless, sparse file, cut into regions that are reused.
+
+One process allocates in a file. Others inherit its descriptor and map regions by offset, so no
+descriptor is needed for a region, and the kernel frees everything when the processes are gone.
+"""
+
+import mmap
+import os
+import tempfile
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.memory.mapping import Mapping
+
+# The first page holds the writer's progress marks.
+HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
+# Fresh pages cost more than the copy into them, so this much idle memory is always kept.
+_IDLE_BYTES = 64 << 20
+_IDLE_REGIONS = 4
+
+
+class Region(NamedTuple):
+    offset: int
+    size: int
+    used: int
+
+
+def shared_file() -> int:
+    """A descriptor of nameless shared memory that does not count against /dev/shm."""
+    try:
+        fd = os.memfd_create("shardloader")
+    except (AttributeError, OSError):
+        fd, path = tempfile.mkstemp(prefix="shardloader-")
+        os.unlink(path)
+    os.ftruncate(fd, HEADER_BYTES)
+    return fd
+
+
+def _size_class(nbytes: int) -> int:
+    """Four sizes to an octave, in whole pages."""
+    step = max(1 << max(nbytes.bit_length() - 3, 0), mmap.ALLOCATIONGRANULARITY)
+    return max(-(-nbytes // step), 1) * step
+
+
+class Arena:
+    """Allocates past the file's present end, so it can follow a writer that died."""
+
+    def __init__(self, fd: int, number: int) -> None:
+        self.number = number
+        self._fd = fd
+        self._end = os.fstat(fd).st_size
+        self._busy: dict[int, Mapping] = {}
+        self._idle: list[Mapping] = []  # oldest first
+        self._holes: defaultdict[int, list[int]] = defaultdict(list)
+        self._busy_bytes = self._idle_bytes = 0
+
+    def allocate(self, nbytes: int) -> tuple[Region, NDArray[np.uint8]]:
+        """A region of at least `nbytes`, at most about twice that, and its first `nbytes`."""
+        size = _size_class(nbytes)
+        mapping = self._reuse(size, max(size, 2 * nbytes)) or self._grow(size)
+        self._busy[mapping.offset] = mapping
+        self._busy_bytes += mapping.size
+        return Region(mapping.offset, mapping.size, nbytes), mapping.array()[:nbytes]
+
+    def free(self, offset: int) -> None:
+        mapping = self._busy.pop(offset)
+        self._idle.append(mapping)
+        self._busy_bytes -= mapping.size
+        self._idle_bytes += mapping.size
+        allowed = max(_IDLE_BYTES, self._busy_bytes // 2)
+        while self._idle_bytes > allowed and len(self._idle) > _IDLE_REGIONS:
+            oldest = self._idle.pop(0)
+            oldest.discard()
+            self._idle_bytes -= oldest.size
+            self._holes[oldest.size].append(oldest.offset)
+
+    def _reuse(self, least: int, most: int) -> Mapping | None:
+        # Newest first: its pages are the likeliest to be in the processor's cache.
+        for place in range(len(self._idle) - 1, -1, -1):
+            if least <= self._idle[place].size <= most:
+                self._idle_bytes -= self._idle[place].size
+                return self._idle.pop(place)
+        return None
+
+    def _grow(self, size: int) -> Mapping:
+        if self._holes[size]:
+            return Mapping(self._fd, self._holes[size].pop(), size, "write")
+        offset, self._end = self._end, self._end + size
+        os.ftruncate(self._fd, self._end)
+        return Mapping(self._fd, offset, size, "write")

@@ -1,0 +1,25 @@
+"""The C library's memory calls. Python's own `mmap` holds a descriptor for every mapping."""
+
+import ctypes
+import os
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+
+AVAILABLE = os.name == "posix"
+MADV_POPULATE_READ = 22  # Linux 5.14; the mmap module does not name it
+
+if AVAILABLE:
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = c_void_p
+    _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
+    _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+    for _call in (_libc.munmap, _libc.mlock, _libc.munlock):
+        _call.argtypes = [c_void_p, c_size_t]
+    munmap, madvise, mlock, munlock = _libc.munmap, _libc.madvise, _libc.mlock, _libc.munlock
+
+
+def mmap(size: int, protection: int, flags: int, fd: int, offset: int) -> int:
+    address: int = _libc.mmap(None, size, protection, flags, fd, offset)
+    if address == c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
+    return address

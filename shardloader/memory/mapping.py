@@ -1,0 +1,154 @@
+"""Files and shared memory seen as NumPy arrays, without holding a descriptor."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.errors import DataError
+from shardloader.memory import libc
+
+
+class FileStamp(NamedTuple):
+    """A file as it was when opened. Times are left out: clusters `touch` files to keep them."""
+
+    path: str
+    size: int
+
+    def check(self) -> None:
+        """Raise if the file has gone or changed size; reading a mapping past its end is fatal."""
+        try:
+            size = os.stat(self.path).st_size
+        except OSError as error:
+            gone = isinstance(error, FileNotFoundError)
+            cause = "was deleted" if gone else f"became unreadable ({error.strerror})"
+        else:
+            if size == self.size:
+                return
+            verb = "was cut short" if size < self.size else "grew"
+            cause = f"{verb} (from {self.size:,} bytes to {size:,})"
+        raise DataError(
+            f'{self.path}: the file {cause} while in use; put it back, or pass on_error="skip"'
+        )
+
+
+class Mapping:
+    """One `mmap` call, undone when the last array over it dies."""
+
+    size = 0
+
+    def __init__(
+        self, fd: int, offset: int, size: int, mode: Literal["read", "write", "private"]
+    ) -> None:
+        protection = mmap.PROT_READ | (0 if mode == "read" else mmap.PROT_WRITE)
+        flags = mmap.MAP_PRIVATE if mode == "private" else mmap.MAP_SHARED
+        self.address = libc.mmap(size, protection, flags, fd, offset)
+        self._unmap = libc.munmap  # module globals may be gone when __del__ runs at exit
+        self.offset, self.size = offset, size
+        self.file: FileStamp | None = None
+        self.keeps: object = None
+        self.__array_interface__ = byte_interface(self.address, size, writable=mode != "read")
+
+    def __del__(self) -> None:
+        if self.size:
+            self._unmap(self.address, self.size)
+
+    def array(self) -> NDArray[np.uint8]:
+        return np.asarray(self)
+
+    def lock(self) -> bool:
+        """Keep the pages in RAM. False if the process's limit forbids it."""
+        return bool(libc.mlock(self.address, self.size) == 0)
+
+    def discard(self) -> None:
+        """Give the pages of shared memory back to the system, for every process that maps them."""
+        if hasattr(mmap, "MADV_REMOVE"):
+            libc.munlock(self.address, self.size)
+            libc.madvise(self.address, self.size, mmap.MADV_REMOVE)
+
+
+def byte_interface(address: int, size: int, *, writable: bool) -> dict[str, Any]:
+    return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, not writable)}
+
+
+_recorded: ContextVar[set[FileStamp] | None] = ContextVar("recorded_files", default=None)
+
+
+@contextmanager
+def recording_files() -> Iterator[set[FileStamp]]:
+    """Collect every file that `map_file` maps inside the block."""
+    files: set[FileStamp] = set()
+    token = _recorded.set(files)
+    try:
+        yield files
+    finally:
+        _recorded.reset(token)
+
+
+def map_file(
+    path: str | os.PathLike[str], offset: int = 0, size: int | None = None
+) -> NDArray[np.uint8]:
+    """`size` read-only bytes of a file from `offset`; by default all the rest."""
+    path = os.path.abspath(path)
+    with open(path, "rb", buffering=0) as file:
+        stamp = FileStamp(path, os.fstat(file.fileno()).st_size)
+        size = stamp.size - offset if size is None else size
+        if offset < 0 or size < 0 or offset + size > stamp.size:
+            raise DataError(
+                f"{path}: the file is cut short (needs {offset + max(size, 0):,} bytes, "
+                f"has {stamp.size:,}); copy it again"
+            )
+        if size == 0:
+            return np.frombuffer(b"", np.uint8)
+        if not libc.AVAILABLE:
+            return np.asarray(np.memmap(file, np.uint8, "r", offset, (size,)))
+        slack = offset % mmap.PAGESIZE
+        mapping = Mapping(file.fileno(), offset - slack, size + slack, "read")
+    mapping.file = stamp
+    if (files := _recorded.get()) is not None:
+        files.add(stamp)
+    return mapping.array()[slack:]
+
+
+def extent(array: NDArray[Any]) -> int:
+    """Bytes from the first element to the end of the last, for strides that are not negative."""
+    if array.size == 0:
+        return 0
+    return array.itemsize + sum(
+        (count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True)
+    )
+
+
+def file_origin(array: NDArray[Any]) -> tuple[FileStamp, int] | None:
+    """The file and offset at which a view of a read-only mapping starts."""
+    if any(stride < 0 for stride in array.strides):
+        return None
+    address = array.__array_interface__["data"][0]
+    owner: Any = array
+    while owner is not None:
+        if isinstance(owner, Mapping):
+            return owner.file and (owner.file, owner.offset + address - owner.address)
+        if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
+            if owner.mode != "r" or not owner.filename or not os.path.exists(owner.filename):
+                return None
+            stamp = FileStamp(str(owner.filename), os.path.getsize(owner.filename))
+            return stamp, owner.offset + address - owner.__array_interface__["data"][0]
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return None
+
+
+def read_ahead(array: NDArray[Any]) -> None:
+    """Bring a mapped array into the page cache, in file order, so that random reads hit."""
+    if not libc.AVAILABLE or array.size == 0 or file_origin(array) is None:
+        return
+    address = array.__array_interface__["data"][0]
+    slack = address % mmap.PAGESIZE
+    start, size = address - slack, extent(array) + slack
+    # Populating waits for the disk, and reports a shortened file instead of raising SIGBUS.
+    if libc.madvise(start, size, libc.MADV_POPULATE_READ) != 0:
+        libc.madvise(start, size, mmap.MADV_WILLNEED)
