@@ -1,0 +1,31 @@
+"""Shard files: listing, describing, reading and writing them."""
+
+from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.listing import INCOMPLETE, SUFFIXES, list_shards
+from shardloader.formats.manifest import MANIFEST, checksum, read_manifest, write_manifest
+from shardloader.formats.npz_writer import write_npz
+from shardloader.formats.numpy_dataset import NumpyDataset
+from shardloader.formats.shards import describe, read
+from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
+from shardloader.formats.writer import ShardWriter
+
+__all__ = [
+    "INCOMPLETE",
+    "MANIFEST",
+    "SUFFIXES",
+    "TOKEN_SUFFIXES",
+    "NumpyDataset",
+    "ReadOptions",
+    "ShardFile",
+    "ShardInfo",
+    "ShardWriter",
+    "checksum",
+    "describe",
+    "describe_tokens",
+    "list_shards",
+    "read",
+    "read_manifest",
+    "read_tokens",
+    "write_manifest",
+    "write_npz",
+]

@@ -1,0 +1,99 @@
+"""A file's bytes, with every range checked against its size before anything is allocated."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.errors import DataError
+from shardloader.memory import map_file, read_ahead
+
+# Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
+SMALL_BYTES = 64 << 10
+RECOPY = 'copy the file again, or pass on_error="skip"'
+
+
+def damaged(cause: str) -> DataError:
+    return DataError(f"{cause}; {RECOPY}")
+
+
+class Content(ABC):
+    """Random access to the bytes of a shard."""
+
+    size: int
+
+    @abstractmethod
+    def _read(self, offset: int, count: int) -> bytes: ...
+
+    def require(self, offset: int, count: int, what: str) -> None:
+        if offset < 0 or count < 0:
+            raise damaged(f"{what} has a negative place or size")
+        if offset + count > self.size:
+            has = max(self.size - offset, 0)
+            raise damaged(f"{what} is cut short (needs {count:,} bytes, has {has:,})")
+
+    def read(self, offset: int, count: int, what: str) -> bytes:
+        self.require(offset, count, what)
+        data = self._read(offset, count)
+        if len(data) != count:
+            raise damaged(f"{what} was shortened while it was being read")
+        return data
+
+    def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
+        """A range for use while the file is open. Pass what must last longer through `keep`."""
+        return np.frombuffer(self.read(offset, count, what), np.uint8)
+
+    def keep(self, part: NDArray[Any]) -> NDArray[Any]:
+        """A part of a view, C-ordered and fit to outlive the open file."""
+        return np.ascontiguousarray(part)
+
+
+class MemoryContent(Content):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size = len(data)
+
+    def _read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+
+class FileContent(Content):
+    """A local file. A `transient` one may be deleted once closed, so no mapping of it is kept."""
+
+    def __init__(self, path: str, file: Any, size: int, transient: bool) -> None:
+        self._path = path
+        self._file = file
+        self._transient = transient
+        self.size = size
+
+    def _read(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        data: bytes = self._file.read(count)
+        return data
+
+    def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
+        if count < SMALL_BYTES:
+            return super().view(offset, count, what)
+        self.require(offset, count, what)
+        return map_file(self._path, offset, count)
+
+    def keep(self, part: NDArray[Any]) -> NDArray[Any]:
+        if self._transient or not part.flags.c_contiguous:
+            return np.array(part, order="C")
+        if part.nbytes >= SMALL_BYTES:
+            read_ahead(part)
+        return part
+
+
+@contextmanager
+def open_content(path: str, transient: bool = False) -> Iterator[Content]:
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size < SMALL_BYTES:
+            yield MemoryContent(file.read())
+        else:
+            yield FileContent(path, file, size, transient)

@@ -1,0 +1,97 @@
+"""What is known of a shard, and the settings with which it is read."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import FieldType
+from shardloader.errors import ConfigError, DataError
+from shardloader.memory import default_budget
+
+# Blocks decide the order of an epoch, so changing these two changes every user's stream.
+BLOCK_ROWS = 65_536
+BLOCK_BYTES = 16 << 20
+# Planning costs memory by the block, so a false row count must not get that far.
+MAX_ROWS = 1 << 36
+
+Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""The distinct lengths in a block, ascending, and how many rows have each."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Which fields to read (None: all), what replaces nulls, and how much may be decoded."""
+
+    fields: tuple[str, ...] | None = None
+    fill: Mapping[str, Any] = field(default_factory=dict)
+    allow_pickle: bool = False
+    max_bytes: int | None = None
+
+    def choose(self, stored: Collection[str]) -> list[str]:
+        """The names to read out of those that a file has."""
+        if self.fields is None:
+            return list(stored)
+        for name in self.fields:
+            if name not in stored:
+                raise ConfigError(f"there is no field {name!r}; the fields are {some_of(stored)}")
+        return list(dict.fromkeys(self.fields))
+
+    def check_budget(self, what: str, nbytes: int, remedy: str) -> None:
+        """Refuse to decode more than fits in memory."""
+        budget = default_budget() if self.max_bytes is None else self.max_bytes
+        if nbytes > budget:
+            raise DataError(
+                f"{what} would take {nbytes:,} bytes once decoded, and the memory budget is "
+                f"{budget:,}; {remedy}"
+            )
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """A shard's size and layout: the same from its headers as from a manifest."""
+
+    rows: int
+    file_bytes: int
+    data_bytes: int
+    """The decoded size of all fields, chosen or not, as far as headers tell it."""
+    schema: dict[str, FieldType]
+    blocks: tuple[int, ...]
+    """The rows of each block. No block is empty."""
+    sliceable: bool
+    """Whether a range of rows can be read without decoding the rest."""
+    lengths: dict[str, list[Histogram]] = field(default_factory=dict, compare=False)
+    """For each ragged field, one histogram a block."""
+    checksum: str | None = None
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    """A listed shard. `name` stays the same when its folder moves; `info` is the manifest's."""
+
+    path: str
+    name: str
+    info: ShardInfo | None = None
+
+
+def even_blocks(rows: int, data_bytes: int) -> tuple[int, ...]:
+    """Cut a sliceable shard into blocks that differ by one row at most."""
+    if rows == 0:
+        return ()
+    count = min(rows, max(-(-rows // BLOCK_ROWS), -(-data_bytes // BLOCK_BYTES)))
+    size, longer = divmod(rows, count)
+    return (size + 1,) * longer + (size,) * (count - longer)
+
+
+def check_rows(rows: int) -> int:
+    if not 0 <= rows <= MAX_ROWS:
+        raise DataError(f"it claims {rows:,} rows, and a shard may have {MAX_ROWS:,}; split it")
+    return rows
+
+
+def some_of(names: Collection[str], limit: int = 40) -> str:
+    """Names for an error message."""
+    shown = ", ".join(repr(name) for name in list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

@@ -1,0 +1,161 @@
+"""manifest.json: what is known of a folder's shards, so that planning need not open them."""
+
+import base64
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardloader.columns import FieldType
+from shardloader.errors import DataError
+from shardloader.formats.atomic import atomic_file
+from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
+from shardloader.formats.places import locate
+
+MANIFEST = "manifest.json"
+MANIFEST_VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 30
+
+_FORMAT = "shardloader-manifest"
+_REINDEX = "delete it, or write it again with `shardloader index`"
+_CHECKSUM = re.compile(r"sha256:[0-9a-f]{64}")
+_OUTSIDE = re.compile(r"^/|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)|\x00|^$")
+
+
+def checksum(path: str | os.PathLike[str]) -> str:
+    """A local file's checksum, as the manifest holds it."""
+    with open(path, "rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: str | os.PathLike[str], shards: Mapping[str, ShardInfo]) -> None:
+    """Write or replace a folder's manifest, atomically, with one shard a line."""
+    schema = next((info.schema for info in shards.values()), {})
+    head = {"format": _FORMAT, "version": MANIFEST_VERSION, "schema": _dump_schema(schema)}
+    lines = (json.dumps(_dump_shard(name, info, schema)) for name, info in shards.items())
+    text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(lines) + "\n]}\n"
+    with atomic_file(Path(folder, MANIFEST)) as file:
+        file.write(text.encode())
+
+
+def read_manifest(folder: str | os.PathLike[str]) -> dict[str, ShardInfo] | None:
+    """Each shard's entry by name, or None if the folder has no manifest of ours."""
+    place, folder = locate(folder)
+    path = place.join(folder, MANIFEST)
+    try:
+        text = place.load(path, MAX_MANIFEST_BYTES)
+    except OSError as error:
+        raise DataError(f"{path}: the manifest cannot be read ({error})") from error
+    return None if text is None else parse_manifest(path, text)
+
+
+def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            return None  # Other tools use the name too.
+        version = _count(document["version"])
+        if version <= MANIFEST_VERSION:
+            schema = _load_schema(document["schema"])
+            return dict(_load_shard(entry, schema) for entry in document["shards"])
+    except KeyError as error:
+        raise DataError(f"{path}: the manifest is damaged (no {error}); {_REINDEX}") from None
+    except Exception as error:  # JSON of the wrong shape fails in many ways.
+        cause = str(error)[:200]
+        raise DataError(f"{path}: the manifest is damaged ({cause}); {_REINDEX}") from None
+    raise DataError(
+        f"{path}: the manifest has format version {version}, and this release reads version "
+        f"{MANIFEST_VERSION}; upgrade shardloader"
+    )
+
+
+def _dump_schema(schema: Mapping[str, FieldType]) -> dict[str, Any]:
+    return {
+        name: {"kind": type_.kind}
+        if type_.dtype is None
+        else {"kind": type_.kind, "dtype": type_.dtype.str, "shape": list(type_.shape)}
+        for name, type_ in schema.items()
+    }
+
+
+def _load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
+    schema = {}
+    for name, entry in entries.items():
+        kind = entry["kind"]
+        if kind in ("text", "binary", "object"):
+            schema[name] = FieldType(kind)
+        elif kind in ("dense", "ragged") and re.fullmatch(r"[<>|][biufcmMV].*", entry["dtype"]):
+            dtype = np.dtype(entry["dtype"]).newbyteorder("=")
+            schema[name] = FieldType(kind, dtype, tuple(map(_count, entry["shape"])))
+        else:
+            raise ValueError(f"field {name!r} has an unknown type")
+    return schema
+
+
+def _dump_shard(name: str, info: ShardInfo, schema: Mapping[str, FieldType]) -> dict[str, Any]:
+    entry = {
+        "name": name,
+        "rows": info.rows,
+        "file_bytes": info.file_bytes,
+        "data_bytes": info.data_bytes,
+        "sliceable": info.sliceable,
+        "blocks": info.blocks,
+        "checksum": info.checksum,
+        "lengths": {field: _dump_histograms(blocks) for field, blocks in info.lengths.items()},
+    }
+    if list(info.schema.items()) != list(schema.items()):
+        entry["schema"] = _dump_schema(info.schema)
+    return entry
+
+
+def _load_shard(entry: dict[str, Any], schema: dict[str, FieldType]) -> tuple[str, ShardInfo]:
+    name, digest, sliceable = entry["name"], entry["checksum"], entry["sliceable"]
+    rows, blocks = _count(entry["rows"]), tuple(map(_count, entry["blocks"]))
+    if _OUTSIDE.search(name):
+        raise ValueError(f"{name!r} is not a file inside the folder")
+    if sum(blocks) != rows or 0 in blocks or rows > MAX_ROWS:
+        raise ValueError(f"the blocks of {name!r} do not make {rows:,} rows")
+    if not isinstance(sliceable, bool) or not (digest is None or _CHECKSUM.fullmatch(digest)):
+        raise ValueError(f"the entry of {name!r} is malformed")
+    if "schema" in entry:
+        schema = _load_schema(entry["schema"])
+    lengths = {field: _load_histograms(item, blocks) for field, item in entry["lengths"].items()}
+    sizes = _count(entry["file_bytes"]), _count(entry["data_bytes"])
+    return name, ShardInfo(rows, *sizes, schema, blocks, sliceable, lengths, digest)
+
+
+def _dump_histograms(blocks: list[Histogram]) -> dict[str, Any]:
+    # Packed, because a large corpus has millions of these numbers and JSON parses them slowly.
+    parts = [values for values, _ in blocks] + [counts for _, counts in blocks]
+    numbers = np.concatenate([np.zeros(0, np.int64), *parts])
+    width = np.min_scalar_type(int(numbers.max(initial=0))).itemsize
+    packed = base64.b64encode(numbers.astype(f"<u{width}").tobytes()).decode()
+    return {"sizes": [len(values) for values, _ in blocks], "width": width, "packed": packed}
+
+
+def _load_histograms(item: dict[str, Any], blocks: tuple[int, ...]) -> list[Histogram]:
+    sizes, width = item["sizes"], _count(item["width"])
+    numbers = np.frombuffer(base64.b64decode(item["packed"]), f"<u{width}").astype(np.int64)
+    bounds = [0, *itertools.accumulate(map(_count, sizes))]
+    values, counts = numbers[: bounds[-1]], numbers[bounds[-1] :]
+    if (
+        len(values) != bounds[-1]
+        or len(counts) != bounds[-1]
+        or 0 in sizes
+        or (width == 8 and not ((numbers >= 0) & (numbers <= 1 << 48)).all())
+        or tuple(np.add.reduceat(counts, bounds[:-1]).tolist() if sizes else ()) != blocks
+    ):
+        raise ValueError("a histogram does not match the rows of its block")
+    return [(values[a:b], counts[a:b]) for a, b in itertools.pairwise(bounds)]
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError(f"{value!r} is not a count")
+    return value

@@ -1,0 +1,59 @@
+"""NumpyDataset: an .npy or .npz file as a dataset."""
+
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import ArrayDataset, DenseColumn
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.info import ReadOptions, some_of
+from shardloader.formats.numpy_file import NumpyReader
+from shardloader.formats.places import locate
+from shardloader.formats.shards import opened, reader_for
+
+# Files are always mapped where they can be, and Python 2 pickles and long headers always load.
+_NEEDLESS = ("mmap_mode", "fix_imports", "encoding", "max_header_size")
+
+
+class NumpyDataset(ArrayDataset):
+    """The rows of an .npy file, or tuples of an .npz file's members in sorted key order.
+
+    It takes `np.load`'s keywords; only `allow_pickle` makes a difference. 0-d members are
+    metadata: `get_field` gives them, and rows leave them out.
+    """
+
+    def __init__(
+        self, filename: str | os.PathLike[str], *, allow_pickle: bool = False, **kwargs: Any
+    ) -> None:
+        if unknown := [name for name in kwargs if name not in _NEEDLESS]:
+            raise ConfigError(f"NumpyDataset takes np.load's keywords, not {some_of(unknown)}")
+        _, self._path = locate(filename)
+        options = ReadOptions(allow_pickle=allow_pickle)
+        with opened(self._path) as content:
+            reader = reader_for(content, options, split_records=False)
+            if not isinstance(reader, NumpyReader):
+                raise DataError("NumpyDataset reads .npy and .npz files; use sl.load for this one")
+            columns = reader.read(0, reader.rows)
+            self._metadata = reader.metadata()
+        self._by_key = {key: columns[key] for key in sorted(columns)}
+        super().__init__(*self._by_key.values())
+        self._bare = reader.bare
+
+    @property
+    def keys(self) -> list[str] | None:
+        """The names of a row's items, or None for an .npy file."""
+        return None if self._bare else list(self._by_key)
+
+    def get_field(self, field: str) -> NDArray[Any]:
+        """One member, whole. Ragged rows and text come as an array of objects."""
+        if field in self._metadata:
+            return self._metadata[field]
+        if field not in self._by_key:
+            known = some_of([*self._by_key, *self._metadata])
+            raise ConfigError(f"{self._path}: there is no field {field!r}; the fields are {known}")
+        column = self._by_key[field]
+        if isinstance(column, DenseColumn):
+            return column.array
+        return np.fromiter(column.take(np.arange(len(column))), object, len(column))

@@ -1,0 +1,197 @@
+"""The rows that a ShardWriter holds until it has a shard's worth, and the rules for their types."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn, cast
+from shardloader.errors import DataError
+
+_OFFSET_BYTES = 8
+
+
+class Piece(NamedTuple):
+    """Some rows of one field. A column would do, but costs too much to make for every row."""
+
+    kind: str
+    values: NDArray[Any]
+    offsets: Sequence[int] | NDArray[np.int64] | None = None
+    typed: bool = True
+    """False for Python's own numbers, whose dtype is only NumPy's guess."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.values) if self.offsets is None else len(self.offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.offsets is None else self.rows * _OFFSET_BYTES)
+
+    def byte_offsets(self) -> NDArray[np.int64]:
+        """The bytes before each row, and after the last."""
+        item_bytes = math.prod(self.values.shape[1:]) * self.values.itemsize
+        rows = np.arange(self.rows + 1, dtype=np.int64)
+        if self.offsets is None:
+            return rows * item_bytes
+        return np.asarray(self.offsets, np.int64) * item_bytes + rows * _OFFSET_BYTES
+
+    def slice(self, start: int, stop: int) -> "Piece":
+        if self.offsets is None:
+            return self._replace(values=self.values[start:stop])
+        offsets = np.asarray(self.offsets[start : stop + 1])
+        values = self.values[offsets[0] : offsets[-1]]
+        return self._replace(values=values, offsets=offsets - offsets[0])
+
+
+class Pending:
+    """One field's rows. Its dtype may still widen until the first shard is written."""
+
+    def __init__(self, name: str, first: Piece) -> None:
+        self._name = name
+        self._kind = first.kind
+        self._like = first._replace(values=first.values[:0].copy())
+        self._known = not _is_empty_list(first)
+        self._settled = False
+        self._values: list[NDArray[Any]] = []
+        self._lengths: list[int] = []
+
+    def conform(self, row: int, piece: Piece) -> Piece:
+        """The piece in the dtype that the field will have once it is added."""
+        like, values = self._like.values, piece.values
+        if piece.kind != self._kind:
+            hint = _ragged_hint(self._name) if {piece.kind, self._kind} == _NUMERIC else ""
+            raise _bad(self._name, row, f"is {piece.kind}, and earlier rows are {self._kind}{hint}")
+        if _is_empty_list(piece):
+            return piece._replace(values=like)
+        if not self._known:
+            return piece
+        if values.shape[1:] != like.shape[1:]:
+            now, before = values.shape[1:], like.shape[1:]
+            if self._kind == "dense":
+                cause = f"has shape {now}, and earlier rows {before}{_ragged_hint(self._name)}"
+            else:
+                cause = f"has items of shape {now}, and earlier rows {before}"
+            raise _bad(self._name, row, cause)
+        if values.dtype == like.dtype:
+            return piece
+        dtype = like.dtype
+        if (values.dtype.kind in "mM" or dtype.kind in "mM") and values.dtype.kind != dtype.kind:
+            raise _bad(self._name, row, f"is {values.dtype}, and earlier rows are {dtype}")
+        if not self._settled and (piece.typed or not self._like.typed):
+            wider = np.result_type(dtype, values.dtype)
+            # int64 and uint64 only meet in a float, which holds neither.
+            if wider.kind in (dtype.kind, values.dtype.kind) or wider.kind == "i":
+                dtype = wider
+        try:
+            return piece._replace(values=cast(values, dtype, self._name))
+        except DataError as error:
+            raise DataError(
+                f"row {row:,}: {error} (earlier rows made the field {dtype}; "
+                "give it a wider dtype from the first row on)"
+            ) from None
+
+    def add(self, piece: Piece) -> None:
+        if not _is_empty_list(piece):
+            if not self._known or piece.values.dtype != self._like.values.dtype:
+                self._like = piece._replace(values=piece.values[:0].copy())
+                self._known = True
+            self._values.append(piece.values.copy())  # The caller may reuse its buffer.
+        if isinstance(piece.offsets, tuple):
+            self._lengths.append(piece.offsets[1])
+        elif piece.offsets is not None:
+            self._lengths += np.diff(piece.offsets).tolist()
+
+    def piece(self) -> Piece:
+        like = self._like.values
+        values = np.concatenate([like, *self._values], dtype=like.dtype, casting="unsafe")
+        offsets = None if self._kind == "dense" else np.cumsum([0, *self._lengths], dtype=np.int64)
+        return Piece(self._kind, values, offsets, self._like.typed)
+
+    def column(self) -> Column:
+        _, values, offsets, _ = self.piece()
+        if offsets is None:
+            return DenseColumn(values)
+        if self._kind == "ragged":
+            return RaggedColumn(values, np.asarray(offsets))
+        return TextColumn(values, np.asarray(offsets), binary=self._kind == "binary")
+
+    def clear(self) -> None:
+        self._values, self._lengths = [], []
+        self._known = self._settled = True
+
+
+_NUMERIC = {"dense", "ragged"}
+
+
+def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
+    if isinstance(value, str | bytes | bytearray):
+        text = isinstance(value, str)
+        data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
+        return Piece("text" if text else "binary", np.frombuffer(data, np.uint8), (0, len(data)))
+    listed = isinstance(value, list)
+    try:
+        array = np.asarray(value)
+    except (ValueError, Warning):
+        array = np.empty(0, object)
+    if array.dtype.kind not in "biufcmM":
+        raise _bad(
+            name,
+            row,
+            f"is {value!r:.60}; a shard stores numbers, text, bytes, and regular arrays or lists "
+            "of numbers",
+        )
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    typed = hasattr(value[0] if listed and value else value, "dtype")
+    if not (listed or ragged):
+        return Piece("dense", array[None], None, typed)
+    if not array.ndim:
+        raise _bad(name, row, "is a single number, and a ragged field needs a sequence")
+    if not typed and not len(array):
+        array = array.astype(np.int64)
+    return Piece("ragged", array, (0, len(array)), typed)
+
+
+def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
+    if isinstance(values, RaggedColumn):
+        return Piece("ragged", values.values, values.offsets)
+    if isinstance(values, TextColumn):
+        return Piece(values.type.kind, values.utf8, values.offsets)
+    if isinstance(values, DenseColumn):
+        values = values.array
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+    is_array = isinstance(values, np.ndarray)
+    if isinstance(values, str | bytes | dict) or not (
+        values.ndim if is_array else hasattr(values, "__len__")
+    ):
+        raise _bad(name, row, f"is {values!r:.60}, and write_batch needs one item for each row")
+    if is_array and values.dtype.kind in "biufcmM" and not (ragged and values.ndim == 1):
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if not ragged:
+            return Piece("dense", values)
+        rows, width, *rest = values.shape
+        offsets = np.arange(rows + 1, dtype=np.int64) * width
+        return Piece("ragged", values.reshape(rows * width, *rest), offsets)
+    pending = None
+    for at, value in enumerate(values, row):
+        piece = piece_of_value(name, at, value, ragged)
+        pending = pending or Pending(name, piece)
+        pending.add(pending.conform(at, piece))
+    return pending.piece() if pending else Piece("dense", np.empty(0))
+
+
+def _is_empty_list(piece: Piece) -> bool:
+    """An empty list says nothing of dtype or shape."""
+    return not piece.typed and not len(piece.values)
+
+
+def _ragged_hint(name: str) -> str:
+    return f"; if its length varies, pass ragged=[{name!r}]"
+
+
+def _bad(name: str, row: int, cause: str) -> DataError:
+    return DataError(f"row {row:,}: field {name!r} {cause}")
