@@ -1,0 +1,135 @@
+"""`Stack` and `Pad`: one field's rows into one array."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from shardloader.batchify.base import ONLY_FIELD, Batchify
+from shardloader.columns import cast, pad_value
+from shardloader.errors import ConfigError, DataError
+from shardloader.samplers.arguments import whole_number
+
+
+class Stack(Batchify):
+    """Stacks rows of one shape along a new first axis. Text stays a list."""
+
+    def __init__(self, dtype: DTypeLike | None = None) -> None:
+        self.dtype = _checked_dtype(dtype)
+
+    def _batch(self, rows: Sequence[Any], name: str) -> Any:
+        name = name or ONLY_FIELD
+        if self.dtype is None and len(rows) and all(isinstance(row, str | bytes) for row in rows):
+            return list(rows)
+        arrays = _as_arrays(rows, name)
+        for i, array in enumerate(arrays):
+            if array.shape != arrays[0].shape:
+                raise DataError(
+                    f"field {name!r} cannot be stacked: row {i} of the batch has shape "
+                    f"{array.shape}, and row 0 has {arrays[0].shape}; use Pad() for it"
+                )
+        batch = np.array(arrays, _common_dtype(arrays), order="C")
+        return batch if self.dtype is None else cast(batch, self.dtype, name)
+
+    def __repr__(self) -> str:
+        return f"Stack(dtype={_shown(self.dtype)})"
+
+
+class Pad(Batchify):
+    """Pads rows with `val` along their `axis` to the longest, rounded up, and stacks them."""
+
+    def __init__(
+        self,
+        val: Any = 0,
+        axis: int = 0,
+        dtype: DTypeLike | None = None,
+        round_to: int | None = None,
+    ) -> None:
+        if not hasattr(axis, "__index__"):
+            raise ConfigError(f"Pad's axis must be an integer, not {axis!r}")
+        self.val = 0 if val is None else val  # a vocabulary without a pad token gives None
+        self.axis = operator.index(axis)
+        self.dtype = _checked_dtype(dtype)
+        self.round_to = None if round_to is None else whole_number(round_to, "Pad's round_to")
+
+    def _batch(self, rows: Sequence[Any], name: str) -> NDArray[Any]:
+        name = name or ONLY_FIELD
+        arrays = _as_arrays(rows, name)
+        axis = self._checked_axis(arrays, name)
+        dtype = _common_dtype(arrays) if self.dtype is None else self.dtype
+        step = self.round_to or 1
+        shape = list(arrays[0].shape)
+        shape[axis] = -(-max(array.shape[axis] for array in arrays) // step) * step
+        batch = np.full((len(arrays), *shape), pad_value(self.val, dtype, name), dtype)
+        slots = np.moveaxis(batch, axis + 1, 1)
+        for i, array in enumerate(arrays):
+            values = array if self.dtype is None else cast(array, dtype, name)
+            slots[i, : array.shape[axis]] = np.moveaxis(values, axis, 0) if axis else values
+        return batch
+
+    def _checked_axis(self, arrays: list[NDArray[Any]], name: str) -> int:
+        """The axis, from 0, once all rows are known to agree on the other axes."""
+        first = arrays[0].shape
+        if not -len(first) <= self.axis < len(first):
+            raise DataError(
+                f"field {name!r} has rows of shape {first}, with no axis {self.axis} to pad"
+                + ("" if first else "; use Stack() for it")
+            )
+        axis = self.axis % len(first)
+        others = first[:axis] + first[axis + 1 :]
+        for i, array in enumerate(arrays):
+            shape = array.shape
+            if len(shape) != len(first) or shape[:axis] + shape[axis + 1 :] != others:
+                raise DataError(
+                    f"field {name!r} cannot be padded: row {i} of the batch has shape {shape}, "
+                    f"and row 0 has {first}; only axis {self.axis} may differ"
+                )
+        return axis
+
+    def __repr__(self) -> str:
+        return (
+            f"Pad(val={self.val}, axis={self.axis}, dtype={_shown(self.dtype)}, "
+            f"round_to={self.round_to})"
+        )
+
+
+def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:
+    if not len(rows):
+        raise DataError(f"field {name!r}: a batch needs at least one row")
+    arrays = [row if type(row) is np.ndarray else _as_array(row, name) for row in rows]
+    # An empty list has no type or trailing shape of its own, so it takes its neighbours'.
+    blank = [i for i, row in enumerate(rows) if isinstance(row, list | tuple) and not row]
+    if blank:
+        model = next((a for a in arrays if a.size and a.ndim), np.empty(0, np.int64))
+        for i in blank:
+            arrays[i] = model[:0]
+    return arrays
+
+
+def _as_array(row: Any, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(row.asnumpy() if hasattr(row, "asnumpy") else row)
+    except ValueError as error:
+        raise DataError(
+            f"field {name!r} has a row that is not one array ({error}); "
+            "for rows with several fields use Tuple or Dict"
+        ) from None
+
+
+def _common_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
+    """A native type for all rows. Empty rows have no say, as `np.array([])` is float64."""
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    return np.result_type(*sorted(dtypes, key=str)).newbyteorder("=")
+
+
+def _checked_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:
+    try:
+        return None if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise ConfigError(f"dtype must be a NumPy type such as 'int32', not {dtype!r}") from None
+
+
+def _shown(dtype: np.dtype[Any] | None) -> str:
+    return repr(None if dtype is None else str(dtype))

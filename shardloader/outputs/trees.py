@@ -1,0 +1,53 @@
+"""Applying a function to the leaves of a nested batch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Verbatim:
+    """A part of a batch that is to be delivered just as it is."""
+
+    value: Any
+
+
+def map_leaves(fn: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
+    """A tree of the same types holding `fn(leaf, name)`, where a name is like `inputs.ids`."""
+    if type(tree) is np.ndarray:
+        return fn(tree, name or "batch")
+    if isinstance(tree, str | bytes):
+        return tree
+    if isinstance(tree, Verbatim):
+        return tree.value
+    prefix = name and name + "."
+
+    if isinstance(tree, Mapping):
+        items = {key: map_leaves(fn, value, f"{prefix}{key}") for key, value in tree.items()}
+        if type(tree) is dict:
+            return items
+        if not isinstance(tree, MutableMapping):
+            return type(tree)(items)  # type: ignore[call-arg]
+        twin = copy.copy(tree)  # keeps what a constructor would need, such as a default_factory
+        for key, value in items.items():
+            twin[key] = value
+        return twin
+
+    if isinstance(tree, list | tuple):
+        fields = getattr(tree, "_fields", None)
+        keys = fields or range(len(tree))
+        values = [map_leaves(fn, v, f"{prefix}{k}") for k, v in zip(keys, tree, strict=True)]
+        return type(tree)(values) if fields is None else type(tree)(*values)
+
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)  # replace() would run __post_init__ again, on other types
+        for field in dataclasses.fields(tree):
+            if hasattr(tree, field.name):
+                value = map_leaves(fn, getattr(tree, field.name), prefix + field.name)
+                object.__setattr__(record, field.name, value)
+        return record
+
+    return fn(tree, name or "batch")
