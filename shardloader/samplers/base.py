@@ -1,0 +1,158 @@
+"""What every sampler does: passes, epochs, and a state that can be saved mid-pass."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from shardloader.samplers.arguments import Ints, whole_number
+from shardloader.samplers.randomness import derive_seed, in_plan, planned_seeds, resolve_seed
+from shardloader.samplers.state import VERSION, check_state, summarise
+
+Item = TypeVar("Item")
+
+# Indices become Python ints this many at a time, as a list of them is five times the array.
+_CHUNK = 1 << 16
+
+
+class Sampler(ABC, Generic[Item]):
+    """A pass is a pure function of settings, seed and epoch, and each new pass is a new epoch.
+
+    Within a loader's plan a sampler keeps no count of passes: which worker has used it before
+    must not matter.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._own_seed = seed is not None
+        self._seed = resolve_seed(seed)
+        self._summary: dict[str, Any] | None = None
+        self._move_to(0, 0)
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The items in a whole pass."""
+
+    @abstractmethod
+    def _items(self, epoch: int, seed: int, start: int) -> Iterator[Item]:
+        """That pass from its item `start` on. It changes nothing."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """What a state is valid for: JSON values and integer arrays."""
+
+    def __iter__(self) -> Iterator[Item]:
+        if in_plan():
+            return self._items(self._epoch, self._planned_seed(), 0)
+        return self._counted_pass()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass. A position restored in that same epoch is kept."""
+        epoch = whole_number(epoch, "epoch", 0)
+        if self._pass is not None or epoch != self._epoch:
+            self._move_to(epoch, 0)
+
+    def for_epoch(self, epoch: int, seed: int) -> list[Item]:
+        """The whole pass of an epoch, from `seed` unless the sampler was given one of its own."""
+        if self._customised():
+            with planned_seeds(derive_seed(seed, epoch)):
+                twin = copy.copy(self)
+                twin._move_to(epoch, 0)
+                return list(twin)
+        return list(self._items(epoch, self._seed if self._own_seed else seed, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON that says which pass this is and how many of its items have been given."""
+        if self._summary is None:
+            self._summary = summarise(self._settings())
+        return {
+            "version": VERSION,
+            "sampler": type(self).__name__,
+            "settings": dict(self._summary),
+            "seed": self._seed,
+            "epoch": self._epoch,
+            "position": self._position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, and take over its seed."""
+        check_state(state, self.state_dict(), len(self))
+        self._seed = state["seed"]
+        self._move_to(state["epoch"], state["position"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pass": None}  # so a copy goes on from where this one is
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v!r}" for k, v in self._settings().items() if np.ndim(v) == 0)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self._epoch, self._position = epoch, position
+        self._pass: object | None = None  # stands for the one iterator that moves the position
+
+    def _begin_pass(self) -> None:
+        if self._pass is not None:  # the last one was left unfinished
+            self._move_to(self._epoch + 1, 0)
+        self._pass = object()
+
+    def _counted_pass(self) -> Iterator[Item]:
+        # A generator does nothing until it is asked, and torch's DataLoader makes unused ones.
+        self._begin_pass()
+        mine = self._pass
+        for item in self._items(self._epoch, self._seed, self._position):
+            if self._pass is mine:
+                self._position += 1
+            yield item
+        if self._pass is mine:
+            self._move_to(self._epoch + 1, 0)
+
+    def _planned_seed(self) -> int:
+        return resolve_seed(self._seed if self._own_seed else None)
+
+    def _customised(self) -> bool:
+        """Whether a user's subclass has its own iteration, which no short cut may bypass."""
+        return type(self).__iter__ is not Sampler.__iter__
+
+
+class IndexSampler(Sampler[int]):
+    """A sampler of single indices."""
+
+    @abstractmethod
+    def _indices(self, seed: int) -> Ints:
+        """The pass that this seed stands for."""
+
+    def _items(self, epoch: int, seed: int, start: int) -> Iterator[int]:
+        indices = self._indices(derive_seed(seed, epoch))
+        for first in range(start, len(indices), _CHUNK):
+            yield from indices[first : first + _CHUNK].tolist()
+
+
+class BatchSampler(Sampler[Item]):
+    """A sampler of batches of indices."""
+
+    @abstractmethod
+    def _batches(self, seed: int) -> tuple[Ints, Ints]:
+        """The pass that this seed stands for, in arrays that the caller may keep and change."""
+
+    def _item(self, rows: Ints) -> Any:
+        return rows.tolist()
+
+    def _items(self, epoch: int, seed: int, start: int) -> Iterator[Item]:
+        rows, bounds = self._batches(derive_seed(seed, epoch))
+        return (self._item(rows[a:b]) for a, b in pairwise(bounds[start:].tolist()))
+
+    def as_arrays(self) -> tuple[Ints, Ints]:
+        """The next pass as `(rows, bounds)`, batch b being `rows[bounds[b]:bounds[b + 1]]`."""
+        if self._customised():
+            batches = [np.empty(0, np.int64), *(np.asarray(batch, np.int64) for batch in self)]
+            return np.concatenate(batches), np.cumsum([len(batch) for batch in batches])
+        if in_plan():
+            return self._batches(derive_seed(self._planned_seed(), self._epoch))
+        self._begin_pass()
+        rows, bounds = self._batches(derive_seed(self._seed, self._epoch))
+        rest = bounds[self._position :]
+        self._move_to(self._epoch + 1, 0)
+        return rows[rest[0] :], rest - rest[0]

@@ -1,0 +1,150 @@
+"""Samplers over `range(size)`, whole or shared among replicas."""
+
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+from shardloader.errors import ConfigError
+from shardloader.samplers.arguments import Ints, place_among, whole_number
+from shardloader.samplers.base import IndexSampler
+from shardloader.samplers.randomness import permutation, random_bits
+
+
+class _RangeSampler(IndexSampler):
+    def __init__(self, size: int | Sized, seed: int | None) -> None:
+        super().__init__(seed)
+        self.size = self._checked_size(size)
+
+    def reset(self, new_size: int | Sized | None = None) -> None:
+        """Go back to the start of the current epoch, with another size if one is given."""
+        if new_size is not None:
+            self.size = self._checked_size(new_size)
+            self._summary = None
+        self._move_to(self._epoch, 0)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _checked_size(self, size: int | Sized) -> int:
+        is_dataset = isinstance(size, Sized) and not isinstance(size, str)
+        return whole_number(len(size) if is_dataset else size, "size", 0)  # type: ignore[arg-type]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+
+class SequentialSampler(_RangeSampler):
+    """0 to `size - 1` in order. `size` may be a dataset."""
+
+    def __init__(self, size: int | Sized) -> None:
+        super().__init__(size, 0)
+
+    def _indices(self, seed: int) -> Ints:
+        return np.arange(self.size, dtype=np.int64)
+
+
+class RandomSampler(_RangeSampler):
+    """`num_samples` random indices below `size`, by default `size` of them.
+
+    Without replacement, no index comes again until all have come.
+    """
+
+    def __init__(
+        self,
+        size: int | Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.replacement = bool(replacement)
+        self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples")
+        super().__init__(size, seed)
+
+    def __len__(self) -> int:
+        return self.num_samples or self.size
+
+    def _checked_size(self, size: int | Sized) -> int:
+        size = super()._checked_size(size)
+        if self.num_samples and not size:
+            raise ConfigError(f"num_samples={self.num_samples} cannot be drawn from a size of 0")
+        return size
+
+    def _indices(self, seed: int) -> Ints:
+        if self.replacement or not self.size:
+            # The remainder's bias is below size / 2**64.
+            return (random_bits(seed, len(self)) % np.uint64(self.size or 1)).astype(np.int64)
+        rounds = range(-(-len(self) // self.size))
+        return np.concatenate([permutation(seed + i, self.size) for i in rounds])[: len(self)]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self.size, "replacement": self.replacement, "num_samples": self.num_samples}
+
+
+class _DistributedSampler(_RangeSampler):
+    def __init__(
+        self, size: int | Sized, num_replicas: int, rank: int, allow_duplicates: bool, seed: int
+    ) -> None:
+        self.part_index, self.num_parts = place_among(rank, num_replicas, "rank", "num_replicas")
+        self.allow_duplicates = bool(allow_duplicates)
+        super().__init__(size, seed)
+
+    def __len__(self) -> int:
+        filler = self.num_parts - 1 if self.allow_duplicates else 0
+        return (self.size + filler) // self.num_parts
+
+    def _checked_size(self, size: int | Sized) -> int:
+        size = super()._checked_size(size)
+        if 0 < size < self.num_parts and not self.allow_duplicates:
+            raise ConfigError(
+                f"a size of {size} leaves all {self.num_parts} replicas empty; "
+                "use allow_duplicates=True, or fewer replicas"
+            )
+        return size
+
+    def _places(self) -> Ints:
+        """This rank's stretch of the common order, which wraps around at the end."""
+        start = self.part_index * len(self)
+        return np.arange(start, start + len(self), dtype=np.int64) % (self.size or 1)
+
+    def _settings(self) -> dict[str, Any]:
+        # Without the rank, so that one rank's state restores them all.
+        return {
+            "size": self.size,
+            "num_replicas": self.num_parts,
+            "allow_duplicates": self.allow_duplicates,
+        }
+
+
+class DistributedSequentialSampler(_DistributedSampler):
+    """One of `num_replicas` equal, contiguous parts of `range(size)`.
+
+    The parts are made equal by going on from 0 again or, without `allow_duplicates`, by leaving
+    out the last indices.
+    """
+
+    def __init__(
+        self, size: int | Sized, num_replicas: int = 1, rank: int = 0, allow_duplicates: bool = True
+    ) -> None:
+        super().__init__(size, num_replicas, rank, allow_duplicates, 0)
+
+    def _indices(self, seed: int) -> Ints:
+        return self._places()
+
+
+class DistributedRandomSampler(_DistributedSampler):
+    """`DistributedSequentialSampler`'s part of a shuffle that all ranks share through `seed`."""
+
+    def __init__(
+        self,
+        size: int | Sized,
+        num_replicas: int = 1,
+        rank: int = 0,
+        allow_duplicates: bool = True,
+        seed: int | None = 0,
+    ) -> None:
+        super().__init__(size, num_replicas, rank, allow_duplicates, 0 if seed is None else seed)
+        self._own_seed = seed is not None
+
+    def _indices(self, seed: int) -> Ints:
+        return permutation(seed, self.size)[self._places()]

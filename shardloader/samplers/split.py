@@ -1,0 +1,134 @@
+"""GluonNLP's split into contiguous parts: of indices, and of another sampler's batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardloader.errors import ConfigError
+from shardloader.samplers.arguments import Ints, place_among, whole_number
+from shardloader.samplers.base import IndexSampler, Sampler
+from shardloader.samplers.randomness import derive_seed, permutation
+
+
+class _Part:
+    """One contiguous part of `range(total)`."""
+
+    def __init__(self, total: int, num_parts: int, part_index: int, even_size: bool) -> None:
+        self._total, self._index = total, part_index
+        if even_size:
+            self.size = -(-total // num_parts)
+            self._start = min(part_index * self.size, total)
+        else:
+            shortest, longer = divmod(total, num_parts)
+            self.size = shortest + (part_index < longer)
+            self._start = part_index * shortest + min(part_index, longer)
+
+    def indices(self, seed: int) -> Ints:
+        """The part, filled up to its size with distinct random indices."""
+        own = np.arange(self._start, min(self._start + self.size, self._total), dtype=np.int64)
+        if len(own) == self.size:
+            return own
+        filler = permutation(derive_seed(seed, "filler", self._index), self._total)
+        return np.concatenate([own, filler[: self.size - len(own)]])
+
+
+class SplitSampler(IndexSampler):
+    """One of `num_parts` contiguous parts of `range(length)`, `repeat` times, shuffled each time.
+
+    The first `length % num_parts` parts are one longer. With `even_size` all are as long as the
+    longest, and short ones are filled with random indices.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        num_parts: int = 1,
+        part_index: int = 0,
+        even_size: bool = False,
+        repeat: int = 1,
+        shuffle: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed)
+        self.length = whole_number(length, "length")
+        self.part_index, self.num_parts = place_among(
+            part_index, num_parts, "part_index", "num_parts"
+        )
+        if self.length < self.num_parts:
+            raise ConfigError(
+                f"a length of {length} cannot be split into {num_parts} parts; "
+                "use fewer parts, or more files"
+            )
+        self.even_size, self.shuffle = bool(even_size), bool(shuffle)
+        self.repeat = whole_number(repeat, "repeat")
+        self._part = _Part(self.length, self.num_parts, self.part_index, self.even_size)
+
+    def __len__(self) -> int:
+        return self._part.size * self.repeat
+
+    def _indices(self, seed: int) -> Ints:
+        rounds = []
+        for turn in range(self.repeat):
+            turn_seed = derive_seed(seed, self.part_index, turn)
+            part = self._part.indices(turn_seed)
+            rounds.append(part[permutation(turn_seed, len(part))] if self.shuffle else part)
+        return np.concatenate(rounds)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("length", "num_parts", "even_size", "repeat", "shuffle")
+        return {name: getattr(self, name) for name in names}
+
+
+class ShardedIterator(Sampler[Any]):
+    """`SplitSampler`'s split over the batches of another sampler. Parts may be empty.
+
+    One of our samplers is run at this one's epoch and, if it has no seed, from this one's seed
+    (else 0), so that all parts cut up the same pass.
+    """
+
+    def __init__(
+        self,
+        sampler: Any,
+        num_parts: int = 1,
+        part_index: int = 0,
+        even_size: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if not hasattr(sampler, "__len__"):
+            raise ConfigError(f"ShardedIterator needs a sampler with a len(), not {sampler!r}")
+        self.part_index, self.num_parts = place_among(
+            part_index, num_parts, "part_index", "num_parts"
+        )
+        super().__init__(0 if seed is None and self.num_parts > 1 else seed)
+        self._own_seed = seed is not None
+        self.even_size = bool(even_size)
+        self._sampler = sampler
+
+    def __len__(self) -> int:
+        return self._part(len(self._sampler)).size
+
+    def _part(self, total: int) -> _Part:
+        return _Part(total, self.num_parts, self.part_index, self.even_size)
+
+    def _items(self, epoch: int, seed: int, start: int) -> Iterator[Any]:
+        if isinstance(self._sampler, Sampler):
+            batches = self._sampler.for_epoch(epoch, seed)
+        else:
+            if hasattr(self._sampler, "set_epoch"):
+                self._sampler.set_epoch(epoch)
+            batches = list(self._sampler)
+        chosen = self._part(len(batches)).indices(derive_seed(seed, epoch))
+        return (batches[i] for i in chosen[start:].tolist())
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {
+            "batches": len(self._sampler),
+            "num_parts": self.num_parts,
+            "even_size": self.even_size,
+        }
+        if isinstance(self._sampler, Sampler):
+            inner = self._sampler
+            settings |= {f"sampler.{key}": value for key, value in inner._settings().items()}
+            settings["sampler.seed"] = inner._seed if inner._own_seed else None
+        return settings
