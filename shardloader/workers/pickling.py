@@ -1,0 +1,149 @@
+"""Pickling between processes, with arrays kept out of the byte stream."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import LARGE_BYTES
+from shardloader.memory import FileStamp, file_origin, map_file
+from shardloader.memory.mapping import extent
+
+Bytes = NDArray[np.uint8]
+# A mapping of its own is not worth it for less.
+_REFERENCE_BYTES = 16 << 10
+
+
+@dataclass
+class Names:
+    """What both ends know by number: held values, and the classes that the context brought.
+
+    Sending a class of `__main__` back by value would overwrite the trainer's own methods."""
+
+    held: Callable[[int, Any], Any]
+    classes: list[type] = field(default_factory=list)
+
+
+_names: ContextVar[Names] = ContextVar("names")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        file: io.BytesIO,
+        known: list[type],
+        met: list[type] | None,
+        shared: bool,
+        placed: Callable[[NDArray[Any]], bool],
+    ) -> None:
+        buffers: list[Bytes] = []
+
+        def collect(buffer: pickle.PickleBuffer) -> bool:
+            data = np.frombuffer(buffer.raw(), np.uint8)
+            apart = shared or len(data) >= LARGE_BYTES or placed(data)
+            if apart:
+                buffers.append(data)
+            return not apart
+
+        super().__init__(file, protocol=5, buffer_callback=collect)
+        self.buffers = buffers
+        self._known, self._met, self._shared, self._placed = known, met, shared, placed
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+            return self._reduce_array(value)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            return _reduce_tensor(value)
+        if isinstance(value, type) and value in self._known:
+            return _known_class, (self._known.index(value),)
+        reduced = super().reducer_override(value)
+        if self._met is not None and isinstance(value, type) and reduced is not NotImplemented:
+            self._met.append(value)
+        return reduced
+
+    def _reduce_array(self, array: NDArray[Any]) -> Any:
+        dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
+        if array.nbytes == 0:
+            return np.empty, (array.shape, dtype)
+        if self._shared and array.nbytes >= _REFERENCE_BYTES and (origin := file_origin(array)):
+            return _file_array, (*origin, extent(array), array.shape, dtype, array.strides)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if self._shared or len(data) >= LARGE_BYTES or self._placed(data):
+            return _array, (pickle.PickleBuffer(data.data), array.shape, dtype)
+        return np.ndarray, (array.shape, dtype, bytearray(data.data))
+
+
+def dump(
+    value: Any,
+    *,
+    known: list[type] | None = None,
+    met: list[type] | None = None,
+    shared: bool = False,
+    placed: Callable[[NDArray[Any]], bool] = lambda array: False,
+) -> tuple[bytes, list[Bytes]]:
+    """The pickle of `value`, and the buffers left out of it: the large and the `placed` ones.
+
+    `shared` is for values that many read and none owns: all buffers are left out, and views of
+    mapped files go by reference. Classes pickled by value are added to `met`."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, known or [], met, shared, placed)
+    pickler.dump(value)
+    return file.getvalue(), pickler.buffers
+
+
+def load(data: Any, buffers: Iterable[Any], names: Names) -> Any:
+    token = _names.set(names)
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        _names.reset(token)
+
+
+def thaw(data: bytes, buffers: list[Bytes]) -> Any:
+    return pickle.loads(data, buffers=buffers)
+
+
+def known_held(number: int, stored: Any) -> Any:
+    return _names.get().held(number, stored)
+
+
+def _known_class(number: int) -> type:
+    return _names.get().classes[number]
+
+
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    # Pickle wraps the copy of a read-only array in a read-only view; the copy is the reader's own.
+    return np.ndarray(shape, dtype, buffer.obj if isinstance(buffer, memoryview) else buffer)
+
+
+def _file_array(
+    file: FileStamp,
+    offset: int,
+    size: int,
+    shape: tuple[int, ...],
+    dtype: Any,
+    strides: tuple[int, ...],
+) -> NDArray[Any]:
+    file.check()
+    return np.ndarray(shape, dtype, map_file(file.path, offset, size), 0, strides)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    try:
+        return _tensor, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # a dtype, layout or device that NumPy lacks, or a gradient
+        return NotImplemented
+
+
+def _tensor(array: NDArray[Any]) -> Any:
+    import torch
+
+    return torch.from_numpy(array)

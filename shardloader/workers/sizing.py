@@ -1,0 +1,24 @@
+"""How many items go into one task."""
+
+# A message costs about 0.2 ms of both ends' time, which a run this long makes small.
+_SECONDS = 0.02
+# Small items are read again when they are copied out, so their run should stay in cache.
+_BYTES = 4 << 20
+_FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 4, 48 << 20
+_GROWTH = 8
+
+
+class RunSizer:
+    """Starts at one item, so that the first comes soon, and grows to a run's worth."""
+
+    def __init__(self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES) -> None:
+        self.size = 1
+        self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
+
+    def record(self, items: int, seconds: float, nbytes: int) -> None:
+        if items <= 0:
+            return
+        each = max(nbytes / items, 1)
+        by_bytes = min(max(_BYTES / each, _FEWEST_LARGE_ITEMS), self._max_bytes / each)
+        by_time = _SECONDS * items / max(seconds, 1e-9)
+        self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
