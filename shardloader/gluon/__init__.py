@@ -1,0 +1,1 @@
+"""GluonNLP's `loading`, `sampler` and `batchify` modules, with MXNet arrays as output."""

@@ -55,7 +55,7 @@ class Converter:
         if self._executor is None:
             self._executor = ThreadPoolExecutor(1, thread_name_prefix="shardloader-output")
         try:
-            return self._loaded().start(batch, self._executor.submit)
+            return self._loaded().start(batch, self._executor)
         except Exception as error:
             # It belongs to this batch, and the one before has not been delivered yet.
             failed: Future[Any] = Future()

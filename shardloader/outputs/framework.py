@@ -3,13 +3,14 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.trees import map_leaves
+from shardloader.outputs.trees import Verbatim, map_leaves
 
 _TEXT_AND_OBJECTS = "USOT"
 
@@ -38,9 +39,9 @@ class Framework(ABC):
         """The batch with its numeric arrays converted."""
         return map_leaves(self._leaf, batch)
 
-    @abstractmethod
-    def start(self, batch: Any, submit: Callable[..., Any]) -> Callable[[], Any]:
-        """Begin `convert`, giving slow work to an executor's `submit`. The result finishes it."""
+    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
+        """Begin `convert` off this thread. Calling the result finishes it."""
+        return executor.submit(self.convert, batch).result
 
     @abstractmethod
     def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
@@ -58,6 +59,8 @@ class Framework(ABC):
         return 'cast it first, with Field(dtype=...) or a transform, or use output="numpy"'
 
     def _leaf(self, value: Any, name: str) -> Any:
+        if isinstance(value, Verbatim):
+            return map_leaves(lambda leaf, _: self._place(leaf), value.value)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in _TEXT_AND_OBJECTS:
             value = self._wrap(self._plain(np.asarray(value), name))
         return self._place(value)

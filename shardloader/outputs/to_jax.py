@@ -1,6 +1,5 @@
 """Batches as JAX arrays."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,6 @@ class ToJax(Framework):
         self._target = None if device is None else self._checked(device)
         self.pins = pin_memory and jax.default_backend() != "cpu"
         self._staging = self._pinned_twin() if self.pins else None
-
-    def start(self, batch: Any, submit: Callable[..., Any]) -> Callable[[], Any]:
-        return submit(self.convert, batch).result  # type: ignore[no-any-return]
 
     def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
         # Without jax_enable_x64 this is the 32-bit type, and JAX itself would not check the values.
@@ -52,7 +48,7 @@ class ToJax(Framework):
         device = next(iter(target.addressable_devices))
         if all(memory.kind != "pinned_host" for memory in device.addressable_memories()):
             return None  # the runtime stages transfers itself
-        self._target = target.with_memory_kind(target.memory_kind)
+        self._target = target
         return target.with_memory_kind("pinned_host")
 
     def _checked(self, given: Any) -> Any:

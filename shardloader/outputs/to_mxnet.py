@@ -1,6 +1,7 @@
 """Batches as MXNet arrays."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class ToMXNet(Framework):
         # Pinning opens a context on a GPU, so it has to be the chosen one.
         self._pinned = mx.cpu_pinned((self._context or mx.current_context()).device_id)
 
-    def start(self, batch: Any, submit: Callable[..., Any]) -> Callable[[], Any]:
+    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
         # MXNet's engine copies on its own threads, and set_np() holds for this thread only.
         converted = self.convert(batch)
         return lambda: converted

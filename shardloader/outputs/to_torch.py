@@ -1,6 +1,7 @@
 """Batches as torch tensors."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -25,25 +26,23 @@ class ToTorch(Framework):
         names = {name: name for name in _SAME.split()} | _WIDER
         names["uint64"] = "uint64" if hasattr(torch, "uint64") else "int64"
         self._dtypes = {np.dtype(name): target for name, target in names.items()}
-        self._device = None if device is None else self._checked(device)
+        self._device: Any = None if device is None else self._checked(device)
         self._accelerator = self._find_accelerator() if pin_memory or device is not None else None
         self.pins = pin_memory and self._accelerator is not None
         self._stream: Any = None
 
-    def start(self, batch: Any, submit: Callable[..., Any]) -> Callable[[], Any]:
-        if self._accelerator is None:
-            return submit(self.convert, batch).result  # type: ignore[no-any-return]
-        backend = getattr(self._torch, self._accelerator)
-        copies = self._device is not None and self._device.type == self._accelerator
+    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
+        target = self._device
+        copies = target is not None and target.type == self._accelerator
         if not copies and not self.pins:
-            return submit(self.convert, batch).result  # type: ignore[no-any-return]
+            return super().start(batch, executor)
+        backend = getattr(self._torch, str(self._accelerator))
         # The current device belongs to a thread, so it is read here and set again over there.
         # Otherwise every rank would open a context on device 0.
-        index = self._device.index if copies and self._device is not None else None
-        index = backend.current_device() if index is None else index
-        future = submit(self._convert_on, backend, index, copies, batch)
+        index = target.index if copies and target.index is not None else backend.current_device()
+        future = executor.submit(self._convert_on, backend, index, copies, batch)
         if not copies:
-            return future.result  # type: ignore[no-any-return]
+            return future.result
         return lambda: self._hand_over(future.result(), backend.current_stream(index))
 
     def _convert_on(self, backend: Any, index: int, copies: bool, batch: Any) -> Any:
@@ -98,9 +97,9 @@ class ToTorch(Framework):
             device = self._torch.device(given)
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"device={given!r} is not a torch device: {error}") from None
-        backend = getattr(self._torch, device.type, None)
+        backend: Any = getattr(self._torch, device.type, None)
         if device.type != "cpu" and hasattr(backend, "device_count"):
-            count = backend.device_count() if backend.is_available() else 0  # type: ignore[union-attr]
+            count = backend.device_count() if backend.is_available() else 0
             if (device.index or 0) >= count:
                 raise ConfigError(
                     f"device={given!r} is not there: torch sees {count} {device.type} devices; "

@@ -10,19 +10,17 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Verbatim:
-    """A part of a batch that is to be delivered just as it is."""
+    """Marks a part of a batch whose NumPy arrays are to stay NumPy arrays. It is a leaf."""
 
     value: Any
 
 
 def map_leaves(fn: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
     """A tree of the same types holding `fn(leaf, name)`, where a name is like `inputs.ids`."""
-    if type(tree) is np.ndarray:
+    if type(tree) is np.ndarray or type(tree) is Verbatim:
         return fn(tree, name or "batch")
     if isinstance(tree, str | bytes):
         return tree
-    if isinstance(tree, Verbatim):
-        return tree.value
     prefix = name and name + "."
 
     if isinstance(tree, Mapping):

@@ -1,0 +1,25 @@
+"""`gluonnlp.data.sampler`."""
+
+from shardloader.samplers import (
+    BoundedBudgetSampler,
+    ConstWidthBucket,
+    ExpWidthBucket,
+    FixedBucketSampler,
+    LinearWidthBucket,
+    ShardedIterator,
+    SortedBucketSampler,
+    SortedSampler,
+    SplitSampler,
+)
+
+__all__ = [
+    "BoundedBudgetSampler",
+    "ConstWidthBucket",
+    "ExpWidthBucket",
+    "FixedBucketSampler",
+    "LinearWidthBucket",
+    "ShardedIterator",
+    "SortedBucketSampler",
+    "SortedSampler",
+    "SplitSampler",
+]

@@ -1,0 +1,33 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from shardloader.errors import ConfigError
+from shardloader.outputs import Converter
+
+
+def test_numpy_output_is_the_batch_itself():
+    converter, batch = pickle.loads(pickle.dumps(Converter())), {"x": np.ones(2)}
+    assert converter(batch) is converter.start(batch)() is batch
+    assert (converter.identity, converter.ahead, converter.pinning) == (True, False, "off")
+
+
+def test_pinning_numpy_falls_to_the_arena():
+    converter = Converter(pin_memory=True)
+    assert (converter.locks_arena, converter.ahead, converter.pinning) == (True, False, "mlock")
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", "mxnet"])
+def test_a_missing_framework_names_its_extra(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ConfigError, match=rf"shardloader\[{name}\]"):
+        Converter(name)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ConfigError, match="not 'tf'"):
+        Converter("tf")
+    with pytest.raises(ConfigError, match="needs a framework"):
+        Converter(device="cuda")
