@@ -1,0 +1,29 @@
+"""`shardloader verify`."""
+
+import argparse
+from typing import Any
+
+from shardloader.cli.printing import counted, printable
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "verify",
+        help="check shards against the checksums in their manifest",
+        description="Check shards against the checksums in their manifest. If any is damaged,\n"
+        "missing or not listed, name it and exit with status 1.",
+        epilog="example:\n  shardloader verify shards",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, file, glob or URL")
+
+
+def run(args: argparse.Namespace) -> int:
+    from shardloader.prep.checking import verify
+
+    verdict = verify(args.sources)
+    for problem in verdict.problems:
+        print(printable(problem))
+    bad = f"{len(verdict.problems):,} bad" if verdict.problems else "all good"
+    print(f"{counted(verdict.shards, 'shard')} checked: {bad}")
+    return 1 if verdict.problems else 0

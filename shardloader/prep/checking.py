@@ -1,0 +1,131 @@
+"""`verify` compares shards with their manifest, and `index` writes a manifest for existing ones."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import fsspec
+
+from shardloader import formats
+from shardloader.errors import ConfigError, DataError, ShardloaderError
+from shardloader.formats import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.listing import natural_key
+from shardloader.prep.running import Threads, progress_bar
+from shardloader.prep.saved import owned_names
+from shardloader.prep.staging import is_shard
+
+
+@dataclass(frozen=True)
+class Verdict:
+    shards: int
+    problems: list[str]  # one a bad shard, starting with its path
+
+
+def with_splits(sources: Sequence[str]) -> list[str]:
+    """The sources, with a folder that was prepared in splits standing for those."""
+    found = []
+    for source in sources:
+        inside = [Path(source, name) for name in owned_names(Path(source))]
+        whole = not Path(source, formats.INCOMPLETE).exists()
+        found += [str(path) for path in inside if whole and not path.suffix] or [source]
+    return found
+
+
+def verify(sources: Sequence[str], progress: bool | None = None) -> Verdict:
+    shards = []
+    for source in with_splits(sources):
+        listed = formats.list_shards(source)
+        if not any(shard.info for shard in listed):
+            raise ConfigError(
+                f"{source}: there is no manifest with checksums to verify against; "
+                "write one with `shardloader index` while the files are known to be good"
+            )
+        shards += listed
+    problems = []
+    with Threads() as threads, progress_bar("verifying", len(shards), " shards", progress) as bar:
+        for problem in threads.map(_problem, shards):
+            bar.update()
+            problems += [problem] if problem else []
+    return Verdict(len(shards), problems)
+
+
+def _problem(shard: ShardFile) -> str | None:
+    info = shard.info
+    if info is None or info.checksum is None:
+        return f"{shard.path}: has no checksum in the manifest, but would be loaded"
+    try:
+        size, checksum = _measure(shard.path)
+    except FileNotFoundError:
+        return f"{shard.path}: is missing"
+    except (OSError, ImportError) as error:
+        return f"{shard.path}: cannot be read ({error})"
+    if size != info.file_bytes:
+        return f"{shard.path}: has {size:,} bytes where the manifest says {info.file_bytes:,}"
+    return None if checksum == info.checksum else f"{shard.path}: does not match its checksum"
+
+
+def _measure(path: str) -> tuple[int, str]:
+    if "://" not in path:
+        return os.path.getsize(path), formats.checksum(path)
+    # Past the download cache, which would vouch for its own copy instead of the server's.
+    with fsspec.open(path, "rb", expand=False) as remote, NamedTemporaryFile() as copy:
+        shutil.copyfileobj(remote, copy)
+        copy.flush()
+        return _measure(copy.name)
+
+
+def index(
+    folder: str,
+    fields: Sequence[str] | None = None,
+    allow_pickle: bool = False,
+    progress: bool | None = None,
+) -> dict[str, ShardInfo]:
+    """Write the manifest of a local folder from its files as they are now."""
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise ConfigError(f"{folder}: is not a local folder; give the folder that has the shards")
+    if (path / formats.INCOMPLETE).exists():
+        raise DataError(f"{folder}: its writing has not finished; wait, or run the writing again")
+    if (path / formats.MANIFEST).exists() and _is_foreign(path):
+        raise ConfigError(
+            f"{path / formats.MANIFEST}: belongs to another program; rename it, and index again"
+        )
+    names = _shard_names(path)
+    options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
+    infos = {}
+    with Threads() as threads, progress_bar("indexing", len(names), " shards", progress) as bar:
+        found = threads.map(partial(_entry, options), (str(path / name) for name in names))
+        for name, info in zip(names, found, strict=True):
+            infos[name] = info
+            bar.update()
+    formats.write_manifest(path, infos)
+    return infos
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Whether the manifest is another program's. A newer one of ours is an error."""
+    try:
+        return formats.read_manifest(folder) is None
+    except DataError as error:
+        if "damaged" not in str(error):
+            raise
+        return False
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """The shards that are there, whatever an old manifest lists."""
+    try:
+        return [shard.name for shard in formats.list_shards(folder) if os.path.exists(shard.path)]
+    except ShardloaderError:
+        names = [path.name for path in folder.iterdir() if is_shard(path)]
+        if not names:
+            raise
+        return sorted(names, key=natural_key)
+
+
+def _entry(options: ReadOptions, path: str) -> ShardInfo:
+    return replace(formats.describe(path, options, lengths=True), checksum=formats.checksum(path))

@@ -1,0 +1,164 @@
+"""From the survey to a plan for each field, and from a chunk's values to that field's column."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardloader import formats
+from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, cast
+from shardloader.errors import ConfigError, DataError
+from shardloader.prep.classes import is_list
+from shardloader.prep.readers.cells import parse_cells
+from shardloader.prep.readers.chunk import is_blank, shown
+from shardloader.prep.request import Request
+from shardloader.prep.survey import Tally
+
+TEXT = pa.large_string()
+
+
+@dataclass(frozen=True)
+class FieldPlan:
+    name: str
+    type: Any  # what every chunk is brought to: an Arrow type, a FieldType, or None for "as it is"
+    dtype: np.dtype[Any] | None = None  # the user's choice of number type
+    decimal: str | None = None
+    fill: Any = None
+    is_class: bool = False
+
+    def typed(self, values: Any) -> Any:
+        """One chunk's values in this field's type, with no nulls at the top."""
+        if isinstance(values, Column):
+            return values
+        try:
+            if values.type == TEXT and self.dtype is not None:
+                values = parse_cells(values, _parsed_as(self.dtype), self.decimal)
+            elif values.type == TEXT and self.type != TEXT:
+                values = parse_cells(values, self.type, self.decimal)
+            elif values.type == pa.null() and self.dtype is not None:
+                values = values.cast(_parsed_as(self.dtype))
+            elif pa.types.is_nested(values.type) and self.type == TEXT:
+                values = pa.array(map(_as_json, values.to_pylist()), TEXT)
+            elif self.type is not None and values.type != self.type:
+                values = values.cast(self.type)
+        except pa.ArrowException:
+            value = values[len(values) - 1].as_py()
+            raise DataError(
+                f"{shown(value)} cannot be stored as {self.dtype or self.type}; mend it, give the "
+                f"decimal mark with --decimal, or choose a type with --type {self.name}=TYPE"
+            ) from None
+        if self.is_class and values.type == TEXT:
+            values = pc.if_else(is_blank(values), None, values)
+        return self._filled(values) if values.null_count else values
+
+    def column(self, values: Any) -> Column:
+        """Typed values as a stored column."""
+        column = values
+        if not isinstance(values, Column):
+            fill = {} if self.fill is None else {self.name: self._item_fill(values.type)}
+            if is_list(values.type):
+                values = self._with_even_items(values)
+            column = formats.columns_from_arrow(pa.table({self.name: values}), fill=fill)[self.name]
+        if column.type.kind == "object":
+            raise DataError(
+                "a shard stores numbers, even arrays of them and text, and this is none of those; "
+                f"store it as text with --type {self.name}=text, or choose others with --fields"
+            )
+        if self.dtype is None:
+            return column
+        if isinstance(column, DenseColumn):
+            return DenseColumn(cast(column.array, self.dtype, self.name))
+        if isinstance(column, RaggedColumn):
+            return RaggedColumn(cast(column.values, self.dtype, self.name), column.offsets)
+        raise DataError(f"it is {column.type}, not numbers; leave out --type {self.name}=...")
+
+    def _with_even_items(self, lists: pa.Array) -> pa.Array:
+        """Lists of lists of one length, such as (frames, 80), with that length in their type."""
+        items, sizes = lists.flatten(), []
+        while True:
+            if items.null_count and self.fill is None:
+                raise DataError(_no_value(self.name))
+            if not is_list(items.type):
+                break
+            sizes.append(pc.unique(pc.list_value_length(items).drop_null()).to_pylist())
+            items = items.flatten()
+        if not sizes or any(len(found) != 1 for found in sizes):
+            return lists
+        kind = items.type
+        for (size,) in reversed(sizes):
+            kind = pa.list_(kind, size)
+        return lists.cast(pa.list_(kind, getattr(lists.type, "list_size", -1)))
+
+    def _filled(self, values: pa.Array) -> pa.Array:
+        if self.fill is None:
+            raise DataError(_no_value(self.name))
+        if is_list(values.type):  # an empty list, or where the size is fixed, that many fills
+            size = getattr(values.type, "list_size", 0)
+            return values.fill_null(pa.scalar([self._item_fill(values.type)] * size, values.type))
+        return values.fill_null(pa.scalar(self._item_fill(values.type), values.type))
+
+    def _item_fill(self, kind: pa.DataType) -> Any:
+        while is_list(kind):
+            kind = kind.value_type
+        try:
+            return pa.scalar(self.fill).cast(kind).as_py()
+        except pa.ArrowException:
+            raise ConfigError(
+                f"--fill {self.name}={self.fill}: the field is {kind}, which cannot hold that; "
+                f"give another value, or another type with --type {self.name}=float32"
+            ) from None
+
+
+def plan_field(key: str, tally: Tally, request: Request) -> FieldPlan:
+    name, chosen, fill = request.spelled(tally.name), request.types.get(key), request.fill.get(key)
+    kind, cells, gap, decimal = tally.type, tally.cells, tally.gap, request.reading.decimal
+    dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
+    if chosen == "text":
+        if isinstance(kind, FieldType):
+            raise ConfigError(f"--type {name}=text: the field is {kind}, which cannot be text")
+        kind = TEXT
+    elif dtype is not None:
+        kind = None
+    elif cells:
+        kind = tally.unified(cells.type(name), tally.first)
+    if cells and (kind is None or kind != TEXT):
+        decimal = decimal or cells.decimal_mark(name)
+        if gap is None and (missing := cells.examples.get("missing")):
+            gap = lambda: missing()[0]  # noqa: E731
+    if gap and fill is None:
+        raise DataError(f"{gap()}: field {name!r}: {_no_value(name)}")
+    if isinstance(kind, pa.DataType):
+        kind = _without_unknown(kind, fill)
+    if key in request.tokenize and not (isinstance(kind, pa.DataType) and kind == TEXT):
+        raise ConfigError(
+            f"{tally.first()}: field {name!r} is {kind}, and --tokenize takes text; "
+            f"choose another field, or pass --type {name}=text"
+        )
+    if key in request.classes and isinstance(kind, FieldType):
+        raise ConfigError(f"field {name!r} is {kind}, and --classes takes names or numbers")
+    return FieldPlan(name, kind, dtype, decimal, fill, key in request.classes)
+
+
+def _no_value(name: str) -> str:
+    return (
+        f"the value is missing; mend it, give one with --fill {name}=VALUE, or choose other "
+        "fields with --fields"
+    )
+
+
+def _as_json(value: Any) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _parsed_as(dtype: np.dtype[Any]) -> pa.DataType:
+    return {"b": pa.bool_(), "i": pa.int64(), "u": pa.uint64(), "f": pa.float64()}[dtype.kind]
+
+
+def _without_unknown(kind: pa.DataType, fill: Any) -> pa.DataType:
+    """A type for a field that had only nulls, or only empty lists."""
+    if kind == pa.null():
+        return TEXT if isinstance(fill, str) else pa.scalar(fill).type
+    return pa.list_(pa.int64()) if is_list(kind) and kind.value_type == pa.null() else kind

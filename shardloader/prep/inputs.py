@@ -1,0 +1,188 @@
+"""From what the user named to local files of known formats."""
+
+import glob
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from shardloader import formats
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.listing import natural_key
+from shardloader.prep.readers import read_source
+from shardloader.prep.readers.aligned import read_aligned
+from shardloader.prep.readers.blocks import Source, opener_of, read_bytes
+from shardloader.prep.readers.chunk import Advance, Parse, listing
+from shardloader.prep.settings import INPUT_FORMATS, Reading
+
+_BY_SUFFIX = {name: name for name in INPUT_FORMATS} | {
+    "txt": "text",
+    "tab": "tsv",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "pq": "parquet",
+    "feather": "arrow",
+    "arrows": "arrow",
+    "ipc": "arrow",
+}
+_BINARY = {
+    rb"PAR1\x15": "parquet",
+    rb"ARROW1\x00|\xff\xff\xff\xff": "arrow",
+    rb"\x93NUMPY": "npy",
+    rb"(?s)PK\x03\x04.{26}[^\x00]{1,300}?\.npy": "npz",
+}
+_UNREADABLE = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip or an Office file; unpack it, or save it as CSV",
+    rb"(?s).{257}ustar[\x00 ]": "a tar archive; unpack it first",
+    rb"%PDF-": "a PDF; extract its text first",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Groups of files that are read side by side; a file on its own has the name ""."""
+
+    groups: list[dict[str, Source]]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for group in self.groups for source in group.values()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(os.path.getsize(source.path) for source in self.sources)
+
+    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]:
+        for group in self.groups:
+            if "" in group:
+                yield from read_source(group[""], reading, advance)
+            else:
+                yield from read_aligned(group, reading, advance)
+
+
+def list_inputs(inputs: Any) -> list[dict[str, str]]:
+    """The files, in order, for paths, folders, globs and URLs, or for a mapping of them."""
+    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+    files = {}
+    for name, entries in named.items():
+        listed = entries if isinstance(entries, list | tuple) else [entries]
+        files[name] = [file for entry in listed for file in _expand(entry)]
+    if not any(files.values()):
+        raise ConfigError("there is nothing to prepare; name at least one input file")
+    if len({len(paths) for paths in files.values()}) > 1:
+        found = ", ".join(f"{name} has {len(paths)}" for name, paths in files.items())
+        raise ConfigError(f"paired inputs need as many files on each side, but {found}")
+    return [dict(zip(files, paths, strict=True)) for paths in zip(*files.values(), strict=True)]
+
+
+def open_inputs(
+    groups: list[dict[str, str]], given_format: str | None, scratch: Path, stack: ExitStack
+) -> Inputs:
+    """Local files that can be read twice, which last until `stack` closes."""
+    opened = []
+    for number, group in enumerate(groups):
+        sources = {}
+        for side, (field, name) in enumerate(group.items()):
+            copy = scratch / f"input-{number}-{side}"
+            sources[field] = _identify(name, _local(name, copy, stack), given_format, copy)
+        opened.append(sources)
+    return Inputs(opened)
+
+
+def _expand(entry: Any) -> list[str]:
+    if not isinstance(entry, str | os.PathLike):
+        raise ConfigError(
+            f"an input is a path or a URL, not {type(entry).__name__}; "
+            "to write rows that are in memory, use ShardWriter"
+        )
+    name = os.path.expanduser(os.fspath(entry))
+    if "://" in name:
+        found = _expand_url(name)
+    elif os.path.isdir(name):
+        found = _expand_folder(name)
+    elif name == "-" or os.path.exists(name):
+        found = [name]
+    else:
+        found = [path for path in glob.glob(name, recursive=True) if os.path.isfile(path)]
+    if not found:
+        raise ConfigError(f"{name}: no such file, and no file matches it; check the path")
+    return sorted(found, key=natural_key)
+
+
+def _expand_url(url: str) -> list[str]:
+    if url.startswith(("http:", "https:")) or not re.search(r"\*|/$", url):
+        return [url]
+    try:
+        system, pattern = fsspec.core.url_to_fs(url + "*" if url.endswith("/") else url)
+        found = [system.unstrip_protocol(path) for path in system.glob(pattern)]
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"{url}: {error}") from None
+    return _data_files(url, found) if url.endswith("/") else found
+
+
+def _expand_folder(folder: str) -> list[str]:
+    names = [entry.name for entry in os.scandir(folder) if entry.is_file()]
+    if {formats.MANIFEST, formats.INCOMPLETE, "dataset_info.json"} & set(names):
+        return [shard.path for shard in formats.list_shards(folder)]
+    return _data_files(folder, [os.path.join(folder, name) for name in names])
+
+
+def _data_files(folder: str, paths: list[str]) -> list[str]:
+    """The files of a folder that are data by their names. They must be of one format."""
+    found = [
+        path
+        for path in paths
+        if _named_format(path) and not re.match(r"(?i)[._]|readme|licen[cs]e", Path(path).name)
+    ]
+    kinds = sorted({str(_named_format(path)) for path in found})
+    if len(kinds) != 1:
+        holds = f"files of several formats ({listing(kinds)})" if kinds else "no known data file"
+        raise ConfigError(f"{folder}: holds {holds}; name the files, or give a glob like '*.txt'")
+    return found
+
+
+def _local(name: str, copy: Path, stack: ExitStack) -> str:
+    if "://" in name:
+        return str(stack.enter_context(formats.local_copy(name)))
+    if name != "-" and os.path.isfile(name):
+        return name
+    # A pipe can be read only once.
+    with (
+        nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as pipe,
+        open(copy, "wb") as file,
+    ):
+        shutil.copyfileobj(pipe, file)
+    return str(copy)
+
+
+def _named_format(name: str) -> str | None:
+    plain = re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", name.partition("?")[0].lower())
+    return _BY_SUFFIX.get(os.path.splitext(plain)[1][1:])
+
+
+def _identify(name: str, path: str, given: str | None, copy: Path) -> Source:
+    head = next(read_bytes(Source(name, path)), b"")
+    kind = next((kind for sign, kind in _BINARY.items() if re.match(sign, head)), None)
+    if kind is None:
+        for sign, what in _UNREADABLE.items():
+            if re.match(sign, head):
+                raise DataError(f"{name}: is {what}")
+        looks_like_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
+        return Source(
+            name, path, given or _named_format(name) or ("json" if looks_like_json else "text")
+        )
+    with open(path, "rb") as file:
+        if opener_of(file) is None:
+            return Source(name, path, kind)
+    unpacked = copy.with_suffix(f".{kind}")  # these formats are read out of order
+    with open(unpacked, "wb") as target:
+        target.writelines(read_bytes(Source(name, path)))
+    return Source(name, str(unpacked), kind)

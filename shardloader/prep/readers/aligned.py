@@ -1,0 +1,89 @@
+"""Files whose n-th rows belong together, such as a text and its translation."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardloader.columns import Column
+from shardloader.errors import ConfigError, DataError
+from shardloader.prep.readers import read_source
+from shardloader.prep.readers.blocks import Source
+from shardloader.prep.readers.chunk import Advance, Chunk, Parse, is_blank, listing, part
+from shardloader.prep.settings import Reading
+
+
+def read_aligned(files: dict[str, Source], reading: Reading, advance: Advance) -> Iterator[Parse]:
+    """One field a file. A line that is blank in every file is left out; no other is."""
+    whole = replace(reading, keep_blank=True, fields=())
+    sides = {name: _Side(source, whole, advance) for name, source in files.items()}
+    drop_blank = not reading.keep_blank and all(s.format == "text" for s in files.values())
+    while rows := min(side.ready() for side in sides.values()):
+        locate = next(iter(sides.values())).locator()
+        columns = {name: side.take(rows) for name, side in sides.items()}
+        kept = np.arange(rows)
+        if drop_blank:
+            filled = pc.invert(reduce(pc.and_, map(is_blank, columns.values())))
+            kept = kept[filled.to_numpy(zero_copy_only=False)]
+            columns = {name: column.filter(filled) for name, column in columns.items()}
+        chosen = {name: column for name, column in columns.items() if reading.wants(name)}
+        yield partial(Chunk, chosen, len(kept), partial(_place, locate, kept), tuple(files))
+
+    common = min(side.taken for side in sides.values())
+    counts = {side.source.name: side.count_all() for side in sides.values()}
+    if max(counts.values()) > common:
+        unit = "lines" if all(s.format == "text" for s in files.values()) else "rows"
+        found = ", ".join(f"{name} has {count:,} {unit}" for name, count in counts.items())
+        raise DataError(f"the paired files differ in length: {found}; they must match row for row")
+
+
+def _place(locate: Callable[[int], str], kept: Any, row: int) -> str:
+    return locate(int(kept[row]))
+
+
+class _Side:
+    def __init__(self, source: Source, reading: Reading, advance: Advance) -> None:
+        self.source = source
+        self.chunks = (parse() for parse in read_source(source, reading, advance))
+        self.chunk = Chunk({}, 0, str, ())
+        self.start = self.taken = 0
+
+    def ready(self) -> int:
+        """How many rows can be taken now; 0 only at the end."""
+        while self.start == self.chunk.rows:
+            chunk = next(self.chunks, None)
+            if chunk is None:
+                return 0
+            if len(chunk.columns) != 1 or chunk.delimiter:
+                raise ConfigError(
+                    f"{self.source.name}: NAME=FILE takes text lines or a file with one field, "
+                    f"and this is a table of {listing(chunk.names)}; give it without NAME=, or "
+                    "read its lines with --input-format text"
+                )
+            self.chunk, self.start = chunk, 0
+        return self.chunk.rows - self.start
+
+    def locator(self) -> Callable[[int], str]:
+        locate, start = self.chunk.locate, self.start
+        return lambda row: locate(start + row)
+
+    def take(self, rows: int) -> Any:
+        (column,) = self.chunk.columns.values()
+        self.start += rows
+        self.taken += rows
+        return part(column, self.start - rows, self.start)
+
+    def count_all(self) -> int:
+        """The rows of the file, not counting blank lines at its very end."""
+        count = self.taken
+        while rows := self.ready():
+            column = self.take(rows)
+            if isinstance(column, Column) or column.type != pa.large_string():
+                count = self.taken
+            elif len(filled := np.flatnonzero(~is_blank(column).to_numpy(zero_copy_only=False))):
+                count = self.taken - rows + int(filled[-1]) + 1
+        return count

@@ -1,0 +1,121 @@
+"""Parquet, Arrow and NumPy files, a part at a time."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.ipc
+import pyarrow.parquet
+
+from shardloader import formats
+from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.errors import DataError, ShardloaderError
+from shardloader.prep.readers import chunk
+from shardloader.prep.readers.blocks import Source
+from shardloader.prep.readers.chunk import Advance, Chunk, Parse, chunk_of
+from shardloader.prep.settings import Reading
+
+
+def read_parquet(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    with open(source.path, "rb") as file:
+        yield from _read_batches(source, reading, _parquet_batches(file, reading, advance))
+
+
+def read_arrow(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    with open(source.path, "rb") as file:
+        yield from _read_batches(source, reading, _arrow_batches(file, advance))
+
+
+def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
+    # With a buffer, pages are read as they are needed and a huge row group is never whole.
+    parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    meta, size = parquet.metadata, os.fstat(file.fileno()).st_size
+    # With no match, the other columns are read so that the error can list them.
+    columns = [name for name in parquet.schema_arrow.names if reading.wants(name)] or None
+    for index in range(meta.num_row_groups):
+        group = meta.row_group(index)
+        step = min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192)
+        for batch in parquet.iter_batches(step, [index], columns, use_threads=False):
+            advance(size * batch.num_rows // meta.num_rows)
+            yield batch
+
+
+def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
+    is_file = file.read(6) == b"ARROW1"
+    file.seek(0)
+    if is_file:
+        reader = pyarrow.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(file)
+    position = 0
+    for batch in batches:
+        advance(max(file.tell() - position, 0))
+        position = file.tell()
+        batch.validate(full=True)
+        yield batch
+
+
+def _read_batches(source: Source, reading: Reading, batches: Iterator[Any]) -> Iterator[Parse]:
+    first = 0
+    try:
+        for batch in batches:
+            step = _rows_a_chunk(batch.num_rows, batch.nbytes)
+            for start in range(0, batch.num_rows, step):
+                table = pa.Table.from_batches([batch.slice(start, step)])
+                yield partial(chunk_of, table, partial(_row, source, first + start), reading)
+            first += batch.num_rows
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
+        ) from None
+
+
+def read_numpy(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    options = formats.ReadOptions(allow_pickle=reading.allow_pickle)
+    try:
+        names = tuple(formats.describe(source.path, options).schema)
+    except ShardloaderError:
+        if not reading.fields:
+            raise
+        names = reading.fields  # the members that were not chosen may be at fault
+    options = replace(options, fields=tuple(filter(reading.wants, names)))
+    info = formats.describe(source.path, options)
+    step = _rows_a_chunk(info.rows, info.data_bytes)
+    for first, last in pairwise([0, *accumulate(info.blocks)]):
+        block = formats.read(source.path, first, last, options)
+        advance(info.file_bytes * (last - first) // max(info.rows, 1))
+        for start in range(0, last - first, step):
+            stop = min(start + step, last - first)
+            columns = {name: as_arrow(column.slice(start, stop)) for name, column in block.items()}
+            yield partial(Chunk, columns, stop - start, partial(_row, source, first + start), names)
+
+
+def as_arrow(column: Column) -> Any:
+    """Numbers, lists of numbers and text as Arrow arrays; any other column as it is."""
+    kind = column.type
+    plain = kind.dtype is not None and kind.dtype.kind in "biuf" and kind.dtype.itemsize <= 8
+    if isinstance(column, DenseColumn) and plain and not kind.shape:
+        return pa.array(column.array)
+    if isinstance(column, RaggedColumn) and plain and not kind.shape:
+        return pa.LargeListArray.from_arrays(column.offsets, column.values)
+    if isinstance(column, TextColumn) and not column.binary:
+        buffers = [None, pa.py_buffer(column.offsets), pa.py_buffer(column.utf8)]
+        try:
+            binary = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+            return binary.cast(pa.large_string())
+        except pa.ArrowInvalid:  # lone surrogates, which NumPy allows
+            pass
+    return column
+
+
+def _rows_a_chunk(rows: int, nbytes: int) -> int:
+    return max(rows * chunk.CHUNK_BYTES // max(nbytes, 1), 1)
+
+
+def _row(source: Source, first: int, row: int) -> str:
+    return f"{source.name}: row {first + row}"

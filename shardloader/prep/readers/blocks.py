@@ -1,0 +1,174 @@
+"""Any text file as blocks of whole lines in UTF-8, with LF line ends."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from shardloader.errors import DataError
+from shardloader.prep.readers import chunk
+from shardloader.prep.readers.chunk import Advance
+
+RECORD_LIMIT = 64 << 20  # an open quote or a file without line ends must not fill the memory
+
+_OPENERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda f: pa.input_stream(f, compression="zstd"),
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_MARKS = {  # longest first: UTF-32's mark starts with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user wrote it
+    path: str  # a local file with its bytes
+    format: str = "text"
+
+
+@dataclass(frozen=True)
+class Block:
+    data: bytes  # ends with a line end
+    line: int  # the number of its first line, from 1
+
+    def after(self, position: int) -> "Block":
+        return Block(self.data[position:], self.line_at(position))
+
+    def line_at(self, position: int) -> int:
+        return self.line + self.data.count(b"\n", 0, position)
+
+
+def arrow_buffer(data: bytes) -> pa.Buffer:
+    """A copy that Arrow owns. Its threads would need the GIL, perhaps at exit, to free ours."""
+    return pa.scalar(data, pa.large_binary()).as_buffer()
+
+
+def opener_of(file: BinaryIO) -> Any:
+    """What decompresses this file, going by its first bytes; None if it is not compressed."""
+    magic = file.read(10)
+    file.seek(0)
+    return next((opener for sign, opener in _OPENERS.items() if re.match(sign, magic)), None)
+
+
+def read_bytes(source: Source, advance: Advance = int) -> Iterator[bytes]:
+    """The decompressed bytes of a file, a piece at a time."""
+    with open(source.path, "rb") as file:
+        opener = opener_of(file)
+        stream = opener(file) if opener else file
+        position = 0
+        while True:
+            try:
+                piece = stream.read(chunk.CHUNK_BYTES)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise DataError(
+                    f"{source.name}: is cut short or damaged ({error}); copy the file again"
+                ) from None
+            advance(file.tell() - position)
+            position = file.tell()
+            if not piece:
+                return
+            yield piece
+
+
+def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Iterator[Block]:
+    """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
+    line, rest, end = 1, b"", b""
+    pieces = _transcode(source, encoding, advance)
+    while True:
+        try:
+            piece = next(pieces, None)
+        except UnicodeError as error:
+            raise _undecodable(source, error, line, end or b"\n") from None
+        if piece is None:
+            break
+        rest += piece
+        if not end:
+            end = b"\n" if b"\n" in rest else b"\r" if b"\r" in rest.rstrip(b"\r") else b""
+        cut = rest.rfind(end) + 1 if end else 0
+        if cut:
+            block = Block(_clean(rest[:cut], end), line)
+            line, rest = block.line_at(len(block.data)), rest[cut:]
+            yield block
+        check_size(source, line, len(rest), "check that it is a text file with one row a line")
+    if rest:
+        yield Block(_clean(rest + (end or b"\n"), end), line)
+
+
+def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterator[str]:
+    """The text in pieces that end anywhere, for JSON that may be one long line."""
+    line = 1
+    try:
+        for piece in _transcode(source, encoding, advance):
+            line += piece.count(b"\n")
+            yield piece.decode()
+    except UnicodeError as error:
+        raise _undecodable(source, error, line, b"\n") from None
+
+
+def check_size(source: Source, line: int, size: int, advice: str) -> None:
+    if size > RECORD_LIMIT:
+        raise DataError(
+            f"{source.name}: line {line}: a row is longer than the limit of "
+            f"{RECORD_LIMIT >> 20} MiB; {advice}"
+        )
+
+
+def _transcode(source: Source, encoding: str | None, advance: Advance) -> Iterator[bytes]:
+    decoder = None
+    for piece in read_bytes(source, advance):
+        if decoder is None:
+            decoder = codecs.getincrementaldecoder(_encoding_of(piece, encoding))()
+            yield decoder.decode(piece).lstrip("\ufeff").encode()
+        else:
+            yield decoder.decode(piece).encode()
+    if decoder is not None:
+        yield decoder.decode(b"", final=True).encode()
+
+
+def _encoding_of(head: bytes, given: str | None) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if given:
+        return given
+    # UTF-16 without a mark: spaces, digits and line ends leave a zero in every other byte.
+    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
+    if max(even, odd) > max(len(head[:4096]) // 20, 4 * min(even, odd), 1):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def _clean(data: bytes, end: bytes) -> bytes:
+    if end == b"\r":
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    elif b"\r" in data:
+        # Twice, since Python's csv module on Windows can leave CR CR LF.
+        data = data.replace(b"\r\n", b"\n").replace(b"\r\n", b"\n")
+    # Files joined with `cat` keep their marks.
+    return data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+
+
+def _undecodable(source: Source, error: UnicodeError, line: int, end: bytes) -> DataError:
+    problem = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        encoding = "latin-1" if error.encoding == "charmap" else error.encoding
+        line += error.object[: error.start].decode(encoding, "replace").count(end.decode())
+        problem = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding}"
+    return DataError(
+        f"{source.name}: line {line}: {problem}; name the file's encoding with --encoding "
+        "(cp1252 is usual for Windows in the West)"
+    )

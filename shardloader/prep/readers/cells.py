@@ -1,0 +1,124 @@
+"""Decide from all its cells whether a CSV column holds numbers or text, and convert it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardloader.errors import DataError
+from shardloader.prep.readers.chunk import Chunk, first_true, shown
+
+_WHOLE = r"(0|[1-9]\d*)"
+_EXPONENT = r"([eE][-+]?\d+)?"
+_SPACES = r" '\x{a0}\x{202f}"
+_MISSING = r"(?i)^(|na|n/a|#n/a|null|none|-)$"
+_WITH_MARK = {
+    ".": rf"^-?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d+)?$",
+    ",": rf"^-?({_WHOLE}|[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+)(,\d+)?{_EXPONENT}$",
+}
+# A cell is of the first kind that it matches, else "text".
+_KINDS = {
+    "integer": r"^-?(0|[1-9]\d{0,17})$",
+    "code": r"^(\+\d+|-?\d+)$",  # 007, +4420..., or more digits than an int64 is sure to hold
+    "float": rf"(?i)^[-+]?(({_WHOLE}(\.\d*)?|\.\d+){_EXPONENT}|nan|inf|infinity)$",
+    "missing": _MISSING,
+    "bool": r"(?i)^(true|false)$",
+    "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
+}
+
+Example = Callable[[], tuple[str, str]]  # a place and a value; finding the place is slow
+
+
+@dataclass
+class Cells:
+    """How many cells of each kind a column has, and the first of each."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, Example] = field(default_factory=dict)
+    delimiter: str | None = None
+
+    @classmethod
+    def of(cls, chunk: Chunk, array: pa.Array) -> "Cells":
+        cells = cls(delimiter=chunk.delimiter)
+        values = _trimmed(array)
+        left = pc.is_valid(values)
+        for kind, pattern in [*_KINDS.items(), ("text", "")]:
+            found = pc.and_(left, pc.match_substring_regex(values, pattern))
+            cells._count(kind, found, chunk, values)
+            if kind == "float" and found.true_count:
+                cells._count(
+                    "point", pc.and_(found, pc.match_substring(values, ".")), chunk, values
+                )
+            left = pc.and_not(left, found)
+            if not left.true_count:
+                break
+        return cells
+
+    def _count(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
+        if (row := first_true(found)) is not None:
+            self.counts[kind] = found.true_count
+            self.examples[kind] = partial(_example, chunk.locate, row, values[row].as_py())
+
+    def add(self, later: "Cells") -> None:
+        self.counts += later.counts
+        self.examples = later.examples | self.examples
+
+    def type(self, name: str) -> pa.DataType:
+        counts = self.counts
+        numbers = counts["integer"] + counts["float"] + counts["marked"]
+        others = counts["text"] + counts["bool"]
+        if counts["bool"] and not numbers + counts["code"] + counts["text"]:
+            return pa.bool_()
+        if counts["code"] or not numbers or others > numbers:
+            return pa.large_string()
+        if others:
+            place, value = self.examples["text" if counts["text"] else "bool"]()
+            raise DataError(
+                f"{place}: field {name!r} is {shown(value)}, but holds numbers in other rows; "
+                f"mend it, or keep the field as text with --type {name}=text"
+            )
+        return pa.float64() if counts["float"] or counts["marked"] else pa.int64()
+
+    def decimal_mark(self, name: str) -> str | None:
+        """The decimal mark of a column of numbers, if they need one and the file settles it."""
+        if not self.counts["marked"]:
+            return None
+        place, value = self.examples["marked"]()
+        # Spreadsheets separate with semicolons where the comma is the decimal mark.
+        if (
+            self.delimiter == ";"
+            and not self.counts["point"]
+            and value.rfind(",") > value.rfind(".")
+        ):
+            return ","
+        raise DataError(
+            f"{place}: field {name!r} is {shown(value)}, which can be read in more than one way; "
+            "give the decimal mark with --decimal '.' or --decimal ',', or keep the field as text "
+            f"with --type {name}=text"
+        )
+
+
+def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
+    """Text as numbers or booleans, with nulls for "no value". Raises ArrowInvalid."""
+    values = _trimmed(array)
+    values = pc.if_else(pc.match_substring_regex(values, _MISSING), None, values)
+    if decimal:
+        marked = pc.match_substring_regex(values, _WITH_MARK[decimal])
+        if decimal == "," and pc.and_not(pc.match_substring(values, "."), marked).true_count:
+            raise pa.ArrowInvalid("a point, where the decimal mark is a comma")
+        plain = pc.replace_substring_regex(values, rf"[^-+\deE{decimal}]", "")
+        values = pc.if_else(marked, pc.replace_substring(plain, ",", "."), values)
+    if pa.types.is_integer(kind):
+        values = pc.replace_substring_regex(values, r"^\+|\.0*$", "")
+    return values.cast(kind)
+
+
+def _trimmed(array: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_trim_whitespace(array), "\N{MINUS SIGN}", "-")
+
+
+def _example(locate: Callable[[int], str], row: int, value: str) -> tuple[str, str]:
+    return locate(row), value

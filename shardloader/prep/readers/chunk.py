@@ -1,0 +1,107 @@
+"""A chunk: the rows that one thread parses and encodes at a time."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardloader.columns import Column
+from shardloader.errors import DataError
+from shardloader.formats import columns_from_arrow
+from shardloader.prep.settings import Reading, fold
+
+CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard
+
+
+@dataclass(frozen=True)
+class Chunk:
+    columns: dict[str, Any]  # Arrow arrays, or columns where Arrow cannot hold NumPy's type
+    rows: int
+    locate: Callable[[int], str]  # a row's place, for messages: "a.csv: line 7"
+    names: tuple[str, ...]  # every field that the file offers, chosen or not
+    delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
+
+
+Parse = Callable[[], Chunk]
+Advance = Callable[[int], object]  # told how many more bytes of the file have been read
+
+
+def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) -> Chunk:
+    """The chosen fields of a table, with structs as dotted names and dictionaries decoded."""
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    columns: dict[str, Any] = {}
+    spelling: dict[str, str] = {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if not reading.wants(name := field.name):
+            continue
+        array = column.combine_chunks()
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if str(array.type) in ("string", "string_view"):
+            array = array.cast(pa.large_string())
+        if b"ARROW:extension:name" in (field.metadata or {}) or isinstance(
+            field.type, pa.BaseExtensionType
+        ):
+            columns[name] = _tensor(pa.table([column], schema=pa.schema([field])), locate)
+            continue
+        first = spelling.setdefault(fold(name), name)
+        if first in columns:
+            array = _merge(columns[first], array, (first, name), locate)
+        columns[first] = array
+    return Chunk(columns, table.num_rows, locate, tuple(table.column_names))
+
+
+def _tensor(table: pa.Table, locate: Callable[[int], str]) -> Column:
+    """An extension type, whose shape is in its schema and would not survive a cast."""
+    try:
+        return next(iter(columns_from_arrow(table).values()))
+    except DataError as error:
+        raise DataError(f"{locate(0)} onwards: {error}") from None
+
+
+def _merge(a: pa.Array, b: pa.Array, names: Iterable[str], locate: Callable[[int], str]) -> Any:
+    """One field out of two spellings, as when some records say `Text` and others `text`."""
+    both = first_true(pc.and_(a.is_valid(), b.is_valid()))
+    if both is None:
+        try:
+            return pc.coalesce(a, b)
+        except pa.ArrowNotImplementedError:
+            both = 0
+    raise DataError(
+        f"{locate(both)}: the fields {listing(names)} differ only in letter case or spaces; "
+        "rename one, or choose others with --fields"
+    )
+
+
+def first_true(mask: pa.Array) -> int | None:
+    row: int = pc.index(mask, True).as_py()
+    return None if row < 0 else row
+
+
+def first_failure(rows: int, works: Callable[[int], bool]) -> int:
+    """The row that breaks a whole-column step; `works(n)` tries it on the first n rows."""
+    return bisect_left(range(1, rows), True, key=lambda count: not works(count))
+
+
+def is_blank(texts: pa.Array) -> pa.Array:
+    return pc.or_(pc.equal(pc.binary_length(texts), 0), pc.utf8_is_space(texts))
+
+
+def shown(value: object) -> str:
+    """A value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def listing(names: Iterable[str]) -> str:
+    listed = [shown(name) for name in names]
+    return ", ".join(listed[:30]) + (", ..." if len(listed) > 30 else "")
+
+
+def part(column: Any, start: int, stop: int) -> Any:
+    """Some rows of either kind of value in `Chunk.columns`."""
+    return column.slice(start, stop) if isinstance(column, Column) else column[start:stop]

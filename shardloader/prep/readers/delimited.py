@@ -1,0 +1,168 @@
+"""CSV and TSV. Every cell is read as text; `cells.py` settles the types over the whole input."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import chain, islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from shardloader.errors import DataError
+from shardloader.prep.readers.blocks import Block, Source, arrow_buffer, check_size, read_blocks
+from shardloader.prep.readers.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
+from shardloader.prep.readers.dialect import SAMPLE_RECORDS, Dialect, Record, find_dialect
+from shardloader.prep.readers.header import find_header
+from shardloader.prep.readers.lines import skip_lines
+from shardloader.prep.settings import Reading, fold
+
+_QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
+
+
+def read_delimited(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    blocks = skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines)
+    blocks = (replace(block, data=block.data.replace(b"\r", b"\n")) for block in blocks)
+    head = _head(blocks)
+    delimiter = reading.delimiter
+    if hint := re.match(rb'"?sep=([^\n\w"])"?\n', head.data):  # Excel's way to say it
+        delimiter, head = delimiter or hint[1].decode(), head.after(hint.end())
+    if not head.data.strip():
+        return
+    dialect = find_dialect(source, head, reading, delimiter)
+    whole = _whole_records(source, dialect, chain([head], blocks))
+    first = next(whole)
+    records = dialect.sample(first)
+    if not any(record.filled for record in records):
+        first = next(whole, first)  # raises if a bad quote hid the header
+        records = dialect.sample(first)
+        if not any(record.filled for record in records):
+            return
+    if reading.names:
+        header = list(reading.names)
+    else:
+        stated = reading.skip_lines is not None
+        found = next(r for r in records if r.filled) if stated else find_header(source, records)
+        header, first = found.cells, first.after(found.end)
+    table = _Table(source, reading, dialect, header, _field_names(source, header))
+    for block in chain([first], whole):
+        if block.data:
+            yield partial(table.parse, block)
+
+
+def _head(blocks: Iterator[Block]) -> Block:
+    """Enough of the start to recognise the file by."""
+    head = next(blocks, Block(b"", 1))
+    for block in islice(blocks, 8 if head.data.count(b"\n") < SAMPLE_RECORDS else 0):
+        head = replace(head, data=head.data + block.data)
+    return head
+
+
+def _whole_records(source: Source, dialect: Dialect, blocks: Iterator[Block]) -> Iterator[Block]:
+    """Cut the blocks anew, so that none ends inside quotes."""
+    rest = None
+    for block in blocks:
+        if rest is not None:
+            block = Block(rest.data + block.data, rest.line)
+        cut = dialect.whole(block.data)
+        rest = block.after(cut) if cut < len(block.data) else None
+        if rest is not None and not dialect.is_open(rest.data):
+            raise DataError(
+                f"{source.name}: line {rest.line}: a quoted value does not end at a delimiter; "
+                + _QUOTE_ADVICE
+            )
+        if cut:
+            yield Block(block.data[:cut], block.line)
+        if rest is not None:
+            check_size(source, rest.line, len(rest.data), "look for a quote that is never closed")
+    if rest is not None:
+        raise DataError(
+            f"{source.name}: line {rest.line}: a quote is never closed; {_QUOTE_ADVICE}"
+        )
+
+
+def _field_names(source: Source, header: list[str]) -> list[str]:
+    names = [unicodedata.normalize("NFC", cell).strip() for cell in header]
+    seen: dict[str, int] = {}
+    for column, name in enumerate(names, 1):
+        if name and seen.setdefault(fold(name), column) != column:
+            raise DataError(
+                f"{source.name}: columns {seen[fold(name)]} and {column} are both named {name!r}; "
+                "rename one, or pass --names A,B,... with --skip-lines 1"
+            )
+    return names
+
+
+@dataclass(frozen=True)
+class _Table:
+    source: Source
+    reading: Reading
+    dialect: Dialect
+    header: list[str]
+    names: list[str]
+
+    def parse(self, block: Block) -> Chunk:
+        arrays = self._cells(block)
+        dropped = reduce(pc.and_, map(is_blank, arrays))
+        if len(arrays) > 1:  # files joined with `cat` repeat their header
+            header = (pc.equal(a, cell) for a, cell in zip(arrays, self.header, strict=True))
+            dropped = pc.or_(dropped, reduce(pc.and_, header))
+        arrays = [array.filter(pc.invert(dropped)) for array in arrays]
+        locate = partial(self._locate, block)
+        columns = {}
+        for column, (name, array) in enumerate(zip(self.names, arrays, strict=True), 1):
+            if name and self.reading.wants(name):
+                columns[name] = array
+            elif not name and column > 1 and not self.reading.fields:
+                # The first may be a row number; elsewhere only a trailing delimiter is harmless.
+                row = first_true(pc.invert(is_blank(array)))
+                if row is not None:
+                    raise DataError(
+                        f"{locate(row)}: column {column} holds {shown(array[row].as_py())} but has "
+                        "no name; name it, or choose the other columns with --fields"
+                    )
+        names = tuple(name for name in self.names if name)
+        return Chunk(columns, len(arrays[0]), locate, names, self.dialect.delimiter)
+
+    def _cells(self, block: Block) -> list[pa.Array]:
+        data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
+        keys = [str(column) for column in range(len(self.names))]
+        try:
+            table = pyarrow.csv.read_csv(
+                arrow_buffer(data),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=keys
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.dialect.delimiter,
+                    quote_char='"' if self.dialect.quotes else False,
+                    newlines_in_values=True,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
+            )
+        except pa.ArrowInvalid:
+            rows = [self._fitted(record) for record in self.dialect.records(block) if record.filled]
+            return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
+        return [column.combine_chunks() for column in table.columns]
+
+    def _fitted(self, record: Record) -> list[str]:
+        """The cells of a record of another width, if only trailing delimiters make it so."""
+        width, cells = len(self.names), record.cells
+        if any(cell.strip() for cell in cells[width:]) or any(self.names[len(cells) :]):
+            raise DataError(
+                f"{self.source.name}: line {record.line}: has {len(cells)} values "
+                f"({shown(cells)}) for {width} columns; put quotes around values that hold "
+                f"{self.dialect.delimiter!r}, or set --delimiter, --skip-lines or --no-quotes"
+            )
+        return (cells + [""] * width)[:width]
+
+    def _locate(self, block: Block, row: int) -> str:
+        records = (
+            record
+            for record in self.dialect.records(block)
+            if record.filled and (len(self.header) == 1 or record.cells != self.header)
+        )
+        record = next(islice(records, row, None), None)
+        return f"{self.source.name}: line {record.line if record else block.line}"

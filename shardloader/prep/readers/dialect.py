@@ -1,0 +1,135 @@
+"""The grammar of a delimited file, and how to recognise it.
+
+pyarrow parses the values. It cannot say where a record ends or which line a row came from, and it
+passes over stray quotes, so those questions are answered here.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from shardloader.errors import DataError
+from shardloader.prep.readers.blocks import Block, Source
+from shardloader.prep.readers.chunk import listing
+from shardloader.prep.settings import Reading
+
+SAMPLE_RECORDS = 200
+_DELIMITERS = ",\t;|"
+_OPEN = rb'"[^"]*+(?:""[^"]*+)*'
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    end: int  # the position after it in its block
+    cells: list[str]
+
+    @cached_property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quotes: bool = True
+    spaced: bool = False  # a space follows each delimiter
+
+    @cached_property
+    def _mark(self) -> bytes:
+        return re.escape(self.delimiter.encode())
+
+    @cached_property
+    def _cell(self) -> bytes:
+        plain = rb"[^\n%s]*+" % self._mark
+        if not self.quotes:
+            return plain
+        lead = b" *+" if self.spaced else b""
+        trail = b"" if self.delimiter == " " else b" *+"
+        return rb'%s(?:%s"%s|(?!")%s)' % (lead, _OPEN, trail, plain)
+
+    def whole(self, data: bytes) -> int:
+        """Where the complete, well-formed records at the start of `data` end."""
+        if not self.quotes or b'"' not in data:
+            return len(data)
+        match = re.match(rb"(?:%s(?:%s%s)*\n)*" % (self._cell, self._mark, self._cell), data)
+        return match.end() if match else 0
+
+    def is_open(self, data: bytes) -> bool:
+        """Whether `data` is a record that stops inside quotes, and so may go on."""
+        return bool(re.fullmatch(rb"(?:%s%s)* *%s" % (self._cell, self._mark, _OPEN), data))
+
+    def without_spaces(self, data: bytes) -> bytes:
+        cells = re.findall(rb" *+(%s[\n%s])" % (self._cell, self._mark), data)
+        return b"".join(cells)
+
+    def records(self, block: Block) -> Iterator[Record]:
+        """The records of a block, up to the first that is not well formed. Slow."""
+        pattern = re.compile(rb"(%s)([\n%s])" % (self._cell, self._mark))
+        line, start, position, cells = block.line, 0, 0, []
+        while match := pattern.match(block.data, position):
+            cell, position = match[1].decode(), match.end()
+            if self.quotes and (cell.lstrip(" ") if self.spaced else cell).startswith('"'):
+                cell = cell.strip(" ")[1:-1].replace('""', '"')
+            cells.append(cell)
+            if match[2] == b"\n":
+                yield Record(line, position, cells)
+                line += block.data.count(b"\n", start, position)
+                start, cells = position, []
+
+    def sample(self, block: Block) -> list[Record]:
+        return list(islice(self.records(block), SAMPLE_RECORDS))
+
+
+def usual_width(records: list[Record]) -> tuple[int, int]:
+    """The commonest number of cells (the larger on a tie), and how many records have it."""
+    widths = Counter(len(record.cells) for record in records if record.filled)
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+
+
+def find_dialect(source: Source, head: Block, reading: Reading, delimiter: str | None) -> Dialect:
+    """The dialect in which most of the first records have the same number of cells."""
+    usual = "\t" if source.format == "tsv" else ","
+    if delimiter:
+        return _best_quoting(head, delimiter, reading.quotes)
+    fits = {}
+    for mark in _DELIMITERS:
+        dialect = _best_quoting(head, mark, reading.quotes)
+        # Rows that hold a delimiter count for it even if a bad quote or a title hides the rest.
+        width, count = usual_width([r for r in dialect.sample(head) if len(r.cells) > 1])
+        lone = sum(len(r.cells) == 1 == r.filled for r in dialect.sample(head))
+        if count and (count >= lone or count > 2 * width):
+            fits[dialect] = count
+    best = [dialect for dialect, count in fits.items() if count == max(fits.values())]
+    if len(best) > 1 and usual == "\t":
+        best = [dialect for dialect in best if dialect.delimiter == usual] or best
+    if len(best) > 1:
+        raise DataError(
+            f"{source.name}: each of {listing(d.delimiter for d in best)} cuts the lines into "
+            "even columns; say which separates the values with --delimiter"
+        )
+    return best[0] if best else _best_quoting(head, usual, reading.quotes)
+
+
+def _best_quoting(head: Block, delimiter: str, quotes: bool | None) -> Dialect:
+    literal = Dialect(delimiter, quotes=False)
+    lines = [line for line in literal.sample(head) if line.filled > 1]
+    spaced = delimiter not in " \t" and any(
+        all(cell.startswith(" ") for cell in line.cells[1:]) for line in _likely_header(lines)
+    )
+    quoted = Dialect(delimiter, quotes is not False, spaced)
+    if quotes is None and delimiter == "\t":
+        # Many TSV writers never quote, so a quote at the start of a value is only text.
+        rest = head.data[quoted.whole(head.data) :]
+        unfinished = quoted.is_open(rest) and b"\t" not in rest.partition(b"\n")[2]
+        if rest and not unfinished and usual_width(lines)[1] >= len(lines) - 1:
+            return literal
+    return quoted
+
+
+def _likely_header(lines: list[Record]) -> list[Record]:
+    least = min((len(line.cells) for line in lines[1:]), default=0)
+    return [line for line in lines if len(line.cells) >= least][:1]

@@ -1,0 +1,88 @@
+"""Find the header of a delimited file, below any title, and refuse to guess where it is unclear."""
+
+import re
+
+from shardloader.errors import DataError
+from shardloader.prep.readers.blocks import Source
+from shardloader.prep.readers.chunk import shown
+from shardloader.prep.readers.dialect import Record, usual_width
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
+_NAME = re.compile(r"([^\W\d][\w.-]*)?")
+
+
+def find_header(source: Source, records: list[Record]) -> Record:
+    """The header among the first records, of which at least one is not blank."""
+    rows = [record for record in records if record.filled]
+    width, _ = usual_width(records)
+    table = [record for record in rows if len(record.cells) == width]
+    used = [i for i in range(width) if any(record.cells[i].strip() for record in table)]
+    header = next((r for r in table if _names_all(r, used)), table[0])
+    header = _below_two_part_title(source, header, records)
+
+    blank_above = max((r.line for r in records if not r.filled and r.line < header.line), default=0)
+    for above in rows[: rows.index(header)]:
+        if not (_is_title(above) or (above.line < blank_above and not _all_names(above))):
+            if _all_names(above) and not _all_names(header):
+                return above  # the rows below are at fault, and are reported as such
+            raise _two_headers(source, above, header)
+    _check_is_not_data(source, header, table[table.index(header) + 1 :])
+    return header
+
+
+def _names_all(record: Record, used: list[int]) -> bool:
+    # pandas leaves the name of its first column empty.
+    named = used[1:] if len(used) > 1 and used[0] == 0 else used
+    return all(record.cells[i].strip() for i in named) and not (
+        len(used) > 1 and _is_remark(record)
+    )
+
+
+def _all_names(record: Record) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in record.cells)
+
+
+def _is_remark(record: Record) -> bool:
+    first = record.cells[0].strip()
+    return first.startswith("# ") or first.endswith(":")
+
+
+def _is_title(record: Record) -> bool:
+    return record.filled == 1 or _is_remark(record)
+
+
+def _below_two_part_title(source: Source, header: Record, records: list[Record]) -> Record:
+    """A title with a comma has the width of a narrow table; the blank line below gives it away."""
+    below = records[records.index(header) + 1 :]
+    after = next((record for record in below if record.filled), None)
+    if after is None or after is below[0] or len(after.cells) != len(header.cells):
+        return header
+    if _all_names(header) or not _all_names(after):
+        return header
+    if sum(not record.filled for record in below) > 2:  # blank lines are everywhere
+        raise _two_headers(source, header, after)
+    return after
+
+
+def _two_headers(source: Source, upper: Record, lower: Record) -> DataError:
+    return DataError(
+        f"{source.name}: the header could be line {upper.line} ({shown(upper.cells)}) or line "
+        f"{lower.line} ({shown(lower.cells)}); pass --skip-lines {upper.line - 1} or "
+        f"--skip-lines {lower.line - 1}"
+    )
+
+
+def _check_is_not_data(source: Source, header: Record, body: list[Record]) -> None:
+    cells = [cell.strip() for cell in header.cells]
+    if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(header.filled))):
+        return  # pandas numbers its unnamed columns
+    others = [record for record in body if record.cells != header.cells]
+    for column, cell in enumerate(cells):
+        recurs = cell and any(record.cells[column].strip() == cell for record in others)
+        sentence = len(cell) > 100 or (cell.endswith((".", "?", "!")) and cell.count(" ") > 2)
+        if recurs or sentence or _NUMBER.fullmatch(cell):
+            raise DataError(
+                f"{source.name}: line {header.line} looks like data, not a header, because of "
+                f"{shown(cell)}; name the columns with --names A,B,..., or pass "
+                f"--skip-lines {header.line - 1} if it is the header"
+            )

@@ -1,0 +1,135 @@
+"""Cut JSON that is not one record a line into records, without holding the whole file."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from shardloader.errors import DataError
+from shardloader.prep.readers import chunk
+from shardloader.prep.readers.blocks import Source, check_size
+from shardloader.prep.readers.chunk import shown
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_MEMBER = rf"\s*{_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*"
+# {"version": 1, "data": [{...}, {...}]}: the records are the list inside.
+_WRAPPER = re.compile(rf"\{{(?:{_MEMBER},)*\s*{_STRING}\s*:\s*\[(?=\s*\{{)")
+_WRAPPER_END = re.compile(rf"(?:,{_MEMBER})*\}}")
+_LOOKAHEAD = 1 << 16
+
+
+def is_json_lines(head: str, by_name: bool) -> bool:
+    """Whether a file that starts like this has one record a line. `by_name`: it is a .jsonl."""
+    first, _, rest = head.strip().partition("\n")
+    if re.match(r"\[\s*\{|\{\s*\n|\[\s*\n", head.lstrip()):
+        return False
+    if by_name:
+        return True
+    return first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(first[0])
+
+
+def bad_json(source: Source, line: int, error: json.JSONDecodeError) -> DataError:
+    near = error.doc[error.pos : error.pos + 40].partition("\n")[0]
+    place = f"at {shown(near)}" if near.strip() else "where it ends"
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    return DataError(
+        f"{source.name}: line {line}: is not valid JSON {place} ({cause}); mend or remove it"
+    )
+
+
+def split_records(source: Source, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
+    """Groups of records as JSON lines, with the line on which each began."""
+    texts: list[str] = []
+    lines: list[int] = []
+    size = 0
+    for line, text in _records(_Scanner(source, pieces)):
+        # A raw line end is never inside a JSON string.
+        texts.append(text.replace("\n", " ").replace("\r", " "))
+        lines.append(line)
+        size += len(text)
+        if size >= chunk.CHUNK_BYTES:
+            yield "\n".join([*texts, ""]).encode(), lines
+            texts, lines, size = [], [], 0
+    if texts:
+        yield "\n".join([*texts, ""]).encode(), lines
+
+
+class _Scanner:
+    def __init__(self, source: Source, pieces: Iterator[str]) -> None:
+        self.source, self.pieces = source, pieces
+        self.text, self.position, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder()
+
+    def peek(self) -> str:
+        """The next character that is not a space; empty at the end."""
+        while True:
+            self.skip(_SPACE)
+            if len(self.text) - self.position > _LOOKAHEAD or not self._refill():
+                return self.text[self.position : self.position + 1]
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        match = pattern.match(self.text, self.position)
+        if match:
+            self._move(match.end())
+        return bool(match)
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self.position += found
+        return found
+
+    def value(self) -> tuple[int, str]:
+        self.peek()
+        while True:
+            try:
+                _, end = self.decoder.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                # Only a record that runs past what has been read can be mended by reading on.
+                cut = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
+                if not (cut and self._refill()):
+                    self._move(error.pos)
+                    raise bad_json(self.source, self.line, error) from None
+                check_size(self.source, self.line, len(self.text), "rewrite it as JSON lines")
+            except (RecursionError, ValueError):
+                raise self.unexpected("A smaller or flatter value") from None
+            else:
+                found = self.line, self.text[self.position : end]
+                self._move(end)
+                return found
+
+    def unexpected(self, wanted: str) -> DataError:
+        error = json.JSONDecodeError(f"{wanted} was expected", self.text, self.position)
+        return bad_json(self.source, self.line, error)
+
+    def _move(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _refill(self) -> bool:
+        piece = next(self.pieces, None)
+        if piece is not None:
+            self.text, self.position = self.text[self.position :] + piece, 0
+        return piece is not None
+
+
+def _records(scanner: _Scanner) -> Iterator[tuple[int, str]]:
+    if scanner.peek() == "{" and scanner.skip(_WRAPPER):
+        yield from _items(scanner)
+        if not (scanner.peek() and scanner.skip(_WRAPPER_END)) or scanner.peek():
+            raise DataError(
+                f"{scanner.source.name}: line {scanner.line}: more follows the first list of "
+                "records, so it is unclear what the rows are; save that list as a file of its "
+                "own, or pass --input-format jsonl if each line is a row"
+            )
+    while scanner.peek():
+        if scanner.take("["):
+            yield from _items(scanner)
+        else:
+            yield scanner.value()
+
+
+def _items(scanner: _Scanner) -> Iterator[tuple[int, str]]:
+    while not scanner.take("]"):
+        yield scanner.value()
+        if not scanner.take(",") and scanner.peek() != "]":
+            raise scanner.unexpected("',' or ']'")

@@ -1,0 +1,103 @@
+"""The fields that the user named, joined with those of `--like`, under names of any letter case."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from shardloader.errors import ConfigError
+from shardloader.prep.readers.chunk import Chunk, listing
+from shardloader.prep.saved import Saved
+from shardloader.prep.settings import Encoding, Reading, fold
+
+T = TypeVar("T")
+
+
+class Request:
+    """Its mappings and sets are keyed by folded names."""
+
+    def __init__(self, reading: Reading, asked: Encoding, like: Saved | None) -> None:
+        self.like = like
+        self.encoding = encoding = _joined(asked, like.encoding) if like else asked
+        if not encoding.tokenize and (asked.tokenizer or asked.vocab_size or asked.keep_text):
+            raise ConfigError(
+                "--tokenizer, --vocab-size and --keep-text do nothing alone; "
+                "say which field to tokenize, as in --tokenize text:ids"
+            )
+        if asked.vocab_size and encoding.tokenizer not in (None, "words"):
+            raise ConfigError("--vocab-size is only for --tokenizer words; leave it out")
+        self.tokenize, self.types = _by_key(encoding.tokenize), _by_key(encoding.types)
+        self.classes, self.fill = set(map(fold, encoding.classes)), _by_key(encoding.fill)
+        self.counts_words = bool(
+            self.tokenize
+            and encoding.tokenizer in (None, "words")
+            and not (like and like.vocabulary)
+        )
+        used = (*asked.tokenize, *asked.classes)
+        self._named = (*reading.fields, *used, *asked.types, *asked.fill)
+        inherited = (*like.encoding.types, *encoding.tokenize, *encoding.classes) if like else ()
+        self._spelling = {fold(name): name for name in (*self._named, *inherited)}
+        self.reading = replace(
+            reading,
+            fields=reading.fields and (*reading.fields, *used),
+            as_text=tuple(name for name, kind in encoding.types.items() if kind == "text"),
+        )
+        self._like_order = list(map(fold, inherited))
+
+    def spelled(self, name: str) -> str:
+        """A file's name for a field, as the user or the earlier corpus wrote it."""
+        return self._spelling.get(fold(name), name)
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """The order of `--fields`, else that of the earlier corpus, else that of the file."""
+        order = [*map(fold, self.reading.fields), *self._like_order]
+        return sorted(keys, key=lambda key: order.index(key) if key in order else len(order))
+
+    def is_text(self, key: str) -> bool:
+        """Whether CSV cells of this field are text whatever they look like."""
+        return key in self.tokenize or key in self.classes or self.types.get(key) == "text"
+
+    def check_names(self, chunk: Chunk) -> None:
+        """Refuse at the first chunk a name that the input does not have."""
+        real = [fold(name) + "." for name in (*chunk.names, *chunk.columns)]
+        for name in self._named:
+            key = fold(name)
+            # A field with a fill may first appear further on.
+            if any(other.startswith(key + ".") for other in real) or (
+                key in self.fill and not chunk.delimiter
+            ):
+                continue
+            hint = "; if it is a table, pass --input-format" if chunk.names == ("text",) else ""
+            raise ConfigError(
+                f"{chunk.locate(0).rpartition(': ')[0]}: there is no field {name!r}; the fields "
+                f"are {listing(chunk.names)}{hint}"
+            )
+
+    def check_found(self, keys: Iterable[str]) -> None:
+        found = list(keys)
+        for name in self._named:
+            if self.reading.wants(name) and not any(
+                (key + ".").startswith(fold(name) + ".") for key in found
+            ):
+                raise ConfigError(f"there is no field {name!r}; the fields are {listing(found)}")
+
+
+def _by_key(values: Mapping[str, T]) -> dict[str, T]:
+    return {fold(name): value for name, value in values.items()}
+
+
+def _joined(asked: Encoding, saved: Encoding) -> Encoding:
+    if saved.tokenize and (asked.vocab_size or asked.tokenizer not in (None, saved.tokenizer)):
+        raise ConfigError(
+            f"--like reuses the tokenizer {saved.tokenizer!r} and its vocabulary; "
+            "leave out --tokenizer and --vocab-size"
+        )
+    return Encoding(
+        tokenize=asked.tokenize or saved.tokenize,
+        tokenizer=saved.tokenizer or asked.tokenizer,
+        vocab_size=asked.vocab_size,
+        keep_text=asked.keep_text or saved.keep_text,
+        classes=asked.classes or saved.classes,
+        max_length=asked.max_length or saved.max_length,
+        types=saved.types | asked.types,
+        fill=saved.fill | asked.fill,
+    )

@@ -1,0 +1,72 @@
+"""Shuffle more rows than fit in memory, by sorting them on a random key.
+
+Rows are dealt into files by the top bits of their keys. A file that is still too large to sort
+is dealt again by the next bits, so memory and open files are bounded for any size of corpus.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.ipc
+
+from shardloader.samplers.randomness import derive_seed
+
+MEMORY_BYTES = 32 << 20
+_DEAL_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write
+_BITS = 6
+
+
+def shuffled(tables: Iterable[pa.Table], seed: int, scratch: Path) -> Iterator[pa.Table]:
+    """All the rows, in an order that depends only on the seed and on their number."""
+    generator = np.random.PCG64(derive_seed(seed, "shuffle"))
+    keyed = (t.add_column(0, "", pa.array(generator.random_raw(t.num_rows))) for t in tables)
+    for table in _sorted(keyed, 64 - _BITS, scratch / "pile"):
+        yield table.remove_column(0)
+
+
+def _sorted(tables: Iterator[pa.Table], shift: int, stem: Path) -> Iterator[pa.Table]:
+    held = _gather(tables, MEMORY_BYTES)
+    if not held:
+        return
+    whole = pa.concat_tables(held)
+    if whole.nbytes < MEMORY_BYTES or shift < 0:
+        rest = pa.concat_tables([whole, *tables])
+        yield rest.take(np.argsort(rest.column(0).to_numpy(), kind="stable"))
+        return
+    del whole
+    held.reverse()
+    for path in _deal(chain((held.pop() for _ in range(len(held))), tables), shift, stem):
+        with open(path, "rb") as file:
+            pile = (pa.Table.from_batches([batch]) for batch in pyarrow.ipc.open_stream(file))
+            yield from _sorted(pile, shift - _BITS, path)
+        path.unlink()
+
+
+def _gather(tables: Iterator[pa.Table], nbytes: int) -> list[pa.Table]:
+    held = []
+    while nbytes > 0 and (table := next(tables, None)) is not None:
+        held.append(table)
+        nbytes -= table.nbytes
+    return held
+
+
+def _deal(tables: Iterator[pa.Table], shift: int, stem: Path) -> list[Path]:
+    paths = [stem.with_name(f"{stem.name}-{pile}") for pile in range(1 << _BITS)]
+    writers = {}
+    with ExitStack() as stack:
+        while held := _gather(tables, _DEAL_BYTES):
+            table = pa.concat_tables(held)
+            piles = (table.column(0).to_numpy() >> np.uint64(shift)).astype(np.uint8) % len(paths)
+            table = table.take(np.argsort(piles, kind="stable")).combine_chunks()
+            start = 0
+            for pile, count in zip(*np.unique(piles, return_counts=True), strict=True):
+                if pile not in writers:
+                    file = stack.enter_context(open(paths[pile], "wb"))
+                    writers[pile] = stack.enter_context(pyarrow.ipc.new_stream(file, table.schema))
+                writers[pile].write_table(table.slice(start, count))
+                start += count
+    return [paths[pile] for pile in sorted(writers)]

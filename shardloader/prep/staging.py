@@ -1,0 +1,167 @@
+"""Build a corpus out of sight, and put it in place only when it is whole.
+
+The work goes on in a hidden folder inside the destination, which may be a mount point. While the
+destination holds no whole corpus, it has the marker that makes `load` refuse it. Once the new
+corpus is whole, the moves that remain are written down, so that any later run can finish them.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import INCOMPLETE, MANIFEST, SUFFIXES
+from shardloader.formats.atomic import atomic_file
+from shardloader.prep.readers.chunk import listing
+from shardloader.prep.saved import owned_names
+
+_VERSION = 1
+
+
+class Staging:
+    """Holds the destination's lock. A mistake in the input removes the work; a mishap keeps it."""
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self._hidden = out / ".prep"
+        self.corpus, self.scratch = self._hidden / "corpus", self._hidden / "scratch"
+        self._job, self._moves = self._hidden / "job", self._hidden / "moves.json"
+        self._begun = False
+
+    def __enter__(self) -> Self:
+        if self.out.exists() and not self.out.is_dir():
+            raise ConfigError(f"--out {self.out} is a file; give a folder")
+        self._created = not self.out.exists()
+        self.out.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.out, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise ConfigError(
+                f"{self.out}: another prep is writing here; wait for it, or choose another --out"
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            if self._begun and isinstance(error, ConfigError | DataError):
+                shutil.rmtree(self._hidden, ignore_errors=True)
+                if not self._corpus_files([], []):
+                    (self.out / INCOMPLETE).unlink(missing_ok=True)
+            for folder in [self._hidden] + [self.out] * self._created:
+                with suppress(OSError):
+                    folder.rmdir()  # only if it is empty
+        finally:
+            os.close(self._lock)
+
+    def recover(self) -> str | None:
+        """Finish putting an earlier run's whole corpus in place. Returns that run's job."""
+        if not self._moves.exists():
+            return None
+        moves = json.loads(self._moves.read_bytes())
+        if moves["version"] > _VERSION:
+            raise DataError(f"{self.out}: a newer shardloader was writing here; finish with that")
+        folders = sorted({(self.out / name).parent for name in moves["new"] + moves["old"]})
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+            _mark(folder)
+        for name in moves["old"]:
+            (self.out / name).unlink(missing_ok=True)
+        for name in moves["new"]:
+            if (self.corpus / name).exists():
+                shutil.move(self.corpus / name, self.out / name)
+        for folder in reversed(folders):
+            _sync(folder)
+            (folder / INCOMPLETE).unlink()
+            with suppress(OSError):
+                folder.rmdir()  # a split that the new corpus does not have
+        self._job.unlink(missing_ok=True)
+        self._moves.unlink()
+        shutil.rmtree(self._hidden)
+        return str(moves["job"])
+
+    def check_free(
+        self, splits: list[str], files: list[str], inputs: Iterable[str], overwrite: bool
+    ) -> None:
+        """Refuse to replace anything without `overwrite`, and an input even with it."""
+        old = self._corpus_files(splits, files)
+        doomed = {(self.out / name).resolve() for name in old}
+        for name in inputs:
+            if Path(name).resolve() in doomed:
+                raise ConfigError(
+                    f"{name} is an input, but counts as part of the corpus in {self.out}; "
+                    "choose another --out"
+                )
+        if old and not overwrite:
+            raise ConfigError(
+                f"{self.out} already holds a corpus ({listing(old[:3])}); choose another --out, "
+                "or pass --overwrite to replace it"
+            )
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(parents=True)
+
+    def begin(self, job: str, splits: list[str], resume: bool) -> None:
+        """Keep the shards of an interrupted run only if it was the same job."""
+        self._begun = True
+        if not self._corpus_files(splits, []):
+            _mark(self.out)
+        if not (resume and self._job.exists() and self._job.read_text() == job):
+            self._job.unlink(missing_ok=True)
+            shutil.rmtree(self.corpus, ignore_errors=True)
+        for split in splits:
+            (self.corpus / split).mkdir(parents=True, exist_ok=True)
+            _mark(self.corpus / split)
+        with atomic_file(self._job) as file:
+            file.write(job.encode())
+
+    def publish(self, splits: list[str]) -> None:
+        new = [
+            str(path.relative_to(self.corpus))
+            for path in self.corpus.rglob("[!.]*")
+            if path.is_file() and path.name != INCOMPLETE
+        ]
+        for split in splits:
+            _sync(self.corpus / split)
+        old = sorted(set(self._corpus_files(splits, [])) - set(new))
+        moves = {"version": _VERSION, "job": self._job.read_text(), "new": new, "old": old}
+        with atomic_file(self._moves) as file:
+            file.write(json.dumps(moves).encode())
+        self.recover()
+
+    def _corpus_files(self, splits: list[str], files: list[str]) -> list[str]:
+        """What `load` would read here, and what goes with it. Other files are left alone."""
+        names = list(dict.fromkeys(["", *owned_names(self.out), *splits, *files]))
+        found = []
+        for path in (self.out / name for name in names):
+            if path.is_dir():
+                found += sorted(p for p in path.iterdir() if is_shard(p) or p.name == MANIFEST)
+            elif path.exists():
+                found.append(path)
+        return [str(path.relative_to(self.out)) for path in found]
+
+
+def is_shard(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and not path.is_dir()
+
+
+def _mark(folder: Path) -> None:
+    (folder / INCOMPLETE).touch()  # empty, so that it needs no room on a full disk
+    _sync(folder)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # not every file system can
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

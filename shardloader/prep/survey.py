@@ -1,0 +1,139 @@
+"""The first pass: each field's type, the classes, the commonest words and the number of rows.
+
+A type cannot be told from the first rows alone: `007` may come after a million numbers. The pass
+also finds bad lines before any time is spent on tokenizing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from shardloader.columns import Column, FieldType
+from shardloader.errors import DataError
+from shardloader.prep import classes
+from shardloader.prep.readers.cells import Cells
+from shardloader.prep.readers.chunk import Chunk, Parse, first_true, is_blank
+from shardloader.prep.request import Request
+from shardloader.prep.settings import fold
+from shardloader.prep.words import WordCounts, count_words
+
+Place = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
+
+
+@dataclass
+class Tally:
+    """What has been seen of one field."""
+
+    name: str
+    first: Place
+    type: Any = field(default_factory=pa.null)  # an Arrow type, or a FieldType
+    cells: Cells | None = None
+    gap: Place | None = None  # the first null
+    classes: set[str] = field(default_factory=set)
+
+    def add(self, later: "Tally", forced: bool) -> None:
+        if not forced:
+            self.type = self.unified(later.type, later.first)
+        if self.cells and later.cells:
+            self.cells.add(later.cells)
+        self.cells, self.gap = self.cells or later.cells, self.gap or later.gap
+        self.classes |= later.classes
+        if len(self.classes) > classes.LIMIT:
+            raise DataError(
+                f"{later.first()}: field {self.name!r} has more than {classes.LIMIT:,} classes by "
+                "here; check that it is the right field for --classes"
+            )
+
+    def unified(self, other: Any, place: Place) -> Any:
+        """The type that holds both this field's values and others."""
+        if isinstance(self.type, FieldType) or isinstance(other, FieldType):
+            if isinstance(self.type, FieldType) and str(self.type) == str(other):
+                return self.type
+        else:
+            schemas = [pa.schema([("", kind)]) for kind in (self.type, other)]
+            try:
+                return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            except (pa.ArrowInvalid, pa.ArrowTypeError):
+                pass
+        raise DataError(
+            f"{place()}: field {self.name!r} is {_plain(other)} from here, but "
+            f"{_plain(self.type)} from {self.first()}; mend it, give it one type with --type "
+            f"{self.name}=TYPE, or choose other fields with --fields"
+        )
+
+
+@dataclass(frozen=True)
+class Look:
+    """What one chunk adds to the survey."""
+
+    chunk: Chunk
+    tallies: dict[str, Tally]
+    words: list[pa.Table]
+
+
+class Survey:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.rows = 0
+        self.tallies: dict[str, Tally] = {}
+        self.words = WordCounts(request.encoding.vocab_size)
+        self._first: Place | None = None
+
+    def look(self, parse: Parse) -> Look:
+        """Runs in any thread."""
+        chunk, request = parse(), self._request
+        look = Look(chunk, {}, [])
+        for name, values in chunk.columns.items():
+            key = fold(name)
+            tally = look.tallies[key] = Tally(name, partial(chunk.locate, 0), values.type)
+            if isinstance(values, Column):
+                continue
+            empty = values.is_null()
+            if chunk.delimiter and not request.is_text(key):
+                tally.type, tally.cells = pa.null(), Cells.of(chunk, values)
+            if key in request.classes:
+                tally.classes = _class_names(chunk, name, values)
+                if values.type == pa.large_string():
+                    empty = is_blank(values).fill_null(True)
+            if (row := first_true(empty)) is not None:
+                tally.gap = partial(chunk.locate, row)
+            if request.counts_words and key in request.tokenize:
+                look.words.extend([count_words(values)] if values.type == pa.large_string() else [])
+        return look
+
+    def add(self, look: Look) -> None:
+        """Runs for each chunk in order."""
+        chunk = look.chunk
+        if not chunk.rows:
+            return
+        if self._first is None:
+            self._request.check_names(chunk)
+        for key in self.tallies.keys() - look.tallies.keys():
+            self.tallies[key].gap = self.tallies[key].gap or partial(chunk.locate, 0)
+        for key, tally in look.tallies.items():
+            if key in self.tallies:
+                self.tallies[key].add(tally, forced=key in self._request.types)
+            else:
+                tally.gap = self._first or tally.gap
+                self.tallies[key] = tally
+        for counts in look.words:
+            self.words.add(counts)
+        self._first = self._first or partial(chunk.locate, 0)
+        self.rows += chunk.rows
+
+
+def _class_names(chunk: Chunk, name: str, values: pa.Array) -> set[str]:
+    try:
+        return classes.names_in(values)
+    except pa.ArrowException:
+        raise DataError(
+            f"{chunk.locate(0)}: field {name!r} is {values.type}, and --classes takes names, "
+            "numbers or lists of them"
+        ) from None
+
+
+def _plain(kind: Any) -> str:
+    return str(kind).replace("large_string", "text").replace("double", "float64")
