@@ -6,6 +6,7 @@ from shardloader.formats.manifest import MANIFEST, checksum, read_manifest, writ
 from shardloader.formats.npz_writer import write_npz
 from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.formats.shards import describe, read
+from shardloader.formats.tables import columns_from_arrow, write_parquet
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.formats.writer import ShardWriter
 
@@ -20,6 +21,7 @@ __all__ = [
     "ShardInfo",
     "ShardWriter",
     "checksum",
+    "columns_from_arrow",
     "describe",
     "describe_tokens",
     "list_shards",
@@ -28,4 +30,5 @@ __all__ = [
     "read_tokens",
     "write_manifest",
     "write_npz",
+    "write_parquet",
 ]

@@ -2,15 +2,15 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError
-from shardloader.memory import map_file, read_ahead
+from shardloader.memory import map_file, read_ahead, recording_files
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10
@@ -25,6 +25,8 @@ class Content(ABC):
     """Random access to the bytes of a shard."""
 
     size: int
+    stamp: Hashable = None
+    """Equal only for the same, unchanged file, unless it is None."""
 
     @abstractmethod
     def _read(self, offset: int, count: int) -> bytes: ...
@@ -64,22 +66,24 @@ class MemoryContent(Content):
 class FileContent(Content):
     """A local file. A `transient` one may be deleted once closed, so no mapping of it is kept."""
 
-    def __init__(self, path: str, file: Any, size: int, transient: bool) -> None:
+    def __init__(self, path: str, file: BinaryIO, stat: os.stat_result, transient: bool) -> None:
         self._path = path
         self._file = file
         self._transient = transient
-        self.size = size
+        self.size = stat.st_size
+        self.stamp = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
     def _read(self, offset: int, count: int) -> bytes:
         self._file.seek(offset)
-        data: bytes = self._file.read(count)
-        return data
+        return self._file.read(count)
 
     def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
         if count < SMALL_BYTES:
             return super().view(offset, count, what)
         self.require(offset, count, what)
-        return map_file(self._path, offset, count)
+        # The loader watches the files that were mapped, and a transient one is free to go.
+        with recording_files() if self._transient else nullcontext():
+            return map_file(self._path, offset, count)
 
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
         if self._transient or not part.flags.c_contiguous:
@@ -92,8 +96,8 @@ class FileContent(Content):
 @contextmanager
 def open_content(path: str, transient: bool = False) -> Iterator[Content]:
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size < SMALL_BYTES:
+        stat = os.fstat(file.fileno())
+        if stat.st_size < SMALL_BYTES:
             yield MemoryContent(file.read())
         else:
-            yield FileContent(path, file, size, transient)
+            yield FileContent(path, file, stat, transient)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.atomic import atomic_file
+from shardloader.formats.flat import flatten
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.manifest import checksum
 from shardloader.formats.numpy_file import (
@@ -35,7 +36,7 @@ def write_npz(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> Sh
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.comment = b"%b%d" % (VERSION_MARK, SHARD_VERSION)
         for name, column in columns.items():
-            for suffix, array in _arrays(name, column):
+            for suffix, array in _arrays(name, flatten([column])):
                 entry = zipfile.ZipInfo(f"{name}{suffix}.npy")  # Dated 1980, not now.
                 entry.external_attr = 0o644 << 16
                 padding = -(file.tell() + _HEADER_BYTES + len(entry.filename.encode())) % _ALIGNMENT

@@ -72,10 +72,7 @@ class NumpyReader(Reader):
     def describe(self) -> ShardInfo:
         data_bytes = sum(array.nbytes for array in self._arrays.values())
         sliceable = all(array.mappable for array in self._arrays.values())
-        if sliceable or not self.rows:
-            blocks = even_blocks(self.rows, data_bytes)
-        else:
-            blocks = (self.rows,)
+        blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
         schema = {name: self._type(name, field) for name, field in self._fields.items()}
         return ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
 
@@ -147,7 +144,7 @@ class NumpyReader(Reader):
                 )
         if nbytes := sum(array.decoded_bytes for array in arrays):
             self._options.check_budget(
-                ", ".join(array.what for array in arrays if array.decoded_bytes),
+                " and ".join([array.what for array in arrays if array.decoded_bytes][:40]),
                 nbytes,
                 "save it as smaller files, or uncompressed and unpickled so that it is mapped",
             )

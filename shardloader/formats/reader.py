@@ -1,7 +1,8 @@
 """What each file format provides."""
 
+import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,3 +26,13 @@ class Reader(ABC):
     @abstractmethod
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
         """The row lengths of these ragged fields."""
+
+
+def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """For each part in `bounds` that a range touches: its index, rows to skip, rows to take."""
+    index = bisect.bisect_right(bounds, start) - 1
+    while start < stop:
+        end = min(stop, bounds[index + 1])
+        if end > start:
+            yield index, start - bounds[index], end - start
+        start, index = end, index + 1

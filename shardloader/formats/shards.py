@@ -10,6 +10,7 @@ from shardloader.columns import Column
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.content import Content, damaged, open_content
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
+from shardloader.formats.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.numpy_file import NumpyReader
 from shardloader.formats.reader import Reader
 
@@ -74,6 +75,15 @@ def reader_for(content: Content, options: ReadOptions, split_records: bool = Tru
         raise damaged("the file is empty (0 bytes)")
     if start.startswith((b"\x93N", b"PK")):
         return NumpyReader(content, options, split_records)
+    # Imported late, so that workers that read NumPy files start without pyarrow.
+    if start.startswith(b"PAR1"):
+        from shardloader.formats.parquet import ParquetReader
+
+        return ParquetReader(content, options)
+    if start.startswith((FILE_MAGIC, STREAM_MAGIC)):
+        from shardloader.formats.ipc import IpcReader
+
+        return IpcReader(content, options)
     if start.startswith(b"version https://git-lfs"):
         raise DataError("it is a Git LFS pointer, not the data; run `git lfs pull`")
     if len(start) < 8:
