@@ -1,0 +1,88 @@
+"""Drawings of a graph, a pipe or a loader. None of them reads data."""
+
+from collections.abc import Mapping
+from typing import Any, TextIO
+
+from shardloader.debug.text import text_lines
+from shardloader.pipes import svg
+from shardloader.pipes.graph import Graph, traverse
+from shardloader.pipes.svg import PALETTE, one_line
+
+
+def _graph(subject: Any) -> Graph:
+    return subject if isinstance(subject, Graph) else traverse(subject)
+
+
+def print_graph(graph: Any, file: TextIO | None = None) -> None:
+    """Print each stage once, from the sources down, with forks that split and join."""
+    print("\n".join(text_lines(_graph(graph))), file=file)
+
+
+def to_svg(
+    graph: Any,
+    colours: Mapping[str, str] | None = None,
+    captions: Mapping[str, str] | None = None,
+) -> str:
+    """A self-contained picture. `colours` fill boxes and `captions` add lines, by node name."""
+    return svg.draw(_graph(graph), colours, captions)
+
+
+def to_mermaid(graph: Any) -> str:
+    """The source of a Mermaid flowchart."""
+    graph = _graph(graph)
+    ids = _ids(graph)
+    shapes = {"iter": '(["{}"])', "map": '["{}"]', "tier": '{{{{"{}"}}}}'}
+    lines = ["flowchart TD"]
+    for node in graph.nodes:
+        shape = shapes[node.kind].format(_mermaid_text(node.label))
+        lines.append(f"{ids[node.name]}{shape}:::{node.kind}")
+    lines += [f"{ids[source]} --> {ids[target]}" for source, target in graph.edges]
+    for kind, (fill, outline) in PALETTE.items():
+        lines.append(f"classDef {kind} fill:{fill},stroke:{outline},color:#000")
+    return "\n    ".join(lines) + "\n"
+
+
+def to_dot(graph: Any) -> str:
+    """The source of a Graphviz graph."""
+    graph = _graph(graph)
+    ids = _ids(graph)
+    styles = {"iter": "filled,rounded", "map": "filled", "tier": "filled,dashed"}
+    lines = ["digraph pipe {", 'node [shape=box, fontname="monospace", fontsize=11];']
+    for node in graph.nodes:
+        fill, outline = PALETTE[node.kind]
+        lines.append(
+            f'{ids[node.name]} [label="{_dot_text(node.label)}", style="{styles[node.kind]}", '
+            f'fillcolor="{fill}", color="{outline}"];'
+        )
+    lines += [f"{ids[source]} -> {ids[target]};" for source, target in graph.edges]
+    return "\n    ".join(lines) + "\n}\n"
+
+
+def to_networkx(graph: Any) -> Any:
+    """A `networkx.DiGraph` of node names, each with the attributes label, kind and pipe."""
+    try:
+        import networkx
+    except ImportError as error:
+        raise ImportError('to_networkx needs networkx: pip install "shardloader[viz]"') from error
+    graph = _graph(graph)
+    result = networkx.DiGraph()
+    for node in graph.nodes:
+        result.add_node(node.name, label=node.label, kind=node.kind, pipe=node.pipe)
+    result.add_edges_from(graph.edges)
+    return result
+
+
+def _ids(graph: Graph) -> dict[str, str]:
+    return {node.name: f"n{number}" for number, node in enumerate(graph.nodes)}
+
+
+def _mermaid_text(text: str) -> str:
+    # Labels are read as Markdown, HTML and directives, so all but harmless letters become entities.
+    return "".join(
+        letter if letter.isalnum() or letter in " .,=()" else f"#{ord(letter)};"
+        for letter in one_line(text)
+    )
+
+
+def _dot_text(text: str) -> str:
+    return one_line(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

@@ -1,0 +1,64 @@
+"""A graph as text: one line a stage, with a lane for each edge that is under way."""
+
+from collections.abc import Iterator
+
+from shardloader.pipes.graph import Graph
+from shardloader.pipes.svg import one_line
+
+_MARKS = {"iter": "●", "map": "■", "tier": "○"}
+
+Lanes = list[str | None]  # the name of the stage that each lane leads to
+
+
+def text_lines(graph: Graph) -> Iterator[str]:
+    readers: dict[str, list[str]] = {node.name: [] for node in graph.nodes}
+    for source, target in graph.edges:
+        readers[source].append(target)
+    lanes: Lanes = []
+    for node in graph.nodes:
+        own, *joining = [i for i, target in enumerate(lanes) if target == node.name] or [
+            _free_lane(lanes, 0)
+        ]
+        if joining:
+            yield _junction(lanes, own, joining, "┴", "╯")
+        for lane in joining:
+            lanes[lane] = None
+        lanes[own] = node.name
+        while lanes[-1] is None:
+            lanes.pop()
+        cells = [" " if target is None else "│" for target in lanes]
+        cells[own] = _MARKS[node.kind]
+        yield f"{' '.join(cells)} {one_line(node.label)}"
+
+        lanes[own], *others = readers[node.name] or [None]
+        branches = []
+        for reader in others:
+            branches.append(_free_lane(lanes, own))
+            lanes[branches[-1]] = reader
+        if branches:
+            yield _junction(lanes, own, branches, "┬", "╮")
+        elif lanes[own] is None and node is not graph.nodes[-1]:
+            # A gap, or the next stage in this lane would seem to read this one.
+            yield " ".join(" " if target is None else "│" for target in lanes).rstrip()
+
+
+def _free_lane(lanes: Lanes, start: int) -> int:
+    if None not in lanes[start:]:
+        lanes.append(None)
+    return lanes.index(None, start)
+
+
+def _junction(lanes: Lanes, own: int, others: list[int], tee: str, corner: str) -> str:
+    cells = []
+    for lane, target in enumerate(lanes):
+        if lane == own:
+            cells.append("├─")
+        elif lane == others[-1]:
+            cells.append(corner + " ")
+        elif lane in others:
+            cells.append(tee + "─")
+        elif own < lane < others[-1]:
+            cells.append("──" if target is None else "│─")
+        else:
+            cells.append("  " if target is None else "│ ")
+    return "".join(cells).rstrip()

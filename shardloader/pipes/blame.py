@@ -1,0 +1,94 @@
+"""Errors that point at the culprit: one note, and a traceback without our own frames."""
+
+import os
+from collections.abc import Callable
+from types import CodeType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from shardloader.errors import ShardloaderError
+from shardloader.workers import Failure
+
+if TYPE_CHECKING:
+    from shardloader.pipes.pipe import Pipe
+
+FULL_TRACEBACKS = "SHARDLOADER_FULL_TRACEBACKS"
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OPENING = "Raised in stage "
+
+
+class BufferFullError(ShardloaderError, BufferError):
+    """A child of `fork` or `demux` ran too far ahead. Nothing was consumed: ask again later."""
+
+
+def blame(error: BaseException, pipe: "Pipe", where: Callable[[], str], method: Any) -> None:
+    """Note the first stage that `error` leaves, which it has just done through `method`."""
+    passing = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
+    if not passing:
+        error.add_note(f"{_OPENING}{pipe!r} {where()}; the stage was built at {pipe.built_at}")
+        _join_notes(error)
+    fold(error, getattr(method, "__code__", None) if passing else None)
+
+
+def fold(error: BaseException, bystander: CodeType | None = None) -> None:
+    """Drop this package's frames, and that of a method that only let the error through."""
+    if os.environ.get(FULL_TRACEBACKS, "0") not in ("", "0"):
+        return
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if code is bystander:
+            bystander = None  # further down, it belongs to another stage of the same class
+        elif not code.co_filename.startswith(PACKAGE):
+            kept.append(entry)
+        entry = entry.tb_next
+    folded = None
+    for entry in reversed(kept):
+        folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = folded
+
+
+def _join_notes(error: BaseException) -> None:
+    """Make one note of ours and a worker's traceback."""
+    notes = getattr(error, "__notes__", [])
+    ours = [note for note in notes if note.startswith(_OPENING)]
+    remote = [note for note in notes if note.startswith("In the worker:")]
+    if ours:
+        others = [note for note in notes if note not in ours + remote]
+        error.__notes__ = [*others, "\n".join(ours + remote)]
+
+
+class Raised:
+    """An error that waits in a buffer, to be raised at its place in the stream."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __deepcopy__(self, memo: object) -> "Raised":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (Failure.capture(self.error),)
+
+
+def _revive(failure: Failure) -> Raised:
+    error = failure.rebuild()
+    _join_notes(error)
+    return Raised(error)
+
+
+def deliver(item: Any) -> Any:
+    """The item that was waiting, or raise the error that was."""
+    if type(item) is Raised:
+        raise item.error
+    return item
+
+
+def pull(cursor: Any) -> Any:
+    """The next item, or its error as a `Raised`. The end and a full buffer are not items."""
+    try:
+        return next(cursor)
+    except (StopIteration, BufferFullError):
+        raise
+    except Exception as error:
+        return Raised(error)

@@ -1,0 +1,90 @@
+"""A pipe as a graph of named stages. Nothing here reads data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardloader.pipes import svg
+from shardloader.pipes.pipe import Pipe, as_pipe
+
+
+@dataclass(frozen=True)
+class Node:
+    """A stage, or one of its inner tiers."""
+
+    name: str  #: unique in its graph, such as "iter.Mapper_2" or "iter.Loader/plan"
+    title: str  #: the name to show: a tier's is its own part alone
+    detail: str
+    kind: str  #: "iter", "map" or "tier"
+    inputs: tuple[str, ...]
+    pipe: Pipe
+
+    @property
+    def label(self) -> str:
+        return f"{self.title}({self.detail})"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Each stage once, after all its inputs."""
+
+    nodes: tuple[Node, ...]
+
+    @property
+    def edges(self) -> list[tuple[str, str]]:
+        """Pairs of names, in the direction that elements flow."""
+        return [(source, node.name) for node in self.nodes for source in node.inputs]
+
+    def __repr__(self) -> str:
+        return f"Graph({', '.join(node.name for node in self.nodes)})"
+
+    def _repr_svg_(self) -> str:
+        return svg.draw(self)
+
+
+def traverse(*pipes: Any) -> Graph:
+    """The graph of these pipes or loaders, and of all they read."""
+    stages = upstream([as_pipe(pipe) for pipe in pipes])
+    names: dict[int, str] = {}
+    nodes = []
+    for pipe, name in zip(stages, _names(stages), strict=True):
+        # An input that has no name yet reads this stage in turn; that edge would close a loop.
+        inputs = tuple(dict.fromkeys(names[id(p)] for p in pipe.inputs() if id(p) in names))
+        for tier, detail in pipe.tiers():
+            nodes.append(Node(f"{name}/{tier}", tier, detail, "tier", inputs, pipe))
+            inputs = (nodes[-1].name,)
+        nodes.append(Node(name, name, pipe._detail(), pipe.kind, inputs, pipe))
+        names[id(pipe)] = name
+    return Graph(tuple(nodes))
+
+
+def upstream(roots: Sequence[Pipe]) -> list[Pipe]:
+    """The roots and all they read, inputs first. It does not recurse, so chains may be long."""
+    order = []
+    seen = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        pipe, inputs_done = stack.pop()
+        if inputs_done:
+            order.append(pipe)
+        elif id(pipe) not in seen:
+            seen.add(id(pipe))
+            stack.append((pipe, True))
+            stack += [(source, False) for source in reversed(pipe.inputs())]
+    return order
+
+
+def _names(stages: Sequence[Pipe]) -> list[str]:
+    """Class names, numbered from the source onwards where a class occurs more than once."""
+    plain = [f"{pipe.kind}.{type(pipe).__name__}" for pipe in stages]
+    occurrences = Counter(plain)
+    numbers: Counter[str] = Counter()
+    names = []
+    for stem in plain:
+        name = stem
+        while occurrences[stem] > 1 and name in occurrences:
+            numbers[stem] += 1
+            name = f"{stem}_{numbers[stem]}"
+        names.append(name)
+    return names

@@ -1,0 +1,164 @@
+"""What both kinds of pipe share: a name, inputs, the line that built it, and pickling."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from shardloader.errors import ConfigError
+from shardloader.pipes.blame import PACKAGE, blame
+from shardloader.pipes.packing import Packed
+from shardloader.pipes.scope import current_scope
+
+R = TypeVar("R")
+
+
+class Pipe:
+    """An immutable recipe. Subclass `IterPipe` or `MapPipe`, and keep inputs in attributes."""
+
+    kind: ClassVar[str]
+    #: Attributes that shape the stream: a state saved under other values is refused.
+    settings: ClassVar[tuple[str, ...]] = ()
+
+    built_at: str
+    _cache: dict[str, Any]  # worked out on demand, and never pickled or copied
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        pipe = super().__new__(cls)
+        pipe.built_at = _callers_line()
+        pipe._cache = {}
+        return pipe
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, where in _BLAMED.items():
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, _blamed(method, where))
+
+    def inputs(self) -> Sequence["Pipe"]:
+        """The pipes this one reads: by default those in its attributes, also inside containers."""
+        if "inputs" not in self._cache:
+            self._cache["inputs"] = _pipes_in(list(self._attributes().values()))
+        return self._cache["inputs"]  # type: ignore[no-any-return]
+
+    def tiers(self) -> Sequence[tuple[str, str]]:
+        """Inner steps that graphs show ahead of this stage, as (name, detail), in order."""
+        return ()
+
+    def extra_repr(self) -> str:
+        """What `repr`, graphs and error notes show between the brackets."""
+        return self._describe_settings()
+
+    def apply(self, fn: Callable[[Self], R]) -> R:
+        """`fn(self)`, to put a function from pipe to pipe in a chain of calls."""
+        return fn(self)
+
+    def _describe_settings(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cache"}
+
+    def _detail(self) -> str:
+        try:
+            return str(self.extra_repr())
+        except Exception:  # errors are reported with this text, so it must not fail too
+            return "..."
+
+    def __repr__(self) -> str:
+        return f"{self.kind}.{type(self).__name__}({self._detail()})"
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __copy__(self) -> Self:
+        twin = Pipe.__new__(type(self))
+        vars(twin).update(self._attributes())
+        return twin
+
+    def __getstate__(self) -> Any:
+        return self._attributes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        if isinstance(state, dict):
+            state = {
+                name: Packed(value, Pipe, self, name)
+                for name, value in state.items()
+                if name != "_cache"
+            }
+        return _blank, (Packed(type(self), Pipe, self, "__class__"),), state
+
+
+def _blank(cls: type[Pipe]) -> Pipe:
+    return Pipe.__new__(cls)
+
+
+def _callers_line() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def _pipes_in(values: list[Any]) -> tuple[Pipe, ...]:
+    found: list[Pipe] = []
+    seen = set()
+    stack = values[::-1]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, Pipe | dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, Pipe):
+                found.append(value)
+            else:
+                stack.extend(reversed(value.values() if isinstance(value, dict) else value))
+    return tuple(found)
+
+
+_BLAMED: dict[str, Callable[..., str]] = {
+    "__len__": lambda: "in len()",
+    "__getitem__": lambda index: f"at index {index!r:.80}",
+    "__getitems__": lambda indices: f"at indices {indices!r:.80}",
+}
+
+
+def _blamed(method: Callable[..., Any], where: Callable[..., str]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(pipe: Pipe, *args: Any) -> Any:
+        try:
+            wrap = current_scope().wrap if args else None
+            return (wrap(pipe, method) if wrap else method)(pipe, *args)
+        except Exception as error:
+            if isinstance(error, StopIteration):  # it would pass for the end of the stream
+                raise RuntimeError(f"{pipe!r} raised StopIteration {where(*args)}") from error
+            blame(error, pipe, lambda: where(*args), method)
+            raise
+
+    return call
+
+
+def function_name(fn: Any) -> str:
+    """A short name that is the same from run to run, and never calls the user's `repr`."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", None)
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+def function(fn: Any, name: str) -> Callable[..., Any]:
+    """`fn`, if it can be called."""
+    if not callable(fn):
+        raise ConfigError(f"{name} must be a function, not {fn!r:.80}")
+    return fn  # type: ignore[no-any-return]
+
+
+def as_pipe(value: Any) -> Pipe:
+    """A pipe itself, or the `.pipe` of a loader or a cursor."""
+    pipe = value if isinstance(value, Pipe) else getattr(value, "pipe", None)
+    if not isinstance(pipe, Pipe):
+        raise ConfigError(
+            f"expected a pipe or a loader, got {type(value).__name__}; "
+            "wrap data in pipes.iterable() or pipes.sequence()"
+        )
+    return pipe

@@ -1,0 +1,42 @@
+"""What a cursor inherits from the one that opens it, and the hook for profilers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+Step = Callable[..., Any]
+Wrap = Callable[[Any, Step], Step]
+
+
+@dataclass(frozen=True)
+class Scope:
+    wrap: Wrap | None = None
+    #: Set while `element_spec` looks at elements: state that is normally shared goes here instead.
+    probe: dict[int, Any] | None = None
+    #: Workers page-lock their shared memory, for a `convert(pin_memory=True)` downstream.
+    lock_memory: bool = False
+
+
+_scope = ContextVar("shardloader_scope", default=Scope())  # noqa: B039 (it is frozen)
+current_scope = _scope.get
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def watching(wrap: Wrap) -> AbstractContextManager[None]:
+    """Let `wrap(pipe, step)` replace the step of every cursor opened inside the block.
+
+    A cursor's step is called as `step(cursor)` for each element. It stays wrapped after the block,
+    and so are the cursors it opens later. A `MapPipe` has no cursor: each read made inside the
+    block is wrapped, and called as `step(pipe, index)`. A wrapper must not keep the cursor alive.
+    """
+    return entered(replace(current_scope(), wrap=wrap))

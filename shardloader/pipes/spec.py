@@ -1,0 +1,149 @@
+"""Element specs: the nested structure, dtypes and shapes of a pipe's elements.
+
+Dicts and tuples are structure. Anything else is a leaf with an `ArraySpec`; a list counts as an
+array of what it holds.
+"""
+
+import contextlib
+import copy
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.pipes.graph import upstream
+from shardloader.pipes.nesting import is_nested, like, map_leaves, parts
+from shardloader.pipes.scope import Scope
+from shardloader.workers import generators_kept
+
+if TYPE_CHECKING:
+    from shardloader.pipes.kinds import Readable
+
+SAMPLE = 64  # elements that inference looks at: enough to see lengths vary, and quick to read
+
+
+@dataclass(frozen=True, init=False)
+class ArraySpec:
+    """A dtype's name and a shape. None stands for a dtype, a size or a rank that varies.
+
+    Text is "str", binary data "bytes", and any other value "object".
+    """
+
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+
+    def __init__(self, dtype: Any, shape: Any = ()) -> None:
+        try:
+            sizes = shape if shape is None else tuple(n if n is None else int(n) for n in shape)
+        except (TypeError, ValueError):
+            raise ConfigError(f"a shape is a tuple of integers and None, not {shape!r}") from None
+        object.__setattr__(self, "dtype", dtype if dtype is None else _dtype_name(dtype))
+        object.__setattr__(self, "shape", sizes)
+
+    def __repr__(self) -> str:
+        return f"ArraySpec({self.dtype!r}, {self.shape})"
+
+
+ANYTHING = ArraySpec(None, None)
+
+
+def _dtype_name(given: Any) -> str:
+    try:
+        dtype = np.dtype(given)
+    except TypeError:  # a framework's own dtype
+        return str(given).removeprefix("torch.")
+    return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
+
+
+def spec_of(value: Any) -> Any:
+    """The spec of one element."""
+    if isinstance(value, list):
+        inner = functools.reduce(merge, map(spec_of, value)) if value else ANYTHING
+        if not isinstance(inner, ArraySpec):
+            return ArraySpec(object, (len(value),))
+        return ArraySpec(inner.dtype, None if inner.shape is None else (len(value), *inner.shape))
+    if is_nested(value):
+        return like(value, map(spec_of, parts(value)))
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return ArraySpec(value.dtype, value.shape)
+    kinds = (bool, int, float, complex, str, bytes, object)
+    return ArraySpec(next(kind for kind in kinds if isinstance(value, kind)))
+
+
+def _paired(one: Any, other: Any) -> list[tuple[Any, Any, Any]] | None:
+    """(key, part, part) for each part of two like structures; None if they are not alike."""
+    if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+        return [(key, one[key], other[key]) for key in one]
+    if isinstance(one, tuple) and isinstance(other, tuple) and len(one) == len(other):
+        return list(zip(itertools.count(), one, other))
+    return None
+
+
+def merge(one: Any, other: Any) -> Any:
+    """The narrowest spec that covers both."""
+    if (pairs := _paired(one, other)) is not None:
+        return like(one, [merge(a, b) for _, a, b in pairs])
+    if not (isinstance(one, ArraySpec) and isinstance(other, ArraySpec)):
+        return ANYTHING
+    shape = None
+    if one.shape is not None and other.shape is not None and len(one.shape) == len(other.shape):
+        shape = [a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)]
+    return ArraySpec(one.dtype if one.dtype == other.dtype else None, shape)
+
+
+def check_spec(expected: Any, got: Any, path: str = "element") -> None:
+    """Raise a DataError with the path to the first place where spec `got` is not covered."""
+    if (pairs := _paired(expected, got)) is not None:
+        for key, wanted, found in pairs:
+            check_spec(wanted, found, f"{path}[{key!r}]")
+    elif merge(expected, got) != expected:
+        raise DataError(f"{path}: expected {expected!r}, got {got!r}")
+
+
+def check_element(expected: Any, value: Any, path: str = "element") -> None:
+    """Raise a DataError with the path to the first part of `value` that does not fit the spec."""
+    if (pairs := _paired(expected, value)) is not None:
+        for key, wanted, found in pairs:
+            check_element(wanted, found, f"{path}[{key!r}]")
+    elif isinstance(value, list) and not value and getattr(expected, "shape", None):
+        check_spec(expected, ArraySpec(expected.dtype, (0, *expected.shape[1:])), path)
+    else:
+        check_spec(expected, spec_of(value), path)
+
+
+def declared(element_spec: Any) -> Any:
+    """`element_spec`, if it is one."""
+    if isinstance(element_spec, dict | tuple):
+        return like(element_spec, map(declared, parts(element_spec)))
+    if not isinstance(element_spec, ArraySpec):
+        raise ConfigError(
+            f"an element spec is made of dicts, tuples and ArraySpec, not {element_spec!r:.80}"
+        )
+    return element_spec
+
+
+def infer(pipe: "Readable[Any]") -> Any:
+    """The spec of the first elements, read by a cursor that shares nothing with any other."""
+    with generators_kept(), pipe._open(0, Scope(probe={})) as cursor:
+        specs = [spec_of(element) for element in itertools.islice(cursor, SAMPLE)]
+    if not specs:
+        return ANYTHING
+    found = functools.reduce(merge, specs)
+    short_batch_to_come = len(specs) == SAMPLE and any(
+        not getattr(stage, "drop_last", True) for stage in upstream([pipe])
+    )
+    return map_leaves(_any_rows, found) if short_batch_to_come else found
+
+
+def _any_rows(leaf: ArraySpec) -> ArraySpec:
+    return ArraySpec(leaf.dtype, (None, *leaf.shape[1:])) if leaf.shape else leaf
+
+
+def stand_in(element: Any) -> Any:
+    """A copy for inference to work on, since a function may change its argument in place."""
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(element)
+    return element

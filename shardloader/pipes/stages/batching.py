@@ -1,0 +1,150 @@
+"""Stages that make one element of many: batch and bucket."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardloader.batchify.vectorised import default_batchify
+from shardloader.errors import ConfigError
+from shardloader.pipes.kinds import Batchify, IterPipe
+from shardloader.pipes.nesting import like
+from shardloader.pipes.pipe import function, function_name
+from shardloader.pipes.stages.transform import Transform, TransformCursor
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.randomness import permutation, resolve_seed
+
+BATCHES_A_BUFFER = 100  # enough that neighbours in sorted order are of nearly equal length
+
+
+def stack(rows: list[Any]) -> Any:
+    """The default batch, with tuples left as tuples: `unbatch` takes a list for a list of rows."""
+    return _with_tuples(default_batchify(rows), rows[0])
+
+
+def _with_tuples(batch: Any, row: Any) -> Any:
+    if isinstance(row, tuple) and isinstance(batch, list | tuple):
+        return like(row, map(_with_tuples, batch, row))
+    if isinstance(row, dict) and isinstance(batch, dict):
+        return {key: _with_tuples(part, row[key]) for key, part in batch.items()}
+    return batch
+
+
+class Batching:
+    """The settings that all batching stages share."""
+
+    def _set_batching(self, size: int, batchify_fn: Batchify | None, drop_last: bool) -> None:
+        self.size = whole_number(size, "a batch's size")
+        self.batchify_fn = function(stack if batchify_fn is None else batchify_fn, "batchify_fn")
+        self.drop_last = bool(drop_last)
+
+    def batches_in(self, rows: int) -> int:
+        return rows // self.size if self.drop_last else -(-rows // self.size)
+
+    def is_batch(self, rows: Sequence[Any]) -> bool:
+        return self.batches_in(len(rows)) > 0
+
+    def extra_repr(self) -> str:
+        words = [str(self.size)]
+        if self.batchify_fn is not stack:
+            words.append(function_name(self.batchify_fn))
+        return ", ".join(words + ["drop_last=True"] * self.drop_last)
+
+
+class Batcher(Batching, Transform[Any]):
+    settings: tuple[str, ...] = ("size", "drop_last")  # type: ignore[misc]
+
+    def __init__(
+        self, source: IterPipe[Any], size: int, batchify_fn: Batchify | None, drop_last: bool
+    ) -> None:
+        self.source = source
+        self._set_batching(size, batchify_fn, drop_last)
+
+    def __len__(self) -> int:
+        return self.batches_in(len(self.source))
+
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
+        pieces: Sequence[Any] = super().split(count, epoch, multiple * self.size)
+        try:
+            whole = all(len(piece.source) % self.size == 0 for piece in pieces[:-1])
+        except TypeError:
+            whole = False
+        # Otherwise each split would drop rows of its own.
+        return pieces if whole or not self.drop_last else [self]
+
+    class Cursor(TransformCursor):
+        def start(self) -> None:
+            super().start()
+            self.rows: list[Any] = []  # kept here, so that an error upstream loses none
+
+        def next(self) -> Any:
+            rows, size = self.rows, self.pipe.size
+            for row in self.source:
+                rows.append(row)
+                if len(rows) == size:
+                    break
+            self.rows = []
+            if not self.pipe.is_batch(rows):
+                raise StopIteration
+            return self.pipe.batchify_fn(rows)
+
+
+class Bucketer(Batcher):
+    settings = ("size", "drop_last", "buffer_size", "seed")
+
+    def __init__(
+        self,
+        source: IterPipe[Any],
+        size: int,
+        length_fn: Callable[[Any], Any],
+        batchify_fn: Batchify | None,
+        drop_last: bool,
+        buffer_size: int | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__(source, size, batchify_fn, drop_last)
+        self.length_fn = function(length_fn, "bucket's length_fn")
+        self.seed = resolve_seed(seed)
+        if buffer_size is None:
+            buffer_size = BATCHES_A_BUFFER * self.size
+        if whole_number(buffer_size, "bucket's buffer_size") < self.size:
+            raise ConfigError(f"buffer_size ({buffer_size}) must hold a batch of {self.size}")
+        # Whole batches only, so that just one batch a pass is short.
+        self.buffer_size = int(buffer_size - buffer_size % self.size)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, by {function_name(self.length_fn)}"
+
+    class Cursor(TransformCursor):
+        transient = ("level",)
+
+        def start(self) -> None:
+            super().start()
+            self.pool: list[tuple[Any, Any]] = []
+            self.batches: list[list[Any]] = []
+            self.held = 0
+            self.level = self.gauge("bucket", self.pipe.buffer_size)
+
+        def next(self) -> Any:
+            if not self.batches:
+                self._fill()
+            if not self.batches:
+                raise StopIteration
+            rows = self.batches.pop()
+            self.held -= len(rows)
+            self.level.set(self.held)
+            return self.pipe.batchify_fn(rows)
+
+        def _fill(self) -> None:
+            pipe = self.pipe
+            for row in self.source:
+                self.pool.append((pipe.length_fn(row), row))
+                if len(self.pool) == pipe.buffer_size:
+                    break
+            pool, self.pool = self.pool, []
+            # Drop before sorting, or the longest rows would always be the ones to go.
+            del pool[pipe.batches_in(len(pool)) * pipe.size :]
+            rows = [row for _, row in sorted(pool, key=lambda entry: entry[0])]
+            seed = self.seed_for("bucket", pipe.seed, self.source.delivered)
+            starts = (permutation(seed, pipe.batches_in(len(rows))) * pipe.size).tolist()
+            self.batches = [rows[start : start + pipe.size] for start in starts]
+            self.held = len(rows)
+            self.level.set(self.held)

@@ -1,0 +1,195 @@
+"""Batches from a reader that gives a chunk of examples at a time."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.pipes import cursor
+from shardloader.pipes.blame import deliver
+from shardloader.pipes.kinds import Batchify, IterPipe
+from shardloader.pipes.pipe import Pipe
+from shardloader.pipes.runs import Job, Parallelism, Runs
+from shardloader.pipes.stages.batching import Batching
+from shardloader.pipes.stages.flattening import rows_of
+from shardloader.pipes.stages.sampling import order_of
+from shardloader.pipes.stages.source import spans
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.randomness import derive_seed, planned_seeds, resolve_seed
+
+
+class ChunkReader(Protocol):
+    def chunk_count(self) -> int: ...
+
+    def read_chunk(self, index: int, /) -> Iterable[Any]: ...
+
+
+def chunks(
+    reader: ChunkReader,
+    chunk_sampler: Any = None,
+    example_sampler: Any = None,
+    batch_size: int = 1,
+    preloaders: int = 1,
+    cache_size: int = 2048,
+    *,
+    batchify_fn: Batchify | None = list,
+    drop_last: bool = False,
+    threads: bool = False,
+    seed: int | None = 0,
+) -> IterPipe[Any]:
+    """Batches of the reader's examples, across chunk borders.
+
+    A sampler is None for the stored order, a sampler, or a function from a size to one. The
+    preloaders read ahead while about `cache_size` examples are held, and always by one chunk.
+    """
+    for method in ("chunk_count", "read_chunk"):
+        if not callable(getattr(reader, method, None)):
+            raise ConfigError(f"a chunk reader needs {method}(), and {reader!r:.80} has none")
+    if not (example_sampler is None or callable(example_sampler) or _resizes(example_sampler)):
+        raise ConfigError(
+            "example_sampler must fit chunks of any size: pass a sampler class such as "
+            f"RandomSampler, or a function from a size to indices, not {example_sampler!r:.80}"
+        )
+    how = Parallelism(whole_number(preloaders, "preloaders", 0), threads)
+    pipe = Chunks(reader, chunk_sampler, example_sampler, how, cache_size, seed)
+    pipe._set_batching(batch_size, batchify_fn, drop_last)
+    return pipe
+
+
+def _resizes(sampler: Any) -> bool:
+    return hasattr(sampler, "reset") and hasattr(sampler, "for_epoch")
+
+
+def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
+    if sampler is None:
+        return range(size)
+    if callable(sampler):
+        with planned_seeds(derive_seed(seed, epoch)):
+            sampler = sampler(size)
+    elif _resizes(sampler):
+        sampler = copy.copy(sampler)
+        sampler.reset(size)
+    return order_of(sampler, epoch, seed)
+
+
+class Chunks(Batching, IterPipe[Any]):
+    settings = ("size", "drop_last", "seed")
+
+    def __init__(
+        self,
+        reader: ChunkReader,
+        chunk_sampler: Any,
+        example_sampler: Any,
+        how: Parallelism,
+        cache_size: int,
+        seed: int | None,
+    ) -> None:
+        self.reader, self.how = reader, how
+        self.chunk_sampler, self.example_sampler = chunk_sampler, example_sampler
+        self.cache_size = whole_number(cache_size, "cache_size")
+        self.seed = resolve_seed(seed)
+        self.first = 0  # where in the order of chunks this split begins
+
+    def inputs(self) -> Sequence[Pipe]:
+        return ()
+
+    def extra_repr(self) -> str:
+        return f"{type(self.reader).__name__}, {self.size}, preloaders={self.how.workers}"
+
+    def chunk_order(self, epoch: int) -> list[int]:
+        count = whole_number(self.reader.chunk_count(), "chunk_count()", 0)
+        order = list(_order(self.chunk_sampler, count, epoch, self.seed))
+        for index in order:
+            if not 0 <= index < count:
+                raise ConfigError(f"chunk_sampler gave {index!r}, but there are {count} chunks")
+        return order
+
+    def examples(self, chunk: Any, epoch: int, place: int) -> list[Any]:
+        if not isinstance(chunk, Iterable) and not hasattr(chunk, "__getitem__"):
+            raise DataError(f"read_chunk must give the chunk's examples, not {chunk!r:.80}")
+        rows = rows_of(chunk) if isinstance(chunk, dict) else list(chunk)
+        turn = derive_seed(epoch, place) >> 1
+        order = _order(self.example_sampler, len(rows), turn, self.seed) if rows else ()
+        return [rows[index] for index in order]
+
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
+        if self.drop_last:
+            return [self]
+        order = self.chunk_order(epoch)
+        pieces = []
+        for span in spans(len(order), count, 1):
+            pieces.append(copy.copy(self))
+            pieces[-1].chunk_sampler, pieces[-1].first = order[span], self.first + span.start
+        return pieces
+
+    class Cursor(cursor.Cursor[Any]):
+        pipe: "Chunks"
+        transient = ("runs", "level", "chunk_size")
+
+        def start(self) -> None:
+            self.order: list[int] | None = None
+            self.entered = 0  # chunks of `order`; those being preloaded are read again on a restore
+            self.examples: list[Any] = []  # what is left of the last one entered, reversed
+            self.rows: list[Any] = []
+            self.chunk_size = 0  # the largest so far, as a guess at those in flight
+            self.runs: Runs | None = None
+            self.level = self.gauge("cache", self.pipe.cache_size)
+
+        def next(self) -> Any:
+            if self.order is None:
+                self.order = self.pipe.chunk_order(self.epoch)
+            size = self.pipe.size
+            while len(self.rows) < size and (self.examples or self.entered < len(self.order)):
+                if not self.examples:
+                    self._enter_chunk()
+                wanted = size - len(self.rows)
+                self.rows += reversed(self.examples[-wanted:])
+                del self.examples[-wanted:]
+            rows, self.rows = self.rows, []
+            if not self.pipe.is_batch(rows):
+                raise StopIteration
+            if self.runs is not None:
+                self._preload(self.runs, self.runs.depth)
+            return self.pipe.batchify_fn(rows)
+
+        def _enter_chunk(self) -> None:
+            pipe = self.pipe
+            if self.runs is None:
+                seed = None if pipe.how.in_threads else derive_seed("read", pipe.seed, self.epoch)
+                self.runs = Runs(Job(_Listing(pipe.reader), seed), pipe.how)
+                self.on_close(self.runs.close)
+            self._preload(self.runs, max(self.runs.workers, 1))
+            (chunk,) = self.runs.take()
+            self.entered += 1
+            place = pipe.first + self.entered - 1
+            self.examples = pipe.examples(deliver(chunk), self.epoch, place)[::-1]
+            self.chunk_size = max(self.chunk_size, len(self.examples))
+
+        def _preload(self, runs: Runs, depth: int) -> None:
+            order = self.order or ()
+            while len(runs) < depth and (place := self.entered + len(runs)) < len(order):
+                if runs and self._held(len(runs) + 1) > self.pipe.cache_size:
+                    break
+                runs.submit(self.pipe.first + place, [order[place]])
+            self.level.set(self._held(len(runs)))
+
+        def _held(self, in_flight: int) -> int:
+            return len(self.examples) + in_flight * self.chunk_size
+
+        def work(self) -> cursor.Work | None:
+            return self.runs.work() if self.runs is not None and self.runs.workers else None
+
+        def _where(self) -> str:
+            last = f", after reaching chunk {self.order[self.entered - 1]}" if self.order else ""
+            return self._element() + last
+
+
+class _Listing:
+    """Reads a chunk to its end where it runs, even if the reader gives a generator."""
+
+    def __init__(self, reader: ChunkReader) -> None:
+        self.reader = reader
+
+    def __call__(self, index: int) -> Any:
+        chunk = self.reader.read_chunk(index)
+        return list(chunk) if hasattr(chunk, "__next__") else chunk

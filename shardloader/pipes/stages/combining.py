@@ -1,0 +1,137 @@
+"""Stages that read several inputs: concat, mux and zip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.pipes import cursor
+from shardloader.pipes.blame import deliver, pull
+from shardloader.pipes.kinds import IterPipe, as_iter
+from shardloader.pipes.nesting import map_leaves
+from shardloader.pipes.stages.forking import shares_a_pass
+
+
+def concat(*pipes: Any) -> IterPipe[Any]:
+    """All of the first pipe, then all of the next, and so on."""
+    return Concater(pipes)
+
+
+def mux(*pipes: Any) -> IterPipe[Any]:
+    """One element of each pipe in turn. Those that end drop out, so nothing is lost."""
+    return Multiplexer(pipes)
+
+
+def zip_pipes(*structure: Any, strict: bool = False) -> IterPipe[Any]:
+    """One element of each pipe at a time, in the dicts and tuples that the pipes came in.
+
+    It ends with the shortest pipe; with `strict`, unequal lengths are an error.
+    """
+    return Zipper(structure[0] if len(structure) == 1 else structure, strict)
+
+
+class Combination(IterPipe[Any]):
+    def __init__(self, sources: Sequence[Any]) -> None:
+        if not sources:
+            raise ConfigError(f"{type(self).__name__} needs at least one pipe")
+        self.sources = [as_iter(source) for source in sources]
+
+    def __len__(self) -> int:
+        return sum(len(source) for source in self.sources)
+
+
+class CombinationCursor(cursor.Cursor[Any]):
+    def start(self) -> None:
+        # All at once, so that children of one fork meet in the same pass.
+        self.sources = [self.open(source) for source in self.pipe.sources]
+        self.turn = 0
+
+
+class Concater(Combination):
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
+        each = count // len(self.sources)
+        if not each or any(shares_a_pass(source) for source in self.sources):
+            return [self]
+        return [piece for source in self.sources for piece in source.split(each, epoch, multiple)]
+
+    class Cursor(CombinationCursor):
+        def next(self) -> Any:
+            while self.turn < len(self.sources):
+                for item in self.sources[self.turn]:
+                    return item
+                self.turn += 1
+            raise StopIteration
+
+
+class Multiplexer(Combination):
+    class Cursor(CombinationCursor):
+        def next(self) -> Any:
+            for _ in self.sources:
+                try:
+                    item = pull(self.sources[self.turn])
+                except StopIteration:
+                    self._pass_on()
+                else:
+                    self._pass_on()
+                    return deliver(item)
+            raise StopIteration
+
+        def _pass_on(self) -> None:
+            self.turn = (self.turn + 1) % len(self.sources)
+
+
+class Zipper(Combination):
+    def __init__(self, structure: Any, strict: bool) -> None:
+        leaves: list[Any] = []
+
+        def number(leaf: Any) -> int:
+            leaves.append(leaf)
+            return len(leaves) - 1
+
+        self.layout = map_leaves(number, structure)
+        self.strict = strict
+        super().__init__(leaves)
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.layout)) if isinstance(self.layout, dict) else ""
+
+    def __len__(self) -> int:
+        lengths = [len(source) for source in self.sources]
+        if self.strict and len(set(lengths)) > 1:
+            raise TypeError(f"{self!r} is strict, but its inputs have lengths {lengths}")
+        return min(lengths)
+
+    def arrange(self, row: Sequence[Any]) -> Any:
+        return map_leaves(row.__getitem__, self.layout)
+
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
+        columns = [source.split(count, epoch, multiple) for source in self.sources]
+        try:
+            aligned = len({tuple(len(piece) for piece in pieces) for pieces in columns}) == 1
+        except TypeError:
+            aligned = False
+        if not aligned:
+            return [self]
+        return [Zipper(self.arrange(row), self.strict) for row in zip(*columns, strict=True)]
+
+    def _known_spec(self) -> list[Any]:
+        known = [spec for source in self.sources for spec in source._known_spec()]
+        return [self.arrange(known)] if len(known) == len(self.sources) else []
+
+    class Cursor(CombinationCursor):
+        def start(self) -> None:
+            super().start()
+            self.row: list[Any] = []  # kept here, so that a full fork buffer loses none
+
+        def next(self) -> Any:
+            row = self.row
+            try:
+                # An input's error waits for the others to move too, which keeps them in step.
+                for source in self.sources[len(row) :]:
+                    row.append(pull(source))
+            except StopIteration:
+                if self.pipe.strict and (row or any(True for s in self.sources for _ in s)):
+                    self._end("exhausted")
+                    raise DataError(f"input {len(row)} of the zip ended before another") from None
+                raise
+            self.row = []
+            return self.pipe.arrange([deliver(item) for item in row])

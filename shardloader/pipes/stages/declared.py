@@ -1,0 +1,29 @@
+"""A stage that declares its element spec."""
+
+from typing import Any, TypeVar
+
+from shardloader.pipes import spec
+from shardloader.pipes.kinds import IterPipe
+from shardloader.pipes.stages.transform import Transform, TransformCursor
+
+T = TypeVar("T")
+
+
+class Declared(Transform[T]):
+    def __init__(self, source: IterPipe[T], element_spec: Any) -> None:
+        self.source, self.spec = source, spec.declared(element_spec)
+
+    def extra_repr(self) -> str:
+        return repr(self.spec)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def _known_spec(self) -> list[Any]:
+        return [self.spec]
+
+    class Cursor(TransformCursor):
+        def next(self) -> Any:
+            item = next(self.source)
+            spec.check_element(self.pipe.spec, item)
+            return item

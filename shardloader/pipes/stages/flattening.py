@@ -1,0 +1,87 @@
+"""Stages that make many elements of one: flat_map and unbatch."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from shardloader.errors import DataError
+from shardloader.pipes import cursor
+from shardloader.pipes.kinds import IterPipe, Readable
+from shardloader.pipes.nesting import like, parts
+from shardloader.pipes.pipe import function, function_name
+from shardloader.pipes.stages.source import SLICEABLE, skip
+from shardloader.pipes.stages.transform import Transform, TransformCursor
+
+T = TypeVar("T")
+
+
+class FlatMapper(Transform[T]):
+    def __init__(self, source: IterPipe[Any], fn: Callable[[Any], Iterable[T]]) -> None:
+        self.source, self.fn = source, function(fn, "flat_map's fn")
+
+    def extra_repr(self) -> str:
+        return function_name(self.fn)
+
+    class Cursor(TransformCursor):
+        def start(self) -> None:
+            super().start()
+            self.item: Any = None
+            self._enter(())
+
+        def _enter(self, group: Any) -> None:
+            del self._opened[1:]
+            self.inner: Iterator[Any] = (
+                self.open(group) if isinstance(group, Readable) else iter(group)
+            )
+            self.group, self.taken = group, 0
+
+        def next(self) -> Any:
+            while True:
+                self.taken += 1  # first, since an error takes up a place too
+                for element in self.inner:
+                    return element
+                self._enter(())
+                self.item = next(self.source)
+                self._enter(self.pipe.fn(self.item))
+
+        def get_state(self) -> dict[str, Any]:
+            if isinstance(self.inner, cursor.Cursor):
+                return {"source": self.source, "inner": self.inner}
+            if isinstance(self.group, SLICEABLE):
+                return {"source": self.source, "rest": self.group[self.taken :]}
+            # A generator cannot be saved, but it can be made again.
+            return {"source": self.source, "item": self.item, "taken": self.taken}
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            if "inner" in state:
+                self.inner = state["inner"]
+            elif "rest" in state:
+                self._enter(state["rest"])
+            else:
+                self.item = state["item"]
+                self._enter(self.pipe.fn(self.item))
+                skip(self.inner, state["taken"], self.pipe)
+                self.taken = state["taken"]
+
+
+class Unbatcher(FlatMapper[Any]):
+    def __init__(self, source: IterPipe[Any]) -> None:
+        super().__init__(source, rows_of)
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+def rows_of(batch: Any) -> list[Any]:
+    if isinstance(batch, dict | tuple):
+        fields = [rows_of(part) for part in parts(batch)]
+        if len({len(rows) for rows in fields}) > 1:
+            keys = batch if isinstance(batch, dict) else itertools.count()
+            sizes = {key: len(rows) for key, rows in zip(keys, fields, strict=False)}
+            raise DataError(f"the fields of a batch must have equal numbers of rows, not {sizes}")
+        return [like(batch, row) for row in zip(*fields, strict=True)]
+    if not isinstance(batch, list) and not len(getattr(batch, "shape", ())):
+        raise DataError(
+            f"a batch is a list, an array, or dicts and tuples of those, not {batch!r:.80}"
+        )
+    return list(batch)

@@ -1,0 +1,137 @@
+"""Reading ahead in a thread."""
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from shardloader.pipes import cursor
+from shardloader.pipes.blame import BufferFullError, Raised, deliver
+from shardloader.pipes.kinds import IterPipe
+from shardloader.pipes.stages.transform import Transform
+from shardloader.pipes.state import capture, restore
+from shardloader.samplers.arguments import whole_number
+from shardloader.workers import Gauge
+
+T = TypeVar("T")
+# A thread cannot be interrupted. If its input blocks for longer, it cleans up once that returns.
+_JOIN_SECONDS = 2.0
+
+
+class Prefetcher(Transform[T]):
+    keeps_elements = True
+
+    def __init__(self, source: IterPipe[T], buffer_size: int) -> None:
+        self.source = source
+        self.buffer_size = whole_number(buffer_size, "prefetch's buffer_size")
+
+    def extra_repr(self) -> str:
+        return f"buffer_size={self.buffer_size}"
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    class Cursor(cursor.Cursor[Any]):
+        def start(self) -> None:
+            source = self.pipe.source._open(self.epoch, self._scope)
+            size = self.pipe.buffer_size
+            self.pump = _Pump(source, size, self.gauge("prefetch", size))
+            self.on_close(self.pump.stop)
+
+        def next(self) -> Any:
+            return deliver(self.pump.get())
+
+        def get_state(self) -> dict[str, Any]:
+            return self.pump.snapshot()
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            restore(self.pump.source, state["source"])
+            self.pump.queue.extend(state["queue"])
+
+        def _upstream(self) -> Sequence[cursor.Cursor[Any]]:
+            return [self.pump.source]
+
+
+class _Pump:
+    """Owns the input's cursor. It knows nothing of the reader's, so that one can be dropped."""
+
+    def __init__(self, source: cursor.Cursor[Any], capacity: int, level: Gauge) -> None:
+        self.source = source
+        self.queue: deque[Any] = deque()
+        self._capacity, self._level = capacity, level
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._reading = self._held = self._stalled = self._ended = False
+
+    def get(self) -> Any:
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=contextvars.copy_context().run,
+                args=(self._run,),
+                name="shardloader-prefetch",
+                daemon=True,
+            )
+            self._thread.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self.queue or self._ended or self._stalled)
+            self._changed.notify_all()
+            if self.queue:
+                self._level.set(len(self.queue) - 1)
+                return self.queue.popleft()
+            if self._ended:
+                raise StopIteration
+            # A fork's buffer was full for the thread. That is an error only if it still is.
+            item = next(self.source)
+            self._stalled = False
+            return item
+
+    def snapshot(self) -> dict[str, Any]:
+        with self._changed:
+            self._held = True
+            try:
+                self._changed.wait_for(lambda: not self._reading)
+                return {"source": capture(self.source), "queue": list(self.queue)}
+            finally:
+                self._held = False
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+        if self._thread is None:
+            self.source.close()
+        elif self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _may_go_on(self) -> bool:
+        has_room = len(self.queue) < self._capacity
+        return self._ended or (has_room and not self._held and not self._stalled)
+
+    def _run(self) -> None:
+        with self.source:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(self._may_go_on)
+                    if self._ended:
+                        return
+                    self._reading = True
+                self._read_one()
+
+    def _read_one(self) -> None:
+        items, ended, stalled = [], False, False
+        try:
+            items.append(next(self.source))
+        except StopIteration:
+            ended = True
+        except BufferFullError:
+            stalled = True
+        except BaseException as error:
+            items.append(Raised(error))
+        with self._changed:
+            self.queue.extend(items)
+            self._level.set(len(self.queue))
+            self._ended |= ended
+            self._reading, self._stalled = False, stalled
+            self._changed.notify_all()
