@@ -1,11 +1,14 @@
 """Shard files: listing, describing, reading and writing them."""
 
+from shardloader.formats.cache import cache_folder
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.listing import INCOMPLETE, SUFFIXES, list_shards
-from shardloader.formats.manifest import MANIFEST, checksum, read_manifest, write_manifest
+from shardloader.formats.manifest import checksum, read_manifest, write_manifest
 from shardloader.formats.npz_writer import write_npz
 from shardloader.formats.numpy_dataset import NumpyDataset
-from shardloader.formats.shards import describe, read
+from shardloader.formats.places import MANIFEST
+from shardloader.formats.remote import is_url
+from shardloader.formats.shards import describe, local_copy, read
 from shardloader.formats.tables import columns_from_arrow, write_parquet
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.formats.writer import ShardWriter
@@ -20,11 +23,14 @@ __all__ = [
     "ShardFile",
     "ShardInfo",
     "ShardWriter",
+    "cache_folder",
     "checksum",
     "columns_from_arrow",
     "describe",
     "describe_tokens",
+    "is_url",
     "list_shards",
+    "local_copy",
     "read",
     "read_manifest",
     "read_tokens",

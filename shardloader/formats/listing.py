@@ -1,5 +1,7 @@
 """From folders, files, globs and URLs to the shards they stand for."""
 
+import dataclasses
+import fnmatch
 import json
 import os
 import posixpath
@@ -8,8 +10,8 @@ from collections.abc import Collection, Iterable
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, ShardInfo, some_of
-from shardloader.formats.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_manifest
-from shardloader.formats.places import Place, locate
+from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
+from shardloader.formats.places import MANIFEST, Place, locate
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 INCOMPLETE = "_INCOMPLETE"
@@ -64,15 +66,17 @@ class _Lister:
             return self._files(place, path, self._folder(place, path))
         root, pattern = place.split(path)
         if kind == "file":
-            return self._files(place, root, [pattern])
+            # Joined again, a signed URL might be quoted in another way.
+            return [dataclasses.replace(self._files(place, root, [pattern])[0], path=path)]
         while _WILDCARD.search(root) and place.kind(root) is None:
             root, parent = place.split(root)
             pattern = f"{parent}/{pattern}"
         if not _WILDCARD.search(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
-        names = self._matches(place, root, pattern)
+        listed = self._manifest(place, root)
+        # A web server may have no index page, and then only the manifest knows the names.
+        names = self._matches(place, root, pattern) or set(fnmatch.filter(listed, pattern))
         if not names:
-            self._manifest(place, root)
             raise ConfigError(f"{path}: no files match this pattern")
         return self._files(place, root, names)
 

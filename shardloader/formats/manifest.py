@@ -16,9 +16,8 @@ from shardloader.columns import FieldType
 from shardloader.errors import DataError
 from shardloader.formats.atomic import atomic_file
 from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
-from shardloader.formats.places import locate
+from shardloader.formats.places import MANIFEST, locate
 
-MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
 

@@ -2,24 +2,26 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from shardloader.columns import Column
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.content import Content, damaged, open_content
+from shardloader.formats.download import Download
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
 from shardloader.formats.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.numpy_file import NumpyReader
 from shardloader.formats.reader import Reader
+from shardloader.formats.remote import is_url
 
 _CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
 
 
 def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
     """A shard's layout, from headers where they tell it. `lengths` adds the histograms."""
-    with opened(path) as content:
+    with opened(path, headers_only=True) as content:
         reader = reader_for(content, options)
         info = reader.describe()
         return dataclasses.replace(info, lengths=_histograms(reader, info)) if lengths else info
@@ -45,17 +47,39 @@ def check_range(start: int, stop: int, count: int) -> None:
 
 
 @contextmanager
-def opened(path: str, expected: ShardInfo | None = None) -> Iterator[Content]:
+def local_copy(path: str, expected: ShardInfo | None = None) -> Iterator[str]:
+    """A local path to a file's bytes. A URL is downloaded, and stays cached at least this long."""
+    with ExitStack() as held:
+        if is_url(path):
+            with _blaming(path):
+                path = held.enter_context(Download(path, expected).local())
+        yield path
+
+
+@contextmanager
+def opened(
+    path: str, expected: ShardInfo | None = None, headers_only: bool = False
+) -> Iterator[Content]:
     """The bytes of a shard. Errors raised in the block come out beginning with its path."""
+    with (
+        _blaming(path),
+        Download(path, expected).content(headers_only)
+        if is_url(path)
+        else open_content(path) as content,
+    ):
+        if expected and content.size != expected.file_bytes:
+            state = "is cut short" if content.size < expected.file_bytes else "has changed"
+            raise DataError(
+                f"the file {state} (has {content.size:,} bytes where "
+                f"{expected.file_bytes:,} were expected); {_CHANGED}"
+            )
+        yield content
+
+
+@contextmanager
+def _blaming(path: str) -> Iterator[None]:
     try:
-        with open_content(path) as content:
-            if expected and content.size != expected.file_bytes:
-                state = "is cut short" if content.size < expected.file_bytes else "has changed"
-                raise DataError(
-                    f"the file {state} (has {content.size:,} bytes where "
-                    f"{expected.file_bytes:,} were expected); {_CHANGED}"
-                )
-            yield content
+        yield
     except (ConfigError, DataError) as error:
         if not str(error).startswith(f"{path}: "):
             error.args = (f"{path}: {error}",)

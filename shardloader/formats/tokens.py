@@ -19,7 +19,7 @@ def describe_tokens(
     path: str, dtype: DTypeLike | None, header_bytes: int
 ) -> tuple[int, np.dtype[Any], int]:
     """The number of tokens, their dtype in native byte order, and the file's size."""
-    with opened(path) as content:
+    with opened(path, headers_only=True) as content:
         _, count, stored = _layout(path, content, dtype, header_bytes)
         return count, stored.newbyteorder("="), content.size
 

@@ -11,9 +11,11 @@ import numpy as np
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardInfo, some_of
 from shardloader.formats.listing import INCOMPLETE, SUFFIXES
-from shardloader.formats.manifest import MANIFEST, write_manifest
+from shardloader.formats.manifest import write_manifest
 from shardloader.formats.npz_writer import check_equal_rows, check_names, write_npz
 from shardloader.formats.pending import Pending, Piece, piece_of_batch, piece_of_value
+from shardloader.formats.places import MANIFEST
+from shardloader.formats.remote import is_url
 
 DEFAULT_SHARD_BYTES = 64 << 20
 
@@ -40,7 +42,7 @@ class ShardWriter:
         for name, size in (("shard_rows", shard_rows), ("shard_bytes", shard_bytes)):
             if size is not None and not (isinstance(size, int | np.integer) and size > 0):
                 raise ConfigError(f"{name} must be a positive integer, not {size!r}")
-        if "://" in os.fspath(folder):
+        if is_url(os.fspath(folder)):
             raise ConfigError(f"{folder}: shards are written to a local folder; upload it after")
         self._folder = Path(folder).expanduser().absolute()
         self._ragged = frozenset([ragged] if isinstance(ragged, str) else ragged)

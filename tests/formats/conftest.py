@@ -1,7 +1,13 @@
+import contextlib
+import functools
+import http.server
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from shardloader.formats import ReadOptions, describe, read
+from shardloader.formats import ReadOptions, describe, read, remote
 
 
 @pytest.fixture
@@ -31,3 +37,70 @@ def rows_of(read_all):
         return {name: list(map(plain, rows)) for name, rows in read_all(path, **options).items()}
 
     return rows_of
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """An empty download cache, and retries that do not wait."""
+    monkeypatch.setenv("SHARDLOADER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(remote, "FIRST_DELAY_SECONDS", 0)
+    return lambda: [path for path in tmp_path.glob("cache/downloads/*") if path.name[0] != "."]
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    """Serves a folder, and misbehaves as the server's `faults` say, one fault a request."""
+
+    def log_message(self, *args):
+        pass
+
+    def list_directory(self, path):
+        return super().list_directory(path) if self.server.index_pages else self.send_error(403)
+
+    def do_HEAD(self):
+        if self.server.head_faults:
+            self.server.head_faults -= 1
+            return self.send_error(503)
+        return super().do_HEAD()
+
+    def do_GET(self):
+        server, file = self.server, Path(self.translate_path(self.path))
+        if not file.is_file() or file.name == "manifest.json":
+            return super().do_GET()
+        data, status = file.read_bytes(), 200
+        fault = server.faults.pop(0) if server.faults else None
+        if server.ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            data, status = data[first : last + 1], 206
+        server.served.append((self.path, len(data)))
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        if fault != "hang up":
+            self.send_response(status)
+            if fault != "drop unsized":
+                self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            half = len(data) // 2
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(data[:half])
+                if callable(fault):
+                    fault()
+                if fault not in ("drop", "drop unsized"):
+                    self.wfile.write(data[half:][::-1] if fault == "garble" else data[half:])
+        return None
+
+
+@pytest.fixture
+def web(tmp_path, downloads):
+    """An HTTP server on loopback for the folder `web.root`, at `web.url`."""
+    root = tmp_path / "www"
+    root.mkdir()
+    handler = functools.partial(Handler, directory=root)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.root, server.url = root, f"http://127.0.0.1:{server.server_port}"
+        server.faults, server.head_faults, server.served = [], 0, []
+        server.ranges = server.index_pages = True
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()

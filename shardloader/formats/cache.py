@@ -1,0 +1,165 @@
+"""The download cache: one folder, capped in size, shared by the processes of a host.
+
+File locks do all the coordination, because the kernel frees them when a process is killed. A
+reader holds a shared lock on its file, a downloader an exclusive lock on its `.part` file, and
+eviction takes only what it can lock without waiting.
+"""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from shardloader.errors import ConfigError
+
+DEFAULT_CAPACITY = 32 << 30
+# Evicting a little more than is needed spares the next downloads a scan of the folder.
+_EVICT_TO = 0.9
+_TALLY = ".tally"
+_PART = re.compile(r".*\.(\d+)\.part")
+
+
+def cache_folder() -> Path:
+    """Where shardloader keeps what it can get again. The folder may not exist yet."""
+    if chosen := os.environ.get("SHARDLOADER_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardloader").expanduser()
+
+
+class DownloadCache:
+    def __init__(self) -> None:
+        self._folder = cache_folder() / "downloads"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            open(self._folder / _TALLY, "ab").close()
+        except OSError as error:
+            raise ConfigError(
+                f"the download cache {self._folder} cannot be written ({error.strerror}); "
+                "set SHARDLOADER_CACHE to a folder that can"
+            ) from error
+        self.capacity = _capacity(self._folder)
+
+    def has(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+    @contextmanager
+    def hold(self, name: str, size: int | None, download: Callable[[str], None]) -> Iterator[str]:
+        """The path of a cached file, safe from eviction. One process downloads it if need be."""
+        path = self._folder / name
+        while not (file := _open_cached(path, size) or self._download(path, size, download)):
+            pass
+        with file:
+            yield str(path)
+
+    def _download(
+        self, path: Path, size: int | None, download: Callable[[str], None]
+    ) -> BinaryIO | None:
+        """The new file, locked for reading; or None after waiting for another process's turn."""
+        part = path.with_name(f"{path.name}.{size or 0}.part")
+        with ExitStack() as undo:
+            file = undo.enter_context(open(part, "a+b"))
+            if not _lock(file, exclusive=True, wait=False):
+                _lock(file, exclusive=False)
+                return None
+            if not _is_at(file, part):
+                return None
+            undo.callback(_unlink_own, file, part)
+            if path.exists():
+                return None
+            self._make_room(size or 0)
+            download(str(part))
+            if size is None:
+                self._make_room(part.stat().st_size)
+            os.fsync(file.fileno())
+            part.replace(path)
+            _lock(file, exclusive=False)
+            if not _is_at(file, path):
+                return None
+            undo.pop_all()
+            return file
+
+    def _make_room(self, size: int) -> None:
+        """The tally may run too high, never too low; a scan corrects it when it reaches the cap."""
+        with open(self._folder / _TALLY, "a+b") as tally:
+            _lock(tally, exclusive=True)
+            tally.seek(0)
+            text = tally.read()
+            used = int(text) + size if text.isdigit() else None
+            if used is None or used > self.capacity:
+                used = self._evict()
+            tally.truncate(0)
+            tally.write(b"%d" % used)
+
+    def _evict(self) -> int:
+        """Delete dead downloads and the least recently used files. Returns the bytes left."""
+        files = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                stat, part = path.stat(), _PART.fullmatch(path.name)
+                size = max(stat.st_size, int(part[1]) if part else 0)
+                if path.name != _TALLY:
+                    files.append((not part, stat.st_mtime_ns, size, path))
+        used = sum(size for _, _, size, _ in files)
+        goal = self.capacity * _EVICT_TO if used > self.capacity else used
+        for whole, _, size, path in sorted(files):
+            if whole and used <= goal:
+                break
+            with suppress(OSError), open(path, "r+b") as file:
+                if _lock(file, exclusive=True, wait=False) and _unlink_own(file, path):
+                    used -= size
+        return used
+
+
+def _capacity(folder: Path) -> int:
+    text = os.environ.get("SHARDLOADER_CACHE_BYTES")
+    if not text:
+        return min(DEFAULT_CAPACITY, shutil.disk_usage(folder).total // 4)
+    match = re.fullmatch(r"(\d+) ?([KMGT]?)(I?B)?", text.strip().upper())
+    if not match:
+        raise ConfigError(f"SHARDLOADER_CACHE_BYTES must be a size such as 50G, not {text!r}")
+    return int(match[1]) << 10 * " KMGT".index(match[2] or " ")
+
+
+def _open_cached(path: Path, size: int | None) -> BinaryIO | None:
+    with suppress(FileNotFoundError), ExitStack() as undo:
+        file = undo.enter_context(open(path, "rb"))
+        _lock(file, exclusive=False)
+        if size is not None and os.fstat(file.fileno()).st_size != size:
+            _unlink_own(file, path)
+        if _is_at(file, path):
+            with suppress(PermissionError):
+                os.utime(path)
+            undo.pop_all()
+            return file
+    return None
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    """A file may have been renamed or evicted between its opening and its locking."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _unlink_own(file: BinaryIO, path: Path) -> bool:
+    if own := _is_at(file, path):
+        path.unlink(missing_ok=True)
+    return own
+
+
+def _lock(file: BinaryIO, *, exclusive: bool, wait: bool = True) -> bool:
+    if sys.platform == "win32":
+        raise ConfigError("the download cache needs POSIX file locks; copy the shards to a folder")
+    import fcntl
+
+    mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+    try:
+        fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

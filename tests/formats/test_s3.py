@@ -1,0 +1,99 @@
+"""Against a real S3 server on loopback."""
+
+import os
+
+import numpy as np
+import pytest
+
+from shardloader.columns import DenseColumn
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import (
+    ReadOptions,
+    ShardWriter,
+    describe,
+    list_shards,
+    read,
+    write_parquet,
+)
+
+pytestmark = pytest.mark.extras
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        settings = {
+            "AWS_ACCESS_KEY_ID": "testing",
+            "AWS_SECRET_ACCESS_KEY": "testing",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        import boto3
+        import s3fs
+        from moto.server import ThreadedMotoServer
+
+        server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        patch.setenv("AWS_ENDPOINT_URL", endpoint)
+        s3fs.S3FileSystem.clear_instance_cache()
+        client = boto3.client("s3", endpoint_url=endpoint)
+        client.create_bucket(Bucket="corpus")
+        yield client
+        client.close()
+        s3fs.S3FileSystem.clear_instance_cache()
+        server.stop()
+
+
+def upload(s3, folder, prefix):
+    for path in folder.iterdir():
+        s3.put_object(Bucket="corpus", Key=f"{prefix}/{path.name}", Body=path.read_bytes())
+
+
+def test_a_listing_of_over_a_thousand_keys_is_whole_and_in_order(s3, tmp_path, rows_of):
+    for i in range(1100):
+        np.save(tmp_path / f"s{i}.npy", [i])
+    upload(s3, tmp_path, "many [v1], é")
+    for source in ("", "/", "/*.npy"):
+        shards = list_shards(f"s3://corpus/many [v1], é{source}")
+        assert [shard.name for shard in shards] == [f"s{i}.npy" for i in range(1100)]
+    assert rows_of(shards[-1].path) == {"data": [1099]}
+    assert list_shards(shards[7].path) == [shards[7]]
+
+
+def test_shards_are_checked_against_the_manifest(s3, tmp_path, downloads):
+    with ShardWriter(tmp_path / "c", shard_rows=2) as writer:
+        writer.write_batch({"x": np.arange(6)})
+    upload(s3, tmp_path / "c", "checked")
+    other = (tmp_path / "c" / "shard-00000.npz").read_bytes()
+    s3.put_object(Bucket="corpus", Key="checked/shard-00001.npz", Body=other)
+    s3.delete_object(Bucket="corpus", Key="checked/shard-00002.npz")
+    good, wrong, gone = list_shards("s3://corpus/checked")
+    assert list(read(good.path, 0, 2, ReadOptions(), good.info)["x"]) == [0, 1]
+    for shard, message in ((wrong, "checksum is not the manifest's"), (gone, "missing")):
+        with pytest.raises(DataError, match=f"^{shard.path}: .*{message}"):
+            read(shard.path, 0, 2, ReadOptions(), shard.info)
+    assert len(downloads()) == 1
+
+
+def test_a_large_file_is_described_without_a_download(s3, tmp_path, downloads):
+    values = np.random.default_rng(0).random(300_000)
+    (tmp_path / "c").mkdir()
+    written = write_parquet(tmp_path / "c" / "a.parquet", {"x": DenseColumn(values)})
+    upload(s3, tmp_path / "c", "large")
+    info = describe("s3://corpus/large/a.parquet", ReadOptions())
+    assert (info.blocks, info.data_bytes, downloads()) == (written.blocks, written.data_bytes, [])
+    column = read("s3://corpus/large/a.parquet", 0, info.rows, ReadOptions(), info)["x"]
+    np.testing.assert_array_equal(np.concatenate(column.buffers()), values)
+
+
+@pytest.mark.parametrize("url", ["s3://corpus/none", "s3://corpus/none/*.npz", "s3://nobucket/a"])
+def test_no_match_is_an_error(s3, url):
+    with pytest.raises(ConfigError, match="no such file|no files match"):
+        list_shards(url)
