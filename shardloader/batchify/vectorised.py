@@ -32,6 +32,7 @@ def vectorise(batchify_fn: Any, dataset: Any) -> Vectorised | None:
         return _on_column(fn, columns[0], dataset.names[0] if dataset.names else ONLY_FIELD)
 
     container: type
+    fns: Sequence[Any]
     if fn is default_batchify:
         container, fns = list, (fn,) * len(columns)
     elif is_built_in(fn) and isinstance(fn, Tuple) and len(fn.fns) == len(columns):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shardloader.errors import ConfigError
 
 Ints = NDArray[np.int64]
+Number = (int, float, np.integer, np.floating)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, length_table, whole_number
+from shardloader.samplers.arguments import Ints, Number, length_table, whole_number
 from shardloader.samplers.base import BatchSampler
 from shardloader.samplers.buckets import assign_buckets
 from shardloader.samplers.optimal import OptimalBuckets
@@ -42,7 +41,7 @@ class FixedBucketSampler(BatchSampler[list[int]]):
     ) -> None:
         super().__init__(seed)
         batch_size = whole_number(batch_size, "batch_size")
-        if not isinstance(ratio, Real) or not 0 <= ratio < math.inf:
+        if not isinstance(ratio, Number) or not 0 <= ratio < math.inf:
             raise ConfigError(f"ratio must be a number of 0 or more, not {ratio!r}")
         self.shuffle = bool(shuffle)
         table, self._tuples = length_table(lengths)

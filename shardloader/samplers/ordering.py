@@ -34,7 +34,8 @@ def _ranks_of_values(values: NDArray[Any]) -> Ints:
     small = values.dtype.kind == "i" and len(values) and values.min() >= 0
     if small and values.max() <= 4 * len(values):
         present = np.bincount(values) > 0
-        return (np.cumsum(present, dtype=np.int64) - 1)[values]
+        ranks: Ints = (np.cumsum(present, dtype=np.int64) - 1)[values]
+        return ranks
     return np.unique(values, return_inverse=True)[1]
 
 

@@ -3,13 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.arguments import Number, whole_number
 
 Key = int | tuple[int, ...]
 
@@ -57,7 +56,7 @@ class ExpWidthBucket(RangeScheme):
 
     def __post_init__(self) -> None:
         step = self.bucket_len_step
-        if not isinstance(step, Real) or not 0 < step < math.inf or step == 1:
+        if not isinstance(step, Number) or not 0 < step < math.inf or step == 1:
             raise ConfigError(
                 f"bucket_len_step must be a positive number other than 1, not {step!r}; "
                 "for equal widths use ConstWidthBucket()"

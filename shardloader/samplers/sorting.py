@@ -2,13 +2,12 @@
 
 import math
 from itertools import pairwise
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, one_per_row, whole_number
+from shardloader.samplers.arguments import Ints, Number, one_per_row, whole_number
 from shardloader.samplers.base import BatchSampler, IndexSampler
 from shardloader.samplers.ordering import dense_ranks, reorder_batches, stable_order
 from shardloader.samplers.randomness import derive_seed, permutation
@@ -48,7 +47,7 @@ class SortedBucketSampler(BatchSampler[list[int]]):
     ) -> None:
         super().__init__(seed)
         self.batch_size = whole_number(batch_size, "batch_size")
-        if not isinstance(mult, Real) or not 1 <= mult < math.inf:
+        if not isinstance(mult, Number) or not 1 <= mult < math.inf:
             raise ConfigError(f"mult must be a number of 1 or more, not {mult!r}")
         self.shuffle = bool(shuffle)
         self._ranks = _ranks(sort_keys, reverse)

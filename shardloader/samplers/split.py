@@ -122,7 +122,7 @@ class ShardedIterator(Sampler[Any]):
         return (batches[i] for i in chosen[start:].tolist())
 
     def _settings(self) -> dict[str, Any]:
-        settings = {
+        settings: dict[str, Any] = {
             "batches": len(self._sampler),
             "num_parts": self.num_parts,
             "even_size": self.even_size,
