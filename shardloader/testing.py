@@ -89,7 +89,7 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, float | complex) or (hasattr(one, "shape") and hasattr(one, "dtype")):
         return _same_array(_as_array(one), _as_array(other))
     if getattr(one, "__dict__", None):
-        by_identity = type(one).__eq__ is object.__eq__
+        by_identity = not any("__eq__" in vars(base) for base in type(one).__mro__[:-1])
         if by_identity or hasattr(one, "__dataclass_fields__"):
             return one is other or _same(vars(one), vars(other))
     return bool(one == other)

@@ -16,9 +16,8 @@ def text_lines(graph: Graph) -> Iterator[str]:
         readers[source].append(target)
     lanes: Lanes = []
     for node in graph.nodes:
-        own, *joining = [i for i, target in enumerate(lanes) if target == node.name] or [
-            _free_lane(lanes, 0)
-        ]
+        arriving = [lane for lane, target in enumerate(lanes) if target == node.name]
+        own, *joining = arriving or [_free_lane(lanes, 0)]
         if joining:
             yield _junction(lanes, own, joining, "┴", "╯")
         for lane in joining:
@@ -30,9 +29,9 @@ def text_lines(graph: Graph) -> Iterator[str]:
         cells[own] = _MARKS[node.kind]
         yield f"{' '.join(cells)} {one_line(node.label)}"
 
-        lanes[own], *others = readers[node.name] or [None]
+        lanes[own] = next(iter(readers[node.name]), None)
         branches = []
-        for reader in others:
+        for reader in readers[node.name][1:]:
             branches.append(_free_lane(lanes, own))
             lanes[branches[-1]] = reader
         if branches:

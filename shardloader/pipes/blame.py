@@ -58,6 +58,13 @@ def _join_notes(error: BaseException) -> None:
         error.__notes__ = [*others, "\n".join(ours + remote)]
 
 
+def stray_stop(stop: StopIteration) -> RuntimeError:
+    """The error for a StopIteration from a user's function, which would pass for the end."""
+    error = RuntimeError("the stage's function raised StopIteration")
+    error.__cause__ = stop
+    return error
+
+
 class Raised:
     """An error that waits in a buffer, to be raised at its place in the stream."""
 

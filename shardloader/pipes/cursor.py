@@ -45,6 +45,7 @@ class Cursor(Generic[T_co]):
     #: Attributes that `start` makes anew, and that the default state leaves out.
     transient: ClassVar[tuple[str, ...]] = ()
     pipe: Any
+    _release: Callable[[], object] | None
 
     def __init__(self, pipe: Pipe, epoch: int, scope: Scope | None = None) -> None:
         self.pipe = pipe
@@ -142,7 +143,7 @@ class Cursor(Generic[T_co]):
         names = {id(node.pipe): node.name for node in traverse(self.pipe).nodes}
         found: dict[str, list[BufferStats]] = {}
         cursors: list[Cursor[Any]] = [self]
-        seen = set()
+        seen: set[int] = set()
         for cursor in cursors:
             if buffers := cursor.buffers():
                 found.setdefault(names.get(id(cursor.pipe), repr(cursor.pipe)), []).extend(buffers)
@@ -175,7 +176,7 @@ class Cursor(Generic[T_co]):
         self._status = "open"
         self._opened: list[Cursor[Any]] = []
         self._gauges: list[Gauge] = []
-        self._release: Callable[[], object] | None = None
+        self._release = None
         token = starting.set(self)
         try:
             type(self).start(self)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 # `stages` is still being imported when this module runs; the methods look into it only when called.
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec, stages
+from shardloader.pipes.blame import fold
 from shardloader.pipes.graph import traverse
 from shardloader.pipes.pipe import Pipe, as_pipe
 from shardloader.pipes.scope import Scope, current_scope
@@ -39,7 +40,11 @@ class Readable(Pipe, Generic[T_co]):
 
     def __iter__(self) -> "cursors.Cursor[T_co]":
         parent = cursors.starting.get()
-        return parent.open(self) if parent else self.cursor()
+        try:
+            return parent.open(self) if parent else self.cursor()
+        except Exception as error:
+            fold(error)
+            raise
 
     def _open(self, epoch: int, scope: Scope) -> "cursors.Cursor[T_co]":
         raise NotImplementedError
@@ -204,4 +209,4 @@ class MapPipe(Readable[T_co]):
 def as_iter(value: Any) -> IterPipe[Any]:
     """The stream of a pipe of either kind, or of a loader."""
     pipe: Any = as_pipe(value)
-    return pipe.to_iter() if isinstance(pipe, MapPipe) else pipe  # type: ignore[no-any-return]
+    return pipe.to_iter() if isinstance(pipe, MapPipe) else pipe

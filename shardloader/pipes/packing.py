@@ -1,8 +1,10 @@
 """Lambdas, closures and local classes under any pickler, the standard one included."""
 
 import io
+import marshal
 import pickle
 import sys
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -53,6 +55,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("cannot pickle an open file")
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class _Unpickler(pickle.Unpickler):

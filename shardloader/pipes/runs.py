@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardloader.errors import ConfigError
 from shardloader.memory import available_cores
-from shardloader.pipes.blame import Raised, fold
+from shardloader.pipes.blame import Raised, fold, stray_stop
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.scaling import Autoscaler
 from shardloader.samplers.arguments import whole_number
@@ -77,10 +77,7 @@ def apply(job: Job, entries: list[tuple[int, Any]]) -> list[Any]:
             results.append(freeze(result))
         except Exception as error:
             fold(error)
-            if isinstance(error, StopIteration):
-                cause, error = error, RuntimeError("the stage's function raised StopIteration")
-                error.__cause__ = cause
-            results.append(Raised(error))
+            results.append(Raised(stray_stop(error) if isinstance(error, StopIteration) else error))
     return results
 
 

@@ -20,7 +20,10 @@ class Scope:
 
 
 _scope = ContextVar("shardloader_scope", default=Scope())  # noqa: B039 (it is frozen)
-current_scope = _scope.get
+
+
+def current_scope() -> Scope:
+    return _scope.get()
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Stages that make one element of many: batch and bucket."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from shardloader.batchify.vectorised import default_batchify
 from shardloader.errors import ConfigError
+from shardloader.pipes.blame import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.nesting import like
 from shardloader.pipes.pipe import function, function_name
@@ -39,6 +40,12 @@ class Batching:
     def batches_in(self, rows: int) -> int:
         return rows // self.size if self.drop_last else -(-rows // self.size)
 
+    def make_batch(self, rows: list[Any]) -> Any:
+        try:
+            return self.batchify_fn(rows)
+        except StopIteration as stop:
+            raise stray_stop(stop) from stop
+
     def is_batch(self, rows: Sequence[Any]) -> bool:
         return self.batches_in(len(rows)) > 0
 
@@ -50,7 +57,7 @@ class Batching:
 
 
 class Batcher(Batching, Transform[Any]):
-    settings: tuple[str, ...] = ("size", "drop_last")  # type: ignore[misc]
+    settings: ClassVar[tuple[str, ...]] = ("size", "drop_last")
 
     def __init__(
         self, source: IterPipe[Any], size: int, batchify_fn: Batchify | None, drop_last: bool
@@ -84,7 +91,7 @@ class Batcher(Batching, Transform[Any]):
             self.rows = []
             if not self.pipe.is_batch(rows):
                 raise StopIteration
-            return self.pipe.batchify_fn(rows)
+            return self.pipe.make_batch(rows)
 
 
 class Bucketer(Batcher):
@@ -131,7 +138,7 @@ class Bucketer(Batcher):
             rows = self.batches.pop()
             self.held -= len(rows)
             self.level.set(self.held)
-            return self.pipe.batchify_fn(rows)
+            return self.pipe.make_batch(rows)
 
         def _fill(self) -> None:
             pipe = self.pipe

@@ -15,7 +15,8 @@ from shardloader.pipes.stages.flattening import rows_of
 from shardloader.pipes.stages.sampling import order_of
 from shardloader.pipes.stages.source import spans
 from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import derive_seed, planned_seeds, resolve_seed
+from shardloader.samplers.randomness import derive_seed, resolve_seed
+from shardloader.workers import call_seeded, generators_kept
 
 
 class ChunkReader(Protocol):
@@ -64,8 +65,8 @@ def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
     if sampler is None:
         return range(size)
     if callable(sampler):
-        with planned_seeds(derive_seed(seed, epoch)):
-            sampler = sampler(size)
+        with generators_kept():
+            sampler = call_seeded(derive_seed(seed, epoch, "sampler"), sampler, size)
     elif _resizes(sampler):
         sampler = copy.copy(sampler)
         sampler.reset(size)
@@ -150,7 +151,7 @@ class Chunks(Batching, IterPipe[Any]):
                 raise StopIteration
             if self.runs is not None:
                 self._preload(self.runs, self.runs.depth)
-            return self.pipe.batchify_fn(rows)
+            return self.pipe.make_batch(rows)
 
         def _enter_chunk(self) -> None:
             pipe = self.pipe

@@ -1,7 +1,7 @@
 """From an indexed pipe to a stream, in a sampler's order."""
 
 import copy
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def _read(source: MapPipe[Any], index: Any, probing: bool) -> Any:
 class Reader(IterPipe[Any]):
     settings = ("seed",)
 
-    def __init__(self, source: MapPipe[Any], sampler: Iterable[Any] | None, seed: int) -> None:
+    def __init__(self, source: MapPipe[Any], sampler: Any, seed: int) -> None:
         self.source, self.seed = source, resolve_seed(seed)
         self.sampler: Any = sampler
 

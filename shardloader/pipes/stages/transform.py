@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
+from shardloader.pipes.blame import stray_stop
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.kinds import IterPipe
 from shardloader.samplers.randomness import derive_seed
@@ -47,8 +48,7 @@ class TransformCursor(Cursor[Any]):
 
     def _stopped(self, stop: StopIteration) -> None:
         if self._status == "open" and self.source._status == "open":
-            # It came from the user's function, and would cut the stream short without a word.
-            error = RuntimeError("the stage's function raised StopIteration")
+            error = stray_stop(stop)  # the input has not ended, so it cannot have come from there
             self._failed(error)
             raise error from stop
         super()._stopped(stop)

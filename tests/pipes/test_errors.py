@@ -1,0 +1,130 @@
+import inspect
+import pickle
+import traceback
+
+import pytest
+
+from shardloader import pipes
+
+
+class Passing(pipes.IterPipe):
+    def __init__(self, source):
+        self.source = source
+
+    def __len__(self):
+        return len(self.source)
+
+    class Cursor(pipes.Cursor):
+        def start(self):
+            self.source = self.open(self.pipe.source)
+
+        def next(self):
+            return next(self.source)
+
+
+def twenty_more(pipe):
+    for _ in range(5):
+        pipe = Passing(Passing(pipe)).map(lambda x: x).prefetch()
+    return pipe
+
+
+def failure(kind, fn, *args):
+    """The one note of the error, and the names of its frames below the caller's."""
+    with pytest.raises(kind) as caught:
+        fn(*args)
+    assert type(caught.value) is kind
+    (note,) = caught.value.__notes__
+    return note, [frame.name for frame in traceback.extract_tb(caught.value.__traceback__)][1:]
+
+
+def parse(text):
+    return int(text)
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_an_error_keeps_its_type_and_points_at_the_stage(threads):
+    line = inspect.currentframe().f_lineno + 1
+    pipe = pipes.iterable("12x4").map(parse, threads, threads=True)
+    note, frames = failure(ValueError, list, twenty_more(pipe))
+    assert (
+        note == f"Raised in stage {pipe!r} at element 2; the stage was built at {__file__}:{line}"
+    )
+    assert frames == ["parse"]
+
+
+def test_the_same_holds_across_processes():
+    def divide(x):
+        return 1 // x
+
+    pipe = pickle.loads(pickle.dumps(pipes.iterable([1, 0]).map(divide, workers=1)))
+    note, frames = failure(ZeroDivisionError, list, twenty_more(pipe))
+    assert note.startswith("Raised in stage iter.Mapper(divide, workers=1) at element 1;")
+    assert f"built at {__file__}:" in note
+    assert (frames, note.count('File "')) == ([], 1)
+    assert "in divide" in note
+
+
+def test_the_same_holds_for_len_and_indexing():
+    class Broken(pipes.MapPipe):
+        def __len__(self):
+            raise OSError("no index")
+
+        def __getitem__(self, index):
+            raise KeyError(index)
+
+    note, frames = failure(OSError, len, twenty_more(Broken().map(str).to_iter()))
+    assert "map.Broken() in len();" in note
+    assert frames == ["__len__"]
+    note, frames = failure(
+        KeyError, pickle.loads(pickle.dumps(Broken())).map(str).__getitems__, "k"
+    )
+    assert "map.Broken() at index 'k';" in note
+    assert frames == ["__getitem__"]
+    note, frames = failure(TypeError, len, twenty_more(pipes.iterable([]).filter(bool)))
+    assert "iter.Filter(bool) in len();" in note
+    assert frames == []
+
+
+def test_the_note_gives_the_input_position_and_the_pass():
+    cursor = pipes.iterable("001x").filter(parse).cursor(3)
+    note, _ = failure(ValueError, list, cursor)
+    assert "iter.Filter(parse) at element 1 of pass 3, after input element 3;" in note
+
+
+def test_a_users_stage_is_blamed_like_any_other():
+    note, frames = failure(AttributeError, iter, twenty_more(Passing("not a pipe")))
+    assert "iter.Passing() while starting;" in note
+    assert frames == ["start"]
+
+
+def test_the_switch_shows_every_frame(monkeypatch):
+    monkeypatch.setenv("SHARDLOADER_FULL_TRACEBACKS", "1")
+    _, frames = failure(ValueError, list, twenty_more(pipes.iterable("x").map(parse)))
+    assert frames.count("next") >= 21
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda p, fn: p.map(fn),
+        lambda p, fn: p.map(fn, 1, threads=True),
+        lambda p, fn: p.filter(fn),
+        lambda p, fn: p.flat_map(fn),
+        lambda p, fn: p.batch(2, fn),
+        lambda p, fn: p.batch(20, fn),
+        lambda p, fn: p.bucket(2, int, fn),
+        lambda p, fn: p.demux(2, fn)[0],
+        lambda p, fn: p.to_map().map(fn),
+    ],
+)
+def test_stop_iteration_in_a_function_does_not_end_the_stream(stage):
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(stage(pipes.iterable(range(9)), lambda x: next(iter(()))))
+
+
+def test_zip_stays_in_step_and_batch_loses_nothing_after_an_error():
+    numbers = pipes.iterable("0x23")
+    cursor = iter(pipes.zip(numbers.map(parse), numbers).batch(3, list))
+    with pytest.raises(ValueError, match="'x'"):
+        next(cursor)
+    assert list(cursor) == [[(0, "0"), (2, "2"), (3, "3")]]
