@@ -56,7 +56,7 @@ class FieldPlan:
 
     def column(self, values: Any) -> Column:
         """Typed values as a stored column."""
-        column = values
+        column: Column = values
         if not isinstance(values, Column):
             fill = {} if self.fill is None else {self.name: self._item_fill(values.type)}
             if is_list(values.type):

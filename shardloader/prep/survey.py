@@ -4,6 +4,7 @@ A type cannot be told from the first rows alone: `007` may come after a million 
 also finds bad lines before any time is spent on tokenizing.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -119,6 +120,10 @@ class Survey:
             else:
                 tally.gap = self._first or tally.gap
                 self.tallies[key] = tally
+        if chunk.doubt:
+            logging.getLogger("shardloader").warning(
+                "%s: %s", chunk.locate(chunk.rows - 1), chunk.doubt
+            )
         for counts in look.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)

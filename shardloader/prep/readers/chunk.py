@@ -23,6 +23,7 @@ class Chunk:
     locate: Callable[[int], str]  # a row's place, for messages: "a.csv: line 7"
     names: tuple[str, ...]  # every field that the file offers, chosen or not
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
+    doubt: str | None = None  # a warning about the last row
 
 
 Parse = Callable[[], Chunk]

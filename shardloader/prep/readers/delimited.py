@@ -20,6 +20,7 @@ from shardloader.prep.readers.lines import skip_lines
 from shardloader.prep.settings import Reading, fold
 
 _QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
+_TOTALS = re.compile(r"\s*((grand )?totals?|sum):? *\t[\s.,-]*\d[\s\d.,-]*", re.IGNORECASE)
 
 
 def read_delimited(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
@@ -123,8 +124,12 @@ class _Table:
                         f"{locate(row)}: column {column} holds {shown(array[row].as_py())} but has "
                         "no name; name it, or choose the other columns with --fields"
                     )
-        names = tuple(name for name in self.names if name)
-        return Chunk(columns, len(arrays[0]), locate, names, self.dialect.delimiter)
+        names, rows = tuple(name for name in self.names if name), len(arrays[0])
+        last = "\t".join(array[-1].as_py() for array in arrays) if rows else ""
+        doubt = (
+            "looks like a row of totals, and is kept as data" if _TOTALS.fullmatch(last) else None
+        )
+        return Chunk(columns, rows, locate, names, self.dialect.delimiter, doubt)
 
     def _cells(self, block: Block) -> list[pa.Array]:
         data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
@@ -152,9 +157,9 @@ class _Table:
         width, cells = len(self.names), record.cells
         if any(cell.strip() for cell in cells[width:]) or any(self.names[len(cells) :]):
             raise DataError(
-                f"{self.source.name}: line {record.line}: has {len(cells)} values "
-                f"({shown(cells)}) for {width} columns; put quotes around values that hold "
-                f"{self.dialect.delimiter!r}, or set --delimiter, --skip-lines or --no-quotes"
+                f"{self.source.name}: line {record.line}: the table has {width} columns and this "
+                f"line {len(cells)}, {shown(cells)}; mend or remove it (a value that holds "
+                f"{self.dialect.delimiter!r} needs quotes), or set --delimiter or --skip-lines"
             )
         return (cells + [""] * width)[:width]
 

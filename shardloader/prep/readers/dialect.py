@@ -18,6 +18,7 @@ from shardloader.prep.settings import Reading
 
 SAMPLE_RECORDS = 200
 _DELIMITERS = ",\t;|"
+_NAME = re.compile(r"([^\W\d][\w.-]*)?")
 _OPEN = rb'"[^"]*+(?:""[^"]*+)*'
 
 
@@ -30,6 +31,10 @@ class Record:
     @cached_property
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def is_names(self) -> bool:
+        return all(_NAME.fullmatch(cell.strip()) for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -98,10 +103,9 @@ def find_dialect(source: Source, head: Block, reading: Reading, delimiter: str |
     fits = {}
     for mark in _DELIMITERS:
         dialect = _best_quoting(head, mark, reading.quotes)
-        # Rows that hold a delimiter count for it even if a bad quote or a title hides the rest.
-        width, count = usual_width([r for r in dialect.sample(head) if len(r.cells) > 1])
-        lone = sum(len(r.cells) == 1 == r.filled for r in dialect.sample(head))
-        if count and (count >= lone or count > 2 * width):
+        records = [record for record in dialect.sample(head) if record.filled]
+        _, count = usual_width([record for record in records if len(record.cells) > 1])
+        if count and _is_table(records, count, may_have_title=reading.skip_lines is None):
             fits[dialect] = count
     best = [dialect for dialect, count in fits.items() if count == max(fits.values())]
     if len(best) > 1 and usual == "\t":
@@ -112,6 +116,15 @@ def find_dialect(source: Source, head: Block, reading: Reading, delimiter: str |
             "even columns; say which separates the values with --delimiter"
         )
     return best[0] if best else _best_quoting(head, usual, reading.quotes)
+
+
+def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:
+    """Whether these are several columns, and not one that holds the delimiter now and then."""
+    first = next(n for n, record in enumerate(records) if len(record.cells) > 1)
+    if first == 0:
+        return True
+    alone = sum(len(record.cells) == 1 for record in records)
+    return may_have_title and (even >= alone or (alone == first and records[first].is_names))
 
 
 def _best_quoting(head: Block, delimiter: str, quotes: bool | None) -> Dialect:

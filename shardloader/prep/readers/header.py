@@ -8,7 +8,6 @@ from shardloader.prep.readers.chunk import shown
 from shardloader.prep.readers.dialect import Record, usual_width
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
-_NAME = re.compile(r"([^\W\d][\w.-]*)?")
 
 
 def find_header(source: Source, records: list[Record]) -> Record:
@@ -20,11 +19,14 @@ def find_header(source: Source, records: list[Record]) -> Record:
     header = next((r for r in table if _names_all(r, used)), table[0])
     header = _below_two_part_title(source, header, records)
 
-    blank_above = max((r.line for r in records if not r.filled and r.line < header.line), default=0)
+    blank = max((r.line for r in records if not r.filled and r.line < header.line), default=0)
     for above in rows[: rows.index(header)]:
-        if not (_is_title(above) or (above.line < blank_above and not _all_names(above))):
-            if _all_names(above) and not _all_names(header):
+        if above.is_names and not header.is_names:
+            if not _is_title(above):
                 return above  # the rows below are at fault, and are reported as such
+            if above.line > blank and any(len(cell.split()) > 2 for cell in header.cells):
+                raise _two_headers(source, above, header)  # perhaps one column of sentences
+        elif not (_is_title(above) or above.line < blank):
             raise _two_headers(source, above, header)
     _check_is_not_data(source, header, table[table.index(header) + 1 :])
     return header
@@ -36,10 +38,6 @@ def _names_all(record: Record, used: list[int]) -> bool:
     return all(record.cells[i].strip() for i in named) and not (
         len(used) > 1 and _is_remark(record)
     )
-
-
-def _all_names(record: Record) -> bool:
-    return all(_NAME.fullmatch(cell.strip()) for cell in record.cells)
 
 
 def _is_remark(record: Record) -> bool:
@@ -57,11 +55,13 @@ def _below_two_part_title(source: Source, header: Record, records: list[Record])
     after = next((record for record in below if record.filled), None)
     if after is None or after is below[0] or len(after.cells) != len(header.cells):
         return header
-    if _all_names(header) or not _all_names(after):
+    if not after.is_names or sum(not record.filled for record in below) > len(below) / 3:
         return header
-    if sum(not record.filled for record in below) > 2:  # blank lines are everywhere
-        raise _two_headers(source, header, after)
-    return after
+    if header.cells[-1].startswith(" ") and not after.cells[-1].startswith(" "):
+        return after  # prose has a space after its comma
+    if header.is_names:
+        return header
+    raise _two_headers(source, header, after)
 
 
 def _two_headers(source: Source, upper: Record, lower: Record) -> DataError:

@@ -1,0 +1,167 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.prep import prepare
+
+TABLE = [
+    ["text", "code", "n", "score"],
+    ["Hello, world; hi", "007", "1", "0.5"],
+    ['say "hi"\nagain', "12", "-2", "1234.25"],
+    ["café", "345", "3", "-3"],
+]
+ROWS = {
+    "text": ["Hello, world; hi", 'say "hi"\nagain', "café"],
+    "code": ["007", "12", "345"],
+    "n": [1, -2, 3],
+    "score": [0.5, 1234.25, -3.0],
+}
+
+
+def saved(rows=TABLE, **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return buffer.getvalue()
+
+
+SAVED = {
+    "clean": saved(),
+    "BOM": "\ufeff" + saved(),
+    "UTF-16 with tabs": saved(delimiter="\t").encode("utf-16"),
+    "CRLF": saved().replace("\n", "\r\n"),
+    "CR": saved().replace("\n", "\r"),
+    "semicolons": saved(delimiter=";"),
+    "decimal commas": saved(delimiter=";").replace("0.5", "0,5").replace("1234.25", "1.234,25"),
+    "pipes": saved(delimiter="|"),
+    "all quoted": saved(quoting=csv.QUOTE_ALL),
+    "spaces after commas": saved(delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", "),
+    "blank lines": "\n" + saved([TABLE[0], [], TABLE[1], ["  "], *TABLE[2:], [""] * 4]),
+    "title": "Tickets\n" + saved(),
+    "title with a comma": "Tickets, March\n\n" + saved(),
+    "padded title": "Tickets,,,\n,,,\n" + saved(),
+    "export details": "Exported:,today\n# by hand\n" + saved(),
+    "sep line": "sep=;\n" + saved(delimiter=";"),
+    "trailing delimiters": saved([[*row, ""] for row in TABLE]),
+    "trailing delimiters below the header": saved([TABLE[0], *([*row, ""] for row in TABLE[1:])]),
+    "pandas index": saved([[n - 1 if n else "", *row] for n, row in enumerate(TABLE)]),
+    "joined files": saved([*TABLE[:2], TABLE[0], *TABLE[2:]]),
+    "spaces in names": saved([[f" {name} " for name in TABLE[0]], *TABLE[1:]]),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_table_as_people_save_it_gives_the_same_rows(rows_of, way):
+    assert rows_of("a.csv", SAVED[way]) == ROWS
+
+
+@pytest.mark.parametrize("title", ["Tickets\n", "Tickets, March\n\n", "Tickets,\n"])
+def test_a_title_above_two_columns_is_passed_over(rows_of, title):
+    assert rows_of("a.csv", title + "text,label\na b,x\nc d,y\n")["label"] == ["x", "y"]
+
+
+def test_one_column_stays_one_column(rows_of):
+    texts = ["a; b", "c", "d, e", "f", "g"] * 9
+    assert rows_of("a.csv", saved([["text"], *([text] for text in texts)])) == {"text": texts}
+
+
+def test_names_match_in_any_letter_case_and_take_the_users_spelling(write, tmp_path, stored):
+    files = [write("1.csv", "TEXT,Label,Id\na,x,1\n"), write("2.tsv", "id\tlabel\tText\n2\ty\tb\n")]
+    corpus = prepare(files, tmp_path / "out", tokenize="text", tokenizer="bytes", classes="label")
+    assert stored(corpus) == {"text": [[97], [98]], "label": [0, 1], "Id": [1, 2]}
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(*[st.text('ab ,;"\n\t', max_size=40).map("x{}".format)] * 2), min_size=1))
+def test_any_values_that_the_csv_module_writes_come_back(rows_of, small_chunks, rows):
+    found = rows_of("a.csv", saved([("one", "two"), *rows * 8]), delimiter=",")
+    assert list(zip(found["one"], found["two"], strict=True)) == rows * 8
+
+
+def test_types_are_settled_by_the_last_row_too(rows_of, small_chunks):
+    found = rows_of("a.csv", "code,x,flag\n" + "1,2,TRUE\n" * 900 + "007,2.5,false\n")
+    assert [found[name][0] for name in found] == ["1", 2.0, True]
+    assert [found[name][-1] for name in found] == ["007", 2.5, False]
+
+
+def test_what_only_looks_like_a_number_or_a_null_stays_text(rows_of):
+    cells = {"phone": "+4420", "long": "1" * 25, "country": "NA", "day": "2024-01-02"}
+    found = rows_of("a.csv", saved([cells, cells.values()]))
+    assert found == {name: [cell] for name, cell in cells.items()}
+
+
+def test_quotes_in_a_tsv_that_never_quotes_are_text(rows_of):
+    texts = ['"Hi" she said', 'a 5" nail', '"open', "plain"]
+    content = "text\tn\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert rows_of("a.tsv", content)["text"] == texts
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        ("a,1,extra", "the table has 2 columns and this line 3"),
+        ("alone", "the table has 2 columns and this line 1"),
+        ('"open,1', "a quote is never closed"),
+        ('"a" b,1', "a quoted value does not end at a delimiter"),
+        ("a,oops", "field 'n' is 'oops', but holds numbers"),
+        ("a,", "field 'n': the value is missing"),
+    ],
+)
+def test_a_bad_line_is_reported_with_its_number(rows_of, small_chunks, last, cause):
+    with pytest.raises(DataError, match=rf"a\.csv: line 603: {cause}"):
+        rows_of("a.csv", "Title\ntext,n\n" + '"two\nlines",1\n\n' * 200 + last + "\nz,1\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "options", "expected"),
+    [
+        ("a;b,c\n1;x,y\n", "--delimiter", {"delimiter": ";"}, {"a": [1], "b,c": ["x,y"]}),
+        ("hi,1\nho,2\n", "--names", {"names": ["t", "n"]}, {"t": ["hi", "ho"], "n": [1, 2]}),
+        ("hi,x\nho,x\n", "--names", {"names": ["t", "c"]}, {"t": ["hi", "ho"], "c": ["x", "x"]}),
+        ("t\nso it goes; on\n", "--skip-lines 0", {"skip_lines": 0}, {"t": ["so it goes; on"]}),
+        ("t,2020\na,1\n", "--skip-lines 0", {"skip_lines": 0}, {"t": ["a"], "2020": [1]}),
+        (
+            "A b,,C\nx,y,z\n1,2,3\n",
+            "--skip-lines 1",
+            {"skip_lines": 1},
+            {"x": [1], "y": [2], "z": [3]},
+        ),
+        ('t,n\na,"1,234"\n', "--decimal", {"decimal": "."}, {"t": ["a"], "n": [1234]}),
+        ('t,n\na,"1,234"\n', "--decimal", {"decimal": ","}, {"t": ["a"], "n": [1.234]}),
+        ("t\tn\na\t8,20\n", "--type n=text", {"types": {"n": str}}, {"t": ["a"], "n": ["8,20"]}),
+        ("t,n\na,1\nb,NA\n", "--fill", {"fill": {"n": "-1"}}, {"t": ["a", "b"], "n": [1, -1]}),
+        ('t,n\n"a" b,1\n', "--no-quotes", {"quotes": False}, {"t": ['"a" b'], "n": [1]}),
+        ("t,n,\na,1,x\n", "--fields", {"fields": ["n"], "skip_lines": 0}, {"n": [1]}),
+    ],
+)
+def test_an_ambiguous_file_names_the_flag_that_settles_it(
+    rows_of, content, flag, options, expected
+):
+    with pytest.raises(DataError, match=flag):
+        rows_of("a.csv", content)
+    assert rows_of("a.csv", content, **options) == expected
+
+
+def test_a_chosen_type_refuses_to_lose_a_value(rows_of):
+    assert rows_of("a.csv", "n\n007\n12.0\n", types={"n": "int8"}) == {"n": [7, 12]}
+    for cell in ("300", "1.5", "x"):
+        with pytest.raises(DataError, match=f"line 3: field 'n'.*{cell}"):
+            rows_of("a.csv", f"n\n1\n{cell}\n2\n", types={"n": "int8"})
+
+
+def test_a_row_of_totals_gets_a_warning(rows_of, caplog):
+    rows_of("a.csv", "item,n\na,1\nb,2\nTotal,3\n")
+    assert "line 4: looks like a row of totals" in caplog.text
+
+
+def test_an_unknown_field_lists_the_real_ones(rows_of):
+    with pytest.raises(ConfigError, match="no field 'txt'; the fields are 'text', 'code'"):
+        rows_of("a.csv", saved(), tokenize="txt")
+
+
+def test_a_column_that_one_file_lacks_is_not_invented(write, tmp_path):
+    with pytest.raises(DataError, match=r"2\.csv: line 2: field 'b'"):
+        prepare([write("1.csv", "a,b\n1,2\n"), write("2.csv", "a\n3\n")], tmp_path / "out")

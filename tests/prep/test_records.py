@@ -1,0 +1,94 @@
+import gzip
+import json
+
+import pytest
+
+from shardloader.errors import DataError
+
+RECORDS = [
+    {"text": 'é "]}, \n', "day": "2024-01-02", "code": "007", "ids": [1, 2], "meta": {"n": 1}},
+    {"meta": {"n": 2.5}, "ids": [], "code": "1", "day": "2024-01-03 10:00:00", "text": ""},
+] * 20
+ROWS = {name: [r[name] for r in RECORDS] for name in ("text", "day", "code", "ids")}
+ROWS["meta.n"] = [1, 2.5] * 20
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+SAVED = {
+    "lines": LINES,
+    "blank lines and CRLF": "\ufeff" + LINES.replace("\n", "\r\n \r\n"),
+    "UTF-16": LINES.encode("utf-16"),
+    "gzip": gzip.compress(LINES.encode()),
+    "array": json.dumps(RECORDS, ensure_ascii=False),
+    "indented array": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("way", SAVED)
+def test_json_in_any_layout_gives_the_same_rows(rows_of, small_chunks, way, name):
+    assert rows_of(name, SAVED[way]) == ROWS
+
+
+def test_the_one_list_of_records_in_an_object_is_the_rows(rows_of):
+    assert rows_of("a.json", json.dumps({"version": 1, "data": RECORDS, "n": 40})) == ROWS
+    with pytest.raises(DataError, match="unclear what the rows are"):
+        rows_of("a.json", json.dumps({"train": RECORDS, "test": RECORDS}))
+
+
+def test_bare_values_are_rows_of_one_field(rows_of):
+    assert rows_of("a.json", '["a", "b"]') == {"text": ["a", "b"]}
+    assert rows_of("a.jsonl", "[1, 2]\n[3]\n") == {"data": [[1, 2], [3]]}
+
+
+def test_types_are_settled_by_the_last_record_too(rows_of, small_chunks):
+    found = rows_of("a.jsonl", '{"n": 1, "v": []}\n' * 100 + '{"N": 0.5, "v": [0.5]}\n')
+    assert found == {"n": [1.0] * 100 + [0.5], "v": [[]] * 100 + [[0.5]]}
+
+
+def test_lists_of_even_lists_keep_their_shape(rows_of):
+    rows = [[[1, 2], [3, 4]], [], [[5, 6]]]
+    assert rows_of("a.json", json.dumps([{"xy": row} for row in rows])) == {"xy": rows}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ('{"n": 1, "v": [1}', "is not valid JSON"),
+        ('{"n": "x", "v": [1]}', "field 'n' is"),
+        ('{"n": true, "v": [1]}', "field 'n' is"),
+        ('{"n": 123456789012345678901, "v": [1]}', "field 'n' is 1234.* fits no 64-bit"),
+        ('{"n": null, "v": [1]}', "field 'n': the value is missing"),
+        ('{"v": [1]}', "field 'n': the value is missing"),
+        ('{"n": 1, "v": [1, null]}', "field 'v': the value is missing"),
+    ],
+)
+def test_a_bad_record_is_reported_with_its_line(rows_of, small_chunks, name, bad, cause):
+    lines = ['{"n": 1, "v": [1]}'] * 100 + [bad, '{"n": 1, "v": [1]}']
+    content = "\n" + "\n".join(lines) if name == "a.jsonl" else "[\n" + ",\n".join(lines) + "]"
+    with pytest.raises(DataError, match=f"line 102: {cause}"):
+        rows_of(name, content)
+
+
+def test_an_array_that_is_cut_short_is_refused(rows_of):
+    with pytest.raises(DataError, match="not valid JSON where it ends"):
+        rows_of("a.json", '[{"a": 1}, {"a": 2}')
+
+
+def test_a_troublesome_field_can_be_left_out_filled_or_kept_as_text(rows_of):
+    content = '{"a": 1, "b": 1, "c": [{"k": 1}], "v": [1]}\n{"a": 2, "b": "x"}\n'
+    assert rows_of("a.jsonl", content, fields="a") == {"a": [1, 2]}
+    options = {"types": {"b": "text", "c": "text"}, "fill": {"c": "", "v": 0}}
+    assert rows_of("a.jsonl", content, **options) == {
+        "a": [1, 2],
+        "b": ["1", "x"],
+        "c": ['[{"k": 1}]', ""],
+        "v": [[1], []],
+    }
+    with pytest.raises(DataError, match="line 1: field 'c'.*--type c=text"):
+        rows_of("a.jsonl", '{"c": [{"k": 1}]}\n')
+
+
+def test_half_a_surrogate_pair_is_reported(rows_of):
+    with pytest.raises(DataError, match="line 2: field 't' holds half of a surrogate pair"):
+        rows_of("a.jsonl", '{"t": "a"}\n{"t": "\\ud83d"}\n')
