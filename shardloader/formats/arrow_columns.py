@@ -113,7 +113,10 @@ def _column(array: Any, name: str, field: ArrowField, fill: Any, keep: Keep) -> 
 def _plain(array: Any) -> Any:
     if isinstance(array, pa.ExtensionArray):
         return _plain(array.storage)
-    return _plain(array.dictionary_decode()) if isinstance(array, pa.DictionaryArray) else array
+    if isinstance(array, pa.DictionaryArray):
+        array.validate(full=True)  # pyarrow's kernels trust their input, and crash on damage.
+        return _plain(array.dictionary_decode())
+    return array
 
 
 def _valid(array: Any) -> NDArray[np.bool_]:

@@ -30,27 +30,32 @@ class ArrowField(NamedTuple):
 def fields_of(schema: Any) -> dict[str, ArrowField]:
     """A schema's fields, with the members of structs under dotted names."""
     fields: dict[str, ArrowField] = {}
-    for column in schema:
-        for field in _leaves(column, ()):
-            name = ".".join(field.path)
-            if fields.setdefault(name, field) is not field:
-                raise DataError(f"two of its fields are both called {name!r}; rename one")
+    for field in _leaves(schema, ()):
+        name = ".".join(field.path)
+        if fields.setdefault(name, field) is not field:
+            raise _twice(name)
     if not fields:
         raise DataError("it has no columns")
     return fields
 
 
-def is_variable_list(type_: Any) -> bool:
+def _is_variable_list(type_: Any) -> bool:
     return str(type_).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
 
 
-def _leaves(column: Any, above: tuple[str, ...]) -> Iterator[ArrowField]:
-    path = (*above, column.name)
-    if types.is_struct(column.type) and column.type.num_fields:
-        for member in column.type:
-            yield from _leaves(member, path)
-    else:
-        yield _classify(column, path)
+def _leaves(columns: Any, above: tuple[str, ...]) -> Iterator[ArrowField]:
+    for column in columns:
+        path = (*above, column.name)
+        if columns.get_field_index(column.name) < 0:
+            raise _twice(".".join(path))
+        if types.is_struct(column.type) and column.type.num_fields:
+            yield from _leaves(column.type, path)
+        else:
+            yield _classify(column, path)
+
+
+def _twice(name: str) -> DataError:
+    return DataError(f"two of its fields are both called {name!r}; rename one")
 
 
 def _classify(column: Any, path: tuple[str, ...]) -> ArrowField:
@@ -60,7 +65,7 @@ def _classify(column: Any, path: tuple[str, ...]) -> ArrowField:
     if str(type_) in _BINARY or types.is_fixed_size_binary(type_):
         return ArrowField(path, FieldType("binary"))
     declared = _declared_shape(column)
-    ragged = is_variable_list(type_) and (not declared or declared[0] is None)
+    ragged = _is_variable_list(type_) and (not declared or declared[0] is None)
     item = type_.value_type if ragged else column.type
     declared = declared[ragged:]
     shape: list[int] = []
@@ -78,7 +83,7 @@ def _classify(column: Any, path: tuple[str, ...]) -> ArrowField:
             break
         if types.is_fixed_size_list(stored):
             size = stored.list_size
-        elif is_variable_list(stored) and declared and declared[0] is not None:
+        elif _is_variable_list(stored) and declared and declared[0] is not None:
             size = declared[0]
         else:
             break

@@ -62,7 +62,7 @@ class ShardInfo:
     """The rows of each block. No block is empty."""
     sliceable: bool
     """Whether a range of rows can be read without decoding the rest."""
-    lengths: dict[str, list[Histogram]] = field(default_factory=dict, compare=False)
+    lengths: Mapping[str, list[Histogram]] = field(default_factory=dict, compare=False)
     """For each ragged field, one histogram a block."""
     checksum: str | None = None
 

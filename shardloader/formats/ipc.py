@@ -115,7 +115,8 @@ class IpcReader(Reader):
         included = sorted(map(self._schema.get_field_index, columns)) if compressed else None
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
         if self._is_file:
-            return map(pa.ipc.open_file(self._buffer, options=options).get_batch, indices)
+            file = pa.ipc.open_file(self._buffer, options=options)
+            return (file.get_batch(index) for index in indices)
         wanted = [self._batches[index] for index in indices]
         wanted += [message for message in self._others if message.start < wanted[-1].start]
         wanted.sort(key=lambda message: message.start)

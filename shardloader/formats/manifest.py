@@ -1,12 +1,11 @@
 """manifest.json: what is known of a folder's shards, so that planning need not open them."""
 
-import base64
 import hashlib
-import itertools
 import json
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,14 @@ import numpy as np
 from shardloader.columns import FieldType
 from shardloader.errors import DataError
 from shardloader.formats.atomic import atomic_file
-from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
+from shardloader.formats.histograms import PackedHistograms, pack
+from shardloader.formats.info import MAX_ROWS, ShardInfo
 from shardloader.formats.places import MANIFEST, locate
 
 MANIFEST_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
 
 _FORMAT = "shardloader-manifest"
-_REINDEX = "delete it, or write it again with `shardloader index`"
 _CHECKSUM = re.compile(r"sha256:[0-9a-f]{64}")
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)|\x00|^$")
 
@@ -62,15 +61,21 @@ def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
         version = _count(document["version"])
         if version <= MANIFEST_VERSION:
             schema = _load_schema(document["schema"])
-            return dict(_load_shard(entry, schema) for entry in document["shards"])
+            return dict(_load_shard(path, entry, schema) for entry in document["shards"])
     except KeyError as error:
-        raise DataError(f"{path}: the manifest is damaged (no {error}); {_REINDEX}") from None
+        raise _damaged(path, f"no {error}") from None
     except Exception as error:  # JSON of the wrong shape fails in many ways.
-        cause = str(error)[:200]
-        raise DataError(f"{path}: the manifest is damaged ({cause}); {_REINDEX}") from None
+        raise _damaged(path, str(error)) from None
     raise DataError(
         f"{path}: the manifest has format version {version}, and this release reads version "
         f"{MANIFEST_VERSION}; upgrade shardloader"
+    )
+
+
+def _damaged(path: str, cause: str) -> DataError:
+    return DataError(
+        f"{path}: the manifest is damaged ({cause[:200]}); "
+        "delete it, or write it again with `shardloader index`"
     )
 
 
@@ -106,14 +111,16 @@ def _dump_shard(name: str, info: ShardInfo, schema: Mapping[str, FieldType]) -> 
         "sliceable": info.sliceable,
         "blocks": info.blocks,
         "checksum": info.checksum,
-        "lengths": {field: _dump_histograms(blocks) for field, blocks in info.lengths.items()},
+        "lengths": {field: pack(blocks) for field, blocks in info.lengths.items()},
     }
     if list(info.schema.items()) != list(schema.items()):
         entry["schema"] = _dump_schema(info.schema)
     return entry
 
 
-def _load_shard(entry: dict[str, Any], schema: dict[str, FieldType]) -> tuple[str, ShardInfo]:
+def _load_shard(
+    path: str, entry: dict[str, Any], schema: dict[str, FieldType]
+) -> tuple[str, ShardInfo]:
     name, digest, sliceable = entry["name"], entry["checksum"], entry["sliceable"]
     rows, blocks = _count(entry["rows"]), tuple(map(_count, entry["blocks"]))
     if _OUTSIDE.search(name):
@@ -124,34 +131,9 @@ def _load_shard(entry: dict[str, Any], schema: dict[str, FieldType]) -> tuple[st
         raise ValueError(f"the entry of {name!r} is malformed")
     if "schema" in entry:
         schema = _load_schema(entry["schema"])
-    lengths = {field: _load_histograms(item, blocks) for field, item in entry["lengths"].items()}
+    lengths = PackedHistograms(dict(entry["lengths"]), blocks, partial(_damaged, path))
     sizes = _count(entry["file_bytes"]), _count(entry["data_bytes"])
     return name, ShardInfo(rows, *sizes, schema, blocks, sliceable, lengths, digest)
-
-
-def _dump_histograms(blocks: list[Histogram]) -> dict[str, Any]:
-    # Packed, because a large corpus has millions of these numbers and JSON parses them slowly.
-    parts = [values for values, _ in blocks] + [counts for _, counts in blocks]
-    numbers = np.concatenate([np.zeros(0, np.int64), *parts])
-    width = np.min_scalar_type(int(numbers.max(initial=0))).itemsize
-    packed = base64.b64encode(numbers.astype(f"<u{width}").tobytes()).decode()
-    return {"sizes": [len(values) for values, _ in blocks], "width": width, "packed": packed}
-
-
-def _load_histograms(item: dict[str, Any], blocks: tuple[int, ...]) -> list[Histogram]:
-    sizes, width = item["sizes"], _count(item["width"])
-    numbers = np.frombuffer(base64.b64decode(item["packed"]), f"<u{width}").astype(np.int64)
-    bounds = [0, *itertools.accumulate(map(_count, sizes))]
-    values, counts = numbers[: bounds[-1]], numbers[bounds[-1] :]
-    if (
-        len(values) != bounds[-1]
-        or len(counts) != bounds[-1]
-        or 0 in sizes
-        or (width == 8 and not ((numbers >= 0) & (numbers <= 1 << 48)).all())
-        or tuple(np.add.reduceat(counts, bounds[:-1]).tolist() if sizes else ()) != blocks
-    ):
-        raise ValueError("a histogram does not match the rows of its block")
-    return [(values[a:b], counts[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
 def _count(value: Any) -> int:

@@ -72,10 +72,22 @@ def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bo
     if not isinstance(fortran, bool):
         raise ValueError("its fortran_order is neither True nor False")
     dtype = np.lib.format.descr_to_dtype(entries["descr"])
-    if dtype.shape or dtype.itemsize < 0 or dtype.kind not in "biufcmMOSUV":
+    if dtype.shape:
         raise ValueError(f"no saved array has the dtype {dtype}")
-    if len(shape) > MAX_DIMENSIONS:
-        raise ValueError(f"it has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
-    if (0 in shape or not dtype.itemsize) and math.prod(n or 1 for n in shape) > MAX_EMPTY_ITEMS:
+    _check_dtype(dtype, len(shape))
+    if 0 in shape and math.prod(n or 1 for n in shape) > MAX_EMPTY_ITEMS:
         raise ValueError(f"the shape {shape} is too large for an array without data")
     return dtype, shape, fortran
+
+
+def _check_dtype(dtype: np.dtype[Any], dimensions: int) -> None:
+    if dtype.itemsize <= 0 or dtype.kind not in "biufcmMOSUV":
+        raise ValueError(f"the dtype {dtype} is of no size, or of an unknown kind")
+    if dimensions > MAX_DIMENSIONS:
+        raise ValueError(f"it has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}")
+    if dtype.shape:
+        if dtype.base.shape:
+            raise ValueError(f"the dtype {dtype} nests arrays directly")
+        _check_dtype(dtype.base, dimensions + len(dtype.shape))
+    for name in dtype.names or ():
+        _check_dtype(dtype[name], dimensions)

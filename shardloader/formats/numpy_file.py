@@ -237,5 +237,7 @@ def _strings(name: str, rows: NDArray[Any]) -> Column:
         points = np.ascontiguousarray(rows).view(f"{rows.dtype.str[0]}u4")
         if points.max() > sys.maxunicode:
             raise damaged(f"field {name!r} holds characters that are not Unicode")
-    items = rows.tolist()
-    return ObjectColumn(items, copy=True) if rows.ndim > 1 else TextColumn.of(items, binary)
+    if rows.ndim == 1:
+        return TextColumn.of(rows.tolist(), binary)
+    # As lists, the axes of an array without data could fill any memory.
+    return ObjectColumn(rows.tolist() if rows.size else rows, copy=True)

@@ -1,10 +1,11 @@
 """One saved NumPy array: a whole .npy file, or a member of an .npz."""
 
+import importlib
 import io
 import math
 import pickle
-import zlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,7 @@ class StoredArray:
         if member.method == STORED:
             return self._content.view(member.offset, member.size, self.what)
         raw = np.empty(member.size, np.uint8)
+        zlib = _zlib()
         target, at, crc = raw.data, 0, 0
         for piece in self._inflate(member.size, step=_PIECE_BYTES // 4):
             target[at : at + len(piece)] = piece
@@ -103,6 +105,7 @@ class StoredArray:
 
     def _inflate(self, count: int, step: int) -> Iterator[bytes]:
         """Exactly `count` bytes, however many the stream would give."""
+        zlib = _zlib()
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         at, end = self._member.offset, self._member.offset + self._member.packed_size
         while count:
@@ -128,6 +131,15 @@ class StoredArray:
         if not isinstance(array, np.ndarray) or array.shape != self.header.shape:
             raise damaged(f"{self.what} does not hold the array that its header describes")
         return array
+
+
+@cache
+def _zlib() -> Any:
+    """ISA-L's twin of zlib where it is installed: inflating is most of a compressed read."""
+    try:
+        return importlib.import_module("isal.isal_zlib")
+    except ImportError:
+        return importlib.import_module("zlib")
 
 
 class _Unpickler(pickle.Unpickler):

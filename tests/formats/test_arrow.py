@@ -204,6 +204,12 @@ def test_a_cut_file_is_an_error_that_names_it(saved, read_all, tmp_path):
             read_all(path)
 
 
+def test_names_that_clash_are_refused():
+    for names in (["a", "a"], ["a", "a.b"]):
+        with pytest.raises(DataError, match=f"both called '{names[1]}'"):
+            columns_from_arrow(pa.table([[{"b": 1}], [2]], names=names))
+
+
 def test_a_table_without_rows_keeps_its_types(saved, read_all):
     columns = read_all(saved({"ids": pa.array([], pa.list_(pa.int8()))}))
     assert (len(columns["ids"]), str(columns["ids"].type)) == (0, "int8[*]")

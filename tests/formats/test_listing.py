@@ -108,4 +108,4 @@ def test_a_damaged_or_newer_manifest_is_refused(corpus, change, message):
     change(manifest)
     (corpus / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(DataError, match=rf"manifest\.json: .*{message}"):
-        list_shards(corpus)
+        [dict(shard.info.lengths) for shard in list_shards(corpus)]

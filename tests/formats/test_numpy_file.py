@@ -227,6 +227,7 @@ def test_a_file_that_changed_or_went_since_it_was_described_is_refused(tmp_path)
         (b"id,label\n1,2\n", "shardloader prep"),
         (b"\x93NUMPY\x04\x00" + bytes(20), "version 4"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\x7f" + bytes(20), "limit is 1,048,576"),
+        (npy_bytes("{'descr':[('a','S0')],'fortran_order':False,'shape':(1,)}"), "no size"),
         (npy_bytes("__import__('os')"), "cannot be parsed"),
         (npy_bytes(f"{{'descr':'f8','fortran_order':False,'shape':({10**15},0)}}"), "too large"),
     ],
