@@ -1,0 +1,112 @@
+"""shardloader feeds a training loop from NumPy, Arrow and Parquet shards.
+
+Names are imported at first use, so that a worker loads only what its tasks need.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardloader import batchify, debug, pipes, service
+    from shardloader.columns import ArrayDataset, SimpleDataset
+    from shardloader.errors import (
+        CheckpointError,
+        ConfigError,
+        DataError,
+        ShardloaderError,
+        WorkerError,
+    )
+    from shardloader.formats import NumpyDataset, ShardWriter
+    from shardloader.loader.dataset_loader import DatasetLoader
+    from shardloader.loader.fields import Field
+    from shardloader.loader.load import load
+    from shardloader.loader.plan.ranks import Ranks
+    from shardloader.loader.recipes import Buckets, Budget, Packed, Rows
+    from shardloader.loader.sources import Mix, Tokens
+    from shardloader.prep import prepare
+    from shardloader.samplers import (
+        BoundedBudgetSampler,
+        ConstWidthBucket,
+        DistributedRandomSampler,
+        DistributedSequentialSampler,
+        ExpWidthBucket,
+        FixedBucketSampler,
+        LinearWidthBucket,
+        OptimalBuckets,
+        RandomSampler,
+        SequentialSampler,
+        ShardedIterator,
+        SortedBucketSampler,
+        SortedSampler,
+        SplitSampler,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArrayDataset",
+    "BoundedBudgetSampler",
+    "Buckets",
+    "Budget",
+    "CheckpointError",
+    "ConfigError",
+    "ConstWidthBucket",
+    "DataError",
+    "DatasetLoader",
+    "DistributedRandomSampler",
+    "DistributedSequentialSampler",
+    "ExpWidthBucket",
+    "Field",
+    "FixedBucketSampler",
+    "LinearWidthBucket",
+    "Mix",
+    "NumpyDataset",
+    "OptimalBuckets",
+    "Packed",
+    "RandomSampler",
+    "Ranks",
+    "Rows",
+    "SequentialSampler",
+    "ShardWriter",
+    "ShardedIterator",
+    "ShardloaderError",
+    "SimpleDataset",
+    "SortedBucketSampler",
+    "SortedSampler",
+    "SplitSampler",
+    "Tokens",
+    "WorkerError",
+    "batchify",
+    "debug",
+    "load",
+    "pipes",
+    "prepare",
+    "service",
+]
+
+_PACKAGES = ("batchify", "debug", "pipes", "service")
+# Cheapest first. A name is taken from the first of these that has it.
+_HOMES = (
+    "errors",
+    "columns",
+    "samplers",
+    "formats",
+    "loader.sources",
+    "loader.recipes",
+    "loader.load",
+    "prep",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

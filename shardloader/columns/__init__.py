@@ -13,7 +13,7 @@ from shardloader.columns.column import (
     offsets_of,
 )
 from shardloader.columns.datasets import ArrayDataset, Dataset, SimpleDataset
-from shardloader.columns.gather import Gather, longest, numbering, round_up
+from shardloader.columns.gather import Gather, TextGather, longest, numbering, round_up
 from shardloader.columns.stripes import LARGE_BYTES, Empty, Stripe
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "SimpleDataset",
     "Stripe",
     "TextColumn",
+    "TextGather",
     "as_column",
     "cast",
     "chain",

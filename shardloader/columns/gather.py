@@ -8,12 +8,20 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardloader.columns import twin
+from shardloader.columns.build import chain
 from shardloader.columns.casting import cast, pad_value
-from shardloader.columns.column import Column, DenseColumn, Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import (
+    Column,
+    DenseColumn,
+    Ints,
+    RaggedColumn,
+    TextColumn,
+    offsets_of,
+)
 from shardloader.columns.kernel import kernel
 from shardloader.columns.stripes import Empty, Stripe
 from shardloader.errors import DataError
-from shardloader.memory.mapping import extent
+from shardloader.memory.mapping import spanned_bytes
 
 
 class Gather:
@@ -136,6 +144,20 @@ def numbering(
     return Stripe(leading, (), np.dtype(np.int32), empty, fill)
 
 
+class TextGather:
+    """Rows of text or bytes, copied by the kernel and then decoded. Filler is empty."""
+
+    def __init__(self, column: Column) -> None:
+        encoded = [
+            RaggedColumn(a, b) for a, b in (segment.buffers() for segment in column.segments)
+        ]
+        self._gather, self._binary = Gather(chain(encoded)), column.type.kind == "binary"
+
+    def __call__(self, rows: Ints) -> list[Any]:
+        utf8, offsets = self._gather.compact(rows).buffers()
+        return TextColumn(utf8, offsets, self._binary).tolist()
+
+
 def longest(lengths: Ints, bounds: Ints) -> Ints:
     """The greatest length in each batch; 0 in an empty one."""
     greatest = np.maximum.reduceat(np.append(lengths[: bounds[-1]], 0), bounds[:-1])
@@ -152,8 +174,5 @@ def _ints(values: Any) -> Ints:
 
 def _segment(column: Column, item_bytes: int) -> twin.Segment:
     array, *offsets = column.buffers()
-    # The first row is contiguous; the bytes run on from it to the end of the last.
-    first = array[:1].reshape(-1).view(np.uint8)
-    data = np.lib.stride_tricks.as_strided(first, (extent(array),), (1,))
     stride = array.strides[0] if len(array) > 1 and item_bytes and not offsets else item_bytes
-    return data, offsets[0] if offsets else None, len(array), stride
+    return spanned_bytes(array), offsets[0] if offsets else None, len(array), stride

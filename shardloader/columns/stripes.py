@@ -58,6 +58,14 @@ class Stripe:
 
         return cls(leading, (), values.dtype, empty, fill)
 
+    def shaped(self, rows: list[Ints]) -> "Stripe":
+        """Unfold each array's first axis, in place: that of batch b into `(rows[0][b], ...)`."""
+        if len(rows) > 1:
+            heads = zip(*(sizes.tolist() for sizes in rows), strict=True)
+            for part in self._parts:
+                part.shapes[:] = [next(heads) + shape[1:] for shape in part.shapes]
+        return self
+
     def __len__(self) -> int:
         return sum(len(part.shapes) for part in self._parts)
 

@@ -1,0 +1,1 @@
+"""`load` and `DatasetLoader`: two kinds of job on one engine."""

@@ -124,6 +124,12 @@ def extent(array: NDArray[Any]) -> int:
     )
 
 
+def spanned_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The `extent` of an array as a view, gaps included."""
+    first = array[(slice(1),) * array.ndim].reshape(-1).view(np.uint8)
+    return np.lib.stride_tricks.as_strided(first, (extent(array),), (1,))
+
+
 def file_origin(array: NDArray[Any]) -> tuple[FileStamp, int] | None:
     """The file and offset at which a view of a read-only mapping starts."""
     if any(stride < 0 for stride in array.strides):

@@ -1,6 +1,7 @@
 """Pickling between processes, with arrays kept out of the byte stream."""
 
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import LARGE_BYTES
 from shardloader.memory import FileStamp, file_origin, map_file
-from shardloader.memory.mapping import extent
+from shardloader.memory.mapping import extent, spanned_bytes
 
 Bytes = NDArray[np.uint8]
 # A mapping of its own is not worth it for less.
@@ -73,8 +74,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
         if array.nbytes == 0:
             return np.empty, (array.shape, dtype)
-        if self._shared and array.nbytes >= _REFERENCE_BYTES and (origin := file_origin(array)):
-            return _file_array, (*origin, extent(array), array.shape, dtype, array.strides)
+        if self._shared and array.nbytes >= _REFERENCE_BYTES:
+            layout = array.shape, dtype, array.strides
+            if (origin := file_origin(array)) and os.path.exists(origin[0].path):
+                return _file_array, (*origin, extent(array), *layout)
+            if min(array.strides) >= 0 and extent(array) < array.nbytes:  # its rows overlap
+                return _array, (pickle.PickleBuffer(spanned_bytes(array).data), *layout)
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         if self._shared or len(data) >= LARGE_BYTES or self._placed(data):
             return _array, (pickle.PickleBuffer(data.data), array.shape, dtype)
@@ -119,9 +124,10 @@ def _known_class(number: int) -> type:
     return _names.get().classes[number]
 
 
-def _array(buffer: Any, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, strides: Any = None) -> NDArray[Any]:
     # Pickle wraps the copy of a read-only array in a read-only view; the copy is the reader's own.
-    return np.ndarray(shape, dtype, buffer.obj if isinstance(buffer, memoryview) else buffer)
+    data = buffer.obj if isinstance(buffer, memoryview) else buffer
+    return np.ndarray(shape, dtype, data, 0, strides)  # type: ignore[arg-type,unused-ignore]
 
 
 def _file_array(

@@ -33,10 +33,13 @@ class Task(Generic[T]):
         self._value: Any = None
         self._error: BaseException | None = None
 
-    def result(self) -> T:
-        """Wait for the task, and return what it returned or raise what it raised."""
+    def wait(self) -> None:
         if not self.done:
             self._wait(self)
+
+    def result(self) -> T:
+        """Wait for the task, and return what it returned or raise what it raised."""
+        self.wait()
         if self._error is not None:
             raise self._error
         value: T = self._value

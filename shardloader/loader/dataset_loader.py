@@ -1,0 +1,250 @@
+"""DatasetLoader: the handle that a training loop iterates."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from shardloader.columns.kernel import warn_if_slow
+from shardloader.errors import ConfigError, ShardloaderError
+from shardloader.loader.engine.cursor import LoaderCursor
+from shardloader.loader.engine.job import Job, OnError, Options
+from shardloader.loader.engine.stats import LoaderStats
+from shardloader.loader.files.opening import open_numpy_files
+from shardloader.loader.files.planner import FileJob, find_files
+from shardloader.loader.files.window import Context
+from shardloader.loader.plan.position import Position
+from shardloader.loader.plan.ranks import Ranks, checked_ranks
+from shardloader.loader.recipes import Recipe
+from shardloader.outputs import Converter
+from shardloader.samplers import RandomSampler, SequentialSampler
+from shardloader.samplers.arguments import whole_number
+
+if TYPE_CHECKING:
+    from shardloader.loader.pipe import Loader
+
+T = TypeVar("T")
+
+
+class DatasetLoader:
+    """Batches from many files, loaded by dataset workers and made by batch workers.
+
+    Each `circle_length` files that `file_sampler` picks from the matches of `file_patterns` go to
+    `dataset_fn(paths, **dataset_params)`. `batch_sampler_fn(dataset, **batch_sampler_params)` yields
+    lists of rows, and `batchify_fn(rows)` makes each into a batch. `sl.load` is the short way to
+    one of these.
+    """
+
+    def __init__(
+        self,
+        file_patterns: Any,
+        file_sampler: Iterable[int] | Literal["sequential", "random"],
+        dataset_fn: Callable[..., Any] | None = None,
+        batch_sampler_fn: Callable[..., Iterable[Any]] | None = None,
+        dataset_params: Mapping[str, Any] | None = None,
+        batch_sampler_params: Mapping[str, Any] | None = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        num_dataset_workers: int = 0,
+        num_batch_workers: int = 0,
+        pin_memory: bool = False,
+        circle_length: int = 1,
+        dataset_prefetch: int | None = None,
+        batch_prefetch: int | None = None,
+        dataset_cached: bool = False,
+        num_max_dataset_cached: int = 0,
+        *,
+        seed: int = 0,
+        ranks: Ranks | Literal["auto"] | None = None,
+        output: str = "numpy",
+        device: Any = None,
+        on_error: OnError = "raise",
+        timeout: float | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        files = find_files(file_patterns)
+        workers = (
+            whole_number(num_dataset_workers, "num_dataset_workers", 0),
+            whole_number(num_batch_workers, "num_batch_workers", 0),
+        )
+        options = Options(
+            seed,
+            checked_ranks(ranks),
+            Converter(output, pin_memory, device),
+            on_error,
+            timeout,
+            workers,
+            workers[0] if dataset_prefetch is None else dataset_prefetch,
+            batch_prefetch,
+            memory_budget,
+        )
+        if batch_sampler_fn is None:
+            raise ConfigError(
+                "batch_sampler_fn is needed: a function, or a recipe like sl.Rows(32)"
+            )
+        check_callable(
+            dataset_fn=dataset_fn, batch_sampler_fn=batch_sampler_fn, batchify_fn=batchify_fn
+        )
+        if isinstance(batch_sampler_fn, Recipe):
+            batch_sampler_fn._check_as_sampler()
+        context = Context(
+            dataset_fn or open_numpy_files,
+            dict(dataset_params or {}),
+            batch_sampler_fn,
+            dict(batch_sampler_params or {}),
+            batchify_fn,
+            on_error == "skip",
+        )
+        sampler = _checked_sampler(file_sampler, len(files), options.ranks)
+        circle_length = whole_number(circle_length, "circle_length")
+        least = 1 if dataset_cached else 0
+        most_cached = least * whole_number(num_max_dataset_cached, "num_max_dataset_cached", least)
+        self._start(FileJob(options, context, files, sampler, circle_length, most_cached))
+
+    def _start(self, job: Job, position: Position | None = None) -> None:
+        warn_if_slow()
+        self._cursor = LoaderCursor(job, position or Position())
+        self._restored = position
+        self._pass: object = None
+        self._closed = False
+
+    @classmethod
+    def _of(cls, job: Job) -> Self:
+        loader = cls.__new__(cls)
+        loader._start(job)
+        return loader
+
+    def __iter__(self) -> Iterator[Any]:
+        """The epoch from its start, or from a restored position."""
+        self._check_open()
+        self.set_epoch(self.epoch)
+        self._pass = object()
+        return _Pass(self)
+
+    def __len__(self) -> int:
+        """This rank's steps in this epoch."""
+        return self._ask(self._cursor.length)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. Delivering an epoch's last batch moves it on."""
+        return self._cursor.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A position that was just restored in it is kept."""
+        epoch, here = whole_number(epoch, "epoch", 0), self._cursor.position
+        if here != self._restored or epoch != here.epoch:
+            self._restored = None
+            self._cursor.move_to(Position(epoch))
+        self._cursor.finished = False
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """What trainers such as Lightning call `set_epoch` on."""
+        return _Sampler(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as small JSON that any rank can load."""
+        return self._ask(self._cursor.state_dict)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, on this or another number of ranks."""
+        self._check_open()
+        self._cursor.load_state_dict(state)
+        self._restored, self._cursor.finished = self._cursor.position, False
+
+    def stats(self) -> LoaderStats:
+        return self._cursor.stats()
+
+    @property
+    def pipe(self) -> "Loader":
+        """The loader's recipe as a pipe, to compose with others. It has workers of its own."""
+        from shardloader.loader.pipe import Loader
+
+        return Loader(self._cursor.job)
+
+    def close(self) -> None:
+        """End the workers. Batches already delivered stay as they are."""
+        self._closed, self._pass = True, None
+        self._cursor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Job, Position]:
+        return self._cursor.job, self._cursor.position
+
+    def __setstate__(self, state: tuple[Job, Position]) -> None:
+        self._start(*state)
+
+    def __repr__(self) -> str:
+        tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
+        return f"<{type(self).__name__} at epoch {self.epoch}; {tiers}>"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ShardloaderError("the loader is closed; make a new one")
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        try:
+            return question()
+        finally:
+            if self._closed:  # the answer may have taken workers
+                self._cursor.close()
+
+
+class _Pass:
+    """An iterator over the rest of the loader's epoch. It keeps the loader alive."""
+
+    def __init__(self, loader: DatasetLoader) -> None:
+        self._loader, self._token, self._cursor = loader, loader._pass, loader._cursor
+        self._next = loader._cursor.__next__
+        self._ended = False
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        if self._loader._pass is not self._token:
+            self._loader._check_open()
+            raise ShardloaderError(
+                "a newer iter() has taken over this loader, which has one position; "
+                "make a second loader to read it in two places at once"
+            )
+        try:
+            return self._next()
+        finally:
+            self._ended = self._cursor.finished
+
+
+class _Sampler:
+    def __init__(self, loader: DatasetLoader) -> None:
+        self.set_epoch = loader.set_epoch
+
+
+def check_callable(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise ConfigError(f"{name} must be a function, not {function!r:.80}")
+
+
+def _checked_sampler(sampler: Any, files: int, ranks: Ranks) -> Iterable[int]:
+    named = {"sequential": SequentialSampler, "random": RandomSampler}
+    if isinstance(sampler, str) and sampler in named:
+        return named[sampler](files)  # type: ignore[no-any-return]
+    if isinstance(sampler, str | Iterator) or not isinstance(sampler, Iterable):
+        raise ConfigError(
+            'file_sampler must be "sequential", "random", or file numbers that can be iterated '
+            f"once an epoch, such as a SplitSampler; not {sampler!r:.80}"
+        )
+    if (parts := getattr(sampler, "num_parts", 1)) > 1 and ranks.world_size != 1:
+        raise ConfigError(
+            f"ranks and a file sampler of {parts} parts would split the data twice; "
+            "give the sampler one part, or pass ranks=None"
+        )
+    return sampler

@@ -1,0 +1,1 @@
+"""Carries a plan out: keeps workers busy, and delivers their batches in order."""

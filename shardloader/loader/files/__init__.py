@@ -1,0 +1,1 @@
+"""The job behind the full form: whole files, opened and sampled by the user's own functions."""

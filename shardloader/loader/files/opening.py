@@ -1,0 +1,141 @@
+"""The dataset workers' part of the full form: `dataset_fn`, then `batch_sampler_fn`."""
+
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import NumpyDataset
+from shardloader.loader.engine.runs import (
+    FileWatch,
+    Problem,
+    summary_of,
+)
+from shardloader.loader.files.window import Context, FileWindow, Loaded
+from shardloader.loader.recipes import Batches
+from shardloader.loader.recipes.sampling import PlannedBatches
+from shardloader.memory import read_ahead, recording_files
+from shardloader.samplers import BatchSampler
+from shardloader.samplers.randomness import derive_seed
+from shardloader.workers import Held, Keep, call_seeded, generators_kept
+
+
+class Summary(NamedTuple):
+    batches: int
+    dropped_rows: int
+    nbytes: int
+    problems: tuple[Problem, ...]
+
+
+def open_numpy_files(paths: list[str], **options: Any) -> Dataset:
+    """The default `dataset_fn`: the files' rows, one file after another."""
+    datasets = [NumpyDataset(path, **options) for path in paths]
+    if len(datasets) == 1:
+        return datasets[0]
+    for path, dataset in zip(paths, datasets, strict=True):
+        if dataset.keys != datasets[0].keys:
+            raise DataError(f"{path}: it has {dataset.keys}, but {paths[0]} has {datasets[0].keys}")
+    joined = ArrayDataset(*map(chain, zip(*(d.columns for d in datasets), strict=True)))
+    joined.names = datasets[0].names
+    return joined
+
+
+def open_window(
+    context: Context, paths: list[str], cached: Held[FileWindow] | None, seeds: tuple[int, int]
+) -> Keep[FileWindow]:
+    """`seeds` are the dataset's and the window's. The dataset of `cached` is used again."""
+    label = ", ".join(paths)
+    with generators_kept():
+        loaded = cached.get().loaded if cached else _load(context, paths, seeds[0])
+        for error in FileWatch(loaded.mapped).changed().values():
+            raise error
+        try:
+            seed = derive_seed(seeds[1], "sampler")
+            batches, devices, dropped = call_seeded(seed, _sample, context, loaded.dataset)
+        except Exception as error:
+            error.add_note(f"in batch_sampler_fn, on {label}")
+            raise
+    window = FileWindow(cached or loaded, label, batches, devices, seeds[1])
+    steps = len(batches) if devices is None else len(devices) - 1
+    columns = loaded.dataset.columns if isinstance(loaded.dataset, Dataset) else None
+    nbytes = sum(c.nbytes for c in columns or ()) or sum(file.size for file in loaded.mapped)
+    return Keep(window, Summary(steps, dropped, nbytes, loaded.problems))
+
+
+class Unreadable(DataError):
+    """No file of a window could be loaded, and `on_error="skip"` was given."""
+
+
+def _load(context: Context, paths: list[str], seed: int) -> Loaded:
+    def load(paths: list[str]) -> Any:
+        try:
+            return call_seeded(
+                seed, lambda: context.dataset_fn(list(paths), **context.dataset_params)
+            )
+        except Exception as error:
+            error.add_note(f"in dataset_fn, on {', '.join(paths)}")
+            raise
+
+    problems = []
+    with recording_files() as mapped:
+        try:
+            dataset = load(paths)
+        except Exception as error:
+            if not context.skip:
+                raise
+            for path in paths if len(paths) > 1 else ():  # alone, each shows if it is at fault
+                try:
+                    load([path])
+                except Exception as own:
+                    problems.append(Problem(summary_of(own), shard=path))
+            good = [path for path in paths if all(path != bad.shard for bad in problems)]
+            if not problems or not good:
+                raise Unreadable(summary_of(error)) from error
+            mapped.clear()
+            dataset = load(good)
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise ConfigError(f"dataset_fn must return rows with a len() and indexing: {dataset!r:.80}")
+    for column in dataset.columns or () if isinstance(dataset, Dataset) else ():
+        for buffer in column.buffers():
+            read_ahead(buffer)
+    gone = FileWatch(mapped).changed()  # such as a download that dataset_fn has deleted again
+    return Loaded(dataset, {file for file in mapped if file.path not in gone}, tuple(problems))
+
+
+def _sample(context: Context, dataset: Any) -> tuple[Batches, Ints | None, int]:
+    """The batches; the bounds of each step's batches if it has one a device; the rows dropped."""
+    count = len(dataset)
+    sampler = context.batch_sampler_fn(dataset, **context.batch_sampler_params) if count else ()
+    if isinstance(sampler, PlannedBatches):
+        return sampler.batches, None, sampler.dropped
+    devices = None
+    if isinstance(sampler, BatchSampler):
+        rows, bounds = sampler.as_arrays()
+        sizes = np.diff(bounds)
+    else:
+        # Copied as they come, since a sampler may fill one list again and again.
+        steps = [copy(step) for step in sampler if not hasattr(step, "__len__") or len(step)]
+        if not all(hasattr(step, "__len__") for step in steps):
+            _refuse(next(step for step in steps if not hasattr(step, "__len__")))
+        if steps and hasattr(steps[0][0], "__len__") and np.ndim(steps[0][0]):
+            devices = offsets_of([len(step) for step in steps])
+            steps = [batch for step in steps for batch in step]
+        rows = np.concatenate([np.empty(0, np.int64), *map(_indices, steps)])
+        sizes = np.array([len(step) for step in steps], np.int64)
+    if len(rows) and not -count <= rows.min() <= rows.max() < count:
+        outside = rows[(rows < -count) | (rows >= count)][0]
+        raise IndexError(f"the batch sampler gave row {outside}, and the dataset has {count:,}")
+    return Batches.consecutive(np.where(rows < 0, rows + count, rows), sizes), devices, 0
+
+
+def _indices(batch: Any) -> Ints:
+    rows = np.asarray(batch)
+    if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+        _refuse(batch)
+    return rows.astype(np.int64)
+
+
+def _refuse(step: Any) -> None:
+    raise ConfigError(f"a batch sampler must yield lists of row numbers, not {step!r:.80}")

@@ -1,0 +1,128 @@
+"""`load`: the short way to a loader."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from shardloader.columns import FieldType
+from shardloader.errors import ConfigError
+from shardloader.formats import ReadOptions
+from shardloader.loader.dataset_loader import DatasetLoader, check_callable
+from shardloader.loader.engine.job import OnError, Options
+from shardloader.loader.fields import Field, Fields, checked_fields, fills
+from shardloader.loader.plan.ranks import Ranks, checked_ranks
+from shardloader.loader.recipes import Recipe, Rows
+from shardloader.loader.recipes.sampling import choose_by
+from shardloader.loader.shards.assembly import Form
+from shardloader.loader.shards.corpus import Corpus
+from shardloader.loader.shards.loading import Context
+from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.sources import Source
+from shardloader.memory import available_cores
+from shardloader.outputs import Converter
+from shardloader.samplers.arguments import whole_number
+from shardloader.workers import can_start_workers
+
+# One window is being delivered while this many more are made ready.
+_WINDOWS_AHEAD = 2
+# Without Python code in them, this many batch workers already outrun any training loop.
+_MOST_KERNEL_WORKERS, _MOST_WORKERS = 4, 16
+_MOST_DATASET_WORKERS = 8
+
+
+def load(
+    source: Source,
+    batches: int | Recipe,
+    *,
+    fields: Fields = None,
+    index: bool = False,
+    shuffle: bool = False,
+    seed: int = 0,
+    window: int | None = None,
+    transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    batch_transform: Callable[[dict[str, Any]], Any] | None = None,
+    workers: Literal["auto", 0] | tuple[int, int] = "auto",
+    ranks: Ranks | Literal["auto"] | None = "auto",
+    output: str = "numpy",
+    pin_memory: bool = False,
+    device: Any = None,
+    allow_pickle: bool = False,
+    on_error: OnError = "raise",
+    timeout: float | None = None,
+    cache: bool = True,
+    memory_budget: int | None = None,
+) -> DatasetLoader:
+    """A loader of batches, each a dict of arrays, from the shards of `source`.
+
+    `batches` is a number of rows, or `Rows`, `Buckets`, `Budget` or `Packed`. `fields` picks and
+    renames, and `index` adds each row's number as `_index`. `window` is how many rows are shuffled
+    together. `transform` changes each row and `batch_transform` each batch, in the workers:
+    `"auto"`, 0, or (dataset workers, batch workers). `memory_budget` is in bytes, and `timeout`
+    in seconds a task. The stream depends on none of `workers`, `cache` and `memory_budget`.
+    """
+    recipe = batches if isinstance(batches, Recipe) else Rows(batches)
+    window = None if window is None else whole_number(window, "window")
+    check_callable(transform=transform, batch_transform=batch_transform)
+    converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
+    options = Options(
+        seed,
+        checked_ranks(ranks),
+        converter,
+        on_error,
+        timeout,
+        (0, 0),
+        _WINDOWS_AHEAD,
+        None,
+        memory_budget,
+    )
+
+    chosen = checked_fields(fields)
+    stored = chosen and tuple(dict.fromkeys(str(field.stored_name) for field in chosen.values()))
+    reading = ReadOptions(stored or None, fills(chosen or {}), bool(allow_pickle), memory_budget)
+    corpus = Corpus(source, reading, on_error == "skip")
+    chosen = chosen or {name: Field(name) for name in corpus.schema}
+    by = _stored_by(recipe, chosen, corpus.schema)
+    places = {n: by.index(f.stored_name) for n, f in chosen.items() if f.stored_name in by}
+    form = Form(chosen, places, recipe, bool(index))
+    if transform is None:  # else it is the transform's rows that must fit
+        form.check({name: corpus.schema[str(field.stored_name)] for name, field in chosen.items()})
+
+    context = Context(form, by, corpus.schema, reading, corpus.skip, transform, batch_transform)
+    counts = fixed_workers or _auto_workers(corpus, bool(transform or batch_transform))
+    options = replace(options, workers=counts)
+    return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))
+
+
+def _stored_by(
+    recipe: Recipe, fields: Mapping[str, Field], schema: Mapping[str, FieldType]
+) -> tuple[str, ...]:
+    """The stored names of the fields whose lengths count. `by` may use either name."""
+    if not recipe._by_length:
+        return ()
+    names = [recipe.by] if isinstance(recipe.by, str) else recipe.by
+    stored = names and [str(fields[n].stored_name) if n in fields else n for n in names]
+    by = choose_by(stored, [name for name, field in schema.items() if field.kind == "ragged"])
+    if names and len(by) != len(names):
+        raise ConfigError(f"by={recipe.by!r} names one stored field twice; once is enough")
+    return by
+
+
+def _checked_workers(workers: Any) -> tuple[int, int] | None:
+    if isinstance(workers, tuple | list) and len(workers) == 2:
+        dataset, batch = (whole_number(count, "a number of workers", 0) for count in workers)
+        return dataset, batch
+    if workers not in ("auto", 0):
+        raise ConfigError(
+            'workers must be "auto", 0 or (dataset_workers, batch_workers), such as (1, 4); '
+            f"not {workers!r}"
+        )
+    return None if workers == "auto" else (0, 0)
+
+
+def _auto_workers(corpus: Corpus, calls_user: bool) -> tuple[int, int]:
+    if not can_start_workers():
+        return 0, 0
+    cores = available_cores()
+    decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
+    dataset = min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_WORKERS)
+    return dataset, min(cores, _MOST_WORKERS if calls_user else _MOST_KERNEL_WORKERS)

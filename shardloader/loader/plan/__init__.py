@@ -1,0 +1,1 @@
+"""The epoch's plan as pure arithmetic: windows, ranks' parts, positions and checkpoints."""

@@ -1,0 +1,169 @@
+"""How `load` cuts shards into pieces, and lays pieces out in windows.
+
+Every constant here decides users' streams, and so the meaning of their checkpoints.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from shardloader.columns import Ints, offsets_of
+from shardloader.formats import ShardInfo
+from shardloader.samplers.ordering import stable_order
+from shardloader.samplers.randomness import derive_seed, permutation
+
+_WINDOW_BYTES, _WINDOW_ROWS = 512 << 20, 1 << 20
+# Opening a shard costs about as much as reading this, which also bounds the shards in a window.
+_LEAST_SHARD_BYTES = 128 << 10
+# Pieces a window. Recipes by length take fewer, so that the manifest's histograms mostly serve.
+_PIECES, _PIECES_BY_LENGTH = 64, 8
+_SMALL_BLOCK_BYTES, _LEAST_PIECE_BYTES = 1 << 20, 64 << 10
+_MOST_PIECES = 1 << 20
+# Shards whose pieces are shuffled together. More would have each rank touch more shards.
+_SHARDS_TOGETHER = 16
+
+
+def default_window(infos: Sequence[ShardInfo | None]) -> int:
+    filled = [info for info in infos if info and info.rows]
+    rows = sum(info.rows for info in filled)
+    cost = sum(max(info.data_bytes, _LEAST_SHARD_BYTES) for info in filled)
+    return max(min(_WINDOW_BYTES * rows // max(cost, 1), _WINDOW_ROWS), 1)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Ranges of rows, in source order, that are the same in every epoch."""
+
+    shard: Ints
+    block: Ints  # within its shard
+    start: Ints
+    stop: Ints
+    part: Ints  # [pieces, 2]: the range of rows that is read and cached to get the piece
+    unit: Ints  # pieces that must be decoded together are shuffled as one unit
+
+    @classmethod
+    def of(cls, infos: Sequence[ShardInfo | None], window: int, by_length: bool) -> "Pieces":
+        rows = sum(info.rows for info in infos if info)
+        finest = max(window // (_PIECES_BY_LENGTH if by_length else _PIECES), rows // _MOST_PIECES)
+        table: list[tuple[int, ...]] = []
+        unit = 0
+        for shard, info in enumerate(infos):
+            first = 0
+            for block, count in enumerate(info.blocks if info else ()):
+                assert info
+                nbytes = max(info.data_bytes * count // info.rows, 1)
+                whole = not info.sliceable or nbytes <= _SMALL_BLOCK_BYTES
+                least = min(window // 4, _LEAST_PIECE_BYTES * count // nbytes)
+                size = count if whole and count <= window else min(max(finest, least, 1), window)
+                cuts = -(-count // size)
+                for cut in range(cuts):
+                    start, stop = first + count * cut // cuts, first + count * (cut + 1) // cuts
+                    part = (first, first + count) if whole else (start, stop)
+                    unit += info.sliceable or cut == 0
+                    table.append((shard, block, start, stop, *part, unit))
+                first += count
+        columns = np.array(table, np.int64).reshape(-1, 7)
+        shards, blocks, starts, stops = np.ascontiguousarray(columns[:, :4].T)
+        return cls(shards, blocks, starts, stops, columns[:, 4:6], columns[:, 6])
+
+    def __len__(self) -> int:
+        return len(self.shard)
+
+    def order(self, shards: range, seed: int | None) -> Ints:
+        """The pieces of these shards, in the order of one pass over them."""
+        pieces = np.arange(*np.searchsorted(self.shard, [shards.start, shards.stop]).tolist())
+        if seed is None or not len(pieces):
+            return pieces
+        shard = np.unique(self.shard[pieces], return_inverse=True)[1]
+        unit = self.unit[pieces] - self.unit[pieces[0]]
+        group = permutation(derive_seed(seed, "shards"), shard[-1] + 1) // _SHARDS_TOGETHER
+        turn = permutation(derive_seed(seed, "units"), unit[-1] + 1)
+        return np.asarray(pieces[stable_order(group[shard] * len(turn) + turn[unit])])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An epoch. Window w has the spans `bounds[w]:bounds[w + 1]`, each all or some of a piece."""
+
+    piece: Ints
+    start: Ints
+    stop: Ints
+    source: Ints
+    bounds: Ints
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def spans(self, window: int) -> range:
+        return range(self.bounds[window], self.bounds[window + 1])
+
+
+def single(pieces: Pieces, shards: range, window: int, exact: bool, seed: int | None) -> Layout:
+    """One pass over one source, in windows of `exact`ly that many rows, or of whole pieces."""
+    order = pieces.order(shards, seed)
+    ends = offsets_of((pieces.stop - pieces.start)[order])
+    total = int(ends[-1])
+    if exact:
+        cuts = [*range(0, total, window), total]
+    else:
+        cuts = [0]
+        while cuts[-1] < total:
+            cuts.append(int(ends[ends.searchsorted(cuts[-1] + window, "right") - 1]))
+    return _join([_divide(pieces, order, cuts)], len(cuts) - 1)
+
+
+def quotas(weights: Sequence[float], rows: int) -> list[int]:
+    """Whole numbers in these shares that add up to `rows`, by largest remainder."""
+    total = sum(map(Fraction, weights))
+    exact = [Fraction(weight) * rows / total for weight in weights]
+    counts = [int(share) for share in exact]
+    by_remainder = sorted(range(len(counts)), key=lambda s: counts[s] - exact[s])
+    for source in by_remainder[: rows - sum(counts)]:
+        counts[source] += 1
+    return counts
+
+
+def mixed(
+    pieces: Pieces,
+    sources: Sequence[range],
+    shares: Sequence[int],
+    window: int,
+    epoch: int,
+    seed: int | None,
+) -> Layout:
+    """Each source is an endless chain of passes, of which each epoch takes the next share."""
+    rest = sum(shares)
+    cuts = [*range(0, rest, window), rest]
+    divided = []
+    for number, (shards, share) in enumerate(zip(sources, shares, strict=True)):
+        # Taking each source's part of what the earlier ones left keeps every window's size exact.
+        own = [cut * share // max(rest, 1) for cut in cuts]
+        cuts, rest = [cut - taken for cut, taken in zip(cuts, own, strict=True)], rest - share
+        rows = max(int((pieces.stop - pieces.start)[pieces.order(shards, None)].sum()), 1)
+        first, skipped = divmod(epoch * share, rows)
+        passes = [
+            pieces.order(shards, None if seed is None else derive_seed(seed, number, turn))
+            for turn in range(first, first + (skipped + share) // rows + 1)
+        ]
+        divided.append(_divide(pieces, np.concatenate(passes), [skipped + cut for cut in own]))
+    return _join(divided, len(cuts) - 1)
+
+
+def _divide(pieces: Pieces, order: Ints, cuts: list[int]) -> tuple[Ints, ...]:
+    """Lay pieces end to end and cut them: each span's piece, start, stop and window."""
+    ends = offsets_of((pieces.stop - pieces.start)[order])
+    marks = np.union1d(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
+    place = ends.searchsorted(marks[:-1], "right") - 1
+    start = pieces.start[order[place]] + marks[:-1] - ends[place]
+    window = np.searchsorted(cuts, marks[:-1], "right") - 1
+    return order[place], start, start + np.diff(marks), window
+
+
+def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:
+    piece, start, stop, window = map(np.concatenate, zip(*divided, strict=True))
+    source = np.repeat(np.arange(len(divided)), [len(spans[0]) for spans in divided])
+    order = stable_order(window)
+    bounds = offsets_of(np.bincount(window, minlength=windows))
+    return Layout(piece[order], start[order], stop[order], source[order], bounds)

@@ -1,0 +1,98 @@
+"""The batches of a window, and the orders in which rows and batches are taken."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Ints, offsets_of
+from shardloader.samplers.ordering import stable_order
+from shardloader.samplers.randomness import derive_seed, permutation, random_bits
+
+# With fewer, so many rows would draw the same key that their stored order would show.
+_FEWEST_RANDOM_BITS = 24
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batch b is `rows[starts[b]:starts[b] + sizes[b]]`."""
+
+    rows: Ints
+    starts: Ints
+    sizes: Ints
+    widths: Ints | None = None  # [batches, fields], where a recipe fixes them
+    lines: Ints | None = None  # for each of `rows`, its line in a packed batch
+
+    @classmethod
+    def consecutive(
+        cls, rows: Ints, sizes: Ints, widths: Ints | None = None, lines: Ints | None = None
+    ) -> "Batches":
+        return cls(rows, offsets_of(sizes)[:-1], sizes, widths, lines)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def bounds(self) -> Ints:
+        """Where each batch begins and ends, if they are consecutive."""
+        return offsets_of(self.sizes)
+
+    def pick(self, which: Ints | slice | NDArray[np.bool_]) -> "Batches":
+        widths = None if self.widths is None else self.widths[which]
+        return replace(self, starts=self.starts[which], sizes=self.sizes[which], widths=widths)
+
+    def run(self, first: int, last: int) -> "Batches":
+        """Those batches, consecutive."""
+        part = self.pick(slice(first, last))
+        bounds = part.bounds
+        places: Any = np.repeat(part.starts - bounds[:-1], part.sizes)
+        places += np.arange(len(places))
+        lines = None if self.lines is None else self.lines[places]
+        return Batches(self.rows.take(places), bounds[:-1], part.sizes, part.widths, lines)
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "Batches":
+        """Consecutive batches without some of their rows. A batch may become empty."""
+        sizes = np.diff(offsets_of(keep)[self.bounds])
+        lines = None if self.lines is None else self.lines[keep]
+        return Batches.consecutive(self.rows[keep], sizes, self.widths, lines)
+
+
+@dataclass(frozen=True)
+class Order:
+    """Without a seed nothing is shuffled. With several `shares`, the window's rows come from that
+    many sources, one after another, and are spread evenly among each other."""
+
+    seed: int | None = None
+    shares: tuple[int, ...] = ()
+
+    def of(self, what: str, count: int) -> Ints:
+        if self.seed is None:
+            return np.arange(count, dtype=np.int64)
+        return permutation(derive_seed(self.seed, what), count)
+
+    def rows(self, count: int) -> Ints:
+        if len(self.shares) < 2:
+            return self.of("rows", count)
+        starts = offsets_of(self.shares)
+        rows = [starts[s] + self.of(f"source {s}", share) for s, share in enumerate(self.shares)]
+        due = [(2 * np.arange(share) + 1) * count // max(share, 1) for share in self.shares]
+        return np.concatenate(rows)[stable_order(np.concatenate(due))]
+
+    def grouped(self, groups: NDArray[Any]) -> Ints:
+        """The rows by rising group, which is 0 or more."""
+        count = len(groups)
+        low, high = count.bit_length(), max(int(groups.max(initial=0)).bit_length(), 1)
+        if self.seed is None or len(self.shares) > 1 or low + high > 64 - _FEWEST_RANDOM_BITS:
+            rows = self.rows(count)
+            return rows[stable_order(groups[rows])]
+        # Group, random bits and index make one key, so that a single sort does everything.
+        keys = random_bits(derive_seed(self.seed, "rows"), count)
+        keys &= np.uint64((1 << 64 - high) - (1 << low))
+        other = groups.astype(np.uint64)
+        other <<= np.uint64(64 - high)
+        keys |= other
+        keys |= np.arange(count, dtype=np.uint64)
+        keys.sort()
+        keys &= np.uint64((1 << low) - 1)
+        return keys.view(np.int64)

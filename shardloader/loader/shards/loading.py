@@ -1,0 +1,105 @@
+"""The dataset workers' part: reading parts of shards, and planning a window's batches."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardloader.columns import (
+    Column,
+    DenseColumn,
+    FieldType,
+    Ints,
+    ObjectColumn,
+    RaggedColumn,
+    TextColumn,
+)
+from shardloader.errors import DataError
+from shardloader.formats import ReadOptions
+from shardloader.loader.shards.assembly import Form
+from shardloader.loader.shards.shard import Shard
+from shardloader.memory import FileStamp, file_origin, read_ahead
+from shardloader.memory.mapping import extent
+from shardloader.workers import Held, Keep
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every worker of `load` is given. `by` and `schema` have stored names."""
+
+    form: Form
+    by: tuple[str, ...]
+    schema: Mapping[str, FieldType]
+    options: ReadOptions
+    skip: bool
+    transform: Callable[[dict[str, Any]], dict[str, Any]] | None
+    batch_transform: Callable[[dict[str, Any]], Any] | None
+
+
+class Part(NamedTuple):
+    columns: dict[str, Column]
+    files: list[FileStamp]  # all that it was read from
+    mapped: set[FileStamp]  # those that it still needs
+
+
+Bundle = list[Part]
+
+
+class Span(NamedTuple):
+    """Rows of a window. They begin at row `first` of their shard, at `index` of the source, and at
+    `offset` of part `place` of `bundle`. If they could not be read, `problem` says why."""
+
+    path: str
+    rows: int
+    first: int
+    index: int
+    bundle: Held[Bundle] | None
+    place: int
+    offset: int
+    problem: str | None = None
+
+    def part(self) -> Part:
+        if self.bundle is None:
+            raise DataError(self.problem)
+        return self.bundle.get()[self.place]
+
+    def columns(self) -> dict[str, Column]:
+        return {
+            name: c if len(c) == self.rows else c.slice(self.offset, self.offset + self.rows)
+            for name, c in self.part().columns.items()
+        }
+
+
+def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bundle]:
+    """The summary is the bytes read and the number of mappings."""
+    bundle, nbytes, mappings = [], 0, 0
+    for shard, start, stop in parts:
+        columns, mapped = shard.read(start, stop, context.options), set()
+        for name, column in columns.items():
+            if column.type != context.schema[name]:
+                raise DataError(
+                    f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
+                    "was expected; run `shardloader index` if the file was changed on purpose"
+                )
+            nbytes += sum(map(extent, column.buffers())) or column.nbytes
+            for buffer in column.buffers():
+                if origin := file_origin(buffer):
+                    read_ahead(buffer)
+                    mapped.add(origin[0])
+                    mappings += 1
+        bundle.append(Part(columns, shard.stamps(), mapped))
+    return Keep(bundle, (nbytes, mappings))
+
+
+def blank(field: FieldType, rows: int) -> Column:
+    """Stands in for rows that were lost, and are never gathered."""
+    offsets: Ints = np.zeros(rows + 1, np.int64)
+    if field.kind == "dense":
+        zero = np.zeros(field.shape, field.dtype)
+        return DenseColumn(np.broadcast_to(zero, (rows, *field.shape)))
+    if field.kind == "ragged":
+        return RaggedColumn(np.zeros((0, *field.shape), field.dtype), offsets)
+    if field.kind == "object":
+        return ObjectColumn(range(rows))
+    return TextColumn(np.zeros(0, np.uint8), offsets, field.kind == "binary")

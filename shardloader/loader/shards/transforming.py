@@ -1,0 +1,93 @@
+"""Rows as dicts for a user's transform, and columns again of what it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, cast
+from shardloader.errors import DataError
+from shardloader.formats.info import some_of
+from shardloader.loader.shards.assembly import Form
+
+Row = dict[str, Any]
+
+
+def row_of(columns: Mapping[str, Column], row: int, form: Form, room: Mapping[str, int]) -> Row:
+    """The row under its output names: cast, and cut to `room`."""
+    values = {}
+    for name, column in columns.items():
+        value, dtype = column[row], form.field(name).dtype
+        if isinstance(value, list) and column.type.kind == "ragged":
+            value = np.array(value, column.type.dtype).reshape(-1, *column.type.shape)
+        if name in room:
+            value = value[: room[name]]
+        if dtype is not None and isinstance(value, np.ndarray | np.generic):
+            value = cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
+        values[name] = value
+    return values
+
+
+def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str, Column]:
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            raise DataError(
+                f"the transform gave one row the fields {some_of(rows[0])} and another "
+                f"{some_of(row)}; give all rows the same"
+            )
+    varies = any(field.kind != "dense" for field in stored.values())
+    return {
+        name: _column(name, [row[name] for row in rows], stored.get(name), varies)
+        for name in rows[0]
+    }
+
+
+def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool) -> Column:
+    """Whether a field is ragged must not depend on the rows that happen to share a batch."""
+    first = values[0]
+    if isinstance(first, str | bytes):
+        return as_column(values)
+    if not isinstance(first, list | int | float | complex) and not hasattr(first, "__array__"):
+        return ObjectColumn(values)
+    if isinstance(first, list):
+        return _ragged(name, values)
+    arrays = [np.asarray(value) for value in values]
+    if any(array.dtype.hasobject for array in arrays):
+        return ObjectColumn(values)
+    if stored is not None and stored.dtype is not None:
+        ragged = stored.kind == "ragged" and arrays[0].ndim > 0
+    else:  # made by the transform: a sequence if the source has any, but an image is none
+        ragged = varies and arrays[0].ndim in (1, 2)
+    if ragged:
+        return _ragged(name, arrays)
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise DataError(
+            f"the transform gave field {name!r} the shapes {' and '.join(map(str, sorted(shapes)[:2]))}; "
+            "give it one shape, or return a list to have it padded"
+        )
+    return DenseColumn(np.array(arrays))
+
+
+def _ragged(name: str, values: list[Any]) -> Column:
+    column = as_column(values)
+    if column.type.kind == "object" and not isinstance(values[0], list):
+        shapes = sorted({np.shape(value) for value in values})
+        raise DataError(
+            f"the transform gave field {name!r} the shapes {shapes[0]} and {shapes[-1]}, "
+            "and only a first dimension of numbers can be padded"
+        )
+    return column
+
+
+def form_after(form: Form, columns: Mapping[str, Column], stored: Mapping[str, FieldType]) -> Form:
+    """A new ragged field that is as long as one in `by`, row for row, is shaped like it."""
+    ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
+    by = {name: place for name, place in form.by.items() if name in ragged}
+    for name in ragged.keys() - stored.keys():
+        twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
+        if twins or (len(set(form.by.values())) == 1 and not by.keys() & form.by.keys()):
+            by[name] = form.by[twins[0]] if twins else 0
+    after = replace(form, by=by)
+    after.check({name: column.type for name, column in columns.items()})
+    return after
