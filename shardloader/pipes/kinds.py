@@ -1,13 +1,16 @@
-"""The two kinds of pipe, and the methods that chain stages onto them."""
+"""The two kinds of pipe, and the methods that chain stages onto them.
+
+`stages` is still being imported when this module runs; the methods look into it only when called.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
-# `stages` is still being imported when this module runs; the methods look into it only when called.
+from shardloader.errors import ConfigError
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec, stages
 from shardloader.pipes.blame import fold
-from shardloader.pipes.graph import traverse
+from shardloader.pipes.graph import traverse, upstream
 from shardloader.pipes.pipe import Pipe, as_pipe
 from shardloader.pipes.scope import Scope, current_scope
 from shardloader.samplers.arguments import whole_number
@@ -15,6 +18,7 @@ from shardloader.samplers.arguments import whole_number
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 Batchify = Callable[[list[Any]], Any]
+_SAFE_STAGES = 100  # opening one takes seven frames, of the thousand that Python allows by default
 
 
 class Readable(Pipe, Generic[T_co]):
@@ -36,7 +40,15 @@ class Readable(Pipe, Generic[T_co]):
 
     def cursor(self, epoch: int = 0) -> "cursors.Cursor[T_co]":
         """A new cursor over the given pass. `iter(pipe)` is pass 0."""
-        return self._open(whole_number(epoch, "epoch", 0), current_scope())
+        try:
+            return self._open(whole_number(epoch, "epoch", 0), current_scope())
+        except RecursionError:
+            if (count := len(upstream([self]))) < _SAFE_STAGES:
+                raise
+            raise ConfigError(
+                f"a chain of {count} stages is too deep for Python's recursion limit; "
+                "join neighbouring functions into one, or use sys.setrecursionlimit"
+            ) from None
 
     def __iter__(self) -> "cursors.Cursor[T_co]":
         parent = cursors.starting.get()

@@ -5,6 +5,7 @@ import traceback
 import pytest
 
 from shardloader import pipes
+from shardloader.errors import ConfigError
 
 
 class Passing(pipes.IterPipe):
@@ -128,3 +129,12 @@ def test_zip_stays_in_step_and_batch_loses_nothing_after_an_error():
     with pytest.raises(ValueError, match="'x'"):
         next(cursor)
     assert list(cursor) == [[(0, "0"), (2, "2"), (3, "3")]]
+
+
+def test_a_chain_that_is_too_deep_to_read_says_so():
+    chain = [pipes.iterable([-1])]
+    for _ in range(999):
+        chain.append(chain[-1].map(abs))
+    assert list(pickle.loads(pickle.dumps(iter(chain[100])))) == [1]
+    with pytest.raises(ConfigError, match="1000 stages is too deep"):
+        list(chain[-1])

@@ -1,9 +1,11 @@
 import itertools
 import os
 import random
+import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -155,12 +157,24 @@ def test_prefetch_reads_ahead_up_to_its_bound():
     assert (level.size, level.peak, level.capacity) == (3, 3, 3)
 
 
-def test_auto_adds_workers_while_the_reader_waits():
-    slow = pipes.iterable(itertools.count).map(lambda x: time.sleep(0.01) or x, "auto", True)
+def test_pinning_locks_the_memory_of_workers_upstream():
+    def locked_kib():
+        return int(re.search(r"VmLck:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    arrays = pipes.iterable(range(3)).map(lambda x: np.full(1 << 15, x), workers=1)
+    before = locked_kib()
+    with iter(arrays.convert("numpy", pin_memory=True)) as cursor:
+        array = next(cursor)
+        assert locked_kib() - before >= array.nbytes // 1024
+
+
+@pytest.mark.parametrize(("threads", "enough"), [(True, 3), (False, 2)])
+def test_auto_adds_workers_while_the_reader_waits(threads, enough):
+    slow = pipes.iterable(itertools.count).map(lambda x: time.sleep(0.01) or x, "auto", threads)
     with iter(slow) as cursor:
         for position, element in enumerate(cursor):
             assert element == position
-            if cursor.work().workers > 2:
+            if cursor.work().workers >= enough:
                 break
 
 
