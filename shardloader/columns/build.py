@@ -36,7 +36,7 @@ def as_column(data: Any) -> Column:
     column: Column | None = None
     if kinds and kinds <= {np.ndarray, list}:
         column = _ragged(items, lists=kinds == {list})
-    elif len(kinds) == 1 and issubclass(*kinds, int | float | np.number | np.bool_):
+    elif len(kinds) == 1 and isinstance(items[0], int | float | np.number | np.bool_):
         array = np.array(items)
         # NumPy makes floats of integers that no one integer type holds.
         exact = array.dtype.kind in ("iu" if kinds == {int} else _NUMBERS)

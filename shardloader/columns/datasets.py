@@ -13,7 +13,7 @@ from shardloader.errors import DataError
 
 
 class Dataset(ABC):
-    """With `columns`, row i is the tuple of their rows i (or the one row), and the kernel applies."""
+    """With `columns`, row i is their rows i (a tuple, if several), and the kernel applies."""
 
     columns: tuple[Column, ...] | None = None
     names: tuple[str, ...] | None = None

@@ -78,6 +78,7 @@ class Stripe:
 
     def _arrays(self, part: _Part) -> Iterator[NDArray[Any]]:
         # No Python frame runs for a batch: this is all the trainer pays for it.
-        views = map(np.ndarray, part.shapes, repeat(self._dtype), repeat(part.data), part.offsets)
+        view: Callable[..., NDArray[Any]] = np.ndarray
+        views = map(view, part.shapes, repeat(self._dtype), repeat(part.data), part.offsets)
         alone = len(part.shapes) == 1 and part.data.nbytes >= LARGE_BYTES
         return views if alone else map(np.ndarray.copy, views)

@@ -28,9 +28,9 @@ class DatasetLoader:
     """Batches from many files, loaded by dataset workers and made by batch workers.
 
     Each `circle_length` files that `file_sampler` picks from the matches of `file_patterns` go to
-    `dataset_fn(paths, **dataset_params)`. `batch_sampler_fn(dataset, **batch_sampler_params)` yields
-    lists of rows, and `batchify_fn(rows)` makes each into a batch. `sl.load` is the short way to
-    one of these.
+    `dataset_fn(paths, **dataset_params)`. `batch_sampler_fn(dataset, **batch_sampler_params)`
+    yields lists of rows, and `batchify_fn(rows)` makes each into a batch. `sl.load` is the short
+    way to one of these.
     """
 
     def __init__(

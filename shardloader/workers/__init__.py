@@ -4,7 +4,7 @@ from shardloader.workers.crew import Crew, can_start_workers
 from shardloader.workers.failures import Failure
 from shardloader.workers.gauge import BufferStats, Gauge
 from shardloader.workers.held import Held, Keep
-from shardloader.workers.scene import empty, freeze, mark
+from shardloader.workers.scene import empty, freeze, mark, section
 from shardloader.workers.seeding import call_seeded, generators_kept
 from shardloader.workers.sizing import RunSizer
 from shardloader.workers.tasks import Task
@@ -24,4 +24,5 @@ __all__ = [
     "freeze",
     "generators_kept",
     "mark",
+    "section",
 ]

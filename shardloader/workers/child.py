@@ -57,6 +57,7 @@ class Worker:
             self._arena.free(offset)
         started = time.perf_counter()
         self._header[:3] = request.number, -1, -1
+        self.scene.sections = {}
         try:
             outcome, kept = self._run(request.call)
             failed = False
@@ -64,7 +65,8 @@ class Worker:
             outcome, kept, failed = self._packer.pack(Failure.capture(error)), None, True
         self._packer.free_unused()
         self._header[0] = 0
-        return Reply(request.number, outcome, failed, kept, started, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return Reply(request.number, outcome, failed, kept, started, seconds, self.scene.sections)
 
     def _run(self, call: Parcel) -> tuple[Parcel, Stored | None]:
         if self._broken:

@@ -20,7 +20,7 @@ from shardloader.workers.held import Keep
 from shardloader.workers.messages import TRAINER_ARENA, Reply, Start
 from shardloader.workers.outbox import Outbox
 from shardloader.workers.parcels import Stored
-from shardloader.workers.scene import TRAINER, LockedScene, playing
+from shardloader.workers.scene import LockedScene, Scene, playing
 from shardloader.workers.seat import Seat
 from shardloader.workers.tasks import Task
 
@@ -197,6 +197,7 @@ class Crew:
         task = seat.queue.popleft()
         assert seat.process and task.number == reply.number
         task.pid, task.started, task.seconds = seat.process.pid, reply.started, reply.seconds
+        task.sections = reply.sections
         task.nbytes = reply.outcome.nbytes + (reply.kept.region.used if reply.kept else 0)
         buffers = [seat.lessor.lease(region).array() for region in reply.outcome.regions]
         lease = reply.kept and seat.lessor.lease(reply.kept.region)
@@ -217,8 +218,10 @@ class Crew:
             self._locked.append(LockedScene())
         task.pid, task.started = os.getpid(), perf_counter()
         value = error = None
+        scene = self._locked[0] if task.tier == self._locked_tier else Scene()
+        scene.sections = task.sections
         try:
-            with playing(self._locked[0] if task.tier == self._locked_tier else TRAINER):
+            with playing(scene):
                 value = task.fn(self._context, *task.args)
         except Exception as raised:
             error = Failure.capture(raised).rebuild()

@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     kept: Stored | None
     started: float
     seconds: float
+    sections: dict[str, float]
 
 
 Message = Start | Ready | Request | Reply

@@ -52,8 +52,7 @@ class Packer:
         inline = len(data) <= self._inline_bytes
         if not inline:
             buffers.append(np.frombuffer(data, np.uint8))
-        regions = [self._placed.pop(_identity(b), None) or self._copy(b) for b in buffers]
-        return Parcel(data if inline else None, tuple(regions))
+        return Parcel(data if inline else None, tuple(map(self._region_of, buffers)))
 
     def free_unused(self) -> None:
         while self._placed:
@@ -62,7 +61,9 @@ class Packer:
     def _is_placed(self, array: NDArray[Any]) -> bool:
         return bool(self._placed) and _identity(array) in self._placed
 
-    def _copy(self, buffer: Bytes) -> Region:
+    def _region_of(self, buffer: Bytes) -> Region:
+        if self._is_placed(buffer):
+            return self._placed.pop(_identity(buffer))
         region, array = self._arena.allocate(len(buffer))
         array[:] = buffer
         return region

@@ -1,12 +1,14 @@
 """Pickling between processes, with arrays kept out of the byte stream."""
 
 import io
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -61,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
             return self._reduce_array(value)
+        if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return _reduce_tensor(value)
         if isinstance(value, type) and value in self._known:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ class Scene:
 
     def __init__(self) -> None:
         self.known: list[type] = []
+        self.sections: dict[str, float] = {}
 
     def empty(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)
@@ -49,6 +51,7 @@ class WorkerScene(Scene):
     remote = True
 
     def __init__(self, packer: Packer, header: NDArray[np.int64]) -> None:
+        super().__init__()
         self.known = packer.known
         self._packer, self._header = packer, header.data
 
@@ -59,8 +62,8 @@ class WorkerScene(Scene):
         self._header[1], self._header[2] = first, second
 
 
-TRAINER = Scene()
-_scene: ContextVar[Scene] = ContextVar("scene", default=TRAINER)
+_OUTSIDE = Scene()
+_scene: ContextVar[Scene] = ContextVar("scene", default=_OUTSIDE)
 current = _scene.get
 
 
@@ -82,6 +85,18 @@ def empty(size: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
 def mark(first: int, second: int = -1) -> None:
     """Record how far the task is. If it crashes or times out, these are its `marks`."""
     current().mark(first, second)
+
+
+@contextmanager
+def section(fn: object) -> Iterator[None]:
+    """Count the time in the block under the name of a user's function, in the task's `sections`."""
+    start = perf_counter()
+    try:
+        yield
+    finally:
+        name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        sections = current().sections
+        sections[name] = sections.get(name, 0.0) + perf_counter() - start
 
 
 class _Frozen:

@@ -26,10 +26,10 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
         generator.manual_seed(seed)
     with planned_seeds(seed):
         result = fn(*args)
-    if generator is None and (generator := _torch_generator()) is not None:
+    if generator is None and (late := _torch_generator()) is not None:
         # `fn` imported torch itself. If it also drew from it, that draw had no seed.
-        untouched = type(generator)().manual_seed(generator.initial_seed())
-        if not generator.get_state().equal(untouched.get_state()):
+        untouched = type(late)().manual_seed(late.initial_seed())
+        if not late.get_state().equal(untouched.get_state()):
             return call_seeded(seed, fn, *args)
     return result
 

@@ -26,6 +26,7 @@ class Task(Generic[T]):
         self.done = self.cancelled = False
         self.pid = self.nbytes = 0
         self.started = self.seconds = 0.0
+        self.sections: dict[str, float] = {}
         self.deaths: list[str] = []
         self.accident: str | None = None
         self.marks = (-1, -1)

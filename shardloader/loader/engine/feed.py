@@ -17,7 +17,7 @@ from shardloader.loader.engine.staff import BATCH, Staff
 from shardloader.workers import RunSizer, Task
 
 _RUNS_A_WORKER = 2
-# A slow trainer asks for a run rarely, so windows that are opening are also looked after this often.
+# A slow trainer asks for a run rarely, so opening windows are also looked after this often.
 _TICK_SECONDS = 0.02
 _NO_BATCHES = Stretch((), np.empty((0, 3), np.int64))
 
@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """Batches `first` to `last` of a window that should have `batches`; all, if it was not counted."""
+    """Batches `first` to `last` of a window with `batches`; uncounted, it has neither."""
 
     epoch: int
     window: int | None
@@ -76,7 +76,7 @@ _NOTHING = Opened(None, 0, 0, "")
 
 
 class Feed:
-    """Iterates over deliveries. `routes` gives each epoch's portions; after an error it is spent."""
+    """Iterates over deliveries. `routes` gives each epoch's portions. An error spends it."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Feed:
         return errand.awaited if errand else None
 
     def _advance(self, urgent: bool) -> None:
-        """Do all that can be done without waiting. When `urgent`, the trainer has nothing coming."""
+        """Do all that needs no waiting. When `urgent`, the trainer has nothing coming."""
         while self._route() | self._open(urgent) | self._order(urgent):
             urgent = urgent and not self._orders
         ledger = self._staff.ledger

@@ -59,7 +59,8 @@ class LoaderStats:
         waiting = self.wait_seconds / self.seconds if self.seconds else 0.0
         lines = {
             "delivered": f"{self.rows:,} rows in {self.batches:,} batches, in {self.seconds:.2f} s",
-            "speed": f"{self.rows_per_second:,.0f} rows/s, {self.batches_per_second:,.1f} batches/s",
+            "speed": f"{self.rows_per_second:,.0f} rows/s, "
+            f"{self.batches_per_second:,.1f} batches/s",
             "waiting": f"{self.wait_seconds:.2f} s ({waiting:.1%})",
             "padding": f"{self.padding_share:.1%}",
             "dropped": f"{self.dropped_rows:,} rows, {self.dropped_batches:,} batches",

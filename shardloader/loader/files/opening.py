@@ -19,7 +19,7 @@ from shardloader.loader.recipes.sampling import PlannedBatches
 from shardloader.memory import read_ahead, recording_files
 from shardloader.samplers import BatchSampler
 from shardloader.samplers.randomness import derive_seed
-from shardloader.workers import Held, Keep, call_seeded, generators_kept
+from shardloader.workers import Held, Keep, call_seeded, generators_kept, section
 
 
 class Summary(NamedTuple):
@@ -53,7 +53,8 @@ def open_window(
             raise error
         try:
             seed = derive_seed(seeds[1], "sampler")
-            batches, devices, dropped = call_seeded(seed, _sample, context, loaded.dataset)
+            with section("batch_sampler_fn"):
+                batches, devices, dropped = call_seeded(seed, _sample, context, loaded.dataset)
         except Exception as error:
             error.add_note(f"in batch_sampler_fn, on {label}")
             raise
@@ -79,7 +80,7 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
             raise
 
     problems = []
-    with recording_files() as mapped:
+    with recording_files() as mapped, section("dataset_fn"):
         try:
             dataset = load(paths)
         except Exception as error:

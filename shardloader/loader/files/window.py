@@ -23,7 +23,7 @@ from shardloader.loader.engine.runs import (
 )
 from shardloader.loader.recipes import Batches
 from shardloader.memory import FileStamp
-from shardloader.workers import Held, empty, mark
+from shardloader.workers import Held, empty, mark, section
 
 
 @dataclass(frozen=True)
@@ -120,18 +120,20 @@ class FileWindow(Window):
 
         for start, stop in pairwise(batches.bounds.tolist()):
             rows = []
-            for row in batches.rows[start:stop].tolist():
-                mark(step, row)
-                try:
-                    rows.append(dataset[row])
-                except Exception as error:
-                    fail(error, "the dataset", row, 1)
+            with section("dataset[row]"):
+                for row in batches.rows[start:stop].tolist():
+                    mark(step, row)
+                    try:
+                        rows.append(dataset[row])
+                    except Exception as error:
+                        fail(error, "the dataset", row, 1)
             mark(step)
             count += len(rows)
             if not rows and stop > start:
                 return None
             try:
-                made.append((context.batchify_fn or default_batchify)(rows))
+                with section("batchify_fn"):
+                    made.append((context.batchify_fn or default_batchify)(rows))
             except Exception as error:
                 fail(error, "batchify_fn", -1, count + len(batches.rows) - stop)
                 return None

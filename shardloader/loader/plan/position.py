@@ -81,7 +81,7 @@ def _check_whole(state: Any) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is not int or version < 1:
         raise CheckpointError(
-            f"this is not a loader's checkpoint, or it is damaged: it has no version ({state!r:.80})"
+            f"this is not a loader's checkpoint, or is damaged: it has no version ({state!r:.80})"
         )
     if version > VERSION:
         raise CheckpointError(

@@ -84,7 +84,7 @@ class Buckets(Recipe):
         """The last key's bucket comes first, as in FixedBucketSampler."""
         buckets = assign_buckets(lengths, self._keys)
         # A row fits no key only if its shard changed after it was measured.
-        return np.minimum(len(self._keys) - 1 - buckets, len(self._keys) - 1)  # type: ignore[no-any-return]
+        return np.minimum(len(self._keys) - 1 - buckets, len(self._keys) - 1)
 
     def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         sizes = np.bincount(self._groups(lengths), counts).astype(np.int64)

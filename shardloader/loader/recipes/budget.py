@@ -73,7 +73,8 @@ class Budget(Recipe):
         return round_up(longest, self.round_to)
 
     def _room(self, batches: Batches, field: int) -> Ints:
-        return self.tokens // np.maximum(batches.sizes, 1) // self.round_to * self.round_to
+        room: Ints = self.tokens // np.maximum(batches.sizes, 1)
+        return room // self.round_to * self.round_to
 
 
 def greatest(lengths: Ints) -> Ints:

@@ -44,7 +44,7 @@ class Packed(Recipe):
         taken = _room_taken(lengths)
         total, placements = _best_fit(*tally_lengths(taken), self.length)
         first, count, each = np.array(placements, np.int64).reshape(-1, 3).T
-        # One slot for each line of each placement, holding `each` rows that are neighbours in `rows`.
+        # A slot is one line of one placement: `each` rows that are neighbours in `rows`.
         rows = order.grouped(self.length - taken)
         slot_line = np.repeat(first - offsets_of(count)[:-1], count) + np.arange(count.sum())
         slot_line = order.of("lines", total)[slot_line]

@@ -118,7 +118,7 @@ class Census:
         over = recipe._exceeds(lengths)
         if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
             for piece in pieces:
-                if np.any(recipe._exceeds(self.joined([self.histograms[piece]])[0])):  # type: ignore[arg-type]
+                if np.any(recipe._exceeds(self.joined([self.histograms[piece]])[0])):
                     shard = self.corpus.shards[self.pieces.shard[piece]].light()
                     rows = int(self.pieces.start[piece]), int(self.pieces.stop[piece])
                     options = replace(self.corpus.options, fields=self.by)

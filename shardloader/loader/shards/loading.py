@@ -47,13 +47,13 @@ Bundle = list[Part]
 
 
 class Span(NamedTuple):
-    """Rows of a window. They begin at row `first` of their shard, at `index` of the source, and at
-    `offset` of part `place` of `bundle`. If they could not be read, `problem` says why."""
+    """Rows of a window. They begin at row `first` of their shard, at `source_row` of the source,
+    and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why."""
 
     path: str
     rows: int
     first: int
-    index: int
+    source_row: int
     bundle: Held[Bundle] | None
     place: int
     offset: int

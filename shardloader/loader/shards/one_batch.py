@@ -16,7 +16,7 @@ from shardloader.loader.recipes import Batches
 from shardloader.loader.shards.assembly import Assembler
 from shardloader.loader.shards.loading import Context
 from shardloader.loader.shards.transforming import Row, columns_of, form_after, row_of
-from shardloader.workers import mark
+from shardloader.workers import mark, section
 
 Mask = NDArray[np.bool_]
 Made = tuple[Any, Ints] | None
@@ -39,7 +39,10 @@ class BatchMaker:
     ) -> Made:
         """The batch and its tally, or None if all its rows were skipped."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
-        rows = self._transformed(batch, number, keep, problems) if context.transform else None
+        rows = None
+        if context.transform:
+            with section(context.transform):
+                rows = self._transformed(batch, number, keep, problems)
         assemble = partial(self._assemble, batch, index, rows)
         try:
             made = assemble(keep)
@@ -48,7 +51,8 @@ class BatchMaker:
         if made is None or context.batch_transform is None:
             return made
         try:
-            return context.batch_transform(made[0]), made[1]
+            with section(context.batch_transform):
+                return context.batch_transform(made[0]), made[1]
         except Exception as error:
             self._fail(error, batch.rows[keep], problems, "batch_transform")
             return None

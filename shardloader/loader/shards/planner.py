@@ -211,8 +211,8 @@ class ShardPlanner(Planner):
 
     def _read(self, keys: list[PartKey]) -> Steps[_Loaded]:
         staff = self._staff
-        parts = [(self._job.corpus.shards[shard].light(), *rows) for shard, *rows in keys]
-        task = staff.submit(read_parts, parts, label=label([shard for shard, *_ in parts]))
+        parts = [(self._job.corpus.shards[s].light(), start, stop) for s, start, stop in keys]
+        task = staff.submit(read_parts, parts, label=label([part[0] for part in parts]))
         places = {key: place for place, key in enumerate(keys)}
         try:
             loaded = _Loaded((held := (yield from result_of(task))), places)

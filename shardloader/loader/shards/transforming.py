@@ -63,7 +63,7 @@ def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool
         return _ragged(name, arrays)
     if len(shapes := {array.shape for array in arrays}) > 1:
         raise DataError(
-            f"the transform gave field {name!r} the shapes {' and '.join(map(str, sorted(shapes)[:2]))}; "
+            f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}; "
             "give it one shape, or return a list to have it padded"
         )
     return DenseColumn(np.array(arrays))

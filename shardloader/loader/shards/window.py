@@ -20,6 +20,7 @@ from shardloader.loader.recipes import Batches, Order, Recipe
 from shardloader.loader.shards.assembly import Assembler
 from shardloader.loader.shards.loading import Context, Span, blank
 from shardloader.loader.shards.one_batch import BatchMaker
+from shardloader.memory import FileStamp
 from shardloader.workers import Keep, empty
 
 
@@ -32,9 +33,10 @@ def plan_window(
     seed: int,
 ) -> Keep["ShardWindow"]:
     """The summary is the number of batches, and the problems. A span that is lost keeps its place
-    in the plan, with the lengths of its `expected` histogram, so that the epoch's steps stay as counted."""
+    in the plan, with the lengths of its `expected` histogram, so that steps stay as counted."""
     lengths = np.empty((sum(span.rows for span in spans), len(context.by)), np.int64)
-    checked, start = set(), 0
+    checked: set[FileStamp] = set()
+    start = 0
     for number, span in enumerate(spans):
         own = lengths[start : start + span.rows]
         start += span.rows
@@ -73,7 +75,7 @@ class ShardWindow(Window):
     def __init__(self, spans: list[Span], batches: Batches, seed: int) -> None:
         self.spans, self.batches, self.seed = spans, batches, seed
         self._starts = offsets_of([span.rows for span in spans])
-        self._shifts = np.array([span.index for span in spans], np.int64) - self._starts[:-1]
+        self._shifts = np.array([span.source_row for span in spans], np.int64) - self._starts[:-1]
         self._open: _Open | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -131,7 +133,8 @@ class ShardWindow(Window):
         return opened
 
     def _open_spans(self, context: Context) -> _Open:
-        tables, mapped, lost = [], set(), {}
+        tables, lost = [], {}
+        mapped: set[FileStamp] = set()
         for number, span in enumerate(self.spans):
             try:
                 for file in span.part().mapped - mapped:
