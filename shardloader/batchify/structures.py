@@ -113,7 +113,7 @@ def _checked(owner: str, fns: Mapping[Any, Any]) -> dict[Any, BatchifyFn]:
     if not fns:
         raise ConfigError(f"{owner} needs at least one function")
     for key, fn in fns.items():
-        if isinstance(fn, type) and issubclass(fn, Batchify):
+        if isinstance(fn, type) and (issubclass(fn, Batchify) or hasattr(fn, "output")):
             raise ConfigError(f"{owner} got a class for field {key!r}; write {fn.__name__}()")
         if not callable(fn):
             raise ConfigError(f"{owner} needs a function for field {key!r}, not {fn!r}")

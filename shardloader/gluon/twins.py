@@ -58,6 +58,9 @@ class _Marked:
     def __call__(self, rows: Sequence[Any]) -> Verbatim:
         return Verbatim(self.fn(rows))
 
+    def __repr__(self) -> str:
+        return getattr(self.fn, "__name__", None) or repr(self.fn)
+
 
 class _MarkedList(batchify.List):
     """Still a `List`, so that the fields beside it keep the kernel's path."""

@@ -1,0 +1,139 @@
+"""A BERT-style GluonNLP program on the kernel's path and off it, and the samplers' planning time."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shardloader as sl
+from benchmarks.workloads import sentences
+from shardloader.batchify import Pad, Stack, Tuple
+from shardloader.gluon.loading import DatasetLoader, NumpyDataset
+
+FILES = 4
+BATCH = 64
+REPEATS = 3
+BATCHIFY = Tuple(Pad(), Pad(), Stack())
+
+
+def measure(work: Path) -> list[tuple[str, str]]:
+    shards = [NumpyDataset(path) for path in sorted(sentences(work).glob("*.npz"))[:FILES]]
+    lengths = np.array([len(ids) for ids in shards[0].get_field("ids")])
+    return _program(shards, work / "bert") + _planning(lengths)
+
+
+def _program(shards: list[NumpyDataset], folder: Path) -> list[tuple[str, str]]:
+    folder.mkdir(exist_ok=True)
+    paths = [folder / f"part-{i}.npz" for i in range(len(shards))]
+    for path, shard in zip(paths, shards, strict=True):
+        ids = shard.get_field("ids")
+        masked = np.fromiter((row[::7] for row in ids), object, len(ids))
+        np.savez(path, input_ids=ids, masked_ids=masked, next_label=shard.get_field("label"))
+    rows = sum(map(len, shards))
+
+    results = []
+    for cached, what in [(False, "unpickling its files each epoch"), (True, "files kept loaded")]:
+        with (
+            _loader(folder, BATCHIFY, cached) as kernel,
+            _loader(folder, lambda batch: BATCHIFY(batch), cached) as slow,
+        ):
+            load = cache(_torch_loader) if cached else _torch_loader
+            epochs = {
+                "kernel's path": partial(_drain, kernel, rows),
+                "slow path": partial(_drain, slow, rows),
+                "torch's DataLoader": lambda load=load: _drain(load(tuple(paths)), rows),
+            }
+            for epoch in epochs.values():
+                epoch()  # starts the workers and fills the caches
+            seconds = _median_seconds(epochs)
+            assert kernel.stats().kernel_batches > 0 == slow.stats().kernel_batches
+        for name, taken in seconds.items():
+            ratio = seconds["torch's DataLoader"] / taken
+            results.append(
+                (f"BERT program, {what}: {name}", f"{rows / taken:,.0f} rows/s, {ratio:.1f}x")
+            )
+    return results
+
+
+def _loader(folder: Path, batchify_fn: Any, cached: bool) -> DatasetLoader:
+    def prepare_sampler(dataset: NumpyDataset) -> sl.FixedBucketSampler:
+        lengths = dataset.transform(lambda ids, masked, label: len(ids))
+        return sl.FixedBucketSampler(lengths, BATCH, shuffle=True)
+
+    return DatasetLoader(
+        str(folder / "part-*.npz"),
+        sl.SplitSampler(FILES),
+        dataset_fn=lambda paths: NumpyDataset(paths[0], allow_pickle=True),
+        batch_sampler_fn=prepare_sampler,
+        batchify_fn=batchify_fn,
+        num_dataset_workers=1,
+        num_batch_workers=1,
+        dataset_cached=cached,
+        num_max_dataset_cached=FILES if cached else 0,
+        output="torch",
+    )
+
+
+def _torch_loader(paths: tuple[Path, ...]) -> Iterable[Any]:
+    """The same batches as a torch user would make them, with as many workers."""
+    import torch
+
+    def pad(rows: Iterable[Any]) -> Any:
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True)
+
+    def collate(batch: list[Any]) -> Any:
+        ids, masked, labels = zip(*batch, strict=True)
+        return pad(ids), pad(masked), torch.from_numpy(np.array(labels))
+
+    rows: list[Any] = []
+    for path in paths:
+        with np.load(path, allow_pickle=True) as file:
+            rows += zip(file["input_ids"], file["masked_ids"], file["next_label"], strict=True)
+    sampler = sl.FixedBucketSampler([len(row[0]) for row in rows], BATCH, shuffle=True)
+    return torch.utils.data.DataLoader(
+        rows, batch_sampler=sampler, collate_fn=collate, num_workers=2, persistent_workers=True
+    )
+
+
+def _drain(batches: Iterable[Any], rows: int) -> None:
+    assert sum(len(batch[2]) for batch in batches) == rows
+
+
+def _planning(sample: Any) -> list[tuple[str, str]]:
+    rng, n = np.random.default_rng(0), 1_000_000
+    lengths = rng.choice(sample, n)
+    pairs = np.stack([lengths, rng.poisson(lengths)], axis=1)
+    audio = rng.integers(16_000, 116_000, n)
+    fixed = partial(sl.FixedBucketSampler, batch_size=BATCH, shuffle=True)
+    optimal = partial(fixed, bucket_scheme=sl.OptimalBuckets())
+    samplers: dict[str, Callable[[], Any]] = {
+        "SequentialSampler": lambda: sl.SequentialSampler(n),
+        "RandomSampler": lambda: sl.RandomSampler(n),
+        "DistributedSequentialSampler": lambda: sl.DistributedSequentialSampler(n, 2, 1),
+        "DistributedRandomSampler": lambda: sl.DistributedRandomSampler(n, 2, 1),
+        "SplitSampler": lambda: sl.SplitSampler(n),
+        "SortedSampler": lambda: sl.SortedSampler(lengths),
+        "SortedBucketSampler": lambda: sl.SortedBucketSampler(lengths, BATCH, shuffle=True),
+        "BoundedBudgetSampler": lambda: sl.BoundedBudgetSampler(lengths, 4096),
+        "FixedBucketSampler": lambda: fixed(lengths),
+        "ShardedIterator": lambda: sl.ShardedIterator(fixed(lengths), 2, 1),
+        "OptimalBuckets": lambda: optimal(lengths),
+        "OptimalBuckets, two fields": lambda: optimal(pairs),
+        "OptimalBuckets, 100,000 distinct lengths": lambda: optimal(audio),
+    }
+    seconds = _median_seconds({name: lambda m=make: list(m()) for name, make in samplers.items()})
+    return [(f"Build and list a million rows: {name}", f"{s:.2f} s") for name, s in seconds.items()]
+
+
+def _median_seconds(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(REPEATS):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken) for name, taken in times.items()}

@@ -1,0 +1,88 @@
+"""`gluonnlp.data.loading`, and the datasets that GluonNLP programs take from MXNet."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardloader.columns import ArrayDataset, SimpleDataset
+from shardloader.formats import NumpyDataset
+from shardloader.gluon.mode import NumpyMode
+from shardloader.gluon.twins import numpy_twin
+from shardloader.loader import dataset_loader
+from shardloader.loader.engine.job import Job
+from shardloader.loader.files.window import Context
+from shardloader.loader.plan.position import Position
+
+__all__ = ["ArrayDataset", "DatasetLoader", "NumpyDataset", "SimpleDataset"]
+
+
+class DatasetLoader(dataset_loader.DatasetLoader):
+    """`shardloader.DatasetLoader` with GluonNLP's habits.
+
+    Batches are MXNet arrays unless `output` says otherwise. With no dataset workers and a
+    `circle_length` of 1, `dataset_fn` gets a bare path and not a list.
+    """
+
+    def __init__(
+        self,
+        file_patterns: Any,
+        file_sampler: Iterable[int] | Literal["sequential", "random"],
+        dataset_fn: Callable[..., Any] | None = None,
+        batch_sampler_fn: Callable[..., Iterable[Any]] | None = None,
+        dataset_params: dict[str, Any] | None = None,
+        batch_sampler_params: dict[str, Any] | None = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        num_dataset_workers: int = 0,
+        num_batch_workers: int = 0,
+        pin_memory: bool = False,
+        circle_length: int = 1,
+        *args: Any,
+        output: str = "mxnet",
+        **kwargs: Any,
+    ) -> None:
+        if callable(dataset_fn) and num_dataset_workers == 0 and circle_length == 1:
+            dataset_fn = _GivenBarePath(dataset_fn)
+        if callable(batchify_fn):
+            batchify_fn = numpy_twin(batchify_fn, marked=output == "mxnet")
+        super().__init__(
+            file_patterns,
+            file_sampler,
+            dataset_fn,
+            batch_sampler_fn,
+            dataset_params,
+            batch_sampler_params,
+            batchify_fn,
+            num_dataset_workers,
+            num_batch_workers,
+            pin_memory,
+            circle_length,
+            *args,
+            output=output,
+            **kwargs,
+        )
+
+    def _start(self, job: Job, position: Position | None = None) -> None:
+        job.context = _ContextInMode(**vars(job.context))
+        super()._start(job, position)
+
+
+@dataclass(frozen=True)
+class _GivenBarePath:
+    fn: Callable[..., Any]
+
+    def __call__(self, paths: list[str], /, **params: Any) -> Any:
+        return self.fn(paths[0], **params)
+
+    def __str__(self) -> str:
+        return getattr(self.fn, "__name__", None) or str(self.fn)
+
+
+class _ContextInMode(Context):
+    """Sets a worker's MXNet mode before the user's functions, which may hold arrays, are loaded."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _after, (NumpyMode(), Context(**vars(self)))
+
+
+def _after(mode: NumpyMode, context: Context) -> Context:
+    return context

@@ -1,0 +1,38 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.extras
+
+
+def run(name, folder):
+    example = Path(__file__).parents[2] / "examples" / name
+    output = subprocess.check_output([sys.executable, example], text=True, cwd=folder)
+    return output, [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+
+def test_the_torch_classifier_learns(tmp_path):
+    _, (first, _, last) = run("torch_classifier.py", tmp_path)
+    assert last < first / 2
+
+
+def test_the_jax_loop_learns_and_compiles_once_a_width(tmp_path):
+    output, (first, _, last) = run("jax_loop.py", tmp_path)
+    assert last < first / 2
+    assert "compiled for [(64, 8), (64, 16), (64, 32)]" in output
+
+
+def test_the_lightning_recipe_resumes_mid_epoch(tmp_path):
+    output, losses = run("lightning_recipe.py", tmp_path)
+    steps = re.findall(r"epoch (\d): .* over (\d+) steps", output)
+    assert steps == [("0", "20"), ("1", "10"), ("1", "10"), ("2", "20")]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_accelerate_recipe_resumes_to_the_same_losses(tmp_path):
+    _, losses = run("accelerate_recipe.py", tmp_path)
+    assert len(losses) == 6
+    assert losses[:3] == losses[3:]
