@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError
-from shardloader.memory import map_file, read_ahead, recording_files
+from shardloader.memory import map_file, recording_files
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10
@@ -88,8 +88,6 @@ class FileContent(Content):
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
         if self._transient or not part.flags.c_contiguous:
             return np.array(part, order="C")
-        if part.nbytes >= SMALL_BYTES:
-            read_ahead(part)
         return part
 
 

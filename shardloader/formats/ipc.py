@@ -116,12 +116,13 @@ class IpcReader(Reader):
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
         if self._is_file:
             file = pa.ipc.open_file(self._buffer, options=options)
-            return (file.get_batch(index) for index in indices)
+            yield from map(file.get_batch, indices)
+            return
         wanted = [self._batches[index] for index in indices]
         wanted += [message for message in self._others if message.start < wanted[-1].start]
         wanted.sort(key=lambda message: message.start)
         stream = _Spliced([self._buffer[message.start : message.stop] for message in wanted])
-        return iter(pa.ipc.open_stream(stream, options=options))
+        yield from pa.ipc.open_stream(stream, options=options)
 
     def _keep(self, array: NDArray[Any]) -> NDArray[Any]:
         """Swap a view of pyarrow's for the same view of our mapping, which travels by reference."""

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import shardloader as sl
 from shardloader.columns import DenseColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import (
@@ -97,3 +98,16 @@ def test_a_large_file_is_described_without_a_download(s3, tmp_path, downloads):
 def test_no_match_is_an_error(s3, url):
     with pytest.raises(ConfigError, match="no such file|no files match"):
         list_shards(url)
+
+
+def test_workers_give_the_same_batches_as_from_a_local_folder(s3, tmp_path, downloads):
+    with ShardWriter(tmp_path / "c", shard_rows=40) as writer:
+        writer.write_batch({"ids": [[i] * (i % 7) for i in range(200)]})
+    upload(s3, tmp_path / "c", "loaded")
+
+    def batches(source, workers):
+        with sl.load(source, sl.Buckets(16), shuffle=True, workers=workers) as loader:
+            return [batch["ids"].tolist() for batch in loader]
+
+    assert batches("s3://corpus/loaded", (2, 1)) == batches(tmp_path / "c", 0)
+    assert len(downloads()) == 5
