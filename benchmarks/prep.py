@@ -92,7 +92,7 @@ def speed(work: Path, name: str, seconds: float, repeats: int) -> list[tuple[str
                 [encoding.ids for encoding in encodings]
         return time.perf_counter() - start
 
-    def ours() -> float:
+    def ours(source: Path) -> float:
         start = time.perf_counter()
         options = {"tokenize": "text:ids", "tokenizer": work / "tokenizer.json", "overwrite": True}
         prepare(source, work / "tokens", progress=False, **options)
@@ -100,21 +100,25 @@ def speed(work: Path, name: str, seconds: float, repeats: int) -> list[tuple[str
 
     # Releases differ more than tenfold in speed, so the input is sized by time.
     sample = write_input(work / "input.txt", 2).read_text("utf-8").splitlines()
-    megabytes = round(max(2 * seconds / alone(sample, False), 1))
+    megabytes = round(max(2 * seconds / min(alone(sample, False) for _ in range(2)), 1))
+    tiny = write_input(work / "tiny.txt", 0.001)
+    start_up = min(ours(tiny) for _ in range(2))
     source = write_input(work / "input.txt", megabytes)
     lines = source.read_text("utf-8").splitlines()
-    runs = [(ours(), alone(lines, False), alone(lines, True)) for _ in range(repeats)]
+    runs = [
+        (ours(source) - start_up, alone(lines, False), alone(lines, True)) for _ in range(repeats)
+    ]
     prep, bare, listed = map(statistics.median, zip(*runs, strict=True))
     label = f"{name}, tokenizers {tokenizers.__version__}, {megabytes} MB"
     return [
-        (f"{label}: prep", f"{megabytes / prep:.1f} MB/s"),
+        (f"{label}: prep", f"{megabytes / prep:.1f} MB/s, after {start_up:.1f} s to start"),
         (f"{label}: prep's share of encode_batch's speed", f"{bare / prep:.0%}"),
         (f"{label}: the same, when the ids are read out too", f"{listed / prep:.0%}"),
     ]
 
 
 def measure(
-    work: Path, sizes: tuple[float, float] = (100, 1000), seconds: float = 4, repeats: int = 3
+    work: Path, sizes: tuple[float, float] = (100, 1000), seconds: float = 3, repeats: int = 3
 ) -> list[tuple[str, str]]:
     speeds = [row for name in TOKENIZERS for row in speed(work, name, seconds, repeats)]
     return memory(work, sizes) + speeds

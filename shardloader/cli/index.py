@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from shardloader.cli.printing import add_field_choice, printable, totals
+from shardloader.cli.printing import add_field_choice, errors_in_flags, printable, totals
 
 
 def add_parser(subparsers: Any) -> None:
@@ -19,6 +19,7 @@ def add_parser(subparsers: Any) -> None:
     add_field_choice(parser)
 
 
+@errors_in_flags()
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.checking import index, with_splits
 

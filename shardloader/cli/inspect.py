@@ -5,7 +5,13 @@ import json
 from bisect import bisect_right
 from typing import Any
 
-from shardloader.cli.printing import add_field_choice, print_pairs, printable, totals
+from shardloader.cli.printing import (
+    add_field_choice,
+    errors_in_flags,
+    print_pairs,
+    printable,
+    totals,
+)
 
 _BINS, _BAR = 12, 40
 
@@ -30,6 +36,7 @@ def add_parser(subparsers: Any) -> None:
     add_field_choice(parser)
 
 
+@errors_in_flags()
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.inspection import inspect
 

@@ -5,7 +5,14 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from shardloader.cli.printing import add_field_choice, comma_list, print_pairs, printable, totals
+from shardloader.cli.printing import (
+    add_field_choice,
+    comma_list,
+    errors_in_flags,
+    print_pairs,
+    printable,
+    totals,
+)
 from shardloader.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -76,7 +83,7 @@ def _add_layout(group: Any) -> None:
     add("--split", type=_shares, metavar="NAME=SHARE,...", help="as in train=0.9,val=0.1")
     add("--shuffle", action="store_true", help="shuffle the whole corpus, on disk")
     add("--seed", type=int, metavar="N", help="for --split and --shuffle (default: 0)")
-    add("--shard-size", metavar="SIZE", help="rows (50000) or bytes (default: 64MB) in a shard")
+    add("--shard-size", metavar="SIZE", help="rows (50000) or bytes (default: 32MB) in a shard")
     add("--format", metavar="FORMAT", help="npz (default) or parquet")
 
 
@@ -121,6 +128,7 @@ def _inputs(entries: list[str]) -> list[str] | dict[str, list[str]]:
     return named.get("") or named
 
 
+@errors_in_flags()
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep import prepare
 

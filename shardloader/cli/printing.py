@@ -1,7 +1,29 @@
 """Wording and arguments that several commands share."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from shardloader.errors import ShardloaderError
+
+_FLAGS = {
+    "fields=[...]": "--fields",
+    "allow_pickle=True": "--allow-pickle",
+    ', or pass on_error="skip"': "",
+}
+
+
+@contextmanager
+def errors_in_flags() -> Iterator[None]:
+    """The file readers advise in `load`'s keywords; a command's user needs its flags."""
+    try:
+        yield
+    except ShardloaderError as error:
+        text = str(error)
+        for keyword, flag in _FLAGS.items():
+            text = text.replace(keyword, flag)
+        error.args = (text,)
+        raise
 
 
 def printable(text: str) -> str:

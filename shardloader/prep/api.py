@@ -30,7 +30,7 @@ def prepare(
     split: Mapping[str, float] | None = None,
     shuffle: bool = False,
     seed: int = 0,
-    shard_size: int | str = "64MB",
+    shard_size: int | str = "32MB",
     format: str = "npz",
     overwrite: bool = False,
     input_format: str | None = None,

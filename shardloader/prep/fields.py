@@ -32,13 +32,18 @@ class FieldPlan:
     def typed(self, values: Any) -> Any:
         """One chunk's values in this field's type, with no nulls at the top."""
         if isinstance(values, Column):
-            return values
+            is_dumped = isinstance(self.type, pa.DataType) and self.type == TEXT
+            if not is_dumped:
+                return values
+            values = pa.array(map(_as_json, values), TEXT)
         try:
             if values.type == TEXT and self.dtype is not None:
                 values = parse_cells(values, _parsed_as(self.dtype), self.decimal)
             elif values.type == TEXT and self.type != TEXT:
                 values = parse_cells(values, self.type, self.decimal)
-            elif values.type == pa.null() and self.dtype is not None:
+            elif self.dtype is not None and (
+                values.type == pa.null() or pa.types.is_decimal(values.type)
+            ):
                 values = values.cast(_parsed_as(self.dtype))
             elif pa.types.is_nested(values.type) and self.type == TEXT:
                 values = pa.array(map(_as_json, values.to_pylist()), TEXT)
@@ -117,8 +122,6 @@ def plan_field(key: str, tally: Tally, request: Request) -> FieldPlan:
     kind, cells, gap, decimal = tally.type, tally.cells, tally.gap, request.reading.decimal
     dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
     if chosen == "text":
-        if isinstance(kind, FieldType):
-            raise ConfigError(f"--type {name}=text: the field is {kind}, which cannot be text")
         kind = TEXT
     elif dtype is not None:
         kind = None
@@ -150,7 +153,11 @@ def _no_value(name: str) -> str:
 
 
 def _as_json(value: Any) -> str | None:
-    return None if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return None if value is None else json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _parsed_as(dtype: np.dtype[Any]) -> pa.DataType:

@@ -175,6 +175,11 @@ def _identify(name: str, path: str, given: str | None, copy: Path) -> Source:
         for sign, what in _UNREADABLE.items():
             if re.match(sign, head):
                 raise DataError(f"{name}: is {what}")
+        if name.lower().endswith(".bin") and not given:
+            raise DataError(
+                f"{name}: a .bin file needs no preparing if it holds raw tokens, as sl.Tokens "
+                "reads it; if it holds text, pass --input-format"
+            )
         looks_like_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
         return Source(
             name, path, given or _named_format(name) or ("json" if looks_like_json else "text")

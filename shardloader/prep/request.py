@@ -33,7 +33,8 @@ class Request:
             and not (like and like.vocabulary)
         )
         used = (*asked.tokenize, *asked.classes)
-        self._named = (*reading.fields, *used, *asked.types, *asked.fill)
+        self._set_on = (*used, *asked.types, *asked.fill)
+        self._named = (*reading.fields, *self._set_on)
         inherited = (*like.encoding.types, *encoding.tokenize, *encoding.classes) if like else ()
         self._spelling = {fold(name): name for name in (*self._named, *inherited)}
         self.reading = replace(
@@ -75,9 +76,10 @@ class Request:
     def check_found(self, keys: Iterable[str]) -> None:
         found = list(keys)
         for name in self._named:
-            if self.reading.wants(name) and not any(
-                (key + ".").startswith(fold(name) + ".") for key in found
-            ):
+            # Only `--fields` may name a struct in place of its members.
+            is_parent = any(key.startswith(fold(name) + ".") for key in found)
+            matches = fold(name) in found or (is_parent and name not in self._set_on)
+            if self.reading.wants(name) and not matches:
                 raise ConfigError(f"there is no field {name!r}; the fields are {listing(found)}")
 
 

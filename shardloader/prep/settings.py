@@ -126,7 +126,7 @@ class Layout:
     split: dict[str, float] = field(default_factory=dict)
     shuffle: bool = False
     seed: int = 0
-    shard_size: int | str = "64MB"
+    shard_size: int | str = "32MB"
 
     def __post_init__(self) -> None:
         _check_choice("--format", self.format, OUTPUT_FORMATS)

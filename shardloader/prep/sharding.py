@@ -55,6 +55,7 @@ class Shards:
     def _flush(self, schema: dict[str, FieldType]) -> None:
         columns = unpack(pa.concat_tables(self._held), schema)
         self._held, self._size = [], 0
+        pa.default_memory_pool().release_unused()  # or the pool creeps up over many shards
         write = formats.write_parquet if self._format == "parquet" else formats.write_npz
         path = self._next_path()
         self.written[path.name] = write(path, columns)

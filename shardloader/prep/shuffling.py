@@ -15,9 +15,9 @@ import pyarrow.ipc
 
 from shardloader.samplers.randomness import derive_seed
 
-MEMORY_BYTES = 32 << 20
+MEMORY_BYTES = 16 << 20
 _DEAL_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write
-_BITS = 6
+_BITS = 7  # 128 files are open at once
 
 
 def shuffled(tables: Iterable[pa.Table], seed: int, scratch: Path) -> Iterator[pa.Table]:

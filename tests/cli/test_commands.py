@@ -97,6 +97,7 @@ def test_inputs_are_paired_by_name_unless_the_name_is_a_file(run):
         ("prep a.txt --out s3://bucket/o", "local folder"),
         ("prep src=a.txt a.txt --out o", "NAME=FILE"),
         ("prep a.csv --out o", "a.csv: line 3: field 'n'"),
+        ("prep pickled.npy --out o", "pass --allow-pickle"),
         ("inspect missing", "no such file"),
         ("inspect a.txt", "shardloader prep"),
         ("inspect a.txt --batch-size 0", "1 or more"),
@@ -106,6 +107,8 @@ def test_inputs_are_paired_by_name_unless_the_name_is_a_file(run):
     ],
 )
 def test_a_mistake_gives_one_line(run, line, cause):
+    if "pickled" in line:
+        np.save("pickled.npy", np.array([None]))
     status, out, err = run(line)
     assert status in (1, 2)
     assert not out

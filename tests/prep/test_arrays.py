@@ -1,4 +1,5 @@
 import gzip
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -102,6 +103,14 @@ def test_pickled_rows_need_permission_and_become_ragged(tmp_path, stored):
     assert corpus.truncated == {"train": 40}
 
 
+def test_what_a_shard_cannot_store_can_be_given_a_type(tmp_path, stored):
+    np.save(tmp_path / "a.npy", np.array([{"k": np.arange(2)}, 1], object))
+    corpus = prepare(tmp_path / "a.npy", tmp_path / "a", allow_pickle=True, types={"data": "text"})
+    assert stored(corpus) == {"data": ['{"k": [0, 1]}', "1"]}
+    source = save(pa.table({"price": [Decimal("1.5")]}), tmp_path / "b.parquet")
+    assert stored(prepare(source, tmp_path / "b", types={"price": "float32"})) == {"price": [1.5]}
+
+
 def test_arrays_pair_with_lines(tmp_path, write, stored, small_chunks):
     np.save(tmp_path / "x.npy", TENSORS)
     files = {"image": tmp_path / "x.npy", "label": write("y.txt", "dog\ncat\n" * 50)}
@@ -114,3 +123,14 @@ def test_arrays_of_another_shape_name_both_files(tmp_path):
     np.save(tmp_path / "b.npy", np.zeros((2, 4)))
     with pytest.raises(DataError, match=r"b\.npy.*float64\[4\].*float64\[3\].*a\.npy"):
         prepare(tmp_path / "*.npy", tmp_path / "out")
+
+
+@pytest.mark.extras
+def test_a_folder_saved_by_hugging_face_datasets_is_an_input(tmp_path, stored):
+    import datasets
+
+    rows = {"text": ["a", "b"], "image": TENSORS[:2].tolist()}
+    kinds = {"text": datasets.Value("string"), "image": datasets.Array2D((2, 2), "float32")}
+    datasets.Dataset.from_dict(rows, datasets.Features(kinds)).save_to_disk(tmp_path / "saved")
+    corpus = prepare(tmp_path / "saved", tmp_path / "out")
+    assert (stored(corpus), corpus.fields["image"]) == (rows, "float32[2, 2]")

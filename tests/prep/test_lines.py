@@ -1,6 +1,9 @@
 import bz2
 import gzip
 import lzma
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pytest
@@ -86,6 +89,22 @@ def test_folders_and_globs_are_read_in_natural_order(write, tmp_path, stored):
     write("b.csv", "x\n1\n")
     with pytest.raises(ConfigError, match="several formats"):
         prepare(tmp_path, tmp_path / "mixed")
+
+
+def test_urls_are_inputs_too(write, tmp_path, stored):
+    write("a b.txt.gz", gzip.compress(CLEAN.encode()))
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            site = f"http://127.0.0.1:{server.server_port}"
+            corpus = prepare([f"{site}/a%20b.txt.gz", f"file://{tmp_path}/*.gz"], tmp_path / "out")
+            with pytest.raises(DataError, match=r"missing\.txt"):
+                prepare(f"{site}/missing.txt", tmp_path / "other")
+        finally:
+            server.shutdown()
+    assert stored(corpus) == {"text": LINES * 2}
 
 
 def test_pairs_stay_aligned_around_blank_lines(write, tmp_path, stored, small_chunks):

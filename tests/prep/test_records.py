@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 
 RECORDS = [
     {"text": 'é "]}, \n', "day": "2024-01-02", "code": "007", "ids": [1, 2], "meta": {"n": 1}},
@@ -33,6 +33,20 @@ def test_the_one_list_of_records_in_an_object_is_the_rows(rows_of):
     assert rows_of("a.json", json.dumps({"version": 1, "data": RECORDS, "n": 40})) == ROWS
     with pytest.raises(DataError, match="unclear what the rows are"):
         rows_of("a.json", json.dumps({"train": RECORDS, "test": RECORDS}))
+
+
+def test_an_object_of_columns_is_not_taken_for_one_row(rows_of):
+    content = '{"a": [1, 2], "b": [3, 4]}'
+    with pytest.raises(DataError, match="one row or the columns.*--input-format jsonl"):
+        rows_of("a.json", content)
+    assert rows_of("a.json", content, input_format="jsonl") == {"a": [[1, 2]], "b": [[3, 4]]}
+
+
+def test_a_struct_is_not_a_field_and_a_field_needs_a_name(rows_of):
+    with pytest.raises(ConfigError, match="no field 'a'; the fields are 'a.b'"):
+        rows_of("a.jsonl", '{"a": {"b": "x"}}', tokenize="a")
+    with pytest.raises(DataError, match="has no name"):
+        rows_of("a.jsonl", '{"": 1, "b": 2}')
 
 
 def test_bare_values_are_rows_of_one_field(rows_of):

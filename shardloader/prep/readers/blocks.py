@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import DataError
@@ -49,7 +50,9 @@ class Block:
         return Block(self.data[position:], self.line_at(position))
 
     def line_at(self, position: int) -> int:
-        return self.line + self.data.count(b"\n", 0, position)
+        return self.line + int(
+            np.count_nonzero(np.frombuffer(self.data, np.uint8, position) == ord("\n"))
+        )
 
 
 def arrow_buffer(data: bytes) -> pa.Buffer:
@@ -87,7 +90,7 @@ def read_bytes(source: Source, advance: Advance = int) -> Iterator[bytes]:
 def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Iterator[Block]:
     """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
-    pieces = _transcode(source, encoding, advance)
+    pieces = (utf8 for _, utf8 in _transcode(source, encoding, advance))
     while True:
         try:
             piece = next(pieces, None)
@@ -112,9 +115,9 @@ def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterato
     """The text in pieces that end anywhere, for JSON that may be one long line."""
     line = 1
     try:
-        for piece in _transcode(source, encoding, advance):
-            line += piece.count(b"\n")
-            yield piece.decode()
+        for text, _ in _transcode(source, encoding, advance):
+            line += text.count("\n")
+            yield text
     except UnicodeError as error:
         raise _undecodable(source, error, line, b"\n") from None
 
@@ -127,16 +130,22 @@ def check_size(source: Source, line: int, size: int, advice: str) -> None:
         )
 
 
-def _transcode(source: Source, encoding: str | None, advance: Advance) -> Iterator[bytes]:
+def _transcode(
+    source: Source, encoding: str | None, advance: Advance
+) -> Iterator[tuple[str, bytes]]:
+    """Each piece as text and as UTF-8. Only the UTF-8 may end inside a character."""
     decoder = None
     for piece in read_bytes(source, advance):
         if decoder is None:
-            decoder = codecs.getincrementaldecoder(_encoding_of(piece, encoding))()
-            yield decoder.decode(piece).lstrip("\ufeff").encode()
+            encoding = _encoding_of(piece, encoding)
+            decoder = codecs.getincrementaldecoder(encoding)()
+            text = decoder.decode(piece).lstrip("\ufeff")
         else:
-            yield decoder.decode(piece).encode()
+            text = decoder.decode(piece)
+        yield text, piece if encoding == "utf-8" else text.encode()
     if decoder is not None:
-        yield decoder.decode(b"", final=True).encode()
+        text = decoder.decode(b"", final=True)
+        yield text, text.encode()
 
 
 def _encoding_of(head: bytes, given: str | None) -> str:
@@ -158,8 +167,9 @@ def _clean(data: bytes, end: bytes) -> bytes:
     elif b"\r" in data:
         # Twice, since Python's csv module on Windows can leave CR CR LF.
         data = data.replace(b"\r\n", b"\n").replace(b"\r\n", b"\n")
-    # Files joined with `cat` keep their marks.
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    if codecs.BOM_UTF8[0] in data:  # a quick look first; files joined with `cat` keep their marks
+        data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    return data
 
 
 def _undecodable(source: Source, error: UnicodeError, line: int, end: bytes) -> DataError:

@@ -39,6 +39,8 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) ->
     for field, column in zip(table.schema, table.columns, strict=True):
         if not reading.wants(name := field.name):
             continue
+        if not name:
+            raise DataError(f"{locate(0)}: a field has no name; choose the others with --fields")
         array = column.combine_chunks()
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()

@@ -121,11 +121,25 @@ def _records(scanner: _Scanner) -> Iterator[tuple[int, str]]:
                 "records, so it is unclear what the rows are; save that list as a file of its "
                 "own, or pass --input-format jsonl if each line is a row"
             )
+    alone = scanner.source.format == "json"
     while scanner.peek():
         if scanner.take("["):
             yield from _items(scanner)
-        else:
-            yield scanner.value()
+            continue
+        line, text = scanner.value()
+        if alone and not scanner.peek() and _looks_like_columns(json.loads(text)):
+            raise DataError(
+                f"{scanner.source.name}: is one object of lists or objects, which could be one row "
+                "or the columns of a table; save a list of records (orient='records' in pandas), "
+                "or pass --input-format jsonl if it is one row"
+            )
+        alone = False
+        yield line, text
+
+
+def _looks_like_columns(value: object) -> bool:
+    members = value.values() if isinstance(value, dict) else []
+    return bool(members) and all(isinstance(m, list | dict) and len(m) > 1 for m in members)
 
 
 def _items(scanner: _Scanner) -> Iterator[tuple[int, str]]:
