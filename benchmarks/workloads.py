@@ -1,0 +1,101 @@
+"""The data that is measured on, as shards. Each kind is generated once, from fixed seeds."""
+
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import shardloader as sl
+from benchmarks.settings import PUBLIC_TEXT, home, scaled, setting
+from benchmarks.storage import kept
+
+SHARDS = 8
+SENTENCE_ROWS = scaled(50_000, 1_000)
+TABULAR_ROWS = scaled(100_000, 2_000)
+IMAGE_ROWS = scaled(1_024, 16)
+SPEECH_ROWS = scaled(256, 16)
+PYTHON_ROWS = scaled(1_000, 64)
+
+
+def _find_text() -> Path:
+    if setting("text"):
+        return Path(setting("text")).absolute()
+    if (novels := PUBLIC_TEXT / "novels.paragraphs.txt").exists():
+        return novels
+    path = home() / "python-documentation-topics.txt"
+    if not path.exists():
+        paragraphs = (" ".join(p.split()) for text in topics.values() for p in text.split("\n\n"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(filter(None, paragraphs)) + "\n", "utf-8")
+    return path
+
+
+NOVELS = _find_text()
+# In folder names, so that shards of one text are never taken for those of another.
+TEXT_TAG = f"{zlib.crc32(NOVELS.read_bytes()):08x}"
+
+
+def word_ids(lines: Sequence[str]) -> list[np.ndarray]:
+    """Each line's words and punctuation marks, numbered from 1 as they first appear."""
+    ids: dict[str, int] = {}
+    words = (re.findall(r"\w+|[^\w\s]", line.lower()) for line in lines)
+    return [np.array([ids.setdefault(w, len(ids) + 1) for w in line], np.int32) for line in words]
+
+
+@cache
+def text_sentences() -> list[np.ndarray]:
+    lines = NOVELS.read_text("utf-8").splitlines()
+    found = word_ids([part for line in lines for part in re.split(r"(?<=[.!?])\s+", line)])
+    return [sentence for sentence in found if len(sentence)]
+
+
+def write_shards(folder: Path, shards: int, rows: int, columns: Callable, ragged=()) -> None:
+    """`columns(generator, rows)` gives a shard's fields."""
+    generator = np.random.default_rng(0)
+    with sl.ShardWriter(folder, ragged=ragged, shard_rows=rows) as writer:
+        for _ in range(shards):
+            writer.write_batch(columns(generator, rows))
+
+
+def _workload(work: Path, name: str, shards: int, rows: int, columns: Callable, ragged=()) -> Path:
+    def build(folder: Path) -> None:
+        write_shards(folder, shards, rows, columns, ragged)
+
+    return kept(work, f"{name}-{shards}x{rows}", build)
+
+
+def sentences(work: Path, rows: int = SENTENCE_ROWS, shards: int = SHARDS) -> Path:
+    """Sentences drawn from the text: int32 `ids`, and as `label` the third they come from."""
+
+    def columns(generator: np.random.Generator, rows: int) -> dict:
+        text = text_sentences()
+        drawn = generator.integers(len(text), size=rows)
+        return {"ids": [text[i] for i in drawn], "label": drawn * 3 // len(text)}
+
+    return _workload(work, f"sentences-{TEXT_TAG}", shards, rows, columns, ["ids"])
+
+
+def tabular(work: Path, rows: int = TABULAR_ROWS, shards: int = SHARDS) -> Path:
+    def columns(generator: np.random.Generator, rows: int) -> dict:
+        return {"x": generator.random((rows, 64), np.float32)}
+
+    return _workload(work, "tabular", shards, rows, columns)
+
+
+def images(work: Path, rows: int = IMAGE_ROWS, shards: int = SHARDS) -> Path:
+    def columns(generator: np.random.Generator, rows: int) -> dict:
+        return {"image": generator.integers(256, size=(rows, 3, 224, 224), dtype=np.uint8)}
+
+    return _workload(work, "images", shards, rows, columns)
+
+
+def speech(work: Path, rows: int = SPEECH_ROWS, shards: int = SHARDS) -> Path:
+    def columns(generator: np.random.Generator, rows: int) -> dict:
+        lengths = generator.integers(100, 1_601, rows)
+        return {"frames": [generator.random((n, 80), np.float32) for n in lengths]}
+
+    return _workload(work, "speech", shards, rows, columns, ["frames"])
