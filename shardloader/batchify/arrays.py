@@ -58,15 +58,15 @@ class Pad(Batchify):
         name = name or ONLY_FIELD
         arrays = _as_arrays(rows, name)
         axis = self._checked_axis(arrays, name)
-        dtype = _common_dtype(arrays) if self.dtype is None else self.dtype
+        lengths = np.array([array.shape[axis] for array in arrays])
+        values = np.concatenate(arrays, axis, dtype=_common_dtype(arrays), casting="unsafe")
+        values = values if self.dtype is None else cast(values, self.dtype, name)
         step = self.round_to or 1
-        shape = list(arrays[0].shape)
-        shape[axis] = -(-max(array.shape[axis] for array in arrays) // step) * step
-        batch = np.full((len(arrays), *shape), pad_value(self.val, dtype, name), dtype)
-        slots = np.moveaxis(batch, axis + 1, 1)
-        for i, array in enumerate(arrays):
-            values = array if self.dtype is None else cast(array, dtype, name)
-            slots[i, : array.shape[axis]] = np.moveaxis(values, axis, 0) if axis else values
+        shape = list(values.shape)
+        shape[axis] = -(-int(lengths.max()) // step) * step
+        batch = np.full((len(rows), *shape), pad_value(self.val, values.dtype, name), values.dtype)
+        filled = np.arange(shape[axis]) < lengths[:, None]
+        np.moveaxis(batch, axis + 1, 1)[filled] = np.moveaxis(values, axis, 0)
         return batch
 
     def _checked_axis(self, arrays: list[NDArray[Any]], name: str) -> int:
