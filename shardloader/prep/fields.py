@@ -56,7 +56,8 @@ class FieldPlan:
                 f"decimal mark with --decimal, or choose a type with --type {self.name}=TYPE"
             ) from None
         if self.is_class and values.type == TEXT:
-            values = pc.if_else(is_blank(values), None, values)
+            # On a copy: pyarrow 14's if_else garbles a slice of strings.
+            values = pc.if_else(is_blank(values), None, pa.concat_arrays([values]))
         return self._filled(values) if values.null_count else values
 
     def column(self, values: Any) -> Column:

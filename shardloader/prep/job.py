@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,11 +18,12 @@ from shardloader.prep.classes import clean, in_order
 from shardloader.prep.encoder import Encoder
 from shardloader.prep.fields import TEXT, FieldPlan, plan_field
 from shardloader.prep.inputs import Inputs, list_inputs, open_inputs
-from shardloader.prep.readers.chunk import Parse, listing
+from shardloader.prep.readers.chunk import listing
 from shardloader.prep.request import Request
 from shardloader.prep.result import Prepared
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.settings import Layout, fold
+from shardloader.prep.shuffling import shuffled
 from shardloader.prep.splitting import Splitter
 from shardloader.prep.staging import Staging
 from shardloader.prep.survey import Survey
@@ -81,15 +81,7 @@ class Job:
         writing = Writing(staging.corpus, self.layout, splitter)
         if writing.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writing.kept_rows:,}")
-        chunks = self.threads.run(self._read(inputs, "writing"))
-        tables = writing.shuffled(writing.encode(chunks, encoder, self.threads), staging.scratch)
-        with ExitStack() as stack:
-            bar = None
-            for table in tables:
-                writing.write(table)
-                if self.layout.shuffle:  # its first table comes when all the input has been read
-                    bar = bar or stack.enter_context(self._bar("shuffling", writing.rows, " rows"))
-                    bar.update(table.num_rows)
+        self._write(inputs, encoder, writing, staging.scratch)
         if is_whole and writing.rows != survey.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
@@ -97,6 +89,21 @@ class Job:
         writing.finish()
         self._saved(plans, tokenizer, classes).write(staging.corpus, list(self.layout.split))
         return dict(writing.truncated)
+
+    def _write(self, inputs: Inputs, encoder: Encoder, writing: Writing, scratch: Path) -> None:
+        with ExitStack() as stack:
+            bar = stack.enter_context(self._bar("writing", inputs.nbytes, "B"))
+            chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
+            tables = writing.encode(chunks, encoder, self.threads)
+            if self.layout.shuffle:
+                tables = shuffled(tables, self.layout.seed, scratch)
+            for number, table in enumerate(tables):
+                writing.write(table)
+                if self.layout.shuffle:
+                    if number == 0:  # all the input has been read by now
+                        bar.close()
+                        bar = stack.enter_context(self._bar("shuffling", writing.rows, " rows"))
+                    bar.update(table.num_rows)
 
     def _survey(self, inputs: Inputs) -> tuple[Survey, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
@@ -108,11 +115,12 @@ class Job:
             or any(source.format != "text" for source in inputs.sources)
             or any(len(group) > 1 for group in inputs.groups)
         )
-        parses = self._read(inputs, "reading")
-        for look in self.threads.map(survey.look, parses) if is_whole else map(survey.look, parses):
-            survey.add(look)
-            if survey.rows and not is_whole:
-                break
+        with self._bar("reading", inputs.nbytes, "B") as bar:
+            parses = inputs.read(request.reading, bar.update)
+            for look in self.threads.map(survey.look, parses):
+                survey.add(look)
+                if survey.rows and not is_whole:
+                    break
         if not survey.rows or not survey.tallies:
             names = listing(source.name for source in inputs.sources)
             raise DataError(
@@ -120,10 +128,6 @@ class Job:
             )
         request.check_found(survey.tallies)
         return survey, is_whole
-
-    def _read(self, inputs: Inputs, label: str) -> Iterator[Parse]:
-        with self._bar(label, inputs.nbytes, "B") as bar:
-            yield from inputs.read(self.request.reading, bar.update)
 
     def _bar(self, label: str, total: int, unit: str) -> Any:
         return progress_bar(label, total, unit, self.progress)

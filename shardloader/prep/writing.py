@@ -1,4 +1,4 @@
-"""The second pass: parse, encode, shuffle if asked, and write each split's shards."""
+"""The second pass: encode the chunks, and write each split's shards."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,13 +16,12 @@ from shardloader.prep.readers.chunk import Chunk
 from shardloader.prep.running import Threads
 from shardloader.prep.settings import Layout
 from shardloader.prep.sharding import Shards
-from shardloader.prep.shuffling import shuffled
 from shardloader.prep.splitting import Splitter
 
 
 class Writing:
     def __init__(self, folder: Path, layout: Layout, splitter: Splitter) -> None:
-        self._layout, self._splitter = layout, splitter
+        self._splitter = splitter
         self._shards = [Shards(folder / name, layout) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
@@ -44,9 +43,6 @@ class Writing:
                     )
             self.truncated += encoded.truncated
             yield table
-
-    def shuffled(self, tables: Iterable[pa.Table], scratch: Path) -> Iterable[pa.Table]:
-        return shuffled(tables, self._layout.seed, scratch) if self._layout.shuffle else tables
 
     def write(self, table: pa.Table) -> None:
         splits = table.column(table.num_columns - 1).to_numpy()

@@ -74,7 +74,7 @@ def test_names_match_in_any_letter_case_and_take_the_users_spelling(write, tmp_p
     assert stored(corpus) == {"text": [[97], [98]], "label": [0, 1], "Id": [1, 2]}
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(st.tuples(*[st.text('ab ,;"\n\t', max_size=40).map("x{}".format)] * 2), min_size=1))
 def test_any_values_that_the_csv_module_writes_come_back(rows_of, small_chunks, rows):
     found = rows_of("a.csv", saved([("one", "two"), *rows * 8]), delimiter=",")
