@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmarks.workloads import sentences
 
 import shardloader as sl
+from benchmarks.workloads import sentences
 from shardloader.batchify import Pad, Stack, Tuple
 from shardloader.gluon.loading import DatasetLoader, NumpyDataset
 
