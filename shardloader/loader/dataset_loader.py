@@ -20,6 +20,7 @@ from shardloader.samplers.arguments import whole_number
 
 if TYPE_CHECKING:
     from shardloader.loader.pipe import Loader
+    from shardloader.loader.probe import LoaderProbe
 
 T = TypeVar("T")
 
@@ -183,6 +184,12 @@ class DatasetLoader:
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
         return f"<{type(self).__name__} at epoch {self.epoch}; {tiers}>"
+
+    def _probe(self) -> "LoaderProbe":
+        from shardloader.loader.probe import LoaderProbe
+
+        self._check_open()
+        return LoaderProbe(self._cursor)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -8,6 +8,7 @@ from shardloader import pipes
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
 from shardloader.loader.plan.position import Position
+from shardloader.loader.probe import LoaderProbe
 from shardloader.workers import BufferStats
 
 
@@ -60,6 +61,9 @@ class Loader(pipes.IterPipe[Any]):
 
         def buffers(self) -> Sequence[BufferStats]:
             return self.reader.stats().buffers
+
+        def _probe(self) -> LoaderProbe:
+            return LoaderProbe(self.reader)
 
 
 def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:

@@ -1,0 +1,258 @@
+"""The training loop's side of a profile: how long each step waited, and how long it worked."""
+
+import contextvars
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice, repeat
+from time import perf_counter
+from typing import Any
+
+from shardloader.debug.profiling.meters import PipeMeters
+from shardloader.debug.profiling.probe import Reader
+from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
+from shardloader.debug.profiling.sizes import Sizes
+from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
+from shardloader.debug.profiling.tiers import TierMeter
+from shardloader.pipes import IterPipe, traverse
+from shardloader.pipes.blame import fold
+from shardloader.pipes.scope import watching
+from shardloader.workers import BufferStats
+
+# The first steps are all looked at closely, so that even a short run has sizes and levels.
+_FIRST_STEPS = 32
+
+
+class Recorder(ABC):
+    def __init__(self, subject: Any, limit: int | None, live: bool) -> None:
+        self.graph, self.tape = traverse(subject), Tape()
+        self._limit, self._live = limit, live
+        self._steps = 0
+        self._waited = self._worked = self._opening = 0.0
+        self._began = self._read_at = self._paused_at = 0.0
+        self._sizes = Sizes()
+        self._final: Report | None = None
+
+    @property
+    @abstractmethod
+    def loaders(self) -> Sequence[TierMeter]: ...
+
+    @abstractmethod
+    def _open(self, epoch: int | None) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def _buffers(self) -> Iterable[tuple[str, BufferStats]]: ...
+
+    @abstractmethod
+    def _stages(self, steady: float) -> tuple[list[Stage], set[str]]:
+        """The stages, and the names of those that a thread runs ahead of the loop."""
+
+    @abstractmethod
+    def _startup(self) -> float: ...
+
+    def _restarts(self) -> int:
+        return sum(loader.restarts for loader in self.loaders)
+
+    def _waited_long(self, asked: float, got: float) -> None:
+        self._span(WAITING, asked, got)
+
+    @abstractmethod
+    def _resume(self) -> None: ...
+
+    @abstractmethod
+    def _pause(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the workers of a run that was not live."""
+
+    def watch(self, epoch: int | None) -> Iterator[Any]:
+        """One pass. It can be asked again after an error, which a lone generator could not."""
+        start = perf_counter()
+        items = self._open(epoch)
+        self._began = self._began or start
+        self._opening += perf_counter() - start
+        return chain.from_iterable(self._legs(items))
+
+    def _legs(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        ended: list[bool] = []
+        while not ended and self._final is None:
+            left = None if self._limit is None else self._limit - self._steps
+            yield self._timed(islice(items, left), ended)
+        if self._final is not None and self._live:
+            yield items
+
+    def _timed(self, items: Iterator[Any], ended: list[bool]) -> Iterator[Any]:
+        # A step may take a few microseconds, so most get two clock readings and nothing more.
+        clock, due = perf_counter, 0.0
+        self._resume()
+        asked = clock()
+        try:
+            for item in items:
+                got = clock()
+                self._steps += 1
+                self._waited += (wait := got - asked)
+                if wait < SHORTEST_SPAN and got < due:
+                    yield item
+                    asked = clock()
+                    self._worked += asked - got
+                    if asked - got >= SHORTEST_SPAN:
+                        self._span(LOOP, got, asked)
+                else:
+                    self._look(item, asked, got)
+                    handed = clock()
+                    yield item
+                    due = self._after_step(handed)
+                    asked = clock()
+            if self._steps != self._limit:
+                self._ended_at(asked)
+            ended.append(True)
+        except Exception as error:
+            self._ended_at(asked)
+            fold(error)
+            raise
+        finally:
+            self._paused_at = clock()
+            self._pause()
+            if self._steps == self._limit:
+                self._final = self.report()
+
+    def _look(self, item: Any, asked: float, got: float) -> None:
+        self._sizes.add(item)
+        if got - asked >= SHORTEST_SPAN:
+            self._waited_long(asked, got)
+
+    def _after_step(self, handed: float) -> float:
+        """Read the buffers as the loop finds them on its return. Gives when to do so next."""
+        now = perf_counter()
+        self._worked += now - handed
+        if now - handed >= SHORTEST_SPAN:
+            self._span(LOOP, handed, now)
+        early = self._steps < _FIRST_STEPS
+        if early or now >= self._read_at + self.tape.interval:
+            self._read_at = now
+            self.tape.read(now, self._buffers())
+        return 0.0 if early else self._read_at + self.tape.interval
+
+    def _ended_at(self, asked: float) -> None:
+        now = perf_counter()
+        self._waited += now - asked
+        self._waited_long(asked, now)
+
+    def _span(self, name: str, start: float, stop: float) -> None:
+        self.tape.span(Span(name, start, stop - start, "", os.getpid(), threading.get_native_id()))
+
+    def report(self) -> Report:
+        if self._final is not None:
+            return self._final
+        waited, worked = self._waited + self._opening, self._worked
+        startup = min(self._startup() + self._opening, waited)
+        steady = waited + worked - startup
+        stages, ahead = self._stages(steady)
+        made = self._steps, self._sizes.total(self._steps)
+        return Report(
+            self.graph,
+            stages,
+            Stage(LOOP, "", worked, waited, 0.0, *made, busy=ratio(worked, steady)),
+            self._live,
+            self._began,
+            max(self._paused_at, self._read_at),
+            startup,
+            [replace(level, points=level.points[:]) for level in self.tape.levels.values()],
+            [lengths for loader in self.loaders for lengths in loader.setup.lengths()],
+            max((loader.padding_share for loader in self.loaders), default=0.0),
+            self._restarts(),
+            frozenset(ahead | {stage.name for stage in stages if stage.workers}),
+        )
+
+
+class LoaderRecorder(Recorder):
+    def __init__(self, loader: Reader, limit: int | None, live: bool) -> None:
+        super().__init__(loader, limit, live)
+        self._loader, self._probe = loader, loader._probe()
+        self._meter = TierMeter(self.graph.nodes[-1].name, self._probe.setup, self.tape)
+        self._readers = 0  # an abandoned pass may be collected after the next has begun
+
+    @property
+    def loaders(self) -> Sequence[TierMeter]:
+        return [self._meter]
+
+    def _open(self, epoch: int | None) -> Iterator[Any]:
+        if epoch is not None:
+            self._loader.set_epoch(epoch)
+        return iter(self._loader)
+
+    def _buffers(self) -> Iterable[tuple[str, BufferStats]]:
+        return [(self._meter.name, stats) for stats in self._probe.totals().buffers]
+
+    def _stages(self, steady: float) -> tuple[list[Stage], set[str]]:
+        details = {node.name: node.detail for node in self.graph.nodes}
+        made = self._steps, self._sizes.total(self._steps)
+        return self._meter.stages(details, self._waited, *made, steady), set()
+
+    def _startup(self) -> float:
+        return self._meter.startup
+
+    def _waited_long(self, asked: float, got: float) -> None:
+        super()._waited_long(asked, got)
+        self._meter.blame(asked, got)
+
+    def _resume(self) -> None:
+        self._readers += 1
+        if self._readers == 1:
+            self._meter.attach(self._probe)
+
+    def _pause(self) -> None:
+        self._readers -= 1
+        if not self._readers:
+            self._meter.detach(self._probe)
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+class PipeRecorder(Recorder):
+    def __init__(self, pipe: IterPipe[Any], limit: int | None, live: bool) -> None:
+        super().__init__(pipe, limit, live)
+        self._pipe, self._meters = pipe, PipeMeters(self.graph, self.tape)
+        self._own_cursors: list[Any] = []
+
+    @property
+    def loaders(self) -> Sequence[TierMeter]:
+        return self._meters.loaders
+
+    def _open(self, epoch: int | None) -> Iterator[Any]:
+        with watching(self._meters.wrap):
+            cursor = self._pipe.cursor(epoch or 0)
+            # Indexable stages find the hook in the context, which the loop's own reads must not.
+            context = contextvars.copy_context()
+        if not self._live:
+            self._own_cursors.append(cursor)
+        return map(context.run, repeat(cursor.__next__))
+
+    def _buffers(self) -> Iterable[tuple[str, BufferStats]]:
+        return self._meters.buffers()
+
+    def _stages(self, steady: float) -> tuple[list[Stage], set[str]]:
+        return self._meters.stages(steady)
+
+    def _startup(self) -> float:
+        return self._meters.startup
+
+    def _restarts(self) -> int:
+        return super()._restarts() + self._meters.restarts
+
+    def _resume(self) -> None:
+        self._meters.on = True
+
+    def _pause(self) -> None:
+        if self._steps == self._limit:
+            self._meters.on = False
+            for loader in self.loaders:
+                loader.detach_all()
+
+    def close(self) -> None:
+        while self._own_cursors:
+            self._own_cursors.pop().close()

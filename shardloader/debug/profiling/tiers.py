@@ -1,0 +1,156 @@
+"""The meter of a loader: what its tiers did, and which of them the training loop waited for."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from shardloader.debug.profiling.probe import Probe, Setup, Share
+from shardloader.debug.profiling.report import Stage, ratio
+from shardloader.debug.profiling.tape import Span, Tape
+from shardloader.workers import Task
+
+_COUNTED = ("wait_seconds", "bytes_read", "restarts")
+Interval = tuple[float, float]
+
+
+class TierMeter:
+    def __init__(self, name: str, setup: Setup, tape: Tape) -> None:
+        self.name, self.setup, self._tape = name, setup, tape
+        self.startup = self.padding_share = 0.0
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._delays: defaultdict[str, float] = defaultdict(float)
+        self._functions: defaultdict[str, defaultdict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
+        self._tasks: Counter[str] = Counter()
+        self._nbytes: Counter[str] = Counter()
+        self._finished: list[tuple[str, Interval, Sequence[Share]]] = []
+        self._pids = {os.getpid()}
+        self._workers_began: list[float] = []
+        self._probes: dict[Probe, dict[str, float]] = {}  # with their totals when last read
+        self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
+
+    def attach(self, probe: Probe) -> None:
+        totals = probe.totals()
+        self._probes[probe] = {name: getattr(totals, name) for name in _COUNTED}
+        probe.observers.append(self._observe)
+
+    def detach(self, probe: Probe) -> None:
+        if probe in self._probes:
+            self.count()
+            del self._probes[probe]
+            probe.observers.remove(self._observe)
+
+    def detach_all(self) -> None:
+        for probe in list(self._probes):
+            self.detach(probe)
+
+    def count(self) -> None:
+        """Catch up with the loader's own totals."""
+        for probe, before in list(self._probes.items()):
+            totals = probe.totals()
+            self.padding_share = totals.padding_share
+            for name in _COUNTED:
+                self._totals[name] += getattr(totals, name) - before[name]
+                before[name] = getattr(totals, name)
+
+    @property
+    def restarts(self) -> int:
+        return int(self._totals["restarts"])
+
+    def _observe(self, task: Task[Any]) -> None:
+        if not task.pid:  # its worker died
+            return
+        shares, start = self.setup.shares(task), task.started
+        self._finished.append((task.tier, (start, start + task.seconds), shares))
+        here = task.pid == os.getpid()
+        if task.pid not in self._pids:
+            self._pids.add(task.pid)
+            self._workers_began.append(start)
+        lane = ("", task.pid, threading.get_native_id())
+        if not here:
+            lane = (f"{task.tier} worker", task.pid, task.pid)
+        for tier, seconds, nbytes, functions in shares:
+            self._seconds[tier] += seconds
+            self._tasks[tier] += 1
+            self._nbytes[tier] += nbytes
+            for function, spent in functions.items():
+                self._functions[tier][function] += spent
+            self._tape.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
+            start += seconds
+
+    def blame(self, asked: float, got: float) -> None:
+        """Share out one wait among the tasks that ran in it, all of which have reported by now.
+
+        Batches come in order, so while a later pool is at work it is the one being waited for.
+        """
+        finished, self._finished = self._finished, []
+        began, self._workers_began = self._workers_began, []
+        gaps = [(asked, got)]
+        for pool in reversed(self.setup.pools):
+            for name, interval, shares in finished:
+                if name == pool.name:
+                    covered = _length(gaps)
+                    gaps = list(_without(gaps, interval))
+                    covered -= _length(gaps)
+                    for share in shares:
+                        part = ratio(share.seconds, interval[1] - interval[0])
+                        self._delays[share.tier] += covered * part
+        if began:
+            self.startup += _length(list(_without(gaps, (max(began), got))))
+
+    def stages(
+        self, details: Mapping[str, str], inside: float, items: int, nbytes: int, steady: float
+    ) -> list[Stage]:
+        """The tiers and then the loader itself, which was asked for `inside` seconds in all."""
+        self.count()
+        stages = []
+        pools = self.setup.pools
+        for pool in pools:
+            worked = sum(self._seconds[tier] for tier in pool.tiers)
+            available = max(pool.workers, 1) * steady
+            for tier in pool.tiers:
+                made = (items, nbytes) if pool is pools[-1] else self._made(tier)
+                stages.append(
+                    Stage(
+                        f"{self.name}/{tier}",
+                        details[f"{self.name}/{tier}"],
+                        self._seconds[tier],
+                        max(available - worked, 0.0) if pool.workers else 0.0,
+                        self._delays[tier],
+                        *made,
+                        pool.workers,
+                        ratio(self._seconds[tier], available),
+                        dict(self._functions[tier]),
+                    )
+                )
+        blocked = sum(self._delays.values()) + self.startup
+        rest = max(inside - blocked, 0.0)
+        # Converting happens batch by batch, outside what the loader counts as waiting.
+        converting = min(max(inside - self._totals["wait_seconds"], 0.0), rest)
+        converting *= self.setup.converts
+        for name, own, waited in [
+            (f"{self.name}/pin", converting, 0.0),
+            (self.name, rest - converting, blocked + converting),
+        ]:
+            busy = ratio(own, steady)
+            stages.append(Stage(name, details[name], own, waited, own, items, nbytes, 0, busy))
+        return stages
+
+    def _made(self, tier: str) -> tuple[int, int]:
+        read = int(self._totals["bytes_read"])  # mapped shards are in no task's result
+        return self._tasks[tier], read if tier == "load" else self._nbytes[tier]
+
+
+def _length(intervals: Sequence[Interval]) -> float:
+    return sum(stop - start for start, stop in intervals)
+
+
+def _without(intervals: Sequence[Interval], cut: Interval) -> Iterator[Interval]:
+    for start, stop in intervals:
+        if start < cut[0]:
+            yield start, min(stop, cut[0])
+        if stop > cut[1]:
+            yield max(start, cut[1]), stop

@@ -1,0 +1,49 @@
+"""A profile in Chrome's trace format, which Perfetto opens."""
+
+import os
+from typing import Any
+
+from shardloader.debug.profiling.report import Report
+from shardloader.debug.profiling.tape import Tape
+
+
+def chrome_trace(report: Report, tape: Tape) -> dict[str, Any]:
+    def micros(time: float) -> float:
+        return round((time - origin) * 1e6, 3)
+
+    spans = sorted(tape.spans, key=lambda span: (span.start, -span.seconds))
+    # Workers may have begun a task before the profile did.
+    origin = min(report.began, spans[0].start) if spans else report.began
+    here = os.getpid()
+    processes = {here: "trainer"} | {span.pid: span.process for span in spans if span.process}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
+        for pid, name in processes.items()
+    ]
+    events += [
+        {
+            "ph": "X",
+            "name": span.name,
+            "pid": span.pid,
+            "tid": span.thread,
+            "ts": micros(span.start),
+            "dur": round(span.seconds * 1e6, 3),
+        }
+        for span in spans
+    ]
+    events += [
+        {
+            "ph": "C",
+            "name": f"{level.stage} {level.stats.name}",
+            "pid": here,
+            "ts": micros(time),
+            "args": {"size": size},
+        }
+        for level in report.levels
+        for time, size in level.points
+    ]
+    return {
+        "traceEvents": events,
+        "displayTimeUnit": "ms",
+        "otherData": {"spans_dropped": tape.spans_dropped},
+    }
