@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -27,3 +30,35 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDLOADER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Start a program as a user would, with no main guard. It is killed if it outlives the test."""
+    started = []
+
+    def start(source, *args, prefix=(), **options):
+        path = tmp_path / f"script_{len(started)}.py"
+        path.write_text(textwrap.dedent(source))
+        command = [*prefix, sys.executable, str(path), *map(str, args)]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        started.append(subprocess.Popen(command, text=True, cwd=tmp_path, **pipes, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def run_script(script):
+    """Run a program that must exit with 0 and nothing on stderr, and give what it printed."""
+
+    def run(*args, **options):
+        process = script(*args, **options)
+        out, err = process.communicate(timeout=150)
+        assert (process.returncode, err) == (0, "")
+        return out.strip()
+
+    return run

@@ -64,11 +64,11 @@ class Span(NamedTuple):
             raise DataError(self.problem)
         return self.bundle.get()[self.place]
 
-    def columns(self) -> dict[str, Column]:
-        return {
-            name: c if len(c) == self.rows else c.slice(self.offset, self.offset + self.rows)
-            for name, c in self.part().columns.items()
-        }
+    def column(self, name: str) -> Column:
+        whole = self.part().columns[name]
+        return (
+            whole if len(whole) == self.rows else whole.slice(self.offset, self.offset + self.rows)
+        )
 
 
 def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bundle]:

@@ -181,11 +181,13 @@ class ShardPlanner(Planner):
             if (hit := self._cache.get(key) or self._carried.get((epoch, key)))
         }
         missing = sorted(distinct.keys() - found.keys())
-        staff.ledger.totals.update(cache_hits=len(found), cache_misses=len(missing))
         self._cache.make_room(sum(map(self._estimate, missing)))
         # All are sent at once: a slow trainer is not here to send the next when one is done.
         for loaded in (yield from in_turn(map(self._read, self._bundles(missing)), len(missing))):
             found.update(dict.fromkeys(loaded.places, loaded))
+        staff.ledger.totals.update(
+            cache_hits=len(distinct) - len(missing), cache_misses=len(missing)
+        )
         self._carried = {(epoch, keys[-1]): found[keys[-1]]}
         return found
 

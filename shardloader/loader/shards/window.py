@@ -45,8 +45,7 @@ def plan_window(
                 file.check()
                 checked.add(file)
             for place, name in enumerate(context.by):
-                offsets = span.part().columns[name].buffers()[1][span.offset :]
-                np.subtract(offsets[1 : span.rows + 1], offsets[: span.rows], out=own[:, place])
+                own[:, place] = span.column(name).lengths()
         except DataError as error:
             if not context.skip:
                 raise
@@ -139,7 +138,7 @@ class ShardWindow(Window):
             try:
                 for file in span.part().mapped - mapped:
                     file.check()  # slicing reads the offsets
-                tables.append(span.columns())
+                tables.append({name: span.column(name) for name in context.schema})
                 mapped |= span.part().mapped
             except DataError as error:
                 if not context.skip:

@@ -1,0 +1,167 @@
+import contextlib
+import importlib
+import itertools
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardloader.columns import twin
+
+c_kernel = importlib.import_module(os.environ.get("KERNEL_MODULE", "shardloader.columns._kernel"))
+both = pytest.mark.parametrize("kernel", [c_kernel, twin], ids=["c", "twin"])
+
+
+def ints(values):
+    return np.array(values, np.int64)
+
+
+def misaligned(array, shift):
+    """A copy that ends exactly where its allocation does, so that a sanitizer sees an overrun."""
+    copy = np.empty(shift + array.nbytes, np.uint8)[shift:]
+    copy[:] = array.view(np.uint8)
+    return copy.view(array.dtype)
+
+
+@st.composite
+def layouts(draw):
+    pad = draw(
+        st.sampled_from([1, 2, 4, 8, 16]).flatmap(lambda n: st.binary(min_size=n, max_size=n))
+    )
+    item = len(pad) * draw(st.sampled_from([0, 1, 1, 1, 3, 80]))
+    ragged, rng = draw(st.booleans()), np.random.default_rng(draw(st.integers(0, 99)))
+    segments, rows = [], []
+    for lengths in draw(st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_size=5)):
+        count = sum(lengths) if ragged else len(lengths)
+        stride = item if ragged else draw(st.integers(0, 2 * item))
+        values = rng.integers(0, 256, max((count - 1) * stride + item, 0) * bool(count), np.uint8)
+        offsets = np.cumsum([0, *lengths])
+        if ragged:
+            rows += [values[a * item : b * item].tobytes() for a, b in itertools.pairwise(offsets)]
+        else:
+            rows += [values[i * stride :][:item].tobytes() for i in range(count)]
+        shift = draw(st.integers(0, 7))
+        stored = misaligned(ints(offsets), shift) if ragged else None
+        segments.append((misaligned(values, shift), stored, count, stride))
+    groups = draw(st.lists(st.lists(st.integers(-1, len(rows) - 1), max_size=40), max_size=4))
+    packed = draw(st.booleans())
+    widths = [
+        draw(st.integers(0, 12)) + 9 * len(group) * packed if ragged or packed else 1
+        for group in groups
+    ]
+    return segments, item, pad, rows, groups, widths, packed
+
+
+@given(layouts())
+def test_kernel_and_twin_both_give_the_padded_rows(layout):
+    segments, item, pad, rows, groups, widths, packed = layout
+    expected = b""
+    for group, width in zip(groups, widths, strict=True):
+        lines = [b"" if row < 0 else rows[row][: width * item] for row in group]
+        for line in [b"".join(lines)] if packed else lines:
+            expected += line + pad * ((width * item - len(line)) // len(pad))
+    picked = ints([row for group in groups for row in group])
+    bounds = ints(np.cumsum([0, *map(len, groups)]))
+    measured = []
+    for kernel in (c_kernel, twin):
+        source, out = kernel.source(segments, item), np.full(len(expected), 7, np.uint8)
+        kernel.gather(source, picked, bounds, ints(widths), packed, pad, out)
+        assert out.tobytes() == expected
+        measured.append(np.empty(len(picked), np.int64))
+        kernel.lengths(source, picked, measured[-1])
+    assert measured[0].tolist() == measured[1].tolist()
+
+
+@both
+@given(st.lists(st.lists(st.integers(0, 5), max_size=4), max_size=4), st.booleans(), st.booleans())
+def test_numbering_counts_positions_or_segments(kernel, groups, packed, positions):
+    expected = []
+    for group in groups:
+        lines = [
+            list(range(n)) if positions else [place + 1 if packed else 1] * n
+            for place, n in enumerate(group)
+        ]
+        for line in [[value for line in lines for value in line]] if packed else lines:
+            expected += line + [0] * (20 - len(line))
+    out = np.full(len(expected), 7, np.int32)
+    lengths, bounds = ints([n for g in groups for n in g]), ints(np.cumsum([0, *map(len, groups)]))
+    kernel.number(lengths, bounds, ints([20] * len(groups)), packed, positions, out.view(np.uint8))
+    assert out.tolist() == expected
+
+
+@both
+@pytest.mark.parametrize("offsets", [[3, 1], [-1, 2], [0, 5], [2**62, 2**62 + 1], [0, -(2**63)]])
+def test_bad_offsets_are_an_error(kernel, offsets):
+    source = kernel.source([(np.zeros(16, np.uint8), ints(offsets), 4, 4)], 4)
+    with pytest.raises(ValueError, match="offsets of row 0"):
+        kernel.gather(source, ints([0]), ints([0, 1]), ints([8]), False, b"\0", np.empty(32, "u1"))
+    with pytest.raises(ValueError, match="offsets of row 0"):
+        kernel.lengths(source, ints([0]), np.empty(1, np.int64))
+
+
+@both
+@pytest.mark.parametrize("row", [-2, 2, 2**62])
+def test_a_row_out_of_range_is_an_error(kernel, row):
+    source = kernel.source([(np.zeros(8, np.uint8), None, 2, 4)], 4)
+    with pytest.raises(IndexError, match=str(row)):
+        kernel.gather(source, ints([row]), ints([0, 1]), ints([1]), False, b"\0", np.empty(4, "u1"))
+
+
+wild = st.lists(st.one_of(st.integers(-2, 6), st.integers(-(2**63), 2**63 - 1)), max_size=5).map(
+    ints
+)
+
+
+@given(wild, wild, wild, wild, st.booleans(), st.integers(0, 64))
+def test_no_arguments_make_the_kernel_write_outside_its_buffer(
+    offsets, rows, bounds, widths, packed, size
+):
+    fenced = np.full(size + 32, 7, np.uint8)
+    for call in (
+        lambda out: c_kernel.gather(
+            c_kernel.source([(np.zeros(16, "u1"), offsets, 4, 4)], 4),
+            rows,
+            bounds,
+            widths,
+            packed,
+            b"ab",
+            out,
+        ),
+        lambda out: c_kernel.number(rows, bounds, widths, packed, True, out),
+    ):
+        with contextlib.suppress(ValueError, IndexError):
+            call(fenced[16 : 16 + size])
+        assert (fenced[:16] == 7).all() and (fenced[16 + size :] == 7).all()
+
+
+@both
+def test_a_segment_shorter_than_it_claims_is_refused(kernel):
+    with pytest.raises(ValueError, match="do not match"):
+        kernel.source([(np.zeros(15, np.uint8), None, 4, 4)], 4)
+
+
+@pytest.mark.extras
+def test_the_kernel_runs_clean_under_address_sanitizer(tmp_path):
+    source = Path(twin.__file__).with_name("_kernel.c")
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    build = ["gcc", "-shared", "-fPIC", "-g", "-O1", "-Wall", "-Werror", *flags, str(source)]
+    include = sysconfig.get_paths()["include"]
+    subprocess.run([*build, "-I", include, "-o", tmp_path / "_kernel.so"], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONMALLOC": "malloc",
+        "PYTHONPATH": str(tmp_path),
+        "KERNEL_MODULE": "_kernel",
+    }
+    command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "not extras", __file__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,169 @@
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardloader as sl
+from shardloader.formats.info import ShardInfo, even_blocks
+from shardloader.loader.plan.windows import Pieces, default_window, single
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def make(source, **settings):
+    return sl.load(
+        source,
+        settings.pop("batches", sl.Buckets(16)),
+        **{"shuffle": True, "window": 150, "workers": 0, **settings},
+    )
+
+
+def saved_after(loader, steps):
+    batches = iter(loader)
+    for _ in range(steps):
+        next(batches)
+    return loader.state_dict(), batches
+
+
+def test_a_checkpoint_is_small_and_fits_a_moved_folder_and_other_workers(corpus, tmp_path, plain):
+    with make(corpus, workers=(1, 2)) as loader:
+        state, rest = saved_after(loader, 9)
+        expected = plain(rest), plain(loader)
+    assert len(json.dumps(state)) < 400 and state["splits"] == [[1, 9]]
+    resumed = make(shutil.copytree(corpus, tmp_path / "moved"))
+    resumed.load_state_dict(state)
+    iter(resumed), resumed.set_epoch(0)
+    assert (plain(resumed), plain(resumed)) == expected
+
+
+def test_saving_before_the_first_batch_after_the_last_and_after_the_loop(corpus, plain):
+    loader = make(corpus)
+    before, (after_last, rest) = loader.state_dict(), saved_after(loader, len(loader))
+    assert list(rest) == [] and loader.state_dict() == after_last
+    second = plain(loader)
+    loader.load_state_dict(after_last)
+    assert plain(loader) == second
+    loader.load_state_dict(before)
+    assert plain(loader) == plain(make(corpus))
+
+
+def test_a_break_after_resuming_starts_the_whole_epoch_again(corpus, plain):
+    (loader := make(corpus)).load_state_dict(saved_after(make(corpus), 5)[0])
+    next(iter(loader))
+    assert plain(loader) == plain(make(corpus))
+
+
+@pytest.mark.parametrize(
+    ("settings", "difference"),
+    [
+        ({"seed": 1}, "seed: 0 in the checkpoint, 1 here"),
+        ({"batches": sl.Buckets(17)}, r"Buckets\(16\).*Buckets\(17\)"),
+        ({"shuffle": False}, "shuffle"),
+        ({"window": 99}, "window: 150"),
+        ({"ranks": sl.Ranks(0, 1, "drop")}, "tail"),
+    ],
+)
+def test_other_settings_are_refused_with_what_differs(corpus, settings, difference):
+    with pytest.raises(sl.CheckpointError, match=f"other settings.*{difference}"):
+        make(corpus, **settings).load_state_dict(make(corpus).state_dict())
+
+
+def test_other_data_damage_and_newer_versions_are_refused(corpus, write, plain):
+    state, loader = saved_after(make(corpus), 2)[0], make(corpus)
+    with pytest.raises(sl.CheckpointError, match=r"other data.*rows: 500 in the checkpoint, 499"):
+        make(write([120, 0, 7, 200, 172])).load_state_dict(state)
+    without_epoch = {key: value for key, value in state.items() if key != "epoch"}
+    for bad, cause in [
+        ({**state, "splits": [[1, 3]]}, "damaged"),
+        ({**state, "epoch": object()}, "damaged"),
+        (without_epoch, "lacks epoch"),
+        ({**state, "version": 2}, "version 2, newer"),
+        ({}, "no version"),
+        (None, "no version"),
+    ]:
+        with pytest.raises(sl.CheckpointError, match=cause):
+            loader.load_state_dict(bad)
+    assert plain(loader) == plain(make(corpus))
+
+
+def test_uneven_ranks_refuse_a_new_world_size(corpus):
+    state, _ = saved_after(make(corpus, ranks=sl.Ranks(0, 2, "uneven")), 3)
+    make(corpus, ranks=sl.Ranks(1, 2, "uneven")).load_state_dict(state)
+    with pytest.raises(sl.CheckpointError, match="world size of 2, not 3"):
+        make(corpus, ranks=sl.Ranks(0, 3, "uneven")).load_state_dict(state)
+
+
+def test_opaque_functions_resume_without_opening_a_finished_window(corpus):
+    opened = []
+
+    def make():
+        return sl.DatasetLoader(
+            f"{corpus}/*.npz",
+            "sequential",
+            lambda paths: opened.extend(paths) or range(4),
+            sl.Rows(2),
+        )
+
+    state, _ = saved_after(make(), 6)
+    opened.clear()
+    (resumed := make()).load_state_dict(state)
+    assert len(list(resumed)) == 4 and [Path(path).name for path in opened] == ["s3.npz", "s4.npz"]
+
+
+def format_1_loaders(ranks):
+    shards = FORMAT_1 / "shards"
+    recipes = {
+        "rows": 4,
+        "buckets": sl.Buckets(4, 3),
+        "budget": sl.Budget(40),
+        "packed": sl.Packed(32, 2),
+    }
+    settings = {"shuffle": True, "seed": 7, "index": True, "workers": 0, "ranks": ranks}
+    loaders = {
+        name: sl.load(shards, recipe, window=50, **settings) for name, recipe in recipes.items()
+    }
+    mix = sl.Mix([(shards / "*0.npz", 2), (shards / "*1.npz", 1)])
+    loaders["mix"] = sl.load(
+        mix, 4, transform=lambda row: {**row, "draw": np.random.randint(99)}, **settings
+    )
+    loaders["full form"] = sl.DatasetLoader(
+        f"{shards}/*.npz",
+        sl.SplitSampler(3),
+        None,
+        sl.Rows(4),
+        batch_sampler_params={"shuffle": True},
+        batchify_fn=lambda rows: {"label": [row[1] for row in rows]},
+        seed=7,
+        ranks=ranks,
+    )
+    return loaders
+
+
+def test_saved_runs_of_format_1_go_on_as_they_always_have(plain):
+    """Saved on two ranks, resumed on three. If a digest changes, users' checkpoints break."""
+    saved = json.loads((FORMAT_1 / "checkpoints.json").read_text())
+    for name, loader in format_1_loaders(sl.Ranks(1, 3)).items():
+        loader.load_state_dict(saved[name]["state"])
+        stream = json.dumps([plain(loader), plain(loader)])
+        assert hashlib.sha256(stream.encode()).hexdigest() == saved[name]["digest"], name
+
+
+def test_the_default_windows_of_large_corpora_stay_as_they_are():
+    digests = {}
+    for name, rows, nbytes in [
+        ("text", 540_000, 64 << 20),
+        ("images", 9000, 1 << 30),
+        ("tiny", 9, 800),
+    ]:
+        infos = [ShardInfo(rows, nbytes, nbytes, {}, even_blocks(rows, nbytes), True)] * 40
+        for by_length in (False, True):
+            window = default_window(infos)
+            layout = single(
+                Pieces.of(infos, window, by_length), range(40), window, not by_length, 7
+            )
+            text = json.dumps([layout.piece.tolist(), layout.stop.tolist(), layout.bounds.tolist()])
+            digests[f"{name}, {by_length}"] = hashlib.sha256(text.encode()).hexdigest()
+    assert digests == json.loads((FORMAT_1 / "layouts.json").read_text())
