@@ -18,7 +18,7 @@ from shardloader.loader.shards.window import plan_window
 from shardloader.samplers.ordering import histogram
 from shardloader.workers import Task
 
-_LARGER_BATCHES = "the workers keep up, and only larger batches would lower the cost of a row"
+_LARGER_BATCHES = "this cost comes with each batch, so only larger batches would lower it"
 _LIGHTER = {"": _LARGER_BATCHES, "pin": "choose fewer or narrower fields, or larger batches"}
 
 

@@ -13,7 +13,7 @@ from shardloader.debug.profiling.tape import Level, Span
 from shardloader.debug.profiling.text import duration, size
 from shardloader.pipes.svg import one_line
 
-_MOST_BARS, _MOST_LANES = 140, 24
+_MOST_BARS, _MOST_LANES = 220, 24
 _SHOWN_ROWS = 0.995  # the longest rows would squeeze all others into a corner
 _LABEL_GAP = 26  # between the middles of two labels on an axis
 
@@ -28,25 +28,25 @@ def amount(level: Level) -> Callable[[float], str]:
 
 
 def level_chart(level: Level, began: float, ended: float) -> str:
-    width, left, top, bottom = 260, 1, 14, 74
-    peak, capacity = max(n for _, n in level.points), level.stats.capacity
+    width, left, top, bottom = 260, 1, 18, 74
+    peak, capacity = max(level.stats.peak, *(n for _, n in level.points)), level.stats.capacity
     # A bound far above the peak would flatten the line.
-    ceiling = capacity if capacity and peak <= capacity <= 8 * peak else max(peak, 1)
+    ceiling = capacity if capacity and peak <= capacity <= 8 * max(peak, 1) else max(peak, 1)
 
     def x(time: float) -> float:
         return left + (width - 2 * left) * (time - began) / max(ended - began, 1e-9)
 
-    steps = "".join(
-        f"H{x(time):.1f}V{bottom - (bottom - top) * n / ceiling:.1f}" for time, n in level.points
-    )
-    line = f"M{left} {bottom}{steps}H{width - left}"
+    points = [(x(time), bottom - (bottom - top) * n / ceiling) for time, n in level.points]
+    steps = "".join(f"H{a:.1f}V{b:.1f}" for a, b in points)
+    line = "M{:.1f} {:.1f}".format(*points[0]) + f"{steps}H{width - left}"
     bound = "capacity " if ceiling == capacity else ""
     parts = [
         f'<path class="grid" d="M{left} {top}H{width - left}"/>',
-        f'<path class="area" d="{line}V{bottom}Z"/><path class="line" d="{line}"/>',
+        f'<path class="area" d="{line}V{bottom}H{points[0][0]:.1f}Z"/>',
+        f'<path class="line" d="{line}"/>',
         f'<path class="axis" d="M{left} {bottom}H{width - left}"/>',
         _label(left, top - 4, bound + amount(level)(ceiling), "start"),
-        _label(left, bottom + 13, "0", "start"),
+        _label(left, bottom + 13, "0 s", "start"),
         _label(width - left, bottom + 13, duration(ended - began), "end"),
     ]
     return _svg(width, bottom + 16, f"The level of {level.stats.name} over time", parts)
@@ -65,7 +65,7 @@ def length_chart(lengths: Lengths) -> str:
     scale = (width - left - right) / (len(bars) * step)
 
     parts = []
-    for tick in _ticks(bars.max(), 3, least=1):
+    for tick in _ticks(bars.max(), 4, least=1):
         y = bottom - (bottom - top) * tick / bars.max()
         parts.append(f'<path class="grid" d="M{left} {y:.1f}H{width - right}"/>')
         parts.append(_label(left - 6, y + 4, f"{tick:,.0f}", "end"))
@@ -88,18 +88,18 @@ def length_chart(lengths: Lengths) -> str:
                 labelled = x
     if last < longest:
         tail = f"{counts[~shown].sum():,} more, up to {longest:,} →"
-        parts.append(_label(width - right, bottom - 12, tail, "end"))
+        parts.append(_label(width - right, bottom + 30, tail, "end"))
     parts.append(f'<path class="axis" d="M{left} {bottom}H{width - right}"/>')
     parts += [
         _label(left + (tick + 0.5) * scale, bottom + 15, f"{tick:,.0f}", "middle")
         for tick in _ticks(last, 10, least=1)
     ]
-    return _svg(width, bottom + 20, f"Rows of each length in {lengths.field}", parts)
+    return _svg(width, bottom + 34, f"Rows of each length in {lengths.field}", parts)
 
 
 def timeline(spans: Sequence[Span], began: float, ended: float, colours: Mapping[str, str]) -> str:
     """A lane for the loop and one for each worker. Spans without a colour are left out."""
-    width, left, right, pitch = 1120, 150, 16, 19
+    width, left, right, pitch = 860, 112, 20, 19
     scale = (width - left - right) / max(ended - began, 1e-9)
     lanes: dict[tuple[str, int], dict[str, list[list[float]]]] = defaultdict(dict)
     for span in sorted(spans, key=lambda span: span.start):
@@ -116,7 +116,7 @@ def timeline(spans: Sequence[Span], began: float, ended: float, colours: Mapping
     parts = []
     for number, lane in enumerate(order):
         y = number * pitch
-        parts.append(_label(left - 10, y + 11, (lane[0] or "trainer")[-24:], "end"))
+        parts.append(_label(left - 10, y + 11, (lane[0] or "trainer")[-18:], "end"))
         parts.append(
             f'<rect class="lane" x="{left}" y="{y}" width="{width - left - right}" height="14"/>'
         )

@@ -207,8 +207,8 @@ class _Stepper:
         try:
             return self._step(cursor)
         finally:
-            if (got := perf_counter()) - asked >= SHORTEST_SPAN and self._meter.tiers:
-                self._meter.tiers.blame(asked, got)
+            if self._meter.tiers:
+                self._meter.tiers.blame(asked, perf_counter())
 
     def _of_workers(self, cursor: Any) -> Any:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.resources import files
+from itertools import cycle
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def _sections(report: Report, spans: Sequence[Span]) -> Iterator[str]:
     colours = _colours(report)
     yield _figures(report)
     yield '<div class="pair">'
-    yield _card("graph", "Graph", "redder costs more", f"<div>{_graph(report)}</div>")
+    yield _card("graph", "Graph", "coloured by cost", f"<div>{_graph(report)}</div>")
     yield '<div class="stack">'
     yield _card("stages", "Stages", "", _bar(report, colours) + _table(report, colours))
     ended = report.ended
@@ -56,10 +57,10 @@ def _sections(report: Report, spans: Sequence[Span]) -> Iterator[str]:
         plots = "".join(_level(level, report.began, ended) for level in report.levels)
         note = "as the loop found them; an empty queue means that what fills it is the slow side"
         yield _card("buffers", "Buffers", note, f'<div class="plots">{plots}</div>')
-    yield "</div></div>"
     if lanes := charts.timeline(spans, report.began, ended, colours | {WAITING: _IDLE}):
         note = "in the colours of the table; grey is the loop waiting for data"
         yield _card("timeline", "Timeline", note, lanes)
+    yield "</div></div>"
     yield from map(_lengths, report.lengths)
 
 
@@ -91,7 +92,7 @@ def _figures(report: Report) -> str:
         figures["waiting for data"] = f"{report.share(report.waiting_seconds):.0%}"
     figures |= {
         f"for {counted(report.steps, 'step')}": duration(report.seconds),
-        "of it start-up": duration(report.startup_seconds),
+        "start-up": duration(report.startup_seconds),
         "delivered": size(report.loop.nbytes),
     }
     if report.padding_share:
@@ -101,9 +102,9 @@ def _figures(report: Report) -> str:
 
 
 def _colours(report: Report) -> dict[str, str]:
-    others = [stage for stage in report.stages if stage is not report.slowest]
-    colours = {stage.name: _OTHERS[n % len(_OTHERS)] for n, stage in enumerate(others)}
-    return colours | {report.slowest.name: _WORST, LOOP: _LOOP}
+    others, bottleneck = cycle(_OTHERS), report.bottleneck
+    colours = {s.name: _WORST if s is bottleneck else next(others) for s in report.stages}
+    return colours | {LOOP: _LOOP}
 
 
 def _heat(cost: float) -> str:
@@ -124,8 +125,8 @@ def _graph(report: Report) -> str:
 
 
 def _caption(report: Report, stage: Stage) -> str:
-    workers = f" · {counted(stage.workers, 'worker')} {stage.busy:.0%} busy"
-    return f"{report.cost(stage):.0%}{workers if stage.workers else ''}"
+    share = f"{report.cost(stage):.0%} of the time"
+    return "" if share.startswith("0") else share
 
 
 def _bar(report: Report, colours: dict[str, str]) -> str:
@@ -135,7 +136,7 @@ def _bar(report: Report, colours: dict[str, str]) -> str:
         if (cost := report.cost(stage)) >= 0.002:
             words = f"{text(stage.name.rpartition('/')[2])} {cost:.0%}"
             parts.append(
-                f'<span style="flex:{cost:.4f};background:{colours[stage.name]}" '
+                f'<span style="flex:{100 * cost:.2f};background:{colours[stage.name]}" '
                 f'title="{words}">{words if cost >= 0.12 else ""}</span>'
             )
     return f'<div class="split">{"".join(parts)}</div>'
@@ -159,11 +160,12 @@ def _table(report: Report, colours: dict[str, str]) -> str:
 
 def _level(level: Level, began: float, ended: float) -> str:
     stats = level.stats
+    full = f" · full {duration(stats.seconds_full)}" if stats.seconds_full else ""
     return (
         f"<figure><figcaption><b>{text(stats.name)}</b> <small>{text(level.stage)}</small>"
         f"</figcaption>{charts.level_chart(level, began, ended)}"
-        f"<p>peak {charts.amount(level)(stats.peak)}<br>full {duration(stats.seconds_full)}, "
-        f"empty {duration(stats.seconds_empty)}</p></figure>"
+        f"<p>peak {charts.amount(level)(stats.peak)}{full} · empty "
+        f"{duration(stats.seconds_empty)}</p></figure>"
     )
 
 

@@ -55,8 +55,9 @@ class Recorder(ABC):
     def _restarts(self) -> int:
         return sum(loader.restarts for loader in self.loaders)
 
-    def _waited_long(self, asked: float, got: float) -> None:
-        self._span(WAITING, asked, got)
+    def _note_wait(self, asked: float, got: float) -> None:
+        if got - asked >= SHORTEST_SPAN:
+            self._span(WAITING, asked, got)
 
     @abstractmethod
     def _resume(self) -> None: ...
@@ -67,6 +68,10 @@ class Recorder(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the workers of a run that was not live."""
+
+    @property
+    def _full(self) -> bool:
+        return self._limit is not None and self._steps >= self._limit
 
     def watch(self, epoch: int | None) -> Iterator[Any]:
         """One pass. It can be asked again after an error, which a lone generator could not."""
@@ -79,7 +84,7 @@ class Recorder(ABC):
     def _legs(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         ended: list[bool] = []
         while not ended and self._final is None:
-            left = None if self._limit is None else self._limit - self._steps
+            left = None if self._limit is None else max(self._limit - self._steps, 0)
             yield self._timed(islice(items, left), ended)
         if self._final is not None and self._live:
             yield items
@@ -101,12 +106,13 @@ class Recorder(ABC):
                     if asked - got >= SHORTEST_SPAN:
                         self._span(LOOP, got, asked)
                 else:
-                    self._look(item, asked, got)
+                    self._sizes.add(item)
+                    self._note_wait(asked, got)
                     handed = clock()
                     yield item
                     due = self._after_step(handed)
                     asked = clock()
-            if self._steps != self._limit:
+            if not self._full:
                 self._ended_at(asked)
             ended.append(True)
         except Exception as error:
@@ -116,13 +122,8 @@ class Recorder(ABC):
         finally:
             self._paused_at = clock()
             self._pause()
-            if self._steps == self._limit:
+            if self._full:
                 self._final = self.report()
-
-    def _look(self, item: Any, asked: float, got: float) -> None:
-        self._sizes.add(item)
-        if got - asked >= SHORTEST_SPAN:
-            self._waited_long(asked, got)
 
     def _after_step(self, handed: float) -> float:
         """Read the buffers as the loop finds them on its return. Gives when to do so next."""
@@ -139,7 +140,7 @@ class Recorder(ABC):
     def _ended_at(self, asked: float) -> None:
         now = perf_counter()
         self._waited += now - asked
-        self._waited_long(asked, now)
+        self._note_wait(asked, now)
 
     def _span(self, name: str, start: float, stop: float) -> None:
         self.tape.span(Span(name, start, stop - start, "", os.getpid(), threading.get_native_id()))
@@ -195,8 +196,8 @@ class LoaderRecorder(Recorder):
     def _startup(self) -> float:
         return self._meter.startup
 
-    def _waited_long(self, asked: float, got: float) -> None:
-        super()._waited_long(asked, got)
+    def _note_wait(self, asked: float, got: float) -> None:
+        super()._note_wait(asked, got)
         self._meter.blame(asked, got)
 
     def _resume(self) -> None:
@@ -224,6 +225,8 @@ class PipeRecorder(Recorder):
         return self._meters.loaders
 
     def _open(self, epoch: int | None) -> Iterator[Any]:
+        if self._full:
+            return self._pipe.cursor(epoch or 0)
         with watching(self._meters.wrap):
             cursor = self._pipe.cursor(epoch or 0)
             # Indexable stages find the hook in the context, which the loop's own reads must not.
@@ -245,10 +248,10 @@ class PipeRecorder(Recorder):
         return super()._restarts() + self._meters.restarts
 
     def _resume(self) -> None:
-        self._meters.on = True
+        """The meters run from when a cursor is opened."""
 
     def _pause(self) -> None:
-        if self._steps == self._limit:
+        if self._full:
             self._meters.on = False
             for loader in self.loaders:
                 loader.detach_all()

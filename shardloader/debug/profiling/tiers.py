@@ -1,17 +1,19 @@
 """The meter of a loader: what its tiers did, and which of them the training loop waited for."""
 
+import math
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.debug.profiling.probe import Probe, Setup, Share
 from shardloader.debug.profiling.report import Stage, ratio
-from shardloader.debug.profiling.tape import Span, Tape
+from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.workers import Task
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
+_HERE = ""  # in place of a pool, for tasks that ran in this process
 Interval = tuple[float, float]
 
 
@@ -64,8 +66,8 @@ class TierMeter:
         if not task.pid:  # its worker died
             return
         shares, start = self.setup.shares(task), task.started
-        self._finished.append((task.tier, (start, start + task.seconds), shares))
         here = task.pid == os.getpid()
+        self._finished.append((_HERE if here else task.tier, (start, start + task.seconds), shares))
         if task.pid not in self._pids:
             self._pids.add(task.pid)
             self._workers_began.append(start)
@@ -78,7 +80,10 @@ class TierMeter:
             self._nbytes[tier] += nbytes
             for function, spent in functions.items():
                 self._functions[tier][function] += spent
-            self._tape.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
+            if here:  # it ran because the loop was waiting for it
+                self._delays[tier] += seconds
+            if not here or seconds >= SHORTEST_SPAN:
+                self._tape.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
             start += seconds
 
     def blame(self, asked: float, got: float) -> None:
@@ -86,20 +91,30 @@ class TierMeter:
 
         Batches come in order, so while a later pool is at work it is the one being waited for.
         """
+        if not self._finished:
+            return
         finished, self._finished = self._finished, []
         began, self._workers_began = self._workers_began, []
         gaps = [(asked, got)]
-        for pool in reversed(self.setup.pools):
-            for name, interval, shares in finished:
-                if name == pool.name:
-                    covered = _length(gaps)
-                    gaps = list(_without(gaps, interval))
-                    covered -= _length(gaps)
-                    for share in shares:
-                        part = ratio(share.seconds, interval[1] - interval[0])
-                        self._delays[share.tier] += covered * part
+        for pool in (_HERE, *(pool.name for pool in reversed(self.setup.pools))):
+            tasks = [(interval, shares) for name, interval, shares in finished if name == pool]
+            before = _length(gaps)
+            gaps = _without(gaps, [interval for interval, _ in tasks])
+            if pool != _HERE:
+                self._share_out(before - _length(gaps), tasks, asked)
         if began:
-            self.startup += _length(list(_without(gaps, (max(began), got))))
+            self.startup += _length(_without(gaps, [(max(began), got)]))
+
+    def _share_out(
+        self, waited: float, tasks: Sequence[tuple[Interval, Sequence[Share]]], asked: float
+    ) -> None:
+        """To each tier, by how long it worked during the wait."""
+        worked: defaultdict[str, float] = defaultdict(float)
+        for (start, stop), shares in tasks:
+            for share in shares:
+                worked[share.tier] += share.seconds * ratio(stop - asked, stop - start)
+        for tier, seconds in worked.items():
+            self._delays[tier] += waited * ratio(seconds, sum(worked.values()))
 
     def stages(
         self, details: Mapping[str, str], inside: float, items: int, nbytes: int, steady: float
@@ -148,9 +163,14 @@ def _length(intervals: Sequence[Interval]) -> float:
     return sum(stop - start for start, stop in intervals)
 
 
-def _without(intervals: Sequence[Interval], cut: Interval) -> Iterator[Interval]:
+def _without(intervals: Sequence[Interval], cuts: Sequence[Interval]) -> list[Interval]:
+    """What no cut covers of the intervals, which are in order and apart."""
+    left, ahead = [], sorted(cuts, reverse=True)
+    covered = -math.inf  # up to here
     for start, stop in intervals:
-        if start < cut[0]:
-            yield start, min(stop, cut[0])
-        if stop > cut[1]:
-            yield max(start, cut[1]), stop
+        while ahead and ahead[-1][0] < stop:
+            first, last = ahead.pop()
+            left.append((max(start, covered), first))
+            covered = max(covered, last)
+        left.append((max(start, covered), stop))
+    return [(start, stop) for start, stop in left if start < stop]
