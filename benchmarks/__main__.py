@@ -17,6 +17,7 @@ SETTINGS = {
     "text": "a text file, one paragraph a line, from which the sentences are drawn",
     "workloads": "for `peers` and `workers`: only these, with commas between",
     "peers": "for `peers`: only these beside shardloader, with commas between",
+    "rounds": "how often each figure is measured; default: 3",
 }
 
 
@@ -40,6 +41,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no topic {', '.join(unknown)}; choose from {', '.join(topics)}")
     if args.text and not Path(args.text).is_file():
         parser.error(f"--text: {args.text} is not a file")
+    if args.rounds and not (args.rounds.isdecimal() and int(args.rounds)):
+        parser.error(f"--rounds must be 1 or more, not {args.rounds}")
     args.topics = [] if args.report else args.topics or topics
     return args
 
@@ -74,6 +77,9 @@ def main() -> int:
         command = [sys.executable, "-m", "benchmarks", "--here", topic]
         if subprocess.run(command, cwd=CHECKOUT).returncode:
             failed.append(topic)
+    from benchmarks.report import render  # It reads the settings as it is imported.
+
+    print(f"\nwrote {render(find_topics())}")
     if failed:
         print(f"\nfailed: {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))

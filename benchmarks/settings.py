@@ -32,3 +32,8 @@ def home() -> Path:
 def scaled(full, quick):
     """`quick` in a smoke test, whose figures mean nothing, and `full` otherwise."""
     return quick if setting("quick") else full
+
+
+def rounds() -> int:
+    """How many times each figure is measured, in turn with those it is compared to."""
+    return int(setting("rounds") or scaled(3, 1))

@@ -1,6 +1,8 @@
 """The data that is measured on, as shards. Each kind is generated once, from fixed seeds."""
 
+import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,13 +14,14 @@ import numpy as np
 import shardloader as sl
 from benchmarks.settings import PUBLIC_TEXT, home, scaled, setting
 from benchmarks.storage import kept
+from shardloader.formats import read_manifest, write_manifest
 
 SHARDS = 8
 SENTENCE_ROWS = scaled(50_000, 1_000)
 TABULAR_ROWS = scaled(100_000, 2_000)
 IMAGE_ROWS = scaled(1_024, 16)
 SPEECH_ROWS = scaled(256, 16)
-PYTHON_ROWS = scaled(1_000, 64)
+PYTHON_ROWS = scaled(400, 32)
 
 
 def _find_text() -> Path:
@@ -59,6 +62,20 @@ def write_shards(folder: Path, shards: int, rows: int, columns: Callable, ragged
     with sl.ShardWriter(folder, ragged=ragged, shard_rows=rows) as writer:
         for _ in range(shards):
             writer.write_batch(columns(generator, rows))
+
+
+def copies(work: Path, source: Path, count: int, link: bool = False) -> Path:
+    """A corpus of `count` shards with a manifest, made of the source's shards over and over."""
+
+    def build(folder: Path) -> None:
+        originals, infos = list(read_manifest(source).items()), {}
+        for number in range(count):
+            name, copy = f"shard-{number:06d}.npz", os.link if link else shutil.copyfile
+            original, infos[name] = originals[number % len(originals)]
+            copy(source / original, folder / name)
+        write_manifest(folder, infos)
+
+    return kept(work, f"{count}-{'links' if link else 'copies'}-of-{source.name}", build)
 
 
 def _workload(work: Path, name: str, shards: int, rows: int, columns: Callable, ragged=()) -> Path:

@@ -1,0 +1,97 @@
+"""The workloads of the comparison, with their targets."""
+
+import timeit
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.entrants.job import TRANSFORM_SECONDS, Job
+from benchmarks.entrants.table import Table
+from benchmarks.storage import kept
+from shardloader.columns import DenseColumn, RaggedColumn
+from shardloader.formats import write_parquet
+from shardloader.prep.checking import index
+from shardloader.samplers.optimal import optimal_keys
+
+
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    over_best: float
+    over_torch: float
+
+
+WORKLOADS = {
+    "sentences": Workload("word ids and a label, `Buckets(64)`", 4, 100),
+    "tabular": Workload("64 float32, batches of 256", 2, 30),
+    "images": Workload("3 x 224 x 224 uint8, batches of 64", 1, 10),
+    "speech": Workload("(100 to 1,600) x 80 float32, `Budget(16384)`", 1.5, 10),
+    "compressed-npz": Workload("the sentences as deflated `.npz`, cache off", 2, 20),
+    "compressed-parquet": Workload("the sentences as zstd Parquet, cache off", 2, 20),
+    "python": Workload("200 microseconds of Python a row, batches of 32", 1, 1),
+}
+
+
+def make_job(work: Path, name: str, small: bool = False) -> Job:
+    """The small copy is for checking rows, which takes Python code for each."""
+    if name == "images":
+        shards = workloads.images(work, 12 if small else workloads.IMAGE_ROWS)
+        return _job(work, name, shards, field="image", size=64, run=1)
+    if name == "speech":
+        shards = workloads.speech(work, 12 if small else workloads.SPEECH_ROWS)
+        return _job(work, name, shards, field="frames", size=16384, run=1, ragged=True, budget=True)
+    if name == "tabular":
+        shards = workloads.tabular(work, 1_100 if small else workloads.TABULAR_ROWS)
+        return _job(work, name, shards, field="x", size=256, run=32)
+    if name == "python":
+        shards = workloads.tabular(work, 30 if small else workloads.PYTHON_ROWS)
+        job = _job(work, name, shards, field="x", size=32, run=1)
+        return replace(job, loops=_calibrated_loops(job))
+    shards = workloads.sentences(work, 1_100 if small else workloads.SENTENCE_ROWS)
+    job = _job(work, name, shards, field="ids", size=64, run=128, ragged=True)
+    lengths, counts = np.unique(Table.mapped(job).lengths, return_counts=True)
+    job = replace(job, keys=tuple(optimal_keys(lengths[:, None], counts, 10)[:, 0].tolist()))
+    if name == "sentences":
+        return job
+    codec = "deflate" if name == "compressed-npz" else "zstd"
+    shards = kept(work, f"{shards.name}-{codec}", lambda folder: _compress(job, codec, folder))
+    return replace(job, shards=str(shards), codec=codec)
+
+
+def _job(work: Path, name: str, shards: Path, **settings) -> Job:
+    job = Job(name, str(shards), arrays="", rows=0, **settings)
+    arrays = kept(work, f"{shards.name}-arrays", lambda folder: _join(job, folder))
+    job = replace(job, arrays=str(arrays))
+    return replace(job, rows=len(Table.mapped(job)))
+
+
+def _join(job: Job, folder: Path) -> None:
+    tables = [Table.decoded(job, file) for file in job.files]
+    np.save(folder / "values.npy", np.concatenate([table.values for table in tables]))
+    if job.ragged:
+        lengths = np.concatenate([[0], *(table.lengths for table in tables)])
+        np.save(folder / "offsets.npy", np.cumsum(lengths))
+    if tables[0].label is not None:
+        np.save(folder / "label.npy", np.concatenate([table.label for table in tables]))
+
+
+def _compress(job: Job, codec: str, folder: Path) -> None:
+    for file in map(Path, job.files):
+        if codec == "deflate":
+            with np.load(file) as members:
+                np.savez_compressed(folder / file.name, **members)
+        else:
+            table = Table.decoded(job, str(file))
+            ids, label = RaggedColumn(table.values, table.offsets), DenseColumn(table.label)
+            write_parquet(folder / f"{file.stem}.parquet", {job.field: ids, "label": label})
+    index(str(folder), progress=False)
+
+
+@cache
+def _calibrated_loops(job: Job) -> int:
+    trial, row = replace(job, loops=5_000), np.zeros(64, np.float32)
+    seconds = min(timeit.repeat(lambda: trial.transform(row), number=1, repeat=300))
+    return round(trial.loops * TRANSFORM_SECONDS / seconds)

@@ -1,0 +1,60 @@
+"""Renders saved results into docs/benchmarks.md, between its markers, and docs/images/."""
+
+import ast
+import re
+from pathlib import Path
+
+from benchmarks.contest.standings import saved_standings
+from benchmarks.contest.tables import summary_table, workload_table
+from benchmarks.figures import markdown_table
+from benchmarks.settings import CHECKOUT, scaled
+from benchmarks.storage import load_result, run_folder
+
+PAGE = CHECKOUT / "docs" / "benchmarks.md"
+
+
+def render(topics: list[str]) -> Path:
+    """A topic without a result keeps what the page has. A smoke test writes to a copy."""
+    from benchmarks import charts
+
+    page = scaled(PAGE, run_folder() / PAGE.name)
+    images = page.parent / "images"
+    images.mkdir(parents=True, exist_ok=True)
+    text = PAGE.read_text("utf-8")
+    if everything := saved_standings():
+        charts.draw_peers(everything, images / "peers.png")
+        chart = "![Rows a second of each loader on each workload](images/peers.png)"
+        source = _source("peers", *(standings.result for standings in everything))
+        text = with_section(text, "peers", f"{chart}\n\n{summary_table(everything)}\n{source}")
+        text = with_section(text, "workloads", "\n".join(map(workload_table, everything)))
+    for topic in topics:
+        if topic == "peers" or not (result := load_result(topic)):
+            continue
+        body = markdown_table(["what", "figure"], (row[:2] for row in result["rows"]))
+        if topic == "training":
+            charts.draw_training(result["rows"], images / "training.png")
+            body = (
+                f"![Real tokens trained a second with each recipe](images/training.png)\n\n{body}"
+            )
+        text = with_section(text, topic, f"{body}\n{_source(topic, result)}")
+    page.write_text(text, "utf-8")
+    return page
+
+
+def with_section(text: str, name: str, body: str) -> str:
+    """A topic that the page has no markers for is added at its end."""
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    if begin not in text:
+        text += f"\n## {_title(name)}\n\n{begin}\n{end}\n"
+    pattern = re.compile(f"{re.escape(begin)}.*?{re.escape(end)}", re.DOTALL)
+    return pattern.sub(lambda _: f"{begin}\n\n{body}\n{end}", text)
+
+
+def _title(topic: str) -> str:
+    source = Path(__file__).with_name(f"{topic}.py").read_text("utf-8")
+    return (ast.get_docstring(ast.parse(source)) or topic).splitlines()[0].rstrip(".")
+
+
+def _source(topic: str, *results: dict) -> str:
+    conditions = " and on ".join(dict.fromkeys(result["conditions"] for result in results))
+    return f"`scripts/benchmark {topic}`, on {conditions}.\n"
