@@ -28,7 +28,7 @@ def vectorise(batchify_fn: Any, dataset: Any) -> Vectorised | None:
     if not columns:
         return None
     fn = default_batchify if batchify_fn is None else batchify_fn
-    names = dataset.names or getattr(dataset, "keys", None)
+    names = dataset.names
     if len(columns) == 1:
         return _on_column(fn, columns[0], names[0] if names else ONLY_FIELD)
 
@@ -40,7 +40,7 @@ def vectorise(batchify_fn: Any, dataset: Any) -> Vectorised | None:
         container, fns = tuple, fn.fns
     else:
         return None
-    names = names or [str(i) for i in range(len(columns))]
+    names = names or tuple(map(str, range(len(columns))))
     parts = [part for args in zip(fns, columns, names, strict=True) if (part := _on_column(*args))]
     return _Fields(container, parts) if len(parts) == len(columns) else None
 

@@ -4,10 +4,10 @@ import bisect
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -107,6 +107,10 @@ class DenseColumn(Column):
         value = self.array[row]
         return value.copy() if isinstance(value, np.ndarray | np.void) else value
 
+    def __iter__(self) -> Iterator[Any]:
+        scalars = self.array.ndim == 1 and self.array.dtype.kind != "V"
+        return iter(self.array) if scalars else super().__iter__()
+
     def slice(self, start: int, stop: int) -> "DenseColumn":
         return DenseColumn(self.array[start:stop])
 
@@ -153,6 +157,11 @@ class RaggedColumn(Column):
     def _row(self, row: int) -> Any:
         value = self.values[self.offsets[row] : self.offsets[row + 1]]
         return value.tolist() if self.lists else value.copy()
+
+    def __iter__(self) -> Iterator[Any]:
+        spans = starmap(slice, pairwise(self.offsets.tolist()))
+        own: Callable[[Any], Any] = np.ndarray.tolist if self.lists else np.ndarray.copy
+        return map(own, map(self.values.__getitem__, spans))
 
     def slice(self, start: int, stop: int) -> "RaggedColumn":
         return RaggedColumn(self.values, self.offsets[start : stop + 1], self.lists)

@@ -49,7 +49,12 @@ class _Transformed(Dataset):
         return len(self._source)
 
     def __getitem__(self, row: Any) -> Any:
-        item = self._source[row]
+        return self._apply(self._source[row])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._apply, self._source)
+
+    def _apply(self, item: Any) -> Any:
         return self._fn(*item) if isinstance(item, tuple) else self._fn(item)
 
 
@@ -85,7 +90,12 @@ class ArrayDataset(Dataset):
     def __getitem__(self, row: Any) -> Any:
         if len(self.columns) == 1:
             return self.columns[0][row]
-        return tuple(column[row] for column in self.columns)
+        return tuple([column[row] for column in self.columns])
+
+    def __iter__(self) -> Iterator[Any]:
+        if type(self).__getitem__ is not ArrayDataset.__getitem__:
+            return super().__iter__()
+        return iter(self.columns[0]) if len(self.columns) == 1 else zip(*self.columns, strict=True)
 
 
 def _column(data: Any) -> Column:

@@ -39,12 +39,12 @@ class NumpyDataset(ArrayDataset):
             self._metadata = reader.metadata()
         self._by_key = {key: columns[key] for key in sorted(columns)}
         super().__init__(*self._by_key.values())
-        self._bare = reader.bare
+        self.names = None if reader.bare else tuple(self._by_key)
 
     @property
     def keys(self) -> list[str] | None:
         """The names of a row's items, or None for an .npy file."""
-        return None if self._bare else list(self._by_key)
+        return None if self.names is None else list(self.names)
 
     def get_field(self, field: str) -> NDArray[Any]:
         """One member, whole. Ragged rows and text come as an array of objects."""

@@ -87,7 +87,7 @@ def test_numbering_counts_positions_or_segments(kernel, groups, packed, position
             list(range(n)) if positions else [place + 1 if packed else 1] * n
             for place, n in enumerate(group)
         ]
-        for line in [[value for line in lines for value in line]] if packed else lines:
+        for line in [list(itertools.chain(*lines))] if packed else lines:
             expected += line + [0] * (20 - len(line))
     out = np.full(len(expected), 7, np.int32)
     lengths, bounds = ints([n for g in groups for n in g]), ints(np.cumsum([0, *map(len, groups)]))

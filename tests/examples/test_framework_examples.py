@@ -36,3 +36,15 @@ def test_the_accelerate_recipe_resumes_to_the_same_losses(tmp_path):
     _, losses = run("accelerate_recipe.py", tmp_path)
     assert len(losses) == 6
     assert losses[:3] == losses[3:]
+
+
+def test_ddp_killed_on_two_ranks_resumes_on_three_with_every_row_once(tmp_path):
+    output, (before, after) = run("ddp_resume.py", tmp_path)
+    assert "2 ranks: steps [12, 12], exit [-9, -9]" in output
+    assert re.search(r"3 ranks: steps \[(\d+), \1, \1\], exit \[0, 0, 0\]", output)
+    assert "2000 rows trained on, 2000 distinct, of 2000" in output
+    assert after < before
+
+
+def test_packed_attention_equals_attention_on_each_sequence(tmp_path):
+    assert "each sequence alone: True" in run("packed_attention.py", tmp_path)[0]

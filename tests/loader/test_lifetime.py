@@ -192,8 +192,8 @@ def test_two_loaders_threads_holding_locks_and_daemon_processes(corpus, run_scri
                 logging.lastResort.acquire(), held.set(), threading.Event().wait()
             threading.Thread(target=hold, daemon=True).start()
             held.wait()
-            noisy = lambda batch: logging.lastResort.acquire() and batch
-            a, b = (sl.load(sys.argv[1], 10, batch_transform=noisy, workers=(1, 1)) for _ in range(2))
+            noisy = lambda batch: logging.lastResort.acquire() or batch
+            a, b = (sl.load(sys.argv[1], 10, batch_transform=noisy, workers=(1, 1)) for _ in "ab")
             starter = threading.Thread(target=lambda: next(iter(a)))
             starter.start(), starter.join()
             assert all((x["ids"] == y["ids"]).all() for x, y in zip(a, b, strict=True))
@@ -239,11 +239,12 @@ def test_pinning_locks_memory_or_warns_once_over_the_limit(images, run_script, w
         import ctypes, os, re, resource, sys, warnings, shardloader as sl
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (int(sys.argv[2]),) * 2)
         # Root ignores the limit, until it gives up CAP_IPC_LOCK.
-        libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        libc, word = ctypes.CDLL(None), ctypes.c_uint32
+        header, sets = (word * 2)(0x20080522, 0), (word * 6)()
         libc.capget(header, sets)
         sets[0] &= ~(1 << 14)
         assert libc.capset(header, sets) == 0
-        loader = sl.load(sys.argv[1], 1, pin_memory=True, workers={workers_of}, memory_budget=8 << 20)
+        loader = sl.load(sys.argv[1], 1, pin_memory=True, workers={workers_of}, memory_budget=2**23)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             total = sum(int(batch["image"][0, 0, 0, 0]) for batch in loader)

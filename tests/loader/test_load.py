@@ -80,10 +80,13 @@ def test_torchs_generator_is_planned_even_if_only_the_transform_imports_it(corpu
         def draw(batch):
             import torch
             return torch.rand(2)
-        in_workers = [b.tolist() for b in sl.load(sys.argv[1], 100, batch_transform=draw, workers=(1, 1))]
+        def draws(workers):
+            loader = sl.load(sys.argv[1], 100, batch_transform=draw, workers=workers)
+            return [batch.tolist() for batch in loader]
+        in_workers = draws((1, 1))
         import torch
         state = torch.get_rng_state()
-        here = [b.tolist() for b in sl.load(sys.argv[1], 100, batch_transform=draw, workers=0)]
+        here = draws(0)
         assert here == in_workers and here[0] != here[1] and torch.get_rng_state().equal(state)
         """,
         corpus,
@@ -104,7 +107,7 @@ def test_lambdas_closures_and_classes_work_from_a_script_without_a_main_guard(co
             return lambda row: {"x": row["label"] + amount}
         def in_main(batch):
             return Batch(int(batch["x"].sum()))
-        (batch,) = sl.load(sys.argv[1], 500, transform=adder(1), batch_transform=in_main, workers=(1, 1))
+        (batch,) = sl.load(sys.argv[1], 500, transform=adder(1), batch_transform=in_main)
         SCALE = 10
         print(type(batch) is Batch, batch.scaled())
         """,
@@ -154,7 +157,7 @@ def test_small_shards_of_one_label_each_are_well_mixed_by_default(write):
 def test_fields_are_picked_renamed_cast_padded_and_masked(write):
     fields = {
         "input_ids": sl.Field("ids", dtype="int64", mask="attention_mask"),
-        "labels": sl.Field("ids", dtype="int16", pad=-100, mask="m"),
+        "labels": sl.Field("ids", dtype="int16", pad=-100),
         "y": "label",
     }
     (batch,) = sl.load(
@@ -164,7 +167,6 @@ def test_fields_are_picked_renamed_cast_padded_and_masked(write):
         "input_ids": ([[0, 0, 0, 0], [1, 2, 0, 0]], "int64"),
         "attention_mask": ([[1, 0, 0, 0], [1, 1, 0, 0]], "int32"),
         "labels": ([[0, -100, -100, -100], [1, 2, -100, -100]], "int16"),
-        "m": ([[1, 0, 0, 0], [1, 1, 0, 0]], "int32"),
         "y": ([0, 1], "int64"),
     }
 

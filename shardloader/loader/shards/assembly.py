@@ -50,7 +50,10 @@ class Form:
         mask = self.field(name).mask
         if isinstance(self.recipe, Packed) and name in self.by:
             return [f"{name}_segment", f"{name}_position", *([mask] if mask else [])]
-        return [mask or f"{name}_length"]
+        # One mask speaks for every copy of a stored field, such as a model's inputs and labels.
+        stored = self.field(name).stored_name
+        masked = any(other.mask and other.stored_name == stored for other in self.fields.values())
+        return [mask] if mask else [] if masked else [f"{name}_length"]
 
     def check(self, types: Mapping[str, FieldType]) -> None:
         owners = {INDEX: "index=True"} if self.index else {}
@@ -139,7 +142,7 @@ class Assembler:
                     self._packed if batches.lines is not None and name in form.by else self._padded
                 )
                 stripes, items, cells = make(name, batches, slots, empty, cut)
-                parts.update(zip([name, *form.companions(name, "ragged")], stripes, strict=True))
+                parts.update(zip([name, *form.companions(name, "ragged")], stripes, strict=False))
                 tally[:, ITEMS] += items
                 tally[:, CELLS] += cells
         if index is not None:

@@ -1,0 +1,74 @@
+"""The public names, the code in the docs, and the soak."""
+
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+BATCHIFY = "Dict List NamedTuple Pad Stack Tuple"
+# What is public stays public: a name may be added here, and never taken away.
+PUBLIC = {
+    "": """
+        ArrayDataset BoundedBudgetSampler Buckets Budget CheckpointError ConfigError
+        ConstWidthBucket DataError DatasetLoader DistributedRandomSampler
+        DistributedSequentialSampler ExpWidthBucket Field FixedBucketSampler LinearWidthBucket
+        Mix NumpyDataset OptimalBuckets Packed RandomSampler Ranks Rows SequentialSampler
+        ShardWriter ShardedIterator ShardloaderError SimpleDataset SortedBucketSampler
+        SortedSampler SplitSampler Tokens WorkerError batchify debug load pipes prepare service
+    """,
+    ".batchify": BATCHIFY,
+    ".debug": "Profile print_graph profile to_dot to_mermaid to_networkx to_svg",
+    ".gluon.batchify": BATCHIFY,
+    ".gluon.loading": "ArrayDataset DatasetLoader NumpyDataset SimpleDataset",
+    ".gluon.sampler": """
+        BoundedBudgetSampler ConstWidthBucket ExpWidthBucket FixedBucketSampler
+        LinearWidthBucket ShardedIterator SortedBucketSampler SortedSampler SplitSampler
+    """,
+    ".pipes": """
+        ArraySpec BufferFullError Cursor Graph IterPipe MapPipe chunks concat iterable mux
+        sequence traverse zip
+    """,
+    ".service": """
+        Cluster ServiceError ShardingPolicy distribute from_dataset_id register_dataset start
+        status
+    """,
+    ".testing": "check_pipe",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_these(name):
+    module = importlib.import_module(f"shardloader{name}")
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(getattr(module, public) is not None for public in module.__all__)
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_in_the_docs_runs(page, script):
+    process = script(code_of(page))
+    _, err = process.communicate(timeout=170)
+    assert process.returncode == 0, err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.extras
+def test_a_short_soak_gives_the_stream_of_no_workers():
+    command = [sys.executable, CHECKOUT / "scripts" / "soak", "--kills", "30"]
+    assert re.search("every batch matched.* 30 kills", subprocess.check_output(command, text=True))
