@@ -14,13 +14,13 @@ from typing import Any
 from unittest.mock import patch
 
 import shardloader as sl
+from benchmarks.figures import against
 from benchmarks.settings import rounds, scaled
 from benchmarks.workloads import sentences
 from shardloader import debug, pipes
 
-PAIRS = scaled(41, 3)
-EPOCHS = 2  # in one timing
-STEPS = scaled(120, 8)
+PAIRS = scaled(31, 3)
+STEPS = scaled(80, 8)
 WARM_UP = scaled(30, 4)
 PLANTED = 0.008  # seconds a batch
 
@@ -33,32 +33,32 @@ def measure(work: Path) -> list[tuple[str, str]]:
 def _costs(source: Path, workers: Any) -> Iterator[tuple[str, str]]:
     """The loop does nothing with its batches, which makes any cost look its largest."""
     with sl.load(source, sl.Buckets(64), shuffle=True, workers=workers) as loader:
-        plain = partial(_epochs, loader)
+        plain = partial(_epoch, loader)
         plain()
 
         def without_statistics() -> float:
-            with _statistics_replaced(loader, lambda _: lambda *_: Counter()):
+            with _statistics_replaced(loader, lambda _: lambda *_, **__: Counter()):
                 return plain()
 
         def profiled() -> float:
-            return _epochs(debug.profile(loader, live=True))
+            return _epoch(debug.profile(loader, live=True))
 
         name = f"sentences, `workers={workers!r}`"
         share = median(_statistics_share(loader) for _ in range(PAIRS // 3))
-        yield f"{name}: share of the time spent in statistics", f"{share:.1%}"
-        yield f"{name}: with statistics, against without", _extra(plain, without_statistics)
-        yield f"{name}: profiled, against not", _extra(profiled, plain)
-        yield f"{name}: noise, as one run against the same", _extra(plain, plain)
+        yield f"{name}: time spent in statistics", against(f"{share:.1%}", "under 2%", share < 0.02)
+        yield f"{name}: with statistics, against without", _extra(plain, without_statistics)[1]
+        extra, figure = _extra(profiled, plain)
+        yield f"{name}: profiled, against not", against(figure, "under 10%", extra < 0.1)
+        yield f"{name}: noise, as one run against the same", _extra(plain, plain)[1]
 
 
-def _epochs(batches: Iterable[Any]) -> float:
+def _epoch(batches: Iterable[Any]) -> float:
     began = perf_counter()
-    for _ in range(EPOCHS):
-        deque(batches, maxlen=0)
+    deque(batches, maxlen=0)
     return perf_counter() - began
 
 
-def _extra(case: Callable[[], float], base: Callable[[], float]) -> str:
+def _extra(case: Callable[[], float], base: Callable[[], float]) -> tuple[float, str]:
     """How much longer `case` takes. The two go first in turn."""
     extras = []
     for pair in range(PAIRS):
@@ -68,7 +68,7 @@ def _extra(case: Callable[[], float], base: Callable[[], float]) -> str:
             base_seconds, seconds = base(), case()
         extras.append(seconds / base_seconds - 1)
     low, middle, high = quantiles(extras)
-    return f"{middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})"
+    return middle, f"{middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})"
 
 
 @contextmanager
@@ -97,16 +97,16 @@ def _statistics_share(loader: Any) -> float:
     spent = []
 
     def timed(call: Callable[..., Any]) -> Callable[..., Any]:
-        def timed_call(*args: Any) -> Any:
+        def timed_call(*args: Any, **named: Any) -> Any:
             began = perf_counter()
-            result = call(*args)
+            result = call(*args, **named)
             spent.append(perf_counter() - began)
             return result
 
         return timed_call
 
     with _statistics_replaced(loader, timed):
-        seconds = _epochs(loader)
+        seconds = _epoch(loader)
     return sum(spent) / seconds
 
 

@@ -31,6 +31,9 @@ class LoaderProbe:
     def totals(self) -> LoaderStats:
         return self._cursor.stats()
 
+    def ready(self) -> int:
+        return max(self._cursor._left - 1, 0)  # the last of a run brings bookkeeping
+
 
 class _Setup:
     def __init__(self, job: Job) -> None:

@@ -181,6 +181,17 @@ def test_a_slow_trainer_is_blamed(shards, workers):
     assert "speed up the training step" in profile.advice[0]
 
 
+def test_rare_slow_steps_among_quick_ones_are_the_trainers(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(3000))
+    profile = debug.profile(sl.load(tmp_path, 1, workers=0), steps=2990, live=True)
+    for step, batch in enumerate(profile):
+        assert batch["data"] == step
+        if step % 1000 == 777:
+            time.sleep(0.25)
+    assert (step, profile.steps, profile.bottleneck.name) == (2999, 2990, "training loop")
+    assert profile.bottleneck.own_seconds >= 0.7
+
+
 def test_a_loader_inside_a_pipe_shows_its_tiers(shards):
     loader = sl.load(shards, BATCH, batch_transform=slow("augment"), workers=0)
     profile = debug.profile(loader.pipe.repeat(2).map(len).prefetch(2))

@@ -88,6 +88,9 @@ class Probe(Protocol):
 
     def totals(self) -> Totals: ...
 
+    def ready(self) -> int:
+        """How many of the next batches only have to be handed over."""
+
 
 class Reader(Protocol):
     """A loader, as a profile reads it."""

@@ -21,8 +21,10 @@ from shardloader.pipes.blame import fold
 from shardloader.pipes.scope import watching
 from shardloader.workers import BufferStats
 
-# The first steps are all looked at closely, so that even a short run has sizes and levels.
-_FIRST_STEPS = 32
+# The first steps are all measured, so that the bytes of a short run are exact.
+_FIRST_STEPS = 16
+# Two clock readings would be felt in a step quicker than this, so such steps are timed in groups.
+_QUICK_STEP, _GROUP = 5e-5, 32
 
 
 class Recorder(ABC):
@@ -54,6 +56,10 @@ class Recorder(ABC):
 
     def _restarts(self) -> int:
         return sum(loader.restarts for loader in self.loaders)
+
+    def _ready(self) -> int:
+        """How many of the next steps are sure not to wait."""
+        return 0
 
     def _note_wait(self, asked: float, got: float) -> None:
         if got - asked >= SHORTEST_SPAN:
@@ -90,7 +96,6 @@ class Recorder(ABC):
             yield items
 
     def _timed(self, items: Iterator[Any], ended: list[bool]) -> Iterator[Any]:
-        # A step may take a few microseconds, so most get two clock readings and nothing more.
         clock, due = perf_counter, 0.0
         self._resume()
         asked = clock()
@@ -101,9 +106,18 @@ class Recorder(ABC):
                 self._waited += (wait := got - asked)
                 if wait < SHORTEST_SPAN and got < due:
                     yield item
-                    asked = clock()
-                    self._worked += asked - got
-                    if asked - got >= SHORTEST_SPAN:
+                    asked, steps = clock(), self._steps
+                    if wait + asked - got < _QUICK_STEP and (ready := self._ready()):
+                        for item in islice(items, min(ready, _GROUP)):
+                            self._steps += 1
+                            yield item
+                        asked = clock()
+                    # None of a group had to wait, so what is over the usual time is the loop's.
+                    handing = min(wait * (self._steps - steps), asked - got)
+                    handing = handing if self._live else asked - got
+                    self._waited += handing
+                    self._worked += asked - got - handing
+                    if asked - got - handing >= SHORTEST_SPAN:
                         self._span(LOOP, got, asked)
                 else:
                     self._sizes.add(item)
@@ -131,11 +145,10 @@ class Recorder(ABC):
         self._worked += now - handed
         if now - handed >= SHORTEST_SPAN:
             self._span(LOOP, handed, now)
-        early = self._steps < _FIRST_STEPS
-        if early or now >= self._read_at + self.tape.interval:
+        if now >= self._read_at + self.tape.interval:
             self._read_at = now
             self.tape.read(now, self._buffers())
-        return 0.0 if early else self._read_at + self.tape.interval
+        return 0.0 if self._steps < _FIRST_STEPS else self._read_at + self.tape.interval
 
     def _ended_at(self, asked: float) -> None:
         now = perf_counter()
@@ -195,6 +208,9 @@ class LoaderRecorder(Recorder):
 
     def _startup(self) -> float:
         return self._meter.startup
+
+    def _ready(self) -> int:
+        return self._probe.ready()
 
     def _note_wait(self, asked: float, got: float) -> None:
         super()._note_wait(asked, got)

@@ -10,7 +10,8 @@ from shardloader.workers import BufferStats
 SHORTEST_SPAN = 2e-4
 MOST_SPANS = 200_000
 _MOST_POINTS = 1024
-_FIRST_INTERVAL = 0.005
+# Reading a loader's buffers takes about 0.1 ms. A run's first readings come sooner.
+_FIRST_INTERVAL, _INTERVAL = 0.002, 0.04
 
 
 class Span(NamedTuple):
@@ -51,6 +52,7 @@ class Tape:
             level.stats = stats
             level.points.append((now, stats.size))
         self._readings += 1
+        self.interval = max(self.interval, min(2 * self.interval, _INTERVAL))
         if self._readings >= _MOST_POINTS:  # a longer run is read less often
             self._readings //= 2
             for level in self.levels.values():

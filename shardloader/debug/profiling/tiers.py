@@ -29,7 +29,8 @@ class TierMeter:
         self._tasks: Counter[str] = Counter()
         self._nbytes: Counter[str] = Counter()
         self._finished: list[tuple[str, Interval, Sequence[Share]]] = []
-        self._pids = {os.getpid()}
+        self._own_pid = os.getpid()
+        self._pids = {self._own_pid}
         self._workers_began: list[float] = []
         self._probes: dict[Probe, dict[str, float]] = {}  # with their totals when last read
         self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
@@ -66,14 +67,13 @@ class TierMeter:
         if not task.pid:  # its worker died
             return
         shares, start = self.setup.shares(task), task.started
-        here = task.pid == os.getpid()
+        here = task.pid == self._own_pid
         self._finished.append((_HERE if here else task.tier, (start, start + task.seconds), shares))
         if task.pid not in self._pids:
             self._pids.add(task.pid)
             self._workers_began.append(start)
-        lane = ("", task.pid, threading.get_native_id())
-        if not here:
-            lane = (f"{task.tier} worker", task.pid, task.pid)
+        process, thread = ("", threading.get_native_id()) if here else (task.tier + " worker", 0)
+        lane = process, task.pid, thread or task.pid
         for tier, seconds, nbytes, functions in shares:
             self._seconds[tier] += seconds
             self._tasks[tier] += 1
@@ -98,6 +98,8 @@ class TierMeter:
         gaps = [(asked, got)]
         for pool in (_HERE, *(pool.name for pool in reversed(self.setup.pools))):
             tasks = [(interval, shares) for name, interval, shares in finished if name == pool]
+            if not tasks:
+                continue
             before = _length(gaps)
             gaps = _without(gaps, [interval for interval, _ in tasks])
             if pool != _HERE:
