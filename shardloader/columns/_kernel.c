@@ -9,13 +9,13 @@
 #include <string.h>
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2) /* L2 can await more lines than L1 */
 #else
 #define PREFETCH(address) ((void)0)
 #endif
 
 /* Rows are located this many at a time before any is copied, so that cache misses overlap. */
-#define GROUP 32
+#define GROUP 64
 #define CACHE_LINE 64
 #define PREFETCH_BYTES 256
 #define CAPSULE "shardloader.source"
@@ -52,26 +52,37 @@ static inline int fits(int64_t count, int64_t size, int64_t room) {
     return size == 0 || count <= room / size;
 }
 
-static inline Status locate(const Source *source, int64_t index, Row *row) {
-    if (index == -1) { /* filler */
-        row->data = NULL;
-        row->length = 0;
-        return OK;
+/* Find `count` rows, at most a GROUP. On failure `index` is the row at fault. */
+static Status locate(const Source *source, const Py_buffer *rows, int64_t first, int64_t count,
+                     Row *found, int64_t *index) {
+    const Segment *segments[GROUP];
+    int64_t places[GROUP];
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t row = load(rows, first + i);
+        if (row < -1 || row >= source->starts[source->count]) return *index = row, BAD_ROW;
+        Py_ssize_t at = 0;
+        for (Py_ssize_t span = source->count; span > 1; span -= span / 2)
+            at += span / 2 & -(Py_ssize_t)(source->starts[at + span / 2] <= row); /* no branch */
+        segments[i] = &source->segments[at];
+        places[i] = row - source->starts[at];
+        if (segments[i]->offsets.obj && row >= 0)
+            PREFETCH((const char *)segments[i]->offsets.buf + 8 * places[i]);
     }
-    if (index < 0 || index >= source->starts[source->count]) return BAD_ROW;
-    Py_ssize_t at = 0;
-    for (Py_ssize_t span = source->count; span > 1; span -= span / 2)
-        at += source->starts[at + span / 2] <= index ? span / 2 : 0;
-    const Segment *segment = &source->segments[at];
-    int64_t first = index - source->starts[at];
-    row->length = 1;
-    if (segment->offsets.obj) {
-        int64_t last = load(&segment->offsets, first + 1);
-        first = load(&segment->offsets, first);
-        if (first < 0 || last < first || last > segment->items) return BAD_OFFSETS;
-        row->length = last - first;
+    for (int64_t i = 0; i < count; i++) {
+        const Segment *segment = segments[i];
+        int64_t start = places[i], stop = start + 1;
+        if (start < 0) { /* filler */
+            found[i] = (Row){NULL, 0};
+            continue;
+        }
+        if (segment->offsets.obj) {
+            stop = load(&segment->offsets, start + 1);
+            start = load(&segment->offsets, start);
+            if (start < 0 || stop < start || stop > segment->items)
+                return *index = load(rows, first + i), BAD_OFFSETS;
+        }
+        found[i] = (Row){(const char *)segment->values.buf + start * segment->stride, stop - start};
     }
-    row->data = (const char *)segment->values.buf + first * segment->stride;
     return OK;
 }
 
@@ -158,10 +169,12 @@ static PyObject *lengths(PyObject *module, PyObject *args) {
     Status status = source && out.len == rows.len ? OK : BAD_LAYOUT;
     int64_t index = 0;
     Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; status == OK && i < rows.len / 8; i++) {
-        Row row;
-        status = locate(source, index = load(&rows, i), &row);
-        if (status == OK) memcpy((char *)out.buf + 8 * i, &row.length, 8);
+    for (int64_t first = 0; status == OK && first < rows.len / 8; first += GROUP) {
+        Row found[GROUP];
+        const int64_t count = least(GROUP, rows.len / 8 - first);
+        status = locate(source, &rows, first, count, found, &index);
+        for (int64_t i = 0; status == OK && i < count; i++)
+            memcpy((char *)out.buf + 8 * (first + i), &found[i].length, 8);
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&rows);
@@ -226,9 +239,9 @@ static Status gather_group(const Source *source, const Layout *layout, const Gro
     for (int64_t first = group->first; first < group->last; first += GROUP) {
         Row found[GROUP];
         const int64_t count = least(GROUP, group->last - first);
+        const Status status = locate(source, &layout->rows, first, count, found, index);
+        if (status != OK) return status;
         for (int64_t i = 0; i < count; i++) {
-            Status status = locate(source, *index = load(&layout->rows, first + i), &found[i]);
-            if (status != OK) return status;
             const int64_t bytes = least(found[i].length * item, PREFETCH_BYTES);
             for (int64_t at = 0; at < bytes; at += CACHE_LINE) PREFETCH(found[i].data + at);
             if (bytes > 0) PREFETCH(found[i].data + bytes - 1);
@@ -310,11 +323,42 @@ static PyObject *number(PyObject *module, PyObject *args) {
     return finish(status, 0);
 }
 
+static PyObject *deal(PyObject *module, PyObject *args) {
+    Py_buffer groups, bits, starts, out;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &groups, &bits, &starts, &out)) return NULL;
+    const int64_t count = out.len / 8, kinds = starts.len / 8;
+    int64_t *sizes = calloc(kinds + 1, sizeof(int64_t));
+    Status status = sizes && groups.len == out.len && bits.len >= 4 * count ? OK : BAD_LAYOUT;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t row = 0; status == OK && row < count; row++) {
+        const int64_t group = load(&groups, row);
+        const int64_t start = group >= 0 && group < kinds ? load(&starts, group) : -1;
+        if (start < 0 || start >= count - sizes[group]) {
+            status = BAD_LAYOUT;
+            break;
+        }
+        uint32_t draw;
+        memcpy(&draw, (const char *)bits.buf + 4 * row, 4);
+        char *const hand = (char *)out.buf + 8 * start;
+        const uint64_t size = sizes[group]++, place = draw * (size + 1) >> 32;
+        memmove(hand + 8 * size, hand + 8 * place, 8);
+        memcpy(hand + 8 * place, &row, 8);
+    }
+    Py_END_ALLOW_THREADS
+    free(sizes);
+    PyBuffer_Release(&groups);
+    PyBuffer_Release(&bits);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&out);
+    return finish(status, 0);
+}
+
 static PyMethodDef methods[] = {
     {"source", make_source, METH_VARARGS, NULL},
     {"lengths", lengths, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"number", number, METH_VARARGS, NULL},
+    {"deal", deal, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -68,6 +68,19 @@ def number(
     out.view(np.int32)[target] = position if positions else row - first_in_line + 1
 
 
+def deal(groups: Ints, bits: NDArray[np.uint32], starts: Ints, out: Ints) -> None:
+    """Deal each row to its group, which begins at `starts[group]` of `out`, and there to a place
+    that its bits choose: Fisher and Yates's shuffle, inside out, of every group at once."""
+    hands: list[list[int]] = [[] for _ in starts]
+    for row, (group, draw) in enumerate(zip(groups.tolist(), bits.tolist(), strict=False)):
+        hand = hands[group]
+        hand.append(row)
+        place = draw * len(hand) >> 32
+        hand[-1], hand[place] = hand[place], row
+    for start, hand in zip(starts.tolist(), hands, strict=True):
+        out[start : start + len(hand)] = hand
+
+
 def _locate(source: Source, rows: Ints) -> tuple[Ints, Ints, Ints]:
     """Each row's segment, first item and length."""
     outside = (rows < -1) | (rows >= source.starts[-1])

@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 from collections import defaultdict
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,10 @@ from shardloader.memory.mapping import Mapping
 
 # The first page holds the writer's progress marks.
 HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
-# Fresh pages cost more than the copy into them, so this much idle memory is always kept.
+# Fresh pages cost more than the copy into them, so this much idle memory is always kept. More is
+# given back once it has lain idle for a while, or when it is of no use for what is asked.
 _IDLE_BYTES = 64 << 20
-_IDLE_REGIONS = 4
+_IDLE_SECONDS = 2.0
 
 
 class Region(NamedTuple):
@@ -53,7 +55,7 @@ class Arena:
         self._fd = fd
         self._end = os.fstat(fd).st_size
         self._busy: dict[int, Mapping] = {}
-        self._idle: list[Mapping] = []  # oldest first
+        self._idle: list[tuple[Mapping, float]] = []  # oldest first
         self._holes: defaultdict[int, list[int]] = defaultdict(list)
         self._busy_bytes = self._idle_bytes = 0
 
@@ -66,13 +68,16 @@ class Arena:
         return Region(mapping.offset, mapping.size, nbytes), mapping.array()[:nbytes]
 
     def free(self, offset: int) -> None:
-        mapping = self._busy.pop(offset)
-        self._idle.append(mapping)
+        mapping, now = self._busy.pop(offset), monotonic()
+        self._idle.append((mapping, now))
         self._busy_bytes -= mapping.size
         self._idle_bytes += mapping.size
-        allowed = max(_IDLE_BYTES, self._busy_bytes // 2)
-        while self._idle_bytes > allowed and len(self._idle) > _IDLE_REGIONS:
-            oldest = self._idle.pop(0)
+        self._trim(now - _IDLE_SECONDS)
+
+    def _trim(self, idle_since: float) -> None:
+        allowed = max(_IDLE_BYTES, self._busy_bytes // 4)
+        while self._idle_bytes > allowed and self._idle[0][1] <= idle_since:
+            oldest, _ = self._idle.pop(0)
             oldest.discard()
             self._idle_bytes -= oldest.size
             self._holes[oldest.size].append(oldest.offset)
@@ -80,12 +85,13 @@ class Arena:
     def _reuse(self, least: int, most: int) -> Mapping | None:
         # Newest first: its pages are the likeliest to be in the processor's cache.
         for place in range(len(self._idle) - 1, -1, -1):
-            if least <= self._idle[place].size <= most:
-                self._idle_bytes -= self._idle[place].size
-                return self._idle.pop(place)
+            if least <= (size := self._idle[place][0].size) <= most:
+                self._idle_bytes -= size
+                return self._idle.pop(place)[0]
         return None
 
     def _grow(self, size: int) -> Mapping:
+        self._trim(monotonic())
         if self._holes[size]:
             return Mapping(self._fd, self._holes[size].pop(), size, "write")
         offset, self._end = self._end, self._end + size

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from shardloader.errors import DataError
 from shardloader.memory import libc
 
+_HUGE_PAGE_BYTES = 2 << 20
+
 
 class FileStamp(NamedTuple):
     """A file as it was when opened. Times are left out: clusters `touch` files to keep them."""
@@ -107,12 +109,21 @@ def map_file(
             return np.frombuffer(b"", np.uint8)
         if not libc.AVAILABLE:
             return np.asarray(np.memmap(file, np.uint8, "r", offset, (size,)))
-        slack = offset % mmap.PAGESIZE
-        mapping = Mapping(file.fileno(), offset - slack, size + slack, "read")
+        # In huge pages a file is read sooner, and rows at random miss the TLB half as often.
+        # Linux uses them only for whole ones, so the mapping is widened to their borders.
+        huge = size >= _HUGE_PAGE_BYTES // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+        page = _HUGE_PAGE_BYTES if huge else mmap.PAGESIZE
+        start, end = (
+            offset - offset % page,
+            min(offset + size + -(offset + size) % page, stamp.size),
+        )
+        mapping = Mapping(file.fileno(), start, end - start, "read")
+    if huge:
+        libc.madvise(mapping.address, mapping.size, mmap.MADV_HUGEPAGE)
     mapping.file = stamp
     if (files := _recorded.get()) is not None:
         files.add(stamp)
-    return mapping.array()[slack:]
+    return mapping.array()[offset - start :][:size]
 
 
 def extent(array: NDArray[Any]) -> int:

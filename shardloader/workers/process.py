@@ -17,12 +17,15 @@ _BOOT = (
     "import json, os, sys; sys.path[:] = json.loads(os.environ.pop('SHARDLOADER_PATH')); "
     "from shardloader.workers.child import main; main(int(sys.argv[1]), int(sys.argv[2]))"
 )
-# Workers are the parallelism; a thread pool in each would only fight the trainer for cores.
 _DEFAULT_ENVIRONMENT = {
+    # Workers are the parallelism; a thread pool in each would only fight the trainer for cores.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # Left alone, glibc gives each task's scratch arrays back, and the next pays for fresh pages.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 _REAP_SECONDS = 5
 _RECEIVE_BYTES = 1 << 16

@@ -95,6 +95,25 @@ def test_numbering_counts_positions_or_segments(kernel, groups, packed, position
     assert out.tolist() == expected
 
 
+@given(st.lists(st.integers(0, 3), max_size=60), st.integers(0, 99))
+def test_kernel_and_twin_deal_rows_to_their_groups_alike(groups, seed):
+    bits = np.random.default_rng(seed).integers(0, 2**32, len(groups), np.uint32)
+    starts = ints([sum(group < kind for group in groups) for kind in range(4)])
+    outs = np.empty((2, len(groups)), np.int64)
+    for kernel, out in zip((c_kernel, twin), outs, strict=True):
+        kernel.deal(ints(groups), bits, starts, out)
+    assert outs[0].tolist() == outs[1].tolist() and sorted(outs[0]) == list(range(len(groups)))
+    assert [groups[row] for row in outs[0]] == sorted(groups)
+
+
+def test_every_order_is_dealt_about_as_often():
+    groups = np.repeat(np.arange(24_000), 4)
+    bits = np.random.default_rng(0).integers(0, 2**32, len(groups), np.uint32)
+    c_kernel.deal(groups, bits, np.arange(0, len(groups), 4), out := np.empty_like(groups))
+    counts = np.unique(out.reshape(-1, 4) % 4, axis=0, return_counts=True)[1]
+    assert len(counts) == 24 and 880 < counts.min() < counts.max() < 1120
+
+
 @both
 @pytest.mark.parametrize("offsets", [[3, 1], [-1, 2], [0, 5], [2**62, 2**62 + 1], [0, -(2**63)]])
 def test_bad_offsets_are_an_error(kernel, offsets):
@@ -133,6 +152,7 @@ def test_no_arguments_make_the_kernel_write_outside_its_buffer(
             b"ab",
             out,
         ),
+        lambda out: c_kernel.deal(rows, np.full(5, 2**32 - 1, "u4"), bounds, out[: rows.nbytes]),
         lambda out: c_kernel.number(rows, bounds, widths, packed, True, out),
     ):
         with contextlib.suppress(ValueError, IndexError):

@@ -58,13 +58,14 @@ def test_closing_frees_all_but_the_leased_regions_and_then_those(pair):
         assert os.fstat(watcher.fileno()).st_blocks * 512 < MIB
 
 
-def test_idle_memory_is_given_back(pair):
+def test_idle_memory_is_given_back_before_the_arena_grows(pair):
     arena, lessor = pair
     regions = [arena.allocate(8 * MIB) for _ in range(20)]
     for _, array in regions:
         array[::4096] = 1
     for region, _ in regions:
         arena.free(region.offset)
+    arena.allocate(MIB)
     assert os.fstat(lessor.fd).st_blocks * 512 <= 65 * MIB
 
 

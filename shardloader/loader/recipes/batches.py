@@ -7,11 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
+from shardloader.columns.kernel import kernel
 from shardloader.samplers.ordering import stable_order
-from shardloader.samplers.randomness import derive_seed, permutation, random_bits
-
-# With fewer, so many rows would draw the same key that their stored order would show.
-_FEWEST_RANDOM_BITS = 24
+from shardloader.samplers.randomness import derive_seed, random_bits
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Order:
     def of(self, what: str, count: int) -> Ints:
         if self.seed is None:
             return np.arange(count, dtype=np.int64)
-        return permutation(derive_seed(self.seed, what), count)
+        return self._dealt(what, np.zeros(count, np.int64), np.array([count]))
 
     def rows(self, count: int) -> Ints:
         if len(self.shares) < 2:
@@ -79,20 +77,17 @@ class Order:
         due = [(2 * np.arange(share) + 1) * count // max(share, 1) for share in self.shares]
         return np.concatenate(rows)[stable_order(np.concatenate(due))]
 
-    def grouped(self, groups: NDArray[Any]) -> Ints:
-        """The rows by rising group, which is 0 or more."""
-        count = len(groups)
-        low, high = count.bit_length(), max(int(groups.max(initial=0)).bit_length(), 1)
-        if self.seed is None or len(self.shares) > 1 or low + high > 64 - _FEWEST_RANDOM_BITS:
-            rows = self.rows(count)
-            return rows[stable_order(groups[rows])]
-        # Group, random bits and index make one key, so that a single sort does everything.
-        keys = random_bits(derive_seed(self.seed, "rows"), count)
-        keys &= np.uint64((1 << 64 - high) - (1 << low))
-        other = groups.astype(np.uint64)
-        other <<= np.uint64(64 - high)
-        keys |= other
-        keys |= np.arange(count, dtype=np.uint64)
-        keys.sort()
-        keys &= np.uint64((1 << low) - 1)
-        return keys.view(np.int64)
+    def grouped(self, groups: Ints, counts: Ints) -> Ints:
+        """The rows by rising group, of which group g has `counts[g]`."""
+        if self.seed is not None and len(self.shares) < 2:
+            return self._dealt("rows", groups, counts)
+        rows = self.rows(len(groups))
+        return rows[stable_order(groups[rows])]
+
+    def _dealt(self, what: str, groups: Ints, counts: Ints) -> Ints:
+        assert self.seed is not None
+        words = random_bits(derive_seed(self.seed, what), (len(groups) + 1) // 2)
+        bits = words.astype("<u8", copy=False).view("<u4").astype(np.uint32, copy=False)
+        rows = np.empty(len(groups), np.int64)
+        kernel.deal(groups, bits, offsets_of(counts)[:-1], rows)
+        return rows

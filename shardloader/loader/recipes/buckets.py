@@ -91,10 +91,10 @@ class Buckets(Recipe):
         return tally_groups(sizes, self.size, self.last)
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        groups = self._groups(lengths)
-        starts, sizes, group = cut_groups(np.bincount(groups), self.size, self.last)
+        counts = np.bincount(groups := self._groups(lengths).astype(np.int64))
+        starts, sizes, group = cut_groups(counts, self.size, self.last)
         widths = None if self.widths is None else self._keys[::-1][group]
-        batches = Batches(order.grouped(groups), starts, sizes, widths)
+        batches = Batches(order.grouped(groups, counts), starts, sizes, widths)
         return batches.pick(order.of("batches", len(batches)))
 
     def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:

@@ -41,10 +41,10 @@ class Budget(Recipe):
         return round_up(greatest(lengths), self.round_to)
 
     def _stretches(self, widths: Ints, counts: Ints) -> tuple[list[int], list[int]]:
-        """Fill batches from the longest row down: (size, how many) of each stretch of them."""
+        """Fill batches along falling widths: (size, how many) of each stretch of them."""
         sizes, repeats = [], []
         placed = seen = 0
-        for width, count in zip(widths[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        for width, count in zip(widths.tolist(), counts.tolist(), strict=True):
             seen += count
             if seen > placed:
                 size = min(self.tokens // max(width, 1), self.max_rows or self.tokens)
@@ -55,18 +55,17 @@ class Budget(Recipe):
 
     def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         widths, counts = histogram(self._cost(lengths)[:, None], counts)
-        return sum(self._stretches(widths[:, 0], counts)[1]), int(counts.sum())
+        return sum(self._stretches(widths[::-1, 0], counts[::-1])[1]), int(counts.sum())
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        cost = self._cost(lengths)
-        widths, counts = tally_lengths(cost)
+        widths, counts, groups = longest_first(self._cost(lengths))
         sizes = np.repeat(*(np.array(part, np.int64) for part in self._stretches(widths, counts)))
-        sizes[-1:] -= sizes.sum() - len(cost)
-        groups = cost.max(initial=0) - cost
+        sizes[-1:] -= sizes.sum() - len(lengths)
         if lengths.shape[1] > 1:  # among equal costs, keep the other fields alike too
             rounded = round_up(lengths, self.round_to)
             groups = dense_ranks(np.column_stack([groups, rounded[:, 1:] - rounded[:, :1]]))
-        batches = Batches.consecutive(order.grouped(groups), sizes)
+            counts = np.bincount(groups)
+        batches = Batches.consecutive(order.grouped(groups, counts), sizes)
         return batches.pick(order.of("batches", len(batches)))
 
     def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
@@ -82,10 +81,13 @@ def greatest(lengths: Ints) -> Ints:
     return lengths[:, 0] if lengths.shape[1] == 1 else np.asarray(lengths.max(axis=1))
 
 
-def tally_lengths(lengths: Ints) -> tuple[Ints, Ints]:
-    """The distinct lengths, rising, and their counts."""
+def longest_first(lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """The distinct lengths, falling; their counts; and each row's place among them."""
     if lengths.max(initial=0) > 4 * len(lengths):
-        return np.unique(lengths, return_counts=True)
+        values, groups, counts = np.unique(-lengths, return_inverse=True, return_counts=True)
+        return -values, counts, groups
     counts = np.bincount(lengths)
-    values = np.flatnonzero(counts)
-    return values, counts[values]
+    values = np.flatnonzero(counts)[::-1]
+    places = np.zeros(len(counts), np.int64)
+    places[values] = np.arange(len(values))
+    return values, counts[values], places.take(lengths)

@@ -10,7 +10,7 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.loader.recipes.base import By, Recipe, TooLong
 from shardloader.loader.recipes.batches import Batches, Order
-from shardloader.loader.recipes.budget import greatest, tally_lengths
+from shardloader.loader.recipes.budget import greatest, longest_first
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.ordering import histogram, stable_order
 
@@ -38,14 +38,16 @@ class Packed(Recipe):
 
     def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         sizes, counts = histogram(_room_taken(lengths)[:, None], counts)
-        return -(-_best_fit(sizes[:, 0], counts, self.length)[0] // self.rows), int(counts.sum())
+        return -(-_best_fit(sizes[::-1, 0], counts[::-1], self.length)[0] // self.rows), int(
+            counts.sum()
+        )
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        taken = _room_taken(lengths)
-        total, placements = _best_fit(*tally_lengths(taken), self.length)
+        taken, counts, groups = longest_first(_room_taken(lengths))
+        total, placements = _best_fit(taken, counts, self.length)
         first, count, each = np.array(placements, np.int64).reshape(-1, 3).T
         # A slot is one line of one placement: `each` rows that are neighbours in `rows`.
-        rows = order.grouped(self.length - taken)
+        rows = order.grouped(groups, counts)
         slot_line = np.repeat(first - offsets_of(count)[:-1], count) + np.arange(count.sum())
         slot_line = order.of("lines", total)[slot_line]
         slots = Batches.consecutive(rows, np.repeat(each, count))
@@ -71,7 +73,7 @@ def _room_taken(lengths: Ints) -> Ints:
 
 
 def _best_fit(sizes: Ints, counts: Ints, length: int) -> tuple[int, list[tuple[int, int, int]]]:
-    """Best-fit decreasing, on whole ranges of lines that have the same room left.
+    """Best fit of falling sizes, on whole ranges of lines that have the same room left.
 
     Returns the number of lines and, longest rows first, (first line, lines, rows in each)."""
     ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by room left
@@ -84,7 +86,7 @@ def _best_fit(sizes: Ints, counts: Ints, length: int) -> tuple[int, list[tuple[i
                 bisect.insort(rooms, room)
             ranges[room].append((first, lines))
 
-    for size, left in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+    for size, left in zip(sizes.tolist(), counts.tolist(), strict=True):
         while left:
             tightest = bisect.bisect_left(rooms, size)
             room = rooms[tightest] if tightest < len(rooms) else length
