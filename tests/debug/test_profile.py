@@ -192,6 +192,15 @@ def test_rare_slow_steps_among_quick_ones_are_the_trainers(tmp_path):
     assert profile.bottleneck.own_seconds >= 0.7
 
 
+def test_a_loop_that_gathers_batches_for_each_step_is_charged_for_it(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(800))
+    profile = debug.profile(sl.load(tmp_path, 1, workers=0), live=True)
+    for step, _ in enumerate(profile):
+        if step % 16 == 7:
+            time.sleep(0.01)
+    assert profile.stages["training loop"].own_seconds >= 0.3
+
+
 def test_a_loader_inside_a_pipe_shows_its_tiers(shards):
     loader = sl.load(shards, BATCH, batch_transform=slow("augment"), workers=0)
     profile = debug.profile(loader.pipe.repeat(2).map(len).prefetch(2))

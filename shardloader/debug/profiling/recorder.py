@@ -23,15 +23,17 @@ from shardloader.workers import BufferStats
 
 # The first steps are all measured, so that the bytes of a short run are exact.
 _FIRST_STEPS = 16
-# Two clock readings would be felt in a step quicker than this, so such steps are timed in groups.
-_QUICK_STEP, _GROUP = 5e-5, 32
+# Two clock readings would be felt in so quick a step. While the loop itself does next to nothing,
+# such steps are timed in groups.
+_QUICK_STEP, _GROUP, _IDLE_SHARE = 5e-5, 32, 0.05
+_LONGEST_GROUP = 0.03  # more than a busy machine's scheduler would explain
 
 
 class Recorder(ABC):
     def __init__(self, subject: Any, limit: int | None, live: bool) -> None:
         self.graph, self.tape = traverse(subject), Tape()
         self._limit, self._live = limit, live
-        self._steps = 0
+        self._steps, self._loop_is_idle = 0, True
         self._waited = self._worked = self._opening = 0.0
         self._began = self._read_at = self._paused_at = 0.0
         self._sizes = Sizes()
@@ -106,19 +108,13 @@ class Recorder(ABC):
                 self._waited += (wait := got - asked)
                 if wait < SHORTEST_SPAN and got < due:
                     yield item
-                    asked, steps = clock(), self._steps
-                    if wait + asked - got < _QUICK_STEP and (ready := self._ready()):
+                    asked = clock()
+                    self._note_work(got, asked)
+                    if self._loop_is_idle and wait < _QUICK_STEP and (ready := self._ready()):
                         for item in islice(items, min(ready, _GROUP)):
                             self._steps += 1
                             yield item
-                        asked = clock()
-                    # None of a group had to wait, so what is over the usual time is the loop's.
-                    handing = min(wait * (self._steps - steps), asked - got)
-                    handing = handing if self._live else asked - got
-                    self._waited += handing
-                    self._worked += asked - got - handing
-                    if asked - got - handing >= SHORTEST_SPAN:
-                        self._span(LOOP, got, asked)
+                        asked = self._after_group(asked)
                 else:
                     self._sizes.add(item)
                     self._note_wait(asked, got)
@@ -139,12 +135,25 @@ class Recorder(ABC):
             if self._full:
                 self._final = self.report()
 
+    def _note_work(self, start: float, stop: float) -> None:
+        self._worked += stop - start
+        if stop - start >= _QUICK_STEP and self._live:
+            self._loop_is_idle = self._worked < self._waited * _IDLE_SHARE
+            if stop - start >= SHORTEST_SPAN:
+                self._span(LOOP, start, stop)
+
+    def _after_group(self, start: float) -> float:
+        now = perf_counter()
+        if self._live and now - start > _LONGEST_GROUP:  # its batches were ready, so the loop woke
+            self._note_work(start, now)
+        else:
+            self._waited += now - start
+        return now
+
     def _after_step(self, handed: float) -> float:
         """Read the buffers as the loop finds them on its return. Gives when to do so next."""
         now = perf_counter()
-        self._worked += now - handed
-        if now - handed >= SHORTEST_SPAN:
-            self._span(LOOP, handed, now)
+        self._note_work(handed, now)
         if now >= self._read_at + self.tape.interval:
             self._read_at = now
             self.tape.read(now, self._buffers())
