@@ -24,7 +24,9 @@ def blame(error: BaseException, pipe: "Pipe", where: Callable[[], str], method: 
     """Note the first stage that `error` leaves, which it has just done through `method`."""
     passing = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
     if not passing:
-        error.add_note(f"{_OPENING}{pipe!r} {where()}; the stage was built at {pipe.built_at}")
+        note = f"{_OPENING}{pipe!r} {where()}; the stage was built at {pipe.built_at}"
+        # Not add_note, which an exception that is a frozen dataclass refuses.
+        vars(error).setdefault("__notes__", []).append(note)
         _join_notes(error)
     fold(error, getattr(method, "__code__", None) if passing else None)
 
@@ -45,7 +47,7 @@ def fold(error: BaseException, bystander: CodeType | None = None) -> None:
     folded = None
     for entry in reversed(kept):
         folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = folded
+    error.with_traceback(folded)
 
 
 def _join_notes(error: BaseException) -> None:
@@ -55,7 +57,7 @@ def _join_notes(error: BaseException) -> None:
     remote = [note for note in notes if note.startswith("In the worker:")]
     if ours:
         others = [note for note in notes if note not in ours + remote]
-        error.__notes__ = [*others, "\n".join(ours + remote)]
+        notes[:] = [*others, "\n".join(ours + remote)]
 
 
 def stray_stop(stop: StopIteration) -> RuntimeError:

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardloader.pipes import svg
 from shardloader.pipes.pipe import Pipe, as_pipe
+from shardloader.pipes.pipe import upstream as upstream
 
 
 @dataclass(frozen=True)
@@ -57,22 +58,6 @@ def traverse(*pipes: Any) -> Graph:
         nodes.append(Node(name, name, pipe._detail(), pipe.kind, inputs, pipe))
         names[id(pipe)] = name
     return Graph(tuple(nodes))
-
-
-def upstream(roots: Sequence[Pipe]) -> list[Pipe]:
-    """The roots and all they read, inputs first. It does not recurse, so chains may be long."""
-    order = []
-    seen = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        pipe, inputs_done = stack.pop()
-        if inputs_done:
-            order.append(pipe)
-        elif id(pipe) not in seen:
-            seen.add(id(pipe))
-            stack.append((pipe, True))
-            stack += [(source, False) for source in reversed(pipe.inputs())]
-    return order
 
 
 def _names(stages: Sequence[Pipe]) -> list[str]:

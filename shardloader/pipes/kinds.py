@@ -192,6 +192,13 @@ class MapPipe(Readable[T_co]):
 
         def __len__(self) -> int: ...
 
+    else:
+
+        def __getattr__(self, name):
+            if name in vars(IterPipe) and not name.startswith("_"):
+                raise AttributeError(f"{name}() is for streams; use .to_iter().{name}(...)")
+            return object.__getattribute__(self, name)
+
     def __getitems__(self, indices: Sequence[Any]) -> Sequence[T_co]:
         """The elements of a whole batch. Override it where one read is cheaper than many."""
         return [self[index] for index in indices]
@@ -203,8 +210,13 @@ class MapPipe(Readable[T_co]):
     def _open(self, epoch: int, scope: Scope) -> "cursors.Cursor[T_co]":
         return self.to_iter()._open(epoch, scope)
 
-    def map(self, fn: Callable[[T_co], U]) -> "MapPipe[U]":
-        """`fn` of each element, when it is read."""
+    def map(self, fn: Callable[[T_co], U], workers: int = 0) -> "MapPipe[U]":
+        """`fn` of each element, when it is read. Only a stream can be mapped by workers."""
+        if workers:
+            raise ConfigError(
+                f"{self!r} is read one index at a time, so workers have nothing to read ahead; "
+                f"use .to_iter().map(fn, workers={workers!r})"
+            )
         return stages.indexed.Mapper(self, fn)
 
     def batch(

@@ -11,6 +11,7 @@ from shardloader.pipes.packing import Packed
 from shardloader.pipes.scope import current_scope
 
 R = TypeVar("R")
+_NESTED_STAGES = 16  # that a pickler recurses through at most
 
 
 class Pipe:
@@ -87,7 +88,46 @@ class Pipe:
                 for name, value in state.items()
                 if name != "_cache"
             }
+            if self._depth() % _NESTED_STAGES == 0:
+                state = {"_cache": _InputsFirst(upstream([self])[:-1]), **state}
         return _blank, (Packed(type(self), Pipe, self, "__class__"),), state
+
+    def _depth(self) -> int:
+        if "depth" not in self._cache:
+            for stage in upstream([self]):
+                below = [source._cache.get("depth", 0) for source in stage.inputs()]
+                stage._cache["depth"] = 1 + max(below, default=0)
+        return self._cache["depth"]  # type: ignore[no-any-return]
+
+
+class _InputsFirst:
+    """Has a pickler meet stages from the source onwards, and unpickles as an empty cache."""
+
+    def __init__(self, stages: list[Pipe]) -> None:
+        self.stages = stages
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _empty_cache, (self.stages,)
+
+
+def _empty_cache(stages: list[Pipe]) -> dict[str, Any]:
+    return {}
+
+
+def upstream(roots: Sequence[Pipe]) -> list[Pipe]:
+    """The roots and all they read, inputs first. It does not recurse, so chains may be long."""
+    order = []
+    seen = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        pipe, inputs_done = stack.pop()
+        if inputs_done:
+            order.append(pipe)
+        elif id(pipe) not in seen:
+            seen.add(id(pipe))
+            stack.append((pipe, True))
+            stack += [(source, False) for source in reversed(pipe.inputs())]
+    return order
 
 
 def _blank(cls: type[Pipe]) -> Pipe:

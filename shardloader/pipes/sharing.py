@@ -27,9 +27,36 @@ class SharedPass:
         self._capacity = pipe.buffer_size if scope.probe is None else None
         self._levels = [self.hub.gauge(f"child {i}", self._capacity) for i in range(pipe.n)]
         self._lock = threading.RLock()  # children may be read by different threads
+        self._late: dict[int, set[int]] = {}  # for each child, the siblings under way when it came
+        self._moved: dict[int, SharedPass] = {}
+
+    def home(self, child: int) -> "SharedPass":
+        """The pass that a child which joined this one reads now."""
+        return self._moved.get(child, self)
+
+    def hand_over(self, newer: "SharedPass", restarting: int) -> None:
+        """Send along those that only joined because `restarting` had been here, and read nothing.
+
+        After a peek at b, `zip(a, b)` opens a in the old pass, and b then starts a new one.
+        """
+        with self._lock:
+            for child, before in self._late.items():
+                if restarting in before and self.status[child] == READING and not self.taken[child]:
+                    newer.enter(child, 0)
+                    self.leave(child)
+                    self._moved[child] = newer
+
+    def arrive(self, child: int) -> None:
+        """Note which siblings are under way, as a child joins from its start."""
+        with self._lock:
+            self._late[child] = {
+                other for other, part in enumerate(self.status) if part == GONE or self.taken[other]
+            }
 
     def take(self, child: int) -> Any:
         with self._lock:
+            if child in self._moved:
+                return self._moved[child].take(child)
             queue = self._queues[child]
             while not queue:
                 self._advance(child)
@@ -68,6 +95,9 @@ class SharedPass:
 
     def leave(self, child: int) -> None:
         with self._lock:
+            if child in self._moved:
+                self._moved[child].leave(child)
+                return
             self.status[child] = GONE
             self._queues[child].clear()
             self._levels[child].set(0)
@@ -106,7 +136,13 @@ class Meeting:
         """The newest pass that this child has not started, else a new one."""
         with self._lock:
             shared = self._find(child.index, epoch, UNSTARTED, 0)
-            return self._enter(shared or self._new(child.source, epoch, scope), child.index, 0)
+            if shared is None:
+                older = [old for old in self._alive() if old.hub.epoch == epoch]
+                shared = self._new(child.source, epoch, scope)
+                if older:
+                    older[0].hand_over(shared, child.index)
+            shared.arrive(child.index)
+            return self._enter(shared, child.index, 0)
 
     def rejoin(self, child: "Child[Any]", state: dict[str, Any], scope: Scope) -> SharedPass:
         """The pass that a sibling has restored, else the one in this child's own state."""
@@ -118,8 +154,11 @@ class Meeting:
                 shared.load(state)
             return self._enter(shared, child.index, taken)
 
+    def _alive(self) -> list[SharedPass]:
+        return list(filter(None, (reference() for reference in self._passes)))
+
     def _find(self, child: int, epoch: int, status: str, taken: int) -> SharedPass | None:
-        for shared in filter(None, (reference() for reference in self._passes)):
+        for shared in self._alive():
             fits = shared.hub.epoch == epoch and shared.taken[child] <= taken
             if fits and shared.status[child] == status:
                 return shared

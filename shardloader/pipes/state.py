@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardloader.errors import CheckpointError
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes.graph import upstream
+from shardloader.pipes.nesting import like, parts
 from shardloader.pipes.packing import unsaveable
 from shardloader.pipes.pipe import Pipe
 
@@ -72,14 +73,20 @@ def capture(cursor: "Cursor[Any]") -> State:
     for name, value in cursor.get_state().items():
         if isinstance(value, cursors.Cursor):
             inputs[name] = nested(value)
-        elif type(value) is list and value and all(isinstance(v, cursors.Cursor) for v in value):
-            inputs[name] = {"each": [nested(child) for child in value]}
+        elif _holds_cursors(value):
+            inputs[name] = {"each": like(value, map(nested, parts(value)))}
         else:
             try:
                 values[name] = copy.deepcopy(value, memo)
             except Exception as error:
                 raise unsaveable(cursor.pipe, name, error) from None
     return {**saved, "values": values, "inputs": inputs}
+
+
+def _holds_cursors(value: Any) -> bool:
+    if type(value) not in (list, tuple, dict) or not value:
+        return False
+    return all(isinstance(part, cursors.Cursor) for part in parts(value))
 
 
 def restore(cursor: "Cursor[Any]", saved: State) -> None:
@@ -102,5 +109,6 @@ def restore(cursor: "Cursor[Any]", saved: State) -> None:
 
     state = copy.deepcopy(saved["values"], {id(cursor.pipe): cursor.pipe})
     for name, inner in saved["inputs"].items():
-        state[name] = [reopened(i) for i in inner["each"]] if "each" in inner else reopened(inner)
+        each = inner.get("each")
+        state[name] = like(each, map(reopened, parts(each))) if each else reopened(inner)
     cursor.set_state(state)

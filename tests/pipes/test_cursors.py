@@ -211,3 +211,104 @@ def test_buffers_report_their_levels():
     list(cursor)
     (drained,) = cursor.stats()["iter.Shuffler"]
     assert drained.size == 0 < drained.seconds_full
+
+
+class Flaky:
+    """Counts to 4. The first time that it comes to each number in `faults`, it fails."""
+
+    def __init__(self, faults):
+        self.faults, self.at = faults, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at in self.faults:
+            self.faults.remove(self.at)
+            raise OSError("try again")
+        if self.at == 4:
+            raise StopIteration
+        self.at += 1
+        return self.at - 1
+
+
+REPLAYED = [pipes.iterable, lambda make: pipes.iterable([0]).flat_map(lambda _: make())]
+
+
+@pytest.mark.parametrize("build", REPLAYED)
+@pytest.mark.parametrize("recurs", [False, True])
+@pytest.mark.parametrize(("fault", "after"), [(0, 0), (2, 0), (1, 2), (4, 0)])
+def test_an_error_before_the_saved_position_costs_no_element(build, recurs, fault, after):
+    faults = {fault}
+    pipe = build(lambda: Flaky(set(faults) if recurs else faults))
+    cursor = iter(pipe)
+    seen = list(itertools.islice(cursor, fault))
+    with pytest.raises(OSError, match="try again"):
+        next(cursor)
+    seen += itertools.islice(cursor, after)
+    for _ in range(2):
+        cursor.load_state_dict(cursor.state_dict())
+    assert seen + list(cursor) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("build", REPLAYED)
+def test_an_error_on_the_way_to_the_saved_position_is_raised(build):
+    faults = set()
+    cursor = iter(build(lambda: Flaky(faults)))
+    next(cursor), next(cursor)
+    faults.add(1)
+    with pytest.raises(OSError, match="try again"):
+        cursor.load_state_dict(cursor.state_dict())
+
+
+@pytest.mark.parametrize("build", REPLAYED[1:] + [lambda make: pipes.iterable(make())])
+def test_a_set_has_the_same_order_in_every_process(build):
+    assert list(build(lambda: set("shardloader"))) == sorted(set("shardloader"))
+    assert list(build(lambda: {"b", 1, "a", None})) == ["a", "b", 1, None]
+    assert list(build({"b": 0, "a": 0}.keys)) == ["b", "a"]
+
+
+def test_inputs_in_a_dict_are_saved_as_plain_data():
+    class Sum(pipes.IterPipe):
+        def __init__(self, **sources):
+            self.sources = sources
+
+        class Cursor(pipes.Cursor):
+            def start(self):
+                self.inputs = {key: self.open(pipe) for key, pipe in self.pipe.sources.items()}
+
+            def next(self):
+                return next(self.inputs["a"]) + next(self.inputs["b"])
+
+    a, b = pipes.iterable(range(9)).fork(2, buffer_size=2)
+    cursor = iter(Sum(a=a, b=b))
+    next(cursor)
+    cursor.load_state_dict(json.loads(json.dumps(cursor.state_dict())))
+    assert list(cursor) == list(range(2, 18, 2))
+
+
+def test_inference_does_not_swallow_the_error_of_a_live_generator():
+    pipe = pipes.iterable(2 // x for x in [1, 0])
+    with pytest.raises(ZeroDivisionError):
+        _ = pipe.element_spec
+    cursor = iter(pipe)
+    assert next(cursor) == 2
+    with pytest.raises(ZeroDivisionError):
+        next(cursor)
+
+
+@pytest.mark.parametrize("serializer", [pickle, dill])
+def test_a_long_chain_is_pickled(serializer):
+    pipe = pipes.iterable([1])
+    for _ in range(300):
+        pipe = pipe.take(1)
+    assert len(pipes.traverse(serializer.loads(serializer.dumps(pipe))).nodes) == 301
+
+
+def test_a_shuffle_is_restored_across_blocks_of_draws():
+    pipe = pipes.iterable(range(2100)).shuffle(7)
+    expected, cursor, seen = list(pipe), iter(pipe), []
+    for count in (1023, 1, 1, 500, 600):
+        seen += itertools.islice(cursor, count)
+        cursor.load_state_dict(cursor.state_dict())
+    assert seen == expected != sorted(expected) == list(range(2100))

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import pickle
 import traceback
@@ -138,3 +139,38 @@ def test_a_chain_that_is_too_deep_to_read_says_so():
     assert list(pickle.loads(pickle.dumps(iter(chain[100])))) == [1]
     with pytest.raises(ConfigError, match="1000 stages is too deep"):
         list(chain[-1])
+
+
+def test_a_frozen_exception_keeps_its_type():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        element: int
+
+    def fail(x):
+        raise FrozenError(x)
+
+    note, frames = failure(FrozenError, list, twenty_more(pipes.iterable([1]).map(fail)))
+    assert "iter.Mapper(fail)" in note
+    assert frames == ["fail"]
+
+
+def test_stream_stages_on_an_indexed_pipe_point_to_to_iter():
+    table = pipes.sequence([1])
+    with pytest.raises(AttributeError, match=r"to_iter\(\).shuffle"):
+        table.shuffle(2)
+    with pytest.raises(ConfigError, match=r"to_iter\(\).map\(fn, workers=2\)"):
+        table.map(str, workers=2)
+    assert not hasattr(table, "other")
+
+
+def test_bucket_does_not_take_a_count_of_fields_for_a_length():
+    with pytest.raises(ConfigError, match=r"needs a length_fn.*'ids'"):
+        list(pipes.iterable([{"ids": [1]}]).bucket(2))
+
+
+def test_seeding_the_global_generators_from_a_thread_is_warned_of(caplog):
+    numbers = pipes.iterable([1])
+    numbers.map(str).map(str, workers=1, seed=0).prefetch()
+    assert not caplog.records
+    numbers.map(str, seed=0).batch(2).prefetch()
+    assert "iter.Mapper(str) would seed" in caplog.text

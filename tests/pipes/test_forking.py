@@ -193,3 +193,25 @@ def test_the_input_is_closed_with_the_last_child():
     del b
     gc.collect()
     assert closed
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("peeked", [0, 1])
+@pytest.mark.parametrize("join", [zip, pipes.zip])
+@pytest.mark.parametrize("kind", ["fork", "demux"])
+def test_a_peek_at_one_child_does_not_part_it_from_its_sibling(kind, join, peeked, kept):
+    pair, streams = children(kind)
+    peek = iter(pair[peeked])
+    next(peek)
+    if not kept:
+        del peek
+    for _ in range(2):
+        assert list(join(*pair)) == list(zip(*streams, strict=True))
+
+
+def test_a_child_that_followed_its_sibling_to_a_new_pass_is_restored():
+    pair, streams = children("fork")
+    next(iter(pair[1]))
+    cursor = iter(pipes.zip(*pair))
+    next(cursor)
+    assert list(pickle.loads(pickle.dumps(cursor))) == list(zip(*streams, strict=True))[1:]

@@ -1,6 +1,6 @@
 """Stages that make one element of many: batch and bucket."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from shardloader.batchify.vectorised import default_batchify
@@ -143,6 +143,11 @@ class Bucketer(Batcher):
         def _fill(self) -> None:
             pipe = self.pipe
             for row in self.source:
+                if not self.pool and pipe.length_fn is len and isinstance(row, Mapping):
+                    raise ConfigError(
+                        "the len() of a dict counts its fields, so bucket needs a length_fn such "
+                        f"as lambda row: len(row[name]), with a name among {list(row)!r:.200}"
+                    )
                 self.pool.append((pipe.length_fn(row), row))
                 if len(self.pool) == pipe.buffer_size:
                     break

@@ -181,8 +181,9 @@ class Chunks(Batching, IterPipe[Any]):
             return self.runs.work() if self.runs is not None and self.runs.workers else None
 
         def _where(self) -> str:
-            last = f", after reaching chunk {self.order[self.entered - 1]}" if self.order else ""
-            return self._element() + last
+            if not (self.order and self.entered):
+                return self._element()
+            return f"{self._element()}, after reaching chunk {self.order[self.entered - 1]}"
 
 
 class _Listing:

@@ -9,7 +9,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, Readable
 from shardloader.pipes.nesting import like, parts
 from shardloader.pipes.pipe import function, function_name
-from shardloader.pipes.stages.source import SLICEABLE, skip
+from shardloader.pipes.stages.source import SLICEABLE, in_fixed_order, skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
 T = TypeVar("T")
@@ -30,10 +30,12 @@ class FlatMapper(Transform[T]):
 
         def _enter(self, group: Any) -> None:
             del self._opened[1:]
+            group = in_fixed_order(group)
             self.inner: Iterator[Any] = (
                 self.open(group) if isinstance(group, Readable) else iter(group)
             )
             self.group, self.taken = group, 0
+            self.failed: list[int] = []
 
         def next(self) -> Any:
             while True:
@@ -44,13 +46,19 @@ class FlatMapper(Transform[T]):
                 self.item = next(self.source)
                 self._enter(self.pipe.fn(self.item))
 
+        def _failed(self, error: Exception) -> None:
+            if self.taken:  # otherwise it came from the input, or from the call of `fn`
+                self.failed.append(self.taken - 1)
+            super()._failed(error)
+
         def get_state(self) -> dict[str, Any]:
             if isinstance(self.inner, cursor.Cursor):
                 return {"source": self.source, "inner": self.inner}
             if isinstance(self.group, SLICEABLE):
                 return {"source": self.source, "rest": self.group[self.taken :]}
             # A generator cannot be saved, but it can be made again.
-            return {"source": self.source, "item": self.item, "taken": self.taken}
+            place = {"item": self.item, "taken": self.taken, "failed": self.failed}
+            return {"source": self.source, **place}
 
         def set_state(self, state: dict[str, Any]) -> None:
             if "inner" in state:
@@ -60,8 +68,8 @@ class FlatMapper(Transform[T]):
             else:
                 self.item = state["item"]
                 self._enter(self.pipe.fn(self.item))
-                skip(self.inner, state["taken"], self.pipe)
-                self.taken = state["taken"]
+                self.taken, self.failed = state["taken"], state["failed"]
+                self.inner = skip(self.inner, self.taken, self.failed, self.pipe)
 
 
 class Unbatcher(FlatMapper[Any]):

@@ -143,7 +143,7 @@ class Child(Transform[T]):
             return self.pipe.source.hand_out(deliver(self.shared.take(self.pipe.index)))
 
         def get_state(self) -> dict[str, Any]:
-            return self.shared.snapshot()
+            return self.shared.home(self.pipe.index).snapshot()
 
         def set_state(self, state: dict[str, Any]) -> None:
             self.shared.leave(self.pipe.index)
@@ -160,7 +160,7 @@ class Child(Transform[T]):
             self.on_close(lambda: shared.leave(index))
 
         def _upstream(self) -> Sequence[cursor.Cursor[Any]]:
-            return [self.shared.hub]
+            return [self.shared.home(self.pipe.index).hub]
 
 
 def shares_a_pass(pipe: IterPipe[Any]) -> bool:

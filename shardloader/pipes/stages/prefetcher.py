@@ -1,6 +1,7 @@
 """Reading ahead in a thread."""
 
 import contextvars
+import logging
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from typing import Any, TypeVar
 
 from shardloader.pipes import cursor
 from shardloader.pipes.blame import BufferFullError, Raised, deliver
+from shardloader.pipes.graph import upstream
 from shardloader.pipes.kinds import IterPipe
+from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.transform import Transform
 from shardloader.pipes.state import capture, restore
 from shardloader.samplers.arguments import whole_number
@@ -25,6 +28,13 @@ class Prefetcher(Transform[T]):
     def __init__(self, source: IterPipe[T], buffer_size: int) -> None:
         self.source = source
         self.buffer_size = whole_number(buffer_size, "prefetch's buffer_size")
+        for stage in upstream([source]):
+            if isinstance(stage, Mapper) and stage.seeded and not stage.how.workers:
+                logging.getLogger("shardloader").warning(
+                    "%r would seed the global generators from prefetch's thread, which upsets "
+                    "draws in other threads, and theirs upset its own; give it workers=1",
+                    stage,
+                )
 
     def extra_repr(self) -> str:
         return f"buffer_size={self.buffer_size}"

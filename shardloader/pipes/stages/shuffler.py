@@ -24,35 +24,46 @@ class Shuffler(Transform[T]):
         return len(self.source)
 
     class Cursor(TransformCursor):
-        transient = ("bits", "level")
-
         def start(self) -> None:
             super().start()
             self.buffer: list[Any] = []
-            self.draws = 0
-            self.bits: list[int] = []
-            self.level = self.gauge("shuffle", self.pipe.buffer_size)
+            self.size = self.pipe.buffer_size
+            self.bits: list[int] = []  # what is left of the present block, reversed
+            self.drawn = 0  # including those
+            self.level = self.gauge("shuffle", self.size)
 
         def next(self) -> Any:
+            buffer, size = self.buffer, self.size
+            if not self.bits or len(buffer) + 1 != size:
+                return self._fill_and_draw()
+            # The steady state: one comes in for each that leaves, and the level stands.
+            try:
+                item = next(self.source)
+            except StopIteration:
+                return self._fill_and_draw()
+            slot = self.bits.pop() % size
+            if slot + 1 != size:
+                item, buffer[slot] = buffer[slot], item
+            return item
+
+        def _fill_and_draw(self) -> Any:
             buffer = self.buffer
-            before = len(buffer)
-            if before < self.pipe.buffer_size:
-                for item in self.source:
-                    buffer.append(item)
-                    if len(buffer) == self.pipe.buffer_size:
-                        break
-            # In the steady state one comes in for each that leaves, and the level stands.
-            if len(buffer) != before + 1 or not self.bits:
-                self.level.set(len(buffer))
+            for item in self.source:
+                buffer.append(item)
+                if len(buffer) >= self.size:
+                    break
+            self.level.set(len(buffer))
             if not buffer:
                 raise StopIteration
             if not self.bits:
-                block, used = divmod(self.draws, BLOCK)
+                block, used = divmod(self.drawn, BLOCK)
                 bits = random_bits(self.seed_for("shuffle", self.pipe.seed, block), BLOCK)
                 self.bits = bits[used:][::-1].tolist()
-            self.draws += 1
+                self.drawn += len(self.bits)
             slot = self.bits.pop() % len(buffer)
-            item = buffer[slot]
-            buffer[slot] = buffer[-1]
-            buffer.pop()
-            return item
+            buffer[-1], buffer[slot] = buffer[slot], buffer[-1]
+            return buffer.pop()
+
+        def get_state(self) -> dict[str, Any]:
+            drawn = self.drawn - len(self.bits)
+            return {"source": self.source, "buffer": self.buffer, "drawn": drawn}

@@ -1,14 +1,16 @@
 """A stream over Python data."""
 
+import itertools
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import pull
+from shardloader.pipes.blame import Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.packing import unsaveable
 from shardloader.pipes.pipe import Pipe, function_name
@@ -31,24 +33,43 @@ def spans(length: int, count: int, multiple: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(length, 1), step)]
 
 
-def skip(items: Iterator[Any], count: int, pipe: Pipe) -> None:
-    """Read up to a saved position."""
-    for found in range(count):
+def in_fixed_order(data: Any) -> Any:
+    """`data`, with a set sorted, since its own order differs from process to process."""
+    if not isinstance(data, set | frozenset):
+        return data
+    by_text = sorted(data, key=repr)
+    try:
+        return tuple(sorted(by_text))
+    except TypeError:
+        return tuple(by_text)
+
+
+def skip(items: Iterator[Any], count: int, failed: Sequence[int], pipe: Pipe) -> Iterator[Any]:
+    """What follows a saved position. The places in `failed` held errors, which may not recur."""
+    errors = set(failed)
+    held: list[Any] = []
+    for position in range(count):
         try:
-            pull(items)  # an error among these has been raised once already
+            item = held.pop() if held else pull(items)
         except StopIteration:
+            if position in errors:
+                continue
             raise CheckpointError(
-                f"{pipe!r} has {found} elements, but the state was saved after {count}; "
+                f"{pipe!r} has {position} elements, but the state was saved after {count}; "
                 "its data must be the same each time it is read"
             ) from None
+        if position not in errors:
+            deliver(item)  # a new error: going on would shift every later element
+        elif type(item) is not Raised:
+            held.append(item)
+    return itertools.chain(held, items) if held else items
 
 
 class Source(IterPipe[T]):
     def __init__(self, data: Any) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(f"expected an iterable or a function that gives one, got {data!r}")
-        # A set's order differs from process to process.
-        self.data: Any = tuple(data) if isinstance(data, Set) else data
+        self.data: Any = in_fixed_order(data)
 
     def inputs(self) -> Sequence[Pipe]:
         return ()
@@ -69,6 +90,11 @@ class Source(IterPipe[T]):
 
         def start(self) -> None:
             self.items: Iterator[Any] | None = None
+            self.failed: list[int] = []
+
+        def _failed(self, error: Exception) -> None:
+            self.failed.append(self._delivered)
+            super()._failed(error)
 
         def next(self) -> Any:
             if self.items is None:
@@ -96,7 +122,7 @@ class Source(IterPipe[T]):
                 raise unsaveable(self.pipe, "data", f"a live {kind} can be read only once")
             if hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict"):
                 return {"iterator": self.items.state_dict()}  # type: ignore[union-attr]
-            return {}
+            return {"failed": self.failed}
 
         def set_state(self, state: dict[str, Any]) -> None:
             data, done = self.pipe.data, self.delivered
@@ -106,8 +132,8 @@ class Source(IterPipe[T]):
                 self.items = self._read()
                 self.items.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
             elif done:
-                self.items = self._read()
-                skip(self.items, done, self.pipe)
+                self.failed = state["failed"]
+                self.items = skip(self._read(), done, self.failed, self.pipe)
 
 
 class _ReadOnce:
@@ -117,12 +143,18 @@ class _ReadOnce:
         self.items = items
         self.peeked: deque[Any] = deque()
         self.taken = False
+        self._lock = threading.Lock()  # the reader may be a prefetch thread
 
     def peek(self) -> Iterator[Any]:
-        yield from list(self.peeked)
-        for item in self.items:
-            self.peeked.append(item)
-            yield item
+        yield from map(deliver, self.peeked.copy())
+        while True:
+            with self._lock:
+                try:
+                    item = pull(self.items)  # an error is kept too, or the reader would miss it
+                except StopIteration:
+                    return
+                self.peeked.append(item)
+            yield deliver(item)
 
     def read(self) -> Iterator[Any]:
         if self.taken:
@@ -137,4 +169,5 @@ class _ReadOnce:
         return self
 
     def __next__(self) -> Any:
-        return self.peeked.popleft() if self.peeked else next(self.items)
+        with self._lock:
+            return deliver(self.peeked.popleft()) if self.peeked else next(self.items)
