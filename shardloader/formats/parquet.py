@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,17 @@ class ParquetReader(Reader):
                 f"the file is cut short: its {content.size:,} bytes do not end in a Parquet footer"
             )
         with arrow_errors("the Parquet footer"):
-            self._file = pq.ParquetFile(_AsFile(content), pre_buffer=False)
+            self._file = pq.ParquetFile(
+                _AsFile(content), pre_buffer=False, page_checksum_verification=True
+            )
             self._schema = self._file.schema_arrow
             stored = fields_of(self._schema)
             metadata = self._file.metadata
             self._groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
             self._paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
+            self._dry = pq.ParquetFile(
+                _NoData(content), metadata=metadata, buffer_size=1, pre_buffer=False
+            )
         self._fields = {name: stored[name] for name in options.choose(stored)}
         self._bounds = [0, *itertools.accumulate(check_rows(g.num_rows) for g in self._groups)]
         self.rows = check_rows(self._bounds[-1])
@@ -44,8 +50,8 @@ class ParquetReader(Reader):
         chosen = self._leaves(self._fields)
         data_bytes = 0
         with arrow_errors("the Parquet footer"):
-            for index, group in enumerate(self._groups):
-                sizes = [_decoded_bytes(group.column(i)) for i in range(len(self._paths))]
+            for index in range(len(self._groups)):
+                sizes = self._sizes(index, range(len(self._paths)))
                 self._check_budget(index, sum(sizes[leaf] for leaf in chosen))
                 data_bytes += sum(sizes)
         schema = {name: field.type for name, field in self._fields.items()}
@@ -73,11 +79,19 @@ class ParquetReader(Reader):
         leaves = self._leaves(names)
         for index, skip, count in overlaps(self._bounds, start, stop):
             group = self._groups[index]
-            self._check_budget(index, sum(_decoded_bytes(group.column(leaf)) for leaf in leaves))
+            self._check_budget(index, sum(self._sizes(index, leaves)))
             table = self._file.read_row_group(index, list(names), use_threads=False)
             if table.num_rows != group.num_rows:
                 raise damaged(f"row group {index} does not have the rows that the footer claims")
             yield self._bounds[index] + skip, table.slice(skip, count)
+
+    def _sizes(self, index: int, leaves: Sequence[int]) -> list[int]:
+        """The decoded bytes of these physical columns in a row group."""
+        # Where a column's entry in the footer is damaged, `column()` aborts the process, but a
+        # reader raises. It looks at every entry before it asks for data, and is stopped there.
+        with suppress(_AskedForData):
+            next(self._dry.reader.iter_batches(1, [index], list(leaves), use_threads=False), None)
+        return [_decoded_bytes(self._groups[index].column(leaf)) for leaf in leaves]
 
     def _leaves(self, names: Iterable[str]) -> list[int]:
         """The physical columns that hold these fields."""
@@ -117,3 +131,12 @@ class _AsFile(io.RawIOBase):
         data = self._content.read(self._at, left if size < 0 else min(size, left), "a column")
         self._at += len(data)
         return data
+
+
+class _AskedForData(Exception):
+    pass
+
+
+class _NoData(_AsFile):
+    def read(self, size: int = -1) -> bytes:
+        raise _AskedForData

@@ -282,3 +282,28 @@ def test_folders_saved_by_hugging_face_datasets(tmp_path, rows_of, monkeypatch):
         "frames": [[[3, 4], [5, 6]]],
         "words": [[]],
     }
+
+
+def test_no_damage_to_a_parquet_footer_ends_the_process(tmp_path):
+    # A column that becomes required no longer matches its statistics, and pyarrow would abort.
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"n": [1, 2], "ids": [[1], [2, 3]]}), path, store_schema=False)
+    whole = path.read_bytes()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    refused = 0
+    for at in range(footer, footer + 120):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        for attempt in (describe, lambda path, options: read(path, 0, 2, options)):
+            try:
+                attempt(str(path), ReadOptions())
+            except DataError as error:
+                refused += str(error).startswith(f"{path}: ")
+    assert refused > 50
+
+
+def test_parquet_pages_are_checked_against_their_checksums(tmp_path, read_all):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"t": ["stored"]}), path, compression="none", write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(b"stored", b"broken"))
+    with pytest.raises(DataError, match="CRC"):
+        read_all(path)
