@@ -30,7 +30,7 @@ class Stack(Batchify):
                     f"field {name!r} cannot be stacked: row {i} of the batch has shape "
                     f"{array.shape}, and row 0 has {arrays[0].shape}; use Pad() for it"
                 )
-        batch = np.array(arrays, _common_dtype(arrays), order="C")
+        batch = np.array(arrays, _common_dtype(arrays, name), order="C")
         return batch if self.dtype is None else cast(batch, self.dtype, name)
 
     def __repr__(self) -> str:
@@ -59,7 +59,7 @@ class Pad(Batchify):
         arrays = _as_arrays(rows, name)
         axis = self._checked_axis(arrays, name)
         lengths = np.array([array.shape[axis] for array in arrays])
-        values = np.concatenate(arrays, axis, dtype=_common_dtype(arrays), casting="unsafe")
+        values = np.concatenate(arrays, axis, dtype=_common_dtype(arrays, name), casting="unsafe")
         values = values if self.dtype is None else cast(values, self.dtype, name)
         step = self.round_to or 1
         shape = list(values.shape)
@@ -118,10 +118,22 @@ def _as_array(row: Any, name: str) -> NDArray[Any]:
         ) from None
 
 
-def _common_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
+def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:
     """A native type for all rows. Empty rows have no say, as `np.array([])` is float64."""
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-    return np.result_type(*sorted(dtypes, key=str)).newbyteorder("=")
+    kinds = {dtype.kind for dtype in dtypes}
+    if kinds & set("biufc") and kinds - set("biufc"):
+        row = next(i for i, a in enumerate(arrays) if a.size and a.dtype.kind not in "biufc")
+        raise DataError(
+            f"field {name!r} has numbers, but row {row} of the batch is "
+            f"{arrays[row].tolist()!r:.60}; mend it, or use List() for the field"
+        )
+    common = np.result_type(*sorted(dtypes, key=str)).newbyteorder("=")
+    if common.kind == "f" and "f" not in kinds:  # int64 and uint64, which a float would round
+        common = np.dtype(np.int64 if any((a < 0).any() for a in arrays) else np.uint64)
+        for array in arrays:
+            cast(array, common, name)
+    return common
 
 
 def _checked_dtype(dtype: DTypeLike | None) -> np.dtype[Any] | None:

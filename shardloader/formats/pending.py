@@ -86,6 +86,12 @@ class Pending:
             if wider.kind in (dtype.kind, values.dtype.kind) or wider.kind == "i":
                 dtype = wider
         try:
+            if dtype != like.dtype and like.dtype.kind in "iu" and dtype.kind in "fc":
+                for earlier in self._values:  # Not every integer is a float.
+                    cast(earlier, dtype, self._name)
+        except DataError as error:
+            raise DataError(f"row {row:,} is {values.dtype}, but in earlier rows {error}") from None
+        try:
             return piece._replace(values=cast(values, dtype, self._name))
         except DataError as error:
             raise DataError(
@@ -132,6 +138,7 @@ def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
         data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
         return Piece("text" if text else "binary", np.frombuffer(data, np.uint8), (0, len(data)))
     listed = isinstance(value, list)
+    _refuse_nulls(name, row, value)
     try:
         array = np.asarray(value)
     except (ValueError, Warning):
@@ -143,6 +150,8 @@ def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
             f"is {value!r:.60}; a shard stores numbers, text, bytes, and regular arrays or lists "
             "of numbers",
         )
+    if array.dtype == np.float64 and isinstance(value, list | tuple):
+        array = _unrounded(name, row, value, array)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     typed = hasattr(value[0] if listed and value else value, "dtype")
@@ -162,6 +171,7 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         return Piece(values.type.kind, values.utf8, values.offsets)
     if isinstance(values, DenseColumn):
         values = values.array
+    _refuse_nulls(name, row, values)
     if hasattr(values, "__array__"):
         values = np.asarray(values)
     is_array = isinstance(values, np.ndarray)
@@ -182,6 +192,28 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         pending = pending or Pending(name, piece)
         pending.add(pending.conform(at, piece))
     return pending.piece() if pending else Piece("dense", np.empty(0))
+
+
+def _refuse_nulls(name: str, row: int, value: Any) -> None:
+    """NumPy would make numbers of what a masked array or an Arrow array says is missing."""
+    if type(value) in (np.ndarray, list, int, float):
+        return
+    count = getattr(value, "null_count", None)
+    if (isinstance(count, int) and count) or np.ma.is_masked(value):
+        raise _bad(name, row, "has masked or null values, which a shard cannot store; fill them")
+
+
+def _unrounded(name: str, row: int, value: Any, array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy makes floats of integers that stand beside a float, or on both sides of 2**63."""
+    if not (np.abs(array) >= 2.0**53).any():
+        return array
+    items = np.array(value, object)
+    whole = [item for item in items.flat if isinstance(item, int)]
+    if len(whole) == items.size and min(whole) >= 0:
+        return items.astype(np.uint64)
+    if rounded := [item for item in whole if float(item) != item]:
+        raise _bad(name, row, f"holds {rounded[0]}, and no dtype holds that and the rest exactly")
+    return array
 
 
 def _is_empty_list(piece: Piece) -> bool:

@@ -28,7 +28,7 @@ class ShardWriter:
     bytes; with neither, at 64 MiB.
 
     The folder cannot be loaded until the writer has closed without an error, and a folder that
-    already has shards is refused. A row that raises is not written, and the writer can go on.
+    already has shards is refused. A row that is refused is not written, and the writer can go on.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class ShardWriter:
                 raise ConfigError(f"{name} must be a positive integer, not {size!r}")
         if is_url(os.fspath(folder)):
             raise ConfigError(f"{folder}: shards are written to a local folder; upload it after")
-        self._folder = Path(folder).expanduser().absolute()
+        self._folder = Path(os.path.expanduser(folder)).absolute()
         self._ragged = frozenset([ragged] if isinstance(ragged, str) else ragged)
         self._max_rows = shard_rows or 1 << 62
         self._max_bytes = shard_bytes or (1 << 62 if shard_rows else DEFAULT_SHARD_BYTES)

@@ -145,3 +145,16 @@ def test_bad_arguments_are_named(make, message):
 def test_rows_that_do_not_fit_are_named(fn, rows, message):
     with pytest.raises(DataError, match=message):
         fn(rows)
+
+
+def test_integers_on_both_sides_of_int64_stay_integers():
+    assert Stack()([2**63 + 1, 1]).tolist() == [2**63 + 1, 1]
+    assert Pad()([np.ones(1, np.uint64), [-(2**53) - 1]]).tolist() == [[1], [-(2**53) - 1]]
+    with pytest.raises(DataError, match="int64 cannot hold"):
+        Stack()([2**63 + 1, -1])
+
+
+@pytest.mark.parametrize("odd", [None, "two"])
+def test_numbers_are_not_turned_into_text_or_objects(odd):
+    with pytest.raises(DataError, match=f"has numbers, but row 1 of the batch is {odd!r}"):
+        Stack()([1, odd])

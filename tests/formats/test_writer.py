@@ -1,6 +1,7 @@
 import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -143,3 +144,22 @@ def test_mistaken_arguments_are_named(tmp_path):
         writer.write_batch({"ids": [[1], [2]], "y": [1]})
     with pytest.raises(DataError, match="one item for each row"):
         writer.write_batch({"ids": [[1], [2]], "y": "ab"})
+
+
+def test_integers_are_never_rounded_to_floats(tmp_path, rows_of):
+    with ShardWriter(tmp_path) as writer:
+        writer.write({"n": 2**53 + 1, "hashes": [2**63 + 1, 1]})
+        with pytest.raises(DataError, match="in earlier rows field 'n' holds 9007199254740993"):
+            writer.write({"n": 0.5, "hashes": []})
+        for hashes in ([2**63 + 1, -1], [2**53 + 1, float("nan")]):
+            with pytest.raises(DataError, match=f"row 1: field 'hashes' holds {hashes[0]}"):
+                writer.write({"n": 1, "hashes": hashes})
+    assert rows_of(tmp_path / "shard-00000.npz") == {"n": [2**53 + 1], "hashes": [[2**63 + 1, 1]]}
+
+
+@pytest.mark.parametrize("values", [np.ma.array([1, 2], mask=[0, 1]), pa.array([1, None])])
+def test_a_missing_value_is_not_stored_as_a_number(tmp_path, values):
+    with ShardWriter(tmp_path) as writer:
+        for write in (writer.write, writer.write_batch):
+            with pytest.raises(DataError, match="field 'n' has masked or null values"):
+                write({"n": values})
