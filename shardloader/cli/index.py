@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from shardloader.cli.printing import add_field_choice, errors_in_flags, printable, totals
+from shardloader.cli.printing import add_allow_pickle, errors_in_flags, printable, totals
 
 
 def add_parser(subparsers: Any) -> None:
@@ -16,7 +16,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.set_defaults(run=run)
     parser.add_argument("folders", nargs="+", metavar="DIR", help="a local folder of shards")
-    add_field_choice(parser)
+    add_allow_pickle(parser)
 
 
 @errors_in_flags()
@@ -24,6 +24,6 @@ def run(args: argparse.Namespace) -> None:
     from shardloader.prep.checking import index, with_splits
 
     for folder in with_splits(args.folders):
-        infos = index(folder, args.fields, args.allow_pickle).values()
+        infos = index(folder, args.allow_pickle).values()
         rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
         print(f"{printable(folder)}: indexed {totals(rows, len(infos), nbytes)}")

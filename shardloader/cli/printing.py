@@ -56,6 +56,10 @@ def add_field_choice(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fields", type=comma_list, action="extend", metavar="A,B", help="only these fields"
     )
+    add_allow_pickle(parser)
+
+
+def add_allow_pickle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-pickle",
         action="store_true",

@@ -49,6 +49,15 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
+def split_pattern(place: Place, path: str) -> tuple[str, str]:
+    """The folder in which a glob starts, and the pattern below it."""
+    root, pattern = place.split(path)
+    while _WILDCARD.search(root) and place.kind(root) is None:
+        root, parent = place.split(root)
+        pattern = f"{parent}/{pattern}"
+    return root, pattern
+
+
 def _is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
@@ -64,13 +73,11 @@ class _Lister:
         kind = place.kind(path)  # A name that exists is no pattern, whatever brackets it has.
         if kind == "folder":
             return self._files(place, path, self._folder(place, path))
-        root, pattern = place.split(path)
         if kind == "file":
+            root, name = place.split(path)
             # Joined again, a signed URL might be quoted in another way.
-            return [dataclasses.replace(self._files(place, root, [pattern])[0], path=path)]
-        while _WILDCARD.search(root) and place.kind(root) is None:
-            root, parent = place.split(root)
-            pattern = f"{parent}/{pattern}"
+            return [dataclasses.replace(self._files(place, root, [name])[0], path=path)]
+        root, pattern = split_pattern(place, path)
         if not _WILDCARD.search(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
         listed = self._manifest(place, root)

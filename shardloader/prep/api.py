@@ -90,11 +90,13 @@ def prepare(
         fill=dict(fill or {}),
     )
     layout = Layout(format, dict(split or {}), shuffle, seed, shard_size)
-    request = Request(reading, asked, None if like is None else read_saved(Path(like).expanduser()))
+    request = Request(
+        reading, asked, None if like is None else read_saved(Path(os.path.expanduser(like)))
+    )
     with Threads(workers) as threads:
         try:
             return Job(request, layout, threads, progress).run(
-                inputs, Path(out).expanduser(), overwrite
+                inputs, Path(os.path.expanduser(out)), overwrite
             )
         except OSError as error:
             error.add_note(f"nothing in {out} was lost; put that right and run it again")

@@ -1,19 +1,17 @@
 """`verify` compares shards with their manifest, and `index` writes a manifest for existing ones."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-import fsspec
-
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.listing import natural_key
+from shardloader.formats.remote import file_system, retrying
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.staging import is_shard
@@ -61,31 +59,35 @@ def _problem(shard: ShardFile) -> str | None:
         size, checksum = _measure(shard.path)
     except FileNotFoundError:
         return f"{shard.path}: is missing"
-    except (OSError, ImportError) as error:
+    except OSError as error:
         return f"{shard.path}: cannot be read ({error})"
+    except DataError as error:
+        return str(error)
     if size != info.file_bytes:
         return f"{shard.path}: has {size:,} bytes where the manifest says {info.file_bytes:,}"
     return None if checksum == info.checksum else f"{shard.path}: does not match its checksum"
 
 
 def _measure(path: str) -> tuple[int, str]:
-    if "://" not in path:
+    if not formats.is_url(path):
         return os.path.getsize(path), formats.checksum(path)
     # Past the download cache, which would vouch for its own copy instead of the server's.
-    with fsspec.open(path, "rb", expand=False) as remote, NamedTemporaryFile() as copy:
-        shutil.copyfileobj(remote, copy)
-        copy.flush()
+    system, inner = file_system(path)
+    with NamedTemporaryFile() as copy:
+        retrying(path, lambda: system.get_file(inner, copy.name))
         return _measure(copy.name)
 
 
 def index(
     folder: str,
-    fields: Sequence[str] | None = None,
     allow_pickle: bool = False,
     progress: bool | None = None,
 ) -> dict[str, ShardInfo]:
-    """Write the manifest of a local folder from its files as they are now."""
-    path = Path(folder).expanduser()
+    """Write the manifest of a local folder from its files as they are now.
+
+    It describes every field, since a loader takes a field that it leaves out for missing.
+    """
+    path = Path(os.path.expanduser(folder))
     if not path.is_dir():
         raise ConfigError(f"{folder}: is not a local folder; give the folder that has the shards")
     if (path / formats.INCOMPLETE).exists():
@@ -95,7 +97,7 @@ def index(
             f"{path / formats.MANIFEST}: belongs to another program; rename it, and index again"
         )
     names = _shard_names(path)
-    options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
+    options = ReadOptions(allow_pickle=allow_pickle)
     infos = {}
     with Threads() as threads, progress_bar("indexing", len(names), " shards", progress) as bar:
         found = threads.map(partial(_entry, options), (str(path / name) for name in names))
@@ -128,4 +130,13 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _entry(options: ReadOptions, path: str) -> ShardInfo:
-    return replace(formats.describe(path, options, lengths=True), checksum=formats.checksum(path))
+    try:
+        info = formats.describe(path, options, lengths=True)
+    except DataError as error:
+        cause, _, advice = str(error).rpartition("; ")
+        if "fields" not in advice:
+            raise
+        raise DataError(
+            f"{cause}; a manifest describes all fields, so load this folder without one"
+        ) from None
+    return replace(info, checksum=formats.checksum(path))

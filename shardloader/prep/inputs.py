@@ -1,6 +1,7 @@
 """From what the user named to local files of known formats."""
 
 import glob
+import logging
 import os
 import re
 import shutil
@@ -11,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.listing import natural_key
+from shardloader.formats.listing import natural_key, split_pattern
+from shardloader.formats.places import locate
+from shardloader.formats.remote import is_http
+from shardloader.prep import saved
 from shardloader.prep.readers import read_source
 from shardloader.prep.readers.aligned import read_aligned
 from shardloader.prep.readers.blocks import Source, opener_of, read_bytes
@@ -44,6 +46,14 @@ _UNREADABLE = {
     rb"%PDF-": "a PDF; extract its text first",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
 }
+# What we, and Hugging Face `datasets`, keep beside shards. None of it is data.
+_MARKS_OF_A_CORPUS = frozenset(
+    {formats.MANIFEST, formats.INCOMPLETE, saved.RECORD, "dataset_info.json", "dataset_dict.json"}
+)
+_BESIDE_SHARDS = _MARKS_OF_A_CORPUS.union(
+    {saved.VOCABULARY, saved.CLASSES, saved.TOKENIZER, "state.json"}
+)
+_ABOUT = re.compile(r"(?i)[._]|readme|licen[cs]e")
 
 
 @dataclass(frozen=True)
@@ -107,46 +117,75 @@ def _expand(entry: Any) -> list[str]:
     if "://" in name:
         found = _expand_url(name)
     elif os.path.isdir(name):
-        found = _expand_folder(name)
+        found = _in_folder(name, [entry.path for entry in os.scandir(name) if entry.is_file()])
     elif name == "-" or os.path.exists(name):
         found = [name]
     else:
-        found = [path for path in glob.glob(name, recursive=True) if os.path.isfile(path)]
+        found = _of_glob(name, list(filter(os.path.isfile, glob.glob(name, recursive=True))))
     if not found:
         raise ConfigError(f"{name}: no such file, and no file matches it; check the path")
     return sorted(found, key=natural_key)
 
 
 def _expand_url(url: str) -> list[str]:
-    if url.startswith(("http:", "https:")) or not re.search(r"\*|/$", url):
+    if is_http(url):
         return [url]
+    place, path = locate(url)
     try:
-        system, pattern = fsspec.core.url_to_fs(url + "*" if url.endswith("/") else url)
-        found = [system.unstrip_protocol(path) for path in system.glob(pattern)]
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"{url}: {error}") from None
-    return _data_files(url, found) if url.endswith("/") else found
+        kind = place.kind(path)
+        if kind == "file":
+            return [path]
+        root, pattern = (path, "*") if kind else split_pattern(place, path)
+        matches = place.glob(root, pattern)
+    except OSError as error:
+        raise DataError(f"{url}: it cannot be listed ({error})") from error
+    files = [place.join(root, name) for name, is_folder in matches.items() if not is_folder]
+    return _in_folder(url, files) if kind else _of_glob(url, files)
 
 
-def _expand_folder(folder: str) -> list[str]:
-    names = [entry.name for entry in os.scandir(folder) if entry.is_file()]
-    if {formats.MANIFEST, formats.INCOMPLETE, "dataset_info.json"} & set(names):
-        return [shard.path for shard in formats.list_shards(folder)]
-    return _data_files(folder, [os.path.join(folder, name) for name in names])
+def _of_glob(pattern: str, paths: list[str]) -> list[str]:
+    """The matches; but of a corpus only the shards, and only if it is whole."""
+    names = set(map(_base_name, paths))
+    rest = names - _BESIDE_SHARDS
+    if (rest or names & _MARKS_OF_A_CORPUS) and all(map(_is_shard, rest)):
+        return _shards(pattern)
+    return paths
 
 
-def _data_files(folder: str, paths: list[str]) -> list[str]:
-    """The files of a folder that are data by their names. They must be of one format."""
-    found = [
-        path
-        for path in paths
-        if _named_format(path) and not re.match(r"(?i)[._]|readme|licen[cs]e", Path(path).name)
-    ]
-    kinds = sorted({str(_named_format(path)) for path in found})
+def _in_folder(folder: str, paths: list[str]) -> list[str]:
+    """A corpus's shards, or the files that are data by their names and all of one format."""
+    names = {path: _base_name(path) for path in paths}
+    marks = _MARKS_OF_A_CORPUS.intersection(names.values())
+    passed = _BESIDE_SHARDS if marks else ()
+    files = [path for path, name in names.items() if name not in passed and not _ABOUT.match(name)]
+    found = [path for path in files if _named_format(names[path])]
+    if formats.INCOMPLETE in marks or (
+        marks and (not found or any(map(_is_shard, names.values())))
+    ):
+        return _shards(folder)
+    kinds = sorted({str(_named_format(names[path])) for path in found})
     if len(kinds) != 1:
         holds = f"files of several formats ({listing(kinds)})" if kinds else "no known data file"
         raise ConfigError(f"{folder}: holds {holds}; name the files, or give a glob like '*.txt'")
+    if others := sorted(names[path] for path in set(files) - set(found)):
+        logging.getLogger("shardloader").warning(
+            "%s: passing over %s, of no known format; give a glob to read them too",
+            *(folder, listing(others)),
+        )
     return found
+
+
+def _shards(source: str) -> list[str]:
+    return [shard.path for shard in formats.list_shards(source)]
+
+
+def _is_shard(name: str) -> bool:
+    return name.lower().endswith(formats.SUFFIXES)
+
+
+def _base_name(path: str) -> str:
+    place, path = locate(path)
+    return place.split(path)[1]
 
 
 def _local(name: str, copy: Path, stack: ExitStack) -> str:

@@ -29,8 +29,8 @@ def inspect(
 ) -> dict[str, Any]:
     """A report that is ready for JSON. Shards that the manifest describes are not opened."""
     for flag, value in {"--batch-size": batch_size, "--tokens": tokens, "--length": length}.items():
-        if value is not None and value < 1:
-            raise ConfigError(f"{flag} must be 1 or more, not {value}")
+        if value is not None and not 1 <= value < 1 << 31:
+            raise ConfigError(f"{flag} must be 1 or more and below 2**31, not {value}")
     shards = formats.list_shards(with_splits(sources))
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
     infos = []

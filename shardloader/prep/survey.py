@@ -16,7 +16,7 @@ from shardloader.columns import Column, FieldType
 from shardloader.errors import DataError
 from shardloader.prep import classes
 from shardloader.prep.readers.cells import Cells
-from shardloader.prep.readers.chunk import Chunk, Parse, first_true, is_blank
+from shardloader.prep.readers.chunk import Chunk, Parse, first_true, is_blank, same_but_for_case
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
 from shardloader.prep.words import WordCounts, count_words
@@ -89,6 +89,8 @@ class Survey:
         look = Look(chunk, {}, [])
         for name, values in chunk.columns.items():
             key = fold(name)
+            if key in look.tallies:
+                raise same_but_for_case(chunk.locate(0), (look.tallies[key].name, name))
             tally = look.tallies[key] = Tally(name, partial(chunk.locate, 0), values.type)
             if isinstance(values, Column):
                 continue

@@ -65,7 +65,7 @@ class Pretrained:
 
 
 def _load(name: str, saved: str | None) -> Any:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     is_local = path.exists() or name.endswith(".json") or name.startswith((".", "~", os.sep))
     file = path / "tokenizer.json" if path.is_dir() else path
     if is_local and not saved and not file.is_file():

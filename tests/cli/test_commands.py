@@ -218,3 +218,18 @@ def test_index_takes_files_made_elsewhere_and_spares_a_foreign_manifest(run):
     Path("manifest.json").unlink()
     assert "5 rows in 2 shards" in run("index .")[1]
     assert run("verify .")[0] == 0
+
+
+def test_index_never_writes_a_manifest_that_would_hide_fields(run):
+    np.savez("a.npz", train=np.arange(3), test=np.arange(2))
+    assert run("index . --fields train")[0] == 2
+    status, _, error = run("index .")
+    assert status == 1
+    assert error.endswith("a manifest describes all fields, so load this folder without one\n")
+    assert not Path("manifest.json").exists()
+
+
+def test_odd_values_of_flags_give_no_traceback(run, shards):
+    assert "below 2**31" in run(f"inspect shards --batch-size {10**20}")[2]
+    assert "no prep.json" in run("prep a.txt --out out --like ~no-such-user/train")[2]
+    assert "not a local folder" in run("index ~no-such-user")[2]

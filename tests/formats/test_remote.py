@@ -26,6 +26,7 @@ from shardloader.formats import (
     write_parquet,
 )
 from shardloader.memory import file_origin, recording_files
+from shardloader.prep.checking import verify
 
 VALUES = np.arange(40_000)
 NOISE = np.random.default_rng(0).integers(0, 2**62, 400_000)
@@ -254,3 +255,13 @@ def test_bad_settings_are_named(corpus, monkeypatch, name):
 def test_an_unknown_protocol_is_an_error():
     with pytest.raises(ConfigError, match="^nosuch://a/b: .*Protocol not known"):
         list_shards("nosuch://a/b")
+
+
+@pytest.mark.parametrize("fault", ["drop", "hang up", 503])
+def test_verify_tries_again_and_names_a_shard_that_never_arrives(web, corpus, monkeypatch, fault):
+    web.faults = [fault]
+    assert verify([f"{web.url}/c"]).problems == []
+    monkeypatch.setenv("SHARDLOADER_RETRIES", "0")
+    web.faults = [fault] * 4
+    (problem,) = verify([corpus[0].path]).problems
+    assert problem.startswith(f"{corpus[0].path}: the transfer failed")

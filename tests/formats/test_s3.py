@@ -111,3 +111,12 @@ def test_workers_give_the_same_batches_as_from_a_local_folder(s3, tmp_path, down
 
     assert batches("s3://corpus/loaded", (2, 1)) == batches(tmp_path / "c", 0)
     assert len(downloads()) == 5
+
+
+def test_prep_takes_a_prefix_or_a_glob_and_names_a_missing_bucket(s3, tmp_path, downloads):
+    for n in range(2):
+        s3.put_object(Bucket="corpus", Key=f"raw/part-{n}.txt", Body=b"a\nb\n")
+    for n, source in enumerate(["raw", "raw/", "raw/*.txt"]):
+        assert sl.prepare(f"s3://corpus/{source}", tmp_path / f"out{n}").rows == 4
+    with pytest.raises(ConfigError, match="no such file"):
+        sl.prepare("s3://no-bucket/raw/", tmp_path / "none")

@@ -134,3 +134,30 @@ def test_a_folder_saved_by_hugging_face_datasets_is_an_input(tmp_path, stored):
     datasets.Dataset.from_dict(rows, datasets.Features(kinds)).save_to_disk(tmp_path / "saved")
     corpus = prepare(tmp_path / "saved", tmp_path / "out")
     assert (stored(corpus), corpus.fields["image"]) == (rows, "float32[2, 2]")
+
+
+def test_fields_that_differ_only_in_case_do_not_replace_each_other(tmp_path, write):
+    np.savez(tmp_path / "a.npz", x=np.arange(3), X=np.ones(3))
+    lines = write("a.txt", "one\n")
+    for inputs in (tmp_path / "a.npz", {"x": lines, "X": lines}):
+        with pytest.raises(DataError, match="'x', 'X' differ only in letter case"):
+            prepare(inputs, tmp_path / "out")
+
+
+@pytest.mark.parametrize("part", [b"words", b"field"])
+def test_parquet_text_that_is_not_utf8_is_refused(tmp_path, part):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"field": ["words"]}), path, compression="none", store_schema=False)
+    path.write_bytes(path.read_bytes().replace(part, b"\xff" * 5))
+    with pytest.raises(DataError, match=r"a\.parquet: cannot be read as parquet.*(UTF8|utf-8)"):
+        prepare(path, tmp_path / "out")
+
+
+def test_a_damaged_arrow_stream_is_refused_by_name(tmp_path):
+    path = save(pa.table({"meta": [{"inner": n} for n in range(5)]}), tmp_path / "a.arrow")
+    whole, body_size = path.read_bytes(), (40).to_bytes(8, "little")
+    huge = (1 << 60).to_bytes(8, "little")
+    for damaged in (whole.replace(b"inner", b"\xff" * 5), whole.replace(body_size, huge)):
+        path.write_bytes(damaged)
+        with pytest.raises(DataError, match=r"a\.arrow: .*copy the file again"):
+            prepare(path, tmp_path / "out")

@@ -165,3 +165,11 @@ def test_an_unknown_field_lists_the_real_ones(rows_of):
 def test_a_column_that_one_file_lacks_is_not_invented(write, tmp_path):
     with pytest.raises(DataError, match=r"2\.csv: line 2: field 'b'"):
         prepare([write("1.csv", "a,b\n1,2\n"), write("2.csv", "a\n3\n")], tmp_path / "out")
+
+
+def test_a_whole_number_among_floats_is_rounded_only_on_request(rows_of):
+    assert rows_of("a.csv", f"n\n0.5\n{10**17}\n") == {"n": [0.5, 1e17]}
+    table = f"n\n0.5\n{2**53 + 1}\n"
+    with pytest.raises(DataError, match=r"line 3: .* would be rounded.*--type n=float64"):
+        rows_of("a.csv", table)
+    assert rows_of("a.csv", table, types={"n": "float64"}) == {"n": [0.5, 2.0**53]}

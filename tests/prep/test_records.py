@@ -106,3 +106,14 @@ def test_a_troublesome_field_can_be_left_out_filled_or_kept_as_text(rows_of):
 def test_half_a_surrogate_pair_is_reported(rows_of):
     with pytest.raises(DataError, match="line 2: field 't' holds half of a surrogate pair"):
         rows_of("a.jsonl", '{"t": "a"}\n{"t": "\\ud83d"}\n')
+
+
+def test_an_integer_among_floats_is_not_rounded(rows_of):
+    assert rows_of("a.jsonl", f'{{"n": {10**17}}}\n{{"n": 0.5}}\n') == {"n": [1e17, 0.5]}
+    with pytest.raises(DataError, match=r"line 2: .* 9007199254740993.*--type n=text"):
+        rows_of("a.jsonl", f'{{"n": {2**53 + 1}}}\n{{"n": 0.5}}\n')
+
+
+def test_half_a_surrogate_pair_in_a_name_is_reported_with_its_line(rows_of):
+    with pytest.raises(DataError, match=r"line 2: the name .* half of a surrogate pair"):
+        rows_of("a.jsonl", '{"a": 1}\n{"a": 1, "\\ud800": 1}\n')

@@ -32,16 +32,24 @@ def read_arrow(source: Source, reading: Reading, advance: Advance) -> Iterator[P
 
 def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
     # With a buffer, pages are read as they are needed and a huge row group is never whole.
-    parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    parquet = pyarrow.parquet.ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
     meta, size = parquet.metadata, os.fstat(file.fileno()).st_size
     # With no match, the other columns are read so that the error can list them.
     columns = [name for name in parquet.schema_arrow.names if reading.wants(name)] or None
     for index in range(meta.num_row_groups):
         group = meta.row_group(index)
         step = min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192)
+        left = group.num_rows
         for batch in parquet.iter_batches(step, [index], columns, use_threads=False):
-            advance(size * batch.num_rows // meta.num_rows)
+            advance(size * batch.num_rows // max(meta.num_rows, 1))
+            left -= batch.num_rows
             yield batch
+        if left:
+            raise pa.ArrowInvalid(
+                f"row group {index} does not have the rows that the footer claims"
+            )
 
 
 def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
@@ -56,7 +64,6 @@ def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
     for batch in batches:
         advance(max(file.tell() - position, 0))
         position = file.tell()
-        batch.validate(full=True)
         yield batch
 
 
@@ -64,15 +71,30 @@ def _read_batches(source: Source, reading: Reading, batches: Iterator[Any]) -> I
     first = 0
     try:
         for batch in batches:
+            batch.validate(full=True)  # Neither reader checks that text is UTF-8.
+            _decode_names(batch.schema)
             step = _rows_a_chunk(batch.num_rows, batch.nbytes)
             for start in range(0, batch.num_rows, step):
                 table = pa.Table.from_batches([batch.slice(start, step)])
                 yield partial(chunk_of, table, partial(_row, source, first + start), reading)
             first += batch.num_rows
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
             f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
         ) from None
+    except MemoryError:
+        raise DataError(
+            f"{source.name}: a part of it is damaged, or larger than memory; copy the file again, "
+            "or write it in smaller record batches"
+        ) from None
+
+
+def _decode_names(fields: Any) -> None:
+    """pyarrow decodes a name only when it is asked for, so a damaged one would fail later."""
+    for field in fields:
+        _ = field.name
+        if pa.types.is_struct(field.type):
+            _decode_names(field.type)
 
 
 def read_numpy(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:

@@ -52,6 +52,8 @@ class Cells:
                 cells._count(
                     "point", pc.and_(found, pc.match_substring(values, ".")), chunk, values
                 )
+            if kind == "integer" and found.true_count:
+                cells._count("inexact", _past_float(values, found), chunk, values)
             left = pc.and_not(left, found)
             if not left.true_count:
                 break
@@ -80,7 +82,15 @@ class Cells:
                 f"{place}: field {name!r} is {shown(value)}, but holds numbers in other rows; "
                 f"mend it, or keep the field as text with --type {name}=text"
             )
-        return pa.float64() if counts["float"] or counts["marked"] else pa.int64()
+        if not counts["float"] + counts["marked"]:
+            return pa.int64()
+        if counts["inexact"]:
+            place, value = self.examples["inexact"]()
+            raise DataError(
+                f"{place}: field {name!r} is {value}, which would be rounded, as other rows make "
+                f"the field float64; choose with --type {name}=text or --type {name}=float64"
+            )
+        return pa.float64()
 
     def decimal_mark(self, name: str) -> str | None:
         """The decimal mark of a column of numbers, if they need one and the file settles it."""
@@ -114,6 +124,15 @@ def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.A
     if pa.types.is_integer(kind):
         values = pc.replace_substring_regex(values, r"^\+|\.0*$", "")
     return values.cast(kind)
+
+
+def _past_float(values: pa.Array, whole: pa.Array) -> pa.Array:
+    """Which of the whole numbers a float64 cannot hold. It holds all of up to 15 digits."""
+    long = pc.and_(whole, pc.greater(pc.binary_length(values), 15))
+    if not long.true_count:
+        return long
+    numbers = pc.if_else(long, pa.concat_arrays([values]), "0").cast(pa.int64())
+    return pc.not_equal(numbers, numbers.cast(pa.float64(), safe=False).cast(pa.int64()))
 
 
 def _trimmed(array: pa.Array) -> pa.Array:

@@ -74,8 +74,12 @@ def _merge(a: pa.Array, b: pa.Array, names: Iterable[str], locate: Callable[[int
             return pc.coalesce(a, b)
         except pa.ArrowNotImplementedError:
             both = 0
-    raise DataError(
-        f"{locate(both)}: the fields {listing(names)} differ only in letter case or spaces; "
+    raise same_but_for_case(locate(both), names)
+
+
+def same_but_for_case(place: str, names: Iterable[str]) -> DataError:
+    return DataError(
+        f"{place}: the fields {listing(names)} differ only in letter case or spaces; "
         "rename one, or choose others with --fields"
     )
 

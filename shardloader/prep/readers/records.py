@@ -18,7 +18,7 @@ from shardloader.prep.settings import Reading, fold
 
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 # pyarrow would round such an integer to a float without a word.
-_HUGE_INTEGER = re.compile(rb"[\[:,]\s*-?\d{19,}\s*[\]},]")
+_HUGE_INTEGER = re.compile(rb"[\[:,]\s*-?(?:9\d{15}|\d{17,})\s*[\]},]")
 
 
 def read_records(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
@@ -49,6 +49,10 @@ def _parse(source: Source, reading: Reading, block: Block, lines: Sequence[int] 
             return chunk
     records = [_load(source, line, text, as_text) for line, text in numbered()]
     names = list(dict.fromkeys(name for record in records for name in record))
+    for name in filter(reading.wants, names):
+        if _convert([name]) is None:
+            row = next(row for row, record in enumerate(records) if name in record)
+            raise _half_a_pair(locate(row), f"the name {name!r}")
     columns = {
         name: _column(name, [record.get(name) for record in records], locate)
         for name in names
@@ -119,10 +123,7 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
     row = first_failure(len(values), lambda count: _convert(values[:count]) is not None)
     value = values[row]
     if isinstance(value, str) and _convert([value]) is None:
-        raise DataError(
-            f"{locate(row)}: field {name!r} holds half of a surrogate pair, which is no "
-            "character; mend the \\u escape"
-        )
+        raise _half_a_pair(locate(row), f"field {name!r}")
     earlier = next((v for v in values[:row] if v is not None), None)
     clash = (
         "which fits no 64-bit type"
@@ -135,11 +136,20 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
     )
 
 
+def _half_a_pair(place: str, what: str) -> DataError:
+    return DataError(
+        f"{place}: {what} holds half of a surrogate pair, which is no character; "
+        "mend the \\u escape"
+    )
+
+
 def _convert(values: list[Any]) -> pa.Array | None:
     kinds = set(map(type, values))
     if bool in kinds and kinds & {int, float}:
         return None  # pyarrow would count true as 1.0
     try:
+        if {int, float} <= kinds:  # pyarrow refuses any integer past 2**53, even an exact one
+            values = [float(v) if type(v) is int and float(v) == v else v for v in values]
         return pa.array(values)
     except _CONVERSION_ERRORS:
         return None
