@@ -25,7 +25,7 @@ from shardloader.workers import BufferStats
 _FIRST_STEPS = 16
 # Two clock readings would be felt in so quick a step. While the loop itself does next to nothing,
 # such steps are timed in groups.
-_QUICK_STEP, _GROUP, _IDLE_SHARE = 5e-5, 32, 0.05
+_QUICK_STEP, _GROUP, _IDLE_SHARE = 5e-5, 128, 0.05
 _LONGEST_GROUP = 0.03  # more than a busy machine's scheduler would explain
 
 

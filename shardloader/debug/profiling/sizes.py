@@ -1,11 +1,13 @@
 """The bytes in elements, from a sample of them."""
 
-from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 _MOST_PARTS, _DEEPEST = 64, 4
 _NUMBER_BYTES = 8
+_ARRAYS, _CONTAINERS = (np.ndarray, np.number), (dict, list, tuple)
 
 
 class Sizes:
@@ -22,19 +24,20 @@ class Sizes:
 
 def payload(value: Any, depth: int = _DEEPEST) -> int:
     """The bytes of arrays, text and numbers, without Python's overhead. Other objects have none."""
+    if isinstance(value, _ARRAYS):
+        return int(value.nbytes)
+    if isinstance(value, _CONTAINERS):
+        parts = list(islice(value.values() if isinstance(value, dict) else value, _MOST_PARTS))
+        if not (depth and parts):
+            return 0
+        return sum([payload(part, depth - 1) for part in parts]) * len(value) // len(parts)
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, bytes | bytearray):
         return len(value)
-    # Asking the type first leaves alone objects that make up attributes.
-    if hasattr(type(value), "nbytes"):
-        try:
-            return int(value.nbytes)
-        except Exception:  # sparse tensors refuse
-            return 0
     if isinstance(value, int | float):
         return _NUMBER_BYTES
-    if depth and isinstance(value, dict | list | tuple) and value:
-        parts = list(islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS))
-        return sum(payload(part, depth - 1) for part in parts) * len(value) // len(parts)
-    return 0
+    try:  # Asking the type first leaves alone objects that make up attributes.
+        return int(value.nbytes) if hasattr(type(value), "nbytes") else 0
+    except Exception:  # sparse tensors refuse
+        return 0
