@@ -1,19 +1,24 @@
 """A loader as a pipe: pass n of it is epoch n."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from shardloader import pipes
 from shardloader.loader.engine.cursor import LoaderCursor
+from shardloader.loader.engine.feed import Portion
 from shardloader.loader.engine.job import Job
 from shardloader.loader.plan.position import Position
+from shardloader.loader.portions import Maker, batches_in, cut
 from shardloader.loader.probe import LoaderProbe
 from shardloader.workers import BufferStats
 
 
 class Loader(pipes.IterPipe[Any]):
     steady_length = False
+    drop_last = False  # tells `element_spec` that a short batch may come after those it has seen
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -34,6 +39,21 @@ class Loader(pipes.IterPipe[Any]):
             return reader.length()
         finally:
             reader.close()
+
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[pipes.IterPipe[Any]]:
+        maker = self._maker()
+        groups = cut(maker.route(Position(epoch)), count, multiple)
+        self._keep(maker)
+        return [Part(self, portions) for portions in groups] if len(groups) > 1 else [self]
+
+    def _maker(self) -> Maker:
+        spare: Maker | None = self._cache.pop("maker", None)
+        return Maker(self.job) if spare is None or spare.engine.staff.closed else spare
+
+    def _keep(self, maker: Maker) -> None:
+        """Splits that are read one after another share workers, cache and the open window."""
+        if self._cache.setdefault("maker", maker) is not maker:
+            maker.close()
 
     def _reader(self, epoch: int) -> LoaderCursor:
         spare: list[LoaderCursor] = self._cache.setdefault("spare", [])
@@ -72,3 +92,66 @@ def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:
         spare.append(reader)
     else:
         reader.close()
+
+
+class Part(pipes.IterPipe[Any]):
+    """A split of a loader: some portions of one epoch."""
+
+    settings = ("portions",)
+
+    def __init__(self, loader: Loader, portions: Sequence[Portion]) -> None:
+        self.loader, self.portions = loader, tuple(portions)
+
+    def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
+        return ()
+
+    def extra_repr(self) -> str:
+        first = self.portions[0]
+        return f"epoch {first.epoch} from window {first.window}, batch {first.first}"
+
+    def __len__(self) -> int:
+        if self.portions[0].last is None or self.loader.job.options.on_error == "skip":
+            return super().__len__()
+        return batches_in(self.portions)
+
+    class Cursor(pipes.Cursor[Any]):
+        pipe: "Part"
+
+        def start(self) -> None:
+            self.left = deque(self.pipe.portions)
+            self.batches: Iterator[Any] | None = None
+
+        def next(self) -> Any:
+            if self.batches is None:
+                loader = self.pipe.loader
+                maker = loader._maker()
+                self.batches = batches = _batches(maker, self.left)
+                self.on_close(partial(_release_maker, loader, maker, batches))
+            try:
+                return self.pipe.loader.job.options.converter(next(self.batches))
+            except Exception:
+                self.batches = None  # so that asking again starts from the batch that failed
+                raise
+
+        def get_state(self) -> dict[str, Any]:
+            return {"left": [tuple(portion) for portion in self.left]}
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            self.left = deque(Portion(*portion) for portion in state["left"])
+
+
+def _batches(maker: Maker, left: deque[Portion]) -> Generator[Any, None, None]:
+    """Keeps `left` at what comes after the batch that was given last."""
+    while left:
+        with closing(maker.feed([left[0]])) as feed:
+            for delivery in feed:
+                for batch in delivery.batches:
+                    left[0] = left[0]._replace(first=left[0].first + 1)
+                    yield batch
+                left[0] = left[0]._replace(first=left[0].first + delivery.gap)
+        left.popleft()
+
+
+def _release_maker(loader: Loader, maker: Maker, batches: Generator[Any, None, None]) -> None:
+    batches.close()
+    loader._keep(maker)

@@ -1,0 +1,17 @@
+"""The data service: batches prepared on a Ray cluster, each delivered exactly once."""
+
+from shardloader.service.cluster import Cluster, start, status
+from shardloader.service.datasets import distribute, from_dataset_id, register_dataset
+from shardloader.service.policy import ShardingPolicy
+from shardloader.service.target import ServiceError
+
+__all__ = [
+    "Cluster",
+    "ServiceError",
+    "ShardingPolicy",
+    "distribute",
+    "from_dataset_id",
+    "register_dataset",
+    "start",
+    "status",
+]

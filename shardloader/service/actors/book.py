@@ -1,0 +1,100 @@
+"""All that the dispatcher knows: datasets, jobs, and when each reader was last heard from."""
+
+from typing import Any
+
+from shardloader.errors import ConfigError
+from shardloader.service.actors.jobs import Job, Standing
+from shardloader.service.actors.journal import Journal
+from shardloader.service.messages import Dataset, Piece, Plan, Progress
+from shardloader.service.target import SessionLost
+
+
+class Book:
+    """Every change is in the journal before it is answered."""
+
+    def __init__(self, journal: Journal, now: float) -> None:
+        self._journal = journal
+        self._datasets: dict[str, Dataset] = journal.read("dataset")
+        self._jobs: dict[str, Job] = journal.read("job")
+        self._heard: dict[str, tuple[str, float]] = {}  # each reader's job, and the time
+        for key, standing in journal.read("standing").items():
+            self._jobs[key].standing = standing
+            self._heard.update(dict.fromkeys(standing.readers, (key, now)))
+
+    def register(self, dataset_id: str, dataset: Dataset) -> None:
+        self._journal.write(dataset_id, dataset=dataset)
+        self._datasets[dataset_id] = dataset
+
+    def dataset(self, dataset_id: str) -> Dataset:
+        if dataset_id not in self._datasets:
+            known = ", ".join(list(self._datasets)[-5:]) or "none"
+            raise ConfigError(
+                f"the service has no dataset with the id {dataset_id!r:.80} (the latest: {known}); "
+                "register it with register_dataset"
+            )
+        return self._datasets[dataset_id]
+
+    def join(self, key: str, offered: Job, reader: str, now: float) -> None:
+        """The first reader of a job brings its plan."""
+        job = self._jobs.setdefault(key, offered)
+        if job.terms != offered.terms:
+            raise ConfigError(
+                f"the job {job.name!r} reads {job.terms}, not {offered.terms}; "
+                "choose another job_name"
+            )
+        job.join(reader)
+        self._heard[reader] = key, now
+        self._journal.write(key, job=job, standing=job.standing)
+
+    def claim(
+        self, reader: str, progress: Progress, tickets: range, most: int, now: float
+    ) -> dict[int, Piece]:
+        if reader not in self._heard:
+            raise SessionLost(
+                "the service took this reader for dead, as it was silent for longer than "
+                "reader_timeout, and has given its windows to others"
+            )
+        key = self._heard[reader][0]
+        self._heard[reader], job = (key, now), self._jobs[key]
+        job.report(reader, progress)
+        pieces = job.grant(reader, tickets, most)
+        if progress or pieces:
+            self._journal.write(key, standing=job.standing)
+        return pieces
+
+    def leave(self, reader: str, progress: Progress) -> None:
+        if reader not in self._heard:
+            return
+        key = self._heard.pop(reader)[0]
+        job = self._jobs[key]
+        job.report(reader, progress)
+        job.leave(reader)
+        if job.name is None:
+            del self._jobs[key]
+            self._journal.delete(key, "job", "standing")
+            return
+        if not (job.waiting or job.standing.readers):
+            # Its name stays, so that a reader who comes late does not begin the pass again.
+            job.plan, job.standing = Plan([]), Standing()
+        self._journal.write(key, job=job, standing=job.standing)
+
+    def silent(self, since: float) -> list[str]:
+        return [reader for reader, (_, heard) in self._heard.items() if heard < since]
+
+    def status(self) -> dict[str, list[dict[str, Any]]]:
+        datasets = [
+            {"id": key, "pipe": about.label, "compression": about.compression}
+            for key, (about, _, _) in self._datasets.items()
+        ]
+        jobs = [
+            {
+                "name": job.name,
+                "dataset": job.dataset_id,
+                "epoch": job.epoch,
+                "readers": len(job.standing.readers),
+                "windows_held": job.held,
+                "windows_waiting": job.waiting,
+            }
+            for job in self._jobs.values()
+        ]
+        return {"datasets": datasets, "jobs": jobs}

@@ -1,0 +1,73 @@
+"""One pass over a dataset, and which reader holds which piece of it. No I/O happens here."""
+
+from dataclasses import dataclass, field
+
+from shardloader.service.messages import Piece, Plan, Progress
+
+
+@dataclass
+class Standing:
+    """The part of a job that changes."""
+
+    #: The plan's next piece that has not been touched.
+    next: int = 0
+    #: Pieces to grant before that one: the rest of one that was cut, and what readers gave back.
+    loose: list[Piece] = field(default_factory=list)
+    #: Each reader's pieces that are not known to be delivered, by ticket.
+    readers: dict[str, dict[int, Piece]] = field(default_factory=dict)
+
+
+@dataclass
+class Job:
+    """Any call may be made twice, as Ray repeats those that a restart has interrupted."""
+
+    dataset_id: str
+    name: str | None
+    epoch: int
+    #: What readers must agree on to share the job.
+    terms: str
+    plan: Plan
+    standing: Standing = field(default_factory=Standing)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.standing.loose) + len(self.plan.pieces) - self.standing.next
+
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.standing.readers.values()))
+
+    def join(self, reader: str) -> None:
+        self.standing.readers.setdefault(reader, {})
+
+    def report(self, reader: str, progress: Progress) -> None:
+        held = self.standing.readers[reader]
+        for ticket, left in progress.items():
+            if left is None:
+                held.pop(ticket, None)
+            elif ticket in held:
+                held[ticket] = left
+
+    def grant(self, reader: str, tickets: range, most: int) -> dict[int, Piece]:
+        """A piece for each ticket while there are any, of `most` elements where it can be cut."""
+        held = self.standing.readers[reader]
+        for ticket in tickets:
+            if ticket not in held and self.waiting:
+                held[ticket] = self._take(most)
+        return {ticket: held[ticket] for ticket in tickets if ticket in held}
+
+    def leave(self, reader: str) -> None:
+        """What the reader has not delivered goes to the others."""
+        self.standing.loose[:0] = self.standing.readers.pop(reader, {}).values()
+
+    def _take(self, most: int) -> Piece:
+        standing = self.standing
+        if standing.loose:
+            piece = standing.loose.pop(0)
+        else:
+            piece = self.plan.pieces[standing.next]
+            standing.next += 1
+        if not self.plan.divisible or piece.last is None or piece.last - piece.first <= most:
+            return piece
+        standing.loose.insert(0, piece._replace(first=piece.first + most))
+        return piece._replace(last=piece.first + most)

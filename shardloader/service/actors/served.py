@@ -1,0 +1,207 @@
+"""A registered dataset on a worker: the pieces of each pass, and a stream for each piece."""
+
+import hashlib
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+from shardloader.errors import CheckpointError
+from shardloader.loader.engine.feed import Portion
+from shardloader.loader.pipe import Loader
+from shardloader.loader.plan.position import Fingerprint, Position
+from shardloader.loader.plan.ranks import Place, Ranks, Split
+from shardloader.loader.portions import Maker, with_options
+from shardloader.memory import available_cores, default_budget
+from shardloader.outputs import Converter
+from shardloader.pipes import IterPipe, stages
+from shardloader.pipes.graph import upstream
+from shardloader.pipes.spec import ANYTHING
+from shardloader.samplers.randomness import derive_seed
+from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
+from shardloader.service.actors.striding import Stride
+from shardloader.service.messages import Description, Piece, Plan, Request
+from shardloader.service.parcels import Parcel, parcel_of
+
+# The number of splits depends on the pipe alone, so that ranks and checkpoints agree on it.
+_FEWEST_SPLITS, _MOST_SPLITS, _SPLIT_ELEMENTS = 64, 1024, 256
+# Each split of a parallel map starts processes of its own.
+_FEWEST_COSTLY_SPLITS, _COSTLY_SPLIT_ELEMENTS = 8, 4096
+
+
+class ServedPipe:
+    """Its windows are the pipe's splits."""
+
+    def __init__(self, parcel: Parcel, pipe: IterPipe[Any]) -> None:
+        self._parcel, self.pipe = parcel, pipe
+        self._splits: dict[int, list[IterPipe[Any]]] = {}
+
+    def describe(self, compression: str | None) -> Description:
+        spec = ANYTHING
+        with suppress(Exception):  # readers get the error, at its place in the stream
+            spec = self.pipe.element_spec
+        label = " > ".join(type(stage).__name__ for stage in reversed(upstream([self.pipe])))
+        return Description(label, parcel_of(spec), compression, self._fingerprint(), False, None)
+
+    def _fingerprint(self) -> Fingerprint:
+        chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]
+        digest = hashlib.blake2b(repr(chain).encode(), digest_size=8).hexdigest()
+        return Fingerprint({"elements": _length(self.pipe)}, {"stages": digest})
+
+    def attend(self, request: Request) -> None:
+        """The next call is on behalf of this reader."""
+
+    def plan(self, request: Request) -> Plan:
+        position, place = request.position, request.place
+        sizes = [_length(split) for split in self._windows(position.epoch)]
+        if place.world_size == 1 and (position.window or not position.splits):
+            _check_world(position, 1, sized=None not in sizes)
+            start, first = position.window or (0, 0)
+            pieces = [Piece(start, first, bookmark=request.bookmark)]
+            pieces += [Piece(window) for window in range(start + 1, len(sizes))]
+            return Plan(pieces[: len(sizes) - start])
+        _check_world(position, place.world_size, None not in sizes and place.tail != "uneven")
+        if None in sizes:
+            start, first = position.window or (0, 0)
+            return Plan([] if start else [Piece(0, first, bookmark=request.bookmark)])
+        return Plan(_share([size or 0 for size in sizes], position, place))
+
+    def stream(self, request: Request, piece: Piece) -> Stream:
+        epoch = request.position.epoch
+        if request.copies:
+            pipe = _load(self._parcel)  # forks would share their pass among the copies
+        elif request.place.world_size > 1 and piece.last is None:
+            pipe = Stride(_load(self._parcel), request.place)
+        else:
+            pipe = self._windows(epoch)[piece.window]
+        seed = derive_seed("service", epoch, piece.window)
+        return PipeStream(piece, partial(pipe.cursor, epoch), seed)
+
+    def length(self, request: Request) -> int:
+        sizes = [_length(split) for split in self._windows(request.position.epoch)]
+        if None in sizes:
+            raise TypeError(f"{self.pipe!r} has no length that is known without reading it")
+        total = sum(size or 0 for size in sizes)
+        return Split.after(total, (), request.place).steps(request.place.rank)
+
+    def close(self) -> None:
+        self._splits = {}
+
+    def _windows(self, epoch: int) -> list[IterPipe[Any]]:
+        if epoch not in self._splits:
+            self._splits = {e: known for e, known in self._splits.items() if abs(e - epoch) < 2}
+            self._splits[epoch] = list(self.pipe.split(_split_count(self.pipe), epoch))
+        return self._splits[epoch]
+
+
+class ServedLoader(ServedPipe):
+    """Its windows are the loader's own, and any stretch of one can be made alone."""
+
+    def __init__(self, parcel: Parcel, pipe: IterPipe[Any]) -> None:
+        super().__init__(parcel, pipe)
+        assert isinstance(pipe, Loader)
+        self._maker = Maker(pipe.job)
+
+    def describe(self, compression: str | None) -> Description:
+        description, job = super().describe(compression), self._maker.engine.job
+        label = f"Loader({', '.join(text for _, text in job.tiers())})"
+        return description._replace(label=label, is_loader=True, place=self._own_place())
+
+    def attend(self, request: Request) -> None:
+        self._maker.engine.staff.place = request.place
+
+    def _own_place(self) -> Place:
+        ranks = self._maker.engine.job.options.ranks
+        return Place(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
+
+    def _fingerprint(self) -> Fingerprint:
+        return self._maker.engine.fingerprint()
+
+    def plan(self, request: Request) -> Plan:
+        pieces = [
+            Piece(portion.window or 0, portion.first, portion.last, portion.batches, portion.repeat)
+            for portion in self._maker.route(request.position)
+        ]
+        return Plan(pieces, divisible=True, cheap=not self._maker.engine.job.calls_user)
+
+    def stream(self, request: Request, piece: Piece) -> Stream:
+        if request.copies:
+            return super().stream(request, piece)
+        return LoaderStream(piece, self._maker.feed([Portion(request.position.epoch, *piece[:5])]))
+
+    def length(self, request: Request) -> int:
+        return self._maker.engine.length(request.position)
+
+    def close(self) -> None:
+        self._maker.close()
+
+
+def serve(parcel: Parcel) -> ServedPipe:
+    pipe = _load(parcel)
+    return (ServedLoader if isinstance(pipe, Loader) else ServedPipe)(parcel, pipe)
+
+
+def _load(parcel: Parcel) -> IterPipe[Any]:
+    pipe: IterPipe[Any] = parcel.value()
+    for stage in upstream([pipe]):
+        if isinstance(stage, Loader):
+            _fit_to_worker(stage, converts=stage is not pipe)
+    return pipe
+
+
+def _fit_to_worker(loader: Loader, converts: bool) -> None:
+    """The service's workers are the parallelism. Only a timeout needs processes below them."""
+    options = loader.job.options
+    known = options.ranks.rank is not None and options.ranks.world_size is not None
+    loader.job = with_options(
+        loader.job,
+        workers=(1, 1) if options.timeout else (0, 0),
+        ranks=options.ranks if known else Ranks(0, 1, options.ranks.tail),
+        converter=options.converter if converts else Converter(),
+        dataset_prefetch=0,
+        batch_prefetch=None,
+        memory_budget=options.memory_budget or default_budget() // available_cores(),
+    )
+
+
+def _length(pipe: Any) -> int | None:
+    try:
+        return len(pipe)
+    except TypeError:
+        return None
+
+
+def _split_count(pipe: IterPipe[Any]) -> int:
+    chain = upstream([pipe])
+    length = _length(pipe) or 0
+    count = min(max(length // _SPLIT_ELEMENTS, _FEWEST_SPLITS), _MOST_SPLITS)
+    if any(isinstance(s, stages.Mapper) and s.workers and not s.threads for s in chain):
+        count = min(count, max(length // _COSTLY_SPLIT_ELEMENTS, _FEWEST_COSTLY_SPLITS))
+    for stage in chain:
+        # A split that is shorter than the buffer would be mixed less well than was asked for.
+        if isinstance(stage, stages.Shuffler | stages.Bucketer) and (size := _length(stage.source)):
+            count = min(count, max(size // stage.buffer_size, 1))
+    return count
+
+
+def _check_world(position: Position, world_size: int, sized: bool) -> None:
+    if not sized and (history := position.under(world_size)[0]):
+        raise CheckpointError(
+            f"the checkpoint is from a world size of {history[-1][0]}, not {world_size}; only a "
+            'dataset of known length, without tail="uneven", can be shared out anew'
+        )
+
+
+def _share(sizes: list[int], position: Position, place: Place) -> list[Piece]:
+    """A rank's contiguous part of the splits, as a loader's ranks take theirs."""
+    history, done = position.under(place.world_size)
+    split = Split.after(sum(sizes), history, place)
+    parts: list[tuple[int, int, int | None]] = [(*own, None) for own in split.own(place.rank, done)]
+    if (again := split.repeat(place.rank)) is not None and done < split.steps(place.rank):
+        parts.append((again, again + 1, place.rank))
+    return [
+        Piece(window, max(start, low) - low, min(stop, high) - low, high - low, repeat)
+        for start, stop, repeat in parts
+        for window, (low, high) in enumerate(pairwise(accumulate(sizes, initial=0)))
+        if max(start, low) < min(stop, high)
+    ]

@@ -1,0 +1,111 @@
+"""The worker actor: makes the next run of a piece whenever a reader asks for it.
+
+A run belongs to the reader that asked, so a worker holds no elements: only open cursors.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from shardloader.errors import WorkerError
+from shardloader.service.actors.served import ServedPipe, serve
+from shardloader.service.actors.streams import Stream
+from shardloader.service.messages import Dataset, Piece, Request, Run
+from shardloader.service.parcels import Parcel, parcel_of
+from shardloader.workers import Failure
+
+# Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
+_MOST_IDLE_DATASETS = 2
+
+
+class Worker:
+    """Calls that may run the user's code give an error as a `Parcel`, for the reader to open."""
+
+    def __init__(self, service: str, environment: dict[str, str | None]) -> None:
+        self._service = service
+        for name, value in environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        self._datasets: dict[str, tuple[ServedPipe, str | None]] = {}  # least recently used first
+        self._streams: dict[tuple[str, int], tuple[str, Stream]] = {}
+        self._elements = 0
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "pid": os.getpid(),
+            "node": ray.get_runtime_context().get_node_id(),
+            "open_windows": len(self._streams),
+            "elements": self._elements,
+        }
+
+    def prepare(self, pipe: Parcel, path: list[str], compression: str | None) -> Dataset | Parcel:
+        def work() -> Dataset:
+            served = _serve(pipe, path)
+            try:
+                description = served.describe(compression)
+                # A loader has now looked at all its shards, which spares each worker that.
+                return Dataset(description, parcel_of(served.pipe), path)
+            finally:
+                served.close()
+
+        return _or_failure(work)
+
+    def answer(self, question: str, request: Request) -> Any:
+        """The `plan` or the `length` of a pass."""
+        return _or_failure(lambda: getattr(self._served(request)[0], question)(request))
+
+    def make(self, reader: str, ticket: int, request: Request, piece: Piece) -> Run | Parcel:
+        """The next run of the piece, whether or not this worker made the one before."""
+
+        def work() -> Run:
+            served, compression = self._served(request)
+            _, stream = self._streams.pop((reader, ticket), (None, None))
+            if stream is None or stream.left is None or stream.left.first != piece.first:
+                if stream:
+                    stream.close()
+                stream = served.stream(request, piece)
+            run = stream.run(ticket, compression)
+            self._elements += run.count
+            if run.after is None or run.failure:
+                stream.close()
+            else:
+                self._streams[reader, ticket] = request.dataset_id, stream
+            return run
+
+        return _or_failure(work)
+
+    def forget(self, reader: str) -> None:
+        for key in [key for key in self._streams if key[0] == reader]:
+            self._streams.pop(key)[1].close()
+
+    def _served(self, request: Request) -> tuple[ServedPipe, str | None]:
+        key = request.dataset_id
+        if (known := self._datasets.pop(key, None)) is None:
+            description, pipe, path = ray.get(ray.get_actor(self._service).dataset.remote(key))
+            known = _serve(pipe, path), description.compression
+        read = {dataset_id for dataset_id, _ in self._streams.values()}
+        for idle in [other for other in self._datasets if other not in read][:-_MOST_IDLE_DATASETS]:
+            self._datasets.pop(idle)[0].close()
+        self._datasets[key] = known
+        known[0].attend(request)
+        return known
+
+
+def _serve(pipe: Parcel, path: list[str]) -> ServedPipe:
+    sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
+    try:
+        return serve(pipe)
+    except ImportError as error:
+        raise WorkerError(
+            f"a worker cannot load the dataset: {error}; install that module on every node"
+        ) from error
+
+
+def _or_failure(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except Exception as error:
+        return parcel_of(Failure.capture(error))

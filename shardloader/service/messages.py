@@ -1,0 +1,113 @@
+"""What readers, the dispatcher and the workers tell each other.
+
+Whatever holds the user's code or data travels in a `Parcel`, which only readers and workers open.
+"""
+
+from typing import NamedTuple
+
+from shardloader.loader.plan.position import Fingerprint, Position
+from shardloader.loader.plan.ranks import Place
+from shardloader.service.parcels import Parcel
+
+
+class Description(NamedTuple):
+    """What a reader needs to know of a dataset."""
+
+    label: str
+    element_spec: Parcel
+    compression: str | None
+    fingerprint: Fingerprint
+    is_loader: bool
+    #: The rank that a loader was built for, if it was given one.
+    place: Place | None
+
+
+class Dataset(NamedTuple):
+    description: Description
+    pipe: Parcel
+    #: The registering process's `sys.path`.
+    path: list[str]
+
+
+class Piece(NamedTuple):
+    """Elements `first` up to `last` of a window: a loader's window, a split of a pipe, or one copy
+    of a whole dataset. Without `last` it goes on to the window's end."""
+
+    window: int
+    first: int = 0
+    last: int | None = None
+    #: How many elements the whole window has, where that is known.
+    size: int | None = None
+    #: The rank, if it takes the piece only to fill up its steps.
+    repeat: int | None = None
+    #: A state of the window's cursor from `first` or earlier, which saves reading up to there.
+    bookmark: bytes | None = None
+
+
+class Request(NamedTuple):
+    """The pass that a reader wants."""
+
+    dataset_id: str
+    position: Position
+    place: Place
+    #: Whether each worker sends the whole dataset.
+    copies: bool = False
+    #: What is left of each copy, after a restore.
+    copies_left: tuple[Piece, ...] | None = None
+    #: The name and the round under which readers share the pass.
+    shared: tuple[str, int] | None = None
+    bookmark: bytes | None = None
+
+
+class Plan(NamedTuple):
+    pieces: list[Piece]
+    #: Whether a worker can begin in the middle of a window without making what comes before.
+    divisible: bool = False
+    #: Whether elements cost so little that a worker had best take a window whole.
+    cheap: bool = False
+
+
+class Run(NamedTuple):
+    """`count` elements of a piece, then `gap` that were skipped, then perhaps an error."""
+
+    ticket: int
+    #: What is left of the piece before these elements, and after them.
+    before: Piece
+    after: Piece | None
+    count: int
+    gap: int
+    elements: Parcel
+    failure: Parcel | None
+    seconds: float
+    #: The part of `seconds` that passed before the piece's first element was ready.
+    opening_seconds: float
+
+
+class Turn(NamedTuple):
+    """What a cursor gets each time it asks. There may be no run yet."""
+
+    run: Run | None
+    ended: bool
+    #: The bytes that wait for the cursor, and their bound.
+    level: tuple[int, int]
+    #: Where each worker sends the whole dataset: the copies that the pass began with.
+    copies: list[Piece] | None
+
+
+#: What a reader has yet to deliver of the pieces with these tickets. None is nothing.
+Progress = dict[int, Piece | None]
+
+
+class Grant(NamedTuple):
+    """The dispatcher's answer to a reader. There are fewer pieces than were asked for at the end."""
+
+    pieces: dict[int, Piece]
+    workers: list[str]
+
+
+class Refusal(Exception):
+    """Carries a worker's error, unopened, through the process that talks to Ray."""
+
+    def __init__(self, failure: Parcel) -> None:
+        super().__init__()
+        self.failure = failure

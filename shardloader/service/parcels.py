@@ -1,0 +1,85 @@
+"""Values as a few flat arrays, which Ray moves without looking inside."""
+
+import pickle
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardloader.errors import ConfigError
+from shardloader.workers.pickling import Bytes, dump, thaw
+
+COMPRESSIONS = ("zstd", "lz4")
+
+
+class Parcel(NamedTuple):
+    """The pickles of some values in the first buffer, and their large arrays in the others."""
+
+    buffers: list[Bytes]
+    compression: str | None = None
+    sizes: tuple[int, ...] = ()  # before compression
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes or map(len, self.buffers))
+
+    def compressed(self, compression: str | None) -> "Parcel":
+        if compression is None:
+            return self
+        codec = _codec(compression)
+        buffers = [np.frombuffer(codec.compress(buffer), np.uint8) for buffer in self.buffers]
+        return Parcel(buffers, compression, tuple(map(len, self.buffers)))
+
+    def decompressed(self) -> "Parcel":
+        if self.compression is None:
+            return self
+        parts = map(_codec(self.compression).decompress, self.buffers, self.sizes)
+        return Parcel([np.frombuffer(part, np.uint8) for part in parts])
+
+    def values(self) -> Iterator[Any]:
+        """Their arrays are writable."""
+        head, *others = self.decompressed().buffers
+        buffers = (part if part.flags.writeable else part.copy() for part in others)
+        for data, count in pickle.loads(head.data):
+            yield thaw(data, list(islice(buffers, count)))
+
+    def value(self) -> Any:
+        return next(self.values())
+
+
+class Packer:
+    """Takes each value as it is now: a generator may fill the same array again."""
+
+    def __init__(self) -> None:
+        self._pickles: list[tuple[bytes, int]] = []
+        self._buffers: list[Bytes] = []
+        self.nbytes = 0
+
+    def add(self, value: Any, copy: bool = True) -> None:
+        data, buffers = dump(value)
+        self._pickles.append((data, len(buffers)))
+        self._buffers += [buffer.copy() for buffer in buffers] if copy else buffers
+        self.nbytes += len(data) + sum(map(len, buffers))
+
+    def parcel(self) -> Parcel:
+        return Parcel([np.frombuffer(pickle.dumps(self._pickles), np.uint8), *self._buffers])
+
+
+def parcel_of(*values: Any) -> Parcel:
+    packer = Packer()
+    for value in values:
+        packer.add(value)
+    return packer.parcel()
+
+
+def checked_compression(compression: object) -> str | None:
+    if compression is not None and compression not in COMPRESSIONS:
+        raise ConfigError(f'compression must be None, "zstd" or "lz4", not {compression!r:.80}')
+    return compression  # type: ignore[return-value]
+
+
+def _codec(name: str) -> Any:
+    import pyarrow
+
+    return pyarrow.Codec(name)

@@ -1,0 +1,153 @@
+"""A dataset of a service, as a pipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardloader import pipes
+from shardloader.errors import CheckpointError, ConfigError
+from shardloader.loader.plan.position import Fingerprint, Position, restore, save
+from shardloader.loader.plan.ranks import Place, Ranks, find_place
+from shardloader.pipes.spec import check_element
+from shardloader.service.link import ask
+from shardloader.service.messages import Description, Piece, Request
+from shardloader.service.policy import ShardingPolicy
+from shardloader.service.receiver import Receiver
+from shardloader.service.target import Target
+
+_ALONE = Place(0, 1, "repeat")
+
+
+class Remote(pipes.IterPipe[Any]):
+    settings = ("mode",)
+    steady_length = False
+
+    def __init__(
+        self,
+        policy: ShardingPolicy,
+        target: Target,
+        dataset_id: str,
+        description: Description,
+        spec: Any,
+        job_name: str | None,
+        ranks: Ranks | None,
+    ) -> None:
+        self.mode, self.target, self.dataset_id = policy.value, target, dataset_id
+        self.description, self.spec, self.job_name, self.ranks = description, spec, job_name, ranks
+
+    def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
+        return ()
+
+    def extra_repr(self) -> str:
+        name = f", job_name={self.job_name!r}" if self.job_name else ""
+        return f"{self.mode}, {self.target}, {self.dataset_id}{name}"
+
+    def __len__(self) -> int:
+        request = self._request(0)
+        if request.shared:
+            raise TypeError(f"{self!r} has no length: it depends on the job's other readers")
+        return int(ask(self.target, "length", request))
+
+    def _known_spec(self) -> list[Any]:
+        return [self.description.element_spec.value() if self.spec is None else self.spec]
+
+    def _request(self, epoch: int) -> Request:
+        place, copies = self._place(), self.mode == ShardingPolicy.OFF.value
+        shared = None
+        # Ranks need no name to share a pass: each works out its own part.
+        if self.job_name is not None and place.world_size == 1:
+            shared = self.job_name, self._rounds().get(epoch, 0)
+        return Request(self.dataset_id, Position(epoch), place, copies, shared=shared)
+
+    def _place(self) -> Place:
+        built = self.description.place or _ALONE
+        if self.ranks is None:
+            return built
+        place = find_place(self.ranks)
+        if built.world_size > 1 and place[:2] != built[:2]:
+            raise ConfigError(
+                f"the loader was built for rank {built.rank} of {built.world_size}, so ranks would "
+                "split it twice; register it with ranks=None"
+            )
+        return place._replace(tail=built.tail) if self.ranks == Ranks() else place
+
+    def _rounds(self) -> dict[int, int]:
+        """How often each pass of a named job has been read to its end through this pipe."""
+        rounds: dict[int, int] = self._cache.setdefault("rounds", {})
+        return rounds
+
+    class Cursor(pipes.Cursor[Any]):
+        pipe: "Remote"
+
+        def start(self) -> None:
+            self.level = self.gauge("bytes", None)
+            self._read(self.pipe._request(self.epoch))
+
+        def _read(self, request: Request) -> None:
+            self.receiver = Receiver(self.pipe.target, request, self.level)
+            self.on_close(self.receiver.close)
+
+        def next(self) -> Any:
+            try:
+                element = self.receiver.next()
+            except StopIteration:
+                if shared := self.receiver.request.shared:
+                    self.pipe._rounds()[self.epoch] = shared[1] + 1
+                raise
+            if self.pipe.spec is not None:
+                check_element(self.pipe.spec, element)
+            return element
+
+        def get_state(self) -> dict[str, Any]:
+            request = self.receiver.request
+            if request.shared:
+                raise CheckpointError(
+                    f"{self.pipe!r} shares its pass with other readers, so it has no position of "
+                    "its own; use ranks in place of job_name"
+                )
+            left = request.copies_left
+            return {
+                "position": save(request.position, self._fingerprint()),
+                "bookmark": request.bookmark,
+                "copies": None if left is None else [list(piece) for piece in left],
+            }
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            copies = state["copies"]
+            request = self.receiver.request._replace(
+                position=restore(state["position"], self._fingerprint()),
+                bookmark=state["bookmark"],
+                copies_left=None if copies is None else tuple(Piece(*piece) for piece in copies),
+            )
+            self._read(request)
+
+        def loader_state_dict(self) -> dict[str, Any]:
+            """The checkpoint that the registered loader would give here, for it to load."""
+            self._check_loader()
+            if not self.receiver.finished:
+                return dict(self.get_state()["position"])
+            return save(Position(self.epoch + 1), self._fingerprint())
+
+        def load_state_dict(self, state: dict[str, Any]) -> None:
+            """Go to a saved position: of this pipe, or of the loader that was registered."""
+            if isinstance(state, dict) and "splits" in state:
+                self._check_loader()
+                position = restore(state, self._fingerprint())
+                with self.pipe.cursor(position.epoch) as fresh:
+                    own = fresh.state_dict()
+                own["cursor"]["values"]["position"] = state
+                state = own
+            super().load_state_dict(state)
+
+        def _check_loader(self) -> None:
+            request = self.receiver.request
+            if request.copies or not self.pipe.description.is_loader:
+                raise CheckpointError(
+                    'only a loader that is read with "distributed_epoch" has a loader\'s checkpoint'
+                )
+
+        def _fingerprint(self) -> Fingerprint:
+            known, tail = self.pipe.description.fingerprint, self.receiver.request.place.tail
+            if self.pipe.description.is_loader and "tail" not in known.settings:
+                return known
+            return replace(known, settings={**known.settings, "tail": tail})
