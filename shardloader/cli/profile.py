@@ -138,11 +138,11 @@ def _call(function: Any, name: str, args: argparse.Namespace) -> Any:
 
 def _from_shards(args: argparse.Namespace) -> Any:
     import shardloader as sl
-    from shardloader.formats import ReadOptions
-    from shardloader.loader.shards.corpus import Corpus
+    from shardloader.formats import ReadOptions, describe, list_shards
 
     reading = ReadOptions(args.fields and tuple(args.fields), allow_pickle=args.allow_pickle)
-    schema = Corpus(args.sources, reading, False).schema
+    infos = (describe(shard.path, reading) for shard in list_shards(args.sources))
+    schema = next((info.schema for info in infos if info.rows), {})
     by = args.by or [name for name, field in schema.items() if field.kind == "ragged"][:1]
     size = _BATCH_SIZE if args.batch_size is None else args.batch_size
     buckets = 10 * bool(by) if args.buckets is None else args.buckets
