@@ -13,6 +13,11 @@ class DataError(ShardloaderError, ValueError):
     """A file or a row is missing, damaged, or not what the settings call for."""
 
 
+class RefusedError(DataError):
+    """A file may be sound, but needs more memory or trust than was given. It is never skipped, or
+    the stream would depend on the machine."""
+
+
 class CheckpointError(ShardloaderError, ValueError):
     """A state cannot be saved, or does not belong to what it is loaded into."""
 

@@ -1,7 +1,7 @@
 """Dense, ragged, text and object columns, datasets of them, and the gather kernel."""
 
 from shardloader.columns.build import as_column, chain
-from shardloader.columns.casting import cast, pad_value
+from shardloader.columns.casting import cast, cast_column, pad_value
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -34,6 +34,7 @@ __all__ = [
     "TextGather",
     "as_column",
     "cast",
+    "cast_column",
     "chain",
     "longest",
     "numbering",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn
 from shardloader.errors import ConfigError, DataError
 
 
@@ -27,6 +28,13 @@ def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
             "choose a wider dtype"
         )
     return result
+
+
+def cast_column(column: Column, dtype: Any, name: str) -> Column:
+    """One dense or ragged segment as `dtype`."""
+    values, *offsets = column.buffers()
+    values = cast(values, dtype, name)
+    return RaggedColumn(values, offsets[0]) if offsets else DenseColumn(values)
 
 
 def _lost(before: NDArray[Any], after: NDArray[Any]) -> Any:

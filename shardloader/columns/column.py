@@ -4,7 +4,7 @@ import bisect
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
@@ -25,6 +25,10 @@ class FieldType:
     kind: Literal["dense", "ragged", "text", "binary", "object"]
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] = ()
+
+    def differs_in_dtype(self, other: "FieldType") -> bool:
+        """And in nothing else."""
+        return (self.kind, self.shape) == (other.kind, other.shape) and self != other
 
     def __str__(self) -> str:
         if self.dtype is None:
@@ -160,7 +164,7 @@ class RaggedColumn(Column):
 
     def __iter__(self) -> Iterator[Any]:
         spans = starmap(slice, pairwise(self.offsets.tolist()))
-        own: Callable[[Any], Any] = np.ndarray.tolist if self.lists else np.ndarray.copy
+        own = operator.methodcaller("tolist" if self.lists else "copy")
         return map(own, map(self.values.__getitem__, spans))
 
     def slice(self, start: int, stop: int) -> "RaggedColumn":

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.columns import twin
 from shardloader.columns.build import chain
-from shardloader.columns.casting import cast, pad_value
+from shardloader.columns.casting import cast_column, pad_value
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -103,11 +103,7 @@ class Gather:
         source, widths = self._source, _ints(widths)
         if self.dtype != self._stored:
             # The cast comes first, since the stored dtype may not hold the pad value.
-            values, *offsets = self.compact(rows).buffers()
-            values = cast(values, self.dtype, self.name)
-            source = Gather(
-                RaggedColumn(values, offsets[0]) if offsets else DenseColumn(values)
-            )._source
+            source = Gather(cast_column(self.compact(rows), self.dtype, self.name))._source
             rows = np.where(rows < 0, -1, np.arange(len(rows)))
         pad = self._pad.tobytes()
         pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"

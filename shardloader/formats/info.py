@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import FieldType
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.memory import default_budget
 
 # Blocks decide the order of an epoch, so changing these two changes every user's stream.
@@ -43,7 +43,7 @@ class ReadOptions:
         """Refuse to decode more than fits in memory."""
         budget = default_budget() if self.max_bytes is None else self.max_bytes
         if nbytes > budget:
-            raise DataError(
+            raise RefusedError(
                 f"{what} would take {nbytes:,} bytes once decoded, and the memory budget is "
                 f"{budget:,}; {remedy}"
             )

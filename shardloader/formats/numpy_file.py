@@ -16,7 +16,7 @@ from shardloader.columns import (
     TextColumn,
     as_column,
 )
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.content import Content, damaged
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks, some_of
 from shardloader.formats.npy_header import MAGIC
@@ -138,7 +138,7 @@ class NumpyReader(Reader):
         arrays = dict.fromkeys(a for f in self._fields.values() for a in (f.array, f.offsets) if a)
         for array in arrays:
             if array.pickled and not self._options.allow_pickle:
-                raise DataError(
+                raise RefusedError(
                     f"{array.what} holds pickled Python objects, which can run code when they "
                     "are loaded; if you trust the file, pass allow_pickle=True"
                 )

@@ -104,6 +104,7 @@ class DatasetLoader:
         self._cursor = LoaderCursor(job, position or Position())
         self._restored = position
         self._pass: object = None
+        self._pipe: Loader | None = None
         self._closed = False
 
     @classmethod
@@ -129,7 +130,7 @@ class DatasetLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. Delivering an epoch's last batch moves it on."""
-        return self._cursor.position.epoch
+        return self._cursor.settled_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position that was just restored in it is kept."""
@@ -162,11 +163,14 @@ class DatasetLoader:
         """The loader's recipe as a pipe, to compose with others. It has workers of its own."""
         from shardloader.loader.pipe import Loader
 
-        return Loader(self._cursor.job)
+        self._pipe = Loader(self._cursor.job) if self._pipe is None else self._pipe
+        return self._pipe
 
     def close(self) -> None:
         """End the workers. Batches already delivered stay as they are."""
         self._closed, self._pass = True, None
+        if self._pipe is not None:
+            self._pipe._close_spares()
         self._cursor.close()
 
     def __enter__(self) -> Self:
@@ -183,7 +187,7 @@ class DatasetLoader:
 
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
-        return f"<{type(self).__name__} at epoch {self.epoch}; {tiers}>"
+        return f"<{type(self).__name__} at epoch {self._cursor.position.epoch}; {tiers}>"
 
     def _probe(self) -> "LoaderProbe":
         from shardloader.loader.probe import LoaderProbe

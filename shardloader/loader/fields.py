@@ -29,6 +29,8 @@ class Field:
             if not isinstance(value := getattr(self, name), str | None):
                 raise ConfigError(f"a Field's {name} must be a string, not {value!r}")
         dtype = checked_dtype(self.dtype)
+        if dtype is not None and dtype.kind in "OSU":
+            raise ConfigError(f"a Field is cast to numbers, not to {dtype}; use a transform")
         object.__setattr__(self, "dtype", None if dtype is None else dtype.newbyteorder("="))
 
 
@@ -56,6 +58,14 @@ def checked_fields(fields: Any) -> dict[str, Field] | None:
             raise ConfigError(f"fields[{name!r}] must be a name or an sl.Field, not {field!r}")
         chosen[name] = replace(field, stored_name=name) if field.stored_name is None else field
     return chosen
+
+
+def casts(fields: Mapping[str, Field]) -> dict[str, Any]:
+    """The dtype of each stored field that is always cast, and always to the same."""
+    wanted: dict[str, set[Any]] = {}
+    for field in fields.values():
+        wanted.setdefault(str(field.stored_name), set()).add(field.dtype)
+    return {name: one for name, (one, *more) in wanted.items() if one is not None and not more}
 
 
 def fills(fields: Mapping[str, Field]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from shardloader.errors import ConfigError
 from shardloader.formats import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.job import OnError, Options
-from shardloader.loader.fields import Field, Fields, checked_fields, fills
+from shardloader.loader.fields import Field, Fields, casts, checked_fields, fills
 from shardloader.loader.plan.ranks import Ranks, checked_ranks
 from shardloader.loader.recipes import Recipe, Rows
 from shardloader.loader.recipes.sampling import choose_by
@@ -79,7 +79,7 @@ def load(
     chosen = checked_fields(fields)
     stored = chosen and tuple(dict.fromkeys(str(field.stored_name) for field in chosen.values()))
     reading = ReadOptions(stored or None, fills(chosen or {}), bool(allow_pickle), memory_budget)
-    corpus = Corpus(source, reading, on_error == "skip")
+    corpus = Corpus(source, reading, on_error == "skip", casts(chosen or {}))
     chosen = chosen or {name: Field(name) for name in corpus.schema}
     by = _stored_by(recipe, chosen, corpus.schema)
     places = {n: by.index(f.stored_name) for n, f in chosen.items() if f.stored_name in by}
@@ -87,7 +87,9 @@ def load(
     if transform is None:  # else it is the transform's rows that must fit
         form.check({name: corpus.schema[str(field.stored_name)] for name, field in chosen.items()})
 
-    context = Context(form, by, corpus.schema, reading, corpus.skip, transform, batch_transform)
+    context = Context(
+        form, by, dict(corpus.schema), reading, corpus.skip, transform, batch_transform
+    )
     counts = fixed_workers or _auto_workers(corpus, bool(transform or batch_transform))
     options = replace(options, workers=counts)
     return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))

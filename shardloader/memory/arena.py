@@ -32,6 +32,10 @@ class Region(NamedTuple):
 
 def shared_file() -> int:
     """A descriptor of nameless shared memory that does not count against /dev/shm."""
+    # With a standard stream closed we would get its number, which a new worker overwrites.
+    while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(placeholder)
     try:
         fd = os.memfd_create("shardloader")
     except (AttributeError, OSError):

@@ -1,18 +1,15 @@
 """Errors that point at the culprit: one note, and a traceback without our own frames."""
 
-import os
 from collections.abc import Callable
-from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from shardloader.errors import ShardloaderError
 from shardloader.workers import Failure
+from shardloader.workers.folding import fold
 
 if TYPE_CHECKING:
     from shardloader.pipes.pipe import Pipe
 
-FULL_TRACEBACKS = "SHARDLOADER_FULL_TRACEBACKS"
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPENING = "Raised in stage "
 
 
@@ -29,25 +26,6 @@ def blame(error: BaseException, pipe: "Pipe", where: Callable[[], str], method: 
         vars(error).setdefault("__notes__", []).append(note)
         _join_notes(error)
     fold(error, getattr(method, "__code__", None) if passing else None)
-
-
-def fold(error: BaseException, bystander: CodeType | None = None) -> None:
-    """Drop this package's frames, and that of a method that only let the error through."""
-    if os.environ.get(FULL_TRACEBACKS, "0") not in ("", "0"):
-        return
-    kept = []
-    entry = error.__traceback__
-    while entry is not None:
-        code = entry.tb_frame.f_code
-        if code is bystander:
-            bystander = None  # further down, it belongs to another stage of the same class
-        elif not code.co_filename.startswith(PACKAGE):
-            kept.append(entry)
-        entry = entry.tb_next
-    folded = None
-    for entry in reversed(kept):
-        folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.with_traceback(folded)
 
 
 def _join_notes(error: BaseException) -> None:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 from shardloader.errors import ConfigError
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec, stages
-from shardloader.pipes.blame import fold
 from shardloader.pipes.graph import traverse, upstream
 from shardloader.pipes.pipe import Pipe, as_pipe
 from shardloader.pipes.scope import Scope, current_scope
 from shardloader.samplers.arguments import whole_number
+from shardloader.workers.folding import fold
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

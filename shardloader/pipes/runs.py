@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardloader.errors import ConfigError
 from shardloader.memory import available_cores
-from shardloader.pipes.blame import Raised, fold, stray_stop
+from shardloader.pipes.blame import Raised, stray_stop
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.scaling import Autoscaler
 from shardloader.samplers.arguments import whole_number
@@ -22,6 +22,7 @@ from shardloader.workers import (
     freeze,
     generators_kept,
 )
+from shardloader.workers.folding import fold
 
 _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few

@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 from shardloader.errors import WorkerError
+from shardloader.workers.folding import fold
 from shardloader.workers.pickling import dump, thaw
 from shardloader.workers.scene import current
 
@@ -29,6 +30,7 @@ class Failure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
+        fold(error)
         report = traceback.TracebackException.from_exception(error)
         notes = list(getattr(error, "__notes__", ()))
         report.__notes__ = None  # type: ignore[assignment,unused-ignore]

@@ -29,6 +29,7 @@ class Seat:
         self.ready = self.retiring = False
         self.heard = monotonic()  # the first task in the queue started no later than this
         self._false_starts: list[str] = []
+        self._progress = [0, 0]
 
     def start(self, start: Start) -> None:
         self.process = Process(start)
@@ -54,6 +55,9 @@ class Seat:
         self.process.send(Request(task.number, task.call, free, forget))
 
     def overdue(self, timeout: float) -> bool:
+        """The clock starts again with each item that a task marks."""
+        if (progress := self.lessor.header[:2].tolist()) != self._progress:
+            self._progress, self.heard = progress, monotonic()
         waited = monotonic() - self.heard
         if not self.process or not self.queue or waited <= timeout:
             return False

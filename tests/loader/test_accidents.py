@@ -1,8 +1,11 @@
 """Workers that die, hang or raise, and shards that go bad."""
 
+import contextlib
+import gc
 import os
 import signal
 import threading
+import traceback
 
 import numpy as np
 import psutil
@@ -210,3 +213,45 @@ def test_the_full_form_notices_a_shortened_file_too(tmp_path):
     with pytest.raises(sl.DataError, match=r"s0\.npy: the file was cut short"):
         run()
     assert np.sum(run(on_error="skip")) == 100_000
+
+
+def test_the_timeout_is_for_a_batch_not_for_a_run_of_them(corpus):
+    def slow_later(batch):
+        threading.Event().wait(0.1 * (400 <= batch["label"][0] < 420))
+        return batch
+
+    with sl.load(corpus, 1, batch_transform=slow_later, workers=(0, 1), timeout=1.2) as loader:
+        assert len(list(loader)) == 500
+
+
+def test_a_loader_dropped_after_an_error_ends_its_workers_at_once(corpus, workers):
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            list(sl.load(corpus, 9, transform=lambda row: 1 / 0, workers=(0, 1)))
+        assert workers() == []
+    finally:
+        gc.enable()
+
+
+def test_what_only_the_settings_refuse_is_never_skipped(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros(3))
+    np.savez_compressed(tmp_path / "b.npz", x=np.zeros(200_000))
+    with pytest.raises(sl.DataError, match=r"b\.npz.*1,600,\d+ bytes.*1,000,000"):
+        list(sl.load(tmp_path, 8, on_error="skip", memory_budget=10**6, workers=0))
+    np.savez(tmp_path / "b.npz", x=np.array([None]))
+    with pytest.raises(sl.DataError, match="allow_pickle"):
+        list(sl.load(tmp_path, 8, on_error="skip", workers=0))
+
+
+@pytest.mark.parametrize("workers_of", [0, (0, 1)])
+def test_a_traceback_shows_few_frames_and_closing_ends_the_pipes_workers(
+    corpus, workers, workers_of
+):
+    with sl.load(corpus, 100, transform=lambda row: 1 / 0, workers=workers_of) as loader:
+        _, error = until_error(loader, ZeroDivisionError, "division")
+    assert "".join(traceback.format_exception(error)).count('  File "') <= 6
+    with sl.load(corpus, 100, workers=workers_of) as loader:
+        pipe = loader.pipe.map(len)
+        assert list(pipe) == [3] * 5
+    assert workers() == []

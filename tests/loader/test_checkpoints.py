@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -167,3 +168,69 @@ def test_the_default_windows_of_large_corpora_stay_as_they_are():
             text = json.dumps([layout.piece.tolist(), layout.stop.tolist(), layout.bounds.tolist()])
             digests[f"{name}, {by_length}"] = hashlib.sha256(text.encode()).hexdigest()
     assert digests == json.loads((FORMAT_1 / "layouts.json").read_text())
+
+
+def full_form(corpus, file_sampler="sequential", batches=None, **settings):
+    def labels(paths):
+        return sl.NumpyDataset(paths[0]).get_field("label")
+
+    return sl.DatasetLoader(
+        f"{corpus}/*.npz", file_sampler, labels, batches or sl.Rows(50), **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        ({"file_sampler": [0, 3, 4]}, {"file_sampler": [4, 3, 0]}),
+        (
+            {"batches": partial(sl.Rows(2), shuffle=True)},
+            {"batches": partial(sl.Rows(5), shuffle=True)},
+        ),
+        (
+            {"batch_sampler_params": {"seed": np.int64(2)}},
+            {"batch_sampler_params": {"seed": np.int64(5)}},
+        ),
+    ],
+)
+def test_the_full_form_refuses_other_samplers_and_numbers(corpus, saved, other):
+    with pytest.raises(sl.CheckpointError, match="other settings"):
+        full_form(corpus, **other).load_state_dict(full_form(corpus, **saved).state_dict())
+
+
+def test_a_file_sampler_with_its_own_generator_resumes_in_a_later_epoch(corpus, plain):
+    class Own:
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.generator.permutation(5))
+
+    loader, resumed = full_form(corpus, Own()), full_form(corpus, Own())
+    list(loader), list(loader)
+    state, rest = saved_after(loader, 4)
+    resumed.load_state_dict(state)
+    assert plain(resumed) == plain(rest)
+
+
+def test_the_last_batch_ends_the_epoch_though_empty_files_or_skips_follow(corpus):
+    skipping = sl.load(
+        corpus,
+        100,
+        batch_transform=lambda b: 1 // int(b["label"][0] < 300),
+        on_error="skip",
+        workers=0,
+    )
+    for loader in (full_form(corpus, [0, 1, 1]), skipping):
+        assert saved_after(loader, 3)[0]["epoch"] == 1
+
+
+def test_one_rank_opens_the_full_forms_files_as_it_comes_to_them(write):
+    folder = write([4, 4, 4])
+    (folder / "s2.npz").write_bytes(b"")
+    batches = iter(
+        sl.DatasetLoader(f"{folder}/*.npz", "sequential", None, sl.Rows(2), batchify_fn=len)
+    )
+    assert [next(batches) for _ in range(4)] == [2] * 4
+    with pytest.raises(sl.DataError, match=r"s2\.npz"):
+        next(batches)

@@ -253,3 +253,9 @@ def test_pinning_locks_memory_or_warns_once_over_the_limit(images, run_script, w
     """
     assert run_script(program, images, 8 << 20) == "32640 0 mlock True"
     assert run_script(program, images, 16 << 10) == "32640 1 refused False"
+
+
+def test_workers_start_when_standard_input_is_closed(images, run_script):
+    assert (
+        run_script("    import os; os.close(0)" + TRAINER + "    print(len(pids))", images) == "3"
+    )

@@ -218,3 +218,11 @@ def test_the_full_form_on_several_ranks_counts_by_running_its_functions(corpus, 
         assert len(loader) == 3 + 10
         rows += column(loader)
     assert sorted(rows) == list(range(500))
+
+
+def test_a_length_asked_before_the_ranks_exist_does_not_fix_them(write, column, monkeypatch):
+    loader = sl.load(write([12]), 2, workers=0)
+    assert len(loader) == 6
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", "2")
+    assert column(loader) == [8, 9, 10, 11]

@@ -203,3 +203,11 @@ def test_recipes_sample_any_dataset():
 def test_bad_recipes_are_refused_when_made(make):
     with pytest.raises(sl.ConfigError):
         make()
+
+
+def test_a_transforms_new_field_is_packed_only_if_it_is_as_long_as_the_packed_one(load):
+    def transform(row):
+        return {"ids": row["ids"], "twice": 2 * row["ids"], "box": np.ones(40)}
+
+    (batch,) = load([3, 5], sl.Packed(8, 1), transform=transform)
+    assert np.array_equal(batch["twice"], 2 * batch["ids"]) and batch["box"].shape == (1, 2, 40)

@@ -124,3 +124,11 @@ def test_weights_and_fields_of_a_mix_are_checked(corpus, small, column, tmp_path
     with pytest.raises(sl.DataError, match=r"other\.npz: it lacks 'ids', which .*s0\.npz has"):
         sl.load(unlike, 8)
     assert column(sl.load(unlike, 8, fields=["label"], workers=0)) == [1000, 7, 1001, 7]
+
+
+def test_a_cast_reconciles_sources_of_different_dtypes(tmp_path, column):
+    np.save(tmp_path / "a.npy", np.array([1, 2], np.uint16))
+    np.save(tmp_path / "b.npy", np.array([70_000, -1], np.int32))
+    mix = sl.Mix([(tmp_path / "a.npy", 1), (tmp_path / "b.npy", 1)])
+    loader = sl.load(mix, 4, fields={"data": sl.Field(dtype="int64")}, workers=0)
+    assert column(loader, "data") == [1, 70_000, 2, -1]

@@ -18,9 +18,9 @@ from shardloader.debug.profiling.trace import chrome_trace
 from shardloader.errors import ConfigError
 from shardloader.memory import available_cores
 from shardloader.pipes import Cursor
-from shardloader.pipes.blame import fold
 from shardloader.pipes.kinds import as_iter
 from shardloader.samplers.arguments import whole_number
+from shardloader.workers.folding import fold
 
 
 def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False) -> "Profile":

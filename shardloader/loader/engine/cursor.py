@@ -1,9 +1,9 @@
 """The cursor: hands out one batch at a time, and knows the position of the last it handed out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.runs import CELLS, ITEMS, ROWS
 from shardloader.loader.engine.stats import Ledger, LoaderStats
 from shardloader.loader.plan.position import Position, restore, save
+from shardloader.loader.plan.ranks import find_place
 from shardloader.outputs import Converter
+from shardloader.workers.folding import fold
 
+T = TypeVar("T")
 _IDLE = Delivery((), np.empty((0, 3), np.int64))
 
 
@@ -50,15 +53,32 @@ class LoaderCursor:
         world_size = self._engine.staff.place.world_size
         return self._position.advanced(world_size, steps, at and (at[0], at[1] + steps))
 
+    def settled_position(self) -> Position:
+        """The position, past whatever comes next that turns out to hold no batch: only so is it
+        known whether the last one has been delivered."""
+        doubtful = self._position.window is not None or self.job.options.on_error == "skip"
+        if doubtful and self._feed and not self._left and self._position.splits:
+            try:
+                self._guarded(self._refill)
+            except StopIteration:
+                pass
+            except Exception:
+                self._stop()  # it is raised again, when its batch is asked for
+        return self.position
+
     def move_to(self, position: Position) -> None:
         """What is prefetched is kept if the cursor is there already."""
+        # A len() for a schedule is often asked before the process group is made.
+        unused = self._engine if self.ledger.started is None else None
+        if unused and unused.staff.place != find_place(self.job.options.ranks):
+            self.close()
         if position != self.position:
             self._stop()
             self._position = position
         self._delivered = bool(position.splits)
 
     def state_dict(self) -> dict[str, Any]:
-        return save(self.position, self._guarded(self.engine.fingerprint))
+        return save(self.settled_position(), self._guarded(self.engine.fingerprint))
 
     def load_state_dict(self, state: Any) -> None:
         position = restore(state, self._guarded(self.engine.fingerprint))
@@ -66,8 +86,7 @@ class LoaderCursor:
         self.move_to(position)
 
     def length(self) -> int:
-        length: int = self._guarded(lambda: self.engine.length(self.position))
-        return length
+        return self._guarded(lambda: self.engine.length(self.position))
 
     def stats(self) -> LoaderStats:
         if self._engine is not None:
@@ -90,33 +109,31 @@ class LoaderCursor:
         try:
             if not self._left:
                 self._refill()
-            elif self._feed and self._feed.busy:
-                self._tick()
+            elif (feed := self._feed) and feed.tick_at and perf_counter() > feed.tick_at:
+                feed.tick()
             batch = next(self._batches)
             self._left -= 1
             if not self._left:
                 self._settle()
         except StopIteration:
             raise
-        except Exception:
+        except Exception as error:
             self._stop()  # so that asking again starts from the batch that failed
+            fold(error)
             raise
         except BaseException:
             self.close()  # Ctrl-C may have left any of the engine's state half changed
             raise
         return batch
 
-    def _guarded(self, call: Any) -> Any:
+    def _guarded(self, call: Callable[[], T]) -> T:
         try:
             return call()
         except BaseException as error:
             if not isinstance(error, Exception):
                 self.close()
+            fold(error)
             raise
-
-    def _tick(self) -> None:
-        if self._feed and self._engine and not self._engine.staff.closed:
-            self._feed.tick()
 
     def _refill(self) -> None:
         start, converter = perf_counter(), self.job.options.converter

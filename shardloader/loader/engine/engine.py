@@ -41,7 +41,7 @@ class Engine:
 
     def length(self, position: Position) -> int:
         """This rank's steps in the epoch, those before the position included."""
-        if self._uncounted(position):
+        if self.job.opaque and self._uncounted(position):
             raise TypeError(
                 "this loader has no len(): only running dataset_fn and batch_sampler_fn tells "
                 "how many batches there are"
@@ -83,7 +83,8 @@ class Engine:
 
     def _uncounted(self, position: Position) -> bool:
         alone = self.staff.place.world_size == 1
-        return self.job.opaque and alone and (not position.splits or position.window is not None)
+        anchored = not position.splits or position.window is not None
+        return self.job.counts_by_opening and alone and anchored
 
     def _split(self, position: Position) -> Steps[tuple[Split, Counts]]:
         self.check(position)

@@ -4,22 +4,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, cast
 
 from shardloader.columns import Ints
 from shardloader.errors import DataError, WorkerError
 from shardloader.loader.engine.errands import Errand, Steps
 from shardloader.loader.engine.job import Opened, Planner
-from shardloader.loader.engine.runs import Problem, Run, Stretch, make_run
+from shardloader.loader.engine.runs import Problem, Run, Stretch, make_run, skipped
 from shardloader.loader.engine.staff import BATCH, Staff
 from shardloader.workers import RunSizer, Task
 
 _RUNS_A_WORKER = 2
 # A slow trainer asks for a run rarely, so opening windows are also looked after this often.
 _TICK_SECONDS = 0.02
-_NO_BATCHES = Stretch((), np.empty((0, 3), np.int64))
 
 
 class Ending(NamedTuple):
@@ -92,8 +89,7 @@ class Feed:
         self._orders: deque[_Order] = deque()
         self._ready: deque[Delivery | BaseException] = deque()
         self._epochs = self._ordered = self._window_bytes = 0
-        self._ticked = 0.0
-        self.busy = False  # whether `tick` may have something to do
+        self.tick_at: float | None = None  # when to call `tick`, if it has anything to do
 
         self._most_batches = staff.options.batch_prefetch
         self._depth = max(_RUNS_A_WORKER * staff.batch_workers, 1)
@@ -108,6 +104,15 @@ class Feed:
         return self
 
     def __next__(self) -> Delivery:
+        self._fill()
+        self._staff.report()
+        if isinstance(self._ready[0], BaseException):
+            raise cast(BaseException, self._ready.popleft())  # no local, or it would hold us
+        delivery = cast(Delivery, self._ready.popleft())
+        self._epochs -= delivery.ending is not None
+        return delivery
+
+    def _fill(self) -> None:
         crew = self._staff.crew
         while not self._ready:
             crew.poll()
@@ -123,14 +128,9 @@ class Feed:
                 self._advance(urgent=False)
             elif not (self._routing or self._slots or self._portions):
                 raise StopIteration
-        self._staff.report()
-        if isinstance(delivery := self._ready.popleft(), BaseException):
-            raise delivery
-        self._epochs -= delivery.ending is not None
-        return delivery
 
     def tick(self) -> None:
-        if perf_counter() - self._ticked > _TICK_SECONDS:
+        if not self._staff.closed:
             self._staff.crew.poll()
             self._advance(urgent=False)
 
@@ -156,8 +156,8 @@ class Feed:
         ledger.windows.set(sum(bool(slot.opening and slot.opening.done) for slot in self._slots))
         ledger.runs.set(sum(bool(order.task and order.task.done) for order in self._orders))
         opening = any(slot.opening and not slot.opening.done for slot in self._slots)
-        self.busy = bool(self._staff.dataset_workers) and (opening or self._routing is not None)
-        self._ticked = perf_counter()
+        busy = self._staff.dataset_workers and (opening or self._routing)
+        self.tick_at = perf_counter() + _TICK_SECONDS if busy else None
 
     def _route(self) -> bool:
         if self._routing is None:
@@ -259,7 +259,7 @@ class Feed:
         if task and task.accident:
             self._take_accident(order, task)
             return
-        run = Run([_NO_BATCHES._replace(gap=last - first)])
+        run = Run([skipped(last - first)])
         if task:
             run = self._result(task, run, opened)
             self._sizer.record(last - first, task.seconds, task.nbytes or run.nbytes)
@@ -280,14 +280,14 @@ class Feed:
         if failure:
             self._ready.append(failure)
 
-    def _result(self, task: Task[Run], skipped: Run, opened: Opened) -> Run:
+    def _result(self, task: Task[Run], lost: Run, opened: Opened) -> Run:
         try:
             return task.result()
         except DataError as error:  # not a row's, which comes inside the run: the window is lost
             if self._staff.options.on_error != "skip":
                 raise
-            skipped.problems.append(Problem(str(error), shard=opened.label))
-            return skipped
+            lost.problems.append(Problem(str(error), shard=opened.label))
+            return lost
 
     def _delivery(self, order: _Order, run: Run, stretch: Stretch, first: int) -> Delivery:
         portion = order.portion

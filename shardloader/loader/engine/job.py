@@ -99,6 +99,8 @@ class Job(ABC):
     context: Any
     #: Whether only running the user's functions can tell how many batches a window has.
     opaque: bool
+    #: Whether counting a window's batches means opening it, which one rank can do without.
+    counts_by_opening: bool
     #: Whether making a batch may call a function of the user's.
     calls_user: bool
 

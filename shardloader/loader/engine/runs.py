@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.columns import Ints
-from shardloader.errors import DataError
+from shardloader.errors import DataError, RefusedError
 from shardloader.memory import FileStamp
 from shardloader.samplers.randomness import derive_seed
 from shardloader.workers import Failure, Held, call_seeded, freeze, generators_kept, mark
@@ -32,6 +32,10 @@ class Stretch(NamedTuple):
     batches: Iterable[Any]
     tally: Ints
     gap: int = 0
+
+
+def skipped(batches: int) -> Stretch:
+    return Stretch((), np.empty((0, 3), np.int64), batches)
 
 
 @dataclass
@@ -82,7 +86,7 @@ class Window(ABC):
                         close_stretch(1)
                     else:
                         made.append((freeze(result[0]), result[1]))
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     run.failure = Failure.capture(error)
                     break
         if made:
@@ -114,6 +118,10 @@ class FileWatch:
                     errors[file.path] = error
             self._due = 0.0 if errors else start + 10 * (perf_counter() - start)
         return errors
+
+
+def skippable(error: Exception, skip: bool) -> bool:
+    return skip and not isinstance(error, RefusedError)
 
 
 def summary_of(error: Exception) -> str:

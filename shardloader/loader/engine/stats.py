@@ -105,7 +105,7 @@ class Ledger:
                 self.skipped_shards.add(shard)
             self._logged += 1
             if self._logged <= _MOST_LOGGED or shard is not None:
-                _log.warning("skipped: %s", message)
+                _log.warning("skipped: %s", message.replace(', or pass on_error="skip"', ""))
             if self._logged == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 

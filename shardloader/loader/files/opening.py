@@ -11,6 +11,7 @@ from shardloader.formats import NumpyDataset
 from shardloader.loader.engine.runs import (
     FileWatch,
     Problem,
+    skippable,
     summary_of,
 )
 from shardloader.loader.files.window import Context, FileWindow, Loaded
@@ -84,7 +85,7 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
         try:
             dataset = load(paths)
         except Exception as error:
-            if not context.skip:
+            if not skippable(error, context.skip):
                 raise
             for path in paths if len(paths) > 1 else ():  # alone, each shows if it is at fault
                 try:

@@ -4,9 +4,10 @@ import glob
 import itertools
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from shardloader.samplers.randomness import derive_seed
 from shardloader.workers import Held, Task, call_seeded, generators_kept
 
 _MOST_FILES_AN_EPOCH = 1 << 24
+_MOST_REPLAYS = 10_000
 
 
 def find_files(patterns: Any) -> list[str]:
@@ -51,7 +53,9 @@ class FileJob(Job):
     most_cached: int
     _orders: dict[int, list[int]] = field(default_factory=dict, repr=False)
 
-    calls_user = True
+    _passes: int = 0
+
+    calls_user = counts_by_opening = True
 
     def __post_init__(self) -> None:
         ours = self.context.dataset_fn is open_numpy_files
@@ -71,22 +75,34 @@ class FileJob(Job):
         plan = type(self.file_sampler).__name__
         return list(zip(("plan", "load", "sample", "batch"), (plan, *names), strict=True))
 
+    @cached_property
+    def first_order(self) -> str:
+        """Tells one foreign file sampler from another."""
+        return digest(self.order(0))
+
     def order(self, epoch: int) -> list[int]:
         """The epoch's files. It is remembered, as a foreign sampler may never give it again."""
         if epoch not in self._orders:
-            with generators_kept():
-                order = call_seeded(
-                    derive_seed(self.options.seed, epoch, "files"), self._draw, epoch
-                )
-            for index in order:
-                if not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(self.files):
-                    raise ConfigError(
-                        f"file_sampler gave {index!r}, but {len(self.files):,} files match; "
-                        "it must yield their numbers, from 0"
-                    )
-            self._orders = {e: known for e, known in self._orders.items() if abs(e - epoch) < 3}
-            self._orders[epoch] = order
+            # One that keeps a state of its own reaches an epoch only through those before it.
+            stateful = not isinstance(self.file_sampler, Sequence | np.ndarray)
+            stateful = stateful and not hasattr(self.file_sampler, "set_epoch")
+            first = self._passes if stateful and self._passes <= epoch < _MOST_REPLAYS else epoch
+            for turn in range(first, epoch + 1):
+                with generators_kept():
+                    seed = derive_seed(self.options.seed, turn, "files")
+                    order = self._checked(call_seeded(seed, self._draw, turn))
+                kept = {e: known for e, known in self._orders.items() if abs(e - turn) < 3 or not e}
+                self._orders, self._passes = {**kept, turn: order}, self._passes + 1
         return self._orders[epoch]
+
+    def _checked(self, order: list[Any]) -> list[int]:
+        for index in order:
+            if not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(self.files):
+                raise ConfigError(
+                    f"file_sampler gave {index!r}, but {len(self.files):,} files match; "
+                    "it must yield their numbers, from 0"
+                )
+        return list(map(int, order))
 
     def _draw(self, epoch: int) -> list[Any]:
         sampler = self.file_sampler
@@ -110,16 +126,13 @@ class FilePlanner(Planner):
 
     def fingerprint(self) -> Steps[Fingerprint]:
         job, context = self._job, self._job.context
-        sampler, recipe = job.file_sampler, context.batch_sampler_fn
+        sampler = job.file_sampler
         settings = {
-            "file_sampler": repr(sampler)
-            if isinstance(sampler, Sampler)
-            else type(sampler).__name__,
-            "file_sampler seed": getattr(sampler, "_own_seed", None) and sampler._seed,  # type: ignore[attr-defined]
+            "file_sampler": repr(sampler) if isinstance(sampler, Sampler) else None,
+            "file order": job.first_order,
             "part_index": job.part_index,
-            "batches": repr(recipe) if isinstance(recipe, Recipe) else None,
-            "dataset_params": _numbers_in(context.dataset_params),
-            "batch_sampler_params": _numbers_in(context.batch_sampler_params),
+            "dataset": _setting(partial(context.dataset_fn, **context.dataset_params)),
+            "batches": _setting(partial(context.batch_sampler_fn, **context.batch_sampler_params)),
             "circle_length": job.circle_length,
             "dataset_cached": job.most_cached > 0,
             "seed": job.options.seed,
@@ -190,6 +203,15 @@ class FilePlanner(Planner):
                 self._cache.put([key], held, max(held.summary.nbytes, task.nbytes))
 
 
-def _numbers_in(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Other values, such as paths, may well differ between two runs of the same job."""
-    return {key: repr(value) for key, value in params.items() if type(value) in (bool, int, float)}
+def _setting(value: Any) -> str:
+    """The numbers and recipes in a value. Paths and functions' names may well differ between two
+    runs of the same job, and show as "_"."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, partial):
+        named = (f"{name}={_setting(item)}" for name, item in sorted(value.keywords.items()))
+        return f"{_setting(value.func)}({', '.join([*map(_setting, value.args), *named])})"
+    if isinstance(value, list | tuple):
+        text = f"[{', '.join(map(_setting, value))}]"
+        return text if len(text) <= 40 else digest(text)
+    return repr(value) if isinstance(value, Recipe | int | float) else "_"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.batchify.vectorised import default_batchify, vectorise
-from shardloader.columns import Ints
+from shardloader.columns import ArrayDataset, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.loader.engine.runs import (
     ROWS,
@@ -18,6 +18,7 @@ from shardloader.loader.engine.runs import (
     Run,
     Stretch,
     Window,
+    skipped,
     some_rows,
     summary_of,
 )
@@ -63,6 +64,13 @@ class FileWindow(Window):
         return self._source if isinstance(self._source, Loaded) else self._source.get().loaded
 
     @cached_property
+    def _dataset(self) -> Any:
+        """A bare array takes the kernel's path too, and its rows become copies."""
+        rows = self.loaded.dataset
+        bare = type(rows) in (np.ndarray, np.memmap) and not rows.dtype.hasobject
+        return ArrayDataset(rows) if bare else rows
+
+    @cached_property
     def _watch(self) -> FileWatch:
         return FileWatch(self.loaded.mapped)
 
@@ -71,10 +79,13 @@ class FileWindow(Window):
         return f"{self._label}, {some_rows(rows)}"
 
     def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
-        for error in self._watch.changed().values():
-            raise error
+        for path, error in self._watch.changed().items():
+            if not context.skip:
+                raise error
+            rows = sum(len(self._step(step).rows) for step in range(first, last))
+            return Run([skipped(last - first)], [Problem(str(error), rows, path)])
         if not self._vectorised:
-            self._vectorised.append(vectorise(context.batchify_fn, self.loaded.dataset))
+            self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
             try:
                 return self._on_kernel(gather, first, last)
@@ -110,7 +121,7 @@ class FileWindow(Window):
     def _slowly(
         self, context: Context, step: int, problems: list[Problem]
     ) -> tuple[Any, Ints] | None:
-        batches, dataset, made, count = self._step(step), self.loaded.dataset, [], 0
+        batches, dataset, made, count = self._step(step), self._dataset, [], 0
 
         def fail(error: Exception, stage: str, row: int, rows: int) -> None:
             error.add_note(f"in {stage}, on {self.describe(step, row)}")

@@ -11,6 +11,7 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.formats import ReadOptions
 from shardloader.loader.engine.errands import Steps, in_turn, result_of
+from shardloader.loader.engine.runs import skippable
 from shardloader.loader.engine.staff import Staff
 from shardloader.loader.plan import windows
 from shardloader.loader.plan.windows import Layout, Pieces
@@ -162,8 +163,8 @@ def _scan(
         first, last = spans[0][1], max(stop for _, _, stop in spans)
         try:
             lengths = _lengths(shard, first, last, options)
-        except DataError:
-            if not lenient:
+        except DataError as error:
+            if not skippable(error, lenient):
                 raise
             # It is reported, and its rows left out, when its window is opened.
             lengths = np.zeros((last - first, len(options.fields or ())), np.int64)

@@ -1,13 +1,14 @@
 """The shards of a source, what is known of them so far, and their agreement on fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import some_of
-from shardloader.loader.engine.runs import Problem
+from shardloader.loader.engine.runs import Problem, skippable
 from shardloader.loader.shards.shard import Shard, list_source
 from shardloader.loader.sources import Mix
 
@@ -17,8 +18,10 @@ _NO_ROWS = ShardInfo(0, 0, 0, {}, (), True)
 
 
 class Corpus:
-    def __init__(self, source: object, options: ReadOptions, skip: bool) -> None:
-        self.options, self.skip = options, skip
+    def __init__(
+        self, source: object, options: ReadOptions, skip: bool, casts: Mapping[str, Any]
+    ) -> None:
+        self.options, self.skip, self._casts = options, skip, casts
         self.mix = source if isinstance(source, Mix) else None
         self.shards: list[Shard] = []
         self.sources: list[range] = []
@@ -44,7 +47,7 @@ class Corpus:
     def learn(self, number: int, outcome: Shard | DataError) -> None:
         """Take in a shard's description. One that cannot be read counts as empty, if skipped."""
         if isinstance(outcome, DataError):
-            if not self.skip:
+            if not skippable(outcome, self.skip):
                 raise outcome
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=_NO_ROWS)
@@ -90,10 +93,12 @@ class Corpus:
                     "choose the fields that all shards have with fields=[...]"
                 )
         for name, expected in self.schema.items():
-            if stored[name] != expected:
+            if name in self._casts and stored[name].differs_in_dtype(expected):
+                self.schema[name] = replace(expected, dtype=self._casts[name])
+            elif stored[name] != expected:
                 raise DataError(
                     f"{shard.path}: field {name!r} is {stored[name]}, but {expected} in "
-                    f"{model.path}; convert one of them, or leave the field out with fields=[...]"
+                    f"{model.path}; cast it with sl.Field(dtype=...), or leave it out of `fields`"
                 )
 
 

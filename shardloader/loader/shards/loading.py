@@ -14,9 +14,12 @@ from shardloader.columns import (
     ObjectColumn,
     RaggedColumn,
     TextColumn,
+    cast_column,
+    chain,
 )
 from shardloader.errors import DataError
 from shardloader.formats import ReadOptions
+from shardloader.loader.fields import casts
 from shardloader.loader.shards.assembly import Form
 from shardloader.loader.shards.shard import Shard
 from shardloader.memory import FileStamp, file_origin, read_ahead
@@ -73,10 +76,12 @@ class Span(NamedTuple):
 
 def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bundle]:
     """The summary is the bytes read and the number of mappings."""
-    bundle, nbytes, mappings = [], 0, 0
+    bundle, nbytes, mappings, castable = [], 0, 0, casts(context.form.fields)
     for shard, start, stop in parts:
         columns, mapped = shard.read(start, stop, context.options), set()
         for name, column in columns.items():
+            if name in castable and column.type.differs_in_dtype(context.schema[name]):
+                column = columns[name] = _cast(column, context.schema[name], name, shard)
             if column.type != context.schema[name]:
                 raise DataError(
                     f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
@@ -90,6 +95,14 @@ def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bu
                     mappings += 1
         bundle.append(Part(columns, shard.stamps(), mapped))
     return Keep(bundle, (nbytes, mappings))
+
+
+def _cast(column: Column, field: FieldType, name: str, shard: Shard) -> Column:
+    """Shards of several dtypes must be of one before they can be gathered together."""
+    try:
+        return chain([cast_column(part, field.dtype, name) for part in column.segments])
+    except DataError as error:
+        raise DataError(f"{shard.path}: {error}") from None
 
 
 def blank(field: FieldType, rows: int) -> Column:

@@ -8,9 +8,11 @@ import numpy as np
 
 from shardloader.columns import Ints
 from shardloader.errors import DataError
+from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.errands import Errand, Steps, in_turn, result_of
 from shardloader.loader.engine.job import Counts, Job, Opened, Options, Planner
+from shardloader.loader.engine.runs import skippable
 from shardloader.loader.engine.staff import Staff
 from shardloader.loader.plan.position import Fingerprint, digest
 from shardloader.loader.plan.windows import Layout
@@ -42,7 +44,7 @@ class ShardJob(Job):
     cache: bool
     census: Census | None = field(default=None, repr=False)
 
-    opaque = False
+    opaque = counts_by_opening = False
 
     def __post_init__(self) -> None:
         self.calls_user = bool(self.context.transform or self.context.batch_transform)
@@ -219,7 +221,7 @@ class ShardPlanner(Planner):
         try:
             loaded = _Loaded((held := (yield from result_of(task))), places)
         except DataError as error:
-            if not self._job.context.skip:
+            if not skippable(error, self._job.context.skip):
                 raise
             return _Loaded(None, places, str(error))
         nbytes, mappings = held.summary
@@ -237,8 +239,11 @@ def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
         shards.append([shard.name, shard.info.data_bytes, shard.info.blocks, shard.info.sliceable])
         if isinstance(shard, TokenShard):
             shards.append([shard.tokens.length, shard.tokens.stride])
+    bad = {problem.shard for problem in corpus.problems}
+    unreadable = some_of([shard.name for shard in corpus.shards if shard.path in bad], 3)
     return {
         "shards": len(corpus.shards),
         "rows": sum(corpus.rows),
         "names and sizes": digest(shards),
+        **({"unreadable, and in no manifest": unreadable} if unreadable else {}),
     }

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, cast
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import some_of
+from shardloader.loader.recipes import Packed
 from shardloader.loader.shards.assembly import Form
 
 Row = dict[str, Any]
@@ -30,6 +31,8 @@ def row_of(columns: Mapping[str, Column], row: int, form: Form, room: Mapping[st
 
 
 def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str, Column]:
+    if not rows[0]:
+        raise DataError("the transform gave a row with no fields")
     for row in rows:
         if row.keys() != rows[0].keys():
             raise DataError(
@@ -49,6 +52,8 @@ def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool
     if isinstance(first, str | bytes):
         return as_column(values)
     if not isinstance(first, list | int | float | complex) and not hasattr(first, "__array__"):
+        return ObjectColumn(values)
+    if isinstance(first, list) and stored and stored.kind == "object":
         return ObjectColumn(values)
     if isinstance(first, list):
         return _ragged(name, values)
@@ -86,8 +91,12 @@ def form_after(form: Form, columns: Mapping[str, Column], stored: Mapping[str, F
     by = {name: place for name, place in form.by.items() if name in ragged}
     for name in ragged.keys() - stored.keys():
         twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
-        if twins or (len(set(form.by.values())) == 1 and not by.keys() & form.by.keys()):
-            by[name] = form.by[twins[0]] if twins else 0
+        if twins:
+            by[name] = form.by[twins[0]]
+    if form.by and not by and len(ragged) == 1:  # renamed
+        by = dict.fromkeys(ragged, 0)
+    if isinstance(form.recipe, Packed) and not by:
+        raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
     after = replace(form, by=by)
     after.check({name: column.type for name, column in columns.items()})
     return after

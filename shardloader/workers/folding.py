@@ -1,0 +1,26 @@
+"""Tracebacks without our own frames."""
+
+import os
+from types import CodeType, TracebackType
+
+FULL_TRACEBACKS = "SHARDLOADER_FULL_TRACEBACKS"
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def fold(error: BaseException, bystander: CodeType | None = None) -> None:
+    """Drop this package's frames, and that of a method that only let the error through."""
+    if os.environ.get(FULL_TRACEBACKS, "0") not in ("", "0"):
+        return
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if code is bystander:
+            bystander = None  # further down, it belongs to another stage of the same class
+        elif not code.co_filename.startswith(PACKAGE):
+            kept.append(entry)
+        entry = entry.tb_next
+    folded = None
+    for entry in reversed(kept):
+        folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.with_traceback(folded)
