@@ -46,6 +46,12 @@ class Loader(pipes.IterPipe[Any]):
         self._keep(maker)
         return [Part(self, portions) for portions in groups] if len(groups) > 1 else [self]
 
+    def _close_spares(self) -> None:
+        spares = [*self._cache.get("spare", ()), self._cache.pop("maker", None)]
+        self._cache.get("spare", []).clear()
+        for spare in filter(None, spares):
+            spare.close()
+
     def _maker(self) -> Maker:
         spare: Maker | None = self._cache.pop("maker", None)
         return Maker(self.job) if spare is None or spare.engine.staff.closed else spare
