@@ -45,6 +45,8 @@ def draw_peers(everything: list[Standings], path: Path) -> None:
     figure = Figure((10, 0.5 + 2.0 * lines), layout="constrained")
     figure.get_layout_engine().set(hspace=0.08, wspace=0.04, w_pad=0.1, h_pad=0.08)
     figure.suptitle("Shuffled rows a second after the first epoch (more is better)", fontsize=13)
+    note = "Each peer is at its best setting, with hand-vectorised code where its API allows it."
+    figure.supxlabel(note, fontsize=9, c=FAINT)
     for number, standings in enumerate(everything):
         panel(figure.add_subplot(lines, _COLUMNS, number + 1), standings)
     figure.savefig(path)

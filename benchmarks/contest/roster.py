@@ -45,7 +45,12 @@ def settings(name: str, job: Job) -> list[dict]:
         return [fixed | {"tensors": tensors} for tensors in (False, True)]
     return {
         "grain": [{"threads": 0}, {"threads": cores()}, {"processes": cores()}],
-        "spdl": [{"threads": 1}, {"threads": cores()}, {"processes": cores()}],
+        "spdl": [
+            {"threads": 1},
+            {"threads": cores()},
+            {"threads": 2 * cores(), "thread_queue": True},
+            {"processes": cores()},
+        ],
         "tf.data": [{"parallel": False}, {"parallel": True}],
         "datasets": [{"workers": 0}, workers],
         "litdata": [{"workers": 0}, workers],

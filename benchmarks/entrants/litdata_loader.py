@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from litdata import StreamingDataLoader, StreamingDataset
+from litdata import StreamingDataset
 from litdata.streaming import Cache
+from torch.utils.data import DataLoader
 
 from benchmarks.entrants.job import Job
 from benchmarks.entrants.table import Table, collate, plan
@@ -40,17 +41,19 @@ def collate_pool(job: Job, like: Table, tensors: bool, items: list) -> list[dict
         rows.append(row if like.label is None else row | {"label": label})
     join = collate_tensors if tensors else collate
     if not job.ragged:
-        return [join(job, rows)]
+        return [join(job, rows[i : i + job.size]) for i in range(0, len(rows), job.size)]
     lengths = np.array([len(row[job.field]) for row in rows])
     return [join(job, [rows[i] for i in batch]) for batch in plan(job, len(rows), lengths, 0)]
 
 
 def batches(job: Job, workers: int = 0, tensors: bool = False):
-    pool = _LONG_POOL if job.budget else _SHORT_POOL if job.ragged else job.size
-    loader = StreamingDataLoader(
+    pool = _SHORT_POOL if job.run > 1 else _LONG_POOL
+    # Its StreamingDataLoader adds checkpoints, and is several times slower with workers.
+    loader = DataLoader(
         StreamingDataset(job.own, shuffle=True, drop_last=False),
         batch_size=pool,
         num_workers=workers,
+        persistent_workers=bool(workers),
         collate_fn=partial(collate_pool, job, Table.mapped(job).part(0, 1), tensors),
     )
     for _ in range(job.epochs):

@@ -16,7 +16,7 @@ def in_worker(job: Job, index: int) -> list[dict]:
     return _worker_tasks(job)[index]
 
 
-def batches(job: Job, threads: int = 0, processes: int = 0):
+def batches(job: Job, threads: int = 0, processes: int = 0, thread_queue: bool = False):
     tasks = Tasks(job)
     with ExitStack() as stack:
         builder = PipelineBuilder().add_source(range(len(tasks)))
@@ -25,7 +25,10 @@ def batches(job: Job, threads: int = 0, processes: int = 0):
             builder.pipe(partial(in_worker, job), concurrency=2 * processes, executor=pool)
         else:
             builder.pipe(tasks.__getitem__, concurrency=threads)
-        pipeline = builder.add_sink(3).build(num_threads=threads or 1)
+        pipeline = builder.add_sink(4).build(
+            num_threads=threads + 1,  # one more for the output queue, whose puts block
+            use_thread_output_queue=thread_queue,
+        )
         stack.enter_context(pipeline.auto_stop())
         for run in pipeline:
             yield from run

@@ -21,15 +21,32 @@ def convert(job: Job, folder: Path) -> None:
                 writer.write(array.tobytes())
 
 
-def gather_ragged(values, offsets, rows, bounds) -> dict:
-    """All the run's padded rows end to end. Padding is read from a zero after the last value."""
-    starts, stops = tf.gather(offsets, rows), tf.gather(offsets, rows + 1)
-    batch = tf.ragged.row_splits_to_segment_ids(bounds)
-    widths = tf.math.segment_max(stops - starts, batch)
-    places = tf.ragged.range(starts, starts + tf.gather(widths, batch))
-    inside = places.flat_values < tf.gather(stops, places.value_rowids())
-    flat = tf.gather(values, tf.where(inside, places.flat_values, offsets[-1]))
-    return {"values": flat, "widths": widths, "lengths": stops - starts}
+def pad_long(values, offsets):
+    """An index for each item. Padding is read from a zero after the last value."""
+
+    def pad(rows, lengths, widths):
+        starts = tf.gather(offsets, rows)
+        places = tf.ragged.range(starts, starts + widths)
+        inside = places.flat_values < tf.gather(starts + lengths, places.value_rowids())
+        return tf.gather(values, tf.where(inside, places.flat_values, offsets[-1]))
+
+    return pad
+
+
+def pad_short(values, offsets):
+    """One ragged gather, which follows each row with a row of zeros of the length it lacks."""
+    ends = tf.cumsum(tf.range(tf.reduce_max(offsets[1:] - offsets[:-1]) + 1))
+    extended = tf.RaggedTensor.from_row_splits(
+        tf.pad(values[: offsets[-1]], [[0, ends[-1]]]),
+        tf.concat([offsets, offsets[-1] + ends], 0),
+        validate=False,
+    )
+
+    def pad(rows, lengths, widths):
+        zeros = tf.size(offsets, tf.int64) - 1 + widths - lengths
+        return tf.gather(extended, tf.reshape(tf.stack([rows, zeros], 1), [-1])).flat_values
+
+    return pad
 
 
 def one_pass(job: Job, seed, values, offsets, label, parallel: bool) -> tf.data.Dataset:
@@ -41,13 +58,18 @@ def one_pass(job: Job, seed, values, offsets, label, parallel: bool) -> tf.data.
     arguments = [seed, offsets] if job.ragged else [seed]
     found = tf.numpy_function(planned, arguments, [tf.int64, tf.int64])
     order, bounds = (tf.ensure_shape(part, [None]) for part in found)
+    pad = (pad_long if job.budget else pad_short)(values, offsets) if job.ragged else None
 
     def gather(first):
         cuts = bounds[first : first + job.run + 1]
         rows, cuts = order[cuts[0] : cuts[-1]], cuts - cuts[0]
         if not job.ragged:
             return {"cuts": cuts, "values": tf.gather(values, rows)}
-        run = {"cuts": cuts, **gather_ragged(values, offsets, rows, cuts)}
+        lengths = tf.gather(offsets, rows + 1) - tf.gather(offsets, rows)
+        batch = tf.ragged.row_splits_to_segment_ids(cuts)
+        widths = tf.math.segment_max(lengths, batch)
+        padded = pad(rows, lengths, tf.gather(widths, batch))  # all the run's rows, end to end
+        run = {"cuts": cuts, "values": padded, "widths": widths, "lengths": lengths}
         return run if label is None else run | {"label": tf.gather(label, rows)}
 
     firsts = tf.data.Dataset.range(0, tf.size(bounds, tf.int64) - 1, job.run)
@@ -57,7 +79,7 @@ def one_pass(job: Job, seed, values, offsets, label, parallel: bool) -> tf.data.
 def in_memory(job: Job, parallel: bool) -> tf.data.Dataset:
     table = Table.mapped(job)
     values = table.values
-    if job.ragged:
+    if job.budget:
         values = np.concatenate([values, np.zeros_like(values[:1])])
     # Variables, since a constant would be copied into the graph.
     values, offsets, label = (
@@ -73,7 +95,7 @@ def from_records(job: Job, parallel: bool) -> tf.data.Dataset:
         records = tf.data.TFRecordDataset(file, "GZIP").batch(3).get_single_element()
         types = (tf.int32, tf.int64, tf.int64)
         values, offsets, label = (tf.io.decode_raw(records[i], t) for i, t in enumerate(types))
-        return seed, tf.pad(values, [[0, 1]]), offsets, label
+        return seed, values, offsets, label
 
     files = sorted(map(str, Path(job.own).iterdir()))
     order = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat(job.epochs)
