@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -37,7 +37,7 @@ def _costs(source: Path, workers: Any) -> Iterator[tuple[str, str]]:
         plain()
 
         def without_statistics() -> float:
-            with _statistics_replaced(loader, lambda _: lambda *_, **__: Counter()):
+            with _statistics_replaced(loader, lambda _: lambda *_, **__: None):
                 return plain()
 
         def profiled() -> float:
@@ -79,12 +79,11 @@ def _statistics_replaced(loader: Any, replace: Callable[[Any], Any]) -> Iterator
     """
     cursor = loader._cursor
     calls = [
-        (cursor, "_tally"),
+        (cursor.ledger, "add"),
         (cursor.ledger, "waited_since"),
-        (cursor.ledger.totals, "update"),
         (cursor.ledger.windows, "set"),
         (cursor.ledger.runs, "set"),
-        (cursor.engine.staff, "report"),
+        (cursor.engine.staff, "report_if_due"),
     ]
     with ExitStack() as stack:
         for owner, name in calls:

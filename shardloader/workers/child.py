@@ -103,6 +103,9 @@ class Worker:
 
 def main(fd: int, parent: int) -> NoReturn:
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    with suppress(AttributeError, OSError):
+        # Woken by a task, a worker would otherwise take the core from the trainer that sent it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     channel = socket.socket(fileno=fd)
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)

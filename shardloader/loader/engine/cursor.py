@@ -1,6 +1,5 @@
 """The cursor: hands out one batch at a time, and knows the position of the last it handed out."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, TypeVar
@@ -11,8 +10,7 @@ from shardloader.errors import DataError
 from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.feed import Delivery, Feed
 from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.runs import CELLS, ITEMS, ROWS
-from shardloader.loader.engine.stats import Ledger, LoaderStats
+from shardloader.loader.engine.stats import Handed, Ledger, LoaderStats
 from shardloader.loader.plan.position import Position, restore, save
 from shardloader.loader.plan.ranks import find_place
 from shardloader.outputs import Converter
@@ -92,7 +90,7 @@ class LoaderCursor:
         if self._engine is not None:
             self._engine.staff.report()
         options = self.job.options
-        return self.ledger.stats(self._tally(), options.converter.pinning, options.workers)
+        return self.ledger.stats(self._handed_out(), options.converter.pinning, options.workers)
 
     def close(self) -> None:
         """End the workers. The position stays, and further use starts new ones."""
@@ -161,7 +159,7 @@ class LoaderCursor:
         delivery, ledger = self._delivery, self.ledger
         if delivery.ending and not self._delivered and (ledger.skipped_shards or self._skipped()):
             raise DataError('nothing is left of this epoch: on_error="skip" has skipped all of it')
-        ledger.totals.update(self._tally())
+        ledger.add(self._handed_out())
         ledger.latest = perf_counter()
         if delivery.ending:
             ledger.totals.update(delivery.ending._asdict())
@@ -175,23 +173,15 @@ class LoaderCursor:
     def _skipped(self) -> bool:
         return self.ledger.totals["skipped_rows"] > 0
 
-    def _tally(self) -> Counter[str]:
-        """What has been handed out of the present delivery."""
+    def _handed_out(self) -> Handed:
+        """Of the present delivery."""
         delivery = self._delivery
-        batches = len(delivery.tally) - self._left
-        sums = delivery.tally[:batches].sum(axis=0).tolist()
-        return Counter(
-            batches=batches,
-            kernel_batches=batches * delivery.on_kernel,
-            rows=sums[ROWS],
-            repeated_rows=sums[ROWS] * delivery.repeated,
-            items=sums[ITEMS],
-            cells=sums[CELLS],
-        )
+        tally = delivery.tally[: -self._left] if self._left else delivery.tally
+        return tally, delivery.on_kernel, delivery.repeated
 
     def _stop(self) -> None:
         """Drop what is prefetched."""
-        self.ledger.totals.update(self._tally())
+        self.ledger.add(self._handed_out())
         self._position, self._delivery, self._left = self.position, _IDLE, 0
         feed, self._feed = self._feed, None
         self._deliveries = self._batches = iter(())

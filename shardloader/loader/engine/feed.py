@@ -105,7 +105,7 @@ class Feed:
 
     def __next__(self) -> Delivery:
         self._fill()
-        self._staff.report()
+        self._staff.report_if_due()
         if isinstance(self._ready[0], BaseException):
             raise cast(BaseException, self._ready.popleft())  # no local, or it would hold us
         delivery = cast(Delivery, self._ready.popleft())

@@ -16,6 +16,7 @@ from shardloader.workers import Crew, Task
 DATASET, BATCH = "dataset", "batch"
 # Of the memory budget. The rest is for windows and the cache.
 _RUN_SHARE = 8
+_REPORT_SECONDS = 0.05
 
 
 class Staff:
@@ -24,7 +25,7 @@ class Staff:
         self.dataset_workers, self.batch_workers = job.options.workers
         self._context = job.context
         self._crew: Crew | None = None
-        self._restarts_counted = 0
+        self._restarts_counted, self._report_at = 0, 0.0
 
     @cached_property
     def place(self) -> Place:
@@ -74,6 +75,11 @@ class Staff:
             f'{problems[-1].message}; on_error="skip" cannot pass over this, as it could cost '
             f"rank {self.place.rank} a step that the other ranks take"
         )
+
+    def report_if_due(self) -> None:
+        if self.options.converter.locks_arena or self.ledger.latest >= self._report_at:
+            self._report_at = self.ledger.latest + _REPORT_SECONDS
+            self.report()
 
     def report(self) -> None:
         """Bring the ledger up to date with the crew."""

@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from shardloader.loader.engine.runs import Problem
+import numpy as np
+
+from shardloader.columns import Ints
+from shardloader.loader.engine.runs import CELLS, ITEMS, ROWS, Problem
 from shardloader.workers import BufferStats, Gauge, Task
 
 _log = logging.getLogger("shardloader")
 _MOST_LOGGED = 100
+_MOST_UNSUMMED = 64
+# The tally of delivered batches; whether the kernel made them; whether they were repeats.
+Handed = tuple[Ints, bool, bool]
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,14 @@ class Ledger:
         self.cache, self.arena = Gauge("cache bytes"), Gauge("arena bytes")
         self.observers: list[Callable[[Task[Any]], None]] = []  # each sees every finished task
         self._logged = 0
+        self._unsummed: list[Handed] = []
+
+    def add(self, handed: Handed) -> None:
+        """Summing many at once costs the training loop far less than one at a time."""
+        self._unsummed.append(handed)
+        if len(self._unsummed) >= _MOST_UNSUMMED:
+            self.totals.update(_summed(self._unsummed))
+            self._unsummed.clear()
 
     def waited_since(self, start: float) -> None:
         self.latest = perf_counter()
@@ -109,8 +123,8 @@ class Ledger:
             if self._logged == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 
-    def stats(self, current: Counter[str], pinning: str, workers: tuple[int, int]) -> LoaderStats:
-        totals = self.totals + current
+    def stats(self, current: Handed, pinning: str, workers: tuple[int, int]) -> LoaderStats:
+        totals = self.totals + _summed([*self._unsummed, current])
         counted = (
             *("batches", "rows", "kernel_batches", "dropped_rows", "dropped_batches"),
             *("repeated_rows", "skipped_rows", "cache_hits", "cache_misses", "bytes_read"),
@@ -127,3 +141,15 @@ class Ledger:
             workers=workers,
             buffers=tuple(g.stats() for g in (self.windows, self.runs, self.cache, self.arena)),
         )
+
+
+def _summed(handed: list[Handed]) -> Counter[str]:
+    sums = np.einsum("ij->j", np.concatenate([tally for tally, _, _ in handed])).tolist()
+    return Counter(
+        batches=sum(len(tally) for tally, _, _ in handed),
+        kernel_batches=sum(len(tally) for tally, on_kernel, _ in handed if on_kernel),
+        repeated_rows=sum(int(tally[:, ROWS].sum()) for tally, _, again in handed if again),
+        rows=sums[ROWS],
+        items=sums[ITEMS],
+        cells=sums[CELLS],
+    )
