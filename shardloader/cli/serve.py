@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "serve",
         help="run the data service, or list what one is doing",
-        description="Run the data service until interrupted. The first line printed is its target.\n"
+        description="Run the data service until interrupted. It prints its target first.\n"
         "Whoever has the cluster's token can run code on its workers.",
         epilog=_EXAMPLE,
     )

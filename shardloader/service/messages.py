@@ -68,13 +68,13 @@ class Plan(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`count` elements of a piece, then `gap` that were skipped, then perhaps an error."""
+    """`made` elements of a piece, then `gap` that were skipped, then perhaps an error."""
 
     ticket: int
     #: What is left of the piece before these elements, and after them.
     before: Piece
     after: Piece | None
-    count: int
+    made: int
     gap: int
     elements: Parcel
     failure: Parcel | None
@@ -99,7 +99,7 @@ Progress = dict[int, Piece | None]
 
 
 class Grant(NamedTuple):
-    """The dispatcher's answer to a reader. There are fewer pieces than were asked for at the end."""
+    """The dispatcher's answer to a reader. At the end, it has fewer pieces than were wanted."""
 
     pieces: dict[int, Piece]
     workers: list[str]

@@ -76,7 +76,7 @@ def parcel_of(*values: Any) -> Parcel:
 def checked_compression(compression: object) -> str | None:
     if compression is not None and compression not in COMPRESSIONS:
         raise ConfigError(f'compression must be None, "zstd" or "lz4", not {compression!r:.80}')
-    return compression  # type: ignore[return-value]
+    return compression
 
 
 def _codec(name: str) -> Any:

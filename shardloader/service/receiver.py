@@ -62,8 +62,8 @@ class Receiver:
         assert self._run
         run = self._run
         if not self._left:
-            return run.count + run.gap, run.before, run.after
-        steps = run.count - self._left
+            return run.made + run.gap, run.before, run.after
+        steps = run.made - self._left
         return steps, run.before, run.before._replace(first=run.before.first + steps)
 
     def _settle(self) -> None:
@@ -83,7 +83,7 @@ class Receiver:
         if turn.copies is not None and self._request.copies_left is None:
             self._request = self._request._replace(copies_left=tuple(turn.copies))
         if turn.run:
-            self._run, self._left = turn.run, turn.run.count
+            self._run, self._left = turn.run, turn.run.made
             self._elements = chain.from_iterable(turn.run.elements.values())
             self._only_gaps &= not self._left
         elif turn.ended:

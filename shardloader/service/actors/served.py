@@ -175,7 +175,7 @@ def _split_count(pipe: IterPipe[Any]) -> int:
     chain = upstream([pipe])
     length = _length(pipe) or 0
     count = min(max(length // _SPLIT_ELEMENTS, _FEWEST_SPLITS), _MOST_SPLITS)
-    if any(isinstance(s, stages.Mapper) and s.workers and not s.threads for s in chain):
+    if any(isinstance(s, stages.Mapper) and s.how.in_processes for s in chain):
         count = min(count, max(length // _COSTLY_SPLIT_ELEMENTS, _FEWEST_COSTLY_SPLITS))
     for stage in chain:
         # A split that is shorter than the buffer would be mixed less well than was asked for.

@@ -6,7 +6,7 @@ A run belongs to the reader that asked, so a worker holds no elements: only open
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -17,6 +17,7 @@ from shardloader.service.messages import Dataset, Piece, Request, Run
 from shardloader.service.parcels import Parcel, parcel_of
 from shardloader.workers import Failure
 
+T = TypeVar("T")
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
 _MOST_IDLE_DATASETS = 2
 
@@ -68,7 +69,7 @@ class Worker:
                     stream.close()
                 stream = served.stream(request, piece)
             run = stream.run(ticket, compression)
-            self._elements += run.count
+            self._elements += run.made
             if run.after is None or run.failure:
                 stream.close()
             else:
@@ -104,7 +105,7 @@ def _serve(pipe: Parcel, path: list[str]) -> ServedPipe:
         ) from error
 
 
-def _or_failure(work: Callable[[], Any]) -> Any:
+def _or_failure(work: Callable[[], T]) -> T | Parcel:
     try:
         return work()
     except Exception as error:
