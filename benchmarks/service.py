@@ -47,6 +47,7 @@ def measure(work: Path) -> list[tuple[str, str]]:
             resources={"TPU": 0},
             include_dashboard=False,
             namespace=NAMESPACE,
+            log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=home,
         )

@@ -9,7 +9,6 @@ import string
 import subprocess
 import sys
 import time
-from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -107,6 +106,12 @@ class TestReading:
         pids, rows = zip(*through(pipe), strict=True)
         assert list(rows) == [batch["x"].tolist() for batch in load(shards)]
         assert len(set(pids)) > 1
+
+    def test_threads_read_at_once(self, through):
+        remote = through(pipes.iterable(range(300)))
+        assert list(pipes.zip((remote.prefetch(), remote.prefetch()))) == [
+            (n, n) for n in range(300)
+        ]
 
     def test_an_empty_dataset_ends_at_once(self, through):
         assert list(through(pipes.iterable([]))) == list(through(pipes.iterable([]), OFF)) == []
@@ -257,6 +262,31 @@ class TestErrors:
                 with pytest.raises(ZeroDivisionError):
                     next(cursor)
 
+    def test_a_loader_keeps_its_timeout(self, through, shards):
+        def hang(batch):
+            time.sleep(60 * (batch["x"][0] == 700))
+            return batch
+
+        loader = sl.load(shards, 10, fields=["x"], batch_transform=hang, timeout=3, workers=(1, 1))
+        with pytest.raises(WorkerError, match=r"00001.npz, rows 200.* the timeout of 3 s"):
+            list(through(loader))
+
+    def test_skipped_batches_leave_the_stream_as_it_is_locally(self, through, shards, plain):
+        def fail(row):
+            return {"x": 1 // int(row["x"] // 10 % 7) + row["x"]}
+
+        loader = sl.load(shards, 10, fields=["x"], transform=fail, on_error="skip", workers=0)
+        assert plain(through(loader)) == plain(loader)
+
+    def test_a_dispatcher_that_is_not_fault_tolerant_is_missed(self, nodes):
+        with service.start(1, nodes.address) as own:
+            endless = pipes.iterable([0]).repeat()
+            cursor = iter(endless.apply(service.distribute(DYNAMIC, own.target)))
+            next(cursor)
+            os.kill(service.status(own.target)["dispatcher"]["pid"], signal.SIGKILL)
+            with pytest.raises(ServiceError, match="fault_tolerant_mode"):
+                all(element == 0 for element in cursor)
+
 
 class TestFailures:
     """Elements from 2000 on crawl until a file exists, so each failure falls in mid-epoch."""
@@ -313,7 +343,7 @@ class TestFailures:
             for part, cursor in zip(found, cursors, strict=True):
                 numbers, pids = zip(*part, *cursor, strict=True)
                 assert numbers == tuple(range(4000))
-                assert len(Counter(pids)) == 2
+                assert len(set(pids)) == 2
             actors = [psutil.Process(pids[-1])]
             actors.append(psutil.Process(service.status(cluster.target)["dispatcher"]["pid"]))
             cursor = iter(remote)

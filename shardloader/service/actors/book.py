@@ -47,7 +47,13 @@ class Book:
         self._journal.write(key, job=job, standing=job.standing)
 
     def claim(
-        self, reader: str, progress: Progress, tickets: range, most: int, now: float
+        self,
+        reader: str,
+        progress: Progress,
+        tickets: range,
+        most: int,
+        now: float,
+        workers: int = 1,
     ) -> dict[int, Piece]:
         if reader not in self._heard:
             raise SessionLost(
@@ -57,7 +63,7 @@ class Book:
         key = self._heard[reader][0]
         self._heard[reader], job = (key, now), self._jobs[key]
         job.report(reader, progress)
-        pieces = job.grant(reader, tickets, most)
+        pieces = job.grant(reader, tickets, most, workers)
         if progress or pieces:
             self._journal.write(key, standing=job.standing)
         return pieces

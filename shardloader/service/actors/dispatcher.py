@@ -57,7 +57,9 @@ class Dispatcher:
         self._book.join(key, job, reader, time.monotonic())
 
     def claim(self, reader: str, progress: Progress, tickets: range, most: int) -> Grant:
-        pieces = self._book.claim(reader, progress, tickets, most, time.monotonic())
+        pieces = self._book.claim(
+            reader, progress, tickets, most, time.monotonic(), len(self._workers)
+        )
         return Grant(pieces, self._workers)
 
     def leave(self, reader: str, progress: Progress) -> None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from shardloader.service.messages import Piece, Plan, Progress
 
+_PARTS_A_WORKER = 3
+
 
 @dataclass
 class Standing:
@@ -48,17 +50,27 @@ class Job:
             elif ticket in held:
                 held[ticket] = left
 
-    def grant(self, reader: str, tickets: range, most: int) -> dict[int, Piece]:
+    def grant(self, reader: str, tickets: range, most: int, workers: int) -> dict[int, Piece]:
         """A piece for each ticket while there are any, of `most` elements where it can be cut."""
         held = self.standing.readers[reader]
         for ticket in tickets:
             if ticket not in held and self.waiting:
-                held[ticket] = self._take(most)
+                held[ticket] = self._take(min(most, self._fair_share(workers) or most))
         return {ticket: held[ticket] for ticket in tickets if ticket in held}
 
     def leave(self, reader: str) -> None:
         """What the reader has not delivered goes to the others."""
         self.standing.loose[:0] = self.standing.readers.pop(reader, {}).values()
+
+    def _fair_share(self, workers: int) -> int | None:
+        """Pieces shrink towards the end of a costly pass, so that the workers finish together."""
+        parts = _PARTS_A_WORKER * workers
+        if self.plan.cheap or self.waiting > parts:
+            return None
+        pieces = [*self.standing.loose, *self.plan.pieces[self.standing.next :]]
+        if any(piece.last is None for piece in pieces):
+            return None
+        return -(-sum((piece.last or 0) - piece.first for piece in pieces) // parts)
 
     def _take(self, most: int) -> Piece:
         standing = self.standing
