@@ -124,7 +124,7 @@ def one_large_shard(work: Path) -> list[tuple[str, str]]:
 
 def tiny_shards(work: Path) -> str:
     folder = copies(work, sentences(work, TINY_ROWS, 64), TINY_SHARDS)
-    start, memory = perf_counter(), PeakMemory(every=1)
+    start, memory = perf_counter(), PeakMemory(every=scaled(500, 1))
     with load(folder, sl.Buckets(64)) as loader:
         batches = iter(loader)
         rows = consume(batches, "ids", 1)

@@ -46,7 +46,7 @@ class Process:
                 env={**_DEFAULT_ENVIRONMENT, **os.environ, "SHARDLOADER_PATH": path},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), lifeline, *start.arena_fds.values()],
-                start_new_session=True,  # Ctrl-C is the trainer's to handle
+                process_group=0,  # Ctrl-C is the trainer's to handle
             )
             _arm(lifeline, self._popen.pid)
         except BaseException:

@@ -111,21 +111,22 @@ class _Slots:
 class Assembler:
     def __init__(self, form: Form, columns: Mapping[str, Column]) -> None:
         self._form, self._names = form, list(columns)
-        self._gathers: dict[str, Gather] = {}
+        self.gathers: dict[str, Gather] = {}
         self._listers: dict[str, Callable[[Ints], list[Any]]] = {}
         for name, column in columns.items():
             field = form.field(name)
             if column.type.dtype is not None:
-                self._gathers[name] = Gather(column, name=name, pad=field.pad, dtype=field.dtype)
+                self.gathers[name] = Gather(column, name=name, pad=field.pad, dtype=field.dtype)
             elif column.type.kind == "object":
                 self._listers[name] = partial(_objects, column)
             else:
                 self._listers[name] = TextGather(column)
 
     def __call__(
-        self, batches: Batches, index: Ints | None, empty: Empty, cut: bool
+        self, batches: Batches, index: Ints | None, empty: Empty, transformed: bool = False
     ) -> tuple[Assembled, Ints]:
-        """Consecutive batches and their tally. Without `cut`, a row with no room is an error."""
+        """Consecutive batches and their tally. `transformed` columns are one batch's own rows, in
+        order; one of those that has no room is an error, where a stored one is cut."""
         form, slots = self._form, self._slots(batches)
         tally = np.zeros((len(batches), 3), np.int64)
         tally[:, ROWS] = batches.sizes
@@ -133,15 +134,22 @@ class Assembler:
         for name in self._names:
             if name in self._listers:
                 parts[name] = _listed(self._listers[name](slots.rows), slots)
-            elif not self._gathers[name].ragged:
-                parts[name] = self._gathers[name](slots.rows, slots.bounds, empty).shaped(
+            elif (
+                transformed
+                and slots.places is None
+                and form.field(name).dtype is None
+                and not self.gathers[name].ragged
+            ):
+                parts[name] = self.gathers[name].column.buffers()
+            elif not self.gathers[name].ragged:
+                parts[name] = self.gathers[name](slots.rows, slots.bounds, empty).shaped(
                     slots.leading
                 )
             else:
                 make = (
                     self._packed if batches.lines is not None and name in form.by else self._padded
                 )
-                stripes, items, cells = make(name, batches, slots, empty, cut)
+                stripes, items, cells = make(name, batches, slots, empty, not transformed)
                 parts.update(zip([name, *form.companions(name, "ragged")], stripes, strict=False))
                 tally[:, ITEMS] += items
                 tally[:, CELLS] += cells
@@ -168,7 +176,7 @@ class Assembler:
     def _padded(
         self, name: str, batches: Batches, slots: _Slots, empty: Empty, cut: bool
     ) -> tuple[list[Stripe], Ints, Ints]:
-        gather, recipe, place = self._gathers[name], self._form.recipe, self._form.by.get(name)
+        gather, recipe, place = self.gathers[name], self._form.recipe, self._form.by.get(name)
         lengths, sizes = gather.lengths(slots.rows), np.diff(slots.bounds)
         widths = longest(lengths, slots.bounds)
         if place is not None:
@@ -189,7 +197,7 @@ class Assembler:
     def _packed(
         self, name: str, batches: Batches, slots: _Slots, empty: Empty, cut: bool
     ) -> tuple[list[Stripe], Ints, Ints]:
-        gather, recipe = self._gathers[name], self._form.recipe
+        gather, recipe = self.gathers[name], self._form.recipe
         assert isinstance(recipe, Packed)
         lengths, lines = gather.lengths(batches.rows), slots.leading[0]
         lengths = np.minimum(lengths, recipe.length) if cut else lengths

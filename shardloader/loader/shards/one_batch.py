@@ -15,7 +15,7 @@ from shardloader.loader.engine.runs import Problem, summary_of
 from shardloader.loader.recipes import Batches
 from shardloader.loader.shards.assembly import Assembler
 from shardloader.loader.shards.loading import Context
-from shardloader.loader.shards.transforming import Row, columns_of, form_after, row_of
+from shardloader.loader.shards.transforming import Row, RowReader, columns_of, form_after
 from shardloader.workers import mark, section
 
 Mask = NDArray[np.bool_]
@@ -66,12 +66,13 @@ class BatchMaker:
             form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
         )
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
+        stored = RowReader(self._columns, self._assembler.gathers, batch.rows, room)
         rows: list[Row] = []
         for place, row in enumerate(batch.rows.tolist()):
             mark(number, row)
             try:
-                result = transform(row_of(self._columns, row, form, room))
-                if not isinstance(result, Mapping):
+                result = transform(stored[place])
+                if not isinstance(result, (dict, Mapping)):
                     raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
             except Exception as error:
                 self._fail(error, batch.rows[place : place + 1], problems, "transform")
@@ -92,7 +93,7 @@ class BatchMaker:
             columns = columns_of(list(compress(rows, keep.tolist())), self._types)
             assembler = Assembler(form_after(self._context.form, columns, self._types), columns)
             batch = replace(batch, rows=np.arange(len(batch.rows)))
-        (made,), (tally,) = assembler(batch, index, np.empty, cut=rows is None)
+        (made,), (tally,) = assembler(batch, index, np.empty, transformed=rows is not None)
         return made, tally
 
     def _without_culprits(

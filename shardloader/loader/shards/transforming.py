@@ -1,12 +1,23 @@
 """Rows as dicts for a user's transform, and columns again of what it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, cast
+from shardloader.columns import (
+    Column,
+    DenseColumn,
+    FieldType,
+    Gather,
+    Ints,
+    ObjectColumn,
+    as_column,
+    cast,
+)
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import some_of
 from shardloader.loader.recipes import Packed
@@ -15,19 +26,45 @@ from shardloader.loader.shards.assembly import Form
 Row = dict[str, Any]
 
 
-def row_of(columns: Mapping[str, Column], row: int, form: Form, room: Mapping[str, int]) -> Row:
-    """The row under its output names: cast, and cut to `room`."""
-    values = {}
-    for name, column in columns.items():
-        value, dtype = column[row], form.field(name).dtype
-        if isinstance(value, list) and column.type.kind == "ragged":
-            value = np.array(value, column.type.dtype).reshape(-1, *column.type.shape)
-        if name in room:
-            value = value[: room[name]]
-        if dtype is not None and isinstance(value, np.ndarray | np.generic):
-            value = cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
-        values[name] = value
-    return values
+class RowReader:
+    """A batch's rows under their output names: cast, and cut to their `room`."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        gathers: Mapping[str, Gather],
+        rows: Ints,
+        room: Mapping[str, int],
+    ) -> None:
+        self._fields: list[tuple[str, Callable[[int], Any], Any]] = []
+        for name, column in columns.items():
+            read: Callable[[int], Any] = partial(_stored_row, column, rows)
+            dtype = None
+            if gather := gathers.get(name):  # one copy by the kernel, of which rows are views
+                values, *offsets = gather.compact(rows).buffers()
+                views: Any = values
+                if offsets:
+                    most = room.get(name, len(values))
+                    views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
+                read, dtype = (
+                    views.__getitem__,
+                    None if gather.dtype == values.dtype else gather.dtype,
+                )
+            self._fields.append((name, read, dtype))
+
+    def __getitem__(self, place: int) -> Row:
+        return {
+            name: read(place) if dtype is None else _cast(read(place), dtype, name)
+            for name, read, dtype in self._fields
+        }
+
+
+def _stored_row(column: Column, rows: Ints, place: int) -> Any:
+    return column[rows[place]]
+
+
+def _cast(value: Any, dtype: Any, name: str) -> Any:
+    return cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
 
 
 def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str, Column]:
@@ -71,7 +108,7 @@ def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool
             f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}; "
             "give it one shape, or return a list to have it padded"
         )
-    return DenseColumn(np.array(arrays))
+    return DenseColumn(np.array(arrays, order="C"))
 
 
 def _ragged(name: str, values: list[Any]) -> Column:

@@ -97,7 +97,7 @@ class ShardWindow(Window):
             try:
                 batches = self.batches.run(first, last)
                 index = self._index(context, batches.rows, repeat)
-                made, tally = opened.assembler(batches, index, empty, cut=True)
+                made, tally = opened.assembler(batches, index, empty)
                 return Run([Stretch(made, tally)], on_kernel=True, nbytes=made.nbytes)
             except DataError:
                 pass  # batch by batch, the error comes at its place and names its row
