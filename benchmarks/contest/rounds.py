@@ -1,7 +1,6 @@
 """One workload's contest: convert, find each loader's best setting, check it, and time it."""
 
 import math
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +11,10 @@ from benchmarks.contest.limit import describe_limit, measure_limit
 from benchmarks.contest.process import EntrantFailed, EntrantProcess
 from benchmarks.contest.roster import ENTRANTS, OURS, settings
 from benchmarks.entrants.job import Job
+from benchmarks.probes import evict
 from benchmarks.settings import rounds, scaled
 from benchmarks.storage import kept
+from shardloader.memory.mapping import map_file, read_ahead
 
 STRETCH_SECONDS, PATIENCE_SECONDS = scaled(0.5, 0.02), scaled(0.8, 0.05)
 
@@ -86,10 +87,9 @@ def hold_contest(work: Path, workload: str, processes: dict[str, EntrantProcess]
 
 
 def _settle(work: Path, prefix: str) -> None:
-    """Have every format of the workload written out, and in the page cache."""
-    for path in work.glob(f"*/{prefix}*/*"):
-        if path.is_file():
-            with path.open("rb", buffering=0) as file:
-                os.fsync(file.fileno())
-                while file.read(1 << 20):
-                    pass
+    """Read every format of the workload afresh into the page cache, in huge pages. Otherwise a
+    file's history decides the size of its pages, and with it the speed of random reads."""
+    files = [path for path in work.glob(f"*/{prefix}*/*") if path.is_file()]
+    evict(files)
+    for path in files:
+        read_ahead(map_file(path))

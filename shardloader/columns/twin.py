@@ -5,6 +5,7 @@ items. It takes one line of that width for each row or, when `packed`, one line 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +80,18 @@ def deal(groups: Ints, bits: NDArray[np.uint32], starts: Ints, out: Ints) -> Non
         hand[-1], hand[place] = hand[place], row
     for start, hand in zip(starts.tolist(), hands, strict=True):
         out[start : start + len(hand)] = hand
+
+
+def filled(out: NDArray[Any], data: memoryview, offset: int) -> NDArray[Any]:
+    """`out`, once it has been given the bytes that begin at `offset`."""
+    if not 0 <= offset <= len(data) - out.nbytes:
+        raise ValueError(_MISMATCH)
+    out[...] = np.ndarray(out.shape, out.dtype, data, offset)
+    return out
+
+
+def named(names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
 
 
 def _locate(source: Source, rows: Ints) -> tuple[Ints, Ints, Ints]:

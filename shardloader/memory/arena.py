@@ -19,7 +19,7 @@ from shardloader.memory.mapping import Mapping
 # The first page holds the writer's progress marks.
 HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
 # Fresh pages cost more than the copy into them, so this much idle memory is always kept. More is
-# given back once it has lain idle for a while, or when it is of no use for what is asked.
+# given back once it has lain idle for a while, or to make up for a new region.
 _IDLE_BYTES = 64 << 20
 _IDLE_SECONDS = 2.0
 
@@ -66,7 +66,10 @@ class Arena:
     def allocate(self, nbytes: int) -> tuple[Region, NDArray[np.uint8]]:
         """A region of at least `nbytes`, at most about twice that, and its first `nbytes`."""
         size = _size_class(nbytes)
-        mapping = self._reuse(size, max(size, 2 * nbytes)) or self._grow(size)
+        mapping = self._reuse(size, max(size, 2 * nbytes))
+        if mapping is None:
+            mapping = self._grow(size)
+            mapping.populate(nbytes)
         self._busy[mapping.offset] = mapping
         self._busy_bytes += mapping.size
         return Region(mapping.offset, mapping.size, nbytes), mapping.array()[:nbytes]
@@ -76,10 +79,10 @@ class Arena:
         self._idle.append((mapping, now))
         self._busy_bytes -= mapping.size
         self._idle_bytes += mapping.size
-        self._trim(now - _IDLE_SECONDS)
+        self._trim(now - _IDLE_SECONDS, self._idle_bytes)
 
-    def _trim(self, idle_since: float) -> None:
-        allowed = max(_IDLE_BYTES, self._busy_bytes // 4)
+    def _trim(self, idle_since: float, nbytes: int) -> None:
+        allowed = max(_IDLE_BYTES, self._busy_bytes // 4, self._idle_bytes - nbytes)
         while self._idle_bytes > allowed and self._idle[0][1] <= idle_since:
             oldest, _ = self._idle.pop(0)
             oldest.discard()
@@ -95,7 +98,7 @@ class Arena:
         return None
 
     def _grow(self, size: int) -> Mapping:
-        self._trim(monotonic())
+        self._trim(monotonic(), 2 * size)
         if self._holes[size]:
             return Mapping(self._fd, self._holes[size].pop(), size, "write")
         offset, self._end = self._end, self._end + size

@@ -5,7 +5,7 @@ import os
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 AVAILABLE = os.name == "posix"
-MADV_POPULATE_READ = 22  # Linux 5.14; the mmap module does not name it
+MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23  # Linux 5.14; the mmap module does not name them
 
 if AVAILABLE:
     _libc = ctypes.CDLL(None, use_errno=True)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -66,6 +67,11 @@ class Mapping:
     def lock(self) -> bool:
         """Keep the pages in RAM. False if the process's limit forbids it."""
         return bool(libc.mlock(self.address, self.size) == 0)
+
+    def populate(self, nbytes: int) -> None:
+        """Make the first pages at once, for a third less than a fault on each."""
+        if sys.platform == "linux":
+            libc.madvise(self.address, nbytes, libc.MADV_POPULATE_WRITE)
 
     def discard(self) -> None:
         """Give the pages of shared memory back to the system, for every process that maps them."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -63,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
             return self._reduce_array(value)
+        if _is_ours(value if isinstance(value, type | FunctionType) else kind):
+            return NotImplemented
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
@@ -88,6 +90,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._shared or len(data) >= LARGE_BYTES or self._placed(data):
             return _array, (pickle.PickleBuffer(data.data), array.shape, dtype)
         return np.ndarray, (array.shape, dtype, bytearray(data.data))
+
+
+def _is_ours(named: Any) -> bool:
+    """Every task names a few, and cloudpickle is slow to find that they can be imported."""
+    module = sys.modules.get(named.__module__) if isinstance(named.__module__, str) else None
+    ours = module is not None and module.__name__.startswith("shardloader.")
+    return ours and vars(module).get(named.__qualname__) is named
 
 
 def dump(

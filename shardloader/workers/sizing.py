@@ -1,10 +1,10 @@
 """How many items go into one task."""
 
-# A message costs about 0.2 ms of both ends' time, which a run this long makes small.
-_SECONDS = 0.02
-# Small items are read again when they are copied out, so their run should stay in cache.
-_BYTES = 4 << 20
-_FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 4, 48 << 20
+# With caches cold from copying, a task costs each end up to 1 ms, which a run this long makes small.
+_SECONDS = 0.04
+# Longer runs gain little, and their fresh pages slow the first epoch.
+_BYTES = 12 << 20
+_FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
 
 

@@ -168,9 +168,9 @@ def test_a_segment_shorter_than_it_claims_is_refused(kernel):
 
 @pytest.mark.extras
 def test_the_kernel_runs_clean_under_address_sanitizer(tmp_path):
-    source = Path(twin.__file__).with_name("_kernel.c")
+    sources = Path(twin.__file__).with_name("native").glob("*.c")
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    build = ["gcc", "-shared", "-fPIC", "-g", "-O1", "-Wall", "-Werror", *flags, str(source)]
+    build = ["gcc", "-shared", "-fPIC", "-g", "-O1", "-Wall", "-Werror", *flags, *sources]
     include = sysconfig.get_paths()["include"]
     subprocess.run([*build, "-I", include, "-o", tmp_path / "_kernel.so"], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

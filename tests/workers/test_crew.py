@@ -134,6 +134,6 @@ def test_runs_grow_until_time_or_bytes_stop_them():
             sizer.record(sizer.size, sizer.size * seconds, sizer.size * nbytes)
         return sizer.size
 
-    assert settled(1e-6, 8 << 10) == 512
-    assert settled(0.0019, 100) == 10
+    assert settled(1e-6, 8 << 10) == 1536
+    assert settled(0.0039, 100) == 10
     assert settled(1.0, 100) == settled(1e-6, 1 << 30) == 1

@@ -21,6 +21,7 @@ from shardloader.columns import (
     offsets_of,
     pad_value,
 )
+from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError, DataError
 from shardloader.loader.engine.runs import CELLS, ITEMS, ROWS
 from shardloader.loader.fields import Field
@@ -88,7 +89,7 @@ class Assembled:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         values = zip(*self.fields.values(), strict=True)
-        return map(dict, map(zip, repeat(tuple(self.fields)), values))
+        return map(kernel.named, repeat(tuple(self.fields)), values)
 
 
 @dataclass(frozen=True)
