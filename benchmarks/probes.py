@@ -10,6 +10,8 @@ from time import perf_counter
 
 import psutil
 
+from shardloader.memory.mapping import map_file, read_ahead
+
 _IN_OPEN, _IN_Q_OVERFLOW = 0x20, 0x4000
 _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name that follows
 _QUEUE_BYTES = 16 << 20
@@ -42,6 +44,14 @@ def evict(files: Iterable[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_afresh(files: list[Path]) -> None:
+    """Have the files in the page cache, in huge pages. Otherwise a file's history decides the size
+    of its pages, and with it the speed of random reads."""
+    evict(files)
+    for path in files:
+        read_ahead(map_file(path))
+
+
 def _family() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
@@ -55,8 +65,14 @@ def total_pss() -> int:
     return total
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads, to the nanosecond."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
 def workers_cpu_seconds() -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in _family()[1:])
+    return sum(cpu_seconds(process.pid) for process in _family()[1:])
 
 
 class PeakMemory:

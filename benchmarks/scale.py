@@ -9,7 +9,7 @@ from time import perf_counter
 import shardloader as sl
 from benchmarks.contest.consumer import consume
 from benchmarks.figures import against, compact, with_spread
-from benchmarks.probes import PeakMemory, evict
+from benchmarks.probes import PeakMemory, evict, read_afresh
 from benchmarks.settings import scaled
 from benchmarks.timing import epochs_a_second, interleaved
 from benchmarks.workloads import SHARDS, TABULAR_ROWS, copies, images, sentences, tabular
@@ -76,6 +76,7 @@ def cold(folder: Path, size: int, field: str) -> str:
 
 
 def tenfold(once: Path, ten_times: Path, recipe, field: str) -> str:
+    read_afresh(files_of(once) + files_of(ten_times))
     makers = {"once": partial(load, once, recipe), "ten": partial(load, ten_times, recipe)}
     rates = interleaved({n: partial(epochs_a_second, make, field) for n, make in makers.items()})
     share = 10 * median(rates["ten"]) / median(rates["once"])

@@ -3,6 +3,7 @@
 import time
 from itertools import chain, islice, repeat
 from pathlib import Path
+from statistics import median
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
@@ -12,6 +13,7 @@ from benchmarks.settings import scaled
 from benchmarks.workloads import images, sentences
 
 STEP_SECONDS = 0.01
+SLOW_SECONDS = 0.0003  # more than handing over a batch that is there
 STEPS = scaled(800, 20)
 IDLE_SECONDS = scaled(3, 0.2)
 
@@ -43,9 +45,11 @@ def waiting(loader: sl.DatasetLoader) -> str:
         waits.append(time.perf_counter() - asked)
         consume([batch], next(iter(batch)))
     share = sum(waits) / (time.perf_counter() - start)
+    slow = [wait for wait in waits if wait > SLOW_SECONDS]
     figure = (
         f"{share:.2%} (steps: {STEPS}, epoch borders: {loader.epoch - first_epoch}, "
-        f"longest wait: {max(waits) * 1e3:.1f} ms)"
+        f"median wait: {median(waits) * 1e3:.2f} ms, longest: {max(waits) * 1e3:.1f} ms; "
+        f"{len(slow)} over {SLOW_SECONDS * 1e3} ms make {sum(slow) / sum(waits):.0%} of it)"
     )
     return against(figure, "under 1%", share < 0.01)
 

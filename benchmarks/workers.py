@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.conditions import cores
-from benchmarks.contest.jobs import WORKLOADS, make_job
+from benchmarks.contest.jobs import WORKLOADS, make_job, settle
 from benchmarks.entrants.job import Job
 from benchmarks.entrants.ours import loader_of
 from benchmarks.figures import against, with_spread
@@ -16,7 +16,11 @@ FINALISTS = 2
 
 
 def measure(work: Path) -> list[tuple[str, str]]:
-    return [(name, compare(make_job(work, name))) for name in chosen("workloads", list(WORKLOADS))]
+    rows = []
+    for name in chosen("workloads", list(WORKLOADS)):
+        settle(work, job := make_job(work, name))
+        rows.append((name, compare(job)))
+    return rows
 
 
 def compare(job: Job) -> str:

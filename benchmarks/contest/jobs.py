@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.entrants.job import TRANSFORM_SECONDS, Job
 from benchmarks.entrants.table import Table
+from benchmarks.probes import read_afresh
 from benchmarks.storage import kept
 from shardloader.columns import DenseColumn, RaggedColumn
 from shardloader.formats import write_parquet
@@ -59,6 +60,12 @@ def make_job(work: Path, name: str, small: bool = False) -> Job:
     codec = "deflate" if name == "compressed-npz" else "zstd"
     shards = kept(work, f"{shards.name}-{codec}", lambda folder: _compress(job, codec, folder))
     return replace(job, shards=str(shards), codec=codec)
+
+
+def settle(work: Path, job: Job) -> None:
+    """Put every format of the workload into the page cache, in the same way."""
+    prefix = Path(job.arrays).name.removesuffix("-arrays")
+    read_afresh([path for path in work.glob(f"*/{prefix}*/*") if path.is_file()])
 
 
 def _job(work: Path, name: str, shards: Path, **settings) -> Job:

@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.conditions import conditions
-from benchmarks.contest.jobs import make_job
+from benchmarks.contest.jobs import make_job, settle
 from benchmarks.contest.limit import describe_limit, measure_limit
 from benchmarks.contest.process import EntrantFailed, EntrantProcess
 from benchmarks.contest.roster import ENTRANTS, OURS, settings
 from benchmarks.entrants.job import Job
-from benchmarks.probes import evict
 from benchmarks.settings import rounds, scaled
 from benchmarks.storage import kept
-from shardloader.memory.mapping import map_file, read_ahead
 
 STRETCH_SECONDS, PATIENCE_SECONDS = scaled(0.5, 0.02), scaled(0.8, 0.05)
 
@@ -71,7 +69,7 @@ def hold_contest(work: Path, workload: str, processes: dict[str, EntrantProcess]
                     print(f"{workload}: {error}", file=sys.stderr)
 
     everyone(Contestant.prepare, job, small)
-    _settle(work, Path(job.arrays).name.removesuffix("-arrays"))
+    settle(work, job)
     limits = []
     for number in range(rounds()):
         everyone(Contestant.take_turn if number else Contestant.audition)
@@ -84,12 +82,3 @@ def hold_contest(work: Path, workload: str, processes: dict[str, EntrantProcess]
         "limit": {"kind": describe_limit(job), "samples": limits},
         "conditions": conditions(),
     }
-
-
-def _settle(work: Path, prefix: str) -> None:
-    """Read every format of the workload afresh into the page cache, in huge pages. Otherwise a
-    file's history decides the size of its pages, and with it the speed of random reads."""
-    files = [path for path in work.glob(f"*/{prefix}*/*") if path.is_file()]
-    evict(files)
-    for path in files:
-        read_ahead(map_file(path))

@@ -1,6 +1,6 @@
 """How many items go into one task."""
 
-# With caches cold from copying, a task costs each end up to 1 ms, which a run this long makes small.
+# With cold caches a task costs each end up to 1 ms, which a run this long makes small.
 _SECONDS = 0.04
 # Longer runs gain little, and their fresh pages slow the first epoch.
 _BYTES = 12 << 20

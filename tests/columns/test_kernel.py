@@ -78,6 +78,49 @@ def test_kernel_and_twin_both_give_the_padded_rows(layout):
     assert measured[0].tolist() == measured[1].tolist()
 
 
+@given(st.lists(st.sampled_from([0, 0, 1, 2, 63, 9_000]), min_size=1, max_size=30))
+def test_every_row_is_found_among_segments_of_very_different_sizes(sizes):
+    numbers = np.arange(sum(sizes))
+    parts = np.split(numbers, np.cumsum(sizes)[:-1])
+    source = c_kernel.source([(p.copy().view(np.uint8), None, len(p), 8) for p in parts], 8)
+    rows, out = numbers[::-1].copy(), np.empty_like(numbers)
+    c_kernel.gather(source, rows, ints([0, len(rows)]), ints([1]), False, b"\0", out.view(np.uint8))
+    assert np.array_equal(out, rows)
+
+
+@given(st.integers(0, 63), st.integers(0, 99))
+def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(shift, seed):
+    rng = np.random.default_rng(seed)
+    offsets = ints(np.cumsum([0, *rng.integers(2_000, 2_300, 20)]))
+    values = misaligned(rng.integers(0, 256, offsets[-1], np.uint8), seed % 8)
+    rows, outs = rng.integers(-1, 20, 500), []
+    for kernel in (c_kernel, twin):
+        outs.append(misaligned(np.full(500 * 2_251, 7, np.uint8), shift))
+        source = kernel.source([(values, offsets, len(values), 1)], 1)
+        kernel.gather(source, rows, ints([0, 500]), ints([2_251]), False, b"p", outs[-1])
+    assert np.array_equal(*outs)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["u1", ">i4", "M8[s]", "S3", [("a", "i2"), ("b", "u1")]])
+def test_an_array_is_filled_from_within_the_data_or_not_at_all(kernel, dtype):
+    data, out = memoryview(bytes(range(1, 60))), np.empty((2, 3), dtype)
+    last = len(data) - out.nbytes
+    for offset in (0, 3, last):
+        assert kernel.filled(out, data, offset) is out
+        assert out.tobytes() == data[offset : offset + out.nbytes]
+    for offset in (-1, last + 1, 2**62):
+        with pytest.raises(ValueError, match="do not match"):
+            kernel.filled(out, data, offset)
+
+
+@both
+def test_values_are_named_in_order(kernel):
+    assert list(kernel.named(("b", "a"), (1, None)).items()) == [("b", 1), ("a", None)]
+    with pytest.raises(ValueError):
+        kernel.named(("a",), (1, 2))
+
+
 @both
 @given(st.lists(st.lists(st.integers(0, 5), max_size=4), max_size=4), st.booleans(), st.booleans())
 def test_numbering_counts_positions_or_segments(kernel, groups, packed, positions):
