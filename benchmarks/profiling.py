@@ -19,7 +19,9 @@ from benchmarks.settings import rounds, scaled
 from benchmarks.workloads import sentences
 from shardloader import debug, pipes
 
-PAIRS = scaled(31, 3)
+PAIRS = scaled(21, 3)
+# Workers run most of an epoch ahead, so one epoch alone says little.
+EPOCHS = scaled(6, 1)
 STEPS = scaled(80, 8)
 WARM_UP = scaled(30, 4)
 PLANTED = 0.008  # seconds a batch
@@ -33,7 +35,7 @@ def measure(work: Path) -> list[tuple[str, str]]:
 def _costs(source: Path, workers: Any) -> Iterator[tuple[str, str]]:
     """The loop does nothing with its batches, which makes any cost look its largest."""
     with sl.load(source, sl.Buckets(64), shuffle=True, workers=workers) as loader:
-        plain = partial(_epoch, loader)
+        plain = partial(_epochs, lambda: loader)
         plain()
 
         def without_statistics() -> float:
@@ -41,7 +43,7 @@ def _costs(source: Path, workers: Any) -> Iterator[tuple[str, str]]:
                 return plain()
 
         def profiled() -> float:
-            return _epoch(debug.profile(loader, live=True))
+            return _epochs(partial(debug.profile, loader, live=True))
 
         name = f"sentences, `workers={workers!r}`"
         share = median(_statistics_share(loader) for _ in range(PAIRS // 3))
@@ -52,9 +54,10 @@ def _costs(source: Path, workers: Any) -> Iterator[tuple[str, str]]:
         yield f"{name}: noise, as one run against the same", _extra(plain, plain)[1]
 
 
-def _epoch(batches: Iterable[Any]) -> float:
+def _epochs(batches: Callable[[], Iterable[Any]]) -> float:
     began = perf_counter()
-    deque(batches, maxlen=0)
+    for _ in range(EPOCHS):
+        deque(batches(), maxlen=0)
     return perf_counter() - began
 
 
@@ -105,7 +108,7 @@ def _statistics_share(loader: Any) -> float:
         return timed_call
 
     with _statistics_replaced(loader, timed):
-        seconds = _epoch(loader)
+        seconds = _epochs(lambda: loader)
     return sum(spent) / seconds
 
 

@@ -61,16 +61,23 @@ def cold(folder: Path, size: int, field: str) -> str:
             consume(loader, field)
             return perf_counter()
 
-    def speed(until_done: Callable[[], float]) -> float:
-        evict(files)
+    def speed(until_done: Callable[[], float], cold: bool = True) -> float:
+        if cold:
+            evict(files)
         start = perf_counter()
         return size_of(files) / (until_done() - start)
 
-    speeds = interleaved({"read": partial(speed, read), "epoch": partial(speed, epoch)})
+    speeds = interleaved(
+        {
+            "read": partial(speed, read),
+            "epoch": partial(speed, epoch),
+            "warm": partial(speed, epoch, cold=False),
+        }
+    )
     share = median(speeds["epoch"]) / median(speeds["read"])
     figure = (
         f"{with_spread(speeds['epoch'])} bytes/s from `load` on, {share:.0%} of a sequential read "
-        f"at {with_spread(speeds['read'])}"
+        f"at {with_spread(speeds['read'])}; from a warm cache {with_spread(speeds['warm'])}"
     )
     return against(figure, "80%", share >= 0.8)
 

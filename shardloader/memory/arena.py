@@ -18,9 +18,9 @@ from shardloader.memory.mapping import Mapping
 
 # The first page holds the writer's progress marks.
 HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
-# Fresh pages cost more than the copy into them, so this much idle memory is always kept. More is
+# Fresh pages cost more than the copy into them, so this much idle memory is kept by default. More is
 # given back once it has lain idle for a while, or to make up for a new region.
-_IDLE_BYTES = 64 << 20
+IDLE_BYTES = 64 << 20
 _IDLE_SECONDS = 2.0
 
 
@@ -54,8 +54,8 @@ def _size_class(nbytes: int) -> int:
 class Arena:
     """Allocates past the file's present end, so it can follow a writer that died."""
 
-    def __init__(self, fd: int, number: int) -> None:
-        self.number = number
+    def __init__(self, fd: int, number: int, kept_idle: int = IDLE_BYTES) -> None:
+        self.number, self._kept_idle = number, kept_idle
         self._fd = fd
         self._end = os.fstat(fd).st_size
         self._busy: dict[int, Mapping] = {}
@@ -82,7 +82,7 @@ class Arena:
         self._trim(now - _IDLE_SECONDS, self._idle_bytes)
 
     def _trim(self, idle_since: float, nbytes: int) -> None:
-        allowed = max(_IDLE_BYTES, self._busy_bytes // 4, self._idle_bytes - nbytes)
+        allowed = max(self._kept_idle, self._busy_bytes // 4, self._idle_bytes - nbytes)
         while self._idle_bytes > allowed and self._idle[0][1] <= idle_since:
             oldest, _ = self._idle.pop(0)
             oldest.discard()

@@ -4,7 +4,8 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -34,7 +35,7 @@ class Worker:
     def __init__(self, start: Start) -> None:
         self._fds = start.arena_fds
         fd = self._fds[start.arena]
-        self._arena = Arena(fd, start.arena)
+        self._arena = Arena(fd, start.arena, start.idle_bytes)
         self._header = Mapping(fd, 0, HEADER_BYTES, "write").array().view("int64")
         self._held: dict[int, Held[Any]] = {}
         self._inbox: dict[int, Bytes] = {}
@@ -103,9 +104,6 @@ class Worker:
 
 def main(fd: int, parent: int) -> NoReturn:
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    with suppress(AttributeError, OSError):
-        # Woken by a task, a worker would otherwise take the core from the trainer that sent it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     channel = socket.socket(fileno=fd)
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)
@@ -113,7 +111,9 @@ def main(fd: int, parent: int) -> NoReturn:
 
     def receive() -> Message:
         while (message := decode(received)) is None:
-            if not (data := channel.recv(1 << 16)):
+            with _waking_politely():
+                data = channel.recv(1 << 16)
+            if not data:
                 raise ConnectionError
             received.extend(data)
         return message
@@ -129,6 +129,21 @@ def main(fd: int, parent: int) -> NoReturn:
             while isinstance(request := receive(), Request):
                 channel.sendall(encode(worker.serve(request)))
     os._exit(0)  # threads that a user's function left behind must not keep us
+
+
+@contextmanager
+def _waking_politely() -> Iterator[None]:
+    """Woken by a task, a worker would otherwise take the core from the trainer that sent it.
+    Woken by the disk, it should have a core at once."""
+    before = None
+    with suppress(AttributeError, OSError):
+        if (policy := os.sched_getscheduler(0)) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            before = policy
+    yield
+    if before is not None:
+        with suppress(OSError):
+            os.sched_setscheduler(0, before, os.sched_param(0))
 
 
 def _follow(parent: int) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from shardloader.errors import WorkerError
 from shardloader.memory import Lessor
+from shardloader.memory.arena import IDLE_BYTES
 from shardloader.workers.failures import Failure
 from shardloader.workers.held import Keep
 from shardloader.workers.messages import TRAINER_ARENA, Reply, Start
@@ -36,7 +37,8 @@ def can_start_workers() -> bool:
 class Crew:
     """Tasks are calls of `fn(context, *args)`. A tier of no workers runs each task in this process,
     when its result is asked for. Only workers that were there from the start may return a `Keep`.
-    `lock_memory` page-locks the results of the last tier."""
+    `lock_memory` page-locks the results of the last tier. `idle_bytes` is the shared memory that
+    each worker may keep for reuse."""
 
     def __init__(
         self,
@@ -44,10 +46,12 @@ class Crew:
         tiers: Mapping[str, int],
         timeout: float | None = None,
         lock_memory: bool = False,
+        idle_bytes: int = IDLE_BYTES,
     ) -> None:
         self.restarts = 0
         self.observers: list[Callable[[Task[Any]], None]] = []  # each sees every finished task
         self._context, self._timeout = context, timeout
+        self._idle_bytes = min(idle_bytes, IDLE_BYTES)
         self._locked_tier = list(tiers)[-1] if lock_memory and os.name == "posix" else None
         self._numbers, self._arenas = itertools.count(1), itertools.count(TRAINER_ARENA + 1)
         self._owner, self._checked = os.getpid(), monotonic()
@@ -163,7 +167,7 @@ class Crew:
     def _start(self, seat: Seat) -> None:
         self._stored_context = self._stored_context or self._outbox.store_context(self._context)
         fds = {TRAINER_ARENA: self._outbox.fd} | {s.arena: s.lessor.fd for s in self._seats}
-        seat.start(Start(seat.arena, fds, self._stored_context, seat.lessor.lock))
+        seat.start(Start(seat.arena, fds, self._stored_context, seat.lessor.lock, self._idle_bytes))
 
     def _attend(self, seat: Seat, check: bool) -> None:
         process = seat.process

@@ -14,6 +14,7 @@ class Start(NamedTuple):
     arena_fds: dict[int, int]
     context: Stored
     lock_memory: bool
+    idle_bytes: int
 
 
 class Ready(NamedTuple):

@@ -96,7 +96,9 @@ class Feed:
         longest = 4096 if self._most_batches is None else self._most_batches // (self._depth + 1)
         if calls_user and not staff.batch_workers:
             longest = 1  # nothing is gained by running a user's function early in this process
-        self._sizer = RunSizer(longest, staff.run_budget // (self._depth + 1))
+        # Beside its orders, each worker has a run that is delivered and not yet given back.
+        held = self._depth + max(staff.batch_workers, 1)
+        self._sizer = RunSizer(longest, staff.run_budget // held)
         staff.ledger.runs.capacity = self._depth
         staff.ledger.windows.capacity = staff.options.dataset_prefetch + 1
 

@@ -14,7 +14,8 @@ from shardloader.memory import default_budget
 from shardloader.workers import Crew, Task
 
 DATASET, BATCH = "dataset", "batch"
-# Of the memory budget. The rest is for windows and the cache.
+# Of the memory budget, for runs, and as much again for plans and for memory that waits to be
+# reused. The rest is for windows and the cache.
 _RUN_SHARE = 8
 _REPORT_SECONDS = 0.05
 
@@ -41,14 +42,15 @@ class Staff:
 
     @property
     def window_budget(self) -> int:
-        return self.budget - self.run_budget
+        return self.budget - 2 * self.run_budget
 
     @property
     def crew(self) -> Crew:
         if self._crew is None:
             tiers = {DATASET: self.dataset_workers, BATCH: self.batch_workers}
             lock = self.options.converter.locks_arena
-            self._crew = Crew(self._context, tiers, self.options.timeout, lock)
+            idle_bytes = self.run_budget // (2 * max(sum(tiers.values()), 1))
+            self._crew = Crew(self._context, tiers, self.options.timeout, lock, idle_bytes)
             self._crew.observers = self.ledger.observers
         return self._crew
 
