@@ -18,8 +18,8 @@ from shardloader.memory.mapping import Mapping
 
 # The first page holds the writer's progress marks.
 HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
-# Fresh pages cost more than the copy into them, so this much idle memory is kept by default. More is
-# given back once it has lain idle for a while, or to make up for a new region.
+# Fresh pages cost more than the copy into them, so this much idle memory is kept by default. More
+# is given back once it has lain idle for a while, or to make up for a new region.
 IDLE_BYTES = 64 << 20
 _IDLE_SECONDS = 2.0
 

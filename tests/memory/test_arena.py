@@ -66,7 +66,9 @@ def test_idle_memory_is_given_back_before_the_arena_grows(pair):
     for region, _ in regions:
         arena.free(region.offset)
     arena.allocate(MIB)
-    assert os.fstat(lessor.fd).st_blocks * 512 <= 65 * MIB
+    assert 152 * MIB <= os.fstat(lessor.fd).st_blocks * 512 < 160 * MIB  # the rest may yet serve
+    arena.allocate(50 * MIB)
+    assert os.fstat(lessor.fd).st_blocks * 512 <= (64 + 52) * MIB
 
 
 def test_a_mapped_file_holds_no_descriptor_and_knows_where_its_views_lie(tmp_path):
