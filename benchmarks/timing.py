@@ -21,7 +21,7 @@ def epochs_a_second(make_loader: Callable, field: str) -> float:
     with make_loader() as loader:
         consume(loader, field)
         start, epochs = perf_counter(), 0
-        while perf_counter() - start < scaled(0.5, 0.02):
+        while perf_counter() - start < scaled(1, 0.02):
             consume(loader, field)
             epochs += 1
         return epochs / (perf_counter() - start)

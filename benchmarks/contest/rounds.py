@@ -14,7 +14,7 @@ from benchmarks.entrants.job import Job
 from benchmarks.settings import rounds, scaled
 from benchmarks.storage import kept
 
-STRETCH_SECONDS, PATIENCE_SECONDS = scaled(0.5, 0.02), scaled(0.8, 0.05)
+STRETCH_SECONDS, PATIENCE_SECONDS = scaled(1, 0.02), scaled(0.8, 0.05)
 
 
 class Contestant:
