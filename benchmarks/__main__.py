@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.settings import CHECKOUT, variable
+from benchmarks.settings import CHECKOUT, home, variable
 from benchmarks.storage import clear_scratch, run_folder, save_result
 
 SETTINGS = {
@@ -50,6 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 def measure_here(topic: str) -> None:
     from benchmarks.conditions import conditions
 
+    os.environ[variable("work")] = str(home())  # a topic may change HOME
     work, start = run_folder() / "work", time.monotonic()
     os.environ["SHARDLOADER_CACHE"] = str(work / "cache")
     clear_scratch(work)

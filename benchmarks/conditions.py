@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.settings import rounds
 from benchmarks.workloads import NOVELS
 
 
@@ -21,6 +20,5 @@ def conditions() -> str:
     return (
         f"{cores()} cores of {model[1] if model else platform.machine()}, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, "
-        f"Python {platform.python_version()}, NumPy {np.__version__}; rounds: {rounds()}; "
-        f"text: `{NOVELS.name}`"
+        f"Python {platform.python_version()}, NumPy {np.__version__}; text: `{NOVELS.name}`"
     )

@@ -24,7 +24,9 @@ def render(topics: list[str]) -> Path:
     if everything := saved_standings():
         charts.draw_peers(everything, images / "peers.png")
         chart = "![Rows a second of each loader on each workload](images/peers.png)"
-        source = _source("peers", *(standings.result for standings in everything))
+        results = [standings.result for standings in everything]
+        rounds = min(len(result["limit"]["samples"]) for result in results)
+        source = _source(f"peers --rounds {rounds}", *results)
         text = with_section(text, "peers", f"{chart}\n\n{summary_table(everything)}\n{source}")
         text = with_section(text, "workloads", "\n".join(map(workload_table, everything)))
     for topic in topics:

@@ -64,7 +64,7 @@ def test_the_code_in_the_docs_runs(page, script):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text()):
+    for target in re.findall(r'(?:\]\(|<img src=")(?!https?:)([^)#"]+)', page.read_text()):
         assert (page.parent / target).exists(), target
 
 
