@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from shardloader.errors import ShardloaderError
+from shardloader.wording import counted
 
 _FLAGS = {
     "fields=[...]": "--fields",
@@ -29,10 +30,6 @@ def errors_in_flags() -> Iterator[None]:
 def printable(text: str) -> str:
     """Text from a file or a file name, with what would steer the terminal written out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def totals(rows: int, shards: int, nbytes: int) -> str:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from shardloader.cli.printing import counted, printable
+from shardloader.cli.printing import printable
 from shardloader.errors import ConfigError
+from shardloader.wording import counted
 
 _CHECK_SECONDS = 2
 _EXAMPLE = """\

@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from shardloader.cli.printing import counted, printable
+from shardloader.cli.printing import printable
+from shardloader.wording import counted
 
 
 def add_parser(subparsers: Any) -> None:

@@ -238,7 +238,7 @@ def test_bad_sources_are_refused_at_once(tmp_path):
     with pytest.raises(sl.DataError, match=r"unlike\.npz.*3.*4"):
         sl.load(tmp_path / "unlike.npz", 4)
     np.save(tmp_path / "empty.npy", np.zeros(0))
-    with pytest.raises(sl.DataError, match="none of the source's 1 shards has a row"):
+    with pytest.raises(sl.DataError, match="no row in the source's 1 shard"):
         sl.load(tmp_path / "empty.npy", 4)
 
 

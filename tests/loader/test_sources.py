@@ -77,7 +77,7 @@ def test_token_files_that_cannot_be_read_so_say_why(tmp_path):
     (tmp_path / "a.bin").write_bytes(bytes(10))
     with pytest.raises(sl.ConfigError, match="dtype"):
         sl.load(sl.Tokens(tmp_path, 2), 4)
-    with pytest.raises(sl.DataError, match="has a row"):
+    with pytest.raises(sl.DataError, match="there is no row"):
         sl.load(sl.Tokens(tmp_path, 6, dtype="uint16"), 4)
 
 

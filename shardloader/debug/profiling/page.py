@@ -12,8 +12,9 @@ from shardloader.debug.profiling.charts import text
 from shardloader.debug.profiling.probe import Lengths
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage
 from shardloader.debug.profiling.tape import Level, Span
-from shardloader.debug.profiling.text import HEADINGS, cells, counted, duration, size, speed
+from shardloader.debug.profiling.text import HEADINGS, cells, duration, size, speed
 from shardloader.pipes import Graph, svg
+from shardloader.wording import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 # Fills for a cost of 0, a half and 1. All are light enough for dark text.

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 
 from shardloader.debug.profiling.report import Report, Stage
 from shardloader.pipes.svg import one_line
+from shardloader.wording import counted
 
 HEADINGS = ("stage", "share", "own time", "waiting", "workers", "busy", "items", "bytes")
 _LONGEST_NAME, _LINE = 48, 100
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:

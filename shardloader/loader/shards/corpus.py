@@ -11,6 +11,7 @@ from shardloader.formats.info import some_of
 from shardloader.loader.engine.runs import Problem, skippable
 from shardloader.loader.shards.shard import Shard, list_source
 from shardloader.loader.sources import Mix
+from shardloader.wording import counted
 
 # So few headers are read at once, for errors to come early. More are left to the dataset workers.
 _DESCRIBED_AT_ONCE = 64
@@ -70,8 +71,8 @@ class Corpus:
             if weight and not has_rows:
                 cause = f"; {self.problems[-1].message}" if self.problems else ""
                 raise DataError(
-                    f"{self.shards[source[0]].path}: nothing is left to load, as none of the "
-                    f"source's {len(source):,} shards has a row{cause}"
+                    f"{self.shards[source[0]].path}: nothing is left to load, as there is no row "
+                    f"in the source's {counted(len(source), 'shard')}{cause}"
                 )
 
     def _compare(self, shard: Shard, stored: dict[str, FieldType]) -> None:

@@ -23,6 +23,7 @@ from shardloader.loader.shards.loading import Bundle, Context, Span, read_parts
 from shardloader.loader.shards.shard import TokenShard
 from shardloader.loader.shards.window import plan_window
 from shardloader.samplers.randomness import derive_seed
+from shardloader.wording import counted
 from shardloader.workers import Held
 
 PartKey = tuple[int, int, int]  # shard, start, stop
@@ -57,7 +58,7 @@ class ShardJob(Job):
         names = [getattr(fn, "__name__", type(fn).__name__) for fn in functions if fn]
         return [
             ("plan", f"shuffle={self.shuffle}, seed={self.options.seed}"),
-            ("load", f"{len(self.corpus.shards):,} shards"),
+            ("load", counted(len(self.corpus.shards), "shard")),
             ("sample", repr(self.context.form.recipe)),
             ("batch", ", ".join(names) or "kernel"),
         ]
