@@ -1,9 +1,11 @@
 """The way into a helper process. Ray is imported only once its environment has been set."""
 
 import importlib
+from traceback import walk_tb
 from typing import Any
 
 from shardloader.service.messages import Refusal
+from shardloader.service.target import ServiceError
 
 
 class Driver:
@@ -23,3 +25,16 @@ def perform(driver: Driver, method: str, *args: Any) -> Any:
         return getattr(driver.performer, method)(*args)
     except Refusal as refusal:
         return refusal.failure
+    except Exception as error:
+        # Any call into a cluster that is going down may fail, and not always with a RayError.
+        if _is_rays(error):
+            raise ServiceError(f"the connection to Ray is lost: {error!r}") from None
+        raise
+
+
+def _is_rays(error: Exception) -> bool:
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    origin = (
+        frame.f_globals.get("__name__") if isinstance(error, OSError) else type(error).__module__
+    )
+    return str(origin).partition(".")[0] == "ray"
