@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.memory import libc
 from shardloader.memory.mapping import Mapping
 
 # The first page holds the writer's progress marks.
@@ -36,9 +37,7 @@ def shared_file() -> int:
     while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(placeholder)
-    try:
-        fd = os.memfd_create("shardloader")
-    except (AttributeError, OSError):
+    if (fd := libc.memfd_create(b"shardloader")) < 0:
         fd, path = tempfile.mkstemp(prefix="shardloader-")
         os.unlink(path)
     os.ftruncate(fd, HEADER_BYTES)

@@ -6,6 +6,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 AVAILABLE = os.name == "posix"
 MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23  # Linux 5.14; the mmap module does not name them
+_MFD_CLOEXEC = 1
 
 if AVAILABLE:
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -15,6 +16,12 @@ if AVAILABLE:
     for _call in (_libc.munmap, _libc.mlock, _libc.munlock):
         _call.argtypes = [c_void_p, c_size_t]
     munmap, madvise, mlock, munlock = _libc.munmap, _libc.madvise, _libc.mlock, _libc.munlock
+
+
+def memfd_create(name: bytes) -> int:
+    """Negative where there is none. conda's Python lacks `os.memfd_create`, even on Linux."""
+    call = getattr(_libc, "memfd_create", None) if AVAILABLE else None
+    return -1 if call is None else int(call(name, _MFD_CLOEXEC))
 
 
 def mmap(size: int, protection: int, flags: int, fd: int, offset: int) -> int:

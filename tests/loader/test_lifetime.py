@@ -140,7 +140,7 @@ def test_a_batch_never_changes_and_holds_only_its_own_memory(
     images, monkeypatch, tmp_path, unlinked_file
 ):
     if unlinked_file:
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr("shardloader.memory.libc.memfd_create", lambda name: -1)
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     gc.collect()
     descriptors = psutil.Process().num_fds()

@@ -14,7 +14,7 @@ MIB = 1 << 20
 @pytest.fixture(params=["memfd", "unlinked file"])
 def pair(request, monkeypatch, tmp_path):
     if request.param != "memfd":
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr("shardloader.memory.libc.memfd_create", lambda name: -1)
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     lessor = Lessor()
     yield Arena(lessor.fd, 1), lessor
@@ -121,3 +121,11 @@ def test_a_rank_gets_its_share_of_what_affinity_and_the_cgroup_allow(
     assert (host.available_cores(), host.default_budget()) == (3, 500_000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3})
     assert host.available_cores() == 2
+
+
+def test_shared_memory_is_no_disk_file_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    lessor = Lessor()
+    assert os.readlink(f"/proc/self/fd/{lessor.fd}").startswith("/memfd:shardloader")
+    assert not os.get_inheritable(lessor.fd)
+    lessor.close()

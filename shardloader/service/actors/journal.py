@@ -20,7 +20,7 @@ class Journal:
         if path is None:
             return
         try:
-            self._db = sqlite3.connect(path, _LOCK_SECONDS)
+            self._db = sqlite3.connect(path, timeout=_LOCK_SECONDS)
             self._prepare(self._db, path)
         except (sqlite3.Error, CheckpointError) as error:
             self.close()
