@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import shardloader as sl
+from shardloader.workers import Crew
 
 IMAGE = (3, 160, 160)
 
@@ -89,11 +90,17 @@ def test_the_epoch_goes_on_after_an_interrupt(corpus, column):
     def interrupt_once(batch, flag=corpus.parent / "interrupted"):
         if batch["label"][0] == 200 and not flag.exists():
             flag.touch()
-            os.kill(main, signal.SIGUSR1)
-            threading.Event().wait()
+            while True:
+                os.kill(main, signal.SIGUSR1)
+                threading.Event().wait(0.01)
         return batch
 
-    previous, delivered = signal.signal(signal.SIGUSR1, signal.default_int_handler), []
+    def interrupt_a_wait(number, frame):
+        # Between two batches the loader would not see it, and would keep its stuck worker.
+        if frame.f_code is Crew.poll.__code__:
+            raise KeyboardInterrupt
+
+    previous, delivered = signal.signal(signal.SIGUSR1, interrupt_a_wait), []
     try:
         with sl.load(corpus, 10, batch_transform=interrupt_once, workers=(0, 1)) as loader:
             batches = iter(loader)
