@@ -78,10 +78,10 @@ class Arena:
         self._idle.append((mapping, now))
         self._busy_bytes -= mapping.size
         self._idle_bytes += mapping.size
-        self._trim(now - _IDLE_SECONDS, self._idle_bytes)
+        self._trim(now - _IDLE_SECONDS)
 
-    def _trim(self, idle_since: float, nbytes: int) -> None:
-        allowed = max(self._kept_idle, self._busy_bytes // 4, self._idle_bytes - nbytes)
+    def _trim(self, idle_since: float, keep: int = 0) -> None:
+        allowed = max(self._kept_idle, self._busy_bytes // 4, keep)
         while self._idle_bytes > allowed and self._idle[0][1] <= idle_since:
             oldest, _ = self._idle.pop(0)
             oldest.discard()
@@ -97,7 +97,7 @@ class Arena:
         return None
 
     def _grow(self, size: int) -> Mapping:
-        self._trim(monotonic(), 2 * size)
+        self._trim(monotonic(), keep=self._idle_bytes - 2 * size)
         if self._holes[size]:
             return Mapping(self._fd, self._holes[size].pop(), size, "write")
         offset, self._end = self._end, self._end + size

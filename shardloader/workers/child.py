@@ -135,15 +135,15 @@ def main(fd: int, parent: int) -> NoReturn:
 def _waking_politely() -> Iterator[None]:
     """Woken by a task, a worker would otherwise take the core from the trainer that sent it.
     Woken by the disk, it should have a core at once."""
-    before = None
+    lowered = False
     with suppress(AttributeError, OSError):
-        if (policy := os.sched_getscheduler(0)) == os.SCHED_OTHER:
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other policy is the user's choice
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            before = policy
+            lowered = True
     yield
-    if before is not None:
+    if lowered:
         with suppress(OSError):
-            os.sched_setscheduler(0, before, os.sched_param(0))
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _follow(parent: int) -> None:
