@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardloader import batchify, debug, pipes, service
+    from shardloader.collate.fields import Field
     from shardloader.columns import ArrayDataset, SimpleDataset
     from shardloader.errors import (
         CheckpointError,
@@ -18,11 +19,9 @@ if TYPE_CHECKING:
     )
     from shardloader.formats import NumpyDataset, ShardWriter
     from shardloader.loader.dataset_loader import DatasetLoader
-    from shardloader.loader.fields import Field
     from shardloader.loader.load import load
-    from shardloader.loader.plan.ranks import Ranks
-    from shardloader.loader.recipes import Buckets, Budget, Packed, Rows
-    from shardloader.loader.sources import Mix, Tokens
+    from shardloader.plan.ranks import Ranks
+    from shardloader.plan.recipes import Buckets, Budget, Packed, Rows
     from shardloader.prep import prepare
     from shardloader.samplers import (
         BoundedBudgetSampler,
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
         SortedSampler,
         SplitSampler,
     )
+    from shardloader.sources.kinds import Mix, Tokens
 
 __version__ = "0.1.0"
 __all__ = [
@@ -90,8 +90,8 @@ _HOMES = (
     "columns",
     "samplers",
     "formats",
-    "loader.sources",
-    "loader.recipes",
+    "sources.kinds",
+    "plan.recipes",
     "loader.load",
     "prep",
 )

@@ -13,10 +13,10 @@ import numpy as np
 
 from shardloader.columns import FieldType
 from shardloader.errors import DataError
-from shardloader.formats.atomic import atomic_file
 from shardloader.formats.histograms import PackedHistograms, pack
 from shardloader.formats.info import MAX_ROWS, ShardInfo
-from shardloader.formats.places import MANIFEST, locate
+from shardloader.formats.storage.atomic import atomic_file
+from shardloader.formats.storage.places import MANIFEST, locate
 
 MANIFEST_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30

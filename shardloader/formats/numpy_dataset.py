@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from shardloader.columns import ArrayDataset, DenseColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, some_of
-from shardloader.formats.numpy_file import NumpyReader
-from shardloader.formats.places import locate
+from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.shards import opened, reader_for
+from shardloader.formats.storage.places import locate
 
 # Files are always mapped where they can be, and Python 2 pickles and long headers always load.
 _NEEDLESS = ("mmap_mode", "fix_imports", "encoding", "max_header_size")

@@ -8,13 +8,13 @@ import numpy as np
 
 from shardloader.columns import Column
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.content import Content, damaged, open_content
-from shardloader.formats.download import Download
+from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
-from shardloader.formats.ipc_index import FILE_MAGIC, STREAM_MAGIC
-from shardloader.formats.numpy_file import NumpyReader
+from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
-from shardloader.formats.remote import is_url
+from shardloader.formats.storage.content import Content, damaged, open_content
+from shardloader.formats.storage.download import Download
+from shardloader.formats.storage.remote import is_url
 
 _CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
 
@@ -101,11 +101,11 @@ def reader_for(content: Content, options: ReadOptions, split_records: bool = Tru
         return NumpyReader(content, options, split_records)
     # Imported late, so that workers that read NumPy files start without pyarrow.
     if start.startswith(b"PAR1"):
-        from shardloader.formats.parquet import ParquetReader
+        from shardloader.formats.arrow.parquet import ParquetReader
 
         return ParquetReader(content, options)
     if start.startswith((FILE_MAGIC, STREAM_MAGIC)):
-        from shardloader.formats.ipc import IpcReader
+        from shardloader.formats.arrow.ipc import IpcReader
 
         return IpcReader(content, options)
     if start.startswith(b"version https://git-lfs"):

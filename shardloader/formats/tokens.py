@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.content import Content
-from shardloader.formats.npy_header import MAGIC
+from shardloader.formats.numpy.header import MAGIC
+from shardloader.formats.numpy.stored_array import StoredArray
 from shardloader.formats.shards import check_range, opened
-from shardloader.formats.stored_array import StoredArray
+from shardloader.formats.storage.content import Content
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 """For `list_shards`."""

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardloader.collate.file_window import Context
 from shardloader.columns import ArrayDataset, SimpleDataset
 from shardloader.formats import NumpyDataset
 from shardloader.gluon.mode import NumpyMode
 from shardloader.gluon.twins import numpy_twin
 from shardloader.loader import dataset_loader
 from shardloader.loader.engine.job import Job
-from shardloader.loader.files.window import Context
-from shardloader.loader.plan.position import Position
+from shardloader.plan.position import Position
 
 __all__ = ["ArrayDataset", "DatasetLoader", "NumpyDataset", "SimpleDataset"]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.loader.engine.cursor import LoaderCursor
@@ -10,11 +11,10 @@ from shardloader.loader.engine.job import Job, OnError, Options
 from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.files.opening import open_numpy_files
 from shardloader.loader.files.planner import FileJob, find_files
-from shardloader.loader.files.window import Context
-from shardloader.loader.plan.position import Position
-from shardloader.loader.plan.ranks import Ranks, checked_ranks
-from shardloader.loader.recipes import Recipe
 from shardloader.outputs import Converter
+from shardloader.plan.position import Position
+from shardloader.plan.ranks import Ranks, checked_ranks
+from shardloader.plan.recipes import Recipe
 from shardloader.samplers import RandomSampler, SequentialSampler
 from shardloader.samplers.arguments import whole_number
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from shardloader.collate.assembly import Form
+from shardloader.collate.fields import Field, Fields, casts, checked_fields, fills
+from shardloader.collate.parts import Context
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError
+from shardloader.execution import can_start_workers
 from shardloader.formats import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.job import OnError, Options
-from shardloader.loader.fields import Field, Fields, casts, checked_fields, fills
-from shardloader.loader.plan.ranks import Ranks, checked_ranks
-from shardloader.loader.recipes import Recipe, Rows
-from shardloader.loader.recipes.sampling import choose_by
-from shardloader.loader.shards.assembly import Form
-from shardloader.loader.shards.corpus import Corpus
-from shardloader.loader.shards.loading import Context
 from shardloader.loader.shards.planner import ShardJob
-from shardloader.loader.sources import Source
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
+from shardloader.plan.ranks import Ranks, checked_ranks
+from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.recipes.sampling import choose_by
 from shardloader.samplers.arguments import whole_number
-from shardloader.workers import can_start_workers
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.kinds import Source
 
 # One window is being delivered while this many more are made ready.
 _WINDOWS_AHEAD = 2

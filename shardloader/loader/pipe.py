@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from shardloader import pipes
+from shardloader.execution import BufferStats
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.feed import Portion
 from shardloader.loader.engine.job import Job
-from shardloader.loader.plan.position import Position
 from shardloader.loader.portions import Maker, batches_in, cut
 from shardloader.loader.probe import LoaderProbe
-from shardloader.workers import BufferStats
+from shardloader.plan.position import Position
 
 
 class Loader(pipes.IterPipe[Any]):

@@ -10,7 +10,7 @@ from shardloader.loader.engine.errands import Errand, Steps
 from shardloader.loader.engine.feed import Feed, Portion
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.stats import Ledger
-from shardloader.loader.plan.position import Fingerprint, Position
+from shardloader.plan.position import Fingerprint, Position
 
 
 def with_options(job: Job, **changes: Any) -> Job:

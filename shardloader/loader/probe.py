@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.collate.parts import read_parts
+from shardloader.collate.shard_window import plan_window
 from shardloader.columns import Ints
 from shardloader.debug.profiling.probe import Lengths, Pool, Setup, Share
+from shardloader.execution import Task
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.staff import BATCH, DATASET
 from shardloader.loader.engine.stats import LoaderStats
-from shardloader.loader.recipes import Buckets, Rows
-from shardloader.loader.shards.loading import read_parts
 from shardloader.loader.shards.planner import ShardJob
-from shardloader.loader.shards.window import plan_window
+from shardloader.plan.recipes import Buckets, Rows
 from shardloader.samplers.ordering import histogram
-from shardloader.workers import Task
 
 _LARGER_BATCHES = "this cost comes with each batch, so only larger batches would lower it"
 _LIGHTER = {"": _LARGER_BATCHES, "pin": "choose fewer or narrower fields, or larger batches"}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardloader.errors import ShardloaderError
-from shardloader.workers import Failure
-from shardloader.workers.folding import fold
+from shardloader.execution import Failure
+from shardloader.execution.folding import fold
 
 if TYPE_CHECKING:
     from shardloader.pipes.pipe import Pipe

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from shardloader.execution import BufferStats, Gauge
 from shardloader.pipes import state as states
 from shardloader.pipes.blame import BufferFullError, blame
 from shardloader.pipes.graph import traverse
 from shardloader.pipes.packing import Packed
 from shardloader.pipes.pipe import Pipe
 from shardloader.pipes.scope import Scope, current_scope
-from shardloader.workers import BufferStats, Gauge
 
 if TYPE_CHECKING:
     from shardloader.pipes.kinds import Readable

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from shardloader.errors import ConfigError
+from shardloader.execution.folding import fold
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec, stages
 from shardloader.pipes.graph import traverse, upstream
 from shardloader.pipes.pipe import Pipe, as_pipe
 from shardloader.pipes.scope import Scope, current_scope
 from shardloader.samplers.arguments import whole_number
-from shardloader.workers.folding import fold
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

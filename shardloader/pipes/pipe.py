@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from shardloader.errors import ConfigError
+from shardloader.execution.folding import PACKAGE
 from shardloader.pipes.blame import blame
 from shardloader.pipes.packing import Packed
 from shardloader.pipes.scope import current_scope
-from shardloader.workers.folding import PACKAGE
 
 R = TypeVar("R")
 _NESTED_STAGES = 16  # that a pickler recurses through at most

@@ -8,13 +8,7 @@ from time import perf_counter
 from typing import Any, Literal
 
 from shardloader.errors import ConfigError
-from shardloader.memory import available_cores
-from shardloader.pipes.blame import Raised, stray_stop
-from shardloader.pipes.cursor import Work
-from shardloader.pipes.scaling import Autoscaler
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import derive_seed
-from shardloader.workers import (
+from shardloader.execution import (
     Crew,
     RunSizer,
     call_seeded,
@@ -22,7 +16,13 @@ from shardloader.workers import (
     freeze,
     generators_kept,
 )
-from shardloader.workers.folding import fold
+from shardloader.execution.folding import fold
+from shardloader.memory import available_cores
+from shardloader.pipes.blame import Raised, stray_stop
+from shardloader.pipes.cursor import Work
+from shardloader.pipes.scaling import Autoscaler
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.randomness import derive_seed
 
 _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution import generators_kept
 from shardloader.pipes.graph import upstream
 from shardloader.pipes.nesting import is_nested, like, map_leaves, parts
 from shardloader.pipes.scope import Scope
-from shardloader.workers import generators_kept
 
 if TYPE_CHECKING:
     from shardloader.pipes.kinds import Readable

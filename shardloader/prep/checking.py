@@ -10,8 +10,8 @@ from tempfile import NamedTemporaryFile
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
-from shardloader.formats.listing import natural_key
-from shardloader.formats.remote import file_system, retrying
+from shardloader.formats.storage.listing import natural_key
+from shardloader.formats.storage.remote import file_system, retrying
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.staging import is_shard

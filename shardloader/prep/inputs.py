@@ -14,9 +14,9 @@ from typing import Any
 
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.listing import natural_key, split_pattern
-from shardloader.formats.places import locate
-from shardloader.formats.remote import is_http
+from shardloader.formats.storage.listing import natural_key, split_pattern
+from shardloader.formats.storage.places import locate
+from shardloader.formats.storage.remote import is_http
 from shardloader.prep import saved
 from shardloader.prep.readers import read_source
 from shardloader.prep.readers.aligned import read_aligned

@@ -10,7 +10,7 @@ from shardloader import formats
 from shardloader.columns import Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
-from shardloader.loader.recipes import Buckets, Budget, Packed, Rows, padding_share
+from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
 from shardloader.prep.checking import with_splits
 from shardloader.prep.running import Threads, progress_bar
 

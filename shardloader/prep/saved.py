@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.atomic import atomic_file
+from shardloader.formats.storage.atomic import atomic_file
 from shardloader.prep.settings import Encoding
 
 VERSION = 1

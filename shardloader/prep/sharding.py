@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardloader import formats
 from shardloader.columns import FieldType
-from shardloader.formats.npz_writer import describe_written
+from shardloader.formats.write.npz import describe_written
 from shardloader.prep.packing import row_bytes, unpack
 from shardloader.prep.settings import Layout
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from shardloader.errors import ConfigError
-from shardloader.loader.plan.ranks import Ranks, checked_ranks
 from shardloader.pipes import ArraySpec, IterPipe, spec
 from shardloader.pipes.kinds import as_iter
 from shardloader.pipes.nesting import like
+from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.service.link import ask
 from shardloader.service.parcels import checked_compression, parcel_of
 from shardloader.service.policy import ShardingPolicy, checked_policy

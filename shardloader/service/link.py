@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
+from shardloader.execution import Crew
 from shardloader.service.driver.entry import Driver, perform
 from shardloader.service.parcels import Parcel
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
-from shardloader.workers import Crew
 
 
 class Link:

@@ -5,8 +5,8 @@ Whatever holds the user's code or data travels in a `Parcel`, which only readers
 
 from typing import NamedTuple
 
-from shardloader.loader.plan.position import Fingerprint, Position
-from shardloader.loader.plan.ranks import Place
+from shardloader.plan.position import Fingerprint, Position
+from shardloader.plan.ranks import Place
 from shardloader.service.parcels import Parcel
 
 

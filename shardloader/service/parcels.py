@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.errors import ConfigError
-from shardloader.workers.pickling import Bytes, dump, thaw
+from shardloader.execution.pickling import Bytes, dump, thaw
 
 COMPRESSIONS = ("zstd", "lz4")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.loader.plan.position import Fingerprint, Position, restore, save
-from shardloader.loader.plan.ranks import Place, Ranks, find_place
 from shardloader.pipes.spec import check_element
+from shardloader.plan.position import Fingerprint, Position, restore, save
+from shardloader.plan.ranks import Place, Ranks, find_place
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
 from shardloader.service.policy import ShardingPolicy

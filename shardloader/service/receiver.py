@@ -7,11 +7,11 @@ from itertools import chain
 from typing import Any
 
 from shardloader.errors import DataError
+from shardloader.execution import Gauge
 from shardloader.pipes.blame import deliver
 from shardloader.service.link import Link, ask, link_to
 from shardloader.service.messages import Piece, Progress, Request, Run, Turn
 from shardloader.service.target import SessionLost, Target
-from shardloader.workers import Gauge
 
 
 class Receiver:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardloader.formats import ReadOptions, describe, read, remote
+from shardloader.formats import ReadOptions, describe, read
+from shardloader.formats.storage import remote
 
 
 @pytest.fixture

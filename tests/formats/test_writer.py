@@ -16,8 +16,8 @@ from shardloader.formats import (
     list_shards,
     write_npz,
 )
-from shardloader.formats.content import MemoryContent
-from shardloader.formats.zip_directory import read_directory
+from shardloader.formats.numpy.archive import read_directory
+from shardloader.formats.storage.content import MemoryContent
 
 ROWS = st.lists(
     st.fixed_dictionaries(

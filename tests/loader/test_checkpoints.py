@@ -9,7 +9,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.formats.info import ShardInfo, even_blocks
-from shardloader.loader.plan.windows import Pieces, default_window, single
+from shardloader.plan.windows import Pieces, default_window, single
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 

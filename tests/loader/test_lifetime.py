@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.workers import Crew
+from shardloader.execution import Crew
 
 IMAGE = (3, 160, 160)
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
-from shardloader.loader.plan.ranks import Place, Split
+from shardloader.plan.ranks import Place, Split
 
 worlds = st.integers(1, 5)
 

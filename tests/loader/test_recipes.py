@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
-from shardloader.loader.recipes import Order, padding_share
+from shardloader.plan.recipes import Order, padding_share
 from shardloader.samplers.ordering import histogram
 
 sizes, lasts = st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"])

@@ -5,8 +5,8 @@ import pytest
 
 import shardloader as sl
 from shardloader import pipes
-from shardloader.loader.plan.position import Position
-from shardloader.loader.plan.ranks import Place
+from shardloader.plan.position import Position
+from shardloader.plan.ranks import Place
 from shardloader.service.actors import streams
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Request

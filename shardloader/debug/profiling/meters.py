@@ -13,12 +13,12 @@ from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.debug.profiling.tiers import TierMeter
+from shardloader.execution import BufferStats, Task
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.graph import Node, upstream
 from shardloader.pipes.scope import Step
 from shardloader.pipes.stages.prefetcher import Prefetcher
-from shardloader.workers import BufferStats, Task
 
 # Each of the first items is measured, and then ever fewer.
 _THINNING = 32

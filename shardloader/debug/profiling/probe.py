@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from shardloader.columns import Ints
-from shardloader.workers import BufferStats, Task
+from shardloader.execution import BufferStats, Task
 
 
 class Share(NamedTuple):

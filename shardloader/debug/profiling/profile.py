@@ -16,11 +16,11 @@ from shardloader.debug.profiling.report import Report, Stage
 from shardloader.debug.profiling.text import as_text
 from shardloader.debug.profiling.trace import chrome_trace
 from shardloader.errors import ConfigError
+from shardloader.execution.folding import fold
 from shardloader.memory import available_cores
 from shardloader.pipes import Cursor
 from shardloader.pipes.kinds import as_iter
 from shardloader.samplers.arguments import whole_number
-from shardloader.workers.folding import fold
 
 
 def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False) -> "Profile":

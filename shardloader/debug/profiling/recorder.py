@@ -16,10 +16,10 @@ from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, rat
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.debug.profiling.tiers import TierMeter
+from shardloader.execution import BufferStats
+from shardloader.execution.folding import fold
 from shardloader.pipes import IterPipe, traverse
 from shardloader.pipes.scope import watching
-from shardloader.workers import BufferStats
-from shardloader.workers.folding import fold
 
 # The first steps are all measured, so that the bytes of a short run are exact.
 _FIRST_STEPS = 16

@@ -10,7 +10,7 @@ from typing import Any
 from shardloader.debug.profiling.probe import Probe, Setup, Share
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
-from shardloader.workers import Task
+from shardloader.execution import Task
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
 _HERE = ""  # in place of a pool, for tasks that ran in this process

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
-from shardloader.workers import Gauge
+from shardloader.execution import Gauge
 
 T = TypeVar("T")
 

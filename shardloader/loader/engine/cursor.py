@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import DataError
+from shardloader.execution.folding import fold
 from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.feed import Delivery, Feed
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.stats import Handed, Ledger, LoaderStats
-from shardloader.loader.plan.position import Position, restore, save
-from shardloader.loader.plan.ranks import find_place
 from shardloader.outputs import Converter
-from shardloader.workers.folding import fold
+from shardloader.plan.position import Position, restore, save
+from shardloader.plan.ranks import find_place
 
 T = TypeVar("T")
 _IDLE = Delivery((), np.empty((0, 3), np.int64))

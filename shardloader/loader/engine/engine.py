@@ -14,8 +14,8 @@ from shardloader.loader.engine.feed import Ending, Feed, Portion
 from shardloader.loader.engine.job import Counts, Job
 from shardloader.loader.engine.staff import Staff
 from shardloader.loader.engine.stats import Ledger
-from shardloader.loader.plan.position import Fingerprint, Position
-from shardloader.loader.plan.ranks import Interval, Split
+from shardloader.plan.position import Fingerprint, Position
+from shardloader.plan.ranks import Interval, Split
 
 _log = logging.getLogger("shardloader")
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, Generic, TypeVar
 
-from shardloader.workers import Task
+from shardloader.execution import Task
 
 T = TypeVar("T")
 Steps = Generator[Task[Any], None, T]

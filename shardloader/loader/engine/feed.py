@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
+from shardloader.collate.runs import Run, Stretch, make_run, skipped
 from shardloader.columns import Ints
 from shardloader.errors import DataError, WorkerError
+from shardloader.execution import RunSizer, Task
 from shardloader.loader.engine.errands import Errand, Steps
 from shardloader.loader.engine.job import Opened, Planner
-from shardloader.loader.engine.runs import Problem, Run, Stretch, make_run, skipped
 from shardloader.loader.engine.staff import BATCH, Staff
-from shardloader.workers import RunSizer, Task
+from shardloader.sources.problems import Problem
 
 _RUNS_A_WORKER = 2
 # A slow trainer asks for a run rarely, so opening windows are also looked after this often.

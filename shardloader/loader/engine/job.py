@@ -5,17 +5,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from shardloader.collate.runs import Window
 from shardloader.columns import Ints
 from shardloader.errors import ConfigError
+from shardloader.execution import Held
 from shardloader.loader.engine.errands import Steps
-from shardloader.loader.engine.runs import Problem, Window
-from shardloader.loader.plan.position import Fingerprint
-from shardloader.loader.plan.ranks import Ranks
-from shardloader.loader.recipes.base import one_of
 from shardloader.outputs import Converter
+from shardloader.plan.position import Fingerprint
+from shardloader.plan.ranks import Ranks
+from shardloader.plan.recipes.base import one_of
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import resolve_seed
-from shardloader.workers import Held
+from shardloader.sources.problems import Problem
 
 if TYPE_CHECKING:
     from shardloader.loader.engine.staff import Staff

@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from shardloader.errors import DataError
+from shardloader.execution import Crew, Task
 from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.runs import Problem
 from shardloader.loader.engine.stats import Ledger
-from shardloader.loader.plan.ranks import Place, find_place
 from shardloader.memory import default_budget
-from shardloader.workers import Crew, Task
+from shardloader.plan.ranks import Place, find_place
+from shardloader.sources.problems import Problem
 
 DATASET, BATCH = "dataset", "batch"
 # Of the memory budget, for runs, and as much again for plans and for memory that waits to be

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.collate.runs import CELLS, ITEMS, ROWS
 from shardloader.columns import Ints
-from shardloader.loader.engine.runs import CELLS, ITEMS, ROWS, Problem
-from shardloader.workers import BufferStats, Gauge, Task
+from shardloader.execution import BufferStats, Gauge, Task
+from shardloader.sources.problems import Problem
 
 _log = logging.getLogger("shardloader")
 _MOST_LOGGED = 100

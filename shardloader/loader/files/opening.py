@@ -5,22 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardloader.collate.file_window import Context, FileWindow, Loaded
+from shardloader.collate.runs import FileWatch
 from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution import Held, Keep, call_seeded, generators_kept, section
 from shardloader.formats import NumpyDataset
-from shardloader.loader.engine.runs import (
-    FileWatch,
-    Problem,
-    skippable,
-    summary_of,
-)
-from shardloader.loader.files.window import Context, FileWindow, Loaded
-from shardloader.loader.recipes import Batches
-from shardloader.loader.recipes.sampling import PlannedBatches
 from shardloader.memory import read_ahead, recording_files
+from shardloader.plan.recipes import Batches
+from shardloader.plan.recipes.sampling import PlannedBatches
 from shardloader.samplers import BatchSampler
 from shardloader.samplers.randomness import derive_seed
-from shardloader.workers import Held, Keep, call_seeded, generators_kept, section
+from shardloader.sources.problems import Problem, skippable, summary_of
 
 
 class Summary(NamedTuple):

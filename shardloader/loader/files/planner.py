@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution import Held, Task, call_seeded, generators_kept
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.errands import Steps, in_turn, result_of
 from shardloader.loader.engine.job import Counts, Job, Opened, Options, Planner
-from shardloader.loader.engine.runs import Problem
 from shardloader.loader.engine.staff import Staff
 from shardloader.loader.files.opening import Unreadable, open_numpy_files, open_window
-from shardloader.loader.files.window import Context, FileWindow
-from shardloader.loader.plan.position import Fingerprint, digest
-from shardloader.loader.recipes import Recipe
+from shardloader.plan.position import Fingerprint, digest
+from shardloader.plan.recipes import Recipe
 from shardloader.samplers import Sampler
 from shardloader.samplers.randomness import derive_seed
-from shardloader.workers import Held, Task, call_seeded, generators_kept
+from shardloader.sources.problems import Problem
 
 _MOST_FILES_AN_EPOCH = 1 << 24
 _MOST_REPLAYS = 10_000

@@ -11,15 +11,15 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.formats import ReadOptions
 from shardloader.loader.engine.errands import Steps, in_turn, result_of
-from shardloader.loader.engine.runs import skippable
 from shardloader.loader.engine.staff import Staff
-from shardloader.loader.plan import windows
-from shardloader.loader.plan.windows import Layout, Pieces
-from shardloader.loader.recipes import Recipe, Rows
-from shardloader.loader.shards.corpus import Corpus, describe_shards
-from shardloader.loader.shards.shard import Shard
+from shardloader.plan import windows
+from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.windows import Layout, Pieces
 from shardloader.samplers.ordering import histogram
 from shardloader.samplers.randomness import derive_seed
+from shardloader.sources.corpus import Corpus, describe_shards
+from shardloader.sources.problems import skippable
+from shardloader.sources.shard import Shard
 
 T = TypeVar("T")
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.

@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardloader.collate.parts import Bundle, Context, Span, read_parts
+from shardloader.collate.shard_window import plan_window
 from shardloader.columns import Ints
 from shardloader.errors import DataError
+from shardloader.execution import Held
 from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.errands import Errand, Steps, in_turn, result_of
 from shardloader.loader.engine.job import Counts, Job, Opened, Options, Planner
-from shardloader.loader.engine.runs import skippable
 from shardloader.loader.engine.staff import Staff
-from shardloader.loader.plan.position import Fingerprint, digest
-from shardloader.loader.plan.windows import Layout
-from shardloader.loader.recipes import Order
 from shardloader.loader.shards.census import Census, describe_all, label
-from shardloader.loader.shards.corpus import Corpus
-from shardloader.loader.shards.loading import Bundle, Context, Span, read_parts
-from shardloader.loader.shards.shard import TokenShard
-from shardloader.loader.shards.window import plan_window
+from shardloader.plan.position import Fingerprint, digest
+from shardloader.plan.recipes import Order
+from shardloader.plan.windows import Layout
 from shardloader.samplers.randomness import derive_seed
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.problems import skippable
+from shardloader.sources.shard import TokenShard
 from shardloader.wording import counted
-from shardloader.workers import Held
 
 PartKey = tuple[int, int, int]  # shard, start, stop
 # Small parts share a task, so that a thousand tiny files do not cost a thousand messages.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution import call_seeded, generators_kept
 from shardloader.pipes import cursor
 from shardloader.pipes.blame import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
@@ -16,7 +17,6 @@ from shardloader.pipes.stages.sampling import order_of
 from shardloader.pipes.stages.source import spans
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import derive_seed, resolve_seed
-from shardloader.workers import call_seeded, generators_kept
 
 
 class ChunkReader(Protocol):

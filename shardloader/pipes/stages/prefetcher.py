@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from shardloader.execution import Gauge
 from shardloader.pipes import cursor
 from shardloader.pipes.blame import BufferFullError, Raised, deliver
 from shardloader.pipes.graph import upstream
@@ -15,7 +16,6 @@ from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.transform import Transform
 from shardloader.pipes.state import capture, restore
 from shardloader.samplers.arguments import whole_number
-from shardloader.workers import Gauge
 
 T = TypeVar("T")
 # A thread cannot be interrupted. If its input blocks for longer, it cleans up once that returns.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.execution import call_seeded, generators_kept
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
@@ -13,7 +14,6 @@ from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.source import SLICEABLE, iterable, spans
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 from shardloader.samplers.randomness import derive_seed, resolve_seed
-from shardloader.workers import call_seeded, generators_kept
 
 
 def read_in_order(source: MapPipe[Any], sampler: Any, seed: int) -> IterPipe[Any]:

@@ -9,14 +9,14 @@ from typing import Any
 from shardloader.errors import CheckpointError
 from shardloader.loader.engine.feed import Portion
 from shardloader.loader.pipe import Loader
-from shardloader.loader.plan.position import Fingerprint, Position
-from shardloader.loader.plan.ranks import Place, Ranks, Split
 from shardloader.loader.portions import Maker, with_options
 from shardloader.memory import available_cores, default_budget
 from shardloader.outputs import Converter
 from shardloader.pipes import IterPipe, stages
 from shardloader.pipes.graph import upstream
 from shardloader.pipes.spec import ANYTHING
+from shardloader.plan.position import Fingerprint, Position
+from shardloader.plan.ranks import Place, Ranks, Split
 from shardloader.samplers.randomness import derive_seed
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.striding import Stride

@@ -12,13 +12,13 @@ import cloudpickle
 import numpy as np
 
 from shardloader.errors import CheckpointError
+from shardloader.execution import Failure, call_seeded
+from shardloader.execution.scene import unsendable
 from shardloader.loader.engine.feed import Feed
 from shardloader.pipes import Cursor
 from shardloader.pipes.blame import Raised, pull
 from shardloader.service.messages import Piece, Run
 from shardloader.service.parcels import Packer, parcel_of
-from shardloader.workers import Failure, call_seeded
-from shardloader.workers.scene import unsendable
 
 # A call through Ray costs about a millisecond, which a run this long or this large makes small.
 _RUN_SECONDS, _RUN_BYTES, _RUN_ELEMENTS = 0.1, 4 << 20, 4096

@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from shardloader import pipes
-from shardloader.loader.plan.ranks import Place
 from shardloader.pipes.blame import deliver, pull
+from shardloader.plan.ranks import Place
 
 
 class Stride(pipes.IterPipe[Any]):

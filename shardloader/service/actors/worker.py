@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import ray
 
 from shardloader.errors import WorkerError
+from shardloader.execution import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
 from shardloader.service.messages import Dataset, Piece, Request, Run
 from shardloader.service.parcels import Parcel, parcel_of
-from shardloader.workers import Failure
 
 T = TypeVar("T")
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.

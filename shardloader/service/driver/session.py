@@ -16,12 +16,12 @@ from typing import Any
 import ray
 
 from shardloader.errors import ShardloaderError, WorkerError
+from shardloader.execution import Failure
 from shardloader.service.actors.jobs import Job
 from shardloader.service.driver.pacing import PIECE_BYTES, Pace
 from shardloader.service.driver.remote import MOST_DEATHS, Dispatch, Roster, wait_for
 from shardloader.service.messages import Piece, Plan, Progress, Request, Run, Turn
 from shardloader.service.parcels import Parcel, parcel_of
-from shardloader.workers import Failure
 
 _HEARTBEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.02

@@ -1,0 +1,1 @@
+"""Makes a window's rows into batches: fields, padding, packing and transforms."""

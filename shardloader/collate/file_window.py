@@ -1,0 +1,154 @@
+"""A window of the full form: a dataset from `dataset_fn`, and the batches of its sampler."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardloader.batchify.vectorised import default_batchify, vectorise
+from shardloader.collate.runs import ROWS, FileWatch, Run, Stretch, Window, skipped, some_rows
+from shardloader.columns import ArrayDataset, Ints
+from shardloader.errors import ConfigError, DataError
+from shardloader.execution import Held, empty, mark, section
+from shardloader.memory import FileStamp
+from shardloader.plan.recipes import Batches
+from shardloader.sources.problems import Problem, summary_of
+
+
+@dataclass(frozen=True)
+class Context:
+    dataset_fn: Callable[..., Any]
+    dataset_params: Mapping[str, Any]
+    batch_sampler_fn: Callable[..., Iterable[Any]]
+    batch_sampler_params: Mapping[str, Any]
+    batchify_fn: Callable[[list[Any]], Any] | None
+    skip: bool
+
+
+class Loaded(NamedTuple):
+    dataset: Any
+    mapped: set[FileStamp]
+    problems: tuple[Problem, ...]
+
+
+class FileWindow(Window):
+    def __init__(
+        self,
+        source: Loaded | Held["FileWindow"],
+        label: str,
+        batches: Batches,
+        devices: Ints | None,
+        seed: int,
+    ) -> None:
+        self._source, self._label, self.seed = source, label, seed
+        self._batches, self._devices = batches, devices
+        self._vectorised: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileWindow, (self._source, self._label, self._batches, self._devices, self.seed)
+
+    @property
+    def loaded(self) -> Loaded:
+        return self._source if isinstance(self._source, Loaded) else self._source.get().loaded
+
+    @cached_property
+    def _dataset(self) -> Any:
+        """A bare array takes the kernel's path too, and its rows become copies."""
+        rows = self.loaded.dataset
+        bare = type(rows) in (np.ndarray, np.memmap) and not rows.dtype.hasobject
+        return ArrayDataset(rows) if bare else rows
+
+    @cached_property
+    def _watch(self) -> FileWatch:
+        return FileWatch(self.loaded.mapped)
+
+    def describe(self, batch: int, row: int = -1) -> str:
+        rows = self._step(batch).rows.tolist() if row < 0 else [row]
+        return f"{self._label}, {some_rows(rows)}"
+
+    def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
+        for path, error in self._watch.changed().items():
+            if not context.skip:
+                raise error
+            rows = sum(len(self._step(step).rows) for step in range(first, last))
+            return Run([skipped(last - first)], [Problem(str(error), rows, path)])
+        if not self._vectorised:
+            self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
+        if (gather := self._vectorised[0]) is not None:
+            try:
+                return self._on_kernel(gather, first, last)
+            except (DataError, ConfigError):
+                pass  # the slow path finds the batch at fault
+        return self.one_by_one(
+            lambda step, problems: self._slowly(context, step, problems), range(first, last), repeat
+        )
+
+    def _step(self, step: int) -> Batches:
+        first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
+        return self._batches.run(first, last)
+
+    def _on_kernel(self, gather: Callable[..., Iterable[Any]], first: int, last: int) -> Run:
+        nbytes = 0
+
+        def counted(size: int, dtype: Any) -> Any:
+            nonlocal nbytes
+            nbytes += size
+            return empty(size, dtype)
+
+        tally = np.zeros((last - first, 3), np.int64)
+        if self._devices is None:
+            batches = self._batches.run(first, last)
+            made, tally[:, ROWS] = gather(batches.rows, batches.bounds, counted), batches.sizes
+        else:
+            steps = self._devices[first : last + 1]
+            batches = self._batches.run(steps[0], steps[-1])
+            made = _ByDevice(gather(batches.rows, batches.bounds, counted), np.diff(steps).tolist())
+            tally[:, ROWS] = np.diff(batches.bounds[steps - steps[0]])
+        return Run([Stretch(made, tally)], on_kernel=True, nbytes=nbytes)
+
+    def _slowly(
+        self, context: Context, step: int, problems: list[Problem]
+    ) -> tuple[Any, Ints] | None:
+        batches, dataset, made, count = self._step(step), self._dataset, [], 0
+
+        def fail(error: Exception, stage: str, row: int, rows: int) -> None:
+            error.add_note(f"in {stage}, on {self.describe(step, row)}")
+            if not context.skip:
+                raise error
+            problems.append(Problem(summary_of(error), rows))
+
+        for start, stop in pairwise(batches.bounds.tolist()):
+            rows = []
+            with section("dataset[row]"):
+                for row in batches.rows[start:stop].tolist():
+                    mark(step, row)
+                    try:
+                        rows.append(dataset[row])
+                    except Exception as error:
+                        fail(error, "the dataset", row, 1)
+            mark(step)
+            count += len(rows)
+            if not rows and stop > start:
+                return None
+            try:
+                with section("batchify_fn"):
+                    made.append((context.batchify_fn or default_batchify)(rows))
+            except Exception as error:
+                fail(error, "batchify_fn", -1, count + len(batches.rows) - stop)
+                return None
+        return (made[0] if self._devices is None else made), np.array([count, 0, 0])
+
+
+@dataclass(frozen=True)
+class _ByDevice:
+    """Each step is a list of batches."""
+
+    batches: Iterable[Any]
+    counts: list[int]
+
+    def __iter__(self) -> Any:
+        batches = iter(self.batches)
+        return ([next(batches) for _ in range(count)] for count in self.counts)

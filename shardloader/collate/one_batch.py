@@ -1,0 +1,123 @@
+"""One batch at a time: the path of users' functions, and of finding the row at fault."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.assembly import Assembler
+from shardloader.collate.parts import Context
+from shardloader.collate.transforming import Row, RowReader, columns_of, form_after
+from shardloader.columns import Column, Ints
+from shardloader.errors import DataError
+from shardloader.execution import mark, section
+from shardloader.plan.recipes import Batches
+from shardloader.sources.problems import Problem, summary_of
+
+Mask = NDArray[np.bool_]
+Made = tuple[Any, Ints] | None
+
+
+class BatchMaker:
+    def __init__(
+        self,
+        context: Context,
+        columns: Mapping[str, Column],
+        assembler: Assembler,
+        locate: Callable[[Ints], str],
+    ) -> None:
+        self._context, self._columns = context, columns
+        self._assembler, self._locate = assembler, locate
+        self._types = {name: column.type for name, column in columns.items()}
+
+    def __call__(
+        self, batch: Batches, index: Ints | None, number: int, problems: list[Problem]
+    ) -> Made:
+        """The batch and its tally, or None if all its rows were skipped."""
+        context, keep = self._context, np.ones(len(batch.rows), bool)
+        rows = None
+        if context.transform:
+            with section(context.transform):
+                rows = self._transformed(batch, number, keep, problems)
+        assemble = partial(self._assemble, batch, index, rows)
+        try:
+            made = assemble(keep)
+        except DataError:
+            made = self._without_culprits(assemble, batch, keep, problems)
+        if made is None or context.batch_transform is None:
+            return made
+        try:
+            with section(context.batch_transform):
+                return context.batch_transform(made[0]), made[1]
+        except Exception as error:
+            self._fail(error, batch.rows[keep], problems, "batch_transform")
+            return None
+
+    def _transformed(
+        self, batch: Batches, number: int, keep: Mask, problems: list[Problem]
+    ) -> list[Row]:
+        form, transform = self._context.form, self._context.transform
+        assert transform
+        limit = (
+            form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
+        )
+        room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
+        stored = RowReader(self._columns, self._assembler.gathers, batch.rows, room)
+        rows: list[Row] = []
+        for place, row in enumerate(batch.rows.tolist()):
+            mark(number, row)
+            try:
+                result = transform(stored[place])
+                if not isinstance(result, (dict, Mapping)):
+                    raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
+            except Exception as error:
+                self._fail(error, batch.rows[place : place + 1], problems, "transform")
+                keep[place], result = False, {}
+            rows.append(dict(result))
+        mark(number)
+        return rows
+
+    def _assemble(
+        self, batch: Batches, index: Ints | None, rows: list[Row] | None, keep: Mask
+    ) -> Made:
+        if not keep.any():
+            return None
+        if not keep.all():
+            batch, index = batch.keeping(keep), None if index is None else index[keep]
+        assembler = self._assembler
+        if rows is not None:
+            columns = columns_of(list(compress(rows, keep.tolist())), self._types)
+            assembler = Assembler(form_after(self._context.form, columns, self._types), columns)
+            batch = replace(batch, rows=np.arange(len(batch.rows)))
+        (made,), (tally,) = assembler(batch, index, np.empty, transformed=rows is not None)
+        return made, tally
+
+    def _without_culprits(
+        self, assemble: Callable[[Mask], Made], batch: Batches, keep: Mask, problems: list[Problem]
+    ) -> Made:
+        """Alone, each row shows whether it is at fault. If none is, they are together."""
+        for place in np.flatnonzero(keep):
+            try:
+                assemble(np.arange(len(keep)) == place)
+            except DataError as error:
+                self._fail(error, batch.rows[place : place + 1], problems)
+                keep[place] = False
+        try:
+            return assemble(keep)
+        except DataError as error:
+            self._fail(error, batch.rows[keep], problems)
+            return None
+
+    def _fail(self, error: Exception, rows: Ints, problems: list[Problem], stage: str = "") -> None:
+        """Say where the error arose; then raise it, or count its rows as skipped."""
+        if stage:
+            error.add_note(f"in {stage}, on {self._locate(rows)}")
+        else:
+            error.args, error.__suppress_context__ = (f"{self._locate(rows)}: {error}",), True
+        if not self._context.skip:
+            raise error
+        problems.append(Problem(summary_of(error), len(rows)))

@@ -1,0 +1,139 @@
+"""Rows as dicts for a user's transform, and columns again of what it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from shardloader.collate.assembly import Form
+from shardloader.columns import (
+    Column,
+    DenseColumn,
+    FieldType,
+    Gather,
+    Ints,
+    ObjectColumn,
+    as_column,
+    cast,
+)
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.info import some_of
+from shardloader.plan.recipes import Packed
+
+Row = dict[str, Any]
+
+
+class RowReader:
+    """A batch's rows under their output names: cast, and cut to their `room`."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        gathers: Mapping[str, Gather],
+        rows: Ints,
+        room: Mapping[str, int],
+    ) -> None:
+        self._fields: list[tuple[str, Callable[[int], Any], Any]] = []
+        for name, column in columns.items():
+            read: Callable[[int], Any] = partial(_stored_row, column, rows)
+            dtype = None
+            if gather := gathers.get(name):  # one copy by the kernel, of which rows are views
+                values, *offsets = gather.compact(rows).buffers()
+                views: Any = values
+                if offsets:
+                    most = room.get(name, len(values))
+                    views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
+                read, dtype = (
+                    views.__getitem__,
+                    None if gather.dtype == values.dtype else gather.dtype,
+                )
+            self._fields.append((name, read, dtype))
+
+    def __getitem__(self, place: int) -> Row:
+        return {
+            name: read(place) if dtype is None else _cast(read(place), dtype, name)
+            for name, read, dtype in self._fields
+        }
+
+
+def _stored_row(column: Column, rows: Ints, place: int) -> Any:
+    return column[rows[place]]
+
+
+def _cast(value: Any, dtype: Any, name: str) -> Any:
+    return cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
+
+
+def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str, Column]:
+    if not rows[0]:
+        raise DataError("the transform gave a row with no fields")
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            raise DataError(
+                f"the transform gave one row the fields {some_of(rows[0])} and another "
+                f"{some_of(row)}; give all rows the same"
+            )
+    varies = any(field.kind != "dense" for field in stored.values())
+    return {
+        name: _column(name, [row[name] for row in rows], stored.get(name), varies)
+        for name in rows[0]
+    }
+
+
+def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool) -> Column:
+    """Whether a field is ragged must not depend on the rows that happen to share a batch."""
+    first = values[0]
+    if isinstance(first, str | bytes):
+        return as_column(values)
+    if not isinstance(first, list | int | float | complex) and not hasattr(first, "__array__"):
+        return ObjectColumn(values)
+    if isinstance(first, list) and stored and stored.kind == "object":
+        return ObjectColumn(values)
+    if isinstance(first, list):
+        return _ragged(name, values)
+    arrays = [np.asarray(value) for value in values]
+    if any(array.dtype.hasobject for array in arrays):
+        return ObjectColumn(values)
+    if stored is not None and stored.dtype is not None:
+        ragged = stored.kind == "ragged" and arrays[0].ndim > 0
+    else:  # made by the transform: a sequence if the source has any, but an image is none
+        ragged = varies and arrays[0].ndim in (1, 2)
+    if ragged:
+        return _ragged(name, arrays)
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise DataError(
+            f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}; "
+            "give it one shape, or return a list to have it padded"
+        )
+    return DenseColumn(np.array(arrays, order="C"))
+
+
+def _ragged(name: str, values: list[Any]) -> Column:
+    column = as_column(values)
+    if column.type.kind == "object" and not isinstance(values[0], list):
+        shapes = sorted({np.shape(value) for value in values})
+        raise DataError(
+            f"the transform gave field {name!r} the shapes {shapes[0]} and {shapes[-1]}, "
+            "and only a first dimension of numbers can be padded"
+        )
+    return column
+
+
+def form_after(form: Form, columns: Mapping[str, Column], stored: Mapping[str, FieldType]) -> Form:
+    """A new ragged field that is as long as one in `by`, row for row, is shaped like it."""
+    ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
+    by = {name: place for name, place in form.by.items() if name in ragged}
+    for name in ragged.keys() - stored.keys():
+        twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
+        if twins:
+            by[name] = form.by[twins[0]]
+    if form.by and not by and len(ragged) == 1:  # renamed
+        by = dict.fromkeys(ragged, 0)
+    if isinstance(form.recipe, Packed) and not by:
+        raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
+    after = replace(form, by=by)
+    after.check({name: column.type for name, column in columns.items()})
+    return after

@@ -1,0 +1,153 @@
+"""The worker's side: take a task, run it, reply, until the trainer goes."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from shardloader.execution.failures import Failure
+from shardloader.execution.held import Held, Keep
+from shardloader.execution.messages import (
+    TRAINER_ARENA,
+    Message,
+    Ready,
+    Reply,
+    Request,
+    Start,
+    decode,
+    encode,
+)
+from shardloader.execution.parcels import Packer, Parcel, Stored
+from shardloader.execution.pickling import Bytes, Names
+from shardloader.execution.scene import WorkerScene, playing, unsendable
+from shardloader.memory import Arena, Mapping, Region
+from shardloader.memory.arena import HEADER_BYTES
+
+_PARENT_CHECK_SECONDS = 0.5
+_MOST_CACHED_MAPPINGS = 64
+
+
+class Worker:
+    def __init__(self, start: Start) -> None:
+        self._fds = start.arena_fds
+        fd = self._fds[start.arena]
+        self._arena = Arena(fd, start.arena, start.idle_bytes)
+        self._header = Mapping(fd, 0, HEADER_BYTES, "write").array().view("int64")
+        self._held: dict[int, Held[Any]] = {}
+        self._inbox: dict[int, Bytes] = {}
+        self._names = Names(self._find_held)
+        self._packer = Packer(self._arena, self._names.classes, everything=start.lock_memory)
+        self.scene = WorkerScene(self._packer, self._header)
+        self._context: Any = None
+        self._broken: Exception | None = None
+        try:
+            self._context, classes = start.context.open(self._view, self._names)
+            self._names.classes.extend(classes)
+        except Exception as error:
+            error.add_note("A worker could not load the functions that were sent to it.")
+            self._broken = error
+
+    def serve(self, request: Request) -> Reply:
+        for number in request.forget:
+            self._held.pop(number, None)
+        for offset in request.free:
+            self._arena.free(offset)
+        started = time.perf_counter()
+        self._header[:3] = request.number, -1, -1
+        self.scene.sections = {}
+        try:
+            outcome, kept = self._run(request.call)
+            failed = False
+        except BaseException as error:
+            outcome, kept, failed = self._packer.pack(Failure.capture(error)), None, True
+        self._packer.free_unused()
+        self._header[0] = 0
+        seconds = time.perf_counter() - started
+        return Reply(request.number, outcome, failed, kept, started, seconds, self.scene.sections)
+
+    def _run(self, call: Parcel) -> tuple[Parcel, Stored | None]:
+        if self._broken:
+            raise self._broken
+        fn, args = call.open([self._read(region) for region in call.regions], self._names)
+        result = fn(self._context, *args)
+        try:
+            if not isinstance(result, Keep):
+                return self._packer.pack(result), None
+            kept = Stored.make(result.value, self._arena, self._names.classes)
+            return self._packer.pack(result.summary), kept
+        except Exception as error:
+            raise unsendable(error) from error
+
+    def _read(self, region: Region) -> Bytes:
+        """A copy: the task may change or keep its arguments, and may have to be run again."""
+        if region.offset not in self._inbox:
+            if len(self._inbox) >= _MOST_CACHED_MAPPINGS:
+                self._inbox.clear()
+            mapping = Mapping(self._fds[TRAINER_ARENA], region.offset, region.size, "read")
+            self._inbox[region.offset] = mapping.array()
+        return self._inbox[region.offset][: region.used].copy()
+
+    def _view(self, stored: Stored) -> Bytes:
+        offset, size, _ = stored.region
+        return Mapping(self._fds[stored.arena], offset, size, "private").array()
+
+    def _find_held(self, number: int, stored: Stored) -> Held[Any]:
+        if number not in self._held:
+            opener = partial(stored.open, self._view, self._names)
+            self._held[number] = Held(number, opener, lambda: stored)
+        return self._held[number]
+
+
+def main(fd: int, parent: int) -> NoReturn:
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    channel = socket.socket(fileno=fd)
+    channel.set_inheritable(False)
+    os.register_at_fork(after_in_child=channel.close)
+    received = bytearray()
+
+    def receive() -> Message:
+        while (message := decode(received)) is None:
+            with _waking_politely():
+                data = channel.recv(1 << 16)
+            if not data:
+                raise ConnectionError
+            received.extend(data)
+        return message
+
+    with suppress(ConnectionError):
+        start = receive()
+        assert isinstance(start, Start)
+        for arena_fd in start.arena_fds.values():
+            os.set_inheritable(arena_fd, False)
+        worker = Worker(start)
+        channel.sendall(encode(Ready()))
+        with playing(worker.scene):
+            while isinstance(request := receive(), Request):
+                channel.sendall(encode(worker.serve(request)))
+    os._exit(0)  # threads that a user's function left behind must not keep us
+
+
+@contextmanager
+def _waking_politely() -> Iterator[None]:
+    """Woken by a task, a worker would otherwise take the core from the trainer that sent it.
+    Woken by the disk, it should have a core at once."""
+    lowered = False
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other policy is the user's choice
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            lowered = True
+    yield
+    if lowered:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _follow(parent: int) -> None:
+    """The lifeline is quicker, but only Linux has it, and a fork made in C holds it open."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_SECONDS)
+    os._exit(0)

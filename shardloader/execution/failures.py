@@ -1,0 +1,73 @@
+"""Exceptions that cross from a worker with their type and their traceback."""
+
+import pickle
+import traceback
+from typing import Any
+
+from shardloader.errors import WorkerError
+from shardloader.execution.folding import fold
+from shardloader.execution.pickling import dump, thaw
+from shardloader.execution.scene import current
+
+
+class Failure:
+    """An exception as a value, to be raised at its place in the stream."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    @classmethod
+    def capture(cls, error: BaseException) -> "Failure":
+        if isinstance(error, StopIteration):  # raised again, it would end the epoch in silence
+            cause, error = error, RuntimeError("a function of the pipeline raised StopIteration")
+            error.__cause__ = cause
+            for note in getattr(cause, "__notes__", ()):
+                error.add_note(note)
+        return cls(error)
+
+    def rebuild(self) -> BaseException:
+        return self._error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        fold(error)
+        report = traceback.TracebackException.from_exception(error)
+        notes = list(getattr(error, "__notes__", ()))
+        report.__notes__ = None  # type: ignore[assignment,unused-ignore]
+        notes.append("In the worker:\n" + "".join(report.format()).rstrip())
+        summary = "".join(report.format_exception_only()).strip()
+        forms = (error, _Bare(error)) if isinstance(error, Exception) else ()
+        for form in forms:
+            try:
+                copy = thaw(*dump(form))
+                if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
+                    return _arrive, (*dump(form, known=current().known), summary, notes)
+            except Exception:
+                continue
+        return _arrive, (b"", [], summary, notes)
+
+
+class _Bare:
+    """Rebuilds an exception without its constructor, whose arguments need not be its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare, (type(self._error), self._error.args, vars(self._error))
+
+
+def _bare(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _arrive(data: bytes, buffers: list[Any], summary: str, notes: list[str]) -> Failure:
+    try:
+        error = pickle.loads(data, buffers=buffers)
+    except Exception:
+        error = WorkerError(f"a worker raised an exception that cannot be sent here: {summary}")
+    error.__notes__ = notes
+    return Failure(error)

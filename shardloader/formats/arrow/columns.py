@@ -1,0 +1,241 @@
+"""Arrow arrays as columns: without a copy where the layouts agree, and never a null as a number."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardloader.columns import (
+    Column,
+    DenseColumn,
+    Ints,
+    ObjectColumn,
+    RaggedColumn,
+    TextColumn,
+    cast,
+    offsets_of,
+)
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.arrow.types import ArrowField, fields_of
+from shardloader.formats.storage.content import damaged
+from shardloader.formats.write.flat import flatten
+
+Keep = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+class _Null(Exception):
+    """Carries a null's place up through the levels of lists, until it is a row's number."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+
+@contextmanager
+def arrow_errors(what: str) -> Iterator[None]:
+    """Turn pyarrow's complaints about a file into ours."""
+    try:
+        yield
+    except pa.ArrowNotImplementedError as error:
+        raise DataError(f"pyarrow cannot read {what} ({error}); write the file again") from error
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged(f"{what} is damaged or cut short ({str(error).strip()})") from error
+
+
+def table_columns(table: Any, fill: Mapping[str, Any]) -> dict[str, Column]:
+    return {
+        name: flatten(columns_of(table, name, field, fill))
+        for name, field in fields_of(table.schema).items()
+    }
+
+
+def columns_of(
+    table: Any,
+    name: str,
+    field: ArrowField,
+    fill: Mapping[str, Any],
+    first_row: int = 0,
+    keep: Keep = np.asarray,
+) -> list[Column]:
+    """One field of a table, as a column for each of its chunks."""
+    columns = []
+    for array in _chunks(table, field):
+        try:
+            columns.append(_column(array, name, field, fill.get(name), keep))
+        except _Null as null:
+            raise DataError(
+                f"field {name!r} has a null in row {first_row + null.place:,}; say what replaces "
+                "nulls with sl.Field(fill=...), or leave the field out with fields=[...]"
+            ) from None
+        first_row += len(array)
+    return columns
+
+
+def lengths_of(table: Any, field: ArrowField) -> Ints:
+    """The row lengths of a ragged field. A null row has none, whatever it is filled with."""
+    return np.concatenate([np.diff(_lists(_plain(array))[1]) for array in _chunks(table, field)])
+
+
+def _chunks(table: Any, field: ArrowField) -> Iterator[Any]:
+    column = table.column(field.path[0])
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    for array in chunks or [pa.nulls(0, column.type)]:
+        array.validate()
+        for step in field.path[1:]:
+            # Unlike field(), flatten() hands the struct's own nulls down.
+            array = array.flatten()[array.type.get_field_index(step)]
+        yield array
+
+
+def _column(array: Any, name: str, field: ArrowField, fill: Any, keep: Keep) -> Column:
+    kind = field.type.kind
+    if kind == "object":
+        return _objects(array, name, fill)
+    array = _plain(array)
+    if array.null_count and fill is None:
+        raise _Null(_first_null(array))
+    if kind in ("text", "binary"):
+        return _strings(array, name, fill, kind == "binary", keep)
+    if kind == "dense":
+        return DenseColumn(keep(_regular(array, name, field, fill)))
+    items, offsets = _lists(array)
+    try:
+        # An empty list can stand for a null row, but not for a null inside a row.
+        values = _regular(items, name, field, fill if np.size(fill) else None)
+    except _Null as null:
+        raise _Null(int(np.searchsorted(offsets, null.place, "right")) - 1) from None
+    return RaggedColumn(keep(values), offsets)
+
+
+def _plain(array: Any) -> Any:
+    if isinstance(array, pa.ExtensionArray):
+        return _plain(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        array.validate(full=True)  # pyarrow's kernels trust their input, and crash on damage.
+        return _plain(array.dictionary_decode())
+    return array
+
+
+def _valid(array: Any) -> NDArray[np.bool_]:
+    return _bits(array.buffers()[0], array)
+
+
+def _first_null(array: Any) -> int:
+    return int(_valid(array).argmin())
+
+
+def _bits(buffer: Any, array: Any) -> NDArray[np.bool_]:
+    skipped, slack = divmod(array.offset, 8)
+    packed = np.frombuffer(buffer, np.uint8)[skipped:]
+    return np.unpackbits(packed, count=slack + len(array), bitorder="little")[slack:].view(bool)
+
+
+def _offsets(array: Any, large: bool) -> Ints:
+    if not len(array):
+        return np.zeros(1, np.int64)
+    dtype = np.dtype(np.int64 if large else np.int32)
+    stored = np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
+    return stored.astype(np.int64)
+
+
+def _lists(array: Any) -> tuple[Any, Ints]:
+    """The items of a list array, and offsets into them from 0. Null lists are empty."""
+    large = pa.types.is_large_list(array.type)
+    if array.null_count or not (large or pa.types.is_list(array.type)):
+        array.validate(full=True)
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        return array.flatten(), offsets_of(lengths)
+    offsets = _offsets(array, large)
+    first, last = int(offsets[0]), int(offsets[-1])
+    if first < 0 or last > len(array.values) or (offsets[1:] < offsets[:-1]).any():
+        raise damaged("the offsets of a list fall, or point outside its values")
+    offsets -= first
+    return array.values.slice(first, last - first), offsets
+
+
+def _regular(array: Any, name: str, field: ArrowField, fill: Any) -> NDArray[Any]:
+    dtype, shape = field.type.dtype, field.type.shape
+    assert dtype is not None
+    flat = _numbers(array, name, dtype, field.levels, fill)
+    if not field.axes:
+        return flat.reshape(len(array), *shape)
+    stored = flat.reshape(len(array), *(shape[axis] for axis in np.argsort(field.axes)))
+    return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in field.axes)))
+
+
+def _numbers(
+    array: Any, name: str, dtype: np.dtype[Any], levels: tuple[int, ...], fill: Any
+) -> NDArray[Any]:
+    """All the numbers under `levels` of lists, flat."""
+    array = _plain(array)
+    if not len(array):
+        return np.empty(0, dtype)
+    if array.null_count:
+        if fill is None:
+            raise _Null(_first_null(array))
+        array.validate(full=True)
+        valid = _valid(array)
+        filled = np.full((len(array), math.prod(levels)), _filler(fill, dtype, name), dtype)
+        rest = _numbers(array.drop_null(), name, dtype, levels, fill)
+        filled[valid] = rest.reshape(len(array) - array.null_count, filled.shape[1])
+        return filled.reshape(-1)
+    if levels:
+        size = levels[0]
+        if pa.types.is_fixed_size_list(array.type):
+            items = array.values.slice(array.offset * size, len(array) * size)
+        else:
+            items, offsets = _lists(array)
+            if (np.diff(offsets) != size).any():
+                raise damaged(f"field {name!r} does not have the shape that its schema declares")
+        try:
+            return _numbers(items, name, dtype, levels[1:], fill)
+        except _Null as null:
+            raise _Null(null.place // size) from None
+    if dtype.kind == "b":
+        return _bits(array.buffers()[1], array)
+    stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else dtype
+    values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
+    return values.astype(dtype, copy=False)
+
+
+def _filler(fill: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    try:
+        if dtype.kind in "mM":
+            return np.array(fill, dtype).reshape(())
+        if np.asarray(fill).dtype.kind in "biuf":
+            return cast(np.asarray(fill).reshape(1), dtype, name)
+    except (ValueError, TypeError):
+        pass
+    raise ConfigError(f"field {name!r} is {dtype}, which cannot hold fill={fill!r}; choose another")
+
+
+def _strings(array: Any, name: str, fill: Any, binary: bool, keep: Keep) -> Column:
+    if array.null_count or str(array.type).removeprefix("large_") not in ("string", "binary"):
+        array.validate(full=True)
+        array = array.cast(pa.large_binary() if binary else pa.large_string())
+    if array.null_count:
+        if not isinstance(fill, bytes if binary else str):
+            needed = 'bytes, such as b""' if binary else 'text, such as ""'
+            raise ConfigError(f"the fill of field {name!r} must be {needed}, not {fill!r}")
+        array = array.fill_null(fill)
+    offsets = _offsets(array, large=str(array.type).startswith("large_"))
+    column = TextColumn(np.frombuffer(array.buffers()[2] or b"", np.uint8), offsets, binary)
+    column.utf8 = keep(column.utf8)
+    return column
+
+
+def _objects(array: Any, name: str, fill: Any) -> Column:
+    array.validate(full=True)
+    try:
+        items = array.to_pylist()
+    except (ValueError, OverflowError) as error:
+        raise DataError(
+            f"field {name!r} of type {array.type} has no Python value ({error}); "
+            "leave it out with fields=[...]"
+        ) from error
+    if fill is not None:
+        items = [fill if item is None else item for item in items]
+    return ObjectColumn(items, copy=True)

@@ -1,0 +1,156 @@
+"""Arrow IPC files and streams: mapped, or decoded a record batch at a time when compressed."""
+
+import io
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardloader.columns import Column, Ints, chain
+from shardloader.formats.arrow.columns import arrow_errors, columns_of, lengths_of
+from shardloader.formats.arrow.ipc_index import BATCH, FILE_MAGIC, Message, read_index
+from shardloader.formats.arrow.types import fields_of
+from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
+from shardloader.formats.reader import Reader, overlaps
+from shardloader.formats.storage.content import SMALL_BYTES, Content, damaged
+from shardloader.formats.write.flat import flatten
+
+
+class _Index(NamedTuple):
+    batches: list[Message]
+    others: list[Message]
+    """The schema and the dictionaries."""
+    bounds: list[int]
+
+
+# A stream has no table of contents, and walking it again for every block would be quadratic.
+_recent: deque[tuple[Hashable, _Index]] = deque(maxlen=16)
+
+
+def _index(content: Content, is_file: bool) -> _Index:
+    for stamp, index in tuple(_recent):
+        if stamp == content.stamp:
+            return index
+    messages = read_index(content, is_file)
+    batches = [message for message in messages if message.kind == BATCH]
+    others = [message for message in messages if message.kind != BATCH]
+    index = _Index(batches, others, [0, *itertools.accumulate(batch.rows for batch in batches)])
+    if content.stamp is not None:
+        _recent.append((content.stamp, index))
+    return index
+
+
+class IpcReader(Reader):
+    def __init__(self, content: Content, options: ReadOptions) -> None:
+        self._content = content
+        self._options = options
+        self._is_file = content.read(0, len(FILE_MAGIC), "the header") == FILE_MAGIC
+        self._batches, self._others, self._bounds = _index(content, self._is_file)
+        self.rows = check_rows(self._bounds[-1])
+        self._check_budget("its dictionaries", self._others)
+        self._bytes = content.view(0, content.size, "the file")
+        self._buffer = pa.py_buffer(self._bytes)
+        with arrow_errors("the Arrow schema"):
+            opener = pa.ipc.open_file if self._is_file else pa.ipc.open_stream
+            self._schema = opener(self._buffer).schema
+            stored = fields_of(self._schema)
+        self._fields = {name: stored[name] for name in options.choose(stored)}
+
+    def describe(self) -> ShardInfo:
+        data_bytes = sum(message.decoded_bytes for message in self._others + self._batches)
+        sliceable = not any(batch.compressed for batch in self._batches)
+        if sliceable:
+            blocks = even_blocks(self.rows, data_bytes)
+        else:
+            blocks = tuple(batch.rows for batch in self._batches if batch.rows)
+            self._check_budget("a record batch", [max(self._batches, key=_inflated)])
+        schema = {name: field.type for name, field in self._fields.items()}
+        return ShardInfo(self.rows, self._content.size, data_bytes, schema, blocks, sliceable)
+
+    def read(self, start: int, stop: int) -> dict[str, Column]:
+        columns = {}
+        with arrow_errors("the Arrow data"):
+            table = self._table(list(self._fields), start, stop)
+            for name, field in self._fields.items():
+                parts = columns_of(table, name, field, self._options.fill, start, self._keep)
+                # Many small segments cost more to pass between processes than to copy.
+                small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
+                columns[name] = flatten(parts) if small else chain(parts)
+        return columns
+
+    def lengths(self, names: Sequence[str], start: int, stop: int) -> list[Ints]:
+        with arrow_errors("the Arrow data"):
+            table = self._table(names, start, stop)
+            return [lengths_of(table, self._fields[name]) for name in names]
+
+    def _check_budget(self, what: str, messages: Sequence[Message]) -> None:
+        if nbytes := sum(map(_inflated, messages)):
+            remedy = "write the file again uncompressed, or in smaller record batches"
+            self._options.check_budget(what, nbytes, remedy)
+
+    def _table(self, names: Sequence[str], start: int, stop: int) -> Any:
+        parts = list(overlaps(self._bounds, start, stop))
+        if not parts or not names:
+            return pa.Table.from_batches([], self._schema)
+        for index, _, _ in parts:
+            self._check_budget(f"record batch {index}", [self._batches[index]])
+        columns = list({self._fields[name].path[0] for name in names})
+        batches = self._decode([index for index, _, _ in parts], columns)
+        slices = []
+        for index, skip, count in parts:
+            batch = next(batches, None)
+            if batch is None or batch.num_rows != self._batches[index].rows:
+                raise damaged(f"record batch {index} does not match its metadata")
+            batch = batch.select(columns)
+            batch.validate()
+            slices.append(batch.slice(skip, count))
+        return pa.Table.from_batches(slices)
+
+    def _decode(self, indices: list[int], columns: list[str]) -> Iterator[Any]:
+        # Naming the columns saves decompressing the others, but makes pyarrow copy mapped ones.
+        compressed = any(self._batches[index].compressed for index in indices)
+        included = sorted(map(self._schema.get_field_index, columns)) if compressed else None
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included)
+        if self._is_file:
+            file = pa.ipc.open_file(self._buffer, options=options)
+            yield from map(file.get_batch, indices)
+            return
+        wanted = [self._batches[index] for index in indices]
+        wanted += [message for message in self._others if message.start < wanted[-1].start]
+        wanted.sort(key=lambda message: message.start)
+        stream = _Spliced([self._buffer[message.start : message.stop] for message in wanted])
+        yield from pa.ipc.open_stream(stream, options=options)
+
+    def _keep(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Swap a view of pyarrow's for the same view of our mapping, which travels by reference."""
+        at = array.__array_interface__["data"][0] - self._buffer.address
+        if not (array.nbytes and 0 <= at < self._content.size):
+            return array
+        view = self._bytes[at : at + array.nbytes].view(array.dtype).reshape(array.shape)
+        return self._content.keep(view)
+
+
+def _inflated(message: Message) -> int:
+    return message.decoded_bytes if message.compressed else 0
+
+
+class _Spliced(io.RawIOBase):
+    """Chosen messages of a stream, served as a stream of their own without being copied."""
+
+    def __init__(self, messages: list[Any]) -> None:
+        self._messages = deque(messages)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> Any:
+        if not self._messages or not size:
+            return b""
+        message = self._messages.popleft()
+        if 0 <= size < len(message):
+            self._messages.appendleft(message[size:])
+            return message[:size]
+        return message

@@ -1,0 +1,1 @@
+"""Reads .npy and .npz files."""

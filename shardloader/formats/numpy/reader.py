@@ -1,0 +1,243 @@
+"""The arrays in an .npy or .npz file, seen as fields."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import (
+    Column,
+    DenseColumn,
+    FieldType,
+    ObjectColumn,
+    RaggedColumn,
+    TextColumn,
+    as_column,
+)
+from shardloader.errors import ConfigError, DataError, RefusedError
+from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks, some_of
+from shardloader.formats.numpy.archive import read_directory
+from shardloader.formats.numpy.header import MAGIC
+from shardloader.formats.numpy.stored_array import StoredArray
+from shardloader.formats.reader import Reader
+from shardloader.formats.storage.content import Content, damaged
+
+SHARD_VERSION = 1
+VERSION_MARK = b"shardloader shard "
+"""The zip comment of our own shards is this and the version."""
+VALUE_SUFFIXES = {"ragged": ".values", "text": ".utf8", "binary": ".bytes"}
+OFFSETS_SUFFIX = ".offsets"
+
+
+class _Field(NamedTuple):
+    array: StoredArray
+    dtype: np.dtype[Any]
+    path: tuple[str, ...] = ()
+    """The way down to this field in a structured array."""
+    offsets: StoredArray | None = None
+    kind: str = ""
+
+    @property
+    def rows(self) -> int:
+        return self.offsets.header.shape[0] - 1 if self.offsets else self.array.header.shape[0]
+
+
+class NumpyReader(Reader):
+    """With `split_records`, each field of a structured array is a field of the shard."""
+
+    def __init__(self, content: Content, options: ReadOptions, split_records: bool = True) -> None:
+        self._size = content.size
+        self._options = options
+        self.bare = content.read(0, min(content.size, 2), "the header") == MAGIC[:2]
+        arrays = {"data": StoredArray(content)} if self.bare else _members(content)
+        self._metadata = {name: a for name, a in arrays.items() if not a.header.shape}
+        self._arrays = {name: a for name, a in arrays.items() if a.header.shape}
+        if not self._arrays:
+            raise DataError(
+                "it holds no array with rows (a 0-d array is one value); save an array of "
+                "at least one dimension, such as value.reshape(1)"
+            )
+        stored = self._find_fields(split_records)
+        for name in options.fields or ():
+            if name in self._metadata:
+                raise ConfigError(
+                    f"{name!r} is 0-d metadata and has no rows; the fields are {some_of(stored)}"
+                )
+        self._fields = {name: stored[name] for name in options.choose(stored)}
+        self.rows = self._common_rows(self._fields or stored)
+        self._check_decoding()
+
+    def describe(self) -> ShardInfo:
+        data_bytes = sum(array.nbytes for array in self._arrays.values())
+        sliceable = all(array.mappable for array in self._arrays.values())
+        blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
+        schema = {name: self._type(name, field) for name, field in self._fields.items()}
+        return ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
+
+    def read(self, start: int, stop: int) -> dict[str, Column]:
+        return {name: self._column(name, start, stop) for name in self._fields}
+
+    def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
+        return [
+            np.diff(self._offsets(name, start, stop))
+            if self._fields[name].offsets
+            else self._column(name, start, stop).lengths()
+            for name in names
+        ]
+
+    def metadata(self) -> dict[str, NDArray[Any]]:
+        """The 0-d members, but for those that may not be unpickled."""
+        readable = {
+            name: array
+            for name, array in self._metadata.items()
+            if self._options.allow_pickle or not array.pickled
+        }
+        nbytes = sum(array.decoded_bytes for array in readable.values())
+        self._options.check_budget("its metadata", nbytes, "save the file without it")
+        return {name: array.whole().copy() for name, array in readable.items()}
+
+    def _find_fields(self, split_records: bool) -> dict[str, _Field]:
+        paired: dict[str, tuple[str, _Field]] = {}
+        for name, values in self._arrays.items():
+            for kind, suffix in VALUE_SUFFIXES.items():
+                stem = name.removesuffix(suffix)
+                if stem != name and (offsets := self._arrays.get(stem + OFFSETS_SUFFIX)):
+                    _check_pair(stem, kind, values, offsets)
+                    paired[name] = stem, _Field(values, values.header.dtype, (), offsets, kind)
+        used = {stem + OFFSETS_SUFFIX for stem, _ in paired.values()}
+        found: list[tuple[str, _Field]] = []
+        for name, array in self._arrays.items():
+            dtype = array.header.dtype
+            if name in paired:
+                found.append(paired[name])
+            elif split_records and dtype.names:
+                prefix = () if self.bare else (name,)
+                found += [(".".join(prefix + f.path), f) for f in _leaves(_Field(array, dtype))]
+            elif name not in used:
+                found.append((name, _Field(array, dtype)))
+        fields = dict(found)
+        if len(fields) < len(found):
+            twice = next(name for name, field in found if fields[name] is not field)
+            raise DataError(f"two of its fields are both called {twice!r}; rename one")
+        return fields
+
+    @staticmethod
+    def _common_rows(fields: dict[str, _Field]) -> int:
+        counts = {field.rows for field in fields.values()}
+        if len(counts) > 1:
+            each = ", ".join(f"{n!r} has {f.rows:,}" for n, f in list(fields.items())[:40])
+            raise DataError(
+                f"its fields differ in their number of rows ({each}); "
+                "pick those that belong together with fields=[...]"
+            )
+        return check_rows(counts.pop())
+
+    def _check_decoding(self) -> None:
+        arrays = dict.fromkeys(a for f in self._fields.values() for a in (f.array, f.offsets) if a)
+        for array in arrays:
+            if array.pickled and not self._options.allow_pickle:
+                raise RefusedError(
+                    f"{array.what} holds pickled Python objects, which can run code when they "
+                    "are loaded; if you trust the file, pass allow_pickle=True"
+                )
+        if nbytes := sum(array.decoded_bytes for array in arrays):
+            self._options.check_budget(
+                " and ".join([array.what for array in arrays if array.decoded_bytes][:40]),
+                nbytes,
+                "save it as smaller files, or uncompressed and unpickled so that it is mapped",
+            )
+
+    def _type(self, name: str, field: _Field) -> FieldType:
+        if field.dtype.hasobject:
+            return self._column(name, 0, self.rows).type  # Only the objects can tell.
+        dtype, shape = field.dtype.base, field.array.header.shape[1:] + field.dtype.shape
+        if field.kind in ("text", "binary"):
+            return FieldType("text" if field.kind == "text" else "binary")
+        if field.kind == "ragged":
+            return FieldType("ragged", dtype.newbyteorder("="), shape)
+        if dtype.kind in "US":
+            return FieldType("object" if shape else "text" if dtype.kind == "U" else "binary")
+        return FieldType("dense", dtype.newbyteorder("="), shape)
+
+    def _offsets(self, name: str, start: int, stop: int) -> NDArray[np.int64]:
+        field = self._fields[name]
+        assert field.offsets
+        offsets = field.offsets.view(start, stop + 1).astype(np.int64)
+        count = field.array.header.shape[0]
+        if offsets[0] < 0 or offsets[-1] > count or (offsets[1:] < offsets[:-1]).any():
+            raise damaged(
+                f"the offsets of field {name!r} fall, or point outside its {count:,} values"
+            )
+        return offsets
+
+    def _column(self, name: str, start: int, stop: int) -> Column:
+        field = self._fields[name]
+        array = field.array
+        if field.offsets:
+            offsets = self._offsets(name, start, stop)
+            values = array.keep(array.view(int(offsets[0]), int(offsets[-1])))
+            offsets -= offsets[0]
+            if field.kind == "ragged":
+                return RaggedColumn(values, offsets)
+            return TextColumn(values, offsets, binary=field.kind == "binary")
+        # A column of objects is typed by all of its rows, so that every range agrees.
+        rows = array.whole() if field.dtype.hasobject else array.view(start, stop)
+        for step in field.path:
+            rows = rows[step]
+        if field.dtype.hasobject:
+            return as_column(rows).slice(start, stop)
+        if rows.dtype.kind in "US":
+            return _strings(name, rows)
+        return DenseColumn(array.keep(rows))
+
+
+def _members(content: Content) -> dict[str, StoredArray]:
+    members, comment = read_directory(content)
+    if comment.startswith(VERSION_MARK) and comment != b"%b%d" % (VERSION_MARK, SHARD_VERSION):
+        version = comment.removeprefix(VERSION_MARK)[:20].decode("latin-1")
+        raise DataError(
+            f"it has shard format version {version!r}, and this release reads version "
+            f"{SHARD_VERSION}; upgrade shardloader"
+        )
+    arrays = {
+        member.name.removesuffix(".npy"): StoredArray(content, member)
+        for member in members
+        if member.name.endswith(".npy") and not member.name.startswith("__MACOSX/")
+    }
+    if not arrays:
+        raise DataError("it is a zip archive without .npy members; save arrays with np.savez")
+    return arrays
+
+
+def _leaves(field: _Field) -> Iterator[_Field]:
+    records = field.dtype.base
+    if not records.names:
+        yield field
+    for name in records.names or ():
+        dtype = records[name]
+        if field.dtype.shape:
+            dtype = np.dtype((dtype.base, field.dtype.shape + dtype.shape))
+        yield from _leaves(field._replace(dtype=dtype, path=(*field.path, name)))
+
+
+def _check_pair(name: str, kind: str, values: StoredArray, offsets: StoredArray) -> None:
+    dtype, shape, _, _ = offsets.header
+    if dtype.kind not in "iu" or len(shape) != 1 or not shape[0]:
+        raise damaged(f"the offsets of field {name!r} are not a 1-D array of integers")
+    dtype, shape, _, _ = values.header
+    if dtype.kind in "OUSV" if kind == "ragged" else dtype != np.uint8 or len(shape) != 1:
+        raise damaged(f"the values of {kind} field {name!r} cannot be {dtype} of shape {shape}")
+
+
+def _strings(name: str, rows: NDArray[Any]) -> Column:
+    binary = rows.dtype.kind == "S"
+    if not binary and rows.nbytes:
+        points = np.ascontiguousarray(rows).view(f"{rows.dtype.str[0]}u4")
+        if points.max() > sys.maxunicode:
+            raise damaged(f"field {name!r} holds characters that are not Unicode")
+    if rows.ndim == 1:
+        return TextColumn.of(rows.tolist(), binary)
+    # As lists, the axes of an array without data could fill any memory.
+    return ObjectColumn(rows.tolist() if rows.size else rows, copy=True)

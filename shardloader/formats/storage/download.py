@@ -1,0 +1,108 @@
+"""Remote shards: downloaded once into the cache and checked, or else read by range."""
+
+import errno
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from shardloader.errors import DataError
+from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
+from shardloader.formats.info import ShardInfo
+from shardloader.formats.manifest import checksum
+from shardloader.formats.storage.cache import DownloadCache, cache_folder
+from shardloader.formats.storage.content import Content, open_content
+from shardloader.formats.storage.remote import RemoteContent, file_system, retrying, stat
+
+# Up to this size, one request for the whole file beats several for its headers.
+_ONE_REQUEST_BYTES = 1 << 20
+_SUFFIXES = re.compile(r"(\.\w{1,8}){1,2}$")
+
+
+class BadDownload(Exception):
+    """What arrived is not the file. Another try may go better."""
+
+
+class Download:
+    """A URL's place in the cache. Its name there changes whenever the remote file does."""
+
+    def __init__(self, url: str, expected: ShardInfo | None) -> None:
+        self._url = url
+        self._cache = DownloadCache()
+        self._checksum = expected.checksum if expected else None
+        self._size: int | None
+        if expected and expected.checksum:
+            self._size, identity = expected.file_bytes, expected.checksum
+        else:
+            self._size, version = stat(url)
+            identity = f"{url} {self._size} {version}"
+        suffixes = _SUFFIXES.search(url.partition("?")[0].partition("::")[0])
+        self._name = hashlib.sha256(identity.encode()).hexdigest()[:40]
+        self._name += suffixes[0] if suffixes else ""
+
+    @contextmanager
+    def content(self, headers_only: bool) -> Iterator[Content]:
+        size = self._size or 0
+        by_range = size > self._cache.capacity or (headers_only and size > _ONE_REQUEST_BYTES)
+        if by_range and not self._cache.has(self._name):
+            with closing(RemoteContent(self._url, size)) as remote:
+                if remote.serves_ranges() and not _is_arrow(remote):
+                    yield remote
+                    return
+        with self.local() as path, open_content(path, transient=True) as content:
+            yield content
+
+    @contextmanager
+    def local(self) -> Iterator[str]:
+        if not self._cache.has(self._name):
+            self._check_fits(self._size or 0)
+        with self._cache.hold(self._name, self._size, self._download) as path:
+            yield path
+
+    def _check_fits(self, size: int) -> None:
+        if size > self._cache.capacity:
+            raise DataError(
+                f"{self._url}: it has {size:,} bytes or more, and the download cache may hold "
+                f"{self._cache.capacity:,}; raise SHARDLOADER_CACHE_BYTES"
+            )
+
+    def _download(self, target: str) -> None:
+        try:
+            retrying(self._url, lambda: self._attempt(target))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise DataError(
+                f"{self._url}: the disk of the download cache {cache_folder()} is full; lower "
+                "SHARDLOADER_CACHE_BYTES, or set SHARDLOADER_CACHE to another disk"
+            ) from error
+
+    def _attempt(self, target: str) -> None:
+        from fsspec.callbacks import Callback
+
+        system, path = file_system(self._url)
+        if system.async_impl:  # These fetch several pieces at once, or keep one connection.
+            system.get_file(path, target, callback=Callback(hooks={"limit": self._watch}))
+        else:
+            with system.open(path, "rb") as source, open(target, "wb") as file:
+                shutil.copyfileobj(source, file, 1 << 20)
+        size = os.path.getsize(target)
+        if self._size is not None and size != self._size:
+            raise BadDownload(f"{size:,} bytes arrived where {self._size:,} were expected")
+        if self._checksum and checksum(target) != self._checksum:
+            raise BadDownload("its checksum is not the manifest's")
+
+    def _watch(self, total: int | None, arrived: int, **_: Any) -> None:
+        """Stop a server that sends more than there is room for."""
+        self._check_fits(arrived)
+        if self._size is not None and arrived > self._size:
+            raise BadDownload(f"more than the {self._size:,} bytes expected arrived")
+
+
+def _is_arrow(content: Content) -> bool:
+    """Arrow's metadata are spread all over the file, which pyarrow wants whole."""
+    start = content.read(0, min(content.size, len(FILE_MAGIC)), "the header")
+    return start.startswith((FILE_MAGIC, STREAM_MAGIC))

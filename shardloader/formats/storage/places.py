@@ -1,0 +1,196 @@
+"""The few things that listing asks of a file system: local, an object store, or HTTP."""
+
+import fnmatch
+import glob
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from urllib.parse import quote, unquote, urlsplit
+
+from shardloader.errors import DataError
+from shardloader.formats.storage.remote import details, file_system, is_http, is_url, retrying
+
+MANIFEST = "manifest.json"
+
+
+class Place(ABC):
+    """A file system. Paths are absolute, and a remote one's are whole URLs."""
+
+    @abstractmethod
+    def kind(self, path: str) -> str | None:
+        """What is there: "file", "folder" or None."""
+
+    @abstractmethod
+    def entries(self, folder: str) -> dict[str, bool]:
+        """The names in a folder, and whether each is a folder itself."""
+
+    @abstractmethod
+    def glob(self, root: str, pattern: str) -> dict[str, bool]:
+        """Like `entries`, for the paths under `root` that match. `root` is taken literally."""
+
+    @abstractmethod
+    def load(self, path: str, limit: int) -> bytes | None:
+        """A small file's bytes, or None if there is no such file."""
+
+    @abstractmethod
+    def join(self, folder: str, name: str) -> str: ...
+
+    @abstractmethod
+    def split(self, path: str) -> tuple[str, str]: ...
+
+
+class LocalPlace(Place):
+    def kind(self, path: str) -> str | None:
+        return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        with os.scandir(folder) as found:
+            return {entry.name: entry.is_dir() for entry in found}
+
+    def glob(self, root: str, pattern: str) -> dict[str, bool]:
+        matches = glob.glob(pattern, root_dir=root, recursive=True)
+        return {
+            name.replace(os.sep, "/").rstrip("/"): os.path.isdir(os.path.join(root, name))
+            for name in matches
+        }
+
+    def load(self, path: str, limit: int) -> bytes | None:
+        try:
+            with open(path, "rb") as file:
+                _check_size(path, os.fstat(file.fileno()).st_size, limit)
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def join(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
+
+    def split(self, path: str) -> tuple[str, str]:
+        return os.path.split(path)
+
+
+class RemotePlace(Place):
+    """Anything that fsspec opens."""
+
+    tail_mark = "::"
+    """What follows it in a URL belongs to every file of the folder: here, an outer URL."""
+
+    def kind(self, path: str) -> str | None:
+        try:
+            return "folder" if details(path)["type"] == "directory" else "file"
+        except FileNotFoundError:
+            return None
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        system, path = file_system(folder)
+        return {
+            posixpath.basename(name): entry["type"] == "directory"
+            for entry in retrying(folder, lambda: system.ls(path, detail=True))
+            if (name := entry["name"].rstrip("/")) != path.rstrip("/")
+        }
+
+    def glob(self, root: str, pattern: str) -> dict[str, bool]:
+        # fsspec's own would take brackets in the root for a pattern.
+        step, _, rest = pattern.partition("/")
+        try:
+            entries = self.entries(root)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        found = self.glob(root, rest) if step == "**" and rest else {}
+        deeper = pattern if step == "**" else rest
+        for name, is_folder in entries.items():
+            if not name.startswith(".") and fnmatch.fnmatchcase(name, step):
+                if not rest:
+                    found[name] = is_folder
+                if is_folder and deeper:
+                    below = self.glob(self.join(root, name), deeper)
+                    found |= {f"{name}/{path}": kind for path, kind in below.items()}
+        return found
+
+    def load(self, path: str, limit: int) -> bytes | None:
+        try:
+            size = details(path).get("size")
+        except (FileNotFoundError, PermissionError):  # S3 hides absence behind "forbidden".
+            return None
+        _check_size(path, size or 0, limit)
+        system, inner = file_system(path)
+        return bytes(retrying(path, lambda: system.cat_file(inner)))
+
+    def join(self, folder: str, name: str) -> str:
+        head, mark, tail = self._cut(folder)
+        return f"{head}{'' if head.endswith('/') else '/'}{name}{mark}{tail}"
+
+    def split(self, path: str) -> tuple[str, str]:
+        head, mark, tail = self._cut(path)
+        scheme, _, inner = head.partition("://")
+        folder, _, name = inner.rstrip("/").rpartition("/")
+        return f"{scheme}://{folder}{mark}{tail}", name
+
+    def _cut(self, url: str) -> tuple[str, str, str]:
+        at = url.find(self.tail_mark, url.index("://"))
+        return (
+            (url, "", "") if at < 0 else (url[:at], self.tail_mark, url[at + len(self.tail_mark) :])
+        )
+
+
+class HttpPlace(RemotePlace):
+    """HTTP has no folders. An index page stands for one, and so does a manifest."""
+
+    tail_mark = "?"
+
+    def kind(self, path: str) -> str | None:
+        inner = urlsplit(path).path
+        if "*" in inner:
+            return None
+        if inner.endswith("/") or not inner:
+            return "folder"
+        try:
+            found = details(path)
+        except (FileNotFoundError, PermissionError) as error:
+            try:
+                details(self.join(path, MANIFEST))
+            except (FileNotFoundError, PermissionError):
+                if isinstance(error, PermissionError):
+                    raise error from None
+                return None
+            return "folder"
+        # Some servers call everything HTML, so a name with a suffix is believed over that.
+        like_folder = found.get("url", "").endswith("/") or not posixpath.splitext(inner)[1]
+        return "folder" if like_folder and found.get("mimetype") == "text/html" else "file"
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        page = self.join(folder, "")
+        try:
+            system, _ = file_system(page)
+            links = retrying(page, lambda: system.ls(page, detail=False))
+        except (FileNotFoundError, PermissionError):
+            return {}
+        inside = urlsplit(page).path
+        paths = {unquote(urlsplit(link).path).removeprefix(unquote(inside)) for link in links}
+        names = {path.removeprefix("./").removesuffix("/"): path.endswith("/") for path in paths}
+        return {name: kind for name, kind in names.items() if name.strip(".") and "/" not in name}
+
+    def join(self, folder: str, name: str) -> str:
+        return super().join(folder, quote(name, safe="/*"))
+
+    def split(self, path: str) -> tuple[str, str]:
+        folder, name = super().split(path)
+        return folder, unquote(name)
+
+
+def _check_size(path: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise DataError(
+            f"{path}: the file has {size:,} bytes, and the limit is {limit:,}; "
+            "split the corpus over several folders"
+        )
+
+
+def locate(source: str | os.PathLike[str]) -> tuple[Place, str]:
+    """The file system of a path or URL, and its absolute form there."""
+    path = os.fspath(source)
+    if path.startswith("file://"):
+        path = path.removeprefix("file://")
+    elif is_url(path):
+        return HttpPlace() if is_http(path) else RemotePlace(), path
+    return LocalPlace(), os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,61 @@
+"""Write one shard as Parquet, with row groups the size of blocks."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.errors import DataError
+from shardloader.formats.info import even_blocks
+from shardloader.formats.storage.atomic import atomic_file
+from shardloader.formats.write.flat import flatten
+
+
+def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> None:
+    arrays = {}
+    for name, column in columns.items():
+        try:
+            arrays[name] = _array(flatten([column]))
+            arrays[name].validate(full=True)
+        except (pa.ArrowException, OverflowError) as error:
+            raise DataError(
+                f"field {name!r} of type {column.type} cannot be stored as Parquet ({error})"
+            ) from error
+    table = pa.Table.from_arrays(list(arrays.values()), names=list(arrays))
+    group_rows = max(even_blocks(table.num_rows, table.nbytes), default=1)
+    with atomic_file(path) as file:
+        try:
+            pq.write_table(table, file, row_group_size=group_rows, compression="zstd")
+        except pa.ArrowNotImplementedError as error:
+            raise DataError(f"{path}: a field cannot be stored as Parquet ({error})") from error
+
+
+def _array(column: Column) -> Any:
+    if isinstance(column, DenseColumn):
+        return _nested(column.array)
+    if not isinstance(column, RaggedColumn | TextColumn):
+        return pa.array(list(column))
+    # Most readers expect 32-bit offsets, so those are used while they fit.
+    large = column.offsets[-1] >= 1 << 31
+    offsets = pa.py_buffer(column.offsets if large else column.offsets.astype(np.int32))
+    if isinstance(column, TextColumn):
+        type_ = pa.type_for_alias("large_" * int(large) + ("binary" if column.binary else "string"))
+        return pa.Array.from_buffers(type_, len(column), [None, offsets, pa.py_buffer(column.utf8)])
+    items = _nested(column.values)
+    type_ = pa.large_list(items.type) if large else pa.list_(items.type)
+    return pa.Array.from_buffers(type_, len(column), [None, offsets], children=[items])
+
+
+def _nested(values: NDArray[Any]) -> Any:
+    array = pa.array(values.reshape(-1))
+    for axis in reversed(range(1, values.ndim)):
+        type_ = pa.list_(array.type, values.shape[axis])
+        count = math.prod(values.shape[:axis])
+        array = pa.Array.from_buffers(type_, count, [None], children=[array])
+    return array

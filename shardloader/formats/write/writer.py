@@ -1,0 +1,173 @@
+"""ShardWriter: rows in, a folder of shards and its manifest out."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.info import ShardInfo, some_of
+from shardloader.formats.manifest import write_manifest
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
+from shardloader.formats.storage.places import MANIFEST
+from shardloader.formats.storage.remote import is_url
+from shardloader.formats.write.npz import check_equal_rows, check_names, write_npz
+from shardloader.formats.write.pending import Pending, Piece, piece_of_batch, piece_of_value
+
+DEFAULT_SHARD_BYTES = 64 << 20
+
+
+class ShardWriter:
+    """Writes rows to `folder` as .npz shards, and a manifest when it is closed.
+
+    Python lists, and the fields named in `ragged`, may differ in length from row to row. Other
+    arrays must keep one shape. A shard ends at `shard_rows` rows or once it has `shard_bytes`
+    bytes; with neither, at 64 MiB.
+
+    The folder cannot be loaded until the writer has closed without an error, and a folder that
+    already has shards is refused. A row that is refused is not written, and the writer can go on.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        ragged: Iterable[str] = (),
+        shard_rows: int | None = None,
+        shard_bytes: int | None = None,
+    ) -> None:
+        for name, size in (("shard_rows", shard_rows), ("shard_bytes", shard_bytes)):
+            if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+                raise ConfigError(f"{name} must be a positive integer, not {size!r}")
+        if is_url(os.fspath(folder)):
+            raise ConfigError(f"{folder}: shards are written to a local folder; upload it after")
+        self._folder = Path(os.path.expanduser(folder)).absolute()
+        self._ragged = frozenset([ragged] if isinstance(ragged, str) else ragged)
+        self._max_rows = shard_rows or 1 << 62
+        self._max_bytes = shard_bytes or (1 << 62 if shard_rows else DEFAULT_SHARD_BYTES)
+        self._fields: dict[str, Pending] = {}
+        self._shards: dict[str, ShardInfo] = {}
+        self._written = self._rows = self._bytes = 0
+        self._closed = False
+        self._claim_folder()
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Add one row: a value for each field."""
+        self._check_fields(row)
+        at = self._written + self._rows
+        pieces = {
+            name: piece_of_value(name, at, value, name in self._ragged)
+            for name, value in row.items()
+        }
+        pieces = self._admit(pieces)
+        self._add(pieces, 1, sum(piece.nbytes for piece in pieces.values()))
+
+    def write_batch(self, columns: Mapping[str, Any]) -> None:
+        """Add many rows: for each field, an array or a list with one item a row."""
+        self._check_fields(columns)
+        at = self._written + self._rows
+        pieces = {
+            name: piece_of_batch(name, at, values, name in self._ragged)
+            for name, values in columns.items()
+        }
+        check_equal_rows({name: piece.rows for name, piece in pieces.items()})
+        rows = next(iter(pieces.values())).rows
+        if not rows:
+            return
+        pieces = self._admit(pieces)
+        ends = np.sum([piece.byte_offsets() for piece in pieces.values()], axis=0)
+        start = 0
+        while start < rows:
+            full = int(np.searchsorted(ends, int(ends[start]) + self._max_bytes - self._bytes))
+            stop = min(rows, start + self._max_rows - self._rows, max(full, start + 1))
+            part = {name: piece.slice(start, stop) for name, piece in pieces.items()}
+            self._add(part, stop - start, int(ends[stop] - ends[start]))
+            start = stop
+
+    def close(self) -> None:
+        """Write the last shard and the manifest, and mark the folder as whole."""
+        if not self._closed:
+            self._flush()
+            write_manifest(self._folder, self._shards)
+            (self._folder / INCOMPLETE).unlink()
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        self._closed = True
+
+    def _claim_folder(self) -> None:
+        if self._folder.is_file():
+            raise ConfigError(f"{self._folder} is a file; shards are written to a folder")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        busy = ConfigError(
+            f"{self._folder} is being written, or its writer was interrupted; "
+            "delete the folder to start again, or choose another"
+        )
+        names = os.listdir(self._folder)
+        if INCOMPLETE in names:
+            raise busy
+        if taken := sorted(n for n in names if n == MANIFEST or n.lower().endswith(SUFFIXES)):
+            raise ConfigError(
+                f"{self._folder} already holds {some_of(taken, 3)}, and nothing is overwritten; "
+                "delete the folder, or choose another"
+            )
+        try:
+            (self._folder / INCOMPLETE).touch(exist_ok=False)
+        except FileExistsError:
+            raise busy from None
+
+    def _check_fields(self, given: Mapping[str, Any]) -> None:
+        if self._closed:
+            raise ConfigError(f"the writer of {self._folder} is closed")
+        if not isinstance(given, Mapping):
+            raise DataError(f"expected a dict of fields, not {type(given).__name__}")
+        if not self._fields:
+            check_names(given)
+            if unknown := sorted(self._ragged - given.keys()):
+                raise ConfigError(
+                    f"ragged names {some_of(unknown)}, but the fields are {some_of(given)}"
+                )
+        elif given.keys() != self._fields.keys():
+            raise DataError(
+                f"row {self._written + self._rows:,} has the fields {some_of(given)}, "
+                f"and earlier rows have {some_of(self._fields)}"
+            )
+
+    def _admit(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
+        """Check every field before any is added, so that a bad row leaves no trace."""
+        if not self._fields:
+            self._fields = {name: Pending(name, piece) for name, piece in pieces.items()}
+        at = self._written + self._rows
+        return {name: self._fields[name].conform(at, piece) for name, piece in pieces.items()}
+
+    def _add(self, pieces: dict[str, Piece], rows: int, nbytes: int) -> None:
+        for name, piece in pieces.items():
+            self._fields[name].add(piece)
+        self._rows += rows
+        self._bytes += nbytes
+        if self._rows >= self._max_rows or self._bytes >= self._max_bytes:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._rows:
+            return
+        name = f"shard-{len(self._shards):05d}.npz"
+        columns = {field: pending.column() for field, pending in self._fields.items()}
+        self._shards[name] = write_npz(self._folder / name, columns)
+        for pending in self._fields.values():
+            pending.clear()
+        self._written += self._rows
+        self._rows = self._bytes = 0

@@ -1,0 +1,149 @@
+"""Which rank this is, and which batches of an epoch are its own."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from shardloader.errors import ConfigError
+from shardloader.plan.recipes.base import one_of
+from shardloader.samplers.arguments import place_among
+
+Tail = Literal["repeat", "drop", "uneven"]
+Interval = tuple[int, int]
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    tail: Tail
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among several. Left out, `rank` and `world_size` are found at first use: from
+    torch.distributed, else from RANK and WORLD_SIZE.
+
+    When batches do not divide evenly, `tail` has short ranks `"repeat"` one, has the surplus
+    dropped (`"drop"`), or leaves the ranks `"uneven"`.
+    """
+
+    rank: int | None = None
+    world_size: int | None = None
+    tail: Tail = "repeat"
+
+    def __post_init__(self) -> None:
+        one_of(self.tail, "tail", ("repeat", "drop", "uneven"))
+        if self.rank is not None and self.world_size is not None:
+            place_among(self.rank, self.world_size, "rank", "world_size")
+
+
+def checked_ranks(ranks: object) -> Ranks:
+    if ranks is None:
+        return Ranks(0, 1)
+    if isinstance(ranks, Ranks):
+        return ranks
+    if ranks != "auto":
+        raise ConfigError(f'ranks must be None, "auto" or sl.Ranks(...), not {ranks!r}')
+    return Ranks()
+
+
+def find_place(ranks: Ranks) -> Place:
+    rank, world_size = ranks.rank, ranks.world_size
+    if rank is None or world_size is None:
+        found_rank, found_size = _from_launcher()
+        rank = found_rank if rank is None else rank
+        world_size = found_size if world_size is None else world_size
+    if rank is None and (world_size or 1) > 1:
+        raise ConfigError(
+            f"the world size is {world_size}, but this process has no rank; set RANK, "
+            "or pass ranks=sl.Ranks(rank, world_size)"
+        )
+    world_size = 1 if world_size is None else world_size
+    return Place(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
+
+
+def _from_launcher() -> tuple[int | None, int | None]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return _from_environment("RANK"), _from_environment("WORLD_SIZE")
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name)
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ConfigError(f"the environment variable {name} must be an integer: {text!r}") from None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Intervals of an epoch's batches, shared out in contiguous parts."""
+
+    intervals: Sequence[Interval]
+    world_size: int
+    tail: Tail
+
+    @classmethod
+    def after(cls, total: int, history: Sequence[tuple[int, int]], place: Place) -> "Split":
+        """What is left of `total` batches once each (world size, steps) of `history` has run."""
+        split = cls([(0, total)], place.world_size, place.tail)
+        for world_size, steps in history:
+            split = replace(split, intervals=replace(split, world_size=world_size)._left(steps))
+        return split
+
+    @property
+    def total(self) -> int:
+        return sum(stop - start for start, stop in self.intervals)
+
+    @property
+    def dropped(self) -> int:
+        return self.total % self.world_size if self.tail == "drop" else 0
+
+    def steps(self, rank: int) -> int:
+        if self.tail == "repeat":
+            return -(-self.total // self.world_size)
+        start, stop = self._part(rank, self.total)
+        return stop - start
+
+    def own(self, rank: int, done: int = 0) -> list[Interval]:
+        """The rank's batches after its first `done`."""
+        start, stop = self._part(rank, self.total)
+        return self._between([(min(start + done, stop), stop)])
+
+    def repeat(self, rank: int) -> int | None:
+        """The batch that a short rank takes again as its last step: one whose window is open."""
+        start, stop = self._part(rank, self.total)
+        if stop - start == self.steps(rank):
+            return None
+        place = stop - 1 if stop > start else rank % self.total
+        return self._between([(place, place + 1)])[0][0]
+
+    def _part(self, rank: int, total: int) -> Interval:
+        shortest, longer = divmod(total, self.world_size)
+        longer = 0 if self.tail == "drop" else longer
+        start = rank * shortest + min(rank, longer)
+        return start, start + shortest + (rank < longer)
+
+    def _left(self, steps: int) -> list[Interval]:
+        total = self.total
+        parts = (self._part(rank, total) for rank in range(self.world_size))
+        left = [(min(start + steps, stop), stop) for start, stop in parts]
+        return self._between([*left, (total - self.dropped, total)])
+
+    def _between(self, places: list[Interval]) -> list[Interval]:
+        """The batches at these rising places, counting along the intervals."""
+        found, before, intervals = [], 0, iter(self.intervals)
+        first = last = 0
+        for start, stop in places:
+            while start < stop:
+                while start >= before + last - first:
+                    before += last - first
+                    first, last = next(intervals)
+                end = min(stop, before + last - first)
+                found.append((first + start - before, first + end - before))
+                start = end
+        return found

@@ -1,0 +1,167 @@
+"""What all recipes share. A table of lengths is int64[rows, fields], one field for each in `by`.
+
+A histogram is such a table with a count for each line; lines may repeat.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Ints, longest
+from shardloader.errors import ConfigError, DataError
+from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
+from shardloader.samplers.randomness import resolve_seed
+
+By = str | Sequence[str] | None
+Last = Literal["keep", "drop", "pad"]
+TooLong = Literal["error", "truncate", "drop"]
+
+
+class Recipe(ABC):
+    """Only the constructors and calling are public."""
+
+    _by_length: ClassVar[bool] = True
+    by: By
+    last: Last
+    too_long: TooLong
+
+    def _fitted(self, lengths: Ints, counts: Ints) -> Self:
+        """This recipe, with whatever it takes from the whole corpus's histogram."""
+        return self
+
+    def _limit(self, fields: int) -> Ints | None:
+        """The lengths to which a row that is too long is cut."""
+        return None
+
+    def _exceeds(self, lengths: Ints) -> NDArray[np.bool_] | None:
+        """Which rows are too long; None if none can be."""
+        limit = self._limit(lengths.shape[1])
+        return None if limit is None else np.asarray((lengths > limit).any(axis=1))
+
+    @abstractmethod
+    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        """The batches that rows which fit make, and how many of the rows they hold."""
+
+    @abstractmethod
+    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+        """Those batches."""
+
+    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
+        """The padded widths of a field in `by`, given each batch's longest row."""
+        return longest
+
+    def _room(self, batches: Batches, field: int) -> Ints | None:
+        """The greatest width that each batch may have."""
+        return None
+
+    def _full_size(self) -> int | None:
+        """The rows that every batch is filled up to."""
+        return None
+
+    def _count(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        """The batches of a window with this histogram, and its rows that are dropped."""
+        fitting, kept = self._fitting(lengths)
+        batches, rows = self._tally(fitting, counts if kept is None else counts[kept])
+        return batches, int(counts.sum()) - rows
+
+    def _cut(self, lengths: Ints, order: Order) -> Batches:
+        """The batches of a window. Whoever wants an error for long rows must check first."""
+        fitting, kept = self._fitting(lengths)
+        if kept is None:
+            return self._arrange(fitting, order)
+        shares = np.diff(np.searchsorted(kept, np.cumsum([0, *order.shares])))
+        batches = self._arrange(fitting, Order(order.seed, tuple(shares.tolist())))
+        return dataclasses.replace(batches, rows=kept[batches.rows])
+
+    def _fitting(self, lengths: Ints) -> tuple[Ints, Ints | None]:
+        over = self._exceeds(lengths)
+        if over is None or not over.any():
+            return lengths, None
+        if self.too_long == "truncate":
+            cut = np.minimum(lengths, self._limit(lengths.shape[1]))  # type: ignore[arg-type]
+            return np.where(over[:, None], cut, lengths), None
+        return lengths[~over], np.flatnonzero(~over)
+
+    def _refuse_long(self, lengths: Ints, names: Sequence[str], first_row: int = 0) -> None:
+        over = self._exceeds(lengths)
+        if self.too_long == "error" and over is not None and over.any():
+            row = int(over.argmax())
+            sizes = " and ".join(
+                f"{length:,} in field {name!r}"
+                for name, length in zip(names, lengths[row].tolist(), strict=True)
+            )
+            raise DataError(
+                f"row {first_row + row} has length {sizes}, too long for {self!r}; "
+                'give it more room, or pass too_long="truncate" or "drop"'
+            )
+
+    def __call__(
+        self, dataset: Any, shuffle: bool = False, seed: int | None = None
+    ) -> PlannedBatches:
+        """The batches of a dataset, as lists of rows. This makes a recipe a `batch_sampler_fn`."""
+        self._check_as_sampler()
+        if not self._by_length:
+            lengths = np.empty((len(dataset), 0), np.int64)
+        else:
+            lengths, names = dataset_lengths(dataset, self.by)
+            self._refuse_long(lengths, names)
+        fitted = self._fitted(lengths, np.ones(len(lengths), np.int64))
+        batches = fitted._cut(lengths, Order(resolve_seed(seed) if shuffle else None))
+        return PlannedBatches(batches, len(lengths))
+
+    def _check_as_sampler(self) -> None:
+        if self.last == "pad" or self.too_long == "truncate":
+            raise ConfigError(
+                f"{self!r} changes rows, which a batch_sampler_fn cannot do; use it with sl.load"
+            )
+
+    def _check_choices(self) -> None:
+        one_of(self.last, "last", ("keep", "drop", "pad"))
+        one_of(self.too_long, "too_long", ("error", "truncate", "drop"))
+        if self.by is None or isinstance(self.by, str):
+            return
+        names = tuple(self.by) if isinstance(self.by, Iterable) else ()
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ConfigError(f"by must be a field's name or a tuple of names, not {self.by!r}")
+        object.__setattr__(self, "by", names)
+
+    def __repr__(self) -> str:
+        """Checkpoints hold this text. Leaving defaults out lets arguments be added later."""
+        shown = []
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING:
+                shown.append(repr(value))
+            elif field.repr and value != field.default:
+                shown.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def one_of(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
+    """The share of padding in shuffled batches of one field, estimated on a window's worth."""
+    total = int(np.sum(counts))
+    rows = min(total, 1 << 20)
+    picks = (np.arange(rows) + 0.5) * (total / max(rows, 1))
+    lengths = np.asarray(values, np.int64)[np.searchsorted(np.cumsum(counts), picks), None]
+    fitted = recipe._fitted(lengths, np.ones(rows, np.int64))
+    batches = fitted._cut(lengths, Order(0))
+    batches = batches.run(0, len(batches))
+    if not len(batches):
+        return 0.0
+    limit = fitted._limit(1)
+    used = (
+        lengths[batches.rows, 0] if limit is None else np.minimum(lengths[batches.rows, 0], limit)
+    )
+    widths = fitted._widths(longest(used, batches.bounds), batches, 0)
+    cells = int((widths * (fitted._full_size() or batches.sizes)).sum())
+    return 1 - int(used.sum()) / cells if cells else 0.0

@@ -1,0 +1,108 @@
+"""Batches of rows of similar length."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Ints, round_up
+from shardloader.errors import ConfigError
+from shardloader.plan.recipes.base import By, Last, Recipe, TooLong
+from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.rows import cut_groups, tally_groups
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.buckets import assign_buckets
+from shardloader.samplers.optimal import optimal_keys
+
+
+@dataclass(frozen=True, repr=False)
+class Buckets(Recipe):
+    """`size` rows a batch, from one of `num_buckets` buckets chosen for the least padding.
+
+    With `widths` (ints, or tuples of one int for each field in `by`) those are the buckets, and
+    batches are padded to exactly them. `last` applies to each bucket of each window.
+    """
+
+    size: int
+    num_buckets: int = 10
+    _: KW_ONLY
+    by: By = None
+    widths: Sequence[int | Sequence[int]] | None = None
+    round_to: int = 1
+    last: Last = "keep"
+    too_long: TooLong = "error"
+    _keys: Any = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
+        for name in ("num_buckets", "round_to"):
+            object.__setattr__(self, name, whole_number(getattr(self, name), name))
+        self._check_choices()
+        if self.widths is not None:
+            object.__setattr__(self, "widths", self._checked_widths(self.widths))
+
+    def _checked_widths(self, widths: Any) -> tuple[Any, ...]:
+        fields = len(self.by) if isinstance(self.by, tuple) else 1
+        if not hasattr(widths, "__len__") or len(widths) == 0:
+            raise ConfigError(f"widths must be a list of one width or more, not {widths!r}")
+        keys = set()
+        for width in widths:
+            key = tuple(width) if np.ndim(width) else (width,) * fields
+            keys.add(key := tuple(whole_number(part, "a width") for part in key))
+            if len(key) != fields:
+                raise ConfigError(f"the width {width!r} needs one int for each field in by")
+            if any(part % self.round_to for part in key):
+                raise ConfigError(f"the width {width!r} is no multiple of round_to={self.round_to}")
+        return tuple(key if fields > 1 else key[0] for key in sorted(keys))
+
+    def _fitted(self, lengths: Ints, counts: Ints) -> Self:
+        fitted = copy.copy(self)
+        if self.widths is None:
+            keys = optimal_keys(lengths, counts, self.num_buckets, self.round_to)
+        else:
+            keys = self._given_keys()
+        object.__setattr__(fitted, "_keys", keys)
+        return fitted
+
+    def _given_keys(self) -> Ints:
+        keys = np.array(self.widths, np.int64)
+        return keys.reshape(len(keys), -1)
+
+    def _limit(self, fields: int) -> Ints | None:
+        if self.widths is None:
+            return None
+        keys = self._given_keys()
+        return np.asarray(keys[keys.sum(axis=1).argmax()])
+
+    def _exceeds(self, lengths: Ints) -> NDArray[np.bool_] | None:
+        return None if self.widths is None else assign_buckets(lengths, self._given_keys()) < 0
+
+    def _groups(self, lengths: Ints) -> NDArray[Any]:
+        """The last key's bucket comes first, as in FixedBucketSampler."""
+        buckets = assign_buckets(lengths, self._keys)
+        # A row fits no key only if its shard changed after it was measured.
+        return np.minimum(len(self._keys) - 1 - buckets, len(self._keys) - 1)
+
+    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        sizes = np.bincount(self._groups(lengths), counts).astype(np.int64)
+        return tally_groups(sizes, self.size, self.last)
+
+    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+        counts = np.bincount(groups := self._groups(lengths).astype(np.int64))
+        starts, sizes, group = cut_groups(counts, self.size, self.last)
+        widths = None if self.widths is None else self._keys[::-1][group]
+        batches = Batches(order.grouped(groups, counts), starts, sizes, widths)
+        return batches.pick(order.of("batches", len(batches)))
+
+    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
+        room = self._room(batches, field)
+        return round_up(longest, self.round_to) if room is None else room
+
+    def _room(self, batches: Batches, field: int) -> Ints | None:
+        return None if batches.widths is None else batches.widths[:, field]
+
+    def _full_size(self) -> int | None:
+        return self.size if self.last == "pad" else None

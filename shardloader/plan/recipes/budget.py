@@ -1,0 +1,93 @@
+"""Batches of a bounded number of tokens, padding included."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from shardloader.columns import Ints, round_up
+from shardloader.errors import ConfigError
+from shardloader.plan.recipes.base import By, Recipe, TooLong
+from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.ordering import dense_ranks, histogram
+
+
+@dataclass(frozen=True, repr=False)
+class Budget(Recipe):
+    """As many rows of similar length as keep rows times padded width within `tokens`, for each
+    field in `by`."""
+
+    tokens: int
+    _: KW_ONLY
+    by: By = None
+    round_to: int = 1
+    max_rows: int | None = None
+    too_long: TooLong = "error"
+
+    last = "keep"
+
+    def __post_init__(self) -> None:
+        for name in ("tokens", "round_to", *(["max_rows"] if self.max_rows is not None else [])):
+            object.__setattr__(self, name, whole_number(getattr(self, name), name))
+        self._check_choices()
+        if self.round_to > self.tokens:
+            raise ConfigError(f"round_to={self.round_to} leaves no room in {self.tokens} tokens")
+
+    def _limit(self, fields: int) -> Ints:
+        return np.full(fields, self.tokens // self.round_to * self.round_to)
+
+    def _cost(self, lengths: Ints) -> Ints:
+        """All fields have the same budget, so only a row's longest matters."""
+        return round_up(greatest(lengths), self.round_to)
+
+    def _stretches(self, widths: Ints, counts: Ints) -> tuple[list[int], list[int]]:
+        """Fill batches along falling widths: (size, how many) of each stretch of them."""
+        sizes, repeats = [], []
+        placed = seen = 0
+        for width, count in zip(widths.tolist(), counts.tolist(), strict=True):
+            seen += count
+            if seen > placed:
+                size = min(self.tokens // max(width, 1), self.max_rows or self.tokens)
+                sizes.append(size)
+                repeats.append(-((placed - seen) // size))
+                placed += size * repeats[-1]
+        return sizes, repeats
+
+    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        widths, counts = histogram(self._cost(lengths)[:, None], counts)
+        return sum(self._stretches(widths[::-1, 0], counts[::-1])[1]), int(counts.sum())
+
+    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+        widths, counts, groups = longest_first(self._cost(lengths))
+        sizes = np.repeat(*(np.array(part, np.int64) for part in self._stretches(widths, counts)))
+        sizes[-1:] -= sizes.sum() - len(lengths)
+        if lengths.shape[1] > 1:  # among equal costs, keep the other fields alike too
+            rounded = round_up(lengths, self.round_to)
+            groups = dense_ranks(np.column_stack([groups, rounded[:, 1:] - rounded[:, :1]]))
+            counts = np.bincount(groups)
+        batches = Batches.consecutive(order.grouped(groups, counts), sizes)
+        return batches.pick(order.of("batches", len(batches)))
+
+    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
+        return round_up(longest, self.round_to)
+
+    def _room(self, batches: Batches, field: int) -> Ints:
+        room: Ints = self.tokens // np.maximum(batches.sizes, 1)
+        return room // self.round_to * self.round_to
+
+
+def greatest(lengths: Ints) -> Ints:
+    """Each row's longest field."""
+    return lengths[:, 0] if lengths.shape[1] == 1 else np.asarray(lengths.max(axis=1))
+
+
+def longest_first(lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """The distinct lengths, falling; their counts; and each row's place among them."""
+    if lengths.max(initial=0) > 4 * len(lengths):
+        values, groups, counts = np.unique(-lengths, return_inverse=True, return_counts=True)
+        return -values, counts, groups
+    counts = np.bincount(lengths)
+    values = np.flatnonzero(counts)[::-1]
+    places = np.zeros(len(counts), np.int64)
+    places[values] = np.arange(len(values))
+    return values, counts[values], places.take(lengths)

@@ -1,0 +1,54 @@
+"""Batches of a fixed number of rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from shardloader.columns import Ints
+from shardloader.plan.recipes.base import Last, Recipe
+from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.samplers.arguments import whole_number
+
+
+@dataclass(frozen=True, repr=False)
+class Rows(Recipe):
+    """`size` rows a batch. A short last batch is kept, dropped, or padded with empty rows."""
+
+    size: int
+    last: Last = "keep"
+
+    _by_length: ClassVar[bool] = False
+    by = None
+    too_long = "error"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
+        self._check_choices()
+
+    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        return tally_groups(counts.sum(keepdims=True), self.size, self.last)
+
+    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+        starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)
+        return Batches(order.rows(len(lengths)), starts, sizes)
+
+    def _full_size(self) -> int | None:
+        return self.size if self.last == "pad" else None
+
+
+def tally_groups(counts: Ints, size: int, last: Last) -> tuple[int, int]:
+    """The batches and rows of `cut_groups`."""
+    if last == "drop":
+        batches = int((counts // size).sum())
+        return batches, batches * size
+    return int((-(-counts // size)).sum()), int(counts.sum())
+
+
+def cut_groups(counts: Ints, size: int, last: Last) -> tuple[Ints, Ints, Ints]:
+    """Cut consecutive groups of rows into batches: each batch's start, size and group."""
+    batches = counts // size if last == "drop" else -(-counts // size)
+    group = np.repeat(np.arange(len(counts)), batches)
+    within = (np.arange(len(group)) - (np.cumsum(batches) - batches)[group]) * size
+    starts = (np.cumsum(counts) - counts)[group] + within
+    return starts, np.minimum(counts[group] - within, size), group

@@ -1,0 +1,1 @@
+"""What `load` reads, seen as shards with blocks of rows."""

@@ -1,0 +1,164 @@
+"""A shard as `load` sees it: a file, a set of paired files, or a token file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from shardloader import formats
+from shardloader.columns import Column, DenseColumn, FieldType
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import ReadOptions, ShardInfo
+from shardloader.formats.info import even_blocks, some_of
+from shardloader.memory import FileStamp
+from shardloader.sources.kinds import Tokens
+
+
+@dataclass(frozen=True)
+class Shard(ABC):
+    """`info` is None until it is described. Its schema may hold more than the chosen fields."""
+
+    path: str
+    name: str
+    info: ShardInfo | None
+
+    @abstractmethod
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self: ...
+
+    @abstractmethod
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]: ...
+
+    @property
+    def remote(self) -> bool:
+        return "://" in self.path
+
+    def stamps(self) -> list[FileStamp]:
+        return [] if self.remote or not self.info else [FileStamp(self.path, self.info.file_bytes)]
+
+    def light(self) -> Self:
+        """Without its histograms, which a worker does not need."""
+        return replace(self, info=self.info and replace(self.info, lengths={}))
+
+
+@dataclass(frozen=True)
+class FileShard(Shard):
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        return (
+            self if self.info else replace(self, info=formats.describe(self.path, options, lengths))
+        )
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        return formats.read(self.path, start, stop, options, self.info)
+
+
+@dataclass(frozen=True)
+class TokenShard(Shard):
+    tokens: Tokens
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        tokens = self.tokens
+        count, dtype, size = formats.describe_tokens(self.path, tokens.dtype, tokens.header_bytes)
+        rows = max((count - tokens.length) // (tokens.stride or 1) + 1, 0)
+        schema, nbytes = (
+            {"tokens": FieldType("dense", dtype, (tokens.length,))},
+            count * dtype.itemsize,
+        )
+        return replace(
+            self, info=ShardInfo(rows, size, nbytes, schema, even_blocks(rows, nbytes), True)
+        )
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        for stamp in self.stamps():
+            stamp.check()
+        tokens, stride = self.tokens, self.tokens.stride or 1
+        end = (stop - 1) * stride + tokens.length
+        run = formats.read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
+        rows = np.lib.stride_tricks.sliding_window_view(run, tokens.length)[::stride]
+        return {"tokens": DenseColumn(rows)}
+
+
+@dataclass(frozen=True)
+class PairedShard(Shard):
+    """Each field comes from a file of its own: its only field, or the one of that name."""
+
+    members: Mapping[str, FileShard]
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        members = {name: _described_member(name, m, options) for name, m in self.members.items()}
+        infos = {name: member.info for name, member in members.items() if member.info}
+        if len({info.rows for info in infos.values()}) > 1:
+            counts = ", ".join(f"{members[n].path} has {info.rows:,}" for n, info in infos.items())
+            raise DataError(f"paired files must have the same number of rows, but {counts}")
+        rows = next(iter(infos.values())).rows
+        nbytes = sum(info.data_bytes for info in infos.values())
+        fixed = [info.blocks for info in infos.values() if not info.sliceable]
+        info = ShardInfo(
+            rows,
+            sum(info.file_bytes for info in infos.values()),
+            nbytes,
+            {name: next(iter(info.schema.values())) for name, info in infos.items()},
+            min(fixed, key=len, default=even_blocks(rows, nbytes)),
+            not fixed,
+        )
+        return replace(self, info=info, members=members)
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        columns = {}
+        for name in options.choose(self.members):
+            member = self.members[name]
+            assert member.info
+            (stored,) = member.info.schema
+            fill = {stored: options.fill[name]} if name in options.fill else {}
+            own = replace(options, fields=(stored,), fill=fill)
+            columns[name] = member.read(start, stop, own)[stored]
+        return columns
+
+    def stamps(self) -> list[FileStamp]:
+        return [stamp for member in self.members.values() for stamp in member.stamps()]
+
+
+def _described_member(name: str, member: FileShard, options: ReadOptions) -> FileShard:
+    """Described, with its one field as its whole schema."""
+    try:
+        member = member.described(replace(options, fields=(name,)))
+    except ConfigError:
+        member = member.described(replace(options, fields=None))
+    assert member.info
+    schema = member.info.schema
+    if name not in schema and len(schema) != 1:
+        raise ConfigError(
+            f"{member.path}: a paired file needs one field, or one called {name!r}, "
+            f"but it has {some_of(schema)}"
+        )
+    stored = name if name in schema else next(iter(schema))
+    return replace(member, info=replace(member.info, schema={stored: schema[stored]}, lengths={}))
+
+
+def list_source(source: object) -> list[Shard]:
+    if isinstance(source, Tokens):
+        files = formats.list_shards(source.source, formats.TOKEN_SUFFIXES)
+        return [TokenShard(file.path, file.name, None, source) for file in files]
+    if not isinstance(source, Mapping):
+        return list(_files(source))
+    if not source or not all(isinstance(name, str) for name in source):
+        raise ConfigError(f"paired files are given as {{field name: files}}, not {source!r:.80}")
+    lists = {name: _files(files) for name, files in source.items()}
+    if len(set(map(len, lists.values()))) > 1:
+        counts = ", ".join(f"{source[name]} matches {len(files)}" for name, files in lists.items())
+        raise ConfigError(f"paired fields need the same number of files, but {counts}")
+    return [
+        PairedShard(
+            " + ".join(member.path for member in members),
+            " + ".join(sorted(member.name for member in members)),
+            None,
+            dict(zip(lists, members, strict=True)),
+        )
+        for members in zip(*lists.values(), strict=True)
+    ]
+
+
+def _files(source: object) -> list[FileShard]:
+    files = formats.list_shards(source)  # type: ignore[arg-type]
+    return [FileShard(file.path, file.name, file.info) for file in files]
