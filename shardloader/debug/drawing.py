@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, TextIO
 
 from shardloader.debug.text import text_lines
-from shardloader.pipes import svg
-from shardloader.pipes.graph import Graph, traverse
-from shardloader.pipes.svg import PALETTE, one_line
+from shardloader.pipes.graphs import svg
+from shardloader.pipes.graphs.graph import Graph, traverse
+from shardloader.pipes.graphs.svg import PALETTE, one_line
 
 
 def _graph(subject: Any) -> Graph:
@@ -24,7 +24,8 @@ def to_svg(
     captions: Mapping[str, str] | None = None,
 ) -> str:
     """A self-contained picture. `colours` fill boxes and `captions` add lines, by node name."""
-    return svg.draw(_graph(graph), colours, captions)
+    drawn = _graph(graph)
+    return svg.draw(drawn.nodes, drawn.edges, colours, captions)
 
 
 def to_mermaid(graph: Any) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from shardloader.pipes.graph import Graph
-from shardloader.pipes.svg import one_line
+from shardloader.pipes.graphs.graph import Graph
+from shardloader.pipes.graphs.svg import one_line
 
 _MARKS = {"iter": "●", "map": "■", "tier": "○"}
 

@@ -1,24 +1,25 @@
 """One pass over a stage. A stage writes `start` and `next`; the rest is added around them."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
-from shardloader.pipes import state as states
-from shardloader.pipes.blame import BufferFullError, blame
-from shardloader.pipes.graph import traverse
-from shardloader.pipes.packing import Packed
-from shardloader.pipes.pipe import Pipe
+from shardloader.pipes.errors import BufferFullError, note_stage
+from shardloader.pipes.graphs.graph import traverse
+from shardloader.pipes.nesting import like, parts
+from shardloader.pipes.packing import Packed, unsaveable
+from shardloader.pipes.pipe import Pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
-
-if TYPE_CHECKING:
-    from shardloader.pipes.kinds import Readable
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
+State = dict[str, Any]
+VERSION = 1  # of a state
 
 #: The cursor whose `start` is running: it adopts those that plain `iter()` opens meanwhile.
 starting: ContextVar["Cursor[Any] | None"] = ContextVar("shardloader_starting", default=None)
@@ -33,6 +34,12 @@ class Work(NamedTuple):
     restarts: int
 
 
+class Openable(Protocol[T_co]):
+    """A pipe of either kind."""
+
+    def _open(self, epoch: int, scope: Scope) -> "Cursor[T_co]": ...
+
+
 class Cursor(Generic[T_co]):
     """An iterator over a pipe that can be saved, restored, pickled and closed at any moment."""
 
@@ -45,6 +52,7 @@ class Cursor(Generic[T_co]):
     #: Attributes that `start` makes anew, and that the default state leaves out.
     transient: ClassVar[tuple[str, ...]] = ()
     pipe: Any
+    _step: Callable[[Any], Any]
     _release: Callable[[], object] | None
 
     def __init__(self, pipe: Pipe, epoch: int, scope: Scope | None = None) -> None:
@@ -92,7 +100,7 @@ class Cursor(Generic[T_co]):
         """The number of elements so far, counting those that were errors."""
         return self._delivered
 
-    def open(self, pipe: "Readable[U]", epoch: int | None = None) -> "Cursor[U]":
+    def open(self, pipe: Openable[U], epoch: int | None = None) -> "Cursor[U]":
         """A cursor over an input, closed together with this one."""
         child = pipe._open(self._epoch if epoch is None else epoch, self._scope)
         self._opened.append(child)
@@ -132,11 +140,38 @@ class Cursor(Generic[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position, with a copy of every element that waits in a buffer."""
-        return states.save(self)
+        if self._status == "closed":
+            raise CheckpointError(
+                f"the cursor of {self.pipe!r} is closed; take its state before closing it"
+            )
+        return {"version": VERSION, "stages": _stages(self.pipe), "cursor": capture(self)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way."""
-        states.load(self, state)
+        if not isinstance(state, dict) or not {"version", "stages", "cursor"} <= state.keys():
+            raise CheckpointError(
+                "this is not the state of a pipe: pass what cursor.state_dict() gave"
+            )
+        if state["version"] != VERSION:
+            raise CheckpointError(
+                f"the state has version {state['version']!r}, and this shardloader reads version "
+                f"{VERSION}; upgrade shardloader"
+            )
+        saved, here = [*state["stages"], "nothing"], [*_stages(self.pipe), "nothing"]
+        for theirs, ours in zip(saved, here, strict=False):
+            if theirs != ours:
+                raise CheckpointError(
+                    f"the state belongs to another pipe: it has {theirs} where this pipe has {ours}"
+                )
+        try:
+            self.close()
+            getattr(self, "__dict__", {}).clear()
+            self._epoch = state["cursor"]["epoch"]
+            self._begin()
+            restore(self, state["cursor"])
+        except BaseException:
+            self._step = _unusable
+            raise
 
     def stats(self) -> dict[str, list[BufferStats]]:
         """The buffers of this stage and of those it reads, by their names in the graph."""
@@ -171,7 +206,7 @@ class Cursor(Generic[T_co]):
 
     def _begin(self) -> None:
         step, wrap = type(self).next, self._scope.wrap
-        self._step: Callable[[Any], Any] = wrap(self.pipe, step) if wrap else step
+        self._step = wrap(self.pipe, step) if wrap else step
         self._delivered = 0
         self._status = "open"
         self._opened: list[Cursor[Any]] = []
@@ -182,7 +217,7 @@ class Cursor(Generic[T_co]):
             type(self).start(self)
         except Exception as error:
             self.close()
-            blame(error, self.pipe, lambda: "while starting", type(self).start)
+            note_stage(error, self.pipe, lambda: "while starting", type(self).start)
             raise
         finally:
             starting.reset(token)
@@ -202,7 +237,7 @@ class Cursor(Generic[T_co]):
         self._end("exhausted")
 
     def _failed(self, error: Exception) -> None:
-        blame(error, self.pipe, self._where, type(self).next)
+        note_stage(error, self.pipe, self._where, type(self).next)
         if not isinstance(error, BufferFullError):
             self._delivered += 1
 
@@ -223,7 +258,71 @@ def _stop(cursor: Cursor[Any]) -> Any:
     raise StopIteration
 
 
-def _restore(pipe: "Readable[U]", state: dict[str, Any]) -> Cursor[U]:
+def _restore(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
     cursor = pipe._open(state["cursor"]["epoch"], current_scope())
     cursor.load_state_dict(state)
     return cursor
+
+
+def _unusable(cursor: Cursor[Any]) -> Any:
+    raise CheckpointError("loading a state into this cursor failed; load another, or iterate anew")
+
+
+def _stages(pipe: Pipe) -> list[str]:
+    return [f"{p.kind}.{type(p).__name__}({p._describe_settings()})" for p in upstream([pipe])]
+
+
+def capture(cursor: Cursor[Any]) -> State:
+    """One stage's state. Attributes that hold cursors nest their own states under "inputs"."""
+    saved: State = {"epoch": cursor._epoch, "delivered": cursor._delivered}
+    if cursor._status != "open":
+        return saved
+    numbers = {id(pipe): number for number, pipe in enumerate(cursor.pipe.inputs())}
+
+    def nested(child: Cursor[Any]) -> State:
+        return {"pipe": numbers.get(id(child.pipe), child.pipe), **capture(child)}
+
+    values, inputs = {}, {}
+    memo: dict[int, Any] = {id(cursor.pipe): cursor.pipe}
+    for name, value in cursor.get_state().items():
+        if isinstance(value, Cursor):
+            inputs[name] = nested(value)
+        elif _holds_cursors(value):
+            inputs[name] = {"each": like(value, map(nested, parts(value)))}
+        else:
+            try:
+                values[name] = copy.deepcopy(value, memo)
+            except Exception as error:
+                raise unsaveable(cursor.pipe, name, error) from None
+    return {**saved, "values": values, "inputs": inputs}
+
+
+def _holds_cursors(value: Any) -> bool:
+    if type(value) not in (list, tuple, dict) or not value:
+        return False
+    return all(isinstance(part, Cursor) for part in parts(value))
+
+
+def restore(cursor: Cursor[Any], saved: State) -> None:
+    """Bring a cursor that has only been started to a captured state."""
+    cursor._delivered = saved["delivered"]
+    if "values" not in saved:
+        cursor._end("exhausted")
+        return
+    spare: dict[tuple[int, int], list[Cursor[Any]]] = {}
+    for child in reversed(cursor._opened):
+        spare.setdefault((id(child.pipe), child.epoch), []).append(child)
+
+    def reopened(inner: State) -> Cursor[Any]:
+        pipe = inner["pipe"]
+        pipe = cursor.pipe.inputs()[pipe] if isinstance(pipe, int) else pipe
+        started = spare.get((id(pipe), inner["epoch"]))
+        child = started.pop() if started else cursor.open(pipe, inner["epoch"])
+        restore(child, inner)
+        return child
+
+    state = copy.deepcopy(saved["values"], {id(cursor.pipe): cursor.pipe})
+    for name, inner in saved["inputs"].items():
+        each = inner.get("each")
+        state[name] = like(each, map(reopened, parts(each))) if each else reopened(inner)
+    cursor.set_state(state)

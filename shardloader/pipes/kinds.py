@@ -1,17 +1,14 @@
-"""The two kinds of pipe, and the methods that chain stages onto them.
+"""The two kinds of pipe, and the methods that chain stages onto them."""
 
-`stages` is still being imported when this module runs; the methods look into it only when called.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import fold
 from shardloader.pipes import cursor as cursors
-from shardloader.pipes import spec, stages
-from shardloader.pipes.graph import traverse, upstream
-from shardloader.pipes.pipe import Pipe, as_pipe
+from shardloader.pipes import spec
+from shardloader.pipes.graphs.graph import traverse
+from shardloader.pipes.pipe import STAGES, Pipe, as_pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
 from shardloader.samplers.arguments import whole_number
 
@@ -101,25 +98,25 @@ class IterPipe(Readable[T_co]):
         timeout: float | None = None,
     ) -> "IterPipe[U]":
         """`fn` of each element, in order: in this thread, in worker processes, or in threads."""
-        return stages.Mapper(self, fn, workers, threads, seed, timeout)
+        return _iter("Mapper", self, fn, workers, threads, seed, timeout)
 
     def filter(self, fn: Callable[[T_co], object]) -> "IterPipe[T_co]":
         """The elements for which `fn` is true."""
-        return stages.Filter(self, fn)
+        return _iter("Filter", self, fn)
 
     def flat_map(self, fn: Callable[[T_co], Iterable[U]]) -> "IterPipe[U]":
         """Everything in `fn` of each element."""
-        return stages.FlatMapper(self, fn)
+        return _iter("FlatMapper", self, fn)
 
     def shuffle(self, buffer_size: int, seed: int | None = 0) -> "IterPipe[T_co]":
         """Elements drawn at random from a sliding buffer, in a new order each pass."""
-        return stages.Shuffler(self, buffer_size, seed)
+        return _iter("Shuffler", self, buffer_size, seed)
 
     def batch(
         self, size: int, batchify_fn: Batchify | None = None, drop_last: bool = False
     ) -> "IterPipe[Any]":
         """`size` elements at a time, stacked into arrays unless `batchify_fn` says otherwise."""
-        return stages.Batcher(self, size, batchify_fn, drop_last)
+        return _iter("Batcher", self, size, batchify_fn, drop_last)
 
     def bucket(
         self,
@@ -132,53 +129,53 @@ class IterPipe(Readable[T_co]):
         seed: int | None = 0,
     ) -> "IterPipe[Any]":
         """Batches of elements of like length, cut from `buffer_size` sorted elements at a time."""
-        return stages.Bucketer(self, size, length_fn, batchify_fn, drop_last, buffer_size, seed)
+        return _iter("Bucketer", self, size, length_fn, batchify_fn, drop_last, buffer_size, seed)
 
     def unbatch(self) -> "IterPipe[Any]":
         """The rows of each batch: a list, an array, or dicts and tuples of those."""
-        return stages.Unbatcher(self)
+        return _iter("Unbatcher", self)
 
     def take(self, count: int) -> "IterPipe[T_co]":
         """The first `count` elements."""
-        return stages.Taker(self, count)
+        return _iter("Taker", self, count)
 
     def repeat(self, times: int | None = None) -> "IterPipe[T_co]":
         """Pass after pass; for ever without `times`."""
-        return stages.Repeater(self, times)
+        return _iter("Repeater", self, times)
 
     def shard(self, num_parts: int, part_index: int) -> "IterPipe[T_co]":
         """Every `num_parts`-th element, from `part_index` on."""
-        return stages.Sharder(self, num_parts, part_index)
+        return _iter("Sharder", self, num_parts, part_index)
 
     def prefetch(self, buffer_size: int = 2) -> "IterPipe[T_co]":
         """The same elements, read ahead by a thread."""
-        return stages.Prefetcher(self, buffer_size)
+        return _iter("Prefetcher", self, buffer_size)
 
     def convert(
         self, output: str = "numpy", pin_memory: bool = False, device: Any = None
     ) -> "IterPipe[Any]":
         """Elements with their arrays as torch, JAX or MXNet arrays."""
-        return stages.Converter(self, output, pin_memory, device)
+        return _iter("Converter", self, output, pin_memory, device)
 
     def fork(
         self, n: int, buffer_size: int | None = 1000, copy: bool = False
     ) -> tuple["IterPipe[T_co]", ...]:
         """`n` pipes that each give every element, from one shared pass."""
-        return stages.Fork(self, n, buffer_size, copy).children()
+        return tuple(STAGES["iter.Fork"](self, n, buffer_size, copy).children())
 
     def demux(
         self, n: int, classify: Callable[[T_co], int | None], buffer_size: int | None = 1000
     ) -> tuple["IterPipe[T_co]", ...]:
         """`n` pipes from one shared pass; `classify` picks one for each element, or None."""
-        return stages.Demux(self, n, classify, buffer_size).children()
+        return tuple(STAGES["iter.Demux"](self, n, classify, buffer_size).children())
 
     def with_spec(self, element_spec: Any) -> "IterPipe[T_co]":
         """The same elements with a declared `element_spec`, against which each is checked."""
-        return stages.Declared(self, element_spec)
+        return _iter("Declared", self, element_spec)
 
     def to_map(self, key_fn: Callable[[T_co], Any] | None = None) -> "MapPipe[T_co]":
         """All elements in memory, by `key_fn` or by position. They are read at first use."""
-        return stages.indexed.Table(self, key_fn)
+        return _map("Table", self, key_fn)
 
 
 class MapPipe(Readable[T_co]):
@@ -217,17 +214,27 @@ class MapPipe(Readable[T_co]):
                 f"{self!r} is read one index at a time, so workers have nothing to read ahead; "
                 f"use .to_iter().map(fn, workers={workers!r})"
             )
-        return stages.indexed.Mapper(self, fn)
+        return _map("Mapper", self, fn)
 
     def batch(
         self, size: int, batchify_fn: Batchify | None = None, drop_last: bool = False
     ) -> "MapPipe[Any]":
         """Batches by number, each from one whole-batch read."""
-        return stages.indexed.Batcher(self, size, batchify_fn, drop_last)
+        return _map("Batcher", self, size, batchify_fn, drop_last)
 
     def to_iter(self, sampler: Iterable[Any] | None = None, seed: int = 0) -> IterPipe[Any]:
         """The elements in the sampler's order. A list of indices gives a list of elements."""
-        return stages.read_in_order(self, sampler, seed)
+        if sampler is None or (isinstance(sampler, Sized) and not isinstance(sampler, Pipe)):
+            return _iter("Reader", self, sampler, seed)
+        return _iter("Lookup", sampler, self)
+
+
+def _iter(stage: str, *args: Any) -> IterPipe[Any]:
+    return cast("IterPipe[Any]", STAGES[f"iter.{stage}"](*args))
+
+
+def _map(stage: str, *args: Any) -> MapPipe[Any]:
+    return cast("MapPipe[Any]", STAGES[f"map.{stage}"](*args))
 
 
 def as_iter(value: Any) -> IterPipe[Any]:

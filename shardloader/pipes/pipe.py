@@ -7,12 +7,15 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import PACKAGE
-from shardloader.pipes.blame import blame
+from shardloader.pipes.errors import note_stage
 from shardloader.pipes.packing import Packed
 from shardloader.pipes.scope import current_scope
 
 R = TypeVar("R")
 _NESTED_STAGES = 16  # that a pickler recurses through at most
+#: The package's own stages by their names in graphs, such as "iter.Mapper". Stages subclass the two
+#: kinds of pipe, so the chaining methods of those find them here and do not import them.
+STAGES: dict[str, Any] = {}
 
 
 class Pipe:
@@ -33,9 +36,11 @@ class Pipe:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, where in _BLAMED.items():
+        if cls.__module__.startswith("shardloader.") and hasattr(cls, "kind"):
+            STAGES[f"{cls.kind}.{cls.__name__}"] = cls
+        for name, where in _NOTED.items():
             if inspect.isfunction(method := vars(cls).get(name)):
-                setattr(cls, name, _blamed(method, where))
+                setattr(cls, name, _noted(method, where))
 
     def inputs(self) -> Sequence["Pipe"]:
         """The pipes this one reads: by default those in its attributes, also inside containers."""
@@ -157,14 +162,14 @@ def _pipes_in(values: list[Any]) -> tuple[Pipe, ...]:
     return tuple(found)
 
 
-_BLAMED: dict[str, Callable[..., str]] = {
+_NOTED: dict[str, Callable[..., str]] = {
     "__len__": lambda: "in len()",
     "__getitem__": lambda index: f"at index {index!r:.80}",
     "__getitems__": lambda indices: f"at indices {indices!r:.80}",
 }
 
 
-def _blamed(method: Callable[..., Any], where: Callable[..., str]) -> Callable[..., Any]:
+def _noted(method: Callable[..., Any], where: Callable[..., str]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(pipe: Pipe, *args: Any) -> Any:
         try:
@@ -173,7 +178,7 @@ def _blamed(method: Callable[..., Any], where: Callable[..., str]) -> Callable[.
         except Exception as error:
             if isinstance(error, StopIteration):  # it would pass for the end of the stream
                 raise RuntimeError(f"{pipe!r} raised StopIteration {where(*args)}") from error
-            blame(error, pipe, lambda: where(*args), method)
+            note_stage(error, pipe, lambda: where(*args), method)
             raise
 
     return call

@@ -18,8 +18,8 @@ from shardloader.execution import (
 )
 from shardloader.execution.folding import fold
 from shardloader.memory import available_cores
-from shardloader.pipes.blame import Raised, stray_stop
 from shardloader.pipes.cursor import Work
+from shardloader.pipes.errors import Raised, stray_stop
 from shardloader.pipes.scaling import Autoscaler
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import derive_seed

@@ -9,18 +9,15 @@ import copy
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import generators_kept
-from shardloader.pipes.graph import upstream
 from shardloader.pipes.nesting import is_nested, like, map_leaves, parts
+from shardloader.pipes.pipe import upstream
 from shardloader.pipes.scope import Scope
-
-if TYPE_CHECKING:
-    from shardloader.pipes.kinds import Readable
 
 SAMPLE = 64  # elements that inference looks at: enough to see lengths vary, and quick to read
 
@@ -125,7 +122,7 @@ def declared(element_spec: Any) -> Any:
     return element_spec
 
 
-def infer(pipe: "Readable[Any]") -> Any:
+def infer(pipe: Any) -> Any:
     """The spec of the first elements, read by a cursor that shares nothing with any other."""
     with generators_kept(), pipe._open(0, Scope(probe={})) as cursor:
         specs = [spec_of(element) for element in itertools.islice(cursor, SAMPLE)]

@@ -12,7 +12,7 @@ from shardloader.pipes.kinds import as_iter
 from shardloader.pipes.nesting import like
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.service.link import ask
-from shardloader.service.parcels import checked_compression, parcel_of
+from shardloader.service.payloads import checked_compression, payload_of
 from shardloader.service.policy import ShardingPolicy, checked_policy
 from shardloader.service.reading import Remote
 from shardloader.service.target import Target
@@ -24,12 +24,12 @@ Compression = Literal["zstd", "lz4"] | None
 def register_dataset(target: str, pipe: Any, compression: Compression = None) -> str:
     """Send a pipe or a loader to the service, whose workers will run its code. Gives its id."""
     service, codec = Target.parse(target), checked_compression(compression)
-    parcel = parcel_of(as_iter(pipe))
+    payload = payload_of(as_iter(pipe))
     digest = hashlib.blake2b(str(codec).encode(), digest_size=8)
-    for buffer in parcel.buffers:
+    for buffer in payload.buffers:
         digest.update(buffer.data)
     path = [os.path.abspath(entry) for entry in sys.path]
-    ask(service, "register", digest.hexdigest(), parcel, path, codec)
+    ask(service, "register", digest.hexdigest(), payload, path, codec)
     return digest.hexdigest()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
 from shardloader.execution import Crew
 from shardloader.service.driver.entry import Driver, perform
-from shardloader.service.parcels import Parcel
+from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
 
 
@@ -76,7 +76,7 @@ class Link:
         except BaseException:
             task.cancel()
             raise
-        if isinstance(result, Parcel):
+        if isinstance(result, Payload):
             raise result.value().rebuild()
         return result
 

@@ -1,20 +1,20 @@
 """What readers, the dispatcher and the workers tell each other.
 
-Whatever holds the user's code or data travels in a `Parcel`, which only readers and workers open.
+Whatever holds the user's code or data travels in a `Payload`, which only readers and workers open.
 """
 
 from typing import NamedTuple
 
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place
-from shardloader.service.parcels import Parcel
+from shardloader.service.payloads import Payload
 
 
 class Description(NamedTuple):
     """What a reader needs to know of a dataset."""
 
     label: str
-    element_spec: Parcel
+    element_spec: Payload
     compression: str | None
     fingerprint: Fingerprint
     is_loader: bool
@@ -24,7 +24,7 @@ class Description(NamedTuple):
 
 class Dataset(NamedTuple):
     description: Description
-    pipe: Parcel
+    pipe: Payload
     #: The registering process's `sys.path`.
     path: list[str]
 
@@ -76,8 +76,8 @@ class Run(NamedTuple):
     after: Piece | None
     made: int
     gap: int
-    elements: Parcel
-    failure: Parcel | None
+    elements: Payload
+    failure: Payload | None
     seconds: float
     #: The part of `seconds` that passed before the piece's first element was ready.
     opening_seconds: float
@@ -108,6 +108,6 @@ class Grant(NamedTuple):
 class Refusal(Exception):
     """Carries a worker's error, unopened, through the process that talks to Ray."""
 
-    def __init__(self, failure: Parcel) -> None:
+    def __init__(self, failure: Payload) -> None:
         super().__init__()
         self.failure = failure

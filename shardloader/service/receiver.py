@@ -8,7 +8,7 @@ from typing import Any
 
 from shardloader.errors import DataError
 from shardloader.execution import Gauge
-from shardloader.pipes.blame import deliver
+from shardloader.pipes.errors import deliver
 from shardloader.service.link import Link, ask, link_to
 from shardloader.service.messages import Piece, Progress, Request, Run, Turn
 from shardloader.service.target import SessionLost, Target

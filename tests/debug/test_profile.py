@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader import debug, pipes
-from shardloader.debug.profiling import tape, tiers
+from shardloader.debug.profiling import events, tiers
 from shardloader.debug.profiling.sizes import payload
 
 SLOW = 0.06
@@ -339,11 +339,11 @@ def test_what_tasks_leave_of_a_wait(cuts):
 
 
 def test_a_long_run_keeps_a_bounded_record(monkeypatch):
-    monkeypatch.setattr(tape, "MOST_SPANS", 10)
-    record, gauge = tape.Tape(), pipes.cursor.Gauge("queue")
+    monkeypatch.setattr(events, "MOST_SPANS", 10)
+    record, gauge = events.EventLog(), pipes.cursor.Gauge("queue")
     now = 0.0
     while now < 3600:
-        record.span(tape.Span("step", now, 1.0, "", 1, 1))
+        record.span(events.Span("step", now, 1.0, "", 1, 1))
         record.read(now, [("stage", gauge.stats())])
         now += record.interval
     times = [time for time, _ in record.levels["stage", "queue"].points]

@@ -10,16 +10,16 @@ from shardloader.plan.ranks import Place
 from shardloader.service.actors import streams
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Request
-from shardloader.service.parcels import parcel_of
+from shardloader.service.payloads import payload_of
 from shardloader.testing import check_pipe
 
 
 def read(pipe, rank=0, world_size=1, tail="repeat"):
     """Every run is made by a new worker."""
-    parcel, request = parcel_of(pipe), Request("id", Position(), Place(rank, world_size, tail))
+    payload, request = payload_of(pipe), Request("id", Position(), Place(rank, world_size, tail))
 
     def worker():
-        served = serve(parcel)
+        served = serve(payload)
         served.attend(request)
         return served
 

@@ -8,9 +8,9 @@ from shardloader.debug.profiling.report import NOTICEABLE, Report, Stage
 from shardloader.debug.profiling.text import duration
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.pipes.pipe import Pipe, function_name
-from shardloader.pipes.stages import indexed
-from shardloader.pipes.stages.chunked import Chunks
 from shardloader.pipes.stages.mapper import Mapper
+from shardloader.pipes.stages.sources import indexed
+from shardloader.pipes.stages.sources.chunked import Chunks
 from shardloader.wording import counted
 
 _BUSY = 0.6  # workers that are idle for longer are not what is lacking

@@ -7,11 +7,11 @@ from html import escape
 
 import numpy as np
 
+from shardloader.debug.profiling.events import Level, Span
 from shardloader.debug.profiling.probe import Lengths
 from shardloader.debug.profiling.report import LOOP, WAITING
-from shardloader.debug.profiling.tape import Level, Span
 from shardloader.debug.profiling.text import duration, size
-from shardloader.pipes.svg import one_line
+from shardloader.pipes.graphs.svg import one_line
 
 _MOST_BARS, _MOST_LANES = 220, 24
 _SHOWN_ROWS = 0.995  # the longest rows would squeeze all others into a corner

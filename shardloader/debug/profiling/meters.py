@@ -9,14 +9,15 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
-from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.execution import BufferStats, Task
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work
-from shardloader.pipes.graph import Node, upstream
+from shardloader.pipes.graphs.node import Node
+from shardloader.pipes.pipe import upstream
 from shardloader.pipes.scope import Step
 from shardloader.pipes.stages.prefetcher import Prefetcher
 
@@ -45,9 +46,9 @@ class _Nested(threading.local):
 
 
 class PipeMeters:
-    def __init__(self, graph: Graph, tape: Tape) -> None:
+    def __init__(self, graph: Graph, log: EventLog) -> None:
         self.on = True
-        self._graph, self._tape, self._nested = graph, tape, _Nested()
+        self._graph, self._log, self._nested = graph, log, _Nested()
         self._meters = {id(n.pipe): StageMeter(n) for n in graph.nodes if n.kind != "tier"}
         self._reads: dict[tuple[int, Step], Step] = {}
 
@@ -74,7 +75,7 @@ class PipeMeters:
         if (meter := self._meters.get(id(pipe))) is None:
             return step
         if pipe.kind == "iter":
-            return self._timed(meter, _Stepper(self, meter, self._tape, step).step)
+            return self._timed(meter, _Stepper(self, meter, self._log, step).step)
         if (id(pipe), step) not in self._reads:
             self._reads[id(pipe), step] = self._timed(meter, step)
         return self._reads[id(pipe), step]
@@ -105,7 +106,7 @@ class PipeMeters:
                 meter.in_inputs = seconds - own + nested.seconds - own_within
                 nested.seconds = outer + elapsed
                 if elapsed >= SHORTEST_SPAN:
-                    self._tape.span(Span(name, start, elapsed, "", pid, threading.get_native_id()))
+                    self._log.span(Span(name, start, elapsed, "", pid, threading.get_native_id()))
 
         return timed
 
@@ -170,8 +171,8 @@ def _startup(meter: StageMeter) -> float:
 class _Stepper:
     """One cursor's step, which also looks at its workers if it has any."""
 
-    def __init__(self, meters: PipeMeters, meter: StageMeter, tape: Tape, step: Step) -> None:
-        self._meters, self._meter, self._tape, self._step = meters, meter, tape, step
+    def __init__(self, meters: PipeMeters, meter: StageMeter, log: EventLog, step: Step) -> None:
+        self._meters, self._meter, self._log, self._step = meters, meter, log, step
         self._next: Step = self._begin
         self._seen = _NO_WORK
 
@@ -185,7 +186,7 @@ class _Stepper:
         meter.cursors.add(cursor)
         if hasattr(cursor, "_probe"):
             probe = cursor._probe()
-            meter.tiers = meter.tiers or TierMeter(meter.node.name, probe.setup, self._tape)
+            meter.tiers = meter.tiers or TierMeter(meter.node.name, probe.setup, self._log)
             meter.tiers.attach(probe)
             cursor.on_close(partial(meter.tiers.detach, probe))
             self._next = self._of_loader
@@ -200,7 +201,7 @@ class _Stepper:
                 self._count(work)
                 self._next = self._of_workers
                 if crew := getattr(getattr(cursor, "runs", None), "_crew", None):
-                    crew.observers.append(partial(_trace, self._tape, meter.node.name))
+                    crew.observers.append(partial(_trace, self._log, meter.node.name))
 
     def _of_loader(self, cursor: Any) -> Any:
         asked = perf_counter()
@@ -208,7 +209,7 @@ class _Stepper:
             return self._step(cursor)
         finally:
             if self._meter.tiers:
-                self._meter.tiers.blame(asked, perf_counter())
+                self._meter.tiers.charge_wait(asked, perf_counter())
 
     def _of_workers(self, cursor: Any) -> Any:
         try:
@@ -227,6 +228,6 @@ class _Stepper:
         )
 
 
-def _trace(tape: Tape, name: str, task: Task[Any]) -> None:
+def _trace(log: EventLog, name: str, task: Task[Any]) -> None:
     if task.pid:
-        tape.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.pid))
+        log.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.pid))

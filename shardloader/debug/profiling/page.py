@@ -9,11 +9,12 @@ import numpy as np
 
 from shardloader.debug.profiling import charts
 from shardloader.debug.profiling.charts import text
+from shardloader.debug.profiling.events import Level, Span
 from shardloader.debug.profiling.probe import Lengths
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage
-from shardloader.debug.profiling.tape import Level, Span
 from shardloader.debug.profiling.text import HEADINGS, cells, duration, size, speed
-from shardloader.pipes import Graph, svg
+from shardloader.pipes import Graph
+from shardloader.pipes.graphs import svg
 from shardloader.wording import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -122,7 +123,7 @@ def _graph(report: Report) -> str:
     shown = [node.name for node in nodes if node.name in stages]
     fills = {name: _heat(report.cost(stages[name])) for name in shown}
     captions = {name: _caption(report, stages[name]) for name in shown}
-    return svg.draw(Graph(nodes), fills, captions)
+    return svg.draw(nodes, Graph(nodes).edges, fills, captions)
 
 
 def _caption(report: Report, stage: Stage) -> str:

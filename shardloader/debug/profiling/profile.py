@@ -107,11 +107,11 @@ class Profile:
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One page that needs no network and no script. With `path`, it is also written there."""
-        return _written(page(*self._advised(), self._recorder.tape.spans), path)
+        return _written(page(*self._advised(), self._recorder.log.spans), path)
 
     def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
         """JSON for Perfetto, with a track for each worker. With `path`, it is also written."""
-        trace = chrome_trace(self._recorder.report(), self._recorder.tape)
+        trace = chrome_trace(self._recorder.report(), self._recorder.log)
         return _written(json.dumps(trace), path)
 
     def __repr__(self) -> str:

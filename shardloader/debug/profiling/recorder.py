@@ -10,11 +10,11 @@ from itertools import chain, islice, repeat
 from time import perf_counter
 from typing import Any
 
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.meters import PipeMeters
 from shardloader.debug.profiling.probe import Reader
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
-from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.execution import BufferStats
 from shardloader.execution.folding import fold
@@ -31,7 +31,7 @@ _LONGEST_GROUP = 0.03  # more than a busy machine's scheduler would explain
 
 class Recorder(ABC):
     def __init__(self, subject: Any, limit: int | None, live: bool) -> None:
-        self.graph, self.tape = traverse(subject), Tape()
+        self.graph, self.log = traverse(subject), EventLog()
         self._limit, self._live = limit, live
         self._steps, self._loop_is_idle = 0, True
         self._waited = self._worked = self._opening = 0.0
@@ -154,10 +154,10 @@ class Recorder(ABC):
         """Read the buffers as the loop finds them on its return. Gives when to do so next."""
         now = perf_counter()
         self._note_work(handed, now)
-        if now >= self._read_at + self.tape.interval:
+        if now >= self._read_at + self.log.interval:
             self._read_at = now
-            self.tape.read(now, self._buffers())
-        return 0.0 if self._steps < _FIRST_STEPS else self._read_at + self.tape.interval
+            self.log.read(now, self._buffers())
+        return 0.0 if self._steps < _FIRST_STEPS else self._read_at + self.log.interval
 
     def _ended_at(self, asked: float) -> None:
         now = perf_counter()
@@ -165,7 +165,7 @@ class Recorder(ABC):
         self._note_wait(asked, now)
 
     def _span(self, name: str, start: float, stop: float) -> None:
-        self.tape.span(Span(name, start, stop - start, "", os.getpid(), threading.get_native_id()))
+        self.log.span(Span(name, start, stop - start, "", os.getpid(), threading.get_native_id()))
 
     def report(self) -> Report:
         if self._final is not None:
@@ -183,7 +183,7 @@ class Recorder(ABC):
             self._began,
             max(self._paused_at, self._read_at),
             startup,
-            [replace(level, points=level.points[:]) for level in self.tape.levels.values()],
+            [replace(level, points=level.points[:]) for level in self.log.levels.values()],
             [lengths for loader in self.loaders for lengths in loader.setup.lengths()],
             max((loader.padding_share for loader in self.loaders), default=0.0),
             self._restarts(),
@@ -195,7 +195,7 @@ class LoaderRecorder(Recorder):
     def __init__(self, loader: Reader, limit: int | None, live: bool) -> None:
         super().__init__(loader, limit, live)
         self._loader, self._probe = loader, loader._probe()
-        self._meter = TierMeter(self.graph.nodes[-1].name, self._probe.setup, self.tape)
+        self._meter = TierMeter(self.graph.nodes[-1].name, self._probe.setup, self.log)
         self._readers = 0  # an abandoned pass may be collected after the next has begun
 
     @property
@@ -223,7 +223,7 @@ class LoaderRecorder(Recorder):
 
     def _note_wait(self, asked: float, got: float) -> None:
         super()._note_wait(asked, got)
-        self._meter.blame(asked, got)
+        self._meter.charge_wait(asked, got)
 
     def _resume(self) -> None:
         self._readers += 1
@@ -242,7 +242,7 @@ class LoaderRecorder(Recorder):
 class PipeRecorder(Recorder):
     def __init__(self, pipe: IterPipe[Any], limit: int | None, live: bool) -> None:
         super().__init__(pipe, limit, live)
-        self._pipe, self._meters = pipe, PipeMeters(self.graph, self.tape)
+        self._pipe, self._meters = pipe, PipeMeters(self.graph, self.log)
         self._own_cursors: list[Any] = []
 
     @property

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from shardloader.debug.profiling.events import Level
 from shardloader.debug.profiling.probe import Lengths
-from shardloader.debug.profiling.tape import Level
 from shardloader.pipes import Graph
 
 LOOP, WAITING = "training loop", "waiting for data"

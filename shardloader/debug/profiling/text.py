@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from shardloader.debug.profiling.report import Report, Stage
-from shardloader.pipes.svg import one_line
+from shardloader.pipes.graphs.svg import one_line
 from shardloader.wording import counted
 
 HEADINGS = ("stage", "share", "own time", "waiting", "workers", "busy", "items", "bytes")

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.probe import Probe, Setup, Share
 from shardloader.debug.profiling.report import Stage, ratio
-from shardloader.debug.profiling.tape import SHORTEST_SPAN, Span, Tape
 from shardloader.execution import Task
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
@@ -18,8 +18,8 @@ Interval = tuple[float, float]
 
 
 class TierMeter:
-    def __init__(self, name: str, setup: Setup, tape: Tape) -> None:
-        self.name, self.setup, self._tape = name, setup, tape
+    def __init__(self, name: str, setup: Setup, log: EventLog) -> None:
+        self.name, self.setup, self._log = name, setup, log
         self.startup = self.padding_share = 0.0
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._delays: defaultdict[str, float] = defaultdict(float)
@@ -83,10 +83,10 @@ class TierMeter:
             if here:  # it ran because the loop was waiting for it
                 self._delays[tier] += seconds
             if not here or seconds >= SHORTEST_SPAN:
-                self._tape.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
+                self._log.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
             start += seconds
 
-    def blame(self, asked: float, got: float) -> None:
+    def charge_wait(self, asked: float, got: float) -> None:
         """Share out one wait among the tasks that ran in it, all of which have reported by now.
 
         Batches come in order, so while a later pool is at work it is the one being waited for.

@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
+from shardloader.debug.profiling.events import EventLog
 from shardloader.debug.profiling.report import Report
-from shardloader.debug.profiling.tape import Tape
 
 
-def chrome_trace(report: Report, tape: Tape) -> dict[str, Any]:
+def chrome_trace(report: Report, log: EventLog) -> dict[str, Any]:
     def micros(time: float) -> float:
         return round((time - origin) * 1e6, 3)
 
-    spans = sorted(tape.spans, key=lambda span: (span.start, -span.seconds))
+    spans = sorted(log.spans, key=lambda span: (span.start, -span.seconds))
     # Workers may have begun a task before the profile did.
     origin = min(report.began, spans[0].start) if spans else report.began
     here = os.getpid()
@@ -45,5 +45,5 @@ def chrome_trace(report: Report, tape: Tape) -> dict[str, Any]:
     return {
         "traceEvents": events,
         "displayTimeUnit": "ms",
-        "otherData": {"spans_dropped": tape.spans_dropped},
+        "otherData": {"spans_dropped": log.spans_dropped},
     }

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from shardloader.batchify.vectorised import default_batchify
 from shardloader.errors import ConfigError
-from shardloader.pipes.blame import stray_stop
+from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.nesting import like
 from shardloader.pipes.pipe import function, function_name

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import deliver, pull
+from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.nesting import map_leaves
 from shardloader.pipes.stages.forking import shares_a_pass

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardloader import outputs
-from shardloader.pipes.blame import BufferFullError, Raised, deliver, pull
+from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 

@@ -9,7 +9,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, Readable
 from shardloader.pipes.nesting import like, parts
 from shardloader.pipes.pipe import function, function_name
-from shardloader.pipes.stages.source import SLICEABLE, in_fixed_order, skip
+from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order, skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
 T = TypeVar("T")

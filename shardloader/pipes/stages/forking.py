@@ -9,11 +9,10 @@ import numpy as np
 from shardloader.errors import DataError
 from shardloader.outputs.trees import map_leaves
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import Raised, deliver
-from shardloader.pipes.graph import upstream
+from shardloader.pipes.errors import Raised, deliver
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import function, function_name
-from shardloader.pipes.sharing import Meeting, SharedPass
+from shardloader.pipes.pipe import function, function_name, upstream
+from shardloader.pipes.stages.shared_pass import Meeting, SharedPass
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 from shardloader.samplers.arguments import whole_number
 

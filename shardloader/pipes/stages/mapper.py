@@ -6,11 +6,10 @@ from time import perf_counter
 from typing import Any, Literal, TypeVar
 
 from shardloader.errors import ConfigError
-from shardloader.pipes.blame import BufferFullError, deliver, pull
 from shardloader.pipes.cursor import Work
-from shardloader.pipes.graph import upstream
+from shardloader.pipes.errors import BufferFullError, deliver, pull
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import function, function_name
+from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.runs import Job, Parallelism, Runs
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 from shardloader.samplers.randomness import resolve_seed

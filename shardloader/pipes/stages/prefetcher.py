@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from shardloader.execution import Gauge
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import BufferFullError, Raised, deliver
-from shardloader.pipes.graph import upstream
+from shardloader.pipes.cursor import capture, restore
+from shardloader.pipes.errors import BufferFullError, Raised, deliver
 from shardloader.pipes.kinds import IterPipe
+from shardloader.pipes.pipe import upstream
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.transform import Transform
-from shardloader.pipes.state import capture, restore
 from shardloader.samplers.arguments import whole_number
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
-from shardloader.pipes.blame import stray_stop
 from shardloader.pipes.cursor import Cursor
+from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import IterPipe
 from shardloader.samplers.randomness import derive_seed
 

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 
 from shardloader.errors import CheckpointError
-from shardloader.service.actors.book import Book
-from shardloader.service.actors.jobs import Job
+from shardloader.service.actors.job_table import JobTable
+from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.actors.journal import Journal
 from shardloader.service.messages import Dataset, Description, Grant, Progress
 
@@ -25,7 +25,7 @@ class Dispatcher:
         self._reader_timeout = reader_timeout
         self._refusal: CheckpointError | None = None
         try:
-            self._book = Book(Journal(journal), time.monotonic())
+            self._table = JobTable(Journal(journal), time.monotonic())
         except CheckpointError as error:
             self._refusal = error
             return
@@ -45,37 +45,37 @@ class Dispatcher:
         return self._workers
 
     def register(self, dataset_id: str, dataset: Dataset) -> None:
-        self._book.register(dataset_id, dataset)
+        self._table.register(dataset_id, dataset)
 
     def dataset(self, dataset_id: str) -> Dataset:
-        return self._book.dataset(dataset_id)
+        return self._table.dataset(dataset_id)
 
     def describe(self, dataset_id: str) -> Description:
-        return self._book.dataset(dataset_id).description
+        return self._table.dataset(dataset_id).description
 
-    def join(self, key: str, job: Job, reader: str) -> None:
-        self._book.join(key, job, reader, time.monotonic())
+    def join(self, key: str, job: ServiceJob, reader: str) -> None:
+        self._table.join(key, job, reader, time.monotonic())
 
     def claim(self, reader: str, progress: Progress, tickets: range, most: int) -> Grant:
-        pieces = self._book.claim(
+        pieces = self._table.claim(
             reader, progress, tickets, most, time.monotonic(), len(self._workers)
         )
         return Grant(pieces, self._workers)
 
     def leave(self, reader: str, progress: Progress) -> None:
-        self._book.leave(reader, progress)
+        self._table.leave(reader, progress)
 
     def sweep(self) -> None:
         """Free what dead readers hold."""
-        for reader in self._book.silent(time.monotonic() - self._reader_timeout):
-            self._book.leave(reader, {})
+        for reader in self._table.silent(time.monotonic() - self._reader_timeout):
+            self._table.leave(reader, {})
             for name in self._workers:
                 with suppress(ValueError):  # it is dead for good
                     ray.get_actor(name).forget.remote(reader)
 
     def status(self) -> dict[str, Any]:
         itself = {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id()}
-        return {"dispatcher": itself, **self._book.status(), "workers": self._workers}
+        return {"dispatcher": itself, **self._table.status(), "workers": self._workers}
 
 
 def _keep_sweeping(dispatcher: Any) -> None:

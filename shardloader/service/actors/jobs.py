@@ -8,7 +8,7 @@ _PARTS_A_WORKER = 3
 
 
 @dataclass
-class Standing:
+class JobState:
     """The part of a job that changes."""
 
     #: The plan's next piece that has not been touched.
@@ -20,7 +20,7 @@ class Standing:
 
 
 @dataclass
-class Job:
+class ServiceJob:
     """Any call may be made twice, as Ray repeats those that a restart has interrupted."""
 
     dataset_id: str
@@ -29,21 +29,21 @@ class Job:
     #: What readers must agree on to share the job.
     terms: str
     plan: Plan
-    standing: Standing = field(default_factory=Standing)
+    state: JobState = field(default_factory=JobState)
 
     @property
     def waiting(self) -> int:
-        return len(self.standing.loose) + len(self.plan.pieces) - self.standing.next
+        return len(self.state.loose) + len(self.plan.pieces) - self.state.next
 
     @property
     def held(self) -> int:
-        return sum(map(len, self.standing.readers.values()))
+        return sum(map(len, self.state.readers.values()))
 
     def join(self, reader: str) -> None:
-        self.standing.readers.setdefault(reader, {})
+        self.state.readers.setdefault(reader, {})
 
     def report(self, reader: str, progress: Progress) -> None:
-        held = self.standing.readers[reader]
+        held = self.state.readers[reader]
         for ticket, left in progress.items():
             if left is None:
                 held.pop(ticket, None)
@@ -52,7 +52,7 @@ class Job:
 
     def grant(self, reader: str, tickets: range, most: int, workers: int) -> dict[int, Piece]:
         """A piece for each ticket while there are any, of `most` elements where it can be cut."""
-        held = self.standing.readers[reader]
+        held = self.state.readers[reader]
         for ticket in tickets:
             if ticket not in held and self.waiting:
                 held[ticket] = self._take(min(most, self._fair_share(workers) or most))
@@ -60,26 +60,26 @@ class Job:
 
     def leave(self, reader: str) -> None:
         """What the reader has not delivered goes to the others."""
-        self.standing.loose[:0] = self.standing.readers.pop(reader, {}).values()
+        self.state.loose[:0] = self.state.readers.pop(reader, {}).values()
 
     def _fair_share(self, workers: int) -> int | None:
         """Pieces shrink towards the end of a costly pass, so that the workers finish together."""
         parts = _PARTS_A_WORKER * workers
         if self.plan.cheap or self.waiting > parts:
             return None
-        pieces = [*self.standing.loose, *self.plan.pieces[self.standing.next :]]
+        pieces = [*self.state.loose, *self.plan.pieces[self.state.next :]]
         if any(piece.last is None for piece in pieces):
             return None
         return -(-sum((piece.last or 0) - piece.first for piece in pieces) // parts)
 
     def _take(self, most: int) -> Piece:
-        standing = self.standing
-        if standing.loose:
-            piece = standing.loose.pop(0)
+        state = self.state
+        if state.loose:
+            piece = state.loose.pop(0)
         else:
-            piece = self.plan.pieces[standing.next]
-            standing.next += 1
+            piece = self.plan.pieces[state.next]
+            state.next += 1
         if not self.plan.divisible or piece.last is None or piece.last - piece.first <= most:
             return piece
-        standing.loose.insert(0, piece._replace(first=piece.first + most))
+        state.loose.insert(0, piece._replace(first=piece.first + most))
         return piece._replace(last=piece.first + most)

@@ -12,16 +12,19 @@ from shardloader.loader.pipe import Loader
 from shardloader.loader.portions import Maker, with_options
 from shardloader.memory import available_cores, default_budget
 from shardloader.outputs import Converter
-from shardloader.pipes import IterPipe, stages
-from shardloader.pipes.graph import upstream
+from shardloader.pipes import IterPipe
+from shardloader.pipes.pipe import upstream
 from shardloader.pipes.spec import ANYTHING
+from shardloader.pipes.stages.batching import Bucketer
+from shardloader.pipes.stages.mapper import Mapper
+from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place, Ranks, Split
 from shardloader.samplers.randomness import derive_seed
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.striding import Stride
 from shardloader.service.messages import Description, Piece, Plan, Request
-from shardloader.service.parcels import Parcel, parcel_of
+from shardloader.service.payloads import Payload, payload_of
 
 # The number of splits depends on the pipe alone, so that ranks and checkpoints agree on it.
 _FEWEST_SPLITS, _MOST_SPLITS, _SPLIT_ELEMENTS = 64, 1024, 256
@@ -32,8 +35,8 @@ _FEWEST_COSTLY_SPLITS, _COSTLY_SPLIT_ELEMENTS = 8, 4096
 class ServedPipe:
     """Its windows are the pipe's splits."""
 
-    def __init__(self, parcel: Parcel, pipe: IterPipe[Any]) -> None:
-        self._parcel, self.pipe = parcel, pipe
+    def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
+        self._payload, self.pipe = payload, pipe
         self._splits: dict[int, list[IterPipe[Any]]] = {}
 
     def describe(self, compression: str | None) -> Description:
@@ -41,7 +44,7 @@ class ServedPipe:
         with suppress(Exception):  # readers get the error, at its place in the stream
             spec = self.pipe.element_spec
         label = " > ".join(type(stage).__name__ for stage in reversed(upstream([self.pipe])))
-        return Description(label, parcel_of(spec), compression, self._fingerprint(), False, None)
+        return Description(label, payload_of(spec), compression, self._fingerprint(), False, None)
 
     def _fingerprint(self) -> Fingerprint:
         chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]
@@ -69,9 +72,9 @@ class ServedPipe:
     def stream(self, request: Request, piece: Piece) -> Stream:
         epoch = request.position.epoch
         if request.copies:
-            pipe = _load(self._parcel)  # forks would share their pass among the copies
+            pipe = _load(self._payload)  # forks would share their pass among the copies
         elif request.place.world_size > 1 and piece.last is None:
-            pipe = Stride(_load(self._parcel), request.place)
+            pipe = Stride(_load(self._payload), request.place)
         else:
             pipe = self._windows(epoch)[piece.window]
         seed = derive_seed("service", epoch, piece.window)
@@ -97,8 +100,8 @@ class ServedPipe:
 class ServedLoader(ServedPipe):
     """Its windows are the loader's own, and any stretch of one can be made alone."""
 
-    def __init__(self, parcel: Parcel, pipe: IterPipe[Any]) -> None:
-        super().__init__(parcel, pipe)
+    def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
+        super().__init__(payload, pipe)
         assert isinstance(pipe, Loader)
         self._maker = Maker(pipe.job)
 
@@ -136,13 +139,13 @@ class ServedLoader(ServedPipe):
         self._maker.close()
 
 
-def serve(parcel: Parcel) -> ServedPipe:
-    pipe = _load(parcel)
-    return (ServedLoader if isinstance(pipe, Loader) else ServedPipe)(parcel, pipe)
+def serve(payload: Payload) -> ServedPipe:
+    pipe = _load(payload)
+    return (ServedLoader if isinstance(pipe, Loader) else ServedPipe)(payload, pipe)
 
 
-def _load(parcel: Parcel) -> IterPipe[Any]:
-    pipe: IterPipe[Any] = parcel.value()
+def _load(payload: Payload) -> IterPipe[Any]:
+    pipe: IterPipe[Any] = payload.value()
     for stage in upstream([pipe]):
         if isinstance(stage, Loader):
             _fit_to_worker(stage, converts=stage is not pipe)
@@ -175,11 +178,11 @@ def _split_count(pipe: IterPipe[Any]) -> int:
     chain = upstream([pipe])
     length = _length(pipe) or 0
     count = min(max(length // _SPLIT_ELEMENTS, _FEWEST_SPLITS), _MOST_SPLITS)
-    if any(isinstance(s, stages.Mapper) and s.how.in_processes for s in chain):
+    if any(isinstance(s, Mapper) and s.how.in_processes for s in chain):
         count = min(count, max(length // _COSTLY_SPLIT_ELEMENTS, _FEWEST_COSTLY_SPLITS))
     for stage in chain:
         # A split that is shorter than the buffer would be mixed less well than was asked for.
-        if isinstance(stage, stages.Shuffler | stages.Bucketer) and (size := _length(stage.source)):
+        if isinstance(stage, Shuffler | Bucketer) and (size := _length(stage.source)):
             count = min(count, max(size // stage.buffer_size, 1))
     return count
 

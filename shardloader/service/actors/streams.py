@@ -16,9 +16,9 @@ from shardloader.execution import Failure, call_seeded
 from shardloader.execution.scene import unsendable
 from shardloader.loader.engine.feed import Feed
 from shardloader.pipes import Cursor
-from shardloader.pipes.blame import Raised, pull
+from shardloader.pipes.errors import Raised, pull
 from shardloader.service.messages import Piece, Run
-from shardloader.service.parcels import Packer, parcel_of
+from shardloader.service.payloads import PayloadWriter, payload_of
 
 # A call through Ray costs about a millisecond, which a run this long or this large makes small.
 _RUN_SECONDS, _RUN_BYTES, _RUN_ELEMENTS = 0.1, 4 << 20, 4096
@@ -34,15 +34,15 @@ class Stream(ABC):
 
     def run(self, ticket: int, compression: str | None) -> Run:
         assert self.left
-        before, packer, start = self.left, Packer(), perf_counter()
+        before, writer, start = self.left, PayloadWriter(), perf_counter()
         count = gap = 0
         opening, failure, ended = 0.0, None, False
         try:
             self._resume()
-            while not gap and packer.nbytes < _RUN_BYTES and count < _RUN_ELEMENTS:
+            while not gap and writer.nbytes < _RUN_BYTES and count < _RUN_ELEMENTS:
                 if before.first + count == before.last:
                     break
-                made, gap = self._make(packer)
+                made, gap = self._make(writer)
                 count += made
                 if self._fresh:
                     self._fresh, opening = False, perf_counter() - start
@@ -51,7 +51,7 @@ class Stream(ABC):
         except StopIteration:
             ended = True
         except Exception as error:
-            failure = parcel_of(Failure.capture(error))
+            failure = payload_of(Failure.capture(error))
         first = before.first + count + gap
         if ended or (first == before.last and failure is None):
             self.left = None
@@ -59,7 +59,7 @@ class Stream(ABC):
             self.left = before._replace(first=first)
         if self.left and failure is None:
             self.left = self._paused(self.left, perf_counter() - start)
-        elements = packer.parcel().compressed(compression)
+        elements = writer.payload().compressed(compression)
         seconds = perf_counter() - start
         return Run(ticket, before, self.left, count, gap, elements, failure, seconds, opening)
 
@@ -70,7 +70,7 @@ class Stream(ABC):
         return left
 
     @abstractmethod
-    def _make(self, packer: Packer) -> tuple[int, int]:
+    def _make(self, writer: PayloadWriter) -> tuple[int, int]:
         """Add an iterable of elements. Gives their number, and that of those skipped after them."""
 
     @abstractmethod
@@ -84,10 +84,10 @@ class LoaderStream(Stream):
         super().__init__(piece)
         self._feed = feed
 
-    def _make(self, packer: Packer) -> tuple[int, int]:
+    def _make(self, writer: PayloadWriter) -> tuple[int, int]:
         delivery = next(self._feed)
         try:
-            packer.add(delivery.batches, copy=False)
+            writer.add(delivery.batches, copy=False)
         except Exception as error:
             raise unsendable(error) from error
         return len(delivery.tally), delivery.gap
@@ -126,12 +126,12 @@ class PipeStream(Stream):
                 "its data must be the same each time it is read"
             ) from None
 
-    def _make(self, packer: Packer) -> tuple[int, int]:
+    def _make(self, writer: PayloadWriter) -> tuple[int, int]:
         element = pull(self._cursor)
         try:
-            packer.add((element,))
+            writer.add((element,))
         except Exception as error:
-            packer.add((Raised(unsendable(error)),))
+            writer.add((Raised(unsendable(error)),))
         return 1, 0
 
     def _paused(self, left: Piece, seconds: float) -> Piece:

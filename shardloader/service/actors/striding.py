@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardloader import pipes
-from shardloader.pipes.blame import deliver, pull
+from shardloader.pipes.errors import deliver, pull
 from shardloader.plan.ranks import Place
 
 

@@ -15,7 +15,7 @@ from shardloader.execution import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
 from shardloader.service.messages import Dataset, Piece, Request, Run
-from shardloader.service.parcels import Parcel, parcel_of
+from shardloader.service.payloads import Payload, payload_of
 
 T = TypeVar("T")
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
@@ -23,7 +23,7 @@ _MOST_IDLE_DATASETS = 2
 
 
 class Worker:
-    """Calls that may run the user's code give an error as a `Parcel`, for the reader to open."""
+    """Calls that may run the user's code give an error as a `Payload`, for the reader to open."""
 
     def __init__(self, service: str, environment: dict[str, str | None]) -> None:
         self._service = service
@@ -42,13 +42,13 @@ class Worker:
             "elements": self._elements,
         }
 
-    def prepare(self, pipe: Parcel, path: list[str], compression: str | None) -> Dataset | Parcel:
+    def prepare(self, pipe: Payload, path: list[str], compression: str | None) -> Dataset | Payload:
         def work() -> Dataset:
             served = _serve(pipe, path)
             try:
                 description = served.describe(compression)
                 # A loader has now looked at all its shards, which spares each worker that.
-                return Dataset(description, parcel_of(served.pipe), path)
+                return Dataset(description, payload_of(served.pipe), path)
             finally:
                 served.close()
 
@@ -58,7 +58,7 @@ class Worker:
         """The `plan` or the `length` of a pass."""
         return _or_failure(lambda: getattr(self._served(request)[0], question)(request))
 
-    def make(self, reader: str, ticket: int, request: Request, piece: Piece) -> Run | Parcel:
+    def make(self, reader: str, ticket: int, request: Request, piece: Piece) -> Run | Payload:
         """The next run of the piece, whether or not this worker made the one before."""
 
         def work() -> Run:
@@ -95,7 +95,7 @@ class Worker:
         return known
 
 
-def _serve(pipe: Parcel, path: list[str]) -> ServedPipe:
+def _serve(pipe: Payload, path: list[str]) -> ServedPipe:
     sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
     try:
         return serve(pipe)
@@ -105,8 +105,8 @@ def _serve(pipe: Parcel, path: list[str]) -> ServedPipe:
         ) from error
 
 
-def _or_failure(work: Callable[[], T]) -> T | Parcel:
+def _or_failure(work: Callable[[], T]) -> T | Payload:
     try:
         return work()
     except Exception as error:
-        return parcel_of(Failure.capture(error))
+        return payload_of(Failure.capture(error))

@@ -8,7 +8,7 @@ import ray
 from shardloader.service.driver.remote import Dispatch, Roster
 from shardloader.service.driver.session import Session
 from shardloader.service.messages import Description, Progress, Request, Turn
-from shardloader.service.parcels import Parcel
+from shardloader.service.payloads import Payload
 from shardloader.service.target import SessionLost, Target
 
 # Other threads of the trainer wait for the link meanwhile.
@@ -24,7 +24,7 @@ class Client:
     def check(self) -> None:
         self._dispatch("check")
 
-    def register(self, key: str, pipe: Parcel, path: list[str], compression: str | None) -> None:
+    def register(self, key: str, pipe: Payload, path: list[str], compression: str | None) -> None:
         dataset = Roster(self._dispatch).ask_any("prepare", pipe, path, compression)
         self._dispatch("register", key, dataset)
 

@@ -17,7 +17,7 @@ class Driver:
 
 
 def perform(driver: Driver, method: str, *args: Any) -> Any:
-    """A worker's error comes back as a `Parcel`."""
+    """A worker's error comes back as a `Payload`."""
     if driver.performer is None:
         module = importlib.import_module(f"{__package__}.{driver.role}")
         driver.performer = getattr(module, driver.role.capitalize())()

@@ -8,7 +8,7 @@ import ray
 
 from shardloader.errors import WorkerError
 from shardloader.service.messages import Refusal
-from shardloader.service.parcels import Parcel
+from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
 
 #: A call that has killed this many workers is an error.
@@ -122,7 +122,7 @@ class Roster:
                 self._dispatch("check")
                 self.lose(name)
                 continue
-            if isinstance(result, Parcel):
+            if isinstance(result, Payload):
                 raise Refusal(result)
             return result
         raise WorkerError(f"opening the dataset has killed {MOST_DEATHS} workers of the service")

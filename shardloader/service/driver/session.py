@@ -17,11 +17,11 @@ import ray
 
 from shardloader.errors import ShardloaderError, WorkerError
 from shardloader.execution import Failure
-from shardloader.service.actors.jobs import Job
+from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.driver.pacing import PIECE_BYTES, Pace
 from shardloader.service.driver.remote import MOST_DEATHS, Dispatch, Roster, wait_for
 from shardloader.service.messages import Piece, Plan, Progress, Request, Run, Turn
-from shardloader.service.parcels import Parcel, parcel_of
+from shardloader.service.payloads import Payload, payload_of
 
 _HEARTBEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.02
@@ -135,7 +135,9 @@ class Session:
             key, name = json.dumps([*request.shared, epoch]), request.shared[0]
         mode = "parallel_epochs" if request.copies else "distributed_epoch"
         terms = f"{about.label} {about.fingerprint.data} {about.fingerprint.settings} as {mode}"
-        self._dispatch("join", key, Job(request.dataset_id, name, epoch, terms, plan), self._reader)
+        self._dispatch(
+            "join", key, ServiceJob(request.dataset_id, name, epoch, terms, plan), self._reader
+        )
         self._pace, self.pieces = Pace(plan.cheap), plan.pieces
 
     def _plan(self) -> Plan:
@@ -236,8 +238,8 @@ class Session:
                 return
             self._dispatch("check")
             run = _deadly(claim.left)
-        if isinstance(run, Parcel):
-            run = Run(claim.ticket, claim.left, claim.left, 0, 0, parcel_of(), run, 0, 0)
+        if isinstance(run, Payload):
+            run = Run(claim.ticket, claim.left, claim.left, 0, 0, payload_of(), run, 0, 0)
         self._pace.record(run)
         with self._changed:
             claim.runs.append(run)
@@ -246,9 +248,9 @@ class Session:
             self._changed.notify_all()
 
 
-def _deadly(piece: Piece) -> Parcel:
+def _deadly(piece: Piece) -> Payload:
     error = WorkerError(
         f"window {piece.window}, from element {piece.first} on, has killed {MOST_DEATHS} workers "
         "of the service; read it without the service to find the cause"
     )
-    return parcel_of(Failure.capture(error))
+    return payload_of(Failure.capture(error))

@@ -1,7 +1,7 @@
 """From an indexed pipe to a stream, in a sampler's order."""
 
 import copy
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,9 @@ from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
-from shardloader.pipes.stages.source import SLICEABLE, iterable, spans
+from shardloader.pipes.stages.sources.iterable import SLICEABLE, iterable, spans
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 from shardloader.samplers.randomness import derive_seed, resolve_seed
-
-
-def read_in_order(source: MapPipe[Any], sampler: Any, seed: int) -> IterPipe[Any]:
-    if sampler is None or (isinstance(sampler, Sized) and not isinstance(sampler, Pipe)):
-        return Reader(source, sampler, seed)
-    return Lookup(iterable(sampler), source)
 
 
 def is_pure(sampler: Any) -> bool:
@@ -95,8 +89,8 @@ class Reader(IterPipe[Any]):
 class Lookup(Transform[Any]):
     """For indices that come as a stream, which may be endless."""
 
-    def __init__(self, indices: IterPipe[Any], table: MapPipe[Any]) -> None:
-        self.source, self.table = indices, table
+    def __init__(self, indices: Any, table: MapPipe[Any]) -> None:
+        self.source, self.table = iterable(indices), table
 
     def inputs(self) -> Sequence[Any]:
         return (self.table, self.source)

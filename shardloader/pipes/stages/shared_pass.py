@@ -3,21 +3,18 @@
 import threading
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardloader.pipes.blame import BufferFullError, pull
+from shardloader.pipes.cursor import capture, restore
+from shardloader.pipes.errors import BufferFullError, pull
 from shardloader.pipes.scope import Scope
-from shardloader.pipes.state import capture, restore
-
-if TYPE_CHECKING:
-    from shardloader.pipes.stages.forking import Child, Hub
 
 # A child's part in a pass. Elements are kept for it in all but the last.
 UNSTARTED, READING, TO_BE_RESTORED, GONE = "unstarted", "reading", "to be restored", "gone"
 
 
 class SharedPass:
-    def __init__(self, pipe: "Hub", epoch: int, scope: Scope) -> None:
+    def __init__(self, pipe: Any, epoch: int, scope: Scope) -> None:
         self.hub = pipe._open(epoch, scope)
         self.status = [UNSTARTED] * pipe.n
         self.taken = [0] * pipe.n
@@ -132,7 +129,7 @@ class Meeting:
         self._awaiting: SharedPass | None = None  # it outlives its cursors, for unstarted children
         self._lock = threading.RLock()
 
-    def join(self, child: "Child[Any]", epoch: int, scope: Scope) -> SharedPass:
+    def join(self, child: Any, epoch: int, scope: Scope) -> SharedPass:
         """The newest pass that this child has not started, else a new one."""
         with self._lock:
             shared = self._find(child.index, epoch, UNSTARTED, 0)
@@ -144,7 +141,7 @@ class Meeting:
             shared.arrive(child.index)
             return self._enter(shared, child.index, 0)
 
-    def rejoin(self, child: "Child[Any]", state: dict[str, Any], scope: Scope) -> SharedPass:
+    def rejoin(self, child: Any, state: dict[str, Any], scope: Scope) -> SharedPass:
         """The pass that a sibling has restored, else the one in this child's own state."""
         epoch, taken = state["hub"]["epoch"], state["taken"][child.index]
         with self._lock:
@@ -164,7 +161,7 @@ class Meeting:
                 return shared
         return None
 
-    def _new(self, hub: "Hub", epoch: int, scope: Scope) -> SharedPass:
+    def _new(self, hub: Any, epoch: int, scope: Scope) -> SharedPass:
         self._awaiting = shared = SharedPass(hub, epoch, scope)
         self._passes = [weakref.ref(shared), *(old for old in self._passes if old())]
         return shared

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import call_seeded, generators_kept
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import deliver
+from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Pipe
 from shardloader.pipes.runs import Job, Parallelism, Runs
 from shardloader.pipes.stages.batching import Batching
 from shardloader.pipes.stages.flattening import rows_of
-from shardloader.pipes.stages.sampling import order_of
-from shardloader.pipes.stages.source import spans
+from shardloader.pipes.stages.sources.iterable import spans
+from shardloader.pipes.stages.sources.sampling import order_of
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import derive_seed, resolve_seed
 

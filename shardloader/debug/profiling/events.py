@@ -32,7 +32,7 @@ class Level:
     points: list[tuple[float, int]] = field(default_factory=list)
 
 
-class Tape:
+class EventLog:
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.spans_dropped = 0

@@ -5,25 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardloader.pipes import svg
-from shardloader.pipes.pipe import Pipe, as_pipe
-from shardloader.pipes.pipe import upstream as upstream
-
-
-@dataclass(frozen=True)
-class Node:
-    """A stage, or one of its inner tiers."""
-
-    name: str  #: unique in its graph, such as "iter.Mapper_2" or "iter.Loader/plan"
-    title: str  #: the name to show: a tier's is its own part alone
-    detail: str
-    kind: str  #: "iter", "map" or "tier"
-    inputs: tuple[str, ...]
-    pipe: Pipe
-
-    @property
-    def label(self) -> str:
-        return f"{self.title}({self.detail})"
+from shardloader.pipes.graphs import svg
+from shardloader.pipes.graphs.node import Node
+from shardloader.pipes.pipe import Pipe, as_pipe, upstream
 
 
 @dataclass(frozen=True)
@@ -41,7 +25,7 @@ class Graph:
         return f"Graph({', '.join(node.name for node in self.nodes)})"
 
     def _repr_svg_(self) -> str:
-        return svg.draw(self)
+        return svg.draw(self.nodes, self.edges)
 
 
 def traverse(*pipes: Any) -> Graph:

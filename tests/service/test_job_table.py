@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.service import ServiceError
 from shardloader.service.actors import journal
-from shardloader.service.actors.book import Book
-from shardloader.service.actors.jobs import Job
+from shardloader.service.actors.job_table import JobTable
+from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.actors.journal import Journal
 from shardloader.service.messages import Piece, Plan
 
 
 def job(sizes=(5, 7), name="shared", terms="these"):
     pieces = [Piece(window, 0, size, size) for window, size in enumerate(sizes)]
-    return Job("id", name, 0, terms, Plan(pieces, divisible=True))
+    return ServiceJob("id", name, 0, terms, Plan(pieces, divisible=True))
 
 
 def elements(pieces):
@@ -28,50 +28,50 @@ def elements(pieces):
     st.lists(st.tuples(st.integers(1, 6), st.integers(0, 6)), max_size=12),
 )
 def test_each_element_is_delivered_once_however_readers_come_and_go(sizes, visits):
-    book, delivered = Book(Journal(None), 0), []
+    table, delivered = JobTable(Journal(None), 0), []
     for number, (most, wanted) in enumerate(visits):
         reader = f"reader {number}"
-        book.join("key", job(sizes), reader, 0)
-        granted = book.claim(reader, {}, range(2), most, 0)
-        assert book.claim(reader, {}, range(2), most, 0) == granted
+        table.join("key", job(sizes), reader, 0)
+        granted = table.claim(reader, {}, range(2), most, 0)
+        assert table.claim(reader, {}, range(2), most, 0) == granted
         progress = {}
         if piece := granted.get(0):
             reached = min(piece.first + wanted, piece.last)
             delivered += elements([piece._replace(last=reached)])
             progress[0] = piece._replace(first=reached) if reached < piece.last else None
-        book.leave(reader, progress)
-    book.join("key", job(sizes), "last", 0)
-    delivered += elements(book.claim("last", {}, range(100), 100, 0).values())
+        table.leave(reader, progress)
+    table.join("key", job(sizes), "last", 0)
+    delivered += elements(table.claim("last", {}, range(100), 100, 0).values())
     assert sorted(delivered) == elements(job(sizes).plan.pieces)
 
 
-def test_a_new_book_goes_on_from_the_journal(tmp_path):
+def test_a_new_table_goes_on_from_the_journal(tmp_path):
     with closing(Journal(tmp_path / "state")) as kept:
-        book = Book(kept, 0)
-        book.join("key", job(), "reader", 0)
-        before = book.claim("reader", {}, range(2), 3, 0)
+        table = JobTable(kept, 0)
+        table.join("key", job(), "reader", 0)
+        before = table.claim("reader", {}, range(2), 3, 0)
     with closing(Journal(tmp_path / "state")) as kept:
-        after = Book(kept, 0).claim("reader", {}, range(1, 9), 3, 0)
+        after = JobTable(kept, 0).claim("reader", {}, range(1, 9), 3, 0)
     assert after[1] == before[1]
     assert elements({**before, **after}.values()) == elements(job().plan.pieces)
 
 
 def test_a_silent_reader_is_found_and_its_private_job_forgotten():
-    book = Book(Journal(None), 0)
-    book.join("a", job(name=None), "a", now=1)
-    book.join("b", job(name=None), "b", now=9)
-    assert book.silent(since=5) == ["a"]
-    book.leave("a", {})
-    assert len(book.status()["jobs"]) == 1
+    table = JobTable(Journal(None), 0)
+    table.join("a", job(name=None), "a", now=1)
+    table.join("b", job(name=None), "b", now=9)
+    assert table.silent(since=5) == ["a"]
+    table.leave("a", {})
+    assert len(table.status()["jobs"]) == 1
     with pytest.raises(ServiceError, match="reader_timeout"):
-        book.claim("a", {}, range(1), 1, 10)
+        table.claim("a", {}, range(1), 1, 10)
 
 
 def test_one_name_cannot_stand_for_two_datasets():
-    book = Book(Journal(None), 0)
-    book.join("key", job(), "a", 0)
+    table = JobTable(Journal(None), 0)
+    table.join("key", job(), "a", 0)
     with pytest.raises(ConfigError, match="reads these, not those"):
-        book.join("key", job(terms="those"), "b", 0)
+        table.join("key", job(terms="those"), "b", 0)
 
 
 def test_a_journal_that_is_newer_damaged_or_in_use_is_refused(tmp_path, monkeypatch):

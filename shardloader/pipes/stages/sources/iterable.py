@@ -10,7 +10,7 @@ import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes import cursor
-from shardloader.pipes.blame import Raised, deliver, pull
+from shardloader.pipes.errors import Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.packing import unsaveable
 from shardloader.pipes.pipe import Pipe, function_name

@@ -2,16 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from shardloader.errors import ConfigError
-from shardloader.pipes.layout import Spot, lay_out
-
-if TYPE_CHECKING:
-    from shardloader.pipes.graph import Graph, Node
+from shardloader.pipes.graphs.layout import Spot, lay_out
+from shardloader.pipes.graphs.node import Node
 
 #: (fill, outline) for each kind of node, in every kind of drawing.
 PALETTE = {
@@ -34,15 +31,16 @@ def one_line(text: str) -> str:
 
 
 def draw(
-    graph: "Graph",
+    nodes: Sequence[Node],
+    edges: Sequence[tuple[str, str]],
     colours: Mapping[str, str] | None = None,
     captions: Mapping[str, str] | None = None,
 ) -> str:
     colours, captions = colours or {}, captions or {}
-    _check(graph, colours, captions)
-    lines = {node.name: _lines(node, captions.get(node.name, "")) for node in graph.nodes}
+    _check(nodes, colours, captions)
+    lines = {node.name: _lines(node, captions.get(node.name, "")) for node in nodes}
     widths = {name: max(map(_width, texts)) + 2 * _PADDING for name, texts in lines.items()}
-    spots, paths = lay_out(widths, graph.edges)
+    spots, paths = lay_out(widths, edges)
     heights: dict[int, float] = {}
     for name, spot in spots.items():
         heights[spot.row] = max(heights.get(spot.row, 0), len(lines[name]) * _LINE + 14)
@@ -51,7 +49,7 @@ def draw(
         tops.append(tops[-1] + heights[row] + _ROW_GAP)
 
     parts = [_edge(path, tops) for path in paths]
-    for node in graph.nodes:
+    for node in nodes:
         spot = spots[node.name]
         fill = colours.get(node.name, PALETTE[node.kind][0])
         parts.append(_box(node, lines[node.name], spot, tops[spot.row], heights[spot.row], fill))
@@ -67,8 +65,8 @@ def draw(
     )
 
 
-def _check(graph: "Graph", colours: Mapping[str, str], captions: Mapping[str, str]) -> None:
-    names = [node.name for node in graph.nodes]
+def _check(nodes: Sequence[Node], colours: Mapping[str, str], captions: Mapping[str, str]) -> None:
+    names = [node.name for node in nodes]
     if unknown := sorted({*colours, *captions} - set(names)):
         raise ConfigError(f"the graph has no stage {unknown[0]!r}; it has {', '.join(names):.300}")
     for name, colour in colours.items():
@@ -76,7 +74,7 @@ def _check(graph: "Graph", colours: Mapping[str, str], captions: Mapping[str, st
             raise ConfigError(f'{colour!r} for {name} is not a colour such as "#f4a582"')
 
 
-def _lines(node: "Node", caption: str) -> list[tuple[str, int]]:
+def _lines(node: Node, caption: str) -> list[tuple[str, int]]:
     """(text, font size) of each line in a node's box."""
     texts = [one_line(text) for text in (node.title, node.detail, *caption.splitlines()) if text]
     texts = [text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…" for text in texts]
@@ -90,7 +88,7 @@ def _width(line: tuple[str, int]) -> float:
 
 
 def _box(
-    node: "Node", lines: list[tuple[str, int]], spot: Spot, top: float, height: float, fill: str
+    node: Node, lines: list[tuple[str, int]], spot: Spot, top: float, height: float, fill: str
 ) -> str:
     shape = {"iter": 'rx="11"', "map": 'rx="0"', "tier": 'rx="4" stroke-dasharray="4 3"'}[node.kind]
     parts = [

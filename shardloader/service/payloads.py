@@ -13,7 +13,7 @@ from shardloader.execution.pickling import Bytes, dump, thaw
 COMPRESSIONS = ("zstd", "lz4")
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """The pickles of some values in the first buffer, and their large arrays in the others."""
 
     buffers: list[Bytes]
@@ -24,18 +24,18 @@ class Parcel(NamedTuple):
     def nbytes(self) -> int:
         return sum(self.sizes or map(len, self.buffers))
 
-    def compressed(self, compression: str | None) -> "Parcel":
+    def compressed(self, compression: str | None) -> "Payload":
         if compression is None:
             return self
         codec = _codec(compression)
         buffers = [np.frombuffer(codec.compress(buffer), np.uint8) for buffer in self.buffers]
-        return Parcel(buffers, compression, tuple(map(len, self.buffers)))
+        return Payload(buffers, compression, tuple(map(len, self.buffers)))
 
-    def decompressed(self) -> "Parcel":
+    def decompressed(self) -> "Payload":
         if self.compression is None:
             return self
         parts = map(_codec(self.compression).decompress, self.buffers, self.sizes)
-        return Parcel([np.frombuffer(part, np.uint8) for part in parts])
+        return Payload([np.frombuffer(part, np.uint8) for part in parts])
 
     def values(self) -> Iterator[Any]:
         """Their arrays are writable."""
@@ -48,7 +48,7 @@ class Parcel(NamedTuple):
         return next(self.values())
 
 
-class Packer:
+class PayloadWriter:
     """Takes each value as it is now: a generator may fill the same array again."""
 
     def __init__(self) -> None:
@@ -62,15 +62,15 @@ class Packer:
         self._buffers += [buffer.copy() for buffer in buffers] if copy else buffers
         self.nbytes += len(data) + sum(map(len, buffers))
 
-    def parcel(self) -> Parcel:
-        return Parcel([np.frombuffer(pickle.dumps(self._pickles), np.uint8), *self._buffers])
+    def payload(self) -> Payload:
+        return Payload([np.frombuffer(pickle.dumps(self._pickles), np.uint8), *self._buffers])
 
 
-def parcel_of(*values: Any) -> Parcel:
-    packer = Packer()
+def payload_of(*values: Any) -> Payload:
+    writer = PayloadWriter()
     for value in values:
-        packer.add(value)
-    return packer.parcel()
+        writer.add(value)
+    return writer.payload()
 
 
 def checked_compression(compression: object) -> str | None:

@@ -1,14 +1,11 @@
-"""Errors that point at the culprit: one note, and a traceback without our own frames."""
+"""Errors in a pipe: the note that names the stage, and errors that wait in buffers."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardloader.errors import ShardloaderError
 from shardloader.execution import Failure
 from shardloader.execution.folding import fold
-
-if TYPE_CHECKING:
-    from shardloader.pipes.pipe import Pipe
 
 _OPENING = "Raised in stage "
 
@@ -17,7 +14,7 @@ class BufferFullError(ShardloaderError, BufferError):
     """A child of `fork` or `demux` ran too far ahead. Nothing was consumed: ask again later."""
 
 
-def blame(error: BaseException, pipe: "Pipe", where: Callable[[], str], method: Any) -> None:
+def note_stage(error: BaseException, pipe: Any, where: Callable[[], str], method: Any) -> None:
     """Note the first stage that `error` leaves, which it has just done through `method`."""
     passing = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
     if not passing:

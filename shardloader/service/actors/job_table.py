@@ -3,22 +3,22 @@
 from typing import Any
 
 from shardloader.errors import ConfigError
-from shardloader.service.actors.jobs import Job, Standing
+from shardloader.service.actors.jobs import JobState, ServiceJob
 from shardloader.service.actors.journal import Journal
 from shardloader.service.messages import Dataset, Piece, Plan, Progress
 from shardloader.service.target import SessionLost
 
 
-class Book:
+class JobTable:
     """Every change is in the journal before it is answered."""
 
     def __init__(self, journal: Journal, now: float) -> None:
         self._journal = journal
         self._datasets: dict[str, Dataset] = journal.read("dataset")
-        self._jobs: dict[str, Job] = journal.read("job")
+        self._jobs: dict[str, ServiceJob] = journal.read("job")
         self._heard: dict[str, tuple[str, float]] = {}  # each reader's job, and the time
         for key, standing in journal.read("standing").items():
-            self._jobs[key].standing = standing
+            self._jobs[key].state = standing
             self._heard.update(dict.fromkeys(standing.readers, (key, now)))
 
     def register(self, dataset_id: str, dataset: Dataset) -> None:
@@ -34,7 +34,7 @@ class Book:
             )
         return self._datasets[dataset_id]
 
-    def join(self, key: str, offered: Job, reader: str, now: float) -> None:
+    def join(self, key: str, offered: ServiceJob, reader: str, now: float) -> None:
         """The first reader of a job brings its plan."""
         job = self._jobs.setdefault(key, offered)
         if job.terms != offered.terms:
@@ -44,7 +44,7 @@ class Book:
             )
         job.join(reader)
         self._heard[reader] = key, now
-        self._journal.write(key, job=job, standing=job.standing)
+        self._journal.write(key, job=job, standing=job.state)
 
     def claim(
         self,
@@ -65,7 +65,7 @@ class Book:
         job.report(reader, progress)
         pieces = job.grant(reader, tickets, most, workers)
         if progress or pieces:
-            self._journal.write(key, standing=job.standing)
+            self._journal.write(key, standing=job.state)
         return pieces
 
     def leave(self, reader: str, progress: Progress) -> None:
@@ -79,10 +79,10 @@ class Book:
             del self._jobs[key]
             self._journal.delete(key, "job", "standing")
             return
-        if not (job.waiting or job.standing.readers):
+        if not (job.waiting or job.state.readers):
             # Its name stays, so that a reader who comes late does not begin the pass again.
-            job.plan, job.standing = Plan([]), Standing()
-        self._journal.write(key, job=job, standing=job.standing)
+            job.plan, job.state = Plan([]), JobState()
+        self._journal.write(key, job=job, standing=job.state)
 
     def silent(self, since: float) -> list[str]:
         return [reader for reader, (_, heard) in self._heard.items() if heard < since]
@@ -97,7 +97,7 @@ class Book:
                 "name": job.name,
                 "dataset": job.dataset_id,
                 "epoch": job.epoch,
-                "readers": len(job.standing.readers),
+                "readers": len(job.state.readers),
                 "windows_held": job.held,
                 "windows_waiting": job.waiting,
             }

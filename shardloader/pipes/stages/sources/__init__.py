@@ -1,0 +1,1 @@
+"""Stages that read data: iterables, indexed data and chunked readers."""
