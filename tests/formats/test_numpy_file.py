@@ -157,6 +157,23 @@ def test_zip64_directories_are_read(tmp_path, rows_of, monkeypatch):
     assert rows_of(tmp_path / "a.npz") == {"a": [1, 2], "b": [3, 4]}
 
 
+def test_encrypted_members_and_huge_directories_are_refused(tmp_path, read_all):
+    path = tmp_path / "a.npz"
+    np.savez(path, x=[1])
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\x01\x02") + 8] |= 1
+    path.write_bytes(data)
+    with pytest.raises(DataError, match="member 'x.npy' is encrypted"):
+        read_all(path)
+    with zipfile.ZipFile(path, "w") as archive:
+        for number in range(300):
+            entry = zipfile.ZipInfo(f"{number}.npy")
+            entry.comment = bytes(60_000)
+            archive.writestr(entry, b"")
+    with pytest.raises(DataError, match="zip directory claims .* limit is 16,777,216"):
+        read_all(path)
+
+
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_a_file_cut_anywhere_is_an_error_that_names_it(tmp_path, read_all, save):
     whole = io.BytesIO()

@@ -1,6 +1,5 @@
 """Parquet files: a row group at a time, and only the chosen columns."""
 
-import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from shardloader.formats.arrow.columns import arrow_errors, columns_of, lengths_
 from shardloader.formats.arrow.types import fields_of
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows
 from shardloader.formats.reader import Reader, overlaps
-from shardloader.formats.storage.content import Content, damaged
+from shardloader.formats.storage.content import Content, ContentFile, damaged
 
 # What a decoded value takes at least. For a string, that is its offset.
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "FIXED_LEN_BYTE_ARRAY": 2}
@@ -32,7 +31,7 @@ class ParquetReader(Reader):
             )
         with arrow_errors("the Parquet footer"):
             self._file = pq.ParquetFile(
-                _AsFile(content), pre_buffer=False, page_checksum_verification=True
+                ContentFile(content), pre_buffer=False, page_checksum_verification=True
             )
             self._schema = self._file.schema_arrow
             stored = fields_of(self._schema)
@@ -111,32 +110,10 @@ def _decoded_bytes(chunk: Any) -> int:
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width, 0))
 
 
-class _AsFile(io.RawIOBase):
-    def __init__(self, content: Content) -> None:
-        self._content = content
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._content.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._content.size - self._at, 0)
-        data = self._content.read(self._at, left if size < 0 else min(size, left), "a column")
-        self._at += len(data)
-        return data
-
-
 class _AskedForData(Exception):
     pass
 
 
-class _NoData(_AsFile):
+class _NoData(ContentFile):
     def read(self, size: int = -1) -> bytes:
         raise _AskedForData

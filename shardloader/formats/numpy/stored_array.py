@@ -7,12 +7,13 @@ import pickle
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError
-from shardloader.formats.numpy.archive import DEFLATED, STORED, Member
+from shardloader.formats.numpy.archive import Member
 from shardloader.formats.numpy.header import read_header
 from shardloader.formats.storage.content import Content, damaged
 
@@ -27,12 +28,12 @@ class StoredArray:
     def __init__(self, content: Content, member: Member | None = None) -> None:
         self.what = f"field {member.name.removesuffix('.npy')!r}" if member else "the array"
         self._content = content
-        self._member = member or Member("", STORED, 0, content.size, content.size, 0)
+        self._member = member or Member("", ZIP_STORED, 0, content.size, content.size, 0)
         self._decoded: NDArray[Any] | None = None
         self._check_packing()
         self.header = read_header(self._first_bytes, self.what)
         self.pickled = self.header.dtype.hasobject
-        self.mappable = self._member.method == STORED and not self.pickled
+        self.mappable = self._member.method == ZIP_STORED and not self.pickled
         has = self._member.size - self.header.size
         self.nbytes = has if self.pickled else self.header.nbytes
         if self.nbytes > has:
@@ -69,7 +70,7 @@ class StoredArray:
 
     def _check_packing(self) -> None:
         member = self._member
-        if member.method not in (STORED, DEFLATED):
+        if member.method not in (ZIP_STORED, ZIP_DEFLATED):
             raise DataError(
                 f"{self.what} is packed with zip method {member.method}, which NumPy never "
                 "writes; save it again with np.savez or np.savez_compressed"
@@ -84,13 +85,13 @@ class StoredArray:
         member, what = self._member, f"the header of {self.what}"
         if count > member.size:
             raise damaged(f"{what} is cut short (needs {count:,} bytes, has {member.size:,})")
-        if member.method == STORED:
+        if member.method == ZIP_STORED:
             return self._content.read(member.offset, count, what)
         return b"".join(self._inflate(count, step=4096))
 
     def _unpack(self) -> NDArray[np.uint8]:
         member = self._member
-        if member.method == STORED:
+        if member.method == ZIP_STORED:
             return self._content.view(member.offset, member.size, self.what)
         raw = np.empty(member.size, np.uint8)
         zlib = _zlib()

@@ -1,5 +1,6 @@
 """A file's bytes, with every range checked against its size before anything is allocated."""
 
+import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
@@ -89,6 +90,33 @@ class FileContent(Content):
         if self._transient or not part.flags.c_contiguous:
             return np.array(part, order="C")
         return part
+
+
+class ContentFile(io.RawIOBase):
+    """Content for libraries that want a file object."""
+
+    def __init__(self, content: Content) -> None:
+        self._content = content
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._content.size)[whence]
+        if at < 0:
+            raise OSError("a seek went before the start of the file")
+        self._at = at
+        return at
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._content.size - self._at, 0)
+        data = self._content.read(self._at, left if size < 0 else min(size, left), "the file")
+        self._at += len(data)
+        return data
 
 
 @contextmanager
