@@ -4,7 +4,10 @@ Names are imported at first use, so that a worker loads only what its tasks need
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from shardloader.legacy import ImportHook
 
 if TYPE_CHECKING:
     from shardloader import batchify, debug, pipes, service
@@ -84,28 +87,33 @@ __all__ = [
 ]
 
 _PACKAGES = ("batchify", "debug", "pipes", "service")
-# Cheapest first. A name is taken from the first of these that has it.
-_HOMES = (
-    "errors",
-    "columns",
-    "samplers",
-    "formats",
-    "sources.kinds",
-    "plan.recipes",
-    "loader.load",
-    "prep",
-)
+# The modules of the other names. What is not listed is a sampler.
+_HOMES = {
+    "collate.fields": "Field",
+    "columns": "ArrayDataset SimpleDataset",
+    "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",
+    "formats": "NumpyDataset ShardWriter",
+    "loader.dataset_loader": "DatasetLoader",
+    "loader.load": "load",
+    "plan.ranks": "Ranks",
+    "plan.recipes": "Buckets Budget Packed Rows",
+    "prep": "prepare",
+    "sources.kinds": "Mix Tokens",
+}
+
+sys.meta_path.insert(0, ImportHook())
 
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in __all__:
-        for home in _HOMES:
-            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
-                globals()[name] = getattr(module, name)
-                return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names.split()), "samplers")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    if home not in ("errors", "samplers"):  # those two are public themselves
+        value.__module__ = __name__  # which is what pickles will hold
+    return value
 
 
 def __dir__() -> list[str]:

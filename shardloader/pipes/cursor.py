@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from shardloader import pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
 from shardloader.pipes.errors import BufferFullError, note_stage
@@ -197,7 +198,8 @@ class Cursor(Generic[T_co]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.pipe, Packed(self.state_dict(), Pipe, self.pipe, "state"))
+        state = Packed(self.state_dict(), Pipe, self.pipe, "state")
+        return pickles.reduced("cursor", self.pipe, state)
 
     def __repr__(self) -> str:
         return f"<cursor of {self.pipe!r} at element {self._delivered}>"
@@ -258,7 +260,7 @@ def _stop(cursor: Cursor[Any]) -> Any:
     raise StopIteration
 
 
-def _restore(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
+def reopen(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
     cursor = pipe._open(state["cursor"]["epoch"], current_scope())
     cursor.load_state_dict(state)
     return cursor

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from shardloader import pickles
 from shardloader.errors import ShardloaderError
 from shardloader.execution import Failure
+from shardloader.execution.failures import _arrive
 from shardloader.execution.folding import fold
 
 _OPENING = "Raised in stage "
@@ -52,11 +54,11 @@ class Raised:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (Failure.capture(self.error),)
+        return pickles.reduced("error", *Failure.capture(self.error).__reduce__()[1])
 
 
-def _revive(failure: Failure) -> Raised:
-    error = failure.rebuild()
+def revive(*pickled: Any) -> Raised:
+    error = _arrive(*pickled).rebuild()
     _join_notes(error)
     return Raised(error)
 

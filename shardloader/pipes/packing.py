@@ -1,15 +1,13 @@
 """Lambdas, closures and local classes under any pickler, the standard one included."""
 
 import io
-import marshal
 import pickle
 import sys
-from types import CodeType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
+from shardloader import pickles
 from shardloader.errors import CheckpointError
 
 
@@ -30,7 +28,7 @@ class Packed:
             pickler.dump(self.value)
         except Exception as error:
             raise unsaveable(self.owner, self.attribute, error) from None
-        return _unpack, (stream.getvalue(), pickler.outside)
+        return pickles.reduced("packed", stream.getvalue(), pickler.outside)
 
 
 def unsaveable(stage: object, attribute: str, reason: object) -> CheckpointError:
@@ -40,7 +38,7 @@ def unsaveable(stage: object, attribute: str, reason: object) -> CheckpointError
     )
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _Pickler(pickles.Pickler):
     def __init__(self, stream: io.BytesIO, shared: type) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.shared = shared
@@ -56,11 +54,6 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise TypeError("cannot pickle an open file")
         return None
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
 
 class _Unpickler(pickle.Unpickler):
     outside: list[Any]
@@ -69,7 +62,7 @@ class _Unpickler(pickle.Unpickler):
         return self.outside[index]
 
 
-def _unpack(data: bytes, outside: list[Any]) -> Any:
+def unpack(data: bytes, outside: list[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.outside = outside
     return unpickler.load()

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
+from shardloader import pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import PACKAGE
 from shardloader.pipes.errors import note_stage
@@ -96,7 +97,10 @@ class Pipe:
             }
             if self._depth() % _NESTED_STAGES == 0:
                 state = {"_cache": _InputsFirst(upstream([self])[:-1]), **state}
-        return _blank, (Packed(type(self), Pipe, self, "__class__"),), state
+        name = f"{self.kind}.{type(self).__name__}"
+        own = STAGES.get(name) is type(self)
+        cls = name if own else Packed(type(self), Pipe, self, "__class__")
+        return *pickles.reduced("pipe", cls), state
 
     def _depth(self) -> int:
         if "depth" not in self._cache:
@@ -113,10 +117,10 @@ class _InputsFirst:
         self.stages = stages
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _empty_cache, (self.stages,)
+        return pickles.reduced("empty cache", self.stages)
 
 
-def _empty_cache(stages: list[Pipe]) -> dict[str, Any]:
+def empty_cache(stages: list[Pipe]) -> dict[str, Any]:
     return {}
 
 
@@ -136,8 +140,10 @@ def upstream(roots: Sequence[Pipe]) -> list[Pipe]:
     return order
 
 
-def _blank(cls: type[Pipe]) -> Pipe:
-    return Pipe.__new__(cls)
+def blank(cls: Any) -> Pipe:
+    """A pipe for a pickle to fill, of a user's class or of the stage with this name."""
+    kind: type[Pipe] = (STAGES.get(cls) or pickles.find(cls)) if isinstance(cls, str) else cls
+    return Pipe.__new__(kind)
 
 
 def _callers_line() -> str:

@@ -1,5 +1,8 @@
 """Index arithmetic in NumPy: no I/O, no processes."""
 
+import sys
+
+from shardloader.pickles import publish
 from shardloader.samplers.base import BatchSampler, Sampler
 from shardloader.samplers.bounded_budget import BoundedBudgetSampler
 from shardloader.samplers.fixed_bucket import FixedBucketSampler
@@ -32,3 +35,4 @@ __all__ = [
     "SortedSampler",
     "SplitSampler",
 ]
+publish(sys.modules[__name__])

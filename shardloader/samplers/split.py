@@ -62,7 +62,10 @@ class SplitSampler(IndexSampler):
             )
         self.even_size, self.shuffle = bool(even_size), bool(shuffle)
         self.repeat = whole_number(repeat, "repeat")
-        self._part = _Part(self.length, self.num_parts, self.part_index, self.even_size)
+
+    @property
+    def _part(self) -> _Part:
+        return _Part(self.length, self.num_parts, self.part_index, self.even_size)
 
     def __len__(self) -> int:
         return self._part.size * self.repeat

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardloader import pickles
+from shardloader.columns import LARGE_BYTES
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import Bytes, dump, thaw
 
@@ -71,6 +73,20 @@ def payload_of(*values: Any) -> Payload:
     for value in values:
         writer.add(value)
     return writer.payload()
+
+
+def stored_payload(value: Any) -> Payload:
+    """One that later releases can open too, for the work folder."""
+    buffers: list[Bytes] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < LARGE_BYTES
+        if not small:
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return small
+
+    head = pickle.dumps([(pickles.dumps(value, stays_inside), len(buffers))])
+    return Payload([np.frombuffer(head, np.uint8), *buffers])
 
 
 def checked_compression(compression: object) -> str | None:

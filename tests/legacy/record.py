@@ -96,7 +96,7 @@ def record_values(cases, folder, pickles):
     expected = {}
     for name, (value, use) in cases.values(folder).items():
         pickles[f"values/{name}"] = pickle.dumps(value)
-        expected[name] = cases.digest(use(value))
+        expected[name] = cases.digest(use(pickle.loads(pickles[f"values/{name}"])))
     return expected
 
 

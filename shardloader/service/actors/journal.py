@@ -5,9 +5,10 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
+from shardloader import pickles
 from shardloader.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2  # version 1 differs only in the names that its pickles hold
 # The process of a dispatcher that Ray restarts may take this long to let go of the file.
 _LOCK_SECONDS = 5
 
@@ -56,7 +57,7 @@ class Journal:
         """Store a value of each kind, all or none."""
         if self._db is not None:
             with self._db:
-                rows = [(kind, key, pickle.dumps(value)) for kind, value in values.items()]
+                rows = [(kind, key, pickles.dumps(value)) for kind, value in values.items()]
                 self._db.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
 
     def delete(self, key: str, *kinds: str) -> None:

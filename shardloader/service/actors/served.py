@@ -24,7 +24,7 @@ from shardloader.samplers.randomness import derive_seed
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.striding import Stride
 from shardloader.service.messages import Description, Piece, Plan, Request
-from shardloader.service.payloads import Payload, payload_of
+from shardloader.service.payloads import Payload, stored_payload
 
 # The number of splits depends on the pipe alone, so that ranks and checkpoints agree on it.
 _FEWEST_SPLITS, _MOST_SPLITS, _SPLIT_ELEMENTS = 64, 1024, 256
@@ -44,7 +44,9 @@ class ServedPipe:
         with suppress(Exception):  # readers get the error, at its place in the stream
             spec = self.pipe.element_spec
         label = " > ".join(type(stage).__name__ for stage in reversed(upstream([self.pipe])))
-        return Description(label, payload_of(spec), compression, self._fingerprint(), False, None)
+        return Description(
+            label, stored_payload(spec), compression, self._fingerprint(), False, None
+        )
 
     def _fingerprint(self) -> Fingerprint:
         chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]

@@ -15,7 +15,7 @@ from shardloader.execution import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
 from shardloader.service.messages import Dataset, Piece, Request, Run
-from shardloader.service.payloads import Payload, payload_of
+from shardloader.service.payloads import Payload, payload_of, stored_payload
 
 T = TypeVar("T")
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
@@ -48,7 +48,7 @@ class Worker:
             try:
                 description = served.describe(compression)
                 # A loader has now looked at all its shards, which spares each worker that.
-                return Dataset(description, payload_of(served.pipe), path)
+                return Dataset(description, stored_payload(served.pipe), path)
             finally:
                 served.close()
 

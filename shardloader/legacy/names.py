@@ -1,0 +1,92 @@
+"""What each name in a released pickle stands for today."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shardloader import pickles
+
+
+def _upgraded(value: Any, upgrade: Callable[[dict[str, Any]], None]) -> Any:
+    """`value`, which will have the attributes that the pickle sets on it changed by `upgrade`."""
+
+    def set_state(state: dict[str, Any]) -> None:
+        del value.__setstate__
+        upgrade(state)
+        vars(value).update(state)
+
+    value.__setstate__ = set_state
+    return value
+
+
+class _Job:
+    def __new__(cls) -> Any:
+        job = object.__new__(pickles.find("Job"))
+        return _upgraded(job, lambda state: state.update(state=state.pop("standing")))
+
+
+def _public(package: str, name: str) -> Any:
+    return getattr(importlib.import_module(package), name)
+
+
+def _stage(kind: str, name: str) -> Any:
+    return type(pickles.rebuild("pipe", 1, f"{kind}.{name}"))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+# For each module: the names that it held, and the function from such a name to today's object.
+_top = partial(_public, "shardloader")
+_KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "batchify.arrays": ("Pad Stack", partial(_public, "shardloader.batchify")),
+    "batchify.structures": ("Dict List NamedTuple Tuple", partial(_public, "shardloader.batchify")),
+    "columns.datasets": ("ArrayDataset SimpleDataset", _top),
+    "formats.numpy_dataset": ("NumpyDataset", _top),
+    "loader.dataset_loader": ("DatasetLoader", _top),
+    "loader.fields": ("Field", _top),
+    "loader.pipe": ("Loader Part", partial(_stage, "iter")),
+    "loader.plan.position": ("Fingerprint", pickles.find),
+    "loader.plan.ranks": ("Ranks", _top),
+    "loader.recipes.buckets": ("Buckets", _top),
+    "loader.recipes.budget": ("Budget", _top),
+    "loader.recipes.packed": ("Packed", _top),
+    "loader.recipes.rows": ("Rows", _top),
+    "loader.sources": ("Mix Tokens", _top),
+    "pipes.blame": ("BufferFullError", partial(_public, "shardloader.pipes")),
+    "pipes.runs": ("Parallelism", pickles.find),
+    "pipes.stages.chunked": ("Chunks", partial(_stage, "iter")),
+    "pipes.stages.indexed": ("Batcher Mapper Source Table", partial(_stage, "map")),
+    "pipes.stages.sampling": ("Lookup Reader", partial(_stage, "iter")),
+    "pipes.stages.source": ("Source", partial(_stage, "iter")),
+}
+# Their names in `pickles.HOMES`.
+_RENAMED = {
+    "loader.plan.ranks.Place": "Place",
+    "pipes.blame.blame": "note_stage",
+    "pipes.cursor._restore": "cursor",
+    "pipes.packing._unpack": "packed",
+    "pipes.pipe._blank": "pipe",
+    "pipes.pipe._empty_cache": "empty cache",
+    "service.actors.jobs.Standing": "JobState",
+    "service.parcels.Parcel": "Payload",
+    "workers.failures._arrive": "error",
+    "workers.failures._bare": "bare error",
+    "workers.pickling._array": "array",
+    "workers.pickling._tensor": "tensor",
+}
+_CONVERTED: dict[str, Any] = {
+    "pipes.blame._revive": _same,
+    "service.actors.jobs.Job": _Job,
+}
+
+
+def today(module: str, name: str) -> Any:
+    """The class or function, or None if released pickles hold no such name."""
+    names, lookup = _KEPT.get(module, ("", _same))
+    if name in names.split():
+        return lookup(name)
+    path = f"{module}.{name}"
+    return pickles.find(_RENAMED[path]) if path in _RENAMED else _CONVERTED.get(path)

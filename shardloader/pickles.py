@@ -1,0 +1,101 @@
+"""The names that pickles hold in place of inner ones, so that inner modules can move.
+
+Pickles name this module, `rebuild` and `find`, so those must stay. A name in `HOMES` stays too, and
+so do the arguments or attributes of what it stands for, unless `VERSION` is raised and `legacy`
+converts them.
+"""
+
+import importlib
+import io
+import marshal
+import pickle
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from shardloader.errors import CheckpointError
+
+VERSION = 1
+#: Where each name is defined today.
+HOMES = {
+    "pipe": "pipes.pipe:blank",
+    "cursor": "pipes.cursor:reopen",
+    "packed": "pipes.packing:unpack",
+    "empty cache": "pipes.pipe:empty_cache",
+    "error": "pipes.errors:revive",
+    "bare error": "execution.failures:_bare",
+    "array": "execution.pickling:_array",
+    "tensor": "execution.pickling:_tensor",
+    "stack": "pipes.stages.batching:stack",
+    "rows_of": "pipes.stages.flattening:rows_of",
+    "Parallelism": "pipes.runs:Parallelism",
+    "Converter": "outputs.converter:Converter",
+    # What a user's own stage refers to, when its class is pickled by value.
+    "IterPipe": "pipes.kinds:IterPipe",
+    "MapPipe": "pipes.kinds:MapPipe",
+    "Cursor": "pipes.cursor:Cursor",
+    "note_stage": "pipes.errors:note_stage",
+    "current_scope": "pipes.scope:current_scope",
+    # Stages that importing `pipes` does not define.
+    "iter.Loader": "loader.pipe:Loader",
+    "iter.Part": "loader.pipe:Part",
+    "iter.Remote": "service.reading:Remote",
+    # The records of a service.
+    "Fingerprint": "plan.position:Fingerprint",
+    "Place": "plan.ranks:Place",
+    "Target": "service.target:Target",
+    "Payload": "service.payloads:Payload",
+    "Dataset": "service.messages:Dataset",
+    "Description": "service.messages:Description",
+    "Piece": "service.messages:Piece",
+    "Plan": "service.messages:Plan",
+    "Job": "service.actors.jobs:ServiceJob",
+    "JobState": "service.actors.jobs:JobState",
+}
+_NAMES = {f"shardloader.{home}": name for name, home in HOMES.items()}
+
+
+def find(name: str, version: int = VERSION) -> Any:
+    """The class or function that a pickle of this format version means by `name`."""
+    if version > VERSION or name not in HOMES:
+        raise CheckpointError(
+            f"the pickle is from a newer shardloader: it holds {name!r} in format version "
+            f"{version}, and this one reads version {VERSION}; upgrade shardloader"
+        )
+    module, attribute = HOMES[name].split(":")
+    return getattr(importlib.import_module(f"shardloader.{module}"), attribute)
+
+
+def rebuild(name: str, version: int, *args: Any) -> Any:
+    return find(name, version)(*args)
+
+
+def reduced(name: str, *args: Any) -> tuple[Any, ...]:
+    """What `__reduce__` returns, to have the function of this name called with `args`."""
+    return rebuild, (name, VERSION, *args)
+
+
+def publish(module: ModuleType) -> None:
+    """Have every pickler name the classes that a public module exports after that module."""
+    for name in module.__all__:
+        getattr(module, name).__module__ = module.__name__
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with the names of `HOMES`."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        named = isinstance(value, type | FunctionType)
+        if named and (name := _NAMES.get(f"{value.__module__}:{value.__qualname__}")):
+            return find, (name, VERSION)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
+    stream = io.BytesIO()
+    Pickler(stream, 5, buffer_callback).dump(value)
+    return stream.getvalue()

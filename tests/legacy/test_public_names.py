@@ -1,0 +1,108 @@
+"""What is pickled today names only what will stay, so that inner modules can move."""
+
+import importlib
+import pickle
+import pickletools
+import sqlite3
+from contextlib import closing
+
+import cloudpickle
+import pytest
+import released_cases as cases
+
+import shardloader as sl
+from shardloader import pickles, pipes
+from shardloader.plan.position import Position
+from shardloader.plan.ranks import Place
+from shardloader.service import ShardingPolicy
+from shardloader.service.actors.job_table import JobTable
+from shardloader.service.actors.jobs import ServiceJob
+from shardloader.service.actors.journal import Journal
+from shardloader.service.actors.served import serve
+from shardloader.service.messages import Dataset, Request
+from shardloader.service.payloads import stored_payload
+from shardloader.service.reading import Remote
+from shardloader.service.target import Target
+
+PUBLIC = ["", ".batchify", ".samplers", ".pipes", ".gluon.batchify", ".gluon.loading"]
+
+
+def names_in(data):
+    """Each (module, name) in a pickle, and in the pickles inside it."""
+    memo, last = [], (None, None)
+    for op, arg, _ in pickletools.genops(data):
+        if op.name == "MEMOIZE":
+            memo.append(last[1])
+        elif op.name != "FRAME":
+            if op.name == "STACK_GLOBAL":
+                yield last
+            elif isinstance(arg, bytes | bytearray) and arg[:2] in (b"\x80\x04", b"\x80\x05"):
+                yield from names_in(bytes(arg)) if arg.endswith(b".") else ()
+            last = last[1], memo[arg] if op.name.endswith("BINGET") else arg
+
+
+def inner_names(*data):
+    public = {("shardloader.pickles", "find"), ("shardloader.pickles", "rebuild")}
+    for module in (f"shardloader{name}" for name in PUBLIC):
+        public |= {(module, name) for name in importlib.import_module(module).__all__}
+    found = {name for one in data for name in names_in(one)}
+    return {name for name in found if name[0].startswith("shardloader")} - public
+
+
+def test_the_walk_finds_inner_names_in_nested_pickles(released):
+    found = inner_names(released.pickle("pipes/batch/pipe"))
+    assert ("shardloader.pipes.stages.batching", "stack") in found
+
+
+def test_every_lasting_name_leads_to_where_it_is_defined():
+    for name, home in pickles.HOMES.items():
+        found = pickles.find(name)
+        assert f"{found.__module__}:{found.__qualname__}" == f"shardloader.{home}"
+
+
+def test_recipes_sources_samplers_and_batchify_functions(released):
+    for name, (value, use) in cases.values(released.folder).items():
+        data = pickle.dumps(value)
+        assert cases.digest(use(pickle.loads(data))) == released.expected["values"][name]
+        # Datasets hold their columns, as they do on their way to a worker.
+        assert name.endswith("Dataset") or not inner_names(data), name
+
+
+def test_pipes_cursors_and_states():
+    class Local(pipes.MapPipe):
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return index
+
+    failing = pipes.iterable(range(9)).map(lambda x: 1 / (x - cases.TAKEN), 2, threads=True)
+    for name, pipe in {**cases.stages(), "waiting error": failing, "local": Local()}.items():
+        with iter(pipe) as cursor:
+            cases.digests(cursor, cases.TAKEN)
+            assert not inner_names(*map(pickle.dumps, [pipe, cursor, cursor.state_dict()])), name
+
+
+@pytest.mark.parametrize("name", ["pipe"])
+def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path):
+    request = Request(name, Position(), Place(0, 1, "repeat"))
+    payload = stored_payload(cases.served(released.folder)[name])
+    with closing(Journal(tmp_path / "state")) as journal, closing(serve(payload)) as served:
+        table, about = JobTable(journal, 0), served.describe(None)
+        table.register(name, Dataset(about, stored_payload(served.pipe), []))
+        served.attend(request)
+        table.join("key", ServiceJob(name, "job", 0, "", served.plan(request)), "reader", 0)
+        assert table.claim("reader", {}, range(2), 2, 0)
+    with closing(sqlite3.connect(tmp_path / "state")) as db:
+        stored = [value for (value,) in db.execute("SELECT value FROM entries")]
+    remote = Remote(ShardingPolicy.DYNAMIC, Target("a:1", "b"), name, about, None, None, sl.Ranks())
+    assert len(stored) == 3
+    assert not inner_names(*stored, cloudpickle.dumps(remote))
+
+
+def test_a_pickle_of_a_newer_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pickles, "VERSION", pickles.VERSION + 1)
+        data = pickle.dumps(pipes.iterable([1]))
+    with pytest.raises(sl.CheckpointError, match="upgrade shardloader"):
+        pickle.loads(data)
