@@ -92,7 +92,9 @@ def _add_reading(group: Any) -> None:
     add("--input-format", metavar="FORMAT", help="text, csv, tsv, json or jsonl")
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or UTF-16)")
     add("--delimiter", metavar="CHAR", help="between values: ',', ';', tab, ...")
-    add("--no-quotes", action="store_false", dest="quotes", help="quotes are ordinary text")
+    add(
+        "--quotes", action=argparse.BooleanOptionalAction, help="quotes enclose values, or are text"
+    )
     add("--skip-lines", type=int, metavar="N", help="lines above the header, or above the rows")
     add("--names", type=comma_list, metavar="A,B", help="the columns of a table with no header")
     add("--decimal", metavar="CHAR", help="the decimal mark, '.' or ','")
@@ -146,7 +148,8 @@ def _print_summary(done: "Prepared") -> None:
     for name, kind in done.fields.items():
         notes = [kind]
         if name in done.classes:
-            notes.append(f"{len(done.classes[name]):,} classes")
+            count = len(done.classes[name])
+            notes.append("1 class" if count == 1 else f"{count:,} classes")
         if name in done.truncated:
             notes.append(f"{done.truncated[name]:,} cut short")
         rows.append((name, ", ".join(notes)))

@@ -1,6 +1,7 @@
 """From the survey to a plan for each field, and from a chunk's values to that field's column."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, ca
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.classes import is_list
 from shardloader.prep.readers.cells import parse_cells
-from shardloader.prep.readers.chunk import is_blank, shown
+from shardloader.prep.readers.chunk import is_blank, no_value, shown
 from shardloader.prep.request import Request
 from shardloader.prep.survey import Tally
 
@@ -86,7 +87,7 @@ class FieldPlan:
         items, sizes = lists.flatten(), []
         while True:
             if items.null_count and self.fill is None:
-                raise DataError(_no_value(self.name))
+                raise DataError(no_value(self.name))
             if not is_list(items.type):
                 break
             sizes.append(pc.unique(pc.list_value_length(items).drop_null()).to_pylist())
@@ -100,7 +101,7 @@ class FieldPlan:
 
     def _filled(self, values: pa.Array) -> pa.Array:
         if self.fill is None:
-            raise DataError(_no_value(self.name))
+            raise DataError(no_value(self.name))
         if is_list(values.type):  # an empty list, or where the size is fixed, that many fills
             size = getattr(values.type, "list_size", 0)
             return values.fill_null(pa.scalar([self._item_fill(values.type)] * size, values.type))
@@ -118,7 +119,7 @@ class FieldPlan:
             ) from None
 
 
-def plan_field(key: str, tally: Tally, request: Request) -> FieldPlan:
+def plan_field(key: str, tally: Tally, request: Request, all_cells: Counter[str]) -> FieldPlan:
     name, chosen, fill = request.spelled(tally.name), request.types.get(key), request.fill.get(key)
     kind, cells, gap, decimal = tally.type, tally.cells, tally.gap, request.reading.decimal
     dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
@@ -129,11 +130,11 @@ def plan_field(key: str, tally: Tally, request: Request) -> FieldPlan:
     elif cells:
         kind = tally.unified(cells.type(name), tally.first)
     if cells and (kind is None or kind != TEXT):
-        decimal = decimal or cells.decimal_mark(name)
+        decimal = decimal or cells.decimal_mark(name, all_cells)
         if gap is None and (missing := cells.examples.get("missing")):
             gap = lambda: missing()[0]  # noqa: E731
     if gap and fill is None:
-        raise DataError(f"{gap()}: field {name!r}: {_no_value(name)}")
+        raise DataError(f"{gap()}: field {name!r}: {no_value(name)}")
     if isinstance(kind, pa.DataType):
         kind = _without_unknown(kind, fill)
     if key in request.tokenize and not (isinstance(kind, pa.DataType) and kind == TEXT):
@@ -144,13 +145,6 @@ def plan_field(key: str, tally: Tally, request: Request) -> FieldPlan:
     if key in request.classes and isinstance(kind, FieldType):
         raise ConfigError(f"field {name!r} is {kind}, and --classes takes names or numbers")
     return FieldPlan(name, kind, dtype, decimal, fill, key in request.classes)
-
-
-def _no_value(name: str) -> str:
-    return (
-        f"the value is missing; mend it, give one with --fill {name}=VALUE, or choose other "
-        "fields with --fields"
-    )
 
 
 def _as_json(value: Any) -> str | None:

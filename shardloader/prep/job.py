@@ -64,8 +64,9 @@ class Job:
     ) -> dict[str, int]:
         request, like = self.request, self.request.like
         survey, is_whole = self._survey(inputs)
+        all_cells = survey.cell_counts
         plans = {
-            key: plan_field(key, survey.tallies[key], request)
+            key: plan_field(key, survey.tallies[key], request, all_cells)
             for key in request.in_order(survey.tallies)
         }
         if request.counts_words:

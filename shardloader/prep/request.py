@@ -41,6 +41,7 @@ class Request:
             reading,
             fields=reading.fields and (*reading.fields, *used),
             as_text=tuple(name for name, kind in encoding.types.items() if kind == "text"),
+            filled=tuple(encoding.fill),
         )
         self._like_order = list(map(fold, inherited))
 

@@ -55,7 +55,7 @@ def read_saved(like: Path) -> Saved:
             _strings(names)
     except DataError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(
             f"--like {like}: its saved files are missing or damaged ({error}); copy them again"
         ) from None
@@ -68,7 +68,7 @@ def owned_names(folder: Path) -> list[str]:
         record = json.loads((folder / RECORD).read_bytes())
         listed = [name for name in record["splits"] + record["files"] if Path(name).stem]
         return [RECORD, *(name for name in listed if name == Path(name).name and name[0] != ".")]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return []
 
 

@@ -25,7 +25,8 @@ def fold(name: str) -> str:
 
 
 def as_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
+    """A string may join names with commas. A comma before a space is part of a name."""
+    return tuple(re.split(r",(?=\S)", names) if isinstance(names, str) else names or ())
 
 
 def as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dict[str, str]:
@@ -72,6 +73,7 @@ class Reading:
     allow_pickle: bool = False
     fields: tuple[str, ...] = ()
     as_text: tuple[str, ...] = ()
+    filled: tuple[str, ...] = field(default=(), repr=False)  # the repr identifies a work folder
 
     def __post_init__(self) -> None:
         _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS))

@@ -5,6 +5,7 @@ also finds bad lines before any time is spent on tokenizing.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,14 @@ from shardloader.columns import Column, FieldType
 from shardloader.errors import DataError
 from shardloader.prep import classes
 from shardloader.prep.readers.cells import Cells
-from shardloader.prep.readers.chunk import Chunk, Parse, first_true, is_blank, same_but_for_case
+from shardloader.prep.readers.chunk import (
+    Chunk,
+    Parse,
+    first_true,
+    is_blank,
+    no_value,
+    same_but_for_case,
+)
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
 from shardloader.prep.words import WordCounts, count_words
@@ -82,6 +90,13 @@ class Survey:
         self.tallies: dict[str, Tally] = {}
         self.words = WordCounts(request.encoding.vocab_size)
         self._first: Place | None = None
+        self._warned: set[str] = set()
+
+    @property
+    def cell_counts(self) -> Counter[str]:
+        """The kinds of cell in all the CSV columns of numbers together."""
+        columns = [tally.cells for tally in self.tallies.values() if tally.cells]
+        return sum((cells.counts for cells in columns if not cells.is_text), Counter())
 
     def look(self, parse: Parse) -> Look:
         """Runs in any thread."""
@@ -110,6 +125,10 @@ class Survey:
     def add(self, look: Look) -> None:
         """Runs for each chunk in order."""
         chunk = look.chunk
+        for warning in chunk.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                logging.getLogger("shardloader").warning("%s", warning)
         if not chunk.rows:
             return
         if self._first is None:
@@ -122,10 +141,11 @@ class Survey:
             else:
                 tally.gap = self._first or tally.gap
                 self.tallies[key] = tally
-        if chunk.doubt:
-            logging.getLogger("shardloader").warning(
-                "%s: %s", chunk.locate(chunk.rows - 1), chunk.doubt
-            )
+        # Now and not at the end, or records with ever new keys would fill the memory with tallies.
+        for key, tally in self.tallies.items():
+            if tally.gap and key not in self._request.fill:
+                name = self._request.spelled(tally.name)
+                raise DataError(f"{tally.gap()}: field {name!r}: {no_value(name)}")
         for counts in look.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)

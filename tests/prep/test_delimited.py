@@ -132,6 +132,10 @@ def test_a_bad_line_is_reported_with_its_number(rows_of, small_chunks, last, cau
         ('t,n\na,"1,234"\n', "--decimal", {"decimal": "."}, {"t": ["a"], "n": [1234]}),
         ('t,n\na,"1,234"\n', "--decimal", {"decimal": ","}, {"t": ["a"], "n": [1.234]}),
         ("t\tn\na\t8,20\n", "--type n=text", {"types": {"n": str}}, {"t": ["a"], "n": ["8,20"]}),
+        ("p;n\n0,5;1.500\n", "--decimal", {"decimal": ","}, {"p": [0.5], "n": [1500]}),
+        ("p;n\n0.5;1,500\n", "--decimal", {"decimal": "."}, {"p": [0.5], "n": [1500]}),
+        ("t\nOh, no\nAh, so\n", "--skip-lines 0", {"skip_lines": 0}, {"t": ["Oh, no", "Ah, so"]}),
+        ("t\na\nb, c\nd\ne\n", "--skip-lines", {"skip_lines": 0}, {"t": ["a", "b, c", "d", "e"]}),
         ("t,n\na,1\nb,NA\n", "--fill", {"fill": {"n": "-1"}}, {"t": ["a", "b"], "n": [1, -1]}),
         ('t,n\n"a" b,1\n', "--no-quotes", {"quotes": False}, {"t": ['"a" b'], "n": [1]}),
         ("t,n,\na,1,x\n", "--fields", {"fields": ["n"], "skip_lines": 0}, {"n": [1]}),
@@ -173,3 +177,54 @@ def test_a_whole_number_among_floats_is_rounded_only_on_request(rows_of):
     with pytest.raises(DataError, match=r"line 3: .* would be rounded.*--type n=float64"):
         rows_of("a.csv", table)
     assert rows_of("a.csv", table, types={"n": "float64"}) == {"n": [0.5, 2.0**53]}
+
+
+def test_a_mark_that_may_group_thousands_is_judged_by_the_whole_input(
+    rows_of, small_chunks, caplog
+):
+    assert rows_of("a.csv", "p;n\n0.25;1.500\n") == {"p": [0.25], "n": [1.5]}
+    assert rows_of("a.csv", "p;n\n0,25;1,500\n") == {"p": [0.25], "n": [1.5]}
+    assert rows_of("a.csv", "p;n\n0,25;52.5201\n") == {"p": [0.25], "n": [52.5201]}
+    assert rows_of("a.csv", "p,n\nx,1.500\n")["n"] == [1.5]
+    assert not caplog.text
+    assert rows_of("a.csv", "p;n\nx;1.500\n")["n"] == [1.5]
+    assert "if the point groups thousands, pass --decimal ','" in caplog.text
+    with pytest.raises(DataError, match=r"line 2: field 'n' is '1\.000'.*--decimal"):
+        rows_of("a.csv", "p;n\n" + "1;1.000\n" * 200 + "0,5;7\n", types={"n": "int32"})
+
+
+def test_lone_quotes_in_a_tsv_swallow_no_rows(rows_of, small_chunks, caplog):
+    content = "n\tt\n" + "0\tplain\n" * 900 + '1\t"open\n2\tb\n3\t5"\n'
+    with pytest.raises(DataError, match="line 902: quotes enclose 3 lines.*--quotes.*--no-quotes"):
+        rows_of("a.tsv", content)
+    assert rows_of("a.tsv", content, quotes=False)["t"][900:] == ['"open', "b", '5"']
+    assert rows_of("a.tsv", content, quotes=True)["t"][900:] == ["open\n2\tb\n3\t5"]
+    assert rows_of("a.tsv", 't\n"a\nb"\n') == {"t": ["a\nb"]}
+    assert "quotes join several lines" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (",n\n" + "good,1\n" * 99, "column 1 has no name and is left out"),
+        (",n\n" + "5,1\n" * 99, "column 1 has no name and is left out"),
+        ("Sales\nt,n\n" + "a,1\n" * 99, "line 2 is taken for the header"),
+        (",n\n" + "".join(f"{-row % 99},1\n" for row in range(99)), None),
+    ],
+    ids=["text", "labels", "title", "row numbers"],
+)
+def test_what_is_left_out_gets_one_warning(rows_of, small_chunks, caplog, content, warning):
+    assert rows_of("a.csv", content)["n"] == [1] * 99
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_names_may_be_joined_by_commas(rows_of):
+    content = 'a,b,"c, in kg"\n1,2,3\n'
+    assert rows_of("a.csv", content, fields="b,a") == {"b": [2], "a": [1]}
+    assert rows_of("a.csv", content, fields="c, in kg") == {"c, in kg": [3]}
+
+
+def test_one_files_decimal_comma_does_not_settle_anothers(write, tmp_path):
+    files = [write("1.csv", "t;n\na;0,5\n"), write("2.csv", 't,n\nb,"1,234"\n')]
+    with pytest.raises(DataError, match="--decimal"):
+        prepare(files, tmp_path / "out")

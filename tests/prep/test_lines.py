@@ -123,3 +123,27 @@ def test_pairs_of_unlike_length_give_both_counts(write, tmp_path, small_chunks):
     files = {"src": write("a.en", "x\n" * 500), "tgt": write("a.de", "y\n" * 3)}
     with pytest.raises(DataError, match=r"a\.en has 500 lines, .*a\.de has 3 lines"):
         prepare(files, tmp_path / "out")
+
+
+@pytest.mark.parametrize("lines", [["abc\0def", "ghi\0jkl"] * 3, ["a\0b\0c"], ["ab\0cd\0\0e", "f"]])
+def test_nul_characters_never_turn_utf8_into_utf16(rows_of, lines):
+    content = "\n".join([*lines, ""])
+    assert rows_of("a.txt", content, encoding="utf-8") == {"text": lines}
+    if len(lines) == 2:  # the zeros are at no regular places
+        assert rows_of("a.txt", content) == {"text": lines}
+    else:
+        with pytest.raises(DataError, match="NUL characters; pass --encoding"):
+            rows_of("a.txt", content)
+
+
+@pytest.mark.parametrize("lines", [["one line"], ["да и нет", "я и ты", "он и мы"]])
+def test_utf16_needs_no_mark(rows_of, lines):
+    assert rows_of("a.txt", "\n".join(lines).encode("utf-16-le")) == {"text": lines}
+
+
+def test_a_given_encoding_holds_against_a_mark(rows_of, caplog):
+    for given in ("utf-16", "utf-16-le"):
+        assert rows_of("a.txt", b"\xff\xfea\0", encoding=given) == {"text": ["a"]}
+    assert not caplog.text
+    assert rows_of("a.txt", b"\xff\xfeab", encoding="latin-1") == {"text": ["ÿþab"]}
+    assert "byte-order mark of utf-16-le" in caplog.text

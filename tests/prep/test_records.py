@@ -117,3 +117,59 @@ def test_an_integer_among_floats_is_not_rounded(rows_of):
 def test_half_a_surrogate_pair_in_a_name_is_reported_with_its_line(rows_of):
     with pytest.raises(DataError, match=r"line 2: the name .* half of a surrogate pair"):
         rows_of("a.jsonl", '{"a": 1}\n{"a": 1, "\\ud800": 1}\n')
+
+
+MEASURE = """
+import sys, pyarrow, shardloader as sl
+try:
+    print(sl.prepare("a.jsonl", "out", workers=1, **eval(sys.argv[1])).rows)
+except sl.DataError as error:
+    print(error)
+print(pyarrow.default_memory_pool().max_memory() >> 20)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "outcome"),
+    [
+        ('{"k%d": 1}', {"fields": "t"}, "6000"),
+        ('{"k%d": 1}', {"types": {"v": "text"}}, "6000"),
+        ('{"k%d": 1}', {}, "--type v=text"),
+        ('[{"k%d": 1}]', {}, "--type v=text"),
+    ],
+)
+def test_ever_new_keys_take_little_memory(write, run_script, shape, options, outcome):
+    write("a.jsonl", "".join(f'{{"t": "a", "v": {shape % n}}}\n' for n in range(6000)))
+    said, mebibytes = run_script(MEASURE, options).split("\n")
+    assert said.endswith(outcome) or f"{outcome}," in said
+    assert int(mebibytes) < 30
+
+
+def test_many_rare_keys_can_all_be_filled(rows_of):
+    content = "".join(f'{{"k{n}": 1}}\n' for n in range(300))
+    found = rows_of("a.jsonl", content, fill={f"k{n}": 0 for n in range(300)})
+    assert found["k7"] == [row == 7 for row in range(300)]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"k":', "}")])
+@pytest.mark.parametrize("depth", [500, 200_000])
+def test_a_record_has_a_limit_on_its_depth(rows_of, name, opening, closing, depth):
+    deep = opening * depth + "1" + closing * depth
+    lines = ['{"n": 1, "v": null}'] * 3000 + [f'{{"n": 2, "v": {deep}}}']
+    content = "\n".join(lines) if name == "a.jsonl" else "[" + ",\n".join(lines) + "]"
+    with pytest.raises(DataError, match="line 3001: the record is nested more than 500 deep"):
+        rows_of(name, content + "\n", fill={"v": 0})
+
+
+def test_a_stored_list_has_a_limit_on_its_depth(rows_of):
+    def nested(depth):
+        return "[" * depth + "1" + "]" * depth
+
+    assert rows_of("a.jsonl", f'{{"v": {nested(31)}}}') == {"v": [json.loads(nested(31))]}
+    for depth in (32, 499):
+        content = f'{{"n": 1, "v": {nested(depth)}}}'
+        with pytest.raises(DataError, match="field 'v' has lists nested more than 31 deep"):
+            rows_of("a.jsonl", content)
+        assert rows_of("a.jsonl", content, fields="n") == {"n": [1]}
+        assert rows_of("a.jsonl", content, types={"v": "text"})["v"] == [nested(depth)]

@@ -3,11 +3,13 @@
 import bz2
 import codecs
 import gzip
+import logging
 import lzma
 import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -87,18 +89,32 @@ def read_bytes(source: Source, advance: Advance = int) -> Iterator[bytes]:
             yield piece
 
 
+def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterator[str]:
+    """The text in pieces that end anywhere."""
+    pieces = read_bytes(source, advance)
+    head = next(pieces, b"")
+    encoding, line = _encoding_of(source, head, encoding), 1
+    try:
+        for number, text in enumerate(codecs.iterdecode(chain([head], pieces), encoding)):
+            line += text.count("\n") or text.count("\r")
+            yield text if number else text.lstrip("\ufeff")
+    except UnicodeError as error:
+        problem = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            before = error.object[: error.start].decode(encoding, "replace")
+            line += before.count("\n") or before.count("\r")
+            problem = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
+        raise DataError(
+            f"{source.name}: line {line}: {problem}; name the file's encoding with --encoding "
+            "(cp1252 is usual for Windows in the West)"
+        ) from None
+
+
 def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Iterator[Block]:
     """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
-    pieces = (utf8 for _, utf8 in _transcode(source, encoding, advance))
-    while True:
-        try:
-            piece = next(pieces, None)
-        except UnicodeError as error:
-            raise _undecodable(source, error, line, end or b"\n") from None
-        if piece is None:
-            break
-        rest += piece
+    for text in read_text(source, encoding, advance):
+        rest += text.encode()
         if not end:
             end = b"\n" if b"\n" in rest else b"\r" if b"\r" in rest.rstrip(b"\r") else b""
         cut = rest.rfind(end) + 1 if end else 0
@@ -111,17 +127,6 @@ def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Itera
         yield Block(_clean(rest + (end or b"\n"), end), line)
 
 
-def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterator[str]:
-    """The text in pieces that end anywhere, for JSON that may be one long line."""
-    line = 1
-    try:
-        for text, _ in _transcode(source, encoding, advance):
-            line += text.count("\n")
-            yield text
-    except UnicodeError as error:
-        raise _undecodable(source, error, line, b"\n") from None
-
-
 def check_size(source: Source, line: int, size: int, advice: str) -> None:
     if size > RECORD_LIMIT:
         raise DataError(
@@ -130,35 +135,30 @@ def check_size(source: Source, line: int, size: int, advice: str) -> None:
         )
 
 
-def _transcode(
-    source: Source, encoding: str | None, advance: Advance
-) -> Iterator[tuple[str, bytes]]:
-    """Each piece as text and as UTF-8. Only the UTF-8 may end inside a character."""
-    decoder = None
-    for piece in read_bytes(source, advance):
-        if decoder is None:
-            encoding = _encoding_of(piece, encoding)
-            decoder = codecs.getincrementaldecoder(encoding)()
-            text = decoder.decode(piece).lstrip("\ufeff")
-        else:
-            text = decoder.decode(piece)
-        yield text, piece if encoding == "utf-8" else text.encode()
-    if decoder is not None:
-        text = decoder.decode(b"", final=True)
-        yield text, text.encode()
-
-
-def _encoding_of(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    # UTF-16 without a mark: spaces, digits and line ends leave a zero in every other byte.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > max(len(head[:4096]) // 20, 4 * min(even, odd), 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _encoding_of(source: Source, head: bytes, given: str | None) -> str:
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    if given and marked and not (marked.startswith(given) or given.startswith(marked)):
+        logging.getLogger("shardloader").warning(
+            "%s: starts with the byte-order mark of %s, but is read as %s, as --encoding says",
+            *(source.name, marked, given),
+        )
+    if known := given or marked:
+        return known
+    # In UTF-16, spaces, digits and line ends leave a zero in every other byte.
+    start = head[:4096]
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) <= max(len(start) // 20, 4 * min(even, odd), 1):
+        return "utf-8"
+    encoding = "utf-16-be" if even > odd else "utf-16-le"
+    # NUL characters at regular places do too, but they do not pair up with the line ends.
+    text = head.decode(encoding, "replace")
+    is_one_line = b"\n" not in head and max(even, odd) > len(start) // 4
+    if "\n" in text or "\r" in text or is_one_line:
+        return encoding
+    raise DataError(
+        f"{source.name}: has zero bytes, and could be UTF-16 or text with NUL characters; "
+        f"pass --encoding {encoding} or --encoding utf-8"
+    )
 
 
 def _clean(data: bytes, end: bytes) -> bytes:
@@ -170,15 +170,3 @@ def _clean(data: bytes, end: bytes) -> bytes:
     if codecs.BOM_UTF8[0] in data:  # a quick look first; files joined with `cat` keep their marks
         data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
     return data
-
-
-def _undecodable(source: Source, error: UnicodeError, line: int, end: bytes) -> DataError:
-    problem = str(error)
-    if isinstance(error, UnicodeDecodeError):
-        encoding = "latin-1" if error.encoding == "charmap" else error.encoding
-        line += error.object[: error.start].decode(encoding, "replace").count(end.decode())
-        problem = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding}"
-    return DataError(
-        f"{source.name}: line {line}: {problem}; name the file's encoding with --encoding "
-        "(cp1252 is usual for Windows in the West)"
-    )

@@ -1,5 +1,6 @@
 """Decide from all its cells whether a CSV column holds numbers or text, and convert it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ _KINDS = {
     "bool": r"(?i)^(true|false)$",
     "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
 }
+_GROUPED = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
 
 Example = Callable[[], tuple[str, str]]  # a place and a value; finding the place is slow
 
@@ -38,26 +40,36 @@ class Cells:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Example] = field(default_factory=dict)
-    delimiter: str | None = None
 
     @classmethod
     def of(cls, chunk: Chunk, array: pa.Array) -> "Cells":
-        cells = cls(delimiter=chunk.delimiter)
+        cells = cls()
         values = _trimmed(array)
         left = pc.is_valid(values)
         for kind, pattern in [*_KINDS.items(), ("text", "")]:
             found = pc.and_(left, pc.match_substring_regex(values, pattern))
             cells._count(kind, found, chunk, values)
-            if kind == "float" and found.true_count:
-                cells._count(
-                    "point", pc.and_(found, pc.match_substring(values, ".")), chunk, values
-                )
+            if kind in ("float", "marked") and found.true_count:
+                cells._count_marks(kind, found, chunk, values)
             if kind == "integer" and found.true_count:
                 cells._count("inexact", _past_float(values, found), chunk, values)
             left = pc.and_not(left, found)
             if not left.true_count:
                 break
         return cells
+
+    def _count_marks(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
+        """Count decimal points or commas, and apart from them those that leave no doubt."""
+        mark, name = (".", "point") if kind == "float" else (",", "comma")
+        found = pc.and_(found, pc.match_substring(values, mark))
+        # Spreadsheets separate with semicolons where the comma is the decimal mark.
+        if chunk.delimiter == ";":
+            sure = pc.and_not(found, pc.match_substring_regex(values, _GROUPED))
+            self._count(name, found, chunk, values)
+            self._count(f"sure {name}", sure, chunk, values)
+        else:
+            for key in ("point", "sure point") if mark == "." else ("comma elsewhere",):
+                self._count(key, found, chunk, values)
 
     def _count(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
         if (row := first_true(found)) is not None:
@@ -68,15 +80,19 @@ class Cells:
         self.counts += later.counts
         self.examples = later.examples | self.examples
 
-    def type(self, name: str) -> pa.DataType:
+    @property
+    def is_text(self) -> bool:
         counts = self.counts
         numbers = counts["integer"] + counts["float"] + counts["marked"]
-        others = counts["text"] + counts["bool"]
-        if counts["bool"] and not numbers + counts["code"] + counts["text"]:
+        return bool(counts["code"]) or not numbers or counts["text"] + counts["bool"] > numbers
+
+    def type(self, name: str) -> pa.DataType:
+        counts = self.counts
+        if counts["bool"] and counts.keys() <= {"bool", "missing"}:
             return pa.bool_()
-        if counts["code"] or not numbers or others > numbers:
+        if self.is_text:
             return pa.large_string()
-        if others:
+        if counts["text"] or counts["bool"]:
             place, value = self.examples["text" if counts["text"] else "bool"]()
             raise DataError(
                 f"{place}: field {name!r} is {shown(value)}, but holds numbers in other rows; "
@@ -92,18 +108,27 @@ class Cells:
             )
         return pa.float64()
 
-    def decimal_mark(self, name: str) -> str | None:
-        """The decimal mark of a column of numbers, if they need one and the file settles it."""
-        if not self.counts["marked"]:
+    def decimal_mark(self, name: str, all_cells: Counter[str]) -> str | None:
+        """The decimal mark of a column of numbers, if they need one and the input settles it.
+
+        `all_cells` counts the cells of every column of numbers: `1.500` is unclear beside `12,5`.
+        """
+        counts = self.counts
+        if not counts["marked"] and (counts["sure point"] or not counts["point"]):
             return None
-        place, value = self.examples["marked"]()
-        # Spreadsheets separate with semicolons where the comma is the decimal mark.
-        if (
-            self.delimiter == ";"
-            and not self.counts["point"]
-            and value.rfind(",") > value.rfind(".")
-        ):
-            return ","
+        place, value = self.examples["marked" if counts["marked"] else "point"]()
+        against = counts["point"] or counts["comma elsewhere"]
+        if not against and value.rfind(",") > value.rfind("."):
+            if counts["sure comma"] or not all_cells["sure point"]:
+                return ","
+        elif not counts["marked"] and not all_cells["comma"]:
+            if not all_cells["sure point"]:
+                logging.getLogger("shardloader").warning(
+                    "%s: field %r is %r, and is read with a decimal point; if the point groups "
+                    "thousands, pass --decimal ','",
+                    *(place, name, value),
+                )
+            return None
         raise DataError(
             f"{place}: field {name!r} is {shown(value)}, which can be read in more than one way; "
             "give the decimal mark with --decimal '.' or --decimal ',', or keep the field as text "

@@ -14,6 +14,7 @@ from shardloader.formats import columns_from_arrow
 from shardloader.prep.settings import Reading, fold
 
 CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard
+LIST_DEPTH = 31  # with the rows, as many dimensions as any NumPy allows an array
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Chunk:
     locate: Callable[[int], str]  # a row's place, for messages: "a.csv: line 7"
     names: tuple[str, ...]  # every field that the file offers, chosen or not
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
-    doubt: str | None = None  # a warning about the last row
+    warnings: tuple[str, ...] = ()  # each is logged once a run
 
 
 Parse = Callable[[], Chunk]
@@ -41,6 +42,11 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) ->
             continue
         if not name:
             raise DataError(f"{locate(0)}: a field has no name; choose the others with --fields")
+        if _list_depth(field.type) > LIST_DEPTH and fold(name) not in map(fold, reading.as_text):
+            raise DataError(
+                f"{locate(0)} onwards: field {name!r} has lists nested more than {LIST_DEPTH} "
+                "deep; flatten it, or choose other fields with --fields"
+            )
         array = column.combine_chunks()
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
@@ -56,6 +62,13 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) ->
             array = _merge(columns[first], array, (first, name), locate)
         columns[first] = array
     return Chunk(columns, table.num_rows, locate, tuple(table.column_names))
+
+
+def _list_depth(kind: pa.DataType) -> int:
+    depth = 0
+    while (kind := getattr(kind, "value_type", None)) is not None:
+        depth += 1
+    return depth
 
 
 def _tensor(table: pa.Table, locate: Callable[[int], str]) -> Column:
@@ -81,6 +94,13 @@ def same_but_for_case(place: str, names: Iterable[str]) -> DataError:
     return DataError(
         f"{place}: the fields {listing(names)} differ only in letter case or spaces; "
         "rename one, or choose others with --fields"
+    )
+
+
+def no_value(name: str) -> str:
+    return (
+        f"the value is missing; mend it, give one with --fill {name}=VALUE, or choose other "
+        "fields with --fields"
     )
 
 

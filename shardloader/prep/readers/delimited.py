@@ -41,13 +41,19 @@ def read_delimited(source: Source, reading: Reading, advance: Advance) -> Iterat
         records = dialect.sample(first)
         if not any(record.filled for record in records):
             return
+    warnings = []
     if reading.names:
         header = list(reading.names)
     else:
         stated = reading.skip_lines is not None
         found = next(r for r in records if r.filled) if stated else find_header(source, records)
         header, first = found.cells, first.after(found.end)
-    table = _Table(source, reading, dialect, header, _field_names(source, header))
+        if title := next((r for r in records if r.filled and r.line < found.line), None):
+            warnings.append(
+                f"{source.name}: line {found.line} is taken for the header, and what is above it "
+                f"({shown(title.cells)}) is left out; say where the header is with --skip-lines"
+            )
+    table = _Table(source, reading, dialect, header, _field_names(source, header), warnings)
     for block in chain([first], whole):
         if block.data:
             yield partial(table.parse, block)
@@ -96,6 +102,12 @@ def _field_names(source: Source, header: list[str]) -> list[str]:
     return names
 
 
+def _may_number_rows(cells: pa.Array) -> bool:
+    """Whether these are blank, or distinct whole numbers, as a shuffled pandas index is."""
+    cells = pc.utf8_trim_whitespace(cells.filter(pc.invert(is_blank(cells))))
+    return bool(pc.utf8_is_decimal(cells).true_count == len(cells) == len(cells.unique()))
+
+
 @dataclass(frozen=True)
 class _Table:
     source: Source
@@ -103,9 +115,12 @@ class _Table:
     dialect: Dialect
     header: list[str]
     names: list[str]
+    warnings: list[str]
 
     def parse(self, block: Block) -> Chunk:
-        arrays = self._cells(block)
+        arrays, warnings = self._cells(block), list(self.warnings)
+        if self.dialect.delimiter == "\t" and self.dialect.quotes and self.reading.quotes is None:
+            warnings += self._check_lone_quotes(block, arrays)
         dropped = reduce(pc.and_, map(is_blank, arrays))
         if len(arrays) > 1:  # files joined with `cat` repeat their header
             header = (pc.equal(a, cell) for a, cell in zip(arrays, self.header, strict=True))
@@ -116,8 +131,15 @@ class _Table:
         for column, (name, array) in enumerate(zip(self.names, arrays, strict=True), 1):
             if name and self.reading.wants(name):
                 columns[name] = array
-            elif not name and column > 1 and not self.reading.fields:
-                # The first may be a row number; elsewhere only a trailing delimiter is harmless.
+            elif name or self.reading.fields:
+                continue
+            elif column == 1:
+                if not _may_number_rows(array):
+                    warnings.append(
+                        f"{self.source.name}: column 1 has no name and is left out, but does not "
+                        "hold row numbers; to keep it, name it in the file or with --names"
+                    )
+            else:  # only a trailing delimiter is harmless
                 row = first_true(pc.invert(is_blank(array)))
                 if row is not None:
                     raise DataError(
@@ -126,10 +148,27 @@ class _Table:
                     )
         names, rows = tuple(name for name in self.names if name), len(arrays[0])
         last = "\t".join(array[-1].as_py() for array in arrays) if rows else ""
-        doubt = (
-            "looks like a row of totals, and is kept as data" if _TOTALS.fullmatch(last) else None
-        )
-        return Chunk(columns, rows, locate, names, self.dialect.delimiter, doubt)
+        if _TOTALS.fullmatch(last):
+            warnings.append(f"{locate(rows - 1)}: looks like a row of totals, and is kept as data")
+        return Chunk(columns, rows, locate, names, self.dialect.delimiter, tuple(warnings))
+
+    def _check_lone_quotes(self, block: Block, arrays: list[pa.Array]) -> list[str]:
+        """Many TSV writers never quote, so two lone quotes may enclose what are whole rows."""
+        if not any(pc.match_substring(array, "\n").true_count for array in arrays):
+            return []
+        start = 0
+        for record in self.dialect.records(block):
+            lines, start = block.data[start : record.end].splitlines(), record.end
+            tabs = [line.count(b"\t") for line in lines if line.strip()]
+            if len(tabs) > 1 and set(tabs) == {len(self.names) - 1}:
+                flags = "pass --quotes, or --no-quotes if quotes are only text"
+                if len(self.names) == 1:  # any quoted line end looks like this
+                    return [f"{self.source.name}: quotes join several lines into one row; {flags}"]
+                raise DataError(
+                    f"{self.source.name}: line {record.line}: quotes enclose {len(lines)} lines "
+                    f"that could each be a row; {flags}"
+                )
+        return []
 
     def _cells(self, block: Block) -> list[pa.Array]:
         data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
@@ -159,7 +198,8 @@ class _Table:
             raise DataError(
                 f"{self.source.name}: line {record.line}: the table has {width} columns and this "
                 f"line {len(cells)}, {shown(cells)}; mend or remove it (a value that holds "
-                f"{self.dialect.delimiter!r} needs quotes), or set --delimiter or --skip-lines"
+                f"{self.dialect.delimiter!r} needs quotes), or set --delimiter, --skip-lines or "
+                "--no-quotes"
             )
         return (cells + [""] * width)[:width]
 

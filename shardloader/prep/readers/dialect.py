@@ -7,7 +7,7 @@ passes over stray quotes, so those questions are answered here.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
@@ -18,6 +18,7 @@ from shardloader.prep.settings import Reading
 
 SAMPLE_RECORDS = 200
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # for a single column, whose values may hold any of those
 _NAME = re.compile(r"([^\W\d][\w.-]*)?")
 _OPEN = rb'"[^"]*+(?:""[^"]*+)*'
 
@@ -115,7 +116,13 @@ def find_dialect(source: Source, head: Block, reading: Reading, delimiter: str |
             f"{source.name}: each of {listing(d.delimiter for d in best)} cuts the lines into "
             "even columns; say which separates the values with --delimiter"
         )
-    return best[0] if best else _best_quoting(head, usual, reading.quotes)
+    if best:
+        return best[0]
+    dialect = _best_quoting(head, usual, reading.quotes)
+    first = next((record.cells for record in dialect.sample(head) if record.filled), [])
+    if usual == "," and reading.skip_lines is not None and len(reading.names or first) == 1:
+        return replace(dialect, delimiter=_NO_DELIMITER, spaced=False)
+    return dialect
 
 
 def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:

@@ -21,6 +21,9 @@ def find_header(source: Source, records: list[Record]) -> Record:
 
     blank = max((r.line for r in records if not r.filled and r.line < header.line), default=0)
     for above in rows[: rows.index(header)]:
+        is_spaced = header.cells[-1].startswith(" ")
+        if is_spaced and above.is_names and len(above.cells) == 1 and above.line > blank:
+            raise _two_headers(source, above, header)  # perhaps one column of prose
         if above.is_names and not header.is_names:
             if not _is_title(above):
                 return above  # the rows below are at fault, and are reported as such

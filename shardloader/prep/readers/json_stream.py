@@ -9,6 +9,8 @@ from shardloader.prep.readers import chunk
 from shardloader.prep.readers.blocks import Source, check_size
 from shardloader.prep.readers.chunk import shown
 
+RECORD_DEPTH = 500  # well within what Python and pyarrow can follow by recursion
+
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _MEMBER = rf"\s*{_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*"
@@ -35,6 +37,12 @@ def bad_json(source: Source, line: int, error: json.JSONDecodeError) -> DataErro
     return DataError(
         f"{source.name}: line {line}: is not valid JSON {place} ({cause}); mend or remove it"
     )
+
+
+def past_limit(source: Source, line: int, error: RecursionError | ValueError) -> DataError:
+    deep = f"is nested more than {RECORD_DEPTH} deep"
+    cause = deep if isinstance(error, RecursionError) else "has a number of thousands of digits"
+    return DataError(f"{source.name}: line {line}: the record {cause}; mend or remove it")
 
 
 def split_records(source: Source, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
@@ -90,8 +98,8 @@ class _Scanner:
                     self._move(error.pos)
                     raise bad_json(self.source, self.line, error) from None
                 check_size(self.source, self.line, len(self.text), "rewrite it as JSON lines")
-            except (RecursionError, ValueError):
-                raise self.unexpected("A smaller or flatter value") from None
+            except (RecursionError, ValueError) as error:
+                raise past_limit(self.source, self.line, error) from None
             else:
                 found = self.line, self.text[self.position : end]
                 self._move(end)

@@ -2,20 +2,38 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
 from shardloader.errors import DataError
 from shardloader.prep.readers.blocks import Block, Source, arrow_buffer, read_blocks, read_text
-from shardloader.prep.readers.chunk import Advance, Chunk, Parse, chunk_of, first_failure, shown
-from shardloader.prep.readers.json_stream import bad_json, is_json_lines, split_records
+from shardloader.prep.readers.chunk import (
+    Advance,
+    Chunk,
+    Parse,
+    chunk_of,
+    first_failure,
+    no_value,
+    shown,
+)
+from shardloader.prep.readers.json_stream import (
+    RECORD_DEPTH,
+    bad_json,
+    is_json_lines,
+    past_limit,
+    split_records,
+)
 from shardloader.prep.readers.lines import skip_lines
 from shardloader.prep.settings import Reading, fold
 
+_SAMPLE_BYTES = 16 << 10
+_CELLS_A_BYTE = 4  # a table has a cell for each key in each record, whether that has the key or not
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 # pyarrow would round such an integer to a float without a word.
 _HUGE_INTEGER = re.compile(rb"[\[:,]\s*-?(?:9\d{15}|\d{17,})\s*[\]},]")
@@ -48,18 +66,37 @@ def _parse(source: Source, reading: Reading, block: Block, lines: Sequence[int] 
         if not any(_needs_dumping(name, a.type, as_text) for name, a in chunk.columns.items()):
             return chunk
     records = [_load(source, line, text, as_text) for line, text in numbered()]
-    names = list(dict.fromkeys(name for record in records for name in record))
-    for name in filter(reading.wants, names):
+    names = Counter(name for record in records for name in record)
+    wanted = list(filter(reading.wants, names))
+    if len(wanted) * len(records) > _CELLS_A_BYTE * max(len(block.data), _SAMPLE_BYTES):
+        _check_gaps(records, {name: names[name] for name in wanted}, reading, locate)
+    for name in wanted:
         if _convert([name]) is None:
             row = next(row for row, record in enumerate(records) if name in record)
             raise _half_a_pair(locate(row), f"the name {name!r}")
     columns = {
-        name: _column(name, [record.get(name) for record in records], locate)
-        for name in names
-        if reading.wants(name)
+        name: _column(name, [record.get(name) for record in records], locate) for name in wanted
     }
     chunk = chunk_of(pa.table(columns), locate, reading)
     return Chunk(chunk.columns, len(records), locate, tuple(names))
+
+
+def _check_gaps(
+    records: list[dict[str, Any]],
+    counts: dict[str, int],
+    reading: Reading,
+    locate: Callable[[int], str],
+) -> None:
+    """Refuse a key that most records lack, before a table of nulls is built for many such keys."""
+    filled = set(map(fold, reading.filled))
+    for name, count in counts.items():
+        if 2 * count < len(records) and fold(name) not in filled:
+            row = next(row for row, record in enumerate(records) if name not in record)
+            parent = name.rpartition(".")[0]
+            raise DataError(
+                f"{locate(row)}: field {name!r}, one of {len(counts):,} keys: {no_value(name)}"
+                + (f", or keep the object as JSON with --type {parent}=text" if parent else "")
+            )
 
 
 def _needs_dumping(name: str, kind: pa.DataType, as_text: set[str]) -> bool:
@@ -70,37 +107,49 @@ def _needs_dumping(name: str, kind: pa.DataType, as_text: set[str]) -> bool:
 
 
 def _parse_fast(data: bytes) -> pa.Table | None:
-    """The table by pyarrow, or None if the block needs a closer look."""
-    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    if not data.lstrip().startswith(b"{"):
-        return None
+    """The table by pyarrow, or None unless all the records have the keys and types of the first.
+
+    Left to find the types itself, pyarrow would take strings for dates, follow any depth, and
+    make a column of every key.
+    """
+    sample = data[: data.find(b"\n", min(_SAMPLE_BYTES, len(data) - 1))]
     try:
-        table = pyarrow.json.read_json(arrow_buffer(data), options)
-        schema = pa.schema(_without_times(pa.struct(table.schema)))
-        if schema != table.schema:  # strings that look like dates stay strings
-            parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
-            table = pyarrow.json.read_json(arrow_buffer(data), options, parsing)
+        kind = pa.infer_type([_decode(line) for line in sample.split(b"\n") if line.strip()])
+        cells = str(kind).count(":") * np.count_nonzero(np.frombuffer(data, np.uint8) == ord("{"))
+        if not pa.types.is_struct(kind) or cells > _CELLS_A_BYTE * len(data):
+            return None
+        table = pyarrow.json.read_json(
+            arrow_buffer(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error"),
+        )
         table.validate(full=True)
-    except (pa.ArrowException, UnicodeError):
+    except (*_CONVERSION_ERRORS, RecursionError):
         return None
-    return None if "double" in str(schema.types) and _HUGE_INTEGER.search(data) else table
+    return None if "double" in str(kind) and _HUGE_INTEGER.search(data) else table
 
 
-def _without_times(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_without_times(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+def _decode(text: bytes) -> Any:
+    """Raises RecursionError past the limit, which Python's own differs from version to version."""
+    record = json.loads(text.decode())
+    if text.count(b"[") + text.count(b"{") <= RECORD_DEPTH or isinstance(record, str):
+        return record
+    level = [record]
+    for _ in range(RECORD_DEPTH):
+        members = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in members for item in items if isinstance(item, list | dict)]
+    if level:
+        raise RecursionError
+    return record
 
 
 def _load(source: Source, line: int, text: bytes, as_text: set[str]) -> dict[str, Any]:
     try:
-        record = json.loads(text.decode())
+        record = _decode(text)
     except json.JSONDecodeError as error:
         raise bad_json(source, line, error) from None
-    except (RecursionError, ValueError):
-        raise DataError(f"{source.name}: line {line}: is nested or runs on too far") from None
+    except (RecursionError, ValueError) as error:
+        raise past_limit(source, line, error) from None
     if not isinstance(record, dict):
         record = {"text" if isinstance(record, str) else "data": record}
     return dict(_flatten(record, "", as_text))
@@ -118,6 +167,14 @@ def _flatten(record: dict[str, Any], prefix: str, as_text: set[str]) -> Iterator
 
 
 def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Array:
+    # Before pyarrow makes a column of each key of those records.
+    for row, value in enumerate(values):
+        if type(value) is list and _holds_records(value):
+            raise DataError(
+                f"{locate(row)}: field {name!r} is a list of records, which a shard cannot "
+                f"store; keep it as JSON with --type {name}=text, or choose other fields "
+                "with --fields"
+            )
     if (array := _convert(values)) is not None:
         return array
     row = first_failure(len(values), lambda count: _convert(values[:count]) is not None)
@@ -134,6 +191,12 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
         f"{locate(row)}: field {name!r} is {shown(value)}, {clash}; mend it, keep the field as "
         f"text with --type {name}=text, or choose other fields with --fields"
     )
+
+
+def _holds_records(items: list[Any]) -> bool:
+    while (kinds := set(map(type, items))) and dict not in kinds and list in kinds:
+        items = [item for inner in items if type(inner) is list for item in inner]
+    return dict in kinds
 
 
 def _half_a_pair(place: str, what: str) -> DataError:
