@@ -9,7 +9,8 @@ from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, Readable
 from shardloader.pipes.nesting import like, parts
 from shardloader.pipes.pipe import function, function_name
-from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order, skip
+from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
+from shardloader.pipes.stages.sources.replay import skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
 T = TypeVar("T")

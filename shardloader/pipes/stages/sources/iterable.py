@@ -1,6 +1,5 @@
 """A stream over Python data."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,14 +9,17 @@ import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes import cursor
-from shardloader.pipes.errors import Raised, deliver, pull
+from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.packing import unsaveable
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
+from shardloader.pipes.stages.sources import replay
 
 T = TypeVar("T")
 SLICEABLE = (list, tuple, range, str, bytes, np.ndarray)
+# Elements whose checksum a state holds, to tell that a pass which is read again is the same.
+_CHECKED = 16
 
 
 def iterable(data: Iterable[T] | Callable[[], Iterable[T]]) -> IterPipe[T]:
@@ -42,27 +44,6 @@ def in_fixed_order(data: Any) -> Any:
         return tuple(sorted(by_text))
     except TypeError:
         return tuple(by_text)
-
-
-def skip(items: Iterator[Any], count: int, failed: Sequence[int], pipe: Pipe) -> Iterator[Any]:
-    """What follows a saved position. The places in `failed` held errors, which may not recur."""
-    errors = set(failed)
-    held: list[Any] = []
-    for position in range(count):
-        try:
-            item = held.pop() if held else pull(items)
-        except StopIteration:
-            if position in errors:
-                continue
-            raise CheckpointError(
-                f"{pipe!r} has {position} elements, but the state was saved after {count}; "
-                "its data must be the same each time it is read"
-            ) from None
-        if position not in errors:
-            deliver(item)  # a new error: going on would shift every later element
-        elif type(item) is not Raised:
-            held.append(item)
-    return itertools.chain(held, items) if held else items
 
 
 class Source(IterPipe[T]):
@@ -91,15 +72,38 @@ class Source(IterPipe[T]):
         def start(self) -> None:
             self.items: Iterator[Any] | None = None
             self.failed: list[int] = []
+            self.drawn: dict[str, Any] = {}  # the generators that the first element drew from
+            self.checksum = 0
+            self.to_check = 0 if isinstance(self.pipe.data, SLICEABLE) else _CHECKED
 
         def _failed(self, error: Exception) -> None:
             self.failed.append(self._delivered)
             super()._failed(error)
 
         def next(self) -> Any:
+            if self.to_check:
+                return self._checked()
             if self.items is None:
                 self.items = self._read()
             return next(self.items)
+
+        def _checked(self) -> Any:
+            if self.items is None:
+                before = replay.generator_states()
+                self.items = self._read()
+                item = next(self.items)
+                after = replay.generator_states()
+                self.drawn = {name: old for name, old in before.items() if old != after[name]}
+            else:
+                item = next(self.items)
+            return self._check(item)
+
+        def _check(self, item: Any) -> Any:
+            if self.to_check:
+                self.checksum = replay.checksum(item, self.checksum)
+                # Later draws would take turns with the trainer's, so any element may differ.
+                self.to_check -= not self.drawn
+            return item
 
         def _read(self) -> Iterator[Any]:
             data = self.pipe.data
@@ -110,6 +114,7 @@ class Source(IterPipe[T]):
             elif hasattr(data, "for_epoch"):  # iterating a sampler would move it to its next pass
                 items = iter(data.for_epoch(self.epoch, 0))
             else:
+                data = stand_in(data) if probing and _has_state(data) else data
                 is_data = isinstance(data, Iterable) or hasattr(data, "__getitem__")
                 items = iter(data() if isinstance(data, type) or not is_data else data)
                 if hasattr(items, "close"):
@@ -117,23 +122,49 @@ class Source(IterPipe[T]):
             return map(stand_in, items) if probing else items
 
         def get_state(self) -> dict[str, Any]:
-            if isinstance(self.pipe.data, Iterator):
-                kind = type(self.pipe.data).__name__
+            data = self.pipe.data
+            if isinstance(data, Iterator):
+                kind = type(data).__name__
                 raise unsaveable(self.pipe, "data", f"a live {kind} can be read only once")
-            if hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict"):
-                return {"iterator": self.items.state_dict()}  # type: ignore[union-attr]
-            return {"failed": self.failed}
+            owners = {"dataset": data, "iterator": self.items}
+            if own := {name: one.state_dict() for name, one in owners.items() if _has_state(one)}:
+                return own
+            state = {"failed": self.failed, "drawn": self.drawn, "checksum": self.checksum}
+            return {**state, "generators": replay.generators_checksum(self.drawn)}
 
         def set_state(self, state: dict[str, Any]) -> None:
             data, done = self.pipe.data, self.delivered
+            if "dataset" in state:
+                data.load_state_dict(state["dataset"])
             if isinstance(data, SLICEABLE) and done <= len(data):
                 self.items = iter(data[done:])
             elif "iterator" in state:
                 self.items = self._read()
                 self.items.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
-            elif done:
-                self.failed = state["failed"]
-                self.items = skip(self._read(), done, self.failed, self.pipe)
+            elif done and "dataset" not in state:
+                self._read_again(state)
+
+        def _read_again(self, state: dict[str, Any]) -> None:
+            self.failed, self.drawn = state["failed"], state.get("drawn", {})
+            with replay.drawing_again(self.drawn, state.get("generators")):
+                items = self._read()
+                self.items = replay.skip(items, self.delivered, self.failed, self.pipe, self._check)
+            if self.checksum != state.get("checksum", self.checksum):
+                raise CheckpointError(
+                    f"{self.pipe!r} gave other elements than before the state was saved, so going "
+                    "on would lose and repeat some; make it give the same each time, as from a "
+                    "generator that it seeds anew, or give it state_dict() and load_state_dict()"
+                )
+
+
+def _has_state(value: Any) -> bool:
+    """Whether it can save its own position, and go back to exactly that."""
+    # Our samplers are read without moving. Hugging Face's datasets would lose their shuffle buffer,
+    # and begin every later pass at the loaded position.
+    if hasattr(value, "for_epoch") or type(value).__module__.startswith("datasets."):
+        return False
+    methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return methods and not isinstance(value, type)
 
 
 class _ReadOnce:
