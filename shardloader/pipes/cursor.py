@@ -13,7 +13,7 @@ from shardloader.execution import BufferStats, Gauge
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.nesting import like, parts
-from shardloader.pipes.packing import Packed, unsaveable
+from shardloader.pipes.packing import Cloudpickled, unsaveable
 from shardloader.pipes.pipe import Pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
 
@@ -198,7 +198,7 @@ class Cursor(Generic[T_co]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = Packed(self.state_dict(), Pipe, self.pipe, "state")
+        state = Cloudpickled(self.state_dict(), Pipe, self.pipe, "state")
         return pickles.reduced("cursor", self.pipe, state)
 
     def __repr__(self) -> str:

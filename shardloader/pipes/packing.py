@@ -11,7 +11,7 @@ from shardloader import pickles
 from shardloader.errors import CheckpointError
 
 
-class Packed:
+class Cloudpickled:
     """Pickles `value` with cloudpickle, and unpickles as the value itself.
 
     Arrays and instances of `shared` are left to the outer pickler, so that a stage reached twice

@@ -9,7 +9,7 @@ from shardloader import pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import PACKAGE
 from shardloader.pipes.errors import note_stage
-from shardloader.pipes.packing import Packed
+from shardloader.pipes.packing import Cloudpickled
 from shardloader.pipes.scope import current_scope
 
 R = TypeVar("R")
@@ -91,7 +91,7 @@ class Pipe:
         state = self.__getstate__()
         if isinstance(state, dict):
             state = {
-                name: Packed(value, Pipe, self, name)
+                name: Cloudpickled(value, Pipe, self, name)
                 for name, value in state.items()
                 if name != "_cache"
             }
@@ -99,7 +99,7 @@ class Pipe:
                 state = {"_cache": _InputsFirst(upstream([self])[:-1]), **state}
         name = f"{self.kind}.{type(self).__name__}"
         own = STAGES.get(name) is type(self)
-        cls = name if own else Packed(type(self), Pipe, self, "__class__")
+        cls = name if own else Cloudpickled(type(self), Pipe, self, "__class__")
         return *pickles.reduced("pipe", cls), state
 
     def _depth(self) -> int:

@@ -83,7 +83,7 @@ class Run(NamedTuple):
     opening_seconds: float
 
 
-class Turn(NamedTuple):
+class Reply(NamedTuple):
     """What a cursor gets each time it asks. There may be no run yet."""
 
     run: Run | None
@@ -105,7 +105,7 @@ class Grant(NamedTuple):
     workers: list[str]
 
 
-class Refusal(Exception):
+class WorkerFailure(Exception):
     """Carries a worker's error, unopened, through the process that talks to Ray."""
 
     def __init__(self, failure: Payload) -> None:

@@ -10,7 +10,7 @@ from shardloader.errors import DataError
 from shardloader.execution import Gauge
 from shardloader.pipes.errors import deliver
 from shardloader.service.link import Link, ask, link_to
-from shardloader.service.messages import Piece, Progress, Request, Run, Turn
+from shardloader.service.messages import Piece, Progress, Reply, Request, Run
 from shardloader.service.target import SessionLost, Target
 
 
@@ -77,16 +77,16 @@ class Receiver:
         self._settle()
         if failure:
             raise failure.value().rebuild()
-        turn = self._take()
-        self._level.capacity = turn.level[1]
-        self._level.set(turn.level[0])
-        if turn.copies is not None and self._request.copies_left is None:
-            self._request = self._request._replace(copies_left=tuple(turn.copies))
-        if turn.run:
-            self._run, self._left = turn.run, turn.run.made
-            self._elements = chain.from_iterable(turn.run.elements.values())
+        reply = self._take()
+        self._level.capacity = reply.level[1]
+        self._level.set(reply.level[0])
+        if reply.copies is not None and self._request.copies_left is None:
+            self._request = self._request._replace(copies_left=tuple(reply.copies))
+        if reply.run:
+            self._run, self._left = reply.run, reply.run.made
+            self._elements = chain.from_iterable(reply.run.elements.values())
             self._only_gaps &= not self._left
-        elif turn.ended:
+        elif reply.ended:
             self.finished = True
             self.close()
             if self._only_gaps and self._request.position.splits:
@@ -94,19 +94,19 @@ class Receiver:
         else:
             time.sleep(0.001)  # another thread may be waiting for the link
 
-    def _take(self) -> Turn:
+    def _take(self) -> Reply:
         fresh = self._session is None
         self._session = self._session or (link_to(self._target), secrets.token_hex(8))
         request = self._request if fresh else None
         try:
-            turn: Turn = ask(self._target, "take", self._session[1], request, self._progress)
+            reply: Reply = ask(self._target, "take", self._session[1], request, self._progress)
         except SessionLost:
             if self._request.shared:
                 raise
             self.close()  # nobody else reads this pass, so its position is all that matters
             return self._take()
         self._progress = {}
-        return turn
+        return reply
 
 
 def _moved(request: Request, steps: int, piece: Piece, left: Piece | None) -> Request:

@@ -2,11 +2,14 @@
 
 import json
 import pickle
+import secrets
+import time
 from contextlib import closing
 
 import pytest
 import released_cases as cases
 
+from shardloader import service
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Place
 from shardloader.service.actors.job_table import JobTable
@@ -16,6 +19,7 @@ from shardloader.service.messages import Request
 
 # NumPy 2 warns of a name in the pickles of NumPy 1.
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")
+SERVED = ["pipe"]
 PIPES = [*cases.stages()]
 
 
@@ -48,7 +52,7 @@ def test_a_pipe_that_reads_a_service_knows_its_dataset(released, name):
     assert remote.element_spec == cases.served(released.folder)[name].element_spec
 
 
-@pytest.mark.parametrize("name", ["pipe"])
+@pytest.mark.parametrize("name", SERVED)
 def test_a_job_in_a_work_folder_goes_on_where_its_reader_was(released, name, tmp_path):
     with closing(Journal(released.work_dir(tmp_path / "work") / "dispatcher.sqlite")) as journal:
         table = JobTable(journal, 0)
@@ -66,6 +70,17 @@ def test_a_job_in_a_work_folder_goes_on_where_its_reader_was(released, name, tmp
                     assert run.failure is None
                     found += [element for part in run.elements.values() for element in part]
     assert cases.digests(found) == released.expected["service"][name]
+
+
+@pytest.mark.extras
+def test_a_service_starts_on_a_released_work_folder(released, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
+    with service.start(1, None, released.work_dir(tmp_path / "w"), True, reader_timeout=3) as run:
+        while any(job["readers"] for job in service.status(run.target)["jobs"]):
+            time.sleep(0.1)  # until the recorded readers count as dead
+        for name in SERVED:
+            remote = service.from_dataset_id("distributed_epoch", run.target, name, job_name=name)
+            assert cases.digests(remote) == released.expected["service"][name]
 
 
 def test_a_new_process_needs_no_import_first(released, run_script, tmp_path):

@@ -14,7 +14,7 @@ def throw(error):
 
 def fail_in(module, error):
     driver = Driver("connection")
-    driver.performer = SimpleNamespace(call=FunctionType(throw.__code__, {"__name__": module}))
+    driver.instance = SimpleNamespace(call=FunctionType(throw.__code__, {"__name__": module}))
     perform(driver, "call", error)
 
 

@@ -12,7 +12,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.errors import Raised, deliver
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
-from shardloader.pipes.stages.shared_pass import Meeting, SharedPass
+from shardloader.pipes.stages.shared_pass import PassTable, SharedPass
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 from shardloader.samplers.arguments import whole_number
 
@@ -136,7 +136,7 @@ class Child(Transform[T]):
         pipe: "Child[Any]"
 
         def start(self) -> None:
-            self._read_from(self._meeting().join(self.pipe, self.epoch, self._scope))
+            self._read_from(self._pass_table().join(self.pipe, self.epoch, self._scope))
 
         def next(self) -> Any:
             return self.pipe.source.hand_out(deliver(self.shared.take(self.pipe.index)))
@@ -146,13 +146,13 @@ class Child(Transform[T]):
 
         def set_state(self, state: dict[str, Any]) -> None:
             self.shared.leave(self.pipe.index)
-            self._read_from(self._meeting().rejoin(self.pipe, state, self._scope))
+            self._read_from(self._pass_table().rejoin(self.pipe, state, self._scope))
 
-        def _meeting(self) -> Meeting:
+        def _pass_table(self) -> PassTable:
             hub, probe = self.pipe.source, self._scope.probe
             if probe is not None:
-                return probe.setdefault(id(hub), Meeting())  # type: ignore[no-any-return]
-            return hub._cache.setdefault("meeting", Meeting())  # type: ignore[no-any-return]
+                return probe.setdefault(id(hub), PassTable())  # type: ignore[no-any-return]
+            return hub._cache.setdefault("passes", PassTable())  # type: ignore[no-any-return]
 
         def _read_from(self, shared: SharedPass) -> None:
             self.shared, index = shared, self.pipe.index

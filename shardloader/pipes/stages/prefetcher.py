@@ -46,24 +46,24 @@ class Prefetcher(Transform[T]):
         def start(self) -> None:
             source = self.pipe.source._open(self.epoch, self._scope)
             size = self.pipe.buffer_size
-            self.pump = _Pump(source, size, self.gauge("prefetch", size))
-            self.on_close(self.pump.stop)
+            self.reader = _ReadAhead(source, size, self.gauge("prefetch", size))
+            self.on_close(self.reader.stop)
 
         def next(self) -> Any:
-            return deliver(self.pump.get())
+            return deliver(self.reader.get())
 
         def get_state(self) -> dict[str, Any]:
-            return self.pump.snapshot()
+            return self.reader.snapshot()
 
         def set_state(self, state: dict[str, Any]) -> None:
-            restore(self.pump.source, state["source"])
-            self.pump.queue.extend(state["queue"])
+            restore(self.reader.source, state["source"])
+            self.reader.queue.extend(state["queue"])
 
         def _upstream(self) -> Sequence[cursor.Cursor[Any]]:
-            return [self.pump.source]
+            return [self.reader.source]
 
 
-class _Pump:
+class _ReadAhead:
     """Owns the input's cursor. It knows nothing of the reader's, so that one can be dropped."""
 
     def __init__(self, source: cursor.Cursor[Any], capacity: int, level: Gauge) -> None:

@@ -121,7 +121,7 @@ class SharedPass:
             level.set(len(queue))
 
 
-class Meeting:
+class PassTable:
     """Where the cursors of one hub's children find each other's pass."""
 
     def __init__(self) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import ray
 
-from shardloader.service.driver.remote import Dispatch, Roster
+from shardloader.service.driver.remote import DispatcherHandle, WorkerHandles
 from shardloader.service.driver.session import Session
-from shardloader.service.messages import Description, Progress, Request, Turn
+from shardloader.service.messages import Description, Progress, Reply, Request
 from shardloader.service.payloads import Payload
 from shardloader.service.target import SessionLost, Target
 
@@ -18,14 +18,14 @@ _STATUS_SECONDS = 2
 
 class Client:
     def __init__(self, target: Target) -> None:
-        self._dispatch = Dispatch(target)
+        self._dispatch = DispatcherHandle(target)
         self._sessions: dict[str, Session] = {}
 
     def check(self) -> None:
         self._dispatch("check")
 
     def register(self, key: str, pipe: Payload, path: list[str], compression: str | None) -> None:
-        dataset = Roster(self._dispatch).ask_any("prepare", pipe, path, compression)
+        dataset = WorkerHandles(self._dispatch).ask_any("prepare", pipe, path, compression)
         self._dispatch("register", key, dataset)
 
     def describe(self, dataset_id: str) -> Description:
@@ -36,9 +36,9 @@ class Client:
         if request.copies:
             copies = len(self._dispatch("workers"))
             return copies * self.length(request._replace(copies=False))
-        return int(Roster(self._dispatch).ask_any("answer", "length", request))
+        return int(WorkerHandles(self._dispatch).ask_any("answer", "length", request))
 
-    def take(self, key: str, request: Request | None, progress: Progress) -> Turn:
+    def take(self, key: str, request: Request | None, progress: Progress) -> Reply:
         """A `request` begins the session."""
         if request and key not in self._sessions:
             self._sessions[key] = Session(self._dispatch, request)

@@ -4,7 +4,7 @@ import importlib
 from traceback import walk_tb
 from typing import Any
 
-from shardloader.service.messages import Refusal
+from shardloader.service.messages import WorkerFailure
 from shardloader.service.target import ServiceError
 
 
@@ -13,18 +13,18 @@ class Driver:
 
     def __init__(self, role: str) -> None:
         self.role = role
-        self.performer: Any = None
+        self.instance: Any = None
 
 
 def perform(driver: Driver, method: str, *args: Any) -> Any:
     """A worker's error comes back as a `Payload`."""
-    if driver.performer is None:
+    if driver.instance is None:
         module = importlib.import_module(f"{__package__}.{driver.role}")
-        driver.performer = getattr(module, driver.role.capitalize())()
+        driver.instance = getattr(module, driver.role.capitalize())()
     try:
-        return getattr(driver.performer, method)(*args)
-    except Refusal as refusal:
-        return refusal.failure
+        return getattr(driver.instance, method)(*args)
+    except WorkerFailure as error:
+        return error.failure
     except Exception as error:
         # Any call into a cluster that is going down may fail, and not always with a RayError.
         if _is_rays(error):

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from shardloader.errors import WorkerError
-from shardloader.service.messages import Refusal
+from shardloader.service.messages import WorkerFailure
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
 
@@ -18,7 +18,7 @@ _FIRST_ANSWER_SECONDS = 10
 _RETRY_SECONDS = 0.25
 
 
-class Dispatch:
+class DispatcherHandle:
     def __init__(self, target: Target) -> None:
         self.target = target
         try:
@@ -45,10 +45,10 @@ class Dispatch:
         raise ServiceError(f"the service at {self.target} is silent for {_PATIENCE_SECONDS} s")
 
 
-class Roster:
+class WorkerHandles:
     """The workers that answer. One that fails is greeted until Ray has restarted it."""
 
-    def __init__(self, dispatch: Dispatch) -> None:
+    def __init__(self, dispatch: DispatcherHandle) -> None:
         self._dispatch = dispatch
         self.actors: dict[str, Any] = {}
         self.ready: list[str] = []
@@ -123,7 +123,7 @@ class Roster:
                 self.lose(name)
                 continue
             if isinstance(result, Payload):
-                raise Refusal(result)
+                raise WorkerFailure(result)
             return result
         raise WorkerError(f"opening the dataset has killed {MOST_DEATHS} workers of the service")
 

@@ -19,8 +19,8 @@ from shardloader.errors import ShardloaderError, WorkerError
 from shardloader.execution import Failure
 from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.driver.pacing import PIECE_BYTES, Pace
-from shardloader.service.driver.remote import MOST_DEATHS, Dispatch, Roster, wait_for
-from shardloader.service.messages import Piece, Plan, Progress, Request, Run, Turn
+from shardloader.service.driver.remote import MOST_DEATHS, DispatcherHandle, WorkerHandles, wait_for
+from shardloader.service.messages import Piece, Plan, Progress, Reply, Request, Run
 from shardloader.service.payloads import Payload, payload_of
 
 _HEARTBEAT_SECONDS = 0.5
@@ -46,9 +46,9 @@ class _Claim:
 class Session:
     """A thread of its own does all the talking, so it goes on while the trainer computes."""
 
-    def __init__(self, dispatch: Dispatch, request: Request) -> None:
+    def __init__(self, dispatch: DispatcherHandle, request: Request) -> None:
         self._dispatch, self._request = dispatch, request
-        self._roster, self._reader = Roster(dispatch), secrets.token_hex(8)
+        self._workers, self._reader = WorkerHandles(dispatch), secrets.token_hex(8)
         self._changed = threading.Condition()
         self._claims: deque[_Claim] = deque()
         self._calls: dict[Any, _Claim] = {}
@@ -62,7 +62,7 @@ class Session:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def take(self, progress: Progress, seconds: float) -> Turn:
+    def take(self, progress: Progress, seconds: float) -> Reply:
         with self._changed:
             if progress:
                 self._progress.update(progress)
@@ -73,7 +73,7 @@ class Session:
                 raise self._error
             copies = self.pieces if self._request.copies else None
             if (claim := self._next()) is None:
-                return Turn(None, self._ended(), self.level(), copies)
+                return Reply(None, self._ended(), self.level(), copies)
             run = claim.runs.popleft()
             self._bytes -= run.elements.nbytes
             if run.after is None or self._request.copies:
@@ -81,11 +81,13 @@ class Session:
                 self._claims += [claim] if run.after else []  # copies take turns
             self._taken = True
             self._changed.notify_all()
-        return Turn(run._replace(elements=run.elements.decompressed()), False, self.level(), copies)
+        return Reply(
+            run._replace(elements=run.elements.decompressed()), False, self.level(), copies
+        )
 
     def level(self) -> tuple[int, int]:
         """The bytes that wait here, and their bound."""
-        return self._bytes, 2 * PIECE_BYTES * max(len(self._roster.ready), 1)
+        return self._bytes, 2 * PIECE_BYTES * max(len(self._workers.ready), 1)
 
     def close(self, progress: Progress) -> None:
         with self._changed:
@@ -110,7 +112,7 @@ class Session:
         try:
             self._join()
             while not self._closing:
-                self._roster.greet()
+                self._workers.greet()
                 self._claim()
                 self._ask()
                 self._listen()
@@ -122,7 +124,7 @@ class Session:
                 self._changed.wait_for(lambda: self._closing)
         self._calls.clear()
         self._claims.clear()
-        self._roster.forget(self._reader)
+        self._workers.forget(self._reader)
         with suppress(ShardloaderError):
             self._dispatch("leave", self._reader, self._progress)
 
@@ -143,21 +145,21 @@ class Session:
     def _plan(self) -> Plan:
         request = self._request
         if not request.copies:
-            plan: Plan = self._roster.ask_any("answer", "plan", request)
+            plan: Plan = self._workers.ask_any("answer", "plan", request)
             return plan
         if request.copies_left is not None:
             return Plan(list(request.copies_left))
-        self._roster.ask_any("status")
-        self._roster.update(self._dispatch("workers"))
+        self._workers.ask_any("status")
+        self._workers.update(self._dispatch("workers"))
         return Plan([Piece(copy) for copy in range(len(self._living()))])
 
     def _living(self) -> list[str]:
-        return [name for name, actor in self._roster.actors.items() if actor]
+        return [name for name, actor in self._workers.actors.items() if actor]
 
     def _claim(self) -> None:
         """Tell the dispatcher what has been delivered, and get a piece for each free worker."""
         with self._changed:
-            workers, progress = len(self._roster.ready), dict(self._progress)
+            workers, progress = len(self._workers.ready), dict(self._progress)
             unfinished = sum(claim.left is not None for claim in self._claims)
             ahead = _AHEAD_SHARED if self._request.shared else _AHEAD
             wanted = min(
@@ -176,7 +178,7 @@ class Session:
                 return
         tickets = range(self._tickets, self._tickets + max(wanted, not self._claims))
         grant = self._dispatch("claim", self._reader, progress, tickets, self._pace.size)
-        self._roster.update(grant.workers)
+        self._workers.update(grant.workers)
         with self._changed:
             self._progress = {t: p for t, p in self._progress.items() if progress.get(t, ()) != p}
             self._claims += [_Claim(ticket, piece) for ticket, piece in grant.pieces.items()]
@@ -194,36 +196,36 @@ class Session:
                 room = self._bytes < self.level()[1] and len(claim.runs) < _MOST_RUNS_A_PIECE
                 if claim.asked or claim.left is None or not (awaited or room):
                     continue
-                if claim.worker not in self._roster.ready:
+                if claim.worker not in self._workers.ready:
                     claim.worker = self._choose(claim.left, load)
                     load[claim.worker] += 1
                 if claim.worker:
-                    make = self._roster.actors[claim.worker].make
+                    make = self._workers.actors[claim.worker].make
                     call = make.remote(self._reader, claim.ticket, self._request, claim.left)
                     self._calls[call], claim.asked = claim, True
 
     def _choose(self, piece: Piece, load: Counter[str | None]) -> str | None:
         if self._request.copies and (living := self._living()):
             own = living[piece.window % len(living)]
-            if own in self._roster.ready:
+            if own in self._workers.ready:
                 return own
-            if self._roster.is_awaited(own):
+            if self._workers.is_awaited(own):
                 return None
-        return min(self._roster.ready, key=load.__getitem__, default=None)
+        return min(self._workers.ready, key=load.__getitem__, default=None)
 
     def _listen(self) -> None:
-        answers = [*self._calls, *self._roster.greetings]
+        answers = [*self._calls, *self._workers.greetings]
         if not self._calls:
             with self._changed:
                 pause = _POLL_SECONDS if answers else _HEARTBEAT_SECONDS / 2
-                if not (answers and not self._roster.ready):
+                if not (answers and not self._workers.ready):
                     self._changed.wait_for(lambda: self._taken or self._closing, pause)
-        patient = self._calls or not self._roster.ready
+        patient = self._calls or not self._workers.ready
         for answer in wait_for(answers, _POLL_SECONDS if patient else 0):
             if answer in self._calls:
                 self._receive(answer, self._calls.pop(answer))
             else:
-                self._roster.hear(answer)
+                self._workers.hear(answer)
 
     def _receive(self, answer: Any, claim: _Claim) -> None:
         assert claim.left and claim.worker
@@ -231,8 +233,8 @@ class Session:
             run = ray.get(answer)
         except ray.exceptions.RayError:
             # A call that only waited behind the fatal one is not to blame.
-            claim.deaths += claim.worker in self._roster.ready
-            self._roster.lose(claim.worker)
+            claim.deaths += claim.worker in self._workers.ready
+            self._workers.lose(claim.worker)
             claim.worker, claim.asked = None, False
             if claim.deaths < MOST_DEATHS:
                 return
