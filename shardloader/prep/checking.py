@@ -11,7 +11,7 @@ from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.storage.listing import natural_key
-from shardloader.formats.storage.remote import file_system, retrying
+from shardloader.formats.storage.remote import redacted, request
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.staging import is_shard
@@ -39,7 +39,7 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verdict:
         listed = formats.list_shards(source)
         if not any(shard.info for shard in listed):
             raise ConfigError(
-                f"{source}: there is no manifest with checksums to verify against; "
+                f"{redacted(source)}: there is no manifest with checksums to verify against; "
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed
@@ -47,7 +47,7 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verdict:
     with Threads() as threads, progress_bar("verifying", len(shards), " shards", progress) as bar:
         for problem in threads.map(_problem, shards):
             bar.update()
-            problems += [problem] if problem else []
+            problems += [redacted(problem)] if problem else []
     return Verdict(len(shards), problems)
 
 
@@ -72,9 +72,8 @@ def _measure(path: str) -> tuple[int, str]:
     if not formats.is_url(path):
         return os.path.getsize(path), formats.checksum(path)
     # Past the download cache, which would vouch for its own copy instead of the server's.
-    system, inner = file_system(path)
     with NamedTemporaryFile() as copy:
-        retrying(path, lambda: system.get_file(inner, copy.name))
+        request(path, lambda system, inner: system.get_file(inner, copy.name))
         return _measure(copy.name)
 
 

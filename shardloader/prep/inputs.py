@@ -16,7 +16,7 @@ from shardloader import formats
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.listing import natural_key, split_pattern
 from shardloader.formats.storage.places import locate
-from shardloader.formats.storage.remote import is_http
+from shardloader.formats.storage.remote import is_http, redacted
 from shardloader.prep import saved
 from shardloader.prep.readers import read_source
 from shardloader.prep.readers.aligned import read_aligned
@@ -102,7 +102,8 @@ def open_inputs(
         sources = {}
         for side, (field, name) in enumerate(group.items()):
             copy = scratch / f"input-{number}-{side}"
-            sources[field] = _identify(name, _local(name, copy, stack), given_format, copy)
+            path = _local(name, copy, stack)
+            sources[field] = _identify(redacted(name), path, given_format, copy)
         opened.append(sources)
     return Inputs(opened)
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import zipfile
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -168,13 +169,19 @@ def readers(url, count):
     return started
 
 
-@pytest.mark.parametrize("cap", ["1M", "100K"])
-def test_processes_share_the_cache(web, corpus, monkeypatch, cap):
+@pytest.mark.parametrize(("cap", "most_downloads", "kept"), [("1M", 1, 4), ("100K", 3, 0)])
+def test_processes_share_the_cache(web, corpus, downloads, monkeypatch, cap, most_downloads, kept):
     monkeypatch.setenv("SHARDLOADER_CACHE_BYTES", cap)
     for process in readers(f"{web.url}/c", 3):
         with process:
             assert int(process.stdout.read()) == VALUES.sum()
-    assert len(web.served) == 4 or cap == "100K"
+    counts = Counter(path for path, _ in web.served)
+    assert len(counts) == 4
+    assert max(counts.values()) <= most_downloads
+    # Files in use may have taken the cache past its cap, but the next download brings it back.
+    np.save(web.root / "a.npy", VALUES[:10_000])
+    with local_copy(f"{web.url}/a.npy"):
+        assert sorted(path.suffix for path in downloads()) == [".npy"] + [".npz"] * kept
 
 
 def test_a_download_that_was_killed_blocks_nobody(web, corpus, downloads):

@@ -1,18 +1,20 @@
-"""The download cache: one folder, capped in size, shared by the processes of a host.
+"""The download cache: one folder, capped in size, shared by the threads and processes of a host.
 
 File locks do all the coordination, because the kernel frees them when a process is killed. A
 reader holds a shared lock on its file, a downloader an exclusive lock on its `.part` file, and
-eviction takes only what it can lock without waiting.
+eviction takes only what it can lock without waiting. A lock belongs to one opening of a file, so
+threads exclude each other as processes do.
 """
 
 import os
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from shardloader.errors import ConfigError
 
@@ -21,6 +23,8 @@ DEFAULT_CAPACITY = 32 << 30
 _EVICT_TO = 0.9
 _TALLY = ".tally"
 _PART = re.compile(r".*\.(\d+)\.part")
+_open_files: set[BinaryIO] = set()
+_opening = threading.RLock()  # held across a fork, so that the child's set is exact
 
 
 def cache_folder() -> Path:
@@ -48,43 +52,42 @@ class DownloadCache:
 
     @contextmanager
     def hold(self, name: str, size: int | None, download: Callable[[str], None]) -> Iterator[str]:
-        """The path of a cached file, safe from eviction. One process downloads it if need be."""
+        """The path of a cached file, safe from eviction. One caller downloads it if need be."""
         path = self._folder / name
-        while not (file := _open_cached(path, size) or self._download(path, size, download)):
-            pass
-        with file:
-            yield str(path)
+        while True:
+            with ExitStack() as held:
+                if _hold_cached(held, path, size) or self._download(held, path, size, download):
+                    yield str(path)
+                    return
 
     def _download(
-        self, path: Path, size: int | None, download: Callable[[str], None]
-    ) -> BinaryIO | None:
-        """The new file, locked for reading; or None after waiting for another process's turn."""
+        self, held: ExitStack, path: Path, size: int | None, download: Callable[[str], None]
+    ) -> bool:
+        """Lock the new file for reading in `held`. False after waiting for another's turn."""
         part = path.with_name(f"{path.name}.{size or 0}.part")
-        with ExitStack() as undo:
-            file = undo.enter_context(open(part, "a+b"))
-            if not _lock(file, exclusive=True, wait=False):
-                _lock(file, exclusive=False)
-                return None
-            if not _is_at(file, part):
-                return None
-            undo.callback(_unlink_own, file, part)
+        file = held.enter_context(_open(part, "a+b"))
+        if not _lock(file, exclusive=True, wait=False):
+            _lock(file, exclusive=False)
+            return False
+        if not _is_at(file, part):
+            return False
+        try:
             if path.exists():
-                return None
+                return False
             self._make_room(size or 0)
             download(str(part))
             if size is None:
                 self._make_room(part.stat().st_size)
             os.fsync(file.fileno())
             part.replace(path)
-            _lock(file, exclusive=False)
-            if not _is_at(file, path):
-                return None
-            undo.pop_all()
-            return file
+        finally:
+            _unlink_own(file, part)
+        _lock(file, exclusive=False)
+        return _is_at(file, path)
 
     def _make_room(self, size: int) -> None:
         """The tally may run too high, never too low; a scan corrects it when it reaches the cap."""
-        with open(self._folder / _TALLY, "a+b") as tally:
+        with _open(self._folder / _TALLY, "a+b") as tally:
             _lock(tally, exclusive=True)
             tally.seek(0)
             text = tally.read()
@@ -108,7 +111,7 @@ class DownloadCache:
         for whole, _, size, path in sorted(files):
             if whole and used <= goal:
                 break
-            with suppress(OSError), open(path, "r+b") as file:
+            with suppress(OSError), _open(path, "r+b") as file:
                 if _lock(file, exclusive=True, wait=False) and _unlink_own(file, path):
                     used -= size
         return used
@@ -124,18 +127,44 @@ def _capacity(folder: Path) -> int:
     return int(match[1]) << 10 * " KMGT".index(match[2] or " ")
 
 
-def _open_cached(path: Path, size: int | None) -> BinaryIO | None:
+def _hold_cached(held: ExitStack, path: Path, size: int | None) -> bool:
     with suppress(FileNotFoundError), ExitStack() as undo:
-        file = undo.enter_context(open(path, "rb"))
+        file = undo.enter_context(_open(path, "rb"))
         _lock(file, exclusive=False)
         if size is not None and os.fstat(file.fileno()).st_size != size:
             _unlink_own(file, path)
         if _is_at(file, path):
             with suppress(PermissionError):
                 os.utime(path)
-            undo.pop_all()
-            return file
-    return None
+            held.enter_context(undo.pop_all())
+            return True
+    return False
+
+
+@contextmanager
+def _open(path: Path, mode: Literal["rb", "r+b", "a+b"]) -> Iterator[BinaryIO]:
+    """A file to lock. A forked child closes it, or would keep the lock for as long as it lived."""
+    with _opening:
+        file = open(path, mode, buffering=0)  # noqa: SIM115
+        _open_files.add(file)
+    try:
+        yield file
+    finally:
+        with _opening:
+            file.close()
+            _open_files.discard(file)
+
+
+def _close_in_child() -> None:
+    while _open_files:
+        _open_files.pop().close()
+    _opening.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_in_child
+    )
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:

@@ -7,15 +7,16 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
-from shardloader.errors import DataError
+from shardloader.errors import RefusedError
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import checksum
 from shardloader.formats.storage.cache import DownloadCache, cache_folder
 from shardloader.formats.storage.content import Content, open_content
-from shardloader.formats.storage.remote import RemoteContent, file_system, retrying, stat
+from shardloader.formats.storage.remote import RemoteContent, redacted, request, stat
 
 # Up to this size, one request for the whole file beats several for its headers.
 _ONE_REQUEST_BYTES = 1 << 20
@@ -37,8 +38,7 @@ class Download:
         if expected and expected.checksum:
             self._size, identity = expected.file_bytes, expected.checksum
         else:
-            self._size, version = stat(url)
-            identity = f"{url} {self._size} {version}"
+            self._size, identity = stat(url)
         suffixes = _SUFFIXES.search(url.partition("?")[0].partition("::")[0])
         self._name = hashlib.sha256(identity.encode()).hexdigest()[:40]
         self._name += suffixes[0] if suffixes else ""
@@ -64,26 +64,26 @@ class Download:
 
     def _check_fits(self, size: int) -> None:
         if size > self._cache.capacity:
-            raise DataError(
-                f"{self._url}: it has {size:,} bytes or more, and the download cache may hold "
-                f"{self._cache.capacity:,}; raise SHARDLOADER_CACHE_BYTES"
+            raise RefusedError(
+                f"{redacted(self._url)}: it has {size:,} bytes or more, and the download cache may "
+                f"hold {self._cache.capacity:,}; raise SHARDLOADER_CACHE_BYTES"
             )
 
     def _download(self, target: str) -> None:
         try:
-            retrying(self._url, lambda: self._attempt(target))
+            request(self._url, partial(self._attempt, target))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise DataError(
-                f"{self._url}: the disk of the download cache {cache_folder()} is full; lower "
-                "SHARDLOADER_CACHE_BYTES, or set SHARDLOADER_CACHE to another disk"
+            needs = f" (it needs {self._size:,} bytes)" if self._size else ""
+            raise RefusedError(
+                f"{redacted(self._url)}: the disk of the download cache {cache_folder()} is full"
+                f"{needs}; lower SHARDLOADER_CACHE_BYTES, or set SHARDLOADER_CACHE to another disk"
             ) from error
 
-    def _attempt(self, target: str) -> None:
+    def _attempt(self, target: str, system: Any, path: str) -> None:
         from fsspec.callbacks import Callback
 
-        system, path = file_system(self._url)
         if system.async_impl:  # These fetch several pieces at once, or keep one connection.
             system.get_file(path, target, callback=Callback(hooks={"limit": self._watch}))
         else:

@@ -1,14 +1,24 @@
 """The few things that listing asks of a file system: local, an object store, or HTTP."""
 
 import fnmatch
+import functools
 import glob
+import logging
 import os
 import posixpath
 from abc import ABC, abstractmethod
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from shardloader.errors import DataError
-from shardloader.formats.storage.remote import details, file_system, is_http, is_url, retrying
+from shardloader.formats.storage.remote import (
+    begin_listing,
+    details,
+    is_http,
+    is_url,
+    redacted,
+    request,
+)
 
 MANIFEST = "manifest.json"
 
@@ -76,18 +86,33 @@ class RemotePlace(Place):
     """What follows it in a URL belongs to every file of the folder: here, an outer URL."""
 
     def kind(self, path: str) -> str | None:
+        begin_listing(path)
         try:
             return "folder" if details(path)["type"] == "directory" else "file"
         except FileNotFoundError:
             return None
+        except PermissionError:
+            # To a reader who is limited to a prefix, S3 says this of every key that is not there.
+            if self._names(path) or self._has_manifest(path):
+                return "folder"
+            if any(sign in self._cut(path)[0] for sign in "*?["):
+                return None
+            raise
 
     def entries(self, folder: str) -> dict[str, bool]:
-        system, path = file_system(folder)
-        return {
-            posixpath.basename(name): entry["type"] == "directory"
-            for entry in retrying(folder, lambda: system.ls(path, detail=True))
-            if (name := entry["name"].rstrip("/")) != path.rstrip("/")
-        }
+        def names(system: Any, path: str) -> dict[str, bool]:
+            return {
+                posixpath.basename(name): entry["type"] == "directory"
+                for entry in system.ls(path, detail=True)
+                if (name := entry["name"].rstrip("/")) != path.rstrip("/")
+            }
+
+        try:
+            return request(folder, names)
+        except PermissionError:
+            if self._has_manifest(folder):
+                return {}  # It names the shards.
+            raise
 
     def glob(self, root: str, pattern: str) -> dict[str, bool]:
         # fsspec's own would take brackets in the root for a pattern.
@@ -110,11 +135,18 @@ class RemotePlace(Place):
     def load(self, path: str, limit: int) -> bytes | None:
         try:
             size = details(path).get("size")
-        except (FileNotFoundError, PermissionError):  # S3 hides absence behind "forbidden".
+        except FileNotFoundError:
+            return None
+        except PermissionError:  # Some stores say this of a file that is not there.
+            folder, name = self.split(path)
+            names = self._names(folder)
+            if name in names:
+                raise
+            if name == MANIFEST and not names:
+                _warn_unchecked(redacted(path))
             return None
         _check_size(path, size or 0, limit)
-        system, inner = file_system(path)
-        return bytes(retrying(path, lambda: system.cat_file(inner)))
+        return bytes(request(path, lambda system, inner: system.cat_file(inner)))
 
     def join(self, folder: str, name: str) -> str:
         head, mark, tail = self._cut(folder)
@@ -125,6 +157,20 @@ class RemotePlace(Place):
         scheme, _, inner = head.partition("://")
         folder, _, name = inner.rstrip("/").rpartition("/")
         return f"{scheme}://{folder}{mark}{tail}", name
+
+    def _names(self, folder: str) -> dict[str, bool]:
+        """The entries, or none if the folder cannot be listed."""
+        try:
+            return self.entries(folder)
+        except (FileNotFoundError, PermissionError):
+            return {}
+
+    def _has_manifest(self, folder: str) -> bool:
+        try:
+            details(self.join(folder, MANIFEST))
+        except (FileNotFoundError, PermissionError):
+            return False
+        return True
 
     def _cut(self, url: str) -> tuple[str, str, str]:
         at = url.find(self.tail_mark, url.index("://"))
@@ -147,13 +193,11 @@ class HttpPlace(RemotePlace):
         try:
             found = details(path)
         except (FileNotFoundError, PermissionError) as error:
-            try:
-                details(self.join(path, MANIFEST))
-            except (FileNotFoundError, PermissionError):
-                if isinstance(error, PermissionError):
-                    raise error from None
-                return None
-            return "folder"
+            if self._has_manifest(path):
+                return "folder"
+            if isinstance(error, PermissionError):
+                raise
+            return None
         # Some servers call everything HTML, so a name with a suffix is believed over that.
         like_folder = found.get("url", "").endswith("/") or not posixpath.splitext(inner)[1]
         return "folder" if like_folder and found.get("mimetype") == "text/html" else "file"
@@ -161,8 +205,7 @@ class HttpPlace(RemotePlace):
     def entries(self, folder: str) -> dict[str, bool]:
         page = self.join(folder, "")
         try:
-            system, _ = file_system(page)
-            links = retrying(page, lambda: system.ls(page, detail=False))
+            links = request(page, lambda system, _: system.ls(page, detail=False))
         except (FileNotFoundError, PermissionError):
             return {}
         inside = urlsplit(page).path
@@ -178,10 +221,19 @@ class HttpPlace(RemotePlace):
         return folder, unquote(name)
 
 
+@functools.cache
+def _warn_unchecked(path: str) -> None:
+    logging.getLogger("shardloader").warning(
+        "%s: the manifest is forbidden or missing, so the shards cannot be checked against their "
+        "checksums; if there is one, allow reading it",
+        path,
+    )
+
+
 def _check_size(path: str, size: int, limit: int) -> None:
     if size > limit:
         raise DataError(
-            f"{path}: the file has {size:,} bytes, and the limit is {limit:,}; "
+            f"{redacted(path)}: the file has {size:,} bytes, and the limit is {limit:,}; "
             "split the corpus over several folders"
         )
 

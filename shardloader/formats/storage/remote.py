@@ -1,6 +1,7 @@
 """URLs: their fsspec file systems, retries with back-off, and reads by range."""
 
 import errno
+import functools
 import logging
 import os
 import random
@@ -21,19 +22,29 @@ FIRST_DELAY_SECONDS = 0.25
 _LONGEST_DELAY_SECONDS = 30
 _SILENCE_SECONDS = 60
 _LONGEST_READ_AHEAD = 16 << 20
+_HUB_LISTING_SECONDS = 300
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
+_CONTENT_KEYS = ("blob_id", "xet_hash", "CRC")  # the Hugging Face Hub's, and a zip member's
+_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Key-Pair-Id|Policy"
+    r"|Expires|Signature|sig|s[et]|sk[et])=[^&]*"
+)
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _INSTALL = {"s3": "shardloader[s3]", "http": "shardloader[http]", "https": "shardloader[http]"}
 # Not the global generator: its draws belong to the user's stream.
 _jitter = random.SystemRandom()
+# A forked child must not collect these: that would close the connections of its parent.
+_connected: dict[int, Any] = {}
+_hub_sources: set[str] = set()
 
 T = TypeVar("T")
 
 
 class RemoteFile(NamedTuple):
     size: int | None
-    version: str
-    """Whatever the server says that changes when the file does."""
+    identity: str
+    """The URL, with whatever the server says that changes when the file does."""
 
 
 def is_url(path: str) -> bool:
@@ -44,18 +55,53 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def file_system(url: str) -> tuple[Any, str]:
-    """A URL's file system, and its path there."""
+def redacted(text: str) -> str:
+    """The text without the passwords and query strings of its URLs."""
+    text = re.sub(r"(?<=://)[^/?@\s]+@", "***@", text)
+    return re.sub(r"""(https?://[^?\n]*\?)[^\s'"]*[^\s'":;,)]""", r"\1***", text)
+
+
+def request(url: str, action: Callable[[Any, str], T]) -> T:
+    """Call `action` with a URL's file system and its path there, until it works."""
+    return _retrying(url, lambda: action(*_file_system(url)))
+
+
+def begin_listing(url: str) -> None:
+    """A source that is named again is listed again, while the files of a list share one listing."""
+    if url.startswith("hf://"):
+        if url in _hub_sources:
+            _hub_sources.clear()
+            _hub.cache_clear()
+        _hub_sources.add(url)
+
+
+@functools.lru_cache(1)
+def _hub(process: int, period: int) -> Any:
+    """The Hub limits calls, so all threads share one file system and the listings that it keeps."""
     import fsspec
 
-    protocol = url.partition(":")[0]
+    return fsspec.filesystem("hf", skip_instance_cache=True)
+
+
+def _file_system(url: str) -> tuple[Any, str]:
+    """For an archive inside another URL, this reads from the server too."""
+    import fsspec
+
+    protocol = url.rpartition("::")[2].partition(":")[0]
     try:
-        system, path = fsspec.core.url_to_fs(url, **(_http_options(url) if is_http(url) else {}))
+        if url.startswith("hf://"):
+            period = int(time.monotonic() // _HUB_LISTING_SECONDS)
+            return _hub(os.getpid(), period), url.removeprefix("hf://")
+        http = re.search(r"(?:^|::)(https?)://", url)
+        options = {http[1]: _http_options(url)} if http else {}
+        system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         remedy = f"; run `pip install '{_INSTALL[protocol]}'`" if protocol in _INSTALL else ""
-        raise ConfigError(f"{url}: a package is missing ({error}){remedy}") from error
+        raise ConfigError(redacted(f"{url}: a package is missing ({error}){remedy}")) from None
     except ValueError as error:
-        raise ConfigError(f"{url}: fsspec cannot open this URL ({error})") from error
+        raise ConfigError(redacted(f"{url}: fsspec cannot open this URL ({error})")) from None
+    if system.async_impl and system.cachable:
+        _connected[id(system)] = system
     system.invalidate_cache()
     return system, path
 
@@ -67,31 +113,32 @@ def _http_options(url: str) -> dict[str, Any]:
     # aiohttp's default gives up on any download after five minutes, however well it is going.
     timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
     configured = fsspec.config.conf.get("https", {}) | fsspec.config.conf.get("http", {})
-    client = {"timeout": timeout} | configured.get("client_kwargs", {})
-    # Quoting a signed URL again would break its signature.
-    return {"client_kwargs": client, "encoded": "?" in url}
+    # Quoting a signed URL again would break its signature. `trust_env` turns proxies on.
+    client = {"timeout": timeout, "requote_redirect_url": False, "trust_env": True}
+    return {"client_kwargs": client | configured.get("client_kwargs", {}), "encoded": "?" in url}
 
 
-def retrying(url: str, attempt: Callable[[], T]) -> T:
-    """Call `attempt` until it works. A missing or forbidden file raises its OSError at once."""
+def _retrying(url: str, attempt: Callable[[], T]) -> T:
+    """A missing or forbidden file, or a shortage on this machine, raises its OSError at once."""
     retries = _retries()
     done = 0
     while True:
         try:
             return attempt()
-        except (ConfigError, DataError):
+        except (ConfigError, DataError, MemoryError):
             raise
         except Exception as caught:  # Each file system has errors of its own.
             error = _real_cause(url, caught)
-            _raise_if_final(error)
-            cause = f"{type(error).__name__}: {error}"
-            if done == retries:
-                raise DataError(
-                    f"{url}: the transfer failed {done + 1} times ({cause}); check the file and "
-                    "the connection, or raise SHARDLOADER_RETRIES"
-                ) from caught
+        # Raised outside the handler, since a traceback would show the URLs in the first error.
+        _raise_if_final(error)
+        cause = redacted(f"{type(error).__name__}: {error}")
+        if done == retries:
+            raise DataError(
+                f"{redacted(url)}: the transfer failed {done + 1} times ({cause}); check the file "
+                "and the connection, or raise SHARDLOADER_RETRIES"
+            )
         delay = min(FIRST_DELAY_SECONDS * 2 ** min(done, 20), _LONGEST_DELAY_SECONDS)
-        logging.getLogger("shardloader").warning("%s: trying again after %s", url, cause)
+        logging.getLogger("shardloader").warning("%s: trying again after %s", redacted(url), cause)
         time.sleep(delay * _jitter.uniform(0.5, 1))
         done += 1
 
@@ -105,31 +152,37 @@ def _retries() -> int:
 
 def _real_cause(url: str, error: Exception) -> BaseException:
     # Over HTTP, fsspec reports every failure to get a file's size as a missing file.
-    hidden = is_http(url) and isinstance(error, FileNotFoundError)
-    return (error.__cause__ or error) if hidden else error
+    hidden = is_http(url.rpartition("::")[2]) or is_http(url)
+    return (error.__cause__ or error) if hidden and isinstance(error, FileNotFoundError) else error
 
 
 def _raise_if_final(error: BaseException) -> None:
-    status = getattr(error, "status", None)
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
     if isinstance(status, int) and 400 <= status < 500 and status not in (408, 429):
         if status in (404, 410):
             raise FileNotFoundError(errno.ENOENT, f"HTTP status {status}")
         raise PermissionError(errno.EACCES, f"HTTP status {status}; check the URL and credentials")
     if "Credentials" in type(error).__name__:
         raise PermissionError(errno.EACCES, f"{error}; for a public bucket, set FSSPEC_S3_ANON=1")
-    final = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
-    if isinstance(error, final) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        raise error
+    if (code := getattr(error, "errno", None)) in _SHORTAGES:
+        raise OSError(code, os.strerror(code))
+    for kind in (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
+        if isinstance(error, kind):
+            raise kind(redacted(str(error)))
 
 
 def details(url: str) -> dict[str, Any]:
-    system, path = file_system(url)
-    return dict(retrying(url, lambda: system.info(path)))
+    return dict(request(url, lambda system, path: system.info(path)))
 
 
 def stat(url: str) -> RemoteFile:
     found = details(url)
-    return RemoteFile(found.get("size"), repr([found.get(key) for key in _VERSION_KEYS]))
+    version = [found.get(key) for key in _VERSION_KEYS]
+    version += [found[key] for key in _CONTENT_KEYS if key in found]
+    # A URL that was signed anew is the same file, if the server can tell that it has not changed.
+    name = _SIGNATURE.sub("", url) if any(version) else url
+    return RemoteFile(found.get("size"), f"{name} {found.get('size')} {version}")
 
 
 class RemoteContent(Content):
@@ -138,12 +191,13 @@ class RemoteContent(Content):
     def __init__(self, url: str, size: int) -> None:
         self._url = url
         self.size = size
-        system, path = file_system(url)
-        self._file = retrying(url, lambda: system.open(path, "rb", cache_type="none"))
+        self._file: Any = None
         self._held_at, self._held = 0, b""
 
     def close(self) -> None:
-        self._file.close()
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
     def serves_ranges(self) -> bool:
         """Find out by asking for the end, where most formats keep their directory."""
@@ -152,10 +206,12 @@ class RemoteContent(Content):
         def attempt() -> bytes:
             try:
                 return self._fetch(start, self.size - start)
+            except ConfigError:
+                raise
             except ValueError:  # fsspec's word for a server that ignores Range.
                 return b""
 
-        self._held_at, self._held = start, retrying(self._url, attempt)
+        self._held_at, self._held = start, _retrying(self._url, attempt)
         return bool(self._held)
 
     def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
@@ -171,13 +227,20 @@ class RemoteContent(Content):
         # Ask for more each time while reads follow one another.
         ahead = 2 * len(self._held) if 0 <= skip <= len(self._held) else SMALL_BYTES
         wanted = min(max(count, min(ahead, _LONGEST_READ_AHEAD)), self.size - offset)
-        self._held = retrying(self._url, lambda: self._fetch(offset, wanted))
+        self._held = _retrying(self._url, lambda: self._fetch(offset, wanted))
         self._held_at = offset
         return self._held[:count]
 
     def _fetch(self, offset: int, count: int) -> bytes:
-        self._file.seek(offset)
-        data: bytes = self._file.read(count)
-        if len(data) != count:
-            raise ConnectionError(f"{len(data):,} of {count:,} bytes arrived")
+        if self._file is None:
+            self._system, path = _file_system(self._url)  # an archive is open while this lives
+            self._file = self._system.open(path, "rb", cache_type="none")
+        try:
+            self._file.seek(offset)
+            data: bytes = self._file.read(count)
+            if len(data) != count:
+                raise ConnectionError(f"{len(data):,} of {count:,} bytes arrived")
+        except Exception:
+            self.close()  # After a failed read, a member of an archive has lost its place.
+            raise
         return data
