@@ -57,7 +57,7 @@ def prepare(
     An interrupted run leaves nothing that `load` accepts, and the same call finishes it.
     """
     # These bring pyarrow, which `import shardloader` must not.
-    from shardloader.prep.job import Job
+    from shardloader.prep.pipeline import Pipeline
     from shardloader.prep.request import Request
     from shardloader.prep.running import Threads
     from shardloader.prep.saved import read_saved
@@ -95,7 +95,7 @@ def prepare(
     )
     with Threads(workers) as threads:
         try:
-            return Job(request, layout, threads, progress).run(
+            return Pipeline(request, layout, threads, progress).run(
                 inputs, Path(os.path.expanduser(out)), overwrite
             )
         except OSError as error:

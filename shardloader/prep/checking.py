@@ -14,11 +14,11 @@ from shardloader.formats.storage.listing import natural_key
 from shardloader.formats.storage.remote import redacted, request
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
-from shardloader.prep.staging import is_shard
+from shardloader.prep.write.staging import is_shard
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     shards: int
     problems: list[str]  # one a bad shard, starting with its path
 
@@ -33,7 +33,7 @@ def with_splits(sources: Sequence[str]) -> list[str]:
     return found
 
 
-def verify(sources: Sequence[str], progress: bool | None = None) -> Verdict:
+def verify(sources: Sequence[str], progress: bool | None = None) -> Verification:
     shards = []
     for source in with_splits(sources):
         listed = formats.list_shards(source)
@@ -48,7 +48,7 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verdict:
         for problem in threads.map(_problem, shards):
             bar.update()
             problems += [redacted(problem)] if problem else []
-    return Verdict(len(shards), problems)
+    return Verification(len(shards), problems)
 
 
 def _problem(shard: ShardFile) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from shardloader.errors import ConfigError
-from shardloader.prep.readers.chunk import Chunk, listing
+from shardloader.prep.read.chunk import Chunk, listing
 from shardloader.prep.saved import Saved
 from shardloader.prep.settings import Encoding, Reading, fold
 

@@ -5,7 +5,7 @@ import pytest
 
 from shardloader import formats
 from shardloader.prep import prepare
-from shardloader.prep.readers import chunk
+from shardloader.prep.read import chunk
 
 
 @pytest.fixture

@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardloader import formats
-from shardloader.prep import prepare, shuffling
-from shardloader.prep.readers import chunk
-from shardloader.prep.splitting import Splitter
+from shardloader.prep import prepare
+from shardloader.prep.read import chunk
+from shardloader.prep.write import shuffling
+from shardloader.prep.write.splitting import Splitter
 
 NUMBERS = "n,text\n" + "".join(f"{n},{'x' * (n % 9)}y\n" for n in range(1000))
 

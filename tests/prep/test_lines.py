@@ -10,7 +10,7 @@ import pytest
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep import prepare
-from shardloader.prep.readers import blocks
+from shardloader.prep.read import text
 
 LINES = ["café one", '  "two", 007', "三 \u2028 still three"]
 CLEAN = "\n".join(LINES) + "\n"
@@ -66,7 +66,7 @@ def test_a_compressed_file_that_is_cut_short_is_refused(rows_of, codec):
 
 
 def test_a_line_past_the_limit_is_refused(rows_of, small_chunks, monkeypatch):
-    monkeypatch.setattr(blocks, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(text, "RECORD_LIMIT", 1000)
     with pytest.raises(DataError, match="line 2: a row is longer than the limit"):
         rows_of("a.txt", "short\n" + "x" * 5000)
 

@@ -10,7 +10,7 @@ import pytest
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.prep import prepare
-from shardloader.prep.staging import Staging
+from shardloader.prep.write.staging import Staging
 
 LINES = [f"line {n}" for n in range(100)]
 OPTIONS = {"tokenize": "text:ids", "keep_text": True, "shard_size": 30}

@@ -3,14 +3,14 @@
 import re
 
 from shardloader.errors import DataError
-from shardloader.prep.readers.blocks import Source
-from shardloader.prep.readers.chunk import shown
-from shardloader.prep.readers.dialect import Record, usual_width
+from shardloader.prep.read.chunk import shown
+from shardloader.prep.read.csv.dialect import Record, usual_width
+from shardloader.prep.read.text import InputFile
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def find_header(source: Source, records: list[Record]) -> Record:
+def find_header(source: InputFile, records: list[Record]) -> Record:
     """The header among the first records, of which at least one is not blank."""
     rows = [record for record in records if record.filled]
     width, _ = usual_width(records)
@@ -52,7 +52,7 @@ def _is_title(record: Record) -> bool:
     return record.filled == 1 or _is_remark(record)
 
 
-def _below_two_part_title(source: Source, header: Record, records: list[Record]) -> Record:
+def _below_two_part_title(source: InputFile, header: Record, records: list[Record]) -> Record:
     """A title with a comma has the width of a narrow table; the blank line below gives it away."""
     below = records[records.index(header) + 1 :]
     after = next((record for record in below if record.filled), None)
@@ -67,7 +67,7 @@ def _below_two_part_title(source: Source, header: Record, records: list[Record])
     raise _two_headers(source, header, after)
 
 
-def _two_headers(source: Source, upper: Record, lower: Record) -> DataError:
+def _two_headers(source: InputFile, upper: Record, lower: Record) -> DataError:
     return DataError(
         f"{source.name}: the header could be line {upper.line} ({shown(upper.cells)}) or line "
         f"{lower.line} ({shown(lower.cells)}); pass --skip-lines {upper.line - 1} or "
@@ -75,7 +75,7 @@ def _two_headers(source: Source, upper: Record, lower: Record) -> DataError:
     )
 
 
-def _check_is_not_data(source: Source, header: Record, body: list[Record]) -> None:
+def _check_is_not_data(source: InputFile, header: Record, body: list[Record]) -> None:
     cells = [cell.strip() for cell in header.cells]
     if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(header.filled))):
         return  # pandas numbers its unnamed columns

@@ -12,8 +12,8 @@ from functools import cached_property
 from itertools import islice
 
 from shardloader.errors import DataError
-from shardloader.prep.readers.blocks import Block, Source
-from shardloader.prep.readers.chunk import listing
+from shardloader.prep.read.chunk import listing
+from shardloader.prep.read.text import InputFile, Lines
 from shardloader.prep.settings import Reading
 
 SAMPLE_RECORDS = 200
@@ -72,7 +72,7 @@ class Dialect:
         cells = re.findall(rb" *+(%s[\n%s])" % (self._cell, self._mark), data)
         return b"".join(cells)
 
-    def records(self, block: Block) -> Iterator[Record]:
+    def records(self, block: Lines) -> Iterator[Record]:
         """The records of a block, up to the first that is not well formed. Slow."""
         pattern = re.compile(rb"(%s)([\n%s])" % (self._cell, self._mark))
         line, start, position, cells = block.line, 0, 0, []
@@ -86,7 +86,7 @@ class Dialect:
                 line += block.data.count(b"\n", start, position)
                 start, cells = position, []
 
-    def sample(self, block: Block) -> list[Record]:
+    def sample(self, block: Lines) -> list[Record]:
         return list(islice(self.records(block), SAMPLE_RECORDS))
 
 
@@ -96,7 +96,9 @@ def usual_width(records: list[Record]) -> tuple[int, int]:
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
 
 
-def find_dialect(source: Source, head: Block, reading: Reading, delimiter: str | None) -> Dialect:
+def find_dialect(
+    source: InputFile, head: Lines, reading: Reading, delimiter: str | None
+) -> Dialect:
     """The dialect in which most of the first records have the same number of cells."""
     usual = "\t" if source.format == "tsv" else ","
     if delimiter:
@@ -134,7 +136,7 @@ def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:
     return may_have_title and (even >= alone or (alone == first and records[first].is_names))
 
 
-def _best_quoting(head: Block, delimiter: str, quotes: bool | None) -> Dialect:
+def _best_quoting(head: Lines, delimiter: str, quotes: bool | None) -> Dialect:
     literal = Dialect(delimiter, quotes=False)
     lines = [line for line in literal.sample(head) if line.filled > 1]
     spaced = delimiter not in " \t" and any(

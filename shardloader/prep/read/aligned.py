@@ -11,16 +11,18 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep.readers import read_source
-from shardloader.prep.readers.blocks import Source
-from shardloader.prep.readers.chunk import Advance, Chunk, Parse, is_blank, listing, part
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank, listing, part
+from shardloader.prep.read.dispatch import read_file
+from shardloader.prep.read.text import InputFile
 from shardloader.prep.settings import Reading
 
 
-def read_aligned(files: dict[str, Source], reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_aligned(
+    files: dict[str, InputFile], reading: Reading, advance: Advance
+) -> Iterator[Parse]:
     """One field a file. A line that is blank in every file is left out; no other is."""
     whole = replace(reading, keep_blank=True, fields=())
-    sides = {name: _Side(source, whole, advance) for name, source in files.items()}
+    sides = {name: _PairedFile(source, whole, advance) for name, source in files.items()}
     drop_blank = not reading.keep_blank and all(s.format == "text" for s in files.values())
     while rows := min(side.ready() for side in sides.values()):
         locate = next(iter(sides.values())).locator()
@@ -45,10 +47,10 @@ def _place(locate: Callable[[int], str], kept: Any, row: int) -> str:
     return locate(int(kept[row]))
 
 
-class _Side:
-    def __init__(self, source: Source, reading: Reading, advance: Advance) -> None:
+class _PairedFile:
+    def __init__(self, source: InputFile, reading: Reading, advance: Advance) -> None:
         self.source = source
-        self.chunks = (parse() for parse in read_source(source, reading, advance))
+        self.chunks = (parse() for parse in read_file(source, reading, advance))
         self.chunk = Chunk({}, 0, str, ())
         self.start = self.taken = 0
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column, DenseColumn, RaggedColumn, offsets_of
 from shardloader.errors import DataError
-from shardloader.prep.readers.chunk import listing, shown
+from shardloader.prep.read.chunk import listing, shown
 from shardloader.prep.settings import fold
 
 LIMIT = 1_000_000

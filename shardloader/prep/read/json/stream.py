@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from shardloader.errors import DataError
-from shardloader.prep.readers import chunk
-from shardloader.prep.readers.blocks import Source, check_size
-from shardloader.prep.readers.chunk import shown
+from shardloader.prep.read import chunk
+from shardloader.prep.read.chunk import shown
+from shardloader.prep.read.text import InputFile, check_size
 
 RECORD_DEPTH = 500  # well within what Python and pyarrow can follow by recursion
 
@@ -30,7 +30,7 @@ def is_json_lines(head: str, by_name: bool) -> bool:
     return first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(first[0])
 
 
-def bad_json(source: Source, line: int, error: json.JSONDecodeError) -> DataError:
+def bad_json(source: InputFile, line: int, error: json.JSONDecodeError) -> DataError:
     near = error.doc[error.pos : error.pos + 40].partition("\n")[0]
     place = f"at {shown(near)}" if near.strip() else "where it ends"
     cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -39,13 +39,13 @@ def bad_json(source: Source, line: int, error: json.JSONDecodeError) -> DataErro
     )
 
 
-def past_limit(source: Source, line: int, error: RecursionError | ValueError) -> DataError:
+def past_limit(source: InputFile, line: int, error: RecursionError | ValueError) -> DataError:
     deep = f"is nested more than {RECORD_DEPTH} deep"
     cause = deep if isinstance(error, RecursionError) else "has a number of thousands of digits"
     return DataError(f"{source.name}: line {line}: the record {cause}; mend or remove it")
 
 
-def split_records(source: Source, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
+def split_records(source: InputFile, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
     """Groups of records as JSON lines, with the line on which each began."""
     texts: list[str] = []
     lines: list[int] = []
@@ -63,7 +63,7 @@ def split_records(source: Source, pieces: Iterator[str]) -> Iterator[tuple[bytes
 
 
 class _Scanner:
-    def __init__(self, source: Source, pieces: Iterator[str]) -> None:
+    def __init__(self, source: InputFile, pieces: Iterator[str]) -> None:
         self.source, self.pieces = source, pieces
         self.text, self.position, self.line = "", 0, 1
         self.decoder = json.JSONDecoder()

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardloader.errors import DataError
-from shardloader.prep.readers.chunk import Chunk, first_true, shown
+from shardloader.prep.read.chunk import Chunk, first_true, shown
 
 _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"([eE][-+]?\d+)?"
@@ -35,14 +35,14 @@ Example = Callable[[], tuple[str, str]]  # a place and a value; finding the plac
 
 
 @dataclass
-class Cells:
+class CellCounts:
     """How many cells of each kind a column has, and the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Example] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, chunk: Chunk, array: pa.Array) -> "Cells":
+    def of(cls, chunk: Chunk, array: pa.Array) -> "CellCounts":
         cells = cls()
         values = _trimmed(array)
         left = pc.is_valid(values)
@@ -76,7 +76,7 @@ class Cells:
             self.counts[kind] = found.true_count
             self.examples[kind] = partial(_example, chunk.locate, row, values[row].as_py())
 
-    def add(self, later: "Cells") -> None:
+    def add(self, later: "CellCounts") -> None:
         self.counts += later.counts
         self.examples = later.examples | self.examples
 

@@ -17,7 +17,7 @@ from typing import Self
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import INCOMPLETE, MANIFEST, SUFFIXES
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.prep.readers.chunk import listing
+from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
 
 _VERSION = 1

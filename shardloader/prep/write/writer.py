@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 
 from shardloader.columns import FieldType, Ints
 from shardloader.errors import DataError
-from shardloader.prep.encoder import Encoded, Encoder
-from shardloader.prep.readers.chunk import Chunk
+from shardloader.prep.encode.encoder import Encoded, Encoder
+from shardloader.prep.read.chunk import Chunk
 from shardloader.prep.running import Threads
 from shardloader.prep.settings import Layout
-from shardloader.prep.sharding import Shards
-from shardloader.prep.splitting import Splitter
+from shardloader.prep.write.sharding import FolderWriter
+from shardloader.prep.write.splitting import Splitter
 
 
-class Writing:
+class CorpusWriter:
     def __init__(self, folder: Path, layout: Layout, splitter: Splitter) -> None:
         self._splitter = splitter
-        self._shards = [Shards(folder / name, layout) for name in splitter.names]
+        self._shards = [FolderWriter(folder / name, layout) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
         self.rows = 0

@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from shardloader.columns import Column, FieldType
 from shardloader.errors import DataError
-from shardloader.prep import classes
-from shardloader.prep.readers.cells import Cells
-from shardloader.prep.readers.chunk import (
+from shardloader.prep.encode import classes
+from shardloader.prep.encode.words import WordCounts, count_words
+from shardloader.prep.read.chunk import (
     Chunk,
     Parse,
     first_true,
@@ -25,25 +25,25 @@ from shardloader.prep.readers.chunk import (
     no_value,
     same_but_for_case,
 )
+from shardloader.prep.read.csv.cells import CellCounts
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
-from shardloader.prep.words import WordCounts, count_words
 
 Place = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
 
 
 @dataclass
-class Tally:
+class FieldSummary:
     """What has been seen of one field."""
 
     name: str
     first: Place
     type: Any = field(default_factory=pa.null)  # an Arrow type, or a FieldType
-    cells: Cells | None = None
+    cells: CellCounts | None = None
     gap: Place | None = None  # the first null
     classes: set[str] = field(default_factory=set)
 
-    def add(self, later: "Tally", forced: bool) -> None:
+    def add(self, later: "FieldSummary", forced: bool) -> None:
         if not forced:
             self.type = self.unified(later.type, later.first)
         if self.cells and later.cells:
@@ -75,11 +75,11 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Look:
+class ChunkSummary:
     """What one chunk adds to the survey."""
 
     chunk: Chunk
-    tallies: dict[str, Tally]
+    summaries: dict[str, FieldSummary]
     words: list[pa.Table]
 
 
@@ -87,7 +87,7 @@ class Survey:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.rows = 0
-        self.tallies: dict[str, Tally] = {}
+        self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
         self._first: Place | None = None
         self._warned: set[str] = set()
@@ -95,36 +95,40 @@ class Survey:
     @property
     def cell_counts(self) -> Counter[str]:
         """The kinds of cell in all the CSV columns of numbers together."""
-        columns = [tally.cells for tally in self.tallies.values() if tally.cells]
+        columns = [summary.cells for summary in self.summaries.values() if summary.cells]
         return sum((cells.counts for cells in columns if not cells.is_text), Counter())
 
-    def look(self, parse: Parse) -> Look:
+    def summarize(self, parse: Parse) -> ChunkSummary:
         """Runs in any thread."""
         chunk, request = parse(), self._request
-        look = Look(chunk, {}, [])
+        found = ChunkSummary(chunk, {}, [])
         for name, values in chunk.columns.items():
             key = fold(name)
-            if key in look.tallies:
-                raise same_but_for_case(chunk.locate(0), (look.tallies[key].name, name))
-            tally = look.tallies[key] = Tally(name, partial(chunk.locate, 0), values.type)
+            if key in found.summaries:
+                raise same_but_for_case(chunk.locate(0), (found.summaries[key].name, name))
+            summary = found.summaries[key] = FieldSummary(
+                name, partial(chunk.locate, 0), values.type
+            )
             if isinstance(values, Column):
                 continue
             empty = values.is_null()
             if chunk.delimiter and not request.is_text(key):
-                tally.type, tally.cells = pa.null(), Cells.of(chunk, values)
+                summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values)
             if key in request.classes:
-                tally.classes = _class_names(chunk, name, values)
+                summary.classes = _class_names(chunk, name, values)
                 if values.type == pa.large_string():
                     empty = is_blank(values).fill_null(True)
             if (row := first_true(empty)) is not None:
-                tally.gap = partial(chunk.locate, row)
+                summary.gap = partial(chunk.locate, row)
             if request.counts_words and key in request.tokenize:
-                look.words.extend([count_words(values)] if values.type == pa.large_string() else [])
-        return look
+                found.words.extend(
+                    [count_words(values)] if values.type == pa.large_string() else []
+                )
+        return found
 
-    def add(self, look: Look) -> None:
+    def add(self, found: ChunkSummary) -> None:
         """Runs for each chunk in order."""
-        chunk = look.chunk
+        chunk = found.chunk
         for warning in chunk.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -133,20 +137,20 @@ class Survey:
             return
         if self._first is None:
             self._request.check_names(chunk)
-        for key in self.tallies.keys() - look.tallies.keys():
-            self.tallies[key].gap = self.tallies[key].gap or partial(chunk.locate, 0)
-        for key, tally in look.tallies.items():
-            if key in self.tallies:
-                self.tallies[key].add(tally, forced=key in self._request.types)
+        for key in self.summaries.keys() - found.summaries.keys():
+            self.summaries[key].gap = self.summaries[key].gap or partial(chunk.locate, 0)
+        for key, summary in found.summaries.items():
+            if key in self.summaries:
+                self.summaries[key].add(summary, forced=key in self._request.types)
             else:
-                tally.gap = self._first or tally.gap
-                self.tallies[key] = tally
-        # Now and not at the end, or records with ever new keys would fill the memory with tallies.
-        for key, tally in self.tallies.items():
-            if tally.gap and key not in self._request.fill:
-                name = self._request.spelled(tally.name)
-                raise DataError(f"{tally.gap()}: field {name!r}: {no_value(name)}")
-        for counts in look.words:
+                summary.gap = self._first or summary.gap
+                self.summaries[key] = summary
+        # Now and not at the end, or records with ever new keys would fill the memory with summaries.
+        for key, summary in self.summaries.items():
+            if summary.gap and key not in self._request.fill:
+                name = self._request.spelled(summary.name)
+                raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
+        for counts in found.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)
         self.rows += chunk.rows

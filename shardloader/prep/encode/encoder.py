@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from shardloader.columns import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep.classes import Labels
-from shardloader.prep.fields import FieldPlan
-from shardloader.prep.packing import pack
-from shardloader.prep.readers.chunk import Chunk, first_failure, part
+from shardloader.prep.encode.classes import Labels
+from shardloader.prep.encode.fields import FieldPlan
+from shardloader.prep.encode.packing import pack
+from shardloader.prep.encode.tokenizers import Tokenizer
+from shardloader.prep.read.chunk import Chunk, first_failure, part
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
-from shardloader.prep.tokenizing import Tokenizer
 
 
 @dataclass(frozen=True)

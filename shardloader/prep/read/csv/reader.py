@@ -12,18 +12,18 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from shardloader.errors import DataError
-from shardloader.prep.readers.blocks import Block, Source, arrow_buffer, check_size, read_blocks
-from shardloader.prep.readers.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
-from shardloader.prep.readers.dialect import SAMPLE_RECORDS, Dialect, Record, find_dialect
-from shardloader.prep.readers.header import find_header
-from shardloader.prep.readers.lines import skip_lines
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
+from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, Dialect, Record, find_dialect
+from shardloader.prep.read.csv.header import find_header
+from shardloader.prep.read.lines import skip_lines
+from shardloader.prep.read.text import InputFile, Lines, arrow_buffer, check_size, read_blocks
 from shardloader.prep.settings import Reading, fold
 
 _QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
 _TOTALS = re.compile(r"\s*((grand )?totals?|sum):? *\t[\s.,-]*\d[\s\d.,-]*", re.IGNORECASE)
 
 
-def read_delimited(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_delimited(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     blocks = skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines)
     blocks = (replace(block, data=block.data.replace(b"\r", b"\n")) for block in blocks)
     head = _head(blocks)
@@ -59,20 +59,20 @@ def read_delimited(source: Source, reading: Reading, advance: Advance) -> Iterat
             yield partial(table.parse, block)
 
 
-def _head(blocks: Iterator[Block]) -> Block:
+def _head(blocks: Iterator[Lines]) -> Lines:
     """Enough of the start to recognise the file by."""
-    head = next(blocks, Block(b"", 1))
+    head = next(blocks, Lines(b"", 1))
     for block in islice(blocks, 8 if head.data.count(b"\n") < SAMPLE_RECORDS else 0):
         head = replace(head, data=head.data + block.data)
     return head
 
 
-def _whole_records(source: Source, dialect: Dialect, blocks: Iterator[Block]) -> Iterator[Block]:
+def _whole_records(source: InputFile, dialect: Dialect, blocks: Iterator[Lines]) -> Iterator[Lines]:
     """Cut the blocks anew, so that none ends inside quotes."""
     rest = None
     for block in blocks:
         if rest is not None:
-            block = Block(rest.data + block.data, rest.line)
+            block = Lines(rest.data + block.data, rest.line)
         cut = dialect.whole(block.data)
         rest = block.after(cut) if cut < len(block.data) else None
         if rest is not None and not dialect.is_open(rest.data):
@@ -81,7 +81,7 @@ def _whole_records(source: Source, dialect: Dialect, blocks: Iterator[Block]) ->
                 + _QUOTE_ADVICE
             )
         if cut:
-            yield Block(block.data[:cut], block.line)
+            yield Lines(block.data[:cut], block.line)
         if rest is not None:
             check_size(source, rest.line, len(rest.data), "look for a quote that is never closed")
     if rest is not None:
@@ -90,7 +90,7 @@ def _whole_records(source: Source, dialect: Dialect, blocks: Iterator[Block]) ->
         )
 
 
-def _field_names(source: Source, header: list[str]) -> list[str]:
+def _field_names(source: InputFile, header: list[str]) -> list[str]:
     names = [unicodedata.normalize("NFC", cell).strip() for cell in header]
     seen: dict[str, int] = {}
     for column, name in enumerate(names, 1):
@@ -110,14 +110,14 @@ def _may_number_rows(cells: pa.Array) -> bool:
 
 @dataclass(frozen=True)
 class _Table:
-    source: Source
+    source: InputFile
     reading: Reading
     dialect: Dialect
     header: list[str]
     names: list[str]
     warnings: list[str]
 
-    def parse(self, block: Block) -> Chunk:
+    def parse(self, block: Lines) -> Chunk:
         arrays, warnings = self._cells(block), list(self.warnings)
         if self.dialect.delimiter == "\t" and self.dialect.quotes and self.reading.quotes is None:
             warnings += self._check_lone_quotes(block, arrays)
@@ -152,7 +152,7 @@ class _Table:
             warnings.append(f"{locate(rows - 1)}: looks like a row of totals, and is kept as data")
         return Chunk(columns, rows, locate, names, self.dialect.delimiter, tuple(warnings))
 
-    def _check_lone_quotes(self, block: Block, arrays: list[pa.Array]) -> list[str]:
+    def _check_lone_quotes(self, block: Lines, arrays: list[pa.Array]) -> list[str]:
         """Many TSV writers never quote, so two lone quotes may enclose what are whole rows."""
         if not any(pc.match_substring(array, "\n").true_count for array in arrays):
             return []
@@ -170,7 +170,7 @@ class _Table:
                 )
         return []
 
-    def _cells(self, block: Block) -> list[pa.Array]:
+    def _cells(self, block: Lines) -> list[pa.Array]:
         data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
         keys = [str(column) for column in range(len(self.names))]
         try:
@@ -203,7 +203,7 @@ class _Table:
             )
         return (cells + [""] * width)[:width]
 
-    def _locate(self, block: Block, row: int) -> str:
+    def _locate(self, block: Lines, row: int) -> str:
         records = (
             record
             for record in self.dialect.records(block)

@@ -18,10 +18,10 @@ from shardloader.formats.storage.listing import natural_key, split_pattern
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.remote import is_http, redacted
 from shardloader.prep import saved
-from shardloader.prep.readers import read_source
-from shardloader.prep.readers.aligned import read_aligned
-from shardloader.prep.readers.blocks import Source, opener_of, read_bytes
-from shardloader.prep.readers.chunk import Advance, Parse, listing
+from shardloader.prep.read.aligned import read_aligned
+from shardloader.prep.read.chunk import Advance, Parse, listing
+from shardloader.prep.read.dispatch import read_file
+from shardloader.prep.read.text import InputFile, opener_of, read_bytes
 from shardloader.prep.settings import INPUT_FORMATS, Reading
 
 _BY_SUFFIX = {name: name for name in INPUT_FORMATS} | {
@@ -60,10 +60,10 @@ _ABOUT = re.compile(r"(?i)[._]|readme|licen[cs]e")
 class Inputs:
     """Groups of files that are read side by side; a file on its own has the name ""."""
 
-    groups: list[dict[str, Source]]
+    groups: list[dict[str, InputFile]]
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[InputFile]:
         return [source for group in self.groups for source in group.values()]
 
     @property
@@ -73,7 +73,7 @@ class Inputs:
     def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]:
         for group in self.groups:
             if "" in group:
-                yield from read_source(group[""], reading, advance)
+                yield from read_file(group[""], reading, advance)
             else:
                 yield from read_aligned(group, reading, advance)
 
@@ -208,8 +208,8 @@ def _named_format(name: str) -> str | None:
     return _BY_SUFFIX.get(os.path.splitext(plain)[1][1:])
 
 
-def _identify(name: str, path: str, given: str | None, copy: Path) -> Source:
-    head = next(read_bytes(Source(name, path)), b"")
+def _identify(name: str, path: str, given: str | None, copy: Path) -> InputFile:
+    head = next(read_bytes(InputFile(name, path)), b"")
     kind = next((kind for sign, kind in _BINARY.items() if re.match(sign, head)), None)
     if kind is None:
         for sign, what in _UNREADABLE.items():
@@ -221,13 +221,13 @@ def _identify(name: str, path: str, given: str | None, copy: Path) -> Source:
                 "reads it; if it holds text, pass --input-format"
             )
         looks_like_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
-        return Source(
+        return InputFile(
             name, path, given or _named_format(name) or ("json" if looks_like_json else "text")
         )
     with open(path, "rb") as file:
         if opener_of(file) is None:
-            return Source(name, path, kind)
+            return InputFile(name, path, kind)
     unpacked = copy.with_suffix(f".{kind}")  # these formats are read out of order
     with open(unpacked, "wb") as target:
-        target.writelines(read_bytes(Source(name, path)))
-    return Source(name, str(unpacked), kind)
+        target.writelines(read_bytes(InputFile(name, path)))
+    return InputFile(name, str(unpacked), kind)

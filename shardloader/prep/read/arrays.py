@@ -14,18 +14,18 @@ import pyarrow.parquet
 from shardloader import formats
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError, ShardloaderError
-from shardloader.prep.readers import chunk
-from shardloader.prep.readers.blocks import Source
-from shardloader.prep.readers.chunk import Advance, Chunk, Parse, chunk_of
+from shardloader.prep.read import chunk
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
+from shardloader.prep.read.text import InputFile
 from shardloader.prep.settings import Reading
 
 
-def read_parquet(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_parquet(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     with open(source.path, "rb") as file:
         yield from _read_batches(source, reading, _parquet_batches(file, reading, advance))
 
 
-def read_arrow(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_arrow(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     with open(source.path, "rb") as file:
         yield from _read_batches(source, reading, _arrow_batches(file, advance))
 
@@ -67,7 +67,7 @@ def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
         yield batch
 
 
-def _read_batches(source: Source, reading: Reading, batches: Iterator[Any]) -> Iterator[Parse]:
+def _read_batches(source: InputFile, reading: Reading, batches: Iterator[Any]) -> Iterator[Parse]:
     first = 0
     try:
         for batch in batches:
@@ -97,7 +97,7 @@ def _decode_names(fields: Any) -> None:
             _decode_names(field.type)
 
 
-def read_numpy(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_numpy(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     options = formats.ReadOptions(allow_pickle=reading.allow_pickle)
     try:
         names = tuple(formats.describe(source.path, options).schema)
@@ -139,5 +139,5 @@ def _rows_a_chunk(rows: int, nbytes: int) -> int:
     return max(rows * chunk.CHUNK_BYTES // max(nbytes, 1), 1)
 
 
-def _row(source: Source, first: int, row: int) -> str:
+def _row(source: InputFile, first: int, row: int) -> str:
     return f"{source.name}: row {first + row}"

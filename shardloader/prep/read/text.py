@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import DataError
-from shardloader.prep.readers import chunk
-from shardloader.prep.readers.chunk import Advance
+from shardloader.prep.read import chunk
+from shardloader.prep.read.chunk import Advance
 
 RECORD_LIMIT = 64 << 20  # an open quote or a file without line ends must not fill the memory
 
@@ -37,19 +37,21 @@ _MARKS = {  # longest first: UTF-32's mark starts with UTF-16's
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     name: str  # as the user wrote it
     path: str  # a local file with its bytes
     format: str = "text"
 
 
 @dataclass(frozen=True)
-class Block:
+class Lines:
+    """Whole lines of a file, as they are handed to one thread."""
+
     data: bytes  # ends with a line end
     line: int  # the number of its first line, from 1
 
-    def after(self, position: int) -> "Block":
-        return Block(self.data[position:], self.line_at(position))
+    def after(self, position: int) -> "Lines":
+        return Lines(self.data[position:], self.line_at(position))
 
     def line_at(self, position: int) -> int:
         return self.line + int(
@@ -69,7 +71,7 @@ def opener_of(file: BinaryIO) -> Any:
     return next((opener for sign, opener in _OPENERS.items() if re.match(sign, magic)), None)
 
 
-def read_bytes(source: Source, advance: Advance = int) -> Iterator[bytes]:
+def read_bytes(source: InputFile, advance: Advance = int) -> Iterator[bytes]:
     """The decompressed bytes of a file, a piece at a time."""
     with open(source.path, "rb") as file:
         opener = opener_of(file)
@@ -89,7 +91,7 @@ def read_bytes(source: Source, advance: Advance = int) -> Iterator[bytes]:
             yield piece
 
 
-def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterator[str]:
+def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[str]:
     """The text in pieces that end anywhere."""
     pieces = read_bytes(source, advance)
     head = next(pieces, b"")
@@ -110,7 +112,7 @@ def read_text(source: Source, encoding: str | None, advance: Advance) -> Iterato
         ) from None
 
 
-def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Iterator[Block]:
+def read_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[Lines]:
     """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
     for text in read_text(source, encoding, advance):
@@ -119,15 +121,15 @@ def read_blocks(source: Source, encoding: str | None, advance: Advance) -> Itera
             end = b"\n" if b"\n" in rest else b"\r" if b"\r" in rest.rstrip(b"\r") else b""
         cut = rest.rfind(end) + 1 if end else 0
         if cut:
-            block = Block(_clean(rest[:cut], end), line)
+            block = Lines(_clean(rest[:cut], end), line)
             line, rest = block.line_at(len(block.data)), rest[cut:]
             yield block
         check_size(source, line, len(rest), "check that it is a text file with one row a line")
     if rest:
-        yield Block(_clean(rest + (end or b"\n"), end), line)
+        yield Lines(_clean(rest + (end or b"\n"), end), line)
 
 
-def check_size(source: Source, line: int, size: int, advice: str) -> None:
+def check_size(source: InputFile, line: int, size: int, advice: str) -> None:
     if size > RECORD_LIMIT:
         raise DataError(
             f"{source.name}: line {line}: a row is longer than the limit of "
@@ -135,7 +137,7 @@ def check_size(source: Source, line: int, size: int, advice: str) -> None:
         )
 
 
-def _encoding_of(source: Source, head: bytes, given: str | None) -> str:
+def _encoding_of(source: InputFile, head: bytes, given: str | None) -> str:
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
     if given and marked and not (marked.startswith(given) or given.startswith(marked)):
         logging.getLogger("shardloader").warning(

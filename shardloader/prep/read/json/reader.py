@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardloader.errors import DataError
-from shardloader.prep.readers.blocks import Block, Source, arrow_buffer, read_blocks, read_text
-from shardloader.prep.readers.chunk import (
+from shardloader.prep.read.chunk import (
     Advance,
     Chunk,
     Parse,
@@ -22,14 +21,15 @@ from shardloader.prep.readers.chunk import (
     no_value,
     shown,
 )
-from shardloader.prep.readers.json_stream import (
+from shardloader.prep.read.json.stream import (
     RECORD_DEPTH,
     bad_json,
     is_json_lines,
     past_limit,
     split_records,
 )
-from shardloader.prep.readers.lines import skip_lines
+from shardloader.prep.read.lines import skip_lines
+from shardloader.prep.read.text import InputFile, Lines, arrow_buffer, read_blocks, read_text
 from shardloader.prep.settings import Reading, fold
 
 _SAMPLE_BYTES = 16 << 10
@@ -39,17 +39,17 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _HUGE_INTEGER = re.compile(rb"[\[:,]\s*-?(?:9\d{15}|\d{17,})\s*[\]},]")
 
 
-def read_records(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_records(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     head = next(read_text(source, reading.encoding, int), "")
     if reading.skip_lines or is_json_lines(head, source.format == "jsonl"):
         for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
             yield partial(_parse, source, reading, block, None)
     else:
         for data, lines in split_records(source, read_text(source, reading.encoding, advance)):
-            yield partial(_parse, source, reading, Block(data, lines[0]), lines)
+            yield partial(_parse, source, reading, Lines(data, lines[0]), lines)
 
 
-def _parse(source: Source, reading: Reading, block: Block, lines: Sequence[int] | None) -> Chunk:
+def _parse(source: InputFile, reading: Reading, block: Lines, lines: Sequence[int] | None) -> Chunk:
     def numbered() -> list[tuple[int, bytes]]:
         texts = block.data.split(b"\n")
         numbers = lines or range(block.line, block.line + len(texts))
@@ -143,7 +143,7 @@ def _decode(text: bytes) -> Any:
     return record
 
 
-def _load(source: Source, line: int, text: bytes, as_text: set[str]) -> dict[str, Any]:
+def _load(source: InputFile, line: int, text: bytes, as_text: set[str]) -> dict[str, Any]:
     try:
         record = _decode(text)
     except json.JSONDecodeError as error:

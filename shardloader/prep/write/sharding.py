@@ -8,11 +8,11 @@ import pyarrow as pa
 from shardloader import formats
 from shardloader.columns import FieldType
 from shardloader.formats.write.npz import describe_written
-from shardloader.prep.packing import row_bytes, unpack
+from shardloader.prep.encode.packing import row_bytes, unpack
 from shardloader.prep.settings import Layout
 
 
-class Shards:
+class FolderWriter:
     """Where a shard ends depends only on its rows, so a resumed run writes the same files."""
 
     def __init__(self, folder: Path, layout: Layout) -> None:

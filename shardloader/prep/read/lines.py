@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.readers.blocks import Block, Source, read_blocks
-from shardloader.prep.readers.chunk import Advance, Chunk, Parse, is_blank
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank
+from shardloader.prep.read.text import InputFile, Lines, read_blocks
 from shardloader.prep.settings import Reading
 
 
-def read_lines(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_lines(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
         yield partial(_parse, source, block, reading.keep_blank)
 
 
-def skip_lines(blocks: Iterator[Block], count: int | None) -> Iterator[Block]:
+def skip_lines(blocks: Iterator[Lines], count: int | None) -> Iterator[Lines]:
     for block in blocks:
         left = (count or 0) - block.line + 1
         if left > 0:
@@ -26,7 +26,7 @@ def skip_lines(blocks: Iterator[Block], count: int | None) -> Iterator[Block]:
             yield block
 
 
-def _parse(source: Source, block: Block, keep_blank: bool) -> Chunk:
+def _parse(source: InputFile, block: Lines, keep_blank: bool) -> Chunk:
     whole = pa.array([block.data[:-1]], pa.large_binary()).view(pa.large_string())
     lines = pc.split_pattern(whole, "\n").flatten()
     numbers = np.arange(block.line, block.line + len(lines))

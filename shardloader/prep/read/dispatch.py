@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from shardloader.prep.readers.arrays import read_arrow, read_numpy, read_parquet
-from shardloader.prep.readers.blocks import Source
-from shardloader.prep.readers.chunk import Advance, Parse
-from shardloader.prep.readers.delimited import read_delimited
-from shardloader.prep.readers.lines import read_lines
-from shardloader.prep.readers.records import read_records
+from shardloader.prep.read.arrays import read_arrow, read_numpy, read_parquet
+from shardloader.prep.read.chunk import Advance, Parse
+from shardloader.prep.read.csv.reader import read_delimited
+from shardloader.prep.read.json.reader import read_records
+from shardloader.prep.read.lines import read_lines
+from shardloader.prep.read.text import InputFile
 from shardloader.prep.settings import Reading
 
 _READERS = {
@@ -23,5 +23,5 @@ _READERS = {
 }
 
 
-def read_source(source: Source, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_file(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
     return _READERS[source.format](source, reading, advance)

@@ -14,28 +14,28 @@ from shardloader import formats
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep import saved
-from shardloader.prep.classes import clean, in_order
-from shardloader.prep.encoder import Encoder
-from shardloader.prep.fields import TEXT, FieldPlan, plan_field
-from shardloader.prep.inputs import Inputs, list_inputs, open_inputs
-from shardloader.prep.readers.chunk import listing
+from shardloader.prep.encode.classes import clean, in_order
+from shardloader.prep.encode.encoder import Encoder
+from shardloader.prep.encode.fields import TEXT, FieldPlan, plan_field
+from shardloader.prep.encode.survey import Survey
+from shardloader.prep.encode.tokenizers import Bytes, Pretrained, Tokenizer
+from shardloader.prep.encode.words import Words
+from shardloader.prep.read.chunk import listing
+from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs
 from shardloader.prep.request import Request
 from shardloader.prep.result import Prepared
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.settings import Layout, fold
-from shardloader.prep.shuffling import shuffled
-from shardloader.prep.splitting import Splitter
-from shardloader.prep.staging import Staging
-from shardloader.prep.survey import Survey
-from shardloader.prep.tokenizing import Bytes, Pretrained, Tokenizer
-from shardloader.prep.words import Words
-from shardloader.prep.writing import Writing
+from shardloader.prep.write.shuffling import shuffled
+from shardloader.prep.write.splitting import Splitter
+from shardloader.prep.write.staging import Staging
+from shardloader.prep.write.writer import CorpusWriter
 
 logger = logging.getLogger("shardloader")
 
 
 @dataclass(frozen=True)
-class Job:
+class Pipeline:
     request: Request
     layout: Layout
     threads: Threads
@@ -66,44 +66,44 @@ class Job:
         survey, is_whole = self._survey(inputs)
         all_cells = survey.cell_counts
         plans = {
-            key: plan_field(key, survey.tallies[key], request, all_cells)
-            for key in request.in_order(survey.tallies)
+            key: plan_field(key, survey.summaries[key], request, all_cells)
+            for key in request.in_order(survey.summaries)
         }
         if request.counts_words:
             tokenizer = Words(survey.words.vocabulary())
         known = {fold(name): names for name, names in like.classes.items()} if like else {}
         classes = {
-            plan.name: known.get(key) or _classes(plan, survey.tallies[key].classes)
+            plan.name: known.get(key) or _classes(plan, survey.summaries[key].classes)
             for key, plan in plans.items()
             if plan.is_class
         }
         encoder = Encoder(plans, request, tokenizer, classes)
         splitter = Splitter(self.layout.split, survey.rows, self.layout.seed)
-        writing = Writing(staging.corpus, self.layout, splitter)
-        if writing.kept_rows:
-            logger.warning("going on after the %s rows of an earlier run", f"{writing.kept_rows:,}")
-        self._write(inputs, encoder, writing, staging.scratch)
-        if is_whole and writing.rows != survey.rows:
+        writer = CorpusWriter(staging.corpus, self.layout, splitter)
+        if writer.kept_rows:
+            logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
+        self._write(inputs, encoder, writer, staging.scratch)
+        if is_whole and writer.rows != survey.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
             )
-        writing.finish()
+        writer.finish()
         self._saved(plans, tokenizer, classes).write(staging.corpus, list(self.layout.split))
-        return dict(writing.truncated)
+        return dict(writer.truncated)
 
-    def _write(self, inputs: Inputs, encoder: Encoder, writing: Writing, scratch: Path) -> None:
+    def _write(self, inputs: Inputs, encoder: Encoder, writer: CorpusWriter, scratch: Path) -> None:
         with ExitStack() as stack:
             bar = stack.enter_context(self._bar("writing", inputs.nbytes, "B"))
             chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
-            tables = writing.encode(chunks, encoder, self.threads)
+            tables = writer.encode(chunks, encoder, self.threads)
             if self.layout.shuffle:
                 tables = shuffled(tables, self.layout.seed, scratch)
             for number, table in enumerate(tables):
-                writing.write(table)
+                writer.write(table)
                 if self.layout.shuffle:
                     if number == 0:  # all the input has been read by now
                         bar.close()
-                        bar = stack.enter_context(self._bar("shuffling", writing.rows, " rows"))
+                        bar = stack.enter_context(self._bar("shuffling", writer.rows, " rows"))
                     bar.update(table.num_rows)
 
     def _survey(self, inputs: Inputs) -> tuple[Survey, bool]:
@@ -118,16 +118,16 @@ class Job:
         )
         with self._bar("reading", inputs.nbytes, "B") as bar:
             parses = inputs.read(request.reading, bar.update)
-            for look in self.threads.map(survey.look, parses):
-                survey.add(look)
+            for summary in self.threads.map(survey.summarize, parses):
+                survey.add(summary)
                 if survey.rows and not is_whole:
                     break
-        if not survey.rows or not survey.tallies:
+        if not survey.rows or not survey.summaries:
             names = listing(source.name for source in inputs.sources)
             raise DataError(
                 f"there are no rows of data in {names}; check that it is the right file"
             )
-        request.check_found(survey.tallies)
+        request.check_found(survey.summaries)
         return survey, is_whole
 
     def _bar(self, label: str, total: int, unit: str) -> Any:

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from shardloader import formats
 from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, cast
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep.classes import is_list
-from shardloader.prep.readers.cells import parse_cells
-from shardloader.prep.readers.chunk import is_blank, no_value, shown
+from shardloader.prep.encode.classes import is_list
+from shardloader.prep.encode.survey import FieldSummary
+from shardloader.prep.read.chunk import is_blank, no_value, shown
+from shardloader.prep.read.csv.cells import parse_cells
 from shardloader.prep.request import Request
-from shardloader.prep.survey import Tally
 
 TEXT = pa.large_string()
 
@@ -119,16 +119,22 @@ class FieldPlan:
             ) from None
 
 
-def plan_field(key: str, tally: Tally, request: Request, all_cells: Counter[str]) -> FieldPlan:
-    name, chosen, fill = request.spelled(tally.name), request.types.get(key), request.fill.get(key)
-    kind, cells, gap, decimal = tally.type, tally.cells, tally.gap, request.reading.decimal
+def plan_field(
+    key: str, summary: FieldSummary, request: Request, all_cells: Counter[str]
+) -> FieldPlan:
+    name, chosen, fill = (
+        request.spelled(summary.name),
+        request.types.get(key),
+        request.fill.get(key),
+    )
+    kind, cells, gap, decimal = summary.type, summary.cells, summary.gap, request.reading.decimal
     dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
     if chosen == "text":
         kind = TEXT
     elif dtype is not None:
         kind = None
     elif cells:
-        kind = tally.unified(cells.type(name), tally.first)
+        kind = summary.unified(cells.type(name), summary.first)
     if cells and (kind is None or kind != TEXT):
         decimal = decimal or cells.decimal_mark(name, all_cells)
         if gap is None and (missing := cells.examples.get("missing")):
@@ -139,7 +145,7 @@ def plan_field(key: str, tally: Tally, request: Request, all_cells: Counter[str]
         kind = _without_unknown(kind, fill)
     if key in request.tokenize and not (isinstance(kind, pa.DataType) and kind == TEXT):
         raise ConfigError(
-            f"{tally.first()}: field {name!r} is {kind}, and --tokenize takes text; "
+            f"{summary.first()}: field {name!r} is {kind}, and --tokenize takes text; "
             f"choose another field, or pass --type {name}=text"
         )
     if key in request.classes and isinstance(kind, FieldType):

@@ -1,0 +1,1 @@
+"""From input files of any format to chunks of rows."""

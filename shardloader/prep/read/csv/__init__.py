@@ -1,0 +1,1 @@
+"""CSV and TSV: the dialect, the header, the cells and their types."""
