@@ -1,11 +1,12 @@
 """`verify` compares shards with their manifest, and `index` writes a manifest for existing ones."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any, TypeVar
 
 from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
@@ -15,6 +16,8 @@ from shardloader.formats.storage.remote import redacted, request
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.write.staging import is_shard
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,18 @@ def with_splits(sources: Sequence[str]) -> list[str]:
     return found
 
 
+def map_shards(
+    label: str, fn: Callable[[Any], T], shards: Sequence[Any], progress: bool | None
+) -> list[T]:
+    """`fn` of each shard, on threads and with a progress bar."""
+    results = []
+    with Threads() as threads, progress_bar(label, len(shards), " shards", progress) as bar:
+        for result in threads.map(fn, shards):
+            results.append(result)
+            bar.update()
+    return results
+
+
 def verify(sources: Sequence[str], progress: bool | None = None) -> Verification:
     shards = []
     for source in with_splits(sources):
@@ -43,12 +58,8 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verification
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed
-    problems = []
-    with Threads() as threads, progress_bar("verifying", len(shards), " shards", progress) as bar:
-        for problem in threads.map(_problem, shards):
-            bar.update()
-            problems += [redacted(problem)] if problem else []
-    return Verification(len(shards), problems)
+    problems = map_shards("verifying", _problem, shards, progress)
+    return Verification(len(shards), [redacted(problem) for problem in problems if problem])
 
 
 def _problem(shard: ShardFile) -> str | None:
@@ -96,13 +107,9 @@ def index(
             f"{path / formats.MANIFEST}: belongs to another program; rename it, and index again"
         )
     names = _shard_names(path)
-    options = ReadOptions(allow_pickle=allow_pickle)
-    infos = {}
-    with Threads() as threads, progress_bar("indexing", len(names), " shards", progress) as bar:
-        found = threads.map(partial(_entry, options), (str(path / name) for name in names))
-        for name, info in zip(names, found, strict=True):
-            infos[name] = info
-            bar.update()
+    describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
+    found = map_shards("indexing", describe, [str(path / name) for name in names], progress)
+    infos = dict(zip(names, found, strict=True))
     formats.write_manifest(path, infos)
     return infos
 

@@ -11,8 +11,7 @@ from shardloader.columns import Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
 from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
-from shardloader.prep.checking import with_splits
-from shardloader.prep.running import Threads, progress_bar
+from shardloader.prep.checking import map_shards, with_splits
 
 VERSION = 1
 
@@ -33,11 +32,7 @@ def inspect(
             raise ConfigError(f"{flag} must be 1 or more and below 2**31, not {value}")
     shards = formats.list_shards(with_splits(sources))
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
-    infos = []
-    with Threads() as threads, progress_bar("reading", len(shards), " shards", progress) as bar:
-        for info in threads.map(partial(_describe, options), shards):
-            infos.append(info)
-            bar.update()
+    infos = map_shards("reading", partial(_describe, options), shards, progress)
     filled = [(s, info) for s, info in zip(shards, infos, strict=True) if info.rows]
     first, schema = (filled[0][0], filled[0][1].schema) if filled else (shards[0], infos[0].schema)
     report: dict[str, Any] = {}

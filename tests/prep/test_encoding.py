@@ -159,3 +159,19 @@ def test_a_hub_tokenizer_gives_its_own_ids(write, tmp_path, stored, rows_of, nam
     assert rows_of("b.txt", lines[0], like=corpus) == {"text": [short]}
     cut = rows_of("b.txt", "\n".join(lines), tokenize="text", tokenizer=file, max_length=16)
     assert cut == {"text": [short, long[: 16 - closing] + long[len(long) - closing :]]}
+
+
+def test_saved_files_of_version_1_still_open(write, tmp_path, rows_of):
+    write(
+        "prep.json",
+        """{"format": "shardloader-prep", "version": 1, "splits": [],
+        "files": ["vocab.json", "classes.json"],
+        "encoding": {"tokenize": {"t": "ids"}, "tokenizer": "words", "vocab_size": null,
+          "keep_text": false, "classes": ["c"], "max_length": 2,
+          "types": {"t": "text", "n": "int64"}, "fill": {"n": "-1"}}}""",
+    )
+    head = '{"format": "shardloader-%s", "version": 1, '
+    write("vocab.json", head % "vocab" + '"tokens": ["<pad>", "<unk>", "hi"]}')
+    write("classes.json", head % "classes" + '"classes": {"c": ["x", "y"]}}')
+    found = rows_of("a.csv", "t,c,n\nHi there you,y,NA\n", like=tmp_path)
+    assert found == {"ids": [[2, 1]], "c": [1], "n": [-1]}

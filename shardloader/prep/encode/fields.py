@@ -127,7 +127,7 @@ def plan_field(
         request.types.get(key),
         request.fill.get(key),
     )
-    kind, cells, gap, decimal = summary.type, summary.cells, summary.gap, request.reading.decimal
+    kind, cells, decimal = summary.type, summary.cells, request.reading.decimal
     dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
     if chosen == "text":
         kind = TEXT
@@ -137,10 +137,8 @@ def plan_field(
         kind = summary.unified(cells.type(name), summary.first)
     if cells and (kind is None or kind != TEXT):
         decimal = decimal or cells.decimal_mark(name, all_cells)
-        if gap is None and (missing := cells.examples.get("missing")):
-            gap = lambda: missing()[0]  # noqa: E731
-    if gap and fill is None:
-        raise DataError(f"{gap()}: field {name!r}: {no_value(name)}")
+        if fill is None and (missing := cells.examples.get("missing")):
+            raise DataError(f"{missing()[0]}: field {name!r}: {no_value(name)}")
     if isinstance(kind, pa.DataType):
         kind = _without_unknown(kind, fill)
     if key in request.tokenize and not (isinstance(kind, pa.DataType) and kind == TEXT):

@@ -145,7 +145,7 @@ class Survey:
             else:
                 summary.gap = self._first or summary.gap
                 self.summaries[key] = summary
-        # Now and not at the end, or records with ever new keys would fill the memory with summaries.
+        # Now and not at the end, or records with ever new keys would fill the memory.
         for key, summary in self.summaries.items():
             if summary.gap and key not in self._request.fill:
                 name = self._request.spelled(summary.name)
