@@ -93,7 +93,11 @@ def run(text, folder):
         loader.set_epoch(EPOCHS)
         start = time.perf_counter()
         rows = sum(len(batch["ids"]) for batch in loader)
-        print(f"the loader alone: {rows / (time.perf_counter() - start):,.0f} rows/s")
+        rate, stats = rows / (time.perf_counter() - start), loader.stats()
+        print(
+            f"the loader alone: {rate:,.0f} rows/s on {stats.executor}; the kernel made "
+            f"{stats.kernel_batches:,} of {stats.batches:,} batches"
+        )
 
 
 def main():

@@ -9,7 +9,7 @@ venv() {
     local folder=$checkout/.venvs/$1 wanted
     shift
     bin=$folder/bin
-    wanted="$* $(cat "$checkout"/setup.{cfg,py} "$checkout"/shardloader/columns/native/* | cksum)"
+    wanted="$* $(cat "$checkout"/setup.{cfg,py} "$checkout"/shardloader/{columns/native/*,memory/*.c} | cksum)"
     [[ -f $folder/installed && $(<"$folder/installed") == "$wanted" ]] && return
     echo "Installing into $folder: $*" >&2
     "${PYTHON:-python3}" -m venv "$folder"

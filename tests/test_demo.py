@@ -17,6 +17,7 @@ def check_learns(done):
     epochs = re.findall(r"loss ([\d.]+), [\d,]+ rows/s, padding ([\d.]+)%", done.stdout)
     losses = [float(loss) for loss, _ in epochs]
     assert len(losses) == 4
+    assert re.search(r"on threads; the kernel made ([\d,]+) of \1 batches", done.stdout)
     assert losses == sorted(set(losses), reverse=True)
     assert all(float(padding) < 30 for _, padding in epochs)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.batchify.vectorised import default_batchify, vectorise
-from shardloader.collate.runs import ROWS, FileWatch, Run, Stretch, Window, skipped, some_rows
-from shardloader.columns import ArrayDataset, Ints
+from shardloader.collate.runs import Run, Stretch, Window, some_rows
+from shardloader.columns import ArrayDataset, Gather, Ints, Selection
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Held, empty, mark, section
-from shardloader.memory import FileStamp
+from shardloader.execution import SharedValue, current_task, mark, section
+from shardloader.memory import FileStamp, FileWatch
 from shardloader.plan.recipes import Batches
 from shardloader.sources.problems import Problem, summary_of
 
@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
 class FileWindow(Window):
     def __init__(
         self,
-        source: Loaded | Held["FileWindow"],
+        source: Loaded | SharedValue["FileWindow"],
         label: str,
         batches: Batches,
         devices: Ints | None,
@@ -70,11 +70,11 @@ class FileWindow(Window):
         return f"{self._label}, {some_rows(rows)}"
 
     def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
-        for path, error in self._watch.changed().items():
+        for path, error in self._watch.changed(self._watch.due()).items():
             if not context.skip:
                 raise error
             rows = sum(len(self._step(step).rows) for step in range(first, last))
-            return Run([skipped(last - first)], [Problem(str(error), rows, path)])
+            return Run.skipped(last - first, Problem(str(error), rows, path))
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
@@ -90,24 +90,17 @@ class FileWindow(Window):
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
         return self._batches.run(first, last)
 
-    def _on_kernel(self, gather: Callable[..., Iterable[Any]], first: int, last: int) -> Run:
-        nbytes = 0
-
-        def counted(size: int, dtype: Any) -> Any:
-            nonlocal nbytes
-            nbytes += size
-            return empty(size, dtype)
-
-        tally = np.zeros((last - first, 3), np.int64)
+    def _on_kernel(self, gather: Gather, first: int, last: int) -> Run:
+        every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
-            batches = self._batches.run(first, last)
-            made, tally[:, ROWS] = gather(batches.rows, batches.bounds, counted), batches.sizes
-        else:
-            steps = self._devices[first : last + 1]
-            batches = self._batches.run(steps[0], steps[-1])
-            made = _ByDevice(gather(batches.rows, batches.bounds, counted), np.diff(steps).tolist())
-            tally[:, ROWS] = np.diff(batches.bounds[steps - steps[0]])
-        return Run([Stretch(made, tally)], on_kernel=True, nbytes=nbytes)
+            made, tally, _ = gather(every.part(first, last), current_task().memory)
+        else:  # each step is a list of batches
+            bounds = self._devices[first : last + 1]
+            batches, tally, _ = gather(every.part(bounds[0], bounds[-1]))
+            steps = [slice(*step) for step in pairwise((bounds - bounds[0]).tolist())]
+            made = list(map(list(batches).__getitem__, steps))
+            tally = np.array([tally[step].sum(axis=0) for step in steps])
+        return Run([Stretch(made, tally)], on_kernel=True)
 
     def _slowly(
         self, context: Context, step: int, problems: list[Problem]
@@ -139,16 +132,4 @@ class FileWindow(Window):
             except Exception as error:
                 fail(error, "batchify_fn", -1, count + len(batches.rows) - stop)
                 return None
-        return (made[0] if self._devices is None else made), np.array([count, 0, 0])
-
-
-@dataclass(frozen=True)
-class _ByDevice:
-    """Each step is a list of batches."""
-
-    batches: Iterable[Any]
-    counts: list[int]
-
-    def __iter__(self) -> Any:
-        batches = iter(self.batches)
-        return ([next(batches) for _ in range(count)] for count in self.counts)
+        return (made[0] if self._devices is None else made), np.array([count, 0, 0, 0])

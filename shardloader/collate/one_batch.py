@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.assembly import Assembler
 from shardloader.collate.parts import Context
 from shardloader.collate.transforming import Row, RowReader, columns_of, form_after
-from shardloader.columns import Column, Ints
+from shardloader.columns import Column, Gather, Ints
 from shardloader.errors import DataError
 from shardloader.execution import mark, section
 from shardloader.plan.recipes import Batches
@@ -27,17 +26,18 @@ class BatchMaker:
         self,
         context: Context,
         columns: Mapping[str, Column],
-        assembler: Assembler,
+        gather: Gather,
         locate: Callable[[Ints], str],
     ) -> None:
-        self._context, self._columns = context, columns
-        self._assembler, self._locate = assembler, locate
+        self._context, self._gather, self._locate = context, gather, locate
         self._types = {name: column.type for name, column in columns.items()}
+        self._reader = RowReader(context.form, columns) if context.transform else None
 
     def __call__(
         self, batch: Batches, index: Ints | None, number: int, problems: list[Problem]
     ) -> Made:
-        """The batch and its tally, or None if all its rows were skipped."""
+        """The batch and its tally, or None if all its rows were skipped. `index` has the rows'
+        numbers in the source, and is None for a batch that is repeated."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
         rows = None
         if context.transform:
@@ -61,17 +61,17 @@ class BatchMaker:
         self, batch: Batches, number: int, keep: Mask, problems: list[Problem]
     ) -> list[Row]:
         form, transform = self._context.form, self._context.transform
-        assert transform
+        assert transform and self._reader
         limit = (
             form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
         )
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
-        stored = RowReader(self._columns, self._assembler.gathers, batch.rows, room)
+        stored = self._reader(batch.rows, room)
         rows: list[Row] = []
         for place, row in enumerate(batch.rows.tolist()):
             mark(number, row)
             try:
-                result = transform(stored[place])
+                result = transform(stored(place))
                 if not isinstance(result, (dict, Mapping)):
                     raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
             except Exception as error:
@@ -88,12 +88,14 @@ class BatchMaker:
             return None
         if not keep.all():
             batch, index = batch.keeping(keep), None if index is None else index[keep]
-        assembler = self._assembler
+        form, gather = self._context.form, self._gather
         if rows is not None:
             columns = columns_of(list(compress(rows, keep.tolist())), self._types)
-            assembler = Assembler(form_after(self._context.form, columns, self._types), columns)
-            batch = replace(batch, rows=np.arange(len(batch.rows)))
-        (made,), (tally,) = assembler(batch, index, np.empty, transformed=rows is not None)
+            form, places = form_after(form, columns, self._types), np.arange(len(batch.rows))
+            form.check_room(columns, batch)
+            spans = places, places if index is None else index - places
+            gather, batch = form.gather(columns, spans, one_batch=True), replace(batch, rows=places)
+        (made,), (tally,), _ = gather(form.select(batch, repeated=index is None))
         return made, tally
 
     def _without_culprits(

@@ -1,13 +1,14 @@
-"""The dataset workers' part: reading parts of shards, and planning a window's batches."""
+"""Reads parts of shards into the columns that batches are gathered from."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardloader.collate.assembly import Form
-from shardloader.collate.fields import casts
+from shardloader.collate.fields import casts, column_key, column_type, stored_names
 from shardloader.columns import (
     Column,
     DenseColumn,
@@ -19,10 +20,11 @@ from shardloader.columns import (
     cast_column,
     chain,
 )
+from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
-from shardloader.execution import Held, Keep
+from shardloader.execution import Keep, SharedValue
 from shardloader.formats import ReadOptions
-from shardloader.memory import FileStamp, file_origin, read_ahead
+from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead
 from shardloader.memory.mapping import extent
 from shardloader.sources.shard import Shard
 
@@ -38,6 +40,13 @@ class Context:
     skip: bool
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None
     batch_transform: Callable[[dict[str, Any]], Any] | None
+
+    @cached_property
+    def column_types(self) -> dict[str, FieldType]:
+        """The columns that a part keeps."""
+        fields = self.form.fields.items()
+        types = {column_key(n, field): column_type(n, field, self.schema) for n, field in fields}
+        return types | {name: self.schema[name] for name in self.by}
 
 
 class Part(NamedTuple):
@@ -57,7 +66,7 @@ class Span(NamedTuple):
     rows: int
     first: int
     source_row: int
-    bundle: Held[Bundle] | None
+    bundle: SharedValue[Bundle] | None
     place: int
     offset: int
     problem: str | None = None
@@ -66,6 +75,11 @@ class Span(NamedTuple):
         if self.bundle is None:
             raise DataError(self.problem)
         return self.bundle.get()[self.place]
+
+    def damage(self) -> dict[str, DataError]:
+        """The errors of files that were cut short under a read."""
+        columns = self.part().columns.values() if guard.faults() else ()
+        return FileWatch((), [b for column in columns for b in column.buffers()]).changed()
 
     def column(self, name: str) -> Column:
         whole = self.part().columns[name]
@@ -76,33 +90,52 @@ class Span(NamedTuple):
 
 def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bundle]:
     """The summary is the bytes read and the number of mappings."""
-    bundle, nbytes, mappings, castable = [], 0, 0, casts(context.form.fields)
-    for shard, start, stop in parts:
-        columns, mapped = shard.read(start, stop, context.options), set()
-        for name, column in columns.items():
-            if name in castable and column.type.differs_in_dtype(context.schema[name]):
-                column = columns[name] = _cast(column, context.schema[name], name, shard)
-            if column.type != context.schema[name]:
-                raise DataError(
-                    f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
-                    "was expected; run `shardloader index` if the file was changed on purpose"
-                )
-            nbytes += sum(map(extent, column.buffers())) or column.nbytes
-            for buffer in column.buffers():
-                if origin := file_origin(buffer):
-                    read_ahead(buffer)
-                    mapped.add(origin[0])
-                    mappings += 1
-        bundle.append(Part(columns, shard.stamps(), mapped))
+    bundle = [guard.guarded(_read_part, context, *part) for part in parts]
+    columns = [column for part in bundle for column in part.columns.values()]
+    nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
+    mappings = sum(len(part.columns) for part in bundle if part.mapped)
     return Keep(bundle, (nbytes, mappings))
 
 
-def _cast(column: Column, field: FieldType, name: str, shard: Shard) -> Column:
-    """Shards of several dtypes must be of one before they can be gathered together."""
+def _read_part(context: Context, shard: Shard, start: int, stop: int) -> Part:
+    columns, castable = shard.read(start, stop, context.options), casts(context.form.fields)
+    for name, column in columns.items():
+        if column.type == context.schema[name]:
+            continue
+        if name not in castable or not column.type.differs_in_dtype(context.schema[name]):
+            raise DataError(
+                f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
+                "was expected; run `shardloader index` if the file was changed on purpose"
+            )
+        columns[name] = cast_whole(column, castable[name], name, shard.path)
+    for name, field in context.form.fields.items():
+        if (key := column_key(name, field)) not in columns:
+            scalars = [(stored, columns[stored]) for stored in stored_names(field)]
+            columns[key] = _side_by_side(scalars, context.column_types[key].dtype, shard.path)
+    columns, mapped = {key: columns[key] for key in context.column_types}, set()
+    for buffer in (buffer for column in columns.values() for buffer in column.buffers()):
+        if origin := file_origin(buffer):
+            read_ahead(buffer)
+            mapped.add(origin[0])
+    return Part(columns, shard.stamps(), mapped)
+
+
+def _side_by_side(scalars: list[tuple[str, Column]], dtype: Any, path: str) -> Column:
+    parts = [cast_whole(column, dtype, name, path).buffers() for name, column in scalars]
+    arrays = [np.ascontiguousarray(p[0]) if len(p) == 1 else np.concatenate(p) for p in parts]
+    matrix = np.empty((len(arrays[0]), len(arrays)), dtype)
+    kernel.stack(tuple(arrays), matrix)
+    return DenseColumn(matrix)
+
+
+def cast_whole(column: Column, dtype: Any, name: str, path: str) -> Column:
+    """Columns of several dtypes must be of one before they can be gathered together."""
+    if column.type.dtype == dtype:
+        return column
     try:
-        return chain([cast_column(part, field.dtype, name) for part in column.segments])
+        return chain([cast_column(part, dtype, name) for part in column.segments])
     except DataError as error:
-        raise DataError(f"{shard.path}: {error}") from None
+        raise DataError(f"{path}: {error}") from None
 
 
 def blank(field: FieldType, rows: int) -> Column:

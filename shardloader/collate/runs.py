@@ -1,34 +1,31 @@
-"""A run of batches: what a batch worker is asked for, and what it sends back."""
+"""A run of batches: what a batch worker is asked for, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints
-from shardloader.errors import DataError
-from shardloader.execution import Failure, Held, call_seeded, freeze, generators_kept, mark
-from shardloader.memory import FileStamp
+from shardloader.columns import Ints, PackedBatches
+from shardloader.columns.layout import TALLY_COLUMNS
+from shardloader.errors import WorkerError
+from shardloader.execution import Failure, SharedValue, call_seeded, freeze, generators_kept, mark
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.problems import Problem
 
-# Columns of a tally, which has one line a batch.
-ROWS, ITEMS, CELLS = range(3)
+NO_TALLY = np.empty((0, TALLY_COLUMNS), np.int64)
 
 
 class Stretch(NamedTuple):
-    """Batches that follow each other, then `gap` that were skipped whole."""
+    """Batches that follow each other, then `gap` that were skipped whole. Each of `problems`
+    counts once that many of the batches have been delivered."""
 
-    batches: Iterable[Any]
-    tally: Ints
+    batches: list[Any] | PackedBatches = []  # noqa: RUF012
+    tally: Ints = NO_TALLY
     gap: int = 0
-
-
-def skipped(batches: int) -> Stretch:
-    return Stretch((), np.empty((0, 3), np.int64), batches)
+    problems: tuple[tuple[int, Problem], ...] = ()
 
 
 @dataclass
@@ -36,10 +33,12 @@ class Run:
     """A `failure` belongs to the batch after the stretches."""
 
     stretches: list[Stretch] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
     failure: Failure | None = None
     on_kernel: bool = False
-    nbytes: int = 0
+
+    @classmethod
+    def skipped(cls, batches: int, *problems: Problem) -> "Run":
+        return cls([Stretch(gap=batches, problems=tuple((0, problem) for problem in problems))])
 
 
 class Window(ABC):
@@ -60,57 +59,46 @@ class Window(ABC):
         make: Callable[[int, list[Problem]], tuple[Any, Ints] | None],
         numbers: range,
         repeat: int | None,
+        seeded: bool = True,
     ) -> Run:
-        """The slow path. `make` gives a batch and its tally, or None if it was skipped."""
+        """The slow path. `make` gives a batch and its tally, or None if it was skipped. Only for
+        users' functions are the global generators `seeded`, since threads share them."""
         run = Run()
         made: list[tuple[Any, Ints]] = []
+        problems: list[tuple[int, Problem]] = []
 
         def close_stretch(gap: int) -> None:
-            tally = np.array([line for _, line in made], np.int64).reshape(-1, 3)
-            run.stretches.append(Stretch([batch for batch, _ in made], tally, gap))
+            tally = np.array([line for _, line in made], np.int64).reshape(-1, TALLY_COLUMNS)
+            run.stretches.append(Stretch([batch for batch, _ in made], tally, gap, tuple(problems)))
             made.clear()
+            problems.clear()
 
-        with generators_kept():
+        with generators_kept() if seeded else nullcontext():
             for number in numbers:
                 mark(number)
                 seed = derive_seed(self.seed, number, "batch" if repeat is None else repeat)
+                met: list[Problem] = []
                 try:
-                    if (result := call_seeded(seed, make, number, run.problems)) is None:
-                        close_stretch(1)
-                    else:
+                    result = call_seeded(seed, make, number, met) if seeded else make(number, met)
+                    if result is not None:
                         made.append((freeze(result[0]), result[1]))
                 except (Exception, SystemExit) as error:
+                    if isinstance(error, WorkerError):  # it cannot be pickled
+                        error.add_note(f"in the batch of {self.describe(number)}")
                     run.failure = Failure.capture(error)
                     break
+                problems += [(len(made), problem) for problem in met]
+                if result is None:
+                    close_stretch(1)
         if made:
             close_stretch(0)
         return run
 
 
-def make_run(context: Any, window: Held[Window], first: int, last: int, repeat: int | None) -> Run:
+def make_run(
+    context: Any, window: SharedValue[Window], first: int, last: int, repeat: int | None
+) -> Run:
     return window.get().make(context, first, last, repeat)
-
-
-class FileWatch:
-    """Checks mapped files before each run, since reading one that has shrunk kills the process."""
-
-    # With more files than this, checks are spaced to take a tenth of the time at most.
-    _FEW = 128
-
-    def __init__(self, files: Iterable[FileStamp]) -> None:
-        self._files, self._due = set(files), 0.0
-
-    def changed(self) -> dict[str, DataError]:
-        errors: dict[str, DataError] = {}
-        start = perf_counter()
-        if len(self._files) <= self._FEW or start >= self._due:
-            for file in sorted(self._files):
-                try:
-                    file.check()
-                except DataError as error:
-                    errors[file.path] = error
-            self._due = 0.0 if errors else start + 10 * (perf_counter() - start)
-        return errors
 
 
 def some_rows(rows: list[int], limit: int = 8) -> str:

@@ -1,19 +1,19 @@
 """A window of `load`: planned by a dataset worker, and made into batches by the batch workers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.assembly import Assembler
+from shardloader.collate.fields import casts, column_key
 from shardloader.collate.one_batch import BatchMaker
-from shardloader.collate.parts import Context, Span, blank
-from shardloader.collate.runs import FileWatch, Run, Stretch, Window, some_rows
-from shardloader.columns import Column, Ints, chain, offsets_of
+from shardloader.collate.parts import Context, Span, blank, cast_whole
+from shardloader.collate.runs import Run, Stretch, Window, some_rows
+from shardloader.columns import Column, Gather, Ints, Selection, chain, offsets_of
 from shardloader.errors import DataError
-from shardloader.execution import Keep, empty
-from shardloader.memory import FileStamp
+from shardloader.execution import Keep, current_task
+from shardloader.memory import FileStamp, FileWatch, guard
 from shardloader.plan.recipes import Batches, Order, Recipe
 from shardloader.sources.problems import Problem
 
@@ -28,6 +28,7 @@ def plan_window(
 ) -> Keep["ShardWindow"]:
     """The summary is the number of batches, and the problems. A span that is lost keeps its place
     in the plan, with the lengths of its `expected` histogram, so that steps stay as counted."""
+    guard.arm()
     lengths = np.empty((sum(span.rows for span in spans), len(context.by)), np.int64)
     checked: set[FileStamp] = set()
     start = 0
@@ -40,6 +41,8 @@ def plan_window(
                 checked.add(file)
             for place, name in enumerate(context.by):
                 own[:, place] = span.column(name).lengths()
+            for error in span.damage().values():
+                raise error
         except DataError as error:
             if not context.skip:
                 raise
@@ -51,15 +54,17 @@ def plan_window(
     window = ShardWindow(spans, recipe._cut(lengths, order), seed)
     if over is not None and (rows := np.flatnonzero(over)).size:
         problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
+    if not current_task().remote:  # its batch workers will use this very object
+        window.prepared(context)
     return Keep(window, (len(window.batches), tuple(problems)))
 
 
-@dataclass
-class _Open:
+class _Prepared(NamedTuple):
     """What one process makes of a window's spans. `lost` has the error of each that it lacks."""
 
     columns: dict[str, Column]
-    assembler: Assembler
+    gather: Gather
+    selection: Selection
     watch: FileWatch
     lost: dict[int, str]
 
@@ -69,7 +74,7 @@ class ShardWindow(Window):
         self.spans, self.batches, self.seed = spans, batches, seed
         self._starts = offsets_of([span.rows for span in spans])
         self._shifts = np.array([span.source_row for span in spans], np.int64) - self._starts[:-1]
-        self._open: _Open | None = None
+        self._prepared: _Prepared | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardWindow, (self.spans, self.batches, self.seed)
@@ -86,68 +91,90 @@ class ShardWindow(Window):
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
     def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
-        opened = self._opened(context)
-        if not (context.transform or context.batch_transform or opened.lost):
-            try:
-                batches = self.batches.run(first, last)
-                index = self._index(context, batches.rows, repeat)
-                made, tally = opened.assembler(batches, index, empty)
-                return Run([Stretch(made, tally)], on_kernel=True, nbytes=made.nbytes)
-            except DataError:
-                pass  # batch by batch, the error comes at its place and names its row
-        maker = BatchMaker(context, opened.columns, opened.assembler, self.locate)
+        """Files are checked after their rows are read, since only that shows the rows to be whole.
+        Where the guard does not watch them, they are checked before too."""
+        guard.arm()
+        prepared, task = self.prepared(context), current_task()
+        calls_user = bool(context.transform or context.batch_transform)
+        look = prepared.watch.due()
+        if task.remote or calls_user or not guard.native:
+            self._note_changes(context, prepared.watch.changed(look))
+        if not (calls_user or prepared.lost):
+            # After an error the slow path makes the batches before it, and names its row.
+            with suppress(DataError):
+                selection = prepared.selection.part(first, last, repeat is not None)
+                batches, tally, sizes = prepared.gather(selection, task.memory, look)
+                if not prepared.watch.changed(look, sizes):
+                    return Run([Stretch(batches, tally)], on_kernel=True)
+        while True:
+            lost = dict(prepared.lost)
+            run = self._slowly(context, range(first, last), repeat, lost, calls_user)
+            self._note_changes(context, prepared.watch.changed(look))
+            if len(prepared.lost) == len(lost):
+                return run
+
+    def prepared(self, context: Context) -> _Prepared:
+        if self._prepared is None:
+            self._prepared = self._prepare(context)
+        return self._prepared
+
+    def _slowly(
+        self, context: Context, numbers: range, repeat: int | None, lost: dict[int, str], user: bool
+    ) -> Run:
+        prepared = self.prepared(context)
+        maker = BatchMaker(context, prepared.columns, prepared.gather, self.locate)
 
         def make(number: int, problems: list[Problem]) -> tuple[Any, Ints] | None:
-            batch = self._without_lost(self.batches.run(number, number + 1), opened, problems)
-            return maker(batch, self._index(context, batch.rows, repeat), number, problems)
+            batch = self._without(lost, self.batches.run(number, number + 1), problems)
+            index = batch.rows + self._shifts[self._span_of(batch.rows)] if repeat is None else None
+            return maker(batch, index, number, problems)
 
-        run = self.one_by_one(make, range(first, last), repeat)
+        run = self.one_by_one(make, numbers, repeat, seeded=user)
         run.on_kernel = context.transform is None
         return run
 
     def _span_of(self, rows: Ints) -> Ints:
         return self._starts.searchsorted(rows, "right") - 1
 
-    def _index(self, context: Context, rows: Ints, repeat: int | None) -> Ints | None:
-        if not context.form.index:
-            return None
-        return (
-            rows + self._shifts[self._span_of(rows)] if repeat is None else np.full(len(rows), -1)
-        )
-
-    def _opened(self, context: Context) -> _Open:
-        opened = self._open = self._open or self._open_spans(context)
-        for path, error in opened.watch.changed().items():
+    def _note_changes(self, context: Context, errors: dict[str, DataError]) -> None:
+        lost = self.prepared(context).lost
+        for path, error in errors.items():
             if not context.skip:
                 raise error
             for number, span in enumerate(self.spans):
-                if number not in opened.lost and path in {f.path for f in span.part().mapped}:
-                    opened.lost[number] = str(error)
-        return opened
+                if number not in lost and path in {file.path for file in span.part().mapped}:
+                    lost[number] = str(error)
 
-    def _open_spans(self, context: Context) -> _Open:
-        tables, lost = [], {}
+    def _prepare(self, context: Context) -> _Prepared:
+        tables, lost, types = [], {}, context.column_types
         mapped: set[FileStamp] = set()
         for number, span in enumerate(self.spans):
             try:
                 for file in span.part().mapped - mapped:
                     file.check()  # slicing reads the offsets
-                tables.append({name: span.column(name) for name in context.schema})
+                tables.append({key: span.column(key) for key in types})
                 mapped |= span.part().mapped
             except DataError as error:
                 if not context.skip:
                     raise
                 lost[number] = str(error)
-                tables.append({name: blank(t, span.rows) for name, t in context.schema.items()})
-        stored = {name: chain([table[name] for table in tables]) for name in context.schema}
-        columns = {name: stored[str(f.stored_name)] for name, f in context.form.fields.items()}
-        return _Open(columns, Assembler(context.form, columns), FileWatch(mapped), lost)
+                tables.append({key: blank(field, span.rows) for key, field in types.items()})
+        views = [view for table in tables for column in table.values() for view in column.buffers()]
+        for name, dtype in casts(context.form.fields).items():
+            if name in types and len({table[name].type for table in tables}) > 1:
+                for table, span in zip(tables, self.spans, strict=True):
+                    table[name] = cast_whole(table[name], dtype, name, span.path)
+        stored = {key: chain([table[key] for table in tables]) for key in types}
+        form, watch = context.form, FileWatch(mapped, views)
+        columns = {name: stored[column_key(name, field)] for name, field in form.fields.items()}
+        gather = form.gather(columns, (self._starts[:-1], self._shifts), watch.paths)
+        return _Prepared(columns, gather, form.select(self.batches), watch, lost)
 
-    def _without_lost(self, batch: Batches, opened: _Open, problems: list[Problem]) -> Batches:
-        if not opened.lost:
+    def _without(self, lost: dict[int, str], batch: Batches, problems: list[Problem]) -> Batches:
+        if not lost:
             return batch
         spans = self._span_of(batch.rows)
-        for number in sorted(opened.lost.keys() & spans.tolist()):
+        for number in sorted(lost.keys() & spans.tolist()):
             rows = int((spans == number).sum())
-            problems.append(Problem(opened.lost[number], rows, self.spans[number].path))
-        return batch.keeping(~np.isin(spans, list(opened.lost)))
+            problems.append(Problem(lost[number], rows, self.spans[number].path))
+        return batch.keeping(~np.isin(spans, list(lost)))

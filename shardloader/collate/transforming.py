@@ -11,9 +11,9 @@ import numpy as np
 from shardloader.collate.assembly import Form
 from shardloader.columns import (
     Column,
+    Compact,
     DenseColumn,
     FieldType,
-    Gather,
     Ints,
     ObjectColumn,
     as_column,
@@ -27,35 +27,31 @@ Row = dict[str, Any]
 
 
 class RowReader:
-    """A batch's rows under their output names: cast, and cut to their `room`."""
+    """Gives a batch's rows under their output names: cast, and cut to their `room`."""
 
-    def __init__(
-        self,
-        columns: Mapping[str, Column],
-        gathers: Mapping[str, Gather],
-        rows: Ints,
-        room: Mapping[str, int],
-    ) -> None:
-        self._fields: list[tuple[str, Callable[[int], Any], Any]] = []
-        for name, column in columns.items():
+    def __init__(self, form: Form, columns: Mapping[str, Column]) -> None:
+        self._form, self._columns = form, columns
+        self._compacts = {n: Compact(c) for n, c in columns.items() if c.type.dtype is not None}
+
+    def __call__(self, rows: Ints, room: Mapping[str, int]) -> Callable[[int], Row]:
+        """A function from a place in the batch to its row."""
+        fields: list[tuple[str, Callable[[int], Any], Any]] = []
+        for name, column in self._columns.items():
             read: Callable[[int], Any] = partial(_stored_row, column, rows)
-            dtype = None
-            if gather := gathers.get(name):  # one copy by the kernel, of which rows are views
-                values, *offsets = gather.compact(rows).buffers()
+            if compact := self._compacts.get(name):  # one copy, of which rows are views
+                values, *offsets = compact(rows).buffers()
                 views: Any = values
                 if offsets:
                     most = room.get(name, len(values))
                     views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
-                read, dtype = (
-                    views.__getitem__,
-                    None if gather.dtype == values.dtype else gather.dtype,
-                )
-            self._fields.append((name, read, dtype))
-
-    def __getitem__(self, place: int) -> Row:
-        return {
+                read = views.__getitem__
+            dtype = self._form.field(name).dtype
+            fields.append(
+                (name, read, None if dtype is None or dtype == column.type.dtype else dtype)
+            )
+        return lambda place: {
             name: read(place) if dtype is None else _cast(read(place), dtype, name)
-            for name, read, dtype in self._fields
+            for name, read, dtype in fields
         }
 
 

@@ -13,31 +13,44 @@ from shardloader.columns.column import (
     offsets_of,
 )
 from shardloader.columns.datasets import ArrayDataset, Dataset, SimpleDataset
-from shardloader.columns.gather import Gather, TextGather, longest, numbering, round_up
-from shardloader.columns.stripes import LARGE_BYTES, Empty, Stripe
+from shardloader.columns.gather import (
+    LARGE_BYTES,
+    Compact,
+    Gather,
+    Memory,
+    PackedBatches,
+    Take,
+    round_up,
+)
+from shardloader.columns.kernel import UNPOOLED, Pool
+from shardloader.columns.layout import Arrangement, Kind, Selection
 
 __all__ = [
     "LARGE_BYTES",
+    "UNPOOLED",
+    "Arrangement",
     "ArrayDataset",
     "Column",
+    "Compact",
     "Dataset",
     "DenseColumn",
-    "Empty",
     "FieldType",
     "Gather",
     "Ints",
+    "Kind",
+    "Memory",
     "ObjectColumn",
+    "PackedBatches",
+    "Pool",
     "RaggedColumn",
+    "Selection",
     "SimpleDataset",
-    "Stripe",
+    "Take",
     "TextColumn",
-    "TextGather",
     "as_column",
     "cast",
     "cast_column",
     "chain",
-    "longest",
-    "numbering",
     "offsets_of",
     "pad_value",
     "round_up",

@@ -1,6 +1,5 @@
 """Changes of dtype that must not change a value."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,8 @@ def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
     if array.dtype == target:
         return array
     try:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about imaginary parts, which are checked here
-            result = array.astype(target)
+        with np.errstate(all="ignore"):
+            result = _converted(array, target)
             lost = _lost(array, result)
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"field {name!r} cannot be cast to {target}: {error}") from None
@@ -37,6 +35,11 @@ def cast_column(column: Column, dtype: Any, name: str) -> Column:
     return RaggedColumn(values, offsets[0]) if offsets else DenseColumn(values)
 
 
+def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Without NumPy's warning about imaginary parts, which no thread can turn off for itself."""
+    return (array.real if array.dtype.kind == "c" != dtype.kind else array).astype(dtype)
+
+
 def _lost(before: NDArray[Any], after: NDArray[Any]) -> Any:
     old, new = before.dtype, after.dtype
     # NumPy calls int64 to float64 safe, though it rounds above 2**53.
@@ -44,9 +47,9 @@ def _lost(before: NDArray[Any], after: NDArray[Any]) -> Any:
         return None
     if old.kind + new.kind in ("ff", "fc", "cc"):
         return np.isfinite(before) & ~np.isfinite(after)
-    lost = after.astype(old) != before
+    lost = _converted(after, old) != before
     if old.kind in "iuf" and new.kind in "iuf":
-        lost |= ((before < 0) != (after < 0)) | ~np.isfinite(after)
+        lost |= ((before < 0) != (after < 0)) | ~np.isfinite(after) | ~np.isfinite(before)
     return np.asarray(lost)
 
 

@@ -1,15 +1,17 @@
-"""Gathers and pads a column's rows for a run of batches, through the kernel."""
+"""Makes a run of batches from columns, with all their arrays in one call of the kernel."""
 
 import math
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from shardloader.columns import twin
 from shardloader.columns.build import chain
-from shardloader.columns.casting import cast_column, pad_value
+from shardloader.columns.casting import pad_value
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -18,157 +20,237 @@ from shardloader.columns.column import (
     TextColumn,
     offsets_of,
 )
-from shardloader.columns.kernel import kernel
-from shardloader.columns.stripes import Empty, Stripe
+from shardloader.columns.kernel import NATIVE, UNPOOLED, Pool, kernel
+from shardloader.columns.layout import (
+    BUFFER,
+    CASTABLE,
+    NBYTES,
+    OFFSET,
+    TABLE_COLUMNS,
+    TALLY_COLUMNS,
+    Arrangement,
+    Input,
+    Kind,
+    Output,
+    Selection,
+    Spec,
+)
 from shardloader.errors import DataError
-from shardloader.memory.mapping import spanned_bytes
+
+Bytes = NDArray[np.uint8]
+#: Where batches are made: in a pool, or in buffers that a function gives, to be sent elsewhere.
+Memory = Pool | Callable[[int], Bytes]
+#: Given each batch's row numbers, it gives each batch's value.
+Lister = Callable[[list[Ints]], list[Any]]
+# Below this, copying an array out of shared memory costs less than leasing it.
+LARGE_BYTES = 256 << 10
+_ONE_SPAN = np.zeros(1, np.int64)
+
+
+@dataclass(frozen=True)
+class Take:
+    """One column's part of a batch: its values under `key`, and then its `companions`.
+
+    `layout.Input` explains the settings of ragged rows. Text and objects become lists."""
+
+    key: Hashable
+    column: Column
+    name: str = "data"  # in errors
+    dtype: Any = None
+    pad: Any = 0
+    arrangement: Arrangement = Arrangement.PADDED
+    round_to: int = 1
+    room: int = -1
+    fixed: bool = False
+    companions: Mapping[str, Kind] = field(default_factory=dict)
+    lister: Lister | None = None
+
+
+@dataclass(frozen=True)
+class PackedBatches:
+    """A run on its way to another process, in a few buffers rather than in many arrays."""
+
+    outputs: tuple[Output, ...]
+    table: Ints
+    buffers: tuple[Bytes, ...]
+    lists: dict[Hashable, list[Any]]
+    finish: Callable[[Any], Any] | None
+
+    def unpack(self, pool: Pool) -> list[Any]:
+        batches = kernel.unpack(self.outputs, self.table, self.buffers, pool.handle)
+        return _completed(batches, self.lists, self.finish)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unpack(UNPOOLED))
+
+
+class Gathered(NamedTuple):
+    batches: list[Any] | PackedBatches
+    tally: Ints
+    file_sizes: list[int] | None  # as they were after the rows had been read
 
 
 class Gather:
-    """Batch b is `rows[bounds[b]:bounds[b + 1]]`. Row -1 is filler: empty, or all padding."""
+    """Set up once for a window's columns, and called for each run, from any number of threads.
+
+    A batch is a dict, or what `finish` makes of that. `index` is the key of the rows' numbers in
+    the source, with the `span_starts` and `span_shifts` of `layout.Spec`."""
 
     def __init__(
         self,
-        column: Column,
-        *,
-        name: str = "data",
-        pad: Any = 0,
-        dtype: DTypeLike | None = None,
-        round_to: int = 1,
+        takes: Sequence[Take],
+        full_size: int = 0,
+        index: tuple[str, Ints, Ints] | None = None,
+        paths: tuple[bytes, ...] = (),
+        finish: Callable[[Any], Any] | None = None,
     ) -> None:
-        stored = column.type
-        if stored.dtype is None:
-            raise TypeError(f"field {name!r} holds {stored}, and only arrays can be gathered")
-        self.column, self.name, self.round_to = column, name, round_to
-        self.ragged = stored.kind == "ragged"
-        self.dtype = stored.dtype if dtype is None else np.dtype(dtype)
-        self._stored, self._shape = stored.dtype, stored.shape
-        self._pad = pad_value(pad, self.dtype, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_source"}
-
-    @cached_property
-    def _source(self) -> twin.Source:
-        item_bytes = math.prod(self._shape) * self._stored.itemsize
-        return kernel.source([_segment(s, item_bytes) for s in self.column.segments], item_bytes)
-
-    def lengths(self, rows: Ints) -> Ints:
-        out = np.empty(len(rows), np.int64)
-        try:
-            kernel.lengths(self._source, _ints(rows), out)
-        except ValueError as error:
-            raise DataError(f"field {self.name!r}: {error}") from None
-        return out
+        inputs: list[Input] = []
+        outputs: list[Output] = []
+        self._names: list[str] = []
+        self._listers: dict[Hashable, Lister] = {}
+        self._finish, native = finish, NATIVE
+        for take in takes:
+            if take.lister or take.column.type.dtype is None:
+                self._listers[take.key] = take.lister or _lister(take.column)
+                outputs.append(Output(take.key, Kind.NOTHING))
+                continue
+            source, values = _describe(take, len(inputs))
+            casts = values.dtype != take.column.type.dtype
+            native &= not casts or min(source.type, values.type) >= 0
+            outputs.append(values)
+            for key, kind in take.companions.items():
+                dtype = np.dtype(np.int64 if kind == Kind.LENGTHS else np.int32)
+                outputs.append(Output(key, kind, len(inputs), dtype))
+            inputs.append(source)
+            self._names.append(take.name)
+        key, starts, shifts = index or ("", _ONE_SPAN, _ONE_SPAN)
+        outputs += [Output(key, Kind.INDEX)] if index else []
+        self._spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths)
+        self._native = kernel.spec(*self._spec) if native else None
+        if self._listers:
+            self._rows = self._spec._replace(inputs=(), outputs=(Output(0, Kind.ROW_NUMBERS),))
+            self._native_rows = kernel.spec(*self._rows) if NATIVE else None
 
     def __call__(
-        self, rows: Ints, bounds: Ints, empty: Empty = np.empty, widths: Ints | None = None
-    ) -> Stripe:
-        """Ragged rows are padded to `widths`, and cut to them; by default to the longest."""
-        rows, bounds = _ints(rows), _ints(bounds)
-        sizes = np.diff(bounds)
-        if not self.ragged:
-            widths = np.ones(len(sizes), np.int64)
-        elif widths is None:
-            widths = round_up(longest(self.lengths(rows), bounds), self.round_to)
-        leading = [sizes, widths] if self.ragged else [sizes]
-        return self._stripe(rows, bounds, widths, leading, None, empty)
+        self, selection: Selection, memory: Memory = UNPOOLED, stat: bool = False
+    ) -> Gathered:
+        """With `stat`, the sizes of the files are read too, if the kernel makes the run."""
+        tally, lists = np.empty((len(selection.sizes), TALLY_COLUMNS), np.int64), {}
+        if self._listers:
+            numbers = self._make(self._rows, self._native_rows, selection, tally, None, UNPOOLED)
+            rows = [batch[0] for batch in numbers]
+            lists = {key: lister(rows) for key, lister in self._listers.items()}
+        sizes = np.empty(len(self._spec.paths), np.int64) if stat and self._native else None
+        made = self._make(self._spec, self._native, selection, tally, sizes, memory)
+        if isinstance(made, PackedBatches):
+            made = replace(made, lists=lists, finish=self._finish)
+        else:
+            made = _completed(made, lists, self._finish)
+        return Gathered(made, tally, None if sizes is None else sizes.tolist())
 
-    def packed(self, rows: Ints, bounds: Ints, lines: Ints, width: int, empty: Empty) -> Stripe:
-        """Line i holds `rows[bounds[i]:bounds[i + 1]]` end to end; batch b has `lines[b]` lines."""
-        widths = np.full(len(bounds) - 1, width, np.int64)
-        leading = [lines, np.full(len(lines), width, np.int64)]
-        return self._stripe(_ints(rows), _ints(bounds), widths, leading, offsets_of(lines), empty)
-
-    def compact(self, rows: Ints) -> Column:
-        """A new column of just these rows, in their stored dtype."""
-        rows = _ints(rows)
-        offsets = offsets_of(self.lengths(rows)) if self.ragged else None
-        items = len(rows) if offsets is None else int(offsets[-1])
-        values = np.empty((items, *self._shape), self._stored)
-        bounds, widths = _ints([0, len(rows)]), _ints([items if self.ragged else 1])
-        out = values.reshape(-1).view(np.uint8)
-        kernel.gather(self._source, rows, bounds, widths, self.ragged, b"\0", out)
-        return DenseColumn(values) if offsets is None else RaggedColumn(values, offsets)
-
-    def _stripe(
+    def _make(
         self,
-        rows: Ints,
-        bounds: Ints,
-        widths: Ints,
-        leading: list[Ints],
-        line_bounds: Ints | None,
-        empty: Empty,
-    ) -> Stripe:
-        source, widths = self._source, _ints(widths)
-        if self.dtype != self._stored:
-            # The cast comes first, since the stored dtype may not hold the pad value.
-            source = Gather(cast_column(self.compact(rows), self.dtype, self.name))._source
-            rows = np.where(rows < 0, -1, np.arange(len(rows)))
-        pad = self._pad.tobytes()
-        pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"
-        packed = line_bounds is not None
-
-        def fill(first: int, last: int, out: NDArray[np.uint8]) -> None:
-            if line_bounds is not None:
-                first, last = line_bounds[first], line_bounds[last]
-            kernel.gather(
-                source, rows, bounds[first : last + 1], widths[first:last], packed, pad, out
-            )
-
-        return Stripe(leading, self._shape, self.dtype, empty, fill)
+        spec: Spec,
+        native: object,
+        selection: Selection,
+        tally: Ints,
+        sizes: Ints | None,
+        memory: Memory,
+    ) -> list[Any] | PackedBatches:
+        if native is None:
+            return twin.batches(spec, selection, tally, self._names)
+        try:
+            if isinstance(memory, Pool):
+                return kernel.gather(native, selection, tally, sizes, None, memory.handle)  # type: ignore[no-any-return]
+            table = np.zeros((len(tally), len(spec.outputs), TABLE_COLUMNS), np.int64)
+            kernel.gather(native, selection, tally, None, table, None)
+            buffers = _allocate(table.reshape(-1, TABLE_COLUMNS), memory)
+            kernel.gather(native, selection, tally, sizes, table, buffers)
+            return PackedBatches(spec.outputs, table, buffers, {}, None)
+        except ArithmeticError:
+            pass
+        twin.batches(spec, selection, tally, self._names)  # raises an error that names the cause
+        raise DataError("the rows changed while they were read")
 
 
-def numbering(
-    lengths: Ints,
-    bounds: Ints,
-    widths: Ints,
-    empty: Empty,
-    lines: Ints | None = None,
-    positions: bool = False,
-) -> Stripe:
-    """int32 arrays shaped like padded batches (with `lines`, packed ones, and `widths` of lines):
-    each item's row in its line, from 1, or its position in its row. Padding is 0."""
-    packed = lines is not None
-    groups = np.arange(len(bounds)) if lines is None else offsets_of(lines)
-    leading = [np.diff(bounds) if lines is None else lines, widths[groups[:-1]]]
+def _describe(take: Take, number: int) -> tuple[Input, Output]:
+    stored = take.column.type
+    assert stored.dtype is not None
+    dtype = stored.dtype if take.dtype is None else np.dtype(take.dtype)
+    buffers = (segment.buffers() for segment in take.column.segments)
+    source = Input(
+        tuple((values, offsets[0] if offsets else None) for values, *offsets in buffers),
+        stored.kind == "ragged",
+        math.prod(stored.shape) * stored.dtype.itemsize,
+        CASTABLE.get(stored.dtype, -1),
+        take.arrangement,
+        take.round_to,
+        take.room,
+        take.fixed,
+    )
+    pad = pad_value(take.pad, dtype, take.name).tobytes()
+    pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"
+    code = CASTABLE.get(dtype, -1)
+    return source, Output(take.key, Kind.VALUES, number, dtype, stored.shape, code, pad)
 
-    def fill(first: int, last: int, out: NDArray[np.uint8]) -> None:
-        first, last = groups[first], groups[last]
-        kernel.number(lengths, bounds[first : last + 1], widths[first:last], packed, positions, out)
 
-    return Stripe(leading, (), np.dtype(np.int32), empty, fill)
+def _allocate(table: Ints, empty: Callable[[int], Bytes]) -> tuple[Bytes, ...]:
+    """One buffer for all small arrays, and one for each large one, to be leased alone."""
+    nbytes = table[:, NBYTES]
+    large = nbytes >= LARGE_BYTES
+    offsets = offsets_of(np.where(large, 0, round_up(nbytes, 8)))
+    table[:, BUFFER], table[:, OFFSET] = large * np.cumsum(large), ~large * offsets[:-1]
+    return tuple(map(empty, [int(offsets[-1]), *nbytes[large].tolist()]))
 
 
-class TextGather:
-    """Rows of text or bytes, copied by the kernel and then decoded. Filler is empty."""
+def _completed(
+    batches: Any, lists: Mapping[Hashable, list[Any]], finish: Callable[[Any], Any] | None
+) -> list[Any]:
+    for key, values in lists.items():
+        for batch, value in zip(batches, values, strict=True):
+            batch[key] = value
+    return list(map(finish, batches) if finish else batches)
+
+
+class Compact:
+    """Copies some rows of a column of arrays into a new column. Ragged filler is empty."""
 
     def __init__(self, column: Column) -> None:
-        encoded = [
-            RaggedColumn(a, b) for a, b in (segment.buffers() for segment in column.segments)
-        ]
-        self._gather, self._binary = Gather(chain(encoded)), column.type.kind == "binary"
+        companions = {"lengths": Kind.LENGTHS} if column.type.kind == "ragged" else {}
+        take = Take("values", column, arrangement=Arrangement.FLAT, companions=companions)
+        self._gather = Gather([take])
 
-    def __call__(self, rows: Ints) -> list[Any]:
-        utf8, offsets = self._gather.compact(rows).buffers()
-        return TextColumn(utf8, offsets, self._binary).tolist()
+    def __call__(self, rows: Ints) -> Column:
+        (batch,) = self._gather(Selection(rows, _ONE_SPAN, np.array([len(rows)]))).batches
+        if "lengths" not in batch:
+            return DenseColumn(batch["values"])
+        return RaggedColumn(batch["values"], offsets_of(batch["lengths"]))
 
 
-def longest(lengths: Ints, bounds: Ints) -> Ints:
-    """The greatest length in each batch; 0 in an empty one."""
-    greatest = np.maximum.reduceat(np.append(lengths[: bounds[-1]], 0), bounds[:-1])
-    return np.where(bounds[1:] > bounds[:-1], greatest, 0)
+def _lister(column: Column) -> Lister:
+    """Filler is empty text, or None among objects."""
+    kind = column.type.kind
+    if kind != "object":
+        compact = Compact(chain([RaggedColumn(*part.buffers()) for part in column.segments]))  # type: ignore[arg-type]
+
+    def lists(batches: list[Ints]) -> list[Any]:
+        rows = np.concatenate(batches, axis=None)
+        if kind == "object":
+            items = [None if row < 0 else column[row] for row in rows.tolist()]
+        else:
+            utf8, offsets = compact(rows).buffers()
+            items = TextColumn(utf8, offsets, kind == "binary").tolist()
+        bounds = pairwise(offsets_of([batch.size for batch in batches]).tolist())
+        return [_shaped(items[a:b], s.shape) for (a, b), s in zip(bounds, batches, strict=True)]
+
+    return lists
+
+
+def _shaped(items: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    if len(shape) == 1:
+        return items
+    return [items[line * shape[1] : (line + 1) * shape[1]] for line in range(shape[0])]
 
 
 def round_up(lengths: Ints, multiple: int) -> Ints:
     return lengths if multiple == 1 else -(-lengths // multiple) * multiple
-
-
-def _ints(values: Any) -> Ints:
-    return np.ascontiguousarray(values, np.int64)
-
-
-def _segment(column: Column, item_bytes: int) -> twin.Segment:
-    array, *offsets = column.buffers()
-    stride = array.strides[0] if len(array) > 1 and item_bytes and not offsets else item_bytes
-    return spanned_bytes(array), offsets[0] if offsets else None, len(array), stride

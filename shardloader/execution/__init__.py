@@ -1,28 +1,34 @@
-"""Worker processes, their supervision, and the passing of values through shared memory."""
+"""Executors, which run tasks inline, on threads or in processes, and the ordered dispatcher."""
 
-from shardloader.execution.crew import Crew, can_start_workers
+from shardloader.execution.context import current_task, freeze, mark, section
+from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor
 from shardloader.execution.failures import Failure
+from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.gauge import BufferStats, Gauge
-from shardloader.execution.held import Held, Keep
-from shardloader.execution.scene import empty, freeze, mark, section
+from shardloader.execution.ordered import OrderedDispatcher, ordered_map
+from shardloader.execution.processes.executor import ProcessExecutor, can_start_workers
 from shardloader.execution.seeding import call_seeded, generators_kept
 from shardloader.execution.sizing import RunSizer
-from shardloader.execution.tasks import Task
 
 __all__ = [
     "BufferStats",
-    "Crew",
+    "Executor",
     "Failure",
+    "Future",
     "Gauge",
-    "Held",
+    "InlineExecutor",
     "Keep",
+    "OrderedDispatcher",
+    "ProcessExecutor",
     "RunSizer",
-    "Task",
+    "SharedValue",
+    "ThreadExecutor",
     "call_seeded",
     "can_start_workers",
-    "empty",
+    "current_task",
     "freeze",
     "generators_kept",
     "mark",
+    "ordered_map",
     "section",
 ]

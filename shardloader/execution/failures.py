@@ -5,9 +5,9 @@ import traceback
 from typing import Any
 
 from shardloader.errors import WorkerError
+from shardloader.execution.context import current_task
 from shardloader.execution.folding import fold
 from shardloader.execution.pickling import dump, thaw
-from shardloader.execution.scene import current
 
 
 class Failure:
@@ -41,7 +41,7 @@ class Failure:
             try:
                 copy = thaw(*dump(form))
                 if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
-                    return _arrive, (*dump(form, known=current().known), summary, notes)
+                    return _arrive, (*dump(form, known=current_task().known), summary, notes)
             except Exception:
                 continue
         return _arrive, (b"", [], summary, notes)

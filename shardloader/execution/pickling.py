@@ -26,11 +26,11 @@ _REFERENCE_BYTES = 16 << 10
 
 @dataclass
 class Names:
-    """What both ends know by number: held values, and the classes that the context brought.
+    """What both ends know by number: shared values, and the classes that the context brought.
 
     Sending a class of `__main__` back by value would overwrite the trainer's own methods."""
 
-    held: Callable[[int, Any], Any]
+    shared: Callable[[int, Any], Any]
     classes: list[type] = field(default_factory=list)
 
 
@@ -129,8 +129,8 @@ def thaw(data: bytes, buffers: list[Bytes]) -> Any:
     return pickle.loads(data, buffers=buffers)
 
 
-def known_held(number: int, stored: Any) -> Any:
-    return _names.get().held(number, stored)
+def known_shared(number: int, stored: Any) -> Any:
+    return _names.get().shared(number, stored)
 
 
 def _known_class(number: int) -> type:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardloader.execution.scene import current
+from shardloader.execution.context import current_task
 from shardloader.samplers.randomness import planned_seeds
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Leave the trainer's own generators as they were."""
-    if current().remote:
+    if current_task().remote:
         yield
         return
     python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()

@@ -11,7 +11,9 @@ _GROWTH = 8
 class RunSizer:
     """Starts at one item, so that the first comes soon, and grows to a run's worth."""
 
-    def __init__(self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES) -> None:
+    def __init__(
+        self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES, travels: bool = True
+    ) -> None:
         self.size = 1
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
 

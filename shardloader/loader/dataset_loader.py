@@ -7,7 +7,8 @@ from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.loader.engine.cursor import LoaderCursor
-from shardloader.loader.engine.job import Job, OnError, Options
+from shardloader.loader.engine.job import Job
+from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.files.opening import open_numpy_files
 from shardloader.loader.files.planner import FileJob, find_files
@@ -103,7 +104,7 @@ class DatasetLoader:
         warn_if_slow()
         self._cursor = LoaderCursor(job, position or Position())
         self._restored = position
-        self._pass: object = None
+        self._pass = _PassState()
         self._pipe: Loader | None = None
         self._closed = False
 
@@ -117,7 +118,7 @@ class DatasetLoader:
         """The epoch from its start, or from a restored position."""
         self._check_open()
         self.set_epoch(self.epoch)
-        self._pass = object()
+        self._pass.open, self._pass = False, _PassState()
         return _Pass(self)
 
     def __len__(self) -> int:
@@ -136,9 +137,9 @@ class DatasetLoader:
         """Go to the start of an epoch. A position that was just restored in it is kept."""
         epoch, here = whole_number(epoch, "epoch", 0), self._cursor.position
         if here != self._restored or epoch != here.epoch:
-            self._restored = None
-            self._cursor.move_to(Position(epoch))
-        self._cursor.finished = False
+            self._restored, here = None, Position(epoch)
+        self._end_finished_pass()
+        self._cursor.move_to(here)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -152,8 +153,9 @@ class DatasetLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, on this or another number of ranks."""
         self._check_open()
+        self._end_finished_pass()
         self._cursor.load_state_dict(state)
-        self._restored, self._cursor.finished = self._cursor.position, False
+        self._restored = self._cursor.position
 
     def stats(self) -> LoaderStats:
         return self._cursor.stats()
@@ -168,7 +170,8 @@ class DatasetLoader:
 
     def close(self) -> None:
         """End the workers. Batches already delivered stay as they are."""
-        self._closed, self._pass = True, None
+        self._end_finished_pass()
+        self._closed, self._pass.open = True, False
         if self._pipe is not None:
             self._pipe._close_spares()
         self._cursor.close()
@@ -195,6 +198,10 @@ class DatasetLoader:
         self._check_open()
         return LoaderProbe(self._cursor)
 
+    def _end_finished_pass(self) -> None:
+        if self._cursor.finished:
+            self._pass.open, self._pass.ended = False, True
+
     def _check_open(self) -> None:
         if self._closed:
             raise ShardloaderError("the loader is closed; make a new one")
@@ -207,30 +214,36 @@ class DatasetLoader:
                 self._cursor.close()
 
 
+class _PassState:
+    """A pass that is not open has ended, or has been overtaken."""
+
+    open, ended = True, False
+
+
 class _Pass:
     """An iterator over the rest of the loader's epoch. It keeps the loader alive."""
 
     def __init__(self, loader: DatasetLoader) -> None:
-        self._loader, self._token, self._cursor = loader, loader._pass, loader._cursor
-        self._next = loader._cursor.__next__
-        self._ended = False
+        self._loader, self._state, self._cursor = loader, loader._pass, loader._cursor
 
     def __iter__(self) -> "_Pass":
         return self
 
     def __next__(self) -> Any:
-        if self._ended:
+        while self._state.open:
+            try:
+                for batch in self._cursor.current.take:  # as in the cursor, without another call
+                    return batch
+            except IndexError:
+                pass
+            self._cursor.refill()
+        if self._state.ended:
             raise StopIteration
-        if self._loader._pass is not self._token:
-            self._loader._check_open()
-            raise ShardloaderError(
-                "a newer iter() has taken over this loader, which has one position; "
-                "make a second loader to read it in two places at once"
-            )
-        try:
-            return self._next()
-        finally:
-            self._ended = self._cursor.finished
+        self._loader._check_open()
+        raise ShardloaderError(
+            "a newer iter() has taken over this loader, which has one position; "
+            "make a second loader to read it in two places at once"
+        )
 
 
 class _Sampler:

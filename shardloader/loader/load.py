@@ -5,14 +5,23 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from shardloader.collate.assembly import Form
-from shardloader.collate.fields import Field, Fields, casts, checked_fields, fills
+from shardloader.collate.fields import (
+    Field,
+    Fields,
+    casts,
+    checked_fields,
+    column_type,
+    fills,
+    stored_names,
+)
 from shardloader.collate.parts import Context
 from shardloader.columns import FieldType
+from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution import can_start_workers
 from shardloader.formats import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
-from shardloader.loader.engine.job import OnError, Options
+from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.shards.planner import ShardJob
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
@@ -41,7 +50,7 @@ def load(
     window: int | None = None,
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     batch_transform: Callable[[dict[str, Any]], Any] | None = None,
-    workers: Literal["auto", 0] | tuple[int, int] = "auto",
+    workers: Literal["auto", "processes", 0] | tuple[int, int] = "auto",
     ranks: Ranks | Literal["auto"] | None = "auto",
     output: str = "numpy",
     pin_memory: bool = False,
@@ -77,21 +86,27 @@ def load(
     )
 
     chosen = checked_fields(fields)
-    stored = chosen and tuple(dict.fromkeys(str(field.stored_name) for field in chosen.values()))
+    stored = chosen and tuple(dict.fromkeys(n for f in chosen.values() for n in stored_names(f)))
     reading = ReadOptions(stored or None, fills(chosen or {}), bool(allow_pickle), memory_budget)
     corpus = Corpus(source, reading, on_error == "skip", casts(chosen or {}))
     chosen = chosen or {name: Field(name) for name in corpus.schema}
     by = _stored_by(recipe, chosen, corpus.schema)
     places = {n: by.index(f.stored_name) for n, f in chosen.items() if f.stored_name in by}
     form = Form(chosen, places, recipe, bool(index))
+    types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
     if transform is None:  # else it is the transform's rows that must fit
-        form.check({name: corpus.schema[str(field.stored_name)] for name, field in chosen.items()})
+        form.check(types)
 
     context = Context(
         form, by, dict(corpus.schema), reading, corpus.skip, transform, batch_transform
     )
-    counts = fixed_workers or _auto_workers(corpus, bool(transform or batch_transform))
-    options = replace(options, workers=counts)
+    calls_user = bool(transform or batch_transform)
+    # Users' functions draw from the global generators, and only a process can be timed out.
+    threads = workers == "auto" and NATIVE and not calls_user and timeout is None
+    counts = fixed_workers or _worker_counts(corpus, calls_user)
+    if workers == "auto" and not (threads or can_start_workers()):
+        counts = 0, 0
+    options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))
 
 
@@ -113,17 +128,15 @@ def _checked_workers(workers: Any) -> tuple[int, int] | None:
     if isinstance(workers, tuple | list) and len(workers) == 2:
         dataset, batch = (whole_number(count, "a number of workers", 0) for count in workers)
         return dataset, batch
-    if workers not in ("auto", 0):
+    if workers not in ("auto", "processes", 0):
         raise ConfigError(
-            'workers must be "auto", 0 or (dataset_workers, batch_workers), such as (1, 4); '
-            f"not {workers!r}"
+            'workers must be "auto", "processes", 0 or (dataset_workers, batch_workers), '
+            f"such as (1, 4); not {workers!r}"
         )
-    return None if workers == "auto" else (0, 0)
+    return (0, 0) if workers == 0 else None
 
 
-def _auto_workers(corpus: Corpus, calls_user: bool) -> tuple[int, int]:
-    if not can_start_workers():
-        return 0, 0
+def _worker_counts(corpus: Corpus, calls_user: bool) -> tuple[int, int]:
     cores = available_cores()
     decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
     dataset = min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_WORKERS)

@@ -9,9 +9,10 @@ from typing import Any
 from shardloader import pipes
 from shardloader.execution import BufferStats
 from shardloader.loader.engine.cursor import LoaderCursor
-from shardloader.loader.engine.feed import Portion
+from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.job import Job
-from shardloader.loader.portions import Maker, batches_in, cut
+from shardloader.loader.engine.portions import batches_in, cut
+from shardloader.loader.engine.schedule import Portion
 from shardloader.loader.probe import LoaderProbe
 from shardloader.plan.position import Position
 
@@ -31,7 +32,8 @@ class Loader(pipes.IterPipe[Any]):
         return [*self.job.tiers(), ("pin", f"{converter.output}, pinning {converter.pinning}")]
 
     def extra_repr(self) -> str:
-        return "workers=({}, {})".format(*self.job.options.workers)
+        options = self.job.options
+        return f"workers={options.workers}" + ", threads" * (options.executor == "threads")
 
     def __len__(self) -> int:
         reader = LoaderCursor(self.job, Position())
@@ -41,31 +43,30 @@ class Loader(pipes.IterPipe[Any]):
             reader.close()
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[pipes.IterPipe[Any]]:
-        maker = self._maker()
-        groups = cut(maker.route(Position(epoch)), count, multiple)
-        self._keep(maker)
+        engine = self._engine()
+        groups = cut(engine.portions(Position(epoch)), count, multiple)
+        self._keep(engine)
         return [Part(self, portions) for portions in groups] if len(groups) > 1 else [self]
 
     def _close_spares(self) -> None:
-        spares = [*self._cache.get("spare", ()), self._cache.pop("maker", None)]
+        spares = [*self._cache.get("spare", ()), self._cache.pop("engine", None)]
         self._cache.get("spare", []).clear()
         for spare in filter(None, spares):
             spare.close()
 
-    def _maker(self) -> Maker:
-        spare: Maker | None = self._cache.pop("maker", None)
-        return Maker(self.job) if spare is None or spare.engine.staff.closed else spare
+    def _engine(self) -> Engine:
+        spare: Engine | None = self._cache.pop("engine", None)
+        return Engine(self.job) if spare is None or spare.workers.closed else spare
 
-    def _keep(self, maker: Maker) -> None:
+    def _keep(self, engine: Engine) -> None:
         """Splits that are read one after another share workers, cache and the open window."""
-        if self._cache.setdefault("maker", maker) is not maker:
-            maker.close()
+        if self._cache.setdefault("engine", engine) is not engine:
+            engine.close()
 
     def _reader(self, epoch: int) -> LoaderCursor:
         spare: list[LoaderCursor] = self._cache.setdefault("spare", [])
         reader = spare.pop() if spare else LoaderCursor(self.job, Position(epoch))
         reader.move_to(Position(epoch))
-        reader.finished = False
         return reader
 
     class Cursor(pipes.Cursor[Any]):
@@ -83,7 +84,7 @@ class Loader(pipes.IterPipe[Any]):
 
         def set_state(self, state: dict[str, Any]) -> None:
             self.reader.load_state_dict(state["position"])
-            self.reader.finished = self.reader.position.epoch != self.epoch
+            self.reader.epoch = self.epoch
 
         def buffers(self) -> Sequence[BufferStats]:
             return self.reader.stats().buffers
@@ -130,9 +131,9 @@ class Part(pipes.IterPipe[Any]):
         def next(self) -> Any:
             if self.batches is None:
                 loader = self.pipe.loader
-                maker = loader._maker()
-                self.batches = batches = _batches(maker, self.left)
-                self.on_close(partial(_release_maker, loader, maker, batches))
+                engine = loader._engine()
+                self.batches = batches = _batches(engine, self.left)
+                self.on_close(partial(_release_engine, loader, engine, batches))
             try:
                 return self.pipe.loader.job.options.converter(next(self.batches))
             except Exception:
@@ -146,18 +147,18 @@ class Part(pipes.IterPipe[Any]):
             self.left = deque(Portion(*portion) for portion in state["left"])
 
 
-def _batches(maker: Maker, left: deque[Portion]) -> Generator[Any, None, None]:
+def _batches(engine: Engine, left: deque[Portion]) -> Generator[Any, None, None]:
     """Keeps `left` at what comes after the batch that was given last."""
     while left:
-        with closing(maker.feed([left[0]])) as feed:
-            for delivery in feed:
-                for batch in delivery.batches:
+        with closing(engine.batches_of(left[0])) as queue:
+            for delivery in queue:
+                for batch in delivery.stretch.batches:
                     left[0] = left[0]._replace(first=left[0].first + 1)
                     yield batch
-                left[0] = left[0]._replace(first=left[0].first + delivery.gap)
+                left[0] = left[0]._replace(first=left[0].first + delivery.stretch.gap)
         left.popleft()
 
 
-def _release_maker(loader: Loader, maker: Maker, batches: Generator[Any, None, None]) -> None:
+def _release_engine(loader: Loader, engine: Engine, batches: Generator[Any, None, None]) -> None:
     batches.close()
-    loader._keep(maker)
+    loader._keep(engine)

@@ -9,11 +9,11 @@ from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.columns import Ints
 from shardloader.debug.profiling.probe import Lengths, Pool, Setup, Share
-from shardloader.execution import Task
+from shardloader.execution import Future
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.staff import BATCH, DATASET
 from shardloader.loader.engine.stats import LoaderStats
+from shardloader.loader.engine.workers import BATCH, DATASET
 from shardloader.loader.shards.planner import ShardJob
 from shardloader.plan.recipes import Buckets, Rows
 from shardloader.samplers.ordering import histogram
@@ -26,21 +26,21 @@ class LoaderProbe:
     def __init__(self, cursor: LoaderCursor) -> None:
         job, self._cursor = cursor.job, cursor
         self.setup: Setup = _ShardSetup(job) if isinstance(job, ShardJob) else _FileSetup(job)
-        self.observers: list[Callable[[Task[Any]], None]] = cursor.ledger.observers
+        self.observers: list[Callable[[Future[Any]], None]] = cursor.counters.observers
 
     def totals(self) -> LoaderStats:
         return self._cursor.stats()
 
     def ready(self) -> int:
-        return max(self._cursor._left - 1, 0)  # the last of a run brings bookkeeping
+        return len(self._cursor.current.ready)
 
 
 class _Setup:
     def __init__(self, job: Job) -> None:
         dataset, batch = job.options.workers
         self.pools = (
-            Pool(DATASET, dataset, ("plan", "load", "sample")),
-            Pool(BATCH, batch, ("batch",)),
+            Pool(DATASET, dataset, ("plan", "load", "sample"), job.options.threads),
+            Pool(BATCH, batch, ("batch",), job.options.threads),
         )
         self.converts = not job.options.converter.identity
 
@@ -52,7 +52,7 @@ class _FileSetup(_Setup):
         super().__init__(job)
         self._names = dict(job.tiers())
 
-    def shares(self, task: Task[Any]) -> Sequence[Share]:
+    def shares(self, task: Future[Any]) -> Sequence[Share]:
         spent = dict(task.sections)
         if task.tier == BATCH:
             if "batchify_fn" in spent and self._names["batch"] != "default":
@@ -94,18 +94,18 @@ class _ShardSetup(_Setup):
         super().__init__(job)
         self._job = job
 
-    def shares(self, task: Task[Any]) -> Sequence[Share]:
+    def shares(self, task: Future[Any]) -> Sequence[Share]:
         tiers: dict[object, str] = {read_parts: "load", plan_window: "sample"}
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
         return [Share(tier, task.seconds, task.nbytes, task.sections)]
 
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
-        census, corpus = self._job.census, self._job.corpus
-        if census and census.by:
-            table, counts = census.joined(census.histograms)
-            keys = census.recipe._keys if isinstance(census.recipe, Buckets) else table[:0]
-            found = [(f, table[:, n], counts, keys[:, n]) for n, f in enumerate(census.by)]
+        scan, corpus = self._job.scan, self._job.corpus
+        if scan and scan.by:
+            table, counts = scan.joined(scan.histograms)
+            keys = scan.recipe._keys if isinstance(scan.recipe, Buckets) else table[:0]
+            found = [(f, table[:, n], counts, keys[:, n]) for n, f in enumerate(scan.by)]
         else:
             found = []
             counted = [s.info.lengths for s in corpus.shards if s.info and s.info.rows]

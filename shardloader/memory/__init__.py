@@ -11,10 +11,12 @@ from shardloader.memory.mapping import (
     read_ahead,
     recording_files,
 )
+from shardloader.memory.watch import FileWatch
 
 __all__ = [
     "Arena",
     "FileStamp",
+    "FileWatch",
     "Lease",
     "Lessor",
     "Mapping",

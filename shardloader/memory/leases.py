@@ -1,7 +1,9 @@
 """The reading side of shared memory: a region is not reused until its last view has died."""
 
 import os
+import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,8 +46,8 @@ class Lease:
         mapping.keeps = self
         return mapping.array()[: self.region.used]
 
-    def __del__(self) -> None:
-        if _live is None:  # the interpreter is shutting down
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():  # this module's globals may be gone
             return
         _live.discard(id(self))
         # A forked child may still read what was alive at the fork.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError
-from shardloader.memory import libc
+from shardloader.memory import guard, libc
 
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -35,7 +35,10 @@ class FileStamp(NamedTuple):
                 return
             verb = "was cut short" if size < self.size else "grew"
             cause = f"{verb} (from {self.size:,} bytes to {size:,})"
-        raise DataError(
+        raise self.error(cause)
+
+    def error(self, cause: str) -> DataError:
+        return DataError(
             f'{self.path}: the file {cause} while in use; put it back, or pass on_error="skip"'
         )
 
@@ -44,6 +47,7 @@ class Mapping:
     """One `mmap` call, undone when the last array over it dies."""
 
     size = 0
+    slot: int | None = None  # in the guard's table
 
     def __init__(
         self, fd: int, offset: int, size: int, mode: Literal["read", "write", "private"]
@@ -51,13 +55,16 @@ class Mapping:
         protection = mmap.PROT_READ | (0 if mode == "read" else mmap.PROT_WRITE)
         flags = mmap.MAP_PRIVATE if mode == "private" else mmap.MAP_SHARED
         self.address = libc.mmap(size, protection, flags, fd, offset)
-        self._unmap = libc.munmap  # module globals may be gone when __del__ runs at exit
+        # Module globals may be gone when __del__ runs at exit.
+        self._unmap, self._guard = libc.munmap, guard.native
         self.offset, self.size = offset, size
         self.file: FileStamp | None = None
         self.keeps: object = None
         self.__array_interface__ = byte_interface(self.address, size, writable=mode != "read")
 
     def __del__(self) -> None:
+        if self.slot is not None:
+            self._guard.unwatch(self.slot)
         if self.size:
             self._unmap(self.address, self.size)
 
@@ -126,7 +133,7 @@ def map_file(
         mapping = Mapping(file.fileno(), start, end - start, "read")
     if huge:
         libc.madvise(mapping.address, mapping.size, mmap.MADV_HUGEPAGE)
-    mapping.file = stamp
+    mapping.file, mapping.slot = stamp, guard.watch(mapping.address, mapping.size)
     if (files := _recorded.get()) is not None:
         files.add(stamp)
     return mapping.array()[offset - start :][:size]
@@ -147,22 +154,34 @@ def spanned_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.lib.stride_tricks.as_strided(first, (extent(array),), (1,))
 
 
+def _owner(array: NDArray[Any]) -> Any:
+    """The Mapping or the `np.memmap` that an array is a view of, if any."""
+    owner: Any = array
+    while owner is not None and not isinstance(owner, Mapping):
+        if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
+            break
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner
+
+
 def file_origin(array: NDArray[Any]) -> tuple[FileStamp, int] | None:
     """The file and offset at which a view of a read-only mapping starts."""
-    if any(stride < 0 for stride in array.strides):
+    if min(array.strides, default=0) < 0 or (owner := _owner(array)) is None:
         return None
     address = array.__array_interface__["data"][0]
-    owner: Any = array
-    while owner is not None:
-        if isinstance(owner, Mapping):
-            return owner.file and (owner.file, owner.offset + address - owner.address)
-        if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
-            if owner.mode != "r" or not owner.filename or not os.path.exists(owner.filename):
-                return None
-            stamp = FileStamp(str(owner.filename), os.path.getsize(owner.filename))
-            return stamp, owner.offset + address - owner.__array_interface__["data"][0]
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return None
+    if isinstance(owner, Mapping):
+        return owner.file and (owner.file, owner.offset + address - owner.address)
+    if owner.mode != "r" or not owner.filename or not os.path.exists(owner.filename):
+        return None
+    stamp = FileStamp(str(owner.filename), os.path.getsize(owner.filename))
+    return stamp, owner.offset + address - owner.__array_interface__["data"][0]
+
+
+def damaged_file(array: NDArray[Any]) -> FileStamp | None:
+    """The file under an array, if the guard has put zeros in place of a part of its mapping."""
+    owner = _owner(array)
+    watched = isinstance(owner, Mapping) and owner.slot is not None
+    return owner.file if watched and guard.native.damaged(owner.slot) else None
 
 
 def read_ahead(array: NDArray[Any]) -> None:

@@ -2,24 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardloader.errors import ConfigError
 from shardloader.execution import (
-    Crew,
+    Executor,
+    Future,
+    InlineExecutor,
+    OrderedDispatcher,
+    ProcessExecutor,
     RunSizer,
+    ThreadExecutor,
     call_seeded,
     can_start_workers,
     freeze,
     generators_kept,
 )
+from shardloader.execution.executor import closed_error
 from shardloader.execution.folding import fold
 from shardloader.memory import available_cores
 from shardloader.pipes.cursor import Work
-from shardloader.pipes.errors import Raised, stray_stop
+from shardloader.pipes.errors import BufferFullError, Raised, stray_stop
 from shardloader.pipes.scaling import Autoscaler
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import derive_seed
@@ -28,8 +34,7 @@ _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few
 _MOST_THREADS = 32  # threads mostly wait, so cores do not bound them
 
-#: Waits for a run, and gives its results, the seconds they took, and the bytes that travelled.
-Outcome = Callable[[], tuple[list[Any], float, int]]
+_GATHER_SECONDS = 0.02  # a slow input sends short runs rather than keep workers and reader waiting
 
 
 @dataclass(frozen=True)
@@ -61,144 +66,148 @@ class Parallelism:
 
 
 @dataclass(frozen=True)
-class Job:
+class ElementFunction:
     fn: Callable[[Any], Any]
     seed: int | None  # of the global generators, together with each element's position
 
 
-def apply(job: Job, entries: list[tuple[int, Any]]) -> list[Any]:
+def apply(function: ElementFunction, entries: list[tuple[int, Any]]) -> list[Any]:
     """The result or the error of each (position, element). This is what a worker runs."""
     results = []
-    for position, item in entries:
-        try:
-            if job.seed is None:
-                result = job.fn(item)
-            else:
-                result = call_seeded(derive_seed(job.seed, position), job.fn, item)
-            results.append(freeze(result))
-        except Exception as error:
-            fold(error)
-            results.append(Raised(stray_stop(error) if isinstance(error, StopIteration) else error))
+    with nullcontext() if function.seed is None else generators_kept():
+        for position, item in entries:
+            try:
+                if function.seed is None:
+                    result = function.fn(item)
+                else:
+                    result = call_seeded(derive_seed(function.seed, position), function.fn, item)
+                results.append(freeze(result))
+            except Exception as error:
+                fold(error)
+                raised = stray_stop(error) if isinstance(error, StopIteration) else error
+                results.append(Raised(raised))
     return results
 
 
-def _apply_here(job: Job, entries: list[tuple[int, Any]]) -> tuple[list[Any], float, int]:
-    began = perf_counter()
-    if job.seed is None:
-        results = apply(job, entries)
-    else:
-        with generators_kept():
-            results = apply(job, entries)
-    return results, perf_counter() - began, 0
+class _Run(NamedTuple):
+    first: int
+    items: list[Any]
+    future: Future[list[Any]] | Exception  # the error of elements that could not be sent
 
 
 class Runs:
-    """Runs in flight. An element that is a `Raised` keeps its place and is its own result."""
+    """Maps what `pull` gives, from position `first` on, a run at a time and ahead of the reader.
+    An element that is a `Raised` keeps its place and is its own result."""
 
-    def __init__(self, job: Job, how: Parallelism, lock_memory: bool = False) -> None:
-        self._job = job
-        self._flying: deque[tuple[int, list[Any], Outcome]] = deque()
-        self._sizer = RunSizer(_MOST_ITEMS)
+    def __init__(
+        self,
+        function: ElementFunction,
+        how: Parallelism,
+        pull: Callable[[], Any],
+        first: int,
+        lock_memory: bool = False,
+        most_items: int = _MOST_ITEMS,
+    ) -> None:
+        self._pull, self._sent, self._threads = pull, first, how.in_threads
+        self._sizer = RunSizer(most_items)
         self._seconds, self._nbytes = 0.0, 0
         self._scaler: Autoscaler | None = None
-        self._crew: Crew | None = None
-        self._threads: ThreadPoolExecutor | None = None
-        if how.workers == "auto":
-            most = _MOST_THREADS if how.threads else max(2, available_cores())
-            self._scaler = Autoscaler(most)
+        self._stopped: Exception | None = None  # why `pull` last gave nothing
+        if how.workers != "auto":
+            self.workers = how.workers
+        elif how.threads or can_start_workers():
+            self._scaler = Autoscaler(_MOST_THREADS if how.threads else max(2, available_cores()))
             self.workers = self._scaler.workers
         else:
-            self.workers = most = how.workers
-        if how.in_threads:
-            self._threads = ThreadPoolExecutor(most, thread_name_prefix="shardloader-map")
-        elif how.in_processes and (can_start_workers() or not self._scaler):
-            self._crew = Crew(job, {_TIER: self.workers}, how.timeout, lock_memory)
-        else:
-            self.workers, self._scaler = 0, None
-
-    def __len__(self) -> int:
-        return len(self._flying)
-
-    @property
-    def size(self) -> int:
-        """How many elements the next run should have."""
-        return self._sizer.size if self.workers else 1
+            self.workers = 0
+        self.executor: Executor = InlineExecutor(function)
+        if self._threads:
+            self.executor = ThreadExecutor(function, {_TIER: self.workers})
+        elif self.workers:
+            self.executor = ProcessExecutor(
+                function, {_TIER: self.workers}, timeout=how.timeout, lock_memory=lock_memory
+            )
+        self._runs = OrderedDispatcher(iter(self._next_run, self), self._depth)
 
     @property
-    def depth(self) -> int:
-        """How many runs should be in flight: one at work and one waiting, for each worker."""
-        if self._threads and self._scaler:
-            return self.workers  # the pool grows with what is in flight
-        return 2 * self.workers
+    def _depth(self) -> int:
+        """One run at work and one waiting, for each worker. Threads are not let go, so only the
+        runs in flight keep their number down."""
+        return self.workers if self._threads and self._scaler else 2 * self.workers
 
-    def submit(self, first: int, items: list[Any]) -> None:
-        self._flying.append((first, items, self._start(first, items)))
+    def take(self, results: deque[Any]) -> None:
+        """Wait for the oldest run, and add one result or `Raised` for each of its elements."""
+        if self._runs.first() is None:
+            stopped, self._stopped = self._stopped, None
+            raise stopped or StopIteration
+        self._take(results)
 
-    def take(self) -> list[Any]:
-        """Wait for the oldest run, and give one result or `Raised` for each of its elements."""
-        began = perf_counter()
-        first, items, outcome = self._flying[0]
-        busy_before = self._seconds
-        results = self._collect(first, items, outcome)
-        self._flying.popleft()
+    def fill(self) -> None:
+        self._runs.fill(self._depth)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._runs.started)
+
+    def take_all(self, results: deque[Any]) -> None:
+        while self._runs.started:
+            self._take(results)
+
+    def inputs(self) -> list[Any]:
+        return [item for run in self._runs.started for item in run.items]
+
+    def work(self) -> Work:
+        return Work(self.workers, self._seconds, self._nbytes, self.executor.restarts)
+
+    def close(self) -> None:
+        self._runs.close()
+        self.executor.close()
+
+    def _next_run(self) -> _Run | None:
+        items: list[Any] = []
+        size, deadline = self._sizer.size if self.workers else 1, perf_counter() + _GATHER_SECONDS
+        try:
+            while not items or (len(items) < size and perf_counter() < deadline):
+                items.append(self._pull())
+        except (StopIteration, BufferFullError) as stopped:  # only the reading ahead has to wait
+            self._stopped = stopped.with_traceback(None)
+        self._sent += len(items)
+        return self._start(self._sent - len(items), items) if items else None
+
+    def _start(self, first: int, items: list[Any]) -> _Run:
+        entries = [entry for entry in enumerate(items, first) if type(entry[1]) is not Raised]
+        try:
+            future = self.executor.submit(_TIER, apply, entries, label=f"element {first}")
+        except Exception as error:  # an element cannot be pickled: it fails at its own place
+            return _Run(first, items, error)
+        return _Run(first, items, future)
+
+    def _take(self, results: deque[Any]) -> None:
+        began, busy_before = perf_counter(), self._seconds
+        results.extend(self._collect(self._runs.started[0]))
+        self._runs.started.popleft()
         if self._scaler:
             now = perf_counter()
             self.workers = self._scaler.record(now, now - began, self._seconds - busy_before)
-            if self._crew:
-                self._crew.resize(_TIER, self.workers)
-        return results
+            self.executor.resize(_TIER, self.workers)
+            self._runs.depth = self._depth
 
-    def inputs(self) -> list[Any]:
-        return [item for _, items, _ in self._flying for item in items]
-
-    def work(self) -> Work:
-        restarts = self._crew.restarts if self._crew else 0
-        return Work(self.workers, self._seconds, self._nbytes, restarts)
-
-    def close(self) -> None:
-        self._flying.clear()
-        if self._crew:
-            self._crew.close()
-        if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _start(self, first: int, items: list[Any]) -> Outcome:
-        entries = [entry for entry in enumerate(items, first) if type(entry[1]) is not Raised]
-        if self._threads:
-            return self._threads.submit(_apply_here, self._job, entries).result
-        if (crew := self._crew) is None:
-            job = self._job
-            return lambda: _apply_here(job, entries)
+    def _collect(self, run: _Run) -> list[Any]:
+        first, items, future = run
         try:
-            task = crew.submit(_TIER, apply, entries, label=f"element {first}")
-        except Exception as error:  # an element cannot be pickled: it fails at its own place
-            return _failing(error)
-        sent = task.call.nbytes if task.call else 0
-
-        def outcome() -> tuple[list[Any], float, int]:
-            crew.poll()
-            return task.result(), task.seconds, task.nbytes + sent
-
-        return outcome
-
-    def _collect(self, first: int, items: list[Any], outcome: Outcome) -> list[Any]:
-        try:
-            results, seconds, nbytes = outcome()
+            if isinstance(future, Exception):
+                raise future
+            if self.executor.closed and not future.done:  # this is a fork
+                raise closed_error()
+            results = future.result()
         except Exception as error:
             if len(items) == 1:
                 return [Raised(error)]
             # A crash or a timeout fails a whole run. One by one, only the culprit fails.
-            singles = [(at, [item]) for at, item in enumerate(items, first)]
-            return [self._collect(*single, self._start(*single))[0] for single in singles]
-        self._sizer.record(len(results), seconds, nbytes)
-        self._seconds += seconds
+            return [self._collect(self._start(at, [x]))[0] for at, x in enumerate(items, first)]
+        nbytes = future.nbytes + future.sent_bytes
+        self._sizer.record(len(results), future.seconds, nbytes)
+        self._seconds += future.seconds
         self._nbytes += nbytes
         made = iter(results)
         return [item if type(item) is Raised else next(made) for item in items]
-
-
-def _failing(error: Exception) -> Outcome:
-    def outcome() -> Any:
-        raise error
-
-    return outcome

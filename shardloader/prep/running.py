@@ -2,17 +2,18 @@
 
 import operator
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
 from shardloader.errors import ConfigError
+from shardloader.execution import ThreadExecutor, ordered_map
 from shardloader.memory import available_cores
 
 T = TypeVar("T")
+_TIER = "prep"
 
 
 class Threads:
@@ -20,17 +21,12 @@ class Threads:
         if count is not None and not (isinstance(count, int) and count >= 1):
             raise ConfigError(f"--workers must be a whole number of 1 or more, not {count!r}")
         self._count = count or available_cores()
-        self._pool = ThreadPoolExecutor(self._count, "shardloader-prep")
+        self._executor = ThreadExecutor(None, {_TIER: self._count})
 
     def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """Results in order. Items are taken only a little ahead, which bounds the memory."""
-        running: deque[Future[T]] = deque()
-        for item in items:
-            running.append(self._pool.submit(fn, item))
-            if len(running) > 2 * self._count:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        start = partial(self._executor.submit, _TIER, lambda _, item: fn(item))
+        return ordered_map(start, items, 2 * self._count)
 
     def run(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         return self.map(operator.call, calls)
@@ -39,7 +35,7 @@ class Threads:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._executor.close(None)
 
 
 def progress_bar(label: str, total: int, unit: str, show: bool | None) -> Any:

@@ -7,12 +7,13 @@ and ends a process whose cluster has gone. None of that may happen to a trainer.
 import importlib.util
 import os
 import threading
+import weakref
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
-from shardloader.execution import Crew
+from shardloader.execution import ProcessExecutor
 from shardloader.service.driver.entry import Driver, perform
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
@@ -24,18 +25,19 @@ class Link:
     def __init__(self, role: str, label: str) -> None:
         if importlib.util.find_spec("ray") is None:
             raise ConfigError("the data service needs Ray: pip install 'shardloader[ray]'")
-        self._crew = Crew(Driver(role), {"link": 1})
+        self._executor = ProcessExecutor(Driver(role), {"link": 1})
+        weakref.finalize(self, self._executor.close)
         self._label = label
         self._lock = threading.Lock()
         self._deferred: deque[tuple[Any, ...]] = deque()
 
     @property
     def closed(self) -> bool:
-        return self._crew.closed
+        return self._executor.closed
 
     @property
     def pids(self) -> list[int]:
-        return self._crew.pids
+        return self._executor.pids
 
     def call(self, method: str, *args: Any) -> Any:
         try:
@@ -52,7 +54,7 @@ class Link:
     def close(self) -> None:
         if not self.closed:
             with self._lock:
-                self._crew.close()
+                self._executor.close()
 
     def _catch_up(self) -> None:
         while self._deferred and not self.closed and self._lock.acquire(blocking=False):
@@ -65,7 +67,7 @@ class Link:
     def _call(self, method: str, *args: Any) -> Any:
         if self.closed:
             raise ServiceError(f"{self._label} has stopped")
-        task = self._crew.submit("link", perform, method, *args, label=self._label)
+        task = self._executor.submit("link", perform, method, *args, label=self._label)
         try:
             result = task.result()
         except ShardloaderError as error:

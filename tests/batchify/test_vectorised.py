@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardloader.batchify import List, Pad, Stack, Tuple
 from shardloader.batchify.vectorised import default_batchify, vectorise
-from shardloader.columns import ArrayDataset, SimpleDataset
+from shardloader.columns import ArrayDataset, Selection, SimpleDataset
 from shardloader.errors import ConfigError
 
 ROWS = 12
@@ -44,7 +44,8 @@ def described(value):
 
 def assert_same_on_both_paths(fn, dataset, batches):
     rows, bounds = np.concatenate(batches), np.cumsum([0, *map(len, batches)])
-    run = vectorise(fn, dataset)(rows, bounds, np.empty)
+    selection = Selection(rows, bounds[:-1], np.diff(bounds))
+    run = vectorise(fn, dataset)(selection, lambda nbytes: np.empty(nbytes, np.uint8)).batches
     slow = [fn([dataset[i] for i in rows[a:b]]) for a, b in pairwise(bounds)]
     assert described(list(pickle.loads(pickle.dumps(run)))) == described(slow)
 

@@ -1,16 +1,9 @@
-import pickle
-
 import numpy as np
 import pytest
 
 import shardloader as sl
 from shardloader.columns import (
-    LARGE_BYTES,
-    DenseColumn,
-    Gather,
     RaggedColumn,
-    TextColumn,
-    TextGather,
     as_column,
     cast,
     chain,
@@ -54,42 +47,9 @@ def test_bad_offsets_are_refused_when_a_column_is_made(offsets, cause):
         RaggedColumn(np.arange(4), np.array(offsets))
 
 
-def test_chained_columns_slice_and_gather_across_segments():
+def test_chained_columns_slice_across_segments():
     column = chain([as_column([[1], [2, 3]]), as_column([]), as_column([[4, 5, 6], []])])
     assert list(column.slice(1, 3)) == [[2, 3], [4, 5, 6]]
-    stripe = Gather(column, pad=-1, dtype="i2", round_to=2)(
-        np.array([2, 0, 3, -1]), np.array([0, 2, 4])
-    )
-    first, second = pickle.loads(pickle.dumps(stripe))
-    assert first.tolist() == [[4, 5, 6, -1], [1, -1, -1, -1]]
-    assert (first.dtype, second.shape) == (np.int16, (2, 0))
-
-
-def test_strided_and_fortran_rows_gather_like_numpy():
-    array = np.arange(60.0).reshape(5, 4, 3)
-    rows = np.array([4, 0, 2])
-    for view in (
-        array[:, :2],
-        array[:, :, 1],
-        np.asfortranarray(array),
-        array[::-1],
-        array[:, 0, 0],
-    ):
-        (batch,) = Gather(DenseColumn(view))(rows, np.array([0, 3]))
-        assert np.array_equal(batch, view[rows]) and batch.flags.c_contiguous
-
-
-def test_small_and_large_batches_of_one_run_share_no_memory():
-    rows = [np.full(n, n, np.int32) for n in (3, 4, LARGE_BYTES, 5, LARGE_BYTES + 1)]
-    batches = list(Gather(as_column(rows))(np.arange(5), np.arange(6)))
-    for batch, row in zip(batches, rows, strict=True):
-        assert np.array_equal(batch[0], row)
-        assert batch.base is None or batch.base.nbytes == batch.nbytes
-
-
-def test_text_is_gathered_with_filler_as_empty_strings():
-    column = chain([TextColumn.of(["é", ""]), TextColumn.of(["\ud800x"])])
-    assert TextGather(column)(np.array([2, -1, 0])) == ["\ud800x", "", "é"]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +60,7 @@ def test_text_is_gathered_with_filler_as_empty_strings():
         (2**63, "u8", "i8"),
         (1.5, "f4", "i4"),
         (np.nan, "f8", "i8"),
+        (-np.inf, "f2", "i4"),
         (2**53 + 1, "i8", "f8"),
         (1e9, "f4", "f2"),
         (2, "i4", "?"),

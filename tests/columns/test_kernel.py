@@ -1,141 +1,289 @@
+"""The kernel against its twin, and both against plain Python. scripts/sanitize runs this too."""
+
 import contextlib
-import importlib
+import gc
 import itertools
-import os
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardloader.columns import twin
-
-c_kernel = importlib.import_module(os.environ.get("KERNEL_MODULE", "shardloader.columns._kernel"))
-both = pytest.mark.parametrize("kernel", [c_kernel, twin], ids=["c", "twin"])
+import shardloader as sl
+from shardloader.columns import (
+    LARGE_BYTES,
+    UNPOOLED,
+    Arrangement,
+    Compact,
+    DenseColumn,
+    Gather,
+    Kind,
+    Pool,
+    RaggedColumn,
+    Selection,
+    Take,
+    TextColumn,
+    as_column,
+    cast,
+    chain,
+    twin,
+)
+from shardloader.columns.kernel import kernel
+from shardloader.columns.layout import CASTABLE
 
 
 def ints(values):
     return np.array(values, np.int64)
 
 
+def in_buffers(nbytes):
+    return np.empty(nbytes, np.uint8)
+
+
+def selection_of(batches, **others):
+    sizes = ints([len(batch) for batch in batches])
+    return Selection(ints([*itertools.chain(*batches)]), np.cumsum(sizes) - sizes, sizes, **others)
+
+
+def described(batches):
+    return [
+        {k: (v.dtype, v.shape, v.tobytes()) if hasattr(v, "shape") else v for k, v in b.items()}
+        for b in batches
+    ]
+
+
+def twin_of(takes, *others):
+    gather = Gather(takes, *others)
+    gather._native = gather._native_rows = None
+    return gather
+
+
+def every_way(takes, selection, *others):
+    """The batches, which must be equal from the pool, through buffers, and from the twin."""
+    gather = Gather(takes, *others)
+    made, packed = gather(selection), gather(selection, in_buffers)
+    sent = pickle.loads(pickle.dumps(packed.batches))
+    oracle = twin_of(takes, *others)(selection)
+    assert described(made.batches) == described(sent) == described(oracle.batches)
+    assert made.tally.tolist() == packed.tally.tolist() == oracle.tally.tolist()
+    unpacked = twin.unpack(sent.outputs, sent.table, sent.buffers, None)
+    assert described(unpacked) == described(
+        kernel.unpack(sent.outputs, sent.table, sent.buffers, UNPOOLED.handle)
+    )
+    return made.batches
+
+
 def misaligned(array, shift):
     """A copy that ends exactly where its allocation does, so that a sanitizer sees an overrun."""
     copy = np.empty(shift + array.nbytes, np.uint8)[shift:]
-    copy[:] = array.view(np.uint8)
-    return copy.view(array.dtype)
+    copy[:] = array.reshape(-1).view(np.uint8)
+    return np.ndarray(array.shape, array.dtype, copy)
 
 
 @st.composite
-def layouts(draw):
-    pad = draw(
-        st.sampled_from([1, 2, 4, 8, 16]).flatmap(lambda n: st.binary(min_size=n, max_size=n))
+def columns(draw, ragged):
+    """A column of several segments, and its rows."""
+    dtype = np.dtype(draw(st.sampled_from(["u1", "i2", "f4", "i8", "c16"])))
+    shape = draw(st.sampled_from([(), (), (0,), (3,), (40, 2)]))
+    rng, segments, rows = np.random.default_rng(draw(st.integers(0, 99))), [], []
+    some_lengths = st.lists(st.integers(0, 9), min_size=1, max_size=6)
+    for lengths in draw(st.lists(some_lengths, min_size=1, max_size=4)):
+        shift, step = draw(st.integers(0, 7)), 1 if ragged else draw(st.integers(1, 3))
+        count = sum(lengths) if ragged else step * len(lengths)
+        values = misaligned(rng.integers(1, 99, (count, *shape)).astype(dtype), shift)[::step]
+        offsets = misaligned(ints(np.cumsum([0, *lengths])), shift)
+        segments.append(RaggedColumn(values, offsets) if ragged else DenseColumn(values))
+        rows += np.split(values, offsets[1:-1]) if ragged else list(values)
+    return chain(segments), rows
+
+
+def batches_of(draw, rows, most=40):
+    return draw(
+        st.lists(st.lists(st.integers(0, len(rows) - 1), max_size=most), min_size=1, max_size=4)
     )
-    item = len(pad) * draw(st.sampled_from([0, 1, 1, 1, 3, 80]))
-    ragged, rng = draw(st.booleans()), np.random.default_rng(draw(st.integers(0, 99)))
-    segments, rows = [], []
-    for lengths in draw(st.lists(st.lists(st.integers(0, 9), max_size=6), min_size=1, max_size=5)):
-        count = sum(lengths) if ragged else len(lengths)
-        stride = item if ragged else draw(st.integers(0, 2 * item))
-        values = rng.integers(0, 256, max((count - 1) * stride + item, 0) * bool(count), np.uint8)
-        offsets = np.cumsum([0, *lengths])
-        if ragged:
-            rows += [values[a * item : b * item].tobytes() for a, b in itertools.pairwise(offsets)]
-        else:
-            rows += [values[i * stride :][:item].tobytes() for i in range(count)]
-        shift = draw(st.integers(0, 7))
-        stored = misaligned(ints(offsets), shift) if ragged else None
-        segments.append((misaligned(values, shift), stored, count, stride))
-    groups = draw(st.lists(st.lists(st.integers(-1, len(rows) - 1), max_size=40), max_size=4))
-    packed = draw(st.booleans())
-    widths = [
-        draw(st.integers(0, 12)) + 9 * len(group) * packed if ragged or packed else 1
-        for group in groups
+
+
+@given(st.data(), columns(ragged=False), st.integers(0, 8), st.booleans())
+def test_dense_rows_come_with_filler_and_their_index(data, column, full_size, repeated):
+    (column, rows), index = column, ("i", ints([0, 2]), ints([100, 1000]))
+    picked = batches_of(data.draw, rows)
+    selection = selection_of(picked, repeated=repeated)
+    made = every_way([Take("x", column, pad=7)], selection, full_size, index)
+    for batch, own in zip(made, picked, strict=True):
+        filler = max(full_size - len(own), 0)
+        expected = [rows[row] for row in own] + [np.full_like(rows[0], 7)] * filler
+        assert batch["x"].tolist() == [row.tolist() for row in expected]
+        numbers = [-1 if repeated else row + (100 if row < 2 else 1000) for row in own]
+        assert batch["i"].tolist() == numbers + [-1] * filler
+
+
+@given(st.data(), columns(ragged=True), st.integers(1, 4), st.integers(-1, 12), st.booleans())
+def test_ragged_rows_are_cut_to_their_room_and_padded(data, column, round_to, room, fixed):
+    (column, rows), fixed = column, fixed and room >= 0
+    picked = batches_of(data.draw, rows)
+    companions = {"n": Kind.LENGTHS, "m": Kind.MASK}
+    take = Take(
+        "x", column, "x", None, 100, Arrangement.PADDED, round_to, min(room, 0), fixed, companions
+    )
+    made = every_way([take], selection_of(picked, rooms=np.full((len(picked), 1), room)))
+    for batch, own in zip(made, picked, strict=True):
+        cut = [rows[row][: None if room < 0 else room] for row in own]
+        width = room if fixed else -(-max(map(len, cut), default=0) // round_to) * round_to
+        assert batch["x"].shape == (len(own), width, *column.type.shape)
+        assert batch["n"].tolist() == [len(row) for row in cut]
+        for line, mask, row in zip(batch["x"], batch["m"], cut, strict=True):
+            assert np.array_equal(line[: len(row)], row) and (line[len(row) :] == 100).all()
+            assert mask.tolist() == [1] * len(row) + [0] * (width - len(row))
+
+
+@given(st.data(), columns(ragged=True))
+def test_packed_lines_hold_rows_end_to_end_with_a_value_for_each(data, column):
+    column, rows = column
+    lines = batches_of(data.draw, rows, most=3)
+    places = ints([number for number, line in enumerate(lines) for _ in line])
+    selection = selection_of([[*itertools.chain(*lines)]], lines=places, rooms=ints([[30]]))
+    companions = {"s": Kind.SEGMENTS, "p": Kind.POSITIONS}
+    takes = [
+        Take(
+            "x", column, arrangement=Arrangement.PACKED, room=0, fixed=True, companions=companions
+        ),
+        Take("label", DenseColumn(np.arange(len(rows))), pad=-1),
+        Take("text", TextColumn.of(map(str, range(len(rows))))),
     ]
-    return segments, item, pad, rows, groups, widths, packed
+    (batch,), most = every_way(takes, selection, len(lines)), max(map(len, lines))
+    for number, line in enumerate(lines):
+        items = [
+            (s, p, x) for s, row in enumerate(line, 1) for p, x in enumerate(rows[row].tolist())
+        ]
+        found = zip(*(batch[key][number].tolist() for key in "spx"), strict=True)
+        assert list(found)[: len(items)] == items and not batch["s"][number, len(items) :].any()
+        assert batch["label"][number].tolist() == line + [-1] * (most - len(line))
+        assert batch["text"][number] == [*map(str, line), *[""] * (most - len(line))]
 
 
-@given(layouts())
-def test_kernel_and_twin_both_give_the_padded_rows(layout):
-    segments, item, pad, rows, groups, widths, packed = layout
-    expected = b""
-    for group, width in zip(groups, widths, strict=True):
-        lines = [b"" if row < 0 else rows[row][: width * item] for row in group]
-        for line in [b"".join(lines)] if packed else lines:
-            expected += line + pad * ((width * item - len(line)) // len(pad))
-    picked = ints([row for group in groups for row in group])
-    bounds = ints(np.cumsum([0, *map(len, groups)]))
-    measured = []
-    for kernel in (c_kernel, twin):
-        source, out = kernel.source(segments, item), np.full(len(expected), 7, np.uint8)
-        kernel.gather(source, picked, bounds, ints(widths), packed, pad, out)
-        assert out.tobytes() == expected
-        measured.append(np.empty(len(picked), np.int64))
-        kernel.lengths(source, picked, measured[-1])
-    assert measured[0].tolist() == measured[1].tolist()
+def edge_values():
+    powers = [2**n + d for n in (0, 7, 8, 11, 15, 16, 24, 31, 32, 53, 63, 64) for d in (-1, 0, 1)]
+    floats = [0.5, 0.1, 1e-7, 6e-8, 2049.0, 65504.0, 65519.9, 65520.0, 1e39, np.inf, np.nan, 0.0]
+    return [sign * value for value in powers + floats for sign in (1, -1)]
+
+
+@pytest.mark.parametrize("stored", CASTABLE, ids=str)
+def test_the_kernel_casts_or_refuses_each_value_as_numpy_does(stored):
+    values = []
+    for value in edge_values():
+        with contextlib.suppress(OverflowError, ValueError, Warning):
+            values.append(np.array([value], stored))
+    values = np.concatenate(values)
+    for target in CASTABLE:
+        gather = Gather([Take("x", DenseColumn(values), "x", target)])
+        for row in range(len(values)):
+            try:
+                expected = cast(values[row : row + 1], target, "x")
+            except sl.DataError:
+                with pytest.raises(sl.DataError, match="field 'x' holds"):
+                    gather(selection_of([[row]]))
+            else:
+                (batch,) = gather(selection_of([[row]])).batches
+                assert np.array_equal(batch["x"], expected, equal_nan=True), (values[row], target)
+
+
+def test_every_half_float_is_read_and_rounded_as_in_numpy():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    finite = np.sort(halves[np.isfinite(halves)].astype(np.float64))
+    between = np.concatenate([finite, *(finite[:-1] + np.diff(finite) * f for f in (0.5, 0.51))])
+    for values, target in [(halves, "f4"), (between, "f2"), (between.astype("f4"), "f2")]:
+        gather = Gather([Take("x", DenseColumn(values), "x", target)])
+        (batch,) = gather(selection_of([range(len(values))])).batches
+        assert np.array_equal(batch["x"], cast(values, target, "x"), equal_nan=True)
+
+
+def test_a_cast_that_the_kernel_lacks_is_made_by_the_twin():
+    gather = Gather([Take("x", as_column([[1], [2, 3]]), "x", "c8", pad=1j)])
+    assert gather(selection_of([[0, 1]])).batches[0]["x"].tolist() == [[1, 1j], [2, 3]]
 
 
 @given(st.lists(st.sampled_from([0, 0, 1, 2, 63, 9_000]), min_size=1, max_size=30))
 def test_every_row_is_found_among_segments_of_very_different_sizes(sizes):
     numbers = np.arange(sum(sizes))
-    parts = np.split(numbers, np.cumsum(sizes)[:-1])
-    source = c_kernel.source([(p.copy().view(np.uint8), None, len(p), 8) for p in parts], 8)
-    rows, out = numbers[::-1].copy(), np.empty_like(numbers)
-    c_kernel.gather(source, rows, ints([0, len(rows)]), ints([1]), False, b"\0", out.view(np.uint8))
-    assert np.array_equal(out, rows)
+    column = chain([DenseColumn(p.copy()) for p in np.split(numbers, np.cumsum(sizes)[:-1])])
+    rows = numbers[::-1].copy()
+    assert np.array_equal(Compact(column)(rows).array, rows)
 
 
-@given(st.integers(0, 63), st.integers(0, 99))
-def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(shift, seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(seed):
     rng = np.random.default_rng(seed)
     offsets = ints(np.cumsum([0, *rng.integers(2_000, 2_300, 20)]))
-    values = misaligned(rng.integers(0, 256, offsets[-1], np.uint8), seed % 8)
-    rows, outs = rng.integers(-1, 20, 500), []
-    for kernel in (c_kernel, twin):
-        outs.append(misaligned(np.full(500 * 2_251, 7, np.uint8), shift))
-        source = kernel.source([(values, offsets, len(values), 1)], 1)
-        kernel.gather(source, rows, ints([0, 500]), ints([2_251]), False, b"p", outs[-1])
-    assert np.array_equal(*outs)
+    column = RaggedColumn(misaligned(rng.integers(0, 256, offsets[-1], np.uint8), seed), offsets)
+    (batch,) = every_way([Take("x", column, pad=5)], selection_of([rng.integers(-1, 20, 500)]))
+    assert batch["x"].nbytes > 1 << 20
 
 
-@both
-@pytest.mark.parametrize("dtype", ["u1", ">i4", "M8[s]", "S3", [("a", "i2"), ("b", "u1")]])
-def test_an_array_is_filled_from_within_the_data_or_not_at_all(kernel, dtype):
-    data, out = memoryview(bytes(range(1, 60))), np.empty((2, 3), dtype)
-    last = len(data) - out.nbytes
-    for offset in (0, 3, last):
-        assert kernel.filled(out, data, offset) is out
-        assert out.tobytes() == data[offset : offset + out.nbytes]
-    for offset in (-1, last + 1, 2**62):
-        with pytest.raises(ValueError, match="do not match"):
-            kernel.filled(out, data, offset)
+def test_strided_and_fortran_rows_gather_like_numpy():
+    array, rows = np.arange(60.0).reshape(5, 4, 3), ints([4, 0, 2])
+    views = array[:, :2], array[:, :, 1], np.asfortranarray(array), array[::-1], array[:, 0, 0]
+    for view in views:
+        batch = Compact(DenseColumn(view))(rows).array
+        assert np.array_equal(batch, view[rows]) and batch.flags.c_contiguous
 
 
-@both
-def test_values_are_named_in_order(kernel):
-    assert list(kernel.named(("b", "a"), (1, None)).items()) == [("b", 1), ("a", None)]
-    with pytest.raises(ValueError):
-        kernel.named(("a",), (1, 2))
+@pytest.mark.parametrize("memory", [Pool(1 << 24), in_buffers], ids=["pool", "buffers"])
+def test_an_array_keeps_at_most_twice_its_own_bytes(memory):
+    rows = [np.full(n, n, np.int32) for n in (30, 40, LARGE_BYTES, 50, LARGE_BYTES + 1)]
+    gather = Gather([Take("x", as_column(rows))])
+    for _ in range(2):
+        batches = gather(selection_of([[n] for n in range(5)]), memory).batches
+        for batch, row in zip(batches, rows, strict=True):
+            assert np.array_equal(batch["x"][0], row) and batch["x"].flags.writeable
+            assert memoryview(batch["x"].base).nbytes <= 2 * row.nbytes
+        del batch, batches
 
 
-@both
-@given(st.lists(st.lists(st.integers(0, 5), max_size=4), max_size=4), st.booleans(), st.booleans())
-def test_numbering_counts_positions_or_segments(kernel, groups, packed, positions):
-    expected = []
-    for group in groups:
-        lines = [
-            list(range(n)) if positions else [place + 1 if packed else 1] * n
-            for place, n in enumerate(group)
-        ]
-        for line in [list(itertools.chain(*lines))] if packed else lines:
-            expected += line + [0] * (20 - len(line))
-    out = np.full(len(expected), 7, np.int32)
-    lengths, bounds = ints([n for g in groups for n in g]), ints(np.cumsum([0, *map(len, groups)]))
-    kernel.number(lengths, bounds, ints([20] * len(groups)), packed, positions, out.view(np.uint8))
-    assert out.tolist() == expected
+def test_memory_is_used_again_only_after_the_last_view_has_died():
+    pool, gather = Pool(1 << 20), Gather([Take("x", DenseColumn(np.arange(4000).reshape(4, -1)))])
+
+    def made(row):
+        return gather(selection_of([[row]]), pool).batches[0]["x"]
+
+    view = made(0)[0, 10:]
+    address, other = view.ctypes.data - 80, made(1)
+    assert other.ctypes.data != address and view[0] == 10 and pool.used_bytes >= 16_000
+    del view
+    assert made(2).ctypes.data == address
+    pool.close()
+    pool = None
+    gc.collect()
+    assert other[0, 0] == 1000
+
+
+def test_threads_share_a_pool_and_drop_each_others_batches():
+    values = np.arange(64 * 300).reshape(64, 300)
+    pool, gather, kept = Pool(1 << 20), Gather([Take("x", DenseColumn(values))]), [None] * 3
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        for turn in range(150):
+            picked = [rng.integers(0, 64, rng.choice([1, 5, 60, 130])) for _ in range(6)]
+            kept[turn % 3] = batches = gather(selection_of(picked), pool).batches
+            assert all(
+                np.array_equal(b["x"], values[p]) for b, p in zip(batches, picked, strict=True)
+            )
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    kept.clear()
+    assert pool.used_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "f8", "c16"])
+def test_columns_are_stacked_side_by_side(dtype):
+    scalars = np.random.default_rng(0).integers(0, 2, (7, 150)).astype(dtype)
+    kernel.stack(tuple(scalars), out := np.empty((150, 7), dtype))
+    assert np.array_equal(out, scalars.T)
+    with pytest.raises(ValueError, match="do not match"):
+        kernel.stack(tuple(scalars[:, :149]), out)
 
 
 @given(st.lists(st.integers(0, 3), max_size=60), st.integers(0, 99))
@@ -143,8 +291,8 @@ def test_kernel_and_twin_deal_rows_to_their_groups_alike(groups, seed):
     bits = np.random.default_rng(seed).integers(0, 2**32, len(groups), np.uint32)
     starts = ints([sum(group < kind for group in groups) for kind in range(4)])
     outs = np.empty((2, len(groups)), np.int64)
-    for kernel, out in zip((c_kernel, twin), outs, strict=True):
-        kernel.deal(ints(groups), bits, starts, out)
+    for dealer, out in zip((kernel, twin), outs, strict=True):
+        dealer.deal(ints(groups), bits, starts, out)
     assert outs[0].tolist() == outs[1].tolist() and sorted(outs[0]) == list(range(len(groups)))
     assert [groups[row] for row in outs[0]] == sorted(groups)
 
@@ -152,79 +300,45 @@ def test_kernel_and_twin_deal_rows_to_their_groups_alike(groups, seed):
 def test_every_order_is_dealt_about_as_often():
     groups = np.repeat(np.arange(24_000), 4)
     bits = np.random.default_rng(0).integers(0, 2**32, len(groups), np.uint32)
-    c_kernel.deal(groups, bits, np.arange(0, len(groups), 4), out := np.empty_like(groups))
+    kernel.deal(groups, bits, np.arange(0, len(groups), 4), out := np.empty_like(groups))
     counts = np.unique(out.reshape(-1, 4) % 4, axis=0, return_counts=True)[1]
     assert len(counts) == 24 and 880 < counts.min() < counts.max() < 1120
 
 
-@both
+@pytest.mark.parametrize("make", [Gather, twin_of])
 @pytest.mark.parametrize("offsets", [[3, 1], [-1, 2], [0, 5], [2**62, 2**62 + 1], [0, -(2**63)]])
-def test_bad_offsets_are_an_error(kernel, offsets):
-    source = kernel.source([(np.zeros(16, np.uint8), ints(offsets), 4, 4)], 4)
-    with pytest.raises(ValueError, match="offsets of row 0"):
-        kernel.gather(source, ints([0]), ints([0, 1]), ints([8]), False, b"\0", np.empty(32, "u1"))
-    with pytest.raises(ValueError, match="offsets of row 0"):
-        kernel.lengths(source, ints([0]), np.empty(1, np.int64))
+def test_offsets_that_go_bad_under_a_column_are_an_error(make, offsets):
+    column = RaggedColumn(np.zeros(4, np.int32), ints([0, 4]))
+    column.offsets[:] = offsets
+    with pytest.raises(sl.DataError, match="field 'ids': the offsets of row 0"):
+        make([Take("x", column, "ids")])(selection_of([[0]]))
 
 
-@both
+@pytest.mark.parametrize("make", [Gather, twin_of])
 @pytest.mark.parametrize("row", [-2, 2, 2**62])
-def test_a_row_out_of_range_is_an_error(kernel, row):
-    source = kernel.source([(np.zeros(8, np.uint8), None, 2, 4)], 4)
+def test_a_row_out_of_range_is_an_error(make, row):
     with pytest.raises(IndexError, match=str(row)):
-        kernel.gather(source, ints([row]), ints([0, 1]), ints([1]), False, b"\0", np.empty(4, "u1"))
+        make([Take("x", DenseColumn(np.zeros(2)))])(selection_of([[row]]))
 
 
-wild = st.lists(st.one_of(st.integers(-2, 6), st.integers(-(2**63), 2**63 - 1)), max_size=5).map(
-    ints
-)
+number = st.one_of(st.integers(-2, 4), st.sampled_from([-(2**63), 2**62, 2**63 - 1]))
+pair = st.lists(number, min_size=2, max_size=2).map(ints)
 
 
-@given(wild, wild, wild, wild, st.booleans(), st.integers(0, 64))
-def test_no_arguments_make_the_kernel_write_outside_its_buffer(
-    offsets, rows, bounds, widths, packed, size
+@given(pair, pair, pair, st.none() | pair, pair, st.sampled_from(Arrangement), st.booleans())
+def test_no_selection_makes_the_kernel_write_outside_its_buffers(
+    rows, starts, sizes, lines, rooms, arrangement, fixed
 ):
-    fenced = np.full(size + 32, 7, np.uint8)
-    for call in (
-        lambda out: c_kernel.gather(
-            c_kernel.source([(np.zeros(16, "u1"), offsets, 4, 4)], 4),
-            rows,
-            bounds,
-            widths,
-            packed,
-            b"ab",
-            out,
-        ),
-        lambda out: c_kernel.deal(rows, np.full(5, 2**32 - 1, "u4"), bounds, out[: rows.nbytes]),
-        lambda out: c_kernel.number(rows, bounds, widths, packed, True, out),
-    ):
-        with contextlib.suppress(ValueError, IndexError):
-            call(fenced[16 : 16 + size])
-        assert (fenced[:16] == 7).all() and (fenced[16 + size :] == 7).all()
+    fences = []
 
+    def fenced(nbytes):
+        fences.append(np.full(min(nbytes, 1 << 16) + 32, 7, np.uint8))
+        return fences[-1][16:-16]
 
-@both
-def test_a_segment_shorter_than_it_claims_is_refused(kernel):
-    with pytest.raises(ValueError, match="do not match"):
-        kernel.source([(np.zeros(15, np.uint8), None, 4, 4)], 4)
-
-
-@pytest.mark.extras
-def test_the_kernel_runs_clean_under_address_sanitizer(tmp_path):
-    sources = Path(twin.__file__).with_name("native").glob("*.c")
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    build = ["gcc", "-shared", "-fPIC", "-g", "-O1", "-Wall", "-Werror", *flags, *sources]
-    include = sysconfig.get_paths()["include"]
-    subprocess.run([*build, "-I", include, "-o", tmp_path / "_kernel.so"], check=True)
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    environment = {
-        **os.environ,
-        "LD_PRELOAD": runtime,
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONMALLOC": "malloc",
-        "PYTHONPATH": str(tmp_path),
-        "KERNEL_MODULE": "_kernel",
-    }
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "not extras", __file__]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    column, companions = as_column([[1, 2], [], [3, 4, 5]]), {"p": Kind.POSITIONS}
+    take = Take("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions)
+    with contextlib.suppress(ValueError, IndexError, MemoryError):
+        Gather([take], 2)(Selection(rows, starts, sizes, lines, rooms.reshape(2, 1)), fenced)
+    with contextlib.suppress(ValueError):
+        kernel.deal(rows, np.full(2, 2**32 - 1, "u4"), starts, fenced(16))
+    assert all((fence[:16] == 7).all() and (fence[-16:] == 7).all() for fence in fences)

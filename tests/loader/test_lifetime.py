@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution import Crew
+from shardloader.execution import Future
 
 IMAGE = (3, 160, 160)
 
@@ -97,7 +97,7 @@ def test_the_epoch_goes_on_after_an_interrupt(corpus, column):
 
     def interrupt_a_wait(number, frame):
         # Between two batches the loader would not see it, and would keep its stuck worker.
-        if frame.f_code is Crew.poll.__code__:
+        if frame.f_code is Future.result.__code__:
             raise KeyboardInterrupt
 
     previous, delivered = signal.signal(signal.SIGUSR1, interrupt_a_wait), []

@@ -302,9 +302,28 @@ def test_a_loader_pickles_at_its_position_and_its_pipe_is_like_any_other(corpus,
     assert plain(iter(loader.pipe.repeat(2))) == plain(loader) + plain(loader)
 
 
-def test_auto_uses_no_workers_where_they_cannot_be_started(corpus, monkeypatch, column):
+@pytest.mark.parametrize(
+    ("settings", "executor"),
+    [
+        ({}, "threads"),
+        ({"timeout": 60}, "processes"),
+        ({"batch_transform": dict}, "processes"),
+        ({"workers": "processes"}, "processes"),
+        ({"workers": (0, 1)}, "processes"),
+        ({"workers": 0}, "inline"),
+        ({"workers": (0, 0)}, "inline"),
+    ],
+)
+def test_the_executor_follows_from_the_settings(corpus, column, workers, settings, executor):
+    with sl.load(corpus, 100, **settings) as loader:
+        assert column(loader) == list(range(500))
+        assert (loader.stats().executor, bool(workers())) == (executor, executor == "processes")
+        assert executor in str(loader.stats())
+
+
+def test_auto_runs_a_transform_inline_where_no_process_can_start(corpus, monkeypatch, column):
     monkeypatch.setattr("sys.executable", "")
-    loader = sl.load(corpus, 100)
+    loader = sl.load(corpus, 100, transform=dict)
     assert len(column(loader)) == 500 and loader.stats().workers == (0, 0)
 
 

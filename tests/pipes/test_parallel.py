@@ -128,7 +128,7 @@ def test_workers_and_threads_end_with_the_cursor(ending, threaded):
     cursor = iter((pipe.prefetch() if threaded else pipe).take(3))
     worker = psutil.Process(next(cursor))
     threads = set(threading.enumerate()) - before
-    assert len(threads) == threaded
+    assert len(threads) == 1 + threaded  # one reads the replies
     if ending == "close":
         cursor.close()
     elif ending == "exhaust":

@@ -1,60 +1,129 @@
-/* What the kernel's files share. twin.py is the same in NumPy, and says what each function does.
- *
- * Offsets come from files, so each is read once and checked before use. Buffers may be unaligned. */
+/* What the kernel's files share. layout.py describes the arguments, and twin.py does the same work
+ * in NumPy. Offsets come from files, so each is read once and checked before use. */
 #ifndef KERNEL_H
 #define KERNEL_H
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_23_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shardloader_numpy
+#ifndef KERNEL_MODULE
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2) /* L2 can await more lines than L1 */
-#else
-#define PREFETCH(address) ((void)0)
-#endif
-
 #define CACHE_LINE 64
-#define CAPSULE "shardloader.source"
+#define MOST_DIMENSIONS 64
 
-typedef struct {
-    Py_buffer values, offsets; /* offsets.obj is NULL in a dense segment */
-    int64_t items, stride;
-} Segment;
+typedef enum { OK, BAD_ROW, BAD_OFFSETS, BAD_CAST, BAD_LAYOUT, NO_MEMORY } Status;
+typedef enum { VALUES, LENGTHS, MASK, SEGMENTS, POSITIONS, INDEX, ROW_NUMBERS, NOTHING } Kind;
+typedef enum { PADDED, PACKED, FLAT } Arrangement;
 
-typedef struct {
-    Py_ssize_t count;
-    int64_t item_bytes;
-    int64_t *starts; /* the first row of each segment, then the number of rows */
-    Segment *segments;
-    Py_ssize_t *directory; /* entry i is the segment of row i << shift */
-    int shift;
-} Source;
-
-typedef enum { OK, BAD_ROW, BAD_OFFSETS, BAD_LAYOUT } Status;
-
-static inline int64_t load(const Py_buffer *buffer, int64_t index) {
+/* Files need not align their numbers. */
+static inline int64_t load(const void *numbers, int64_t index) {
     int64_t value;
-    memcpy(&value, (const char *)buffer->buf + 8 * index, 8);
+    memcpy(&value, (const char *)numbers + 8 * index, 8);
     return value;
 }
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* Whether count * size <= room, for count and size that are not negative. */
-static inline int fits(int64_t count, int64_t size, int64_t room) {
-    return size == 0 || count <= room / size;
-}
+/* Returns NULL, with an exception set. `row` is the one at fault. */
+PyObject *raise_status(Status status, int64_t row);
 
-/* None, or the exception for a failure; `index` is the row at fault. */
-PyObject *kernel_finish(Status status, int64_t index);
+/* cast.c. A cast returns whether it lost a value. */
+typedef int (*Cast)(char *out, const char *in, int64_t count);
+Cast find_cast(int from, int to);
 
-PyObject *kernel_source(PyObject *module, PyObject *args);
-PyObject *kernel_lengths(PyObject *module, PyObject *args);
+/* pool.c */
+typedef struct Pool Pool;
+Pool *pool_of(PyObject *capsule);
+char *pool_take(Pool *pool, int64_t bytes); /* needs no GIL */
+void pool_give_back(char *data);
+PyObject *pool_owner(char *data); /* an object that gives `data` back when it dies, or at once */
+int pool_start(void);
+
+/* spec.c: the structs of layout.py's Input and Output. */
+typedef struct {
+    const char *values, *offsets; /* dense rows have no offsets */
+    int64_t items, stride;
+} Segment;
+
+typedef struct {
+    Segment *segments;
+    int64_t *starts;    /* the first row of each segment, then the number of rows */
+    int32_t *directory; /* entry i is the segment of row i << shift */
+    int64_t rows, item_bytes, round_to, room;
+    int shift, ragged, type, arrangement, fixed;
+} Input;
+
+typedef struct {
+    PyObject *key;
+    PyArray_Descr *dtype;
+    npy_intp trailing[MOST_DIMENSIONS];
+    int trailing_count, kind, type;
+    int64_t input, item_bytes, item_values;
+    const char *pad;
+    Py_ssize_t pad_bytes;
+    Cast cast;
+} Output;
+
+typedef struct {
+    PyObject *arguments; /* keeps alive all that is pointed to */
+    Input *inputs;
+    Output *outputs;
+    const char **paths;
+    Py_ssize_t input_count, output_count, path_count;
+    int64_t full_size, spans;
+    const int64_t *span_starts, *span_shifts;
+} Spec;
+
+const Spec *spec_of(PyObject *capsule);
+Output *parse_outputs(PyObject *tuple);
+/* The data of a C-ordered int64 array, and its size. */
+int64_t *ints_of(PyObject *array, int64_t *count);
+
+/* One array of one batch: a line of the table that layout.py describes. */
+typedef struct {
+    int64_t leading_count, leading[3], bytes, buffer, offset;
+} Entry;
+
+/* batch.c */
+typedef struct {
+    const char *data;
+    int64_t length;
+} Row;
+
+typedef struct {
+    const int64_t *slots; /* row numbers, with -1 for filler */
+    int64_t count, dimensions, shape[2];
+    /* Of the input that was located last: */
+    Row *rows;
+    int64_t lines, per_line, width, items;
+    int64_t fault;
+} Batch;
+
+Status locate(Batch *batch, const Input *input, int64_t room);
+Status shape_of(const Batch *batch, const Input *input, const Output *output, Entry *entry);
+Status fill(const Batch *batch, const Spec *spec, const Output *output, int repeated, char *out,
+            int64_t bytes);
+void finish_stores(void);
+
+/* arrays.c. An entry's array is its block of the pool in `data`, which is then set to NULL there,
+ * or else its place in `buffers`. */
+PyObject *build_batches(const Output *outputs, Py_ssize_t output_count, const Entry *entries,
+                        int64_t batches, char **data, PyObject *buffers);
+char *place_in(PyObject *buffers, const Entry *entry);
+
+PyObject *kernel_spec(PyObject *module, PyObject *args);
 PyObject *kernel_gather(PyObject *module, PyObject *args);
-PyObject *kernel_number(PyObject *module, PyObject *args);
+PyObject *kernel_unpack(PyObject *module, PyObject *args);
 PyObject *kernel_deal(PyObject *module, PyObject *args);
-PyObject *kernel_filled(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *kernel_named(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *kernel_stack(PyObject *module, PyObject *args);
+PyObject *kernel_pool(PyObject *module, PyObject *args);
+PyObject *kernel_pool_state(PyObject *module, PyObject *capsule);
+PyObject *kernel_pool_close(PyObject *module, PyObject *capsule);
 #endif

@@ -1,29 +1,41 @@
 /* The kernel as a Python module. */
+#define KERNEL_MODULE
 #include "kernel.h"
 
-PyObject *kernel_finish(Status status, int64_t index) {
+PyObject *raise_status(Status status, int64_t row) {
     if (status == BAD_ROW)
-        return PyErr_Format(PyExc_IndexError, "row %lld is out of range", (long long)index);
-    if (status == BAD_OFFSETS)
-        return PyErr_Format(PyExc_ValueError,
-                            "the offsets of row %lld fall, or point outside the values",
-                            (long long)index);
-    if (status == BAD_LAYOUT)
-        return PyErr_Format(PyExc_ValueError, "the batches do not match the buffers");
-    Py_RETURN_NONE;
+        return PyErr_Format(PyExc_IndexError, "row %lld is out of range", (long long)row);
+    if (status == BAD_OFFSETS || status == BAD_CAST) /* the twin then says what is wrong */
+        return PyErr_Format(PyExc_ArithmeticError, "a row has bad offsets, or cannot be cast");
+    if (status == NO_MEMORY) return PyErr_NoMemory();
+    return PyErr_Format(PyExc_ValueError, "the batches do not match the buffers");
 }
 
 static PyMethodDef methods[] = {
-    {"source", kernel_source, METH_VARARGS, NULL},
-    {"lengths", kernel_lengths, METH_VARARGS, NULL},
+    {"spec", kernel_spec, METH_VARARGS, NULL},
     {"gather", kernel_gather, METH_VARARGS, NULL},
-    {"number", kernel_number, METH_VARARGS, NULL},
+    {"unpack", kernel_unpack, METH_VARARGS, NULL},
     {"deal", kernel_deal, METH_VARARGS, NULL},
-    {"filled", (PyCFunction)(void (*)(void))kernel_filled, METH_FASTCALL, NULL},
-    {"named", (PyCFunction)(void (*)(void))kernel_named, METH_FASTCALL, NULL},
+    {"stack", kernel_stack, METH_VARARGS, NULL},
+    {"pool", kernel_pool, METH_VARARGS, NULL},
+    {"pool_state", kernel_pool_state, METH_O, NULL},
+    {"pool_close", kernel_pool_close, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
+static int start(PyObject *module) {
+    import_array1(-1);
+    return pool_start();
+}
+
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, start},
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods, slots};
 
 PyMODINIT_FUNC PyInit__kernel(void) { return PyModuleDef_Init(&definition); }

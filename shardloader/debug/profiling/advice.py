@@ -82,10 +82,13 @@ class _Adviser:
             function, inside = tier, stage.own_seconds
         if pool.workers:
             busy = stage.busy * inside / stage.own_seconds if stage.own_seconds else 0.0
-            finding = f"{pool.name.capitalize()} workers are {busy:.0%} busy in `{function}`"
+            kind = "threads" if pool.threads else "workers"
+            finding = f"{pool.name.capitalize()} {kind} are {busy:.0%} busy in `{function}`"
             if stage.busy < _BUSY:
                 waits = f"yet the loop waits {self._report.cost(stage):.0%} of the time for them"
                 return f"{finding}, {waits}; {setup.steadier(tier)}."
+            if pool.threads:  # a number of workers would mean processes, which are slower
+                return f"{finding}; {setup.lighter(tier)}."
         else:
             finding = f"`{function}` {self._takes(stage)}"
         more = setup.with_workers(pool.name, self._enough(stage))

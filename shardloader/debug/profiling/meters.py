@@ -13,7 +13,7 @@ from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
-from shardloader.execution import BufferStats, Task
+from shardloader.execution import BufferStats, Future
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.graphs.node import Node
@@ -200,8 +200,8 @@ class _Stepper:
                 meter.startup += max(spent - work.seconds, 0.0)
                 self._count(work)
                 self._next = self._of_workers
-                if crew := getattr(getattr(cursor, "runs", None), "_crew", None):
-                    crew.observers.append(partial(_trace, self._log, meter.node.name))
+                if executor := getattr(getattr(cursor, "runs", None), "executor", None):
+                    executor.observers.append(partial(_trace, self._log, meter.node.name))
 
     def _of_loader(self, cursor: Any) -> Any:
         asked = perf_counter()
@@ -228,6 +228,6 @@ class _Stepper:
         )
 
 
-def _trace(log: EventLog, name: str, task: Task[Any]) -> None:
+def _trace(log: EventLog, name: str, task: Future[Any]) -> None:
     if task.pid:
-        log.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.pid))
+        log.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.thread))

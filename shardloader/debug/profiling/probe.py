@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from shardloader.columns import Ints
-from shardloader.execution import BufferStats, Task
+from shardloader.execution import BufferStats, Future
 
 
 class Share(NamedTuple):
@@ -22,6 +22,7 @@ class Pool(NamedTuple):
     name: str
     workers: int
     tiers: tuple[str, ...]
+    threads: bool = False
 
 
 class Lengths(NamedTuple):
@@ -61,7 +62,7 @@ class Setup(Protocol):
     def converts(self) -> bool:
         """Whether the tier "pin" has anything to do."""
 
-    def shares(self, task: Task[Any]) -> Sequence[Share]: ...
+    def shares(self, task: Future[Any]) -> Sequence[Share]: ...
 
     def lengths(self) -> Sequence[Lengths]: ...
 
@@ -84,7 +85,7 @@ class Probe(Protocol):
     def setup(self) -> Setup: ...
 
     @property
-    def observers(self) -> list[Callable[[Task[Any]], None]]: ...
+    def observers(self) -> list[Callable[[Future[Any]], None]]: ...
 
     def totals(self) -> Totals: ...
 

@@ -2,15 +2,14 @@
 
 import math
 import os
-import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.probe import Probe, Setup, Share
 from shardloader.debug.profiling.report import Stage, ratio
-from shardloader.execution import Task
+from shardloader.execution import Future
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
 _HERE = ""  # in place of a pool, for tasks that ran in this process
@@ -29,8 +28,8 @@ class TierMeter:
         self._tasks: Counter[str] = Counter()
         self._nbytes: Counter[str] = Counter()
         self._finished: list[tuple[str, Interval, Sequence[Share]]] = []
-        self._own_pid = os.getpid()
-        self._pids = {self._own_pid}
+        self._observed: deque[Any] = deque()
+        self._lanes: set[tuple[str, int, int]] = set()
         self._workers_began: list[float] = []
         self._probes: dict[Probe, dict[str, float]] = {}  # with their totals when last read
         self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
@@ -52,6 +51,7 @@ class TierMeter:
 
     def count(self) -> None:
         """Catch up with the loader's own totals."""
+        self._catch_up()
         for probe, before in list(self._probes.items()):
             totals = probe.totals()
             self.padding_share = totals.padding_share
@@ -63,17 +63,25 @@ class TierMeter:
     def restarts(self) -> int:
         return int(self._totals["restarts"])
 
-    def _observe(self, task: Task[Any]) -> None:
-        if not task.pid:  # its worker died
-            return
-        shares, start = self.setup.shares(task), task.started
-        here = task.pid == self._own_pid
-        self._finished.append((_HERE if here else task.tier, (start, start + task.seconds), shares))
-        if task.pid not in self._pids:
-            self._pids.add(task.pid)
-            self._workers_began.append(start)
-        process, thread = ("", threading.get_native_id()) if here else (task.tier + " worker", 0)
-        lane = process, task.pid, thread or task.pid
+    def _observe(self, task: Future[Any]) -> None:
+        """Called by whichever thread finishes a task, so the loop's thread does the counting."""
+        if task.pid:  # else its worker died
+            lane = "" if task.inline else f"{task.tier} worker", task.pid, task.thread
+            pool = _HERE if task.inline else task.tier
+            self._observed.append((pool, task.started, lane, self.setup.shares(task)))
+
+    def _catch_up(self) -> None:
+        for _ in range(len(self._observed)):
+            self._count_task(*self._observed.popleft())
+
+    def _count_task(
+        self, pool: str, start: float, lane: tuple[str, int, int], shares: Sequence[Share]
+    ) -> None:
+        here = pool == _HERE
+        self._finished.append((pool, (start, start + sum(s.seconds for s in shares)), shares))
+        if not here and lane not in self._lanes:
+            self._lanes.add(lane)
+            self._workers_began += [start] * (lane[1] != os.getpid())  # a thread starts at once
         for tier, seconds, nbytes, functions in shares:
             self._seconds[tier] += seconds
             self._tasks[tier] += 1
@@ -91,6 +99,7 @@ class TierMeter:
 
         Batches come in order, so while a later pool is at work it is the one being waited for.
         """
+        self._catch_up()
         if not self._finished:
             return
         finished, self._finished = self._finished, []
@@ -100,6 +109,7 @@ class TierMeter:
             tasks = [(interval, shares) for name, interval, shares in finished if name == pool]
             if not tasks:
                 continue
+            tasks = [task for task in tasks if task[0][1] > asked]
             before = _length(gaps)
             gaps = _without(gaps, [interval for interval, _ in tasks])
             if pool != _HERE:

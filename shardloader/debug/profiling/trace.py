@@ -15,10 +15,15 @@ def chrome_trace(report: Report, log: EventLog) -> dict[str, Any]:
     # Workers may have begun a task before the profile did.
     origin = min(report.began, spans[0].start) if spans else report.began
     here = os.getpid()
-    processes = {here: "trainer"} | {span.pid: span.process for span in spans if span.process}
+    processes = {span.pid: span.process for span in spans if span.process} | {here: "trainer"}
+    threads = {span.thread: span.process for span in spans if span.process and span.pid == here}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
         for pid, name in processes.items()
+    ]
+    events += [
+        {"ph": "M", "name": "thread_name", "pid": here, "tid": thread, "args": {"name": name}}
+        for thread, name in threads.items()
     ]
     events += [
         {

@@ -40,6 +40,10 @@ class Cache(Generic[T]):
         while self._entries and self._gauge.size + nbytes > (self._gauge.capacity or 0):
             self.remove(next(iter(self._entries)))
 
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self.remove(key)
+
     def remove(self, key: Hashable) -> None:
         if key in self._first_key:
             _, keys, nbytes = self._entries.pop(self._first_key[key])

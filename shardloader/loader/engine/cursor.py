@@ -1,197 +1,270 @@
-"""The cursor: hands out one batch at a time, and knows the position of the last it handed out."""
+"""The cursor: hands out one batch at a time, and knows the position after the last."""
 
+import logging
+import operator
+import threading
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import repeat
 from time import perf_counter
 from typing import Any, TypeVar
 
-import numpy as np
-
-from shardloader.errors import DataError
+from shardloader.collate.runs import Stretch
+from shardloader.errors import DataError, ShardloaderError
 from shardloader.execution.folding import fold
+from shardloader.loader.engine.batch_queue import BatchQueue, Delivery
 from shardloader.loader.engine.engine import Engine
-from shardloader.loader.engine.feed import Delivery, Feed
 from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.stats import Handed, Ledger, LoaderStats
+from shardloader.loader.engine.schedule import NO_BATCHES, Ending
+from shardloader.loader.engine.stats import Counters, Handed, LoaderStats
 from shardloader.outputs import Converter
 from shardloader.plan.position import Position, restore, save
 from shardloader.plan.ranks import find_place
 
 T = TypeVar("T")
-_IDLE = Delivery((), np.empty((0, 3), np.int64))
+
+
+class _Current:
+    """The delivery that is being handed out, of which the first `offered` batches have been put
+    in `ready`. The position follows from how many of those are left, so taking one moves it, in a
+    single step of C that no signal handler or other thread can see half done."""
+
+    __slots__ = ("delivery", "offered", "ready", "start", "take", "world_size")
+
+    def __init__(
+        self,
+        start: Position,
+        delivery: Delivery = Delivery(),  # noqa: B008
+        world_size: int = 1,
+        ready: Any = (),
+        offered: int = 0,
+    ) -> None:
+        self.start, self.delivery, self.world_size = start, delivery, world_size
+        self.ready: deque[Any] = deque(ready)
+        self.offered = offered
+        #: Gives the ready batches, and then raises IndexError.
+        self.take = map(deque.popleft, repeat(self.ready))
+
+    @property
+    def taken(self) -> int:
+        return self.offered - len(self.ready)
+
+    @property
+    def position(self) -> Position:
+        delivery, taken = self.delivery, self.taken
+        if taken < len(delivery.stretch.tally):
+            at = delivery.at and (delivery.at[0], delivery.at[1] + taken)
+        elif delivery.ending:
+            return Position(self.start.epoch + 1)
+        else:
+            taken, at = taken + delivery.stretch.gap, delivery.then
+        return self.start.advanced(self.world_size, taken, at) if taken or at else self.start
 
 
 class LoaderCursor:
     """Iterates to the end of an epoch. By then it stands at the start of the next, and goes on
-    from there once `finished` is cleared."""
+    from there after `move_to`."""
 
     def __init__(self, job: Job, position: Position) -> None:
-        self.job, self.ledger = job, Ledger()
-        self.finished = False
-        self._position = position  # at the start of the present delivery
+        self.job, self.counters = job, Counters()
+        self.current = _Current(position)
+        self.epoch = position.epoch  # the one that is being read
         self._engine: Engine | None = None
-        self._feed: Feed | None = None
+        self._queue: BatchQueue | None = None
         self._deliveries: Iterator[Delivery] = iter(())
-        self._delivery, self._left = _IDLE, 0
-        self._batches: Iterator[Any] = iter(())
         self._delivered = False  # anything, in this epoch
+        self._lock, self._busy = threading.RLock(), False
 
     @property
     def engine(self) -> Engine:
-        if self._engine is not None and self._engine.staff.closed:  # this is a fork
+        if self._engine is not None and self._engine.workers.closed:  # as in a fork
             self.close()
         if self._engine is None:
-            self._engine = Engine(self.job, self.ledger)
+            self._engine = Engine(self.job, self.counters)
         return self._engine
 
     @property
     def position(self) -> Position:
-        steps, at = len(self._delivery.tally) - self._left, self._delivery.at
-        if not steps or self._engine is None:
-            return self._position
-        world_size = self._engine.staff.place.world_size
-        return self._position.advanced(world_size, steps, at and (at[0], at[1] + steps))
+        return self.current.position
+
+    @property
+    def finished(self) -> bool:
+        return self.current.position.epoch != self.epoch
 
     def settled_position(self) -> Position:
         """The position, past whatever comes next that turns out to hold no batch: only so is it
         known whether the last one has been delivered."""
-        doubtful = self._position.window is not None or self.job.options.on_error == "skip"
-        if doubtful and self._feed and not self._left and self._position.splits:
+        here = self.position
+        doubtful = here.window is not None or self.job.options.on_error == "skip"
+        if doubtful and here.splits and self._queue and self._lock.acquire(blocking=False):
             try:
-                self._guarded(self._refill)
-            except StopIteration:
-                pass
-            except Exception:
-                self._stop()  # it is raised again, when its batch is asked for
+                with suppress(Exception):  # it is raised again, when its batch is asked for
+                    self._exclusively(self._advance)
+            finally:
+                self._lock.release()
         return self.position
 
     def move_to(self, position: Position) -> None:
         """What is prefetched is kept if the cursor is there already."""
         # A len() for a schedule is often asked before the process group is made.
-        unused = self._engine if self.ledger.started is None else None
-        if unused and unused.staff.place != find_place(self.job.options.ranks):
+        unused = self._engine if self.counters.started is None else None
+        if unused and unused.workers.place != find_place(self.job.options.ranks):
             self.close()
         if position != self.position:
             self._stop()
-            self._position = position
-        self._delivered = bool(position.splits)
+            self.current = _Current(position)
+        elif self.finished:
+            self._replace(_Current(position))
+        self.epoch, self._delivered = position.epoch, bool(position.splits)
 
     def state_dict(self) -> dict[str, Any]:
-        return save(self.settled_position(), self._guarded(self.engine.fingerprint))
+        fingerprint = self._guarded(self.engine.planner.fingerprint)
+        return save(self.settled_position(), fingerprint)
 
     def load_state_dict(self, state: Any) -> None:
-        position = restore(state, self._guarded(self.engine.fingerprint))
-        self.engine.check(position)
+        position = restore(state, self._guarded(self.engine.planner.fingerprint))
+        self.engine.schedule.check(position)
         self.move_to(position)
 
     def length(self) -> int:
-        return self._guarded(lambda: self.engine.length(self.position))
+        return self._guarded(lambda: self.engine.schedule.length(self.position))
 
     def stats(self) -> LoaderStats:
-        if self._engine is not None:
-            self._engine.staff.report()
-        options = self.job.options
-        return self.ledger.stats(self._handed_out(), options.converter.pinning, options.workers)
+        if engine := self._engine:
+            engine.workers.report()
+        if queue := self._queue:
+            queue.report()
+        return self.counters.stats(_handed(self.current), self.job.options)
 
     def close(self) -> None:
         """End the workers. The position stays, and further use starts new ones."""
         self._stop()
         engine, self._engine = self._engine, None
         if engine is not None:
-            engine.staff.close()
+            engine.close()
+            engine.workers.report()
         self.job.options.converter.close()
 
     def __iter__(self) -> "LoaderCursor":
         return self
 
     def __next__(self) -> Any:
+        while True:
+            try:
+                # Python runs no signal handler between these two lines, as it would after a call.
+                for batch in self.current.take:
+                    return batch
+            except IndexError:
+                pass
+            self.refill()
+
+    def refill(self) -> None:
+        """Make the next batch ready, or raise StopIteration at the end of the epoch."""
+        with self._lock:
+            self._exclusively(self._offer)
+
+    def _exclusively(self, step: Callable[[], None]) -> None:
+        if self._busy:
+            raise ShardloaderError(
+                "a signal handler or a transform asked its own loader for a batch"
+            )
         try:
-            if not self._left:
-                self._refill()
-            elif (feed := self._feed) and feed.tick_at and perf_counter() > feed.tick_at:
-                feed.tick()
-            batch = next(self._batches)
-            self._left -= 1
-            if not self._left:
-                self._settle()
+            self._busy = True
+            self._guarded(step)
         except StopIteration:
             raise
-        except Exception as error:
+        except Exception:
             self._stop()  # so that asking again starts from the batch that failed
-            fold(error)
             raise
-        except BaseException:
-            self.close()  # Ctrl-C may have left any of the engine's state half changed
-            raise
-        return batch
+        finally:
+            self._busy = False
 
     def _guarded(self, call: Callable[[], T]) -> T:
         try:
             return call()
         except BaseException as error:
             if not isinstance(error, Exception):
-                self.close()
+                self.close()  # Ctrl-C may have left any of the engine's state half changed
             fold(error)
             raise
 
-    def _refill(self) -> None:
-        start, converter = perf_counter(), self.job.options.converter
-        while not self._left:
-            if self.finished:
+    def _offer(self) -> None:
+        self._advance()
+        now, converter = self.current, self.job.options.converter
+        if not now.ready:  # it needs converting, which belongs to the trainer's thread
+            batches: Any = now.delivery.stretch.batches
+            batch = (operator.call if converter.ahead else converter)(batches[now.offered])
+            self.current = _Current(
+                now.start, now.delivery, now.world_size, [batch], now.offered + 1
+            )
+            batches[now.offered] = None
+
+    def _advance(self) -> None:
+        """Go on to a delivery that has a batch left."""
+        if self.current.taken < len(self.current.delivery.stretch.tally):
+            return
+        asked, converter = perf_counter(), self.job.options.converter
+        while self.current.taken == len(self.current.delivery.stretch.tally):
+            if (position := self.position).epoch != self.epoch:
+                self._replace(_Current(position))
+                self.counters.latest = perf_counter()
                 raise StopIteration
             engine = self.engine
-            if self._feed is None:
-                self._deliveries = self._feed = engine.feed(self._position)
+            if self._queue is None:
+                self._deliveries = self._queue = engine.stream(position)
                 if converter.ahead:
-                    self._deliveries = _one_ahead(self._feed, converter)
-            self._delivery = next(self._deliveries)
-            self._left = len(self._delivery.tally)
-            if not self._left:
-                self._settle()
-        self._delivered = True
-        plain = converter.identity or converter.ahead
-        batches = self._delivery.batches
-        self._batches = iter(batches) if plain else map(converter, batches)
-        self.ledger.waited_since(start)
+                    self._deliveries = _one_ahead(self._queue, converter)
+            delivery = next(self._deliveries)
+            self._inspect(delivery)
+            batches: Any = delivery.stretch.batches if converter.identity else []
+            world_size = engine.workers.place.world_size
+            self._replace(_Current(position, delivery, world_size, batches, len(batches)))
+            batches.clear()  # each is freed as soon as the trainer drops it
+        if converter.locks_arena:
+            self.engine.workers.report()
+        self.counters.waited_since(asked)
 
-    def _settle(self) -> None:
-        """Account for a delivery that has been handed out in full."""
-        assert self._engine
-        delivery, ledger = self._delivery, self.ledger
-        if delivery.ending and not self._delivered and (ledger.skipped_shards or self._skipped()):
+    def _inspect(self, delivery: Delivery) -> None:
+        """Log, warn and refuse here, on the trainer's thread."""
+        stretch, ending, counters = delivery.stretch, delivery.ending, self.counters
+        self._delivered |= len(stretch.tally) > 0
+        if stretch.problems:
+            counters.log(problem for _, problem in stretch.problems)
+        if ending and not self._delivered and counters.problems:
             raise DataError('nothing is left of this epoch: on_error="skip" has skipped all of it')
-        ledger.add(self._handed_out())
-        ledger.latest = perf_counter()
-        if delivery.ending:
-            ledger.totals.update(delivery.ending._asdict())
-            position = Position(self._position.epoch + 1)
-            self.finished, self._delivered = True, False
-        else:
-            world_size, steps = self._engine.staff.place.world_size, len(delivery.tally)
-            position = self._position.advanced(world_size, steps + delivery.gap, delivery.then)
-        self._position, self._delivery, self._batches = position, _IDLE, iter(())
+        if ending and ending.shortage == NO_BATCHES:
+            logging.getLogger("shardloader").warning(NO_BATCHES)
+        elif ending and ending.shortage:
+            warnings.warn(ending.shortage, RuntimeWarning, stacklevel=2)
 
-    def _skipped(self) -> bool:
-        return self.ledger.totals["skipped_rows"] > 0
-
-    def _handed_out(self) -> Handed:
-        """Of the present delivery."""
-        delivery = self._delivery
-        tally = delivery.tally[: -self._left] if self._left else delivery.tally
-        return tally, delivery.on_kernel, delivery.repeated
+    def _replace(self, current: _Current) -> None:
+        before, self.current = self.current, current
+        self.counters.add(_handed(before))
 
     def _stop(self) -> None:
         """Drop what is prefetched."""
-        self.ledger.add(self._handed_out())
-        self._position, self._delivery, self._left = self.position, _IDLE, 0
-        feed, self._feed = self._feed, None
-        self._deliveries = self._batches = iter(())
-        if feed is not None:
-            feed.close()
+        self._replace(_Current(self.position))
+        queue, self._queue, self._deliveries = self._queue, None, iter(())
+        if queue is not None:
+            queue.close()
 
 
-def _one_ahead(feed: Feed, converter: Converter) -> Iterator[Delivery]:
+def _handed(current: _Current) -> Handed:
+    delivery, taken = current.delivery, current.taken
+    _, tally, _, problems = delivery.stretch
+    skipped = sum(problem.rows for due, problem in problems if due <= taken) if problems else 0
+    dropped = 0, 0
+    if taken == len(tally):
+        ending = delivery.ending or Ending()
+        dropped = delivery.dropped_rows + ending.dropped_rows, ending.dropped_batches
+    return Handed(tally, taken, delivery.on_kernel, delivery.repeated, skipped, *dropped)
+
+
+def _one_ahead(queue: BatchQueue, converter: Converter) -> Iterator[Delivery]:
     """The deliveries a batch at a time, each begun on its way before the one before is given."""
-    singles = (single for delivery in feed for single in _singles(delivery, converter))
+    singles = (single for delivery in queue for single in _singles(delivery, converter))
     waiting = next(singles)
     while True:
         try:
@@ -204,15 +277,17 @@ def _one_ahead(feed: Feed, converter: Converter) -> Iterator[Delivery]:
 
 
 def _singles(delivery: Delivery, converter: Converter) -> Iterator[Delivery]:
-    count, at = len(delivery.tally), delivery.at
-    if not count:
+    (batches, tally, gap, problems), at = delivery.stretch, delivery.at
+    if not len(tally):
         yield delivery
-    for number, batch in enumerate(delivery.batches):
-        single = delivery._replace(
-            batches=(finish() for finish in [converter.start(batch)]),
-            tally=delivery.tally[number : number + 1],
-            at=at and (at[0], at[1] + number),
-        )
-        if number + 1 < count:
-            single = single._replace(gap=0, then=at and (at[0], at[1] + number + 1), ending=None)
+    left = deque(batches)
+    batches.clear()  # type: ignore[union-attr]
+    for number in range(len(tally)):
+        last = number + 1 == len(tally)
+        own = tuple((1, problem) for due, problem in problems if max(due, 1) == number + 1)
+        stretch = Stretch([converter.start(left.popleft())], tally[number:][:1], gap * last, own)
+        single = delivery._replace(stretch=stretch, at=at and (at[0], at[1] + number))
+        if not last:
+            then = at and (at[0], at[1] + number + 1)
+            single = single._replace(then=then, dropped_rows=0, ending=None)
         yield single

@@ -4,21 +4,21 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import compress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.runs import CELLS, ITEMS, ROWS
 from shardloader.columns import Ints
-from shardloader.execution import BufferStats, Gauge, Task
+from shardloader.columns.layout import CELLS, ITEMS, ROWS
+from shardloader.execution import BufferStats, Future, Gauge
+from shardloader.loader.engine.options import Options
 from shardloader.sources.problems import Problem
 
 _log = logging.getLogger("shardloader")
 _MOST_LOGGED = 100
 _MOST_UNSUMMED = 64
-# The tally of delivered batches; whether the kernel made them; whether they were repeats.
-Handed = tuple[Ints, bool, bool]
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,13 @@ class LoaderStats:
     """Loaded by the dataset tier, prefetch included."""
     restarts: int
     memory_bytes: int
-    """Shared memory that cached shards, prefetched runs and kept batches hold now."""
+    """What prefetched and kept batches hold now, and with processes the decoded shards too."""
     pinning: str
     """One of "off", "framework", "mlock" and "refused" (by the limit on locked memory)."""
     workers: tuple[int, int]
     buffers: tuple[BufferStats, ...]
+    executor: str
+    """One of "inline", "threads" and "processes"."""
 
     @property
     def rows_per_second(self) -> float:
@@ -75,35 +77,48 @@ class LoaderStats:
             "repeated": f"{self.repeated_rows:,} rows",
             "cache": f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, "
             f"{self.bytes_read / 2**20:,.1f} MiB read",
-            "workers": f"{self.workers[0]} dataset, {self.workers[1]} batch, "
+            "workers": f"{self.executor}: {self.workers[0]} dataset, {self.workers[1]} batch, "
             f"{self.restarts:,} restarts",
-            "memory": f"{self.memory_bytes / 2**20:,.1f} MiB shared, pinning {self.pinning}",
+            "memory": f"{self.memory_bytes / 2**20:,.1f} MiB, pinning {self.pinning}",
         }
         table = [f"{name:<10} {text}" for name, text in lines.items()]
         return "\n".join([*table, *(f"{'buffer':<10} {buffer}" for buffer in self.buffers)])
 
 
-class Ledger:
-    """The running totals. It outlives engines, which are replaced after a fork or a Ctrl-C."""
+class Handed(NamedTuple):
+    """The first `taken` batches of a tally have been delivered, and these rows passed over."""
+
+    tally: Ints
+    taken: int
+    on_kernel: bool
+    repeated: bool
+    skipped_rows: int
+    dropped_rows: int
+    dropped_batches: int
+
+
+class Counters:
+    """The running totals. They outlive engines, which are replaced after a fork or a Ctrl-C.
+
+    The planner writes what the dataset tier has done, and the cursor all the rest."""
 
     def __init__(self) -> None:
-        self.totals: Counter[str] = Counter()
+        self.cache_hits = self.cache_misses = self.bytes_read = self.restarts = self.problems = 0
         self.skipped_shards: set[str] = set()
         self.started: float | None = None
         self.latest = self.waited = 0.0
         self.lock_refused = False
         self.windows, self.runs = Gauge("windows"), Gauge("runs")
         self.cache, self.arena = Gauge("cache bytes"), Gauge("arena bytes")
-        self.observers: list[Callable[[Task[Any]], None]] = []  # each sees every finished task
-        self._logged = 0
-        self._unsummed: list[Handed] = []
+        self.observers: list[Callable[[Future[Any]], None]] = []  # each sees every finished task
+        self._totals: tuple[Counter[str], list[Handed]] = Counter(), []
 
     def add(self, handed: Handed) -> None:
         """Summing many at once costs the training loop far less than one at a time."""
-        self._unsummed.append(handed)
-        if len(self._unsummed) >= _MOST_UNSUMMED:
-            self.totals.update(_summed(self._unsummed))
-            self._unsummed.clear()
+        summed, unsummed = self._totals
+        unsummed.append(handed)
+        if len(unsummed) >= _MOST_UNSUMMED:
+            self._totals = summed + _summed(unsummed), []
 
     def waited_since(self, start: float) -> None:
         self.latest = perf_counter()
@@ -111,45 +126,54 @@ class Ledger:
         if self.started is None:
             self.started = start
 
-    def skip(self, problems: Iterable[Problem]) -> None:
-        for message, rows, shard in problems:
-            self.totals["skipped_rows"] += rows
+    def log(self, problems: Iterable[Problem]) -> None:
+        for message, _, shard in problems:
             if shard in self.skipped_shards:
                 continue
             if shard is not None:
                 self.skipped_shards.add(shard)
-            self._logged += 1
-            if self._logged <= _MOST_LOGGED or shard is not None:
+            self.problems += 1
+            if self.problems <= _MOST_LOGGED or shard is not None:
                 _log.warning("skipped: %s", message.replace(', or pass on_error="skip"', ""))
-            if self._logged == _MOST_LOGGED:
+            if self.problems == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 
-    def stats(self, current: Handed, pinning: str, workers: tuple[int, int]) -> LoaderStats:
-        totals = self.totals + _summed([*self._unsummed, current])
-        counted = (
-            *("batches", "rows", "kernel_batches", "dropped_rows", "dropped_batches"),
-            *("repeated_rows", "skipped_rows", "cache_hits", "cache_misses", "bytes_read"),
-            "restarts",
-        )
+    def stats(self, current: Handed, options: Options) -> LoaderStats:
+        summed, unsummed = self._totals
+        totals = summed + _summed([*unsummed, current])
         return LoaderStats(
-            **{name: totals[name] for name in counted},
+            batches=totals["batches"],
+            rows=totals["rows"],
             seconds=0.0 if self.started is None else self.latest - self.started,
             wait_seconds=self.waited,
             padding_share=1 - totals["items"] / totals["cells"] if totals["cells"] else 0.0,
+            kernel_batches=totals["kernel_batches"],
+            dropped_rows=totals["dropped_rows"],
+            dropped_batches=totals["dropped_batches"],
+            repeated_rows=totals["repeated_rows"],
+            skipped_rows=totals["skipped_rows"],
             skipped_shards=len(self.skipped_shards),
+            cache_hits=self.cache_hits,
+            cache_misses=self.cache_misses,
+            bytes_read=self.bytes_read,
+            restarts=self.restarts,
             memory_bytes=self.arena.size,
-            pinning="refused" if self.lock_refused else pinning,
-            workers=workers,
+            pinning="refused" if self.lock_refused else options.converter.pinning,
+            workers=options.workers,
             buffers=tuple(g.stats() for g in (self.windows, self.runs, self.cache, self.arena)),
+            executor=options.executor,
         )
 
 
 def _summed(handed: list[Handed]) -> Counter[str]:
-    sums = np.einsum("ij->j", np.concatenate([tally for tally, _, _ in handed])).tolist()
+    tallies, counts, on_kernel, repeated, *passed_over = zip(*handed, strict=True)
+    tallies = tuple(tally[:count] for tally, count in zip(tallies, counts, strict=True))
+    sums = np.einsum("ij->j", np.concatenate(tallies)).tolist()
     return Counter(
-        batches=sum(len(tally) for tally, _, _ in handed),
-        kernel_batches=sum(len(tally) for tally, on_kernel, _ in handed if on_kernel),
-        repeated_rows=sum(int(tally[:, ROWS].sum()) for tally, _, again in handed if again),
+        **dict(zip(Handed._fields[4:], map(sum, passed_over), strict=True)),
+        batches=sum(counts),
+        kernel_batches=sum(compress(counts, on_kernel)),
+        repeated_rows=sum(int(tally[:, ROWS].sum()) for tally in compress(tallies, repeated)),
         rows=sums[ROWS],
         items=sums[ITEMS],
         cells=sums[CELLS],

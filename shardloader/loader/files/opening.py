@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.file_window import Context, FileWindow, Loaded
-from shardloader.collate.runs import FileWatch
 from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Held, Keep, call_seeded, generators_kept, section
+from shardloader.execution import Keep, SharedValue, call_seeded, generators_kept, section
 from shardloader.formats import NumpyDataset
-from shardloader.memory import read_ahead, recording_files
+from shardloader.memory import FileWatch, read_ahead, recording_files
 from shardloader.plan.recipes import Batches
 from shardloader.plan.recipes.sampling import PlannedBatches
 from shardloader.samplers import BatchSampler
@@ -40,7 +39,10 @@ def open_numpy_files(paths: list[str], **options: Any) -> Dataset:
 
 
 def open_window(
-    context: Context, paths: list[str], cached: Held[FileWindow] | None, seeds: tuple[int, int]
+    context: Context,
+    paths: list[str],
+    cached: SharedValue[FileWindow] | None,
+    seeds: tuple[int, int],
 ) -> Keep[FileWindow]:
     """`seeds` are the dataset's and the window's. The dataset of `cached` is used again."""
     label = ", ".join(paths)

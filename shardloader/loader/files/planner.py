@@ -4,6 +4,7 @@ import glob
 import itertools
 import numbers
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +15,11 @@ import numpy as np
 
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Held, Task, call_seeded, generators_kept
+from shardloader.execution import Future, SharedValue, call_seeded, generators_kept, ordered_map
 from shardloader.loader.engine.cache import Cache
-from shardloader.loader.engine.errands import Steps, in_turn, result_of
-from shardloader.loader.engine.job import Counts, Job, Opened, Options, Planner
-from shardloader.loader.engine.staff import Staff
+from shardloader.loader.engine.job import Counts, Job, Opened, Planner
+from shardloader.loader.engine.options import Options
+from shardloader.loader.engine.workers import Workers
 from shardloader.loader.files.opening import Unreadable, open_numpy_files, open_window
 from shardloader.plan.position import Fingerprint, digest
 from shardloader.plan.recipes import Recipe
@@ -65,8 +66,8 @@ class FileJob(Job):
         self.sizes = [os.path.getsize(p) if os.path.isfile(p) else 0 for p in self.files]
         self.part_index = getattr(self.file_sampler, "part_index", 0)
 
-    def planner(self, staff: Staff) -> Planner:
-        return FilePlanner(self, staff)
+    def planner(self, workers: Workers) -> Planner:
+        return FilePlanner(self, workers)
 
     def tiers(self) -> list[tuple[str, str]]:
         context = self.context
@@ -117,14 +118,32 @@ class FileJob(Job):
 
 
 class FilePlanner(Planner):
-    def __init__(self, job: FileJob, staff: Staff) -> None:
-        self._job, self._staff = job, staff
-        self.concurrency = max(staff.dataset_workers, 1)
-        staff.ledger.cache.capacity = staff.window_budget if job.most_cached else 0
-        self._cache: Cache[Held[FileWindow]] = Cache(staff.ledger.cache, job.most_cached)
-        self._loading: dict[tuple[int, ...], Task[Any]] = {}
+    def __init__(self, job: FileJob, workers: Workers) -> None:
+        self._job, self._workers = job, workers
+        self.concurrency = max(workers.dataset_workers, 1)
+        workers.counters.cache.capacity = workers.window_budget if job.most_cached else 0
+        self._cache: Cache[SharedValue[FileWindow]] = Cache(workers.counters.cache, job.most_cached)
+        self._loading: dict[tuple[int, ...], Future[Opened]] = {}
+        self._orders: dict[int, list[int] | Exception] = {}
+        self._lock = threading.RLock()  # over the cache, since len() opens windows too
 
-    def fingerprint(self) -> Steps[Fingerprint]:
+    def prepare(self, epoch: int) -> bool:
+        """The file sampler is the user's code, and may draw from the global generators."""
+        if isinstance(self._orders.get(epoch), list):
+            return False
+        try:
+            order: list[int] | Exception = self._job.order(epoch)
+        except Exception as error:  # it is raised at its place in the stream
+            order = error
+        self._orders = {e: o for e, o in self._orders.items() if abs(e - epoch) < 3} | {
+            epoch: order
+        }
+        return True
+
+    def prepared(self, epoch: int) -> bool:
+        return epoch in self._orders
+
+    def fingerprint(self) -> Fingerprint:
         job, context = self._job, self._job.context
         sampler = job.file_sampler
         settings = {
@@ -139,68 +158,74 @@ class FilePlanner(Planner):
             "tail": job.options.ranks.tail,
         }
         data = {"shards": len(job.files), "names and sizes": digest([job.names, job.sizes])}
-        yield from ()
         return Fingerprint(data, settings)
 
-    def windows(self, epoch: int) -> Steps[int]:
-        yield from ()
-        return -(-len(self._job.order(epoch)) // self._job.circle_length)
+    def windows(self, epoch: int) -> int:
+        return -(-len(self._order(epoch)) // self._job.circle_length)
 
-    def count(self, epoch: int) -> Steps[Counts]:
-        def count(window: int) -> Steps[tuple[int, int]]:
-            opened = yield from self.open(epoch, window)
-            if opened.problems and (refusal := self._staff.lost_step(opened.problems)):
+    def count(self, epoch: int) -> Counts:
+        batches, dropped = [], 0
+        windows = range(self.windows(epoch))
+        for opened in ordered_map(partial(self.open, epoch), windows, self.concurrency - 1):
+            if opened.problems and (refusal := self._workers.lost_step(opened.problems)):
                 raise refusal
-            self._staff.ledger.skip(opened.problems)
-            return opened.batches, opened.dropped_rows
+            self._workers.counters.log(opened.problems)
+            batches.append(opened.batches)
+            dropped += opened.dropped_rows
+        return Counts(np.array(batches, np.int64), dropped)
 
-        windows = range((yield from self.windows(epoch)))
-        counts = yield from in_turn(map(count, windows), self.concurrency)
-        batches, dropped = np.array(counts, np.int64).reshape(-1, 2).T
-        return Counts(batches, int(dropped.sum()))
-
-    def open(self, epoch: int, window: int) -> Steps[Opened]:
-        job, staff = self._job, self._staff
-        key = tuple(job.order(epoch)[window * job.circle_length : (window + 1) * job.circle_length])
+    def open(self, epoch: int, window: int) -> Future[Opened]:
+        job, counters = self._job, self._workers.counters
+        key = tuple(
+            self._order(epoch)[window * job.circle_length : (window + 1) * job.circle_length]
+        )
         paths, names = [job.files[i] for i in key], [job.names[i] for i in key]
-        label = ", ".join(paths)
-        cached = yield from self._cached(key)
-        staff.ledger.totals["cache_hits" if cached else "cache_misses"] += 1
+        cached = self._cached(key)
+        counters.cache_hits += bool(cached)
+        counters.cache_misses += not cached
         seed = derive_seed(job.options.seed, epoch, window, job.part_index, *names)
         # A cached dataset must equal one that is loaded anew, so only its files may seed it.
         seeds = derive_seed(job.options.seed, *names) if job.most_cached else seed, seed
-        task = staff.submit(open_window, paths, cached, seeds, label=label)
+        then = partial(self._opened, key, paths, bool(cached))
+        future = self._workers.submit(
+            open_window, paths, cached, seeds, label=", ".join(paths), then=then
+        )
         if job.most_cached and not cached:
-            self._loading[key] = task
+            self._loading = {k: f for k, f in self._loading.items() if not f.done} | {key: future}
+        return future
+
+    def _order(self, epoch: int) -> list[int]:
+        if isinstance(order := self._orders[epoch], Exception):
+            raise order
+        return order
+
+    def _cached(self, key: tuple[int, ...]) -> SharedValue[Any] | None:
+        if (future := self._loading.get(key)) is not None and not future.done:
+            with suppress(Exception):  # its own window reports it; this one tries for itself
+                future.result()
+        with self._lock:
+            return self._cache.get(key)
+
+    def _opened(
+        self, key: tuple[int, ...], paths: list[str], cached: bool, future: Future[Any]
+    ) -> Opened:
         try:
-            held = yield from result_of(task)
+            window = future.outcome()
         except DataError as error:
-            self._cache.remove(key)
-            if not (job.context.skip and (cached or isinstance(error, Unreadable))):
+            with self._lock:
+                self._cache.remove(key)
+            if not (self._job.context.skip and (cached or isinstance(error, Unreadable))):
                 raise
             problems = tuple(Problem(str(error), shard=path) for path in paths)
-            return Opened(None, 0, 0, label, problems=problems)
-        finally:
-            self._finish_loading()
-        batches, dropped, nbytes, problems = held.summary
-        staff.ledger.totals["bytes_read"] += 0 if cached else max(nbytes, task.nbytes)
-        return Opened(held, batches, max(nbytes, task.nbytes), label, dropped, problems)
-
-    def _cached(self, key: tuple[int, ...]) -> Steps[Held[FileWindow] | None]:
-        if (task := self._loading.get(key)) is not None:
-            yield task
-            self._finish_loading()
-            with suppress(Exception):  # its own window reports it; this one tries for itself
-                held: Held[FileWindow] = task.result()
-                return held
-        return self._cache.get(key)
-
-    def _finish_loading(self) -> None:
-        for key in [key for key, task in self._loading.items() if task.done]:
-            task = self._loading.pop(key)
-            with suppress(Exception):
-                held = task.result()
-                self._cache.put([key], held, max(held.summary.nbytes, task.nbytes))
+            return Opened(None, 0, 0, future.label, problems=problems)
+        batches, dropped, nbytes, problems = window.summary
+        nbytes = max(nbytes, future.nbytes)
+        if not cached:
+            with self._lock:
+                self._workers.counters.bytes_read += nbytes
+                if self._job.most_cached:
+                    self._cache.put([key], window, nbytes)
+        return Opened(window, batches, nbytes, future.label, dropped, problems)
 
 
 def _setting(value: Any) -> str:

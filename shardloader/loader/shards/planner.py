@@ -1,8 +1,9 @@
 """`load` at work: counts each epoch's batches, and opens windows through the cache."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from shardloader.collate.parts import Bundle, Context, Span, read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.columns import Ints
 from shardloader.errors import DataError
-from shardloader.execution import Held
+from shardloader.execution import Future, SharedValue, ordered_map
 from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
-from shardloader.loader.engine.errands import Errand, Steps, in_turn, result_of
-from shardloader.loader.engine.job import Counts, Job, Opened, Options, Planner
-from shardloader.loader.engine.staff import Staff
-from shardloader.loader.shards.census import Census, describe_all, label
+from shardloader.loader.engine.job import Counts, Job, Opened, Planner
+from shardloader.loader.engine.options import Options
+from shardloader.loader.engine.workers import Workers
+from shardloader.loader.shards.length_scan import LengthScan, describe_all, label
+from shardloader.memory import guard
 from shardloader.plan.position import Fingerprint, digest
 from shardloader.plan.recipes import Order
 from shardloader.plan.windows import Layout
@@ -43,15 +45,15 @@ class ShardJob(Job):
     shuffle: bool
     window: int | None
     cache: bool
-    census: Census | None = field(default=None, repr=False)
+    scan: LengthScan | None = field(default=None, repr=False)
 
     opaque = counts_by_opening = False
 
     def __post_init__(self) -> None:
         self.calls_user = bool(self.context.transform or self.context.batch_transform)
 
-    def planner(self, staff: Staff) -> Planner:
-        return ShardPlanner(self, staff)
+    def planner(self, workers: Workers) -> Planner:
+        return ShardPlanner(self, workers)
 
     def tiers(self) -> list[tuple[str, str]]:
         functions = (self.context.transform, self.context.batch_transform)
@@ -67,25 +69,27 @@ class ShardJob(Job):
 class _Loaded(NamedTuple):
     """A bundle of parts, or why it could not be read."""
 
-    held: Held[Bundle] | None
+    bundle: SharedValue[Bundle] | None
     places: dict[PartKey, int]
     problem: str | None = None
 
 
 class ShardPlanner(Planner):
-    def __init__(self, job: ShardJob, staff: Staff) -> None:
-        self._job, self._staff = job, staff
-        staff.ledger.cache.capacity = staff.window_budget if job.cache else 0
-        self._cache: Cache[_Loaded] = Cache(staff.ledger.cache)
-        self._taking: Errand[Census] | None = None
+    def __init__(self, job: ShardJob, workers: Workers) -> None:
+        self._job, self._workers = job, workers
+        workers.counters.cache.capacity = workers.window_budget if job.cache else 0
+        self._cache: Cache[_Loaded] = Cache(workers.counters.cache)
+        self._scanning = threading.RLock()  # the trainer and the dispatcher may ask at once
+        self._faults = guard.faults()
         self._layouts: dict[int, Layout] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
         self._carried: dict[tuple[int, PartKey], _Loaded] = {}
 
-    def fingerprint(self) -> Steps[Fingerprint]:
+    def fingerprint(self) -> Fingerprint:
         job, corpus = self._job, self._job.corpus
         if corpus.fingerprint is None:
-            yield from describe_all(corpus, len(job.context.by) == 1, self._staff)
+            with self._scanning:
+                describe_all(corpus, len(job.context.by) == 1, self._workers)
             corpus.fingerprint = _data_fingerprint(corpus)
         settings = {
             "batches": repr(job.context.form.recipe),
@@ -99,17 +103,17 @@ class ShardPlanner(Planner):
             settings |= {"weights": [w for _, w in corpus.mix.sources], "rows": corpus.mix.rows}
         return Fingerprint(corpus.fingerprint, settings)
 
-    def windows(self, epoch: int) -> Steps[int]:
-        return len((yield from self._layout(epoch))[1])
+    def windows(self, epoch: int) -> int:
+        return len(self._layout(epoch)[1])
 
-    def count(self, epoch: int) -> Steps[Counts]:
-        census, layout = yield from self._layout(epoch)
-        recipe = census.recipe
-        if census.by:
-            found = yield from census.span_histograms(layout, range(len(layout.piece)), self._staff)
+    def count(self, epoch: int) -> Counts:
+        scan, layout = self._layout(epoch)
+        recipe = scan.recipe
+        if scan.by:
+            found = scan.span_histograms(layout, range(len(layout.piece)), self._workers)
             bounds = layout.bounds.tolist()
             parts = (found[bounds[w] : bounds[w + 1]] for w in range(len(layout)))
-            counts = [recipe._count(*census.joined(part)) for part in parts]
+            counts = [recipe._count(*scan.joined(part)) for part in parts]
         else:
             rows = np.add.reduceat(layout.stop - layout.start, layout.bounds[:-1]).tolist()
             table = np.empty((1, 0), np.int64)
@@ -117,67 +121,70 @@ class ShardPlanner(Planner):
             counts = [known[count] for count in rows]
         batches, dropped = np.array(counts, np.int64).T
         # Rows too long for the recipe that are skipped are counted as such, window by window.
-        return Counts(batches, int(dropped.sum()) if self._drops(census) else 0)
+        return Counts(batches, int(dropped.sum()) if self._drops(scan) else 0)
 
-    def open(self, epoch: int, window: int) -> Steps[Opened]:
-        job, staff = self._job, self._staff
-        census, layout = yield from self._layout(epoch)
+    def open(self, epoch: int, window: int) -> Future[Opened]:
+        job, workers = self._job, self._workers
+        scan, layout = self._layout(epoch)
         here = slice(*layout.bounds[window : window + 2])
         pieces = layout.piece[here]
-        shards = census.pieces.shard[pieces].tolist()
+        shards = scan.pieces.shard[pieces].tolist()
         keys = [
-            (s, *part) for s, part in zip(shards, census.pieces.part[pieces].tolist(), strict=True)
+            (s, *part) for s, part in zip(shards, scan.pieces.part[pieces].tolist(), strict=True)
         ]
-        loaded = yield from self._load(epoch, keys)
+        loaded = self._load(epoch, keys)
         spans = []
         starts, stops = layout.start[here].tolist(), layout.stop[here].tolist()
         for key, start, stop in zip(keys, starts, stops, strict=True):
-            held, places, problem = loaded[key]
-            path, index = job.corpus.shards[key[0]].path, int(census.first_rows[key[0]]) + start
+            bundle, places, problem = loaded[key]
+            path, index = job.corpus.shards[key[0]].path, int(scan.first_rows[key[0]]) + start
             spans.append(
-                Span(path, stop - start, start, index, held, places[key], start - key[1], problem)
+                Span(path, stop - start, start, index, bundle, places[key], start - key[1], problem)
             )
         expected: dict[int, Ints] = {}
-        if job.context.skip and census.by:
-            found = yield from census.span_histograms(layout, layout.spans(window), staff)
-            expected = {
-                number: np.column_stack(census.joined([h])) for number, h in enumerate(found)
-            }
+        if job.context.skip and scan.by:
+            found = scan.span_histograms(layout, layout.spans(window), workers)
+            expected = {number: np.column_stack(scan.joined([h])) for number, h in enumerate(found)}
         seed = derive_seed(job.options.seed, epoch, window)
         shares = np.bincount(layout.source[here], layout.stop[here] - layout.start[here])
         order = Order(seed if job.shuffle else None, tuple(shares.astype(np.int64).tolist()))
         name = label([job.corpus.shards[shard] for shard in dict.fromkeys(shards)])
-        task = staff.submit(plan_window, spans, expected, census.recipe, order, seed, label=name)
-        held = yield from result_of(task)
-        batches, problems = held.summary
         nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
-        return Opened(held, batches, nbytes + task.nbytes, name, problems=problems)
+
+        def opened(future: Future[Any]) -> Opened:
+            batches, problems = (shared := future.outcome()).summary
+            plan_bytes = future.nbytes or 8 * sum(span.rows for span in spans)
+            return Opened(shared, batches, nbytes + plan_bytes, name, problems=problems)
+
+        arguments = spans, expected, scan.recipe, order, seed
+        return workers.submit(plan_window, *arguments, label=name, then=opened)
 
     @staticmethod
-    def _drops(census: Census) -> bool:
-        return census.recipe.last == "drop" or census.recipe.too_long == "drop"
+    def _drops(scan: LengthScan) -> bool:
+        return scan.recipe.last == "drop" or scan.recipe.too_long == "drop"
 
-    def _layout(self, epoch: int) -> Steps[tuple[Census, Layout]]:
-        job, staff = self._job, self._staff
-        if job.census is None:
-            if self._taking is None or self._taking.error:
+    def _layout(self, epoch: int) -> tuple[LengthScan, Layout]:
+        job, workers = self._job, self._workers
+        if job.scan is None:
+            with self._scanning:
                 settings = job.context.form.recipe, job.context.by, job.window
-                self._taking = Errand(Census.take(job.corpus, *settings, staff))
-            job.census = yield from self._taking.follow()
-        if epoch not in self._layouts:
+                job.scan = job.scan or LengthScan.take(job.corpus, *settings, workers)
+        if (layout := self._layouts.get(epoch)) is None:
             # Ranks plan without talking, so they cannot agree to leave out a shard of unknown size.
-            if job.corpus.problems and (refusal := staff.lost_step(job.corpus.problems)):
+            if job.corpus.problems and (refusal := workers.lost_step(job.corpus.problems)):
                 refusal.add_note("With a manifest (`shardloader index`), only its rows are lost.")
                 raise refusal
-            staff.ledger.skip(job.corpus.problems)
-            self._layouts = {e: known for e, known in self._layouts.items() if abs(e - epoch) < 2}
-            self._layouts[epoch] = job.census.layout(
-                epoch, job.options.seed if job.shuffle else None
-            )
-        return job.census, self._layouts[epoch]
+            workers.counters.log(job.corpus.problems)
+            layout = job.scan.layout(epoch, job.options.seed if job.shuffle else None)
+            near = {e: known for e, known in self._layouts.items() if abs(e - epoch) < 2}
+            self._layouts = near | {epoch: layout}
+        return job.scan, layout
 
-    def _load(self, epoch: int, keys: list[PartKey]) -> Steps[dict[PartKey, _Loaded]]:
-        staff, distinct = self._staff, dict.fromkeys(keys)
+    def _load(self, epoch: int, keys: list[PartKey]) -> dict[PartKey, _Loaded]:
+        workers, distinct = self._workers, dict.fromkeys(keys)
+        if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
+            self._faults, self._carried = faults, {}
+            self._cache.clear()
         found = {
             key: hit
             for key in distinct
@@ -185,12 +192,17 @@ class ShardPlanner(Planner):
         }
         missing = sorted(distinct.keys() - found.keys())
         self._cache.make_room(sum(map(self._estimate, missing)))
-        # All are sent at once: a slow trainer is not here to send the next when one is done.
-        for loaded in (yield from in_turn(map(self._read, self._bundles(missing)), len(missing))):
+        # All are started at once, since this thread may have to wait for the GIL after each.
+        for loaded in ordered_map(self._read, self._bundles(missing), len(missing)):
             found.update(dict.fromkeys(loaded.places, loaded))
-        staff.ledger.totals.update(
-            cache_hits=len(distinct) - len(missing), cache_misses=len(missing)
-        )
+            if loaded.bundle:
+                nbytes, mappings = loaded.bundle.summary
+                workers.counters.bytes_read += nbytes
+                least = workers.window_budget * (mappings + 1) // _MOST_MAPPINGS
+                cost = max(nbytes + _PART_OVERHEAD * len(loaded.places), least)
+                self._cache.put(list(loaded.places), loaded, cost)
+        workers.counters.cache_hits += len(distinct) - len(missing)
+        workers.counters.cache_misses += len(missing)
         self._carried = {(epoch, keys[-1]): found[keys[-1]]}
         return found
 
@@ -214,22 +226,20 @@ class ShardPlanner(Planner):
         if bundle:
             yield bundle
 
-    def _read(self, keys: list[PartKey]) -> Steps[_Loaded]:
-        staff = self._staff
+    def _read(self, keys: list[PartKey]) -> Future[_Loaded]:
         parts = [(self._job.corpus.shards[s].light(), start, stop) for s, start, stop in keys]
-        task = staff.submit(read_parts, parts, label=label([part[0] for part in parts]))
-        places = {key: place for place, key in enumerate(keys)}
-        try:
-            loaded = _Loaded((held := (yield from result_of(task))), places)
-        except DataError as error:
-            if not skippable(error, self._job.context.skip):
-                raise
-            return _Loaded(None, places, str(error))
-        nbytes, mappings = held.summary
-        staff.ledger.totals["bytes_read"] += nbytes
-        least = staff.window_budget * (mappings + 1) // _MOST_MAPPINGS
-        self._cache.put(keys, loaded, max(nbytes + _PART_OVERHEAD * len(keys), least))
-        return loaded
+        places, skip = {key: place for place, key in enumerate(keys)}, self._job.context.skip
+
+        def loaded(future: Future[Any]) -> _Loaded:
+            try:
+                return _Loaded(future.outcome(), places)
+            except DataError as error:
+                if not skippable(error, skip):
+                    raise
+                return _Loaded(None, places, str(error))
+
+        name = label([part[0] for part in parts])
+        return self._workers.submit(read_parts, parts, label=name, then=loaded)
 
 
 def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:

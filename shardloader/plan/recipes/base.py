@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, longest
+from shardloader.columns import Ints, round_up
 from shardloader.errors import ConfigError, DataError
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
@@ -26,6 +26,9 @@ class Recipe(ABC):
     """Only the constructors and calling are public."""
 
     _by_length: ClassVar[bool] = True
+    #: Whether batches are padded to their room, where they have one, or only to their rows.
+    _fills_room: ClassVar[bool] = True
+    round_to: int
     by: By
     last: Last
     too_long: TooLong
@@ -50,10 +53,6 @@ class Recipe(ABC):
     @abstractmethod
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
         """Those batches."""
-
-    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
-        """The padded widths of a field in `by`, given each batch's longest row."""
-        return longest
 
     def _room(self, batches: Batches, field: int) -> Ints | None:
         """The greatest width that each batch may have."""
@@ -162,6 +161,8 @@ def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
     used = (
         lengths[batches.rows, 0] if limit is None else np.minimum(lengths[batches.rows, 0], limit)
     )
-    widths = fitted._widths(longest(used, batches.bounds), batches, 0)
+    widths = fitted._room(batches, 0) if fitted._fills_room else None
+    if widths is None:
+        widths = round_up(np.maximum.reduceat(used, batches.starts), fitted.round_to)
     cells = int((widths * (fitted._full_size() or batches.sizes)).sum())
     return 1 - int(used.sum()) / cells if cells else 0.0

@@ -67,7 +67,7 @@ class Order:
     def of(self, what: str, count: int) -> Ints:
         if self.seed is None:
             return np.arange(count, dtype=np.int64)
-        return self._dealt(what, np.zeros(count, np.int64), np.array([count]))
+        return self._dealt(what, None, np.array([count]))
 
     def rows(self, count: int) -> Ints:
         if len(self.shares) < 2:
@@ -84,10 +84,10 @@ class Order:
         rows = self.rows(len(groups))
         return rows[stable_order(groups[rows])]
 
-    def _dealt(self, what: str, groups: Ints, counts: Ints) -> Ints:
+    def _dealt(self, what: str, groups: Ints | None, counts: Ints) -> Ints:
         assert self.seed is not None
-        words = random_bits(derive_seed(self.seed, what), (len(groups) + 1) // 2)
+        rows = np.empty(counts.sum(), np.int64)
+        words = random_bits(derive_seed(self.seed, what), (len(rows) + 1) // 2)
         bits = words.astype("<u8", copy=False).view("<u4").astype(np.uint32, copy=False)
-        rows = np.empty(len(groups), np.int64)
         kernel.deal(groups, bits, offsets_of(counts)[:-1], rows)
         return rows

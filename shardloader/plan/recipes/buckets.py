@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, round_up
+from shardloader.columns import Ints
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import By, Last, Recipe, TooLong
 from shardloader.plan.recipes.batches import Batches, Order
@@ -96,10 +96,6 @@ class Buckets(Recipe):
         widths = None if self.widths is None else self._keys[::-1][group]
         batches = Batches(order.grouped(groups, counts), starts, sizes, widths)
         return batches.pick(order.of("batches", len(batches)))
-
-    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
-        room = self._room(batches, field)
-        return round_up(longest, self.round_to) if room is None else room
 
     def _room(self, batches: Batches, field: int) -> Ints | None:
         return None if batches.widths is None else batches.widths[:, field]

@@ -25,6 +25,7 @@ class Budget(Recipe):
     too_long: TooLong = "error"
 
     last = "keep"
+    _fills_room = False
 
     def __post_init__(self) -> None:
         for name in ("tokens", "round_to", *(["max_rows"] if self.max_rows is not None else [])):
@@ -67,9 +68,6 @@ class Budget(Recipe):
             counts = np.bincount(groups)
         batches = Batches.consecutive(order.grouped(groups, counts), sizes)
         return batches.pick(order.of("batches", len(batches)))
-
-    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
-        return round_up(longest, self.round_to)
 
     def _room(self, batches: Batches, field: int) -> Ints:
         room: Ints = self.tokens // np.maximum(batches.sizes, 1)

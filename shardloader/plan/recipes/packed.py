@@ -27,6 +27,7 @@ class Packed(Recipe):
     too_long: TooLong = "error"
 
     last = "keep"
+    round_to = 1
 
     def __post_init__(self) -> None:
         for name in ("length", "rows"):
@@ -57,7 +58,7 @@ class Packed(Recipe):
         lines = np.repeat(slot_line % self.rows, slots.sizes)
         return Batches.consecutive(slots.rows, sizes, lines=lines)
 
-    def _widths(self, longest: Ints, batches: Batches, field: int) -> Ints:
+    def _room(self, batches: Batches, field: int) -> Ints:
         return np.full(len(batches), self.length)
 
     def _full_size(self) -> int:

@@ -20,6 +20,7 @@ class Rows(Recipe):
 
     _by_length: ClassVar[bool] = False
     by = None
+    round_to = 1
     too_long = "error"
 
     def __post_init__(self) -> None:

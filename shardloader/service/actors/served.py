@@ -1,15 +1,19 @@
 """A registered dataset on a worker: the pieces of each pass, and a stream for each piece."""
 
+import copy
 import hashlib
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from shardloader.errors import CheckpointError
-from shardloader.loader.engine.feed import Portion
+from shardloader.loader.engine.engine import Engine
+from shardloader.loader.engine.schedule import Portion
 from shardloader.loader.pipe import Loader
-from shardloader.loader.portions import Maker, with_options
 from shardloader.memory import available_cores, default_budget
 from shardloader.outputs import Converter
 from shardloader.pipes import IterPipe
@@ -105,40 +109,43 @@ class ServedLoader(ServedPipe):
     def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
         super().__init__(payload, pipe)
         assert isinstance(pipe, Loader)
-        self._maker = Maker(pipe.job)
+        # Runs are gathered into a few flat buffers, which are sent as they are.
+        self._engine = Engine(pipe.job, memory=lambda nbytes: np.empty(nbytes, np.uint8))
 
     def describe(self, compression: str | None) -> Description:
-        description, job = super().describe(compression), self._maker.engine.job
+        description, job = super().describe(compression), self._engine.job
         label = f"Loader({', '.join(text for _, text in job.tiers())})"
         return description._replace(label=label, is_loader=True, place=self._own_place())
 
     def attend(self, request: Request) -> None:
-        self._maker.engine.staff.place = request.place
+        self._engine.workers.place = request.place
 
     def _own_place(self) -> Place:
-        ranks = self._maker.engine.job.options.ranks
+        ranks = self._engine.job.options.ranks
         return Place(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
 
     def _fingerprint(self) -> Fingerprint:
-        return self._maker.engine.fingerprint()
+        return self._engine.planner.fingerprint()
 
     def plan(self, request: Request) -> Plan:
         pieces = [
             Piece(portion.window or 0, portion.first, portion.last, portion.batches, portion.repeat)
-            for portion in self._maker.route(request.position)
+            for portion in self._engine.portions(request.position)
         ]
-        return Plan(pieces, divisible=True, cheap=not self._maker.engine.job.calls_user)
+        return Plan(pieces, divisible=True, cheap=not self._engine.job.calls_user)
 
     def stream(self, request: Request, piece: Piece) -> Stream:
         if request.copies:
             return super().stream(request, piece)
-        return LoaderStream(piece, self._maker.feed([Portion(request.position.epoch, *piece[:5])]))
+        return LoaderStream(
+            piece, self._engine.batches_of(Portion(request.position.epoch, *piece[:5]))
+        )
 
     def length(self, request: Request) -> int:
-        return self._maker.engine.length(request.position)
+        return self._engine.schedule.length(request.position)
 
     def close(self) -> None:
-        self._maker.close()
+        self._engine.close()
 
 
 def serve(payload: Payload) -> ServedPipe:
@@ -158,8 +165,9 @@ def _fit_to_worker(loader: Loader, converts: bool) -> None:
     """The service's workers are the parallelism. Only a timeout needs processes below them."""
     options = loader.job.options
     known = options.ranks.rank is not None and options.ranks.world_size is not None
-    loader.job = with_options(
-        loader.job,
+    loader.job = copy.copy(loader.job)
+    loader.job.options = replace(
+        options,
         workers=(1, 1) if options.timeout else (0, 0),
         ranks=options.ranks if known else Ranks(0, 1, options.ranks.tail),
         converter=options.converter if converts else Converter(),

@@ -13,8 +13,8 @@ import numpy as np
 
 from shardloader.errors import CheckpointError
 from shardloader.execution import Failure, call_seeded
-from shardloader.execution.scene import unsendable
-from shardloader.loader.engine.feed import Feed
+from shardloader.execution.context import unsendable
+from shardloader.loader.engine.batch_queue import BatchQueue
 from shardloader.pipes import Cursor
 from shardloader.pipes.errors import Raised, pull
 from shardloader.service.messages import Piece, Run
@@ -80,20 +80,20 @@ class Stream(ABC):
 class LoaderStream(Stream):
     """Sends the loader's own runs as they are, a few flat buffers each."""
 
-    def __init__(self, piece: Piece, feed: Feed) -> None:
+    def __init__(self, piece: Piece, queue: BatchQueue) -> None:
         super().__init__(piece)
-        self._feed = feed
+        self._queue = queue
 
     def _make(self, writer: PayloadWriter) -> tuple[int, int]:
-        delivery = next(self._feed)
+        stretch = next(self._queue).stretch
         try:
-            writer.add(delivery.batches, copy=False)
+            writer.add(stretch.batches, copy=False)
         except Exception as error:
             raise unsendable(error) from error
-        return len(delivery.tally), delivery.gap
+        return len(stretch.tally), stretch.gap
 
     def close(self) -> None:
-        self._feed.close()
+        self._queue.close()
 
 
 class PipeStream(Stream):

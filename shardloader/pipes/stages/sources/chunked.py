@@ -1,6 +1,8 @@
 """Batches from a reader that gives a chunk of examples at a time."""
 
 import copy
+import weakref
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -10,7 +12,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Pipe
-from shardloader.pipes.runs import Job, Parallelism, Runs
+from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.batching import Batching
 from shardloader.pipes.stages.flattening import rows_of
 from shardloader.pipes.stages.sources.iterable import spans
@@ -150,29 +152,34 @@ class Chunks(Batching, IterPipe[Any]):
             if not self.pipe.is_batch(rows):
                 raise StopIteration
             if self.runs is not None:
-                self._preload(self.runs, self.runs.depth)
+                self.runs.fill()
+                self.level.set(self._held(self.runs.in_flight))
             return self.pipe.make_batch(rows)
 
         def _enter_chunk(self) -> None:
             pipe = self.pipe
             if self.runs is None:
                 seed = None if pipe.how.in_threads else derive_seed("read", pipe.seed, self.epoch)
-                self.runs = Runs(Job(_Listing(pipe.reader), seed), pipe.how)
+                function, me = ElementFunction(_Listing(pipe.reader), seed), weakref.proxy(self)
+                first = pipe.first + self.entered
+                self.runs = Runs(function, pipe.how, lambda: me._next_chunk(), first, most_items=1)
                 self.on_close(self.runs.close)
-            self._preload(self.runs, max(self.runs.workers, 1))
-            (chunk,) = self.runs.take()
+            chunks: deque[Any] = deque()
+            self.runs.take(chunks)
             self.entered += 1
             place = pipe.first + self.entered - 1
-            self.examples = pipe.examples(deliver(chunk), self.epoch, place)[::-1]
+            self.examples = pipe.examples(deliver(chunks[0]), self.epoch, place)[::-1]
             self.chunk_size = max(self.chunk_size, len(self.examples))
 
-        def _preload(self, runs: Runs, depth: int) -> None:
-            order = self.order or ()
-            while len(runs) < depth and (place := self.entered + len(runs)) < len(order):
-                if runs and self._held(len(runs) + 1) > self.pipe.cache_size:
-                    break
-                runs.submit(self.pipe.first + place, [order[place]])
-            self.level.set(self._held(len(runs)))
+        def _next_chunk(self) -> int:
+            """The number of a chunk to preload, if there is one and the cache has room."""
+            order, ahead = self.order or (), self.runs.in_flight if self.runs else 0
+            full = ahead and self._held(ahead + 1) > self.pipe.cache_size
+            # Until one has come, the size of a chunk is not known.
+            early = ahead >= (self.runs.workers if self.runs else 0) > 0 and not self.chunk_size
+            if full or early or self.entered + ahead >= len(order):
+                raise StopIteration
+            return order[self.entered + ahead]
 
         def _held(self, in_flight: int) -> int:
             return len(self.examples) + in_flight * self.chunk_size

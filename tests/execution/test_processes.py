@@ -7,16 +7,16 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution import Crew, Keep, RunSizer, freeze, mark
+from shardloader.execution import Keep, ProcessExecutor, RunSizer, freeze, mark
 
 
 @pytest.fixture(scope="module")
-def crew():
-    with Crew("context", {"first": 1, "second": 1}) as crew:
-        yield crew
+def executor():
+    with ProcessExecutor("context", {"first": 1, "second": 1}) as executor:
+        yield executor
 
 
-def test_arrays_of_every_kind_arrive_equal_and_writable(crew):
+def test_arrays_of_every_kind_arrive_equal_and_writable(executor):
     frozen = np.arange(100_000)
     frozen.flags.writeable = False
     arrays = [
@@ -30,25 +30,27 @@ def test_arrays_of_every_kind_arrive_equal_and_writable(crew):
         np.array([None]),
     ]
     for sent, back in zip(
-        arrays, crew.submit("second", lambda _, x: x, arrays).result(), strict=True
+        arrays, executor.submit("second", lambda _, x: x, arrays).result(), strict=True
     ):
         assert np.array_equal(sent, back) and (sent.dtype, sent.shape) == (back.dtype, back.shape)
         assert back.flags.writeable
 
 
-def test_a_kept_value_is_shared_and_a_reader_cannot_change_it_for_others(crew):
-    held = crew.submit("first", lambda _: Keep(np.zeros(100_000), "summary")).result()
+def test_a_kept_value_is_shared_and_a_reader_cannot_change_it_for_others(executor):
+    held = executor.submit("first", lambda _: Keep(np.zeros(100_000), "summary")).result()
     assert held.summary == "summary"
-    assert crew.submit("second", lambda _, h: h.get().__iadd__(1).sum(), held).result() == 100_000
+    assert (
+        executor.submit("second", lambda _, h: h.get().__iadd__(1).sum(), held).result() == 100_000
+    )
     assert held.get().sum() == 0
 
 
-def test_a_frozen_value_is_safe_from_later_changes(crew):
+def test_a_frozen_value_is_safe_from_later_changes(executor):
     def reuse(_):
         buffer = np.zeros(100_000)
         return [freeze(buffer.__iadd__(1)) for _ in range(3)]
 
-    assert [array[0] for array in crew.submit("first", reuse).result()] == [1, 2, 3]
+    assert [array[0] for array in executor.submit("first", reuse).result()] == [1, 2, 3]
 
 
 def test_exceptions_keep_their_type_whatever_their_constructor():
@@ -59,28 +61,31 @@ def test_exceptions_keep_their_type_whatever_their_constructor():
     def fail(kind):
         raise kind(1, 2)
 
-    with Crew(Odd, {"tier": 1}) as crew, pytest.raises(Odd, match="1 and 2") as caught:
-        crew.submit("tier", fail).result()
+    with (
+        ProcessExecutor(Odd, {"tier": 1}) as executor,
+        pytest.raises(Odd, match="1 and 2") as caught,
+    ):
+        executor.submit("tier", fail).result()
     assert "raise kind(1, 2)" in caught.value.__notes__[-1]
 
 
-def test_what_cannot_be_pickled_is_an_error_with_the_workers_traceback(crew):
+def test_what_cannot_be_pickled_is_an_error_with_the_workers_traceback(executor):
     def fail(_):
         raise ValueError(threading.Lock())
 
     with pytest.raises(sl.WorkerError, match=r"(?s)ValueError.*raise ValueError"):
-        crew.submit("first", fail).result()
+        executor.submit("first", fail).result()
     with pytest.raises(sl.WorkerError, match=r"(?s)cannot be pickled.*lock.*Traceback"):
-        crew.submit("first", lambda _: threading.Lock()).result()
+        executor.submit("first", lambda _: threading.Lock()).result()
     with pytest.raises(sl.WorkerError, match="cannot go to a worker"):
-        crew.submit("first", lambda _, lock: None, threading.Lock())
+        executor.submit("first", lambda _, lock: None, threading.Lock())
 
 
-def test_exit_and_stop_iteration_do_not_pass_for_the_end(crew):
+def test_exit_and_stop_iteration_do_not_pass_for_the_end(executor):
     with pytest.raises(sl.WorkerError, match="SystemExit"):
-        crew.submit("first", lambda _: exit(0)).result()
+        executor.submit("first", lambda _: exit(0)).result()
     with pytest.raises(RuntimeError, match="StopIteration"):
-        crew.submit("first", lambda _: next(iter(()))).result()
+        executor.submit("first", lambda _: next(iter(()))).result()
 
 
 def test_a_worker_killed_mid_message_is_replaced(tmp_path):
@@ -91,10 +96,10 @@ def test_a_worker_killed_mid_message_is_replaced(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return "whole"
 
-    with Crew(tmp_path / "flag", {"tier": 1}) as crew:
-        tasks = [crew.submit("tier", half_a_reply) for _ in range(3)]
+    with ProcessExecutor(tmp_path / "flag", {"tier": 1}) as executor:
+        tasks = [executor.submit("tier", half_a_reply) for _ in range(3)]
         assert [task.result() for task in tasks] == ["whole"] * 3
-        assert crew.restarts == 1
+        assert executor.restarts == 1
 
 
 def test_only_the_task_that_crashes_is_given_up():
@@ -102,11 +107,14 @@ def test_only_the_task_that_crashes_is_given_up():
         mark(3, 4)
         os.kill(os.getpid(), signal.SIGSEGV)
 
-    with Crew(None, {"tier": 1}) as crew:
-        bad, good = crew.submit("tier", crash, label="the bad one"), crew.submit("tier", bool)
+    with ProcessExecutor(None, {"tier": 1}) as executor:
+        bad, good = (
+            executor.submit("tier", crash, label="the bad one"),
+            executor.submit("tier", bool),
+        )
         with pytest.raises(sl.WorkerError, match=r"the bad one killed 3 workers \(SIGSEGV\)"):
             bad.result()
-        assert (bad.marks, good.result(), crew.restarts) == ((3, 4), False, 3)
+        assert (bad.marks, good.result(), executor.restarts) == ((3, 4), False, 3)
 
 
 def test_workers_that_cannot_start_are_an_error_not_a_loop():
@@ -114,17 +122,20 @@ def test_workers_that_cannot_start_are_an_error_not_a_loop():
         def __reduce__(self):
             return os._exit, (9,)
 
-    with Crew(Fatal(), {"tier": 1}) as crew, pytest.raises(sl.WorkerError, match="exit status 9"):
-        crew.submit("tier", bool).result()
+    with (
+        ProcessExecutor(Fatal(), {"tier": 1}) as executor,
+        pytest.raises(sl.WorkerError, match="exit status 9"),
+    ):
+        executor.submit("tier", bool).result()
 
 
 def test_a_tier_grows_and_shrinks_without_losing_a_task():
-    with Crew(None, {"tier": 1}) as crew:
-        crew.resize("tier", 2)
-        tasks = [crew.submit("tier", lambda _: os.getpid()) for _ in range(4)]
-        crew.resize("tier", 1)
+    with ProcessExecutor(None, {"tier": 1}) as executor:
+        executor.resize("tier", 2)
+        tasks = [executor.submit("tier", lambda _: os.getpid()) for _ in range(4)]
+        executor.resize("tier", 1)
         assert len({task.result() for task in tasks}) == 2
-        assert len(crew.pids) == 1
+        assert len(executor.pids) == 1
 
 
 def test_runs_grow_until_time_or_bytes_stop_them():

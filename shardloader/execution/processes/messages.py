@@ -3,7 +3,7 @@
 import pickle
 from typing import NamedTuple
 
-from shardloader.execution.parcels import Parcel, Stored
+from shardloader.execution.processes.payloads import Payload, Stored
 
 TRAINER_ARENA = 0
 _LENGTH_BYTES = 4
@@ -23,14 +23,14 @@ class Ready(NamedTuple):
 
 class Request(NamedTuple):
     number: int
-    call: Parcel  # (fn, args), in the trainer's arena
+    call: Payload  # (fn, args), in the trainer's arena
     free: list[int]  # offsets in the worker's arena
-    forget: list[int]  # held values
+    forget: list[int]  # shared values
 
 
 class Reply(NamedTuple):
     number: int
-    outcome: Parcel  # the result, a kept result's summary, or a Failure
+    outcome: Payload  # the result, a kept result's summary, or a Failure
     failed: bool
     kept: Stored | None
     started: float

@@ -10,12 +10,13 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardloader.execution.messages import Message, Start, decode, encode
+from shardloader.execution.processes.messages import Message, Start, decode, encode
 
 # The path is set before anything is imported, so the worker sees the modules that the trainer does.
 _BOOT = (
     "import json, os, sys; sys.path[:] = json.loads(os.environ.pop('SHARDLOADER_PATH')); "
-    "from shardloader.execution.child import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+    "from shardloader.execution.processes.child import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
 )
 _DEFAULT_ENVIRONMENT = {
     # Workers are the parallelism; a thread pool in each would only fight the trainer for cores.
@@ -36,7 +37,7 @@ _running: "weakref.WeakSet[Process]" = weakref.WeakSet()
 class Process:
     def __init__(self, start: Start) -> None:
         self._received, self._unsent = bytearray(), bytearray()
-        self.hung_up = False
+        self.hung_up, self._ours = False, True
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         path = json.dumps([os.fspath(entry) for entry in sys.path])
@@ -105,7 +106,8 @@ class Process:
 
     def kill(self) -> None:
         """Also ends whatever the worker started."""
-        if self._popen.returncode is None:
+        if self._ours:
+            self._ours = False
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
 
@@ -126,7 +128,7 @@ class Process:
     def disown(self) -> None:
         """In a fork of the trainer: let go without touching the worker."""
         self._close()
-        self._popen.returncode = 0
+        self._ours, self._popen.returncode = False, 0
 
     def _close(self) -> None:
         self._socket.close()

@@ -1,4 +1,4 @@
-"""The trainer's own arena, and its register of the values that are held for workers."""
+"""The trainer's own arena, and its register of the values that are shared for workers."""
 
 import os
 import weakref
@@ -7,25 +7,26 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardloader.errors import WorkerError
-from shardloader.execution.held import Held, Keep
-from shardloader.execution.messages import TRAINER_ARENA
-from shardloader.execution.parcels import Packer, Parcel, Stored
+from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.pickling import Names
-from shardloader.execution.tasks import Task
+from shardloader.execution.processes.messages import TRAINER_ARENA
+from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
 from shardloader.memory import Arena, Lease, shared_file
 
 T = TypeVar("T")
 
 
-class Outbox:
+class TrainerArena:
     def __init__(self) -> None:
         self.fd = -1
         self._arena: Arena | None = None
-        self._held: weakref.WeakValueDictionary[int, Held[Any]] = weakref.WeakValueDictionary()
+        self._shared: weakref.WeakValueDictionary[int, SharedValue[Any]] = (
+            weakref.WeakValueDictionary()
+        )
         self._stored: dict[int, Stored] = {}
         self._dropped: deque[int] = deque()  # appended to by the collector, on any thread
-        held = self._held
-        self.names = Names(lambda number, _: held[number])
+        shared = self._shared
+        self.names = Names(lambda number, _: shared[number])
 
     @property
     def arena(self) -> Arena:
@@ -38,14 +39,16 @@ class Outbox:
         classes = self.names.classes  # filled while `context` is pickled, and pickled after it
         return _sending(lambda: Stored.make((context, classes), self.arena, [], met=classes))
 
-    def pack(self, task: Task[Any]) -> Parcel:
-        return _sending(lambda: Packer(self.arena, self.names.classes).pack((task.fn, task.args)))
+    def pack(self, task: Future[Any]) -> Payload:
+        return _sending(
+            lambda: PayloadWriter(self.arena, self.names.classes).pack((task.fn, task.args))
+        )
 
-    def free(self, call: Parcel) -> None:
+    def free(self, call: Payload) -> None:
         for region in call.regions:
             self.arena.free(region.offset)
 
-    def hold_local(self, task: Task[Any], kept: Keep[Any]) -> Held[Any]:
+    def share_local(self, task: Future[Any], kept: Keep[Any]) -> SharedValue[Any]:
         """It is copied to shared memory only if a worker needs it."""
         number = task.number
 
@@ -53,22 +56,26 @@ class Outbox:
             self._stored[number] = Stored.make(kept.value, self.arena, self.names.classes)
             return self._stored[number]
 
-        return self._register(Held(number, lambda: kept.value, store, kept.summary, task.args))
+        return self._register(
+            SharedValue(number, lambda: kept.value, store, kept.summary, task.args)
+        )
 
-    def hold_remote(self, task: Task[Any], stored: Stored, lease: Lease, summary: Any) -> Held[Any]:
+    def share_remote(
+        self, task: Future[Any], stored: Stored, lease: Lease, summary: Any
+    ) -> SharedValue[Any]:
         def open_() -> Any:
             return stored.open(lambda _: lease.private_array(), self.names)
 
-        # The value may name the held values that its task was given, so they must live as long.
-        return self._register(Held(task.number, open_, lambda: stored, summary, task.args))
+        # The value may name the shared values that its task was given, so they must live as long.
+        return self._register(SharedValue(task.number, open_, lambda: stored, summary, task.args))
 
-    def _register(self, held: Held[Any]) -> Held[Any]:
-        self._held[held.number] = held
-        weakref.finalize(held, self._dropped.append, held.number)
-        return held
+    def _register(self, shared: SharedValue[Any]) -> SharedValue[Any]:
+        self._shared[shared.number] = shared
+        weakref.finalize(shared, self._dropped.append, shared.number)
+        return shared
 
     def collect(self) -> list[int]:
-        """The numbers of the held values that were dropped since the last call."""
+        """The numbers of the shared values that were dropped since the last call."""
         numbers = [self._dropped.popleft() for _ in range(len(self._dropped))]
         for number in numbers:
             if stored := self._stored.pop(number, None):

@@ -1,17 +1,18 @@
 """Row counts and length histograms: from the manifest where it has them, else by a scan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
-from typing import TypeVar
+from itertools import chain, groupby
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import DataError
+from shardloader.execution import Future
 from shardloader.formats import ReadOptions
-from shardloader.loader.engine.errands import Steps, in_turn, result_of
-from shardloader.loader.engine.staff import Staff
+from shardloader.loader.engine.workers import Workers
+from shardloader.memory import guard
 from shardloader.plan import windows
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.windows import Layout, Pieces
@@ -28,7 +29,7 @@ Span = tuple[int, int, int]  # piece, start, stop
 _SHARDS_A_TASK = 256
 
 
-class Census:
+class LengthScan:
     """All that plans are made from. It is taken once, and kept with the job."""
 
     def __init__(self, corpus: Corpus, recipe: Recipe, by: tuple[str, ...], window: int | None):
@@ -49,18 +50,23 @@ class Census:
 
     @classmethod
     def take(
-        cls, corpus: Corpus, recipe: Recipe, by: tuple[str, ...], window: int | None, staff: Staff
-    ) -> Steps["Census"]:
-        yield from describe_all(corpus, len(by) == 1, staff)
-        census = cls(corpus, recipe, by, window)
+        cls,
+        corpus: Corpus,
+        recipe: Recipe,
+        by: tuple[str, ...],
+        window: int | None,
+        workers: Workers,
+    ) -> "LengthScan":
+        describe_all(corpus, len(by) == 1, workers)
+        scan = cls(corpus, recipe, by, window)
         if by:
-            pieces = census.pieces
+            pieces = scan.pieces
             spans = zip(
                 range(len(pieces)), pieces.start.tolist(), pieces.stop.tolist(), strict=True
             )
-            census.histograms = yield from census._measure(list(spans), staff)
-            yield from census._fit(staff)
-        return census
+            scan.histograms = scan._measure(list(spans), workers)
+            scan._fit(workers)
+        return scan
 
     def layout(self, epoch: int, seed: int | None) -> Layout:
         sources = self.corpus.sources
@@ -69,14 +75,14 @@ class Census:
         seed = None if seed is None else derive_seed(seed, epoch, "layout")
         return windows.single(self.pieces, sources[0], self.window, not self.by, seed)
 
-    def span_histograms(self, layout: Layout, spans: range, staff: Staff) -> Steps[list[Histogram]]:
+    def span_histograms(self, layout: Layout, spans: range, workers: Workers) -> list[Histogram]:
         """A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
         part = slice(spans.start, spans.stop)
         piece, start, stop = layout.piece[part], layout.start[part], layout.stop[part]
         found = [self.histograms[number] for number in piece.tolist()]
         cut = np.flatnonzero(stop - start != (self.pieces.stop - self.pieces.start)[piece]).tolist()
         wanted = [(int(piece[i]), int(start[i]), int(stop[i])) for i in cut]
-        for place, measured in zip(cut, (yield from self._measure(wanted, staff)), strict=True):
+        for place, measured in zip(cut, (self._measure(wanted, workers)), strict=True):
             found[place] = measured
         return found
 
@@ -84,7 +90,7 @@ class Census:
         lengths = np.concatenate([lengths for lengths, _ in histograms])
         return lengths.reshape(-1, len(self.by)), np.concatenate([c for _, c in histograms])
 
-    def _measure(self, spans: list[Span], staff: Staff) -> Steps[list[Histogram]]:
+    def _measure(self, spans: list[Span], workers: Workers) -> list[Histogram]:
         shard_of, block_of = self.pieces.shard.tolist(), self.pieces.block.tolist()
         found: dict[Span, Histogram] = {}
         for span in spans:
@@ -99,18 +105,17 @@ class Census:
             for (shard, _), group in groupby(missing, lambda s: (shard_of[s[0]], block_of[s[0]]))
         ]
         options = replace(self.corpus.options, fields=self.by)
-        lenient = self.corpus.skip and staff.place.world_size == 1
-        tasks = (
-            result_of(
-                staff.submit(_scan, chunk, options, lenient, label=label([s for s, _ in chunk]))
-            )
-            for chunk in _chunks(blocks, staff)
-        )
-        for scanned in (yield from in_turn(tasks, staff.depth)):
+        lenient = self.corpus.skip and workers.place.world_size == 1
+
+        def start(chunk: list[tuple[Shard, list[Span]]]) -> Future[dict[Span, Histogram]]:
+            name = label([shard for shard, _ in chunk])
+            return workers.submit(guarded_task, _scan, chunk, options, lenient, label=name)
+
+        for scanned in workers.map(start, _chunks(blocks, workers)):
             found.update(scanned)
         return [found[span] for span in spans]
 
-    def _fit(self, staff: Staff) -> Steps[None]:
+    def _fit(self, workers: Workers) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
         used = [s for i, s in enumerate(self.corpus.sources) if not self.shares or self.shares[i]]
         pieces = np.concatenate([self.pieces.order(source, None) for source in used]).tolist()
@@ -123,20 +128,24 @@ class Census:
                     shard = self.corpus.shards[self.pieces.shard[piece]].light()
                     rows = int(self.pieces.start[piece]), int(self.pieces.stop[piece])
                     options = replace(self.corpus.options, fields=self.by)
-                    task = staff.submit(
-                        _refuse_long, shard, *rows, options, recipe, label=shard.path
-                    )
-                    yield from result_of(task)
+                    arguments = _refuse_long, shard, *rows, options, recipe
+                    workers.submit(guarded_task, *arguments, label=shard.path).result()
 
 
-def describe_all(corpus: Corpus, lengths: bool, staff: Staff) -> Steps[None]:
-    def describe(numbers: list[int]) -> Steps[None]:
+def describe_all(corpus: Corpus, lengths: bool, workers: Workers) -> None:
+    def start(numbers: list[int]) -> Future[list[Shard | DataError]]:
         shards = [corpus.shards[number] for number in numbers]
-        task = staff.submit(describe_shards, shards, corpus.options, lengths, label=label(shards))
-        for number, outcome in zip(numbers, (yield from result_of(task)), strict=True):
-            corpus.learn(number, outcome)
+        arguments = describe_shards, shards, corpus.options, lengths
+        return workers.submit(guarded_task, *arguments, label=label(shards))
 
-    yield from in_turn(map(describe, _chunks(corpus.unknown, staff)), staff.depth)
+    unknown = corpus.unknown
+    outcomes = chain.from_iterable(workers.map(start, _chunks(unknown, workers)))
+    for number, outcome in zip(unknown, outcomes, strict=True):
+        corpus.learn(number, outcome)
+
+
+def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:
+    return guard.guarded(read, context, *args)
 
 
 def label(shards: Sequence[Shard]) -> str:
@@ -145,8 +154,8 @@ def label(shards: Sequence[Shard]) -> str:
     return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
 
 
-def _chunks(items: list[T], staff: Staff) -> Iterator[list[T]]:
-    size = min(max(len(items) // (4 * staff.depth), 1), _SHARDS_A_TASK)
+def _chunks(items: list[T], workers: Workers) -> Iterator[list[T]]:
+    size = min(max(len(items) // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)
     return (items[start : start + size] for start in range(0, len(items), size))
 
 

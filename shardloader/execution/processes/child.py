@@ -4,14 +4,16 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from shardloader.execution.context import TaskContext, running, unsendable
+from shardloader.execution.executor import waking_politely
 from shardloader.execution.failures import Failure
-from shardloader.execution.held import Held, Keep
-from shardloader.execution.messages import (
+from shardloader.execution.future import Keep, SharedValue
+from shardloader.execution.pickling import Bytes, Names
+from shardloader.execution.processes.messages import (
     TRAINER_ARENA,
     Message,
     Ready,
@@ -21,9 +23,7 @@ from shardloader.execution.messages import (
     decode,
     encode,
 )
-from shardloader.execution.parcels import Packer, Parcel, Stored
-from shardloader.execution.pickling import Bytes, Names
-from shardloader.execution.scene import WorkerScene, playing, unsendable
+from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
 from shardloader.memory import Arena, Mapping, Region
 from shardloader.memory.arena import HEADER_BYTES
 
@@ -37,11 +37,11 @@ class Worker:
         fd = self._fds[start.arena]
         self._arena = Arena(fd, start.arena, start.idle_bytes)
         self._header = Mapping(fd, 0, HEADER_BYTES, "write").array().view("int64")
-        self._held: dict[int, Held[Any]] = {}
+        self._shared: dict[int, SharedValue[Any]] = {}
         self._inbox: dict[int, Bytes] = {}
-        self._names = Names(self._find_held)
-        self._packer = Packer(self._arena, self._names.classes, everything=start.lock_memory)
-        self.scene = WorkerScene(self._packer, self._header)
+        self._names = Names(self._find_shared)
+        self._writer = PayloadWriter(self._arena, self._names.classes, everything=start.lock_memory)
+        self.task = TaskContext(self._writer.empty, {}, self._header.data, self._names.classes)
         self._context: Any = None
         self._broken: Exception | None = None
         try:
@@ -53,32 +53,32 @@ class Worker:
 
     def serve(self, request: Request) -> Reply:
         for number in request.forget:
-            self._held.pop(number, None)
+            self._shared.pop(number, None)
         for offset in request.free:
             self._arena.free(offset)
         started = time.perf_counter()
         self._header[:3] = request.number, -1, -1
-        self.scene.sections = {}
+        self.task.sections = {}
         try:
             outcome, kept = self._run(request.call)
             failed = False
         except BaseException as error:
-            outcome, kept, failed = self._packer.pack(Failure.capture(error)), None, True
-        self._packer.free_unused()
+            outcome, kept, failed = self._writer.pack(Failure.capture(error)), None, True
+        self._writer.free_unused()
         self._header[0] = 0
         seconds = time.perf_counter() - started
-        return Reply(request.number, outcome, failed, kept, started, seconds, self.scene.sections)
+        return Reply(request.number, outcome, failed, kept, started, seconds, self.task.sections)
 
-    def _run(self, call: Parcel) -> tuple[Parcel, Stored | None]:
+    def _run(self, call: Payload) -> tuple[Payload, Stored | None]:
         if self._broken:
             raise self._broken
         fn, args = call.open([self._read(region) for region in call.regions], self._names)
         result = fn(self._context, *args)
         try:
             if not isinstance(result, Keep):
-                return self._packer.pack(result), None
+                return self._writer.pack(result), None
             kept = Stored.make(result.value, self._arena, self._names.classes)
-            return self._packer.pack(result.summary), kept
+            return self._writer.pack(result.summary), kept
         except Exception as error:
             raise unsendable(error) from error
 
@@ -95,11 +95,11 @@ class Worker:
         offset, size, _ = stored.region
         return Mapping(self._fds[stored.arena], offset, size, "private").array()
 
-    def _find_held(self, number: int, stored: Stored) -> Held[Any]:
-        if number not in self._held:
+    def _find_shared(self, number: int, stored: Stored) -> SharedValue[Any]:
+        if number not in self._shared:
             opener = partial(stored.open, self._view, self._names)
-            self._held[number] = Held(number, opener, lambda: stored)
-        return self._held[number]
+            self._shared[number] = SharedValue(number, opener, lambda: stored)
+        return self._shared[number]
 
 
 def main(fd: int, parent: int) -> NoReturn:
@@ -111,7 +111,7 @@ def main(fd: int, parent: int) -> NoReturn:
 
     def receive() -> Message:
         while (message := decode(received)) is None:
-            with _waking_politely():
+            with waking_politely():
                 data = channel.recv(1 << 16)
             if not data:
                 raise ConnectionError
@@ -125,25 +125,10 @@ def main(fd: int, parent: int) -> NoReturn:
             os.set_inheritable(arena_fd, False)
         worker = Worker(start)
         channel.sendall(encode(Ready()))
-        with playing(worker.scene):
-            while isinstance(request := receive(), Request):
-                channel.sendall(encode(worker.serve(request)))
+        running.set(worker.task)
+        while isinstance(request := receive(), Request):
+            channel.sendall(encode(worker.serve(request)))
     os._exit(0)  # threads that a user's function left behind must not keep us
-
-
-@contextmanager
-def _waking_politely() -> Iterator[None]:
-    """Woken by a task, a worker would otherwise take the core from the trainer that sent it.
-    Woken by the disk, it should have a core at once."""
-    lowered = False
-    with suppress(AttributeError, OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # any other policy is the user's choice
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            lowered = True
-    yield
-    if lowered:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _follow(parent: int) -> None:

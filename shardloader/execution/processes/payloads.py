@@ -14,7 +14,7 @@ _INLINE_BYTES = 8 << 10
 _ALIGNMENT = 64
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A value for one reader. Each large array has a region to itself, to be leased alone.
     Without `data`, the pickle is in the last region."""
 
@@ -32,8 +32,8 @@ class Parcel(NamedTuple):
         return load(self.data, buffers, names)
 
 
-class Packer:
-    """Makes one parcel. Arrays from `empty` are already in the arena, and are not copied again."""
+class PayloadWriter:
+    """Makes one payload. Arrays from `empty` are already in the arena, and are not copied again."""
 
     def __init__(self, arena: Arena, known: list[type], everything: bool = False) -> None:
         self._arena, self.known = arena, known
@@ -47,12 +47,12 @@ class Packer:
         self._placed[_identity(array)] = region
         return array
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> Payload:
         data, buffers = dump(value, known=self.known, placed=self._is_placed)
         inline = len(data) <= self._inline_bytes
         if not inline:
             buffers.append(np.frombuffer(data, np.uint8))
-        return Parcel(data if inline else None, tuple(map(self._region_of, buffers)))
+        return Payload(data if inline else None, tuple(map(self._region_of, buffers)))
 
     def free_unused(self) -> None:
         while self._placed:

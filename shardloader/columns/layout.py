@@ -1,0 +1,92 @@
+"""The arguments of the kernel and of its twin. native/kernel.h has the same numbers."""
+
+from collections.abc import Hashable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns.column import Ints
+
+#: The columns of a tally, which has a line for each batch. Items and cells are of ragged fields.
+ROWS, ITEMS, CELLS, BYTES, TALLY_COLUMNS = range(5)
+#: The columns of a table, which has a line for each array of each batch: the number of its leading
+#: dimensions and up to three of them, its bytes, and the buffer and offset at which it lies.
+RANK, SHAPE, NBYTES, BUFFER, OFFSET, TABLE_COLUMNS = 0, 1, 4, 5, 6, 7
+#: The kernel casts between these types, which it knows by their places here.
+CASTABLE = {np.dtype(code): place for place, code in enumerate("?bBhHiIqQefd")}
+
+
+class Kind(IntEnum):
+    """What an array of a batch holds."""
+
+    VALUES = 0
+    LENGTHS = 1
+    MASK = 2  # 1 for an item and 0 for padding
+    SEGMENTS = 3  # for each item, its row's place in the line, from 1
+    POSITIONS = 4  # for each item, its place in its row
+    INDEX = 5  # each row's number in the source
+    ROW_NUMBERS = 6  # each row's number in the columns
+    NOTHING = 7  # None, which keeps the key's place for a list that Python makes
+
+
+class Arrangement(IntEnum):
+    """How ragged rows are laid out."""
+
+    PADDED = 0  # a line for each row
+    PACKED = 1  # end to end, in the lines that the selection names
+    FLAT = 2  # end to end, with no padding
+
+
+class Input(NamedTuple):
+    """A column. Each segment is its values and, if it is ragged, its offsets."""
+
+    segments: tuple[tuple[NDArray[Any], Ints | None], ...]
+    ragged: bool
+    item_bytes: int
+    type: int  # its place in CASTABLE, or -1
+    arrangement: Arrangement
+    round_to: int
+    room: int  # the column of the selection's `rooms` that cuts its rows, or -1
+    fixed: bool  # whether it is padded to its room, and not to its longest row
+
+
+class Output(NamedTuple):
+    """An array of each batch. `pad` is repeated over padding and filler."""
+
+    key: Hashable
+    kind: Kind
+    input: int = -1
+    dtype: np.dtype[Any] = np.dtype(np.int64)
+    trailing: tuple[int, ...] = ()
+    type: int = -1
+    pad: bytes = b"\0"
+
+
+class Spec(NamedTuple):
+    """What all batches of a window share."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    full_size: int  # the rows or lines that every batch is filled up to, or 0
+    span_starts: Ints  # a row's number in the source is its own, plus the shift of its span
+    span_shifts: Ints
+    paths: tuple[bytes, ...]  # the files whose sizes are read after a run
+
+
+class Selection(NamedTuple):
+    """A run: batch b is `rows[starts[b]:starts[b] + sizes[b]]`. Row -1 is filler."""
+
+    rows: Ints
+    starts: Ints
+    sizes: Ints
+    lines: Ints | None = None  # for each of `rows`, its line in a packed batch
+    rooms: Ints | None = None  # [batches, fields]: the greatest widths
+    repeated: bool = False  # whether the index is -1 throughout
+
+    def part(self, first: int, last: int, repeated: bool = False) -> "Selection":
+        """Those of its batches."""
+        rooms = None if self.rooms is None else self.rooms[first:last]
+        starts, sizes = self.starts[first:last], self.sizes[first:last]
+        return Selection(self.rows, starts, sizes, self.lines, rooms, repeated)

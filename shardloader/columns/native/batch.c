@@ -1,0 +1,205 @@
+/* One batch: finds its rows in a column, and writes one of its arrays. Nothing here has the GIL. */
+#include "kernel.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+/* A row's values are fetched this many rows before they are copied, so that cache misses overlap.
+ * They go to L2, which can await more lines than L1. */
+#define AHEAD 16
+#define PREFETCH_BYTES 256
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+/* Long rows of a large batch go past the cache: it could not keep them, and memory need not be
+ * read before it is written. */
+#define STREAM_BATCH_BYTES (1 << 20)
+#define STREAM_ROW_BYTES 2048
+#define STREAM_AHEAD_BYTES 1024
+
+/* Sets each row's address and length, and how rows are laid out: `lines` of `width` items, each
+ * with `per_line` rows end to end. Rows are cut to `room`, unless that is negative. */
+Status locate(Batch *batch, const Input *input, int64_t room) {
+    Row *const rows = batch->rows;
+    const int64_t count = batch->count;
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t row = batch->slots[i];
+        rows[i] = (Row){NULL, input->ragged ? -1 : 0};
+        if (row == -1) continue;
+        if (row < 0 || row >= input->rows) return batch->fault = row, BAD_ROW;
+        int64_t at = input->directory[row >> input->shift];
+        while (input->starts[at + 1] <= row) at++;
+        const Segment *segment = &input->segments[at];
+        const int64_t place = row - input->starts[at];
+        /* Until the next loop, a ragged row holds the address of its offsets, and its segment. */
+        if (input->ragged) rows[i] = (Row){segment->offsets + 8 * place, at};
+        else rows[i] = (Row){segment->values + place * segment->stride, 1};
+        if (input->ragged || input->item_bytes <= 16) PREFETCH(rows[i].data);
+    }
+    batch->lines = count, batch->per_line = batch->width = 1, batch->items = 0;
+    if (!input->ragged) return OK;
+
+    int64_t longest = 0, items = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (rows[i].length < 0) {
+            rows[i].length = 0;
+            continue;
+        }
+        const Segment *segment = &input->segments[rows[i].length];
+        const int64_t start = load(rows[i].data, 0), stop = load(rows[i].data, 1);
+        if (start < 0 || stop < start || stop > segment->items) return BAD_OFFSETS;
+        const int64_t length = room < 0 ? stop - start : least(stop - start, room);
+        rows[i] = (Row){segment->values + start * segment->stride, length};
+        longest = most(longest, length);
+        if (__builtin_add_overflow(items, length, &items)) return BAD_LAYOUT;
+    }
+    batch->items = items;
+    if (input->arrangement == FLAT) {
+        batch->lines = 1, batch->per_line = count, batch->width = items;
+        return OK;
+    }
+    const int64_t rounding = (input->round_to - longest % input->round_to) % input->round_to;
+    if (input->fixed) batch->width = room;
+    else if (__builtin_add_overflow(longest, rounding, &batch->width)) return BAD_LAYOUT;
+    if (input->arrangement == PACKED) {
+        if (batch->dimensions != 2) return BAD_LAYOUT;
+        batch->lines = batch->shape[0], batch->per_line = batch->shape[1];
+    }
+    return batch->width < 0 ? BAD_LAYOUT : OK;
+}
+
+Status shape_of(const Batch *batch, const Input *input, const Output *output, Entry *entry) {
+    const int has_items = input && input->ragged && output->kind != LENGTHS;
+    int64_t count = !has_items || input->arrangement == PADDED ? batch->dimensions
+                                                               : input->arrangement == PACKED;
+    entry->leading[0] = batch->shape[0], entry->leading[1] = batch->shape[1], entry->leading[2] = 0;
+    if (has_items) entry->leading[count++] = batch->width;
+    entry->leading_count = count;
+    entry->bytes = output->kind == NOTHING ? 0 : output->item_bytes;
+    while (count--)
+        if (__builtin_mul_overflow(entry->bytes, entry->leading[count], &entry->bytes))
+            return NO_MEMORY;
+    return OK;
+}
+
+static inline void pad(char *out, int64_t bytes, const Output *output) {
+    if (bytes <= 0) return;
+    if (output->pad_bytes == 1) {
+        memset(out, *output->pad, bytes);
+        return;
+    }
+    int64_t done = least(output->pad_bytes, bytes);
+    memcpy(out, output->pad, done);
+    for (; done < bytes; done *= 2) memcpy(out + done, out, least(done, bytes - done));
+}
+
+static void stream(char *out, const char *data, int64_t bytes) {
+    int64_t done = 0;
+#ifdef __SSE2__
+    done = -(uintptr_t)out % CACHE_LINE;
+    memcpy(out, data, done);
+    for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) {
+        _mm_prefetch(data + least(done + STREAM_AHEAD_BYTES, bytes), _MM_HINT_T0);
+        for (int64_t at = done; at < done + CACHE_LINE; at += 16)
+            _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(data + at)));
+    }
+#endif
+    memcpy(out + done, data + done, bytes - done);
+}
+
+/* Streamed stores must be seen before the batch is. */
+void finish_stores(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+static inline void fetch(const Row *row, int64_t item_bytes) {
+    const int64_t bytes = least(row->length * item_bytes, PREFETCH_BYTES);
+    if (!bytes) return;
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) PREFETCH(row->data + at);
+    PREFETCH(row->data + bytes - 1);
+}
+
+#define COPY_SCALARS(size)                                                                         \
+    for (int64_t i = 0; i < batch->count; i++, out += size)                                        \
+        if (rows[i].length) memcpy(out, rows[i].data, size);                                       \
+        else pad(out, size, output)
+
+static Status fill_values(const Batch *batch, const Input *input, const Output *output, char *out,
+                          int64_t total) {
+    const Row *const rows = batch->rows;
+    const int64_t item = output->item_bytes, stored = input->item_bytes;
+    if (!input->ragged && !output->cast && (item == 8 || item == 4)) {
+        if (item == 8) { COPY_SCALARS(8); } else { COPY_SCALARS(4); }
+        return OK;
+    }
+    const int64_t line_bytes = batch->width * item;
+    for (int64_t i = 0; i < least(AHEAD, batch->count); i++) fetch(&rows[i], stored);
+    /* One fill of short ragged lines is cheaper than one for each. */
+    const int padded = input->ragged && line_bytes <= 4 * PREFETCH_BYTES;
+    if (padded) pad(out, total, output);
+    int lost = 0;
+    for (int64_t line = 0, i = 0; line < batch->lines; line++) {
+        char *const end = out + line_bytes;
+        for (const int64_t last = i + batch->per_line; i < last; i++) {
+            if (i + AHEAD < batch->count) fetch(&rows[i + AHEAD], stored);
+            const int64_t bytes = rows[i].length * item;
+            if (bytes > end - out) return BAD_LAYOUT;
+            if (!bytes) continue;
+            if (output->cast)
+                lost |= output->cast(out, rows[i].data, rows[i].length * output->item_values);
+            else if (bytes >= STREAM_ROW_BYTES && total >= STREAM_BATCH_BYTES)
+                stream(out, rows[i].data, bytes);
+            else memcpy(out, rows[i].data, bytes);
+            out += bytes;
+        }
+        if (!padded) pad(out, end - out, output);
+        out = end;
+    }
+    return lost ? BAD_CAST : OK;
+}
+
+/* For each item: 1, its row's place in the line from 1, or its position in its row. */
+static Status fill_numbers(const Batch *batch, Kind kind, int32_t *out) {
+    for (int64_t line = 0, i = 0; line < batch->lines; line++) {
+        int32_t *const end = out + batch->width;
+        for (int64_t place = 1; place <= batch->per_line; place++, i++) {
+            const int64_t length = batch->rows[i].length;
+            if (length > end - out) return BAD_LAYOUT;
+            if (kind == POSITIONS)
+                for (int64_t j = 0; j < length; j++) out[j] = (int32_t)j;
+            else
+                for (int64_t j = 0; j < length; j++) out[j] = kind == MASK ? 1 : (int32_t)place;
+            out += length;
+        }
+        memset(out, 0, 4 * (end - out));
+        out = end;
+    }
+    return OK;
+}
+
+static inline int64_t row_in_source(const Spec *spec, int64_t row) {
+    int64_t span = 0;
+    for (int64_t left = spec->spans; left > 1; left -= left / 2)
+        span += spec->span_starts[span + left / 2] <= row ? left / 2 : 0;
+    return row + spec->span_shifts[span];
+}
+
+/* `out` has the `bytes` that `shape_of` asked for, and is aligned. */
+Status fill(const Batch *batch, const Spec *spec, const Output *output, int repeated, char *out,
+            int64_t bytes) {
+    int64_t *const numbers = (int64_t *)out;
+    if (!bytes) return OK;
+    switch (output->kind) {
+    case VALUES: return fill_values(batch, &spec->inputs[output->input], output, out, bytes);
+    case ROW_NUMBERS: memcpy(out, batch->slots, bytes); return OK;
+    case LENGTHS:
+        for (int64_t i = 0; i < batch->count; i++) numbers[i] = batch->rows[i].length;
+        return OK;
+    case INDEX:
+        for (int64_t i = 0; i < batch->count; i++)
+            numbers[i] = repeated || batch->slots[i] < 0 ? -1 : row_in_source(spec, batch->slots[i]);
+        return OK;
+    default: return fill_numbers(batch, output->kind, (int32_t *)out);
+    }
+}

@@ -1,0 +1,81 @@
+"""What a running task may ask of its surroundings, be they a worker process or this one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, TypeVar, cast
+
+from shardloader.columns import UNPOOLED, Memory, Pool
+from shardloader.errors import WorkerError
+from shardloader.execution.pickling import Bytes, dump, thaw
+
+T = TypeVar("T")
+
+
+@dataclass
+class TaskContext:
+    #: Where to make batches. In a worker process, its arrays travel without another copy.
+    memory: Memory = UNPOOLED
+    sections: dict[str, float] = field(default_factory=dict)
+    #: Only in a worker process: the numbers in shared memory by which a crash is traced.
+    marks: memoryview | None = None
+    #: The classes that the trainer knows by number.
+    known: list[type] = field(default_factory=list)
+
+    @property
+    def remote(self) -> bool:
+        return self.marks is not None
+
+
+running: ContextVar[TaskContext] = ContextVar("task", default=TaskContext())  # noqa: B039
+current_task = running.get
+
+
+def mark(first: int, second: int = -1) -> None:
+    """Record how far the task is. If it crashes or times out, these are its `marks`."""
+    if (marks := current_task().marks) is not None:
+        marks[1], marks[2] = first, second
+
+
+@contextmanager
+def section(fn: object) -> Iterator[None]:
+    """Count the time in the block under the name of a user's function, in the task's `sections`."""
+    start = perf_counter()
+    try:
+        yield
+    finally:
+        name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        sections = current_task().sections
+        sections[name] = sections.get(name, 0.0) + perf_counter() - start
+
+
+class _Frozen:
+    def __init__(self, data: bytes, buffers: list[Bytes]) -> None:
+        self._parts = data, buffers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return thaw, self._parts
+
+
+def freeze(value: T) -> T:
+    """A stand-in that arrives as `value` is now, whatever is done to it later in the task."""
+    task = current_task()
+    if not task.remote or isinstance(task.memory, Pool):
+        return value
+    try:
+        data, buffers = dump(value, known=task.known)
+    except Exception as error:
+        raise unsendable(error) from error
+    copies = [task.memory(len(buffer)) for buffer in buffers]
+    for copy, buffer in zip(copies, buffers, strict=True):
+        copy[:] = buffer
+    return cast(T, _Frozen(data, copies))
+
+
+def unsendable(error: Exception) -> WorkerError:
+    return WorkerError(
+        f"a result cannot be pickled, so it cannot leave its worker: {error}; "
+        "return arrays and plain values, or use no workers"
+    )

@@ -1,0 +1,120 @@
+"""The result of a task, and results that stay where later tasks can use them."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from shardloader.execution.pickling import known_shared
+
+T = TypeVar("T")
+
+
+class Future(Generic[T]):
+    """A call of `fn(context, *args)` that an executor has been asked for.
+
+    Once it is done, `pid`, `thread`, `started` and `seconds` say where and when it ran, and
+    `nbytes` how much of its result travelled. If its worker crashed or timed out, `accident` and
+    `marks` say how and where. Unlike the standard library's, it takes no lock that a Ctrl-C in
+    the waiting thread could leave held against the worker.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        tier: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        label: str,
+        then: Callable[["Future[Any]"], Any] | None,
+    ) -> None:
+        self.number, self.tier, self.fn, self.args, self.label = number, tier, fn, args, label
+        #: Set for a task that runs inline, on the thread that first waits for it.
+        self.run_inline: Callable[[Future[T]], None] | None = None
+        self.done = self.cancelled = self.inline = False
+        self.pid = self.thread = self.nbytes = self.sent_bytes = 0
+        self.started = self.seconds = 0.0
+        self.sections: dict[str, float] = {}
+        self.accident: str | None = None
+        self.marks = (-1, -1)
+        self._then = then
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._unfinished = [None]
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    @classmethod
+    def of(cls, value: T) -> "Future[T]":
+        """One that is done already."""
+        future: Future[T] = cls(0, "", bool, (), "", None)
+        future.finish(value, None)
+        return future
+
+    def result(self) -> T:
+        """Wait for the task, and return what it returned or raise what it raised."""
+        if not self.done and self.run_inline:
+            self.run_inline(self)
+        if not self.done:
+            with self._latch:
+                pass
+        return self.outcome()
+
+    def outcome(self) -> T:
+        """The same without waiting, for `then`."""
+        if self._error is not None:
+            raise self._error
+        value: T = self._value
+        return value
+
+    def cancel(self) -> None:
+        """Nobody wants the result. A task that a worker has begun runs to its end."""
+        self.cancelled = True
+
+    def finish(self, value: Any, error: BaseException | None) -> None:
+        """Only the first call counts."""
+        try:
+            self._unfinished.pop()
+        except IndexError:
+            return
+        self._value, self._error = value, error
+        try:
+            if self._then and not self.cancelled:
+                self._value, self._error = self._then(self), None
+        except Exception as raised:
+            self._value, self._error = None, raised
+        finally:
+            self.done, self.args, self._then, self.run_inline = True, (), None, None
+            self._latch.release()
+
+
+@dataclass(frozen=True)
+class Keep(Generic[T]):
+    """Returned by a task: the caller gets a `SharedValue` of `value`, and reads only `summary`."""
+
+    value: T
+    summary: Any = None
+
+
+@dataclass(eq=False)
+class SharedValue(Generic[T]):
+    """A handle to pass to tasks. Each process opens the value once, and forgets it when the
+    trainer drops the handle. `store` gives its place in shared memory."""
+
+    number: int
+    open: Callable[[], T]
+    store: Callable[[], Any] | None = None
+    summary: Any = None
+    keeps: object = None
+    _opened: list[T] = field(default_factory=list)
+    _stored: Any = None
+
+    def get(self) -> T:
+        if not self._opened:
+            self._opened.append(self.open())
+        return self._opened[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert self.store
+        self._stored = self._stored or self.store()
+        return known_shared, (self.number, self._stored)

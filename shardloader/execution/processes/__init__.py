@@ -1,0 +1,1 @@
+"""Worker processes: starting and supervising them, and passing values through shared memory."""

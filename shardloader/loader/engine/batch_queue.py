@@ -1,0 +1,247 @@
+"""The batch queue: opens windows and starts runs ahead of the trainer, and gives them in order."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from shardloader.collate.runs import Run, Stretch, Window, make_run
+from shardloader.columns import PackedBatches, Pool
+from shardloader.columns.layout import BYTES
+from shardloader.errors import DataError, WorkerError
+from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
+from shardloader.loader.engine.job import Job, Opened, Planner
+from shardloader.loader.engine.schedule import Ending, Portion
+from shardloader.loader.engine.workers import BATCH, Workers
+from shardloader.sources.problems import Problem, skippable
+
+_RUNS_A_WORKER = 2
+_NO_WINDOW = Opened(None, 0, 0, "")
+
+
+class Delivery(NamedTuple):
+    """A stretch of batches for the trainer. Where windows are not counted, `at` and `then` are the
+    (window, batch) at its start and after its end."""
+
+    stretch: Stretch = Stretch()
+    on_kernel: bool = False
+    repeated: bool = False
+    at: tuple[int, int] | None = None
+    then: tuple[int, int] | None = None
+    dropped_rows: int = 0
+    ending: Ending | None = None
+
+
+class _Order(NamedTuple):
+    """Batches `first` to `last` of a portion, which end it if they are `final`."""
+
+    portion: Portion
+    opened: Opened
+    first: int
+    last: int
+    final: bool
+
+
+class _Crash(NamedTuple):
+    """A run whose worker died or timed out, at these `marks`."""
+
+    order: _Order
+    accident: str
+    marks: tuple[int, int]
+
+
+_Outcome = list[Delivery | BaseException] | _Crash
+
+
+class BatchQueue:
+    """Iterates over the deliveries of `portions`, which begin in `epoch`.
+
+    One dispatcher opens windows on the dataset tier, and another cuts them into runs for the batch
+    tier. Each has a thread, unless the dataset tier is inline or `open_window` is given. After an
+    error the queue cannot be used again; the caller makes a new one.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        job: Job,
+        planner: Planner,
+        portions: Iterator[Portion | None],
+        epoch: int,
+        open_window: Callable[[int, int], Future[Opened]] | None = None,
+    ) -> None:
+        self._workers, self._planner, self._epoch = workers, planner, epoch
+        # What belongs to the trainer's thread is read here: its rank, and the functions to send.
+        self._place, self._executor = workers.place, workers.executor
+        self._ready: deque[Delivery | BaseException] = deque()
+        self._wants_next_epoch = False
+        options, threads = workers.options, workers.dispatchers
+        threaded = workers.dataset_workers > 0 and open_window is None
+        self._most_windows = options.dataset_prefetch if threaded else 0
+
+        depth, longest = _RUNS_A_WORKER * workers.batch_workers, 4096
+        if options.batch_prefetch is not None:
+            depth = min(depth, options.batch_prefetch)
+            longest = (options.batch_prefetch + 1) // (depth + 1)
+        if job.calls_user and not workers.batch_workers:
+            longest = 1  # nothing is gained by running a user's function early in this process
+        # Beside those ahead, each worker has a run that is delivered and not yet given back.
+        run_bytes = workers.run_budget // (depth + max(workers.batch_workers, 1))
+        travels = not isinstance(workers.memory, Pool) or self._executor.kind == "processes"
+        self._sizer = RunSizer(longest, run_bytes, travels)
+        workers.counters.runs.capacity = max(depth, 1)
+        workers.counters.windows.capacity = options.dataset_prefetch + 1
+
+        planner.prepare(epoch)
+        self._windows = OrderedDispatcher(
+            self._open_windows(portions, open_window or planner.open),
+            min(self._most_windows, planner.concurrency - 1),  # until their size is known
+            (threads, "windows") if threaded else None,
+        )
+        self._runs = OrderedDispatcher(
+            self._start_runs(), depth, (threads, "runs") if threaded else None
+        )
+
+    def __iter__(self) -> "BatchQueue":
+        return self
+
+    def __next__(self) -> Delivery:
+        while not self._ready:
+            if self._planner.prepare(self._epoch + self._wants_next_epoch):
+                self._windows.wake()
+            future = next(self._runs)
+            assert future
+            outcome = future.result()
+            self._ready.extend(self._recover(outcome) if isinstance(outcome, _Crash) else outcome)
+            del future, outcome  # an error's traceback keeps this frame
+        if isinstance(self._ready[0], BaseException):
+            raise self._ready.popleft()  # type: ignore[misc]
+        delivery: Delivery = self._ready.popleft()  # type: ignore[assignment]
+        if delivery.ending:
+            self._epoch, self._wants_next_epoch = self._epoch + 1, False
+        return delivery
+
+    def report(self) -> None:
+        """Bring the gauges up to date."""
+        counters = self._workers.counters
+        counters.windows.set(1 + sum(future.done for _, future in list(self._windows.started)))
+        counters.runs.set(sum(future.done for future in list(self._runs.started)))
+
+    def close(self) -> None:
+        self._windows.close()
+        for future in self._runs.close():
+            future.cancel()
+        self._ready.clear()
+        self._workers.counters.runs.set(0)
+        self._workers.counters.windows.set(0)
+
+    # The rest runs on the dispatchers' and the workers' threads, if there are any.
+
+    def _open_windows(
+        self, portions: Iterator[Portion | None], open_window: Callable[[int, int], Future[Opened]]
+    ) -> Iterator[tuple[Portion, Future[Opened]] | None]:
+        latest, opening = None, Future.of(_NO_WINDOW)
+        for portion in portions:
+            if portion is None:
+                self._wants_next_epoch = True
+                yield None
+                continue
+            if (epoch := portion.epoch, window := portion.window) != latest:
+                latest = epoch, window
+                opening = Future.of(_NO_WINDOW) if window is None else open_window(epoch, window)
+            yield portion, opening
+
+    def _start_runs(self) -> Iterator[Future[_Outcome] | None]:
+        largest = 1
+        for window in self._windows:
+            if window is None:
+                yield None
+                continue
+            portion, opened = window[0], self._checked(window[0], window[1].result())
+            del window
+            largest = max(largest, opened.nbytes)
+            room = max(self._workers.window_budget // largest - 1, 0)
+            self._windows.depth = min(self._most_windows, room)
+            self._windows.wake()
+            first, end = portion.first, opened.batches if portion.last is None else portion.last
+            while (last := min(first + self._sizer.size, end)) < end and opened.window:
+                yield self._start(_Order(portion, opened, first, last, False))
+                first = last
+            yield self._start(_Order(portion, opened, first, max(end, first), True))
+            del opened  # or it would be held while the next is opened
+
+    def _checked(self, portion: Portion, opened: Opened) -> Opened:
+        if opened.problems and not opened.window and self._place.world_size > 1:
+            raise self._workers.lost_step(opened.problems)  # type: ignore[misc]
+        if opened.window and portion.batches not in (None, opened.batches):
+            raise DataError(
+                f"{opened.label}: a window has {opened.batches} batches where {portion.batches} "
+                "were counted; a shard has changed (run `shardloader index` again), or a function "
+                "gives another result each time"
+            )
+        return opened
+
+    def _start(self, order: _Order) -> Future[_Outcome]:
+        portion, opened, first, last, _ = order
+        if opened.window is None or first == last:
+            return Future.of(self._deliveries(order, Run.skipped(last - first)))
+        arguments = opened.window, first, last, portion.repeat
+        then = partial(self._finished, order)
+        return self._executor.submit(BATCH, make_run, *arguments, label=opened.label, then=then)
+
+    def _finished(self, order: _Order, future: Future[Run]) -> _Outcome:
+        if future.accident:
+            return _Crash(order, future.accident, future.marks)
+        count = order.last - order.first
+        try:
+            run = future.outcome()
+        except DataError as error:  # not a row's, which comes inside the run: the window is lost
+            if not skippable(error, self._workers.options.on_error == "skip"):
+                raise
+            run = Run.skipped(count, Problem(str(error), shard=order.opened.label))
+        nbytes = future.nbytes or sum(int(s.tally[:, BYTES].sum()) for s in run.stretches)
+        self._sizer.record(count, future.seconds, nbytes)
+        return self._deliveries(order, run)
+
+    def _deliveries(self, order: _Order, run: Run) -> list[Delivery | BaseException]:
+        portion, opened, first, last, final = order
+        memory, made = self._workers.memory, list[Delivery | BaseException]()
+        for batches, tally, gap, problems in run.stretches:
+            if isinstance(batches, PackedBatches) and isinstance(memory, Pool):
+                batches = batches.unpack(memory)
+            causes = [problem for _, problem in problems] or opened.problems
+            if refusal := self._workers.lost_step(causes) if gap else None:
+                gap, run.failure = 0, Failure(refusal)
+            after = first + len(tally) + gap
+            closes, uncounted = final and after >= last, portion.last is None
+            if closes:
+                problems += tuple((len(tally), problem) for problem in opened.problems)
+            at = then = None
+            if uncounted and (window := portion.window) is not None:
+                at, then = (window, first), (window + 1, 0) if closes else (window, after)
+            delivery = Delivery(
+                stretch=Stretch(batches, tally, gap, problems),
+                on_kernel=run.on_kernel,
+                repeated=portion.repeat is not None,
+                at=at,
+                then=then,
+                dropped_rows=opened.dropped_rows if closes and uncounted else 0,
+                ending=portion.ending if closes else None,
+            )
+            made.append(delivery)
+            first = after
+            if refusal:
+                break
+        return [*made, run.failure.rebuild()] if run.failure else made
+
+    def _recover(self, crash: _Crash) -> list[Delivery | BaseException]:
+        """Name the rows that the worker died on, and deliver the run's batches before them."""
+        order, (batch, row) = crash.order, crash.marks
+        window: SharedValue[Window] | Any = order.opened.window
+        where = window.get().describe(batch, row) if batch >= 0 else order.opened.label
+        before: _Outcome = []
+        if batch > order.first:
+            before = self._start(order._replace(last=batch, final=False)).result()
+        if isinstance(before, _Crash):
+            return self._recover(before)
+        return [*before, WorkerError(f"{where}: making the batch {crash.accident}")]

@@ -1,0 +1,51 @@
+"""The settings that both kinds of loader have."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from shardloader.errors import ConfigError
+from shardloader.outputs import Converter
+from shardloader.plan.ranks import Ranks
+from shardloader.plan.recipes.base import one_of
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.randomness import resolve_seed
+
+OnError = Literal["raise", "skip"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """`workers` is (dataset workers, batch workers), which are processes unless `threads` is set.
+    Without `batch_prefetch`, each batch worker is kept two runs ahead."""
+
+    seed: int
+    ranks: Ranks
+    converter: Converter
+    on_error: OnError
+    timeout: float | None
+    workers: tuple[int, int]
+    dataset_prefetch: int
+    batch_prefetch: int | None
+    memory_budget: int | None
+    threads: bool = False
+
+    def __post_init__(self) -> None:
+        if self.seed is None:
+            raise ConfigError("seed must be an integer: all ranks and restarts need the same one")
+        object.__setattr__(self, "seed", resolve_seed(self.seed))
+        one_of(self.on_error, "on_error", ("raise", "skip"))
+        timeout = self.timeout
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            raise ConfigError(f"timeout must be a number of seconds above 0, or None: {timeout!r}")
+        whole_number(self.dataset_prefetch, "dataset_prefetch", 0)
+        if self.batch_prefetch is not None:
+            whole_number(self.batch_prefetch, "batch_prefetch", 0)
+        if self.memory_budget is not None:
+            whole_number(self.memory_budget, "memory_budget")
+
+    @property
+    def executor(self) -> Literal["inline", "threads", "processes"]:
+        return "inline" if not any(self.workers) else "threads" if self.threads else "processes"

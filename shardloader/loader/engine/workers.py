@@ -1,0 +1,119 @@
+"""The two tiers of one loader on their executor, and the memory that they may use."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from shardloader.columns import Memory, Pool
+from shardloader.errors import DataError
+from shardloader.execution import (
+    Executor,
+    Future,
+    InlineExecutor,
+    ProcessExecutor,
+    ThreadExecutor,
+    ordered_map,
+)
+from shardloader.loader.engine.options import Options
+from shardloader.loader.engine.stats import Counters
+from shardloader.memory import default_budget
+from shardloader.plan.ranks import Place, find_place
+from shardloader.sources.problems import Problem
+
+T = TypeVar("T")
+DATASET, BATCH = "dataset", "batch"
+# Of the memory budget, for runs, and as much again for plans and for memory that waits to be
+# reused. The rest is for windows and the cache.
+_RUN_SHARE = 8
+_MOST_IDLE_BYTES = 512 << 20
+
+
+class Workers:
+    """Nothing starts until the first task. `memory` takes the place of a pool of its own."""
+
+    def __init__(
+        self, options: Options, context: Any, counters: Counters, memory: Memory | None = None
+    ) -> None:
+        self.options, self.counters, self._context = options, counters, context
+        self.dataset_workers, self.batch_workers = options.workers
+        budget = options.memory_budget or default_budget()
+        self.run_budget = budget // _RUN_SHARE
+        self.window_budget = budget - 2 * self.run_budget
+        self._locks = options.converter.locks_arena
+        # Worker processes lock their own arenas, from which large arrays are not copied.
+        self._pool_locks = self._locks and (options.threads or not self.batch_workers)
+        self.pool = Pool(min(self.run_budget // 2, _MOST_IDLE_BYTES), self._pool_locks)
+        self.memory = memory or self.pool
+        #: A thread for each tier, which hands out its tasks while the trainer computes.
+        self.dispatchers = ThreadExecutor(None, {"windows": 1, "runs": 1})
+        self._executor: Executor | None = None
+        self._earlier_restarts = counters.restarts
+
+    @cached_property
+    def place(self) -> Place:
+        return find_place(self.options.ranks)
+
+    @property
+    def executor(self) -> Executor:
+        if self._executor is None:
+            tiers = {DATASET: self.dataset_workers, BATCH: self.batch_workers}
+            if self.options.executor == "processes":
+                idle_bytes = self.run_budget // (2 * sum(tiers.values()))
+                self._executor = ProcessExecutor(
+                    self._context, tiers, self.memory, self.options.timeout, self._locks, idle_bytes
+                )
+            else:
+                kind = ThreadExecutor if self.options.executor == "threads" else InlineExecutor
+                self._executor = kind(self._context, tiers, self.memory)
+            self._executor.observers = self.counters.observers
+        return self._executor
+
+    @property
+    def closed(self) -> bool:
+        """Also true in a fork, to which they do not belong."""
+        return self.dispatchers.closed or (self._executor is not None and self._executor.closed)
+
+    @property
+    def depth(self) -> int:
+        """How many small tasks keep the dataset workers busy."""
+        return 2 * self.dataset_workers
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **how: Any) -> Future[Any]:
+        """A task for the dataset tier."""
+        return self.executor.submit(DATASET, fn, *args, **how)
+
+    def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]:
+        return ordered_map(start, items, self.depth)
+
+    def lost_step(self, problems: Sequence[Problem]) -> DataError | None:
+        """The error for a skip that would leave the other ranks waiting for this one."""
+        if self.place.world_size == 1:
+            return None
+        return DataError(
+            f'{problems[-1].message}; on_error="skip" cannot pass over this, as it could cost '
+            f"rank {self.place.rank} a step that the other ranks take"
+        )
+
+    def report(self) -> None:
+        """Bring the counters up to date."""
+        executor, counters = self._executor, self.counters
+        used, refused = self.pool.used_bytes, self._pool_locks and self.pool.lock_refused
+        if isinstance(executor, ProcessExecutor):
+            counters.restarts = self._earlier_restarts + executor.restarts
+            used, refused = used + executor.leased_bytes, refused or executor.lock_refused
+        counters.arena.set(used)
+        if refused and not counters.lock_refused:
+            counters.lock_refused = True
+            warnings.warn(
+                "pin_memory=True cannot lock all its memory, so batches come unpinned; "
+                "raise the limit with `ulimit -l`",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.close()
+        self.dispatchers.close()
+        self.pool.close()
