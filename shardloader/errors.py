@@ -1,8 +1,22 @@
 """The errors that shardloader raises of its own."""
 
+import re
+
+
+def redacted(text: str) -> str:
+    """The text without the passwords and query strings of its URLs."""
+    text = re.sub(r"(?<=://)[^/?@\s]+@", "***@", text)
+    return re.sub(r"""(https?://[^?\n]*\?)[^\s'"]*[^\s'":;,)]""", r"\1***", text)
+
 
 class ShardloaderError(Exception):
-    """The base of every error below."""
+    """The base of every error below. None of them shows the token or password of a URL."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
+    def __repr__(self) -> str:
+        return redacted(super().__repr__())
 
 
 class ConfigError(ShardloaderError, ValueError):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from shardloader.columns import Column
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
 from shardloader.formats.numpy.reader import NumpyReader
@@ -81,7 +81,7 @@ def _blaming(path: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, DataError) as error:
-        if not str(error).startswith(f"{path}: "):
+        if not str(error).startswith(redacted(f"{path}: ")):
             error.args = (f"{path}: {error}",)
         raise
     except FileNotFoundError:

@@ -9,10 +9,10 @@ from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar
 
 from shardloader import formats
-from shardloader.errors import ConfigError, DataError, ShardloaderError
+from shardloader.errors import ConfigError, DataError, ShardloaderError, redacted
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.storage.listing import natural_key
-from shardloader.formats.storage.remote import redacted, request
+from shardloader.formats.storage.remote import request
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.write.staging import is_shard
@@ -54,7 +54,7 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verification
         listed = formats.list_shards(source)
         if not any(shard.info for shard in listed):
             raise ConfigError(
-                f"{redacted(source)}: there is no manifest with checksums to verify against; "
+                f"{source}: there is no manifest with checksums to verify against; "
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed

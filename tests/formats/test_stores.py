@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import shardloader as sl
-from shardloader.errors import DataError, RefusedError
+from shardloader.errors import DataError, RefusedError, redacted
 from shardloader.formats import ReadOptions, describe_tokens, list_shards, read, read_tokens
-from shardloader.formats.storage.remote import details, redacted
+from shardloader.formats.storage.remote import details
 
 
 @pytest.fixture
@@ -76,6 +76,17 @@ def test_a_failed_transfer_shows_no_token(web, answer, caplog, status):
     with pytest.raises((OSError, DataError), match=str(status)) as caught:
         details(url)
     assert "sesame" not in caplog.text + "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("fault", [404, 503, "garble"])
+def test_an_error_names_its_shard_once_and_without_the_token(web, folder, caplog, fault):
+    web.faults = [fault] * 50
+    url = f"{web.url}/c/?token=sesame"
+    with pytest.raises(DataError) as caught, sl.load(url, 4, workers=0) as loader:
+        list(loader)
+    assert str(caught.value).count("shard-00000.npz?***: ") == 1
+    shown = [caplog.text, repr(caught.value), *traceback.format_exception(caught.value)]
+    assert "sesame" not in "".join(shown)
 
 
 def test_a_forbidden_manifest_is_an_error_a_warning_or_just_not_there(web, folder, answer, caplog):

@@ -16,7 +16,7 @@ from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import checksum
 from shardloader.formats.storage.cache import DownloadCache, cache_folder
 from shardloader.formats.storage.content import Content, open_content
-from shardloader.formats.storage.remote import RemoteContent, redacted, request, stat
+from shardloader.formats.storage.remote import RemoteContent, request, stat
 
 # Up to this size, one request for the whole file beats several for its headers.
 _ONE_REQUEST_BYTES = 1 << 20
@@ -65,7 +65,7 @@ class Download:
     def _check_fits(self, size: int) -> None:
         if size > self._cache.capacity:
             raise RefusedError(
-                f"{redacted(self._url)}: it has {size:,} bytes or more, and the download cache may "
+                f"{self._url}: it has {size:,} bytes or more, and the download cache may "
                 f"hold {self._cache.capacity:,}; raise SHARDLOADER_CACHE_BYTES"
             )
 
@@ -77,7 +77,7 @@ class Download:
                 raise
             needs = f" (it needs {self._size:,} bytes)" if self._size else ""
             raise RefusedError(
-                f"{redacted(self._url)}: the disk of the download cache {cache_folder()} is full"
+                f"{self._url}: the disk of the download cache {cache_folder()} is full"
                 f"{needs}; lower SHARDLOADER_CACHE_BYTES, or set SHARDLOADER_CACHE to another disk"
             ) from error
 

@@ -10,13 +10,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from shardloader.errors import DataError
+from shardloader.errors import DataError, redacted
 from shardloader.formats.storage.remote import (
     begin_listing,
     details,
     is_http,
     is_url,
-    redacted,
     request,
 )
 
@@ -233,7 +232,7 @@ def _warn_unchecked(path: str) -> None:
 def _check_size(path: str, size: int, limit: int) -> None:
     if size > limit:
         raise DataError(
-            f"{redacted(path)}: the file has {size:,} bytes, and the limit is {limit:,}; "
+            f"{path}: the file has {size:,} bytes, and the limit is {limit:,}; "
             "split the corpus over several folders"
         )
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 
@@ -55,12 +55,6 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def redacted(text: str) -> str:
-    """The text without the passwords and query strings of its URLs."""
-    text = re.sub(r"(?<=://)[^/?@\s]+@", "***@", text)
-    return re.sub(r"""(https?://[^?\n]*\?)[^\s'"]*[^\s'":;,)]""", r"\1***", text)
-
-
 def request(url: str, action: Callable[[Any, str], T]) -> T:
     """Call `action` with a URL's file system and its path there, until it works."""
     return _retrying(url, lambda: action(*_file_system(url)))
@@ -97,9 +91,9 @@ def _file_system(url: str) -> tuple[Any, str]:
         system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         remedy = f"; run `pip install '{_INSTALL[protocol]}'`" if protocol in _INSTALL else ""
-        raise ConfigError(redacted(f"{url}: a package is missing ({error}){remedy}")) from None
+        raise ConfigError(f"{url}: a package is missing ({error}){remedy}") from None
     except ValueError as error:
-        raise ConfigError(redacted(f"{url}: fsspec cannot open this URL ({error})")) from None
+        raise ConfigError(f"{url}: fsspec cannot open this URL ({error})") from None
     if system.async_impl and system.cachable:
         _connected[id(system)] = system
     system.invalidate_cache()
@@ -134,7 +128,7 @@ def _retrying(url: str, attempt: Callable[[], T]) -> T:
         cause = redacted(f"{type(error).__name__}: {error}")
         if done == retries:
             raise DataError(
-                f"{redacted(url)}: the transfer failed {done + 1} times ({cause}); check the file "
+                f"{url}: the transfer failed {done + 1} times ({cause}); check the file "
                 "and the connection, or raise SHARDLOADER_RETRIES"
             )
         delay = min(FIRST_DELAY_SECONDS * 2 ** min(done, 20), _LONGEST_DELAY_SECONDS)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from shardloader import formats
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.storage.listing import natural_key, split_pattern
 from shardloader.formats.storage.places import locate
-from shardloader.formats.storage.remote import is_http, redacted
+from shardloader.formats.storage.remote import is_http
 from shardloader.prep import saved
 from shardloader.prep.read.aligned import read_aligned
 from shardloader.prep.read.chunk import Advance, Parse, listing
