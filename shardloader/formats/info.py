@@ -1,6 +1,9 @@
 """What is known of a shard, and the settings with which it is read."""
 
-from collections.abc import Collection, Mapping
+import gc
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import FieldType
-from shardloader.errors import ConfigError, DataError, RefusedError
+from shardloader.errors import ConfigError, DataError, RefusedError, redacted
 from shardloader.memory import default_budget
 
 # Blocks decide the order of an epoch, so changing these two changes every user's stream.
@@ -16,6 +19,8 @@ BLOCK_ROWS = 65_536
 BLOCK_BYTES = 16 << 20
 # Planning costs memory by the block, so a false row count must not get that far.
 MAX_ROWS = 1 << 36
+# The most levels of lists that pyarrow reads from a Parquet file.
+MAX_NESTING = 49
 
 Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The distinct lengths in a block, ascending, and how many rows have each."""
@@ -29,15 +34,19 @@ class ReadOptions:
     fill: Mapping[str, Any] = field(default_factory=dict)
     allow_pickle: bool = False
     max_bytes: int | None = None
+    optional: Collection[str] = ()
+    """Those of `fields` that a file need not have."""
+    types: Mapping[str, FieldType] | None = None
+    """Fields that are read as another type than they are stored in."""
 
     def choose(self, stored: Collection[str]) -> list[str]:
         """The names to read out of those that a file has."""
         if self.fields is None:
             return list(stored)
         for name in self.fields:
-            if name not in stored:
+            if name not in stored and name not in self.optional:
                 raise ConfigError(f"there is no field {name!r}; the fields are {some_of(stored)}")
-        return list(dict.fromkeys(self.fields))
+        return [name for name in dict.fromkeys(self.fields) if name in stored]
 
     def check_budget(self, what: str, nbytes: int, remedy: str) -> None:
         """Refuse to decode more than fits in memory."""
@@ -65,6 +74,10 @@ class ShardInfo:
     lengths: Mapping[str, list[Histogram]] = field(default_factory=dict, compare=False)
     """For each ragged field, one histogram a block."""
     checksum: str | None = None
+    valueless: frozenset[str] = frozenset()
+    """Fields of nothing but nulls and empty lists, whose type is only the writer's guess."""
+    unread: str | None = None
+    """A warning about a part of the file that looks like data and is not read."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,8 @@ class ShardFile:
     path: str
     name: str
     info: ShardInfo | None = None
+    partitioned: bool = False
+    """Whether the `key=value` folders in `name` are fields even when nobody names them."""
 
 
 def even_blocks(rows: int, data_bytes: int) -> tuple[int, ...]:
@@ -89,6 +104,26 @@ def check_rows(rows: int) -> int:
     if not 0 <= rows <= MAX_ROWS:
         raise DataError(f"it claims {rows:,} rows, and a shard may have {MAX_ROWS:,}; split it")
     return rows
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making objects by the shard, which the garbage collector would go over again and again.
+
+    With 100,000 shards that took two thirds of the time.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def warn(path: str, message: str) -> None:
+    """Say that a source may not mean what its user thinks."""
+    logging.getLogger("shardloader").warning("%s", redacted(f"{path}: {message}"))
 
 
 def some_of(names: Collection[str], limit: int = 40) -> str:

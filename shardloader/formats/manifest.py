@@ -4,17 +4,17 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from shardloader.columns import FieldType
 from shardloader.errors import DataError
 from shardloader.formats.histograms import PackedHistograms, pack
 from shardloader.formats.info import MAX_ROWS, ShardInfo
+from shardloader.formats.numpy.dtypes import dtype_of
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.places import MANIFEST, locate
 
@@ -23,6 +23,7 @@ MAX_MANIFEST_BYTES = 1 << 30
 
 _FORMAT = "shardloader-manifest"
 _CHECKSUM = re.compile(r"sha256:[0-9a-f]{64}")
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")  # Quicker to tell than the next.
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)|\x00|^$")
 
 
@@ -61,7 +62,8 @@ def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
         version = _count(document["version"])
         if version <= MANIFEST_VERSION:
             schema = _load_schema(document["schema"])
-            return dict(_load_shard(path, entry, schema) for entry in document["shards"])
+            entries, damaged = document["shards"], partial(_damaged, path)
+            return dict(_load_shard(entry, schema, damaged) for entry in entries)
     except KeyError as error:
         raise _damaged(path, f"no {error}") from None
     except Exception as error:  # JSON of the wrong shape fails in many ways.
@@ -95,7 +97,7 @@ def _load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
         if kind in ("text", "binary", "object"):
             schema[name] = FieldType(kind)
         elif kind in ("dense", "ragged") and re.fullmatch(r"[<>|][biufcmMV].*", entry["dtype"]):
-            dtype = np.dtype(entry["dtype"]).newbyteorder("=")
+            dtype = dtype_of(entry["dtype"]).newbyteorder("=")
             schema[name] = FieldType(kind, dtype, tuple(map(_count, entry["shape"])))
         else:
             raise ValueError(f"field {name!r} has an unknown type")
@@ -113,17 +115,24 @@ def _dump_shard(name: str, info: ShardInfo, schema: Mapping[str, FieldType]) -> 
         "checksum": info.checksum,
         "lengths": {field: pack(blocks) for field, blocks in info.lengths.items()},
     }
+    if info.valueless:
+        entry["valueless"] = sorted(info.valueless)
+    if info.unread:
+        entry["unread"] = info.unread
     if list(info.schema.items()) != list(schema.items()):
         entry["schema"] = _dump_schema(info.schema)
     return entry
 
 
 def _load_shard(
-    path: str, entry: dict[str, Any], schema: dict[str, FieldType]
+    entry: dict[str, Any], schema: dict[str, FieldType], damaged: Callable[[str], DataError]
 ) -> tuple[str, ShardInfo]:
     name, digest, sliceable = entry["name"], entry["checksum"], entry["sliceable"]
-    rows, blocks = _count(entry["rows"]), tuple(map(_count, entry["blocks"]))
-    if _OUTSIDE.search(name):
+    rows, blocks = entry["rows"], tuple(entry["blocks"])
+    file_bytes, data_bytes = entry["file_bytes"], entry["data_bytes"]
+    for number in (rows, file_bytes, data_bytes, *blocks):
+        _count(number)
+    if not _PLAIN_NAME.fullmatch(name) and _OUTSIDE.search(name):
         raise ValueError(f"{name!r} is not a file inside the folder")
     if sum(blocks) != rows or 0 in blocks or rows > MAX_ROWS:
         raise ValueError(f"the blocks of {name!r} do not make {rows:,} rows")
@@ -131,9 +140,15 @@ def _load_shard(
         raise ValueError(f"the entry of {name!r} is malformed")
     if "schema" in entry:
         schema = _load_schema(entry["schema"])
-    lengths = PackedHistograms(dict(entry["lengths"]), blocks, partial(_damaged, path))
-    sizes = _count(entry["file_bytes"]), _count(entry["data_bytes"])
-    return name, ShardInfo(rows, *sizes, schema, blocks, sliceable, lengths, digest)
+    packed = entry["lengths"]
+    if not isinstance(packed, dict):
+        raise ValueError(f"the lengths of {name!r} are malformed")
+    lengths = PackedHistograms(packed, blocks, damaged) if packed else packed
+    info = ShardInfo(rows, file_bytes, data_bytes, schema, blocks, sliceable, lengths, digest)
+    if "valueless" in entry or "unread" in entry:
+        valueless = frozenset(entry.get("valueless", ()))
+        info = replace(info, valueless=valueless, unread=entry.get("unread"))
+    return name, info
 
 
 def _count(value: Any) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import ArrayDataset, DenseColumn
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ReadOptions, some_of
+from shardloader.formats.info import ReadOptions, some_of, warn
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.shards import opened, reader_for
 from shardloader.formats.storage.places import locate
@@ -37,6 +37,8 @@ class NumpyDataset(ArrayDataset):
                 raise DataError("NumpyDataset reads .npy and .npz files; use sl.load for this one")
             columns = reader.read(0, reader.rows)
             self._metadata = reader.metadata()
+            if unread := reader.unread():
+                warn(self._path, unread)
         self._by_key = {key: columns[key] for key in sorted(columns)}
         super().__init__(*self._by_key.values())
         self.names = None if reader.bare else tuple(self._by_key)

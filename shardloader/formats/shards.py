@@ -1,13 +1,14 @@
 """Describe or read a shard of any format, and put its path on whatever goes wrong."""
 
 import dataclasses
+import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from shardloader.columns import Column
-from shardloader.errors import ConfigError, DataError, redacted
+from shardloader.errors import ConfigError, DataError, RefusedError, redacted
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
 from shardloader.formats.numpy.reader import NumpyReader
@@ -17,6 +18,14 @@ from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.remote import is_url
 
 _CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
+_NO_DISK = "disk space", "free some, or set SHARDLOADER_CACHE to another disk"
+_SHORTAGES = {
+    errno.EMFILE: ("file descriptors", "it needs two; close some files, or raise `ulimit -n`"),
+    errno.ENFILE: ("file descriptors", "it needs two; close some files, or raise fs.file-max"),
+    errno.ENOMEM: ("memory", "pass a smaller window or memory_budget, or write smaller shards"),
+    errno.ENOSPC: _NO_DISK,
+    errno.EDQUOT: _NO_DISK,
+}
 
 
 def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
@@ -51,7 +60,7 @@ def local_copy(path: str, expected: ShardInfo | None = None) -> Iterator[str]:
     """A local path to a file's bytes. A URL is downloaded, and stays cached at least this long."""
     with ExitStack() as held:
         if is_url(path):
-            with _blaming(path):
+            with blaming(path):
                 path = held.enter_context(Download(path, expected).local())
         yield path
 
@@ -62,7 +71,7 @@ def opened(
 ) -> Iterator[Content]:
     """The bytes of a shard. Errors raised in the block come out beginning with its path."""
     with (
-        _blaming(path),
+        blaming(path),
         Download(path, expected).content(headers_only)
         if is_url(path)
         else open_content(path) as content,
@@ -77,9 +86,11 @@ def opened(
 
 
 @contextmanager
-def _blaming(path: str) -> Iterator[None]:
+def blaming(path: str) -> Iterator[None]:
+    """Errors raised in the block come out as ours, and beginning with the path."""
     try:
-        yield
+        with _shortages():
+            yield
     except (ConfigError, DataError) as error:
         if not str(error).startswith(redacted(f"{path}: ")):
             error.args = (f"{path}: {error}",)
@@ -90,6 +101,25 @@ def _blaming(path: str) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise DataError(f"{path}: the file cannot be read ({error.strerror or error})") from error
+
+
+@contextmanager
+def _shortages() -> Iterator[None]:
+    """What this machine lacks is no damage to the file, whatever error it was reported as."""
+    try:
+        yield
+    except RefusedError:
+        raise
+    except (DataError, OSError, MemoryError) as error:
+        cause: BaseException | None = error
+        while cause:
+            code = errno.ENOMEM if isinstance(cause, MemoryError) else getattr(cause, "errno", 0)
+            if code in _SHORTAGES:
+                what, remedy = _SHORTAGES[code]
+                detail = getattr(cause, "strerror", None) or str(cause) or "an allocation failed"
+                raise RefusedError(f"reading it ran out of {what} ({detail}); {remedy}") from error
+            cause = cause.__cause__
+        raise
 
 
 def reader_for(content: Content, options: ReadOptions, split_records: bool = True) -> Reader:

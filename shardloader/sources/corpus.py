@@ -1,13 +1,19 @@
 """The shards of a source, what is known of them so far, and their agreement on fields."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import some_of
+from shardloader.formats.info import some_of, warn
+from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.kinds import Mix
 from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.shard import Shard, list_source
@@ -15,10 +21,19 @@ from shardloader.wording import counted
 
 # So few headers are read at once, for errors to come early. More are left to the dataset workers.
 _DESCRIBED_AT_ONCE = 64
+_DESCRIBING_THREADS = 16
 _NO_ROWS = ShardInfo(0, 0, 0, {}, (), True)
+# pandas stores its index only where that is not a plain range, so some shards may lack it.
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class Corpus:
+    """`schema` is final once the corpus is made: a shard that is described later must fit it."""
+
+    _guessed: frozenset[str] = frozenset()  # fields in which no shard so far has a value
+    _partition_types: Mapping[str, FieldType] = {}
+    _warned = False
+
     def __init__(
         self, source: object, options: ReadOptions, skip: bool, casts: Mapping[str, Any]
     ) -> None:
@@ -35,7 +50,16 @@ class Corpus:
         self.schema: dict[str, FieldType] = {}
         self._model: Shard | None = None
         self._agreed: object = None
+        self._partition_types = self._find_partitions()
         self._describe_some()
+        if self._depends_on_unknown():
+            self._describe_all()
+        # Shards of one manifest share their schema, so this costs little.
+        fits: object = None
+        for number, shard in enumerate(self.shards):
+            if shard.info and shard.info.rows and shard.info.schema is not fits:
+                self.shards[number] = self._fitted(shard)
+                fits = shard.info.schema if self.shards[number] is shard else None
 
     @property
     def unknown(self) -> list[int]:
@@ -47,15 +71,44 @@ class Corpus:
 
     def learn(self, number: int, outcome: Shard | DataError) -> None:
         """Take in a shard's description. One that cannot be read counts as empty, if skipped."""
+        self._take(number, outcome)
+        self.shards[number] = self._fitted(self.shards[number])
+
+    def warn_if_unmixed(self, window: int) -> None:
+        """For a shuffled loader: say if a window is too small to mix blocks that are read whole."""
+        infos = [(s.path, s.info) for s in self.shards if s.info and not s.info.sliceable]
+        rows, path = max(((max(i.blocks, default=0), path) for path, i in infos), default=(0, ""))
+        if 2 * rows > window and (total := sum(self.rows)) > window:
+            warn(
+                path,
+                f"a row group, or other part that is decoded at once, has {rows:,} rows and the "
+                f"window {window:,}, so its rows are hardly mixed with others; pass window="
+                f"{min(8 * rows, total)}, write the files with a smaller row_group_size, or "
+                "shuffle them once with `shardloader prep --shuffle`",
+            )
+
+    def _take(self, number: int, outcome: Shard | DataError) -> None:
         if isinstance(outcome, DataError):
             if not skippable(outcome, self.skip):
                 raise outcome
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=_NO_ROWS)
-        elif outcome.info and outcome.info.rows and outcome.info.schema is not self._agreed:
-            self._compare(outcome, outcome.info.schema)
-            self._agreed = outcome.info.schema  # a manifest's shards share one
+        elif info := outcome.info:
+            if info.unread and not self._warned:
+                self._warned = True
+                warn(outcome.path, info.unread)
+            agreed = info.schema is self._agreed and not (self._guessed or self._partition_types)
+            if info.rows and not agreed:
+                self._compare(outcome, info)
+                self._agreed = None if info.valueless else info.schema  # shared in a manifest
         self.shards[number] = outcome
+
+    def _find_partitions(self) -> dict[str, FieldType]:
+        values: dict[str, set[str | None]] = {}
+        for shard in self.shards:
+            for name, value in shard.partitions(self.options.fields).items():
+                values.setdefault(name, set()).add(value)
+        return {name: partition_type(own, self._casts.get(name)) for name, own in values.items()}
 
     def _describe_some(self) -> None:
         cheap = len(self.unknown) <= _DESCRIBED_AT_ONCE and not self.options.allow_pickle
@@ -64,9 +117,8 @@ class Corpus:
             for number in source:
                 shard = self.shards[number]
                 if shard.info or not has_rows or (cheap and not shard.remote):
-                    (outcome,) = describe_shards(None, [shard], self.options, False)
-                    self.learn(number, outcome)
-                    has_rows |= bool((info := self.shards[number].info) and info.rows)
+                    self._take(number, shard if shard.info else self._described(shard))
+                    has_rows = has_rows or bool((info := self.shards[number].info) and info.rows)
             weight = self.mix.sources[self.sources.index(source)][1] if self.mix else 1
             if weight and not has_rows:
                 cause = f"; {self.problems[-1].message}" if self.problems else ""
@@ -75,32 +127,122 @@ class Corpus:
                     f"in the source's {counted(len(source), 'shard')}{cause}"
                 )
 
-    def _compare(self, shard: Shard, stored: dict[str, FieldType]) -> None:
+    def _depends_on_unknown(self) -> bool:
+        """Whether a shard that is not described yet could still change the schema."""
+        return bool(self._guessed) or any(
+            (name in self._casts and field.dtype is not None and self._casts[name] != field.dtype)
+            or (not self.options.fields and _PANDAS_INDEX.fullmatch(name))
+            for name, field in self.schema.items()
+        )
+
+    def _describe_all(self) -> None:
+        numbers = self.unknown
+        shards = [self.shards[number] for number in numbers]
+        if any(shard.remote for shard in shards) and not self.options.allow_pickle:
+            with ThreadPoolExecutor(_DESCRIBING_THREADS) as threads:
+                outcomes = list(threads.map(self._described, shards))
+        else:
+            outcomes = list(map(self._described, shards))
+        for number, outcome in zip(numbers, outcomes, strict=True):
+            self._take(number, outcome)
+
+    def _described(self, shard: Shard) -> Shard | DataError:
+        return describe_shards(None, [shard], self.options, False)[0]
+
+    def _compare(self, shard: Shard, info: ShardInfo) -> None:
+        """Check a shard's fields against the schema, and widen that where a cast allows it."""
+        partitions = shard.partitions(self.options.fields)
+        stored = info.schema | {name: self._partition_types[name] for name in partitions}
         if self._model is None:
             try:
                 self.schema = {name: stored[name] for name in self.options.choose(stored)}
             except ConfigError as error:
                 raise ConfigError(f"{shard.path}: {error}") from None
-            self._model = shard
-        model = self._model
-        extra = [] if self.options.fields else [name for name in stored if name not in self.schema]
-        for has, lacks, names in [
-            (model, shard, [name for name in self.schema if name not in stored]),
-            (shard, model, extra),
-        ]:
+            self._model, self._guessed = shard, frozenset(self.schema)
+        self._compare_names(shard, self._model, stored)
+        valueless = set(info.valueless)
+        for name, expected in self.schema.items():
+            found, dtype = stored[name], self._casts.get(name)
+            if name in self._guessed and (shard is self._model or name not in info.valueless):
+                try:
+                    self.schema[name] = self._type_to_read(shard, name, found)
+                except DataError as error:
+                    if not skippable(error, self.skip):
+                        raise
+                    valueless.add(name)  # Its rows are left out when their window is opened.
+            elif found == expected or name in info.valueless:
+                pass
+            elif dtype is not None and _can_be_cast(found, expected):
+                self.schema[name] = replace(expected, dtype=dtype)
+            else:
+                raise DataError(
+                    f"{shard.path}: field {name!r} is {found}, but {expected} in "
+                    f"{self._first_with_values(name).path}; cast it with sl.Field(dtype=...), "
+                    "or leave it out of `fields`"
+                )
+        self._guessed &= valueless
+
+    def _compare_names(self, shard: Shard, model: Shard, stored: Mapping[str, FieldType]) -> None:
+        lacking, extra = [name for name in self.schema if name not in stored], []
+        if not self.options.fields:
+            for name in filter(_PANDAS_INDEX.fullmatch, lacking):
+                del self.schema[name]
+            lacking = [name for name in lacking if name in self.schema]
+            extra = [n for n in stored if n not in self.schema and not _PANDAS_INDEX.fullmatch(n)]
+        for has, lacks, names in [(model, shard, lacking), (shard, model, extra)]:
             if names:
                 raise DataError(
                     f"{lacks.path}: it lacks {some_of(names)}, which {has.path} has; "
                     "choose the fields that all shards have with fields=[...]"
                 )
-        for name, expected in self.schema.items():
-            if name in self._casts and stored[name].differs_in_dtype(expected):
-                self.schema[name] = replace(expected, dtype=self._casts[name])
-            elif stored[name] != expected:
-                raise DataError(
-                    f"{shard.path}: field {name!r} is {stored[name]}, but {expected} in "
-                    f"{model.path}; cast it with sl.Field(dtype=...), or leave it out of `fields`"
-                )
+
+    def _first_with_values(self, name: str) -> Shard:
+        filled = (s for s in self.shards if s.info and s.info.rows and name not in s.info.valueless)
+        return next(filled)
+
+    def _type_to_read(self, shard: Shard, name: str, stored: FieldType) -> FieldType:
+        """Most casts are left to the batch workers, but some cannot wait until after reading."""
+        dtype = self._casts.get(name)
+        if dtype is None:
+            return stored
+        if stored.kind == "object":
+            return numeric_type(self._objects(shard, name), dtype) or stored
+        if stored.dtype is not None and (
+            stored.dtype.kind == dtype.kind == "M"
+            or not _holds(stored.dtype, self.options.fill.get(name, []))
+        ):
+            return replace(stored, dtype=dtype)
+        return stored
+
+    def _objects(self, shard: Shard, name: str) -> Iterator[Any]:
+        """A field's rows, read in ever larger steps, since the first mostly tells enough."""
+        assert shard.info
+        options, start = replace(self.options, fields=(name,), fill={}), 0
+        while start < shard.info.rows:
+            stop = min(16 * start + 1, shard.info.rows)
+            yield from shard.read(start, stop, options)[name]
+            start = stop
+
+    def _fitted(self, shard: Shard) -> Shard:
+        stored = shard.info.schema if shard.info and shard.info.rows else self.schema
+        same = all(stored.get(name) == field for name, field in self.schema.items())
+        if same and (self.options.fields or len(stored) == len(self.schema)):
+            return shard
+        return shard.read_as(self.schema)
+
+
+def _can_be_cast(found: FieldType, expected: FieldType) -> bool:
+    """Whether objects are numbers of that shape shows only when they are read."""
+    return found.differs_in_dtype(expected) or (
+        found.kind == "object" and expected.dtype is not None
+    )
+
+
+def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+        value = np.asarray(fill)
+        return value.dtype.kind not in "biuf" or np.array_equal(value.astype(dtype), value, True)
+    return False
 
 
 def describe_shards(

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardloader.errors import ConfigError
+from shardloader.formats.numpy.dtypes import bfloat16
 from shardloader.samplers.arguments import whole_number
 
 Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -66,6 +67,8 @@ Source: TypeAlias = Files | Mapping[str, Files] | Tokens | Mix
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any] | None:
+    if str(dtype) in ("bfloat16", "torch.bfloat16"):
+        return bfloat16()
     try:
         return None if dtype is None else np.dtype(dtype)
     except TypeError:

@@ -1,18 +1,21 @@
 """A shard as `load` sees it: a file, a set of paired files, or a token file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from shardloader import formats
-from shardloader.columns import Column, DenseColumn, FieldType
+from shardloader.columns import Column, DenseColumn, FieldType, cast
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import even_blocks, some_of
+from shardloader.formats.info import collector_paused, even_blocks, some_of, warn
+from shardloader.formats.shards import blaming
+from shardloader.formats.storage import naming
 from shardloader.memory import FileStamp
+from shardloader.sources.conversions import partition_column
 from shardloader.sources.kinds import Tokens
 
 
@@ -30,6 +33,14 @@ class Shard(ABC):
     @abstractmethod
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]: ...
 
+    def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
+        """The values that its path gives to those of `fields` that it does not store."""
+        return {}
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        """A shard that gives these fields and types in place of those that it stores."""
+        return self
+
     @property
     def remote(self) -> bool:
         return "://" in self.path
@@ -44,18 +55,51 @@ class Shard(ABC):
 
 @dataclass(frozen=True)
 class FileShard(Shard):
+    partitioned: bool = False
+    types: Mapping[str, FieldType] | None = None
+    """The corpus's schema, if it is not the file's."""
+
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
-        return (
-            self if self.info else replace(self, info=formats.describe(self.path, options, lengths))
-        )
+        if self.info:
+            return self
+        if found := naming.partitions(self.path):
+            options = replace(options, optional=tuple(found))
+        return replace(self, info=formats.describe(self.path, options, lengths))
+
+    def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
+        if not (found := naming.partitions(self.path)):
+            return found
+        if fields is None:
+            fields = naming.partitions(self.name) if self.partitioned else ()
+        stored = self.info.schema if self.info else ()
+        return {name: found[name] for name in fields if name in found and name not in stored}
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        return replace(self, types=schema)
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        return formats.read(self.path, start, stop, options, self.info)
+        if not (self.types and self.info):
+            return formats.read(self.path, start, stop, options, self.info)
+        wanted = {name: self.types[name] for name in options.choose(self.types)}
+        constants = self.partitions(wanted)
+        stored = tuple(name for name in wanted if name not in constants)
+        changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
+        own = replace(options, fields=stored, types=changed)
+        columns = formats.read(self.path, start, stop, own, self.info)
+        with blaming(self.path):
+            for name, text in constants.items():
+                fill = options.fill.get(name)
+                columns[name] = partition_column(name, text, wanted[name], fill, stop - start)
+        return {name: columns[name] for name in wanted}
 
 
 @dataclass(frozen=True)
 class TokenShard(Shard):
     tokens: Tokens
+    cast_to: np.dtype[Any] | None = None
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        return replace(self, cast_to=schema["tokens"].dtype)
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         tokens = self.tokens
@@ -65,9 +109,13 @@ class TokenShard(Shard):
             {"tokens": FieldType("dense", dtype, (tokens.length,))},
             count * dtype.itemsize,
         )
-        return replace(
-            self, info=ShardInfo(rows, size, nbytes, schema, even_blocks(rows, nbytes), True)
-        )
+        info = ShardInfo(rows, size, nbytes, schema, even_blocks(rows, nbytes), True)
+        if count and not rows:
+            unread = (
+                f"its {count:,} tokens are too few for a row, and are not read; join short files"
+            )
+            info = replace(info, unread=unread)
+        return replace(self, info=info)
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         for stamp in self.stamps():
@@ -75,6 +123,9 @@ class TokenShard(Shard):
         tokens, stride = self.tokens, self.tokens.stride or 1
         end = (stop - 1) * stride + tokens.length
         run = formats.read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
+        if self.cast_to is not None:
+            with blaming(self.path):
+                run = cast(run, self.cast_to, "tokens")
         rows = np.lib.stride_tricks.sliding_window_view(run, tokens.length)[::stride]
         return {"tokens": DenseColumn(rows)}
 
@@ -101,8 +152,20 @@ class PairedShard(Shard):
             {name: next(iter(info.schema.values())) for name, info in infos.items()},
             min(fixed, key=len, default=even_blocks(rows, nbytes)),
             not fixed,
+            valueless=frozenset(
+                n for n, info in infos.items() if info.schema.keys() & info.valueless
+            ),
+            unread=next((info.unread for info in infos.values() if info.unread), None),
         )
         return replace(self, info=info, members=members)
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        members = {
+            name: member.read_as(dict.fromkeys(member.info.schema, schema[name]))
+            for name, member in self.members.items()
+            if name in schema and member.info
+        }
+        return replace(self, members={**self.members, **members})
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         columns = {}
@@ -122,20 +185,20 @@ class PairedShard(Shard):
 def _described_member(name: str, member: FileShard, options: ReadOptions) -> FileShard:
     """Described, with its one field as its whole schema."""
     try:
-        member = member.described(replace(options, fields=(name,)))
+        info = member.info or formats.describe(member.path, replace(options, fields=(name,)))
     except ConfigError:
-        member = member.described(replace(options, fields=None))
-    assert member.info
-    schema = member.info.schema
+        info = formats.describe(member.path, replace(options, fields=None))
+    schema = info.schema
     if name not in schema and len(schema) != 1:
         raise ConfigError(
             f"{member.path}: a paired file needs one field, or one called {name!r}, "
             f"but it has {some_of(schema)}"
         )
     stored = name if name in schema else next(iter(schema))
-    return replace(member, info=replace(member.info, schema={stored: schema[stored]}, lengths={}))
+    return replace(member, info=replace(info, schema={stored: schema[stored]}, lengths={}))
 
 
+@collector_paused()
 def list_source(source: object) -> list[Shard]:
     if isinstance(source, Tokens):
         files = formats.list_shards(source.source, formats.TOKEN_SUFFIXES)
@@ -148,6 +211,13 @@ def list_source(source: object) -> list[Shard]:
     if len(set(map(len, lists.values()))) > 1:
         counts = ", ".join(f"{source[name]} matches {len(files)}" for name, files in lists.items())
         raise ConfigError(f"paired fields need the same number of files, but {counts}")
+    paths = [[file.path for file in files] for files in lists.values()]
+    if (place := naming.first_mismatch(paths)) is not None:
+        warn(
+            paths[0][place],
+            f"it is paired with {some_of([own[place].name for own in lists.values()][1:])}, though "
+            "their numbers differ; files are paired in order, so look for a missing or extra one",
+        )
     return [
         PairedShard(
             " + ".join(member.path for member in members),
@@ -161,4 +231,4 @@ def list_source(source: object) -> list[Shard]:
 
 def _files(source: object) -> list[FileShard]:
     files = formats.list_shards(source)  # type: ignore[arg-type]
-    return [FileShard(file.path, file.name, file.info) for file in files]
+    return [FileShard(file.path, file.name, file.info, file.partitioned) for file in files]

@@ -5,8 +5,11 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import shardloader as sl
 from shardloader.formats import ReadOptions, describe, read
 from shardloader.formats.storage import remote
 
@@ -38,6 +41,46 @@ def rows_of(read_all):
         return {name: list(map(plain, rows)) for name, rows in read_all(path, **options).items()}
 
     return rows_of
+
+
+@pytest.fixture
+def loaded():
+    """Each field of a source as `sl.load` delivers it: plain values, without padding."""
+
+    def loaded(source, batches=1000, **settings):
+        found = {}
+        with sl.load(source, batches, **{"workers": 0, **settings}) as loader:
+            for batch in loader:
+                lengths = {
+                    n: batch.pop(f"{n}_length") for n in list(batch) if f"{n}_length" in batch
+                }
+                for name, rows in batch.items():
+                    rows = rows.tolist() if isinstance(rows, np.ndarray) else rows
+                    if name in lengths:
+                        rows = [row[:n] for row, n in zip(rows, lengths[name], strict=True)]
+                    found.setdefault(name, []).extend(rows)
+        return found
+
+    return loaded
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes columns to a file under `tmp_path`: Parquet, unless the name says otherwise."""
+
+    def write(name, **columns):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table = pa.table(columns)
+        if path.suffix in (".arrow", ".arrows"):
+            new = pa.ipc.new_file if path.suffix == ".arrow" else pa.ipc.new_stream
+            with new(str(path), table.schema) as writer:
+                writer.write_table(table)
+        else:
+            pq.write_table(table, path)
+        return path
+
+    return write
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Every format, local and remote, as `sl.load` delivers it."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +9,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import DataError
+from shardloader.formats import ReadOptions, describe
 
 ROWS = 3000
 LENGTHS = np.arange(ROWS) % 50
@@ -71,16 +74,108 @@ def test_a_damaged_shard_is_named_or_skipped(tmp_path):
     assert sorted(rest) == [*range(1000), *range(2000, 3000)]
 
 
-@pytest.mark.filterwarnings("ignore:.*align")
-def test_public_files_load_or_are_refused_by_name(public_data):
-    loaded = 0
-    for path in sorted([*public_data.glob("npy/*"), *public_data.glob("parquet/*")]):
+ROWS_DIFFER = "differ in their number of rows.*fields="
+NO_ROWS = "no array with rows.*reshape"
+NULL = "has a null in row.*fill="
+# Every public file that does not load as it is, and what its error must say.
+REFUSED = {
+    "gluonnlp__cooccurrences.npz": ROWS_DIFFER,
+    "npyio__data_float32_scalar_forder.npy": NO_ROWS,
+    "npyio__data_float64_forder.npz": ROWS_DIFFER,
+    "npyio__ragged-array-mixed.npy": "allow_pickle=True",
+    "npyio__ragged-array.npy": "allow_pickle=True",
+    "npyz__compressed.npz": ROWS_DIFFER,
+    "npyz__pickle.npy": "allow_pickle=True",
+    "npyz__sparse_csr.npz": ROWS_DIFFER,
+    "numsharp__empty.npy": "there is no row",
+    "numsharp__scalar.npy": NO_ROWS,
+    "sketchrnn__omniglot.npz": ROWS_DIFFER,
+    "xtensor-io__compressed64.npz": ROWS_DIFFER,
+    "delta_byte_array.parquet": NULL,
+    "float16_nonzeros_and_nans.parquet": NULL,
+    "int32_with_null_pages.parquet": NULL,
+    "int96_from_spark.parquet": r"row 2 that datetime64\[ns\] cannot hold",
+    "list_columns.parquet": NULL,
+    "nullable.impala.parquet": NULL,
+    "nulls.snappy.parquet": NULL,
+}
+
+
+def row_by_row(path, **settings):
+    """Batches of one row have no padding."""
+    with sl.load(path, 1, workers=0, **settings) as loader:
+        batches = list(loader)
+    names = [
+        name
+        for name in batches[0]
+        if name.removesuffix("_length") not in batches[0].keys() - {name}
+    ]
+    return {name: [batch[name][0] for batch in batches] for name in names}
+
+
+def assert_rows(ours, theirs, where):
+    assert len(ours) == len(theirs), where
+    for row, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_equal(row, expected, err_msg=where)
+
+
+def test_the_refusals_of_public_files_are_these(public_data):
+    refused = {}
+    for path in [*public_data.glob("npy/*"), *public_data.glob("parquet/*")]:
         try:
-            with sl.load(path, 100, workers=0, allow_pickle=True, index=True) as loader:
-                index = [row for batch in loader for row in batch["_index"].tolist()]
+            with sl.load(path, 1000, workers=0) as loader:
+                list(loader)
         except DataError as error:
-            assert path.name in str(error)
+            refused[path.name] = str(error)
+    assert refused.keys() == REFUSED.keys()
+    for name, message in refused.items():
+        assert re.search(f"{name}: .*{REFUSED[name]}", message)
+
+
+@pytest.mark.filterwarnings("ignore:.*(Python 2|align)")
+def test_public_numpy_files_have_numpys_values(public_data):
+    for path in sorted(public_data.glob("npy/*")):
+        saved = np.load(path, allow_pickle=True, encoding="latin1", max_header_size=10**6)
+        if path.suffix == ".npz":
+            with saved:
+                arrays = dict(saved)
         else:
-            assert index == list(range(len(index)))
-            loaded += 1
-    assert loaded >= 25
+            arrays = {name: saved[name] for name in saved.dtype.names or ()} or {"data": saved}
+        arrays = {name: array for name, array in arrays.items() if array.ndim and len(array)}
+        if path.name in REFUSED:  # Do as the error says.
+            fields = {n: row_by_row(path, fields=[n], allow_pickle=True)[n] for n in arrays}
+        else:
+            fields = row_by_row(path)
+        assert list(fields) == list(arrays)
+        for name, array in arrays.items():
+            nested = array.dtype == object and array.ndim > 1
+            assert_rows(fields[name], array.tolist() if nested else array, f"{path.name}: {name}")
+
+
+def with_fill(value, fill, kind):
+    if kind == "ragged":
+        return [fill if item is None else item for item in value or []]
+    return fill if value is None else value
+
+
+def test_public_parquet_files_have_pyarrows_values(public_data):
+    fills = {"text": "?", "binary": b"?", "dense": 0, "ragged": 0, "object": None}
+    for path in sorted(public_data.glob("parquet/*")):
+        table = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
+        while any(pa.types.is_struct(type_) for type_ in table.schema.types):
+            table = table.flatten()
+        schema = describe(str(path), ReadOptions()).schema
+        times = {name for name in schema if pa.types.is_timestamp(table[name].type)}
+        fields = {
+            name: sl.Field(fill=fills[type_.kind], dtype="M8[us]" if name in times else None)
+            for name, type_ in schema.items()
+        }
+        ours = row_by_row(path, fields=fields if path.name in REFUSED else None)
+        assert list(ours) == table.column_names
+        for name, type_ in schema.items():
+            rows, theirs = ours[name], table[name]
+            if name in times:
+                rows, theirs = np.array(rows, "M8[us]").view(np.int64), theirs.cast(pa.int64())
+            fill = fills[type_.kind] if path.name in REFUSED else None
+            expected = [with_fill(value, fill, type_.kind) for value in theirs.to_pylist()]
+            assert_rows(rows, expected, f"{path.name}: {name}")

@@ -1,6 +1,10 @@
+import gzip
+import struct
+
 import numpy as np
 import pytest
 
+import shardloader as sl
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import describe_tokens, read_tokens
 from shardloader.memory.mapping import file_origin
@@ -42,3 +46,69 @@ def test_tokens_are_counted_and_read_by_range(files, name, dtype, header):
 def test_mistakes_are_named(files, name, dtype, header, error, message):
     with pytest.raises(error, match=f"{name}: .*{message}"):
         describe_tokens(str(files / name), dtype, header)
+
+
+EIGHT = np.arange(8, dtype="<u2")
+TWO_ROWS = {"tokens": [[0, 1, 2, 3], [4, 5, 6, 7]]}
+
+
+def test_raw_tokens_may_be_named_npy(tmp_path, loaded):
+    EIGHT.tofile(tmp_path / "a.npy")
+    assert loaded(sl.Tokens(tmp_path, 4, dtype="uint16")) == TWO_ROWS
+    with pytest.raises(ConfigError, match=r"a\.npy: it has no .npy header.*dtype"):
+        loaded(sl.Tokens(tmp_path, 4))
+    (tmp_path / "a.npy").write_bytes(b"\x93NUM")
+    with pytest.raises(DataError, match="cut short"):
+        loaded(sl.Tokens(tmp_path, 1, dtype="uint16"))
+
+
+@pytest.mark.parametrize(("magic", "version", "dtype"), [(20240520, 1, "u2"), (20240801, 7, "u4")])
+def test_the_header_of_llm_c_is_read_as_one(tmp_path, loaded, magic, version, dtype):
+    path = tmp_path / "a.bin"
+    data = struct.pack("<3i1012x", magic, version, 8) + EIGHT.astype(dtype).tobytes()
+    path.write_bytes(data)
+    for told in ({}, {"dtype": dtype}, {"dtype": dtype, "header_bytes": 1024}):
+        assert loaded(sl.Tokens(path, 4, **told)) == TWO_ROWS
+    with pytest.raises(ConfigError, match="llm.c header says that it holds uint.., not uint8"):
+        loaded(sl.Tokens(path, 4, dtype="u1"))
+    path.write_bytes(data[:-8])
+    with pytest.raises(DataError, match="cut short"):
+        loaded(sl.Tokens(path, 4))
+
+
+def test_a_megatron_index_is_no_tokens_and_knows_their_dtype(tmp_path, loaded):
+    EIGHT.tofile(tmp_path / "a.bin")
+    (tmp_path / "a.idx").write_bytes(
+        b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, 8, 1, 2, 8, 0, 0, 1)
+    )
+    assert loaded(sl.Tokens(tmp_path / "a.*", 4, dtype="u2")) == TWO_ROWS
+    with pytest.raises(DataError, match=r"a\.idx: it is a Megatron index"):
+        loaded(sl.Tokens(tmp_path / "a.idx", 4, dtype="u2"))
+    with pytest.raises(ConfigError, match=r"a\.idx says that it holds uint16, not int32"):
+        loaded(sl.Tokens(tmp_path, 4, dtype="i4"))
+
+
+def test_files_of_other_kinds_are_not_taken_for_tokens(tmp_path, write, loaded):
+    np.savez(tmp_path / "a.npz", tokens=EIGHT)
+    (tmp_path / "a.bin.gz").write_bytes(gzip.compress(EIGHT.tobytes()))
+    (tmp_path / "lfs.npy").write_text("version https://git-lfs.github.com/spec/v1\n ")
+    (tmp_path / "a.ds.index").write_bytes(bytes(16))
+    (tmp_path / "a.txt").write_text("abcdefgh")
+    write("table.bin", x=[1])
+    for name in ("a.arrow", "a.arrows"):
+        write(name, x=[1])
+    for path in tmp_path.iterdir():
+        with pytest.raises(DataError, match=f"{path.name}: it is .*not a run of tokens"):
+            loaded(sl.Tokens(path, 4, dtype="u2"))
+    assert bytes(loaded(sl.Tokens(tmp_path / "a.txt", 8, dtype="u1"))["tokens"][0]) == b"abcdefgh"
+
+
+def test_tokens_that_are_not_read_are_mentioned(tmp_path, loaded, caplog):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.save(file, EIGHT)
+        np.save(file, EIGHT)
+    np.save(tmp_path / "b.npy", EIGHT[:3])
+    assert loaded(sl.Tokens(tmp_path, 4)) == TWO_ROWS
+    appended, short = caplog.messages
+    assert "a.npy: 144 bytes after the end of the array are not read" in appended
+    assert "b.npy: its 3 tokens are too few" in short

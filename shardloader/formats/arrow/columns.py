@@ -20,18 +20,27 @@ from shardloader.columns import (
     offsets_of,
 )
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.arrow.types import ArrowField, fields_of
+from shardloader.formats.arrow.types import ArrowField, choose_fields, dtype_of, is_variable_list
+from shardloader.formats.info import MAX_NESTING, ReadOptions
 from shardloader.formats.storage.content import damaged
 from shardloader.formats.write.flat import flatten
 
 Keep = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-class _Null(Exception):
-    """Carries a null's place up through the levels of lists, until it is a row's number."""
+_TOO_DEEP = ("too deeply nested", "recursion depth")
 
-    def __init__(self, place: int) -> None:
-        self.place = place
+
+class _BadRow(Exception):
+    """Carries a fault's place up through the levels of lists, until it is a row's number."""
+
+    def __init__(
+        self,
+        place: int,
+        fault: str = "a null",
+        remedy: str = "say what replaces nulls with sl.Field(fill=...)",
+    ) -> None:
+        self.place, self.fault, self.remedy = place, fault, remedy
 
 
 @contextmanager
@@ -41,14 +50,19 @@ def arrow_errors(what: str) -> Iterator[None]:
         yield
     except pa.ArrowNotImplementedError as error:
         raise DataError(f"pyarrow cannot read {what} ({error}); write the file again") from error
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, RecursionError) as error:
+        if any(words in str(error) for words in _TOO_DEEP):
+            raise DataError(
+                f"a field nests lists or structs too deeply (the limit is {MAX_NESTING} levels); "
+                "write the file again with that field flattened, or as JSON text"
+            ) from error
         raise damaged(f"{what} is damaged or cut short ({str(error).strip()})") from error
 
 
 def table_columns(table: Any, fill: Mapping[str, Any]) -> dict[str, Column]:
     return {
         name: flatten(columns_of(table, name, field, fill))
-        for name, field in fields_of(table.schema).items()
+        for name, field in choose_fields(table.schema, ReadOptions(fill=fill)).items()
     }
 
 
@@ -65,10 +79,10 @@ def columns_of(
     for array in _chunks(table, field):
         try:
             columns.append(_column(array, name, field, fill.get(name), keep))
-        except _Null as null:
+        except _BadRow as bad:
             raise DataError(
-                f"field {name!r} has a null in row {first_row + null.place:,}; say what replaces "
-                "nulls with sl.Field(fill=...), or leave the field out with fields=[...]"
+                f"field {name!r} has {bad.fault} in row {first_row + bad.place:,}; {bad.remedy}, "
+                "or leave the field out with fields=[...]"
             ) from None
         first_row += len(array)
     return columns
@@ -79,14 +93,45 @@ def lengths_of(table: Any, field: ArrowField) -> Ints:
     return np.concatenate([np.diff(_lists(_plain(array))[1]) for array in _chunks(table, field)])
 
 
+def _expanded_bytes(array: Any) -> int:
+    """What the dictionary-encoded strings in an array take once each row has its own copy."""
+    if "dictionary<" not in str(array.type):
+        return 0
+    if isinstance(array, pa.ChunkedArray):
+        return sum(map(_expanded_bytes, array.chunks))
+    array.validate(full=True)
+    if isinstance(array, pa.StructArray):
+        return sum(map(_expanded_bytes, array.flatten()))
+    if isinstance(array, pa.MapArray):
+        return _expanded_bytes(array.cast(pa.list_(array.type.field(0))))
+    if not isinstance(array, pa.DictionaryArray):
+        return _expanded_bytes(array.flatten()) if hasattr(array, "flatten") else 0
+    if not str(array.dictionary.type).endswith(("string", "binary", "_view")):
+        return 0
+    sizes = np.diff(_offsets(array.dictionary.cast(pa.large_binary()), large=True))
+    return int(sizes[array.indices.drop_null().to_numpy()].sum())
+
+
+def check_dictionaries(table: Any, what: str, options: ReadOptions) -> None:
+    """A file's headers do not tell what its dictionary-encoded strings will take."""
+    if nbytes := sum(map(_expanded_bytes, table.columns)):
+        remedy = "pick fewer fields, or pass a larger memory_budget"
+        options.check_budget(f"the dictionary-encoded strings of {what}", nbytes, remedy)
+
+
 def _chunks(table: Any, field: ArrowField) -> Iterator[Any]:
     column = table.column(field.path[0])
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     for array in chunks or [pa.nulls(0, column.type)]:
         array.validate()
         for step in field.path[1:]:
+            struct = _plain(array)
             # Unlike field(), flatten() hands the struct's own nulls down.
-            array = array.flatten()[array.type.get_field_index(step)]
+            array = struct.flatten()[struct.type.get_field_index(step)]
+        if field.optional and array.null_count and field.type.kind in ("text", "binary"):
+            array.validate(full=True)
+            array = _large(_plain(array), field.type.kind == "binary").fill_null(b"")
+            array = array.take(pa.array(np.arange(len(array)), mask=~_valid(struct)))
         yield array
 
 
@@ -96,7 +141,9 @@ def _column(array: Any, name: str, field: ArrowField, fill: Any, keep: Keep) -> 
         return _objects(array, name, fill)
     array = _plain(array)
     if array.null_count and fill is None:
-        raise _Null(_first_null(array))
+        raise _BadRow(_first_null(array))
+    if array.null_count == len(array) and kind != "dense":  # It may be stored as any type.
+        array = pa.nulls(len(array), pa.list_(pa.null()) if kind == "ragged" else pa.string())
     if kind in ("text", "binary"):
         return _strings(array, name, fill, kind == "binary", keep)
     if kind == "dense":
@@ -105,8 +152,9 @@ def _column(array: Any, name: str, field: ArrowField, fill: Any, keep: Keep) -> 
     try:
         # An empty list can stand for a null row, but not for a null inside a row.
         values = _regular(items, name, field, fill if np.size(fill) else None)
-    except _Null as null:
-        raise _Null(int(np.searchsorted(offsets, null.place, "right")) - 1) from None
+    except _BadRow as bad:
+        bad.place = int(np.searchsorted(offsets, bad.place, "right")) - 1
+        raise
     return RaggedColumn(keep(values), offsets)
 
 
@@ -115,11 +163,21 @@ def _plain(array: Any) -> Any:
         return _plain(array.storage)
     if isinstance(array, pa.DictionaryArray):
         array.validate(full=True)  # pyarrow's kernels trust their input, and crash on damage.
-        return _plain(array.dictionary_decode())
+        values = array.dictionary
+        if str(values.type).endswith(("string", "binary", "_view")):
+            # pyarrow cannot take from views, nor put over 2 GiB behind 32-bit offsets.
+            values = _large(values, "binary" in str(values.type))
+        return _plain(values.take(array.indices))
     return array
 
 
+def _large(strings: Any, binary: bool) -> Any:
+    return strings.cast(pa.large_binary() if binary else pa.large_string())
+
+
 def _valid(array: Any) -> NDArray[np.bool_]:
+    if array.null_count in (0, len(array)):  # It may have no bitmap.
+        return np.full(len(array), not array.null_count)
     return _bits(array.buffers()[0], array)
 
 
@@ -143,6 +201,8 @@ def _offsets(array: Any, large: bool) -> Ints:
 
 def _lists(array: Any) -> tuple[Any, Ints]:
     """The items of a list array, and offsets into them from 0. Null lists are empty."""
+    if not (is_variable_list(array.type) or pa.types.is_fixed_size_list(array.type)):
+        raise _unlike(array)
     large = pa.types.is_large_list(array.type)
     if array.null_count or not (large or pa.types.is_list(array.type)):
         array.validate(full=True)
@@ -175,30 +235,64 @@ def _numbers(
         return np.empty(0, dtype)
     if array.null_count:
         if fill is None:
-            raise _Null(_first_null(array))
+            raise _BadRow(_first_null(array))
         array.validate(full=True)
         valid = _valid(array)
         filled = np.full((len(array), math.prod(levels)), _filler(fill, dtype, name), dtype)
-        rest = _numbers(array.drop_null(), name, dtype, levels, fill)
+        try:
+            rest = _numbers(array.drop_null(), name, dtype, levels, fill)
+        except _BadRow as bad:
+            bad.place = int(np.flatnonzero(valid)[bad.place])
+            raise
         filled[valid] = rest.reshape(len(array) - array.null_count, filled.shape[1])
         return filled.reshape(-1)
     if levels:
         size = levels[0]
-        if pa.types.is_fixed_size_list(array.type):
+        if pa.types.is_fixed_size_list(array.type) and array.type.list_size == size:
             items = array.values.slice(array.offset * size, len(array) * size)
         else:
             items, offsets = _lists(array)
-            if (np.diff(offsets) != size).any():
-                raise damaged(f"field {name!r} does not have the shape that its schema declares")
+            if (odd := np.flatnonzero(np.diff(offsets) != size)).size:
+                fault = f"a list of {np.diff(offsets)[odd[0]]:,} items where {size:,} are expected"
+                raise _BadRow(
+                    int(odd[0]), fault, "only the outermost list may vary, so pad the others"
+                )
         try:
             return _numbers(items, name, dtype, levels[1:], fill)
-        except _Null as null:
-            raise _Null(null.place // size) from None
-    if dtype.kind == "b":
-        return _bits(array.buffers()[1], array)
-    stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else dtype
+        except _BadRow as bad:
+            bad.place //= size
+            raise
+    if pa.types.is_decimal(array.type):
+        array = _of_decimals(array, name, dtype)
+    if (own := dtype_of(array.type)) is None:
+        raise _unlike(array)
+    if own.kind == "b":
+        return cast(_bits(array.buffers()[1], array), dtype, name)
+    stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else own
     values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
-    return values.astype(dtype, copy=False)
+    values = values.astype(own, copy=False)
+    result = cast(values, dtype, name)
+    if own != dtype and own.kind == "M":  # NumPy lets a time overflow when its unit gets finer.
+        wrong = np.flatnonzero(result.astype(own).view("i8") != values.view("i8"))
+        if wrong.size:
+            raise _BadRow(int(wrong[0]), f"a time outside {dtype}", "cast it to a coarser unit")
+    return result
+
+
+def _of_decimals(array: Any, name: str, dtype: np.dtype[Any]) -> Any:
+    try:
+        if dtype.kind in "biu":
+            return array.cast(pa.uint64() if dtype.kind == "u" else pa.int64())
+        # pyarrow's direct cast does not always give the nearest float.
+        return array.cast(pa.string()).cast(pa.float64())
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"field {name!r} cannot be cast to {dtype} ({error}); use a float"
+        ) from None
+
+
+def _unlike(array: Any) -> _BadRow:
+    return _BadRow(0, f"{array.type}, unlike the other shards,", "write them all with one type")
 
 
 def _filler(fill: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
@@ -209,13 +303,16 @@ def _filler(fill: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
             return cast(np.asarray(fill).reshape(1), dtype, name)
     except (ValueError, TypeError):
         pass
-    raise ConfigError(f"field {name!r} is {dtype}, which cannot hold fill={fill!r}; choose another")
+    raise ConfigError(
+        f"field {name!r} is {dtype}, which cannot hold fill={fill!r}; choose another, "
+        "or cast the field with sl.Field(dtype=...)"
+    )
 
 
 def _strings(array: Any, name: str, fill: Any, binary: bool, keep: Keep) -> Column:
     if array.null_count or str(array.type).removeprefix("large_") not in ("string", "binary"):
         array.validate(full=True)
-        array = array.cast(pa.large_binary() if binary else pa.large_string())
+        array = _large(array, binary)
     if array.null_count:
         if not isinstance(fill, bytes if binary else str):
             needed = 'bytes, such as b""' if binary else 'text, such as ""'
@@ -228,6 +325,8 @@ def _strings(array: Any, name: str, fill: Any, binary: bool, keep: Keep) -> Colu
 
 
 def _objects(array: Any, name: str, fill: Any) -> Column:
+    if "pickled_object" in str(array.type):  # Once Ray is imported, to_pylist would unpickle it.
+        raise DataError(f"field {name!r} holds pickled objects; leave it out with fields=[...]")
     array.validate(full=True)
     try:
         items = array.to_pylist()

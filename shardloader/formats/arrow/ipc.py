@@ -4,19 +4,27 @@ import io
 import itertools
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardloader.columns import Column, Ints, chain
-from shardloader.formats.arrow.columns import arrow_errors, columns_of, lengths_of
+from shardloader.formats.arrow.columns import (
+    arrow_errors,
+    check_dictionaries,
+    columns_of,
+    lengths_of,
+)
 from shardloader.formats.arrow.ipc_index import BATCH, FILE_MAGIC, Message, read_index
-from shardloader.formats.arrow.types import fields_of
+from shardloader.formats.arrow.types import choose_fields, members_of, valueless
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
 from shardloader.formats.reader import Reader, overlaps
 from shardloader.formats.storage.content import SMALL_BYTES, Content, damaged
 from shardloader.formats.write.flat import flatten
+
+_END_MARK_BYTES = 8
 
 
 class _Index(NamedTuple):
@@ -56,8 +64,7 @@ class IpcReader(Reader):
         with arrow_errors("the Arrow schema"):
             opener = pa.ipc.open_file if self._is_file else pa.ipc.open_stream
             self._schema = opener(self._buffer).schema
-            stored = fields_of(self._schema)
-        self._fields = {name: stored[name] for name in options.choose(stored)}
+            self._fields = choose_fields(self._schema, options)
 
     def describe(self) -> ShardInfo:
         data_bytes = sum(message.decoded_bytes for message in self._others + self._batches)
@@ -68,12 +75,20 @@ class IpcReader(Reader):
             blocks = tuple(batch.rows for batch in self._batches if batch.rows)
             self._check_budget("a record batch", [max(self._batches, key=_inflated)])
         schema = {name: field.type for name, field in self._fields.items()}
-        return ShardInfo(self.rows, self._content.size, data_bytes, schema, blocks, sliceable)
+        info = ShardInfo(self.rows, self._content.size, data_bytes, schema, blocks, sliceable)
+        with arrow_errors("the Arrow schema"):
+            leaves = [
+                (path, any(node not in batch.empty for batch in self._batches))
+                for node, path in enumerate(_nodes(self._schema))
+                if path is not None
+            ]
+        return replace(info, valueless=valueless(schema, leaves), unread=self._unread())
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
         columns = {}
         with arrow_errors("the Arrow data"):
             table = self._table(list(self._fields), start, stop)
+            check_dictionaries(table, f"rows {start:,} to {stop:,}", self._options)
             for name, field in self._fields.items():
                 parts = columns_of(table, name, field, self._options.fill, start, self._keep)
                 # Many small segments cost more to pass between processes than to copy.
@@ -85,6 +100,16 @@ class IpcReader(Reader):
         with arrow_errors("the Arrow data"):
             table = self._table(names, start, stop)
             return [lengths_of(table, self._fields[name]) for name in names]
+
+    def _unread(self) -> str | None:
+        end = max((message.stop for message in self._others + self._batches), default=0)
+        spare = self._content.size - end - _END_MARK_BYTES
+        if self._is_file or spare <= 0:
+            return None
+        return (
+            f"{spare:,} bytes after the end of its stream are not read; if several streams were "
+            "written to one file, write each to a file of its own"
+        )
 
     def _check_budget(self, what: str, messages: Sequence[Message]) -> None:
         if nbytes := sum(map(_inflated, messages)):
@@ -131,6 +156,14 @@ class IpcReader(Reader):
             return array
         view = self._bytes[at : at + array.nbytes].view(array.dtype).reshape(array.shape)
         return self._content.keep(view)
+
+
+def _nodes(columns: Any, above: str = "") -> Iterator[str | None]:
+    """The columns as a record batch lists them: an innermost one's dotted name, else None."""
+    for column in columns:
+        members = members_of(column.type)
+        yield None if members else above + column.name
+        yield from _nodes(members, f"{above}{column.name}.")
 
 
 def _inflated(message: Message) -> int:

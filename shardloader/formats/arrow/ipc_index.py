@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardloader.formats.info import check_rows
-from shardloader.formats.storage.content import Content, damaged
+from shardloader.formats.storage.content import Content, damaged, refuse_joined
 
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -24,6 +24,8 @@ class Message(NamedTuple):
     rows: int
     decoded_bytes: int
     compressed: bool
+    empty: frozenset[int] = frozenset()
+    """The columns, nested ones included and in the schema's order, that hold no value."""
 
 
 class _Table:
@@ -81,12 +83,15 @@ def _of_file(content: Content) -> Iterator[Message]:
         )
     size = int.from_bytes(content.read(end, 4, "the footer"), "little")
     footer = _Table(_metadata(content, end - size, size))
+    stop = 0
     for position, kind in ((2, DICTIONARY), (3, BATCH)):
         for (start,) in footer.structs(position, "<q16x"):
             message = _message(content, start)
             if message is None or message.kind != kind:
                 raise damaged("the Arrow footer does not match the messages before it")
+            stop = max(stop, message.stop)
             yield message
+    refuse_joined(content, FILE_MAGIC * 2, end - size - stop)
 
 
 def _metadata(content: Content, at: int, size: int) -> bytes:
@@ -125,4 +130,6 @@ def _message(content: Content, start: int) -> Message | None:
             if length > 0
         )
     rows = check_rows(batch.number(0, "<q"))
-    return Message(kind, start, body + body_size, rows, decoded, compressed)
+    nodes = enumerate(batch.structs(1, "<qq"))
+    empty = frozenset(node for node, (length, nulls) in nodes if length == nulls)
+    return Message(kind, start, body + body_size, rows, decoded, compressed, empty)

@@ -6,7 +6,13 @@ import zipfile
 from typing import NamedTuple
 
 from shardloader.errors import DataError
-from shardloader.formats.storage.content import SMALL_BYTES, Content, ContentFile, damaged
+from shardloader.formats.storage.content import (
+    SMALL_BYTES,
+    Content,
+    ContentFile,
+    damaged,
+    refuse_joined,
+)
 
 MAX_DIRECTORY_BYTES = 16 << 20
 
@@ -35,7 +41,10 @@ def read_directory(content: Content) -> tuple[list[Member], bytes]:
             f"the archive of {content.size:,} bytes is cut short, or its zip directory is "
             f"damaged ({error})"
         ) from error
-    return [_member(content, entry) for entry in archive.infolist()], archive.comment
+    entries = archive.infolist()
+    if entries and (start := min(entry.header_offset for entry in entries)) > len(b"PK00"):
+        refuse_joined(content, b"PK\x05\x06", start)
+    return [_member(content, entry) for entry in entries], archive.comment
 
 
 class _Directory(ContentFile):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.errors import DataError
+from shardloader.formats.numpy.dtypes import dtype_of
 from shardloader.formats.storage.content import damaged
 
 MAGIC = b"\x93NUMPY"
@@ -53,7 +54,15 @@ def read_header(first_bytes: Callable[[int], bytes], what: str) -> Header:
     try:
         return Header(*_parse(text, version), size=text_at + length)
     except Exception as error:  # literal_eval and np.dtype raise a dozen kinds between them
-        raise damaged(f"the header of {what} cannot be parsed ({str(error)[:200]})") from None
+        raise damaged(f"the header of {what} cannot be parsed ({str(error)[:200]})") from error
+
+
+def check_dimensions(name: str, dimensions: int) -> None:
+    if dimensions > MAX_DIMENSIONS:
+        raise DataError(
+            f"field {name!r} is nested too deeply: an array may have {MAX_DIMENSIONS} "
+            "dimensions, rows included; flatten it, store it as JSON text, or leave it out"
+        )
 
 
 @lru_cache(maxsize=64)  # Shards of one corpus mostly share their headers.
@@ -71,7 +80,7 @@ def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bo
         raise ValueError("its shape is not a tuple of sizes")
     if not isinstance(fortran, bool):
         raise ValueError("its fortran_order is neither True nor False")
-    dtype = np.lib.format.descr_to_dtype(entries["descr"])
+    dtype = dtype_of(entries["descr"])
     if dtype.shape:
         raise ValueError(f"no saved array has the dtype {dtype}")
     _check_dtype(dtype, len(shape))

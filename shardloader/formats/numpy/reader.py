@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,14 @@ from shardloader.columns import (
     RaggedColumn,
     TextColumn,
     as_column,
+    cast_column,
 )
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks, some_of
 from shardloader.formats.numpy.archive import read_directory
+from shardloader.formats.numpy.dtypes import is_numeric
 from shardloader.formats.numpy.header import MAGIC
-from shardloader.formats.numpy.stored_array import StoredArray
+from shardloader.formats.numpy.stored_array import StoredArray, spare_bytes_warning
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.content import Content, damaged
 
@@ -51,7 +54,9 @@ class NumpyReader(Reader):
         self._size = content.size
         self._options = options
         self.bare = content.read(0, min(content.size, 2), "the header") == MAGIC[:2]
-        arrays = {"data": StoredArray(content)} if self.bare else _members(content)
+        arrays, self._others = (
+            ({"data": StoredArray(content)}, []) if self.bare else _members(content)
+        )
         self._metadata = {name: a for name, a in arrays.items() if not a.header.shape}
         self._arrays = {name: a for name, a in arrays.items() if a.header.shape}
         if not self._arrays:
@@ -73,11 +78,33 @@ class NumpyReader(Reader):
         data_bytes = sum(array.nbytes for array in self._arrays.values())
         sliceable = all(array.mappable for array in self._arrays.values())
         blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
-        schema = {name: self._type(name, field) for name, field in self._fields.items()}
-        return ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
+        schema, valueless = {}, set()
+        for name, field in self._fields.items():
+            # Only the objects can tell their type.
+            column = self._column(name, 0, self.rows) if field.dtype.hasobject else None
+            schema[name] = self._type(field) if column is None else column.type
+            items = column.values if isinstance(column, RaggedColumn) else field.array.header
+            if schema[name].kind == "ragged" and not items.shape[0]:
+                valueless.add(name)
+        info = ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
+        return replace(info, valueless=frozenset(valueless), unread=self.unread())
+
+    def unread(self) -> str | None:
+        for array in self._arrays.values():
+            if array.spare_bytes:
+                return spare_bytes_warning(array.spare_bytes, array.what)
+        if self._others:
+            return (
+                f"its members {some_of(self._others, 5)} are not read, since they are no .npy "
+                "files or a later member has their name; save what is data with np.savez"
+            )
+        return None
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
-        return {name: self._column(name, start, stop) for name in self._fields}
+        columns = {name: self._column(name, start, stop) for name in self._fields}
+        for name, wanted in (self._options.types or {}).items():
+            columns[name] = _converted(name, columns[name], wanted)
+        return columns
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
         return [
@@ -149,9 +176,8 @@ class NumpyReader(Reader):
                 "save it as smaller files, or uncompressed and unpickled so that it is mapped",
             )
 
-    def _type(self, name: str, field: _Field) -> FieldType:
-        if field.dtype.hasobject:
-            return self._column(name, 0, self.rows).type  # Only the objects can tell.
+    @staticmethod
+    def _type(field: _Field) -> FieldType:
         dtype, shape = field.dtype.base, field.array.header.shape[1:] + field.dtype.shape
         if field.kind in ("text", "binary"):
             return FieldType("text" if field.kind == "text" else "binary")
@@ -193,7 +219,8 @@ class NumpyReader(Reader):
         return DenseColumn(array.keep(rows))
 
 
-def _members(content: Content) -> dict[str, StoredArray]:
+def _members(content: Content) -> tuple[dict[str, StoredArray], list[str]]:
+    """An archive's arrays, and the names of its other members."""
     members, comment = read_directory(content)
     if comment.startswith(VERSION_MARK) and comment != b"%b%d" % (VERSION_MARK, SHARD_VERSION):
         version = comment.removeprefix(VERSION_MARK)[:20].decode("latin-1")
@@ -201,14 +228,18 @@ def _members(content: Content) -> dict[str, StoredArray]:
             f"it has shard format version {version!r}, and this release reads version "
             f"{SHARD_VERSION}; upgrade shardloader"
         )
-    arrays = {
-        member.name.removesuffix(".npy"): StoredArray(content, member)
-        for member in members
-        if member.name.endswith(".npy") and not member.name.startswith("__MACOSX/")
-    }
+    arrays, others = {}, []
+    for member in members:
+        if member.name.startswith("__MACOSX/") or member.name.endswith("/"):
+            continue
+        name = member.name.removesuffix(".npy")
+        if name == member.name or name in arrays:
+            others.append(member.name)
+        if name != member.name:
+            arrays[name] = StoredArray(content, member)
     if not arrays:
         raise DataError("it is a zip archive without .npy members; save arrays with np.savez")
-    return arrays
+    return arrays, others
 
 
 def _leaves(field: _Field) -> Iterator[_Field]:
@@ -227,8 +258,16 @@ def _check_pair(name: str, kind: str, values: StoredArray, offsets: StoredArray)
     if dtype.kind not in "iu" or len(shape) != 1 or not shape[0]:
         raise damaged(f"the offsets of field {name!r} are not a 1-D array of integers")
     dtype, shape, _, _ = values.header
-    if dtype.kind in "OUSV" if kind == "ragged" else dtype != np.uint8 or len(shape) != 1:
+    if not is_numeric(dtype) if kind == "ragged" else dtype != np.uint8 or len(shape) != 1:
         raise damaged(f"the values of {kind} field {name!r} cannot be {dtype} of shape {shape}")
+
+
+def _converted(name: str, column: Column, wanted: FieldType) -> Column:
+    if column.type.kind == wanted.kind == "ragged" and not column.lengths().any():
+        return RaggedColumn(np.empty((0, *wanted.shape), wanted.dtype), column.buffers()[1])
+    if column.type.differs_in_dtype(wanted):
+        return cast_column(column, wanted.dtype, name)
+    raise DataError(f"field {name!r} is {column.type}, and cannot be read as {wanted}")
 
 
 def _strings(name: str, rows: NDArray[Any]) -> Column:

@@ -38,6 +38,7 @@ class StoredArray:
         self.nbytes = has if self.pickled else self.header.nbytes
         if self.nbytes > has:
             raise damaged(f"{self.what} is cut short (needs {self.nbytes:,} bytes, has {has:,})")
+        self.spare_bytes = has - self.nbytes
 
     @property
     def decoded_bytes(self) -> int:
@@ -124,14 +125,23 @@ class StoredArray:
             yield piece
 
     def _unpickle(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
+        file = io.BytesIO(raw.data)
         try:
             # latin-1 is the one encoding that leaves the bytes of Python 2's arrays intact.
-            array = _Unpickler(io.BytesIO(raw.data), encoding="latin1").load()
+            array = _Unpickler(file, encoding="latin1").load()
         except Exception as error:
             raise damaged(f"{self.what} cannot be unpickled ({error!r})") from error
         if not isinstance(array, np.ndarray) or array.shape != self.header.shape:
             raise damaged(f"{self.what} does not hold the array that its header describes")
+        self.spare_bytes = len(raw) - file.tell()
         return array
+
+
+def spare_bytes_warning(count: int, what: str) -> str:
+    return (
+        f"{count:,} bytes after the end of {what} are not read; if several arrays were saved to "
+        "one open file, save each to a file of its own"
+    )
 
 
 @cache

@@ -92,6 +92,21 @@ class FileContent(Content):
         return part
 
 
+def refuse_joined(content: Content, seam: bytes, before: int) -> None:
+    """Refuse files that were joined end to end, of which the last footer describes only one.
+
+    `before` is the number of bytes that this footer does not account for, so the `seam` between
+    the last two files lies shortly before that place.
+    """
+    start = max(before - SMALL_BYTES, 0)
+    count = min(before + len(seam), content.size) - start
+    if before > 2 * len(seam) and count > 0 and seam in content.read(start, count, "the file"):
+        raise DataError(
+            "it is several files joined end to end, which this format does not allow; "
+            "load the separate files"
+        )
+
+
 class ContentFile(io.RawIOBase):
     """Content for libraries that want a file object."""
 

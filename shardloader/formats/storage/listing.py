@@ -1,29 +1,31 @@
 """From folders, files, globs and URLs to the shards they stand for."""
 
-import dataclasses
 import fnmatch
-import json
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ShardFile, ShardInfo, some_of
-from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
+from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
+from shardloader.formats.storage import naming
+from shardloader.formats.storage.folders import Folder
 from shardloader.formats.storage.places import MANIFEST, Place, locate
+from shardloader.formats.storage.remote import is_url
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 INCOMPLETE = "_INCOMPLETE"
 """The marker that stands in a folder for as long as its corpus is not whole."""
 
-_DATASETS_STATE = "state.json"
 _WILDCARD = re.compile(r"[*?\[]")
 _DIGITS = re.compile(r"([0-9]+)")
+# Sub-folders that are looked into, to say whether they hold shards.
+_FOLDERS_SEARCHED = 16
 
 PathLike = str | os.PathLike[str]
 
 
+@collector_paused()
 def list_shards(
     source: PathLike | Iterable[PathLike], suffixes: tuple[str, ...] = SUFFIXES
 ) -> list[ShardFile]:
@@ -62,100 +64,154 @@ def _is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
 
+def _in_natural_order(names: Collection[str]) -> list[str]:
+    # Names that differ only in their digits need no key, which is most of the cost.
+    return sorted(names, key=None if len(naming.shapes(names)) == 1 else natural_key)
+
+
 class _Lister:
     """Looks at each folder's marker and manifest once, however many of its files are named."""
 
     def __init__(self, suffixes: tuple[str, ...]) -> None:
         self._suffixes = suffixes
-        self._manifests: dict[str, dict[str, ShardInfo]] = {}
+        self._roots: dict[str, Folder] = {}
+        self._whole: set[Folder] = set()
+        self._passed: list[str] = []
 
     def source(self, place: Place, path: str) -> list[ShardFile]:
         kind = place.kind(path)  # A name that exists is no pattern, whatever brackets it has.
-        if kind == "folder":
-            return self._files(place, path, self._folder(place, path))
         if kind == "file":
-            root, name = place.split(path)
+            folder, name = place.split(path)
             # Joined again, a signed URL might be quoted in another way.
-            return [dataclasses.replace(self._files(place, root, [name])[0], path=path)]
-        root, pattern = split_pattern(place, path)
+            return [ShardFile(path, name, self._root(place, folder).manifest.get(name))]
+        folder, pattern = (path, "*") if kind else split_pattern(place, path)
         if not _WILDCARD.search(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
-        listed = self._manifest(place, root)
-        # A web server may have no index page, and then only the manifest knows the names.
-        names = self._matches(place, root, pattern) or set(fnmatch.filter(listed, pattern))
+        root, self._passed = self._root(place, folder), []
+        names = self._of_folder(root) if kind else self._of_glob(root, pattern)
         if not names:
             raise ConfigError(f"{path}: no files match this pattern")
-        return self._files(place, root, names)
+        if self._passed:
+            warn(
+                path,
+                f"passing over {some_of(sorted(self._passed), 5)}, which may hold data too; to "
+                "read that, name it in a list of sources, or choose the files with a narrower glob",
+            )
+        for doubt in naming.doubts(names, pattern):
+            warn(path, doubt)
+        return self._files(root, names, partitioned=bool(kind))
 
-    def _files(self, place: Place, root: str, names: Collection[str]) -> list[ShardFile]:
-        shards = []
-        manifests: dict[str, dict[str, ShardInfo]] = {}
-        for name in sorted(names, key=natural_key):
+    def _root(self, place: Place, path: str) -> Folder:
+        if path not in self._roots:
+            self._roots[path] = self._checked(Folder(place, path))
+        return self._roots[path]
+
+    def _checked(self, folder: Folder) -> Folder:
+        if folder not in self._whole and folder.load(INCOMPLETE) is not None:
+            raise DataError(
+                f"{folder.path}: this corpus is still being written, or its writing was "
+                f"interrupted (it has a file {INCOMPLETE}); wait, or run the writing again"
+            )
+        self._whole.add(folder)
+        return folder
+
+    def _files(self, root: Folder, names: Collection[str], partitioned: bool) -> list[ShardFile]:
+        shards, last, own = [], "", root.manifest
+        local, start = not is_url(root.path), root.place.join(root.path, "")  # join is slow
+        for name in _in_natural_order(names):
             parent, _, base = name.rpartition("/")
-            if parent not in manifests:
-                folder = place.join(root, parent) if parent else root
-                manifests[parent] = self._manifest(place, folder)
-            info = manifests[parent].get(base) or self._manifests.get(root, {}).get(name)
-            shards.append(ShardFile(place.join(root, name), name, info))
+            if parent != last:
+                last, own = parent, self._checked(root.below(parent)).manifest
+            info = own.get(base) or root.manifest.get(name)
+            path = start + name if local else root.place.join(root.path, name)
+            shards.append(ShardFile(path, name, info, partitioned))
         return shards
 
-    def _manifest(self, place: Place, folder: str) -> dict[str, ShardInfo]:
-        if folder not in self._manifests:
-            if place.load(place.join(folder, INCOMPLETE), MAX_MANIFEST_BYTES) is not None:
-                raise DataError(
-                    f"{folder}: this corpus is still being written, or its writing was "
-                    f"interrupted (it has a file {INCOMPLETE}); wait, or run the writing again"
-                )
-            self._manifests[folder] = read_manifest(folder) or {}
-        return self._manifests[folder]
+    def _shards_among(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if name.lower().endswith(self._suffixes)}
 
-    def _is_shard(self, name: str) -> bool:
-        return name.lower().endswith(self._suffixes) and not _is_hidden(name)
-
-    def _folder(self, place: Place, folder: str) -> set[str]:
-        listed = self._manifest(place, folder)
-        entries = place.entries(folder)
-        if _DATASETS_STATE in entries and (saved := _datasets_files(place, folder)):
-            return saved
-        found = {name for name, is_folder in entries.items() if not is_folder}
-        if names := {name for name in found if self._is_shard(name)} | listed.keys():
+    def _of_folder(self, folder: Folder, prefix: str = "") -> set[str]:
+        if names := self._inside(self._checked(folder), prefix):
             return names
-        folders = sorted(n for n, is_folder in entries.items() if is_folder and not _is_hidden(n))
+        files, folders = map(sorted, folder.match("*"))
         if folders:
             raise ConfigError(
-                f"{folder}: it has no shards of its own, but the folders {some_of(folders, 10)}; "
-                f"load one, such as {place.join(folder, folders[0])}, or all of them with "
-                f"{place.join(folder, '*')}"
+                f"{folder.path}: it has no shards of its own, but the folders "
+                f"{some_of(folders, 10)}; load one, such as {folder.below(folders[0]).path}, or "
+                f"all of them with {folder.place.join(folder.path, '*')}"
             )
-        holds = f"only {some_of(sorted(found), 5)}" if found else "nothing"
+        holds = f"only {some_of(files, 5)}" if files else "nothing"
         raise ConfigError(
-            f"{folder}: no files match {', '.join('*' + s for s in self._suffixes)}; it holds "
+            f"{folder.path}: no files match {', '.join('*' + s for s in self._suffixes)}; it holds "
             f"{holds}. `shardloader prep` makes shards of text and tables"
         )
 
-    def _matches(self, place: Place, root: str, pattern: str) -> set[str]:
-        matches = {n: d for n, d in place.glob(root, pattern).items() if not _is_hidden(n)}
-        files = {name for name, is_folder in matches.items() if not is_folder}
-        if shards := {name for name in files if self._is_shard(name)}:
-            return shards
-        if folders := matches.keys() - files:
-            return {
-                f"{folder}/{name}"
-                for folder in folders
-                for name in self._folder(place, place.join(root, folder))
-            }
+    def _inside(self, folder: Folder, prefix: str, partition: bool = False) -> set[str]:
+        """A folder's own shards, or else those of its partitions, with `prefix` before each."""
+        files, folders = folder.match("*")
+        own = folder.saved_dataset or self._shards_among(files)
+        if partition and not own:  # Hive gives its files no suffix.
+            own = {name for name in files if "." not in name}
+        names = {prefix + name for name in own.union(() if folder.logged else folder.manifest)}
+        for name in folders:
+            if folder.logged or ("=" in name and not own):
+                names |= self._inside(folder.below(name), f"{prefix}{name}/", partition=True)
+        self._note_passed(
+            folder, prefix, files, folders, _with_folders(names) if folders else names
+        )
+        return names
+
+    def _of_glob(self, root: Folder, pattern: str) -> set[str]:
+        steps = [step for step in pattern.split("/") if step]
+        matches = list(_walk(root, [*steps, "*"] if steps[-1] == "**" else steps, ""))
+        files = [prefix + name for _, prefix, own, _ in matches for name in own]
+        names = self._shards_among(files)
+        for folder, prefix, _, folders in [] if names else matches:
+            for name in folders:
+                names |= self._of_folder(folder.below(name), f"{prefix}{name}/")
         # Shards need no suffix when a pattern picks them out.
-        return {name for name in files if posixpath.basename(name) not in (MANIFEST, INCOMPLETE)}
+        names = names or {n for n in files if posixpath.basename(n) not in (MANIFEST, INCOMPLETE)}
+        taken = _with_folders(names)
+        for match in matches:
+            self._note_passed(*match, taken)
+        return names or set(fnmatch.filter(root.manifest, pattern))
+
+    def _note_passed(
+        self, folder: Folder, prefix: str, files: list[str], folders: list[str], taken: set[str]
+    ) -> None:
+        """Remember what was not taken of these, and yet looks like shards."""
+        if others := [name for name in files if prefix + name not in taken]:
+            shards = [name for name in files if prefix + name in taken]
+            self._passed += [prefix + n for n in naming.like_shards(others, shards, self._suffixes)]
+        for name in sorted(folders)[:_FOLDERS_SEARCHED]:
+            inside = f"{prefix}{name}/"
+            if inside not in taken and self._may_hold_shards(folder.below(name)):
+                self._passed.append(inside)
+
+    def _may_hold_shards(self, folder: Folder) -> bool:
+        if is_url(folder.path):  # Listing it could take minutes.
+            return True
+        names = folder.names_if_readable()
+        return bool(self._shards_among(names)) or any("=" in name for name in names)
 
 
-def _is_hidden(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(".")
+def _with_folders(names: set[str]) -> set[str]:
+    """These paths, and the folders that lead to them, each with a closing slash."""
+    found, parents = set(names), names
+    while parents := {name.rpartition("/")[0] for name in parents if "/" in name}:
+        found.update(f"{parent}/" for parent in parents)
+    return found
 
 
-def _datasets_files(place: Place, folder: str) -> set[str]:
-    """The files of a folder saved by Hugging Face `datasets`, which keeps caches beside them."""
-    text = place.load(place.join(folder, _DATASETS_STATE), MAX_MANIFEST_BYTES)
-    try:
-        return {posixpath.basename(f["filename"]) for f in json.loads(text or "")["_data_files"]}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return set()  # Another program's state.json.
+def _walk(
+    folder: Folder, steps: list[str], prefix: str
+) -> Iterator[tuple[Folder, str, list[str], list[str]]]:
+    """Each folder that a pattern leads to, its path, and its matching files and folders."""
+    step, *rest = steps
+    if not rest:
+        yield folder, prefix, *folder.match(step)
+        return
+    if step == "**":
+        yield from _walk(folder, rest, prefix)
+    for name in folder.match(step)[1] if _WILDCARD.search(step) else [step]:
+        yield from _walk(folder.below(name), steps if step == "**" else rest, f"{prefix}{name}/")

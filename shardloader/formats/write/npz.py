@@ -14,6 +14,7 @@ from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.manifest import checksum
+from shardloader.formats.numpy.header import check_dimensions
 from shardloader.formats.numpy.reader import (
     OFFSETS_SUFFIX,
     SHARD_VERSION,
@@ -33,6 +34,8 @@ _PADDING_RECORD = 0xD935
 def write_npz(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> ShardInfo:
     """Write a shard atomically. The same columns give the same bytes."""
     check_columns(columns)
+    for name, column in columns.items():
+        check_dimensions(name, len(column.type.shape) + 1)
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.comment = b"%b%d" % (VERSION_MARK, SHARD_VERSION)
         for name, column in columns.items():

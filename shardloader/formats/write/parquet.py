@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
-from shardloader.formats.info import even_blocks
+from shardloader.formats.arrow.types import members_of
+from shardloader.formats.info import MAX_NESTING, even_blocks
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.flat import flatten
 
@@ -22,6 +23,11 @@ def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> 
     for name, column in columns.items():
         try:
             arrays[name] = _array(flatten([column]))
+            if (depth := _depth(arrays[name].type)) > MAX_NESTING:
+                raise DataError(
+                    f"field {name!r} nests lists or structs {depth} levels deep, and the limit is "
+                    f"{MAX_NESTING}; flatten it, store it as JSON text, or leave it out"
+                )
             arrays[name].validate(full=True)
         except (pa.ArrowException, OverflowError) as error:
             raise DataError(
@@ -34,6 +40,13 @@ def write_table(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> 
             pq.write_table(table, file, row_group_size=group_rows, compression="zstd")
         except pa.ArrowNotImplementedError as error:
             raise DataError(f"{path}: a field cannot be stored as Parquet ({error})") from error
+
+
+def _depth(type_: Any) -> int:
+    depth, level = 0, members_of(type_)
+    while level:
+        depth, level = depth + 1, [inner for field in level for inner in members_of(field.type)]
+    return depth
 
 
 def _array(column: Column) -> Any:

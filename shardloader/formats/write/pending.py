@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn, cast
 from shardloader.errors import DataError
+from shardloader.formats.numpy.dtypes import as_array, is_numeric
+from shardloader.formats.numpy.header import MAX_DIMENSIONS, check_dimensions
 
 _OFFSET_BYTES = 8
 
@@ -140,10 +142,12 @@ def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
     listed = isinstance(value, list)
     _refuse_nulls(name, row, value)
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except (ValueError, Warning):
         array = np.empty(0, object)
-    if array.dtype.kind not in "biufcmM":
+    check_dimensions(name, array.ndim + (not (listed or ragged)))
+    if not is_numeric(array.dtype):
+        check_dimensions(name, _depth(value))
         raise _bad(
             name,
             row,
@@ -173,13 +177,14 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         values = values.array
     _refuse_nulls(name, row, values)
     if hasattr(values, "__array__"):
-        values = np.asarray(values)
+        values = as_array(values)
     is_array = isinstance(values, np.ndarray)
     if isinstance(values, str | bytes | dict) or not (
         values.ndim if is_array else hasattr(values, "__len__")
     ):
         raise _bad(name, row, f"is {values!r:.60}, and write_batch needs one item for each row")
-    if is_array and values.dtype.kind in "biufcmM" and not (ragged and values.ndim == 1):
+    if is_array and is_numeric(values.dtype) and not (ragged and values.ndim == 1):
+        check_dimensions(name, values.ndim - ragged)
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if not ragged:
             return Piece("dense", values)
@@ -192,6 +197,14 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         pending = pending or Pending(name, piece)
         pending.add(pending.conform(at, piece))
     return pending.piece() if pending else Piece("dense", np.empty(0))
+
+
+def _depth(value: Any) -> int:
+    """How deeply the first items are nested."""
+    depth = 0
+    while isinstance(value, list | tuple) and value and depth <= MAX_DIMENSIONS:
+        depth, value = depth + 1, value[0]
+    return depth
 
 
 def _refuse_nulls(name: str, row: int, value: Any) -> None:
