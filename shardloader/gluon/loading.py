@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardloader import pickles
 from shardloader.collate.file_window import Context
 from shardloader.columns import ArrayDataset, SimpleDataset
 from shardloader.formats import NumpyDataset
@@ -76,9 +77,14 @@ class _GivenBarePath:
     def __str__(self) -> str:
         return getattr(self.fn, "__name__", None) or str(self.fn)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("given bare path", self.fn)
+
 
 class _ContextInMode(Context):
     """Sets a worker's MXNet mode before the user's functions, which may hold arrays, are loaded."""
+
+    unpickled_first = NumpyMode()  # in the loader's own pickle
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _after, (NumpyMode(), Context(**vars(self)))

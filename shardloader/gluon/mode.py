@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from shardloader import pickles
+
 
 class NumpyMode:
     """Unpickling this puts MXNet in the mode that it was in when this was pickled."""
@@ -17,7 +19,7 @@ class NumpyMode:
     def __reduce__(self) -> tuple[Any, ...]:
         mx = sys.modules.get("mxnet")
         mode = (False, False) if mx is None else (mx.npx.is_np_shape(), mx.npx.is_np_array())
-        return _adopt, tuple(map(bool, mode))
+        return pickles.reduced("MXNet mode", *map(bool, mode))
 
 
 def _adopt(shape: bool, array: bool) -> NumpyMode:

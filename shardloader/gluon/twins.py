@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardloader import batchify
+from shardloader import batchify, pickles
 from shardloader.batchify.base import BatchifyFn, is_built_in
 from shardloader.outputs import Converter
 from shardloader.outputs.trees import Verbatim
@@ -61,9 +61,15 @@ class _Marked:
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", None) or repr(self.fn)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("marked", self.fn)
+
 
 class _MarkedList(batchify.List):
     """Still a `List`, so that the fields beside it keep the kernel's path."""
 
     def _batch(self, rows: Sequence[Any], name: str) -> Verbatim:
         return Verbatim(list(rows))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("marked list")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from shardloader import pickles
+from shardloader.legacy.loaders import Record, upgraded_job
 
 
 def _upgraded(value: Any, upgrade: Callable[[dict[str, Any]], None]) -> Any:
@@ -26,6 +27,13 @@ class _Job:
         return _upgraded(job, lambda state: state.update(state=state.pop("standing")))
 
 
+def _blank(cls: type) -> Any:
+    pipe = pickles.rebuild("pipe", 1, cls)
+    if cls.__name__ == "Loader" and cls is pickles.find("iter.Loader"):
+        return _upgraded(pipe, lambda state: state.update(job=upgraded_job(state["job"])))
+    return pipe
+
+
 def _public(package: str, name: str) -> Any:
     return getattr(importlib.import_module(package), name)
 
@@ -43,9 +51,14 @@ _top = partial(_public, "shardloader")
 _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "batchify.arrays": ("Pad Stack", partial(_public, "shardloader.batchify")),
     "batchify.structures": ("Dict List NamedTuple Tuple", partial(_public, "shardloader.batchify")),
+    "columns.column": ("FieldType", pickles.find),
     "columns.datasets": ("ArrayDataset SimpleDataset", _top),
+    "formats.histograms": ("PackedHistograms", pickles.find),
+    "formats.info": ("ReadOptions ShardInfo", pickles.find),
     "formats.numpy_dataset": ("NumpyDataset", _top),
     "loader.dataset_loader": ("DatasetLoader", _top),
+    "loader.engine.feed": ("Portion", pickles.find),
+    "loader.engine.runs": ("Problem", pickles.find),
     "loader.fields": ("Field", _top),
     "loader.pipe": ("Loader Part", partial(_stage, "iter")),
     "loader.plan.position": ("Fingerprint", pickles.find),
@@ -54,6 +67,8 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "loader.recipes.budget": ("Budget", _top),
     "loader.recipes.packed": ("Packed", _top),
     "loader.recipes.rows": ("Rows", _top),
+    "loader.shards.corpus": ("Corpus", pickles.find),
+    "loader.shards.shard": ("FileShard PairedShard TokenShard", pickles.find),
     "loader.sources": ("Mix Tokens", _top),
     "pipes.blame": ("BufferFullError", partial(_public, "shardloader.pipes")),
     "pipes.runs": ("Parallelism", pickles.find),
@@ -64,11 +79,16 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 # Their names in `pickles.HOMES`.
 _RENAMED = {
+    "formats.manifest._damaged": "damaged manifest",
+    "gluon.loading._GivenBarePath": "given bare path",
+    "gluon.mode._adopt": "MXNet mode",
+    "gluon.twins._Marked": "marked",
+    "gluon.twins._MarkedList": "marked list",
+    "loader.files.opening.open_numpy_files": "default dataset_fn",
     "loader.plan.ranks.Place": "Place",
     "pipes.blame.blame": "note_stage",
     "pipes.cursor._restore": "cursor",
     "pipes.packing._unpack": "packed",
-    "pipes.pipe._blank": "pipe",
     "pipes.pipe._empty_cache": "empty cache",
     "service.actors.jobs.Standing": "JobState",
     "service.parcels.Parcel": "Payload",
@@ -78,6 +98,17 @@ _RENAMED = {
     "workers.pickling._tensor": "tensor",
 }
 _CONVERTED: dict[str, Any] = {
+    "gluon.loading._after": lambda mode, context: context,
+    "loader.engine.job.Options": Record,
+    "loader.files.planner.FileJob": Record,
+    "loader.files.window.Context": Record,
+    "loader.plan.position.Position": Record,
+    "loader.plan.windows.Pieces": Record,
+    "loader.shards.assembly.Form": Record,
+    "loader.shards.census.Census": Record,
+    "loader.shards.loading.Context": Record,
+    "loader.shards.planner.ShardJob": Record,
+    "pipes.pipe._blank": _blank,
     "pipes.blame._revive": _same,
     "service.actors.jobs.Job": _Job,
 }

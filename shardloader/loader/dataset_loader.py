@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
+from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.files.opening import open_numpy_files
 from shardloader.loader.files.planner import FileJob, find_files
+from shardloader.loader.pickling import SavedJob
 from shardloader.outputs import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
@@ -182,11 +184,17 @@ class DatasetLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Job, Position]:
-        return self._cursor.job, self._cursor.position
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        twin._start(self._cursor.job, self._cursor.position)
+        return twin
 
-    def __setstate__(self, state: tuple[Job, Position]) -> None:
-        self._start(*state)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"job": SavedJob(self._cursor.job), **vars(self._cursor.position)}
+
+    def __setstate__(self, state: Any) -> None:
+        state = state if isinstance(state, dict) else upgraded_loader(*state)
+        self._start(state["job"], Position(state["epoch"], state["splits"], state["window"]))
 
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
@@ -212,6 +220,9 @@ class DatasetLoader:
         finally:
             if self._closed:  # the answer may have taken workers
                 self._cursor.close()
+
+
+DatasetLoader.__module__ = "shardloader"  # which is what pickles will hold
 
 
 class _PassState:

@@ -13,6 +13,7 @@ from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.portions import batches_in, cut
 from shardloader.loader.engine.schedule import Portion
+from shardloader.loader.pickling import SavedJob
 from shardloader.loader.probe import LoaderProbe
 from shardloader.plan.position import Position
 
@@ -26,6 +27,9 @@ class Loader(pipes.IterPipe[Any]):
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "job": SavedJob(self.job)}
 
     def tiers(self) -> Sequence[tuple[str, str]]:
         converter = self.job.options.converter

@@ -101,7 +101,7 @@ def record_values(cases, folder, pickles):
 
 
 def record_service(cases, folder, pickles, path):
-    """What the actors write when a reader has taken a few elements of each named job."""
+    """What the actors write when a reader has taken one element of each named job."""
     expected = {}
     with closing(Journal(path)) as journal:
         book = Book(journal, 0)
@@ -116,8 +116,8 @@ def record_service(cases, folder, pickles, path):
             job = Job(name, name, 0, terms, served.plan(request))
             book.join(json.dumps([name, 0, 0]), job, name, 0)
             granted = book.claim(name, {}, range(2), 2, 0)
-            book.claim(name, {0: None}, range(0), 2, 0)
-            expected[name] = cases.digests(pipe)[granted[0].last or 1 :]
+            book.claim(name, {0: granted[0]._replace(first=1)}, range(0), 2, 0)
+            expected[name] = cases.digests(pipe)[1:]
             target = Target("127.0.0.1:1", "service")
             remote = Remote(ShardingPolicy.DYNAMIC, target, name, about, None, None, sl.Ranks())
             remote.built_at = "record.py:1"

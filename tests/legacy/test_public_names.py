@@ -1,5 +1,6 @@
 """What is pickled today names only what will stay, so that inner modules can move."""
 
+import copy
 import importlib
 import pickle
 import pickletools
@@ -7,6 +8,7 @@ import sqlite3
 from contextlib import closing
 
 import cloudpickle
+import numpy as np
 import pytest
 import released_cases as cases
 
@@ -68,7 +70,47 @@ def test_recipes_sources_samplers_and_batchify_functions(released):
         assert name.endswith("Dataset") or not inner_names(data), name
 
 
-def test_pipes_cursors_and_states():
+@pytest.mark.parametrize("name", [name for name in cases.loaders("") if "mxnet" not in name])
+def test_loaders(released, name):
+    with cases.loaders(released.folder, "auto")[name]() as loader:
+        fresh = cloudpickle.dumps(loader)
+        cases.digests(loader, cases.TAKEN)
+        later = cloudpickle.dumps(loader)
+        assert not inner_names(fresh, later, pickle.dumps(loader.pipe))
+    with pickle.loads(later) as twin:
+        epochs = released.expected["loaders"][name]["epochs"]
+        assert [cases.digests(twin), cases.digests(twin)] == [epochs[0][cases.TAKEN :], epochs[1]]
+        assert twin.stats().executor == loader.stats().executor
+
+
+def test_a_process_that_named_no_class_pickles_public_names_too(released, run_script, tmp_path):
+    program = """
+        import pathlib, pickle, sys, shardloader as sl
+        pathlib.Path("loader").write_bytes(pickle.dumps(sl.load(sys.argv[1], 8)))
+    """
+    run_script(program, released.folder / "shards")
+    assert not inner_names((tmp_path / "loader").read_bytes())
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_pickled_loader_keeps_its_files_and_a_copy_needs_none(full, tmp_path, monkeypatch):
+    (folder := tmp_path / "data").mkdir()
+    np.save(folder / "1.npy", np.arange(6))
+    monkeypatch.chdir(tmp_path)
+    loader = sl.DatasetLoader("data/*", "random", None, sl.Rows(2)) if full else sl.load("data", 2)
+    with loader:
+        expected, data = cases.digests(loader), pickle.dumps(loader)
+    np.save(folder / "0.npy", np.arange(9))
+    monkeypatch.chdir(folder)
+    folder.rename(tmp_path / "away")
+    twins = [copy.copy(loader)]
+    (tmp_path / "away").rename(folder)
+    for twin in [*twins, pickle.loads(data), copy.deepcopy(loader)]:
+        with twin:
+            assert (twin.epoch, cases.digests(twin)) == (1, expected)
+
+
+def test_pipes_cursors_and_states(released):
     class Local(pipes.MapPipe):
         def __len__(self):
             return 9
@@ -77,13 +119,15 @@ def test_pipes_cursors_and_states():
             return index
 
     failing = pipes.iterable(range(9)).map(lambda x: 1 / (x - cases.TAKEN), 2, threads=True)
-    for name, pipe in {**cases.stages(), "waiting error": failing, "local": Local()}.items():
+    others = {name: make() for name, make in cases.loader_pipes(released.folder).items()}
+    others |= {"waiting error": failing, "local": Local()}
+    for name, pipe in {**cases.stages(), **others}.items():
         with iter(pipe) as cursor:
             cases.digests(cursor, cases.TAKEN)
             assert not inner_names(*map(pickle.dumps, [pipe, cursor, cursor.state_dict()])), name
 
 
-@pytest.mark.parametrize("name", ["pipe"])
+@pytest.mark.parametrize("name", ["loader", "full", "pipe"])
 def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path):
     request = Request(name, Position(), Place(0, 1, "repeat"))
     payload = stored_payload(cases.served(released.folder)[name])

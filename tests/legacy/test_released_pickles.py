@@ -10,6 +10,7 @@ import pytest
 import released_cases as cases
 
 from shardloader import service
+from shardloader.gluon.loading import DatasetLoader as GluonLoader
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Place
 from shardloader.service.actors.job_table import JobTable
@@ -19,8 +20,22 @@ from shardloader.service.messages import Request
 
 # NumPy 2 warns of a name in the pickles of NumPy 1.
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")
-SERVED = ["pipe"]
-PIPES = [*cases.stages()]
+SERVED = ["loader", "full", "pipe"]
+LOADERS = [name for name in cases.loaders("") if "mxnet" not in name]
+PIPES = [*cases.stages(), *cases.loader_pipes("")]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_goes_on(released, name):
+    expected = released.expected["loaders"][name]
+    with pickle.loads(released.pickle(f"loaders/{name}/fresh")) as loader:
+        assert [cases.digests(loader), cases.digests(loader)] == expected["epochs"]
+    with pickle.loads(released.pickle(f"loaders/{name}/in epoch 1")) as loader:
+        assert isinstance(loader, GluonLoader) == (name == "gluon")
+        again = pickle.dumps(loader)
+        assert cases.digests(loader) == expected["epochs"][1][cases.TAKEN :]
+    with pickle.loads(again) as loader:
+        assert cases.digests(loader) == expected["epochs"][1][cases.TAKEN :]
 
 
 @pytest.mark.parametrize("name", PIPES)
@@ -45,7 +60,7 @@ def test_recipes_sources_samplers_functions_and_datasets_work_as_they_did(releas
     assert found == released.expected["values"]
 
 
-@pytest.mark.parametrize("name", ["loader", "full", "pipe"])
+@pytest.mark.parametrize("name", SERVED)
 def test_a_pipe_that_reads_a_service_knows_its_dataset(released, name):
     remote = pickle.loads(released.pickle(f"remote/{name}"))
     assert repr(remote) == f"iter.Remote(distributed_epoch, 127.0.0.1:1/service, {name})"

@@ -1,0 +1,106 @@
+"""A loader's job in a pickle: its arguments, and what it has learned about its files.
+
+The second part lets it go on exactly though its folder has gained files, and spares it the scans.
+"""
+
+import pickle
+from typing import Any
+
+from shardloader import batchify, pickles
+from shardloader.collate import file_window, parts
+from shardloader.collate.assembly import Form
+from shardloader.collate.fields import Field
+from shardloader.columns.kernel import NATIVE
+from shardloader.loader.engine.job import Job
+from shardloader.loader.engine.options import Options
+from shardloader.loader.files.opening import open_numpy_files
+from shardloader.loader.files.planner import FileJob
+from shardloader.loader.shards.length_scan import LengthScan
+from shardloader.loader.shards.planner import ShardJob
+from shardloader.plan.ranks import Ranks
+from shardloader.plan.recipes import Rows
+
+# A loader makes these itself, so the user may never have asked `shardloader` for them.
+Field.__module__ = Ranks.__module__ = Rows.__module__ = "shardloader"
+pickles.publish(batchify)
+
+
+class SavedJob:
+    """Unpickles as a copy of the job. The user's functions are left to the user's pickler."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        job, options, context = self._job, self._job.options, self._job.context
+        # A converter goes as it is, since making one imports its framework.
+        learned: dict[str, Any] = {"converter": options.converter}
+        arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads")}
+        if isinstance(job, ShardJob):
+            form, scan = context.form, job.scan
+            arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
+            arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
+            arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
+            learned |= {"corpus": job.corpus, "schema": context.schema}
+            learned["scan"] = scan and (scan.recipe, scan.histograms)
+        else:
+            assert isinstance(job, FileJob)
+            arguments |= {name: getattr(context, name) for name in _FUNCTIONS}
+            arguments |= {"file_sampler": job.file_sampler, "circle_length": job.circle_length}
+            arguments["num_max_dataset_cached"] = job.most_cached
+            if context.dataset_fn is open_numpy_files:
+                arguments["dataset_fn"] = None
+            learned |= {"files": job.files, "sizes": job.sizes}
+            learned |= {"orders": job._orders, "passes": job._passes}
+        first = getattr(context, "unpickled_first", None)
+        return pickles.reduced("loader job", first, arguments, pickles.dumps(learned))
+
+
+_OPTIONS = (
+    *("seed", "ranks", "on_error", "timeout", "workers"),
+    *("dataset_prefetch", "batch_prefetch", "memory_budget"),
+)
+_TRANSFORMS = ("transform", "batch_transform")
+_FUNCTIONS = (
+    *("dataset_fn", "dataset_params"),
+    *("batch_sampler_fn", "batch_sampler_params", "batchify_fn"),
+)
+
+
+def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job:
+    learned = pickle.loads(records)
+    options = Options(
+        converter=learned["converter"],
+        threads=arguments["threads"] and NATIVE,
+        **{name: arguments[name] for name in _OPTIONS},
+    )
+    return (_shard_job if "corpus" in learned else _file_job)(options, arguments, learned)
+
+
+def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
+    corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
+    places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
+    form = Form(fields, places, arguments["batches"], arguments["index"])
+    transforms = (arguments[name] for name in _TRANSFORMS)
+    context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
+    window = arguments["window"]
+    job = ShardJob(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
+    if learned["scan"]:
+        job.scan = LengthScan(corpus, form.recipe, by, window)
+        job.scan.recipe, job.scan.histograms = learned["scan"]
+    return job
+
+
+def _file_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
+    functions = {name: arguments[name] for name in _FUNCTIONS}
+    functions["dataset_fn"] = functions["dataset_fn"] or open_numpy_files
+    job = FileJob(
+        options,
+        file_window.Context(**functions, skip=options.on_error == "skip"),
+        learned["files"],
+        arguments["file_sampler"],
+        arguments["circle_length"],
+        arguments["num_max_dataset_cached"],
+    )
+    job.sizes, job._orders, job._passes = learned["sizes"], learned["orders"], learned["passes"]
+    return job
