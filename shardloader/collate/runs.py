@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints, PackedBatches
+from shardloader.columns import Ints
 from shardloader.columns.layout import TALLY_COLUMNS
 from shardloader.errors import WorkerError
 from shardloader.execution import Failure, SharedValue, call_seeded, freeze, generators_kept, mark
@@ -22,7 +22,7 @@ class Stretch(NamedTuple):
     """Batches that follow each other, then `gap` that were skipped whole. Each of `problems`
     counts once that many of the batches have been delivered."""
 
-    batches: list[Any] | PackedBatches = []  # noqa: RUF012
+    batches: Any = ()  # as `Gather` gives them
     tally: Ints = NO_TALLY
     gap: int = 0
     problems: tuple[tuple[int, Problem], ...] = ()

@@ -42,6 +42,8 @@ Bytes = NDArray[np.uint8]
 Memory = Pool | Callable[[int], Bytes]
 #: Given each batch's row numbers, it gives each batch's value.
 Lister = Callable[[list[Ints]], list[Any]]
+#: A list, or the kernel's iterator, whose length is the number of batches that are left.
+Made = Any
 # Below this, copying an array out of shared memory costs less than leasing it.
 LARGE_BYTES = 256 << 10
 _ONE_SPAN = np.zeros(1, np.int64)
@@ -76,16 +78,16 @@ class PackedBatches:
     lists: dict[Hashable, list[Any]]
     finish: Callable[[Any], Any] | None
 
-    def unpack(self, pool: Pool) -> list[Any]:
+    def unpack(self, pool: Pool) -> Made:
         batches = kernel.unpack(self.outputs, self.table, self.buffers, pool.handle)
         return _completed(batches, self.lists, self.finish)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.unpack(UNPOOLED))
+        yield from self.unpack(UNPOOLED)
 
 
 class Gathered(NamedTuple):
-    batches: list[Any] | PackedBatches
+    batches: Made | PackedBatches
     tally: Ints
     file_sizes: list[int] | None  # as they were after the rows had been read
 
@@ -156,12 +158,12 @@ class Gather:
         tally: Ints,
         sizes: Ints | None,
         memory: Memory,
-    ) -> list[Any] | PackedBatches:
+    ) -> Made | PackedBatches:
         if native is None:
             return twin.batches(spec, selection, tally, self._names)
         try:
             if isinstance(memory, Pool):
-                return kernel.gather(native, selection, tally, sizes, None, memory.handle)  # type: ignore[no-any-return]
+                return kernel.gather(native, selection, tally, sizes, None, memory.handle)
             table = np.zeros((len(tally), len(spec.outputs), TABLE_COLUMNS), np.int64)
             kernel.gather(native, selection, tally, None, table, None)
             buffers = _allocate(table.reshape(-1, TABLE_COLUMNS), memory)
@@ -204,12 +206,15 @@ def _allocate(table: Ints, empty: Callable[[int], Bytes]) -> tuple[Bytes, ...]:
 
 
 def _completed(
-    batches: Any, lists: Mapping[Hashable, list[Any]], finish: Callable[[Any], Any] | None
-) -> list[Any]:
+    batches: Made, lists: Mapping[Hashable, list[Any]], finish: Callable[[Any], Any] | None
+) -> Made:
+    if not (lists or finish):
+        return batches
+    batches = list(batches)
     for key, values in lists.items():
         for batch, value in zip(batches, values, strict=True):
             batch[key] = value
-    return list(map(finish, batches) if finish else batches)
+    return list(map(finish, batches)) if finish else batches
 
 
 class Compact:

@@ -147,9 +147,7 @@ class ThreadExecutor(Executor):
 
     def _work(self, queue: "SimpleQueue[Future[Any] | None]") -> None:
         while True:
-            with waking_politely():
-                future = queue.get()
-            if future is None:
+            if (future := queue.get()) is None:
                 return queue.put(None)  # for the next thread
             if future.cancelled or self._closed:
                 future.finish(None, closed_error())

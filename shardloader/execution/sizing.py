@@ -3,7 +3,7 @@
 # With cold caches a task costs each end up to 1 ms, which a run this long makes small.
 _SECONDS = 0.04
 # Longer runs gain little, and their fresh pages slow the first epoch.
-_BYTES = 12 << 20
+_BYTES = 1 << 22
 _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
 

@@ -65,14 +65,14 @@ def every_way(takes, selection, *others):
     gather = Gather(takes, *others)
     made, packed = gather(selection), gather(selection, in_buffers)
     sent = pickle.loads(pickle.dumps(packed.batches))
-    oracle = twin_of(takes, *others)(selection)
-    assert described(made.batches) == described(sent) == described(oracle.batches)
+    oracle, batches = twin_of(takes, *others)(selection), list(made.batches)
+    assert described(batches) == described(sent) == described(oracle.batches)
     assert made.tally.tolist() == packed.tally.tolist() == oracle.tally.tolist()
     unpacked = twin.unpack(sent.outputs, sent.table, sent.buffers, None)
     assert described(unpacked) == described(
         kernel.unpack(sent.outputs, sent.table, sent.buffers, UNPOOLED.handle)
     )
-    return made.batches
+    return batches
 
 
 def misaligned(array, shift):
@@ -201,7 +201,7 @@ def test_every_half_float_is_read_and_rounded_as_in_numpy():
 
 def test_a_cast_that_the_kernel_lacks_is_made_by_the_twin():
     gather = Gather([Take("x", as_column([[1], [2, 3]]), "x", "c8", pad=1j)])
-    assert gather(selection_of([[0, 1]])).batches[0]["x"].tolist() == [[1, 1j], [2, 3]]
+    assert next(iter(gather(selection_of([[0, 1]])).batches))["x"].tolist() == [[1, 1j], [2, 3]]
 
 
 @given(st.lists(st.sampled_from([0, 0, 1, 2, 63, 9_000]), min_size=1, max_size=30))
@@ -231,7 +231,7 @@ def test_strided_and_fortran_rows_gather_like_numpy():
 
 @pytest.mark.parametrize("memory", [Pool(1 << 24), in_buffers], ids=["pool", "buffers"])
 def test_an_array_keeps_at_most_twice_its_own_bytes(memory):
-    rows = [np.full(n, n, np.int32) for n in (30, 40, LARGE_BYTES, 50, LARGE_BYTES + 1)]
+    rows = [np.full(n, n, np.int32) for n in (300, 400, LARGE_BYTES, 500, LARGE_BYTES + 1)]
     gather = Gather([Take("x", as_column(rows))])
     for _ in range(2):
         batches = gather(selection_of([[n] for n in range(5)]), memory).batches
@@ -245,7 +245,7 @@ def test_memory_is_used_again_only_after_the_last_view_has_died():
     pool, gather = Pool(1 << 20), Gather([Take("x", DenseColumn(np.arange(4000).reshape(4, -1)))])
 
     def made(row):
-        return gather(selection_of([[row]]), pool).batches[0]["x"]
+        return next(gather(selection_of([[row]]), pool).batches)["x"]
 
     view = made(0)[0, 10:]
     address, other = view.ctypes.data - 80, made(1)
@@ -266,7 +266,7 @@ def test_threads_share_a_pool_and_drop_each_others_batches():
         rng = np.random.default_rng(seed)
         for turn in range(150):
             picked = [rng.integers(0, 64, rng.choice([1, 5, 60, 130])) for _ in range(6)]
-            kept[turn % 3] = batches = gather(selection_of(picked), pool).batches
+            kept[turn % 3] = batches = list(gather(selection_of(picked), pool).batches)
             assert all(
                 np.array_equal(b["x"], values[p]) for b, p in zip(batches, picked, strict=True)
             )

@@ -1,7 +1,58 @@
-/* Makes the dicts and NumPy arrays that the training loop gets. */
+/* A run that has been made. Iterating gives its batches as dicts of NumPy arrays, each made as it is
+ * asked for: Python's objects are cheapest on the thread that will drop them. */
 #include "kernel.h"
 
-/* Where an entry lies in a tuple of byte arrays; NULL if it does not. */
+#include <stdatomic.h>
+
+/* NumPy keeps spare memory for arrays under this size, so copying one as it is handed over costs
+ * less than giving it a block of the pool. */
+#define TINY_BYTES 1024
+
+struct Batches {
+    PyObject_HEAD PyObject *described; /* keeps the keys and dtypes of `outputs` alive */
+    Output *outputs;
+    Entry *entries;
+    /* An array is in a block of the pool, or is all of a buffer, or else lies in `tiny`. */
+    struct {
+        char *block;
+        PyObject *buffer;
+    } *homes;
+    char *tiny;
+    int64_t output_count, count, tiny_bytes, tiny_capacity;
+    _Atomic int64_t next;
+};
+
+static PyTypeObject *batches_type;
+
+Batches *new_batches(PyObject *outputs, int64_t count, Entry **entries) {
+    Batches *self = (Batches *)PyType_GenericAlloc(batches_type, 0);
+    if (!self) return NULL;
+    self->described = Py_NewRef(outputs);
+    self->output_count = PyTuple_Size(outputs);
+    *entries = self->entries = calloc(count * self->output_count + 1, sizeof(Entry));
+    self->homes = calloc(count * self->output_count + 1, sizeof *self->homes);
+    if (!self->entries || !self->homes) PyErr_NoMemory();
+    else if ((self->outputs = parse_outputs(outputs))) return self->count = count, self;
+    Py_DECREF((PyObject *)self);
+    return NULL;
+}
+
+char *allocate(Batches *self, int64_t number, Pool *pool) {
+    Entry *entry = &self->entries[number];
+    if (entry->bytes >= TINY_BYTES)
+        return self->homes[number].block = pool_take(pool, entry->bytes);
+    if (self->tiny_bytes + TINY_BYTES > self->tiny_capacity) {
+        const int64_t guess = 2 * self->count * entry->bytes + TINY_BYTES;
+        const int64_t capacity = most(2 * self->tiny_capacity, guess);
+        char *larger = realloc(self->tiny, capacity);
+        if (!larger) return NULL;
+        self->tiny = larger, self->tiny_capacity = capacity;
+    }
+    entry->offset = self->tiny_bytes;
+    self->tiny_bytes += (entry->bytes + 7) / 8 * 8;
+    return self->tiny + entry->offset;
+}
+
 char *place_in(PyObject *buffers, const Entry *entry) {
     if (!PyTuple_Check(buffers) || entry->buffer < 0 || entry->buffer >= PyTuple_Size(buffers))
         return NULL;
@@ -12,40 +63,68 @@ char *place_in(PyObject *buffers, const Entry *entry) {
     return inside ? PyArray_BYTES(buffer) + entry->offset : NULL;
 }
 
-/* It takes over the reference to `owner`. */
-static PyObject *build_array(const Output *output, const Entry *entry, char *data, PyObject *owner) {
+static PyObject *build_array(Batches *self, const Output *output, int64_t number) {
+    const Entry *entry = &self->entries[number];
+    char *data = self->homes[number].block;
+    PyObject *owner = self->homes[number].buffer;
+    memset(&self->homes[number], 0, sizeof *self->homes);
+    if (owner) data = PyArray_BYTES((PyArrayObject *)owner) + entry->offset;
+    else if (data && !(owner = pool_owner(data))) return NULL;
     npy_intp shape[MOST_DIMENSIONS];
     int count = 0;
-    if (!owner) return NULL;
     for (; count < entry->leading_count; count++) shape[count] = entry->leading[count];
     for (int axis = 0; axis < output->trailing_count; axis++) shape[count++] = output->trailing[axis];
     Py_INCREF((PyObject *)output->dtype);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, output->dtype, count, shape, NULL, data,
-                                           NPY_ARRAY_CARRAY, NULL);
-    if (!array) Py_DECREF(owner);
+                                           data ? NPY_ARRAY_CARRAY : 0, NULL);
+    if (!array) Py_XDECREF(owner);
+    else if (!owner)
+        memcpy(PyArray_DATA((PyArrayObject *)array), self->tiny + entry->offset, entry->bytes);
     else if (PyArray_SetBaseObject((PyArrayObject *)array, owner) < 0) Py_CLEAR(array);
     return array;
 }
 
-PyObject *build_batches(const Output *outputs, Py_ssize_t output_count, const Entry *entry,
-                        int64_t batches, char **data, PyObject *buffers) {
-    PyObject *list = PyList_New(batches);
-    for (int64_t number = 0; list && number < batches; number++) {
-        PyObject *batch = PyDict_New();
-        if (!batch || PyList_SetItem(list, number, batch) < 0) Py_CLEAR(list);
-        for (Py_ssize_t i = 0; list && i < output_count; i++, entry++, data++) {
-            PyObject *value;
-            if (outputs[i].kind == NOTHING) value = Py_NewRef(Py_None);
-            else if (*data) value = build_array(&outputs[i], entry, *data, pool_owner(*data));
-            else
-                value = build_array(&outputs[i], entry, place_in(buffers, entry),
-                                    Py_NewRef(PyTuple_GetItem(buffers, entry->buffer)));
-            *data = NULL;
-            if (!value || PyDict_SetItem(batch, outputs[i].key, value) < 0) Py_CLEAR(list);
-            Py_XDECREF(value);
-        }
+static PyObject *next_batch(PyObject *object) {
+    Batches *self = (Batches *)object;
+    /* It is made first, since a collection that it starts may run a signal handler. */
+    PyObject *batch = PyDict_New();
+    const int64_t first = batch ? self->next++ * self->output_count : 0;
+    if (first >= self->count * self->output_count) Py_CLEAR(batch);
+    for (int64_t i = 0; batch && i < self->output_count; i++) {
+        const Output *output = &self->outputs[i];
+        PyObject *value =
+            output->kind == NOTHING ? Py_NewRef(Py_None) : build_array(self, output, first + i);
+        if (!value || PyDict_SetItem(batch, output->key, value) < 0) Py_CLEAR(batch);
+        Py_XDECREF(value);
     }
-    return list;
+    return batch;
+}
+
+static Py_ssize_t batches_left(PyObject *object) {
+    return most(((Batches *)object)->count - ((Batches *)object)->next, 0);
+}
+
+static void drop_batches(PyObject *object) {
+    Batches *self = (Batches *)object;
+    PyTypeObject *type = Py_TYPE(object);
+    for (int64_t i = 0; i < self->count * self->output_count; i++) {
+        if (self->homes[i].block) pool_give_back(self->homes[i].block);
+        Py_XDECREF(self->homes[i].buffer);
+    }
+    free(self->homes), free(self->entries), free(self->outputs), free(self->tiny);
+    Py_XDECREF(self->described);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+int arrays_start(void) {
+    static PyType_Slot slots[] = {{Py_tp_dealloc, drop_batches}, {Py_tp_iter, PyObject_SelfIter},
+                                  {Py_tp_iternext, next_batch},  {Py_sq_length, batches_left},
+                                  {0, NULL}};
+    static PyType_Spec spec = {"shardloader.Batches", sizeof(Batches), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    if (!batches_type) batches_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return batches_type ? 0 : -1;
 }
 
 static int agrees(const Output *output, const Entry *entry) {
@@ -58,37 +137,37 @@ static int agrees(const Output *output, const Entry *entry) {
 }
 
 /* The batches of a run that was gathered into buffers. Those in the first buffer share it, so they
- * are copied into the pool. Each other buffer holds one array. */
+ * are copied. Each other buffer holds one array. */
 PyObject *kernel_unpack(PyObject *module, PyObject *args) {
-    PyObject *tuple, *table, *buffers, *capsule;
-    int64_t size;
-    const Entry *entries;
+    PyObject *outputs, *table, *buffers, *capsule;
+    const Entry *given;
+    Entry *entries;
     Pool *pool;
-    Output *outputs;
-    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &tuple, &table, &buffers, &capsule) ||
-        !(entries = (Entry *)ints_of(table, &size)) || !(pool = pool_of(capsule)) ||
-        !(outputs = parse_outputs(tuple)))
+    int64_t size;
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &outputs, &table, &buffers, &capsule) ||
+        !(given = (Entry *)ints_of(table, &size)) || !(pool = pool_of(capsule)))
         return NULL;
-    const Py_ssize_t count = PyTuple_Size(tuple);
-    const int64_t batches = count ? size / (int64_t)(sizeof(Entry) / 8) / count : 0;
-    char **data = calloc(batches * count + 1, sizeof(char *));
-    Status status = data ? OK : NO_MEMORY;
-    for (int64_t i = 0; status == OK && i < batches * count; i++)
-        if (!agrees(&outputs[i % count], &entries[i]) || !place_in(buffers, &entries[i]))
+    const int64_t each = PyTuple_Size(outputs), count = size / (sizeof(Entry) / 8) / most(each, 1);
+    Batches *self = new_batches(outputs, count, &entries);
+    if (!self) return NULL;
+    memcpy(entries, given, count * each * sizeof(Entry));
+    Status status = OK;
+    for (int64_t i = 0; i < count * each; i++)
+        if (!agrees(&self->outputs[i % each], &entries[i]) || !place_in(buffers, &entries[i]))
             status = BAD_LAYOUT;
-    const char *shared = status == OK ? place_in(buffers, &(Entry){0}) : NULL;
+        else if (entries[i].buffer)
+            self->homes[i].buffer = Py_NewRef(PyTuple_GetItem(buffers, entries[i].buffer));
+    const char *shared = place_in(buffers, &(Entry){0});
     Py_BEGIN_ALLOW_THREADS
-    for (int64_t i = 0; status == OK && i < batches * count; i++) {
-        if (entries[i].buffer || outputs[i % count].kind == NOTHING) continue;
-        if (!(data[i] = pool_take(pool, entries[i].bytes))) status = NO_MEMORY;
-        else memcpy(data[i], shared + entries[i].offset, entries[i].bytes);
+    for (int64_t i = 0; status == OK && i < count * each; i++) {
+        if (entries[i].buffer) continue;
+        const int64_t offset = entries[i].offset;
+        char *copy = shared ? allocate(self, i, pool) : NULL;
+        if (copy) memcpy(copy, shared + offset, entries[i].bytes);
+        else status = NO_MEMORY;
     }
     Py_END_ALLOW_THREADS
-    PyObject *result = status == OK ? build_batches(outputs, count, entries, batches, data, buffers)
-                                    : raise_status(status, 0);
-    for (int64_t i = 0; data && !result && i < batches * count; i++)
-        if (data[i]) pool_give_back(data[i]);
-    free(data);
-    free(outputs);
-    return result;
+    if (status == OK) return (PyObject *)self;
+    Py_DECREF((PyObject *)self);
+    return raise_status(status, 0);
 }

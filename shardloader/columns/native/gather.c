@@ -12,9 +12,10 @@ typedef struct {
     int repeated;
     int64_t *tally, *file_sizes;
     Entry *entries;
-    /* Where each array goes. With a pool it is taken from there; with neither, only measured. */
-    char **data;
+    /* Arrays go to `made` and its pool, or to the places in `data`. Else they are only measured. */
+    Batches *made;
     Pool *pool;
+    char **data;
     int64_t *slots, capacity;
     Batch batch;
 } Run;
@@ -70,7 +71,7 @@ static Status make_batch(Run *run, int64_t number) {
     for (Py_ssize_t i = 0; status == OK && i < spec->output_count; i++) {
         const Output *output = &spec->outputs[i];
         const Input *input = output->kind < INDEX ? &spec->inputs[output->input] : NULL;
-        if (input && input != located && (run->data || input->ragged)) {
+        if (input && input != located && (run->made || run->data || input->ragged)) {
             if (input->room >= run->room_columns) return BAD_LAYOUT;
             const int64_t room =
                 input->room < 0 ? -1 : run->rooms[number * run->room_columns + input->room];
@@ -80,14 +81,15 @@ static Status make_batch(Run *run, int64_t number) {
                 tally[TALLY_CELLS] += (uint64_t)batch->lines * batch->width;
             }
         }
-        const int64_t at = number * spec->output_count + i, expected = run->entries[at].bytes;
+        const int64_t at = number * spec->output_count + i;
         Entry *entry = &run->entries[at];
+        const int64_t expected = entry->bytes;
         if ((status = shape_of(batch, input, output, entry)) != OK) break;
         tally[TALLY_BYTES] += (uint64_t)entry->bytes;
-        if (!run->data || output->kind == NOTHING) continue;
-        if (!run->pool && entry->bytes != expected) return BAD_OFFSETS; /* since it was measured */
-        if (run->pool && !(run->data[at] = pool_take(run->pool, entry->bytes))) return NO_MEMORY;
-        status = fill(batch, spec, output, run->repeated, run->data[at], entry->bytes);
+        if (!(run->made || run->data) || output->kind == NOTHING) continue;
+        if (run->data && entry->bytes != expected) return BAD_OFFSETS; /* since it was measured */
+        char *out = run->data ? run->data[at] : allocate(run->made, at, run->pool);
+        status = out ? fill(batch, spec, output, run->repeated, out, entry->bytes) : NO_MEMORY;
     }
     return status;
 }
@@ -134,14 +136,17 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
         return NULL;
     const int64_t arrays = run.batches * run.spec->output_count;
     run.room_columns = room_count / most(run.batches, 1);
-    const int pooled = PyCapsule_CheckExact(memory);
-    if (pooled ? !(run.pool = pool_of(memory))
-               : !read_ints(table, 0, arrays * (int64_t)(sizeof(Entry) / 8), &run.entries, NULL))
+    Status status = OK;
+    if (PyCapsule_CheckExact(memory)) {
+        if (!(run.pool = pool_of(memory)) ||
+            !(run.made = new_batches(run.spec->described, run.batches, &run.entries)))
+            return NULL;
+    } else if (!read_ints(table, 0, arrays * (int64_t)(sizeof(Entry) / 8), &run.entries, NULL)) {
         return NULL;
-    if (pooled) run.entries = calloc(arrays + 1, sizeof(Entry));
-    if (memory != Py_None) run.data = calloc(arrays + 1, sizeof(char *));
-    Status status = run.entries && (run.data || memory == Py_None) ? OK : NO_MEMORY;
-    for (int64_t i = 0; status == OK && run.data && !pooled && i < arrays; i++)
+    } else if (memory != Py_None && !(run.data = calloc(arrays + 1, sizeof(char *)))) {
+        status = NO_MEMORY;
+    }
+    for (int64_t i = 0; run.data && i < arrays; i++)
         if (!(run.data[i] = place_in(memory, &run.entries[i])) || (uintptr_t)run.data[i] % 8)
             status = BAD_LAYOUT;
     if (status == OK) {
@@ -149,15 +154,8 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
         status = make_run(&run);
         Py_END_ALLOW_THREADS
     }
-    PyObject *result;
-    if (status != OK) result = raise_status(status, run.batch.fault);
-    else if (!pooled) result = Py_NewRef(Py_None);
-    else
-        result = build_batches(run.spec->outputs, run.spec->output_count, run.entries, run.batches,
-                               run.data, NULL);
-    for (int64_t i = 0; pooled && run.data && !result && i < arrays; i++)
-        if (run.data[i]) pool_give_back(run.data[i]);
-    if (pooled) free(run.entries);
     free(run.data);
-    return result;
+    if (status == OK) return run.made ? (PyObject *)run.made : Py_NewRef(Py_None);
+    Py_XDECREF((PyObject *)run.made);
+    return raise_status(status, run.batch.fault);
 }

@@ -73,6 +73,7 @@ typedef struct {
 
 typedef struct {
     PyObject *arguments; /* keeps alive all that is pointed to */
+    PyObject *described; /* the outputs, as they were given */
     Input *inputs;
     Output *outputs;
     const char **paths;
@@ -112,11 +113,13 @@ Status fill(const Batch *batch, const Spec *spec, const Output *output, int repe
             int64_t bytes);
 void finish_stores(void);
 
-/* arrays.c. An entry's array is its block of the pool in `data`, which is then set to NULL there,
- * or else its place in `buffers`. */
-PyObject *build_batches(const Output *outputs, Py_ssize_t output_count, const Entry *entries,
-                        int64_t batches, char **data, PyObject *buffers);
+/* arrays.c */
+typedef struct Batches Batches;
+Batches *new_batches(PyObject *outputs, int64_t count, Entry **entries);
+char *allocate(Batches *batches, int64_t entry, Pool *pool); /* needs no GIL */
+/* Where an entry lies in a tuple of byte arrays; NULL if it does not. */
 char *place_in(PyObject *buffers, const Entry *entry);
+int arrays_start(void);
 
 PyObject *kernel_spec(PyObject *module, PyObject *args);
 PyObject *kernel_gather(PyObject *module, PyObject *args);

@@ -25,7 +25,7 @@ static PyMethodDef methods[] = {
 
 static int start(PyObject *module) {
     import_array1(-1);
-    return pool_start();
+    return pool_start() < 0 ? -1 : arrays_start();
 }
 
 static PyModuleDef_Slot slots[] = {

@@ -83,7 +83,9 @@ static Block *create(Pool *pool, int size_class, int64_t size) {
 static Block *pop(Pool *pool, int size_class) {
     Block *block = pool->idle[size_class];
     while (block && !atomic_compare_exchange_weak(&pool->idle[size_class], &block, block->next)) {}
-    if (block) pool->idle_bytes -= block->size;
+    if (!block) return NULL;
+    __builtin_prefetch(block->next, 1);
+    pool->idle_bytes -= block->size;
     return block;
 }
 

@@ -130,6 +130,7 @@ static int parse_spec(PyObject *args, Spec *spec) {
         return -1;
     if (spec->spans != shift_count || !spec->spans || full_size < 0) return refuse();
     spec->full_size = full_size;
+    spec->described = outputs;
     spec->input_count = PyTuple_Size(inputs);
     spec->output_count = PyTuple_Size(outputs);
     spec->path_count = PyTuple_Size(paths);

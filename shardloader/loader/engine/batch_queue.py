@@ -209,6 +209,8 @@ class BatchQueue:
         for batches, tally, gap, problems in run.stretches:
             if isinstance(batches, PackedBatches) and isinstance(memory, Pool):
                 batches = batches.unpack(memory)
+            if isinstance(batches, list | tuple) and isinstance(memory, Pool):
+                batches = deque(batches)  # so that each is freed as soon as the trainer drops it
             causes = [problem for _, problem in problems] or opened.problems
             if refusal := self._workers.lost_step(causes) if gap else None:
                 gap, run.failure = 0, Failure(refusal)

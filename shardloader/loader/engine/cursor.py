@@ -1,7 +1,6 @@
 """The cursor: hands out one batch at a time, and knows the position after the last."""
 
 import logging
-import operator
 import threading
 import warnings
 from collections import deque
@@ -26,6 +25,11 @@ from shardloader.plan.ranks import find_place
 T = TypeVar("T")
 
 
+def _taker(batches: Any) -> Iterator[Any]:
+    """Removes and gives each batch of a delivery, and then stops or raises IndexError."""
+    return map(deque.popleft, repeat(batches)) if isinstance(batches, deque) else iter(batches)
+
+
 class _Current:
     """The delivery that is being handed out, of which the first `offered` batches have been put
     in `ready`. The position follows from how many of those are left, so taking one moves it, in a
@@ -42,10 +46,8 @@ class _Current:
         offered: int = 0,
     ) -> None:
         self.start, self.delivery, self.world_size = start, delivery, world_size
-        self.ready: deque[Any] = deque(ready)
-        self.offered = offered
-        #: Gives the ready batches, and then raises IndexError.
-        self.take = map(deque.popleft, repeat(self.ready))
+        self.ready, self.offered = ready, offered
+        self.take = _taker(self.ready)
 
     @property
     def taken(self) -> int:
@@ -194,12 +196,9 @@ class LoaderCursor:
         self._advance()
         now, converter = self.current, self.job.options.converter
         if not now.ready:  # it needs converting, which belongs to the trainer's thread
-            batches: Any = now.delivery.stretch.batches
-            batch = (operator.call if converter.ahead else converter)(batches[now.offered])
-            self.current = _Current(
-                now.start, now.delivery, now.world_size, [batch], now.offered + 1
-            )
-            batches[now.offered] = None
+            batch = next(_taker(now.delivery.stretch.batches))
+            ready = deque([batch() if converter.ahead else converter(batch)])
+            self.current = _Current(now.start, now.delivery, now.world_size, ready, now.offered + 1)
 
     def _advance(self) -> None:
         """Go on to a delivery that has a batch left."""
@@ -218,10 +217,9 @@ class LoaderCursor:
                     self._deliveries = _one_ahead(self._queue, converter)
             delivery = next(self._deliveries)
             self._inspect(delivery)
-            batches: Any = delivery.stretch.batches if converter.identity else []
+            batches = delivery.stretch.batches if converter.identity else ()
             world_size = engine.workers.place.world_size
             self._replace(_Current(position, delivery, world_size, batches, len(batches)))
-            batches.clear()  # each is freed as soon as the trainer drops it
         if converter.locks_arena:
             self.engine.workers.report()
         self.counters.waited_since(asked)
@@ -280,12 +278,11 @@ def _singles(delivery: Delivery, converter: Converter) -> Iterator[Delivery]:
     (batches, tally, gap, problems), at = delivery.stretch, delivery.at
     if not len(tally):
         yield delivery
-    left = deque(batches)
-    batches.clear()  # type: ignore[union-attr]
+    left = _taker(batches)
     for number in range(len(tally)):
         last = number + 1 == len(tally)
         own = tuple((1, problem) for due, problem in problems if max(due, 1) == number + 1)
-        stretch = Stretch([converter.start(left.popleft())], tally[number:][:1], gap * last, own)
+        stretch = Stretch(deque([converter.start(next(left))]), tally[number:][:1], gap * last, own)
         single = delivery._replace(stretch=stretch, at=at and (at[0], at[1] + number))
         if not last:
             then = at and (at[0], at[1] + number + 1)
