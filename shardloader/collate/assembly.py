@@ -1,9 +1,11 @@
 """What arrays a batch of `load` has, and how the kernel is asked for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.fields import Field
 from shardloader.columns import (
@@ -26,15 +28,22 @@ INDEX = "_index"
 _PLAIN = Field()
 
 
+class Outgrown(DataError):
+    """A transform's rows are too long for their batch. It has room for those that `fit`."""
+
+    fit: NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Form:
     """What a batch looks like. `by` gives, for each field whose length counts, its place in the
-    recipe's table of lengths."""
+    recipe's table of lengths. `made` are the fields that the transform is to make."""
 
     fields: Mapping[str, Field]
     by: Mapping[str, int]
     recipe: Recipe
     index: bool
+    made: Mapping[str, Field] | None = None
 
     def field(self, name: str) -> Field:
         return self.fields.get(name, _PLAIN)
@@ -97,15 +106,31 @@ class Form:
         for name, place in self.by.items():
             if (room := self.recipe._room(batch, place)) is None:
                 continue
-            used = columns[name].lengths()
+            used = lengths = columns[name].lengths()
             if batch.lines is not None:
                 used = np.diff(offsets_of(used)[offsets_of(np.bincount(batch.lines))])
             if used.max() > room[0]:
-                raise DataError(
+                error = Outgrown(
                     f"the transform made field {name!r} outgrow its room in {self.recipe!r} "
                     f"({used.max():,} items where {room[0]:,} fit); batches are planned from "
                     "stored lengths, so lengthen rows when the shards are prepared"
                 )
+                error.fit = self._fitting(lengths, batch, place)
+                raise error
+
+    def _fitting(self, lengths: Ints, batch: Batches, place: int) -> NDArray[np.bool_]:
+        """The most rows that the batch has room for: its shortest, or those of each line."""
+        lines = np.zeros(len(lengths), np.int64) if batch.lines is None else batch.lines
+        order = np.lexsort((lengths, lines))
+        used = lengths[order]
+        if batch.lines is not None:
+            ends = offsets_of(used)
+            used = ends[1:] - ends[lines.searchsorted(lines)]
+        sizes = np.arange(1, len(lengths) + 1)  # a budget has more room for each of fewer rows
+        room: Any = self.recipe._room(replace(batch.pick(0 * sizes), sizes=sizes), place)
+        fit = np.empty(len(lengths), bool)
+        fit[order] = used <= room
+        return fit
 
     def _packs(self, name: str) -> bool:
         return isinstance(self.recipe, Packed) and name in self.by

@@ -11,6 +11,7 @@ import numpy as np
 from shardloader.batchify.vectorised import default_batchify, vectorise
 from shardloader.collate.runs import Run, Stretch, Window, some_rows
 from shardloader.columns import ArrayDataset, Gather, Ints, Selection
+from shardloader.columns.layout import ROWS, TALLY_COLUMNS
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import SharedValue, current_task, mark, section
 from shardloader.memory import FileStamp, FileWatch
@@ -132,4 +133,6 @@ class FileWindow(Window):
             except Exception as error:
                 fail(error, "batchify_fn", -1, count + len(batches.rows) - stop)
                 return None
-        return (made[0] if self._devices is None else made), np.array([count, 0, 0, 0])
+        tally = np.zeros(TALLY_COLUMNS, np.int64)
+        tally[ROWS] = count
+        return (made[0] if self._devices is None else made), tally

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.collate.assembly import Outgrown
 from shardloader.collate.parts import Context
-from shardloader.collate.transforming import Row, RowReader, columns_of, form_after
+from shardloader.collate.transforming import Row, RowReader, columns_of, form_after, renamings
 from shardloader.columns import Column, Gather, Ints
+from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import mark, section
 from shardloader.plan.recipes import Batches
@@ -28,8 +30,10 @@ class BatchMaker:
         columns: Mapping[str, Column],
         gather: Gather,
         locate: Callable[[Ints], str],
+        cut: Ints | None,
     ) -> None:
-        self._context, self._gather, self._locate = context, gather, locate
+        self._context, self._gather, self._locate, self._cut = context, gather, locate, cut
+        self._renamed: dict[str, str] | None = None  # as this batch's first row shows it
         self._types = {name: column.type for name, column in columns.items()}
         self._reader = RowReader(context.form, columns) if context.transform else None
 
@@ -48,6 +52,9 @@ class BatchMaker:
             made = assemble(keep)
         except DataError:
             made = self._without_culprits(assemble, batch, keep, problems)
+        if made is not None and self._cut is not None:
+            cut = self._cut[batch.rows[keep]]
+            made[1][[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
         if made is None or context.batch_transform is None:
             return made
         try:
@@ -68,12 +75,16 @@ class BatchMaker:
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
         stored = self._reader(batch.rows, room)
         rows: list[Row] = []
+        self._renamed = None
         for place, row in enumerate(batch.rows.tolist()):
             mark(number, row)
             try:
-                result = transform(stored(place))
+                given = stored(place)
+                result = transform(dict(given) if self._renamed is None else given)
                 if not isinstance(result, (dict, Mapping)):
                     raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
+                if self._renamed is None:
+                    self._renamed = renamings(given, result)
             except Exception as error:
                 self._fail(error, batch.rows[place : place + 1], problems, "transform")
                 keep[place], result = False, {}
@@ -91,7 +102,8 @@ class BatchMaker:
         form, gather = self._context.form, self._gather
         if rows is not None:
             columns = columns_of(list(compress(rows, keep.tolist())), self._types)
-            form, places = form_after(form, columns, self._types), np.arange(len(batch.rows))
+            form = form_after(form, columns, self._types, self._renamed or {})
+            places = np.arange(len(batch.rows))
             form.check_room(columns, batch)
             spans = places, places if index is None else index - places
             gather, batch = form.gather(columns, spans, one_batch=True), replace(batch, rows=places)
@@ -108,11 +120,14 @@ class BatchMaker:
             except DataError as error:
                 self._fail(error, batch.rows[place : place + 1], problems)
                 keep[place] = False
-        try:
-            return assemble(keep)
-        except DataError as error:
-            self._fail(error, batch.rows[keep], problems)
-            return None
+        while True:
+            try:
+                return assemble(keep)
+            except DataError as error:
+                places = np.flatnonzero(keep)
+                places = places[~error.fit] if isinstance(error, Outgrown) else places
+                self._fail(error, batch.rows[places], problems)
+                keep[places] = False
 
     def _fail(self, error: Exception, rows: Ints, problems: list[Problem], stage: str = "") -> None:
         """Say where the error arose; then raise it, or count its rows as skipped."""

@@ -11,6 +11,7 @@ from shardloader.collate.one_batch import BatchMaker
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.runs import Run, Stretch, Window, some_rows
 from shardloader.columns import Column, Gather, Ints, Selection, chain, offsets_of
+from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import Keep, current_task
 from shardloader.memory import FileStamp, FileWatch, guard
@@ -51,7 +52,8 @@ def plan_window(
                 own[:] = np.repeat(expected[number][:, :-1], expected[number][:, -1], axis=0)
     problems = []
     over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
-    window = ShardWindow(spans, recipe._cut(lengths, order), seed)
+    batches = recipe._cut(lengths, order)
+    window = ShardWindow(spans, batches, seed, recipe._truncated(lengths, batches))
     if over is not None and (rows := np.flatnonzero(over)).size:
         problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
     if not current_task().remote:  # its batch workers will use this very object
@@ -67,17 +69,20 @@ class _Prepared(NamedTuple):
     selection: Selection
     watch: FileWatch
     lost: dict[int, str]
+    truncated: Ints | None  # for each batch, its rows that are cut and the items that they lose
 
 
 class ShardWindow(Window):
-    def __init__(self, spans: list[Span], batches: Batches, seed: int) -> None:
-        self.spans, self.batches, self.seed = spans, batches, seed
+    """`cut` has the items that each row loses to truncation, if any does."""
+
+    def __init__(self, spans: list[Span], batches: Batches, seed: int, cut: Ints | None) -> None:
+        self.spans, self.batches, self.seed, self._cut = spans, batches, seed, cut
         self._starts = offsets_of([span.rows for span in spans])
         self._shifts = np.array([span.source_row for span in spans], np.int64) - self._starts[:-1]
         self._prepared: _Prepared | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardWindow, (self.spans, self.batches, self.seed)
+        return ShardWindow, (self.spans, self.batches, self.seed, self._cut)
 
     def describe(self, batch: int, row: int = -1) -> str:
         return self.locate(self.batches.run(batch, batch + 1).rows if row < 0 else np.array([row]))
@@ -105,6 +110,8 @@ class ShardWindow(Window):
                 selection = prepared.selection.part(first, last, repeat is not None)
                 batches, tally, sizes = prepared.gather(selection, task.memory, look)
                 if not prepared.watch.changed(look, sizes):
+                    if prepared.truncated is not None:
+                        tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:last]
                     return Run([Stretch(batches, tally)], on_kernel=True)
         while True:
             lost = dict(prepared.lost)
@@ -122,7 +129,7 @@ class ShardWindow(Window):
         self, context: Context, numbers: range, repeat: int | None, lost: dict[int, str], user: bool
     ) -> Run:
         prepared = self.prepared(context)
-        maker = BatchMaker(context, prepared.columns, prepared.gather, self.locate)
+        maker = BatchMaker(context, prepared.columns, prepared.gather, self.locate, self._cut)
 
         def make(number: int, problems: list[Problem]) -> tuple[Any, Ints] | None:
             batch = self._without(lost, self.batches.run(number, number + 1), problems)
@@ -168,7 +175,14 @@ class ShardWindow(Window):
         form, watch = context.form, FileWatch(mapped, views)
         columns = {name: stored[column_key(name, field)] for name, field in form.fields.items()}
         gather = form.gather(columns, (self._starts[:-1], self._shifts), watch.paths)
-        return _Prepared(columns, gather, form.select(self.batches), watch, lost)
+        return _Prepared(columns, gather, form.select(self.batches), watch, lost, self._truncated())
+
+    def _truncated(self) -> Ints | None:
+        if self._cut is None:
+            return None
+        batches = self.batches.run(0, len(self.batches))
+        cut = self._cut[batches.rows]
+        return np.column_stack([np.diff(offsets_of(n)[batches.bounds]) for n in (cut > 0, cut)])
 
     def _without(self, lost: dict[int, str], batch: Batches, problems: list[Problem]) -> Batches:
         if not lost:

@@ -1,6 +1,7 @@
 """Rows as dicts for a user's transform, and columns again of what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.assembly import Form
+from shardloader.collate.fields import Field
 from shardloader.columns import (
     Column,
     Compact,
@@ -18,10 +20,11 @@ from shardloader.columns import (
     ObjectColumn,
     as_column,
     cast,
+    pad_value,
 )
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Packed
+from shardloader.plan.recipes import Budget, Packed
 
 Row = dict[str, Any]
 
@@ -118,18 +121,48 @@ def _ragged(name: str, values: list[Any]) -> Column:
     return column
 
 
-def form_after(form: Form, columns: Mapping[str, Column], stored: Mapping[str, FieldType]) -> Form:
-    """A new ragged field that is as long as one in `by`, row for row, is shaped like it."""
+def renamings(given: Row, result: Row) -> dict[str, str]:
+    """The old name of each value that a transform has only moved to a new one."""
+    gone = {id(value): name for name, value in given.items() if name not in result}
+    return {name: gone[id(value)] for name, value in result.items() if id(value) in gone}
+
+
+def form_after(
+    form: Form,
+    columns: Mapping[str, Column],
+    stored: Mapping[str, FieldType],
+    renamed: Mapping[str, str],
+) -> Form:
+    """A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
+    place of that one, or if `fields` declares it."""
+    made = form.made or {}
+    if missing := [name for name in made if name not in columns]:
+        raise ConfigError(
+            f"there is no field {missing[0]!r}, which `fields` names: it is not stored, and the "
+            f"transform gave {some_of(columns)}"
+        )
     ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
     by = {name: place for name, place in form.by.items() if name in ragged}
-    for name in ragged.keys() - stored.keys():
+    new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*form.by.values()}
+    for name in new:
         twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
         if twins:
             by[name] = form.by[twins[0]]
+        elif form.by and (name in made or (replaced and isinstance(form.recipe, Budget))):
+            by[name] = form.by.get(renamed.get(name, ""), 0)
     if form.by and not by and len(ragged) == 1:  # renamed
         by = dict.fromkeys(ragged, 0)
     if isinstance(form.recipe, Packed) and not by:
         raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
-    after = replace(form, by=by)
+    had = [name for name, field in stored.items() if field.kind == "ragged"]
+    if len(had) == len(ragged) == len(new) == 1:
+        renamed = {**renamed, **dict.fromkeys(new, had[0])}
+    padded = {}
+    for name, old in renamed.items():
+        if name not in stored and (dtype := columns[name].type.dtype) is not None:
+            with suppress(ConfigError):  # the transform has given it a type that cannot hold that
+                pad_value(form.field(old).pad, dtype, name)
+                padded[name] = Field(name, pad=form.field(old).pad)
+    after = replace(form, by=by, fields={**form.fields, **padded, **made})
     after.check({name: column.type for name, column in columns.items()})
     return after

@@ -1,6 +1,6 @@
 """`load`: the short way to a loader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -85,20 +85,22 @@ def load(
         memory_budget,
     )
 
-    chosen = checked_fields(fields)
-    stored = chosen and tuple(dict.fromkeys(n for f in chosen.values() for n in stored_names(f)))
-    reading = ReadOptions(stored or None, fills(chosen or {}), bool(allow_pickle), memory_budget)
-    corpus = Corpus(source, reading, on_error == "skip", casts(chosen or {}))
+    chosen = checked_fields(fields) or {}
+    given = fields.items() if transform and isinstance(fields, Mapping) else ()
+    own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]
+    reading = ReadOptions(allow_pickle=bool(allow_pickle), max_bytes=memory_budget)
+    corpus, made = _corpus(source, chosen, own, reading, on_error == "skip")
+    chosen = {name: field for name, field in chosen.items() if name not in made}
     chosen = chosen or {name: Field(name) for name in corpus.schema}
     by = _stored_by(recipe, chosen, corpus.schema)
     places = {n: by.index(f.stored_name) for n, f in chosen.items() if f.stored_name in by}
-    form = Form(chosen, places, recipe, bool(index))
+    form = Form(chosen, places, recipe, bool(index), made)
     types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
     if transform is None:  # else it is the transform's rows that must fit
         form.check(types)
 
     context = Context(
-        form, by, dict(corpus.schema), reading, corpus.skip, transform, batch_transform
+        form, by, dict(corpus.schema), corpus.options, corpus.skip, transform, batch_transform
     )
     calls_user = bool(transform or batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
@@ -108,6 +110,25 @@ def load(
         counts = 0, 0
     options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))
+
+
+def _corpus(
+    source: Any, fields: Mapping[str, Field], own: list[str], reading: ReadOptions, skip: bool
+) -> tuple[Corpus, dict[str, Field]]:
+    """The corpus, and those of the fields `own` that it lacks, which the transform is to make."""
+    source = list(source) if isinstance(source, Iterator) else source  # it may be listed again
+    made: dict[str, Field] = {}
+    while True:
+        read = {name: field for name, field in fields.items() if name not in made}
+        stored = tuple(dict.fromkeys(n for field in read.values() for n in stored_names(field)))
+        options = replace(reading, fields=stored or None, fill=fills(read))
+        try:
+            return Corpus(source, options, skip, casts(read)), made
+        except ConfigError as error:
+            lacking = [n for n in own if n in read and f"there is no field {n!r};" in str(error)]
+            if not lacking:
+                raise
+            made[lacking[0]] = fields[lacking[0]]
 
 
 def _stored_by(

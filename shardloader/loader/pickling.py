@@ -39,6 +39,7 @@ class SavedJob:
         if isinstance(job, ShardJob):
             form, scan = context.form, job.scan
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
+            arguments |= {"made": form.made} if form.made else {}
             arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
             arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
             learned |= {"corpus": job.corpus, "schema": context.schema}
@@ -80,7 +81,7 @@ def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job
 def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
     corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
-    form = Form(fields, places, arguments["batches"], arguments["index"])
+    form = Form(fields, places, arguments["batches"], arguments["index"], arguments.get("made"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
     window = arguments["window"]

@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-enum { TALLY_ROWS, TALLY_ITEMS, TALLY_CELLS, TALLY_BYTES, TALLY_COLUMNS };
+enum { TALLY_ROWS, TALLY_ITEMS, TALLY_CELLS, TALLY_BYTES, TALLY_COLUMNS = 6 };
 
 typedef struct {
     const Spec *spec;

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.columns import Ints
-from shardloader.columns.layout import CELLS, ITEMS, ROWS
+from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
 from shardloader.execution import BufferStats, Future, Gauge
 from shardloader.loader.engine.options import Options
 from shardloader.sources.problems import Problem
@@ -55,6 +55,10 @@ class LoaderStats:
     buffers: tuple[BufferStats, ...]
     executor: str
     """One of "inline", "threads" and "processes"."""
+    truncated_rows: int = 0
+    """Cut by `too_long="truncate"`."""
+    truncated_items: int = 0
+    """What those rows lost, in all the fields that the recipe goes by."""
 
     @property
     def rows_per_second(self) -> float:
@@ -74,6 +78,7 @@ class LoaderStats:
             "padding": f"{self.padding_share:.1%}",
             "dropped": f"{self.dropped_rows:,} rows, {self.dropped_batches:,} batches",
             "skipped": f"{self.skipped_rows:,} rows, {self.skipped_shards:,} shards",
+            "truncated": f"{self.truncated_rows:,} rows, {self.truncated_items:,} items",
             "repeated": f"{self.repeated_rows:,} rows",
             "cache": f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, "
             f"{self.bytes_read / 2**20:,.1f} MiB read",
@@ -162,6 +167,8 @@ class Counters:
             workers=options.workers,
             buffers=tuple(g.stats() for g in (self.windows, self.runs, self.cache, self.arena)),
             executor=options.executor,
+            truncated_rows=totals["truncated_rows"],
+            truncated_items=totals["truncated_items"],
         )
 
 
@@ -177,4 +184,6 @@ def _summed(handed: list[Handed]) -> Counter[str]:
         rows=sums[ROWS],
         items=sums[ITEMS],
         cells=sums[CELLS],
+        truncated_rows=sums[CUT_ROWS],
+        truncated_items=sums[CUT_ITEMS],
     )

@@ -77,6 +77,17 @@ class Recipe(ABC):
         batches = self._arrange(fitting, Order(order.seed, tuple(shares.tolist())))
         return dataclasses.replace(batches, rows=kept[batches.rows])
 
+    def _truncated(self, lengths: Ints, batches: Batches) -> Ints | None:
+        """How many items each row loses to `too_long="truncate"`; None if no row loses any."""
+        over = self._exceeds(lengths) if self.too_long == "truncate" else None
+        if over is None or not over.any():
+            return None
+        rows, lost = batches.run(0, len(batches)).rows, np.zeros(len(lengths), np.int64)
+        for field in range(lengths.shape[1]):
+            room = np.repeat(self._room(batches, field), batches.sizes)  # type: ignore[arg-type]
+            lost[rows] += np.maximum(lengths[rows, field] - room, 0)
+        return lost
+
     def _fitting(self, lengths: Ints) -> tuple[Ints, Ints | None]:
         over = self._exceeds(lengths)
         if over is None or not over.any():
