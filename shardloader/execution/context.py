@@ -23,6 +23,8 @@ class TaskContext:
     marks: memoryview | None = None
     #: The classes that the trainer knows by number.
     known: list[type] = field(default_factory=list)
+    #: Not empty if the result holds objects that only the thread that reads it may unpickle.
+    foreign: list[type] = field(default_factory=list)
 
     @property
     def remote(self) -> bool:
@@ -65,7 +67,7 @@ def freeze(value: T) -> T:
     if not task.remote or isinstance(task.memory, Pool):
         return value
     try:
-        data, buffers = dump(value, known=task.known)
+        data, buffers = dump(value, known=task.known, foreign=task.foreign)
     except Exception as error:
         raise unsendable(error) from error
     copies = [task.memory(len(buffer)) for buffer in buffers]

@@ -4,6 +4,7 @@ import pickle
 import traceback
 from typing import Any
 
+from shardloader import pickles
 from shardloader.errors import WorkerError
 from shardloader.execution.context import current_task
 from shardloader.execution.folding import fold
@@ -54,7 +55,7 @@ class _Bare:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bare, (type(self._error), self._error.args, vars(self._error))
+        return pickles.reduced("bare error", type(self._error), self._error.args, vars(self._error))
 
 
 def _bare(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:

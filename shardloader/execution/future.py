@@ -53,11 +53,11 @@ class Future(Generic[T]):
 
     def result(self) -> T:
         """Wait for the task, and return what it returned or raise what it raised."""
-        if not self.done and self.run_inline:
-            self.run_inline(self)
-        if not self.done:
+        if not (self.done or self.run_inline):
             with self._latch:
                 pass
+        if not self.done and self.run_inline:
+            self.run_inline(self)
         return self.outcome()
 
     def outcome(self) -> T:
@@ -66,6 +66,11 @@ class Future(Generic[T]):
             raise self._error
         value: T = self._value
         return value
+
+    def defer(self, finish: Callable[["Future[T]"], None]) -> None:
+        """Leave the last step of the task to the thread that waits for it."""
+        self.run_inline = finish
+        self._latch.release()
 
     def cancel(self) -> None:
         """Nobody wants the result. A task that a worker has begun runs to its end."""
@@ -77,7 +82,7 @@ class Future(Generic[T]):
             self._unfinished.pop()
         except IndexError:
             return
-        self._value, self._error = value, error
+        self._value, self._error, awaited = value, error, self.run_inline is None
         try:
             if self._then and not self.cancelled:
                 self._value, self._error = self._then(self), None
@@ -85,7 +90,8 @@ class Future(Generic[T]):
             self._value, self._error = None, raised
         finally:
             self.done, self.args, self._then, self.run_inline = True, (), None, None
-            self._latch.release()
+            if awaited:
+                self._latch.release()
 
 
 @dataclass(frozen=True)

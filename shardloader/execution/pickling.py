@@ -45,6 +45,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         met: list[type] | None,
         shared: bool,
         placed: Callable[[NDArray[Any]], bool],
+        foreign: list[type] | None,
     ) -> None:
         buffers: list[Bytes] = []
 
@@ -56,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return not apart
 
         super().__init__(file, protocol=5, buffer_callback=collect)
-        self.buffers = buffers
+        self.buffers, self._foreign = buffers, foreign
         self._known, self._met, self._shared, self._placed = known, met, shared, placed
 
     def reducer_override(self, value: Any) -> Any:
@@ -71,6 +72,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_tensor(value)
         if isinstance(value, type) and value in self._known:
             return _known_class, (self._known.index(value),)
+        if self._foreign is not None and _package(value) not in ("numpy", "builtins"):
+            self._foreign.append(kind)
         reduced = super().reducer_override(value)
         if self._met is not None and isinstance(value, type) and reduced is not NotImplemented:
             self._met.append(value)
@@ -92,10 +95,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return np.ndarray, (array.shape, dtype, bytearray(data.data))
 
 
+def _package(value: Any) -> str:
+    named = value if isinstance(value, type | FunctionType) else type(value)
+    return str(named.__module__).partition(".")[0]
+
+
 def _is_ours(named: Any) -> bool:
     """Every task names a few, and cloudpickle is slow to find that they can be imported."""
     module = sys.modules.get(named.__module__) if isinstance(named.__module__, str) else None
-    ours = module is not None and module.__name__.startswith("shardloader.")
+    ours = module is not None and module.__name__.partition(".")[0] == "shardloader"
     return ours and vars(module).get(named.__qualname__) is named
 
 
@@ -106,13 +114,15 @@ def dump(
     met: list[type] | None = None,
     shared: bool = False,
     placed: Callable[[NDArray[Any]], bool] = lambda array: False,
+    foreign: list[type] | None = None,
 ) -> tuple[bytes, list[Bytes]]:
     """The pickle of `value`, and the buffers left out of it: the large and the `placed` ones.
 
     `shared` is for values that many read and none owns: all buffers are left out, and views of
-    mapped files go by reference. Classes pickled by value are added to `met`."""
+    mapped files go by reference. Classes pickled by value are added to `met`. `foreign` is added
+    to if unpickling will run code that is not Python's, NumPy's or ours."""
     file = io.BytesIO()
-    pickler = _Pickler(file, known or [], met, shared, placed)
+    pickler = _Pickler(file, known or [], met, shared, placed, foreign)
     pickler.dump(value)
     return file.getvalue(), pickler.buffers
 

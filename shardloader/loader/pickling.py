@@ -6,7 +6,7 @@ The second part lets it go on exactly though its folder has gained files, and sp
 import pickle
 from typing import Any
 
-from shardloader import batchify, pickles
+from shardloader import pickles
 from shardloader.collate import file_window, parts
 from shardloader.collate.assembly import Form
 from shardloader.collate.fields import Field
@@ -22,7 +22,6 @@ from shardloader.plan.recipes import Rows
 
 # A loader makes these itself, so the user may never have asked `shardloader` for them.
 Field.__module__ = Ranks.__module__ = Rows.__module__ = "shardloader"
-pickles.publish(batchify)
 
 
 class SavedJob:

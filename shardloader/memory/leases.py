@@ -1,10 +1,9 @@
 """The reading side of shared memory: a region is not reused until its last view has died."""
 
 import os
-import sys
+import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,38 +20,37 @@ _live: set[int] = set()
 
 
 class Lease:
-    """The right to read and write one region, for as long as this object or a view of it lives."""
+    """The right to read and write one region, for as long as this object or a view of it lives.
+
+    No Python code runs when it dies: that would cost the trainer time, and could swallow a Ctrl-C.
+    """
 
     def __init__(self, lessor: "Lessor", region: Region, mapping: Mapping) -> None:
-        self.region = region
-        self._lessor, self._mapping = lessor, mapping
-        self._writer, self._forks = lessor.writer, forks.count
-        self._viewed = False
-        _live.add(id(self))
+        self.region, self._lessor, self._mapping = region, lessor, mapping
+        self.views: list[None] = []  # not empty once this process has seen the region
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return byte_interface(self._mapping.address, self.region.used, writable=True)
 
     def array(self) -> NDArray[np.uint8]:
-        self._viewed = True
+        self.views.append(None)
         view = np.asarray(self)
         return view if len(_live) <= _MOST_LEASES else view.copy()
 
     def private_array(self) -> NDArray[np.uint8]:
         """A view whose writes no other reader sees."""
-        self._viewed = True
+        self.views.append(None)
         mapping = Mapping(self._lessor.fd, self.region.offset, self.region.size, "private")
         mapping.keeps = self
         return mapping.array()[: self.region.used]
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if exiting():  # this module's globals may be gone
-            return
-        _live.discard(id(self))
-        # A forked child may still read what was alive at the fork.
-        children = range(self._forks, forks.count) if self._viewed else range(0)
-        self._lessor.take_back(self._mapping, self._writer, children)
+
+class _Leased(NamedTuple):
+    mapping: Mapping
+    writer: int
+    forks: int
+    views: list[None]
 
 
 class Lessor:
@@ -68,11 +66,13 @@ class Lessor:
         self._owner = os.getpid()
         self._mappings: dict[int, Mapping] = {}
         self._out: dict[int, int] = {}
+        self._leases: dict[weakref.ref[Lease], _Leased] = {}
+        self._dropped: deque[weakref.ref[Lease]] = deque()
         self._forked: deque[tuple[Mapping, int, range]] = deque()
 
     @property
     def leased_bytes(self) -> int:
-        return sum(self._out.copy().values())
+        return sum(leased.mapping.size for ref, leased in self._leases.copy().items() if ref())
 
     def lease(self, region: Region) -> Lease:
         mapping = self._mappings.get(region.offset)
@@ -84,10 +84,28 @@ class Lessor:
             if self.lock and not mapping.lock():
                 self.lock_refused = True
         self._out[region.offset] = region.size
-        return Lease(self, region, mapping)
+        lease = Lease(self, region, mapping)
+        ref = weakref.ref(lease, self._dropped.append)
+        self._leases[ref] = _Leased(mapping, self.writer, forks.count, lease.views)
+        _live.add(id(ref))
+        return lease
 
-    def take_back(self, mapping: Mapping, writer: int, children: range) -> None:
-        """Called by the collector, on any thread: only atomic steps here."""
+    def reclaim(self) -> None:
+        """Free the regions whose leases have died, once no child of a fork maps them."""
+        while self._dropped:
+            self._end_lease(self._dropped.popleft())
+        for _ in range(len(self._forked)):
+            mapping, writer, children = self._forked.popleft()
+            self._take_back(mapping, writer, children if forks.alive(children) else range(0))
+
+    def _end_lease(self, ref: "weakref.ref[Lease]") -> None:
+        _live.discard(id(ref))
+        if leased := self._leases.pop(ref, None):
+            # A forked child may still read what was alive at the fork.
+            children = range(leased.forks, forks.count) if leased.views else range(0)
+            self._take_back(leased.mapping, leased.writer, children)
+
+    def _take_back(self, mapping: Mapping, writer: int, children: range) -> None:
         if os.getpid() != self._owner:
             return
         if children:
@@ -98,12 +116,6 @@ class Lessor:
             self.returned.append(mapping.offset)
         else:
             mapping.discard()
-
-    def reclaim_forked(self) -> None:
-        """Free regions that were alive at a fork, once no child maps them."""
-        for _ in range(len(self._forked)):
-            mapping, writer, children = self._forked.popleft()
-            self.take_back(mapping, writer, children if forks.alive(children) else range(0))
 
     def writer_gone(self) -> None:
         """Free all that is not leased. The rest is freed lease by lease."""
@@ -121,8 +133,13 @@ class Lessor:
         if self.fd < 0:
             return
         if os.getpid() == self._owner:
-            self.reclaim_forked()
+            self.reclaim()
             self.writer_gone()
+            for ref in list(self._leases):  # nobody will call `reclaim` again
+                if lease := ref():
+                    weakref.finalize(lease, self._end_lease, ref).atexit = False
+                else:
+                    self._end_lease(ref)
         self._mappings.clear()
         self.header = self.header.copy()
         os.close(self.fd)

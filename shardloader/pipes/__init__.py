@@ -1,6 +1,6 @@
 """Composable stages that can all be pickled and checkpointed, at any moment."""
 
-from shardloader import batchify, pickles
+from shardloader import pickles
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.errors import BufferFullError
 from shardloader.pipes.graphs.graph import Graph, traverse
@@ -28,4 +28,3 @@ __all__ = [
     "zip",
 ]
 ArraySpec.__module__ = BufferFullError.__module__ = __name__
-pickles.publish(batchify)

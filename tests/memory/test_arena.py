@@ -31,8 +31,10 @@ def leased(arena, lessor, nbytes, value):
 def test_a_region_comes_back_when_its_last_view_dies(pair):
     arena, lessor = pair
     view = leased(arena, lessor, MIB, 3)[5:9].view(np.int32)
+    lessor.reclaim()
     assert not lessor.returned
     del view
+    lessor.reclaim()
     arena.free(offset := lessor.returned.pop())
     assert arena.allocate(MIB - 100)[0].offset == offset
 

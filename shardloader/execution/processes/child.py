@@ -58,7 +58,7 @@ class Worker:
             self._arena.free(offset)
         started = time.perf_counter()
         self._header[:3] = request.number, -1, -1
-        self.task.sections = {}
+        self.task.sections, self.task.foreign = {}, []
         try:
             outcome, kept = self._run(request.call)
             failed = False
@@ -67,7 +67,8 @@ class Worker:
         self._writer.free_unused()
         self._header[0] = 0
         seconds = time.perf_counter() - started
-        return Reply(request.number, outcome, failed, kept, started, seconds, self.task.sections)
+        sections, foreign = self.task.sections, bool(self.task.foreign)
+        return Reply(request.number, outcome, failed, kept, started, seconds, sections, foreign)
 
     def _run(self, call: Payload) -> tuple[Payload, Stored | None]:
         if self._broken:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,6 +21,7 @@ from shardloader.execution.processes.handle import Assignment, WorkerHandle
 from shardloader.execution.processes.messages import TRAINER_ARENA, Reply, Start
 from shardloader.execution.processes.payloads import Stored
 from shardloader.execution.processes.trainer_arena import TrainerArena
+from shardloader.memory import Lease
 from shardloader.memory.arena import IDLE_BYTES
 
 # A dead worker's socket stays open if a child of its own inherited it.
@@ -228,6 +230,15 @@ class ProcessExecutor(Executor):
         lease = reply.kept and worker.lessor.lease(reply.kept.region)
         worker.queue.popleft()
         self._arena.free(call)
+        open_result = partial(self._open_result, reply, buffers, lease)
+        if reply.foreign and not reply.kept:  # such as MXNet arrays, whose mode belongs to a thread
+            future.defer(open_result)
+        else:
+            open_result(future)
+
+    def _open_result(
+        self, reply: Reply, buffers: list[Any], lease: Lease | None, future: Future[Any]
+    ) -> None:
         try:
             value = None if future.cancelled else reply.outcome.open(buffers, self._arena.names)
         except Exception as cause:

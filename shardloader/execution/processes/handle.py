@@ -54,7 +54,7 @@ class WorkerHandle:
 
     def _send(self, task: Assignment) -> None:
         assert self.process
-        self.lessor.reclaim_forked()
+        self.lessor.reclaim()
         returned = self.lessor.returned
         free = [returned.popleft() for _ in range(len(returned))]
         forget, self.forget = self.forget, []

@@ -36,6 +36,7 @@ class Reply(NamedTuple):
     started: float
     seconds: float
     sections: dict[str, float]
+    foreign: bool  # whether unpickling the outcome runs code of the user's
 
 
 Message = Start | Ready | Request | Reply
