@@ -17,24 +17,25 @@ class OrderedDispatcher(Generic[T]):
     Drawing an item is what starts its work, so an item is a future or holds one. `items` gives
     None when it has nothing to start yet. What it raises comes to the reader at its place.
 
-    Items are drawn on the reader's thread, which gets None when there is none yet. With `thread`,
-    an executor and a tier of one worker, they are drawn there, while the reader does other things.
+    Items are drawn on the reader's thread, which gets None when there is none yet. After
+    `draw_on` they are drawn on another, while the reader does other things.
     """
 
-    def __init__(
-        self, items: Iterator[T | None], depth: int, thread: tuple[Executor, str] | None = None
-    ) -> None:
+    def __init__(self, items: Iterator[T | None], depth: int) -> None:
         self.depth = depth
         #: The items that have been drawn and not yet read.
         self.started: deque[T] = deque()
-        self._items, self._threaded = items, thread is not None
+        self._items, self._threaded = items, False
         self._end: BaseException | None = None
         self._drawn = self._asked = self._read = 0
         # Both carry only signals. Unlike a condition, they are safe from a Ctrl-C at any moment.
         self._arrived: SimpleQueue[None] = SimpleQueue()
         self._woken: SimpleQueue[None] = SimpleQueue()
-        if thread:
-            thread[0].submit(thread[1], self._draw_until_closed, then=self._thread_ended)
+
+    def draw_on(self, executor: Executor, tier: str) -> None:
+        """Take a thread of this tier, until `items` end or the dispatcher is closed."""
+        self._threaded = True
+        executor.submit(tier, self._draw_until_closed, then=self._thread_ended)
 
     def __iter__(self) -> "OrderedDispatcher[T]":
         return self

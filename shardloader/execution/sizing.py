@@ -2,25 +2,37 @@
 
 # With cold caches a task costs each end up to 1 ms, which a run this long makes small.
 _SECONDS = 0.04
-# Longer runs gain little, and their fresh pages slow the first epoch.
-_BYTES = 1 << 22
+# Longer runs gain little, and no longer fit the processor's cache. Those that stay in this process
+# cost less to hand over, so they can be shorter.
+_BYTES, _LOCAL_BYTES = 12 << 20, 4 << 20
 _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
+# Longer runs need fresh pages, which cost several times the copy into them. So while workers are
+# busy, a local run is at most this share of all that has been made.
+_FIRST_BYTES, _FRESH_SHARE = 1 << 20, 1 / 256
 
 
 class RunSizer:
     """Starts at one item, so that the first comes soon, and grows to a run's worth."""
 
     def __init__(
-        self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES, travels: bool = True
+        self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES, local: bool = False
     ) -> None:
         self.size = 1
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
+        self._usual_bytes = _LOCAL_BYTES if local else _BYTES
+        self._affordable: float = _FIRST_BYTES if local else _LARGE_RUN_BYTES
 
     def record(self, items: int, seconds: float, nbytes: int) -> None:
         if items <= 0:
             return
         each = max(nbytes / items, 1)
-        by_bytes = min(max(_BYTES / each, _FEWEST_LARGE_ITEMS), self._max_bytes / each)
+        self._affordable += nbytes * _FRESH_SHARE
+        wanted = max(self._usual_bytes / each, _FEWEST_LARGE_ITEMS)
+        by_bytes = min(wanted, min(self._max_bytes, self._affordable) / each)
         by_time = _SECONDS * items / max(seconds, 1e-9)
         self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
+
+    def record_idle(self) -> None:
+        """The workers have run out of work, so fresh pages delay nobody."""
+        self._affordable = min(2 * self._affordable, _LARGE_RUN_BYTES)

@@ -1,6 +1,5 @@
 """Composable stages that can all be pickled and checkpointed, at any moment."""
 
-from shardloader import pickles
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.errors import BufferFullError
 from shardloader.pipes.graphs.graph import Graph, traverse

@@ -87,8 +87,8 @@ class BatchQueue:
             longest = 1  # nothing is gained by running a user's function early in this process
         # Beside those ahead, each worker has a run that is delivered and not yet given back.
         run_bytes = workers.run_budget // (depth + max(workers.batch_workers, 1))
-        travels = not isinstance(workers.memory, Pool) or self._executor.kind == "processes"
-        self._sizer = RunSizer(longest, run_bytes, travels)
+        local = isinstance(workers.memory, Pool) and self._executor.kind != "processes"
+        self._sizer = RunSizer(longest, run_bytes, local)
         workers.counters.runs.capacity = max(depth, 1)
         workers.counters.windows.capacity = options.dataset_prefetch + 1
 
@@ -96,11 +96,11 @@ class BatchQueue:
         self._windows = OrderedDispatcher(
             self._open_windows(portions, open_window or planner.open),
             min(self._most_windows, planner.concurrency - 1),  # until their size is known
-            (threads, "windows") if threaded else None,
         )
-        self._runs = OrderedDispatcher(
-            self._start_runs(), depth, (threads, "runs") if threaded else None
-        )
+        self._runs = OrderedDispatcher(self._start_runs(), depth)
+        if threaded:
+            self._windows.draw_on(threads, "windows")
+            self._runs.draw_on(threads, "runs")
 
     def __iter__(self) -> "BatchQueue":
         return self
@@ -185,6 +185,9 @@ class BatchQueue:
         portion, opened, first, last, _ = order
         if opened.window is None or first == last:
             return Future.of(self._deliveries(order, Run.skipped(last - first)))
+        ahead = list(self._runs.started)
+        if len(ahead) + 1 == self._runs.depth and all(future.done for future in ahead):
+            self._sizer.record_idle()
         arguments = opened.window, first, last, portion.repeat
         then = partial(self._finished, order)
         return self._executor.submit(BATCH, make_run, *arguments, label=opened.label, then=then)

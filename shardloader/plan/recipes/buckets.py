@@ -91,7 +91,9 @@ class Buckets(Recipe):
         return tally_groups(sizes, self.size, self.last)
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        counts = np.bincount(groups := self._groups(lengths).astype(np.int64))
+        groups = self._groups(lengths)
+        counts = np.bincount(wide := groups.astype(np.int64))
+        groups = groups if groups.itemsize == 1 else wide
         starts, sizes, group = cut_groups(counts, self.size, self.last)
         widths = None if self.widths is None else self._keys[::-1][group]
         batches = Batches(order.grouped(groups, counts), starts, sizes, widths)
