@@ -3,6 +3,8 @@
 import ctypes
 import os
 import struct
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,6 +71,10 @@ def cpu_seconds(pid: int) -> float:
     """Of all the process's threads, to the nanosecond."""
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
+def thread_seconds(thread: threading.Thread) -> float:
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
 
 
 def workers_cpu_seconds() -> float:
