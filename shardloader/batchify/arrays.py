@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.batchify.base import ONLY_FIELD, Batchify
 from shardloader.columns import cast, pad_value
+from shardloader.columns.dtypes import as_array, kind_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.samplers.arguments import whole_number
 
@@ -110,7 +111,7 @@ def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:
 
 def _as_array(row: Any, name: str) -> NDArray[Any]:
     try:
-        return np.asarray(row.asnumpy() if hasattr(row, "asnumpy") else row)
+        return as_array(row.asnumpy() if hasattr(row, "asnumpy") else row)
     except ValueError as error:
         raise DataError(
             f"field {name!r} has a row that is not one array ({error}); "
@@ -121,9 +122,9 @@ def _as_array(row: Any, name: str) -> NDArray[Any]:
 def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:
     """A native type for all rows. Empty rows have no say, as `np.array([])` is float64."""
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-    kinds = {dtype.kind for dtype in dtypes}
+    kinds = set(map(kind_of, dtypes))
     if kinds & set("biufc") and kinds - set("biufc"):
-        row = next(i for i, a in enumerate(arrays) if a.size and a.dtype.kind not in "biufc")
+        row = next(i for i, a in enumerate(arrays) if a.size and kind_of(a.dtype) not in "biufc")
         raise DataError(
             f"field {name!r} has numbers, but row {row} of the batch is "
             f"{arrays[row].tolist()!r:.60}; mend it, or use List() for the field"

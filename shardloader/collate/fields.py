@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardloader.columns import FieldType
+from shardloader.columns.dtypes import kind_of
 from shardloader.errors import ConfigError
 from shardloader.sources.kinds import checked_dtype
 
@@ -102,7 +103,7 @@ def column_type(name: str, field: Field, schema: Mapping[str, FieldType]) -> Fie
     dtypes = []
     for stored in stored_names(field):
         kind, dtype, shape = astuple(schema[stored])
-        if kind != "dense" or shape or dtype.kind not in "biufc":
+        if kind != "dense" or shape or kind_of(dtype) not in "biufc":
             raise ConfigError(
                 f"field {name!r} puts numbers side by side, one from each column, but "
                 f"{stored!r} is {schema[stored]}; give that a field of its own"

@@ -22,6 +22,7 @@ from shardloader.columns import (
     cast,
     pad_value,
 )
+from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes import Budget, Packed
@@ -93,7 +94,7 @@ def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool
         return ObjectColumn(values)
     if isinstance(first, list):
         return _ragged(name, values)
-    arrays = [np.asarray(value) for value in values]
+    arrays = [as_array(value) for value in values]
     if any(array.dtype.hasobject for array in arrays):
         return ObjectColumn(values)
     if stored is not None and stored.dtype is not None:

@@ -14,6 +14,7 @@ from shardloader.columns.column import (
     TextColumn,
     offsets_of,
 )
+from shardloader.columns.dtypes import kind_of
 from shardloader.errors import DataError
 
 _NUMBERS = "biufc"
@@ -52,7 +53,7 @@ def _ragged(items: list[Any], lists: bool) -> RaggedColumn | None:
         values = np.concatenate(rows)
     except (TypeError, ValueError):
         return None
-    if values.dtype.kind not in _NUMBERS:
+    if kind_of(values.dtype) not in _NUMBERS:
         return None
     return RaggedColumn(values, offsets_of([len(item) for item in items]), lists)
 

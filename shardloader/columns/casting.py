@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn
+from shardloader.columns.dtypes import kind_of
 from shardloader.errors import ConfigError, DataError
 
 
@@ -42,13 +43,16 @@ def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _lost(before: NDArray[Any], after: NDArray[Any]) -> Any:
     old, new = before.dtype, after.dtype
+    kinds = kind_of(old) + kind_of(new)
+    if kinds in ("MM", "mm"):  # A time overflows when its unit gets finer.
+        return after.astype(old).view(np.int64) != before.view(np.int64)
     # NumPy calls int64 to float64 safe, though it rounds above 2**53.
-    if np.can_cast(old, new) and not (old.kind in "iu" and new.kind in "fc" and old.itemsize == 8):
+    if np.can_cast(old, new) and not (kinds in ("if", "uf", "ic", "uc") and old.itemsize == 8):
         return None
-    if old.kind + new.kind in ("ff", "fc", "cc"):
+    if kinds in ("ff", "fc", "cc"):
         return np.isfinite(before) & ~np.isfinite(after)
     lost = _converted(after, old) != before
-    if old.kind in "iuf" and new.kind in "iuf":
+    if set(kinds) <= set("iuf"):
         lost |= ((before < 0) != (after < 0)) | ~np.isfinite(after) | ~np.isfinite(before)
     return np.asarray(lost)
 

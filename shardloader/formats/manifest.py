@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from shardloader.columns import FieldType
+from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
 from shardloader.formats.histograms import PackedHistograms, pack
 from shardloader.formats.info import MAX_ROWS, ShardInfo
-from shardloader.formats.numpy.dtypes import dtype_of
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.places import MANIFEST, locate
 

@@ -68,9 +68,13 @@ class ToTorch(Framework):
         return map_leaves(record, batch)
 
     def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
+        if dtype.kind == "V" and dtype.name == "bfloat16":
+            return "bfloat16"
         return self._dtypes.get(dtype if dtype.isnative else dtype.newbyteorder("="))
 
     def _wrap(self, array: NDArray[Any]) -> Any:
+        if array.dtype.kind == "V":  # torch takes bfloat16 from NumPy only as bits.
+            return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(array)
 
     def _place(self, value: Any) -> Any:

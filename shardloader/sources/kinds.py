@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from shardloader.columns.dtypes import bfloat16
 from shardloader.errors import ConfigError
-from shardloader.formats.numpy.dtypes import bfloat16
 from shardloader.samplers.arguments import whole_number
 
 Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -119,16 +119,20 @@ def test_int96_times_beyond_nanoseconds_are_refused_or_right(tmp_path, loaded, n
         pq.write_table(pa.table(columns)[:rows], tmp_path / path, **options)
     with pytest.raises(DataError, match=rf"field '{name}' has a time in row 1 .*datetime64\[us\]"):
         loaded(tmp_path / "far.parquet", fields=[name])
+    with pytest.raises(DataError, match=rf"far\.parquet: field '{name}.*cannot hold"):
+        sl.prepare(tmp_path / "far.parquet", tmp_path / ".out", fields=[name], progress=False)
     fields = {name: sl.Field(dtype="datetime64[us]"), "n": "span.n"}
     assert np.ravel(loaded(tmp_path, fields=fields)[name]).tolist() == [*days, days[0]]
     near = loaded(tmp_path / "near.parquet", fields=[name])[name]
     assert np.ravel(near).tolist() == [1577934245000006000]
 
 
-def test_a_time_does_not_overflow_when_it_is_cast_to_a_finer_unit(write, loaded):
-    path = write("a.parquet", when=[datetime.datetime(2020, 1, 1), datetime.datetime(9999, 1, 1)])
-    with pytest.raises(DataError, match=r"field 'when' .*datetime64\[ns\]"):
-        loaded(path, fields={"when": sl.Field(dtype="datetime64[ns]")})
+def test_a_time_does_not_overflow_when_it_is_cast_to_a_finer_unit(tmp_path, write, loaded):
+    days = np.array(["2020-01-01", "9999-01-01"], "M8[us]")
+    np.savez(tmp_path / "a.npz", when=days)
+    for path in (write("a.parquet", when=days), tmp_path / "a.npz"):
+        with pytest.raises(DataError, match=r"field 'when' holds 9999.*datetime64\[ns\]"):
+            loaded(path, fields={"when": sl.Field(dtype="datetime64[ns]")})
 
 
 @pytest.mark.parametrize("shape", [json.dumps([2, 3]).encode(), pickle.dumps((2, 3))])
@@ -312,3 +316,24 @@ def test_bfloat16_survives_np_save_and_the_writer(tmp_path):
         (saved,) = loader
     assert [saved[name].dtype for name in fields] == [values.dtype, "float32", "V2"]
     assert saved["x"].tolist() == saved["wide"].tolist() == values.tolist()
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("workers", [0, (0, 1)])
+def test_bfloat16_from_casts_and_transforms_reaches_torch(write, workers):
+    import torch
+
+    path = write("a.parquet", x=[[0.1, 1e30], [3.0]], n=[257, 2])
+    expected = torch.tensor([[0.1, 1e30], [3, 0]]).bfloat16()
+    for settings in (
+        {"fields": {"x": sl.Field(dtype="bfloat16")}},
+        {"transform": lambda row: {"x": torch.from_numpy(row["x"]).bfloat16()}},
+        {"batch_transform": lambda batch: {"x": torch.from_numpy(batch["x"]).bfloat16()}},
+    ):
+        with sl.load(path, 2, output="torch", workers=workers, **settings) as loader:
+            (batch,) = loader
+        assert batch["x"].dtype == torch.bfloat16 and torch.equal(batch["x"], expected)
+    with pytest.raises(DataError, match="holds 257, which bfloat16 cannot hold"):
+        list(sl.load(path, 2, fields={"n": sl.Field(dtype=torch.bfloat16)}, workers=0))
+    padded = sl.batchify.Pad(val=0)([expected[0], expected[1, :1]])
+    assert (padded.dtype.name, padded.tolist()) == ("bfloat16", expected.tolist())

@@ -11,9 +11,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions
 from shardloader.prep.checking import index
-from shardloader.sources.corpus import Corpus
 
 
 @pytest.fixture
@@ -251,9 +249,9 @@ def test_paired_files_should_agree_in_their_numbers(tmp_path, loaded, caplog, im
 
 def test_row_groups_that_fill_a_window_bring_a_warning(tmp_path, caplog):
     pq.write_table(pa.table({"x": range(1000)}), tmp_path / "a.parquet", row_group_size=100)
-    corpus = Corpus(tmp_path, ReadOptions(), False, {})
-    corpus.warn_if_unmixed(200)
-    assert not caplog.messages
-    corpus.warn_if_unmixed(150)
+    for shuffle, window in [(False, 150), (True, 200), (True, 150)]:
+        assert not caplog.messages
+        with sl.load(tmp_path, 10, shuffle=shuffle, window=window, workers=0) as loader:
+            assert [len(list(loader)) for _ in range(2)] == [100, 100]
     (warning,) = caplog.messages
     assert "has 100 rows and the window 150" in warning and "window=800" in warning

@@ -270,13 +270,7 @@ def _numbers(
         return cast(_bits(array.buffers()[1], array), dtype, name)
     stored = np.dtype(np.int32) if pa.types.is_date32(array.type) else own
     values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
-    values = values.astype(own, copy=False)
-    result = cast(values, dtype, name)
-    if own != dtype and own.kind == "M":  # NumPy lets a time overflow when its unit gets finer.
-        wrong = np.flatnonzero(result.astype(own).view("i8") != values.view("i8"))
-        if wrong.size:
-            raise _BadRow(int(wrong[0]), f"a time outside {dtype}", "cast it to a coarser unit")
-    return result
+    return cast(values.astype(own, copy=False), dtype, name)
 
 
 def _of_decimals(array: Any, name: str, dtype: np.dtype[Any]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
-from shardloader.formats.numpy.dtypes import dtype_of
 from shardloader.formats.storage.content import damaged
 
 MAGIC = b"\x93NUMPY"

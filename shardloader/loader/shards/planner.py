@@ -168,7 +168,10 @@ class ShardPlanner(Planner):
         if job.scan is None:
             with self._scanning:
                 settings = job.context.form.recipe, job.context.by, job.window
-                job.scan = job.scan or LengthScan.take(job.corpus, *settings, workers)
+                if job.scan is None:
+                    job.scan = LengthScan.take(job.corpus, *settings, workers)
+                    if job.shuffle:
+                        job.corpus.warn_if_unmixed(job.scan.window)
         if (layout := self._layouts.get(epoch)) is None:
             # Ranks plan without talking, so they cannot agree to leave out a shard of unknown size.
             if job.corpus.problems and (refusal := workers.lost_step(job.corpus.problems)):

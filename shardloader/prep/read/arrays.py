@@ -38,6 +38,7 @@ def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iter
     meta, size = parquet.metadata, os.fstat(file.fileno()).st_size
     # With no match, the other columns are read so that the error can list them.
     columns = [name for name in parquet.schema_arrow.names if reading.wants(name)] or None
+    _check_int96(file, parquet, reading)
     for index in range(meta.num_row_groups):
         group = meta.row_group(index)
         step = min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192)
@@ -50,6 +51,20 @@ def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iter
             raise pa.ArrowInvalid(
                 f"row group {index} does not have the rows that the footer claims"
             )
+
+
+def _check_int96(file: BinaryIO, parquet: Any, reading: Reading) -> None:
+    """pyarrow reads INT96 times as nanoseconds, and wraps those before 1677 or after 2262."""
+    paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
+    for path in paths:
+        if reading.wants(path):
+            micros = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
+            nanos = parquet.read_row_groups([], [path]).schema
+            for batch in micros.iter_batches(columns=[path], use_threads=False):
+                try:
+                    batch.cast(nanos)
+                except pa.ArrowInvalid:
+                    raise OverflowError(path) from None
 
 
 def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
@@ -81,6 +96,11 @@ def _read_batches(source: InputFile, reading: Reading, batches: Iterator[Any]) -
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
             f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
+        ) from None
+    except OverflowError as error:
+        raise DataError(
+            f"{source.name}: field {str(error)!r} has a time that datetime64[ns] cannot hold; "
+            "leave it out with --fields, or write it again as a timestamp in microseconds"
         ) from None
     except MemoryError:
         raise DataError(

@@ -27,8 +27,13 @@ def dtype_of(descr: Any) -> np.dtype[Any]:
     return np.lib.format.descr_to_dtype(descr)
 
 
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """`dtype.kind`, but "f" for bfloat16, which NumPy calls "V"."""
+    return "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
+
+
 def is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufcmM" or dtype.name == "bfloat16"
+    return kind_of(dtype) in "biufcmM"
 
 
 def as_array(value: Any) -> NDArray[Any]:
