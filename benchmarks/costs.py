@@ -1,6 +1,7 @@
 """Where a row's CPU time goes."""
 
-import os
+import threading
+from collections import Counter
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -13,10 +14,11 @@ from benchmarks.entrants import numpy_loop
 from benchmarks.entrants.job import Job
 from benchmarks.entrants.ours import loader_of
 from benchmarks.figures import compact
-from benchmarks.probes import cpu_seconds
+from benchmarks.probes import cpu_seconds, thread_seconds
 from benchmarks.settings import chosen, rounds, scaled
 
 SECONDS = scaled(1, 0.02)
+_PARTS = {"MainThread": "trainer", "shardloader-dataset": "dataset", "shardloader-batch": "batch"}
 
 
 def measure(work: Path) -> list[tuple[str, str]]:
@@ -25,7 +27,9 @@ def measure(work: Path) -> list[tuple[str, str]]:
         settle(work, job := make_job(work, name))
         samples = [costs(job) for _ in range(rounds())]
         nanoseconds = {key: compact(median(s[key] for s in samples) * 1e9) for key in samples[0]}
-        ours = ", ".join(f"{key} {nanoseconds.pop(key)}" for key in ("trainer", "dataset", "batch"))
+        ours = ", ".join(
+            f"{key} {nanoseconds.pop(key)}" for key in ("trainer", "dispatch", "dataset", "batch")
+        )
         others = ", ".join(f"{key} {figure}" for key, figure in nanoseconds.items())
         rows.append((f"{name}: ns a row", f"{ours}; {others}"))
     return rows
@@ -36,11 +40,17 @@ def costs(job: Job) -> dict[str, float]:
     with loader_of(job) as loader:
         for _ in range(3):
             consume(loader, job.field)
-        pids, split = loader._cursor.engine.staff.crew.pids, loader.stats().workers[0]
-        parts = {"trainer": [os.getpid()], "dataset": pids[:split], "batch": pids[split:]}
+        workers = loader._cursor.engine.workers
+        pids, split = getattr(workers.executor, "pids", []), workers.dataset_workers
 
-        def used() -> dict[str, float]:
-            return {part: sum(map(cpu_seconds, pids)) for part, pids in parts.items()}
+        def used() -> Counter:
+            seconds = Counter(
+                dataset=sum(map(cpu_seconds, pids[:split])),
+                batch=sum(map(cpu_seconds, pids[split:])),
+            )
+            for thread in threading.enumerate():
+                seconds[_PARTS.get(thread.name, "dispatch")] += thread_seconds(thread)
+            return seconds
 
         before, start, rows = used(), perf_counter(), 0
         while perf_counter() - start < SECONDS:

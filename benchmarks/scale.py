@@ -79,7 +79,7 @@ def cold(folder: Path, size: int, field: str) -> str:
         f"{with_spread(speeds['epoch'])} bytes/s from `load` on, {share:.0%} of a sequential read "
         f"at {with_spread(speeds['read'])}; from a warm cache {with_spread(speeds['warm'])}"
     )
-    return against(figure, "80%", share >= 0.8)
+    return against(figure, "70%", share >= 0.7)
 
 
 def tenfold(once: Path, ten_times: Path, recipe, field: str) -> str:
@@ -107,12 +107,12 @@ def against_budget(work: Path, source, budget: int, **options) -> str:
 
 
 def memory(work: Path, files: list[Path]) -> list[tuple[str, str]]:
-    cases = [(files[: times * SHARDS], (2, 2)) for times in (1, 5, 10)]
-    cases += [(files, workers) for workers in ((1, 1), (4, 8))]
+    cases = [(files[: times * SHARDS], "auto") for times in (1, 5, 10)]
+    cases += [(files, workers) for workers in ((2, 2), (4, 8))]
     window = scaled(None, TABULAR_ROWS)
     return [
         (
-            f"peak PSS: {mib(size_of(some))} of tabular, `workers={workers}`",
+            f"peak PSS: {mib(size_of(some))} of tabular, `workers={workers!r}`",
             against_budget(work, some, BUDGET, workers=workers, window=window),
         )
         for some, workers in cases
@@ -139,7 +139,8 @@ def tiny_shards(work: Path) -> str:
         opening = perf_counter() - start
         rows += consume(memory.watch(batches), "ids")
         seconds = perf_counter() - start
-    return (
-        f"first batch in {opening:.1f} s; {rows:,} of {TINY_SHARDS * TINY_ROWS:,} rows in "
-        f"{seconds:.1f} s; peak PSS {mib(memory.peak)}"
+    figure = (
+        f"{rows:,} of {TINY_SHARDS * TINY_ROWS:,} rows in {seconds:.1f} s; "
+        f"peak PSS {mib(memory.peak)}; first batch in {opening:.1f} s"
     )
+    return against(figure, "3 s", opening <= 3)

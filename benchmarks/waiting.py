@@ -50,7 +50,10 @@ def figures(batches: Iterator[dict]) -> Iterator[tuple[str, str]]:
         slowdowns.append(mean(beside) / mean(alone) - 1)
     yield "waiting, with a busy step", waiting(waits, steps)
     slowdown, spread = median(slowdowns), f"{min(slowdowns):.1%} to {max(slowdowns):.1%}"
-    yield "slowdown of that step", against(f"{slowdown:.1%} ({spread})", "under 2%", slowdown < 0.02)
+    yield (
+        "slowdown of that step",
+        against(f"{slowdown:.1%} ({spread})", "under 2%", slowdown < 0.02),
+    )
     yield "CPU while idle", idle_cpu()
 
 

@@ -37,7 +37,7 @@ def compare(job: Job) -> str:
     auto = speeds.pop("auto")
     best = max(speeds, key=lambda workers: median(speeds[workers]))
     with loader_of(job) as loader:
-        picked = loader.stats().workers
+        picked = f"{loader.stats().workers} {loader.stats().executor}"
     share = median(auto) / median(speeds[best])
     figure = (
         f"auto is {picked}: {with_spread(auto)} rows/s, {share:.0%} of "

@@ -19,6 +19,7 @@ from shardloader.formats import read_manifest, write_manifest
 SHARDS = 8
 SENTENCE_ROWS = scaled(50_000, 1_000)
 TABULAR_ROWS = scaled(100_000, 2_000)
+WIDE_ROWS = scaled(40_000, 600)
 IMAGE_ROWS = scaled(1_024, 16)
 SPEECH_ROWS = scaled(256, 16)
 PYTHON_ROWS = scaled(400, 32)
@@ -96,11 +97,11 @@ def sentences(work: Path, rows: int = SENTENCE_ROWS, shards: int = SHARDS) -> Pa
     return _workload(work, f"sentences-{TEXT_TAG}", shards, rows, columns, ["ids"])
 
 
-def tabular(work: Path, rows: int = TABULAR_ROWS, shards: int = SHARDS) -> Path:
+def tabular(work: Path, rows: int = TABULAR_ROWS, shards: int = SHARDS, width: int = 64) -> Path:
     def columns(generator: np.random.Generator, rows: int) -> dict:
-        return {"x": generator.random((rows, 64), np.float32)}
+        return {"x": generator.random((rows, width), np.float32)}
 
-    return _workload(work, "tabular", shards, rows, columns)
+    return _workload(work, "tabular" if width == 64 else f"table-of-{width}", shards, rows, columns)
 
 
 def images(work: Path, rows: int = IMAGE_ROWS, shards: int = SHARDS) -> Path:

@@ -28,7 +28,7 @@ def benchmark(*arguments):
 def test_a_quick_run_saves_results_and_renders_a_copy_of_the_page(tmp_path):
     text = tmp_path / "tale.txt"
     text.write_text("".join(f"{'word ' * (n % 40)}number {n}. The end!\n" for n in range(200)))
-    workloads = ["sentences", "speech", "compressed-parquet", "python"]
+    workloads = ["sentences", "wide", "speech", "compressed-parquet", "python"]
     before = (CHECKOUT / "docs" / "benchmarks.md").read_bytes()
 
     done = benchmark("peers", "--peers=numpy", "--workloads", ",".join(workloads), "--text", text)

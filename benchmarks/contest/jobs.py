@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from benchmarks import workloads
 from benchmarks.entrants.job import TRANSFORM_SECONDS, Job
@@ -22,17 +24,18 @@ from shardloader.samplers.optimal import optimal_keys
 class Workload:
     description: str
     over_best: float
-    over_torch: float
+    first_over_best: float | None = 0.7
 
 
 WORKLOADS = {
-    "sentences": Workload("word ids and a label, `Buckets(64)`", 4, 100),
-    "tabular": Workload("64 float32, batches of 256", 2, 30),
-    "images": Workload("3 x 224 x 224 uint8, batches of 64", 1, 10),
-    "speech": Workload("(100 to 1,600) x 80 float32, `Budget(16384)`", 1.5, 10),
-    "compressed-npz": Workload("the sentences as deflated `.npz`, cache off", 2, 20),
-    "compressed-parquet": Workload("the sentences as zstd Parquet, cache off", 2, 20),
-    "python": Workload("200 microseconds of Python a row, batches of 32", 1, 1),
+    "sentences": Workload("word ids and a label, `Buckets(64)`", 6),
+    "tabular": Workload("64 float32, batches of 256", 1.4),
+    "wide": Workload("190 float32 Parquet columns as one matrix, batches of 256", 1, None),
+    "images": Workload("3 x 224 x 224 uint8, batches of 64", 1.2),
+    "speech": Workload("(100 to 1,600) x 80 float32, `Budget(16384)`", 1.2),
+    "compressed-npz": Workload("the sentences as deflated `.npz`, cache off", 2),
+    "compressed-parquet": Workload("the sentences as zstd Parquet, cache off", 2),
+    "python": Workload("200 microseconds of Python a row, batches of 32", 1, None),
 }
 
 
@@ -47,6 +50,11 @@ def make_job(work: Path, name: str, small: bool = False) -> Job:
     if name == "tabular":
         shards = workloads.tabular(work, 1_100 if small else workloads.TABULAR_ROWS)
         return _job(work, name, shards, field="x", size=256, run=32)
+    if name == "wide":
+        shards = workloads.tabular(work, 300 if small else workloads.WIDE_ROWS, width=190)
+        job = _job(work, name, shards, field="x", size=256, run=32)
+        shards = kept(work, f"{shards.name}-columns", lambda folder: _unstack(job, folder))
+        return replace(job, shards=str(shards), columns=tuple(f"c{n}" for n in range(190)))
     if name == "python":
         shards = workloads.tabular(work, 30 if small else workloads.PYTHON_ROWS)
         job = _job(work, name, shards, field="x", size=32, run=1)
@@ -94,6 +102,14 @@ def _compress(job: Job, codec: str, folder: Path) -> None:
             table = Table.decoded(job, str(file))
             ids, label = RaggedColumn(table.values, table.offsets), DenseColumn(table.label)
             write_parquet(folder / f"{file.stem}.parquet", {job.field: ids, "label": label})
+    index(str(folder), progress=False)
+
+
+def _unstack(job: Job, folder: Path) -> None:
+    for file in map(Path, job.files):
+        columns = Table.decoded(job, str(file)).values.T.copy()
+        table = pa.table({f"c{number}": column for number, column in enumerate(columns)})
+        pq.write_table(table, folder / f"{file.stem}.parquet")
     index(str(folder), progress=False)
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from benchmarks.conditions import cores
 from benchmarks.entrants.job import Job
 from benchmarks.entrants.table import Table
-from shardloader.columns.kernel import kernel
+from shardloader.columns import DenseColumn, Gather, Pool, RaggedColumn, Selection, Take
 
 # One call's output stays in the core's cache, unless a single batch is larger.
 _CALL_BYTES = 512 << 10
+_POOL_BYTES = 64 << 20
 
 
 def describe_limit(job: Job) -> str:
@@ -44,30 +45,20 @@ def _decoding(job: Job, core: int) -> Callable[[], int]:
 
 
 def _gathering(job: Job, core: int) -> Callable[[], int]:
-    """Batches that are already planned, of the main field only, into one reused buffer."""
+    """Batches that are already planned, of the main field only, into memory that is reused."""
     table = Table.mapped(job)
     planned = table.plan(0)
     planned = planned[core :: cores()] or planned
-    rows, sizes = np.concatenate(planned), np.array([len(batch) for batch in planned])
-    bounds, item = np.cumsum([0, *sizes]), table.values[0].nbytes
-    widths = np.ones(len(sizes), np.int64)
-    if job.ragged:
-        widths = np.maximum.reduceat(table.lengths[rows], bounds[:-1])
-    values = table.values.reshape(-1).view(np.uint8)
-    source = kernel.source([(values, table.offsets, len(table.values), item)], item)
-    nbytes = sizes * widths * item
-    step = max(int(_CALL_BYTES / nbytes.mean()), 1)
-    firsts = range(0, len(sizes), step)
-    totals = np.add.reduceat(nbytes, firsts)
-    out = np.empty(totals.max(), np.uint8)
-    calls = [
-        (bounds[first : first + step + 1], widths[first : first + step], out[:total])
-        for first, total in zip(firsts, totals, strict=True)
-    ]
+    sizes = np.array([len(batch) for batch in planned])
+    every = Selection(np.concatenate(planned), np.cumsum(sizes) - sizes, sizes)
+    column = RaggedColumn(table.values, table.offsets) if job.ragged else DenseColumn(table.values)
+    gather, pool = Gather([Take(job.field, column)]), Pool(_POOL_BYTES)
+    step = max(_CALL_BYTES * job.rows // (table.values.nbytes * int(sizes.mean())), 1)
+    runs = [every.part(first, first + step) for first in range(0, len(sizes), step)]
 
     def work() -> int:
-        for some_bounds, some_widths, buffer in calls:
-            kernel.gather(source, rows, some_bounds, some_widths, False, b"\0", buffer)
-        return len(rows)
+        for run in runs:
+            gather(run, pool)
+        return len(every.rows)
 
     return work

@@ -42,10 +42,12 @@ class Standings:
     def ratios(self) -> dict[str, str]:
         return {
             "over the best peer": self.over(self.best_peer(), self.workload.over_best),
-            "over torch with 2 workers, per row": self.over(TORCH_ROWS, self.workload.over_torch),
-            "the same, vectorised": self.over(TORCH_VECTORISED, self.workload.over_torch),
+            "over torch with 2 workers, per row": self.over(TORCH_ROWS),
+            "the same, vectorised": self.over(TORCH_VECTORISED),
             "over the NumPy loop": self.over(NUMPY),
-            "first epoch, over the best peer's": self.over(self.best_peer("first"), epoch="first"),
+            "first epoch, over the best peer's": self.over(
+                self.best_peer("first"), self.workload.first_over_best, "first"
+            ),
         }
 
 

@@ -26,6 +26,8 @@ class Job:
     budget: bool = False
     keys: tuple[int, ...] = ()
     """Bucket widths. The peers get the ones that shardloader works out for itself."""
+    columns: tuple[str, ...] = ()
+    """The stored fields that shardloader puts side by side. Peers get them stacked already."""
     codec: str = ""
     """With one, nothing that was decoded may be kept for the next epoch."""
     loops: int = 0

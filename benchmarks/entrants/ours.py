@@ -16,6 +16,7 @@ def loader_of(job: Job, **options) -> sl.DatasetLoader:
     return load(
         job.shards,
         recipe(job.size),
+        fields={job.field: sl.Field(job.columns)} if job.columns else None,
         shuffle=True,
         cache=not job.codec,
         transform=transform if job.loops else None,

@@ -34,5 +34,5 @@ class RunSizer:
         self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
 
     def record_idle(self) -> None:
-        """The workers have run out of work, so fresh pages delay nobody."""
-        self._affordable = min(2 * self._affordable, _LARGE_RUN_BYTES)
+        """The workers have run out of work, so fresh pages delay nobody, if they come slowly."""
+        self._affordable = min(1.2 * self._affordable, _LARGE_RUN_BYTES)
