@@ -22,5 +22,6 @@ def fold(error: BaseException, bystander: CodeType | None = None) -> None:
         entry = entry.tb_next
     folded = None
     for entry in reversed(kept):
-        folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        line = entry.tb_lineno or entry.tb_frame.f_lineno or 0  # a signal may strike between lines
+        folded = TracebackType(folded, entry.tb_frame, entry.tb_lasti, line)
     error.with_traceback(folded)

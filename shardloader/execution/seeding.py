@@ -1,9 +1,11 @@
 """Makes draws from the global generators part of the plan."""
 
+import importlib.util
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,28 +20,60 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+class _TorchImport:
+    """An import hook that seeds torch at once, if a seeded function is the first to import it."""
+
+    seed: ContextVar[int | None] = ContextVar("seed for torch", default=None)
+    unseeded: Any = None  # the state that torch began with
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != "torch" or (seed := self.seed.get()) is None:
+            return None
+        token = self.seed.set(None)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.seed.reset(token)
+        if run := spec and getattr(spec.loader, "exec_module", None):
+
+            def exec_module(module: Any) -> None:
+                spec.loader.exec_module = run
+                with _put_back():  # the stream must not depend on where the import falls
+                    run(module)
+                if (generator := _torch_generator()) is not None:
+                    self.unseeded = generator.get_state()
+                    generator.manual_seed(seed)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+_torch_import = _TorchImport()
+
+
 def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)` with `random`, `np.random`, torch and unseeded samplers all set by `seed`."""
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if (generator := _torch_generator()) is not None:
         generator.manual_seed(seed)
-    with planned_seeds(seed):
-        result = fn(*args)
-    if generator is None and (late := _torch_generator()) is not None:
-        # `fn` imported torch itself. If it also drew from it, that draw had no seed.
-        untouched = type(late)().manual_seed(late.initial_seed())
-        if not late.get_state().equal(untouched.get_state()):
-            return call_seeded(seed, fn, *args)
-    return result
+    elif _torch_import not in sys.meta_path:
+        sys.meta_path = [_torch_import, *sys.meta_path]  # another thread may be going through it
+    token = _torch_import.seed.set(seed)
+    try:
+        with planned_seeds(seed):
+            return fn(*args)
+    finally:
+        _torch_import.seed.reset(token)
+
+
+def generators_kept() -> AbstractContextManager[None]:
+    """Leave the trainer's own generators as they were."""
+    return nullcontext() if current_task().remote else _put_back()
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
-    """Leave the trainer's own generators as they were."""
-    if current_task().remote:
-        yield
-        return
+def _put_back() -> Iterator[None]:
     python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()
     torch = None if generator is None else generator.get_state()
     try:
@@ -47,5 +81,5 @@ def generators_kept() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        if generator is not None:
-            generator.set_state(torch)
+        if (torch := _torch_import.unseeded if torch is None else torch) is not None:
+            _torch_generator().set_state(torch)

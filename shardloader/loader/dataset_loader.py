@@ -149,14 +149,16 @@ class DatasetLoader:
         return _Sampler(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as small JSON that any rank can load."""
+        """The position after the last batch delivered, as small JSON that any rank can load.
+        Any thread or signal handler may ask for it, at any moment."""
         return self._ask(self._cursor.state_dict)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, on this or another number of ranks."""
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Go on from a saved position, on this or another number of ranks. `allow_changes` accepts
+        shards of the same names and sizes whose checksums differ."""
         self._check_open()
         self._end_finished_pass()
-        self._cursor.load_state_dict(state)
+        self._cursor.load_state_dict(state, allow_changes)
         self._restored = self._cursor.position
 
     def stats(self) -> LoaderStats:

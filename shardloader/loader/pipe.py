@@ -31,6 +31,10 @@ class Loader(pipes.IterPipe[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "job": SavedJob(self.job)}
 
+    @property
+    def _seeds_inline(self) -> bool:
+        return self.job.seeds_inline
+
     def tiers(self) -> Sequence[tuple[str, str]]:
         converter = self.job.options.converter
         return [*self.job.tiers(), ("pin", f"{converter.output}, pinning {converter.pinning}")]

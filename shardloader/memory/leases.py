@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from shardloader.memory.mapping import Mapping, byte_interface
 _MOST_LEASES = 16_384
 _MOST_CACHED_MAPPINGS = 512
 
-_live: set[int] = set()
+_live: dict[int, "weakref.ref[Lease]"] = {}
 
 
 class Lease:
@@ -28,6 +29,7 @@ class Lease:
     def __init__(self, lessor: "Lessor", region: Region, mapping: Mapping) -> None:
         self.region, self._lessor, self._mapping = region, lessor, mapping
         self.views: list[None] = []  # not empty once this process has seen the region
+        self._writes_through = False  # whether it has a view that other processes share
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -35,6 +37,7 @@ class Lease:
 
     def array(self) -> NDArray[np.uint8]:
         self.views.append(None)
+        self._writes_through = True
         view = np.asarray(self)
         return view if len(_live) <= _MOST_LEASES else view.copy()
 
@@ -44,6 +47,30 @@ class Lease:
         mapping = Mapping(self._lessor.fd, self.region.offset, self.region.size, "private")
         mapping.keeps = self
         return mapping.array()[: self.region.used]
+
+    def unshare(self, in_child: bool) -> None:
+        """After a fork, neither process may see what the other writes to its arrays. A closed
+        lessor has no descriptor, so then the child takes a copy."""
+        lessor = self._lessor
+        if self._writes_through and ((fd := lessor.fd) >= 0 or in_child):
+            if fd >= 0:
+                lessor.map_anew(self, fd)
+            self._mapping.make_private(fd)
+            self._writes_through = False
+            if lessor.lock and not in_child:
+                self._mapping.lock()
+
+
+def _unshare_all(in_child: bool) -> None:
+    for ref in list(_live.values()):
+        if lease := ref():
+            lease.unshare(in_child)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=partial(_unshare_all, False), after_in_child=partial(_unshare_all, True)
+    )
 
 
 class _Leased(NamedTuple):
@@ -87,8 +114,15 @@ class Lessor:
         lease = Lease(self, region, mapping)
         ref = weakref.ref(lease, self._dropped.append)
         self._leases[ref] = _Leased(mapping, self.writer, forks.count, lease.views)
-        _live.add(id(ref))
+        _live[id(ref)] = ref
         return lease
+
+    def map_anew(self, lease: Lease, fd: int) -> None:
+        """Leave the region's mapping to the lease, and use another from now on."""
+        ref, (offset, size, _) = weakref.ref(lease), lease.region
+        mapping = Mapping(fd, offset, size, "write")
+        self._mappings.pop(offset, None)
+        self._leases[ref] = self._leases[ref]._replace(mapping=mapping)
 
     def reclaim(self) -> None:
         """Free the regions whose leases have died, once no child of a fork maps them."""
@@ -99,7 +133,7 @@ class Lessor:
             self._take_back(mapping, writer, children if forks.alive(children) else range(0))
 
     def _end_lease(self, ref: "weakref.ref[Lease]") -> None:
-        _live.discard(id(ref))
+        _live.pop(id(ref), None)
         if leased := self._leases.pop(ref, None):
             # A forked child may still read what was alive at the fork.
             children = range(leased.forks, forks.count) if leased.views else range(0)
@@ -142,5 +176,5 @@ class Lessor:
                     self._end_lease(ref)
         self._mappings.clear()
         self.header = self.header.copy()
-        os.close(self.fd)
-        self.fd = -1
+        fd, self.fd = self.fd, -1
+        os.close(fd)

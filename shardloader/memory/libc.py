@@ -6,7 +6,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 AVAILABLE = os.name == "posix"
 MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23  # Linux 5.14; the mmap module does not name them
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
 
 if AVAILABLE:
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,8 +24,9 @@ def memfd_create(name: bytes) -> int:
     return -1 if call is None else int(call(name, _MFD_CLOEXEC))
 
 
-def mmap(size: int, protection: int, flags: int, fd: int, offset: int) -> int:
-    address: int = _libc.mmap(None, size, protection, flags, fd, offset)
+def mmap(size: int, protection: int, flags: int, fd: int, offset: int, at: int = 0) -> int:
+    """With `at`, the mapping takes the place of what is there, in one step."""
+    address: int = _libc.mmap(at, size, protection, flags | _MAP_FIXED * bool(at), fd, offset)
     if address == c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")

@@ -3,7 +3,7 @@
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
@@ -55,21 +55,31 @@ class Mapping:
         protection = mmap.PROT_READ | (0 if mode == "read" else mmap.PROT_WRITE)
         flags = mmap.MAP_PRIVATE if mode == "private" else mmap.MAP_SHARED
         self.address = libc.mmap(size, protection, flags, fd, offset)
-        # Module globals may be gone when __del__ runs at exit.
-        self._unmap, self._guard = libc.munmap, guard.native
         self.offset, self.size = offset, size
         self.file: FileStamp | None = None
         self.keeps: object = None
         self.__array_interface__ = byte_interface(self.address, size, writable=mode != "read")
 
-    def __del__(self) -> None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():  # modules may be gone
+            return
         if self.slot is not None:
-            self._guard.unwatch(self.slot)
+            guard.native.unwatch(self.slot)
         if self.size:
-            self._unmap(self.address, self.size)
+            libc.munmap(self.address, self.size)
 
     def array(self) -> NDArray[np.uint8]:
         return np.asarray(self)
+
+    def make_private(self, fd: int) -> None:
+        """Keep later writes to this process. Without the file's descriptor, that takes a copy."""
+        protection, content = mmap.PROT_READ | mmap.PROT_WRITE, self.array()
+        if fd >= 0:
+            libc.mmap(self.size, protection, mmap.MAP_PRIVATE, fd, self.offset, self.address)
+        else:
+            saved = content.copy()
+            libc.mmap(self.size, protection, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0, self.address)
+            content[:] = saved
 
     def lock(self) -> bool:
         """Keep the pages in RAM. False if the process's limit forbids it."""

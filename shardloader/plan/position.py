@@ -10,6 +10,8 @@ from shardloader.errors import CheckpointError
 
 VERSION = 1
 _KEYS = {"version", "data", "settings", "epoch", "splits", "window", "check"}
+#: Stands for a setting that a loader had not worked out yet, when it was asked for its state.
+UNKNOWN = "not known yet"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What decides the stream, as plain JSON values."""
+    """What decides the stream, as plain JSON values. `data` is empty until it has been scanned."""
 
     data: dict[str, Any]
     settings: dict[str, Any]
@@ -45,6 +47,12 @@ class Fingerprint:
 def digest(value: Any) -> str:
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def checksums(of_shards: list[str | None]) -> dict[str, str]:
+    """The part of a fingerprint's data that tells the content, as far as manifests give it."""
+    known = [checksum for checksum in of_shards if checksum]
+    return {"checksums": f"{len(known)} {digest(known)}"} if known else {}
 
 
 def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
@@ -59,20 +67,28 @@ def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
     return {**state, "check": digest(state)}
 
 
-def restore(state: Any, fingerprint: Fingerprint) -> Position:
+def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -> Position:
     _check_whole(state)
     for part in ("data", "settings"):
         saved, own = state[part], getattr(fingerprint, part)
         differences = [
             f"{name}: {saved.get(name)!r} in the checkpoint, {own.get(name)!r} here"
             for name in {**own, **saved}
-            if saved.get(name) != own.get(name)
+            if saved and name != "checksums" and saved.get(name) not in (own.get(name), UNKNOWN)
         ]
         if differences:
             raise CheckpointError(
                 f"the checkpoint is from other {part} ({'; '.join(differences)}); "
                 "make the loader as it was, or start afresh with set_epoch"
             )
+    # A manifest may have been written or removed since, so both must cover as many shards.
+    then, now = (data.get("checksums", "").split() for data in (state["data"], fingerprint.data))
+    if then[:1] == now[:1] and then != now and not allow_changes:
+        raise CheckpointError(
+            "the checkpoint is from other data (the shards have the same names and sizes, but "
+            "other checksums in their manifests); to go on from that position all the same, pass "
+            "allow_changes=True to the loader's load_state_dict"
+        )
     splits = tuple((world_size, steps) for world_size, steps in state["splits"])
     return Position(state["epoch"], splits, state["window"] and tuple(state["window"]))
 

@@ -140,6 +140,15 @@ def test_skipping_drops_and_counts_bad_rows_and_batches(corpus, column, caplog):
     assert len(caplog.records) == 6 and "ZeroDivisionError" in caplog.records[0].message
 
 
+@pytest.mark.parametrize("workers_of", [0, (1, 1)])
+def test_skipped_rows_are_counted_as_their_batches_are_delivered(corpus, workers_of):
+    def transform(row):
+        return {"x": 1 // int(row["label"] % 5)}
+
+    with sl.load(corpus, 10, transform=transform, on_error="skip", workers=workers_of) as loader:
+        assert [loader.stats().skipped_rows for _ in loader] == list(range(2, 101, 2))
+
+
 def test_skipping_everything_is_an_error(corpus):
     until_error(
         sl.load(corpus, 50, transform=lambda row: 1 / 0, on_error="skip", workers=0),

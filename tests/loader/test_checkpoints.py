@@ -90,6 +90,30 @@ def test_other_data_damage_and_newer_versions_are_refused(corpus, write, plain):
     assert plain(loader) == plain(make(corpus))
 
 
+@pytest.mark.parametrize("form", ["folder", "paired", "full"])
+def test_other_checksums_are_refused_unless_changes_are_allowed(tmp_path, form):
+    def loader(name):
+        folder = tmp_path / name
+        if form == "full":
+            return sl.DatasetLoader(f"{folder}/*.npz", [0, 1], None, sl.Rows(10), batchify_fn=list)
+        return sl.load(folder if form == "folder" else {"x": folder}, 10, workers=0)
+
+    for name, numbers in {"first": np.arange(40), "second": np.arange(100, 140)}.items():
+        with sl.ShardWriter(tmp_path / name, shard_rows=20) as writer:
+            writer.write_batch({"x": numbers})
+    state, second = saved_after(loader("first"), 3)[0], loader("second")
+    with pytest.raises(sl.CheckpointError, match=r"checksums.*allow_changes=True"):
+        second.load_state_dict(state)
+    second.load_state_dict(state, allow_changes=True)
+    (rest,) = second
+    assert np.ravel(rest if form == "full" else rest["x"]).tolist() == list(range(130, 140))
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    loader("copy").load_state_dict(state)
+    (tmp_path / "copy" / "manifest.json").unlink()
+    loader("copy").load_state_dict(state)
+    loader("first").load_state_dict(loader("copy").state_dict())
+
+
 def test_uneven_ranks_refuse_a_new_world_size(corpus):
     state, _ = saved_after(make(corpus, ranks=sl.Ranks(0, 2, "uneven")), 3)
     make(corpus, ranks=sl.Ranks(1, 2, "uneven")).load_state_dict(state)

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import signal
+import subprocess
 import tempfile
 import threading
 import time
@@ -14,7 +15,6 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution import Future
 
 IMAGE = (3, 160, 160)
 
@@ -84,32 +84,81 @@ def test_ctrl_c_gives_one_interrupt_and_no_worker_says_a_word(images, script):
     assert err.count("KeyboardInterrupt") == err.count("Traceback") == 1 and running(pids, 0) == []
 
 
-def test_the_epoch_goes_on_after_an_interrupt(corpus, column):
-    main = os.getpid()
+@pytest.mark.parametrize("workers_of", ["0", "'auto'", "(0, 1)"])
+def test_batches_that_are_alive_to_the_last_print_nothing(images, run_script, workers_of):
+    run_script(
+        f"""
+        import sys, shardloader as sl
+        batches = iter(sl.load(sys.argv[1], 8, workers={workers_of}))
+        batch = next(batches)
+        sys.excepthook = lambda *error: print(batch, batches)
+        """,
+        images,
+    )
 
-    def interrupt_once(batch, flag=corpus.parent / "interrupted"):
-        if batch["label"][0] == 200 and not flag.exists():
-            flag.touch()
-            while True:
-                os.kill(main, signal.SIGUSR1)
-                threading.Event().wait(0.01)
+
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("workers_of", ["'auto'", "(0, 1)"])
+def test_a_fork_and_its_parent_do_not_see_each_others_writes(
+    images, run_script, workers_of, closed
+):
+    run_script(
+        f"""
+        import os, sys, shardloader as sl
+        loader = sl.load(sys.argv[1], 8, workers={workers_of})
+        image = next(iter(loader))["image"]
+        if {closed}:
+            loader.close()
+        (written, write), (answered, answer) = os.pipe(), os.pipe()
+        if (child := os.fork()) == 0:
+            image[1] = 99
+            os.write(write, b"!"), os.read(answered, 1)
+            os._exit(image[:3, 0, 0, 0].tolist() != [0, 99, 2])
+        os.read(written, 1)
+        image[2] = 77
+        os.write(answer, b"!")
+        assert os.waitpid(child, 0)[1] == 0 and image[:3, 0, 0, 0].tolist() == [0, 1, 77]
+        del image  # its memory is used again
+        for batch in () if {closed} else (batch for _ in range(3) for batch in loader):
+            assert (batch["image"] == batch["label"][:, None, None, None]).all()
+        """,
+        images,
+        env={**os.environ, "PYTHONWARNINGS": "ignore::DeprecationWarning"},
+    )
+
+
+def test_a_crashed_workers_children_end_with_it(corpus, tmp_path, column):
+    def crash_once(batch):
+        if not (note := tmp_path / "child").exists():
+            note.write_text(str(subprocess.Popen(["sleep", "30"]).pid))
+            os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    def interrupt_a_wait(number, frame):
-        # Between two batches the loader would not see it, and would keep its stuck worker.
-        if frame.f_code is Future.result.__code__:
-            raise KeyboardInterrupt
+    with sl.load(corpus, 50, batch_transform=crash_once, workers=(0, 1)) as loader:
+        assert column(loader) == list(range(500))
+    assert running([int((tmp_path / "child").read_text())], 5) == []
 
-    previous, delivered = signal.signal(signal.SIGUSR1, interrupt_a_wait), []
-    try:
-        with sl.load(corpus, 10, batch_transform=interrupt_once, workers=(0, 1)) as loader:
-            batches = iter(loader)
-            with pytest.raises(KeyboardInterrupt):
-                delivered.extend(batches)
-            delivered.extend(batches)
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert column(delivered) == list(range(500))
+
+def test_suspending_the_whole_job_is_no_timeout(corpus, script):
+    trainer = script(
+        """
+        import sys, time, shardloader as sl
+        def work(batch):
+            sys.stdout.write("working\\n")
+            return [time.sleep(0.05) for _ in range(4)]
+        print(len(list(sl.load(sys.argv[1], 500, batch_transform=work, workers=(0, 1), timeout=1))))
+        """,
+        corpus,
+    )
+    assert trainer.stdout.readline() == "working\n"
+    job = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children()]
+    for process in job:
+        process.suspend()
+    time.sleep(1.5)
+    for process in job:
+        process.resume()
+    out, err = trainer.communicate(timeout=20)
+    assert ("1" in out, err, trainer.returncode) == (True, "", 0)
 
 
 def test_exit_without_close_is_silent(images, run_script):

@@ -152,16 +152,17 @@ class ProcessExecutor(Executor):
             self._alarm[1].send(b"!")
 
     def _supervise(self) -> None:
-        error, checked, quiet = closed_error(), monotonic(), False
+        error, quiet = closed_error(), False
+        checked = now = monotonic()
         try:
             while not self._closed:
                 events = self._poll(quiet)
-                now = monotonic()
+                before, now = now, monotonic()
                 with self._lock:
                     check, quiet = now - checked >= _CHECK_SECONDS, not events
                     for worker in self._workers[:]:
-                        if now - checked > 4 * _CHECK_SECONDS:  # the whole job was suspended
-                            worker.heard = min(worker.heard + now - checked, now)
+                        if now - before > 1.5 * _CHECK_SECONDS:  # the whole job was suspended
+                            worker.heard = min(worker.heard + now - before, now)
                         if worker.process and (check or worker.process.fileno() in events):
                             self._attend(worker, check)
                     checked = now if check else checked

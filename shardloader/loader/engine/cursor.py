@@ -19,7 +19,7 @@ from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.schedule import NO_BATCHES, Ending
 from shardloader.loader.engine.stats import Counters, Handed, LoaderStats
 from shardloader.outputs import Converter
-from shardloader.plan.position import Position, restore, save
+from shardloader.plan.position import UNKNOWN, Position, restore, save
 from shardloader.plan.ranks import find_place
 
 T = TypeVar("T")
@@ -78,6 +78,8 @@ class LoaderCursor:
         self._deliveries: Iterator[Delivery] = iter(())
         self._delivered = False  # anything, in this epoch
         self._lock, self._busy = threading.RLock(), False
+        self._reader: int | None = None  # the thread that last asked for a batch
+        self._expects_main = threading.current_thread() is threading.main_thread()
 
     @property
     def engine(self) -> Engine:
@@ -100,13 +102,20 @@ class LoaderCursor:
         known whether the last one has been delivered."""
         here = self.position
         doubtful = here.window is not None or self.job.options.on_error == "skip"
-        if doubtful and here.splits and self._queue and self._lock.acquire(blocking=False):
+        if doubtful and here.splits and self._queue:
+            with suppress(Exception):  # it is raised again, when its batch is asked for
+                self._if_idle(lambda: self._exclusively(self._advance))
+        return self.position
+
+    def _if_idle(self, step: Callable[[], None]) -> None:
+        """Nothing is done for a signal handler that has interrupted the cursor, nor for another
+        thread than the reader's, since a step may run the user's functions."""
+        ours = self._reader in (None, threading.get_ident())
+        if ours and not self._busy and self._lock.acquire(blocking=False):
             try:
-                with suppress(Exception):  # it is raised again, when its batch is asked for
-                    self._exclusively(self._advance)
+                step()
             finally:
                 self._lock.release()
-        return self.position
 
     def move_to(self, position: Position) -> None:
         """What is prefetched is kept if the cursor is there already."""
@@ -122,16 +131,30 @@ class LoaderCursor:
         self.epoch, self._delivered = position.epoch, bool(position.splits)
 
     def state_dict(self) -> dict[str, Any]:
-        fingerprint = self._guarded(self.engine.planner.fingerprint)
-        return save(self.settled_position(), fingerprint)
+        self._if_idle(self._identify)
+        return save(self.settled_position(), self.job.fingerprint())
 
-    def load_state_dict(self, state: Any) -> None:
-        position = restore(state, self._guarded(self.engine.planner.fingerprint))
-        self.engine.schedule.check(position)
+    def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
+        self._identify()
+        position = restore(state, self.job.fingerprint(), allow_changes)
+        self._locked(lambda: self.engine.schedule.check(position))
         self.move_to(position)
 
     def length(self) -> int:
-        return self._guarded(lambda: self.engine.schedule.length(self.position))
+        return self._locked(lambda: self.engine.schedule.length(self.position))
+
+    def _identify(self) -> None:
+        if not (known := self.job.fingerprint()).data or UNKNOWN in known.settings.values():
+            self._locked(lambda: self.engine.planner.identify())
+
+    def _locked(self, call: Callable[[], T]) -> T:
+        with self._lock:
+            busy = self._busy
+            try:
+                self._busy = True
+                return self._guarded(call)
+            finally:
+                self._busy = busy
 
     def stats(self) -> LoaderStats:
         if engine := self._engine:
@@ -165,6 +188,7 @@ class LoaderCursor:
     def refill(self) -> None:
         """Make the next batch ready, or raise StopIteration at the end of the epoch."""
         with self._lock:
+            self._reader = threading.get_ident()
             self._exclusively(self._offer)
 
     def _exclusively(self, step: Callable[[], None]) -> None:
@@ -195,7 +219,7 @@ class LoaderCursor:
     def _offer(self) -> None:
         self._advance()
         now, converter = self.current, self.job.options.converter
-        if not now.ready:  # it needs converting, which belongs to the trainer's thread
+        if not (converter.identity or now.ready) and now.offered < len(now.delivery.stretch.tally):
             batch = next(_taker(now.delivery.stretch.batches))
             ready = deque([batch() if converter.ahead else converter(batch)])
             self.current = _Current(now.start, now.delivery, now.world_size, ready, now.offered + 1)
@@ -212,6 +236,7 @@ class LoaderCursor:
                 raise StopIteration
             engine = self.engine
             if self._queue is None:
+                self._warn_of_thread()
                 self._deliveries = self._queue = engine.stream(position)
                 if converter.ahead:
                     self._deliveries = _one_ahead(self._queue, converter)
@@ -223,6 +248,16 @@ class LoaderCursor:
         if converter.locks_arena:
             self.engine.workers.report()
         self.counters.waited_since(asked)
+
+    def _warn_of_thread(self) -> None:
+        elsewhere = threading.current_thread() is not threading.main_thread()
+        if self._expects_main and elsewhere and self.job.seeds_inline:
+            self._expects_main = False
+            logging.getLogger("shardloader").warning(
+                "a loader seeds the global generators for your functions, here on another thread "
+                "than the one that made it, which upsets the draws of both; give each tier a "
+                "worker, or read it through loader.pipe.prefetch()"
+            )
 
     def _inspect(self, delivery: Delivery) -> None:
         """Log, warn and refuse here, on the trainer's thread."""
@@ -243,8 +278,9 @@ class LoaderCursor:
 
     def _stop(self) -> None:
         """Drop what is prefetched."""
-        self._replace(_Current(self.position))
+        # With the queue gone first, a signal handler that saves the state cannot draw from it.
         queue, self._queue, self._deliveries = self._queue, None, iter(())
+        self._replace(_Current(self.position))
         if queue is not None:
             queue.close()
 

@@ -42,7 +42,8 @@ class Planner(ABC):
         return True
 
     @abstractmethod
-    def fingerprint(self) -> Fingerprint: ...
+    def identify(self) -> None:
+        """Find out all that the job's fingerprint holds."""
 
     @abstractmethod
     def windows(self, epoch: int) -> int:
@@ -68,6 +69,15 @@ class Job(ABC):
     counts_by_opening: bool
     #: Whether making a batch may call a function of the user's.
     calls_user: bool
+
+    @property
+    @abstractmethod
+    def seeds_inline(self) -> bool:
+        """Whether it sets the global generators on the thread that asks for a batch."""
+
+    @abstractmethod
+    def fingerprint(self) -> Fingerprint:
+        """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
 
     @abstractmethod
     def planner(self, workers: Workers) -> Planner: ...

@@ -16,15 +16,16 @@ import numpy as np
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Future, SharedValue, call_seeded, generators_kept, ordered_map
+from shardloader.formats import read_manifest
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.files.opening import Unreadable, open_numpy_files, open_window
-from shardloader.plan.position import Fingerprint, digest
+from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes import Recipe
-from shardloader.samplers import Sampler
-from shardloader.samplers.randomness import derive_seed
+from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
+from shardloader.samplers.randomness import derive_seed, planned_seeds
 from shardloader.sources.problems import Problem
 
 _MOST_FILES_AN_EPOCH = 1 << 24
@@ -66,6 +67,41 @@ class FileJob(Job):
         self.sizes = [os.path.getsize(p) if os.path.isfile(p) else 0 for p in self.files]
         self.part_index = getattr(self.file_sampler, "part_index", 0)
 
+    @property
+    def seeds_inline(self) -> bool:
+        return not (all(self.options.workers) and self._plain_sampler)
+
+    @property
+    def _plain_sampler(self) -> bool:
+        """Whether the file sampler is known to leave the global generators alone."""
+        ours = SequentialSampler, RandomSampler, SplitSampler
+        return type(self.file_sampler) in (list, tuple, range, np.ndarray, *ours)
+
+    @cached_property
+    def _checksums(self) -> dict[str, str]:
+        listed: dict[str, str | None] = {}
+        for folder in {os.path.dirname(path) for path in self.files}:
+            with suppress(DataError, OSError):  # the full form does not need a manifest
+                for name, info in (read_manifest(folder) or {}).items():
+                    listed[os.path.join(folder, name)] = info.checksum
+        return checksums([listed.get(path) for path in self.files])
+
+    def fingerprint(self) -> Fingerprint:
+        context, sampler = self.context, self.file_sampler
+        settings = {
+            "file_sampler": repr(sampler) if isinstance(sampler, Sampler) else None,
+            "file order": self.first_order if 0 in self._orders else UNKNOWN,
+            "part_index": self.part_index,
+            "dataset": _setting(partial(context.dataset_fn, **context.dataset_params)),
+            "batches": _setting(partial(context.batch_sampler_fn, **context.batch_sampler_params)),
+            "circle_length": self.circle_length,
+            "dataset_cached": self.most_cached > 0,
+            "seed": self.options.seed,
+            "tail": self.options.ranks.tail,
+        }
+        data = {"shards": len(self.files), "names and sizes": digest([self.names, self.sizes])}
+        return Fingerprint(data | self._checksums, settings)
+
     def planner(self, workers: Workers) -> Planner:
         return FilePlanner(self, workers)
 
@@ -89,9 +125,10 @@ class FileJob(Job):
             stateful = stateful and not hasattr(self.file_sampler, "set_epoch")
             first = self._passes if stateful and self._passes <= epoch < _MOST_REPLAYS else epoch
             for turn in range(first, epoch + 1):
-                with generators_kept():
-                    seed = derive_seed(self.options.seed, turn, "files")
-                    order = self._checked(call_seeded(seed, self._draw, turn))
+                seed, plain = derive_seed(self.options.seed, turn, "files"), self._plain_sampler
+                with planned_seeds(seed) if plain else generators_kept():
+                    drawn = self._draw(turn) if plain else call_seeded(seed, self._draw, turn)
+                order = self._checked(drawn)
                 kept = {e: known for e, known in self._orders.items() if abs(e - turn) < 3 or not e}
                 self._orders, self._passes = {**kept, turn: order}, self._passes + 1
         return self._orders[epoch]
@@ -143,22 +180,8 @@ class FilePlanner(Planner):
     def prepared(self, epoch: int) -> bool:
         return epoch in self._orders
 
-    def fingerprint(self) -> Fingerprint:
-        job, context = self._job, self._job.context
-        sampler = job.file_sampler
-        settings = {
-            "file_sampler": repr(sampler) if isinstance(sampler, Sampler) else None,
-            "file order": job.first_order,
-            "part_index": job.part_index,
-            "dataset": _setting(partial(context.dataset_fn, **context.dataset_params)),
-            "batches": _setting(partial(context.batch_sampler_fn, **context.batch_sampler_params)),
-            "circle_length": job.circle_length,
-            "dataset_cached": job.most_cached > 0,
-            "seed": job.options.seed,
-            "tail": job.options.ranks.tail,
-        }
-        data = {"shards": len(job.files), "names and sizes": digest([job.names, job.sizes])}
-        return Fingerprint(data, settings)
+    def identify(self) -> None:
+        self._job.order(0)
 
     def windows(self, epoch: int) -> int:
         return -(-len(self._order(epoch)) // self._job.circle_length)

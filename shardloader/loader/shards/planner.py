@@ -19,13 +19,13 @@ from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.shards.length_scan import LengthScan, describe_all, label
 from shardloader.memory import guard
-from shardloader.plan.position import Fingerprint, digest
+from shardloader.plan.position import Fingerprint, checksums, digest
 from shardloader.plan.recipes import Order
 from shardloader.plan.windows import Layout
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
-from shardloader.sources.shard import TokenShard
+from shardloader.sources.shard import PairedShard, Shard, TokenShard
 from shardloader.wording import counted
 
 PartKey = tuple[int, int, int]  # shard, start, stop
@@ -51,6 +51,26 @@ class ShardJob(Job):
 
     def __post_init__(self) -> None:
         self.calls_user = bool(self.context.transform or self.context.batch_transform)
+
+    @property
+    def seeds_inline(self) -> bool:
+        return self.calls_user and not self.options.workers[1]
+
+    def fingerprint(self) -> Fingerprint:
+        corpus = self.corpus
+        if corpus.fingerprint is None and not corpus.unknown:
+            corpus.fingerprint = _data_fingerprint(corpus)
+        settings = {
+            "batches": repr(self.context.form.recipe),
+            "by": list(self.context.by),
+            "shuffle": self.shuffle,
+            "seed": self.options.seed,
+            "window": self.window,
+            "tail": self.options.ranks.tail,
+        }
+        if corpus.mix:
+            settings |= {"weights": [w for _, w in corpus.mix.sources], "rows": corpus.mix.rows}
+        return Fingerprint(corpus.fingerprint or {}, settings)
 
     def planner(self, workers: Workers) -> Planner:
         return ShardPlanner(self, workers)
@@ -85,23 +105,11 @@ class ShardPlanner(Planner):
         # A block that must be decoded whole may go on in the next window, cache or no cache.
         self._carried: dict[tuple[int, PartKey], _Loaded] = {}
 
-    def fingerprint(self) -> Fingerprint:
-        job, corpus = self._job, self._job.corpus
-        if corpus.fingerprint is None:
+    def identify(self) -> None:
+        job = self._job
+        if job.corpus.fingerprint is None and job.corpus.unknown:
             with self._scanning:
-                describe_all(corpus, len(job.context.by) == 1, self._workers)
-            corpus.fingerprint = _data_fingerprint(corpus)
-        settings = {
-            "batches": repr(job.context.form.recipe),
-            "by": list(job.context.by),
-            "shuffle": job.shuffle,
-            "seed": job.options.seed,
-            "window": job.window,
-            "tail": job.options.ranks.tail,
-        }
-        if corpus.mix:
-            settings |= {"weights": [w for _, w in corpus.mix.sources], "rows": corpus.mix.rows}
-        return Fingerprint(corpus.fingerprint, settings)
+                describe_all(job.corpus, len(job.context.by) == 1, self._workers)
 
     def windows(self, epoch: int) -> int:
         return len(self._layout(epoch)[1])
@@ -248,8 +256,11 @@ class ShardPlanner(Planner):
 def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
     """Names, rows, and the sizes and blocks from which windows are laid out."""
     shards: list[object] = [[source.stop for source in corpus.sources]]
+    files: list[Shard] = []
     for shard in corpus.shards:
         assert shard.info
+        members = shard.members.values() if isinstance(shard, PairedShard) else [shard]
+        files += sorted(members, key=lambda member: member.name)
         shards.append([shard.name, shard.info.data_bytes, shard.info.blocks, shard.info.sliceable])
         if isinstance(shard, TokenShard):
             shards.append([shard.tokens.length, shard.tokens.stride])
@@ -259,5 +270,6 @@ def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
         "shards": len(corpus.shards),
         "rows": sum(corpus.rows),
         "names and sizes": digest(shards),
+        **checksums([file.info.checksum for file in files if file.info]),
         **({"unreadable, and in no manifest": unreadable} if unreadable else {}),
     }

@@ -35,6 +35,12 @@ class Prefetcher(Transform[T]):
                     "draws in other threads, and theirs upset its own; give it workers=1",
                     stage,
                 )
+            elif getattr(stage, "_seeds_inline", False):
+                logging.getLogger("shardloader").warning(
+                    "prefetch reads nothing ahead of %r, which seeds the global generators for "
+                    "your functions on the thread that reads it; give each of its tiers a worker",
+                    stage,
+                )
 
     def extra_repr(self) -> str:
         return f"buffer_size={self.buffer_size}"
@@ -47,6 +53,9 @@ class Prefetcher(Transform[T]):
             source = self.pipe.source._open(self.epoch, self._scope)
             size = self.pipe.buffer_size
             self.reader = _ReadAhead(source, size, self.gauge("prefetch", size))
+            # A loader that seeds the global generators on its thread would upset the reader's.
+            stages = upstream([self.pipe.source])
+            self.reader.ahead = not any(getattr(s, "_seeds_inline", False) for s in stages)
             self.on_close(self.reader.stop)
 
         def next(self) -> Any:
@@ -73,8 +82,11 @@ class _ReadAhead:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._reading = self._held = self._stalled = self._ended = False
+        self.ahead = True
 
     def get(self) -> Any:
+        if not self.ahead:
+            return self.queue.popleft() if self.queue else next(self.source)
         if self._thread is None:
             self._thread = threading.Thread(
                 target=contextvars.copy_context().run,

@@ -125,7 +125,8 @@ class ServedLoader(ServedPipe):
         return Place(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
 
     def _fingerprint(self) -> Fingerprint:
-        return self._engine.planner.fingerprint()
+        self._engine.planner.identify()
+        return self._engine.job.fingerprint()
 
     def plan(self, request: Request) -> Plan:
         pieces = [
