@@ -1,12 +1,15 @@
 """DatasetLoader: the handle that a training loop iterates."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.legacy.loaders import upgraded_loader
+from shardloader.loader.bare_in_lightning import warn_of_lightning
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.options import OnError, Options
@@ -36,6 +39,8 @@ class DatasetLoader:
     yields lists of rows, and `batchify_fn(rows)` makes each into a batch. `sl.load` is the short
     way to one of these.
     """
+
+    batch_sampler = None  # Lightning reads it of whatever has a `sampler`
 
     def __init__(
         self,
@@ -108,6 +113,7 @@ class DatasetLoader:
         self._restored = position
         self._pass = _PassState()
         self._pipe: Loader | None = None
+        self._copies: dict[Ranks, DatasetLoader] = {}
         self._closed = False
 
     @classmethod
@@ -137,6 +143,7 @@ class DatasetLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position that was just restored in it is kept."""
+        self._cursor.find_rank_again()
         epoch, here = whole_number(epoch, "epoch", 0), self._cursor.position
         if here != self._restored or epoch != here.epoch:
             self._restored, here = None, Position(epoch)
@@ -178,6 +185,8 @@ class DatasetLoader:
         self._closed, self._pass.open = True, False
         if self._pipe is not None:
             self._pipe._close_spares()
+        for other in self._copies.values():
+            other.close()
         self._cursor.close()
 
     def __enter__(self) -> Self:
@@ -201,6 +210,21 @@ class DatasetLoader:
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
         return f"<{type(self).__name__} at epoch {self._cursor.position.epoch}; {tiers}>"
+
+    def _iterate_from(self, position: Position) -> Iterator[Any]:
+        self._end_finished_pass()
+        self._cursor.move_to(position)
+        self._restored = position
+        return iter(self)
+
+    def _copy_for(self, ranks: Ranks) -> "DatasetLoader":
+        """The same loader on other ranks, with a position of its own. It is closed with this."""
+        self._check_open()
+        if ranks not in self._copies:
+            job = copy.copy(self._cursor.job)
+            job.options = replace(job.options, ranks=ranks)
+            self._copies[ranks] = self._of(job)
+        return self._copies[ranks]
 
     def _probe(self) -> "LoaderProbe":
         from shardloader.loader.probe import LoaderProbe
@@ -261,7 +285,11 @@ class _Pass:
 
 class _Sampler:
     def __init__(self, loader: DatasetLoader) -> None:
-        self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+        warn_of_lightning(self._loader._cursor)
 
 
 def check_callable(**functions: object) -> None:

@@ -7,13 +7,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-# Set by torchrun, Open MPI, MPICH and Slurm, in that order.
-_LOCAL_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-)
+from shardloader.memory.launch import bound_ranks, count, forked_ranks
+
 # The model, the framework and a validation loader need the rest.
 _MEMORY_SHARE = 0.25
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -22,18 +17,27 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def local_ranks() -> int:
     """How many ranks the launcher started on this host."""
-    for name in _LOCAL_RANK_COUNTS:
-        value = os.environ.get(name, "")
-        if value.isdecimal() and int(value) > 0:
-            return int(value)
-    return 1
+    return forked_ranks() or bound_ranks() or 1
 
 
 def available_cores() -> int:
-    """The cores that affinity and the cgroup's quota allow, shared among the host's ranks."""
-    total = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
-    return max(min(allowed, math.ceil(min(_cpu_quotas(), default=total))) // local_ranks(), 1)
+    """This rank's share of the cores that affinity and the cgroup's quota allow."""
+    total, own = os.cpu_count() or 1, _allowed_cores(0)
+    # A launcher may have bound each rank to its share already, so what is divided is the cores
+    # that the launcher had.
+    if forked_ranks():
+        shared = max(own, _allowed_cores(os.getppid()))
+    else:
+        shared = count("SLURM_CPUS_ON_NODE") or total
+    quota = math.ceil(min(_cpu_quotas(), default=total))
+    return max(min(own, min(shared, quota) // local_ranks()), 1)
+
+
+def _allowed_cores(pid: int) -> int:
+    try:
+        return len(os.sched_getaffinity(pid))
+    except (AttributeError, OSError):
+        return os.cpu_count() or 1
 
 
 def default_budget() -> int:

@@ -1,12 +1,13 @@
 """Which rank this is, and which batches of an epoch are its own."""
 
 import os
-import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from shardloader.errors import ConfigError
+from shardloader.memory import launch
 from shardloader.plan.recipes.base import one_of
 from shardloader.samplers.arguments import place_among
 
@@ -22,8 +23,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among several. Left out, `rank` and `world_size` are found at first use: from
-    torch.distributed, else from RANK and WORLD_SIZE.
+    """This process among several. Left out, `rank` and `world_size` are found: from
+    torch.distributed or jax.distributed, else from RANK and WORLD_SIZE or Lightning's launch.
 
     When batches do not divide evenly, `tail` has short ranks `"repeat"` one, has the surplus
     dropped (`"drop"`), or leaves the ranks `"uneven"`.
@@ -38,6 +39,10 @@ class Ranks:
         if self.rank is not None and self.world_size is not None:
             place_among(self.rank, self.world_size, "rank", "world_size")
 
+    @property
+    def _automatic(self) -> bool:
+        return self.rank is None or self.world_size is None
+
 
 def checked_ranks(ranks: object) -> Ranks:
     if ranks is None:
@@ -49,26 +54,40 @@ def checked_ranks(ranks: object) -> Ranks:
     return Ranks()
 
 
-def find_place(ranks: Ranks) -> Place:
+def find_place(ranks: Ranks, counting: bool = False) -> Place:
+    """For `counting` steps, a guess will do for a rank that Lightning's launch leaves open."""
     rank, world_size = ranks.rank, ranks.world_size
-    if rank is None or world_size is None:
-        found_rank, found_size = _from_launcher()
+    if ranks._automatic:
+        found_rank, found_size = launch.process_group() or _from_launcher(counting)
         rank = found_rank if rank is None else rank
         world_size = found_size if world_size is None else world_size
     if rank is None and (world_size or 1) > 1:
         raise ConfigError(
-            f"the world size is {world_size}, but this process has no rank; set RANK, "
-            "or pass ranks=sl.Ranks(rank, world_size)"
+            f"the world size is {world_size}, but this process has no rank; make the process "
+            "group first, set RANK, or pass ranks=sl.Ranks(rank, world_size)"
         )
     world_size = 1 if world_size is None else world_size
     return Place(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
 
 
-def _from_launcher() -> tuple[int | None, int | None]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return _from_environment("RANK"), _from_environment("WORLD_SIZE")
+def warn_of_whole_tasks(ranks: Ranks) -> None:
+    """The tasks of a plain `srun` may be separate runs of a sweep, so they are not split."""
+    tasks = launch.srun_tasks() if ranks.world_size is None else 0
+    if tasks > 1 and not (launch.process_group() or os.environ.get("WORLD_SIZE")):
+        warnings.warn(
+            f"each of srun's {tasks} tasks gets all the data; a process group, or RANK and "
+            "WORLD_SIZE, would split it among them. If they are separate runs, pass ranks=None",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _from_launcher(counting: bool) -> tuple[int | None, int | None]:
+    rank, host = _from_environment("RANK"), launch.count("NODE_RANK")
+    possible = {host * size + launch.count("LOCAL_RANK") for size in launch.lightning_host_sizes()}
+    if len(possible) == 1 or (possible and counting):
+        rank = min(possible)
+    return rank, _from_environment("WORLD_SIZE")
 
 
 def _from_environment(name: str) -> int | None:

@@ -18,11 +18,15 @@ from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.schedule import NO_BATCHES, Ending
 from shardloader.loader.engine.stats import Counters, Handed, LoaderStats
+from shardloader.memory.launch import process_group
 from shardloader.outputs import Converter
 from shardloader.plan.position import UNKNOWN, Position, restore, save
-from shardloader.plan.ranks import find_place
+from shardloader.plan.ranks import find_place, warn_of_whole_tasks
 
 T = TypeVar("T")
+# A program often looks at a few batches before it makes its process group. So the group is looked
+# for before each of the first batches, and after them before each run.
+_WATCHED_BATCHES = 16
 
 
 def _taker(batches: Any) -> Iterator[Any]:
@@ -80,6 +84,10 @@ class LoaderCursor:
         self._lock, self._busy = threading.RLock(), False
         self._reader: int | None = None  # the thread that last asked for a batch
         self._expects_main = threading.current_thread() is threading.main_thread()
+        self._origin = position  # where this pass began
+        self._awaits_group = job.options.ranks._automatic
+        self._watched = _WATCHED_BATCHES * self._awaits_group
+        self._wrong_split = self._streamed = False
 
     @property
     def engine(self) -> Engine:
@@ -119,10 +127,8 @@ class LoaderCursor:
 
     def move_to(self, position: Position) -> None:
         """What is prefetched is kept if the cursor is there already."""
-        # A len() for a schedule is often asked before the process group is made.
-        unused = self._engine if self.counters.started is None else None
-        if unused and unused.workers.place != find_place(self.job.options.ranks):
-            self.close()
+        self.find_rank_again()
+        self._origin, self._wrong_split = position, False
         if position != self.position:
             self._stop()
             self.current = _Current(position)
@@ -130,18 +136,35 @@ class LoaderCursor:
             self._replace(_Current(position))
         self.epoch, self._delivered = position.epoch, bool(position.splits)
 
-    def state_dict(self) -> dict[str, Any]:
+    def find_rank_again(self) -> None:
+        """A length or a batch is often asked for before the process group is made. Ranks cannot
+        know what the others took meanwhile, so each goes back to where its pass began."""
+        ranks, engine = self.job.options.ranks, self._engine
+        if engine is None or not ranks._automatic:
+            return
+        place = engine.workers.place
+        if self._streamed and place.world_size > 1 and not process_group():
+            return  # a group that has ended leaves the split as it is
+        if place != find_place(ranks, counting=True):
+            self.close()
+            if not self.finished and self.position != self._origin:
+                self.current, self._wrong_split = _Current(self._origin), True
+
+    def state_dict(self, position: Position | None = None) -> dict[str, Any]:
+        self._if_idle(self.find_rank_again)
         self._if_idle(self._identify)
-        return save(self.settled_position(), self.job.fingerprint())
+        return save(position or self.settled_position(), self.job.fingerprint())
 
     def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
+        self.find_rank_again()
         self._identify()
         position = restore(state, self.job.fingerprint(), allow_changes)
         self._locked(lambda: self.engine.schedule.check(position))
         self.move_to(position)
 
-    def length(self) -> int:
-        return self._locked(lambda: self.engine.schedule.length(self.position))
+    def length(self, position: Position | None = None) -> int:
+        self._if_idle(self.find_rank_again)
+        return self._locked(lambda: self.engine.schedule.length(position or self.position))
 
     def _identify(self) -> None:
         if not (known := self.job.fingerprint()).data or UNKNOWN in known.settings.values():
@@ -217,9 +240,17 @@ class LoaderCursor:
             raise
 
     def _offer(self) -> None:
+        if self._awaits_group and process_group():
+            self._awaits_group, self._watched = False, 0
+            self.find_rank_again()
+        if self._wrong_split:
+            raise ShardloaderError(
+                "this loop took batches before the process group was made, so the ranks would not "
+                "agree on what is left; start a new loop over the loader, or make the group first"
+            )
         self._advance()
         now, converter = self.current, self.job.options.converter
-        if not (converter.identity or now.ready) and now.offered < len(now.delivery.stretch.tally):
+        if not now.ready and now.offered < len(now.delivery.stretch.tally):
             batch = next(_taker(now.delivery.stretch.batches))
             ready = deque([batch() if converter.ahead else converter(batch)])
             self.current = _Current(now.start, now.delivery, now.world_size, ready, now.offered + 1)
@@ -237,12 +268,17 @@ class LoaderCursor:
             engine = self.engine
             if self._queue is None:
                 self._warn_of_thread()
+                if not self._streamed:
+                    self._streamed = True
+                    warn_of_whole_tasks(self.job.options.ranks)
                 self._deliveries = self._queue = engine.stream(position)
                 if converter.ahead:
                     self._deliveries = _one_ahead(self._queue, converter)
             delivery = next(self._deliveries)
             self._inspect(delivery)
             batches = delivery.stretch.batches if converter.identity else ()
+            if self._watched > 0:
+                batches, self._watched = (), self._watched - len(delivery.stretch.tally)
             world_size = engine.workers.place.world_size
             self._replace(_Current(position, delivery, world_size, batches, len(batches)))
         if converter.locks_arena:

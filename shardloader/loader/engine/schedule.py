@@ -11,7 +11,7 @@ from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.engine.job import Counts, Job, Planner
 from shardloader.loader.engine.workers import Workers
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Interval, Split
+from shardloader.plan.ranks import Interval, Split, find_place
 
 
 class Ending(NamedTuple):
@@ -61,8 +61,14 @@ class Schedule:
         earlier = sum(steps for _, steps in position.under(world_size)[0])
         return earlier + self._split(position)[0].steps(rank)
 
+    def total(self, epoch: int) -> int:
+        """The epoch's batches over all ranks."""
+        self._planner.prepare(epoch)
+        return self._split(Position(epoch))[0].total
+
     def portions(self, position: Position) -> list[Portion]:
         """What is left of the epoch for this rank. The last portion has its ending."""
+        find_place(self._job.options.ranks)  # refuses a rank that was only guessed, for len()
         epoch, place = position.epoch, self._workers.place
         if self._uncounted(position):
             start, first = position.window or (0, 0)

@@ -52,7 +52,7 @@ class Workers:
 
     @cached_property
     def place(self) -> Place:
-        return find_place(self.options.ranks)
+        return find_place(self.options.ranks, counting=True)
 
     @property
     def executor(self) -> Executor:

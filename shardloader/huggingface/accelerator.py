@@ -1,0 +1,158 @@
+"""A loader as accelerate's `accumulate`, `gather_for_metrics` and `save_state` need it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self
+
+import accelerate
+import torch
+from accelerate.utils import gather_object, recursively_apply, send_to_device
+
+from shardloader.errors import ConfigError
+from shardloader.loader import adapting
+from shardloader.loader.adapting import Step
+from shardloader.loader.dataset_loader import DatasetLoader
+
+
+def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
+    """Make a loader work with an `Accelerator`, in place of `accelerator.prepare(loader)`.
+
+    Inside a loop over the result, `gather_for_metrics` gives each row once, and `accumulate`
+    syncs at the epoch's last batch. `save_state` and `load_state` include the position; prepare
+    the same loaders in the same order before loading.
+
+    Args:
+        accelerator: The `accelerate.Accelerator`.
+        loader: A loader from `sl.load`. With `tail="uneven"` a short rank repeats a batch after
+            all, since every rank must take part in each gather.
+
+    Returns:
+        What to iterate over: tensors on the accelerator's device. It has the loader's methods.
+
+    Example:
+        >>> train = prepare(accelerator, sl.load("train", 64, shuffle=True))
+        >>> for epoch in range(train.epoch, 3):
+        ...     for batch in train: ...
+    """
+    if isinstance(loader, Prepared):
+        return loader
+    if not isinstance(loader, DatasetLoader):
+        raise ConfigError(
+            f"prepare takes a loader from sl.load, not {loader!r:.80}; give anything else to "
+            "accelerator.prepare"
+        )
+    check_version(accelerator)
+    rank, world_size = place(accelerator)
+    if world_size > 1 and loader._cursor.job.options.ranks.tail == "uneven":
+        loader = adapting.for_evaluation(loader, rank, world_size, "repeat")
+    else:
+        adapting.check_for_training(loader, world_size)
+    if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_for_metrics:
+        original = accelerator.gather_for_metrics
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, original)
+    accelerator.register_for_checkpointing(prepared := Prepared(accelerator, loader))
+    return prepared
+
+
+class Prepared:
+    """A loader whose loops the accelerator knows of."""
+
+    def __init__(self, accelerator: Any, loader: DatasetLoader) -> None:
+        self._accelerator, self._loader = accelerator, loader
+
+    def __iter__(self) -> Iterator[Any]:
+        accelerator = self._accelerator
+        for step in announced(accelerator, adapting.steps(self._loader)):
+            if accelerator.device_placement:
+                yield send_to_device(step.batch, accelerator.device, accelerator.non_blocking)
+            else:
+                yield step.batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._loader.close()
+
+
+def place(accelerator: Any) -> tuple[int, int]:
+    """The rank and world size among the processes that read different data."""
+    alike = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
+    return accelerator.process_index // alike, accelerator.num_processes // alike
+
+
+def gather_rows(accelerator: Any, step: Step, data: Any, as_objects: bool = False) -> Any:
+    """All ranks' rows of `data`, which was made from this step's batch, without repeated ones."""
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        as_objects = True
+    data = adapting.without_filling(step._replace(batch=data)).batch
+    if accelerator.num_processes == 1:
+        return data
+    # Processes that share a model's layers have the same batch, and one speaks for them.
+    alike = accelerator.num_processes // place(accelerator)[1]
+    counts = not step.repeated and accelerator.process_index % alike == 0
+    if as_objects:
+        return gather_object(data if counts else [])
+    return recursively_apply(partial(_gather_tensor, accelerator, counts), data)
+
+
+def _gather_tensor(accelerator: Any, counts: bool, tensor: Any) -> Any:
+    tensor = torch.atleast_1d(tensor)[: None if counts else 0]
+    shapes = accelerator.gather(torch.tensor([tensor.shape], device=tensor.device)).tolist()
+    if any(shape[1:] != shapes[0][1:] for shape in shapes):
+        raise ConfigError(
+            f"gather_for_metrics got the shapes {shapes} from the ranks, and only their rows may "
+            "differ; call accelerator.pad_across_processes(tensor, dim=1) first"
+        )
+    most = max(shape[0] for shape in shapes) or 1
+    padding = tensor.new_zeros(most - len(tensor), *tensor.shape[1:])
+    parts = accelerator.gather(torch.cat([tensor, padding])).split(most)
+    return torch.cat([part[: shape[0]] for part, shape in zip(parts, shapes, strict=True)])
+
+
+def _gather_for_metrics(
+    accelerator: Any, original: Any, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    if isinstance(loop := accelerator.gradient_state.active_dataloader, _Loop):
+        return gather_rows(accelerator, loop.step, input_data, use_gather_object)
+    return original(input_data, use_gather_object)
+
+
+# All that is private to accelerate is below.
+
+
+class _Loop:
+    """What accelerate reads of the data loader that is being iterated."""
+
+    step: Step
+    end_of_dataloader, remainder = False, 0
+
+
+def check_version(accelerator: Any) -> None:
+    names = ["_add_dataloader", "_remove_dataloader", "active_dataloader"]
+    adapting.require_names(accelerate, accelerator.gradient_state, names)
+
+
+def announced(accelerator: Any, steps: Iterator[Step]) -> Iterator[Step]:
+    """The steps, with this loop as the accelerator's active one until it is left."""
+    state, loop = accelerator.gradient_state, _Loop()
+    state._add_dataloader(loop)
+    try:
+        for step in steps:
+            loop.step, loop.end_of_dataloader = step, step.last
+            yield step
+    finally:
+        state._remove_dataloader(loop)

@@ -1,0 +1,270 @@
+"""The `Trainer` of transformers, with loaders for datasets."""
+
+import itertools
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+from shardloader.errors import CheckpointError, ConfigError
+from shardloader.huggingface.accelerator import announced, check_version, gather_rows, place
+from shardloader.loader import adapting
+from shardloader.loader.adapting import Step
+from shardloader.loader.dataset_loader import DatasetLoader
+from shardloader.plan.position import Position
+
+_STATE_FILE = "shardloader_state.json"
+# The private methods of transformers that TrainerMixin overrides or calls.
+_PRIVATE = """
+    _get_dataloader _inner_training_loop _init_training_state _run_epoch _save_checkpoint
+    _get_output_dir _set_signature_columns_if_needed get_resumed_dataloader
+"""
+# Models take these through **kwargs, so their signatures do not list them.
+_UNLISTED_KEYS = "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx shift_labels"
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+
+class _Batches:
+    """What the trainer iterates over: one epoch from `start`, as the model takes it."""
+
+    step: Step
+
+    def __init__(self, trainer: Any, loader: DatasetLoader, keys: set[str] | None) -> None:
+        self.loader, self.start, self.rows = loader, Position(), 0
+        self._accelerator, self._keys = trainer.accelerator, keys
+        self._labels = {*trainer.label_names, "labels"}
+
+    def __len__(self) -> int:
+        return adapting.length_from(self.loader, self.start)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        steps = map(adapting.without_filling, adapting.steps(self.loader, self.start))
+        self.rows = 0
+        for self.step in announced(self._accelerator, steps):  # noqa: B020
+            self.rows += 0 if self.step.repeated else self.step.rows
+            yield self._inputs(self.step.batch)
+
+    def _inputs(self, batch: Any) -> dict[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise ConfigError(
+                f"the Trainer needs each batch as a dict of the model's arguments, not as a "
+                f"{type(batch).__name__}; return one from batch_transform or batchify_fn"
+            )
+        inputs = {}
+        for key, value in batch.items():
+            # The default collator does both of these for ordinary datasets.
+            if key in ("label", "label_ids") and "labels" not in batch and key not in self._labels:
+                key = "labels"
+            if key in self._labels and getattr(value, "dtype", None) in _NARROW_INTEGERS:
+                value = value.long()
+            if self._keys is None or key in self._keys:
+                inputs[key] = value
+        if not inputs:
+            raise ConfigError(
+                f"the model takes none of the batch's keys ({', '.join(batch)}); rename them, "
+                'as in sl.load(..., fields={"input_ids": "ids"})'
+            )
+        return inputs
+
+
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Lets a subclass of `transformers.Trainer` take loaders, as `Trainer` does. It goes first.
+
+    Example:
+        >>> class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer): ...
+    """
+
+    _batches: _Batches | None = None  # those for training, if they come from a loader
+    _checkpoint: str | None = None
+    _resumed: Position | None = None
+    _before_update: tuple[int, Position] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer in order[: order.index(TrainerMixin)]:
+            raise ConfigError(f"TrainerMixin must come first among the bases of {cls.__name__}")
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(dataset, DatasetLoader):
+            return super()._get_dataloader(dataset, *args, **options)
+        check_version(self.accelerator)
+        rank, world_size = place(self.accelerator)
+        if options.get("is_training"):
+            adapting.check_for_training(dataset, world_size)
+        else:
+            dataset = adapting.for_evaluation(dataset, rank, world_size, "repeat")
+        collator = self.data_collator
+        padding = isinstance(collator, transformers.DataCollatorWithPadding)
+        if not padding and collator is not transformers.default_data_collator:
+            warnings.warn(
+                "data_collator is not applied to a loader's batches; use batch_transform",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        keys = None
+        if self.args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            keys = {*self._signature_columns, *self.label_names} - {"label", "label_ids"}
+            keys.update(self.label_names, _UNLISTED_KEYS.split() * ("kwargs" in keys))
+            if self.compute_loss_func or self.label_smoother:
+                keys.add("labels")
+        return _Batches(self, dataset, keys)
+
+    def num_examples(self, dataloader: Any) -> int:
+        if isinstance(dataloader, _Batches):
+            with suppress(KeyError):  # the full form does not count its rows
+                return int(dataloader.loader.state_dict()["data"]["rows"])
+        return int(super().num_examples(dataloader))
+
+    # Training
+
+    def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
+        if isinstance(self.train_dataset, DatasetLoader):
+            adapting.require_names(transformers, transformers.Trainer, _PRIVATE.split())
+        self._checkpoint = options.get("resume_from_checkpoint")
+        self._batches = self._resumed = self._before_update = None
+        return super()._inner_training_loop(batch_size, **options)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Count every epoch's updates, where the base class multiplies the first's."""
+        values = super().set_initial_training_values(args, dataloader)
+        if not isinstance(dataloader, _Batches):
+            return values
+        self._batches = dataloader
+        start, total = self._read_checkpoint(dataloader.loader)
+        if not transformers.trainer_utils.has_length(dataloader):
+            return values
+        group = args.gradient_accumulation_steps
+        total -= _steps_done(start) // group
+        for epoch in itertools.count(start.epoch):
+            share = min(args.num_train_epochs - epoch, 1) if args.max_steps < 0 else 1
+            if share <= 0 or 0 <= args.max_steps <= total:
+                break
+            here = start if epoch == start.epoch else Position(epoch)
+            if not (length := adapting.length_from(dataloader.loader, here)):
+                raise ConfigError(f"epoch {epoch} of train_dataset has no batches")
+            total += math.ceil(share * math.ceil(length / group))
+        return epoch, *values[1:-1], total if args.max_steps < 0 else args.max_steps
+
+    def _read_checkpoint(self, loader: DatasetLoader) -> tuple[Position, int]:
+        """Where training goes on, and the updates before that."""
+        folder = Path(self._checkpoint or "")
+        if not self._checkpoint or not (folder / "trainer_state.json").exists():
+            return Position(), 0
+        if not (folder / _STATE_FILE).exists():
+            if self.args.ignore_data_skip:
+                return Position(), 0
+            raise CheckpointError(
+                f"{folder} has no {_STATE_FILE}, so it was not trained from a loader; set "
+                "ignore_data_skip=True to go on from the start of an epoch"
+            )
+        saved = json.loads((folder / _STATE_FILE).read_text())
+        if self.args.ignore_data_skip:
+            self._resumed = Position(saved["loader"]["epoch"])
+            return Position(), 0
+        self._resumed = adapting.position_of(loader, saved["loader"])
+        return self._resumed, saved["global_step"]
+
+    def _init_training_state(self, *args: Any, **options: Any) -> Any:
+        found = super()._init_training_state(*args, **options)
+        return (self._resumed.epoch, _steps_done(self._resumed)) if self._resumed else found
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._batches is not None:
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _run_epoch(self, **options: Any) -> Any:
+        if (batches := self._batches) is not None:
+            epoch, resumed = options["epoch"], self._resumed
+            batches.start = resumed if resumed and resumed.epoch == epoch else Position(epoch)
+            with suppress(TypeError):  # it has no length
+                updates = math.ceil(len(batches) / self.args.gradient_accumulation_steps)
+                options.update(steps_in_epoch=len(batches), num_update_steps_per_epoch=updates)
+        return super()._run_epoch(**options)
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **options: Any) -> Any:
+        if (batches := self._batches) is not None:
+            position = batches.loader._cursor.position if batches.rows else batches.start
+            self._before_update = self.state.global_step, position
+        return super().get_batch_samples(epoch_iterator, *args, **options)
+
+    def _save_checkpoint(self, model: Any, trial: Any, **options: Any) -> None:
+        if self._batches is not None and self.args.should_save:
+            step = self.state.global_step
+            # A signal can ask for a checkpoint between fetching batches and updating with them.
+            fetched_at, position = self._before_update or (None, None)
+            state = adapting.state_at(
+                self._batches.loader, position if fetched_at == step else None
+            )
+            # It is written first, since the folder is then pushed and rotated.
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _STATE_FILE).write_text(json.dumps({"global_step": step, "loader": state}))
+        super()._save_checkpoint(model, trial, **options)
+
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, _Batches):
+            return super().evaluation_loop(dataloader, *args, **options)
+        predict, loss_is_next = self.prediction_step, False
+
+        def prediction_step(*args: Any, **options: Any) -> Any:
+            nonlocal loss_is_next
+            result = predict(*args, **options)
+            loss_is_next = result[0] is not None
+            return result
+
+        def gather(data: Any) -> Any:
+            nonlocal loss_is_next
+            if loss_is_next:  # repeated eval_batch_size times, whatever the batch's rows
+                data, loss_is_next = data.mean().repeat(dataloader.step.rows), False
+            return gather_rows(self.accelerator, dataloader.step, data)
+
+        # A batch's loss must be its own, and not divided by the tokens of all ranks.
+        averaged, gatherer = self.args.average_tokens_across_devices, self.gather_function
+        self.args.average_tokens_across_devices = False
+        self.__dict__.update(prediction_step=prediction_step, gather_function=gather)
+        try:
+            output = super().evaluation_loop(dataloader, *args, **options)
+        finally:
+            self.args.average_tokens_across_devices = averaged
+            self.__dict__.update(prediction_step=predict, gather_function=gatherer)
+        rows = self.accelerator.gather(torch.tensor(dataloader.rows, device=self.args.device))
+        alike = self.accelerator.num_processes // place(self.accelerator)[1]
+        return output._replace(num_samples=int(rows.sum()) // alike)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer`, whose datasets may also be loaders.
+
+    A loader makes its own batches, so the batch sizes in `args` and `data_collator` do not apply
+    to it. Every epoch is trained whole, `resume_from_checkpoint` goes on at the next batch, and
+    evaluation counts each row once, with the loss weighted by rows.
+
+    Raises:
+        CheckpointError: If the checkpoint to resume from is not of this loader.
+
+    Example:
+        >>> train = sl.load("train", sl.Buckets(32), fields=fields, shuffle=True)
+        >>> Trainer(model, args, train_dataset=train).train()
+    """
+
+
+def _steps_done(position: Position) -> int:
+    return sum(steps for _, steps in position.splits)

@@ -1,0 +1,242 @@
+"""Loaders in Lightning: whole epochs, exact evaluation, and resuming at the next batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+
+from shardloader.errors import ConfigError
+from shardloader.loader import adapting
+from shardloader.loader.dataset_loader import DatasetLoader
+from shardloader.plan.position import Position
+
+__all__ = ["DataModule"]
+
+
+class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
+    """Gives loaders to a Lightning `Trainer`.
+
+    Every epoch is trained whole and validated, though epochs differ in length, and `ckpt_path`
+    resumes at the next batch. Evaluation counts each row once over all ranks, so some ranks may
+    take one step fewer. NumPy batches become tensors.
+
+    Args:
+        train: The loader for `fit`.
+        val: A loader, or a list or dict of them, for `fit` and `validate`.
+        test: The same, for `test`.
+        predict: The same, for `predict`.
+
+    Raises:
+        ConfigError: On every rank, if an evaluation loader has fewer batches than there are ranks.
+
+    Example:
+        >>> data = DataModule(sl.load("train", 64, shuffle=True), sl.load("val", 64))
+        >>> lightning.Trainer(max_epochs=3).fit(model, data)
+    """
+
+    def __init__(
+        self,
+        train: DatasetLoader | None = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+    ) -> None:
+        super().__init__()
+        if train is not None and not isinstance(train, DatasetLoader):
+            raise ConfigError(f"train must be one loader, from sl.load, not {train!r:.80}")
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self._training: _Training | None = None
+
+    def setup(self, stage: str) -> None:
+        self.__dict__.pop("val_dataloader", None)
+        inherited = type(self).val_dataloader is DataModule.val_dataloader
+        if stage == "fit" and self.val is None and inherited:
+            self.__dict__["val_dataloader"] = None  # so that Lightning skips validation
+        callbacks = self.trainer.callbacks if self.trainer else []
+        callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _Hooks)]
+        if self.trainer and stage == "fit" and self.train is not None:
+            _check_version(self.trainer)
+            adapting.check_for_training(self.train, _place(self.trainer)[1])
+            self._training = _Training(self.train, self.trainer)
+            callbacks.insert(0, _Hooks(self._training))
+            self.trainer.reload_dataloaders_every_n_epochs = 1  # or len() is read only once
+
+    def train_dataloader(self) -> Any:
+        loader = self._given("train")
+        if self.trainer is None or self.trainer.state.fn != "fit":
+            return loader
+        if self._training is None:
+            raise ConfigError(f"{type(self).__name__}.setup must call super().setup(stage)")
+        return self._training
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation(self._given("val"))
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation(self._given("test"))
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation(self._given("predict"))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._training is None else {"train": self._training.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._training is not None:
+            self._training.saved = state_dict.get("train")
+
+    def _given(self, name: str) -> Any:
+        if (loaders := getattr(self, name)) is None:
+            raise ConfigError(f"the DataModule has no {name} loader; pass {name}=sl.load(...)")
+        return loaders
+
+    def _evaluation(self, loaders: Any) -> Any:
+        if isinstance(loaders, dict):
+            return {name: self._evaluation(loader) for name, loader in loaders.items()}
+        if isinstance(loaders, list | tuple):
+            return [self._evaluation(loader) for loader in loaders]
+        if isinstance(loaders, DatasetLoader) and self.trainer:
+            return _Evaluation(adapting.for_evaluation(loaders, *_place(self.trainer), "uneven"))
+        return loaders
+
+
+class _Evaluation:
+    """Always the first epoch, so that every evaluation has the same batches."""
+
+    def __init__(self, loader: DatasetLoader) -> None:
+        self._loader, engine = loader, loader._cursor.engine
+        world_size = engine.workers.place.world_size
+        if world_size > 1 and (total := engine.schedule.total(0)) < world_size:
+            raise ConfigError(
+                f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
+                "needs one on each; use smaller batches or fewer ranks"
+            )
+
+    def __len__(self) -> int:
+        return adapting.length_from(self._loader, Position())
+
+    def __iter__(self) -> Iterator[Any]:
+        for step in adapting.steps(self._loader, Position()):
+            yield adapting.without_filling(step).batch
+
+
+class _Training:
+    """The epoch that the trainer is in. Lightning asks for its length and opens it at several
+    moments, some before a checkpoint is restored, so neither changes where a pass begins."""
+
+    def __init__(self, loader: DatasetLoader, trainer: Any) -> None:
+        self.loader, self.trainer = loader, trainer
+        self.saved: Any = None
+        self.fitting = False
+        self._resumed: tuple[Position, int] | None = None  # and the steps before it
+        self._latest: tuple[Position, int] | None = None  # the same, before the latest batch
+
+    def __len__(self) -> int:
+        if self.fitting or self.trainer.max_epochs < 1:
+            return adapting.length_from(self.loader, self._start()[0])
+        # This early, it is for `estimated_stepping_batches`, which multiplies it by the epochs.
+        # A schedule must not run out, nor change with a resume, so this is the mean, rounded up.
+        epochs, group = self.trainer.max_epochs, self.trainer.accumulate_grad_batches
+        lengths = [adapting.length_from(self.loader, Position(epoch)) for epoch in range(epochs)]
+        updates = math.ceil(sum(math.ceil(length / group) for length in lengths) / epochs)
+        return int(min(updates * group, max(lengths)))
+
+    def __iter__(self) -> Iterator[Any]:
+        position, done = self._start()
+        for number, step in enumerate(adapting.steps(self.loader, position), done):
+            self._latest, position = (position, number), self.loader._cursor.position
+            yield step.batch
+
+    def _start(self) -> tuple[Position, int]:
+        if self._resumed and self._resumed[0].epoch == self.trainer.current_epoch:
+            return self._resumed
+        return Position(self.trainer.current_epoch), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """A batch that was fetched and not trained on, as when a signal comes, is still to come."""
+        position, number = self._latest or (None, None)
+        return adapting.state_at(self.loader, position if number == _done(self.trainer) else None)
+
+    def load_state_dict(self, state: Any) -> None:
+        """Lightning calls this too late, or not at all. `resume` has been called by then."""
+
+    def resume(self, loop: dict[str, Any]) -> None:
+        if state := self.saved or _state_of_bare_loader(loop):
+            position = adapting.position_of(self.loader, state)
+            self._resumed = position, _align(loop, position)
+            if not self._resumed[1]:
+                self._resumed = None
+
+
+class _Hooks(lightning.Callback):  # type: ignore[misc]
+    def __init__(self, training: _Training) -> None:
+        self._training = training
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._in_use(trainer) and "loops" in checkpoint:
+            self._training.resume(checkpoint["loops"]["fit_loop"])
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self._in_use(trainer):
+            self._training.fitting = True
+            _forget_length(trainer)
+
+    def _in_use(self, trainer: Any) -> bool:
+        """The trainer may have gone on to other data."""
+        own = getattr(trainer.datamodule, "_training", None) is self._training
+        return own and trainer.state.fn == "fit"
+
+
+def _place(trainer: Any) -> tuple[int, int]:
+    """The rank and world size among the processes that read different data."""
+    place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    return place["rank"], place["num_replicas"]
+
+
+# All that is private to Lightning is below.
+
+
+def _check_version(trainer: Any) -> None:
+    loop = trainer.fit_loop
+    adapting.require_names(
+        lightning, loop, ["_last_train_dl_reload_epoch", "epoch_progress", "epoch_loop"]
+    )
+    adapting.require_names(lightning, loop.epoch_loop, ["batch_progress"])
+
+
+def _forget_length(trainer: Any) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = -math.inf
+
+
+def _done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+
+
+def _state_of_bare_loader(loop: dict[str, Any]) -> Any:
+    return next(iter(loop["state_dict"].get("combined_loader", ())), None)
+
+
+def _align(loop: dict[str, Any], position: Position) -> int:
+    """Set a checkpoint's counters to the loader's place, and return the steps done in that epoch.
+
+    Left alone, Lightning compares the count of a finished epoch with the next one's length, and
+    takes an epoch that `max_steps` interrupted for a finished one.
+    """
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    now = batches["current"]
+    over = batches["is_last_batch"] and now["processed"] == now["ready"]
+    if over:
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += now["ready"] - now["completed"]
+        begun = ended = epochs["current"]["started"]
+        batches["total"]["completed"] = batches["total"]["processed"]
+        now.update(dict.fromkeys(now, 0))
+    elif position.splits:
+        begun, ended = position.epoch + 1, position.epoch
+    else:
+        begun = ended = position.epoch
+        now.update(dict.fromkeys(now, 0))
+    batches["is_last_batch"] = False
+    for counts in epochs.values():
+        counts.update(ready=begun, started=begun, processed=ended, completed=ended)
+    return int(now["processed"])

@@ -1,0 +1,49 @@
+"""Warnings for a loader that Lightning is given without `shardloader.lightning.DataModule`."""
+
+import sys
+import warnings
+from typing import Any
+
+from shardloader.loader.engine.cursor import LoaderCursor
+
+
+def warn_of_lightning(cursor: LoaderCursor) -> None:
+    """Call this from `sampler.set_epoch`. Lightning tells a loader nothing else, so its trainer is
+    looked for among the callers."""
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(("lightning.", "pytorch_light")):
+        if hasattr(trainer := frame.f_locals.get("trainer"), "fit_loop"):
+            if fault := _fault(cursor, trainer):
+                advice = "give the loader to shardloader.lightning.DataModule"
+                warnings.warn(f"{fault}; {advice}", RuntimeWarning, stacklevel=3)
+            return
+        frame = frame.f_back
+
+
+def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
+    if trainer.training and trainer.fit_loop.restarting and not cursor.position.splits:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if progress.current.processed and not progress.is_last_batch:
+            return "Lightning has not restored the loader, and will replay the start of the epoch"
+    try:
+        length = cursor.length()
+    except TypeError:
+        return None
+    if trainer.training:
+        expected, limit = [trainer.num_training_batches], trainer.limit_train_batches
+        if len(trainer.fit_loop._combined_loader.flattened) > 1:
+            return None  # its count is not this loader's
+    else:
+        _, world_size, tail = cursor.engine.workers.place
+        if tail == "repeat" and cursor.engine.schedule.total(cursor.epoch) % world_size:
+            return "the ranks repeat a batch to stay level, and Lightning will count its rows twice"
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return None
+        expected, limit = trainer.num_val_batches, trainer.limit_val_batches
+    wanted = min(length, limit) if isinstance(limit, int) else int(length * limit)
+    if wanted not in expected and (isinstance(limit, int) or limit == 1 or length < min(expected)):
+        return (
+            "the loader's epochs differ in length and Lightning reads len() once, so it will cut "
+            "longer ones short and not validate after shorter ones"
+        )
+    return None
