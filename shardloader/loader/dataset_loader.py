@@ -16,6 +16,7 @@ from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.files.opening import open_numpy_files
 from shardloader.loader.files.planner import FileJob, find_files
+from shardloader.loader.global_arrays import check_joining
 from shardloader.loader.pickling import SavedJob
 from shardloader.outputs import Converter
 from shardloader.plan.position import Position
@@ -109,6 +110,7 @@ class DatasetLoader:
 
     def _start(self, job: Job, position: Position | None = None) -> None:
         warn_if_slow()
+        check_joining(job)
         self._cursor = LoaderCursor(job, position or Position())
         self._restored = position
         self._pass = _PassState()

@@ -20,6 +20,9 @@ _FRAMEWORKS: dict[str, Callable[[bool, Any], Framework]] = {
 class Converter:
     """Converts, pins and moves batches. The arguments and the framework are checked at once."""
 
+    #: Whether a JAX sharding over several processes gets a part of the rows from each.
+    joins = True
+
     def __init__(self, output: str = "numpy", pin_memory: bool = False, device: Any = None) -> None:
         if output not in ("numpy", *_FRAMEWORKS):
             raise ConfigError(f'output must be "numpy", "torch", "jax" or "mxnet", not {output!r}')
@@ -62,6 +65,9 @@ class Converter:
             failed.set_exception(error)
             return failed.result
 
+    def stop_joining(self) -> None:
+        self.joins = self._loaded().joins = False
+
     def close(self) -> None:
         """Finish what was started and end the thread. Later use starts another."""
         executor, self._executor = self._executor, None
@@ -71,6 +77,7 @@ class Converter:
     def _loaded(self) -> Framework:
         if self._framework is None:
             self._framework = _FRAMEWORKS[self.output](self.pin_memory, self.device)
+            self._framework.joins = self.joins
         return self._framework
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class Framework(ABC):
     name: ClassVar[str]
     #: Whether pinning was asked for and there is an accelerator to do it.
     pins: bool
+    joins = True
 
     def convert(self, batch: Any) -> Any:
         """The batch with its numeric arrays converted."""

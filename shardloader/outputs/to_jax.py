@@ -1,11 +1,13 @@
 """Batches as JAX arrays."""
 
+from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.framework import Framework, require
 
 
@@ -18,7 +20,28 @@ class ToJax(Framework):
         jax = self._jax = require("jax")
         self._target = None if device is None else self._checked(device)
         self.pins = pin_memory and jax.default_backend() != "cpu"
+        self._spans_processes = self._target is not None and not self._target.is_fully_addressable
         self._staging = self._pinned_twin() if self.pins else None
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
+        if self._target is not None and (self.joins or not self._spans_processes):
+            return super().start(batch, executor)
+        # The default device belongs to this thread, and so does the order of collective calls.
+        # JAX copies in the background anyway.
+        converted = self.convert(batch)
+        return lambda: converted
+
+    def _leaf(self, value: Any, name: str) -> Any:
+        result = super()._leaf(value, name)
+        if self._spans_processes and self.joins and isinstance(result, self._jax.Array):
+            first = self._shapes.setdefault(name, result.shape)
+            if first != result.shape:
+                raise DataError(
+                    f"field {name!r} had the global shape {first} and now has {result.shape}; a "
+                    "sharding over several processes needs one shape on all ranks, so pad to one"
+                )
+        return result
 
     def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
         # Without jax_enable_x64 this is the 32-bit type, and JAX itself would not check the values.
@@ -31,6 +54,8 @@ class ToJax(Framework):
         return usual if self._dtype_for(dtype) is None else f"set jax_enable_x64, or {usual}"
 
     def _wrap(self, array: NDArray[Any]) -> Any:
+        if self._spans_processes and self.joins:
+            return self._jax.make_array_from_process_local_data(self._target, array)
         return self._jax.device_put(array, self._staging or self._target)
 
     def _place(self, value: Any) -> Any:
@@ -38,18 +63,19 @@ class ToJax(Framework):
             return value
         if value.committed and value.sharding == self._target:
             return value
+        if self._spans_processes and value.is_fully_addressable:
+            return self._wrap(np.asarray(value))
         return self._jax.device_put(value, self._target)
 
     def _pinned_twin(self) -> Any:
         """Where arrays rest on their way to the target. JAX cannot compute on them there."""
-        target = self._target or self._checked(
-            self._jax.config.jax_default_device or self._jax.local_devices()[0]
-        )
-        device = next(iter(target.addressable_devices))
+        # Only a device that is named can be reached from there, and naming it commits the array.
+        if self._target is None or self._spans_processes:
+            return None
+        device = next(iter(self._target.addressable_devices))
         if all(memory.kind != "pinned_host" for memory in device.addressable_memories()):
             return None  # the runtime stages transfers itself
-        self._target = target
-        return target.with_memory_kind("pinned_host")
+        return self._target.with_memory_kind("pinned_host")
 
     def _checked(self, given: Any) -> Any:
         """A sharding, from one, a device or a name such as "gpu:1"."""
@@ -66,3 +92,12 @@ class ToJax(Framework):
                 f"device={given!r} is not a JAX device, a sharding or a name like 'gpu:0' of one "
                 f"that is there; JAX sees {jax.local_devices()}"
             ) from None
+
+
+def row_parts(sharding: Any) -> int:
+    """How many different parts of an array's rows the processes of a sharding hold."""
+    shape = (len(sharding.device_set),) * max(len(getattr(sharding, "spec", ())), 1)
+    held: dict[int, set[int | None]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        held.setdefault(device.process_index, set()).add(index[0].start)
+    return len(set(map(frozenset, held.values())))

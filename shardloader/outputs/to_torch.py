@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError
+from shardloader.outputs.current_device import current_device, current_stream, in_use
 from shardloader.outputs.framework import Framework, require
 from shardloader.outputs.trees import map_leaves
 
@@ -30,6 +31,8 @@ class ToTorch(Framework):
         self._accelerator = self._find_accelerator() if pin_memory or device is not None else None
         self.pins = pin_memory and self._accelerator is not None
         self._stream: Any = None
+        if self.pins or (self._device is not None and self._device.type == self._accelerator):
+            in_use.add(getattr(torch, str(self._accelerator)))
 
     def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
         target = self._device
@@ -39,11 +42,11 @@ class ToTorch(Framework):
         backend = getattr(self._torch, str(self._accelerator))
         # The current device belongs to a thread, so it is read here and set again over there.
         # Otherwise every rank would open a context on device 0.
-        index = target.index if copies and target.index is not None else backend.current_device()
+        index = target.index if copies and target.index is not None else current_device(backend)
         future = executor.submit(self._convert_on, backend, index, copies, batch)
         if not copies:
             return future.result
-        return lambda: self._hand_over(future.result(), backend.current_stream(index))
+        return lambda: self._hand_over(future.result(), current_stream(backend, index))
 
     def _convert_on(self, backend: Any, index: int, copies: bool, batch: Any) -> Any:
         backend.set_device(index)

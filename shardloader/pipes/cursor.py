@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from shardloader import pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
+from shardloader.memory.launch import process_group
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.nesting import like, parts
@@ -145,20 +146,15 @@ class Cursor(Generic[T_co]):
             raise CheckpointError(
                 f"the cursor of {self.pipe!r} is closed; take its state before closing it"
             )
-        return {"version": VERSION, "stages": _stages(self.pipe), "cursor": capture(self)}
+        # torch.distributed.checkpoint loads dicts into the shape of a fresh state, but a tuple
+        # whole. And it keeps one rank's value of a key that several have.
+        key = "rank {} of {}".format(*process_group() or (0, 1))
+        return {"version": VERSION, key: (_stages(self.pipe), capture(self))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way."""
-        if not isinstance(state, dict) or not {"version", "stages", "cursor"} <= state.keys():
-            raise CheckpointError(
-                "this is not the state of a pipe: pass what cursor.state_dict() gave"
-            )
-        if state["version"] != VERSION:
-            raise CheckpointError(
-                f"the state has version {state['version']!r}, and this shardloader reads version "
-                f"{VERSION}; upgrade shardloader"
-            )
-        saved, here = [*state["stages"], "nothing"], [*_stages(self.pipe), "nothing"]
+        stages, captured = opened_state(state)
+        saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
         for theirs, ours in zip(saved, here, strict=False):
             if theirs != ours:
                 raise CheckpointError(
@@ -167,9 +163,9 @@ class Cursor(Generic[T_co]):
         try:
             self.close()
             getattr(self, "__dict__", {}).clear()
-            self._epoch = state["cursor"]["epoch"]
+            self._epoch = captured["epoch"]
             self._begin()
-            restore(self, state["cursor"])
+            restore(self, captured)
         except BaseException:
             self._step = _unusable
             raise
@@ -260,8 +256,25 @@ def _stop(cursor: Cursor[Any]) -> Any:
     raise StopIteration
 
 
+def opened_state(state: Any) -> tuple[list[str], State]:
+    """The stages' descriptions and the captured cursor, from what `state_dict` gave."""
+    state = state if isinstance(state, dict) else {}
+    if state.get("version", VERSION) != VERSION:
+        raise CheckpointError(
+            f"the state has version {state['version']!r}, and this shardloader reads version "
+            f"{VERSION}; upgrade shardloader"
+        )
+    found = [value for key, value in state.items() if str(key).startswith("rank ")]
+    if {"stages", "cursor"} <= state.keys():  # from release 0.1.0
+        found = [(state["stages"], state["cursor"])]
+    if "version" not in state or len(found) != 1:
+        raise CheckpointError("this is not the state of a pipe: pass what cursor.state_dict() gave")
+    stages, captured = found[0]
+    return stages, captured
+
+
 def reopen(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
-    cursor = pipe._open(state["cursor"]["epoch"], current_scope())
+    cursor = pipe._open(opened_state(state)[1]["epoch"], current_scope())
     cursor.load_state_dict(state)
     return cursor
 

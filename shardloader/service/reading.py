@@ -6,6 +6,7 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
+from shardloader.pipes.cursor import opened_state
 from shardloader.pipes.spec import check_element
 from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Place, Ranks, find_place
@@ -135,7 +136,7 @@ class Remote(pipes.IterPipe[Any]):
                 position = restore(state, self._fingerprint())
                 with self.pipe.cursor(position.epoch) as fresh:
                     own = fresh.state_dict()
-                own["cursor"]["values"]["position"] = state
+                opened_state(own)[1]["values"]["position"] = state
                 state = own
             super().load_state_dict(state)
 

@@ -75,11 +75,16 @@ assert Converter("jax", pin_memory=True).pinning == "mlock"
 jax.default_backend = lambda: "gpu"
 kinds, device_put = [], jax.device_put
 jax.device_put = lambda x, to: kinds.append(to.memory_kind) or device_put(x, to)
-for device, expected in [(None, devices[:1]), (devices[1], devices[1:]), (rows, devices)]:
+for device, expected in [(devices[1], devices[1:]), (rows, devices)]:
     converter = Converter("jax", pin_memory=True, device=device)
     result = converter(array)
     assert converter.pinning == "framework" and kinds[-2:] == ["pinned_host", "device"]
     assert result.devices() == set(expected) and (result + 1).tolist() == list(range(1, 9))
+
+jax.device_put = device_put
+with jax.default_device(devices[1]):
+    result = Converter("jax", pin_memory=True)(array)
+assert not result.committed and result.devices() == {devices[1]}
 """
 
 

@@ -6,8 +6,9 @@ import types
 import numpy as np
 import pytest
 
+import shardloader as sl
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs import Converter
+from shardloader.outputs import Converter, current_device
 
 pytestmark = pytest.mark.extras
 
@@ -116,7 +117,8 @@ def cuda_calls(torch, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: note("pin", tensor))
     monkeypatch.setattr(torch.Tensor, "to", to)
-    return calls
+    yield calls
+    current_device.in_use.clear()
 
 
 def test_pinning_is_off_the_trainers_thread_and_on_its_device(cuda_calls):
@@ -134,3 +136,14 @@ def test_a_copy_ends_before_the_trainer_gets_it(cuda_calls, device, index):
     converter.close()
     steps = [f"device {index}", f"side stream {index}", "pin", "copy non_blocking=True", "wait"]
     assert cuda_calls == [*((s, "helper") for s in steps), (f"record stream {index}", "trainer")]
+
+
+@pytest.mark.parametrize("stage", ["loader", "convert"])
+def test_prefetch_uses_the_iterating_threads_device(cuda_calls, tmp_path, stage):
+    np.save(path := tmp_path / "rows.npy", np.arange(8))
+    how = {"pin_memory": True, "device": "cuda"}
+    with sl.load(path, 4, **({"output": "torch", **how} if stage == "loader" else {})) as loader:
+        pipe = loader.pipe if stage == "loader" else loader.pipe.convert("torch", **how)
+        assert len(list(pipe.prefetch(1).prefetch(1))) == 2
+    named = {what for what, _ in cuda_calls if what[-1].isdigit()}
+    assert named == {"device 2", "side stream 2", "record stream 2"}

@@ -44,7 +44,7 @@ def test_the_stream_does_not_depend_on_workers():
     with iter(draws(workers=2)) as cursor:
         assert list(itertools.islice(cursor, 20)) == expected[:20]
         state = cursor.state_dict()
-    assert state["cursor"]["values"]["backlog"], "elements are in flight"
+    assert state["rank 0 of 1"][1]["values"]["backlog"], "elements are in flight"
     for how in ({"workers": 1}, {"seed": 0}):
         resumed = iter(draws(**how))
         resumed.load_state_dict(state)

@@ -28,6 +28,8 @@ _DEFAULT_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+# These override the trainer's own, or JAX in a transform would claim the trainer's accelerator.
+_NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "JAX_PLATFORM_NAME": "cpu"}
 _REAP_SECONDS = 5
 _RECEIVE_BYTES = 1 << 16
 
@@ -44,7 +46,12 @@ class Process:
         try:
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid())],
-                env={**_DEFAULT_ENVIRONMENT, **os.environ, "SHARDLOADER_PATH": path},
+                env={
+                    **_DEFAULT_ENVIRONMENT,
+                    **os.environ,
+                    **_NO_ACCELERATOR,
+                    "SHARDLOADER_PATH": path,
+                },
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), lifeline, *start.arena_fds.values()],
                 process_group=0,  # Ctrl-C is the trainer's to handle

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from shardloader.execution import Gauge
+from shardloader.outputs.current_device import inherit_devices
 from shardloader.pipes import cursor
 from shardloader.pipes.cursor import capture, restore
 from shardloader.pipes.errors import BufferFullError, Raised, deliver
@@ -88,8 +89,9 @@ class _ReadAhead:
         if not self.ahead:
             return self.queue.popleft() if self.queue else next(self.source)
         if self._thread is None:
+            (context := contextvars.copy_context()).run(inherit_devices)
             self._thread = threading.Thread(
-                target=contextvars.copy_context().run,
+                target=context.run,
                 args=(self._run,),
                 name="shardloader-prefetch",
                 daemon=True,

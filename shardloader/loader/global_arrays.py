@@ -1,0 +1,57 @@
+"""Which loaders can be joined into JAX arrays that span processes. JAX does not compare the ranks'
+shapes, and with unlike ones each process would silently have another array."""
+
+from shardloader.collate.assembly import INDEX
+from shardloader.errors import ConfigError
+from shardloader.loader.engine.job import Job
+from shardloader.loader.shards.planner import ShardJob
+from shardloader.outputs.to_jax import row_parts
+from shardloader.plan.ranks import Ranks, find_place
+from shardloader.plan.recipes import Buckets, Packed, Recipe
+
+
+def check_joining(job: Job) -> None:
+    ranks, converter = job.options.ranks, job.options.converter
+    if getattr(converter.device, "is_fully_addressable", True):
+        return
+    if ranks == Ranks(0, 1):
+        converter.stop_joining()  # every process has the whole batch, and JAX checks that
+        return
+    if (parts := row_parts(converter.device)) != (world_size := find_place(ranks).world_size):
+        raise ConfigError(
+            f"the sharding gives its processes {parts} different parts of a batch's rows, but the "
+            f"loader has {world_size} ranks; shard the first axis over the processes, or give "
+            f"those that share rows the same ranks=sl.Ranks(rank, {parts})"
+        )
+    if fault := _unlike_shapes(job):
+        raise ConfigError(
+            f"a sharding over several processes needs one batch shape on all ranks, but {fault}"
+        )
+
+
+def _unlike_shapes(job: Job) -> str | None:
+    if job.options.ranks.tail == "uneven":
+        return 'tail="uneven" leaves some without a last one; use "repeat" or "drop"'
+    context = job.context
+    recipe = context.form.recipe if isinstance(job, ShardJob) else context.batch_sampler_fn
+    if not isinstance(recipe, Recipe):
+        return None  # the converter refuses a shape that changes
+    full = recipe.last == "drop" and job.options.on_error != "skip"
+    if not (full or recipe._full_size()):
+        return f'those of {recipe!r} differ in rows; use Packed, or Rows or Buckets with last="pad"'
+    if isinstance(recipe, Buckets) and len(recipe.widths or ()) != 1:
+        return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
+    if not isinstance(job, ShardJob) or context.batch_transform:
+        return None
+    names = {name: field.stored_name for name, field in context.form.fields.items()}
+    for name, stored_name in (names | ({INDEX: None} if context.form.index else {})).items():
+        stored = context.schema.get(stored_name)
+        varies = stored is not None and stored.kind == "ragged"
+        numeric = stored is None or stored.dtype is not None
+        if name not in context.form.by and numeric and (varies or isinstance(recipe, Packed)):
+            return (
+                f"{recipe!r} leaves the width of field {name!r} open; leave the field out, "
+                "fix its width with Buckets(size, widths=[width], by=...), or pad it in a "
+                "batch_transform"
+            )
+    return None
