@@ -9,7 +9,7 @@ _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
 # Longer runs need fresh pages, which cost several times the copy into them. So while workers are
 # busy, a local run is at most this share of all that has been made.
-_FIRST_BYTES, _FRESH_SHARE = 1 << 20, 1 / 256
+_FIRST_BYTES, _FRESH_SHARE = 2 << 20, 1 / 1024
 
 
 class RunSizer:
