@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,19 +79,29 @@ class Span(NamedTuple):
 
     def damage(self) -> dict[str, DataError]:
         """The errors of files that were cut short under a read."""
-        columns = self.part().columns.values() if guard.faults() else ()
-        return FileWatch((), [b for column in columns for b in column.buffers()]).changed()
+        if not guard.faults():
+            return {}
+        return FileWatch(
+            (), [b for c in self.part().columns.values() for b in c.buffers()]
+        ).changed()
 
     def column(self, name: str) -> Column:
-        whole = self.part().columns[name]
-        return (
-            whole if len(whole) == self.rows else whole.slice(self.offset, self.offset + self.rows)
-        )
+        return _rows(self.part().columns[name], self.offset, self.offset + self.rows)
 
 
-def read_parts(context: Context, parts: list[tuple[Shard, int, int]]) -> Keep[Bundle]:
-    """The summary is the bytes read and the number of mappings."""
-    bundle = [guard.guarded(_read_part, context, *part) for part in parts]
+def _rows(column: Column, start: int, stop: int) -> Column:
+    return column if len(column) == stop - start else column.slice(start, stop)
+
+
+def read_parts(context: Context, ranges: list[tuple[Shard, list[int]]]) -> Keep[Bundle]:
+    """Each range has the bounds of parts that follow each other, and is read at once. The summary
+    is the bytes read and the number of mappings."""
+    bundle = []
+    for shard, bounds in ranges:
+        whole = guard.guarded(_read_part, context, shard, bounds[0], bounds[-1])
+        for start, stop in pairwise(bound - bounds[0] for bound in bounds):
+            columns = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
+            bundle.append(whole._replace(columns=columns))
     columns = [column for part in bundle for column in part.columns.values()]
     nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
     mappings = sum(len(part.columns) for part in bundle if part.mapped)

@@ -105,7 +105,7 @@ def load(
     calls_user = bool(transform or batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
     threads = workers == "auto" and NATIVE and not calls_user and timeout is None
-    counts = fixed_workers or _worker_counts(corpus, calls_user)
+    counts = fixed_workers or _worker_counts(corpus, calls_user, threads)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
     options = replace(options, workers=counts, threads=threads)
@@ -157,8 +157,11 @@ def _checked_workers(workers: Any) -> tuple[int, int] | None:
     return (0, 0) if workers == 0 else None
 
 
-def _worker_counts(corpus: Corpus, calls_user: bool) -> tuple[int, int]:
+def _worker_counts(corpus: Corpus, calls_user: bool, threads: bool) -> tuple[int, int]:
     cores = available_cores()
     decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
-    dataset = min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_WORKERS)
-    return dataset, min(cores, _MOST_WORKERS if calls_user else _MOST_KERNEL_WORKERS)
+    # For mapped shards they only wait for the disk. That is worth a thread, but hardly a process.
+    dataset = cores if decodes or threads else max(cores // 4, 1)
+    return min(dataset, _MOST_DATASET_WORKERS), min(
+        cores, _MOST_WORKERS if calls_user else _MOST_KERNEL_WORKERS
+    )

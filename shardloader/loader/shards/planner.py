@@ -31,6 +31,8 @@ from shardloader.wording import counted
 PartKey = tuple[int, int, int]  # shard, start, stop
 # Small parts share a task, so that a thousand tiny files do not cost a thousand messages.
 _BUNDLE_BYTES, _BUNDLE_PARTS = 2 << 20, 256
+# Parts that follow each other in a mapped shard are read as one range, up to this size.
+_RANGE_BYTES = 32 << 20
 # The Python objects of a cached part, in each worker.
 _PART_OVERHEAD = 8 << 10
 # The cache stays well within the 65,530 mappings that Linux allows a process.
@@ -228,7 +230,9 @@ class ShardPlanner(Planner):
         for key in keys:
             # A bundle fails as one; and downloads should overlap.
             apart = self._job.context.skip or self._job.corpus.shards[key[0]].remote
-            full = nbytes >= _BUNDLE_BYTES or len(bundle) >= _BUNDLE_PARTS
+            follows = bundle and self._follows(bundle[-1], key) and not self._job.context.skip
+            most = min(_RANGE_BYTES, self._workers.window_budget // 32) if follows else 0
+            full = nbytes >= max(most, _BUNDLE_BYTES) or len(bundle) >= _BUNDLE_PARTS
             if bundle and (full or (apart and bundle[0][0] != key[0])):
                 yield bundle
                 bundle, nbytes = [], 0
@@ -237,8 +241,18 @@ class ShardPlanner(Planner):
         if bundle:
             yield bundle
 
+    def _follows(self, before: PartKey, key: PartKey) -> bool:
+        """Whether one mapping can serve both."""
+        shard = self._job.corpus.shards[key[0]]
+        mapped = shard.info is not None and shard.info.sliceable and not shard.remote
+        return mapped and (before[0], before[2]) == key[:2]
+
     def _read(self, keys: list[PartKey]) -> Future[_Loaded]:
-        parts = [(self._job.corpus.shards[s].light(), start, stop) for s, start, stop in keys]
+        ranges: list[tuple[Shard, list[int]]] = []
+        for before, key in zip([None, *keys], keys, strict=False):
+            if not (before and self._follows(before, key)):
+                ranges.append((self._job.corpus.shards[key[0]].light(), [key[1]]))
+            ranges[-1][1].append(key[2])
         places, skip = {key: place for place, key in enumerate(keys)}, self._job.context.skip
 
         def loaded(future: Future[Any]) -> _Loaded:
@@ -249,8 +263,8 @@ class ShardPlanner(Planner):
                     raise
                 return _Loaded(None, places, str(error))
 
-        name = label([part[0] for part in parts])
-        return self._workers.submit(read_parts, parts, label=name, then=loaded)
+        name = label([shard for shard, _ in ranges])
+        return self._workers.submit(read_parts, ranges, label=name, then=loaded)
 
 
 def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
