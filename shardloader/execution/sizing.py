@@ -1,5 +1,7 @@
 """How many items go into one task."""
 
+from time import perf_counter
+
 # With cold caches a task costs each end up to 1 ms, which a run this long makes small.
 _SECONDS = 0.04
 # Longer runs gain little, and no longer fit the processor's cache. Those that stay in this process
@@ -10,6 +12,7 @@ _GROWTH = 8
 # Longer runs need fresh pages, which cost several times the copy into them. So while workers are
 # busy, a local run is at most this share of all that has been made.
 _FIRST_BYTES, _FRESH_SHARE = 2 << 20, 1 / 1024
+_LOOK_SECONDS, _IDLE_SHARE = 0.1, 0.4
 
 
 class RunSizer:
@@ -22,17 +25,22 @@ class RunSizer:
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
         self._usual_bytes = _LOCAL_BYTES if local else _BYTES
         self._affordable: float = _FIRST_BYTES if local else _LARGE_RUN_BYTES
+        self._since, self._busy = perf_counter(), 0.0
 
     def record(self, items: int, seconds: float, nbytes: int) -> None:
         if items <= 0:
             return
         each = max(nbytes / items, 1)
-        self._affordable += nbytes * _FRESH_SHARE
+        self._afford(seconds, nbytes)
         wanted = max(self._usual_bytes / each, _FEWEST_LARGE_ITEMS)
         by_bytes = min(wanted, min(self._max_bytes, self._affordable) / each)
         by_time = _SECONDS * items / max(seconds, 1e-9)
         self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
 
-    def record_idle(self) -> None:
-        """The workers have run out of work, so fresh pages delay nobody, if they come slowly."""
-        self._affordable = min(1.2 * self._affordable, _LARGE_RUN_BYTES)
+    def _afford(self, seconds: float, nbytes: int) -> None:
+        self._affordable += nbytes * _FRESH_SHARE
+        self._busy += seconds
+        if (elapsed := perf_counter() - self._since) >= _LOOK_SECONDS:
+            if self._busy < _IDLE_SHARE * elapsed:  # so fresh pages delay nobody
+                self._affordable = min(max(self._affordable, nbytes) * 1.3, _LARGE_RUN_BYTES)
+            self._since, self._busy = perf_counter(), 0.0

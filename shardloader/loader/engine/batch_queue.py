@@ -185,9 +185,6 @@ class BatchQueue:
         portion, opened, first, last, _ = order
         if opened.window is None or first == last:
             return Future.of(self._deliveries(order, Run.skipped(last - first)))
-        ahead = list(self._runs.started)
-        if len(ahead) + 1 == self._runs.depth and all(future.done for future in ahead):
-            self._sizer.record_idle()
         arguments = opened.window, first, last, portion.repeat
         then = partial(self._finished, order)
         return self._executor.submit(BATCH, make_run, *arguments, label=opened.label, then=then)
