@@ -71,4 +71,5 @@ def test_links_in_the_docs_lead_somewhere(page):
 @pytest.mark.extras
 def test_a_short_soak_gives_the_stream_of_no_workers():
     command = [sys.executable, CHECKOUT / "scripts" / "soak", "--kills", "30"]
-    assert re.search("every batch matched.* 30 kills", subprocess.check_output(command, text=True))
+    said = subprocess.check_output(command, text=True)
+    assert re.search("matched on threads: .* interrupts.*\n.*on processes: .* 30 kills", said)

@@ -14,9 +14,10 @@ from shardloader.columns import ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import SharedValue, current_task, mark, section
-from shardloader.memory import FileStamp, FileWatch
+from shardloader.memory import FileStamp, FileWatch, guard, stamps
+from shardloader.memory.mapping import watched_mappings
 from shardloader.plan.recipes import Batches
-from shardloader.sources.problems import Problem, summary_of
+from shardloader.sources.problems import Problem, skippable, summary_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Loaded(NamedTuple):
     dataset: Any
     mapped: set[FileStamp]
     problems: tuple[Problem, ...]
+    guarded: bool  # whether the guard watches all that is mapped
 
 
 class FileWindow(Window):
@@ -64,18 +66,34 @@ class FileWindow(Window):
 
     @cached_property
     def _watch(self) -> FileWatch:
-        return FileWatch(self.loaded.mapped)
+        versions = {file[:3] for file in self.loaded.mapped}
+        own = [m for m in watched_mappings() if m.file and m.file[:3] in versions]
+        return FileWatch(self.loaded.mapped, own)
 
     def describe(self, batch: int, row: int = -1) -> str:
         rows = self._step(batch).rows.tolist() if row < 0 else [row]
         return f"{self._label}, {some_rows(rows)}"
 
     def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
-        for path, error in self._watch.changed(self._watch.due()).items():
-            if not context.skip:
-                raise error
-            rows = sum(len(self._step(step).rows) for step in range(first, last))
-            return Run.skipped(last - first, Problem(str(error), rows, path))
+        """Files are checked as `ShardWindow.make` checks them."""
+        if not self.loaded.mapped:
+            return self._make(context, first, last, repeat)
+        guard.arm()
+        watch = self._watch
+        look, guarded = watch.due(), self.loaded.guarded and not current_task().remote
+        errors = watch.changed(look and not guarded)
+        while not errors:
+            replaced = stamps.replaced
+            run = self._make(context, first, last, repeat)
+            if not (errors := watch.changed(look)) and replaced == stamps.replaced:
+                return run
+        path, error = next(iter(errors.items()))
+        if not context.skip:
+            raise error
+        rows = sum(len(self._step(step).rows) for step in range(first, last))
+        return Run.skipped(last - first, Problem(str(error), rows, path))
+
+    def _make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
@@ -110,7 +128,7 @@ class FileWindow(Window):
 
         def fail(error: Exception, stage: str, row: int, rows: int) -> None:
             error.add_note(f"in {stage}, on {self.describe(step, row)}")
-            if not context.skip:
+            if not skippable(error, context.skip):
                 raise error
             problems.append(Problem(summary_of(error), rows))
 

@@ -17,7 +17,7 @@ from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import mark, section
 from shardloader.plan.recipes import Batches
-from shardloader.sources.problems import Problem, summary_of
+from shardloader.sources.problems import Problem, skippable, summary_of
 
 Mask = NDArray[np.bool_]
 Made = tuple[Any, Ints] | None
@@ -135,6 +135,6 @@ class BatchMaker:
             error.add_note(f"in {stage}, on {self._locate(rows)}")
         else:
             error.args, error.__suppress_context__ = (f"{self._locate(rows)}: {error}",), True
-        if not self._context.skip:
+        if not skippable(error, self._context.skip):
             raise error
         problems.append(Problem(summary_of(error), len(rows)))

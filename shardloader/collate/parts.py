@@ -25,7 +25,7 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution import Keep, SharedValue
 from shardloader.formats import ReadOptions
-from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead
+from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
 from shardloader.memory.mapping import extent
 from shardloader.sources.shard import Shard
 
@@ -93,22 +93,30 @@ def _rows(column: Column, start: int, stop: int) -> Column:
     return column if len(column) == stop - start else column.slice(start, stop)
 
 
-def read_parts(context: Context, ranges: list[tuple[Shard, list[int]]]) -> Keep[Bundle]:
+def read_parts(
+    context: Context, ranges: list[tuple[Shard, list[int], list[FileStamp]]]
+) -> Keep[Bundle]:
     """Each range has the bounds of parts that follow each other, and is read at once. The summary
     is the bytes read and the number of mappings."""
-    bundle = []
-    for shard, bounds in ranges:
-        whole = guard.guarded(_read_part, context, shard, bounds[0], bounds[-1])
+    bundle, replaced = [], stamps.replaced
+    for shard, bounds, files in ranges:
+        whole = guard.guarded(_read_part, context, shard, bounds[0], bounds[-1], files)
         for start, stop in pairwise(bound - bounds[0] for bound in bounds):
-            columns = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
-            bundle.append(whole._replace(columns=columns))
+            own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
+            bundle.append(whole._replace(columns=own))
+    for file in {file for _, _, files in ranges for file in files}:
+        stamps.verify(file)  # or other rows than the first would be cached
+    if replaced != stamps.replaced:
+        return read_parts(context, ranges)
     columns = [column for part in bundle for column in part.columns.values()]
     nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
     mappings = sum(len(part.columns) for part in bundle if part.mapped)
     return Keep(bundle, (nbytes, mappings))
 
 
-def _read_part(context: Context, shard: Shard, start: int, stop: int) -> Part:
+def _read_part(
+    context: Context, shard: Shard, start: int, stop: int, files: list[FileStamp]
+) -> Part:
     columns, castable = shard.read(start, stop, context.options), casts(context.form.fields)
     for name, column in columns.items():
         if column.type == context.schema[name]:
@@ -127,8 +135,8 @@ def _read_part(context: Context, shard: Shard, start: int, stop: int) -> Part:
     for buffer in (buffer for column in columns.values() for buffer in column.buffers()):
         if origin := file_origin(buffer):
             read_ahead(buffer)
-            mapped.add(origin[0])
-    return Part(columns, shard.stamps(), mapped)
+            mapped.add(next((file for file in files if file.path == origin[0].path), origin[0]))
+    return Part(columns, files, mapped)
 
 
 def _side_by_side(scalars: list[tuple[str, Column]], dtype: Any, path: str) -> Column:

@@ -14,7 +14,7 @@ from shardloader.columns import Column, Gather, Ints, Selection, chain, offsets_
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import Keep, current_task
-from shardloader.memory import FileStamp, FileWatch, guard
+from shardloader.memory import FileStamp, FileWatch, guard, stamps
 from shardloader.plan.recipes import Batches, Order, Recipe
 from shardloader.sources.problems import Problem
 
@@ -38,7 +38,7 @@ def plan_window(
         start += span.rows
         try:
             for file in set(span.part().files) - checked:
-                file.check()
+                stamps.verify(file)
                 checked.add(file)
             for place, name in enumerate(context.by):
                 own[:, place] = span.column(name).lengths()
@@ -104,20 +104,21 @@ class ShardWindow(Window):
         look = prepared.watch.due()
         if task.remote or calls_user or not guard.native:
             self._note_changes(context, prepared.watch.changed(look))
+        replaced = stamps.replaced
         if not (calls_user or prepared.lost):
             # After an error the slow path makes the batches before it, and names its row.
             with suppress(DataError):
                 selection = prepared.selection.part(first, last, repeat is not None)
-                batches, tally, sizes = prepared.gather(selection, task.memory, look)
-                if not prepared.watch.changed(look, sizes):
+                batches, tally, versions = prepared.gather(selection, task.memory, look)
+                if not prepared.watch.changed(look, versions) and replaced == stamps.replaced:
                     if prepared.truncated is not None:
                         tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:last]
                     return Run([Stretch(batches, tally)], on_kernel=True)
         while True:
-            lost = dict(prepared.lost)
+            lost, replaced = dict(prepared.lost), stamps.replaced
             run = self._slowly(context, range(first, last), repeat, lost, calls_user)
             self._note_changes(context, prepared.watch.changed(look))
-            if len(prepared.lost) == len(lost):
+            if len(prepared.lost) == len(lost) and replaced == stamps.replaced:
                 return run
 
     def prepared(self, context: Context) -> _Prepared:
@@ -158,7 +159,7 @@ class ShardWindow(Window):
         for number, span in enumerate(self.spans):
             try:
                 for file in span.part().mapped - mapped:
-                    file.check()  # slicing reads the offsets
+                    stamps.verify(file)  # slicing reads the offsets
                 tables.append({key: span.column(key) for key in types})
                 mapped |= span.part().mapped
             except DataError as error:

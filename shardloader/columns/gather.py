@@ -89,7 +89,7 @@ class PackedBatches:
 class Gathered(NamedTuple):
     batches: Made | PackedBatches
     tally: Ints
-    file_sizes: list[int] | None  # as they were after the rows had been read
+    versions: list[int] | None  # as they were after the rows had been read
 
 
 class Gather:
@@ -136,19 +136,19 @@ class Gather:
     def __call__(
         self, selection: Selection, memory: Memory = UNPOOLED, stat: bool = False
     ) -> Gathered:
-        """With `stat`, the sizes of the files are read too, if the kernel makes the run."""
+        """With `stat`, the versions of the files are read too, if the kernel makes the run."""
         tally, lists = np.empty((len(selection.sizes), TALLY_COLUMNS), np.int64), {}
         if self._listers:
             numbers = self._make(self._rows, self._native_rows, selection, tally, None, UNPOOLED)
             rows = [batch[0] for batch in numbers]
             lists = {key: lister(rows) for key, lister in self._listers.items()}
-        sizes = np.empty(len(self._spec.paths), np.int64) if stat and self._native else None
-        made = self._make(self._spec, self._native, selection, tally, sizes, memory)
+        versions = np.empty(len(self._spec.paths), np.int64) if stat and self._native else None
+        made = self._make(self._spec, self._native, selection, tally, versions, memory)
         if isinstance(made, PackedBatches):
             made = replace(made, lists=lists, finish=self._finish)
         else:
             made = _completed(made, lists, self._finish)
-        return Gathered(made, tally, None if sizes is None else sizes.tolist())
+        return Gathered(made, tally, None if versions is None else versions.tolist())
 
     def _make(
         self,
@@ -156,18 +156,18 @@ class Gather:
         native: object,
         selection: Selection,
         tally: Ints,
-        sizes: Ints | None,
+        versions: Ints | None,
         memory: Memory,
     ) -> Made | PackedBatches:
         if native is None:
             return twin.batches(spec, selection, tally, self._names)
         try:
             if isinstance(memory, Pool):
-                return kernel.gather(native, selection, tally, sizes, None, memory.handle)
+                return kernel.gather(native, selection, tally, versions, None, memory.handle)
             table = np.zeros((len(tally), len(spec.outputs), TABLE_COLUMNS), np.int64)
             kernel.gather(native, selection, tally, None, table, None)
             buffers = _allocate(table.reshape(-1, TABLE_COLUMNS), memory)
-            kernel.gather(native, selection, tally, sizes, table, buffers)
+            kernel.gather(native, selection, tally, versions, table, buffers)
             return PackedBatches(spec.outputs, table, buffers, {}, None)
         except ArithmeticError:
             pass

@@ -73,7 +73,7 @@ class Spec(NamedTuple):
     full_size: int  # the rows or lines that every batch is filled up to, or 0
     span_starts: Ints  # a row's number in the source is its own, plus the shift of its span
     span_shifts: Ints
-    paths: tuple[bytes, ...]  # the files whose sizes are read after a run
+    paths: tuple[bytes, ...]  # the files whose versions are read after a run
 
 
 class Selection(NamedTuple):

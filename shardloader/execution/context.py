@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, TypeVar, cast
 
 from shardloader.columns import UNPOOLED, Memory, Pool
-from shardloader.errors import WorkerError
+from shardloader.errors import WorkerError, ran_out
 from shardloader.execution.pickling import Bytes, dump, thaw
 
 T = TypeVar("T")
@@ -77,6 +77,8 @@ def freeze(value: T) -> T:
 
 
 def unsendable(error: Exception) -> WorkerError:
+    if isinstance(error, WorkerError) or ran_out(error):
+        return WorkerError(f"a result cannot leave its worker: {str(error) or 'out of memory'}")
     return WorkerError(
         f"a result cannot be pickled, so it cannot leave its worker: {error}; "
         "return arrays and plain values, or use no workers"

@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from shardloader import pickles
-from shardloader.errors import WorkerError
+from shardloader.errors import ShardloaderError, WorkerError, ran_out
 from shardloader.execution.context import current_task
 from shardloader.execution.folding import fold
 from shardloader.execution.pickling import dump, thaw
@@ -46,6 +46,18 @@ class Failure:
             except Exception:
                 continue
         return _arrive, (b"", [], summary, notes)
+
+
+def explain_shortage(error: BaseException) -> None:
+    """Raise our own error if the engine, and not a function of the user's, ran out of something."""
+    users = any(note.startswith("in ") for note in getattr(error, "__notes__", ()))
+    if not users and not isinstance(error, ShardloaderError) and (what := ran_out(error)):
+        remedy = {
+            "file descriptors": "it needs two, and three a worker process; raise `ulimit -n`",
+            "disk space": "free some",
+        }.get(what, "use smaller batches, a smaller window or memory_budget, or fewer workers")
+        detail = str(error) or "an allocation failed"
+        raise WorkerError(f"the loader ran out of {what} ({detail}); {remedy}") from error
 
 
 class _Bare:

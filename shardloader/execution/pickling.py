@@ -162,7 +162,7 @@ def _file_array(
     strides: tuple[int, ...],
 ) -> NDArray[Any]:
     file.check()
-    return np.ndarray(shape, dtype, map_file(file.path, offset, size), 0, strides)
+    return np.ndarray(shape, dtype, map_file(file.path, offset, size, True), 0, strides)
 
 
 def _reduce_tensor(tensor: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.errors import WorkerError
 from shardloader.memory import libc
 from shardloader.memory.mapping import Mapping
 
@@ -67,7 +68,14 @@ class Arena:
         size = _size_class(nbytes)
         mapping = self._reuse(size, max(size, 2 * nbytes))
         if mapping is None:
-            mapping = self._grow(size)
+            try:
+                mapping = self._grow(size)
+            except OSError as error:
+                raise WorkerError(
+                    f"there is no room for {size:,} more bytes of shared memory, beside "
+                    f"{self._busy_bytes:,} in use ({error.strerror}); raise `ulimit -f` or "
+                    "`ulimit -v`, or use smaller batches, a smaller window or fewer workers"
+                ) from error
             mapping.populate(nbytes)
         self._busy[mapping.offset] = mapping
         self._busy_bytes += mapping.size
@@ -100,6 +108,7 @@ class Arena:
         self._trim(monotonic(), keep=self._idle_bytes - 2 * size)
         if self._holes[size]:
             return Mapping(self._fd, self._holes[size].pop(), size, "write")
-        offset, self._end = self._end, self._end + size
-        os.ftruncate(self._fd, self._end)
-        return Mapping(self._fd, offset, size, "write")
+        mapping = Mapping(self._fd, self._end, size, "write")
+        os.ftruncate(self._fd, self._end + size)
+        self._end += size
+        return mapping

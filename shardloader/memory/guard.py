@@ -21,6 +21,7 @@ except ImportError:  # without a compiler, shards are read in worker processes b
     native = None
 
 _guarding: ContextVar[bool] = ContextVar("guarding", default=False)
+active = _guarding.get
 
 
 def faults() -> int:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -160,7 +161,8 @@ class Lessor:
         start = HEADER_BYTES
         for offset, size in [*sorted(self._out.copy().items()), (os.fstat(self.fd).st_size, 0)]:
             if offset > start:
-                Mapping(self.fd, start, offset - start, "write").discard()
+                with suppress(OSError):  # without address space, it is freed with the file
+                    Mapping(self.fd, start, offset - start, "write").discard()
             start = offset + size
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,28 +12,33 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import DataError
+from shardloader.errors import DataError, ran_out
 from shardloader.memory import guard, libc
 
 _HUGE_PAGE_BYTES = 2 << 20
 
 
 class FileStamp(NamedTuple):
-    """A file as it was when opened. Times are left out: clusters `touch` files to keep them."""
+    """A file as it was when opened. `stamps.py` fills in and checks the fields after `size`."""
 
     path: str
     size: int
+    version: int = 0
+    inode: int = 0
+    checksum: str = ""
 
-    def check(self) -> None:
+    def check(self) -> os.stat_result:
         """Raise if the file has gone or changed size; reading a mapping past its end is fatal."""
         try:
-            size = os.stat(self.path).st_size
+            status = os.stat(self.path)
         except OSError as error:
+            if ran_out(error):
+                raise
             gone = isinstance(error, FileNotFoundError)
             cause = "was deleted" if gone else f"became unreadable ({error.strerror})"
         else:
-            if size == self.size:
-                return
+            if (size := status.st_size) == self.size:
+                return status
             verb = "was cut short" if size < self.size else "grew"
             cause = f"{verb} (from {self.size:,} bytes to {size:,})"
         raise self.error(cause)
@@ -41,6 +47,14 @@ class FileStamp(NamedTuple):
         return DataError(
             f'{self.path}: the file {cause} while in use; put it back, or pass on_error="skip"'
         )
+
+
+def version_of(status: os.stat_result) -> int:
+    """A number that moves whenever the file may have changed. native/gather.c has the same."""
+    version = 0
+    for part in (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns):
+        version = version * 1_000_003 + part
+    return version % 2**63
 
 
 class Mapping:
@@ -115,13 +129,34 @@ def recording_files() -> Iterator[set[FileStamp]]:
         _recorded.reset(token)
 
 
+_watched: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+def watched_mappings() -> list[Mapping]:
+    """The live mappings of files that loaders have made."""
+    return [mapping for ref in _watched.valuerefs() if (mapping := ref())]
+
+
+def remap(file: FileStamp, fd: int, inode: int) -> bool:
+    """Put an open copy of a file under the mappings of its forerunners. Whether there were any."""
+    found = False
+    for mapping in watched_mappings():
+        if mapping.file and mapping.file[:2] == file[:2] and mapping.file.inode != inode:
+            place = mapping.offset, mapping.address
+            libc.mmap(mapping.size, mmap.PROT_READ, mmap.MAP_SHARED, fd, *place)
+            mapping.file, found = mapping.file._replace(inode=inode), True
+    return found
+
+
 def map_file(
-    path: str | os.PathLike[str], offset: int = 0, size: int | None = None
+    path: str | os.PathLike[str], offset: int = 0, size: int | None = None, watched: bool = False
 ) -> NDArray[np.uint8]:
-    """`size` read-only bytes of a file from `offset`; by default all the rest."""
+    """`size` read-only bytes of a file from `offset`; by default all the rest. Inside
+    `guard.guarded` it is `watched` in any case."""
     path = os.path.abspath(path)
     with open(path, "rb", buffering=0) as file:
-        stamp = FileStamp(path, os.fstat(file.fileno()).st_size)
+        status = os.fstat(file.fileno())
+        stamp = FileStamp(path, status.st_size, version_of(status), status.st_ino)
         size = stamp.size - offset if size is None else size
         if offset < 0 or size < 0 or offset + size > stamp.size:
             raise DataError(
@@ -144,6 +179,8 @@ def map_file(
     if huge:
         libc.madvise(mapping.address, mapping.size, mmap.MADV_HUGEPAGE)
     mapping.file, mapping.slot = stamp, guard.watch(mapping.address, mapping.size)
+    if watched or guard.active():
+        _watched[id(mapping)] = mapping
     if (files := _recorded.get()) is not None:
         files.add(stamp)
     return mapping.array()[offset - start :][:size]
@@ -187,9 +224,9 @@ def file_origin(array: NDArray[Any]) -> tuple[FileStamp, int] | None:
     return stamp, owner.offset + address - owner.__array_interface__["data"][0]
 
 
-def damaged_file(array: NDArray[Any]) -> FileStamp | None:
-    """The file under an array, if the guard has put zeros in place of a part of its mapping."""
-    owner = _owner(array)
+def damaged_file(view: NDArray[Any] | Mapping) -> FileStamp | None:
+    """The file under a view, if the guard has put zeros in place of a part of its mapping."""
+    owner = view if isinstance(view, Mapping) else _owner(view)
     watched = isinstance(owner, Mapping) and owner.slot is not None
     return owner.file if watched and guard.native.damaged(owner.slot) else None
 

@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError
-from shardloader.memory import guard
-from shardloader.memory.mapping import FileStamp, damaged_file
+from shardloader.memory import guard, stamps
+from shardloader.memory.mapping import FileStamp, Mapping, damaged_file
 
 # With more files than this, checks are spaced to take a tenth of the time at most.
 _FEW_FILES = 128
@@ -17,12 +17,14 @@ _SECONDS_A_FILE = 2e-5
 
 
 class FileWatch:
-    """`arrays` are the views of the files, whose mappings the guard may have marked."""
+    """`arrays` are the views or mappings of the files, which the guard may have marked."""
 
-    def __init__(self, files: Iterable[FileStamp], arrays: Sequence[NDArray[Any]] = ()) -> None:
+    def __init__(
+        self, files: Iterable[FileStamp], arrays: Sequence[NDArray[Any] | Mapping] = ()
+    ) -> None:
         self._files, self._arrays = sorted(set(files)), arrays
         self.paths = tuple(os.fsencode(file.path) for file in self._files)
-        self._sizes = [file.size for file in self._files]
+        self._versions = [file.version for file in self._files]
         self._due, self._faults = 0.0, 0
 
     def due(self) -> bool:
@@ -33,16 +35,16 @@ class FileWatch:
             self._due = now + _SECONDS_A_FILE * len(self._files)
         return True
 
-    def changed(self, look: bool = True, sizes: list[int] | None = None) -> dict[str, DataError]:
-        """The error of each file that has changed. `sizes` are those that the caller just saw."""
+    def changed(self, look: bool = True, versions: list[int] | None = None) -> dict[str, DataError]:
+        """The error of each file that has changed. The caller may have just seen `versions`."""
         errors: dict[str, DataError] = {}
         if (faults := guard.faults()) != self._faults:
             for file in filter(None, map(damaged_file, self._arrays)):
                 errors[file.path] = file.error("was cut short")
-        if errors or (look and sizes != self._sizes):
-            for file in self._files:
+        if errors or (look and versions != self._versions):
+            for number, file in enumerate(self._files):
                 try:
-                    file.check()
+                    self._versions[number] = stamps.verify(file)
                 except DataError as error:
                     errors[file.path] = error
         if errors:

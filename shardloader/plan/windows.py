@@ -3,9 +3,10 @@
 Every constant here decides users' streams, and so the meaning of their checkpoints.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -96,8 +97,19 @@ class Layout:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def spans(self, window: int) -> range:
-        return range(self.bounds[window], self.bounds[window + 1])
+    @property
+    def sizes(self) -> Ints:
+        """The rows of each window."""
+        return np.diff(offsets_of(self.stop - self.start)[self.bounds])
+
+    def window(self, number: int) -> "Layout":
+        here = slice(*self.bounds[number : number + 2])
+        spans = self.piece[here], self.start[here], self.stop[here], self.source[here]
+        return Layout(*spans, np.array([0, len(spans[0])]))
+
+    def tallied(self) -> tuple["Layout", Ints]:
+        """Each window's spans in any order, and how often the window has each."""
+        return self, np.ones(len(self.piece), np.int64)
 
 
 def single(pieces: Pieces, shards: range, window: int, exact: bool, seed: int | None) -> Layout:
@@ -125,30 +137,81 @@ def quotas(weights: Sequence[float], rows: int) -> list[int]:
     return counts
 
 
-def mixed(
-    pieces: Pieces,
-    sources: Sequence[range],
-    shares: Sequence[int],
-    window: int,
-    epoch: int,
-    seed: int | None,
-) -> Layout:
-    """Each source is an endless chain of passes, of which each epoch takes the next share."""
-    rest = sum(shares)
-    cuts = [*range(0, rest, window), rest]
-    divided = []
-    for number, (shards, share) in enumerate(zip(sources, shares, strict=True)):
-        # Taking each source's part of what the earlier ones left keeps every window's size exact.
-        own = [cut * share // max(rest, 1) for cut in cuts]
-        cuts, rest = [cut - taken for cut, taken in zip(cuts, own, strict=True)], rest - share
-        rows = max(int((pieces.stop - pieces.start)[pieces.order(shards, None)].sum()), 1)
-        first, skipped = divmod(epoch * share, rows)
-        passes = [
-            pieces.order(shards, None if seed is None else derive_seed(seed, number, turn))
-            for turn in range(first, first + (skipped + share) // rows + 1)
-        ]
-        divided.append(_divide(pieces, np.concatenate(passes), [skipped + cut for cut in own]))
-    return _join(divided, len(cuts) - 1)
+class MixedLayout:
+    """An epoch of a mix. Each source is an endless chain of passes, of which each epoch takes the
+    next share. A tiny source makes millions of passes, so windows are laid out as they come."""
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        sources: Sequence[range],
+        shares: Sequence[int],
+        window: int,
+        epoch: int,
+        seed: int | None,
+    ) -> None:
+        rest = sum(shares)
+        cuts = [*range(0, rest, window), rest]
+        self.sizes: Ints = np.diff(cuts)
+        self._chains = []
+        for number, (shards, share) in enumerate(zip(sources, shares, strict=True)):
+            # Taking each source's part of what earlier ones left keeps every window's size exact.
+            own = [cut * share // max(rest, 1) for cut in cuts]
+            cuts, rest = [cut - taken for cut, taken in zip(cuts, own, strict=True)], rest - share
+            seeds = None if seed is None else (seed, number)
+            self._chains.append(_Chain(pieces, shards, [epoch * share + c for c in own], seeds))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def window(self, number: int) -> Layout:
+        return _join([chain.window(number) for chain in self._chains], 1)
+
+    def tallied(self) -> tuple[Layout, Ints]:
+        parts = [part for chain in self._chains for part in chain.tallied()]
+        *spans, repeats = map(np.concatenate, zip(*parts, strict=True))
+        return _join([tuple(spans)], len(self)), repeats[stable_order(spans[-1])]
+
+
+class _Chain:
+    """One source's passes, end to end. Window w has the rows from `cuts[w]` to `cuts[w + 1]`."""
+
+    def __init__(
+        self, pieces: Pieces, shards: range, cuts: list[int], seeds: tuple[int, int] | None
+    ) -> None:
+        self._pieces, self._shards, self._cuts = pieces, shards, cuts
+        self._plain = pieces.order(shards, None)
+        self._rows = max(int((pieces.stop - pieces.start)[self._plain].sum()), 1)
+        self._seeds = seeds if len(np.unique(pieces.unit[self._plain])) > 1 else None
+        self._latest = -1, self._plain
+
+    def _pass(self, turn: int) -> Ints:
+        if (latest := self._latest)[0] != turn and self._seeds:
+            order = self._pieces.order(self._shards, derive_seed(*self._seeds, turn))
+            self._latest = latest = turn, order
+        return latest[1]
+
+    def window(self, number: int) -> tuple[Ints, ...]:
+        start, stop = self._cuts[number : number + 2]
+        first, skipped = divmod(start, self._rows)
+        order = np.concatenate([self._pass(t) for t in range(first, stop // self._rows + 1)])
+        return _divide(self._pieces, order, [skipped, skipped + stop - start])
+
+    def tallied(self) -> Iterator[tuple[Ints, ...]]:
+        """The piece, start, stop, window and repeats of spans. Only passes that are cut need to be
+        put in order."""
+        pieces, rows, cuts = self._pieces, self._rows, self._cuts
+        whole = np.array([b // rows + -a // rows for a, b in pairwise(cuts)])
+        window = np.repeat(np.flatnonzero(whole > 0), len(self._plain))
+        piece = np.resize(self._plain, len(window))
+        yield piece, pieces.start[piece], pieces.stop[piece], window, whole[window]
+        inside = (number for number, cut in enumerate(cuts) if cut % rows)
+        for turn, group in groupby(inside, lambda number: cuts[number] // rows):
+            numbers = list(group)
+            before, after = [0] * (numbers[0] > 0), [rows] * (numbers[-1] < len(cuts) - 1)
+            own = [*before, *(cuts[number] % rows for number in numbers), *after]
+            *spans, window = _divide(pieces, self._pass(turn), own)
+            yield *spans, window + numbers[0] - len(before), np.ones(len(window), np.int64)
 
 
 def _divide(pieces: Pieces, order: Ints, cuts: list[int]) -> tuple[Ints, ...]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardloader.errors import DataError, RefusedError
+from shardloader.errors import DataError, RefusedError, ran_out
 
 
 class Problem(NamedTuple):
@@ -14,7 +14,7 @@ class Problem(NamedTuple):
 
 
 def skippable(error: Exception, skip: bool) -> bool:
-    return skip and not isinstance(error, RefusedError)
+    return skip and not isinstance(error, RefusedError) and not ran_out(error)
 
 
 def summary_of(error: Exception) -> str:

@@ -46,7 +46,9 @@ class Shard(ABC):
         return "://" in self.path
 
     def stamps(self) -> list[FileStamp]:
-        return [] if self.remote or not self.info else [FileStamp(self.path, self.info.file_bytes)]
+        if self.remote or not self.info:
+            return []
+        return [FileStamp(self.path, self.info.file_bytes, checksum=self.info.checksum or "")]
 
     def light(self) -> Self:
         """Without its histograms, which a worker does not need."""

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -132,3 +134,40 @@ def test_a_cast_reconciles_sources_of_different_dtypes(tmp_path, column):
     mix = sl.Mix([(tmp_path / "a.npy", 1), (tmp_path / "b.npy", 1)])
     loader = sl.load(mix, 4, fields={"data": sl.Field(dtype="int64")}, workers=0)
     assert column(loader, "data") == [1, 70_000, 2, -1]
+
+
+@pytest.mark.parametrize("recipe", [8, sl.Budget(64)])
+@pytest.mark.parametrize("tiny", [[3], [2, 1, 2]])
+def test_a_tiny_source_is_not_laid_out_for_a_whole_long_epoch(corpus, write, column, tiny, recipe):
+    mix = sl.Mix([(corpus, 1), (write(tiny, start=1000), 1)], rows=10_000_000)
+    began = time.process_time()
+    loader = sl.load(mix, recipe, shuffle=True, window=20_000, workers=0)
+    assert len(loader) >= 1_000_000 and len(next(iter(loader))["label"])
+    assert time.process_time() - began < 10  # a pass at a time, it takes minutes
+
+
+@pytest.mark.parametrize("window", [1, 7, 60, 1000])
+def test_a_mix_counts_the_batches_that_its_windows_have(corpus, write, column, window):
+    mix = sl.Mix([(corpus, 5), (write([2, 1, 2], start=1000), 4), (write([9]), 0)], rows=99)
+    loader = sl.load(mix, sl.Budget(64), shuffle=True, window=window, workers=0)
+    for _ in range(3):
+        steps, batches = len(loader), list(loader)
+        labels = np.array(column(batches))
+        assert (len(batches), len(labels), np.sum(labels >= 1000)) == (steps, 99, 44)
+
+
+@pytest.mark.parametrize("workers", [0, "auto", (1, 1)])
+def test_many_shards_are_cast_straight_to_the_asked_dtype(tmp_path, column, workers):
+    np.savez(tmp_path / "s0.npz", a=np.ones(1, np.float16), b=np.ones(1, np.int8))
+    for number in range(1, 70):
+        np.savez(tmp_path / f"s{number}.npz", a=np.float32([1000.125]), b=np.int32([70_000]))
+    both, one = sl.Field(["a", "b"], dtype="float32"), sl.Field(dtype="float32")
+    for fields in ({"x": both}, {"x": both, "a": one}):
+        with sl.load(tmp_path, 16, fields=fields, workers=workers) as loader:
+            batches = list(loader)
+        assert column(batches, "x") == [1, 1, *[1000.125, 70_000] * 69]
+    assert column(batches, "a") == [1, *[1000.125] * 69]
+    # Where no one type is asked for, none may be taken from the first shard.
+    for fields in ({"x": sl.Field(["a", "b"])}, {"x": sl.Field("a", dtype="float64"), "a": one}):
+        with pytest.raises(sl.DataError, match=r"s1\.npz: field 'a' is float32"):
+            list(sl.load(tmp_path, 16, fields=fields, workers=0))

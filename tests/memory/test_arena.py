@@ -80,7 +80,8 @@ def test_a_mapped_file_holds_no_descriptor_and_knows_where_its_views_lie(tmp_pat
     array = map_file(path, 5000, 100)
     assert psutil.Process().num_fds() == before
     assert array[0] == 5000 % 256 and not array.flags.writeable
-    assert file_origin(array[8:16].view(np.int32)) == ((str(path), 16384), 5008)
+    file, offset = file_origin(array[8:16].view(np.int32))
+    assert (file.path, file.size, offset) == (str(path), 16384, 5008)
     assert file_origin(array.copy()) is None
     with pytest.raises(sl.DataError, match="cut short"):
         map_file(path, 16000, 1000)

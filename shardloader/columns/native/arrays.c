@@ -164,10 +164,10 @@ PyObject *kernel_unpack(PyObject *module, PyObject *args) {
         const int64_t offset = entries[i].offset;
         char *copy = shared ? allocate(self, i, pool) : NULL;
         if (copy) memcpy(copy, shared + offset, entries[i].bytes);
-        else status = NO_MEMORY;
+        else status = NO_MEMORY, size = entries[i].bytes;
     }
     Py_END_ALLOW_THREADS
     if (status == OK) return (PyObject *)self;
     Py_DECREF((PyObject *)self);
-    return raise_status(status, 0);
+    return raise_status(status, size);
 }

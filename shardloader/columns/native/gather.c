@@ -10,7 +10,7 @@ typedef struct {
     const int64_t *rows, *starts, *sizes, *lines, *rooms;
     int64_t row_count, batches, room_columns;
     int repeated;
-    int64_t *tally, *file_sizes;
+    int64_t *tally, *versions;
     Entry *entries;
     /* Arrays go to `made` and its pool, or to the places in `data`. Else they are only measured. */
     Batches *made;
@@ -89,9 +89,27 @@ static Status make_batch(Run *run, int64_t number) {
         if (!(run->made || run->data) || output->kind == NOTHING) continue;
         if (run->data && entry->bytes != expected) return BAD_OFFSETS; /* since it was measured */
         char *out = run->data ? run->data[at] : allocate(run->made, at, run->pool);
-        status = out ? fill(batch, spec, output, run->repeated, out, entry->bytes) : NO_MEMORY;
+        if (!out) return batch->fault = entry->bytes, NO_MEMORY;
+        status = fill(batch, spec, output, run->repeated, out, entry->bytes);
     }
     return status;
+}
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+/* As memory/mapping.py's `version_of`, or -1 without a file. */
+static int64_t version_of(const char *path) {
+    struct stat file;
+    if (stat(path, &file)) return -1;
+    const uint64_t second = 1000000000, parts[] = {
+        file.st_ino, file.st_size, second * file.st_mtim.tv_sec + file.st_mtim.tv_nsec,
+        second * file.st_ctim.tv_sec + file.st_ctim.tv_nsec};
+    uint64_t version = 0;
+    for (int i = 0; i < 4; i++) version = version * 1000003 + parts[i];
+    return version & INT64_MAX;
 }
 
 static Status make_run(Run *run) {
@@ -102,10 +120,8 @@ static Status make_run(Run *run) {
     free(run->slots);
     free(run->batch.rows);
     /* From Python, each of these calls would have to wait for the GIL again. */
-    for (Py_ssize_t i = 0; run->file_sizes && i < run->spec->path_count; i++) {
-        struct stat file;
-        run->file_sizes[i] = stat(run->spec->paths[i], &file) ? -1 : file.st_size;
-    }
+    for (Py_ssize_t i = 0; run->versions && i < run->spec->path_count; i++)
+        run->versions[i] = version_of(run->spec->paths[i]);
     return status;
 }
 
@@ -121,18 +137,18 @@ static int read_ints(PyObject *array, int optional, int64_t count, void *numbers
 }
 
 PyObject *kernel_gather(PyObject *module, PyObject *args) {
-    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *tally, *file_sizes, *table, *memory;
+    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *tally, *versions, *table, *memory;
     Run run = {0};
     int64_t room_count = 0;
     if (!PyArg_ParseTuple(args, "O(OOOOOp)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
-                          &run.repeated, &tally, &file_sizes, &table, &memory) ||
+                          &run.repeated, &tally, &versions, &table, &memory) ||
         !(run.spec = spec_of(spec)) || !read_ints(rows, 0, -1, &run.rows, &run.row_count) ||
         !read_ints(starts, 0, -1, &run.starts, &run.batches) ||
         !read_ints(sizes, 0, run.batches, &run.sizes, NULL) ||
         !read_ints(lines, 1, run.row_count, &run.lines, NULL) ||
         !read_ints(rooms, 1, -1, &run.rooms, &room_count) ||
         !read_ints(tally, 0, TALLY_COLUMNS * run.batches, &run.tally, NULL) ||
-        !read_ints(file_sizes, 1, run.spec->path_count, &run.file_sizes, NULL))
+        !read_ints(versions, 1, run.spec->path_count, &run.versions, NULL))
         return NULL;
     const int64_t arrays = run.batches * run.spec->output_count;
     run.room_columns = room_count / most(run.batches, 1);

@@ -31,7 +31,7 @@ static inline int64_t load(const void *numbers, int64_t index) {
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* Returns NULL, with an exception set. `row` is the one at fault. */
+/* Returns NULL, with an exception set. `row` is the one at fault, or the bytes that were lacking. */
 PyObject *raise_status(Status status, int64_t row);
 
 /* cast.c. A cast returns whether it lost a value. */

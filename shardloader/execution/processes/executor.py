@@ -1,6 +1,5 @@
 """The process executor. One thread reads the workers' replies, and replaces those that die."""
 
-import errno
 import itertools
 import os
 import select
@@ -14,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from shardloader.columns import UNPOOLED, Memory
-from shardloader.errors import WorkerError
+from shardloader.errors import WorkerError, ran_out
 from shardloader.execution.executor import Executor, WorkerThread, closed_error, wait_for
 from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.processes.handle import Assignment, WorkerHandle
@@ -268,8 +267,10 @@ class ProcessExecutor(Executor):
 
 
 def _cannot_run(cause: Exception) -> WorkerError:
-    few = getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE)
-    remedy = "each needs three descriptors, so raise `ulimit -n` or use fewer" if few else None
+    remedy = {
+        "file descriptors": "each needs three descriptors, so raise `ulimit -n` or use fewer",
+        "memory": "memory has run out, so use fewer, or a smaller memory_budget",
+    }.get(ran_out(cause) or "")
     error = WorkerError(f"worker processes cannot run ({cause}); {remedy or 'use workers=0'}")
     error.__cause__ = cause
     return error

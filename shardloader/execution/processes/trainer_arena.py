@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shardloader.errors import WorkerError
+from shardloader.errors import WorkerError, ran_out
 from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.pickling import Names
 from shardloader.execution.processes.messages import TRAINER_ARENA
@@ -91,9 +91,9 @@ class TrainerArena:
 def _sending(pack: Callable[[], T]) -> T:
     try:
         return pack()
-    except WorkerError:
-        raise
     except Exception as error:
+        if isinstance(error, WorkerError) or ran_out(error):
+            raise
         raise WorkerError(
             f"a function or value cannot be pickled, so it cannot go to a worker: {error}; "
             "open files and make locks inside the function, or use no workers"

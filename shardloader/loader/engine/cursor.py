@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from shardloader.collate.runs import Stretch
 from shardloader.errors import DataError, ShardloaderError
+from shardloader.execution.failures import explain_shortage
 from shardloader.execution.folding import fold
 from shardloader.loader.engine.batch_queue import BatchQueue, Delivery
 from shardloader.loader.engine.engine import Engine
@@ -237,6 +238,7 @@ class LoaderCursor:
             if not isinstance(error, Exception):
                 self.close()  # Ctrl-C may have left any of the engine's state half changed
             fold(error)
+            explain_shortage(error)
             raise
 
     def _offer(self) -> None:

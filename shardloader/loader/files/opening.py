@@ -10,7 +10,8 @@ from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Keep, SharedValue, call_seeded, generators_kept, section
 from shardloader.formats import NumpyDataset
-from shardloader.memory import FileWatch, read_ahead, recording_files
+from shardloader.memory import FileWatch, file_origin, guard, read_ahead, recording_files, stamps
+from shardloader.memory.mapping import watched_mappings
 from shardloader.plan.recipes import Batches
 from shardloader.plan.recipes.sampling import PlannedBatches
 from shardloader.samplers import BatchSampler
@@ -71,8 +72,8 @@ class Unreadable(DataError):
 def _load(context: Context, paths: list[str], seed: int) -> Loaded:
     def load(paths: list[str]) -> Any:
         try:
-            return call_seeded(
-                seed, lambda: context.dataset_fn(list(paths), **context.dataset_params)
+            return guard.guarded(
+                call_seeded, seed, lambda: context.dataset_fn(list(paths), **context.dataset_params)
             )
         except Exception as error:
             error.add_note(f"in dataset_fn, on {', '.join(paths)}")
@@ -89,6 +90,8 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
                 try:
                     load([path])
                 except Exception as own:
+                    if not skippable(own, True):
+                        raise
                     problems.append(Problem(summary_of(own), shard=path))
             good = [path for path in paths if all(path != bad.shard for bad in problems)]
             if not problems or not good:
@@ -97,11 +100,17 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
             dataset = load(good)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise ConfigError(f"dataset_fn must return rows with a len() and indexing: {dataset!r:.80}")
-    for column in dataset.columns or () if isinstance(dataset, Dataset) else ():
-        for buffer in column.buffers():
-            read_ahead(buffer)
-    gone = FileWatch(mapped).changed()  # such as a download that dataset_fn has deleted again
-    return Loaded(dataset, {file for file in mapped if file.path not in gone}, tuple(problems))
+    columns = dataset.columns or () if isinstance(dataset, Dataset) else ()
+    buffers = [buffer for column in columns for buffer in column.buffers()]
+    for buffer in buffers:
+        read_ahead(buffer)
+    mapped &= {mapping.file for mapping in watched_mappings()}  # the others are free to change
+    buffers += [dataset] if isinstance(dataset, np.ndarray) else []
+    foreign = {origin[0] for origin in map(file_origin, buffers) if origin} - mapped
+    gone = FileWatch(files := mapped | foreign).changed()  # such as a download, deleted again
+    kept = [file for file in files if file.path not in gone]
+    kept = stamps.stamp_files(kept, sum(file.size for file in kept) <= stamps.WHOLE_BYTES)
+    return Loaded(dataset, set(kept), tuple(problems), bool(guard.native) and not foreign)
 
 
 def _sample(context: Context, dataset: Any) -> tuple[Batches, Ints | None, int]:

@@ -26,7 +26,7 @@ from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes import Recipe
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
 from shardloader.samplers.randomness import derive_seed, planned_seeds
-from shardloader.sources.problems import Problem
+from shardloader.sources.problems import Problem, skippable
 
 _MOST_FILES_AN_EPOCH = 1 << 24
 _MOST_REPLAYS = 10_000
@@ -237,7 +237,8 @@ class FilePlanner(Planner):
         except DataError as error:
             with self._lock:
                 self._cache.remove(key)
-            if not (self._job.context.skip and (cached or isinstance(error, Unreadable))):
+            skip = skippable(error, self._job.context.skip)
+            if not (skip and (cached or isinstance(error, Unreadable))):
                 raise
             problems = tuple(Problem(str(error), shard=path) for path in paths)
             return Opened(None, 0, 0, future.label, problems=problems)

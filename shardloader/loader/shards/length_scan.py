@@ -12,10 +12,10 @@ from shardloader.errors import DataError
 from shardloader.execution import Future
 from shardloader.formats import ReadOptions
 from shardloader.loader.engine.workers import Workers
-from shardloader.memory import guard
+from shardloader.memory import FileStamp, guard, stamps
 from shardloader.plan import windows
 from shardloader.plan.recipes import Recipe, Rows
-from shardloader.plan.windows import Layout, Pieces
+from shardloader.plan.windows import Layout, MixedLayout, Pieces
 from shardloader.samplers.ordering import histogram
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus, describe_shards
@@ -68,17 +68,16 @@ class LengthScan:
             scan._fit(workers)
         return scan
 
-    def layout(self, epoch: int, seed: int | None) -> Layout:
+    def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
         sources = self.corpus.sources
         if self.shares:
-            return windows.mixed(self.pieces, sources, self.shares, self.window, epoch, seed)
+            return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
         seed = None if seed is None else derive_seed(seed, epoch, "layout")
         return windows.single(self.pieces, sources[0], self.window, not self.by, seed)
 
-    def span_histograms(self, layout: Layout, spans: range, workers: Workers) -> list[Histogram]:
+    def span_histograms(self, layout: Layout, workers: Workers) -> list[Histogram]:
         """A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
-        part = slice(spans.start, spans.stop)
-        piece, start, stop = layout.piece[part], layout.start[part], layout.stop[part]
+        piece, start, stop = layout.piece, layout.start, layout.stop
         found = [self.histograms[number] for number in piece.tolist()]
         cut = np.flatnonzero(stop - start != (self.pieces.stop - self.pieces.start)[piece]).tolist()
         wanted = [(int(piece[i]), int(start[i]), int(stop[i])) for i in cut]
@@ -142,6 +141,20 @@ def describe_all(corpus: Corpus, lengths: bool, workers: Workers) -> None:
     outcomes = chain.from_iterable(workers.map(start, _chunks(unknown, workers)))
     for number, outcome in zip(unknown, outcomes, strict=True):
         corpus.learn(number, outcome)
+
+
+def stamp_all(
+    files: list[FileStamp], whole: bool, since: int, workers: Workers
+) -> Iterator[FileStamp]:
+    def start(chunk: list[FileStamp]) -> Future[list[FileStamp]]:
+        return workers.submit(_stamp, chunk, whole, since, label=chunk[0].path)
+
+    chunks = (files[at : at + _SHARDS_A_TASK] for at in range(0, len(files), _SHARDS_A_TASK))
+    return chain.from_iterable(workers.map(start, chunks))
+
+
+def _stamp(context: object, *arguments: Any) -> list[FileStamp]:
+    return stamps.stamp_files(*arguments)
 
 
 def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:

@@ -1,7 +1,8 @@
 """`load` at work: counts each epoch's batches, and opens windows through the cache."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,11 +18,11 @@ from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import Workers
-from shardloader.loader.shards.length_scan import LengthScan, describe_all, label
-from shardloader.memory import guard
+from shardloader.loader.shards.length_scan import LengthScan, describe_all, label, stamp_all
+from shardloader.memory import FileStamp, guard, stamps
 from shardloader.plan.position import Fingerprint, checksums, digest
 from shardloader.plan.recipes import Order
-from shardloader.plan.windows import Layout
+from shardloader.plan.windows import Layout, MixedLayout
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
@@ -37,6 +38,8 @@ _RANGE_BYTES = 32 << 20
 _PART_OVERHEAD = 8 << 10
 # The cache stays well within the 65,530 mappings that Linux allows a process.
 _MOST_MAPPINGS = 16_384
+# With more shards than this, a rank looks only at those that it reads, if a manifest lists them.
+_STAMPED_AT_ONCE = 1024
 
 
 @dataclass(eq=False)
@@ -53,6 +56,9 @@ class ShardJob(Job):
 
     def __post_init__(self) -> None:
         self.calls_user = bool(self.context.transform or self.context.batch_transform)
+        #: The files of each shard, as they must stay from the time that the job was `made`.
+        self.stamps: dict[int, list[FileStamp]] = {}
+        self.made = time.time_ns()
 
     @property
     def seeds_inline(self) -> bool:
@@ -103,7 +109,7 @@ class ShardPlanner(Planner):
         self._cache: Cache[_Loaded] = Cache(workers.counters.cache)
         self._scanning = threading.RLock()  # the trainer and the dispatcher may ask at once
         self._faults = guard.faults()
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, Layout | MixedLayout] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
         self._carried: dict[tuple[int, PartKey], _Loaded] = {}
 
@@ -120,12 +126,14 @@ class ShardPlanner(Planner):
         scan, layout = self._layout(epoch)
         recipe = scan.recipe
         if scan.by:
-            found = scan.span_histograms(layout, range(len(layout.piece)), self._workers)
-            bounds = layout.bounds.tolist()
+            spans, repeats = layout.tallied()
+            found, bounds = scan.span_histograms(spans, self._workers), spans.bounds.tolist()
+            for place in np.flatnonzero(repeats > 1).tolist():
+                found[place] = found[place][0], found[place][1] * repeats[place]
             parts = (found[bounds[w] : bounds[w + 1]] for w in range(len(layout)))
             counts = [recipe._count(*scan.joined(part)) for part in parts]
         else:
-            rows = np.add.reduceat(layout.stop - layout.start, layout.bounds[:-1]).tolist()
+            rows = layout.sizes.tolist()
             table = np.empty((1, 0), np.int64)
             known = {count: recipe._count(table, np.array([count])) for count in set(rows)}
             counts = [known[count] for count in rows]
@@ -135,16 +143,16 @@ class ShardPlanner(Planner):
 
     def open(self, epoch: int, window: int) -> Future[Opened]:
         job, workers = self._job, self._workers
-        scan, layout = self._layout(epoch)
-        here = slice(*layout.bounds[window : window + 2])
-        pieces = layout.piece[here]
+        scan, whole = self._layout(epoch)
+        layout = whole.window(window)
+        pieces = layout.piece
         shards = scan.pieces.shard[pieces].tolist()
         keys = [
             (s, *part) for s, part in zip(shards, scan.pieces.part[pieces].tolist(), strict=True)
         ]
         loaded = self._load(epoch, keys)
         spans = []
-        starts, stops = layout.start[here].tolist(), layout.stop[here].tolist()
+        starts, stops = layout.start.tolist(), layout.stop.tolist()
         for key, start, stop in zip(keys, starts, stops, strict=True):
             bundle, places, problem = loaded[key]
             path, index = job.corpus.shards[key[0]].path, int(scan.first_rows[key[0]]) + start
@@ -153,10 +161,10 @@ class ShardPlanner(Planner):
             )
         expected: dict[int, Ints] = {}
         if job.context.skip and scan.by:
-            found = scan.span_histograms(layout, layout.spans(window), workers)
+            found = scan.span_histograms(layout, workers)
             expected = {number: np.column_stack(scan.joined([h])) for number, h in enumerate(found)}
         seed = derive_seed(job.options.seed, epoch, window)
-        shares = np.bincount(layout.source[here], layout.stop[here] - layout.start[here])
+        shares = np.bincount(layout.source, layout.stop - layout.start)
         order = Order(seed if job.shuffle else None, tuple(shares.astype(np.int64).tolist()))
         name = label([job.corpus.shards[shard] for shard in dict.fromkeys(shards)])
         nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
@@ -173,7 +181,7 @@ class ShardPlanner(Planner):
     def _drops(scan: LengthScan) -> bool:
         return scan.recipe.last == "drop" or scan.recipe.too_long == "drop"
 
-    def _layout(self, epoch: int) -> tuple[LengthScan, Layout]:
+    def _layout(self, epoch: int) -> tuple[LengthScan, Layout | MixedLayout]:
         job, workers = self._job, self._workers
         if job.scan is None:
             with self._scanning:
@@ -204,6 +212,7 @@ class ShardPlanner(Planner):
             if (hit := self._cache.get(key) or self._carried.get((epoch, key)))
         }
         missing = sorted(distinct.keys() - found.keys())
+        self._stamp(key[0] for key in missing)
         self._cache.make_room(sum(map(self._estimate, missing)))
         # All are started at once, since this thread may have to wait for the GIL after each.
         for loaded in ordered_map(self._read, self._bundles(missing), len(missing)):
@@ -218,6 +227,19 @@ class ShardPlanner(Planner):
         workers.counters.cache_misses += len(missing)
         self._carried = {(epoch, keys[-1]): found[keys[-1]]}
         return found
+
+    def _stamp(self, numbers: Iterable[int]) -> None:
+        job, shards = self._job, self._job.corpus.shards
+        files = {n: shards[n].stamps() for n in numbers if n not in job.stamps}
+        if not job.stamps:  # the first time, all that could not be checked later
+            few = len(shards) <= _STAMPED_AT_ONCE
+            unlisted = (n for n, s in enumerate(shards) if few or not (s.info and s.info.checksum))
+            files |= {n: shards[n].stamps() for n in unlisted}
+        if files:
+            every = [file for own in files.values() for file in own]
+            whole = sum(file.size for file in every if not file.checksum) <= stamps.WHOLE_BYTES
+            found = stamp_all(every, whole, job.made, self._workers)
+            job.stamps.update({n: [next(found) for _ in own] for n, own in files.items()})
 
     def _estimate(self, key: PartKey) -> int:
         info = self._job.corpus.shards[key[0]].info
@@ -248,10 +270,11 @@ class ShardPlanner(Planner):
         return mapped and (before[0], before[2]) == key[:2]
 
     def _read(self, keys: list[PartKey]) -> Future[_Loaded]:
-        ranges: list[tuple[Shard, list[int]]] = []
+        ranges: list[tuple[Shard, list[int], list[FileStamp]]] = []
         for before, key in zip([None, *keys], keys, strict=False):
             if not (before and self._follows(before, key)):
-                ranges.append((self._job.corpus.shards[key[0]].light(), [key[1]]))
+                shard = self._job.corpus.shards[key[0]].light()
+                ranges.append((shard, [key[1]], self._job.stamps[key[0]]))
             ranges[-1][1].append(key[2])
         places, skip = {key: place for place, key in enumerate(keys)}, self._job.context.skip
 
@@ -263,7 +286,7 @@ class ShardPlanner(Planner):
                     raise
                 return _Loaded(None, places, str(error))
 
-        name = label([shard for shard, _ in ranges])
+        name = label([shard for shard, _, _ in ranges])
         return self._workers.submit(read_parts, ranges, label=name, then=loaded)
 
 

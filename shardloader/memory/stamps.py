@@ -1,0 +1,125 @@
+"""Tells a file whose content has changed from one that was only touched or copied.
+
+A file is watched by its `version`, which one `stat` gives. Only when that moves is it read again.
+"""
+
+import hashlib
+import logging
+import os
+import threading
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from io import FileIO
+from typing import NamedTuple
+
+from shardloader.errors import DataError, ran_out
+from shardloader.memory.mapping import FileStamp, remap, version_of
+
+# Files without a manifest's checksum are summed whole if together they are this small. Reading
+# more would delay the first batch, so larger ones are sampled.
+WHOLE_BYTES = 16 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_REMEDY = "put it back, or make a new loader if it was changed on purpose"
+
+
+class _Seen(NamedTuple):
+    version: int
+    inode: int  # of the last file that had the right content
+    right: bool
+
+
+_seen: dict[FileStamp, _Seen] = {}  # only files whose version has moved
+_lock = threading.RLock()
+#: Counts files that were replaced by copies. What was read meanwhile must be read again.
+replaced = 0
+
+
+def stamp_files(files: Sequence[FileStamp], whole: bool, since: int = 0) -> list[FileStamp]:
+    """The files with their present versions, and each with a checksum. One with a manifest's that
+    has changed after the time `since` gets no version, so that it is checked."""
+    return [_stamp(file, whole, since or time.time_ns()) for file in files]
+
+
+def _stamp(file: FileStamp, whole: bool, since: int) -> FileStamp:
+    try:
+        status = file.check()
+        known = not file.checksum or status.st_ctime_ns <= since
+        file = file._replace(version=version_of(status) * known, inode=status.st_ino)
+        return file if file.checksum else _summed(file, "whole" if whole else "sample")
+    except (DataError, OSError) as error:
+        if ran_out(error):
+            raise
+        return file  # whoever reads it says what is wrong
+
+
+@lru_cache(4096)
+def _summed(file: FileStamp, kind: str) -> FileStamp:
+    with open(file.path, "rb", buffering=0) as stream:
+        return file._replace(checksum=_checksum(stream, file.size, kind))
+
+
+def _checksum(stream: FileIO, size: int, kind: str) -> str:
+    if kind == "sha256":
+        return f"sha256:{hashlib.file_digest(stream, kind).hexdigest()}"
+    crc = 0
+    if kind == "whole" or size <= _SAMPLES * _SAMPLE_BYTES:
+        for _ in range(0, size, 1 << 20):
+            crc = zlib.crc32(stream.read(min(size, 1 << 20)), crc)
+        return f"whole:{crc}"
+    for number in range(_SAMPLES):
+        stream.seek((size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
+        crc = zlib.crc32(stream.read(_SAMPLE_BYTES), crc)
+    return f"sample:{crc}"
+
+
+def verify(file: FileStamp) -> int:
+    """The file's present version. Raises DataError unless it still has its stamp's content."""
+    version = version_of(file.check())
+    if not file.checksum or (version == file.version and file not in _seen):
+        return version
+    with _lock:
+        seen = _seen.get(file) or _Seen(file.version, file.inode, True)
+        if seen.version != version:
+            _seen[file] = seen = _read_again(file, seen.inode)
+    if not seen.right:
+        raise DataError(
+            f"{file.path}: the file was overwritten or replaced while in use, and its checksum "
+            f"differs; {_REMEDY}"
+        )
+    return seen.version
+
+
+def _read_again(file: FileStamp, inode: int) -> _Seen:
+    global replaced
+    kind = file.checksum.partition(":")[0]
+    try:
+        with open(file.path, "rb", buffering=0) as stream:
+            now = os.fstat(stream.fileno())
+            if _checksum(stream, file.size, kind) != file.checksum or now.st_size != file.size:
+                return _Seen(version_of(now), inode, False)
+            # The file that it replaced may have been damaged first.
+            replaced += remap(file, stream.fileno(), now.st_ino)
+    except OSError as error:
+        if ran_out(error):
+            raise
+        raise file.error(f"became unreadable ({error.strerror})") from error
+    # `touch` sets the time of access too, and a write does not.
+    if kind == "sample" and now.st_ino == inode and now.st_atime < now.st_mtime == now.st_ctime:
+        logging.getLogger("shardloader").warning(
+            "%s: the file was written to while in use. Samples of it are unchanged, but only with "
+            "a manifest (`shardloader index`) can all of it be checked",
+            file.path,
+        )
+    return _Seen(version_of(now), now.st_ino, True)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+with suppress(AttributeError):  # Windows has no fork
+    os.register_at_fork(after_in_child=_after_fork)
