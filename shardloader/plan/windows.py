@@ -56,8 +56,13 @@ class Pieces:
                 assert info
                 nbytes = max(info.data_bytes * count // info.rows, 1)
                 whole = not info.sliceable or nbytes <= _SMALL_BLOCK_BYTES
+                if whole and count <= window:  # a short cut, for corpora of many small shards
+                    unit += 1
+                    table.append((shard, block, first, first + count, first, first + count, unit))
+                    first += count
+                    continue
                 least = min(window // 4, _LEAST_PIECE_BYTES * count // nbytes)
-                size = count if whole and count <= window else min(max(finest, least, 1), window)
+                size = min(max(finest, least, 1), window)
                 cuts = -(-count // size)
                 for cut in range(cuts):
                     start, stop = first + count * cut // cuts, first + count * (cut + 1) // cuts

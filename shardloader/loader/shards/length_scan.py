@@ -11,6 +11,8 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.execution import Future
 from shardloader.formats import ReadOptions
+from shardloader.formats.histograms import unpack_small
+from shardloader.formats.info import collector_paused
 from shardloader.loader.engine.workers import Workers
 from shardloader.memory import FileStamp, guard, stamps
 from shardloader.plan import windows
@@ -58,7 +60,10 @@ class LengthScan:
         workers: Workers,
     ) -> "LengthScan":
         describe_all(corpus, len(by) == 1, workers)
-        scan = cls(corpus, recipe, by, window)
+        with collector_paused():
+            scan = cls(corpus, recipe, by, window)
+            if len(by) == 1:
+                unpack_small((shard.info and shard.info.lengths for shard in corpus.shards), by[0])
         if by:
             pieces = scan.pieces
             spans = zip(
