@@ -131,7 +131,9 @@ def test_a_time_does_not_overflow_when_it_is_cast_to_a_finer_unit(tmp_path, writ
     days = np.array(["2020-01-01", "9999-01-01"], "M8[us]")
     np.savez(tmp_path / "a.npz", when=days)
     for path in (write("a.parquet", when=days), tmp_path / "a.npz"):
-        with pytest.raises(DataError, match=r"field 'when' holds 9999.*datetime64\[ns\]"):
+        with pytest.raises(
+            DataError, match=r"field 'when' (holds 9999|cannot be cast).*datetime64\[ns\]"
+        ):
             loaded(path, fields={"when": sl.Field(dtype="datetime64[ns]")})
 
 

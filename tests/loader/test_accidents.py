@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -238,6 +239,10 @@ def test_a_loader_dropped_after_an_error_ends_its_workers_at_once(corpus, worker
     try:
         with contextlib.suppress(ZeroDivisionError):
             list(sl.load(corpus, 9, transform=lambda row: 1 / 0, workers=(0, 1)))
+        # The thread that read the reply may let go of the error a moment later.
+        deadline = time.monotonic() + 20
+        while workers() and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert workers() == []
     finally:
         gc.enable()

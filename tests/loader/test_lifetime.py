@@ -212,7 +212,7 @@ def test_a_batch_never_changes_and_holds_only_its_own_memory(
 def test_keeping_only_labels_lets_the_images_memory_be_reused(images):
     with sl.load(images, 8, workers=(1, 1)) as loader:
         kept = [(batch["label"], batch["image"].ctypes.data) for _ in range(20) for batch in loader]
-    assert len({address for _, address in kept}) <= 80  # four runs' worth, of 640 batches
+    assert len({address for _, address in kept}) <= 120  # six runs' worth, of 640 batches
     assert np.array_equal(
         np.concatenate([labels for labels, _ in kept]), np.tile(np.arange(256), 20)
     )

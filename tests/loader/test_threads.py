@@ -147,6 +147,7 @@ def test_no_row_is_lost_to_a_ctrl_c_at_any_moment(corpus, run_script, workers):
                     interrupts += 1
                     longest = 0.004 if len(seen) > before else 2 * longest
             assert sorted(batch["label"][0] for batch in seen) == list(range(500))
+        signal.setitimer(signal.ITIMER_REAL, 0)
     """
     run_script(program, corpus)
 

@@ -69,8 +69,10 @@ class ProcessExecutor(Executor):
             self._start_vacant()
             self._thread = WorkerThread(self, "supervisor", self._supervise)
         except BaseException as error:
-            self._closed = True
-            self._release(closed_error())
+            with self._lock:  # after a Ctrl-C, the supervisor may have started
+                self._closed = True
+                self._wake()
+                self._release(closed_error())
             if isinstance(error, OSError):
                 raise _cannot_run(error) from error
             raise
@@ -147,7 +149,7 @@ class ProcessExecutor(Executor):
         worker.start(Start(worker.arena, fds, context, lock, self._idle_bytes))
 
     def _wake(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError, IndexError):
             self._alarm[1].send(b"!")
 
     def _supervise(self) -> None:

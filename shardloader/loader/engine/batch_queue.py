@@ -85,8 +85,8 @@ class BatchQueue:
             longest = (options.batch_prefetch + 1) // (depth + 1)
         if job.calls_user and not workers.batch_workers:
             longest = 1  # nothing is gained by running a user's function early in this process
-        # Beside those ahead, each worker has a run that is delivered and not yet given back.
-        run_bytes = workers.run_budget // (depth + max(workers.batch_workers, 1))
+        # Beside those ahead, one run is being delivered, and each worker has one to get back.
+        run_bytes = workers.run_budget // (depth + 1 + workers.batch_workers)
         local = isinstance(workers.memory, Pool) and self._executor.kind != "processes"
         self._sizer = RunSizer(longest, run_bytes, local)
         workers.counters.runs.capacity = max(depth, 1)
