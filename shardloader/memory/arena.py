@@ -72,7 +72,7 @@ class Arena:
                 mapping = self._grow(size)
             except OSError as error:
                 raise WorkerError(
-                    f"there is no room for {size:,} more bytes of shared memory, beside "
+                    f"there is no room for another {size:,} bytes of shared memory, beside "
                     f"{self._busy_bytes:,} in use ({error.strerror}); raise `ulimit -f` or "
                     "`ulimit -v`, or use smaller batches, a smaller window or fewer workers"
                 ) from error

@@ -48,7 +48,7 @@ def test_no_memory_for_a_batch_says_how_many_bytes_it_needs(tmp_path, run_script
     report(sl.load("a.npz", 4096, on_error="skip", workers={workers}))
     """
     said = run_script(LIMITED + program).replace(",", "")
-    assert "memory" in said and re.search(r"4294967296 (more )?bytes", said), said
+    assert "memory" in said and "4294967296 bytes" in said, said
 
 
 def test_no_shared_memory_says_how_many_bytes_are_needed(tmp_path, run_script):
@@ -58,7 +58,7 @@ def test_no_shared_memory_says_how_many_bytes_are_needed(tmp_path, run_script):
     for transform in (None, dict):
         report(sl.load("a.npy", 4, batch_transform=transform, on_error="skip", workers=(0, 1)))
     """
-    assert run_script(LIMITED + program).count("4,194,304 more bytes of shared memory") == 2
+    assert run_script(LIMITED + program).count("4,194,304 bytes of shared memory") == 2
 
 
 @pytest.mark.parametrize("workers", ["0", "'auto'", "(1, 2)"])

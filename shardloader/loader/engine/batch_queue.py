@@ -98,9 +98,14 @@ class BatchQueue:
             min(self._most_windows, planner.concurrency - 1),  # until their size is known
         )
         self._runs = OrderedDispatcher(self._start_runs(), depth)
-        if threaded:
-            self._windows.draw_on(threads, "windows")
-            self._runs.draw_on(threads, "runs")
+        self._threads = threads if threaded else None
+
+    def start(self) -> None:
+        """Take the dispatchers' threads. Whoever will close the queue must have it by now, as a
+        Ctrl-C may come at any moment."""
+        if self._threads:
+            self._windows.draw_on(self._threads, "windows")
+            self._runs.draw_on(self._threads, "runs")
 
     def __iter__(self) -> "BatchQueue":
         return self

@@ -33,6 +33,7 @@ class Engine:
         portions = _endless(self.schedule, self.planner, position)
         queue = BatchQueue(self.workers, self.job, self.planner, portions, position.epoch)
         self._queues.add(queue)
+        queue.start()
         return queue
 
     def portions(self, position: Position) -> list[Portion]:
