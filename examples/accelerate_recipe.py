@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 
 import shardloader as sl
+from shardloader.huggingface import prepare
 
 
 def write_shards(folder):
@@ -21,16 +22,13 @@ def train(folder, stop_after=None, resume=False):
     model = torch.nn.Linear(8, 1)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.02))
 
-    # prepare() would leave the loader as it is. It splits by rank and moves batches by itself.
-    loader = sl.load(
-        f"{folder}/shards", 64, shuffle=True, output="torch", device=accelerator.device
-    )
-    accelerator.register_for_checkpointing(loader)
+    loader = prepare(accelerator, sl.load(f"{folder}/shards", 64, shuffle=True))
+    val = prepare(accelerator, sl.load(f"{folder}/shards", 100))
     if resume:
         accelerator.load_state(f"{folder}/state")
 
     steps = 0
-    with loader:
+    with loader, val:
         for epoch in range(loader.epoch, 3):
             for batch in loader:
                 loss = torch.nn.functional.mse_loss(model(batch["x"]), batch["y"])
@@ -41,7 +39,9 @@ def train(folder, stop_after=None, resume=False):
                 if steps == stop_after:
                     accelerator.save_state(f"{folder}/state")
                     return
-            accelerator.print(f"epoch {epoch}: loss {loss.item():.6f}")
+            with torch.no_grad():
+                errors = [accelerator.gather_for_metrics(model(b["x"]) - b["y"]) for b in val]
+            accelerator.print(f"epoch {epoch}: loss {torch.cat(errors).square().mean():.6f}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Train with Lightning, stop in the middle of an epoch, and resume from the checkpoint.
-
-Lightning needs no glue: it sets the loader's epoch and stores its position by itself.
-"""
+"""Train with Lightning, stop in the middle of an epoch, and resume from the checkpoint."""
 
 import tempfile
 
@@ -10,10 +7,11 @@ import numpy as np
 import torch
 
 import shardloader as sl
+from shardloader.lightning import DataModule
 
 
-def write_shards(folder):
-    x = np.random.default_rng(0).normal(size=(1280, 8)).astype(np.float32)
+def write_shards(folder, rows):
+    x = np.random.default_rng(rows).normal(size=(rows, 8)).astype(np.float32)
     with sl.ShardWriter(folder, shard_rows=320) as writer:
         writer.write_batch({"x": x, "y": x.sum(axis=1, keepdims=True)})
 
@@ -22,17 +20,22 @@ class Regression(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.linear = torch.nn.Linear(8, 1)
-        self.losses = []
+        self.steps = 0
+
+    def loss(self, batch):
+        return torch.nn.functional.mse_loss(self.linear(batch["x"]), batch["y"])
 
     def training_step(self, batch):
-        loss = torch.nn.functional.mse_loss(self.linear(batch["x"]), batch["y"])
-        self.losses.append(loss.item())
-        return loss
+        self.steps += 1
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.log("val", self.loss(batch), sync_dist=True, batch_size=len(batch["y"]))
 
     def on_train_epoch_end(self):
-        loss, steps = np.mean(self.losses), len(self.losses)
-        print(f"epoch {self.current_epoch}: loss {loss:.4f} over {steps} steps")
-        self.losses.clear()
+        loss = self.trainer.callback_metrics["val"]
+        self.print(f"epoch {self.current_epoch}: loss {loss:.4f} over {self.steps} steps")
+        self.steps = 0
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.02)
@@ -46,17 +49,20 @@ def train(folder, max_steps=-1, resume=None):
     trainer = lightning.Trainer(
         max_epochs=3,
         max_steps=max_steps,
+        devices=1,
         callbacks=[every_ten],
         logger=False,
         enable_progress_bar=False,
     )
-    with sl.load(f"{folder}/shards", 64, shuffle=True, output="torch") as loader:
-        trainer.fit(Regression(), loader, ckpt_path=resume)
+    train = sl.load(f"{folder}/train", 64, shuffle=True)
+    val = sl.load(f"{folder}/val", 64)
+    trainer.fit(Regression(), DataModule(train, val), ckpt_path=resume)
     return every_ten.best_model_path
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
-        write_shards(f"{work}/shards")
+        write_shards(f"{work}/train", 1280)
+        write_shards(f"{work}/val", 200)
         checkpoint = train(work, max_steps=30)
         train(work, resume=checkpoint)

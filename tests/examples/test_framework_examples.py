@@ -38,6 +38,11 @@ def test_the_accelerate_recipe_resumes_to_the_same_losses(tmp_path):
     assert losses[:3] == losses[3:]
 
 
+def test_the_trainer_recipe_learns_and_resumes_to_the_same_loss(tmp_path):
+    output, (before, unbroken, resumed) = run("trainer_recipe.py", tmp_path)
+    assert unbroken == resumed < before / 2, output
+
+
 def test_ddp_killed_on_two_ranks_resumes_on_three_with_every_row_once(tmp_path):
     output, (before, after) = run("ddp_resume.py", tmp_path)
     assert "2 ranks: steps [12, 12], exit [-9, -9]" in output

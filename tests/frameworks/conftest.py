@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -27,38 +26,27 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(folder):
-    """Runs a job, and gives each rank's record. With `ranks=1` the job starts the others itself."""
+    """Runs a job, and gives the two ranks' records of each of its runs."""
 
-    def run(name, *args, ranks=2, killed=False):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        common = {
-            **os.environ,
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            "HF_HUB_OFFLINE": "1",
-            "JAX_PLATFORMS": "cpu",
-        }
-        command = [sys.executable, Path(__file__).with_name(name), *args]
-        processes, log = [], folder / "log"
-        with log.open("w") as output:
-            for rank in range(ranks):
-                place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-                env = common | {k: str(v) for k, v in place.items() if ranks > 1}
-                streams = {"stdout": output, "stderr": output}
-                processes.append(
-                    subprocess.Popen(command, cwd=folder, env=env, process_group=0, **streams)
-                )
+    def run(name):
+        quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
+        env = {**os.environ, **quiet, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, Path(__file__).with_name(name)]
+        with (folder / "log").open("w") as log:
+            process = subprocess.Popen(
+                command, cwd=folder, env=env, process_group=0, stdout=log, stderr=log
+            )
         try:
-            codes = {process.wait(170) for process in processes}
+            code = process.wait(170)
         finally:
-            for process in processes:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        assert codes == {-signal.SIGKILL if killed else 0}, log.read_text()[-6000:]
-        return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        assert code == 0, (folder / "log").read_text()[-6000:]
+        runs = {path.stem[:-2] for path in folder.glob("*-0.json")}
+        return {
+            run: [json.loads((folder / f"{run}-{rank}.json").read_text()) for rank in range(2)]
+            for run in runs
+        }
 
     return run

@@ -1,17 +1,12 @@
 """accelerate, then the Trainer. The first run is killed in its last fit, and the second resumes."""
 
-import os
-import sys
-
 import torch
 import transformers
 from accelerate import Accelerator
-from jobs import EPOCHS, RECIPES, error_of, load, planned, report, report_and_die
+from jobs import EPOCHS, RECIPES, error_of, load, planned, report, report_and_die, run_ranks
 
 import shardloader as sl
 from shardloader.huggingface import Trainer, prepare
-
-RANK = int(os.environ.get("RANK", 0))
 
 
 def accelerate_loop(recipe, resume=None):
@@ -46,7 +41,7 @@ def accelerate_loop(recipe, resume=None):
     return record | {"weight": accelerator.unwrap_model(model).weight.item()}
 
 
-def accelerate_corners():
+def accelerate_corners(rank):
     accelerator, rows = Accelerator(cpu=True), {}
     for name, loader in {
         "uneven": load(sl.Rows(70), window=None, ranks=sl.Ranks(tail="uneven")),
@@ -58,7 +53,7 @@ def accelerate_corners():
             rows[name] = [accelerator.gather_for_metrics(b["row"]).tolist() for b in batches]
     with prepare(accelerator, load("rows")) as loader:
         for _ in loader:
-            widths = error_of(lambda: accelerator.gather_for_metrics(torch.ones(2, RANK + 1)))
+            widths = error_of(lambda: accelerator.gather_for_metrics(torch.ones(2, rank + 1)))
     return {"rows": rows, "widths": widths}
 
 
@@ -108,26 +103,26 @@ def train(recipe, folder, resume=None, model=None, **options):
     }
 
 
-def first_run():
-    record = {"corners": accelerate_corners()}
+def first_run(rank):
+    record = {"corners": accelerate_corners(rank)}
     for recipe in RECIPES:
         record[recipe] = {
-            "planned": planned(recipe, RANK, 2),
+            "planned": planned(recipe, rank, 2),
             "accelerate": accelerate_loop(recipe),
             "trainer": train(recipe, recipe, eval_strategy="epoch"),
         }
 
     def die(model):
         if len(model.trained) == 5:
-            report_and_die(RANK, record)
+            report_and_die(rank, record)
 
     train("buckets", "killed", model=Model(die))
 
 
-def second_run():
+def second_run(rank):
     record = {}
     for recipe in RECIPES:
-        length = len(planned(recipe, RANK, 2)[0])
+        length = len(planned(recipe, rank, 2)[0])
         updates = -(-length // 2)
         record[recipe] = {
             "accelerate": accelerate_loop(recipe, f"accelerate-{recipe}"),
@@ -137,9 +132,10 @@ def second_run():
             },
         }
     record["buckets"]["trainer"][4] = train("buckets", "killed", True, save_strategy="no")
-    report(RANK, record)
+    report("second", rank, record)
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    (second_run if sys.argv[1:] else first_run)()
+    run_ranks(first_run, killed=True)
+    run_ranks(second_run)

@@ -1,8 +1,12 @@
 """What the jobs have in common."""
 
 import json
+import multiprocessing
 import os
 import signal
+import socket
+from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import shardloader as sl
@@ -30,13 +34,37 @@ def error_of(call):
         return str(error)
 
 
-def report(rank, record):
-    Path(f"rank{rank}.json").write_text(json.dumps(record))
+def run_ranks(function, ranks=2, variables=True, killed=False):
+    """Runs `function(rank)` in forks, which spares each the seconds that the imports take."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        os.environ["MASTER_PORT"] = str(server.getsockname()[1])
+
+    def start(rank):
+        if variables:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        function(rank)
+
+    fork = multiprocessing.get_context("fork")
+    running = [fork.Process(target=start, args=[rank]) for rank in range(ranks)]
+    for process in running:
+        process.start()
+    while running:
+        ended = wait([process.sentinel for process in running])
+        running.remove(process := next(p for p in running if p.sentinel in ended))
+        process.join()
+        if process.exitcode != (-signal.SIGKILL if killed else 0):
+            os._exit(1)  # the test ends the others
+
+
+def report(run, rank, record):
+    Path(f"{run}-{rank}.json").write_text(json.dumps(record))
 
 
 def report_and_die(rank, record):
     import torch.distributed
 
-    report(rank, record)
-    torch.distributed.barrier()
+    report("first", rank, record)
+    with suppress(RuntimeError):  # the other may have died already
+        torch.distributed.barrier()
     os.kill(os.getpid(), signal.SIGKILL)

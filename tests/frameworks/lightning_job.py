@@ -1,12 +1,11 @@
 """Lightning's own ddp launch. The first run is killed in its last fit, and the second resumes."""
 
 import os
-import sys
 from collections import defaultdict
 
 import lightning
 import torch
-from jobs import EPOCHS, RECIPES, error_of, load, planned, report, report_and_die
+from jobs import EPOCHS, RECIPES, error_of, load, planned, report, report_and_die, run_ranks
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import shardloader as sl
@@ -100,9 +99,12 @@ def second_run(rank):
             record.setdefault(recipe, []).append({"step": step, **model.record()})
     trainer = fit("buckets", model := Model(), "killed/step=3.ckpt")
     record["buckets"].append({"step": 3, **model.record()})
-    report(rank, record)
+    report("second", rank, record)
     trainer.strategy.barrier()
 
 
 if __name__ == "__main__":
-    (second_run if sys.argv[1:] else first_run)(int(os.environ.get("LOCAL_RANK", 0)))
+    if "LOCAL_RANK" in os.environ:  # Lightning has started this script again
+        first_run(1)
+    run_ranks(first_run, ranks=1, variables=False, killed=True)
+    run_ranks(second_run)

@@ -15,8 +15,13 @@ def flat(lists):
 
 
 @pytest.fixture(scope="module")
-def first(launch):
-    return launch("huggingface_job.py", killed=True)
+def runs(launch):
+    return launch("huggingface_job.py")
+
+
+@pytest.fixture
+def first(runs):
+    return runs["first"]
 
 
 def test_accelerate_gathers_each_row_once_and_syncs_at_each_epochs_end(first):
@@ -43,8 +48,8 @@ def test_the_trainer_trains_whole_epochs_and_evaluates_each_row_once(first):
             assert run["metrics"]["test_loss"] == pytest.approx(true_loss, rel=1e-5)
 
 
-def test_two_killed_ranks_resume_to_the_unbroken_runs_weights(first, launch):
-    for before, after in zip(first, launch("huggingface_job.py", "resume"), strict=True):
+def test_two_killed_ranks_resume_to_the_unbroken_runs_weights(runs):
+    for before, after in zip(runs["first"], runs["second"], strict=True):
         for recipe in RECIPES:
             unbroken, resumed = before[recipe]["accelerate"], after[recipe]["accelerate"]
             assert resumed["trained"] == unbroken["trained"][unbroken["saved at"] :]

@@ -20,8 +20,13 @@ def flat(lists):
 
 
 @pytest.fixture(scope="module")
-def first(launch):
-    return launch("lightning_job.py", ranks=1, killed=True)
+def runs(launch):
+    return launch("lightning_job.py")
+
+
+@pytest.fixture
+def first(runs):
+    return runs["first"]
 
 
 def test_two_ranks_train_whole_epochs_and_evaluate_each_row_once(first):
@@ -42,8 +47,8 @@ def test_a_length_and_a_peek_before_the_launch_do_not_fix_the_ranks(first):
     assert all(rank["after a peek"] == rank["rows"]["planned"][0] for rank in first)
 
 
-def test_two_killed_ranks_resume_to_the_unbroken_runs_weights(first, launch):
-    for before, after in zip(first, launch("lightning_job.py", "resume", ranks=1), strict=True):
+def test_two_killed_ranks_resume_to_the_unbroken_runs_weights(runs):
+    for before, after in zip(runs["first"], runs["second"], strict=True):
         for recipe in RECIPES:
             unbroken = before[recipe]
             for resumed in after[recipe]:

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.extras
 
 @pytest.fixture(scope="module")
 def ranks(launch):
-    return launch("process_group_job.py")
+    return launch("process_group_job.py")["late"]
 
 
 def test_a_peek_before_the_process_group_leaves_no_rank_with_a_wrong_split(ranks):
@@ -24,7 +24,7 @@ def test_each_ranks_state_survives_torchs_distributed_checkpoint(ranks):
 
 
 def test_jax_finds_its_ranks_and_joins_their_batches_if_they_have_one_shape(launch):
-    ranks = launch("jax_job.py")
+    ranks = launch("jax_job.py")["jax"]
     assert ranks[0]["joined"] == ranks[1]["joined"]
     assert sorted(row for row in chain(*ranks[0]["joined"]) if row >= 0) == list(range(200))
     faults = [
