@@ -47,11 +47,14 @@ def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
         loader = adapting.for_evaluation(loader, rank, world_size, "repeat")
     else:
         adapting.check_for_training(loader, world_size)
-    if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_for_metrics:
-        original = accelerator.gather_for_metrics
-        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, original)
-    accelerator.register_for_checkpointing(prepared := Prepared(accelerator, loader))
-    return prepared
+    if not isinstance(accelerator.gather_for_metrics, _GatherForMetrics):
+        accelerator.gather_for_metrics = _GatherForMetrics(accelerator)
+    # States are matched by their order, so a loader that is prepared again must not add one.
+    prepared: dict[DatasetLoader, Prepared] = accelerator.gather_for_metrics.prepared
+    if loader not in prepared:
+        prepared[loader] = Prepared(accelerator, loader)
+        accelerator.register_for_checkpointing(prepared[loader])
+    return prepared[loader]
 
 
 class Prepared:
@@ -123,12 +126,17 @@ def _gather_tensor(accelerator: Any, counts: bool, tensor: Any) -> Any:
     return torch.cat([part[: shape[0]] for part, shape in zip(parts, shapes, strict=True)])
 
 
-def _gather_for_metrics(
-    accelerator: Any, original: Any, input_data: Any, use_gather_object: bool = False
-) -> Any:
-    if isinstance(loop := accelerator.gradient_state.active_dataloader, _Loop):
-        return gather_rows(accelerator, loop.step, input_data, use_gather_object)
-    return original(input_data, use_gather_object)
+class _GatherForMetrics:
+    """Replaces an accelerator's method, which needs batches of one size on all ranks."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator, self._original = accelerator, accelerator.gather_for_metrics
+        self.prepared: dict[DatasetLoader, Prepared] = {}
+
+    def __call__(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if isinstance(loop := self._accelerator.gradient_state.active_dataloader, _Loop):
+            return gather_rows(self._accelerator, loop.step, input_data, use_gather_object)
+        return self._original(input_data, use_gather_object)
 
 
 # All that is private to accelerate is below.

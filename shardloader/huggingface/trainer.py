@@ -20,13 +20,14 @@ from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
 
 _STATE_FILE = "shardloader_state.json"
-# The private methods of transformers that TrainerMixin overrides or calls.
+# The methods of transformers that TrainerMixin needs, and that are private or recent.
 _PRIVATE = """
     _get_dataloader _inner_training_loop _init_training_state _run_epoch _save_checkpoint
-    _get_output_dir _set_signature_columns_if_needed get_resumed_dataloader
+    _get_output_dir _set_signature_columns_if_needed _get_num_items_in_batch get_resumed_dataloader
 """
 # Models take these through **kwargs, so their signatures do not list them.
 _UNLISTED_KEYS = "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx shift_labels"
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -77,9 +78,6 @@ class _Batches:
         return inputs
 
 
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
-
-
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Lets a subclass of `transformers.Trainer` take loaders, as `Trainer` does. It goes first.
 
@@ -88,9 +86,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     _batches: _Batches | None = None  # those for training, if they come from a loader
+    _evaluating = False  # on a loader
     _checkpoint: str | None = None
     _resumed: Position | None = None
     _before_update: tuple[int, Position] | None = None
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        adapting.require_names(transformers, transformers.Trainer, _PRIVATE.split())
+        super().__init__(*args, **options)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -118,8 +121,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         keys = None
         if self.args.remove_unused_columns:
             self._set_signature_columns_if_needed()
-            keys = {*self._signature_columns, *self.label_names} - {"label", "label_ids"}
-            keys.update(self.label_names, _UNLISTED_KEYS.split() * ("kwargs" in keys))
+            keys = set(self._signature_columns) - {"label", "label_ids"} | set(self.label_names)
+            if "kwargs" in keys:
+                keys.update(_UNLISTED_KEYS.split())
             if self.compute_loss_func or self.label_smoother:
                 keys.add("labels")
         return _Batches(self, dataset, keys)
@@ -133,8 +137,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     # Training
 
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
-        if isinstance(self.train_dataset, DatasetLoader):
-            adapting.require_names(transformers, transformers.Trainer, _PRIVATE.split())
         self._checkpoint = options.get("resume_from_checkpoint")
         self._batches = self._resumed = self._before_update = None
         return super()._inner_training_loop(batch_size, **options)
@@ -192,6 +194,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if (batches := self._batches) is not None:
             epoch, resumed = options["epoch"], self._resumed
             batches.start = resumed if resumed and resumed.epoch == epoch else Position(epoch)
+            batches.rows = 0
             with suppress(TypeError):  # it has no length
                 updates = math.ceil(len(batches) / self.args.gradient_accumulation_steps)
                 options.update(steps_in_epoch=len(batches), num_update_steps_per_epoch=updates)
@@ -219,6 +222,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     # Evaluation
 
+    def _get_num_items_in_batch(self, *args: Any, **options: Any) -> Any:
+        """Without a count, a model gives its own mean. The base class's is too high for some."""
+        if self._evaluating and self.compute_loss_func is None:
+            return None
+        return super()._get_num_items_in_batch(*args, **options)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(dataloader, _Batches):
             return super().evaluation_loop(dataloader, *args, **options)
@@ -238,13 +247,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
         # A batch's loss must be its own, and not divided by the tokens of all ranks.
         averaged, gatherer = self.args.average_tokens_across_devices, self.gather_function
-        self.args.average_tokens_across_devices = False
+        self.args.average_tokens_across_devices, self._evaluating = False, True
+        patched = "prediction_step" in self.__dict__
         self.__dict__.update(prediction_step=prediction_step, gather_function=gather)
         try:
             output = super().evaluation_loop(dataloader, *args, **options)
         finally:
-            self.args.average_tokens_across_devices = averaged
+            self.args.average_tokens_across_devices, self._evaluating = averaged, False
             self.__dict__.update(prediction_step=predict, gather_function=gatherer)
+            if not patched:
+                del self.prediction_step
         rows = self.accelerator.gather(torch.tensor(dataloader.rows, device=self.args.device))
         alike = self.accelerator.num_processes // place(self.accelerator)[1]
         return output._replace(num_samples=int(rows.sum()) // alike)

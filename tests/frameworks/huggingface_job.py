@@ -50,6 +50,7 @@ def accelerate_corners(rank):
     }.items():
         with loader:
             batches = prepare(accelerator, loader)
+            assert prepare(accelerator, loader) is batches
             rows[name] = [accelerator.gather_for_metrics(b["row"]).tolist() for b in batches]
     with prepare(accelerator, load("rows")) as loader:
         for _ in loader:

@@ -107,6 +107,19 @@ def test_ordinary_datasets_work_as_before(job, tmp_path):
     assert results[0] == results[1]
 
 
+def test_a_language_models_loss_is_its_own_weighted_by_rows(job, tmp_path):
+    transformers = job.transformers
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 32}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=30, **sizes)).eval()
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    fields = {"input_ids": "ids", "labels": sl.Field("ids", dtype="int64", pad=-100)}
+    with job.load("budget", fields=fields, output="torch") as loader:
+        loss = job.Trainer(model, args).evaluate(loader)["eval_loss"]
+        inputs = [{key: batch[key] for key in fields} for batch in loader]
+    total = sum(model(**batch).loss.item() * len(batch["labels"]) for batch in inputs)
+    assert loss == pytest.approx(total / 200, rel=1e-5)
+
+
 def test_the_mixin_lets_a_seq2seq_trainer_generate(job, tmp_path):
     from shardloader.huggingface import TrainerMixin
 
@@ -142,3 +155,7 @@ def test_a_version_without_the_private_names_is_refused(job, tmp_path, monkeypat
     monkeypatch.delattr(type(accelerator.gradient_state), "_add_dataloader")
     with job.load("rows") as loader, pytest.raises(sl.ConfigError, match="lacks _add_dataloader"):
         job.prepare(accelerator, loader)
+
+
+def test_the_public_names_are_these(job):
+    assert sl.huggingface.__all__ == ["Trainer", "TrainerMixin", "prepare"]

@@ -181,3 +181,7 @@ def test_what_is_missing_is_named(job):
         del trainer.fit_loop._last_train_dl_reload_epoch
         with pytest.raises(sl.ConfigError, match=r"lightning 2\S+ lacks _last_train"):
             trainer.fit(model, data)
+
+
+def test_the_public_names_are_these(job):
+    assert sl.lightning.__all__ == ["DataModule"]
