@@ -45,14 +45,23 @@ def add_parser(subparsers: Any) -> None:
     add("--trace", metavar="FILE", help="write a Chrome trace, for Perfetto")
     add("--buckets", type=int, metavar="N", help="for ragged rows (default: 10; 0 for none)")
     add("--by", type=comma_list, metavar="A,B", help="bucket by these (default: the first ragged)")
-    add("--workers", type=_workers, metavar="D,B", help="dataset and batch workers, or 0")
+    add(
+        "--workers",
+        type=_workers,
+        metavar="D,B",
+        help="dataset and batch processes, 0, auto or processes",
+    )
     add("--no-shuffle", action="store_true", help="read rows in their stored order")
     add_field_choice(parser)
 
 
-def _workers(text: str) -> tuple[int, int]:
+def _workers(text: str) -> tuple[int, int] | str:
+    if text in ("auto", "processes"):
+        return text
     if not (found := re.fullmatch(r"(\d+), *(\d+)", "0,0" if text == "0" else text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither 0 nor two numbers such as 1,4")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither 0 nor two numbers such as 1,4, nor auto or processes"
+        )
     return int(found[1]), int(found[2])
 
 

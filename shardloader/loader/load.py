@@ -63,11 +63,39 @@ def load(
 ) -> DatasetLoader:
     """A loader of batches, each a dict of arrays, from the shards of `source`.
 
-    `batches` is a number of rows, or `Rows`, `Buckets`, `Budget` or `Packed`. `fields` picks and
-    renames, and `index` adds each row's number as `_index`. `window` is how many rows are shuffled
-    together. `transform` changes each row and `batch_transform` each batch, in the workers:
-    `"auto"`, 0, or (dataset workers, batch workers). `memory_budget` is in bytes, and `timeout`
-    in seconds a task. The stream depends on none of `workers`, `cache` and `memory_budget`.
+    Args:
+        source: A folder, file, glob or URL, a list or dict of these, `Tokens` or a `Mix`.
+        batches: A number of rows, or `Rows`, `Buckets`, `Budget` or `Packed`.
+        fields: The names to read, or a dict from a batch's names to stored names or `Field`s.
+        index: Whether to add each row's number as `_index`.
+        shuffle: Whether each epoch has an order of its own.
+        seed: Decides that order, and the draws in transforms. All ranks need the same.
+        window: How many rows are shuffled together; by default about 512 MiB of them.
+        transform: A function from a row's dict to another.
+        batch_transform: A function from a batch to anything.
+        workers: `"auto"` for threads, or processes if there is a transform or a `timeout`;
+            `"processes"`; (dataset processes, batch processes); or 0 for none.
+        ranks: This process among several; found from the launcher by default.
+        output: `"numpy"`, `"torch"`, `"jax"` or `"mxnet"`.
+        pin_memory: Whether batches come in page-locked memory.
+        device: Where to move them.
+        allow_pickle: Whether to read pickled objects, which can run code.
+        on_error: `"skip"` leaves out, logs and counts bad shards and rows.
+        timeout: The seconds that one task may take.
+        cache: Whether to keep loaded shards for later epochs.
+        memory_budget: The bytes of the cache and the prefetch together.
+
+    Returns:
+        A loader, each loop over which is one epoch. Its batches depend on none of `workers`,
+        `cache` and `memory_budget`.
+
+    Raises:
+        ConfigError: An argument cannot work, or no file matches.
+        DataError: A shard is damaged, or disagrees with the others.
+
+    Example:
+        >>> for batch in sl.load("shards", sl.Buckets(64), shuffle=True):
+        ...     ids, lengths = batch["ids"], batch["ids_length"]
     """
     recipe = batches if isinstance(batches, Recipe) else Rows(batches)
     window = None if window is None else whole_number(window, "window")
