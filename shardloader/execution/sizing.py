@@ -4,14 +4,13 @@ from time import perf_counter
 
 # With cold caches a task costs each end up to 1 ms, which a run this long makes small.
 _SECONDS = 0.04
-# Longer runs gain little, and no longer fit the processor's cache. Those that stay in this process
-# cost less to hand over, so they can be shorter.
-_BYTES, _LOCAL_BYTES = 12 << 20, 4 << 20
+# Longer runs gain little, and their fresh pages slow the first epoch.
+_BYTES = 12 << 20
 _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
-# Longer runs need fresh pages, which cost several times the copy into them. So while workers are
-# busy, a local run is at most this share of all that has been made.
-_FIRST_BYTES, _FRESH_SHARE = 2 << 20, 1 / 1024
+# Fresh pages cost many times the copy into them. So while workers are busy, a run that stays in
+# this process grows past `_BYTES` only by this share of all that has been made.
+_FRESH_SHARE = 1 / 1024
 _LOOK_SECONDS, _IDLE_SHARE = 0.1, 0.4
 
 
@@ -23,8 +22,7 @@ class RunSizer:
     ) -> None:
         self.size = 1
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
-        self._usual_bytes = _LOCAL_BYTES if local else _BYTES
-        self._affordable: float = _FIRST_BYTES if local else _LARGE_RUN_BYTES
+        self._affordable: float = _BYTES if local else _LARGE_RUN_BYTES
         self._since, self._busy = perf_counter(), 0.0
 
     def record(self, items: int, seconds: float, nbytes: int) -> None:
@@ -32,7 +30,7 @@ class RunSizer:
             return
         each = max(nbytes / items, 1)
         self._afford(seconds, nbytes)
-        wanted = max(self._usual_bytes / each, _FEWEST_LARGE_ITEMS)
+        wanted = max(_BYTES / each, _FEWEST_LARGE_ITEMS)
         by_bytes = min(wanted, min(self._max_bytes, self._affordable) / each)
         by_time = _SECONDS * items / max(seconds, 1e-9)
         self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
