@@ -74,17 +74,19 @@ class FileWindow(Window):
         rows = self._step(batch).rows.tolist() if row < 0 else [row]
         return f"{self._label}, {some_rows(rows)}"
 
-    def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
+    def make(
+        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
+    ) -> Run:
         """Files are checked as `ShardWindow.make` checks them."""
         if not self.loaded.mapped:
-            return self._make(context, first, last, repeat)
+            return self._make(context, first, last, repeat, most_bytes)
         guard.arm()
         watch = self._watch
         look, guarded = watch.due(), self.loaded.guarded and not current_task().remote
         errors = watch.changed(look and not guarded)
         while not errors:
             replaced = stamps.replaced
-            run = self._make(context, first, last, repeat)
+            run = self._make(context, first, last, repeat, most_bytes)
             if not (errors := watch.changed(look)) and replaced == stamps.replaced:
                 return run
         path, error = next(iter(errors.items()))
@@ -93,12 +95,14 @@ class FileWindow(Window):
         rows = sum(len(self._step(step).rows) for step in range(first, last))
         return Run.skipped(last - first, Problem(str(error), rows, path))
 
-    def _make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
+    def _make(
+        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
+    ) -> Run:
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
             try:
-                return self._on_kernel(gather, first, last)
+                return self._on_kernel(gather, first, last, most_bytes)
             except (DataError, ConfigError):
                 pass  # the slow path finds the batch at fault
         return self.one_by_one(
@@ -109,10 +113,12 @@ class FileWindow(Window):
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
         return self._batches.run(first, last)
 
-    def _on_kernel(self, gather: Gather, first: int, last: int) -> Run:
+    def _on_kernel(self, gather: Gather, first: int, last: int, most_bytes: int) -> Run:
         every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
-            made, tally, _ = gather(every.part(first, last), current_task().memory)
+            made, tally, _ = gather(
+                every.part(first, last, False, most_bytes), current_task().memory
+            )
         else:  # each step is a list of batches
             bounds = self._devices[first : last + 1]
             batches, tally, _ = gather(every.part(bounds[0], bounds[-1]))

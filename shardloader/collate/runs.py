@@ -47,8 +47,9 @@ class Window(ABC):
     seed: int
 
     @abstractmethod
-    def make(self, context: Any, first: int, last: int, repeat: int | None) -> Run:
-        """Those batches. `repeat` is the rank, if it takes them only to fill up its steps."""
+    def make(self, context: Any, first: int, last: int, repeat: int | None, most_bytes: int) -> Run:
+        """Those batches, or the first of them if these pass `most_bytes`. `repeat` is the rank, if
+        it takes them only to fill up its steps."""
 
     @abstractmethod
     def describe(self, batch: int, row: int = -1) -> str:
@@ -95,10 +96,8 @@ class Window(ABC):
         return run
 
 
-def make_run(
-    context: Any, window: SharedValue[Window], first: int, last: int, repeat: int | None
-) -> Run:
-    return window.get().make(context, first, last, repeat)
+def make_run(context: Any, window: SharedValue[Window], *arguments: Any) -> Run:
+    return window.get().make(context, *arguments)
 
 
 def some_rows(rows: list[int], limit: int = 8) -> str:

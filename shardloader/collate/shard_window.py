@@ -95,7 +95,9 @@ class ShardWindow(Window):
         shown = [f"{path}, {some_rows(sorted(own))}" for path, own in list(by_path.items())[:4]]
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
-    def make(self, context: Context, first: int, last: int, repeat: int | None) -> Run:
+    def make(
+        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
+    ) -> Run:
         """Files are checked after their rows are read, since only that shows the rows to be whole.
         Where the guard does not watch them, they are checked before too."""
         guard.arm()
@@ -108,11 +110,13 @@ class ShardWindow(Window):
         if not (calls_user or prepared.lost):
             # After an error the slow path makes the batches before it, and names its row.
             with suppress(DataError):
-                selection = prepared.selection.part(first, last, repeat is not None)
+                selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
                 batches, tally, versions = prepared.gather(selection, task.memory, look)
                 if not prepared.watch.changed(look, versions) and replaced == stamps.replaced:
                     if prepared.truncated is not None:
-                        tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:last]
+                        tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][
+                            : len(tally)
+                        ]
                     return Run([Stretch(batches, tally)], on_kernel=True)
         while True:
             lost, replaced = dict(prepared.lost), stamps.replaced

@@ -23,9 +23,11 @@ from shardloader.columns.column import (
 from shardloader.columns.kernel import NATIVE, UNPOOLED, Pool, kernel
 from shardloader.columns.layout import (
     BUFFER,
+    BYTES,
     CASTABLE,
     NBYTES,
     OFFSET,
+    ROWS,
     TABLE_COLUMNS,
     TALLY_COLUMNS,
     Arrangement,
@@ -46,6 +48,7 @@ Lister = Callable[[list[Ints]], list[Any]]
 Made = Any
 # Below this, copying an array out of shared memory costs less than leasing it.
 LARGE_BYTES = 256 << 10
+_OBJECT_BYTES = 64  # of a short string, with its place in a list
 _ONE_SPAN = np.zeros(1, np.int64)
 
 
@@ -110,10 +113,13 @@ class Gather:
         outputs: list[Output] = []
         self._names: list[str] = []
         self._listers: dict[Hashable, Lister] = {}
+        self._listed_row_bytes = 0  # on average
         self._finish, native = finish, NATIVE
         for take in takes:
             if take.lister or take.column.type.dtype is None:
                 self._listers[take.key] = take.lister or _lister(take.column)
+                nbytes = sum(segment.nbytes for segment in take.column.segments)
+                self._listed_row_bytes += nbytes // max(len(take.column), 1) + _OBJECT_BYTES
                 outputs.append(Output(take.key, Kind.NOTHING))
                 continue
             source, values = _describe(take, len(inputs))
@@ -144,6 +150,10 @@ class Gather:
             lists = {key: lister(rows) for key, lister in self._listers.items()}
         versions = np.empty(len(self._spec.paths), np.int64) if stat and self._native else None
         made = self._make(self._spec, self._native, selection, tally, versions, memory)
+        tally = tally[: len(made.table if isinstance(made, PackedBatches) else made)]
+        if lists:
+            lists = {key: values[: len(tally)] for key, values in lists.items()}
+            tally[:, BYTES] += tally[:, ROWS] * self._listed_row_bytes
         if isinstance(made, PackedBatches):
             made = replace(made, lists=lists, finish=self._finish)
         else:
@@ -165,7 +175,9 @@ class Gather:
             if isinstance(memory, Pool):
                 return kernel.gather(native, selection, tally, versions, None, memory.handle)
             table = np.zeros((len(tally), len(spec.outputs), TABLE_COLUMNS), np.int64)
-            kernel.gather(native, selection, tally, None, table, None)
+            count = kernel.gather(native, selection, tally, None, table, None)
+            table, tally = table[:count], tally[:count]
+            selection = selection.part(0, count, selection.repeated)
             buffers = _allocate(table.reshape(-1, TABLE_COLUMNS), memory)
             kernel.gather(native, selection, tally, versions, table, buffers)
             return PackedBatches(spec.outputs, table, buffers, {}, None)

@@ -1,5 +1,6 @@
 """The arguments of the kernel and of its twin. native/kernel.h has the same numbers."""
 
+import sys
 from collections.abc import Hashable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -85,9 +86,12 @@ class Selection(NamedTuple):
     lines: Ints | None = None  # for each of `rows`, its line in a packed batch
     rooms: Ints | None = None  # [batches, fields]: the greatest widths
     repeated: bool = False  # whether the index is -1 throughout
+    most_bytes: int = sys.maxsize  # the kernel stops after the batch that passes this
 
-    def part(self, first: int, last: int, repeated: bool = False) -> "Selection":
+    def part(
+        self, first: int, last: int, repeated: bool = False, most_bytes: int = sys.maxsize
+    ) -> "Selection":
         """Those of its batches."""
         rooms = None if self.rooms is None else self.rooms[first:last]
         starts, sizes = self.starts[first:last], self.sizes[first:last]
-        return Selection(self.rows, starts, sizes, self.lines, rooms, repeated)
+        return Selection(self.rows, starts, sizes, self.lines, rooms, repeated, most_bytes)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -135,17 +135,24 @@ class Part(pipes.IterPipe[Any]):
         def start(self) -> None:
             self.left = deque(self.pipe.portions)
             self.batches: Iterator[Any] | None = None
+            self.reading = ExitStack()
+            self.on_close(self.reading.close)
 
         def next(self) -> Any:
             if self.batches is None:
                 loader = self.pipe.loader
-                engine = loader._engine()
-                self.batches = batches = _batches(engine, self.left)
-                self.on_close(partial(_release_engine, loader, engine, batches))
+                self.engine = loader._engine()
+                self.batches = batches = _batches(self.engine, self.left)
+                self.reading.callback(_release_engine, loader, self.engine, batches)
             try:
-                return self.pipe.loader.job.options.converter(next(self.batches))
-            except Exception:
+                return next(self.batches)
+            except StopIteration:
+                raise
+            except BaseException as error:
                 self.batches = None  # so that asking again starts from the batch that failed
+                if not isinstance(error, Exception):
+                    self.engine.close()
+                self.reading.close()
                 raise
 
         def get_state(self) -> dict[str, Any]:
@@ -160,7 +167,7 @@ def _batches(engine: Engine, left: deque[Portion]) -> Generator[Any, None, None]
     while left:
         with closing(engine.batches_of(left[0])) as queue:
             for delivery in queue:
-                for batch in delivery.stretch.batches:
+                for batch in map(engine.job.options.converter, delivery.stretch.batches):
                     left[0] = left[0]._replace(first=left[0].first + 1)
                     yield batch
                 left[0] = left[0]._replace(first=left[0].first + delivery.stretch.gap)

@@ -21,7 +21,7 @@ from shardloader.pipes.scope import Scope, current_scope
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 State = dict[str, Any]
-VERSION = 1  # of a state
+VERSION = 2  # of a state
 
 #: The cursor whose `start` is running: it adopts those that plain `iter()` opens meanwhile.
 starting: ContextVar["Cursor[Any] | None"] = ContextVar("shardloader_starting", default=None)
@@ -259,13 +259,13 @@ def _stop(cursor: Cursor[Any]) -> Any:
 def opened_state(state: Any) -> tuple[list[str], State]:
     """The stages' descriptions and the captured cursor, from what `state_dict` gave."""
     state = state if isinstance(state, dict) else {}
-    if state.get("version", VERSION) != VERSION:
+    if state.get("version", VERSION) not in (1, VERSION):
         raise CheckpointError(
             f"the state has version {state['version']!r}, and this shardloader reads version "
             f"{VERSION}; upgrade shardloader"
         )
     found = [value for key, value in state.items() if str(key).startswith("rank ")]
-    if {"stages", "cursor"} <= state.keys():  # from release 0.1.0
+    if {"stages", "cursor"} <= state.keys():  # version 1
         found = [(state["stages"], state["cursor"])]
     if "version" not in state or len(found) != 1:
         raise CheckpointError("this is not the state of a pipe: pass what cursor.state_dict() gave")

@@ -10,6 +10,7 @@ from shardloader.errors import CheckpointError
 
 VERSION = 1
 _KEYS = {"version", "data", "settings", "epoch", "splits", "window", "check"}
+_FILES = "names and sizes"
 #: Stands for a setting that a loader had not worked out yet, when it was asked for its state.
 UNKNOWN = "not known yet"
 
@@ -56,9 +57,13 @@ def checksums(of_shards: list[str | None]) -> dict[str, str]:
 
 
 def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
+    data = dict(fingerprint.data)
+    # torch.distributed.checkpoint could not load an older state into one with a further key.
+    if sums := data.pop("checksums", None):
+        data[_FILES] += f" {sums}"
     state = {
         "version": VERSION,
-        "data": dict(fingerprint.data),
+        "data": data,
         "settings": dict(fingerprint.settings),
         "epoch": position.epoch,
         "splits": [list(split) for split in position.splits],
@@ -69,8 +74,11 @@ def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
 
 def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -> Position:
     _check_whole(state)
-    for part in ("data", "settings"):
-        saved, own = state[part], getattr(fingerprint, part)
+    data = dict(state["data"])
+    if _FILES in data:
+        data[_FILES], _, data["checksums"] = data[_FILES].partition(" ")
+    for part, saved in (("data", data), ("settings", state["settings"])):
+        own = getattr(fingerprint, part)
         differences = [
             f"{name}: {saved.get(name)!r} in the checkpoint, {own.get(name)!r} here"
             for name in {**own, **saved}
@@ -82,7 +90,7 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
                 "make the loader as it was, or start afresh with set_epoch"
             )
     # A manifest may have been written or removed since, so both must cover as many shards.
-    then, now = (data.get("checksums", "").split() for data in (state["data"], fingerprint.data))
+    then, now = (each.get("checksums", "").split() for each in (data, fingerprint.data))
     if then[:1] == now[:1] and then != now and not allow_changes:
         raise CheckpointError(
             "the checkpoint is from other data (the shards have the same names and sizes, but "

@@ -79,6 +79,62 @@ def test_prefetch_stays_within_the_budget(images):
     assert 0 < peak <= 2 << 20
 
 
+@pytest.mark.parametrize("workers", ["auto", 0, (1, 1)])
+def test_long_rows_after_short_ones_do_not_make_a_run_pass_the_budget(tmp_path, workers):
+    lengths = np.r_[np.ones(40_000, int), np.tile([30_000, *[1] * 15], 100)]
+    members = {"x.values": np.ones(lengths.sum(), np.int8), "x.offsets": np.cumsum([0, *lengths])}
+    np.savez(tmp_path / "s.npz", **members)
+    peak, seen = 0, []
+    with sl.load(tmp_path, 16, index=True, memory_budget=32 << 20, workers=workers) as loader:
+        for step, batch in enumerate(loader):
+            seen.append(batch["_index"])
+            peak = max(peak, loader.stats().memory_bytes if step >= 2490 else 0)
+    assert np.array_equal(np.concatenate(seen), np.arange(len(lengths)))
+    assert 0 < peak <= 16 << 20  # the long rows' batches take 46 MiB
+
+
+def test_lists_of_bytes_count_against_the_budget(tmp_path):
+    pq.write_table(pa.table({"x": [b"a" * 50_000] * 1000}), tmp_path / "a.parquet", 10)
+    with sl.load(tmp_path, 4, memory_budget=8 << 20) as loader:
+        assert max(len(loader._cursor.current.ready) for _ in loader) <= 1
+
+
+def test_closing_under_a_waiting_loop_is_no_end_of_the_epoch(corpus):
+    def stuck_later(batch):
+        return threading.Event().wait() if batch["label"][0] else batch
+
+    loader = sl.load(corpus, 100, batch_transform=stuck_later, workers=(1, 1), window=100)
+    next(batches := iter(loader))
+    (closer := threading.Timer(0.2, loader.close)).start()
+    with pytest.raises(sl.ShardloaderError, match="closed"):
+        next(batches)
+    closer.join()
+
+
+def test_len_between_short_epochs_does_not_stop_the_dispatcher(corpus):
+    settings = {"batchify_fn": len, "num_dataset_workers": 1, "num_batch_workers": 1}
+    with sl.DatasetLoader(f"{corpus}/s2.npz", [0], None, sl.Rows(8), **settings) as loader:
+        for _ in range(6):
+            assert (len(loader), list(loader)) == (1, [7])
+            time.sleep(0.02)  # the dispatcher is then waiting for the next epoch's files
+
+
+def test_a_split_of_the_pipe_goes_on_after_a_ctrl_c(corpus, column):
+    interrupts = [100]
+
+    def interrupt(batch):
+        if batch["label"][0] in interrupts:
+            interrupts.clear()
+            raise KeyboardInterrupt
+        return batch
+
+    first, _ = sl.load(corpus, 50, batch_transform=interrupt, workers=0).pipe.split(2)
+    cursor, batches = iter(first), []
+    with pytest.raises(KeyboardInterrupt):
+        batches.extend(cursor)
+    assert column([*batches, *cursor]) == list(range(250))
+
+
 def test_dropping_a_loader_ends_its_threads(corpus, threads):
     gc.disable()
     try:
@@ -185,9 +241,12 @@ def test_forks_at_busy_moments_go_on_by_themselves(images, run_script):
 CUT = """
     import faulthandler, os, signal, sys, numpy as np, shardloader as sl
     np.save("rows.npy", np.arange(1, 1 + (4 << 20)).reshape(4096, -1))
-    batches = iter(sl.load("rows.npy", 8, shuffle=True, workers=eval(sys.argv[1])))
+    settings = {"shuffle": True, "workers": eval(sys.argv[1]), "memory_budget": 16 << 20}
+    batches = iter(sl.load("rows.npy", 8, **settings))
     next(batches)
     exec(sys.argv[2])
+    for _ in range(100):  # past the runs that began under the handler before
+        next(batches)
     os.truncate("rows.npy", 5000)
     try:
         assert all(batch["data"].all() for batch in batches)

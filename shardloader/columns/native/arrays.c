@@ -19,7 +19,7 @@ struct Batches {
     } *homes;
     char *tiny;
     int64_t output_count, count, tiny_bytes, tiny_capacity;
-    _Atomic int64_t next;
+    _Atomic int64_t next, spoiled; /* a batch that could not be built still counts as left */
 };
 
 static PyTypeObject *batches_type;
@@ -36,6 +36,8 @@ Batches *new_batches(PyObject *outputs, int64_t count, Entry **entries) {
     Py_DECREF((PyObject *)self);
     return NULL;
 }
+
+PyObject *shortened(Batches *self, int64_t count) { return self->count = count, (PyObject *)self; }
 
 char *allocate(Batches *self, int64_t number, Pool *pool) {
     Entry *entry = &self->entries[number];
@@ -86,6 +88,7 @@ static PyObject *build_array(Batches *self, const Output *output, int64_t number
 
 static PyObject *next_batch(PyObject *object) {
     Batches *self = (Batches *)object;
+    if (self->spoiled) return PyErr_NoMemory();
     /* It is made first, since a collection that it starts may run a signal handler. */
     PyObject *batch = PyDict_New();
     const int64_t first = batch ? self->next++ * self->output_count : 0;
@@ -94,14 +97,18 @@ static PyObject *next_batch(PyObject *object) {
         const Output *output = &self->outputs[i];
         PyObject *value =
             output->kind == NOTHING ? Py_NewRef(Py_None) : build_array(self, output, first + i);
-        if (!value || PyDict_SetItem(batch, output->key, value) < 0) Py_CLEAR(batch);
+        if (!value || PyDict_SetItem(batch, output->key, value) < 0) {
+            self->spoiled++;
+            Py_CLEAR(batch);
+        }
         Py_XDECREF(value);
     }
     return batch;
 }
 
 static Py_ssize_t batches_left(PyObject *object) {
-    return most(((Batches *)object)->count - ((Batches *)object)->next, 0);
+    Batches *self = (Batches *)object;
+    return most(self->count - self->next, 0) + self->spoiled;
 }
 
 static void drop_batches(PyObject *object) {

@@ -10,6 +10,7 @@ typedef struct {
     const int64_t *rows, *starts, *sizes, *lines, *rooms;
     int64_t row_count, batches, room_columns;
     int repeated;
+    unsigned long long most_bytes;
     int64_t *tally, *versions;
     Entry *entries;
     /* Arrays go to `made` and its pool, or to the places in `data`. Else they are only measured. */
@@ -114,8 +115,12 @@ static int64_t version_of(const char *path) {
 
 static Status make_run(Run *run) {
     Status status = OK;
-    for (int64_t number = 0; status == OK && number < run->batches; number++)
+    int64_t number = 0;
+    for (uint64_t bytes = 0; status == OK && number < run->batches && bytes <= run->most_bytes;) {
         status = make_batch(run, number);
+        bytes += run->tally[TALLY_COLUMNS * number++ + TALLY_BYTES];
+    }
+    run->batches = number;
     finish_stores();
     free(run->slots);
     free(run->batch.rows);
@@ -140,8 +145,8 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
     PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *tally, *versions, *table, *memory;
     Run run = {0};
     int64_t room_count = 0;
-    if (!PyArg_ParseTuple(args, "O(OOOOOp)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
-                          &run.repeated, &tally, &versions, &table, &memory) ||
+    if (!PyArg_ParseTuple(args, "O(OOOOOpK)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
+                          &run.repeated, &run.most_bytes, &tally, &versions, &table, &memory) ||
         !(run.spec = spec_of(spec)) || !read_ints(rows, 0, -1, &run.rows, &run.row_count) ||
         !read_ints(starts, 0, -1, &run.starts, &run.batches) ||
         !read_ints(sizes, 0, run.batches, &run.sizes, NULL) ||
@@ -171,7 +176,8 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
         Py_END_ALLOW_THREADS
     }
     free(run.data);
-    if (status == OK) return run.made ? (PyObject *)run.made : Py_NewRef(Py_None);
+    if (status == OK && run.made) return shortened(run.made, run.batches);
+    if (status == OK) return PyLong_FromLongLong(run.batches);
     Py_XDECREF((PyObject *)run.made);
     return raise_status(status, run.batch.fault);
 }

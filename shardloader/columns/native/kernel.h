@@ -116,6 +116,7 @@ void finish_stores(void);
 /* arrays.c */
 typedef struct Batches Batches;
 Batches *new_batches(PyObject *outputs, int64_t count, Entry **entries);
+PyObject *shortened(Batches *batches, int64_t count); /* the rest must not have been made */
 char *allocate(Batches *batches, int64_t entry, Pool *pool); /* needs no GIL */
 /* Where an entry lies in a tuple of byte arrays; NULL if it does not. */
 char *place_in(PyObject *buffers, const Entry *entry);

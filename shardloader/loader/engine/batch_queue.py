@@ -10,6 +10,7 @@ from shardloader.columns import PackedBatches, Pool
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
+from shardloader.execution.executor import closed_error
 from shardloader.loader.engine.job import Job, Opened, Planner
 from shardloader.loader.engine.schedule import Ending, Portion
 from shardloader.loader.engine.workers import BATCH, Workers
@@ -50,7 +51,9 @@ class _Crash(NamedTuple):
     marks: tuple[int, int]
 
 
-_Outcome = list[Delivery | BaseException] | _Crash
+# An order among them is the rest of a run that grew too large.
+_Entry = Delivery | BaseException | _Order
+_Outcome = list[_Entry] | _Crash
 
 
 class BatchQueue:
@@ -73,8 +76,8 @@ class BatchQueue:
         self._workers, self._planner, self._epoch = workers, planner, epoch
         # What belongs to the trainer's thread is read here: its rank, and the functions to send.
         self._place, self._executor = workers.place, workers.executor
-        self._ready: deque[Delivery | BaseException] = deque()
-        self._wants_next_epoch = False
+        self._ready: deque[_Entry] = deque()
+        self._wants_next_epoch = self._closed = False
         options, threads = workers.options, workers.dispatchers
         threaded = workers.dataset_workers > 0 and open_window is None
         self._most_windows = options.dataset_prefetch if threaded else 0
@@ -87,6 +90,8 @@ class BatchQueue:
             longest = 1  # nothing is gained by running a user's function early in this process
         # Beside those ahead, one run is being delivered, and each worker has one to get back.
         run_bytes = workers.run_budget // (depth + 1 + workers.batch_workers)
+        # Runs are sized from earlier ones, so the kernel stops one whose rows are far longer.
+        self._most_bytes = run_bytes * 3 // 2
         local = isinstance(workers.memory, Pool) and self._executor.kind != "processes"
         self._sizer = RunSizer(longest, run_bytes, local)
         workers.counters.runs.capacity = max(depth, 1)
@@ -111,20 +116,27 @@ class BatchQueue:
         return self
 
     def __next__(self) -> Delivery:
-        while not self._ready:
-            if self._planner.prepare(self._epoch + self._wants_next_epoch):
-                self._windows.wake()
-            future = next(self._runs)
-            assert future
-            outcome = future.result()
-            self._ready.extend(self._recover(outcome) if isinstance(outcome, _Crash) else outcome)
-            del future, outcome  # an error's traceback keeps this frame
+        while not self._ready or isinstance(self._ready[0], _Order):
+            self._ready.extendleft(reversed(self._next_outcome()))
         if isinstance(self._ready[0], BaseException):
             raise self._ready.popleft()  # type: ignore[misc]
         delivery: Delivery = self._ready.popleft()  # type: ignore[assignment]
         if delivery.ending:
             self._epoch, self._wants_next_epoch = self._epoch + 1, False
         return delivery
+
+    def _next_outcome(self) -> list[_Entry]:
+        if self._ready:
+            rest: Any = self._ready.popleft()
+            future: Future[_Outcome] | None = self._start(rest)
+        else:
+            if self._planner.prepare(self._epoch + self._wants_next_epoch):
+                self._windows.wake()
+            future = next(self._runs, None)
+        if future is None:
+            raise closed_error() if self._closed else StopIteration
+        outcome = future.result()
+        return self._recover(outcome) if isinstance(outcome, _Crash) else outcome
 
     def report(self) -> None:
         """Bring the gauges up to date."""
@@ -133,6 +145,7 @@ class BatchQueue:
         counters.runs.set(sum(future.done for future in list(self._runs.started)))
 
     def close(self) -> None:
+        self._closed = True
         self._windows.close()
         for future in self._runs.close():
             future.cancel()
@@ -190,7 +203,7 @@ class BatchQueue:
         portion, opened, first, last, _ = order
         if opened.window is None or first == last:
             return Future.of(self._deliveries(order, Run.skipped(last - first)))
-        arguments = opened.window, first, last, portion.repeat
+        arguments = opened.window, first, last, portion.repeat, self._most_bytes
         then = partial(self._finished, order)
         return self._executor.submit(BATCH, make_run, *arguments, label=opened.label, then=then)
 
@@ -205,12 +218,13 @@ class BatchQueue:
                 raise
             run = Run.skipped(count, Problem(str(error), shard=order.opened.label))
         nbytes = future.nbytes or sum(int(s.tally[:, BYTES].sum()) for s in run.stretches)
+        count = sum(len(stretch.tally) + stretch.gap for stretch in run.stretches)
         self._sizer.record(count, future.seconds, nbytes)
         return self._deliveries(order, run)
 
-    def _deliveries(self, order: _Order, run: Run) -> list[Delivery | BaseException]:
+    def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:
         portion, opened, first, last, final = order
-        memory, made = self._workers.memory, list[Delivery | BaseException]()
+        memory, made = self._workers.memory, list[_Entry]()
         for batches, tally, gap, problems in run.stretches:
             if isinstance(batches, PackedBatches) and isinstance(memory, Pool):
                 batches = batches.unpack(memory)
@@ -239,9 +253,11 @@ class BatchQueue:
             first = after
             if refusal:
                 break
-        return [*made, run.failure.rebuild()] if run.failure else made
+        if run.failure:
+            return [*made, run.failure.rebuild()]
+        return [*made, order._replace(first=first)] if first < last else made
 
-    def _recover(self, crash: _Crash) -> list[Delivery | BaseException]:
+    def _recover(self, crash: _Crash) -> list[_Entry]:
         """Name the rows that the worker died on, and deliver the run's batches before them."""
         order, (batch, row) = crash.order, crash.marks
         window: SharedValue[Window] | Any = order.opened.window

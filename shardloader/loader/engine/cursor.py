@@ -226,7 +226,9 @@ class LoaderCursor:
         except StopIteration:
             raise
         except Exception:
-            self._stop()  # so that asking again starts from the batch that failed
+            # Asking again starts from the batch that failed. An error from a thread may be in a
+            # cycle of references, through which a dropped loader would keep its threads.
+            self.close() if self.job.options.executor == "threads" else self._stop()
             raise
         finally:
             self._busy = False

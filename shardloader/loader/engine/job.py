@@ -35,7 +35,8 @@ class Planner(ABC):
     concurrency = 1
 
     def prepare(self, epoch: int) -> bool:
-        """Do what only the trainer's thread may do for an epoch. Returns whether there was any."""
+        """Do what only the trainer's thread may do for an epoch. Returns whether `prepared` can
+        ever be false, so that a dispatcher may be waiting for it."""
         return False
 
     def prepared(self, epoch: int) -> bool:

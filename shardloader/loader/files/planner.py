@@ -167,7 +167,7 @@ class FilePlanner(Planner):
     def prepare(self, epoch: int) -> bool:
         """The file sampler is the user's code, and may draw from the global generators."""
         if isinstance(self._orders.get(epoch), list):
-            return False
+            return True
         try:
             order: list[int] | Exception = self._job.order(epoch)
         except Exception as error:  # it is raised at its place in the stream
