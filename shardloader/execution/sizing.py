@@ -10,7 +10,7 @@ _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
 # Fresh pages cost many times the copy into them. So while workers are busy, a run that stays in
 # this process grows past `_BYTES` only by this share of all that has been made.
-_FRESH_SHARE = 1 / 1024
+_FRESH_SHARE = 1 / 4096
 _LOOK_SECONDS, _IDLE_SHARE = 0.1, 0.4
 
 
@@ -20,7 +20,7 @@ class RunSizer:
     def __init__(
         self, max_items: int = 4096, max_bytes: int = _LARGE_RUN_BYTES, local: bool = False
     ) -> None:
-        self.size = 1
+        self.size, self._each = 1, 1.0
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
         self._affordable: float = _BYTES if local else _LARGE_RUN_BYTES
         self._since, self._busy = perf_counter(), 0.0
@@ -28,7 +28,8 @@ class RunSizer:
     def record(self, items: int, seconds: float, nbytes: int) -> None:
         if items <= 0:
             return
-        each = max(nbytes / items, 1)
+        # One small item, such as the last batch of a window, says little about the next.
+        each = self._each = max(nbytes / items, self._each * 0.8**items, 1)
         self._afford(seconds, nbytes)
         wanted = max(_BYTES / each, _FEWEST_LARGE_ITEMS)
         by_bytes = min(wanted, min(self._max_bytes, self._affordable) / each)
