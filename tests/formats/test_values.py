@@ -235,8 +235,12 @@ def test_nesting_has_a_limit_in_reading_and_in_writing(tmp_path, write, loaded):
     assert loaded(tmp_path) == {"tree": [nested(49)]}
     with pytest.raises(DataError, match="'tree' nests .* 50 levels deep, and the limit is 49"):
         write_parquet(tmp_path / "b.parquet", {"tree": ObjectColumn([nested(50)])})
-    with pytest.raises(DataError, match=r"c\.parquet: .* too deeply \(the limit is 49 levels"):
-        loaded(write("c.parquet", tree=[nested(50)]))
+    deep = write("c.parquet", tree=[nested(50)])
+    if int(pa.__version__.partition(".")[0]) < 26:  # these have no such limit
+        assert loaded(deep) == {"tree": [nested(50)]}
+    else:
+        with pytest.raises(DataError, match=r"c\.parquet: .* too deeply \(the limit is 49 levels"):
+            loaded(deep)
     with sl.ShardWriter(tmp_path / "shards") as writer:
         for depth in (33, 100, 900):
             with pytest.raises(DataError, match="'tree' is nested too deeply.* 32 dimensions"):
