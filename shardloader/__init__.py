@@ -42,7 +42,8 @@ if TYPE_CHECKING:
         SortedSampler,
         SplitSampler,
     )
-    from shardloader.sources.kinds import Mix, Tokens
+    from shardloader.sources.mix import Mix
+    from shardloader.sources.tokens import Tokens
 
 __version__ = "0.1.0"
 __all__ = [
@@ -98,7 +99,8 @@ _HOMES = {
     "plan.ranks": "Ranks",
     "plan.recipes": "Buckets Budget Packed Rows",
     "prep": "prepare",
-    "sources.kinds": "Mix Tokens",
+    "sources.mix": "Mix",
+    "sources.tokens": "Tokens",
 }
 
 sys.meta_path.insert(0, ImportHook())

@@ -49,7 +49,7 @@ HOMES = {
     "Corpus": "sources.corpus:Corpus",
     "FileShard": "sources.shard:FileShard",
     "PairedShard": "sources.shard:PairedShard",
-    "TokenShard": "sources.shard:TokenShard",
+    "TokenShard": "sources.tokens:TokenShard",
     "Problem": "sources.problems:Problem",
     "ShardInfo": "formats.info:ShardInfo",
     "ReadOptions": "formats.info:ReadOptions",

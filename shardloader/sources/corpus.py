@@ -14,7 +14,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import some_of, warn
 from shardloader.sources.conversions import numeric_type, partition_type
-from shardloader.sources.kinds import Mix
+from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.shard import Shard, list_source
 from shardloader.wording import counted

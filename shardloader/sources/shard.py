@@ -1,14 +1,12 @@
-"""A shard as `load` sees it: a file, a set of paired files, or a token file."""
+"""A shard as `load` sees it: what every kind has, a file, and a set of paired files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from shardloader import formats
-from shardloader.columns import Column, DenseColumn, FieldType, cast
+from shardloader.columns import Column, FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import collector_paused, even_blocks, some_of, warn
@@ -16,7 +14,6 @@ from shardloader.formats.shards import blaming
 from shardloader.formats.storage import naming
 from shardloader.memory import FileStamp
 from shardloader.sources.conversions import partition_column
-from shardloader.sources.kinds import Tokens
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,10 @@ class Shard(ABC):
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         """A shard that gives these fields and types in place of those that it stores."""
         return self
+
+    def identity(self) -> list[object]:
+        """What decides its rows besides its files, for a checkpoint to compare."""
+        return []
 
     @property
     def remote(self) -> bool:
@@ -95,41 +96,11 @@ class FileShard(Shard):
         return {name: columns[name] for name in wanted}
 
 
-@dataclass(frozen=True)
-class TokenShard(Shard):
-    tokens: Tokens
-    cast_to: np.dtype[Any] | None = None
+class ShardSource(ABC):
+    """A source that is more than a list of files, and lists its own shards."""
 
-    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
-        return replace(self, cast_to=schema["tokens"].dtype)
-
-    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
-        tokens = self.tokens
-        count, dtype, size = formats.describe_tokens(self.path, tokens.dtype, tokens.header_bytes)
-        rows = max((count - tokens.length) // (tokens.stride or 1) + 1, 0)
-        schema, nbytes = (
-            {"tokens": FieldType("dense", dtype, (tokens.length,))},
-            count * dtype.itemsize,
-        )
-        info = ShardInfo(rows, size, nbytes, schema, even_blocks(rows, nbytes), True)
-        if count and not rows:
-            unread = (
-                f"its {count:,} tokens are too few for a row, and are not read; join short files"
-            )
-            info = replace(info, unread=unread)
-        return replace(self, info=info)
-
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        for stamp in self.stamps():
-            stamp.check()
-        tokens, stride = self.tokens, self.tokens.stride or 1
-        end = (stop - 1) * stride + tokens.length
-        run = formats.read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
-        if self.cast_to is not None:
-            with blaming(self.path):
-                run = cast(run, self.cast_to, "tokens")
-        rows = np.lib.stride_tricks.sliding_window_view(run, tokens.length)[::stride]
-        return {"tokens": DenseColumn(rows)}
+    @abstractmethod
+    def _shards(self) -> list[Shard]: ...
 
 
 @dataclass(frozen=True)
@@ -202,9 +173,8 @@ def _described_member(name: str, member: FileShard, options: ReadOptions) -> Fil
 
 @collector_paused()
 def list_source(source: object) -> list[Shard]:
-    if isinstance(source, Tokens):
-        files = formats.list_shards(source.source, formats.TOKEN_SUFFIXES)
-        return [TokenShard(file.path, file.name, None, source) for file in files]
+    if isinstance(source, ShardSource):
+        return source._shards()
     if not isinstance(source, Mapping):
         return list(_files(source))
     if not source or not all(isinstance(name, str) for name in source):

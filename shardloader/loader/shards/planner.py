@@ -26,7 +26,7 @@ from shardloader.plan.windows import Layout, MixedLayout
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
-from shardloader.sources.shard import PairedShard, Shard, TokenShard
+from shardloader.sources.shard import PairedShard, Shard
 from shardloader.wording import counted
 
 PartKey = tuple[int, int, int]  # shard, start, stop
@@ -299,8 +299,7 @@ def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
         members = shard.members.values() if isinstance(shard, PairedShard) else [shard]
         files += sorted(members, key=lambda member: member.name)
         shards.append([shard.name, shard.info.data_bytes, shard.info.blocks, shard.info.sliceable])
-        if isinstance(shard, TokenShard):
-            shards.append([shard.tokens.length, shard.tokens.stride])
+        shards += shard.identity()
     bad = {problem.shard for problem in corpus.problems}
     unreadable = some_of([shard.name for shard in corpus.shards if shard.path in bad], 3)
     return {

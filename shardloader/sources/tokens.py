@@ -1,0 +1,82 @@
+"""Flat token files as a source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from shardloader import formats
+from shardloader.columns import Column, DenseColumn, FieldType, cast
+from shardloader.formats import ReadOptions, ShardInfo
+from shardloader.formats.info import even_blocks
+from shardloader.formats.shards import blaming
+from shardloader.samplers.arguments import whole_number
+from shardloader.sources.kinds import Paths, checked_dtype
+from shardloader.sources.shard import Shard, ShardSource
+
+
+@dataclass(frozen=True)
+class Tokens(ShardSource):
+    """Long 1-D token files, seen as rows of `length` in the field `tokens`.
+
+    A row starts every `stride` tokens (by default `length`); what is left at the end of a file is
+    not used. Raw files need `dtype`, and `header_bytes` are passed over.
+    """
+
+    source: Paths
+    length: int
+    stride: int | None = None
+    dtype: Any = None
+    header_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "length", whole_number(self.length, "length"))
+        stride = self.length if self.stride is None else self.stride
+        object.__setattr__(self, "stride", whole_number(stride, "stride"))
+        object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
+        object.__setattr__(self, "dtype", checked_dtype(self.dtype))
+
+    def _shards(self) -> list[Shard]:
+        files = formats.list_shards(self.source, formats.TOKEN_SUFFIXES)
+        return [TokenShard(file.path, file.name, None, self) for file in files]
+
+
+@dataclass(frozen=True)
+class TokenShard(Shard):
+    tokens: Tokens
+    cast_to: np.dtype[Any] | None = None
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        return replace(self, cast_to=schema["tokens"].dtype)
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        tokens = self.tokens
+        count, dtype, size = formats.describe_tokens(self.path, tokens.dtype, tokens.header_bytes)
+        rows = max((count - tokens.length) // (tokens.stride or 1) + 1, 0)
+        schema, nbytes = (
+            {"tokens": FieldType("dense", dtype, (tokens.length,))},
+            count * dtype.itemsize,
+        )
+        info = ShardInfo(rows, size, nbytes, schema, even_blocks(rows, nbytes), True)
+        if count and not rows:
+            unread = (
+                f"its {count:,} tokens are too few for a row, and are not read; join short files"
+            )
+            info = replace(info, unread=unread)
+        return replace(self, info=info)
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        for stamp in self.stamps():
+            stamp.check()
+        tokens, stride = self.tokens, self.tokens.stride or 1
+        end = (stop - 1) * stride + tokens.length
+        run = formats.read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
+        if self.cast_to is not None:
+            with blaming(self.path):
+                run = cast(run, self.cast_to, "tokens")
+        rows = np.lib.stride_tricks.sliding_window_view(run, tokens.length)[::stride]
+        return {"tokens": DenseColumn(rows)}
+
+    def identity(self) -> list[object]:
+        return [[self.tokens.length, self.tokens.stride]]
