@@ -5,7 +5,7 @@ A histogram is such a table with a count for each line; lines may repeat.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -17,7 +17,8 @@ from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
 from shardloader.samplers.randomness import resolve_seed
 
-By = str | Sequence[str] | None
+Names = str | Sequence[str] | None
+By = Names | Callable[[Mapping[str, Any]], Any]
 Last = Literal["keep", "drop", "pad"]
 TooLong = Literal["error", "truncate", "drop"]
 
@@ -105,9 +106,10 @@ class Recipe(ABC):
                 f"{length:,} in field {name!r}"
                 for name, length in zip(names, lengths[row].tolist(), strict=True)
             )
+            choices = '"drop"' if callable(self.by) else '"truncate" or "drop"'
             raise DataError(
                 f"row {first_row + row} has length {sizes}, too long for {self!r}; "
-                'give it more room, or pass too_long="truncate" or "drop"'
+                f"give it more room, or pass too_long={choices}"
             )
 
     def __call__(
@@ -117,6 +119,10 @@ class Recipe(ABC):
         self._check_as_sampler()
         if not self._by_length:
             lengths = np.empty((len(dataset), 0), np.int64)
+        elif callable(self.by):
+            raise ConfigError(
+                f"{self!r} has a function as by, which only sl.load can run; name a ragged field"
+            )
         else:
             lengths, names = dataset_lengths(dataset, self.by)
             self._refuse_long(lengths, names)
@@ -133,12 +139,28 @@ class Recipe(ABC):
     def _check_choices(self) -> None:
         one_of(self.last, "last", ("keep", "drop", "pad"))
         one_of(self.too_long, "too_long", ("error", "truncate", "drop"))
-        if self.by is None or isinstance(self.by, str):
+        if callable(self.by):
+            self._refuse_measure("a function")
+        if self.by is None or isinstance(self.by, str) or callable(self.by):
             return
         names = tuple(self.by) if isinstance(self.by, Iterable) else ()
         if not names or not all(isinstance(name, str) for name in names):
-            raise ConfigError(f"by must be a field's name or a tuple of names, not {self.by!r}")
+            raise ConfigError(
+                f"by must be a field's name, a tuple of names or a function, not {self.by!r}"
+            )
         object.__setattr__(self, "by", names)
+
+    def _needs_items(self) -> str | None:
+        """The setting, if any, that cuts or lays out the items of the fields in `by`."""
+        return 'too_long="truncate"' if self.too_long == "truncate" else None
+
+    def _refuse_measure(self, what: str) -> None:
+        """`by` is `what`: a number for each row, which is not the length of a field."""
+        if setting := self._needs_items():
+            raise ConfigError(
+                f"{setting} needs the lengths of a ragged field, but by is {what}; "
+                "name such a field in by, or use Buckets or Budget without that"
+            )
 
     def __repr__(self) -> str:
         """Checkpoints hold this text. Leaving defaults out lets arguments be added later."""
@@ -147,6 +169,8 @@ class Recipe(ABC):
             value = getattr(self, field.name)
             if field.default is dataclasses.MISSING:
                 shown.append(repr(value))
+            elif callable(value):  # its own text has an address, which differs among ranks
+                shown.append(f"{field.name}=<function>")
             elif field.repr and value != field.default:
                 shown.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"

@@ -58,6 +58,9 @@ class Buckets(Recipe):
                 raise ConfigError(f"the width {width!r} is no multiple of round_to={self.round_to}")
         return tuple(key if fields > 1 else key[0] for key in sorted(keys))
 
+    def _needs_items(self) -> str | None:
+        return super()._needs_items() if self.widths is None else "widths"
+
     def _fitted(self, lengths: Ints, counts: Ints) -> Self:
         fitted = copy.copy(self)
         if self.widths is None:

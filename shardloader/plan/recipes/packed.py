@@ -8,7 +8,7 @@ import numpy as np
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import By, Recipe, TooLong
+from shardloader.plan.recipes.base import Names, Recipe, TooLong
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.budget import greatest, longest_first
 from shardloader.samplers.arguments import whole_number
@@ -23,7 +23,7 @@ class Packed(Recipe):
     length: int
     rows: int
     _: KW_ONLY
-    by: By = None
+    by: Names = None
     too_long: TooLong = "error"
 
     last = "keep"
@@ -33,6 +33,9 @@ class Packed(Recipe):
         for name in ("length", "rows"):
             object.__setattr__(self, name, whole_number(getattr(self, name), name))
         self._check_choices()
+
+    def _needs_items(self) -> str:
+        return "Packed"
 
     def _limit(self, fields: int) -> Ints:
         return np.full(fields, self.length)
