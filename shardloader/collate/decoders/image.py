@@ -1,0 +1,124 @@
+"""`Image`: decodes, crops, resizes and flips."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from random import Random
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.decoders.base import Decoder
+from shardloader.collate.decoders.crops import Box, center_box, random_box
+from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels
+from shardloader.columns import FieldType
+from shardloader.errors import ConfigError
+from shardloader.samplers.arguments import whole_number
+
+# A JPEG is decoded at a smaller scale only while the crop stays this many times as large as the
+# result. From there on the result is hardly different.
+_LEAST_REDUCTION = 2
+
+
+@dataclass(frozen=True)
+class Image(Decoder):
+    """A field of image files, decoded to `uint8` RGB, as a value in the `fields` of `sl.load`.
+
+    The image is turned upright by its EXIF orientation, and resized with an antialiased bilinear
+    filter. It needs the `image` extra.
+
+    Args:
+        stored_name: The field of bytes, or the Hugging Face `Image` column, to read; by default
+            the one of the same name.
+        size: The side of the result, or its (height, width).
+        crop: `"center"` brings the short side to `size` and keeps the middle. `"random"` keeps
+            8% to 100% of the area, at an aspect ratio of 3/4 to 4/3. None stretches the whole.
+        flip: Whether to mirror half of the images, chosen at random, from left to right.
+        channels_first: Whether a row is (3, height, width), or (height, width, 3).
+
+    Raises:
+        ConfigError: An argument cannot work.
+
+    Example:
+        >>> fields = {"image": sl.Image("data", crop="random", flip=True), "label": "label"}
+        >>> loader = sl.load(sl.Files("train", label="folder"), 64, fields=fields, shuffle=True)
+    """
+
+    _: KW_ONLY
+    size: int | tuple[int, int] = 224
+    crop: Literal["center", "random"] | None = "center"
+    flip: bool = False
+    channels_first: bool = True
+
+    _extra = "image"
+    _libraries = ("PIL.Image", "simplejpeg", "cykooz_resizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size: Any = self.size
+        if isinstance(size, tuple | list) and len(size) == 2:
+            size = tuple(whole_number(side, "a side of size") for side in size)
+        else:
+            size = whole_number(size, "size, unless it is (height, width),")
+        object.__setattr__(self, "size", size)
+        if math.prod(self._sides) > MAX_PIXELS:
+            raise ConfigError(f"size={size} is over the limit of {MAX_PIXELS:,} pixels")
+        if self.crop not in ("center", "random", None):
+            raise ConfigError(f'crop must be "center", "random" or None, not {self.crop!r}')
+        for name in ("flip", "channels_first"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise ConfigError(f"{name} must be True or False, not {value!r}")
+
+    @property
+    def _sides(self) -> tuple[int, int]:
+        return self.size if isinstance(self.size, tuple) else (self.size, self.size)
+
+    @property
+    def _type(self) -> FieldType:
+        shape = (3, *self._sides) if self.channels_first else (*self._sides, 3)
+        return FieldType("dense", np.dtype(np.uint8), shape)
+
+    def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
+        file, draws, size = ImageFile(data), Random(seed), self._sides
+        mirrored = draws.random() < 0.5 and self.flip
+        if self.crop == "random":
+            box = random_box(file.height, file.width, draws)
+        elif self.crop == "center":
+            box = center_box(file.height, file.width, size)
+        else:
+            box = Box(0, 0, file.height, file.width)
+        spare = min(box.height / size[0], box.width / size[1]) / _LEAST_REDUCTION
+        pixels, shrink = file.pixels(next((n for n in (8, 4, 2) if n <= spare), 1))
+        result = _resized(pixels, Box(*(side / shrink for side in box)), size)
+        source = (result[:, ::-1] if mirrored else result).transpose(2, 0, 1)
+        if self.channels_first:
+            out[:] = source
+        elif mirrored:  # NumPy is slow to copy three bytes at a time
+            for channel, plane in enumerate(source):
+                out[:, :, channel] = plane
+        else:
+            out[:] = result
+        return out, 0
+
+
+def _resized(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
+    """What Pillow's bilinear `resize` makes of the box, to within rounding."""
+    import cykooz_resizer as resizing
+
+    rows, top, height = _reach(box.top, box.height, size[0], pixels.shape[0])
+    columns, left, width = _reach(box.left, box.width, size[1], pixels.shape[1])
+    part, rgb = pixels[rows, columns], resizing.PixelType.U8x3
+    source = resizing.ImageData(part.shape[1], part.shape[0], rgb, part.tobytes())
+    result = resizing.ImageData(size[1], size[0], rgb)
+    bilinear = resizing.ResizeAlg.convolution(resizing.FilterType.bilinear)
+    options = resizing.ResizeOptions(bilinear, crop_box=resizing.CropBox(left, top, width, height))
+    resizing.Resizer().resize(source, result, options)
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(*size, 3)
+
+
+def _reach(start: float, length: float, size: int, whole: int) -> tuple[slice, float, float]:
+    """Along one axis: the pixels that the filter reads, and the box's start and length in them."""
+    margin = length / size + 1
+    first, last = max(int(start - margin), 0), min(math.ceil(start + length + margin), whole)
+    # The resizer refuses a box that passes the edge by a rounding error.
+    return slice(first, last), start - first, min(length, last - start - 1e-9)

@@ -1,0 +1,113 @@
+"""Reads an image file as upright RGB pixels: JPEG with libjpeg-turbo, and the rest with Pillow."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.decoders.base import damaged, decoding, undecodable
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+#: Pillow's own default, past which it suspects a decompression bomb.
+MAX_PIXELS = 89_478_485
+# Pillow knows more, but it would hand an EPS file to Ghostscript, which runs it.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_ORIENTATION = 0x0112
+# For each EXIF orientation: whether stored rows are columns, then the steps down and across.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+# libjpeg's warnings that mean wrong pixels. Its others are about oddities of a header.
+_LOST_DATA = re.compile(
+    "[Pp]remature end|bad Huffman|bad arithmetic|instead of RST|Inconsistent progression"
+    "|(?P<extra>[0-9]+) extraneous bytes before marker 0xd[0-79]"
+)
+
+
+class ImageFile:
+    """Making one reads and checks the header. `height` and `width` are of the upright image."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with decoding("image"):
+            self._image = image = _opened(data)
+            if image.format == "PNG":  # decoding it would not compare its checksums
+                _opened(data).verify()
+            # Pillow turns a TIFF by itself.
+            orientation = image.format != "TIFF" and image.getexif().get(_ORIENTATION)
+            self._turn = _TURNS.get(orientation, (False, 1, 1))
+        self.width, self.height = image.size[::-1] if self._turn[0] else image.size
+
+    def pixels(self, shrink: int = 1) -> tuple[Pixels, int]:
+        """The pixels, and the factor by which each side is shorter than the image's. That is
+        `shrink` (1, 2, 4 or 8) where the format can save work by it, and else 1."""
+        with decoding("image"):
+            pixels = self._of_jpeg(shrink) if self._image.format in ("JPEG", "MPO") else None
+            if pixels is None:
+                pixels, shrink = _rgb(self._image), 1
+        swap, down, across = self._turn
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across], shrink
+
+    def _of_jpeg(self, shrink: int) -> Pixels | None:
+        """None if the file is unusual, and so left to Pillow."""
+        import PIL.Image
+        import simplejpeg
+
+        data, cmyk = self._data, self._image.mode == "CMYK"
+        width, height = (-(-side // shrink) for side in self._image.size)
+        least = {"min_height": height, "min_width": width} if shrink > 1 else {}
+        try:
+            pixels: Pixels = simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "RGB", **least)
+        except ValueError as error:
+            lost = _LOST_DATA.search(str(error))
+            # Some cameras pad with zeros before the end marker.
+            if lost and not (lost["extra"] and b"\0\0\xff\xd9" in data[-64:]):
+                raise damaged("image", error) from error
+            return None
+        if pixels.shape[:2] != (height, width):  # a tiny image can be shrunk further
+            return None
+        if cmyk:
+            return _rgb(PIL.Image.frombytes("CMYK", (width, height), pixels, "raw", "CMYK;I"))
+        return pixels
+
+
+def _opened(data: bytes) -> Any:
+    import PIL.Image
+
+    too_large = f"the image has over {MAX_PIXELS:,} pixels, which is the limit", "make it smaller"
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise undecodable(*too_large) from None
+    except PIL.UnidentifiedImageError:
+        raise undecodable(
+            f"the file, which begins with {data[:16]!r}, has a damaged header or is not a JPEG, "
+            "PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 or AVIF image"
+        ) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise undecodable(*too_large)
+    return image
+
+
+def _rgb(image: Any) -> Pixels:
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        # The high byte, which is what Pillow keeps of 16-bit color. It would clip grey at 255.
+        grey = (np.asarray(image) >> 8).astype(np.uint8)
+        return np.repeat(grey[:, :, None], 3, axis=2)
+    if image.mode in ("I", "F"):
+        raise undecodable(
+            "the image has signed, 32-bit or floating-point values, which have no set range",
+            "save it with 8 or 16 bits",
+        )
+    image.load()
+    image.info.pop("transparency", None)  # or Pillow warns that it is lost
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

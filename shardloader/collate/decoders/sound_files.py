@@ -1,0 +1,156 @@
+"""Reads a sound file: FLAC and MP3 with miniaudio, and the rest with libsndfile.
+
+miniaudio decodes FLAC twice as fast, and libsndfile stops early in an MP3 of variable bit rate that
+does not state its length. Both take most files that are cut short for shorter ones, so that is
+checked here.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.decoders.base import damaged, decoding, undecodable
+from shardloader.memory import shared_file
+
+Samples = NDArray[np.float32]
+
+#: The most that are decoded of a file, over all its channels: 1 GiB of float32.
+MAX_SAMPLES = 1 << 28
+# Encoders disagree by one frame of the format on how long an MP3 is.
+_MP3_SLACK = 1152
+# What libsndfile logs of a WAV, AIFF, AU, CAF, W64 or RF64 file that is shorter than it says.
+_SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
+# A program that writes to a pipe cannot know the size, and states one of these.
+_UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000)
+_HEADER_BYTES = 4096
+_OGG_PAGE, _OGG_FIRST_PAGE, _OGG_END_FLAG = b"OggS\0", b"OggS\0\2", 4
+
+
+class Header(NamedTuple):
+    """A frame is one sample of each channel."""
+
+    format: str
+    frames: int
+    rate: int
+    channels: int
+
+
+def duration(data: bytes) -> float:
+    """The seconds of a sound file, from its header. A damaged header is a `DataError`."""
+    header = read_header(data)
+    return header.frames / header.rate
+
+
+def read_header(data: bytes) -> Header:
+    with decoding("sound"):
+        if format := _compressed_format(data):
+            return _compressed_header(data, format)
+        with _opened(data) as file:
+            header = Header(file.format, file.frames, file.samplerate, file.channels)
+            log = file.extra_info
+    for stated, found in (map(int, sizes) for sizes in _SHORTER.findall(log)):
+        if stated > found + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES):
+            raise damaged("sound", f"its header states {stated:,} bytes, and it has {found:,}")
+    if header.format == "OGG":
+        _check_ogg(data)
+    if not header.frames and len(data) > _HEADER_BYTES:
+        raise damaged("sound", f"it has {len(data):,} bytes, but its header states no samples")
+    return header
+
+
+def read_mono(data: bytes, header: Header, frames: int) -> Samples:
+    """The mean of the channels of the first `frames`."""
+    check_samples(frames * header.channels)
+    with decoding("sound"):
+        # miniaudio passes over a damaged frame of a FLAC, which shows only at the file's end.
+        if header.format == "MP3" or (header.format == "FLAC" and frames == header.frames):
+            with closing(_blocks(data, header, max(frames, 1))) as blocks:
+                samples = np.frombuffer(next(blocks, b""), np.float32)
+        else:
+            with _opened(data) as file:
+                samples = file.read(frames, "float32").reshape(-1)
+                if "reports a hole" in file.extra_info:
+                    raise damaged("sound", "a page of it is missing")
+    channels = samples.reshape(-1, header.channels).T
+    if (found := channels.shape[1]) < frames - _MP3_SLACK * (header.format == "MP3"):
+        raise damaged("sound", f"{found:,} of its {header.frames:,} samples could be decoded")
+    mono: Samples = sum(channels[1:], channels[0])
+    return mono if header.channels == 1 else mono / np.float32(header.channels)
+
+
+def check_samples(samples: int) -> None:
+    if samples > MAX_SAMPLES:
+        raise undecodable(
+            f"the sound has {samples:,} samples, and the limit is {MAX_SAMPLES:,}",
+            "split the file, set max_seconds",
+        )
+
+
+def _compressed_format(data: bytes) -> str | None:
+    start = 0
+    while data.startswith(b"ID3", start):  # a tag, whose size has seven bits to a byte
+        size = data[start + 6 : start + 10]
+        start += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(size)))
+    if data.startswith(b"fLaC", start):
+        return "FLAC"
+    tagged = start and not data.startswith((b"RIFF", b"FORM", _OGG_PAGE), start)
+    return "MP3" if tagged or re.match(rb"\0*\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]", data) else None
+
+
+def _compressed_header(data: bytes, format: str) -> Header:
+    import miniaudio
+
+    info = (miniaudio.flac_get_info if format == "FLAC" else miniaudio.mp3_get_info)(data)
+    header = Header(format, info.num_frames, info.sample_rate, info.nchannels)
+    if header.frames:
+        return header
+    samples = 0  # it was written to a pipe, so only decoding tells its length
+    with closing(_blocks(data, header, 1 << 16)) as blocks:
+        for block in blocks:
+            samples += len(block)
+            check_samples(samples)
+    return header._replace(frames=samples // header.channels)
+
+
+def _blocks(data: bytes, header: Header, frames: int) -> Any:
+    import miniaudio
+
+    floats = miniaudio.SampleFormat.FLOAT32
+    return miniaudio.stream_memory(data, floats, header.channels, header.rate, frames)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    """From a descriptor, since libsndfile would take the GIL for each read of a `BytesIO`."""
+    import soundfile
+
+    with open(shared_file(), "r+b") as copy:
+        copy.write(data)
+        copy.truncate()
+        copy.seek(0)
+        descriptor = os.dup(copy.fileno())  # libsndfile closes it, even if it fails
+    try:
+        with soundfile.SoundFile(descriptor) as file:
+            yield file
+    except soundfile.LibsndfileError as error:
+        if error.code != 1:
+            raise damaged("sound", error.error_string) from error
+        raise undecodable(
+            f"the file, which begins with {data[:16]!r}, is not WAV, FLAC, Ogg, MP3 or another "
+            "format that libsndfile reads",
+            "convert it",
+        ) from None
+
+
+def _check_ogg(data: bytes) -> None:
+    if data.find(_OGG_FIRST_PAGE, 1) > 0:  # libsndfile would read only the first
+        raise undecodable("the Ogg file holds several streams", "encode it again as one")
+    page = data[data.rfind(_OGG_PAGE) :]
+    body = 27 + sum(page[26:27])  # after the fixed header, and a table of the packets' sizes
+    if len(page) < body + sum(page[27:body]) or not page[5] & _OGG_END_FLAG:
+        raise damaged("sound", "its last page is missing")
