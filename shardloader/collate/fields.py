@@ -1,15 +1,21 @@
 """Which stored fields a batch has, under which names, and how each is cast and padded."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, astuple, dataclass, replace
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from shardloader.columns import FieldType
+from shardloader.columns import Classes, FieldType, cast
 from shardloader.columns.dtypes import kind_of
-from shardloader.errors import ConfigError
+from shardloader.columns.layout import CASTABLE
+from shardloader.errors import ConfigError, DataError
+from shardloader.plan.recipes.base import one_of
 from shardloader.sources.kinds import checked_dtype
+
+_NO_CLASS = "\0null"
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,18 @@ class Field:
             By default the stored type, or for a list the type that NumPy would promote them to.
         pad: The value of padding.
         mask: Names an array of 1 for items and 0 for padding, which takes the place of the length.
-        fill: The value that replaces nulls.
+        fill: The value that replaces nulls. With `classes`, the code of nulls and of other text.
+        flat: Whether a ragged field comes unpadded, with `<field>_offsets` of `rows + 1` values.
+        pad_side: `"left"` puts a ragged field's padding in front, for generation.
+        classes: Names, in whose list text is looked up. The field holds its place there, as int64.
 
     Raises:
-        ConfigError: A name is not a string, or `dtype` is not a type of numbers.
+        ConfigError: A name is not a string, `dtype` is not a type of numbers, a class is listed
+            twice, or a flat field is given a `mask` or a `pad_side`.
 
     Example:
         >>> fields = {"x": sl.Field(["age", "income"], dtype="float32"), "y": "label"}
+        >>> fields = {"ids": sl.Field(flat=True), "lang": sl.Field(classes=["de", "fr"])}
     """
 
     stored_name: str | Sequence[str] | None = None
@@ -38,24 +49,68 @@ class Field:
     pad: Any = 0
     mask: str | None = None
     fill: Any = None
+    flat: bool = False
+    pad_side: Literal["right", "left"] = "right"
+    classes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.mask, str | None):
             raise ConfigError(f"a Field's mask must be a string, not {self.mask!r}")
         if not isinstance(given := self.stored_name, str | None):
-            # A set has no order that every rank would agree on.
-            names = (
-                tuple(given) if isinstance(given, Iterable) and not isinstance(given, Set) else ()
-            )
-            if not names or not all(isinstance(name, str) for name in names):
+            if not (names := _strings(given)):
                 raise ConfigError(
                     f"a Field's stored_name must be a string, or a list of them, not {given!r:.80}"
                 )
-            object.__setattr__(self, "stored_name", tuple(map(str, names)))
+            object.__setattr__(self, "stored_name", names)
         dtype = checked_dtype(self.dtype)
         if dtype is not None and dtype.kind in "OSU":
             raise ConfigError(f"a Field is cast to numbers, not to {dtype}; use a transform")
         object.__setattr__(self, "dtype", None if dtype is None else dtype.newbyteorder("="))
+        one_of(self.pad_side, "pad_side", ("right", "left"))
+        if self.flat and (self.mask or self.pad_side == "left"):
+            raise ConfigError("a flat Field has no padding, so it takes no mask and no pad_side")
+        if self.classes is not None:
+            self._check_classes()
+
+    def _check_classes(self) -> None:
+        # A mapping may mean other codes than its order would give.
+        if isinstance(self.classes, Mapping) or not (names := _strings(self.classes)):
+            raise ConfigError(
+                f"a Field's classes must be a list of strings, in the order of their codes, not "
+                f"{self.classes!r:.80}"
+            )
+        object.__setattr__(self, "classes", names)
+        if len(set(names)) < len(names):
+            twice = Counter(names).most_common(1)[0][0]
+            raise ConfigError(f"the class {twice!r} is listed twice; a class has one code")
+        if isinstance(self.stored_name, tuple):
+            raise ConfigError("a Field with classes reads one stored field, not a list of them")
+        if not isinstance(self.fill, int | np.integer | None):
+            raise ConfigError(f"with classes, fill is a code such as -1, not {self.fill!r}")
+        if self.dtype is not None and self.dtype not in CASTABLE:
+            raise ConfigError(
+                f"the codes of classes cannot be {self.dtype}; choose an integer type"
+            )
+        for code in (len(names) - 1, self.fill or 0):
+            try:
+                cast(np.array([code]), np.int64 if self.dtype is None else self.dtype, "")
+            except DataError:
+                raise ConfigError(f"the dtype cannot hold the code {code}; widen it") from None
+
+    @cached_property
+    def _lookup(self) -> Classes | None:
+        return None if self.classes is None else Classes.of(self.classes, self.fill)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold the arguments alone."""
+        return {name: value for name, value in vars(self).items() if name != "_lookup"}
+
+
+def _strings(given: Any) -> tuple[str, ...]:
+    """Nothing, unless it is a list of strings. A set has no order that all ranks agree on."""
+    listed = isinstance(given, Iterable) and not isinstance(given, str | Set)
+    names = tuple(given) if listed else ()
+    return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
 
 
 Fields: TypeAlias = Sequence[str] | Mapping[str, str | Field] | None
@@ -118,17 +173,21 @@ def casts(fields: Mapping[str, Field]) -> dict[str, Any]:
     wanted: dict[str, set[Any]] = {}
     for field in fields.values():
         for stored in stored_names(field):
-            wanted.setdefault(stored, set()).add(field.dtype)
+            wanted.setdefault(stored, set()).add(None if field.classes else field.dtype)
     return {name: one for name, (one, *more) in wanted.items() if one is not None and not more}
 
 
 def fills(fields: Mapping[str, Field]) -> dict[str, Any]:
     """What replaces nulls, by stored name. A field is read once, so it can have only one."""
     found: dict[str, Any] = {}
-    for field, stored in ((f, name) for f in fields.values() for name in stored_names(f)):
+    plain = [field for field in fields.values() if field.classes is None]
+    for field, stored in ((f, name) for f in plain for name in stored_names(f)):
         if repr(found.setdefault(stored, field.fill)) != repr(field.fill):
             raise ConfigError(
                 f"field {stored!r} is read with fill={found[stored]!r} and with "
                 f"fill={field.fill!r}; give it the same one everywhere"
             )
+    for field in fields.values():
+        if field.classes:  # a null becomes text that is no class, and so gets the code `fill`
+            found.setdefault(stored_names(field)[0], None if field.fill is None else _NO_CLASS)
     return {stored: fill for stored, fill in found.items() if fill is not None}

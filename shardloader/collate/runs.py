@@ -55,6 +55,10 @@ class Window(ABC):
     def describe(self, batch: int, row: int = -1) -> str:
         """The shard and row, or with -1 all of the batch's, for an error."""
 
+    def batch_seed(self, number: int, repeat: int | None) -> int:
+        """The seed of the random draws that are made for a batch."""
+        return derive_seed(self.seed, number, "batch" if repeat is None else repeat)
+
     def one_by_one(
         self,
         make: Callable[[int, list[Problem]], tuple[Any, Ints] | None],
@@ -77,7 +81,7 @@ class Window(ABC):
         with generators_kept() if seeded else nullcontext():
             for number in numbers:
                 mark(number)
-                seed = derive_seed(self.seed, number, "batch" if repeat is None else repeat)
+                seed = self.batch_seed(number, repeat)
                 met: list[Problem] = []
                 try:
                     result = call_seeded(seed, make, number, met) if seeded else make(number, met)

@@ -2,6 +2,7 @@
 
 from shardloader.columns.build import as_column, chain
 from shardloader.columns.casting import cast, cast_column, pad_value
+from shardloader.columns.classes import Classes
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -30,6 +31,7 @@ __all__ = [
     "UNPOOLED",
     "Arrangement",
     "ArrayDataset",
+    "Classes",
     "Column",
     "Compact",
     "Dataset",

@@ -29,6 +29,17 @@ def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
     return result
 
 
+def as_flags(array: NDArray[Any], name: str) -> NDArray[np.bool_]:
+    """A loss mask as booleans."""
+    flags: NDArray[np.bool_] = array != 0
+    if (others := array[flags & (array != 1)]).size:
+        raise DataError(
+            f"field {name!r} holds {others[0]}, but a loss mask has 1 for a token that counts and "
+            "0 for any other; name another field as loss_mask, or pass loss_mask=False"
+        )
+    return flags
+
+
 def cast_column(column: Column, dtype: Any, name: str) -> Column:
     """One dense or ragged segment as `dtype`."""
     values, *offsets = column.buffers()

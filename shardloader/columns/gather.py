@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from shardloader.columns import twin
 from shardloader.columns.build import chain
 from shardloader.columns.casting import pad_value
+from shardloader.columns.classes import Classes
 from shardloader.columns.column import (
     Column,
     DenseColumn,
+    FieldType,
     Ints,
     RaggedColumn,
     TextColumn,
@@ -25,6 +27,7 @@ from shardloader.columns.layout import (
     BUFFER,
     BYTES,
     CASTABLE,
+    IGNORED,
     NBYTES,
     OFFSET,
     ROWS,
@@ -49,6 +52,7 @@ Made = Any
 # Below this, copying an array out of shared memory costs less than leasing it.
 LARGE_BYTES = 256 << 10
 _OBJECT_BYTES = 64  # of a short string, with its place in a list
+_INT64 = np.dtype(np.int64)
 _ONE_SPAN = np.zeros(1, np.int64)
 
 
@@ -56,7 +60,8 @@ _ONE_SPAN = np.zeros(1, np.int64)
 class Take:
     """One column's part of a batch: its values under `key`, and then its `companions`.
 
-    `layout.Input` explains the settings of ragged rows. Text and objects become lists."""
+    `layout.Input` explains the settings of ragged rows. Text and objects become lists,
+    unless the text has `classes`."""
 
     key: Hashable
     column: Column
@@ -69,6 +74,19 @@ class Take:
     fixed: bool = False
     companions: Mapping[str, Kind] = field(default_factory=dict)
     lister: Lister | None = None
+    cut: bool = False
+    like: Hashable = None  # the key of the take in which each row must be as long
+    classes: Classes | None = None
+    wide: bool = False  # whether masks, segments and positions are int64, and not int32
+    loss_mask: "Take | None" = None  # says which of its labels count, and gives no array itself
+    as_ragged: bool = False  # whether dense rows are read as ragged ones, all of one length
+
+    @property
+    def type(self) -> FieldType:
+        stored = self.column.type
+        if self.as_ragged and stored.kind == "dense":
+            return FieldType("ragged", stored.dtype, stored.shape[1:])
+        return stored
 
 
 @dataclass(frozen=True)
@@ -99,7 +117,8 @@ class Gather:
     """Set up once for a window's columns, and called for each run, from any number of threads.
 
     A batch is a dict, or what `finish` makes of that. `index` is the key of the rows' numbers in
-    the source, with the `span_starts` and `span_shifts` of `layout.Spec`."""
+    the source, with the `span_starts` and `span_shifts` of `layout.Spec`, which also explains
+    `full_size`, `paths` and `segments`."""
 
     def __init__(
         self,
@@ -108,32 +127,33 @@ class Gather:
         index: tuple[str, Ints, Ints] | None = None,
         paths: tuple[bytes, ...] = (),
         finish: Callable[[Any], Any] | None = None,
+        segments: int = 0,
     ) -> None:
-        inputs: list[Input] = []
+        read = [take for take in takes if not _is_listed(take)]
+        read += [take.loss_mask for take in read if take.loss_mask]
+        numbers = {take.key: number for number, take in enumerate(read)}
+        inputs = [_input(take, numbers) for take in read]
         outputs: list[Output] = []
-        self._names: list[str] = []
+        self._names = [take.name for take in read]
         self._listers: dict[Hashable, Lister] = {}
         self._listed_row_bytes = 0  # on average
         self._finish, native = finish, NATIVE
         for take in takes:
-            if take.lister or take.column.type.dtype is None:
+            if _is_listed(take):
                 self._listers[take.key] = take.lister or _lister(take.column)
                 nbytes = sum(segment.nbytes for segment in take.column.segments)
                 self._listed_row_bytes += nbytes // max(len(take.column), 1) + _OBJECT_BYTES
                 outputs.append(Output(take.key, Kind.NOTHING))
                 continue
-            source, values = _describe(take, len(inputs))
-            casts = values.dtype != take.column.type.dtype
-            native &= not casts or min(source.type, values.type) >= 0
-            outputs.append(values)
-            for key, kind in take.companions.items():
-                dtype = np.dtype(np.int64 if kind == Kind.LENGTHS else np.int32)
-                outputs.append(Output(key, kind, len(inputs), dtype))
-            inputs.append(source)
-            self._names.append(take.name)
+            values, *companions = _outputs(take, numbers)
+            outputs += [values, *companions]
+            if values.dtype != take.column.type.dtype:
+                native &= min(inputs[values.input].type, values.type) >= 0
+            if take.loss_mask:
+                native &= inputs[numbers[take.loss_mask.key]].type >= 0
         key, starts, shifts = index or ("", _ONE_SPAN, _ONE_SPAN)
         outputs += [Output(key, Kind.INDEX)] if index else []
-        self._spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths)
+        self._spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths, segments)
         self._native = kernel.spec(*self._spec) if native else None
         if self._listers:
             self._rows = self._spec._replace(inputs=(), outputs=(Output(0, Kind.ROW_NUMBERS),))
@@ -187,25 +207,48 @@ class Gather:
         raise DataError("the rows changed while they were read")
 
 
-def _describe(take: Take, number: int) -> tuple[Input, Output]:
-    stored = take.column.type
-    assert stored.dtype is not None
-    dtype = stored.dtype if take.dtype is None else np.dtype(take.dtype)
+def _is_listed(take: Take) -> bool:
+    return bool(take.lister) or (take.column.type.dtype is None and take.classes is None)
+
+
+def _input(take: Take, numbers: Mapping[Hashable, int]) -> Input:
+    """`numbers` has the place of each take's input. Text is read as ragged bytes."""
+    stored = take.type
+    dtype = np.dtype(np.uint8) if stored.dtype is None else stored.dtype
     buffers = (segment.buffers() for segment in take.column.segments)
-    source = Input(
+    return Input(
         tuple((values, offsets[0] if offsets else None) for values, *offsets in buffers),
-        stored.kind == "ragged",
-        math.prod(stored.shape) * stored.dtype.itemsize,
-        CASTABLE.get(stored.dtype, -1),
+        stored.kind != "dense",
+        math.prod(stored.shape) * dtype.itemsize,
+        CASTABLE.get(dtype, -1),
         take.arrangement,
         take.round_to,
         take.room,
         take.fixed,
+        take.cut,
+        -1 if take.like is None else numbers[take.like],
+        take.classes,
     )
-    pad = pad_value(take.pad, dtype, take.name).tobytes()
-    pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"
-    code = CASTABLE.get(dtype, -1)
-    return source, Output(take.key, Kind.VALUES, number, dtype, stored.shape, code, pad)
+
+
+def _outputs(take: Take, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
+    """Its values, and then its companions."""
+    number, stored = numbers[take.key], take.type
+
+    def padded(key: Hashable, kind: Kind, dtype: np.dtype[Any], value: Any) -> Output:
+        pad = pad_value(value, dtype, take.name).tobytes()
+        pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"
+        return Output(key, kind, number, dtype, stored.shape, CASTABLE.get(dtype, -1), pad)
+
+    kind, dtype = (Kind.VALUES, stored.dtype) if take.classes is None else (Kind.CLASSES, _INT64)
+    yield padded(take.key, kind, np.dtype(dtype if take.dtype is None else take.dtype), take.pad)
+    for key, kind in take.companions.items():
+        if kind == Kind.LABELS:
+            mask = numbers[take.loss_mask.key] if take.loss_mask else -1
+            yield padded(key, kind, _INT64, IGNORED)._replace(mask=mask)
+        else:
+            wide = take.wide or kind in (Kind.LENGTHS, Kind.OFFSETS)
+            yield Output(key, kind, number, _INT64 if wide else np.dtype(np.int32))
 
 
 def _allocate(table: Ints, empty: Callable[[int], Bytes]) -> tuple[Bytes, ...]:
@@ -235,10 +278,11 @@ class Compact:
     def __init__(self, column: Column) -> None:
         companions = {"lengths": Kind.LENGTHS} if column.type.kind == "ragged" else {}
         take = Take("values", column, arrangement=Arrangement.FLAT, companions=companions)
-        self._gather = Gather([take])
+        self._gather = Gather([replace(take, cut=True)])
 
-    def __call__(self, rows: Ints) -> Column:
-        (batch,) = self._gather(Selection(rows, _ONE_SPAN, np.array([len(rows)]))).batches
+    def __call__(self, rows: Ints, cuts: Ints | None = None) -> Column:
+        selection = Selection(rows, _ONE_SPAN, np.array([len(rows)]), cuts=cuts)
+        (batch,) = self._gather(selection).batches
         if "lengths" not in batch:
             return DenseColumn(batch["values"])
         return RaggedColumn(batch["values"], offsets_of(batch["lengths"]))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.columns.classes import Classes
 from shardloader.columns.column import Ints
 
 #: The columns of a tally, which has a line for each batch. Items and cells are of ragged fields.
@@ -16,6 +17,11 @@ ROWS, ITEMS, CELLS, BYTES, CUT_ROWS, CUT_ITEMS, TALLY_COLUMNS = range(7)
 #: The columns of a table, which has a line for each array of each batch: the number of its leading
 #: dimensions and up to three of them, its bytes, and the buffer and offset at which it lies.
 RANK, SHAPE, NBYTES, BUFFER, OFFSET, TABLE_COLUMNS = 0, 1, 4, 5, 6, 7
+#: The columns of a table of cuts, which has a line for each part of a row that is in a batch: its
+#: first item, how many items it has at most, and 1 if the row is counted with this part.
+FIRST, COUNT, BEGINS = range(3)
+#: The label that a loss passes over, in torch and transformers.
+IGNORED = -100
 #: The kernel casts between these types, which it knows by their places here.
 CASTABLE = {np.dtype(code): place for place, code in enumerate("?bBhHiIqQefd")}
 
@@ -24,13 +30,16 @@ class Kind(IntEnum):
     """What an array of a batch holds."""
 
     VALUES = 0
-    LENGTHS = 1
+    LABELS = 1  # the values, with IGNORED for each row's first item, masked items and padding
     MASK = 2  # 1 for an item and 0 for padding
     SEGMENTS = 3  # for each item, its row's place in the line, from 1
     POSITIONS = 4  # for each item, its place in its row
-    INDEX = 5  # each row's number in the source
-    ROW_NUMBERS = 6  # each row's number in the columns
-    NOTHING = 7  # None, which keeps the key's place for a list that Python makes
+    LENGTHS = 5
+    OFFSETS = 6  # where each row begins among all items, and where the last ends
+    CLASSES = 7  # the code of each row's text
+    INDEX = 8  # each row's number in the source
+    ROW_NUMBERS = 9  # each row's number in the columns
+    NOTHING = 10  # None, which keeps the key's place for a list that Python makes
 
 
 class Arrangement(IntEnum):
@@ -39,10 +48,12 @@ class Arrangement(IntEnum):
     PADDED = 0  # a line for each row
     PACKED = 1  # end to end, in the lines that the selection names
     FLAT = 2  # end to end, with no padding
+    LEFT = 3  # a line for each row, with the padding in front
 
 
 class Input(NamedTuple):
-    """A column. Each segment is its values and, if it is ragged, its offsets."""
+    """A column. Each segment is its values and, if it is ragged, its offsets. Dense rows that
+    are read as ragged ones have no offsets: their items are along the second axis."""
 
     segments: tuple[tuple[NDArray[Any], Ints | None], ...]
     ragged: bool
@@ -52,6 +63,9 @@ class Input(NamedTuple):
     round_to: int
     room: int  # the column of the selection's `rooms` that cuts its rows, or -1
     fixed: bool  # whether it is padded to its room, and not to its longest row
+    cut: bool = False  # whether the selection's `cuts` apply to it
+    like: int = -1  # the input in which each row must be as long, or -1
+    classes: Classes | None = None
 
 
 class Output(NamedTuple):
@@ -64,6 +78,7 @@ class Output(NamedTuple):
     trailing: tuple[int, ...] = ()
     type: int = -1
     pad: bytes = b"\0"
+    mask: int = -1  # the input, of 0 and 1, that says which labels count
 
 
 class Spec(NamedTuple):
@@ -75,6 +90,7 @@ class Spec(NamedTuple):
     span_starts: Ints  # a row's number in the source is its own, plus the shift of its span
     span_shifts: Ints
     paths: tuple[bytes, ...]  # the files whose versions are read after a run
+    segments: int = 0  # the rows that each packed line is filled up to
 
 
 class Selection(NamedTuple):
@@ -87,6 +103,7 @@ class Selection(NamedTuple):
     rooms: Ints | None = None  # [batches, fields]: the greatest widths
     repeated: bool = False  # whether the index is -1 throughout
     most_bytes: int = sys.maxsize  # the kernel stops after the batch that passes this
+    cuts: Ints | None = None  # for each of `rows`, the part of it that is taken
 
     def part(
         self, first: int, last: int, repeated: bool = False, most_bytes: int = sys.maxsize
@@ -94,4 +111,6 @@ class Selection(NamedTuple):
         """Those of its batches."""
         rooms = None if self.rooms is None else self.rooms[first:last]
         starts, sizes = self.starts[first:last], self.sizes[first:last]
-        return Selection(self.rows, starts, sizes, self.lines, rooms, repeated, most_bytes)
+        return Selection(
+            self.rows, starts, sizes, self.lines, rooms, repeated, most_bytes, self.cuts
+        )

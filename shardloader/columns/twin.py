@@ -2,17 +2,22 @@
 lacks, explains its errors, and stands in where nothing could compile it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casting import cast
+from shardloader.columns.casting import as_flags, cast
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.layout import (
+    BEGINS,
     BUFFER,
     BYTES,
     CELLS,
+    COUNT,
+    FIRST,
+    IGNORED,
     ITEMS,
     OFFSET,
     RANK,
@@ -32,33 +37,80 @@ Batch = dict[Any, Any]
 
 def batches(spec: Spec, selection: Selection, tally: Ints, names: Sequence[str]) -> list[Batch]:
     """The selected batches, and their `tally`. Errors call the inputs by `names`."""
-    slots = list(_slots(spec.full_size, selection))
-    made: list[Batch] = [{} for _ in slots]
+    places = list(_places(spec, selection))
+    made: list[Batch] = [{} for _ in places]
     tally[:] = 0
     tally[:, ROWS] = selection.sizes
-    for output in spec.outputs if slots else ():
+    if not places:
+        return made
+    run = _Run(spec, selection, places, names)
+    if selection.cuts is not None:
+        tally[:, ROWS] = [np.count_nonzero(selection.cuts[p[p >= 0], BEGINS]) for p in places]
+    for output in spec.outputs:
         if output.kind < Kind.INDEX:
-            source, name = spec.inputs[output.input], names[output.input]
-            arrays: Any = _of_column(source, output, name, slots, selection.rooms, tally)
+            arrays: Any = _of_column(run, output, tally)
         else:
-            arrays = [_of_rows(spec, output.kind, rows, selection.repeated) for rows in slots]
+            arrays = [_of_rows(spec, output.kind, rows, selection.repeated) for rows in run.slots]
         for number, array in enumerate(arrays):
             made[number][output.key] = array
             tally[number, BYTES] += 0 if array is None else array.nbytes
     return made
 
 
-def _slots(full_size: int, selection: Selection) -> Iterator[Ints]:
-    """Each batch's rows, in the shape of a scalar field, with filler."""
+def _places(spec: Spec, selection: Selection) -> Iterator[Ints]:
+    """Each batch's places in the selection, in the shape of a scalar field, with -1 for filler."""
     for start, size in zip(selection.starts.tolist(), selection.sizes.tolist(), strict=True):
-        rows = selection.rows[start : start + size]
+        own = np.arange(start, start + size)
         if selection.lines is None:
-            yield np.concatenate([rows, np.full(max(full_size - size, 0), -1)])
+            yield np.concatenate([own, np.full(max(spec.full_size - size, 0), -1)])
         else:
-            counts = np.bincount(selection.lines[start : start + size], minlength=full_size)
-            slots = np.full((full_size, counts.max()), -1)
-            slots[np.arange(counts.max()) < counts[:, None]] = rows
-            yield slots
+            counts = np.bincount(selection.lines[own], minlength=spec.full_size)
+            places = np.full((spec.full_size, max(counts.max(), spec.segments)), -1)
+            places[np.arange(places.shape[1]) < counts[:, None]] = own
+            yield places
+
+
+class _Run:
+    """`slots` has each batch's rows, with filler."""
+
+    def __init__(
+        self, spec: Spec, selection: Selection, places: list[Ints], names: Sequence[str]
+    ) -> None:
+        self.spec, self.selection, self.names = spec, selection, names
+        self.slots = [_picked(selection.rows, own, -1) for own in places]
+        self._places = np.concatenate(places, axis=None)
+        self._rows = np.concatenate(self.slots, axis=None)
+
+    def room(self, source: Input) -> Ints | None:
+        rooms = self.selection.rooms
+        return None if rooms is None or source.room < 0 else rooms[:, source.room]
+
+    def locate(self, number: int) -> tuple[Ints, Ints, Ints]:
+        """Each slot's segment, first item and length in that input, once it has been cut."""
+        source, name = self.spec.inputs[number], self.names[number]
+        segment, first, lengths = _locate(source, self._rows, name)
+        if source.like >= 0:
+            like = self.names[source.like]
+            wanted = _locate(self.spec.inputs[source.like], self._rows, like)[2]
+            for slot in np.flatnonzero(lengths != wanted):
+                raise DataError(
+                    f"field {name!r} has {lengths[slot]:,} items where {like!r} has "
+                    f"{wanted[slot]:,}, but the two are cut together; make them equally long, "
+                    f"or leave {name!r} out with fields=[...]"
+                )
+        if source.ragged and source.cut and self.selection.cuts is not None:
+            cuts = _picked(self.selection.cuts, self._places, 0)
+            skipped = np.minimum(cuts[:, FIRST], lengths)
+            first, lengths = first + skipped, np.minimum(cuts[:, COUNT], lengths - skipped)
+        if source.ragged and (room := self.room(source)) is not None:
+            lengths = np.minimum(lengths, np.repeat(room, [rows.size for rows in self.slots]))
+        return segment, first, lengths
+
+
+def _picked(values: Ints, places: Ints, filler: int) -> Ints:
+    picked = np.full(places.shape + values.shape[1:], filler, np.int64)
+    picked[places >= 0] = values[places[places >= 0]]
+    return picked
 
 
 def _of_rows(spec: Spec, kind: Kind, rows: Ints, repeated: bool) -> Ints | None:
@@ -68,36 +120,38 @@ def _of_rows(spec: Spec, kind: Kind, rows: Ints, repeated: bool) -> Ints | None:
     return np.where((rows < 0) | repeated, -1, rows + shifts)
 
 
-def _of_column(
-    source: Input, output: Output, name: str, slots: list[Ints], rooms: Ints | None, tally: Ints
-) -> Iterator[NDArray[Any]]:
-    counts = [rows.size for rows in slots]
-    segment, first, lengths = _locate(source, np.concatenate(slots, axis=None), name)
-    room = None if rooms is None or source.room < 0 else rooms[:, source.room]
-    if room is not None and source.ragged:
-        lengths = np.minimum(lengths, np.repeat(room, counts))
-    ends, bounds = offsets_of(lengths), offsets_of(counts)
+def _of_column(run: _Run, output: Output, tally: Ints) -> Iterator[NDArray[Any]]:
+    source, name = run.spec.inputs[output.input], run.names[output.input]
+    segment, first, lengths = run.locate(output.input)
+    ends, bounds = offsets_of(lengths), offsets_of([rows.size for rows in run.slots])
     row = np.repeat(np.arange(len(lengths)), lengths)
     position = np.arange(len(row)) - ends[row]
     items: NDArray[Any] = position if output.kind == Kind.POSITIONS else np.ones(len(row), np.int32)
-    if output.kind == Kind.VALUES:
-        items = cast(_values(source, segment[row], first[row] + position), output.dtype, name)
-    pad = np.frombuffer(output.pad * output.dtype.itemsize, output.dtype, 1)[0]
-    for number, rows in enumerate(slots):
+    if output.kind in (Kind.VALUES, Kind.LABELS, Kind.CLASSES):
+        items = _values(source, segment[row], first[row] + position)
+        items = items if output.kind == Kind.CLASSES else cast(items, output.dtype, name)
+    if output.kind == Kind.LABELS:
+        items[position == 0] = IGNORED
+        if output.mask >= 0:
+            items[~_counted(run, output.mask, row, position)] = IGNORED
+    pad, room = (
+        np.frombuffer(output.pad * output.dtype.itemsize, output.dtype, 1)[0],
+        run.room(source),
+    )
+    for number, rows in enumerate(run.slots):
         own = lengths[bounds[number] : bounds[number + 1]].reshape(rows.shape)
         part = slice(ends[bounds[number]], ends[bounds[number + 1]])
-        if output.kind == Kind.LENGTHS:
-            yield own.copy()
+        if output.kind in (Kind.LENGTHS, Kind.OFFSETS):
+            yield own.copy() if output.kind == Kind.LENGTHS else offsets_of(own.ravel())
             continue
-        if not source.ragged:
-            filled = own > 0
-        elif source.arrangement == Arrangement.FLAT:
-            filled = np.ones(own.sum(), bool)
-        else:
-            width = -(-own.max(initial=0) // source.round_to) * source.round_to
-            used = own.sum(axis=1) if source.arrangement == Arrangement.PACKED else own
-            filled = np.arange(room[number] if room is not None and source.fixed else width)
-            filled = filled < used[..., None]
+        if source.classes is not None:
+            text, array = items[part].tobytes(), np.full(rows.shape, pad, output.dtype)
+            spans = pairwise(offsets_of(own[rows >= 0]).tolist())
+            codes = [source.classes.code(text[start:stop], name) for start, stop in spans]
+            array[rows >= 0] = cast(np.array(codes, np.int64), output.dtype, name)
+            yield array
+            continue
+        filled = _filled(source, own, room[number] if room is not None and source.fixed else None)
         if source.ragged and output.kind == Kind.VALUES:
             tally[number, [ITEMS, CELLS]] += own.sum(), filled.size
         array = np.full(filled.shape + output.trailing, pad, output.dtype)
@@ -106,6 +160,25 @@ def _of_column(
         else:
             array[filled] = items[part]
         yield array
+
+
+def _filled(source: Input, lengths: Ints, width: int | None) -> NDArray[np.bool_]:
+    """Which places of a batch's array hold items, and not padding."""
+    if not source.ragged:
+        return lengths > 0
+    if source.arrangement == Arrangement.FLAT:
+        return np.ones(lengths.sum(), bool)
+    if width is None:
+        width = -(-lengths.max(initial=0) // source.round_to) * source.round_to
+    used = lengths.sum(axis=1) if source.arrangement == Arrangement.PACKED else lengths
+    filled: NDArray[np.bool_] = np.arange(width) < used[..., None]
+    return filled[..., ::-1] if source.arrangement == Arrangement.LEFT else filled
+
+
+def _counted(run: _Run, mask: int, row: Ints, position: Ints) -> NDArray[np.bool_]:
+    segment, first, _ = run.locate(mask)
+    values = _values(run.spec.inputs[mask], segment[row], first[row] + position)
+    return as_flags(values, run.names[mask])
 
 
 def _locate(source: Input, rows: Ints, name: str) -> tuple[Ints, Ints, Ints]:
@@ -126,15 +199,20 @@ def _locate(source: Input, rows: Ints, name: str) -> tuple[Ints, Ints, Ints]:
                     "outside the values"
                 )
             first[here], length[here] = start, stop - start
+        elif source.ragged:
+            here = np.flatnonzero(segment == number)
+            first[here], length[here] = first[here] * values.shape[1], values.shape[1]
     return segment, first, length
 
 
 def _values(source: Input, segment: Ints, place: Ints) -> NDArray[Any]:
-    model = source.segments[0][0]
-    items = np.empty((len(place), *model.shape[1:]), model.dtype)
+    model, offsets = source.segments[0]
+    axes = 2 if source.ragged and offsets is None else 1
+    items = np.empty((len(place), *model.shape[axes:]), model.dtype)
     for number in np.flatnonzero(np.bincount(segment)):
         here = np.flatnonzero(segment == number)
-        items[here] = source.segments[number][0][place[here]]
+        values = source.segments[number][0]
+        items[here] = values[np.unravel_index(place[here], values.shape[:axes])]
     return items
 
 

@@ -16,6 +16,12 @@
 #define STREAM_ROW_BYTES 2048
 #define STREAM_AHEAD_BYTES 1024
 
+static inline int64_t segment_of(const Input *input, int64_t row) {
+    int64_t at = input->directory[row >> input->shift];
+    while (input->starts[at + 1] <= row) at++;
+    return at;
+}
+
 /* Sets each row's address and length, and how rows are laid out: `lines` of `width` items, each
  * with `per_line` rows end to end. Rows are cut to `room`, unless that is negative. */
 Status locate(Batch *batch, const Input *input, int64_t room) {
@@ -26,18 +32,18 @@ Status locate(Batch *batch, const Input *input, int64_t room) {
         rows[i] = (Row){NULL, input->ragged ? -1 : 0};
         if (row == -1) continue;
         if (row < 0 || row >= input->rows) return batch->fault = row, BAD_ROW;
-        int64_t at = input->directory[row >> input->shift];
-        while (input->starts[at + 1] <= row) at++;
+        const int64_t at = segment_of(input, row);
         const Segment *segment = &input->segments[at];
         const int64_t place = row - input->starts[at];
         /* Until the next loop, a ragged row holds the address of its offsets, and its segment. */
-        if (input->ragged) rows[i] = (Row){segment->offsets + 8 * place, at};
-        else rows[i] = (Row){segment->values + place * segment->stride, 1};
+        if (segment->offsets) rows[i] = (Row){segment->offsets + 8 * place, at};
+        else rows[i] = (Row){segment->values + place * segment->stride, input->ragged ? at : 1};
         if (input->ragged || input->item_bytes <= 16) PREFETCH(rows[i].data);
     }
     batch->lines = count, batch->per_line = batch->width = 1, batch->items = 0;
     if (!input->ragged) return OK;
 
+    const Cut *const cuts = input->cut ? batch->cuts : NULL;
     int64_t longest = 0, items = 0;
     for (int64_t i = 0; i < count; i++) {
         if (rows[i].length < 0) {
@@ -45,10 +51,17 @@ Status locate(Batch *batch, const Input *input, int64_t room) {
             continue;
         }
         const Segment *segment = &input->segments[rows[i].length];
-        const int64_t start = load(rows[i].data, 0), stop = load(rows[i].data, 1);
+        const char *values = rows[i].data;
+        int64_t start = 0, stop = segment->items;
+        if (segment->offsets) start = load(values, 0), stop = load(values, 1), values = segment->values;
         if (start < 0 || stop < start || stop > segment->items) return BAD_OFFSETS;
+        if (cuts) {
+            if (cuts[i].first < 0 || cuts[i].count < 0) return BAD_LAYOUT;
+            start += least(cuts[i].first, stop - start);
+            stop = start + least(cuts[i].count, stop - start);
+        }
         const int64_t length = room < 0 ? stop - start : least(stop - start, room);
-        rows[i] = (Row){segment->values + start * segment->stride, length};
+        rows[i] = (Row){values + start * input->item_bytes, length};
         longest = most(longest, length);
         if (__builtin_add_overflow(items, length, &items)) return BAD_LAYOUT;
     }
@@ -67,12 +80,30 @@ Status locate(Batch *batch, const Input *input, int64_t room) {
     return batch->width < 0 ? BAD_LAYOUT : OK;
 }
 
+static uint64_t stored_length(const Input *input, int64_t row) {
+    const int64_t at = segment_of(input, row), place = row - input->starts[at];
+    const char *offsets = input->segments[at].offsets;
+    if (!offsets) return input->segments[at].items;
+    return (uint64_t)load(offsets, place + 1) - (uint64_t)load(offsets, place);
+}
+
+/* Whether the rows, which have been located in `input`, are as long in `like`. */
+Status check_lengths(const Batch *batch, const Input *input, const Input *like) {
+    for (int64_t i = 0; i < batch->count; i++) {
+        const int64_t row = batch->slots[i];
+        if (row >= 0 && stored_length(input, row) != stored_length(like, row)) return BAD_OFFSETS;
+    }
+    return OK;
+}
+
 Status shape_of(const Batch *batch, const Input *input, const Output *output, Entry *entry) {
-    const int has_items = input && input->ragged && output->kind != LENGTHS;
-    int64_t count = !has_items || input->arrangement == PADDED ? batch->dimensions
-                                                               : input->arrangement == PACKED;
+    const int has_items = input && input->ragged && output->kind < LENGTHS;
+    int64_t count = batch->dimensions;
+    if (has_items && input->arrangement == PACKED) count = 1;
+    if (has_items && input->arrangement == FLAT) count = 0;
     entry->leading[0] = batch->shape[0], entry->leading[1] = batch->shape[1], entry->leading[2] = 0;
     if (has_items) entry->leading[count++] = batch->width;
+    if (output->kind == OFFSETS) count = 1, entry->leading[0] = batch->count + 1;
     entry->leading_count = count;
     entry->bytes = output->kind == NOTHING ? 0 : output->item_bytes;
     while (count--)
@@ -138,9 +169,15 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
     /* One fill of short ragged lines is cheaper than one for each. */
     const int padded = input->ragged && line_bytes <= 4 * PREFETCH_BYTES;
     if (padded) pad(out, total, output);
+    const int left = input->ragged && input->arrangement == LEFT;
     int lost = 0;
     for (int64_t line = 0, i = 0; line < batch->lines; line++) {
         char *const end = out + line_bytes;
+        if (left) {
+            const int64_t bytes = indent(batch, input, line) * item;
+            if (!padded) pad(out, bytes, output);
+            out += bytes;
+        }
         for (const int64_t last = i + batch->per_line; i < last; i++) {
             if (i + AHEAD < batch->count) fetch(&rows[i + AHEAD], stored);
             const int64_t bytes = rows[i].length * item;
@@ -156,27 +193,31 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
         if (!padded) pad(out, end - out, output);
         out = end;
     }
-    return lost ? BAD_CAST : OK;
+    return lost ? BAD_VALUE : OK;
 }
 
 /* For each item: 1, its row's place in the line from 1, or its position in its row. */
-static Status fill_numbers(const Batch *batch, Kind kind, int32_t *out) {
-    for (int64_t line = 0, i = 0; line < batch->lines; line++) {
-        int32_t *const end = out + batch->width;
-        for (int64_t place = 1; place <= batch->per_line; place++, i++) {
-            const int64_t length = batch->rows[i].length;
-            if (length > end - out) return BAD_LAYOUT;
-            if (kind == POSITIONS)
-                for (int64_t j = 0; j < length; j++) out[j] = (int32_t)j;
-            else
-                for (int64_t j = 0; j < length; j++) out[j] = kind == MASK ? 1 : (int32_t)place;
-            out += length;
-        }
-        memset(out, 0, 4 * (end - out));
-        out = end;
+#define FILL_NUMBERS(type)                                                                         \
+    static Status fill_##type(const Batch *batch, const Input *input, Kind kind, type *out) {      \
+        for (int64_t line = 0, i = 0; line < batch->lines; line++) {                               \
+            type *const end = out + batch->width;                                                  \
+            for (int64_t j = indent(batch, input, line); j > 0; j--) *out++ = 0;                   \
+            for (int64_t place = 1; place <= batch->per_line; place++, i++) {                      \
+                const int64_t length = batch->rows[i].length;                                      \
+                if (length > end - out) return BAD_LAYOUT;                                         \
+                if (kind == POSITIONS)                                                             \
+                    for (int64_t j = 0; j < length; j++) out[j] = (type)j;                         \
+                else                                                                               \
+                    for (int64_t j = 0; j < length; j++) out[j] = kind == MASK ? 1 : (type)place;  \
+                out += length;                                                                     \
+            }                                                                                      \
+            memset(out, 0, sizeof(type) * (end - out));                                            \
+            out = end;                                                                             \
+        }                                                                                          \
+        return OK;                                                                                 \
     }
-    return OK;
-}
+FILL_NUMBERS(int32_t)
+FILL_NUMBERS(int64_t)
 
 static inline int64_t row_in_source(const Spec *spec, int64_t row) {
     int64_t span = 0;
@@ -188,10 +229,17 @@ static inline int64_t row_in_source(const Spec *spec, int64_t row) {
 /* `out` has the `bytes` that `shape_of` asked for, and is aligned. */
 Status fill(const Batch *batch, const Spec *spec, const Output *output, int repeated, char *out,
             int64_t bytes) {
+    const Input *input = output->kind < INDEX ? &spec->inputs[output->input] : NULL;
     int64_t *const numbers = (int64_t *)out;
     if (!bytes) return OK;
     switch (output->kind) {
-    case VALUES: return fill_values(batch, &spec->inputs[output->input], output, out, bytes);
+    case VALUES:
+    case LABELS: return fill_values(batch, input, output, out, bytes);
+    case CLASSES: return fill_classes(batch, input, output, out);
+    case OFFSETS:
+        numbers[0] = 0;
+        for (int64_t i = 0; i < batch->count; i++) numbers[i + 1] = numbers[i] + batch->rows[i].length;
+        return OK;
     case ROW_NUMBERS: memcpy(out, batch->slots, bytes); return OK;
     case LENGTHS:
         for (int64_t i = 0; i < batch->count; i++) numbers[i] = batch->rows[i].length;
@@ -200,6 +248,8 @@ Status fill(const Batch *batch, const Spec *spec, const Output *output, int repe
         for (int64_t i = 0; i < batch->count; i++)
             numbers[i] = repeated || batch->slots[i] < 0 ? -1 : row_in_source(spec, batch->slots[i]);
         return OK;
-    default: return fill_numbers(batch, output->kind, (int32_t *)out);
+    default:
+        if (output->item_bytes == 8) return fill_int64_t(batch, input, output->kind, numbers);
+        return fill_int32_t(batch, input, output->kind, (int32_t *)out);
     }
 }

@@ -8,6 +8,7 @@ enum { TALLY_ROWS, TALLY_ITEMS, TALLY_CELLS, TALLY_BYTES, TALLY_COLUMNS = 6 };
 typedef struct {
     const Spec *spec;
     const int64_t *rows, *starts, *sizes, *lines, *rooms;
+    const Cut *cuts;
     int64_t row_count, batches, room_columns;
     int repeated;
     unsigned long long most_bytes;
@@ -18,28 +19,31 @@ typedef struct {
     Pool *pool;
     char **data;
     int64_t *slots, capacity;
+    Cut *slot_cuts;
     Batch batch;
 } Run;
 
+static void release(Run *run) { free(run->slots), free(run->slot_cuts), free(run->batch.rows); }
+
 static Status reserve(Run *run, int64_t count) {
     if (count <= run->capacity) return OK;
-    free(run->slots);
-    free(run->batch.rows);
+    release(run);
+    run->slot_cuts = calloc(run->cuts ? count : 1, sizeof(Cut));
     run->slots = calloc(count, sizeof(int64_t));
     run->batch.rows = calloc(count, sizeof(Row));
     run->capacity = count;
-    return run->slots && run->batch.rows ? OK : NO_MEMORY;
+    return run->slots && run->slot_cuts && run->batch.rows ? OK : NO_MEMORY;
 }
 
 /* The batch's rows, with filler where the recipe wants a full size. A packed batch has as many
- * slots in each line as its fullest line has rows. */
+ * slots in each line as its fullest line has rows, unless the spec asks for more. */
 static Status lay_out(Run *run, int64_t number) {
     Batch *batch = &run->batch;
     const int64_t start = run->starts[number], size = run->sizes[number];
     const int64_t full = run->spec->full_size;
     if (start < 0 || size < 0 || size > run->row_count - start) return BAD_LAYOUT;
     const int64_t *rows = run->rows + start, *lines = run->lines ? run->lines + start : NULL;
-    int64_t per_line = lines ? 0 : 1;
+    int64_t per_line = lines ? most(run->spec->least_per_line, 0) : 1;
     for (int64_t i = 0, first = 0; lines && i < size; i++) {
         if (lines[i] < (i ? lines[i - 1] : 0) || lines[i] >= full) return BAD_LAYOUT;
         if (lines[i] != lines[first]) first = i;
@@ -50,15 +54,33 @@ static Status lay_out(Run *run, int64_t number) {
     if (__builtin_mul_overflow(batch->shape[0], per_line, &batch->count) ||
         reserve(run, batch->count) != OK)
         return NO_MEMORY;
-    batch->slots = rows;
+    batch->slots = rows, batch->cuts = run->cuts ? run->cuts + start : NULL;
     if (!lines && batch->count == size) return OK;
-    batch->slots = run->slots;
+    batch->slots = run->slots, batch->cuts = run->cuts ? run->slot_cuts : NULL;
     for (int64_t i = 0; i < batch->count; i++) run->slots[i] = -1;
     for (int64_t i = 0, first = 0; i < size; i++) {
         if (lines && lines[i] != lines[first]) first = i;
-        run->slots[lines ? lines[i] * per_line + i - first : i] = rows[i];
+        const int64_t slot = lines ? lines[i] * per_line + i - first : i;
+        run->slots[slot] = rows[i];
+        if (run->cuts) run->slot_cuts[slot] = run->cuts[start + i];
     }
     return OK;
+}
+
+/* A row that is cut into parts counts in the batch in which it begins. */
+static int64_t rows_begun(const Run *run, int64_t number) {
+    int64_t rows = run->sizes[number];
+    for (int64_t i = 0; run->cuts && i < run->sizes[number]; i++)
+        rows -= !run->cuts[run->starts[number] + i].begins;
+    return rows;
+}
+
+static Status find_rows(Run *run, int64_t number, const Input *input) {
+    if (input->room >= run->room_columns) return BAD_LAYOUT;
+    const int64_t room = input->room < 0 ? -1 : run->rooms[number * run->room_columns + input->room];
+    const Status status = locate(&run->batch, input, room);
+    if (status != OK || input->like < 0) return status;
+    return check_lengths(&run->batch, input, &run->spec->inputs[input->like]);
 }
 
 static Status make_batch(Run *run, int64_t number) {
@@ -68,19 +90,16 @@ static Status make_batch(Run *run, int64_t number) {
     const Input *located = NULL;
     Status status = lay_out(run, number);
     memset(tally, 0, 8 * TALLY_COLUMNS);
-    tally[TALLY_ROWS] = run->sizes[number];
+    if (status == OK) tally[TALLY_ROWS] = rows_begun(run, number);
     for (Py_ssize_t i = 0; status == OK && i < spec->output_count; i++) {
         const Output *output = &spec->outputs[i];
         const Input *input = output->kind < INDEX ? &spec->inputs[output->input] : NULL;
-        if (input && input != located && (run->made || run->data || input->ragged)) {
-            if (input->room >= run->room_columns) return BAD_LAYOUT;
-            const int64_t room =
-                input->room < 0 ? -1 : run->rooms[number * run->room_columns + input->room];
-            if ((status = locate(batch, located = input, room)) != OK) break;
-            if (input->ragged) {
-                tally[TALLY_ITEMS] += (uint64_t)batch->items;
-                tally[TALLY_CELLS] += (uint64_t)batch->lines * batch->width;
-            }
+        if (input && input != located && (run->made || run->data || input->ragged) &&
+            (status = find_rows(run, number, located = input)) != OK)
+            break;
+        if (output->kind == VALUES && input->ragged) {
+            tally[TALLY_ITEMS] += (uint64_t)batch->items;
+            tally[TALLY_CELLS] += (uint64_t)batch->lines * batch->width;
         }
         const int64_t at = number * spec->output_count + i;
         Entry *entry = &run->entries[at];
@@ -92,6 +111,10 @@ static Status make_batch(Run *run, int64_t number) {
         char *out = run->data ? run->data[at] : allocate(run->made, at, run->pool);
         if (!out) return batch->fault = entry->bytes, NO_MEMORY;
         status = fill(batch, spec, output, run->repeated, out, entry->bytes);
+        if (status != OK || output->kind != LABELS) continue;
+        const int masked = output->mask >= 0;
+        if (masked) status = find_rows(run, number, located = &spec->inputs[output->mask]);
+        if (status == OK) status = ignore_labels(batch, located, masked, (int64_t *)out, entry->bytes);
     }
     return status;
 }
@@ -122,8 +145,7 @@ static Status make_run(Run *run) {
     }
     run->batches = number;
     finish_stores();
-    free(run->slots);
-    free(run->batch.rows);
+    release(run);
     /* From Python, each of these calls would have to wait for the GIL again. */
     for (Py_ssize_t i = 0; run->versions && i < run->spec->path_count; i++)
         run->versions[i] = version_of(run->spec->paths[i]);
@@ -142,15 +164,17 @@ static int read_ints(PyObject *array, int optional, int64_t count, void *numbers
 }
 
 PyObject *kernel_gather(PyObject *module, PyObject *args) {
-    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *tally, *versions, *table, *memory;
+    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *cuts, *tally, *versions, *table, *memory;
     Run run = {0};
     int64_t room_count = 0;
-    if (!PyArg_ParseTuple(args, "O(OOOOOpK)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
-                          &run.repeated, &run.most_bytes, &tally, &versions, &table, &memory) ||
+    if (!PyArg_ParseTuple(args, "O(OOOOOpKO)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
+                          &run.repeated, &run.most_bytes, &cuts, &tally, &versions, &table,
+                          &memory) ||
         !(run.spec = spec_of(spec)) || !read_ints(rows, 0, -1, &run.rows, &run.row_count) ||
         !read_ints(starts, 0, -1, &run.starts, &run.batches) ||
         !read_ints(sizes, 0, run.batches, &run.sizes, NULL) ||
         !read_ints(lines, 1, run.row_count, &run.lines, NULL) ||
+        !read_ints(cuts, 1, run.row_count * (int64_t)(sizeof(Cut) / 8), &run.cuts, NULL) ||
         !read_ints(rooms, 1, -1, &run.rooms, &room_count) ||
         !read_ints(tally, 0, TALLY_COLUMNS * run.batches, &run.tally, NULL) ||
         !read_ints(versions, 1, run.spec->path_count, &run.versions, NULL))

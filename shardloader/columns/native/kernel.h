@@ -17,9 +17,14 @@
 #define CACHE_LINE 64
 #define MOST_DIMENSIONS 64
 
-typedef enum { OK, BAD_ROW, BAD_OFFSETS, BAD_CAST, BAD_LAYOUT, NO_MEMORY } Status;
-typedef enum { VALUES, LENGTHS, MASK, SEGMENTS, POSITIONS, INDEX, ROW_NUMBERS, NOTHING } Kind;
-typedef enum { PADDED, PACKED, FLAT } Arrangement;
+typedef enum { OK, BAD_ROW, BAD_OFFSETS, BAD_VALUE, BAD_LAYOUT, NO_MEMORY } Status;
+typedef enum {
+    VALUES, LABELS, MASK, SEGMENTS, POSITIONS, /* these have a value for each item */
+    LENGTHS, OFFSETS, CLASSES,
+    INDEX, ROW_NUMBERS, NOTHING /* these have no input */
+} Kind;
+typedef enum { PADDED, PACKED, FLAT, LEFT } Arrangement;
+enum { BOOL_TYPE = 0, INT64_TYPE = 7 }; /* places in layout.py's CASTABLE */
 
 /* Files need not align their numbers. */
 static inline int64_t load(const void *numbers, int64_t index) {
@@ -49,22 +54,29 @@ int pool_start(void);
 /* spec.c: the structs of layout.py's Input and Output. */
 typedef struct {
     const char *values, *offsets; /* dense rows have no offsets */
-    int64_t items, stride;
+    int64_t items, stride;        /* if they are read as ragged, `items` are those of one row */
 } Segment;
+
+typedef struct {
+    const char *text;
+    const int64_t *offsets, *codes;
+    int64_t count, code_count;
+} Classes;
 
 typedef struct {
     Segment *segments;
     int64_t *starts;    /* the first row of each segment, then the number of rows */
     int32_t *directory; /* entry i is the segment of row i << shift */
     int64_t rows, item_bytes, round_to, room;
-    int shift, ragged, type, arrangement, fixed;
+    int shift, ragged, type, arrangement, fixed, cut, like;
+    Classes classes;
 } Input;
 
 typedef struct {
     PyObject *key;
     PyArray_Descr *dtype;
     npy_intp trailing[MOST_DIMENSIONS];
-    int trailing_count, kind, type;
+    int trailing_count, kind, type, mask;
     int64_t input, item_bytes, item_values;
     const char *pad;
     Py_ssize_t pad_bytes;
@@ -78,7 +90,7 @@ typedef struct {
     Output *outputs;
     const char **paths;
     Py_ssize_t input_count, output_count, path_count;
-    int64_t full_size, spans;
+    int64_t full_size, least_per_line, spans;
     const int64_t *span_starts, *span_shifts;
 } Spec;
 
@@ -99,7 +111,12 @@ typedef struct {
 } Row;
 
 typedef struct {
+    int64_t first, count, begins;
+} Cut;
+
+typedef struct {
     const int64_t *slots; /* row numbers, with -1 for filler */
+    const Cut *cuts;      /* of each slot, or NULL if rows are whole */
     int64_t count, dimensions, shape[2];
     /* Of the input that was located last: */
     Row *rows;
@@ -108,10 +125,20 @@ typedef struct {
 } Batch;
 
 Status locate(Batch *batch, const Input *input, int64_t room);
+Status check_lengths(const Batch *batch, const Input *input, const Input *like);
 Status shape_of(const Batch *batch, const Input *input, const Output *output, Entry *entry);
 Status fill(const Batch *batch, const Spec *spec, const Output *output, int repeated, char *out,
             int64_t bytes);
 void finish_stores(void);
+/* The padding in front of the rows of a line, in items. */
+static inline int64_t indent(const Batch *batch, const Input *input, int64_t line) {
+    return input->arrangement == LEFT ? most(batch->width - batch->rows[line].length, 0) : 0;
+}
+
+/* labels.c */
+Status fill_classes(const Batch *batch, const Input *input, const Output *output, char *out);
+Status ignore_labels(const Batch *batch, const Input *input, int masked, int64_t *out,
+                     int64_t bytes);
 
 /* arrays.c */
 typedef struct Batches Batches;

@@ -5,8 +5,8 @@
 PyObject *raise_status(Status status, int64_t row) {
     if (status == BAD_ROW)
         return PyErr_Format(PyExc_IndexError, "row %lld is out of range", (long long)row);
-    if (status == BAD_OFFSETS || status == BAD_CAST) /* the twin then says what is wrong */
-        return PyErr_Format(PyExc_ArithmeticError, "a row has bad offsets, or cannot be cast");
+    if (status == BAD_OFFSETS || status == BAD_VALUE) /* the twin then says what is wrong */
+        return PyErr_Format(PyExc_ArithmeticError, "a row has bad offsets, or a bad value");
     if (status == NO_MEMORY && row > 0)
         return PyErr_Format(PyExc_MemoryError, "an array of a batch needs %lld bytes", (long long)row);
     if (status == NO_MEMORY) return PyErr_NoMemory();

@@ -26,28 +26,49 @@ static int parse_segment(PyObject *pair, const Input *input, Segment *segment, i
     PyArrayObject *values;
     PyObject *offsets;
     if (!PyArg_ParseTuple(pair, "O!O", &PyArray_Type, &values, &offsets)) return -1;
-    if (PyArray_NDIM(values) < 1) return refuse();
+    const int as_ragged = input->ragged && offsets == Py_None;
+    if (PyArray_NDIM(values) < 1 + as_ragged) return refuse();
     int64_t bytes = PyArray_ITEMSIZE(values);
-    for (int axis = PyArray_NDIM(values) - 1; axis >= !input->ragged; axis--) {
+    for (int axis = PyArray_NDIM(values) - 1; axis >= (!input->ragged || as_ragged); axis--) {
         const int64_t size = PyArray_DIM(values, axis);
         if (size > 1 && PyArray_SIZE(values) && PyArray_STRIDE(values, axis) != bytes)
             return refuse();
-        if (axis) bytes *= size;
+        if (axis > as_ragged) bytes *= size;
     }
     if (bytes != input->item_bytes) return refuse();
     segment->values = PyArray_BYTES(values);
-    segment->items = *rows = PyArray_DIM(values, 0);
-    segment->stride = input->ragged ? bytes : PyArray_STRIDE(values, 0);
-    if (!input->ragged) return 0;
+    *rows = PyArray_DIM(values, 0);
+    segment->items = PyArray_DIM(values, as_ragged);
+    segment->stride = PyArray_STRIDE(values, 0);
+    if (!input->ragged || as_ragged) return 0;
     segment->offsets = (const char *)ints_of(offsets, rows);
     return segment->offsets && --*rows >= 0 ? 0 : refuse();
 }
 
+static int parse_classes(PyObject *tuple, Classes *classes) {
+    PyArrayObject *text;
+    PyObject *offsets, *codes, *by_name;
+    if (!PyArg_ParseTuple(tuple, "O!OOO", &PyArray_Type, &text, &offsets, &codes, &by_name) ||
+        !(classes->offsets = ints_of(offsets, &classes->count)) ||
+        !(classes->codes = ints_of(codes, &classes->code_count)))
+        return -1;
+    classes->text = PyArray_BYTES(text);
+    if (!PyArray_IS_C_CONTIGUOUS(text) || --classes->count < 0 ||
+        classes->code_count < classes->count || classes->offsets[0] ||
+        classes->offsets[classes->count] > PyArray_NBYTES(text))
+        return refuse();
+    for (int64_t i = 0; i < classes->count; i++)
+        if (classes->offsets[i] > classes->offsets[i + 1]) return refuse();
+    return 0;
+}
+
 static int parse_input(PyObject *tuple, Input *input) {
-    PyObject *segments;
+    PyObject *segments, *classes;
     long long item_bytes, round_to, room;
-    if (!PyArg_ParseTuple(tuple, "O!pLiiLLp", &PyTuple_Type, &segments, &input->ragged, &item_bytes,
-                          &input->type, &input->arrangement, &round_to, &room, &input->fixed))
+    if (!PyArg_ParseTuple(tuple, "O!pLiiLLppiO", &PyTuple_Type, &segments, &input->ragged,
+                          &item_bytes, &input->type, &input->arrangement, &round_to, &room,
+                          &input->fixed, &input->cut, &input->like, &classes) ||
+        (classes != Py_None && parse_classes(classes, &input->classes) < 0))
         return -1;
     input->item_bytes = item_bytes, input->round_to = round_to, input->room = room;
     const Py_ssize_t count = PyTuple_Size(segments);
@@ -74,9 +95,9 @@ static int parse_input(PyObject *tuple, Input *input) {
 static int parse_output(PyObject *tuple, Output *output) {
     PyObject *trailing, *pad;
     long long input;
-    if (!PyArg_ParseTuple(tuple, "OiLO!O!iS", &output->key, &output->kind, &input,
+    if (!PyArg_ParseTuple(tuple, "OiLO!O!iSi", &output->key, &output->kind, &input,
                           &PyArrayDescr_Type, &output->dtype, &PyTuple_Type, &trailing,
-                          &output->type, &pad) ||
+                          &output->type, &pad, &output->mask) ||
         PyBytes_AsStringAndSize(pad, (char **)&output->pad, &output->pad_bytes) < 0)
         return -1;
     output->input = input, output->item_values = 1;
@@ -101,15 +122,38 @@ Output *parse_outputs(PyObject *tuple) {
     return outputs;
 }
 
+static const int64_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8}; /* of CASTABLE's types */
+
+static int can_compare(const Spec *spec, const Input *input) {
+    if (input->like < 0) return 1;
+    if (input->like >= spec->input_count) return 0;
+    const Input *like = &spec->inputs[input->like];
+    return input->ragged && like->ragged && input->rows == like->rows;
+}
+
+static int can_mask(const Spec *spec, int number) {
+    if (number < 0) return 1;
+    if (number >= spec->input_count) return 0;
+    const Input *mask = &spec->inputs[number];
+    return mask->ragged && find_cast(mask->type, BOOL_TYPE) && mask->item_bytes == sizes[mask->type];
+}
+
 /* Whether `fill` can write this output without leaving its array or the input's. */
 static int link_output(const Spec *spec, Output *output) {
-    static const int64_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8};
     if (output->kind == NOTHING) return 1;
     if (output->kind == INDEX || output->kind == ROW_NUMBERS) return output->item_bytes == 8;
     if (output->input < 0 || output->input >= spec->input_count) return 0;
     const Input *input = &spec->inputs[output->input];
-    if (output->kind == LENGTHS) return output->item_bytes == 8;
-    if (output->kind != VALUES) return output->item_bytes == 4 && input->ragged;
+    if (output->kind == LENGTHS || output->kind == OFFSETS) return output->item_bytes == 8;
+    if (output->kind != VALUES && !input->ragged) return 0;
+    if (output->kind == CLASSES)
+        return input->classes.codes && input->item_bytes == 1 &&
+               (output->cast = find_cast(INT64_TYPE, output->type)) &&
+               output->item_bytes == sizes[output->type];
+    if (output->kind != VALUES && output->kind != LABELS)
+        return output->item_bytes == 4 || output->item_bytes == 8;
+    if (output->kind == LABELS && (output->item_bytes != 8 || !can_mask(spec, output->mask)))
+        return 0;
     if (output->type == input->type) return output->item_bytes == input->item_bytes;
     return (output->cast = find_cast(input->type, output->type)) &&
            output->item_values * sizes[input->type] == input->item_bytes &&
@@ -118,10 +162,10 @@ static int link_output(const Spec *spec, Output *output) {
 
 static int parse_spec(PyObject *args, Spec *spec) {
     PyObject *inputs, *outputs, *starts, *shifts, *paths;
-    long long full_size;
+    long long full_size, least_per_line;
     int64_t shift_count;
-    if (!PyArg_ParseTuple(args, "O!O!LOOO!", &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
-                          &full_size, &starts, &shifts, &PyTuple_Type, &paths) ||
+    if (!PyArg_ParseTuple(args, "O!O!LOOO!L", &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
+                          &full_size, &starts, &shifts, &PyTuple_Type, &paths, &least_per_line) ||
         !(spec->span_starts = ints_of(starts, &spec->spans)) ||
         !(spec->span_shifts = ints_of(shifts, &shift_count)) ||
         !(spec->inputs = zeros(PyTuple_Size(inputs), sizeof(Input))) ||
@@ -129,13 +173,15 @@ static int parse_spec(PyObject *args, Spec *spec) {
         !(spec->outputs = parse_outputs(outputs)))
         return -1;
     if (spec->spans != shift_count || !spec->spans || full_size < 0) return refuse();
-    spec->full_size = full_size;
+    spec->full_size = full_size, spec->least_per_line = least_per_line;
     spec->described = outputs;
     spec->input_count = PyTuple_Size(inputs);
     spec->output_count = PyTuple_Size(outputs);
     spec->path_count = PyTuple_Size(paths);
     for (Py_ssize_t i = 0; i < spec->input_count; i++)
         if (parse_input(PyTuple_GetItem(inputs, i), &spec->inputs[i]) < 0) return -1;
+    for (Py_ssize_t i = 0; i < spec->input_count; i++)
+        if (!can_compare(spec, &spec->inputs[i])) return refuse();
     for (Py_ssize_t i = 0; i < spec->path_count; i++)
         if (!(spec->paths[i] = PyBytes_AsString(PyTuple_GetItem(paths, i)))) return -1;
     for (Py_ssize_t i = 0; i < spec->output_count; i++)

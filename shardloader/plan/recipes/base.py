@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import Ints, round_up
+from shardloader.columns.layout import COUNT
 from shardloader.errors import ConfigError, DataError
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
@@ -193,9 +194,8 @@ def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
     if not len(batches):
         return 0.0
     limit = fitted._limit(1)
-    used = (
-        lengths[batches.rows, 0] if limit is None else np.minimum(lengths[batches.rows, 0], limit)
-    )
+    used = lengths[batches.rows, 0] if batches.cuts is None else batches.cuts[:, COUNT]
+    used = used if limit is None else np.minimum(used, limit)
     widths = fitted._room(batches, 0) if fitted._fills_room else None
     if widths is None:
         widths = round_up(np.maximum.reduceat(used, batches.starts), fitted.round_to)

@@ -1,5 +1,6 @@
 """The batches of a window, and the orders in which rows and batches are taken."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.columns.kernel import kernel
+from shardloader.columns.layout import COUNT, FIRST
 from shardloader.samplers.ordering import stable_order
 from shardloader.samplers.randomness import derive_seed, random_bits
 
@@ -21,12 +23,18 @@ class Batches:
     sizes: Ints
     widths: Ints | None = None  # [batches, fields], where a recipe fixes them
     lines: Ints | None = None  # for each of `rows`, its line in a packed batch
+    cuts: Ints | None = None  # for each of `rows`, the part of it there; see columns/layout.py
 
     @classmethod
     def consecutive(
-        cls, rows: Ints, sizes: Ints, widths: Ints | None = None, lines: Ints | None = None
+        cls,
+        rows: Ints,
+        sizes: Ints,
+        widths: Ints | None = None,
+        lines: Ints | None = None,
+        cuts: Ints | None = None,
     ) -> "Batches":
-        return cls(rows, offsets_of(sizes)[:-1], sizes, widths, lines)
+        return cls(rows, offsets_of(sizes)[:-1], sizes, widths, lines, cuts)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -47,13 +55,22 @@ class Batches:
         places: Any = np.repeat(part.starts - bounds[:-1], part.sizes)
         places += np.arange(len(places))
         lines = None if self.lines is None else self.lines[places]
-        return Batches(self.rows.take(places), bounds[:-1], part.sizes, part.widths, lines)
+        cuts = None if self.cuts is None else self.cuts[places]
+        return Batches(self.rows.take(places), bounds[:-1], part.sizes, part.widths, lines, cuts)
 
     def keeping(self, keep: NDArray[np.bool_]) -> "Batches":
         """Consecutive batches without some of their rows. A batch may become empty."""
         sizes = np.diff(offsets_of(keep)[self.bounds])
         lines = None if self.lines is None else self.lines[keep]
-        return Batches.consecutive(self.rows[keep], sizes, self.widths, lines)
+        cuts = None if self.cuts is None else self.cuts[keep]
+        return Batches.consecutive(self.rows[keep], sizes, self.widths, lines, cuts)
+
+    def renumbered(self) -> "Batches":
+        """A batch whose rows, already cut, have been copied to columns of their own."""
+        cuts = None if self.cuts is None else self.cuts.copy()
+        if cuts is not None:
+            cuts[:, FIRST], cuts[:, COUNT] = 0, sys.maxsize
+        return replace(self, rows=np.arange(len(self.rows)), cuts=cuts)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Recipes as batch samplers of any dataset."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +9,9 @@ import numpy as np
 from shardloader.columns import Column, Ints, as_column
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.batches import Batches
+
+#: The field that says which tokens count in a loss. It is as long as the tokens.
+LOSS_MASK = "loss_mask"
 
 
 class PlannedBatches:
@@ -26,14 +29,17 @@ class PlannedBatches:
         return (flat.rows[a:b].tolist() for a, b in pairwise(flat.bounds.tolist()))
 
 
-def choose_by(by: str | Sequence[str] | None, ragged: Sequence[str]) -> tuple[str, ...]:
-    """The fields whose lengths count."""
+def choose_by(
+    by: str | Sequence[str] | None, ragged: Sequence[str], masks: Container[str] = (LOSS_MASK,)
+) -> tuple[str, ...]:
+    """The fields whose lengths count. `by=None` passes over `masks` if there is another field."""
     known = ", ".join(map(repr, ragged))
     if not ragged:
         raise ConfigError(
             "this recipe groups rows by length, but no field is ragged; batch by a number of rows"
         )
     if by is None:
+        ragged = [name for name in ragged if name not in masks] or ragged
         if len(ragged) > 1:
             raise ConfigError(f"several fields are ragged ({known}); say which count, with by=...")
         return tuple(ragged)

@@ -1,0 +1,50 @@
+"""What the recipes share that lay several rows end to end in each line of a batch."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from shardloader.columns import Ints
+from shardloader.errors import ConfigError
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.batches import Batches
+from shardloader.samplers.arguments import whole_number
+
+
+class Lines(Recipe):
+    """Batches of `rows` lines, each `length` items wide. A segment is one row's part of a line."""
+
+    #: Whether a row may go on in the next line.
+    _splits_rows: ClassVar[bool] = False
+    length: int
+    rows: int
+    max_segments: int | None
+
+    last = "keep"
+    round_to = 1
+
+    def __post_init__(self) -> None:
+        for name in (
+            "length",
+            "rows",
+            *(["max_segments"] if self.max_segments is not None else []),
+        ):
+            object.__setattr__(self, name, whole_number(getattr(self, name), name))
+        self._check_choices()
+
+    def _needs_items(self) -> str:
+        return type(self).__name__
+
+    def _limit(self, fields: int) -> Ints:
+        return np.full(fields, self.length)
+
+    def _room(self, batches: Batches, field: int) -> Ints:
+        return np.full(len(batches), self.length)
+
+    def _full_size(self) -> int:
+        return self.rows
+
+    def _check_as_sampler(self) -> None:
+        raise ConfigError(
+            f"{type(self).__name__} joins rows, which a batch_sampler_fn cannot do; use sl.load"
+        )
