@@ -1,4 +1,4 @@
-"""One batch at a time: the path of users' functions, and of finding the row at fault."""
+"""One batch at a time: the path of decoders, of users' functions, and of finding a bad row."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.assembly import Outgrown
+from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 from shardloader.collate.parts import Context
 from shardloader.collate.transforming import Row, RowReader, columns_of, form_after, renamings
 from shardloader.columns import Column, Gather, Ints
@@ -31,29 +32,43 @@ class BatchMaker:
         gather: Gather,
         locate: Callable[[Ints], str],
         cut: Ints | None,
+        decoder: BatchDecoder | None = None,
     ) -> None:
         self._context, self._gather, self._locate, self._cut = context, gather, locate, cut
         self._renamed: dict[str, str] | None = None  # as this batch's first row shows it
         self._types = {name: column.type for name, column in columns.items()}
         self._reader = RowReader(context.form, columns) if context.transform else None
+        self._decoder = decoder
+        if decoder:
+            self._types |= {name: each._type for name, each in decoder.decoders.items()}
 
     def __call__(
-        self, batch: Batches, index: Ints | None, number: int, problems: list[Problem]
+        self,
+        batch: Batches,
+        index: Ints | None,
+        number: int,
+        problems: list[Problem],
+        seed: int = 0,
     ) -> Made:
         """The batch and its tally, or None if all its rows were skipped. `index` has the rows'
-        numbers in the source, and is None for a batch that is repeated."""
+        numbers in the source, and is None for a batch that is repeated. Decoders draw from `seed`."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
-        rows = None
+        rows, decoded = None, self._decoder(batch.rows, number, seed) if self._decoder else None
+        for place, fault in sorted(decoded.errors.items()) if decoded else ():
+            self._fail(fault, batch.rows[place : place + 1], problems)
+            keep[place] = False
         if context.transform:
             with section(context.transform):
-                rows = self._transformed(batch, number, keep, problems)
-        assemble = partial(self._assemble, batch, index, rows)
+                rows = self._transformed(batch, decoded, number, keep, problems)
+        assemble = partial(self._assemble, batch, index, decoded, rows)
         try:
             made = assemble(keep)
         except DataError:
             made = self._without_culprits(assemble, batch, keep, problems)
-        if made is not None and self._cut is not None:
-            cut = self._cut[batch.rows[keep]]
+        cuts = [] if self._cut is None else [self._cut[batch.rows]]
+        cuts += [decoded.cut] if decoded else []
+        if made is not None and cuts:
+            cut = np.sum(cuts, axis=0)[keep]
             made[1][[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
         if made is None or context.batch_transform is None:
             return made
@@ -65,7 +80,12 @@ class BatchMaker:
             return None
 
     def _transformed(
-        self, batch: Batches, number: int, keep: Mask, problems: list[Problem]
+        self,
+        batch: Batches,
+        decoded: Decoded | None,
+        number: int,
+        keep: Mask,
+        problems: list[Problem],
     ) -> list[Row]:
         form, transform = self._context.form, self._context.transform
         assert transform and self._reader
@@ -73,10 +93,13 @@ class BatchMaker:
             form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
         )
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
-        stored = self._reader(batch.rows, room)
+        stored = self._reader(batch.rows, room, decoded.columns if decoded else {})
         rows: list[Row] = []
         self._renamed = None
         for place, row in enumerate(batch.rows.tolist()):
+            if not keep[place]:
+                rows.append({})
+                continue
             mark(number, row)
             try:
                 given = stored(place)
@@ -93,18 +116,26 @@ class BatchMaker:
         return rows
 
     def _assemble(
-        self, batch: Batches, index: Ints | None, rows: list[Row] | None, keep: Mask
+        self,
+        batch: Batches,
+        index: Ints | None,
+        decoded: Decoded | None,
+        rows: list[Row] | None,
+        keep: Mask,
     ) -> Made:
         if not keep.any():
             return None
         if not keep.all():
             batch, index = batch.keeping(keep), None if index is None else index[keep]
-        form, gather = self._context.form, self._gather
+        form, gather, columns = self._context.form, self._gather, None
         if rows is not None:
             columns = columns_of(list(compress(rows, keep.tolist())), self._types)
             form = form_after(form, columns, self._types, self._renamed or {})
-            places = np.arange(len(batch.rows))
             form.check_room(columns, batch)
+        elif decoded and self._decoder:
+            columns = self._decoder.columns(decoded, batch.rows, np.flatnonzero(keep))
+        if columns is not None:
+            places = np.arange(len(batch.rows))
             spans = places, places if index is None else index - places
             gather, batch = form.gather(columns, spans, one_batch=True), replace(batch, rows=places)
         (made,), (tally,), _ = gather(form.select(batch, repeated=index is None))

@@ -37,13 +37,17 @@ class RowReader:
         self._form, self._columns = form, columns
         self._compacts = {n: Compact(c) for n, c in columns.items() if c.type.dtype is not None}
 
-    def __call__(self, rows: Ints, room: Mapping[str, int]) -> Callable[[int], Row]:
-        """A function from a place in the batch to its row."""
+    def __call__(
+        self, rows: Ints, room: Mapping[str, int], decoded: Mapping[str, Column]
+    ) -> Callable[[int], Row]:
+        """A function from a place in the batch to its row. `decoded` has the batch's own rows of
+        the fields that are stored as files."""
         fields: list[tuple[str, Callable[[int], Any], Any]] = []
         for name, column in self._columns.items():
             read: Callable[[int], Any] = partial(_stored_row, column, rows)
-            if compact := self._compacts.get(name):  # one copy, of which rows are views
-                values, *offsets = compact(rows).buffers()
+            compact = self._compacts.get(name)
+            if compact or name in decoded:  # one copy, of which rows are views
+                values, *offsets = (compact(rows) if compact else decoded[name]).buffers()
                 views: Any = values
                 if offsets:
                     most = room.get(name, len(values))

@@ -40,6 +40,12 @@ class Decoder(ABC):
         """The file's row, and how many items were cut from its end. A dense row is written to
         `out`. `seed` decides whatever is random."""
 
+    @property
+    def _path_name(self) -> str | None:
+        """The stored field with the files' paths, if it reads a Hugging Face column."""
+        column, _, member = str(self.stored_name).rpartition(".")
+        return f"{column}.path" if column and member == "bytes" else None
+
     @classmethod
     def _check_installed(cls) -> None:
         for name in cls._libraries:
