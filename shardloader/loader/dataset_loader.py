@@ -22,6 +22,8 @@ from shardloader.outputs import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes import Recipe
+from shardloader.plan.steps import Steps
+from shardloader.plan.steps.checkpoint import at_step, step_of
 from shardloader.samplers import RandomSampler, SequentialSampler
 from shardloader.samplers.arguments import whole_number
 
@@ -125,14 +127,21 @@ class DatasetLoader:
         return loader
 
     def __iter__(self) -> Iterator[Any]:
-        """The epoch from its start, or from a restored position."""
+        """The epoch from its start, or from a restored position. With a `total` of steps, the
+        stream from the first step that is not wholly delivered."""
         self._check_open()
-        self.set_epoch(self.epoch)
+        if steps := self._endless_steps:
+            self._cursor.find_rank_again()
+            here = self._cursor.position
+            step, within = step_of(here, steps)
+            self._move_to(at_step(here, steps, step) if within and here != self._restored else here)
+        else:
+            self.set_epoch(self.epoch)
         self._pass.open, self._pass = False, _PassState()
         return _Pass(self)
 
     def __len__(self) -> int:
-        """This rank's steps in this epoch."""
+        """This rank's batches in this epoch, or with a `total` of steps in all of them."""
         return self._ask(self._cursor.length)
 
     def __bool__(self) -> bool:
@@ -144,13 +153,57 @@ class DatasetLoader:
         return self._cursor.settled_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position that was just restored in it is kept."""
+        """Go to the start of an epoch. A position that was just restored in it is kept.
+        With a `total` of steps there are no epochs, and this does nothing."""
+        if self._endless_steps:
+            return
         self._cursor.find_rank_again()
         epoch, here = whole_number(epoch, "epoch", 0), self._cursor.position
         if here != self._restored or epoch != here.epoch:
             self._restored, here = None, Position(epoch)
-        self._end_finished_pass()
-        self._cursor.move_to(here)
+        self._move_to(here)
+
+    def seek(self, step: int) -> None:
+        """Go to the start of a step, without making any earlier batch.
+
+        Args:
+            step: Counted from 0. At `total`, the stream is over.
+
+        Raises:
+            ConfigError: The loader has no `sl.Steps(..., total=...)`, or no such step.
+
+        Example:
+            >>> loader.seek(80_000)
+        """
+        steps = self._steps_with(step, "seek", beyond=1)
+        self._cursor.find_rank_again()
+        self._restored = None
+        self._move_to(at_step(self._cursor.position, steps, int(step)))
+
+    def trace(self, step: int) -> dict[str, Any]:
+        """Say which rows all ranks get at a step. The loader's position stays as it is.
+
+        Args:
+            step: Counted from 0.
+
+        Returns:
+            Equally long arrays, with a value for each row in the order of delivery: `batch` (its
+            place in the step), `source` (its name in a named mix, else its place), `file`, `row`
+            (in that file) and `_index`.
+
+        Raises:
+            ConfigError: The loader has no `sl.Steps(..., total=...)`, or no such step.
+
+        Example:
+            >>> pandas.DataFrame(loader.trace(41_207)).groupby("file").size()
+        """
+        self._steps_with(step, "trace")
+        position = self._cursor.position
+
+        def question(schedule: Any) -> dict[str, Any]:
+            return dict(schedule.trace(position, int(step)))
+
+        return self._cursor.ask(question)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -164,7 +217,8 @@ class DatasetLoader:
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from a saved position, on this or another number of ranks. `allow_changes` accepts
-        shards of the same names and sizes whose checksums differ."""
+        shards of the same names and sizes whose checksums differ. With a `total` of steps it also
+        accepts other weights, another total and added sources, from the next step on."""
         self._check_open()
         self._end_finished_pass()
         self._cursor.load_state_dict(state, allow_changes)
@@ -207,17 +261,39 @@ class DatasetLoader:
 
     def __setstate__(self, state: Any) -> None:
         state = state if isinstance(state, dict) else upgraded_loader(*state)
-        self._start(state["job"], Position(state["epoch"], state["splits"], state["window"]))
+        self._start(
+            state["job"],
+            Position(state["epoch"], state["splits"], state["window"], state.get("history", ())),
+        )
 
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
         return f"<{type(self).__name__} at epoch {self._cursor.position.epoch}; {tiers}>"
 
     def _iterate_from(self, position: Position) -> Iterator[Any]:
-        self._end_finished_pass()
-        self._cursor.move_to(position)
+        self._move_to(position)
         self._restored = position
         return iter(self)
+
+    def _move_to(self, position: Position) -> None:
+        self._end_finished_pass()
+        self._cursor.move_to(position)
+
+    @property
+    def _endless_steps(self) -> Steps | None:
+        steps = self._cursor.job.options.steps
+        return steps if steps and steps.total is not None else None
+
+    def _steps_with(self, step: int, method: str, beyond: int = 0) -> Steps:
+        self._check_open()
+        if (steps := self._endless_steps) is None or steps.total is None:
+            raise ConfigError(
+                f"{method} needs one stream of numbered steps; pass "
+                "steps=sl.Steps(batches_per_step, total=...) to sl.load"
+            )
+        if whole_number(step, "step", 0) >= steps.total + beyond:
+            raise ConfigError(f"there is no step {step:,} in a run of total={steps.total:,}")
+        return steps
 
     def _copy_for(self, ranks: Ranks) -> "DatasetLoader":
         """The same loader on other ranks, with a position of its own. It is closed with this."""

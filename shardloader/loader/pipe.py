@@ -51,6 +51,8 @@ class Loader(pipes.IterPipe[Any]):
             reader.close()
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[pipes.IterPipe[Any]]:
+        if self.job.options.steps:  # their order is all that they are for
+            return [self]
         engine = self._engine()
         groups = cut(engine.portions(Position(epoch)), count, multiple)
         self._keep(engine)

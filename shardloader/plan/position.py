@@ -8,8 +8,9 @@ from typing import Any
 
 from shardloader.errors import CheckpointError
 
-VERSION = 1
-_KEYS = {"version", "data", "settings", "epoch", "splits", "window", "check"}
+#: The format versions of a loader without `steps` and of one with them.
+VERSION, STEPS_VERSION = 1, 2
+_KEYS = {"version", "data", "settings", "epoch", "splits", "window"}
 _FILES = "names and sizes"
 #: Stands for a setting that a loader had not worked out yet, when it was asked for its state.
 UNKNOWN = "not known yet"
@@ -24,6 +25,8 @@ class Position:
     splits: tuple[tuple[int, int], ...] = ()
     # The next (window, batch), where windows are planned as they come and so cannot be counted.
     window: tuple[int, int] | None = None
+    # With steps, the shares that a mix had before it was changed, as a `History` of plain tuples.
+    history: tuple[Any, ...] = ()
 
     def under(self, world_size: int) -> tuple[tuple[tuple[int, int], ...], int]:
         """The splits that are over for this world size, and the steps of the one that goes on."""
@@ -34,7 +37,7 @@ class Position:
     def advanced(self, world_size: int, steps: int, window: tuple[int, int] | None) -> "Position":
         history, done = self.under(world_size)
         splits = (*history, (world_size, done + steps)) if steps else self.splits
-        return Position(self.epoch, splits, window) if splits else self
+        return Position(self.epoch, splits, window, self.history) if splits else self
 
 
 @dataclass(frozen=True)
@@ -73,22 +76,12 @@ def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
 
 
 def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -> Position:
-    _check_whole(state)
+    check_whole(state, VERSION, _KEYS)
     data = dict(state["data"])
     if _FILES in data:
         data[_FILES], _, data["checksums"] = data[_FILES].partition(" ")
-    for part, saved in (("data", data), ("settings", state["settings"])):
-        own = getattr(fingerprint, part)
-        differences = [
-            f"{name}: {saved.get(name)!r} in the checkpoint, {own.get(name)!r} here"
-            for name in {**own, **saved}
-            if saved and name != "checksums" and saved.get(name) not in (own.get(name), UNKNOWN)
-        ]
-        if differences:
-            raise CheckpointError(
-                f"the checkpoint is from other {part} ({'; '.join(differences)}); "
-                "make the loader as it was, or start afresh with set_epoch"
-            )
+    check_same("data", data, fingerprint.data)
+    check_same("settings", state["settings"], fingerprint.settings)
     # A manifest may have been written or removed since, so both must cover as many shards.
     then, now = (each.get("checksums", "").split() for each in (data, fingerprint.data))
     if then[:1] == now[:1] and then != now and not allow_changes:
@@ -101,21 +94,41 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
     return Position(state["epoch"], splits, state["window"] and tuple(state["window"]))
 
 
-def _check_whole(state: Any) -> None:
+def check_same(part: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    differences = [
+        f"{name}: {saved.get(name)!r} in the checkpoint, {own.get(name)!r} here"
+        for name in {**own, **saved}
+        if saved and name != "checksums" and saved.get(name) not in (own.get(name), UNKNOWN)
+    ]
+    if differences:
+        raise CheckpointError(
+            f"the checkpoint is from other {part} ({'; '.join(differences)}); "
+            "make the loader as it was, or start afresh with set_epoch"
+        )
+
+
+def check_whole(state: Any, expected: int, keys: set[str]) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is not int or version < 1:
         raise CheckpointError(
             f"this is not a loader's checkpoint, or is damaged: it has no version ({state!r:.80})"
         )
-    if version > VERSION:
+    newest = STEPS_VERSION if "step" in state else VERSION
+    if version > newest:
         raise CheckpointError(
             f"the checkpoint has format version {version}, newer than this shardloader's "
-            f"{VERSION}; upgrade shardloader"
+            f"{newest}; upgrade shardloader"
         )
-    if missing := _KEYS - state.keys():
+    if version != expected:
+        had, has = ("with", "none") if version == STEPS_VERSION else ("without", "them")
+        raise CheckpointError(
+            f"the checkpoint is from a loader {had} steps=, and this one has {has}; their batches "
+            "come in different orders, so make the loader as it was"
+        )
+    if missing := {*keys, "check"} - state.keys():
         raise CheckpointError(f"the checkpoint is damaged: it lacks {', '.join(sorted(missing))}")
     try:
-        whole = digest({key: state[key] for key in _KEYS - {"check"}}) == state["check"]
+        whole = digest({key: state[key] for key in keys}) == state["check"]
     except (TypeError, ValueError):
         whole = False
     if not whole:

@@ -1,18 +1,18 @@
 """The batch queue: opens windows and starts runs ahead of the trainer, and gives them in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Run, Stretch, Window, make_run
-from shardloader.columns import PackedBatches, Pool
+from shardloader.columns import Ints, PackedBatches, Pool
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
 from shardloader.execution.executor import closed_error
-from shardloader.loader.engine.job import Job, Opened, Planner
-from shardloader.loader.engine.schedule import Ending, Portion
+from shardloader.loader.engine.job import Job, Opened, Planner, check_count
+from shardloader.loader.engine.schedule import Ending, Opener, Portion
 from shardloader.loader.engine.workers import BATCH, Workers
 from shardloader.sources.problems import Problem, skippable
 
@@ -31,6 +31,7 @@ class Delivery(NamedTuple):
     then: tuple[int, int] | None = None
     dropped_rows: int = 0
     ending: Ending | None = None
+    by_source: Ints | None = None
 
 
 class _Order(NamedTuple):
@@ -60,7 +61,7 @@ class BatchQueue:
     """Iterates over the deliveries of `portions`, which begin in `epoch`.
 
     One dispatcher opens windows on the dataset tier, and another cuts them into runs for the batch
-    tier. Each has a thread, unless the dataset tier is inline or `open_window` is given. After an
+    tier. Each has a thread, unless the dataset tier is inline or `threaded` is false. After an
     error the queue cannot be used again; the caller makes a new one.
     """
 
@@ -71,15 +72,16 @@ class BatchQueue:
         planner: Planner,
         portions: Iterator[Portion | None],
         epoch: int,
-        open_window: Callable[[int, int], Future[Opened]] | None = None,
+        open_window: Opener,
+        threaded: bool = True,
     ) -> None:
         self._workers, self._planner, self._epoch = workers, planner, epoch
         # What belongs to the trainer's thread is read here: its rank, and the functions to send.
-        self._place, self._executor = workers.place, workers.executor
+        self._alone, self._executor = workers.alone, workers.executor
         self._ready: deque[_Entry] = deque()
         self._wants_next_epoch = self._closed = False
         options, threads = workers.options, workers.dispatchers
-        threaded = workers.dataset_workers > 0 and open_window is None
+        threaded = threaded and workers.dataset_workers > 0
         self._most_windows = options.dataset_prefetch if threaded else 0
 
         depth, longest = _RUNS_A_WORKER * workers.batch_workers, 4096
@@ -99,7 +101,7 @@ class BatchQueue:
 
         planner.prepare(epoch)
         self._windows = OrderedDispatcher(
-            self._open_windows(portions, open_window or planner.open),
+            self._open_windows(portions, open_window),
             min(self._most_windows, planner.concurrency - 1),  # until their size is known
         )
         self._runs = OrderedDispatcher(self._start_runs(), depth)
@@ -156,7 +158,7 @@ class BatchQueue:
     # The rest runs on the dispatchers' and the workers' threads, if there are any.
 
     def _open_windows(
-        self, portions: Iterator[Portion | None], open_window: Callable[[int, int], Future[Opened]]
+        self, portions: Iterator[Portion | None], open_window: Opener
     ) -> Iterator[tuple[Portion, Future[Opened]] | None]:
         latest, opening = None, Future.of(_NO_WINDOW)
         for portion in portions:
@@ -189,14 +191,10 @@ class BatchQueue:
             del opened  # or it would be held while the next is opened
 
     def _checked(self, portion: Portion, opened: Opened) -> Opened:
-        if opened.problems and not opened.window and self._place.world_size > 1:
+        if opened.problems and not opened.window and not self._alone:
             raise self._workers.lost_step(opened.problems)  # type: ignore[misc]
-        if opened.window and portion.batches not in (None, opened.batches):
-            raise DataError(
-                f"{opened.label}: a window has {opened.batches} batches where {portion.batches} "
-                "were counted; a shard has changed (run `shardloader index` again), or a function "
-                "gives another result each time"
-            )
+        if opened.window and portion.batches is not None:
+            check_count(opened.label, opened.batches, portion.batches)
         return opened
 
     def _start(self, order: _Order) -> Future[_Outcome]:
@@ -225,6 +223,8 @@ class BatchQueue:
     def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:
         portion, opened, first, last, final = order
         memory, made = self._workers.memory, list[_Entry]()
+        steps = self._workers.options.steps
+        endless = steps is not None and steps.total is not None  # no epoch's end counts its drops
         for batches, tally, gap, problems in run.stretches:
             if isinstance(batches, PackedBatches) and isinstance(memory, Pool):
                 batches = batches.unpack(memory)
@@ -246,8 +246,9 @@ class BatchQueue:
                 repeated=portion.repeat is not None,
                 at=at,
                 then=then,
-                dropped_rows=opened.dropped_rows if closes and uncounted else 0,
+                dropped_rows=opened.dropped_rows if closes and (uncounted or endless) else 0,
                 ending=portion.ending if closes else None,
+                by_source=None if opened.by_source is None else opened.by_source[first:after],
             )
             made.append(delivery)
             first = after

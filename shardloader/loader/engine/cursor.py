@@ -17,11 +17,11 @@ from shardloader.execution.folding import fold
 from shardloader.loader.engine.batch_queue import BatchQueue, Delivery
 from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.schedule import NO_BATCHES, Ending
+from shardloader.loader.engine.schedule import NO_BATCHES, Ending, Schedule
 from shardloader.loader.engine.stats import Counters, Handed, LoaderStats
 from shardloader.memory.launch import process_group
 from shardloader.outputs import Converter
-from shardloader.plan.position import UNKNOWN, Position, restore, save
+from shardloader.plan.position import UNKNOWN, Position
 from shardloader.plan.ranks import find_place, warn_of_whole_tasks
 
 T = TypeVar("T")
@@ -104,7 +104,8 @@ class LoaderCursor:
 
     @property
     def finished(self) -> bool:
-        return self.current.position.epoch != self.epoch
+        position = self.current.position
+        return position.epoch != self.epoch or self.job.is_over(position)
 
     def settled_position(self) -> Position:
         """The position, past whatever comes next that turns out to hold no batch: only so is it
@@ -154,18 +155,22 @@ class LoaderCursor:
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
         self._if_idle(self.find_rank_again)
         self._if_idle(self._identify)
-        return save(position or self.settled_position(), self.job.fingerprint())
+        return self.job.save(position or self.settled_position())
 
     def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
         self.find_rank_again()
         self._identify()
-        position = restore(state, self.job.fingerprint(), allow_changes)
+        position = self.job.restore(state, allow_changes)
         self._locked(lambda: self.engine.schedule.check(position))
         self.move_to(position)
 
     def length(self, position: Position | None = None) -> int:
         self._if_idle(self.find_rank_again)
         return self._locked(lambda: self.engine.schedule.length(position or self.position))
+
+    def ask(self, question: Callable[[Schedule], T]) -> T:
+        """Put a question to the schedule that leaves the position as it is."""
+        return self._locked(lambda: question(self.engine.schedule))
 
     def _identify(self) -> None:
         if not (known := self.job.fingerprint()).data or UNKNOWN in known.settings.values():
@@ -185,7 +190,7 @@ class LoaderCursor:
             engine.workers.report()
         if queue := self._queue:
             queue.report()
-        return self.counters.stats(_handed(self.current), self.job.options)
+        return self.counters.stats(_handed(self.current), self.job.options, self.job.source_rows())
 
     def close(self) -> None:
         """End the workers. The position stays, and further use starts new ones."""
@@ -265,7 +270,8 @@ class LoaderCursor:
             return
         asked, converter = perf_counter(), self.job.options.converter
         while self.current.taken == len(self.current.delivery.stretch.tally):
-            if (position := self.position).epoch != self.epoch:
+            position = self.position
+            if position.epoch != self.epoch or self.job.is_over(position):
                 self._replace(_Current(position))
                 self.counters.latest = perf_counter()
                 raise StopIteration
@@ -333,7 +339,8 @@ def _handed(current: _Current) -> Handed:
     if taken == len(tally):
         ending = delivery.ending or Ending()
         dropped = delivery.dropped_rows + ending.dropped_rows, ending.dropped_batches
-    return Handed(tally, taken, delivery.on_kernel, delivery.repeated, skipped, *dropped)
+    marks = delivery.on_kernel, delivery.repeated
+    return Handed(tally, taken, delivery.by_source, *marks, skipped, *dropped)
 
 
 def _one_ahead(queue: BatchQueue, converter: Converter) -> Iterator[Delivery]:
@@ -343,6 +350,9 @@ def _one_ahead(queue: BatchQueue, converter: Converter) -> Iterator[Delivery]:
     while True:
         try:
             following = next(singles)
+        except StopIteration:
+            yield waiting
+            return
         except Exception:
             yield waiting
             raise
@@ -360,6 +370,8 @@ def _singles(delivery: Delivery, converter: Converter) -> Iterator[Delivery]:
         own = tuple((1, problem) for due, problem in problems if max(due, 1) == number + 1)
         stretch = Stretch(deque([converter.start(next(left))]), tally[number:][:1], gap * last, own)
         single = delivery._replace(stretch=stretch, at=at and (at[0], at[1] + number))
+        if delivery.by_source is not None:
+            single = single._replace(by_source=delivery.by_source[number:])
         if not last:
             then = at and (at[0], at[1] + number + 1)
             single = single._replace(then=then, dropped_rows=0, ending=None)

@@ -1,13 +1,12 @@
 """The engine: a job at work, with its workers, its planner and its schedule."""
 
-import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from shardloader.columns import Memory
 from shardloader.execution import Future
 from shardloader.loader.engine.batch_queue import BatchQueue
-from shardloader.loader.engine.job import Job, Opened, Planner
+from shardloader.loader.engine.job import Job, Opened
 from shardloader.loader.engine.schedule import Portion, Schedule
 from shardloader.loader.engine.stats import Counters
 from shardloader.loader.engine.workers import Workers
@@ -23,15 +22,15 @@ class Engine:
         self.job = job
         self.workers = Workers(job.options, job.context, counters or Counters(), memory)
         self.planner = job.planner(self.workers)
-        self.schedule = Schedule(job, self.planner, self.workers)
+        self.schedule: Schedule = (job.schedule_type or Schedule)(job, self.planner, self.workers)
         self._last_opened: dict[tuple[int, int], Future[Opened]] = {}
         self._queues: weakref.WeakSet[BatchQueue] = weakref.WeakSet()
         self.close = weakref.finalize(self, _close, self._queues, self.workers)
 
     def stream(self, position: Position) -> BatchQueue:
         """Every batch from `position` on, epoch after epoch."""
-        portions = _endless(self.schedule, self.planner, position)
-        queue = BatchQueue(self.workers, self.job, self.planner, portions, position.epoch)
+        portions, opener = self.schedule.stream(position)
+        queue = BatchQueue(self.workers, self.job, self.planner, portions, position.epoch, opener)
         self._queues.add(queue)
         queue.start()
         return queue
@@ -46,7 +45,15 @@ class Engine:
         """Several of these may be read in turn, so none has a dispatcher's thread. Each keeps the
         engine alive."""
         planner, portions = self.planner, iter([portion])
-        return BatchQueue(self.workers, self.job, planner, portions, portion.epoch, self._open_once)
+        return BatchQueue(
+            self.workers,
+            self.job,
+            planner,
+            portions,
+            portion.epoch,
+            self._open_once,
+            threaded=False,
+        )
 
     def _open_once(self, epoch: int, window: int) -> Future[Opened]:
         """Portions that follow each other often share a window, which is then planned only once."""
@@ -55,13 +62,6 @@ class Engine:
             (opening := self.planner.open(epoch, window)).result()
             self._last_opened = {(epoch, window): opening}
         return opening
-
-
-def _endless(schedule: Schedule, planner: Planner, position: Position) -> Iterator[Portion | None]:
-    for start in itertools.chain([position], map(Position, itertools.count(position.epoch + 1))):
-        while not planner.prepared(start.epoch):
-            yield None
-        yield from schedule.portions(start)
 
 
 def _close(queues: Iterable[BatchQueue], workers: Workers) -> None:

@@ -1,14 +1,15 @@
 """What the engine needs from either kind of loader."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from shardloader.collate.runs import Window
 from shardloader.columns import Ints
+from shardloader.errors import DataError
 from shardloader.execution import Future, SharedValue
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import Workers
-from shardloader.plan.position import Fingerprint
+from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.sources.problems import Problem
 
 
@@ -26,6 +27,16 @@ class Opened(NamedTuple):
     label: str
     dropped_rows: int = 0
     problems: tuple[Problem, ...] = ()
+    #: In a named mix, [batches, sources, 2]: the rows that begin in each batch, and its tokens.
+    by_source: Ints | None = None
+
+
+def check_count(label: str, planned: int, counted: int) -> None:
+    if planned != counted:
+        raise DataError(
+            f"{label}: a window has {planned} batches where {counted} were counted; a shard has "
+            "changed (run `shardloader index` again), or a function gives another result each time"
+        )
 
 
 class Planner(ABC):
@@ -70,6 +81,8 @@ class Job(ABC):
     counts_by_opening: bool
     #: Whether making a batch may call a function of the user's.
     calls_user: bool
+    #: The subclass of `Schedule` that it needs, if any.
+    schedule_type: ClassVar[Any] = None
 
     @property
     @abstractmethod
@@ -79,6 +92,20 @@ class Job(ABC):
     @abstractmethod
     def fingerprint(self) -> Fingerprint:
         """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return save(position, self.fingerprint())
+
+    def restore(self, state: Any, allow_changes: bool) -> Position:
+        return restore(state, self.fingerprint(), allow_changes)
+
+    def is_over(self, position: Position) -> bool:
+        """Whether the stream has an end, and this is it."""
+        return False
+
+    def source_rows(self) -> dict[str, int]:
+        """The rows of each source of a named mix, as far as they are known."""
+        return {}
 
     @abstractmethod
     def planner(self, workers: Workers) -> Planner: ...

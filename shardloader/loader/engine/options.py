@@ -8,6 +8,7 @@ from shardloader.errors import ConfigError
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.base import one_of
+from shardloader.plan.steps import Steps
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import resolve_seed
 
@@ -29,6 +30,7 @@ class Options:
     batch_prefetch: int | None
     memory_budget: int | None
     threads: bool = False
+    steps: Steps | None = None
 
     def __post_init__(self) -> None:
         if self.seed is None:
@@ -45,6 +47,18 @@ class Options:
             whole_number(self.batch_prefetch, "batch_prefetch", 0)
         if self.memory_budget is not None:
             whole_number(self.memory_budget, "memory_budget")
+        if self.steps is not None:
+            self._check_steps(self.steps)
+
+    def _check_steps(self, steps: object) -> None:
+        if not isinstance(steps, Steps):
+            raise ConfigError(f"steps must be sl.Steps(batches_per_step, ...), not {steps!r:.80}")
+        if self.ranks.tail == "uneven":
+            raise ConfigError(
+                'with steps every rank has its part of each one, so tail="uneven" cannot work; '
+                'use "repeat" or "drop"'
+            )
+        steps._slots(0, self.ranks.world_size or 1)
 
     @property
     def executor(self) -> Literal["inline", "threads", "processes"]:

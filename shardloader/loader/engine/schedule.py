@@ -1,14 +1,16 @@
 """The schedule: from a position to the portions of windows that this rank has still to deliver."""
 
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.loader.engine.job import Counts, Job, Planner
+from shardloader.execution import Future
+from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.workers import Workers
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Interval, Split, find_place
@@ -32,6 +34,10 @@ class Portion(NamedTuple):
     batches: int | None = None
     repeat: int | None = None
     ending: Ending | None = None
+
+
+#: Starts to open the window of a portion, given its epoch and number.
+Opener = Callable[[int, int], Future[Opened]]
 
 
 class Schedule:
@@ -65,6 +71,18 @@ class Schedule:
         """The epoch's batches over all ranks."""
         self._planner.prepare(epoch)
         return self._split(Position(epoch))[0].total
+
+    def stream(self, position: Position) -> tuple[Iterator[Portion | None], Opener]:
+        """Every portion from `position` on, epoch after epoch, with None while an epoch is not
+        prepared; and what opens their windows."""
+        return self._endless(position), self._planner.open
+
+    def _endless(self, position: Position) -> Iterator[Portion | None]:
+        later = map(Position, itertools.count(position.epoch + 1))
+        for start in itertools.chain([position], later):
+            while not self._planner.prepared(start.epoch):
+                yield None
+            yield from self.portions(start)
 
     def portions(self, position: Position) -> list[Portion]:
         """What is left of the epoch for this rank. The last portion has its ending."""

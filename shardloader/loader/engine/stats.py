@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import compress
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -19,6 +19,18 @@ from shardloader.sources.problems import Problem
 _log = logging.getLogger("shardloader")
 _MOST_LOGGED = 100
 _MOST_UNSUMMED = 64
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    """What this rank has had of one source of a named mix. Each adds up over the ranks."""
+
+    rows: int
+    """A document that is cut counts where it begins."""
+    tokens: int
+    """After truncation, and without padding or overlap."""
+    passes: float
+    """`rows` over those that the source has."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,8 @@ class LoaderStats:
     """Cut by `too_long="truncate"`."""
     truncated_items: int = 0
     """What those rows lost, in all the fields that the recipe goes by."""
+    sources: Mapping[str, SourceStats] = field(default_factory=dict, hash=False)
+    """By name, for a named mix. Rows are counted as planned, so skipped ones are among them."""
 
     @property
     def rows_per_second(self) -> float:
@@ -87,6 +101,11 @@ class LoaderStats:
             "memory": f"{self.memory_bytes / 2**20:,.1f} MiB, pinning {self.pinning}",
         }
         table = [f"{name:<10} {text}" for name, text in lines.items()]
+        table += [
+            f"{'source':<10} {name}: {own.rows:,} rows, {own.tokens:,} tokens, "
+            f"{own.passes:,.2f} passes"
+            for name, own in self.sources.items()
+        ]
         return "\n".join([*table, *(f"{'buffer':<10} {buffer}" for buffer in self.buffers)])
 
 
@@ -95,6 +114,7 @@ class Handed(NamedTuple):
 
     tally: Ints
     taken: int
+    by_source: Ints | None
     on_kernel: bool
     repeated: bool
     skipped_rows: int
@@ -116,7 +136,7 @@ class Counters:
         self.windows, self.runs = Gauge("windows"), Gauge("runs")
         self.cache, self.arena = Gauge("cache bytes"), Gauge("arena bytes")
         self.observers: list[Callable[[Future[Any]], None]] = []  # each sees every finished task
-        self._totals: tuple[Counter[str], list[Handed]] = Counter(), []
+        self._totals: tuple[Counter[Any], list[Handed]] = Counter(), []
 
     def add(self, handed: Handed) -> None:
         """Summing many at once costs the training loop far less than one at a time."""
@@ -143,7 +163,7 @@ class Counters:
             if self.problems == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 
-    def stats(self, current: Handed, options: Options) -> LoaderStats:
+    def stats(self, current: Handed, options: Options, sources: Mapping[str, int]) -> LoaderStats:
         summed, unsummed = self._totals
         totals = summed + _summed([*unsummed, current])
         return LoaderStats(
@@ -169,15 +189,23 @@ class Counters:
             executor=options.executor,
             truncated_rows=totals["truncated_rows"],
             truncated_items=totals["truncated_items"],
+            sources={
+                name: SourceStats(totals[n, 0], totals[n, 1], totals[n, 0] / max(rows, 1))
+                for n, (name, rows) in enumerate(sources.items())
+            },
         )
 
 
-def _summed(handed: list[Handed]) -> Counter[str]:
-    tallies, counts, on_kernel, repeated, *passed_over = zip(*handed, strict=True)
+def _summed(handed: list[Handed]) -> Counter[Any]:
+    """By name, and for a named mix also by (source, 0 for rows or 1 for tokens)."""
+    tallies, counts, by_source, on_kernel, repeated, *passed_over = zip(*handed, strict=True)
     tallies = tuple(tally[:count] for tally, count in zip(tallies, counts, strict=True))
     sums = np.einsum("ij->j", np.concatenate(tallies)).tolist()
+    tables = [own[:n] for own, n in zip(by_source, counts, strict=True) if own is not None]
+    cells = np.ndenumerate(np.concatenate(tables).sum(axis=0)) if tables else ()
     return Counter(
-        **dict(zip(Handed._fields[4:], map(sum, passed_over), strict=True)),
+        {place: int(count) for place, count in cells},
+        **dict(zip(Handed._fields[5:], map(sum, passed_over), strict=True)),
         batches=sum(counts),
         kernel_batches=sum(compress(counts, on_kernel)),
         repeated_rows=sum(int(tally[:, ROWS].sum()) for tally in compress(tallies, repeated)),

@@ -55,6 +55,11 @@ class Workers:
         return find_place(self.options.ranks, counting=True)
 
     @property
+    def alone(self) -> bool:
+        """Whether no other rank, now or after a resume, must take the same steps."""
+        return self.place.world_size == 1 and self.options.steps is None
+
+    @property
     def executor(self) -> Executor:
         if self._executor is None:
             tiers = {DATASET: self.dataset_workers, BATCH: self.batch_workers}
@@ -88,7 +93,7 @@ class Workers:
 
     def lost_step(self, problems: Sequence[Problem]) -> DataError | None:
         """The error for a skip that would leave the other ranks waiting for this one."""
-        if self.place.world_size == 1:
+        if self.alone:
             return None
         return DataError(
             f'{problems[-1].message}; on_error="skip" cannot pass over this, as it could cost '

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.errors import CheckpointError
+from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.schedule import Portion
 from shardloader.loader.pipe import Loader
@@ -109,6 +109,11 @@ class ServedLoader(ServedPipe):
     def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
         super().__init__(payload, pipe)
         assert isinstance(pipe, Loader)
+        if pipe.job.options.steps:
+            raise ConfigError(
+                "the service shares out batches in its own way, so it cannot keep a loader's "
+                "steps; read this loader in the training processes, or leave out steps="
+            )
         # Runs are gathered into a few flat buffers, which are sent as they are.
         self._engine = Engine(pipe.job, memory=lambda nbytes: np.empty(nbytes, np.uint8))
 

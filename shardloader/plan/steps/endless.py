@@ -1,0 +1,230 @@
+"""The lanes of a run with a `total`: window after window, begun anew at each change of mix."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from shardloader.errors import ConfigError
+from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
+from shardloader.plan.steps.lanes import Part
+from shardloader.plan.steps.settings import Steps
+from shardloader.plan.steps.stages import Stage
+from shardloader.plan.steps.supply import Draw, Returned, Supply
+from shardloader.samplers.ordering import histogram
+from shardloader.samplers.randomness import derive_seed
+
+# A window is made smaller so that no source has more than a pass in it, but not below this many
+# steps or batches: it could not be balanced, and too many of its batches would be short.
+_FEWEST_STEPS, _FEWEST_BATCHES = 32, 128
+
+
+class Fit(NamedTuple):
+    """What follows from the sources that have a share."""
+
+    recipe: Recipe
+    window: int
+    rows_a_batch: Fraction
+
+
+class Mixture:
+    """What all lanes of a run have in common. A source is looked at when it first has a share."""
+
+    def __init__(
+        self,
+        source: Callable[[int], SourceLengths],
+        recipe: Recipe,
+        steps: Steps,
+        in_tokens: bool,
+        seed: int,
+        shuffle: bool,
+    ) -> None:
+        self.recipe, self.steps, self.in_tokens = recipe, steps, in_tokens
+        self.seed, self.shuffle = seed, shuffle
+        by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
+        self.division = cache(lambda n: Division(source(n), recipe, steps.lanes, by_items))
+        self._fits: dict[tuple[int, ...], Fit] = {}
+
+    def fit(self, sources: tuple[int, ...]) -> Fit:
+        if sources not in self._fits:
+            divisions, recipe = [self.division(number) for number in sources], self.recipe
+            if isinstance(recipe, Rows):
+                rows = Fraction(recipe.size)
+            else:
+                lengths, counts = histogram(*joined([d.histogram for d in divisions]))
+                recipe = recipe._fitted(lengths, counts)
+                rows = Fraction(int(counts.sum()), max(recipe._count(lengths, counts)[0], 1))
+            self._fits[sources] = Fit(recipe, min(d.source.window for d in divisions), rows)
+        return self._fits[sources]
+
+
+@dataclass(frozen=True)
+class LaneWindow:
+    """A window of a lane. It has the places `starts` to `stops` of its sources' supplies."""
+
+    seed: int
+    recipe: Recipe = field(compare=False)
+    supplies: dict[int, Supply] = field(compare=False)
+    starts: list[int] = field(compare=False)
+    stops: list[int] = field(compare=False)
+
+    def draws(self) -> dict[int, Draw]:
+        """By source, for those that have rows in it."""
+        ranges = zip(self.supplies.items(), self.starts, self.stops, strict=True)
+        return {number: supply.draw(a, b) for (number, supply), a, b in ranges if a < b}
+
+
+#: Plans a part's window, and gives each source's rows that come after the part's `stop`.
+Undelivered = Callable[[Part], dict[int, Returned]]
+
+
+class EndlessLane:
+    def __init__(
+        self, mixture: Mixture, lane: int, stages: Sequence[Stage], undelivered: Undelivered
+    ) -> None:
+        self._mixture, self._lane, self._stages = mixture, lane, stages
+        self._undelivered = undelivered
+        self._offsets = [stage.start * mixture.steps._per_lane for stage in stages]
+        # Only the latest stage is kept, since each holds up to a window of returned rows.
+        self._latest: tuple[int, dict[int, Supply], _Windows] | None = None
+
+    def part_at(self, place: int) -> Part:
+        wanted = bisect_right(self._offsets, place) - 1
+        if self._latest is None or self._latest[0] > wanted:
+            self._latest = self._begin(0, {})
+        while self._latest[0] < wanted:
+            number, supplies, windows = self._latest
+            self._latest = self._begin(number + 1, supplies | self._left(windows, number + 1))
+        return self._part(self._latest[2], wanted, place)
+
+    def _part(self, windows: "_Windows", stage: int, place: int) -> Part:
+        part = windows.part_at(place)
+        if stage + 1 < len(self._offsets) and part.stop > self._offsets[stage + 1]:
+            return part._replace(stop=self._offsets[stage + 1], dropped_rows=0)
+        return part
+
+    def _begin(
+        self, number: int, supplies: dict[int, Supply]
+    ) -> tuple[int, dict[int, Supply], "_Windows"]:
+        mixture, stage = self._mixture, self._stages[number]
+        shares = {source: share for source, share in enumerate(stage.shares) if share}
+        for source in shares.keys() - supplies.keys():
+            seed = mixture.seed if mixture.shuffle else None
+            chain = Chain(mixture.division(source), self._lane, seed)
+            supplies[source] = Supply(chain, mixture.recipe)
+        own = {source: supplies[source] for source in shares}
+        seed = derive_seed(mixture.seed, "lane", self._lane, stage.start)
+        windows = _Windows(mixture, own, list(shares.values()), self._offsets[number], seed)
+        return number, supplies, windows
+
+    def _left(self, windows: "_Windows", following: int) -> dict[int, Supply]:
+        """The supplies at the start of the following stage."""
+        part = self._part(windows, following - 1, self._offsets[following] - 1)
+        window = part.window
+        assert isinstance(window, LaneWindow)
+        left = self._undelivered(part) if part.stop - part.offset < part.batches else {}
+        ranges = zip(window.supplies.items(), window.starts, window.stops, strict=True)
+        return {number: supply.after(a, b, left.get(number)) for (number, supply), a, b in ranges}
+
+
+class _Windows:
+    """A lane's windows in one stage. They are counted from histograms, as far as is asked."""
+
+    def __init__(
+        self, mixture: Mixture, supplies: dict[int, Supply], shares: list[int], at: int, seed: int
+    ) -> None:
+        self._supplies, self._shares, self._seed = supplies, shares, seed
+        fit = mixture.fit(tuple(supplies))
+        self._recipe = recipe = fit.recipe
+        chains = [supply.chain for supply in supplies.values()]
+        in_tokens = mixture.in_tokens and len(chains) > 1
+        self._row_shares = shares
+        if in_tokens:
+            for number, chain in zip(supplies, chains, strict=True):
+                if not chain.items:
+                    raise ConfigError(
+                        f"source {mixture.division(number).source.name!r} has no tokens in a "
+                        'lane, so unit="tokens" cannot give it a share; set its weight to 0'
+                    )
+            pairs = zip(shares, chains, strict=True)
+            self._row_shares = [(share * c.rows << 40) // c.items for share, c in pairs]
+        self._rows = sum(chain.rows for chain in chains)
+        self._size = self._sized(fit, chains, mixture.steps._per_lane)
+        self._exact_tokens = in_tokens and recipe._by_length
+
+        self._cuts, self._offsets, self._dropped = [[0] * len(chains)], [at], [0]
+        first = next(iter(supplies.values()))
+        whole_passes = len(chains) == 1 and self._size == self._rows and first.at_start_of_pass
+        # Windows that all count the same need no list, however far a seek goes.
+        self._alike = isinstance(recipe, Rows) or (whole_passes and not first.chain.resampled)
+
+    def _sized(self, fit: Fit, chains: list[Chain], per_step: int) -> int:
+        total = sum(self._row_shares)
+        one_pass = min(c.rows * total // s for c, s in zip(chains, self._row_shares, strict=True))
+        fewest = int(max(_FEWEST_STEPS * per_step, _FEWEST_BATCHES) * fit.rows_a_batch)
+        size = min(fit.window, self._rows, max(one_pass, fewest))
+        if not isinstance(fit.recipe, Rows):
+            return size
+        unit = fit.recipe.size * (per_step if size >= fewest else 1)  # so that no batch is short
+        return max(size // unit, 1) * unit
+
+    def part_at(self, place: int) -> Part:
+        if self._alike:
+            self._count_until(self._offsets[0])
+            batches = self._offsets[1] - self._offsets[0]
+            number = (place - self._offsets[0]) // batches
+            offset, dropped = self._offsets[0] + number * batches, self._dropped[1]
+            starts, stops = self._cut(number), self._cut(number + 1)
+        else:
+            self._count_until(place)
+            number = bisect_right(self._offsets, place) - 1
+            offset = self._offsets[number]
+            batches = self._offsets[number + 1] - offset
+            # Windows without a batch have their dropped rows counted with the next.
+            earliest = bisect_right(self._offsets, offset - 1)
+            dropped = self._dropped[number + 1] - self._dropped[earliest]
+            starts, stops = self._cuts[number : number + 2]
+        seed = derive_seed(self._seed, number)
+        window = LaneWindow(seed, self._recipe, self._supplies, starts, stops)
+        return Part(window, batches, range(batches), offset, offset + batches, False, dropped)
+
+    def _count_until(self, place: int) -> None:
+        fruitless = 0
+        while self._offsets[-1] <= place:
+            starts = self._cuts[-1]
+            stops = list(map(max, starts, self._cut(len(self._cuts))))
+            batches, dropped = self._count(starts, stops)
+            fruitless = 0 if batches else fruitless + sum(stops) - sum(starts)
+            if fruitless > 2 * self._rows:
+                raise ConfigError(
+                    f"{self._recipe!r} drops every row of a lane's windows, so no step can be "
+                    "filled; use smaller batches, a larger window or fewer lanes"
+                )
+            self._cuts.append(stops)
+            self._offsets.append(self._offsets[-1] + batches)
+            self._dropped.append(self._dropped[-1] + dropped)
+
+    def _count(self, starts: list[int], stops: list[int]) -> tuple[int, int]:
+        if isinstance(self._recipe, Rows):
+            return self._size // self._recipe.size, 0
+        ranges = zip(self._supplies.values(), starts, stops, strict=True)
+        found = [part for supply, a, b in ranges for part in supply.histograms(a, b)]
+        return self._recipe._count(*joined(found)) if found else (0, 0)
+
+    def _cut(self, number: int) -> list[int]:
+        """Where the window of this number begins in each supply."""
+        rows, supplies = number * self._size, list(self._supplies.values())
+        if len(supplies) == 1 and self._recipe._by_length:
+            return [supplies[0].span_start(rows)]
+        rest = sum(self._row_shares)
+        if self._exact_tokens:
+            pairs = zip(supplies, self._shares, strict=True)
+            return [supply.place_after((rows * share << 40) // rest) for supply, share in pairs]
+        cuts = []
+        for share in self._row_shares:  # each takes its part of what is left, so the sum is exact
+            cuts.append(rows * share // rest)
+            rows, rest = rows - cuts[-1], rest - share
+        return cuts

@@ -1,0 +1,105 @@
+"""Lanes, the batches of an epoch as lanes, and what a rank takes from them."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardloader.columns import Ints, offsets_of
+from shardloader.plan.ranks import Tail
+from shardloader.plan.steps.settings import Steps
+
+
+class Part(NamedTuple):
+    """The batches `chosen` of a window that has `batches`. In the order that balancing gives them,
+    they fill a lane from place `offset` on, as far as `stop`: a change of mix may come first."""
+
+    window: Hashable
+    batches: int
+    chosen: range
+    offset: int
+    stop: int
+    repeated: bool = False
+    dropped_rows: int = 0
+
+
+class Lane(Protocol):
+    def part_at(self, place: int) -> Part:
+        """The part that has the lane's batch of this number."""
+
+
+def steps_in_epoch(batches: int, steps: Steps, tail: Tail) -> int:
+    return (batches + (steps.batches_per_step - 1) * (tail == "repeat")) // steps.batches_per_step
+
+
+class EpochLane:
+    """A contiguous part of an epoch's batches, of which window w has `counts[w]`. A short lane
+    completes the last step by repeating its last batches."""
+
+    def __init__(self, counts: Ints, lane: int, steps: Steps, tail: Tail) -> None:
+        self._starts = offsets_of(counts)
+        self._total = total = int(self._starts[-1])
+        used = min(total, steps_in_epoch(total, steps, tail) * steps.batches_per_step)
+        shortest, longer = divmod(used, steps.lanes)
+        self._first = lane * shortest + min(lane, longer) if shortest else lane % total
+        self._count = shortest + (lane < longer)
+
+    def part_at(self, place: int) -> Part:
+        if place >= self._count:
+            again = self._first + (-1 - place) % max(self._count, 1)
+            window, before, after = self._window_of(again)
+            chosen = range(again - before, again - before + 1)
+            return Part(window, after - before, chosen, place, place + 1, repeated=True)
+        window, before, after = self._window_of(self._first + place)
+        low, high = max(before, self._first), min(after, self._first + self._count)
+        chosen = range(low - before, high - before)
+        return Part(window, after - before, chosen, low - self._first, high - self._first)
+
+    def _window_of(self, batch: int) -> tuple[int, int, int]:
+        window = int(self._starts.searchsorted(batch, "right")) - 1
+        return window, int(self._starts[window]), int(self._starts[window + 1])
+
+
+class Segment(NamedTuple):
+    """A rank's batches in some steps. Batch b is at `place[b]` in the order of `parts[part[b]]`.
+    The rank needs nothing more of the parts that are `ended`."""
+
+    steps: range
+    parts: list[Part]
+    part: Ints
+    place: Ints
+    ended: list[bool]
+
+    @property
+    def repeated(self) -> list[tuple[int, int, bool]]:
+        """The ranges of batches that are all repeated, or all not."""
+        flags = np.array([part.repeated for part in self.parts])[self.part]
+        starts = [0, *(np.flatnonzero(flags[1:] != flags[:-1]) + 1).tolist()]
+        stops = [*starts[1:], len(flags)]
+        return [(a, b, bool(flags[a])) for a, b in zip(starts, stops, strict=True)]
+
+
+def segment_at(
+    lane_of: Callable[[int], Lane], per_lane: int, slots: range, step: int, end: int
+) -> Segment:
+    """The steps from `step` on, before `end`, in which these slots of each lane stay in one part.
+    A step that spans parts is a segment alone, so that a long one needs no joining of them."""
+    parts: list[Part] = []
+    numbers, places, lows = [], [], []
+    for number in range(slots.start // per_lane, -(-slots.stop // per_lane)):
+        low = max(slots.start - number * per_lane, 0)
+        high = min(slots.stop - number * per_lane, per_lane)
+        place = step * per_lane + low
+        while place < step * per_lane + high:
+            parts.append(part := lane_of(number).part_at(place))
+            stop = min(part.stop, step * per_lane + high)
+            whole = stop - place == high - low
+            end = min(end, (part.stop - high) // per_lane + 1 if whole else step + 1)
+            numbers += [len(parts) - 1] * (stop - place)
+            places += range(place - part.offset, stop - part.offset)
+            lows.append(low)
+            place = stop
+    later = np.arange(end - step)[:, None] * per_lane
+    ended = [part.stop <= end * per_lane + low for part, low in zip(parts, lows, strict=True)]
+    part_of = np.tile(numbers, end - step)
+    return Segment(range(step, end), parts, part_of, (later + places).reshape(-1), ended)

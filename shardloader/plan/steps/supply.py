@@ -1,0 +1,96 @@
+"""What a source still has to give to a lane: rows that came back, then the rest of its chain."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shardloader.columns import Ints, offsets_of
+from shardloader.plan.recipes import Recipe
+from shardloader.plan.steps.chain import Chain, Histogram, Spans, items_of
+
+
+class Returned(NamedTuple):
+    """Rows that were planned and not delivered. The first `skips` items of each have been
+    delivered, and `lengths` is the table of what is left."""
+
+    rows: Ints
+    skips: Ints
+    lengths: Ints
+
+
+class Draw(NamedTuple):
+    """A source's rows in a window. They are all the rows of `spans`, or else the `members`."""
+
+    spans: Spans
+    members: Ints | None = None
+    skips: Ints | None = None
+
+
+class Supply:
+    """Its places count the rows of `head`, which are positions in the chain, and then those from
+    `position` on."""
+
+    def __init__(
+        self, chain: Chain, recipe: Recipe, position: int = 0, head: Returned | None = None
+    ) -> None:
+        self.chain, self._recipe, self._position = chain, recipe, position
+        self._head = head or Returned(*np.empty((2, 0), np.int64), np.empty((0, 0), np.int64))
+        self._held = len(self._head.rows)
+
+    @property
+    def at_start_of_pass(self) -> bool:
+        return not self._held and self._position % self.chain.rows == 0
+
+    def draw(self, start: int, stop: int) -> Draw:
+        if start >= self._held:
+            return Draw(self.chain.spans(self._chained(start), self._chained(stop)))
+        positions, skips = self._rows(start, stop)
+        spans = self.chain.spans(int(positions[0]), int(positions[-1]) + 1)
+        sizes = spans.stop - spans.start
+        span = offsets_of(sizes).searchsorted(positions - positions[0], "right") - 1
+        needed = np.bincount(span) > 0
+        members = positions - positions[0] - offsets_of(sizes * ~needed)[span]
+        return Draw(Spans(*(column[needed] for column in spans)), members, skips)
+
+    def histograms(self, start: int, stop: int) -> list[Histogram]:
+        held = self._head.lengths[start:stop]
+        rest = self.chain.histograms(self._chained(start), self._chained(stop))
+        return [(held, np.ones(len(held), np.int64)), *rest] if len(held) else rest
+
+    def span_start(self, place: int) -> int:
+        """The nearest place up to this one at which no span is cut, so that none must be read."""
+        if place <= self._held:
+            return place
+        return self._held + max(self.chain.span_start(self._chained(place)) - self._position, 0)
+
+    def place_after(self, items: int) -> int:
+        """The first place that has this many items before it."""
+        held, before = self._items
+        if items <= held[-1]:
+            return int(held.searchsorted(items))
+        position = self.chain.position_after(before + items - int(held[-1]))
+        return self._held + max(position - self._position, 0)
+
+    def after(self, start: int, stop: int, left: Returned | None) -> "Supply":
+        """The supply once a window has had the places `start` to `stop`. It gives back `left`,
+        whose rows are counted from `start`."""
+        heads = [Returned(*(column[stop:] for column in self._head))] * (stop < self._held)
+        if left and len(left.rows):
+            heads.insert(0, left._replace(rows=self._rows(start, stop)[0][left.rows]))
+        head = Returned(*map(np.concatenate, zip(*heads, strict=True))) if heads else None
+        return Supply(self.chain, self._recipe, self._chained(stop), head)
+
+    @cached_property
+    def _items(self) -> tuple[Ints, int]:
+        held = items_of(self._recipe, self._head.lengths) if self._held else self._head.rows
+        return offsets_of(held), self.chain.items_before(self._position)
+
+    def _chained(self, place: int) -> int:
+        return self._position + max(place - self._held, 0)
+
+    def _rows(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """The position of each, and the items of it that have been delivered."""
+        fresh = np.arange(self._chained(start), self._chained(stop))
+        rows, skips = self._head.rows[start:stop], self._head.skips[start:stop]
+        return np.concatenate([rows, fresh]), np.concatenate([skips, np.zeros_like(fresh)])
