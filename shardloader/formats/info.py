@@ -78,6 +78,13 @@ class ShardInfo:
     """Fields of nothing but nulls and empty lists, whose type is only the writer's guess."""
     unread: str | None = None
     """A warning about a part of the file that looks like data and is not read."""
+    index_file: tuple[int, str] | None = None
+    """In a manifest, the size and checksum of the .idx that belongs to a Megatron .bin."""
+    flat: tuple[str, int, int | None] | None = None
+    """For a flat token file: its stored dtype, its header's bytes, and the token that ends a row.
+    Without that token, each token is a row."""
+    listing_only: bool = False
+    """Whether a window holds only the names of its rows, and so may have many more of them."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +96,26 @@ class ShardFile:
     info: ShardInfo | None = None
     partitioned: bool = False
     """Whether the `key=value` folders in `name` are fields even when nobody names them."""
+    as_tokens: ShardInfo | None = None
+    """The manifest's entry in place of `info`, if it describes the file as flat tokens."""
+
+    @classmethod
+    def listed(
+        cls, path: str, name: str, entry: ShardInfo | None, partitioned: bool = False
+    ) -> "ShardFile":
+        if entry and entry.flat:
+            return cls(path, name, None, partitioned, entry)
+        return cls(path, name, entry, partitioned)
 
 
 def even_blocks(rows: int, data_bytes: int) -> tuple[int, ...]:
     """Cut a sliceable shard into blocks that differ by one row at most."""
     if rows == 0:
         return ()
-    count = min(rows, max(-(-rows // BLOCK_ROWS), -(-data_bytes // BLOCK_BYTES)))
+    return cut_evenly(rows, min(rows, max(-(-rows // BLOCK_ROWS), -(-data_bytes // BLOCK_BYTES))))
+
+
+def cut_evenly(rows: int, count: int) -> tuple[int, ...]:
     size, longer = divmod(rows, count)
     return (size + 1,) * longer + (size,) * (count - longer)
 

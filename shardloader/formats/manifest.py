@@ -36,7 +36,7 @@ def checksum(path: str | os.PathLike[str]) -> str:
 def write_manifest(folder: str | os.PathLike[str], shards: Mapping[str, ShardInfo]) -> None:
     """Write or replace a folder's manifest, atomically, with one shard a line."""
     schema = next((info.schema for info in shards.values()), {})
-    head = {"format": _FORMAT, "version": MANIFEST_VERSION, "schema": _dump_schema(schema)}
+    head = {"format": _FORMAT, "version": MANIFEST_VERSION, "schema": dump_schema(schema)}
     lines = (json.dumps(_dump_shard(name, info, schema)) for name, info in shards.items())
     text = json.dumps(head)[:-1] + ', "shards": [\n' + ",\n".join(lines) + "\n]}\n"
     with atomic_file(Path(folder, MANIFEST)) as file:
@@ -61,7 +61,7 @@ def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
             return None  # Other tools use the name too.
         version = _count(document["version"])
         if version <= MANIFEST_VERSION:
-            schema = _load_schema(document["schema"])
+            schema = load_schema(document["schema"])
             entries, damaged = document["shards"], partial(_damaged, path)
             return dict(_load_shard(entry, schema, damaged) for entry in entries)
     except KeyError as error:
@@ -81,7 +81,7 @@ def _damaged(path: str, cause: str) -> DataError:
     )
 
 
-def _dump_schema(schema: Mapping[str, FieldType]) -> dict[str, Any]:
+def dump_schema(schema: Mapping[str, FieldType]) -> dict[str, Any]:
     return {
         name: {"kind": type_.kind}
         if type_.dtype is None
@@ -90,7 +90,7 @@ def _dump_schema(schema: Mapping[str, FieldType]) -> dict[str, Any]:
     }
 
 
-def _load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
+def load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
     schema = {}
     for name, entry in entries.items():
         kind = entry["kind"]
@@ -119,8 +119,12 @@ def _dump_shard(name: str, info: ShardInfo, schema: Mapping[str, FieldType]) -> 
         entry["valueless"] = sorted(info.valueless)
     if info.unread:
         entry["unread"] = info.unread
+    if info.index_file:
+        entry["index_file"] = dict(zip(("bytes", "checksum"), info.index_file, strict=True))
+    if info.flat:
+        entry["flat"] = dict(zip(("dtype", "header_bytes", "eos"), info.flat, strict=True))
     if list(info.schema.items()) != list(schema.items()):
-        entry["schema"] = _dump_schema(info.schema)
+        entry["schema"] = dump_schema(info.schema)
     return entry
 
 
@@ -139,7 +143,7 @@ def _load_shard(
     if not isinstance(sliceable, bool) or not (digest is None or _CHECKSUM.fullmatch(digest)):
         raise ValueError(f"the entry of {name!r} is malformed")
     if "schema" in entry:
-        schema = _load_schema(entry["schema"])
+        schema = load_schema(entry["schema"])
     packed = entry["lengths"]
     if not isinstance(packed, dict):
         raise ValueError(f"the lengths of {name!r} are malformed")
@@ -148,6 +152,14 @@ def _load_shard(
     if "valueless" in entry or "unread" in entry:
         valueless = frozenset(entry.get("valueless", ()))
         info = replace(info, valueless=valueless, unread=entry.get("unread"))
+    if "index_file" in entry:
+        size, digest = entry["index_file"]["bytes"], entry["index_file"]["checksum"]
+        if not _CHECKSUM.fullmatch(digest):
+            raise ValueError(f"the entry of {name!r} is malformed")
+        info = replace(info, index_file=(_count(size), digest))
+    if "flat" in entry:
+        dtype, start, eos = (entry["flat"][key] for key in ("dtype", "header_bytes", "eos"))
+        info = replace(info, flat=(str(dtype), _count(start), None if eos is None else int(eos)))
     return name, info
 
 

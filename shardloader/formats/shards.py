@@ -1,38 +1,45 @@
 """Describe or read a shard of any format, and put its path on whatever goes wrong."""
 
 import dataclasses
-import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from shardloader.columns import Column
-from shardloader.errors import ConfigError, DataError, RefusedError, redacted
+from shardloader.errors import DataError
+from shardloader.formats import megatron
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
+from shardloader.formats.storage.blaming import CHANGED, blaming
 from shardloader.formats.storage.content import Content, damaged, open_content
 from shardloader.formats.storage.download import Download
+from shardloader.formats.storage.naming import is_tar_name
+from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.remote import is_url
+from shardloader.formats.tar.compression import is_tar
+from shardloader.formats.tar.reader import TarReader
 
-_CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
-_NO_DISK = "disk space", "free some, or set SHARDLOADER_CACHE to another disk"
-_SHORTAGES = {
-    errno.EMFILE: ("file descriptors", "it needs two; close some files, or raise `ulimit -n`"),
-    errno.ENFILE: ("file descriptors", "it needs two; close some files, or raise fs.file-max"),
-    errno.ENOMEM: ("memory", "pass a smaller window or memory_budget, or write smaller shards"),
-    errno.ENOSPC: _NO_DISK,
-    errno.EDQUOT: _NO_DISK,
-}
+__all__ = [
+    "blaming",
+    "check_range",
+    "describe",
+    "local_copy",
+    "open_reader",
+    "opened",
+    "read",
+    "reader_for",
+]
 
 
 def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
     """A shard's layout, from headers where they tell it. `lengths` adds the histograms."""
-    with opened(path, headers_only=True) as content:
-        reader = reader_for(content, options)
+    with open_reader(path, options, headers_only=True) as reader:
         info = reader.describe()
+        # Later, lengths are found by reading rows, which would fetch a remote .bin for nothing.
+        lengths = lengths or (isinstance(reader, megatron.MegatronReader) and is_url(path))
         return dataclasses.replace(info, lengths=_histograms(reader, info)) if lengths else info
 
 
@@ -40,19 +47,56 @@ def read(
     path: str, start: int, stop: int, options: ReadOptions, expected: ShardInfo | None = None
 ) -> dict[str, Column]:
     """Rows `start` to `stop` of the chosen fields, mapped where the format allows."""
-    with opened(path, expected) as content:
-        reader = reader_for(content, options)
+    with open_reader(path, options, expected) as reader:
         if expected and reader.rows != expected.rows:
             raise DataError(
-                f"it has {reader.rows:,} rows where {expected.rows:,} were expected; {_CHANGED}"
+                f"it has {reader.rows:,} rows where {expected.rows:,} were expected; {CHANGED}"
             )
         check_range(start, stop, reader.rows)
         return reader.read(start, stop)
 
 
+@contextmanager
+def open_reader(
+    path: str, options: ReadOptions, expected: ShardInfo | None = None, headers_only: bool = False
+) -> Iterator[Reader]:
+    with opened(path, expected, headers_only) as content, ExitStack() as held:
+        # Tokens, or the name of a tar's first member, may be like another format's first bytes.
+        if index := _megatron_index(path, expected, held):
+            yield megatron.MegatronReader(content, *index, options)
+        elif is_tar(content, is_tar_name(path)):
+            yield TarReader(path, content, options, expected, held)
+        else:
+            yield reader_for(content, options)
+
+
+def _megatron_index(
+    path: str, expected: ShardInfo | None, held: ExitStack
+) -> tuple[Content, str] | None:
+    """The open .idx beside a .bin, and its name."""
+    if (index := megatron.index_path(path)) is None:
+        return None
+    place, listed = locate(index)[0], expected and expected.index_file
+    name = place.split(index)[1]
+    try:
+        if is_url(index):
+            known = ShardInfo(0, listed[0], 0, {}, (), True, checksum=listed[1]) if listed else None
+            content = held.enter_context(Download(index, known).content(headers_only=False))
+        else:
+            content = held.enter_context(open_content(index))
+    except (FileNotFoundError, PermissionError) as error:
+        if listed or (isinstance(error, PermissionError) and not is_url(index)):
+            raise DataError(
+                f"its index {name} is missing or may not be read; put it back"
+            ) from None
+        return None
+    start = content.read(0, min(content.size, len(megatron.MAGIC)), name)
+    return (content, name) if megatron.MAGIC.startswith(start) else None
+
+
 def check_range(start: int, stop: int, count: int) -> None:
     if not 0 <= start <= stop <= count:
-        raise DataError(f"items {start:,} to {stop:,} were asked of {count:,}; {_CHANGED}")
+        raise DataError(f"items {start:,} to {stop:,} were asked of {count:,}; {CHANGED}")
 
 
 @contextmanager
@@ -80,46 +124,9 @@ def opened(
             state = "is cut short" if content.size < expected.file_bytes else "has changed"
             raise DataError(
                 f"the file {state} (has {content.size:,} bytes where "
-                f"{expected.file_bytes:,} were expected); {_CHANGED}"
+                f"{expected.file_bytes:,} were expected); {CHANGED}"
             )
         yield content
-
-
-@contextmanager
-def blaming(path: str) -> Iterator[None]:
-    """Errors raised in the block come out as ours, and beginning with the path."""
-    try:
-        with _shortages():
-            yield
-    except (ConfigError, DataError) as error:
-        if not str(error).startswith(redacted(f"{path}: ")):
-            error.args = (f"{path}: {error}",)
-        raise
-    except FileNotFoundError:
-        raise DataError(
-            f'{path}: the file is missing; put it back, or pass on_error="skip"'
-        ) from None
-    except OSError as error:
-        raise DataError(f"{path}: the file cannot be read ({error.strerror or error})") from error
-
-
-@contextmanager
-def _shortages() -> Iterator[None]:
-    """What this machine lacks is no damage to the file, whatever error it was reported as."""
-    try:
-        yield
-    except RefusedError:
-        raise
-    except (DataError, OSError, MemoryError) as error:
-        cause: BaseException | None = error
-        while cause:
-            code = errno.ENOMEM if isinstance(cause, MemoryError) else getattr(cause, "errno", 0)
-            if code in _SHORTAGES:
-                what, remedy = _SHORTAGES[code]
-                detail = getattr(cause, "strerror", None) or str(cause) or "an allocation failed"
-                raise RefusedError(f"reading it ran out of {what} ({detail}); {remedy}") from error
-            cause = cause.__cause__
-        raise
 
 
 def reader_for(content: Content, options: ReadOptions, split_records: bool = True) -> Reader:
@@ -140,11 +147,15 @@ def reader_for(content: Content, options: ReadOptions, split_records: bool = Tru
         return IpcReader(content, options)
     if start.startswith(b"version https://git-lfs"):
         raise DataError("it is a Git LFS pointer, not the data; run `git lfs pull`")
+    if start.startswith(megatron.MAGIC):
+        raise DataError("it is a Megatron index, and the .bin of that name is missing; put it back")
     if len(start) < 8:
         raise damaged(f"the header is cut short (the file has {len(start)} bytes)")
     raise DataError(
-        f"it is not an .npy, .npz, Parquet or Arrow file (it begins with {start[:8]!r}); "
-        "`shardloader prep` makes shards of text and tables, and sl.Tokens reads raw tokens"
+        f"it is not an .npy, .npz, Parquet or Arrow file (it begins with {start[:8]!r}), "
+        "nor is it a tar, or a Megatron .bin with its .idx beside it. `shardloader prep` makes "
+        "shards of text and tables, sl.Tokens and sl.Documents read raw tokens, and sl.Files "
+        "reads any files, one a row"
     )
 
 

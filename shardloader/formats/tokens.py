@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats import megatron
 from shardloader.formats.info import warn
 from shardloader.formats.numpy.header import MAGIC
 from shardloader.formats.numpy.stored_array import StoredArray, spare_bytes_warning
@@ -19,13 +20,11 @@ from shardloader.formats.storage.remote import is_url
 TOKEN_SUFFIXES = (".bin", ".npy")
 """For `list_shards`."""
 
-_MEGATRON_INDEX = b"MMIDIDX\0\0"
-_MEGATRON_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 # By the first two numbers of the header, which are followed by the number of tokens.
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER_BYTES = 1024
 _OTHER_STARTS = {
-    _MEGATRON_INDEX: "a Megatron index",
+    megatron.MAGIC: "a Megatron index",
     b"PK\x03\x04": "a zip archive, such as .npz or .pt",
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
@@ -44,8 +43,8 @@ def describe_tokens(
 ) -> tuple[int, np.dtype[Any], int]:
     """The number of tokens, their dtype in native byte order, and the file's size."""
     with opened(path, headers_only=True) as content:
-        offset, count, stored = _layout(path, content, dtype, header_bytes)
-        _check_megatron_index(path, stored)
+        offset, count, stored = token_layout(path, content, dtype, header_bytes)
+        check_megatron_index(path, stored)
         if spare := content.size - offset - count * stored.itemsize:
             warn(path, spare_bytes_warning(spare, "the array"))
         return count, stored.newbyteorder("="), content.size
@@ -56,14 +55,14 @@ def read_tokens(
 ) -> NDArray[Any]:
     """Tokens `start` to `stop`: mapped, unless their bytes must be swapped."""
     with opened(path) as content:
-        offset, count, stored = _layout(path, content, dtype, header_bytes)
+        offset, count, stored = token_layout(path, content, dtype, header_bytes)
         check_range(start, stop, count)
         size = stored.itemsize
         raw = content.view(offset + start * size, (stop - start) * size, "the tokens")
         return content.keep(raw.view(stored)).astype(stored.newbyteorder("="), copy=False)
 
 
-def _layout(
+def token_layout(
     path: str, content: Content, dtype: DTypeLike | None, header_bytes: int
 ) -> tuple[int, int, np.dtype[Any]]:
     """Where the tokens begin, how many there are, and their dtype as stored."""
@@ -81,7 +80,7 @@ def _layout(
         if len(shape) != 1 or stored.kind not in "biuf":
             raise DataError(
                 f"tokens must be a 1-D array of numbers, and it holds {stored} of shape {shape}; "
-                "load an array of rows without sl.Tokens"
+                "load an array of rows without sl.Tokens or sl.Documents"
             )
         if given is not None and given.newbyteorder("=") != stored.newbyteorder("="):
             raise ConfigError(
@@ -92,7 +91,7 @@ def _layout(
             raise ConfigError("an .npy file knows the size of its header; leave header_bytes out")
         return offset, shape[0], stored
     _refuse_other_files(path, start, given)
-    if len(start) >= 12 and (known := _LLM_C_DTYPES.get(struct.unpack_from("<ii", start))):
+    if known := _llm_c_dtype(start):
         stored, (count,) = np.dtype(known), struct.unpack_from("<I", start, 8)
         _check_dtype("its llm.c header", stored, stored if given is None else given)
         content.require(_LLM_C_HEADER_BYTES, count * stored.itemsize, "the tokens")
@@ -112,6 +111,15 @@ def _layout(
     return header_bytes, count, given
 
 
+def has_llm_c_header(path: str) -> bool:
+    with opened(path, headers_only=True) as content:
+        return _llm_c_dtype(content.read(0, min(content.size, 32), "the header")) is not None
+
+
+def _llm_c_dtype(start: bytes) -> str | None:
+    return _LLM_C_DTYPES.get(struct.unpack_from("<ii", start)) if len(start) >= 12 else None
+
+
 def _refuse_other_files(path: str, start: bytes, dtype: np.dtype[Any] | None) -> None:
     name = path.partition("?" if is_url(path) else "\0")[0].lower()
     what = next((what for magic, what in _OTHER_STARTS.items() if start.startswith(magic)), None)
@@ -122,18 +130,18 @@ def _refuse_other_files(path: str, start: bytes, dtype: np.dtype[Any] | None) ->
         what = f"a {found[0]} file"
     if what:
         raise DataError(
-            f"it is {what}, not a run of tokens; give sl.Tokens only 1-D .npy files or raw ones, "
+            f"it is {what}, not a run of tokens; give only 1-D .npy files or raw ones, "
             'with a glob such as "*.bin"'
         )
 
 
-def _check_megatron_index(path: str, dtype: np.dtype[Any]) -> None:
+def check_megatron_index(path: str, dtype: np.dtype[Any]) -> None:
     index = path.removesuffix(".bin") + ".idx"
     if path.endswith(".bin") and os.path.isfile(index):
         with open(index, "rb") as file:
             start = file.read(18)
-        if start.startswith(_MEGATRON_INDEX) and start[-1] in _MEGATRON_DTYPES:
-            _check_dtype(os.path.basename(index), np.dtype(_MEGATRON_DTYPES[start[-1]]), dtype)
+        if start.startswith(megatron.MAGIC) and start[-1] in megatron.DTYPES:
+            _check_dtype(os.path.basename(index), np.dtype(megatron.DTYPES[start[-1]]), dtype)
 
 
 def _check_dtype(witness: str, stored: np.dtype[Any], given: np.dtype[Any]) -> None:

@@ -56,12 +56,12 @@ class Content(ABC):
 
 
 class MemoryContent(Content):
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data = memoryview(data)
         self.size = len(data)
 
     def _read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : offset + count]
+        return self._data[offset : offset + count].tobytes()
 
 
 class FileContent(Content):
@@ -126,6 +126,9 @@ class ContentFile(io.RawIOBase):
             raise OSError("a seek went before the start of the file")
         self._at = at
         return at
+
+    def tell(self) -> int:
+        return self._at
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._content.size - self._at, 0)

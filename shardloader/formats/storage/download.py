@@ -40,14 +40,14 @@ class Download:
         else:
             self._size, identity = stat(url)
         suffixes = _SUFFIXES.search(url.partition("?")[0].partition("::")[0])
-        self._name = hashlib.sha256(identity.encode()).hexdigest()[:40]
-        self._name += suffixes[0] if suffixes else ""
+        self.name = hashlib.sha256(identity.encode()).hexdigest()[:40]
+        self.name += suffixes[0] if suffixes else ""
 
     @contextmanager
     def content(self, headers_only: bool) -> Iterator[Content]:
         size = self._size or 0
         by_range = size > self._cache.capacity or (headers_only and size > _ONE_REQUEST_BYTES)
-        if by_range and not self._cache.has(self._name):
+        if by_range and not self._cache.has(self.name):
             with closing(RemoteContent(self._url, size)) as remote:
                 if remote.serves_ranges() and not _is_arrow(remote):
                     yield remote
@@ -57,9 +57,9 @@ class Download:
 
     @contextmanager
     def local(self) -> Iterator[str]:
-        if not self._cache.has(self._name):
+        if not self._cache.has(self.name):
             self._check_fits(self._size or 0)
-        with self._cache.hold(self._name, self._size, self._download) as path:
+        with self._cache.hold(self.name, self._size, self._download) as path:
             yield path
 
     def _check_fits(self, size: int) -> None:

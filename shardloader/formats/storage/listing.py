@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
 from shardloader.formats.storage import naming
+from shardloader.formats.storage.braces import expand_braces
 from shardloader.formats.storage.folders import Folder
 from shardloader.formats.storage.places import MANIFEST, Place, locate
 from shardloader.formats.storage.remote import is_url
@@ -30,19 +31,31 @@ def list_shards(
     source: PathLike | Iterable[PathLike], suffixes: tuple[str, ...] = SUFFIXES
 ) -> list[ShardFile]:
     """The shards of each source in turn, in natural order. No shard is opened."""
+    lister = _Lister(suffixes)
+    shards = []
+    for item in source_list(source):
+        place, whole = locate(item)
+        try:
+            paths = expand_braces(place, whole)
+            for path in paths:
+                shards += lister.source(place, path, one_of_many=len(paths) > 1)
+        except OSError as error:
+            raise DataError(f"{os.fspath(item)}: it cannot be listed ({error})") from error
+    return lister.each_pair_once(shards)
+
+
+def source_list(source: PathLike | Iterable[PathLike]) -> list[PathLike]:
     sources = list(source) if isinstance(source, Iterable) and not _is_path(source) else [source]
     if not sources:
         raise ConfigError("the list of sources is empty; give a folder, file, glob or URL")
-    lister = _Lister(suffixes)
-    shards = []
     for item in sources:
         if not isinstance(item, str | os.PathLike) or not os.fspath(item):
             raise ConfigError(f"a source must be a folder, file, glob or URL, not {item!r:.80}")
-        try:
-            shards += lister.source(*locate(item))
-        except OSError as error:
-            raise DataError(f"{os.fspath(item)}: it cannot be listed ({error})") from error
-    return shards
+    return sources  # type: ignore[return-value]
+
+
+def has_wildcard(pattern: str) -> bool:
+    return bool(_WILDCARD.search(pattern))
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -77,13 +90,16 @@ class _Lister:
         self._roots: dict[str, Folder] = {}
         self._whole: set[Folder] = set()
         self._passed: list[str] = []
+        self._for_load = suffixes == SUFFIXES  # Else tars and Megatron pairs are no shards.
+        self._named_by_index: list[ShardFile] = []
 
-    def source(self, place: Place, path: str) -> list[ShardFile]:
-        kind = place.kind(path)  # A name that exists is no pattern, whatever brackets it has.
-        if kind == "file":
-            folder, name = place.split(path)
-            # Joined again, a signed URL might be quoted in another way.
-            return [ShardFile(path, name, self._root(place, folder).manifest.get(name))]
+    def source(self, place: Place, path: str, one_of_many: bool = False) -> list[ShardFile]:
+        # Asking a server about each tar of a brace list could take minutes.
+        unasked = one_of_many and is_url(path) and naming.is_tar_name(path) and "*" not in path
+        # A name that exists is no pattern, whatever brackets it has.
+        kind = "file" if unasked else self._kind(place, path)
+        if kind in ("file", "prefix"):
+            return [self._file(place, path, kind == "prefix")]
         folder, pattern = (path, "*") if kind else split_pattern(place, path)
         if not _WILDCARD.search(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
@@ -100,6 +116,38 @@ class _Lister:
         for doubt in naming.doubts(names, pattern):
             warn(path, doubt)
         return self._files(root, names, partitioned=bool(kind))
+
+    def each_pair_once(self, shards: list[ShardFile]) -> list[ShardFile]:
+        """A shell expands `data/*` to both files of a Megatron pair."""
+        if not self._named_by_index:
+            return shards
+        by_index = set(map(id, self._named_by_index))
+        named = {shard.path for shard in shards if id(shard) not in by_index}
+        return [shard for shard in shards if id(shard) not in by_index or shard.path not in named]
+
+    def _kind(self, place: Place, path: str) -> str | None:
+        """As `Place.kind`, or "prefix" for the common beginning of a Megatron pair."""
+        try:
+            kind = place.kind(path)
+        except PermissionError:  # Some stores say this of a name that is not there.
+            if self._for_load and _has_file(place, path, ".idx"):
+                return "prefix"
+            raise
+        prefix = not kind and self._for_load and "*" not in path and _has_file(place, path, ".idx")
+        return "prefix" if prefix else kind
+
+    def _file(self, place: Place, path: str, prefix: bool) -> ShardFile:
+        folder, name = place.split(path)
+        stem = name.removesuffix(".idx")
+        by_index = (
+            self._for_load and stem != name and _has_file(place, place.join(folder, stem), ".bin")
+        )
+        if prefix or by_index:  # Else it stays as it is: a signed URL might be quoted otherwise.
+            name = f"{name if prefix else stem}.bin"
+            path = place.join(folder, name)
+        shard = ShardFile.listed(path, name, self._root(place, folder).manifest.get(name))
+        self._named_by_index += [shard] * by_index
+        return shard
 
     def _root(self, place: Place, path: str) -> Folder:
         if path not in self._roots:
@@ -124,11 +172,25 @@ class _Lister:
                 last, own = parent, self._checked(root.below(parent)).manifest
             info = own.get(base) or root.manifest.get(name)
             path = start + name if local else root.place.join(root.path, name)
-            shards.append(ShardFile(path, name, info, partitioned))
+            shards.append(ShardFile.listed(path, name, info, partitioned))
         return shards
 
     def _shards_among(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if name.lower().endswith(self._suffixes)}
+
+    def _second_choice(self, folder: Folder, files: Collection[str]) -> set[str]:
+        """The tars among a folder's files, or else the .bin of each Megatron pair. A file that
+        lacks its partner is taken too, to be named in an error."""
+        if not self._for_load:
+            return set()
+        if tars := set(filter(naming.is_tar_name, files)):
+            return tars
+        stems = [name.removesuffix(".idx") for name in files if name.endswith(".idx")]
+        present = set(folder.match("*")[0]) if stems else set()
+        if not any(f"{stem}.bin" in present for stem in stems):
+            return set()
+        bins = {name for name in files if name.endswith(".bin")}
+        return bins | {f"{s}.bin" if f"{s}.bin" in present else f"{s}.idx" for s in stems}
 
     def _of_folder(self, folder: Folder, prefix: str = "") -> set[str]:
         if names := self._inside(self._checked(folder), prefix):
@@ -138,12 +200,14 @@ class _Lister:
             raise ConfigError(
                 f"{folder.path}: it has no shards of its own, but the folders "
                 f"{some_of(folders, 10)}; load one, such as {folder.below(folders[0]).path}, or "
-                f"all of them with {folder.place.join(folder.path, '*')}"
+                f"all of them with {folder.place.join(folder.path, '*')}; for one file a row, "
+                "such as images, use sl.Files"
             )
         holds = f"only {some_of(files, 5)}" if files else "nothing"
         raise ConfigError(
             f"{folder.path}: no files match {', '.join('*' + s for s in self._suffixes)}; it holds "
-            f"{holds}. `shardloader prep` makes shards of text and tables"
+            f"{holds}. `shardloader prep` makes shards of text and tables, sl.Documents and "
+            "sl.Tokens read flat token files, and sl.Files reads any files, one a row"
         )
 
     def _inside(self, folder: Folder, prefix: str, partition: bool = False) -> set[str]:
@@ -156,6 +220,8 @@ class _Lister:
         for name in folders:
             if folder.logged or ("=" in name and not own):
                 names |= self._inside(folder.below(name), f"{prefix}{name}/", partition=True)
+        if not partition and not any(map(_is_first_choice, names)):
+            names |= {prefix + name for name in self._second_choice(folder, files)}
         self._note_passed(
             folder, prefix, files, folders, _with_folders(names) if folders else names
         )
@@ -166,9 +232,17 @@ class _Lister:
         matches = list(_walk(root, [*steps, "*"] if steps[-1] == "**" else steps, ""))
         files = [prefix + name for _, prefix, own, _ in matches for name in own]
         names = self._shards_among(files)
+        others = {
+            prefix + name
+            for folder, prefix, own, _ in ([] if names else matches)
+            for name in self._second_choice(folder, own)
+        }
+        inside = self._inside if others else self._of_folder
         for folder, prefix, _, folders in [] if names else matches:
             for name in folders:
-                names |= self._of_folder(folder.below(name), f"{prefix}{name}/")
+                names |= inside(self._checked(folder.below(name)), f"{prefix}{name}/")
+        if others:
+            names = set(filter(_is_first_choice, names)) or names | others
         # Shards need no suffix when a pattern picks them out.
         names = names or {n for n in files if posixpath.basename(n) not in (MANIFEST, INCOMPLETE)}
         taken = _with_folders(names)
@@ -193,6 +267,19 @@ class _Lister:
             return True
         names = folder.names_if_readable()
         return bool(self._shards_among(names)) or any("=" in name for name in names)
+
+
+def _is_first_choice(name: str) -> bool:
+    """Tars and Megatron pairs count only where there is no other shard."""
+    return not (naming.is_tar_name(name) or name.endswith((".bin", ".idx")))
+
+
+def _has_file(place: Place, prefix: str, suffix: str) -> bool:
+    folder, name = place.split(prefix)
+    try:
+        return place.kind(place.join(folder, name + suffix)) == "file"
+    except PermissionError:
+        return False
 
 
 def _with_folders(names: set[str]) -> set[str]:

@@ -16,6 +16,11 @@ _ONE_OF = re.compile(r"(.*-)(\d+)(-of-(\d+)).*?(\.\w+)?")
 _HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
 _ABOUT_A_FILE = (".crc", ".json", ".md5", ".sha1", ".sha256", ".lock", ".metadata", ".idx", ".dvc")
 _MOST_NUMBERED = 1_000_000
+_TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)($|\?|::)")
+
+
+def is_tar_name(path: str) -> bool:
+    return bool(_TAR.search(path))
 
 
 def partitions(path: str) -> Mapping[str, str | None]:

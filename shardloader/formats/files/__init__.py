@@ -1,0 +1,1 @@
+"""Folder trees with one file a row."""

@@ -1,0 +1,87 @@
+"""Tells a tar by its first bytes, and decodes a compressed one."""
+
+import bz2
+import gzip
+import lzma
+import tarfile
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from shardloader.errors import DataError
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.storage.content import Content, ContentFile, MemoryContent, damaged
+
+_CHUNK_BYTES = 16 << 20
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def _open_zstd(file: Any) -> Any:
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(file, "zstd")
+
+
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+}
+
+
+def is_tar(content: Content, named_so: bool) -> bool:
+    """`named_so` decides for a file that is empty of members, or too damaged to tell."""
+    start = _start(content)
+    if opener := _opener(start):
+        try:
+            with opener(ContentFile(content)) as stream:
+                start = stream.read(tarfile.BLOCKSIZE)
+        except _DAMAGE:
+            return named_so
+    likely = start[257:262] == b"ustar" or (bool(start) and not any(start))
+    return _is_header(start) or (named_so and likely)
+
+
+def is_compressed(content: Content) -> bool:
+    return _opener(_start(content)) is not None
+
+
+def decoded(content: Content, options: ReadOptions) -> Content:
+    """The plain tar: the file itself, or all of it in memory if it is compressed."""
+    if not (opener := _opener(_start(content))):
+        return content
+    data = bytearray()
+    try:
+        with opener(ContentFile(content)) as stream:
+            while chunk := stream.read(_CHUNK_BYTES):
+                check_budget(len(data) + len(chunk), options)
+                data += chunk
+    except DataError:
+        raise
+    except _DAMAGE as error:
+        raise damaged(f"the compressed tar is damaged or cut short ({error})") from error
+    return MemoryContent(data)
+
+
+def check_budget(nbytes: int, options: ReadOptions) -> None:
+    remedy = "decompress it, since a plain tar is read by offset, or pass a larger memory_budget"
+    options.check_budget("the compressed tar, or its beginning alone,", nbytes, remedy)
+
+
+def _start(content: Content) -> bytes:
+    return content.read(0, min(content.size, tarfile.BLOCKSIZE), "the header")
+
+
+def _opener(start: bytes) -> Callable[[Any], Any] | None:
+    # A plain tar begins with a member's name, which may be like any magic string.
+    found = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
+    return None if found is None or _is_header(start) else found
+
+
+def _is_header(block: bytes) -> bool:
+    try:
+        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+    except tarfile.HeaderError:
+        return False
+    return True

@@ -1,0 +1,119 @@
+"""The members of one extension as a column, each read by its offset and parsed."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from tarfile import BLOCKSIZE
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import FieldType, Ints, TextColumn
+from shardloader.columns.fetched import FetchedColumn
+from shardloader.errors import DataError
+from shardloader.formats.numpy.header import read_header
+from shardloader.formats.storage.blaming import CHANGED, blaming
+from shardloader.formats.storage.content import MemoryContent
+from shardloader.formats.storage.download import Download
+from shardloader.formats.tar.index import format_of
+
+#: Gives the bytes at an offset. There may be fewer than were asked for.
+ReadRange = Callable[[int, int], bytes]
+
+
+@dataclass(eq=False)
+class MemberColumn(FetchedColumn):
+    """`places` has each row's offset, size and header CRC, and a size of -1 where it is lacking."""
+
+    path: str
+    download: Download | None
+    extension: str
+    kind: FieldType
+    fill: Any
+    keys: TextColumn
+    places: Ints
+
+    def __post_init__(self) -> None:
+        self.remote = self.download is not None
+
+    @property
+    def type(self) -> FieldType:
+        return self.kind
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.places[:, 1].clip(0).sum())
+
+    def origin(self, row: int) -> str:
+        return f"{self.keys[row]}.{self.extension}"
+
+    def slice(self, start: int, stop: int) -> "MemberColumn":
+        return replace(self, keys=self.keys.slice(start, stop), places=self.places[start:stop])
+
+    def buffers(self) -> list[NDArray[Any]]:
+        return [self.places, *self.keys.buffers()]
+
+    def _row(self, row: int) -> Any:
+        if self.download:
+            with blaming(self.path), self.download.content(headers_only=False) as content:
+                return self.parsed(row, lambda at, count: content.read(at, count, "a member"))
+        try:
+            file = os.open(self.path, os.O_RDONLY)
+            try:
+                return self.parsed(row, lambda at, count: os.pread(file, count, at))
+            finally:
+                os.close(file)
+        except OSError:
+            with blaming(self.path):
+                raise
+
+    def parsed(self, row: int, read: ReadRange) -> Any:
+        offset, size, check = self.places[row].tolist()
+        if size < 0:
+            if self.fill is not None:
+                return self.fill
+            raise DataError(
+                f"the key {self.keys[row]!r} has no member {self.extension!r}; say what replaces "
+                "it with sl.Field(fill=...), or leave the field out with fields=[...]"
+            )
+        block = read(offset - BLOCKSIZE, BLOCKSIZE + size)
+        if len(block) != BLOCKSIZE + size or zlib.crc32(block[:BLOCKSIZE]) != check:
+            raise DataError(
+                f"the member {self.origin(row)!r} is not where it was when the tar was indexed, "
+                f"so the file has changed or was cut short; {CHANGED}"
+            )
+        parse, what = _PARSERS.get(format_of(self.extension), (bytes, ""))
+        try:
+            return parse(block[BLOCKSIZE:])
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = str(error).partition("; ")[0][:200]
+            raise DataError(
+                f"the member {self.origin(row)!r} is not {what} ({cause}); "
+                "write it again, or leave the field out with fields=[...]"
+            ) from None
+
+
+def _array(data: bytes) -> NDArray[Any]:
+    content = MemoryContent(data)
+    header = read_header(lambda count: content.read(0, count, "its header"), "it")
+    if header.dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never read from a tar")
+    content.require(header.size, header.nbytes, "the array")
+    flat = np.frombuffer(data, header.dtype, math.prod(header.shape), header.size)
+    array = flat.reshape(header.shape, order="F" if header.fortran else "C")
+    return array.astype(header.dtype.newbyteorder("="), order="C")
+
+
+_PARSERS: dict[str, tuple[Callable[[bytes], Any], str]] = {
+    "cls": (lambda data: np.int64(int(data.decode("utf-8-sig"))), "a whole number"),
+    "txt": (lambda data: data.decode("utf-8-sig"), "UTF-8 text"),
+    "json": (json.loads, "JSON"),
+    "npy": (_array, "a plain NumPy array"),
+}

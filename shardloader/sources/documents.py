@@ -1,0 +1,86 @@
+"""Flat token files as a source of documents."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from shardloader import formats
+from shardloader.columns import Column, FieldType, cast_column
+from shardloader.formats import ReadOptions, ShardInfo
+from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
+from shardloader.formats.storage.blaming import blaming
+from shardloader.samplers.arguments import whole_number
+from shardloader.sources.kinds import Paths, checked_dtype
+from shardloader.sources.shard import Shard, ShardSource
+
+
+@dataclass(frozen=True)
+class Documents(ShardSource):
+    """Flat token files as a source, with a document a row in the ragged field `tokens`.
+
+    The files are mapped, not converted. Each is searched for `eos` when a loader starts, unless
+    `shardloader index --eos` has saved the result in its folder's manifest.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of these. A file is a 1-D `.npy`, has an
+            llm.c header, or holds raw tokens. A folder means its `.bin` and `.npy` files.
+        eos: The token that ends a document, and is its last. Tokens after a file's last `eos` are
+            a document too, and no document goes on in the next file.
+        dtype: The type of raw tokens, such as `"uint16"`. Other files know their own.
+        header_bytes: How many bytes come before raw tokens.
+
+    Raises:
+        ConfigError: `eos` or `header_bytes` is not a whole number, or `dtype` is not a type.
+
+    Example:
+        >>> documents = sl.Documents("fineweb/*.bin", eos=50256)
+        >>> loader = sl.load(documents, sl.Packed(2048, 8, too_long="truncate"), shuffle=True)
+    """
+
+    source: Paths
+    eos: int
+    _: KW_ONLY
+    dtype: Any = None
+    header_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "eos", whole_number(self.eos, "eos", 0))
+        object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
+        object.__setattr__(self, "dtype", checked_dtype(self.dtype))
+
+    def _shards(self) -> list[Shard]:
+        form = TokenFormat(self.eos, self.dtype, self.header_bytes)
+        shards: list[Shard] = []
+        for file in formats.list_shards(self.source, formats.TOKEN_SUFFIXES):
+            shard, entry = DocumentShard(file.path, file.name, None, form), file.as_tokens
+            shards.append(shard.knowing(entry) if entry and form.agrees_with(entry) else shard)
+        return shards
+
+
+@dataclass(frozen=True)
+class DocumentShard(Shard):
+    form: TokenFormat
+    starts: tuple[int, ...] = ()  # of its blocks, in tokens
+    cast_to: np.dtype[Any] | None = None
+
+    def knowing(self, info: ShardInfo) -> Self:
+        return replace(self, info=info, starts=tuple(block_starts(info).tolist()))
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        return self if self.info else self.knowing(describe_flat(self.path, self.form))
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        return replace(self, cast_to=schema["tokens"].dtype)
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        assert self.info
+        column = read_documents(self.path, start, stop, self.form, self.info, self.starts)
+        if self.cast_to is not None:
+            with blaming(self.path):
+                column = cast_column(column, self.cast_to, "tokens")
+        return {"tokens": column}
+
+    def identity(self) -> list[object]:
+        return [["documents", self.form.eos]]
