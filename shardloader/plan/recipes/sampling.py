@@ -1,6 +1,6 @@
 """Recipes as batch samplers of any dataset."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -29,17 +29,15 @@ class PlannedBatches:
         return (flat.rows[a:b].tolist() for a, b in pairwise(flat.bounds.tolist()))
 
 
-def choose_by(
-    by: str | Sequence[str] | None, ragged: Sequence[str], masks: Container[str] = (LOSS_MASK,)
-) -> tuple[str, ...]:
-    """The fields whose lengths count. `by=None` passes over `masks` if there is another field."""
+def choose_by(by: str | Sequence[str] | None, ragged: Sequence[str]) -> tuple[str, ...]:
+    """The fields whose lengths count. `by=None` passes over a loss mask if there is another field."""
     known = ", ".join(map(repr, ragged))
     if not ragged:
         raise ConfigError(
             "this recipe groups rows by length, but no field is ragged; batch by a number of rows"
         )
     if by is None:
-        ragged = [name for name in ragged if name not in masks] or ragged
+        ragged = [name for name in ragged if name != LOSS_MASK] or ragged
         if len(ragged) > 1:
             raise ConfigError(f"several fields are ragged ({known}); say which count, with by=...")
         return tuple(ragged)
