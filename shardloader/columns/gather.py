@@ -22,6 +22,7 @@ from shardloader.columns.column import (
     TextColumn,
     offsets_of,
 )
+from shardloader.columns.fetched import fetch, is_fetched
 from shardloader.columns.kernel import NATIVE, UNPOOLED, Pool, kernel
 from shardloader.columns.layout import (
     BUFFER,
@@ -291,13 +292,14 @@ class Compact:
 def _lister(column: Column) -> Lister:
     """Filler is empty text, or None among objects."""
     kind = column.type.kind
-    if kind != "object":
+    row_by_row = kind == "object" or is_fetched(column)
+    if not row_by_row:
         compact = Compact(chain([RaggedColumn(*part.buffers()) for part in column.segments]))  # type: ignore[arg-type]
 
     def lists(batches: list[Ints]) -> list[Any]:
         rows = np.concatenate(batches, axis=None)
-        if kind == "object":
-            items = [None if row < 0 else column[row] for row in rows.tolist()]
+        if row_by_row:
+            items = fetch(column, rows.tolist())
         else:
             utf8, offsets = compact(rows).buffers()
             items = TextColumn(utf8, offsets, kind == "binary").tolist()

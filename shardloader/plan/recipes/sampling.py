@@ -30,7 +30,7 @@ class PlannedBatches:
 
 
 def choose_by(by: str | Sequence[str] | None, ragged: Sequence[str]) -> tuple[str, ...]:
-    """The fields whose lengths count. `by=None` passes over a loss mask if there is another field."""
+    """The fields whose lengths count. `by=None` is a loss mask only if nothing else is ragged."""
     known = ", ".join(map(repr, ragged))
     if not ragged:
         raise ConfigError(
