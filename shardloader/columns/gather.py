@@ -141,7 +141,7 @@ class Gather:
         self._finish, native = finish, NATIVE
         for take in takes:
             if _is_listed(take):
-                self._listers[take.key] = take.lister or _lister(take.column)
+                self._listers[take.key] = take.lister or _lister_of(take)
                 nbytes = sum(segment.nbytes for segment in take.column.segments)
                 self._listed_row_bytes += nbytes // max(len(take.column), 1) + _OBJECT_BYTES
                 outputs.append(Output(take.key, Kind.NOTHING))
@@ -209,7 +209,9 @@ class Gather:
 
 
 def _is_listed(take: Take) -> bool:
-    return bool(take.lister) or (take.column.type.dtype is None and take.classes is None)
+    if take.classes is not None:
+        return is_fetched(take.column)  # the kernel can look up only text that is in memory
+    return bool(take.lister) or take.column.type.dtype is None
 
 
 def _input(take: Take, numbers: Mapping[Hashable, int]) -> Input:
@@ -287,6 +289,19 @@ class Compact:
         if "lengths" not in batch:
             return DenseColumn(batch["values"])
         return RaggedColumn(batch["values"], offsets_of(batch["lengths"]))
+
+
+def _lister_of(take: Take) -> Lister:
+    if (classes := take.classes) is None:
+        return _lister(take.column)
+
+    def codes(rows: Ints) -> NDArray[Any]:
+        array = np.full(rows.shape, take.pad, _INT64 if take.dtype is None else take.dtype)
+        texts = fetch(take.column, rows[rows >= 0].tolist())
+        array[rows >= 0] = [classes.code(text, take.name) for text in texts]
+        return array
+
+    return lambda batches: list(map(codes, batches))
 
 
 def _lister(column: Column) -> Lister:

@@ -65,12 +65,12 @@ class Batches:
         cuts = None if self.cuts is None else self.cuts[keep]
         return Batches.consecutive(self.rows[keep], sizes, self.widths, lines, cuts)
 
-    def renumbered(self) -> "Batches":
-        """A batch whose rows, already cut, have been copied to columns of their own."""
+    def already_cut(self) -> "Batches":
+        """These batches, for columns that hold only the parts of their rows."""
         cuts = None if self.cuts is None else self.cuts.copy()
         if cuts is not None:
             cuts[:, FIRST], cuts[:, COUNT] = 0, sys.maxsize
-        return replace(self, rows=np.arange(len(self.rows)), cuts=cuts)
+        return replace(self, cuts=cuts)
 
 
 @dataclass(frozen=True)
