@@ -51,13 +51,13 @@ class BatchMaker:
         seed: int = 0,
     ) -> Made:
         """The batch and its tally, or None if all its rows were skipped. `index` has the rows'
-        numbers in the source, and is None for a batch that is repeated. Decoders draw from `seed`."""
+        numbers in the source, and is None for a batch that is repeated. `seed` is for decoders."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
         rows, decoded = None, self._decoder(batch.rows, number, seed) if self._decoder else None
         for place, fault in sorted(decoded.errors.items()) if decoded else ():
             self._fail(fault, batch.rows[place : place + 1], problems)
             keep[place] = False
-        if context.transform:
+        if context.transform and keep.any():
             with section(context.transform):
                 rows = self._transformed(batch, decoded, number, keep, problems)
         assemble = partial(self._assemble, batch, index, decoded, rows)
@@ -93,7 +93,7 @@ class BatchMaker:
             form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
         )
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
-        stored = self._reader(batch.rows, room, decoded.columns if decoded else {})
+        stored = self._reader(batch.rows, room, decoded.columns if decoded else {}, batch.cuts)
         rows: list[Row] = []
         self._renamed = None
         for place, row in enumerate(batch.rows.tolist()):
@@ -132,6 +132,7 @@ class BatchMaker:
             columns = columns_of(list(compress(rows, keep.tolist())), self._types)
             form = form_after(form, columns, self._types, self._renamed or {})
             form.check_room(columns, batch)
+            batch = batch.already_cut()
         elif decoded and self._decoder:
             columns = self._decoder.columns(decoded, batch.rows, np.flatnonzero(keep))
         if columns is not None:

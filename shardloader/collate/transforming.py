@@ -12,6 +12,7 @@ import numpy as np
 from shardloader.collate.assembly import Form
 from shardloader.collate.fields import Field
 from shardloader.columns import (
+    Classes,
     Column,
     Compact,
     DenseColumn,
@@ -23,9 +24,10 @@ from shardloader.columns import (
     pad_value,
 )
 from shardloader.columns.dtypes import as_array
+from shardloader.columns.fetched import fetch, is_fetched
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Budget, Packed
+from shardloader.plan.recipes import Budget, Lines
 
 Row = dict[str, Any]
 
@@ -38,21 +40,28 @@ class RowReader:
         self._compacts = {n: Compact(c) for n, c in columns.items() if c.type.dtype is not None}
 
     def __call__(
-        self, rows: Ints, room: Mapping[str, int], decoded: Mapping[str, Column]
+        self, rows: Ints, room: Mapping[str, int], decoded: Mapping[str, Column], cuts: Ints | None
     ) -> Callable[[int], Row]:
         """A function from a place in the batch to its row. `decoded` has the batch's own rows of
-        the fields that are stored as files."""
+        the fields that are stored as files. Rows that have a `room` are given as their `cuts`."""
         fields: list[tuple[str, Callable[[int], Any], Any]] = []
         for name, column in self._columns.items():
             read: Callable[[int], Any] = partial(_stored_row, column, rows)
-            compact = self._compacts.get(name)
-            if compact or name in decoded:  # one copy, of which rows are views
-                values, *offsets = (compact(rows) if compact else decoded[name]).buffers()
+            compact, picks = self._compacts.get(name), rows
+            if name in decoded:
+                compact, picks = Compact(decoded[name]), np.arange(len(rows))
+            elif is_fetched(column):  # remote rows are requested together
+                with suppress(DataError):  # alone, each row shows whether it can be read
+                    read = fetch(column, rows.tolist()).__getitem__
+            if compact:  # one copy, of which rows are views
+                values, *offsets = compact(picks, cuts if name in room else None).buffers()
                 views: Any = values
                 if offsets:
                     most = room.get(name, len(values))
                     views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
                 read = views.__getitem__
+            elif classes := self._form.field(name)._lookup:
+                read = partial(_code, classes, read, name)
             dtype = self._form.field(name).dtype
             fields.append(
                 (name, read, None if dtype is None or dtype == column.type.dtype else dtype)
@@ -65,6 +74,12 @@ class RowReader:
 
 def _stored_row(column: Column, rows: Ints, place: int) -> Any:
     return column[rows[place]]
+
+
+def _code(classes: Classes, read: Callable[[int], Any], name: str, place: int) -> np.int64:
+    if not isinstance(text := read(place), str | bytes):
+        raise ConfigError(f"field {name!r} holds {text!r:.80}, and only text has classes")
+    return np.int64(classes.code(text, name))
 
 
 def _cast(value: Any, dtype: Any, name: str) -> Any:
@@ -157,7 +172,7 @@ def form_after(
             by[name] = form.by.get(renamed.get(name, ""), 0)
     if form.by and not by and len(ragged) == 1:  # renamed
         by = dict.fromkeys(ragged, 0)
-    if isinstance(form.recipe, Packed) and not by:
+    if isinstance(form.recipe, Lines) and not by:
         raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
     had = [name for name, field in stored.items() if field.kind == "ragged"]
     if len(had) == len(ragged) == len(new) == 1:
@@ -168,6 +183,15 @@ def form_after(
             with suppress(ConfigError):  # the transform has given it a type that cannot hold that
                 pad_value(form.field(old).pad, dtype, name)
                 padded[name] = Field(name, pad=form.field(old).pad)
-    after = replace(form, by=by, fields={**form.fields, **padded, **made})
+                if name in ragged:
+                    was = form.field(old)
+                    padded[name] = replace(padded[name], flat=was.flat, pad_side=was.pad_side)
+    texts = {name for name, field in stored.items() if field.dtype is None}
+    coded = {  # the transform was given their codes
+        name: replace(form.field(name), classes=None)
+        for name, column in columns.items()
+        if name in texts and form.field(name).classes and column.type.dtype is not None
+    }
+    after = replace(form, by=by, fields={**form.fields, **coded, **padded, **made})
     after.check({name: column.type for name, column in columns.items()})
     return after

@@ -20,6 +20,7 @@ from shardloader.columns import (
     TextColumn,
     offsets_of,
 )
+from shardloader.columns.fetched import origin
 from shardloader.errors import DataError, ran_out
 from shardloader.execution import mark
 from shardloader.samplers.randomness import derive_seed
@@ -77,17 +78,17 @@ class BatchDecoder:
             files = None
         for place, row in enumerate(rows.tolist()):
             mark(number, row)
-            file = None
+            data = path = None
             try:
                 data = files[place] if files else copier.source[row]
                 path = None if paths is None else paths[row]
-                file = path or ""
                 draws = derive_seed(seed, name, place)
                 values[place], cut = decoder._decode(data or file_at(path), draws, out[place])
                 decoded.cut[place] += cut
             except DataError as error:
-                if file is not None:
-                    error.args = (f"field {name!r}{file and f' ({file})'}: {error}",)
+                if data is not None:  # else the error is the reader's, and names the file
+                    file = path or origin(copier.source, row)
+                    error.args = (f"field {name!r}{f' ({file})' if file else ''}: {error}",)
                 decoded.errors.setdefault(place, error)
         if dense:
             return DenseColumn(out)
