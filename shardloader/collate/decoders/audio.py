@@ -1,7 +1,6 @@
 """`Audio`: decodes, mixes down, resamples and cuts."""
 
 import math
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.sound_files import Header, check_samples, read_header, read_mono
 from shardloader.columns import FieldType
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError
 from shardloader.samplers.arguments import whole_number
 
 # How far past a cut a file is decoded, in samples of the lower rate, so that the resampler's filter
@@ -63,11 +62,8 @@ class Audio(Decoder):
         return FieldType("ragged", np.dtype(np.float32))
 
     def _length(self, data: bytes) -> int:
-        """The samples of the file's row, from its header. A file that will be refused counts as
-        one, so that its error comes at its place in the stream, where it can be skipped."""
-        with suppress(DataError):
-            return self._samples(read_header(data))[0]
-        return 1
+        """The samples of the file's row, from its header."""
+        return self._samples(read_header(data))[0]
 
     def _samples(self, header: Header) -> tuple[int, int]:
         """How many are kept, and how many the whole file has at the new rate."""
