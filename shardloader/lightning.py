@@ -26,9 +26,12 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         val: A loader, or a list or dict of them, for `fit` and `validate`.
         test: The same, for `test`.
         predict: The same, for `predict`.
+        allow_changes: Whether `ckpt_path` accepts what the loader's `load_state_dict` does with
+            this flag, such as a changed mix.
 
     Raises:
-        ConfigError: On every rank, if an evaluation loader has fewer batches than there are ranks.
+        ConfigError: On every rank, if an evaluation loader has fewer batches than there are ranks,
+            or `accumulate_grad_batches` does not match the training loader's `steps`.
 
     Example:
         >>> data = DataModule(sl.load("train", 64, shuffle=True), sl.load("val", 64))
@@ -41,11 +44,14 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         val: Any = None,
         test: Any = None,
         predict: Any = None,
+        *,
+        allow_changes: bool = False,
     ) -> None:
         super().__init__()
         if train is not None and not isinstance(train, DatasetLoader):
             raise ConfigError(f"train must be one loader, from sl.load, not {train!r:.80}")
         self.train, self.val, self.test, self.predict = train, val, test, predict
+        self._allow_changes = allow_changes
         self._training: _Training | None = None
 
     def setup(self, stage: str) -> None:
@@ -58,7 +64,8 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         if self.trainer and stage == "fit" and self.train is not None:
             _check_version(self.trainer)
             adapting.check_for_training(self.train, _place(self.trainer)[1])
-            self._training = _Training(self.train, self.trainer)
+            _fit_to_steps(self.train, self.trainer)
+            self._training = _Training(self.train, self.trainer, self._allow_changes)
             callbacks.insert(0, _Hooks(self._training))
             self.trainer.reload_dataloaders_every_n_epochs = 1  # or len() is read only once
 
@@ -125,8 +132,8 @@ class _Training:
     """The epoch that the trainer is in. Lightning asks for its length and opens it at several
     moments, some before a checkpoint is restored, so neither changes where a pass begins."""
 
-    def __init__(self, loader: DatasetLoader, trainer: Any) -> None:
-        self.loader, self.trainer = loader, trainer
+    def __init__(self, loader: DatasetLoader, trainer: Any, allow_changes: bool) -> None:
+        self.loader, self.trainer, self._allow_changes = loader, trainer, allow_changes
         self.saved: Any = None
         self.fitting = False
         self._resumed: tuple[Position, int] | None = None  # and the steps before it
@@ -143,6 +150,7 @@ class _Training:
         return int(min(updates * group, max(lengths)))
 
     def __iter__(self) -> Iterator[Any]:
+        _check_accumulation(self.loader, self.trainer)  # a callback may have changed it
         position, done = self._start()
         for number, step in enumerate(adapting.steps(self.loader, position), done):
             self._latest, position = (position, number), self.loader._cursor.position
@@ -163,7 +171,10 @@ class _Training:
 
     def resume(self, loop: dict[str, Any]) -> None:
         if state := self.saved or _state_of_bare_loader(loop):
-            position = adapting.position_of(self.loader, state)
+            position = adapting.position_of(self.loader, state, self._allow_changes)
+            if adapting.has_steps(self.loader):
+                done = adapting.batches_done(self.loader, position, _place(self.trainer)[1])
+                _recount(loop, done, adapting.total_steps(self.loader) is not None)
             self._resumed = position, _align(loop, position)
             if not self._resumed[1]:
                 self._resumed = None
@@ -194,6 +205,26 @@ def _place(trainer: Any) -> tuple[int, int]:
     return place["rank"], place["num_replicas"]
 
 
+def _check_accumulation(loader: DatasetLoader, trainer: Any) -> None:
+    if trainer.lightning_module.automatic_optimization:
+        name = "accumulate_grad_batches"
+        adapting.check_accumulation(loader, _place(trainer)[1], name, getattr(trainer, name))
+
+
+def _fit_to_steps(loader: DatasetLoader, trainer: Any) -> None:
+    """A stream with a total of steps is Lightning's only epoch."""
+    _check_accumulation(loader, trainer)
+    if adapting.total_steps(loader) is None:
+        return
+    limited = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches < 1
+    if limited and (trainer.max_epochs or 1) > 1:
+        raise ConfigError(
+            "a loader with sl.Steps(..., total=...) is one epoch, which limit_train_batches would "
+            "end early; to validate on the way, use val_check_interval"
+        )
+    trainer.fit_loop.max_epochs = 1 if trainer.max_epochs != 0 else 0
+
+
 # All that is private to Lightning is below.
 
 
@@ -215,6 +246,17 @@ def _done(trainer: Any) -> int:
 
 def _state_of_bare_loader(loop: dict[str, Any]) -> Any:
     return next(iter(loop["state_dict"].get("combined_loader", ())), None)
+
+
+def _recount(loop: dict[str, Any], done: int, one_epoch: bool) -> None:
+    """With steps, `done` batches of the epoch are behind this rank, whatever world size took them.
+    A stream of `one_epoch` may go on after its last batch, with a greater total."""
+    batches = loop["epoch_loop.batch_progress"]
+    batches["is_last_batch"] &= not (one_epoch or done)
+    if done:
+        shift = done - batches["current"]["processed"]
+        for counts in batches["current"], batches["total"]:
+            counts.update({name: count + shift for name, count in counts.items()})
 
 
 def _align(loop: dict[str, Any], position: Position) -> int:

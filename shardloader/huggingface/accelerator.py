@@ -14,7 +14,7 @@ from shardloader.loader.adapting import Step
 from shardloader.loader.dataset_loader import DatasetLoader
 
 
-def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
+def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = False) -> "Prepared":
     """Make a loader work with an `Accelerator`, in place of `accelerator.prepare(loader)`.
 
     Inside a loop over the result, `gather_for_metrics` gives each row once, and `accumulate`
@@ -25,9 +25,14 @@ def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
         accelerator: The `accelerate.Accelerator`.
         loader: A loader from `sl.load`. With `tail="uneven"` a short rank repeats a batch after
             all, since every rank must take part in each gather.
+        allow_changes: Whether `load_state` accepts what the loader's `load_state_dict` does with
+            this flag, such as a changed mix.
 
     Returns:
         What to iterate over: tensors on the accelerator's device. It has the loader's methods.
+
+    Raises:
+        ConfigError: `gradient_accumulation_steps` does not match the loader's `steps`.
 
     Example:
         >>> train = prepare(accelerator, sl.load("train", 64, shuffle=True))
@@ -47,6 +52,8 @@ def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
         loader = adapting.for_evaluation(loader, rank, world_size, "repeat")
     else:
         adapting.check_for_training(loader, world_size)
+    name = "gradient_accumulation_steps"
+    adapting.check_accumulation(loader, world_size, name, getattr(accelerator, name))
     if not isinstance(accelerator.gather_for_metrics, _GatherForMetrics):
         accelerator.gather_for_metrics = _GatherForMetrics(accelerator)
     # States are matched by their order, so a loader that is prepared again must not add one.
@@ -54,6 +61,7 @@ def prepare(accelerator: Any, loader: DatasetLoader) -> "Prepared":
     if loader not in prepared:
         prepared[loader] = Prepared(accelerator, loader)
         accelerator.register_for_checkpointing(prepared[loader])
+    prepared[loader]._allow_changes = allow_changes
     return prepared[loader]
 
 
@@ -62,9 +70,19 @@ class Prepared:
 
     def __init__(self, accelerator: Any, loader: DatasetLoader) -> None:
         self._accelerator, self._loader = accelerator, loader
+        self._allow_changes = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return adapting.state_at(self._loader, None)
+
+    def load_state_dict(self, state: Any, *, allow_changes: bool = False) -> None:
+        self._loader.load_state_dict(state, allow_changes=allow_changes or self._allow_changes)
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
+        if adapting.has_steps(self._loader):
+            # A loop begins a step. This count says when to update, and may be from before it.
+            accelerator.step = 0
         for step in announced(accelerator, adapting.steps(self._loader)):
             if accelerator.device_placement:
                 yield send_to_device(step.batch, accelerator.device, accelerator.non_blocking)

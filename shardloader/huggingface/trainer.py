@@ -91,7 +91,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     _resumed: Position | None = None
     _before_update: tuple[int, Position] | None = None
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, allow_changes: bool = False, **options: Any) -> None:
+        self._allow_changes = allow_changes
         adapting.require_names(transformers, transformers.Trainer, _PRIVATE.split())
         super().__init__(*args, **options)
 
@@ -108,6 +109,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         rank, world_size = place(self.accelerator)
         if options.get("is_training"):
             adapting.check_for_training(dataset, world_size)
+            name = "gradient_accumulation_steps"
+            adapting.check_accumulation(dataset, world_size, name, getattr(self.args, name))
         else:
             dataset = adapting.for_evaluation(dataset, rank, world_size, "repeat")
         collator = self.data_collator
@@ -150,8 +153,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         start, total = self._read_checkpoint(dataloader.loader)
         if not transformers.trainer_utils.has_length(dataloader):
             return values
+        if (steps := adapting.total_steps(dataloader.loader)) is not None:
+            if args.max_steps > steps:
+                raise ConfigError(
+                    f"max_steps is {args.max_steps:,}, but train_dataset ends after "
+                    f"total={steps:,} steps; leave max_steps out, or raise the total"
+                )
+            return 1, *values[1:-1], steps if args.max_steps < 0 else args.max_steps
         group = args.gradient_accumulation_steps
-        total -= _steps_done(start) // group
+        total -= self._batches_done(start) // group
         for epoch in itertools.count(start.epoch):
             share = min(args.num_train_epochs - epoch, 1) if args.max_steps < 0 else 1
             if share <= 0 or 0 <= args.max_steps <= total:
@@ -178,12 +188,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.args.ignore_data_skip:
             self._resumed = Position(saved["loader"]["epoch"])
             return Position(), 0
-        self._resumed = adapting.position_of(loader, saved["loader"])
+        self._resumed = adapting.position_of(loader, saved["loader"], self._allow_changes)
         return self._resumed, saved["global_step"]
 
     def _init_training_state(self, *args: Any, **options: Any) -> Any:
         found = super()._init_training_state(*args, **options)
-        return (self._resumed.epoch, _steps_done(self._resumed)) if self._resumed else found
+        return (self._resumed.epoch, self._batches_done(self._resumed)) if self._resumed else found
+
+    def _batches_done(self, position: Position) -> int:
+        assert self._batches is not None
+        return adapting.batches_done(self._batches.loader, position, place(self.accelerator)[1])
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._batches is not None:
@@ -269,14 +283,15 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     to it. Every epoch is trained whole, `resume_from_checkpoint` goes on at the next batch, and
     evaluation counts each row once, with the loss weighted by rows.
 
+    Args:
+        allow_changes: Whether a resume accepts what the loader's `load_state_dict` does with this
+            flag, such as a changed mix. The other arguments are those of `transformers.Trainer`.
+
     Raises:
+        ConfigError: If `gradient_accumulation_steps` does not match the loader's `steps`.
         CheckpointError: If the checkpoint to resume from is not of this loader.
 
     Example:
         >>> train = sl.load("train", sl.Buckets(32), fields=fields, shuffle=True)
         >>> Trainer(model, args, train_dataset=train).train()
     """
-
-
-def _steps_done(position: Position) -> int:
-    return sum(steps for _, steps in position.splits)

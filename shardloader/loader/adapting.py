@@ -11,16 +11,19 @@ from shardloader.outputs import Converter
 from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, Tail, find_place
+from shardloader.plan.steps.checkpoint import at_step, step_of
 
 
 class Step(NamedTuple):
-    """A batch of tensors. `size` is above `rows` if `last="pad"` has filled it with empty rows."""
+    """A batch of tensors. `size` is above `rows` if `last="pad"` has filled it with empty rows.
+    The arrays that are `flat` have no place for each row."""
 
     batch: Any
     rows: int
     size: int
     repeated: bool
     last: bool
+    flat: frozenset[str] = frozenset()
 
 
 def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step]:
@@ -28,21 +31,29 @@ def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step
     batches = iter(loader) if start is None else loader._iterate_from(start)
     cursor = loader._cursor
     convert = Converter("torch" if cursor.job.options.converter.identity else "numpy")
-    recipe = getattr(getattr(cursor.job.context, "form", None), "recipe", None)
+    form = getattr(cursor.job.context, "form", None)
+    recipe, fields = (form.recipe, form.fields) if form else (None, {})
+    flat = frozenset(name for name, field in fields.items() if field.flat)
+    # A batch of `Concat` may lie within one document, so its lines count as its rows.
+    lines = recipe.rows if recipe and recipe._splits_rows else 0
     full_size = recipe.size if recipe and recipe.last == "pad" else 0
     for batch in batches:
         delivery = cursor.current.delivery
-        rows = int(delivery.stretch.tally[cursor.current.taken - 1, ROWS])
-        last = loader.epoch != cursor.epoch
-        yield Step(convert(batch), rows, full_size or rows, delivery.repeated, last)
+        rows = lines or int(delivery.stretch.tally[cursor.current.taken - 1, ROWS])
+        last = loader.epoch != cursor.epoch or cursor.finished
+        yield Step(convert(batch), rows, full_size or rows, delivery.repeated, last, flat)
 
 
 def without_filling(step: Step) -> Step:
     """The step without the empty rows of `last="pad"`."""
 
     def cut(value: Any, name: str = "") -> Any:
+        if name in step.flat or name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            return value
+        if name.endswith("_offsets") and name.removesuffix("_offsets") in step.flat:
+            return value[: step.rows + 1]
         if type(value) is dict:
-            return {key: cut(part) for key, part in value.items()}
+            return {key: cut(part, str(key)) for key, part in value.items()}
         shape = getattr(value, "shape", None)
         if shape is None and type(value) is list and len(value) == step.size:
             return value[: step.rows]
@@ -59,19 +70,47 @@ def length_from(loader: DatasetLoader, start: Position) -> int:
 
 
 def state_at(loader: DatasetLoader, position: Position | None) -> dict[str, Any]:
-    """The state at an earlier position, or with None at the present one."""
+    """The state at an earlier position, or with None at the present one. With steps it is at
+    the start of one, since no framework saves the gradients of half a step."""
+    if settings := loader._cursor.job.options.steps:
+        position = position or loader._cursor.position
+        position = at_step(position, settings, step_of(position, settings)[0])
     return loader._ask(lambda: loader._cursor.state_dict(position))
 
 
-def position_of(loader: DatasetLoader, state: Any) -> Position:
+def batches_done(loader: DatasetLoader, position: Position, world_size: int) -> int:
+    """This rank's batches before a position in its epoch. Steps that another world size took count
+    as if this one had."""
+    if (settings := loader._cursor.job.options.steps) is None:
+        return sum(count for _, count in position.splits)
+    step, within = step_of(position, settings)
+    return step * len(settings._slots(0, world_size)) + within
+
+
+def total_steps(loader: DatasetLoader) -> int | None:
+    """The steps of a loader that is one stream, and has no epochs."""
+    settings = loader._cursor.job.options.steps
+    return None if settings is None else settings.total
+
+
+def has_steps(loader: DatasetLoader) -> bool:
+    return loader._cursor.job.options.steps is not None
+
+
+def position_of(loader: DatasetLoader, state: Any, allow_changes: bool = False) -> Position:
     """Load a state, and say where it is."""
-    loader.load_state_dict(state)
+    loader.load_state_dict(state, allow_changes=allow_changes)
     return loader._cursor.position
 
 
 def for_evaluation(loader: DatasetLoader, rank: int, world_size: int, tail: Tail) -> DatasetLoader:
     """A copy with this tail, so that the loader itself may be in the middle of training. Ranks
     that are left to be found are the framework's."""
+    if has_steps(loader):
+        raise ConfigError(
+            "a loader with steps= is for training: it repeats or drops batches to fill its steps; "
+            "evaluate on one without"
+        )
     ranks = loader._cursor.job.options.ranks
     if ranks._automatic:
         return loader._copy_for(Ranks(rank, world_size, tail))
@@ -86,6 +125,18 @@ def check_for_training(loader: DatasetLoader, world_size: int) -> None:
         raise ConfigError(
             'with tail="uneven" some ranks would wait for a training step that others never take; '
             'use "repeat" or "drop"'
+        )
+
+
+def check_accumulation(loader: DatasetLoader, world_size: int, name: str, value: int) -> None:
+    """The framework's setting of this `name` must make an update of each of the loader's steps."""
+    if (settings := loader._cursor.job.options.steps) is None:
+        return
+    if value != (needed := len(settings._slots(0, world_size))):
+        raise ConfigError(
+            f"a step of {settings.batches_per_step} batches gives each of {world_size} ranks "
+            f"{needed}, but {name} is {value}; set it to {needed}, or use "
+            f"sl.Steps({value * world_size})"
         )
 
 
