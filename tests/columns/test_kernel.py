@@ -1,6 +1,7 @@
 """The kernel against its twin, and both against plain Python. scripts/sanitize runs this too."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import pickle
@@ -16,6 +17,7 @@ from shardloader.columns import (
     LARGE_BYTES,
     UNPOOLED,
     Arrangement,
+    Classes,
     Compact,
     DenseColumn,
     Gather,
@@ -161,6 +163,105 @@ def test_packed_lines_hold_rows_end_to_end_with_a_value_for_each(data, column):
         assert list(found)[: len(items)] == items and not batch["s"][number, len(items) :].any()
         assert batch["label"][number].tolist() == line + [-1] * (most - len(line))
         assert batch["text"][number] == [*map(str, line), *[""] * (most - len(line))]
+
+
+@given(st.data(), columns(ragged=True), st.integers(1, 4), st.integers(0, 8), st.booleans())
+def test_rows_come_flat_with_offsets_or_padded_in_front(data, column, round_to, full_size, wide):
+    column, rows = column
+    picked, companions = batches_of(data.draw, rows), {"m": Kind.MASK, "p": Kind.POSITIONS}
+    takes = [
+        Take("flat", column, arrangement=Arrangement.FLAT, companions={"o": Kind.OFFSETS}),
+        Take("x", column, "x", None, 100, Arrangement.LEFT, round_to, -1, False, companions),
+    ]
+    takes[1] = dataclasses.replace(takes[1], wide=wide)
+    for batch, own in zip(every_way(takes, selection_of(picked), full_size), picked, strict=True):
+        wanted = [rows[row].tolist() for row in own] + [[]] * (full_size - len(own))
+        assert [batch["flat"][a:b].tolist() for a, b in itertools.pairwise(batch["o"])] == wanted
+        assert len(batch["flat"]) == batch["o"][-1] and batch["m"].itemsize == 4 + 4 * wide
+        for line, mask, positions, row in zip(*(batch[key] for key in "xmp"), wanted, strict=True):
+            gap = len(line) - len(row)
+            assert line[gap:].tolist() == row and (line[:gap] == 100).all()
+            assert mask.tolist() == [0] * gap + [1] * len(row)
+            assert positions.tolist() == [0] * gap + [*range(len(row))]
+
+
+word = st.text("ab\0é", max_size=3)
+
+
+@given(
+    st.data(),
+    st.lists(word, min_size=1, max_size=9, unique=True),
+    st.lists(st.lists(word, min_size=1, max_size=5), min_size=1, max_size=3),
+    st.none() | st.integers(-1, 99),
+    st.sampled_from([None, "i1", "f4"]),
+)
+def test_text_gets_the_code_of_its_class(data, names, segments, other, dtype):
+    texts, classes = [*itertools.chain(*segments)], Classes.of(names, other)
+    take = Take("x", chain([*map(TextColumn.of, segments)]), "lang", dtype, -7, classes=classes)
+    picked = batches_of(data.draw, texts, most=4)
+    codes = [
+        [names.index(texts[row]) if texts[row] in names else other for row in own] for own in picked
+    ]
+    if None in itertools.chain(*codes):
+        with pytest.raises(sl.DataError, match=r"field 'lang' holds .* not among its classes"):
+            Gather([take])(selection_of(picked))
+    else:
+        made = every_way([take], selection_of(picked), 4)
+        assert [batch["x"].tolist() for batch in made] == [(own + [-7] * 4)[:4] for own in codes]
+
+
+@given(
+    st.data(),
+    st.lists(st.integers(0, 6), min_size=1, max_size=5),
+    st.sampled_from(Arrangement),
+    st.sampled_from([None, "?", "u1", "i8", "f4"]),
+    st.booleans(),
+)
+def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
+    data, lengths, arrangement, mask_type, dense
+):
+    lengths = [lengths[0]] * len(lengths) if dense else lengths
+    offsets = ints(np.cumsum([0, *lengths]))
+    tokens = np.arange(1, offsets[-1] + 1, dtype=np.uint16)
+
+    def column_of(values):
+        if dense:  # with gaps between its rows
+            return DenseColumn(np.repeat(values.reshape(len(lengths), lengths[0]), 2, axis=0)[::2])
+        return RaggedColumn(misaligned(values, 1), offsets)
+
+    part = st.tuples(st.integers(0, len(lengths) - 1), *[st.integers(0, n) for n in (7, 7, 1)])
+    parts = ints(data.draw(st.lists(part, min_size=1, max_size=6)))
+    packed = arrangement == Arrangement.PACKED
+    selection = selection_of(
+        [parts[:, 0]],
+        lines=np.arange(len(parts)) // 3 if packed else None,
+        rooms=ints([[21]]),
+        cuts=parts[:, 1:].copy(),
+    )
+    take = Take("x", column_of(tokens), "x", None, 0, arrangement, 1, 0, packed)
+    take = dataclasses.replace(take, cut=True, as_ragged=True)
+    flags = column_of((tokens % 3 > 0).astype(mask_type))
+    mask = mask_type and dataclasses.replace(take, key="m", column=flags, like="x")
+    take = dataclasses.replace(take, companions={"y": Kind.LABELS}, loss_mask=mask)
+    (batch,) = every_way([take], selection, 2, None, (), None, 4)
+    taken = [np.split(tokens, offsets[1:-1])[r][a:][:n].tolist() for r, a, n, _ in parts.tolist()]
+    labels = [t if i and (t % 3 or not mask) else -100 for own in taken for i, t in enumerate(own)]
+    real = batch["x"] > 0
+    assert batch["x"][real].tolist() == [*itertools.chain(*taken)]
+    assert batch["y"][real].tolist() == labels and (batch["y"][~real] == -100).all()
+    assert Gather([take], 2)(selection).tally[0, 0] == parts[:, 3].sum()
+
+
+@pytest.mark.parametrize("make", [Gather, twin_of])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([1] * 2999, "has 2,999 items where 'x' has"), ([1] * 2999 + [2], "holds 2")],
+)
+def test_a_loss_mask_of_another_length_or_with_other_values_is_an_error(make, flags, message):
+    mask = Take("m", as_column([flags]), "m", like="x")
+    take = Take("x", as_column([[5] * 3000]), "x", companions={"y": Kind.LABELS}, loss_mask=mask)
+    with pytest.raises(sl.DataError, match=f"field 'm' {message}"):
+        make([take])(selection_of([[0]]))
 
 
 def edge_values():
@@ -323,11 +424,12 @@ def test_a_row_out_of_range_is_an_error(make, row):
 
 number = st.one_of(st.integers(-2, 4), st.sampled_from([-(2**63), 2**62, 2**63 - 1]))
 pair = st.lists(number, min_size=2, max_size=2).map(ints)
+cut = st.none() | st.lists(number, min_size=6, max_size=6).map(ints)
 
 
-@given(pair, pair, pair, st.none() | pair, pair, st.sampled_from(Arrangement), st.booleans())
+@given(pair, pair, pair, st.none() | pair, pair, st.sampled_from(Arrangement), st.booleans(), cut)
 def test_no_selection_makes_the_kernel_write_outside_its_buffers(
-    rows, starts, sizes, lines, rooms, arrangement, fixed
+    rows, starts, sizes, lines, rooms, arrangement, fixed, cuts
 ):
     fences = []
 
@@ -335,10 +437,13 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
         fences.append(np.full(min(nbytes, 1 << 16) + 32, 7, np.uint8))
         return fences[-1][16:-16]
 
-    column, companions = as_column([[1, 2], [], [3, 4, 5]]), {"p": Kind.POSITIONS}
-    take = Take("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions)
-    with contextlib.suppress(ValueError, IndexError, MemoryError):
-        Gather([take], 2)(Selection(rows, starts, sizes, lines, rooms.reshape(2, 1)), fenced)
+    companions = {"p": Kind.POSITIONS, "o": Kind.OFFSETS, "y": Kind.LABELS}
+    column, mask = as_column([[1, 2], [], [3, 4, 5]]), Take("m", as_column([[1], [0] * 9, []]))
+    take = Take("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions, cut=True)
+    selection = Selection(rows, starts, sizes, lines, rooms.reshape(2, 1), cuts=cuts)
+    for own in (take, dataclasses.replace(take, loss_mask=mask)):
+        with contextlib.suppress(ValueError, IndexError, MemoryError):
+            Gather([own], 2)(selection, fenced)
     with contextlib.suppress(ValueError):
         kernel.deal(rows, np.full(2, 2**32 - 1, "u4"), starts, fenced(16))
     assert all((fence[:16] == 7).all() and (fence[-16:] == 7).all() for fence in fences)
