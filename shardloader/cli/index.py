@@ -4,26 +4,39 @@ import argparse
 from typing import Any
 
 from shardloader.cli.printing import add_allow_pickle, errors_in_flags, printable, totals
+from shardloader.cli.source_kinds import add_source_kinds, kinds_in_flags, token_format
+from shardloader.wording import counted
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "index",
-        help="write a manifest for existing .npy, .npz, Parquet or Arrow files",
-        description="Write manifest.json for the shards in a folder, as they are now. A loader\n"
-        "then plans without opening them, and `shardloader verify` can check them.",
-        epilog="example:\n  shardloader index parquet_files",
+        help="describe a folder's files once, so that loaders start without scanning them",
+        description="Write manifest.json for the shards or token files in a folder, as they are\n"
+        "now, or save the listing of a folder of images or other files. A loader then\n"
+        "plans without opening them, and `shardloader verify` can check them.",
+        epilog="examples:\n  shardloader index parquet_files\n"
+        "  shardloader index tokens --eos 50256 --dtype uint16\n  shardloader index photos --files",
     )
     parser.set_defaults(run=run)
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a local folder of shards")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a local folder")
     add_allow_pickle(parser)
+    add_source_kinds(parser)
 
 
 @errors_in_flags()
+@kinds_in_flags()
 def run(args: argparse.Namespace) -> None:
-    from shardloader.prep.checking import index, with_splits
+    from shardloader.prep.checking import index, local_folder, with_splits
+    from shardloader.prep.listed_files import index_files
+    from shardloader.prep.recognition import recognize
 
     for folder in with_splits(args.folders):
-        infos = index(folder, args.allow_pickle).values()
-        rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
-        print(f"{printable(folder)}: indexed {totals(rows, len(infos), nbytes)}")
+        found = recognize([str(local_folder(folder))], token_format(args), args.files)
+        if found.kind == "files":
+            done = counted(index_files(folder), "file")
+        else:
+            infos = index(folder, args.allow_pickle, found=found).values()
+            rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
+            done = totals(rows, len(infos), nbytes)
+        print(f"{printable(folder)}: indexed {done}")

@@ -12,16 +12,20 @@ from shardloader.cli.printing import (
     printable,
     totals,
 )
+from shardloader.cli.source_kinds import add_source_kinds, kinds_in_flags, token_format
+from shardloader.wording import counted
 
 _BINS, _BAR = 12, 40
+_COUNTS_SHOWN = 10
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "inspect",
-        help="show the fields, rows and lengths of shards, and each recipe's padding",
-        description="Show the fields, rows and lengths of shards, and the share of padding that\n"
-        "each batch recipe would give on shuffled rows.",
+        help="show the fields, nulls and lengths of data, and a call that loads it",
+        description="Show the fields, rows, nulls and lengths of shards, token files or a folder of\n"
+        "files, the share of padding that each batch recipe would give on shuffled rows,\n"
+        "and a call of sl.load that reads them.",
         epilog="example:\n  shardloader inspect shards --batch-size 32",
     )
     parser.set_defaults(run=run)
@@ -33,10 +37,13 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--tokens", type=int, metavar="N", help="for Budget (default: 4096, or more to fit)")
     add("--length", type=int, metavar="N", help="for Packed (default: 512, or more to fit)")
+    add("--all", action="store_true", help="count nulls in all shards, not in about 1 GiB of them")
     add_field_choice(parser)
+    add_source_kinds(parser)
 
 
 @errors_in_flags()
+@kinds_in_flags()
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.inspection import inspect
 
@@ -47,13 +54,22 @@ def run(args: argparse.Namespace) -> None:
         tokens=args.tokens,
         length=args.length,
         allow_pickle=args.allow_pickle,
+        form=token_format(args),
+        files=args.files,
+        every_shard=args.all,
     )
     if args.json:
         print(json.dumps(report))
         return
-    manifest = "" if report["manifest"] else " (no manifest)"
-    print(totals(report["rows"], report["shards"], report["bytes"]) + manifest)
-    print_pairs((name, printable(field["type"])) for name, field in report["fields"].items())
+    print(_headline(report))
+    print_pairs((name, _type_and_nulls(field)) for name, field in report["fields"].items())
+    if left := report.get("shards_not_searched_for_nulls"):
+        print(f"  Nulls were not counted in {counted(left, 'shard')}; --all reads every one.")
+    for title in ("suffixes", "classes"):
+        if counts := list(report.get(title, {}).items()):
+            print(f"\n{title}: {len(counts):,}")
+            print_pairs((name or "(none)", f"{n:,}") for name, n in counts[:_COUNTS_SHOWN])
+            print(end="  ...\n" * (len(counts) > _COUNTS_SHOWN))
     for name, field in report["fields"].items():
         if lengths := field.get("lengths"):
             figures = ", ".join(f"{k} {lengths[k]:,}" for k in ("min", "median", "p99", "max"))
@@ -61,6 +77,23 @@ def run(args: argparse.Namespace) -> None:
             print_pairs(_histogram(lengths))
             print(f"\npadding of {printable(name)}")
             print_pairs((recipe, f"{share:6.1%}") for recipe, share in field["padding"].items())
+    if report["decoding"]:
+        print(f"\nThe call below gives files as bytes. To decode them, add {report['decoding']}")
+    print(f"\nimport shardloader as sl\nloader = {report['load']}")
+
+
+def _headline(report: dict[str, Any]) -> str:
+    text = totals(report["rows"], report.get("shards", 0), report["bytes"])
+    if report["kind"] != "files":
+        return text + ("" if report["manifest"] else " (no manifest)")
+    size = text.rpartition(", ")[2]
+    size = size if report["manifest"] else f"about {size} (no saved listing)"
+    return f"{counted(report['rows'], 'file')}, {size}"
+
+
+def _type_and_nulls(field: dict[str, Any]) -> str:
+    nulls = f", null in {counted(field['nulls'], 'row')}" if field["nulls"] else ""
+    return printable(field["type"]) + nulls
 
 
 def _histogram(lengths: dict[str, Any]) -> list[tuple[str, str]]:

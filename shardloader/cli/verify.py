@@ -11,8 +11,9 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "verify",
         help="check shards against the checksums in their manifest",
-        description="Check shards against the checksums in their manifest. If any is damaged,\n"
-        "missing or not listed, name it and exit with status 1.",
+        description="Check shards against the checksums in their manifest, or a folder of files\n"
+        "against its listing. If any is damaged, missing or not listed, name it and exit\n"
+        "with status 1.",
         epilog="example:\n  shardloader verify shards",
     )
     parser.set_defaults(run=run)
@@ -26,5 +27,5 @@ def run(args: argparse.Namespace) -> int:
     for problem in verdict.problems:
         print(printable(problem))
     bad = f"{len(verdict.problems):,} bad" if verdict.problems else "all good"
-    print(f"{counted(verdict.shards, 'shard')} checked: {bad}")
+    print(f"{counted(verdict.shards, verdict.unit)} checked: {bad}")
     return 1 if verdict.problems else 0

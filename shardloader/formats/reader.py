@@ -27,6 +27,10 @@ class Reader(ABC):
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
         """The row lengths of these ragged fields."""
 
+    def nulls(self, start: int, stop: int) -> dict[str, int]:
+        """For each field that could have any, the number of rows that are or hold a null."""
+        return {}
+
 
 def overlaps(bounds: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """For each part in `bounds` that a range touches: its index, rows to skip, rows to take."""

@@ -9,10 +9,17 @@ from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar
 
 from shardloader import formats
-from shardloader.errors import ConfigError, DataError, ShardloaderError, redacted
-from shardloader.formats import ReadOptions, ShardFile, ShardInfo
+from shardloader.errors import ConfigError, DataError, redacted
+from shardloader.formats import ReadOptions, ShardFile, ShardInfo, megatron
+from shardloader.formats.documents import TokenFormat, describe_flat
+from shardloader.formats.shards import open_reader
+from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.listing import natural_key
+from shardloader.formats.storage.naming import is_tar_name
 from shardloader.formats.storage.remote import request
+from shardloader.formats.tar.reader import TarReader, saved_index_name
+from shardloader.prep.listed_files import verify_files
+from shardloader.prep.recognition import Recognized, recognize
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.write.staging import is_shard
@@ -24,6 +31,7 @@ T = TypeVar("T")
 class Verification:
     shards: int
     problems: list[str]  # one a bad shard, starting with its path
+    unit: str = "shard"
 
 
 def with_splits(sources: Sequence[str]) -> list[str]:
@@ -49,34 +57,54 @@ def map_shards(
 
 
 def verify(sources: Sequence[str], progress: bool | None = None) -> Verification:
-    shards = []
+    shards, files = [], []
     for source in with_splits(sources):
-        listed = formats.list_shards(source)
-        if not any(shard.info for shard in listed):
+        found = recognize([source])
+        if found.kind == "files":
+            files += verify_files(source, progress)
+            continue
+        listed = listed_shards([source], found)
+        if not any(shard.info or shard.as_tokens for shard in listed):
             raise ConfigError(
                 f"{source}: there is no manifest with checksums to verify against; "
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed
-    problems = map_shards("verifying", _problem, shards, progress)
-    return Verification(len(shards), [redacted(problem) for problem in problems if problem])
+    outcomes = map_shards("verifying", _problem, shards, progress) + files
+    problems = [redacted(problem) for problem in outcomes if problem]
+    return Verification(len(outcomes), problems, "file" if files else "shard")
+
+
+def listed_shards(sources: Sequence[str], found: Recognized) -> list[ShardFile]:
+    if found.kind != "tokens":
+        return found.shards or formats.list_shards(sources)
+    # As a folder of shards, it would have had only those token files that its manifest lists.
+    known = found.shards and not any(shard.as_tokens for shard in found.shards)
+    return found.shards if known else formats.list_shards(sources, formats.TOKEN_SUFFIXES)
 
 
 def _problem(shard: ShardFile) -> str | None:
-    info = shard.info
+    info = shard.info or shard.as_tokens
     if info is None or info.checksum is None:
         return f"{shard.path}: has no checksum in the manifest, but would be loaded"
+    problem = _difference(shard.path, info.file_bytes, info.checksum)
+    if info.index_file and (index_path := megatron.index_path(shard.path)):
+        return problem or _difference(index_path, *info.index_file)
+    return problem
+
+
+def _difference(path: str, expected_size: int, expected_checksum: str) -> str | None:
     try:
-        size, checksum = _measure(shard.path)
+        size, checksum = _measure(path)
     except FileNotFoundError:
-        return f"{shard.path}: is missing"
+        return f"{path}: is missing"
     except OSError as error:
-        return f"{shard.path}: cannot be read ({error})"
+        return f"{path}: cannot be read ({error})"
     except DataError as error:
         return str(error)
-    if size != info.file_bytes:
-        return f"{shard.path}: has {size:,} bytes where the manifest says {info.file_bytes:,}"
-    return None if checksum == info.checksum else f"{shard.path}: does not match its checksum"
+    if size != expected_size:
+        return f"{path}: has {size:,} bytes where the manifest says {expected_size:,}"
+    return None if checksum == expected_checksum else f"{path}: does not match its checksum"
 
 
 def _measure(path: str) -> tuple[int, str]:
@@ -88,29 +116,40 @@ def _measure(path: str) -> tuple[int, str]:
         return _measure(copy.name)
 
 
+def local_folder(folder: str) -> Path:
+    path = Path(os.path.expanduser(folder))
+    if not path.is_dir():
+        raise ConfigError(f"{folder}: is not a local folder; give the folder that has the shards")
+    return path
+
+
 def index(
     folder: str,
     allow_pickle: bool = False,
     progress: bool | None = None,
+    found: Recognized | None = None,
 ) -> dict[str, ShardInfo]:
     """Write the manifest of a local folder from its files as they are now.
 
     It describes every field, since a loader takes a field that it leaves out for missing.
     """
-    path = Path(os.path.expanduser(folder))
-    if not path.is_dir():
-        raise ConfigError(f"{folder}: is not a local folder; give the folder that has the shards")
+    path, found = local_folder(folder), found or Recognized("shards")
     if (path / formats.INCOMPLETE).exists():
         raise DataError(f"{folder}: its writing has not finished; wait, or run the writing again")
     if (path / formats.MANIFEST).exists() and _is_foreign(path):
         raise ConfigError(
             f"{path / formats.MANIFEST}: belongs to another program; rename it, and index again"
         )
-    names = _shard_names(path)
+    names = _shard_names(path, found)
     describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
-    found = map_shards("indexing", describe, [str(path / name) for name in names], progress)
-    infos = dict(zip(names, found, strict=True))
+    if found.kind == "tokens":
+        describe = partial(_token_entry, found.form)
+    entries = map_shards("indexing", describe, [str(path / name) for name in names], progress)
+    infos = dict(zip(names, entries, strict=True))
     formats.write_manifest(path, infos)
+    current = {path / saved_index_name(info.checksum) for info in entries if info.checksum}
+    for stale in set(path.glob(saved_index_name(":*"))) - current:
+        stale.unlink()
     return infos
 
 
@@ -124,15 +163,24 @@ def _is_foreign(folder: Path) -> bool:
         return False
 
 
-def _shard_names(folder: Path) -> list[str]:
+def _shard_names(folder: Path, found: Recognized) -> list[str]:
     """The shards that are there, whatever an old manifest lists."""
     try:
-        return [shard.name for shard in formats.list_shards(folder) if os.path.exists(shard.path)]
-    except ShardloaderError:
-        names = [path.name for path in folder.iterdir() if is_shard(path)]
-        if not names:
-            raise
-        return sorted(names, key=natural_key)
+        shards = listed_shards([str(folder)], found)
+        return [shard.name for shard in shards if os.path.exists(shard.path)]
+    except DataError:  # such as a damaged manifest
+        files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
+        choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in formats.TOKEN_SUFFIXES]
+        if found.kind != "tokens":
+            choices = [is_shard, lambda path: is_tar_name(path.name), *choices]
+        for wanted in choices:
+            if names := [path.name for path in files if wanted(path)]:
+                return sorted(names, key=natural_key)
+        raise
+
+
+def _token_entry(form: TokenFormat, path: str) -> ShardInfo:
+    return replace(describe_flat(path, form), checksum=formats.checksum(path))
 
 
 def _entry(options: ReadOptions, path: str) -> ShardInfo:
@@ -145,4 +193,14 @@ def _entry(options: ReadOptions, path: str) -> ShardInfo:
         raise DataError(
             f"{cause}; a manifest describes all fields, so load this folder without one"
         ) from None
-    return replace(info, checksum=formats.checksum(path))
+    checksum, index_file = formats.checksum(path), None
+    if not path.lower().endswith(formats.SUFFIXES):
+        with open_reader(path, options) as reader:
+            if isinstance(reader, megatron.MegatronReader):
+                index_file = _measure(str(megatron.index_path(path)))
+            if isinstance(reader, TarReader):
+                saved = Path(path).parent / saved_index_name(checksum)
+                saved.parent.mkdir(exist_ok=True)
+                with atomic_file(saved) as file:
+                    reader.index.write(file)
+    return replace(info, checksum=checksum, index_file=index_file)

@@ -1,19 +1,39 @@
 """`inspect`: what a corpus holds, and the padding that each batch recipe would give on it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from shardloader import formats
-from shardloader.columns import Ints
+from shardloader.columns import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.documents import TokenFormat, describe_flat
+from shardloader.formats.shards import open_reader
+from shardloader.formats.storage.naming import is_tar_name, partitions
 from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
-from shardloader.prep.checking import map_shards, with_splits
+from shardloader.prep.checking import listed_shards, map_shards, with_splits
+from shardloader.prep.load_call import (
+    batches_code,
+    decoding_hint,
+    fields_code,
+    load_call,
+    paths_code,
+    tokens_code,
+)
+from shardloader.prep.recognition import recognize, suffix_counts
+from shardloader.sources.files import Files
 
 VERSION = 1
+NULLS_SEARCHED_BYTES = 1 << 30
+
+_TOKENS_A_ROW = 1024
+_Described = tuple[ShardFile, ShardInfo]
 
 
 def inspect(
@@ -24,44 +44,134 @@ def inspect(
     tokens: int | None = None,
     length: int | None = None,
     allow_pickle: bool = False,
+    form: TokenFormat | None = None,
+    files: bool = False,
+    every_shard: bool = False,
     progress: bool | None = None,
 ) -> dict[str, Any]:
-    """A report that is ready for JSON. Shards that the manifest describes are not opened."""
+    """A report that is ready for JSON. Shards that the manifest describes are opened only to count
+    nulls, and of a large corpus only some, unless `every_shard` is asked for."""
     for flag, value in {"--batch-size": batch_size, "--tokens": tokens, "--length": length}.items():
         if value is not None and not 1 <= value < 1 << 31:
             raise ConfigError(f"{flag} must be 1 or more and below 2**31, not {value}")
-    shards = formats.list_shards(with_splits(sources))
+    given, sources = sources, with_splits(sources)
+    found = recognize(sources, form, files)
+    if found.kind == "files":
+        return {"version": VERSION, "kind": "files", **_of_files(sources, batch_size)}
+    shards = listed_shards(sources, found)
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
-    infos = map_shards("reading", partial(_describe, options), shards, progress)
+    flat = found.kind == "tokens"
+    describe = partial(_describe_flat, found.form) if flat else partial(_describe, options)
+    infos = map_shards("reading", describe, shards, progress)
     filled = [(s, info) for s, info in zip(shards, infos, strict=True) if info.rows]
-    first, schema = (filled[0][0], filled[0][1].schema) if filled else (shards[0], infos[0].schema)
-    report: dict[str, Any] = {}
-    for name in fields or schema:
-        kind = schema[name]
-        for shard, info in filled:
-            if (other := info.schema.get(name, "missing")) != kind:
-                raise DataError(
-                    f"{shard.path}: field {name!r} is {other}, but {kind} in {first.path}; "
-                    "inspect them apart, or choose other fields with --fields"
-                )
-        report[name] = {
-            "type": str(kind),
-            "kind": kind.kind,
-            "dtype": None if kind.dtype is None else str(kind.dtype),
-            "shape": list(kind.shape),
-        }
-        if kind.kind == "ragged" and filled:
-            values, counts = _histogram([info for _, info in filled], name)
+    schema = _common_schema(filled or [(shards[0], infos[0])], fields)
+    counted = [] if flat else _sample(filled, every_shard)
+    options = replace(options, fields=tuple(schema))
+    nulls = sum(map_shards("nulls", partial(_nulls, options), counted, progress), Counter[str]())
+    report = {name: _about(field) | {"nulls": nulls[name]} for name, field in schema.items()}
+    for name, field in schema.items():
+        measured = [info for _, info in filled if name in info.lengths]
+        if field.kind == "ragged" and measured:
+            values, counts = _histogram(measured, name)
             report[name]["lengths"] = _summary(values, counts)
             report[name]["padding"] = _padding(values, counts, batch_size, tokens, length)
+
+    if len(given) == 1 and len(sources) > 1:  # the splits of one folder, which are loaded apart
+        sources = [min(sources, key=lambda source: not source.endswith("train"))]
+    row_length = min(length or _TOKENS_A_ROW, max(max(info.rows for info in infos), 1))
+    tars = any(is_tar_name(shard.name) for shard in shards)
+    needs_fill = [name for name in nulls if tars or schema[name].kind != "object"]
+    # A partition's folder may be a null too.
+    named = any(
+        i.schema.keys() != schema.keys() or None in partitions(s.name).values() for s, i in filled
+    )
+    call = load_call(
+        tokens_code(sources, found.form, row_length) if flat else paths_code(sources),
+        batches_code(schema, batch_size),
+        fields=fields_code(schema, needs_fill, named or bool(fields)),
+        allow_pickle="True" if allow_pickle else None,
+    )
     return {
         "version": VERSION,
+        "kind": found.kind,
         "shards": len(shards),
         "rows": sum(info.rows for info in infos),
         "bytes": sum(info.file_bytes for info in infos),
-        "manifest": all(shard.info for shard in shards),
+        "manifest": all(shard.info or shard.as_tokens for shard in shards),
         "fields": report,
+        "shards_not_searched_for_nulls": 0 if flat else len(_sample(filled, True)) - len(counted),
+        "load": call,
+        "decoding": decoding_hint({n: n for n, field in schema.items() if field.kind == "binary"}),
     }
+
+
+def _of_files(sources: Sequence[str], batch_size: int) -> dict[str, Any]:
+    """Without a saved listing, the bytes are an estimate from a few files."""
+    files = Files(sources)
+    listings, classes = files._listings, Counter[str]()
+    for listing in listings:
+        for folder, count in zip(listing.tree.folders, listing.tree.counts.tolist(), strict=True):
+            classes[folder.partition("/")[0]] += count
+    classes = Counter({name: classes[name] for name in sorted(classes) if name and classes[name]})
+    infos = [shard.info for shard in files._shards() if shard.info]
+    schema, suffixes = dict(infos[0].schema), suffix_counts(listings)
+    labelled = len(classes) > 1 and all(any(listing.tree.folders) for listing in listings)
+    if labelled:
+        schema["label"] = FieldType("dense", np.dtype(np.int64))
+    source = f"sl.Files({paths_code(sources)}{', label=' + repr('folder') if labelled else ''})"
+    return {
+        "rows": sum(info.rows for info in infos),
+        "bytes": sum(info.file_bytes for info in infos),
+        "manifest": all(listing.tree.sizes is not None for listing in listings),
+        "fields": {name: _about(field) | {"nulls": 0} for name, field in schema.items()},
+        "suffixes": dict(suffixes.most_common()),
+        "classes": dict(classes) if labelled else {},
+        "load": load_call(source, str(batch_size)),
+        "decoding": decoding_hint({"data": suffixes.most_common(1)[0][0]}),
+    }
+
+
+def _about(field: FieldType) -> dict[str, Any]:
+    dtype = None if field.dtype is None else str(field.dtype)
+    return {"type": str(field), "kind": field.kind, "dtype": dtype, "shape": list(field.shape)}
+
+
+def _common_schema(shards: list[_Described], fields: Sequence[str] | None) -> dict[str, FieldType]:
+    """A field of nothing but nulls takes the type that it has in the other shards."""
+    schema, model = {}, shards[0][1].schema
+    ReadOptions(tuple(fields or ())).choose(model)
+    for name in fields or model:
+        telling = [(s, info) for s, info in shards if name not in info.valueless] or shards[:1]
+        first, schema[name] = next(
+            ((s, info.schema[name]) for s, info in telling if name in info.schema),
+            (shards[0][0], model[name]),
+        )
+        for shard, info in telling:
+            if (other := info.schema.get(name, "missing")) != schema[name]:
+                raise DataError(
+                    f"{shard.path}: field {name!r} is {other}, but {schema[name]} in {first.path}; "
+                    "inspect them apart, or choose other fields with --fields"
+                )
+    return schema
+
+
+def _sample(shards: list[_Described], every_shard: bool) -> list[_Described]:
+    """The shards to search for nulls, spread evenly over those whose format has any."""
+    shards = [(s, info) for s, info in shards if not s.name.endswith((".npy", ".npz", ".bin"))]
+    nbytes = sum(info.file_bytes for _, info in shards)
+    return shards[:: 1 if every_shard else nbytes // NULLS_SEARCHED_BYTES + 1]
+
+
+def _nulls(options: ReadOptions, described: _Described) -> Counter[str]:
+    shard, info = described
+    with open_reader(shard.path, options, shard.info) as reader:
+        blocks = pairwise(offsets_of(info.blocks).tolist())
+        return sum((Counter(reader.nulls(*block)) for block in blocks), Counter[str]())
+
+
+def _describe_flat(form: TokenFormat, shard: ShardFile) -> ShardInfo:
+    entry = shard.as_tokens
+    return entry if entry and form.agrees_with(entry) else describe_flat(shard.path, form)
 
 
 def _describe(options: ReadOptions, shard: ShardFile) -> ShardInfo:

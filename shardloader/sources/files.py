@@ -116,9 +116,10 @@ def _shard(listing: Listing, numbers: dict[str, int] | None) -> "FilesShard":
     files = FileColumn(listing.root, tree.paths, tree.sizes, 0)
     files.mean_bytes, rows = files.sampled_mean(), len(files)
     blocks = cut_evenly(rows, min(-(-rows // _LEAST_BLOCK_ROWS), _MOST_BLOCKS))
+    nbytes = files.nbytes if tree.sizes is None else int(tree.sizes.sum())
     # A window holds only the paths, so those are what counts towards its size.
     info = ShardInfo(
-        rows, files.nbytes, tree.paths.nbytes, schema, blocks, sliceable=True, listing_only=True
+        rows, nbytes, tree.paths.nbytes, schema, blocks, sliceable=True, listing_only=True
     )
     return FilesShard(listing.root, "files", info, files, labels)
 

@@ -93,6 +93,21 @@ def lengths_of(table: Any, field: ArrowField) -> Ints:
     return np.concatenate([np.diff(_lists(_plain(array))[1]) for array in _chunks(table, field)])
 
 
+def null_rows(table: Any, field: ArrowField) -> int:
+    """Among numbers, a null inside a row's lists counts too, since it needs a fill as well."""
+    inside = field.type.dtype is not None
+    return sum(int(_has_null(array, inside).sum()) for array in _chunks(table, field))
+
+
+def _has_null(array: Any, inside: bool) -> NDArray[np.bool_]:
+    array = _plain(array)
+    found = ~_valid(array)
+    if inside and array.type.num_fields:
+        items, offsets = _lists(array)
+        found |= np.diff(offsets_of(_has_null(items, inside))[offsets]) > 0
+    return found
+
+
 def _expanded_bytes(array: Any) -> int:
     """What the dictionary-encoded strings in an array take once each row has its own copy."""
     if "dictionary<" not in str(array.type):

@@ -16,6 +16,7 @@ from shardloader.formats.arrow.columns import (
     check_dictionaries,
     columns_of,
     lengths_of,
+    null_rows,
 )
 from shardloader.formats.arrow.ipc_index import BATCH, FILE_MAGIC, Message, read_index
 from shardloader.formats.arrow.types import choose_fields, members_of, valueless
@@ -100,6 +101,11 @@ class IpcReader(Reader):
         with arrow_errors("the Arrow data"):
             table = self._table(names, start, stop)
             return [lengths_of(table, self._fields[name]) for name in names]
+
+    def nulls(self, start: int, stop: int) -> dict[str, int]:
+        with arrow_errors("the Arrow data"):
+            table = self._table(list(self._fields), start, stop)
+            return {name: null_rows(table, field) for name, field in self._fields.items()}
 
     def _unread(self) -> str | None:
         end = max((message.stop for message in self._others + self._batches), default=0)

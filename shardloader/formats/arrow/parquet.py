@@ -17,6 +17,7 @@ from shardloader.formats.arrow.columns import (
     check_dictionaries,
     columns_of,
     lengths_of,
+    null_rows,
 )
 from shardloader.formats.arrow.types import choose_fields, valueless
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows
@@ -81,6 +82,13 @@ class ParquetReader(Reader):
         with arrow_errors("the Parquet data"):
             tables = [table for _, table in self._tables(names, start, stop)]
             return [np.concatenate([lengths_of(t, self._fields[n]) for t in tables]) for n in names]
+
+    def nulls(self, start: int, stop: int) -> dict[str, int]:
+        with arrow_errors("the Parquet data"):
+            tables = [table for _, table in self._tables(list(self._fields), start, stop)]
+            return {
+                n: sum(null_rows(t, field) for t in tables) for n, field in self._fields.items()
+            }
 
     def _tables(self, names: Sequence[str], start: int, stop: int) -> Iterator[tuple[int, Any]]:
         """Each row group's part of the range, with the number of its first row."""

@@ -1,8 +1,10 @@
 """A tar as a shard: a key a row, and a field for each extension."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -69,15 +71,25 @@ class TarReader(Reader):
         return {name: self._column(name, start, stop) for name in self._schema}
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[Ints]:
+        # A key that lacks the member counts as empty, whether or not it will be filled.
+        self._options = replace(self._options, fill=dict.fromkeys(names, 0))
         return [self._column(name, start, stop).lengths() for name in names]
+
+    def nulls(self, start: int, stop: int) -> dict[str, int]:
+        names = (name for name in self._schema if name != KEY)
+        return {name: stop - start - len(self._members(name, start, stop)) for name in names}
+
+    def _members(self, name: str, start: int, stop: int) -> Ints:
+        members = self.index.members
+        first, last = (bisect_left(members[:, ROW], row) for row in (start, stop))
+        members = members[first:last]
+        return members[members[:, FIELD] == list(self.index.fields).index(name)]
 
     def _column(self, name: str, start: int, stop: int) -> Column:
         keys, field = self.index.keys.slice(start, stop), self._schema[name]
         if name == KEY:
             return keys
-        members = self.index.members
-        members = members[slice(*members[:, ROW].searchsorted([start, stop]))]
-        members = members[members[:, FIELD] == list(self.index.fields).index(name)]
+        members = self._members(name, start, stop)
         places = np.full((stop - start, 3), -1, np.int64)
         places[members[:, ROW] - start] = members[:, OFFSET:]
         wanted = (self._options.types or {}).get(name, field)

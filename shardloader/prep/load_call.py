@@ -1,0 +1,75 @@
+"""The call of `sl.load` that `inspect` suggests. Names and paths enter it only through `repr`."""
+
+from collections.abc import Mapping, Sequence
+
+from shardloader.columns import FieldType
+from shardloader.formats.documents import TokenFormat
+from shardloader.prep.recognition import medium
+
+_FILLS = {"text": '""', "binary": 'b""', "object": "{}"}
+_DECODERS = {"image": "Image", "audio": "Audio"}
+_LINE_LENGTH = 100
+
+
+def load_call(source: str, batches: str, **keywords: str | None) -> str:
+    """Each argument is Python code already."""
+    given = (f"{name}={code}" for name, code in keywords.items() if code)
+    arguments = [source, batches, "shuffle=True", *given]
+    call = f"sl.load({', '.join(arguments)})"
+    if len(call) <= _LINE_LENGTH:
+        return call
+    return "sl.load(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+
+
+def paths_code(sources: Sequence[str]) -> str:
+    return repr(sources[0] if len(sources) == 1 else list(sources))
+
+
+def tokens_code(sources: Sequence[str], form: TokenFormat, length: int) -> str:
+    """`length` is that of a row, where no token ends one."""
+    arguments = [paths_code(sources), str(length) if form.eos is None else f"eos={form.eos}"]
+    if form.dtype is not None:
+        arguments.append(f"dtype={str(form.dtype)!r}")
+    if form.header_bytes:
+        arguments.append(f"header_bytes={form.header_bytes}")
+    return f"sl.{'Tokens' if form.eos is None else 'Documents'}({', '.join(arguments)})"
+
+
+def batches_code(schema: Mapping[str, FieldType], batch_size: int) -> str:
+    ragged = [name for name, field in schema.items() if field.kind == "ragged"]
+    if not ragged:
+        return str(batch_size)
+    return f"sl.Buckets({batch_size}{f', by={ragged[0]!r}' if len(ragged) > 1 else ''})"
+
+
+def fields_code(schema: Mapping[str, FieldType], filled: Sequence[str], named: bool) -> str | None:
+    """The fields in `filled` need a fill. Unless they must be `named`, None stands for all."""
+    # A ragged field brings its own lengths under that name.
+    taken = {f"{name}_length" for name, field in schema.items() if field.kind == "ragged"}
+    if not (filled or taken & schema.keys()):
+        return repr(list(schema)) if named else None
+    entries = []
+    for name, field in schema.items():
+        key = name
+        while key in taken or (key != name and key in schema):
+            key = f"stored_{key}"
+        stored = "" if key == name else f"{name!r}, "
+        value = f"sl.Field({stored}fill={_fill(field)})" if name in filled else repr(name)
+        entries.append(f"{key!r}: {value}")
+    return "{" + ", ".join(entries) + "}"
+
+
+def decoding_hint(fields: Mapping[str, str]) -> str | None:
+    """`fields` gives, for each field of bytes, the name or suffix of one of its files."""
+    entries = [
+        f"{kind!r}: sl.{_DECODERS[kind]}({name!r})"
+        for kind, name in {medium(file): name for name, file in fields.items()}.items()
+        if kind in _DECODERS
+    ]
+    return "fields={" + ", ".join(entries) + ", ...}" if entries else None
+
+
+def _fill(field: FieldType) -> str:
+    if field.dtype is None:
+        return _FILLS[field.kind]
+    return {"b": "False", "M": '"NaT"', "m": '"NaT"'}.get(field.dtype.kind, "0")

@@ -1,0 +1,112 @@
+"""Whether a command's sources are shards, flat token files, or files that are a row each."""
+
+import mimetypes
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from shardloader import formats
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import ShardFile
+from shardloader.formats.documents import TokenFormat
+from shardloader.formats.files.listing import Listing, list_files
+from shardloader.formats.files.saved import LISTING
+from shardloader.formats.storage.naming import is_tar_name
+from shardloader.formats.storage.places import locate
+from shardloader.formats.tokens import has_llm_c_header
+
+_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own, which are the same on every host
+_MEDIA = {suffix: kind.partition("/")[0] for suffix, kind in _TYPES.items()} | {
+    ".webp": "image",
+    ".flac": "audio",
+    ".ogg": "audio",
+    ".m4a": "audio",
+}
+
+
+@dataclass(frozen=True)
+class Recognized:
+    """`shards` is empty if listing them fails. Whoever needs them lists them again."""
+
+    kind: Literal["shards", "tokens", "files"]
+    shards: list[ShardFile] = field(default_factory=list)
+    form: TokenFormat = field(default_factory=TokenFormat)
+
+
+def recognize(
+    sources: Sequence[str], form: TokenFormat | None = None, files: bool = False
+) -> Recognized:
+    """`form` and `files` are what the user has said, if anything."""
+    if files and form:
+        raise ConfigError("--files takes each file as it is; leave out the flags for tokens")
+    if files:
+        return Recognized("files")
+    if form:
+        return Recognized("tokens", form=form)
+    if all(map(_indexed_as_files, sources)):
+        return Recognized("files")
+    try:
+        shards = formats.list_shards(sources)
+    except ConfigError:
+        return _without_shards(sources)
+    except DataError:
+        return Recognized("shards")
+    if (entry := shards[0].as_tokens) and entry.flat:
+        dtype, header_bytes, eos = entry.flat
+        raw = not _describes_itself(shards[0].path, header_bytes)
+        form = TokenFormat(eos, np.dtype(dtype), header_bytes) if raw else TokenFormat(eos)
+        return Recognized("tokens", shards, form)
+    if all(medium(shard.name) for shard in shards):
+        return Recognized("files")
+    return Recognized("tokens" if _is_llm_c(shards[0]) else "shards", shards)
+
+
+def medium(name: str) -> str | None:
+    """Whether a file, or a tar's field, is named like an "image", "audio" or "video"."""
+    kind = _MEDIA.get("." + name.rpartition(".")[2].lower())
+    return kind if kind in ("image", "audio", "video") else None
+
+
+def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:
+    names = (path.rpartition("/")[2] for one in listings for path in one.tree.paths.tolist())
+    return Counter(name[name.rfind(".") :].lower() if "." in name else "" for name in names)
+
+
+def _without_shards(sources: Sequence[str]) -> Recognized:
+    with suppress(ConfigError, DataError):
+        shards = formats.list_shards(sources, formats.TOKEN_SUFFIXES)
+        if _is_llm_c(shards[0]):
+            return Recognized("tokens", shards)
+    with suppress(ConfigError, DataError):
+        listings = list_files(sources)
+        suffixes = suffix_counts(listings)
+        nested = any(listing.tree.counts[1:].any() for listing in listings)
+        holds_shards = any(s in (*formats.SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)
+        if not holds_shards and (nested or any(map(medium, suffixes))):
+            return Recognized("files")
+    return Recognized("shards")
+
+
+def _indexed_as_files(source: str) -> bool:
+    place, path = locate(source)
+    with suppress(OSError):
+        kinds = (place.kind(place.join(path, name)) for name in (LISTING, formats.MANIFEST))
+        return next(kinds) == "file" and next(kinds) is None
+    return False
+
+
+def _is_llm_c(shard: ShardFile) -> bool:
+    with suppress(DataError):
+        return not shard.info and shard.name.endswith(".bin") and has_llm_c_header(shard.path)
+    return False
+
+
+def _describes_itself(path: str, header_bytes: int) -> bool:
+    """Whether a token file has the header of NumPy or llm.c."""
+    with suppress(ConfigError, DataError):
+        return bool(header_bytes and formats.describe_tokens(path, None, 0))
+    return False
