@@ -22,10 +22,10 @@ _COUNTS_SHOWN = 10
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "inspect",
-        help="show the fields, nulls and lengths of data, and a call that loads it",
-        description="Show the fields, rows, nulls and lengths of shards, token files or a folder of\n"
-        "files, the share of padding that each batch recipe would give on shuffled rows,\n"
-        "and a call of sl.load that reads them.",
+        help="show the fields, nulls and lengths of data, and how to load it",
+        description="Show the fields, rows, nulls and lengths of shards, token files or a\n"
+        "folder of files, the share of padding that each batch recipe would give on\n"
+        "shuffled rows, and a call of sl.load that reads them.",
         epilog="example:\n  shardloader inspect shards --batch-size 32",
     )
     parser.set_defaults(run=run)

@@ -87,7 +87,7 @@ def inspect(
     )
     call = load_call(
         tokens_code(sources, found.form, row_length) if flat else paths_code(sources),
-        batches_code(schema, batch_size),
+        batches_code(schema, batch_size, length or _TOKENS_A_ROW),
         fields=fields_code(schema, needs_fill, named or bool(fields)),
         allow_pickle="True" if allow_pickle else None,
     )

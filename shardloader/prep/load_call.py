@@ -35,7 +35,10 @@ def tokens_code(sources: Sequence[str], form: TokenFormat, length: int) -> str:
     return f"sl.{'Tokens' if form.eos is None else 'Documents'}({', '.join(arguments)})"
 
 
-def batches_code(schema: Mapping[str, FieldType], batch_size: int) -> str:
+def batches_code(schema: Mapping[str, FieldType], batch_size: int, line: int) -> str:
+    """Tokens with nothing beside them are for pretraining, in lines of `line` tokens."""
+    if list(schema) == ["tokens"] and schema["tokens"].kind == "ragged":
+        return f"sl.Concat({line}, 8)"
     ragged = [name for name, field in schema.items() if field.kind == "ragged"]
     if not ragged:
         return str(batch_size)
