@@ -1,5 +1,8 @@
 """Pretraining from Megatron files, beside megatron-core's own dataset."""
 
+import struct
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,34 +23,44 @@ from benchmarks.timing import interleaved
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about the GPU libraries that it does without
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
     from megatron.core.datasets.utils import Split
 
 LENGTH, ROWS, VOCABULARY = 2048, 8, 50_257
-DOCUMENTS, AT_ONCE = scaled(2_000_000, 2_000), scaled(100_000, 1_000)
+UINT16 = 8  # its code in an index
+DOCUMENTS = scaled(2_000_000, 2_000)
 WORKERS = scaled((0, 1, 2), (0,))
 
 
 def measure(work: Path) -> list[tuple[str, str]]:
-    prefix = work / "corpus"
-    tokens = write_corpus(prefix)
-    corpus = f"{compact(DOCUMENTS)} documents, {compact(tokens)} tokens, in one pair"
-    return [("the corpus", corpus), *speed(prefix), *first_batch(prefix), padding(prefix, tokens)]
+    small, large = work / "small" / "corpus", work / "large" / "corpus"
+    tokens = write_corpus(small, DOCUMENTS)
+    rows = [
+        ("the corpus", f"{compact(DOCUMENTS)} documents, {compact(tokens)} tokens, in one pair"),
+        *speed(small),
+        padding(small, tokens),
+        *first_batch(small, DOCUMENTS),
+    ]
+    write_corpus(large, 10 * DOCUMENTS, sparse=True)
+    return rows + first_batch(large, 10 * DOCUMENTS)
 
 
-def write_corpus(prefix: Path) -> int:
-    """Lengths are log-normal, with a median of 300 tokens and a long tail, as on the web."""
-    rng, total = np.random.default_rng(0), 0
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
+def write_corpus(prefix: Path, documents: int, sparse: bool = False) -> int:
+    """Lengths are log-normal, with a median of 300 tokens and a long tail, as on the web. A
+    `sparse` corpus has a real index and only zeros as tokens, which take no room on the disk."""
+    rng = np.random.default_rng(0)
+    lengths = np.ceil(rng.lognormal(np.log(300), 1, documents)).astype("<i4")
+    ends = np.cumsum(lengths, dtype="<i8")
+    prefix.parent.mkdir(parents=True)
+    with open(f"{prefix}.idx", "wb") as index:
+        index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, UINT16, documents, documents + 1))
+        for array in (lengths, 2 * (ends - lengths), np.arange(documents + 1, dtype="<i8")):
+            array.tofile(index)
     some = rng.integers(1, VOCABULARY, 1 << 20, np.uint16)
-    for _ in range(DOCUMENTS // AT_ONCE):
-        lengths = np.ceil(rng.lognormal(np.log(300), 1, AT_ONCE)).astype(np.int64)
-        builder.add_document(np.resize(some, lengths.sum()), lengths.tolist())
-        total += int(lengths.sum())
-    builder.document_indices = list(range(DOCUMENTS + 1))  # each sequence is a document
-    builder.finalize(f"{prefix}.idx")
-    return total
+    with open(f"{prefix}.bin", "wb") as data:
+        for _ in range(0, 0 if sparse else ends[-1], len(some)):
+            data.write(some)
+        data.truncate(2 * ends[-1])
+    return int(ends[-1])
 
 
 def ours(prefix: Path) -> sl.DatasetLoader:
@@ -64,7 +77,7 @@ def theirs(prefix: Path, workers: int = 0) -> torch.utils.data.DataLoader:
         sequence_length=LENGTH,
         blend=([str(prefix)], None),
         split="1,0,0",
-        path_to_cache=tempfile.mkdtemp(dir=prefix.parent),
+        path_to_cache=tempfile.mkdtemp(dir=prefix.parents[1]),
         tokenizer=tokenizer,
         reset_position_ids=False,
         reset_attention_mask=False,
@@ -118,17 +131,20 @@ def seconds_to_a_batch(make: Callable[[], Iterable[dict]]) -> float:
     return perf_counter() - start
 
 
-def first_batch(prefix: Path) -> list[tuple[str, str]]:
+def first_batch(prefix: Path, documents: int) -> list[tuple[str, str]]:
+    """Before and after `shardloader index`, which saves the scan of the documents' lengths."""
+    label, rows = f"first batch of {compact(documents)} documents", []
     makers = {"ours": partial(ours, prefix), "theirs": partial(theirs, prefix)}
     times = interleaved({name: partial(seconds_to_a_batch, make) for name, make in makers.items()})
-    ratio = median(times["ours"]) / median(times["theirs"])
-    return [
-        ("first batch: `GPTDataset`, with no index cache", with_spread(times["theirs"], "s")),
-        (
-            "first batch: `Concat`, with no manifest",
-            against(f"{with_spread(times['ours'], 's')}, {ratio:.2f}x", "0.2x", ratio <= 0.2),
-        ),
-    ]
+    rows.append((f"{label}: `GPTDataset`, with no index cache", with_spread(times["theirs"], "s")))
+    command = [sys.executable, "-m", "shardloader", "index", prefix.parent]
+    subprocess.run(command, check=True, capture_output=True)
+    indexed = interleaved({"ours": partial(seconds_to_a_batch, makers["ours"])})
+    for state, samples in (("with no manifest", times["ours"]), ("indexed", indexed["ours"])):
+        ratio = median(samples) / median(times["theirs"])
+        figure = against(f"{with_spread(samples, 's')}, {ratio:.2f}x", "0.2x", ratio <= 0.2)
+        rows.append((f"{label}: `Concat`, {state}", figure))
+    return rows
 
 
 def padding(prefix: Path, tokens: int) -> tuple[str, str]:
