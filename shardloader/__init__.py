@@ -11,6 +11,7 @@ from shardloader.legacy import ImportHook
 
 if TYPE_CHECKING:
     from shardloader import batchify, debug, pipes, service
+    from shardloader.collate.causal import CausalLM
     from shardloader.collate.fields import Field
     from shardloader.columns import ArrayDataset, SimpleDataset
     from shardloader.errors import (
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from shardloader.loader.dataset_loader import DatasetLoader
     from shardloader.loader.load import load
     from shardloader.plan.ranks import Ranks
-    from shardloader.plan.recipes import Buckets, Budget, Packed, Rows
+    from shardloader.plan.recipes import Buckets, Budget, Concat, Packed, Rows
     from shardloader.prep import prepare
     from shardloader.samplers import (
         BoundedBudgetSampler,
@@ -42,6 +43,10 @@ if TYPE_CHECKING:
         SortedSampler,
         SplitSampler,
     )
+    from shardloader.sources.choosing import Select, Weighted, split
+    from shardloader.sources.documents import Documents
+    from shardloader.sources.files import Files
+    from shardloader.sources.items import Items
     from shardloader.sources.mix import Mix
     from shardloader.sources.tokens import Tokens
 
@@ -51,16 +56,21 @@ __all__ = [
     "BoundedBudgetSampler",
     "Buckets",
     "Budget",
+    "CausalLM",
     "CheckpointError",
+    "Concat",
     "ConfigError",
     "ConstWidthBucket",
     "DataError",
     "DatasetLoader",
     "DistributedRandomSampler",
     "DistributedSequentialSampler",
+    "Documents",
     "ExpWidthBucket",
     "Field",
+    "Files",
     "FixedBucketSampler",
+    "Items",
     "LinearWidthBucket",
     "Mix",
     "NumpyDataset",
@@ -69,6 +79,7 @@ __all__ = [
     "RandomSampler",
     "Ranks",
     "Rows",
+    "Select",
     "SequentialSampler",
     "ShardWriter",
     "ShardedIterator",
@@ -78,6 +89,7 @@ __all__ = [
     "SortedSampler",
     "SplitSampler",
     "Tokens",
+    "Weighted",
     "WorkerError",
     "batchify",
     "debug",
@@ -85,11 +97,13 @@ __all__ = [
     "pipes",
     "prepare",
     "service",
+    "split",
 ]
 
 _PACKAGES = ("batchify", "debug", "pipes", "service")
 # The modules of the other names. What is not listed is a sampler.
 _HOMES = {
+    "collate.causal": "CausalLM",
     "collate.fields": "Field",
     "columns": "ArrayDataset SimpleDataset",
     "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",
@@ -97,8 +111,12 @@ _HOMES = {
     "loader.dataset_loader": "DatasetLoader",
     "loader.load": "load",
     "plan.ranks": "Ranks",
-    "plan.recipes": "Buckets Budget Packed Rows",
+    "plan.recipes": "Buckets Budget Concat Packed Rows",
     "prep": "prepare",
+    "sources.choosing": "Select Weighted split",
+    "sources.items": "Items",
+    "sources.documents": "Documents",
+    "sources.files": "Files",
     "sources.mix": "Mix",
     "sources.tokens": "Tokens",
 }

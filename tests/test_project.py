@@ -13,9 +13,10 @@ BATCHIFY = "Dict List NamedTuple Pad Stack Tuple"
 # What is public stays public: a name may be added here, and never taken away.
 PUBLIC = {
     "": """
-        ArrayDataset BoundedBudgetSampler Buckets Budget CheckpointError ConfigError
+        ArrayDataset BoundedBudgetSampler Buckets Budget CausalLM CheckpointError Concat ConfigError
         ConstWidthBucket DataError DatasetLoader DistributedRandomSampler
         DistributedSequentialSampler ExpWidthBucket Field FixedBucketSampler LinearWidthBucket
+        Documents Files Items Select Weighted split
         Mix NumpyDataset OptimalBuckets Packed RandomSampler Ranks Rows SequentialSampler
         ShardWriter ShardedIterator ShardloaderError SimpleDataset SortedBucketSampler
         SortedSampler SplitSampler Tokens WorkerError batchify debug load pipes prepare service
@@ -51,7 +52,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.extras

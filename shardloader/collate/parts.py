@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.assembly import Form
-from shardloader.collate.fields import casts, column_key, column_type, stored_names
+from shardloader.collate.fields import Field, casts, column_key, column_type, stored_names
 from shardloader.columns import (
     Column,
     DenseColumn,
@@ -27,6 +27,7 @@ from shardloader.execution import Keep, SharedValue
 from shardloader.formats import ReadOptions
 from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
 from shardloader.memory.mapping import extent
+from shardloader.sources.items import PLACEHOLDER
 from shardloader.sources.shard import Shard
 
 
@@ -42,10 +43,15 @@ class Context:
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None
     batch_transform: Callable[[dict[str, Any]], Any] | None
 
+    @property
+    def stored_fields(self) -> Mapping[str, Field]:
+        """The fields that are read from shards: none for `Items`."""
+        return {} if self.options.fields == (PLACEHOLDER,) else self.form.fields
+
     @cached_property
     def column_types(self) -> dict[str, FieldType]:
         """The columns that a part keeps."""
-        fields = self.form.fields.items()
+        fields = self.stored_fields.items()
         types = {column_key(n, field): column_type(n, field, self.schema) for n, field in fields}
         return types | {name: self.schema[name] for name in self.by}
 
@@ -61,7 +67,10 @@ Bundle = list[Part]
 
 class Span(NamedTuple):
     """Rows of a window. They begin at row `first` of their shard, at `source_row` of the source,
-    and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why."""
+    and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why.
+
+    `source` is its place in a mix. Until the window is planned, `picks` are the rows that it takes,
+    if not all, and `lengths` are theirs, if they are no stored field's."""
 
     path: str
     rows: int
@@ -71,6 +80,13 @@ class Span(NamedTuple):
     place: int
     offset: int
     problem: str | None = None
+    source: int = 0
+    picks: Ints | None = None
+    lengths: Ints | None = None
+
+    @property
+    def taken(self) -> int:
+        return self.rows if self.picks is None else len(self.picks)
 
     def part(self) -> Part:
         if self.bundle is None:
@@ -117,7 +133,7 @@ def read_parts(
 def _read_part(
     context: Context, shard: Shard, start: int, stop: int, files: list[FileStamp]
 ) -> Part:
-    columns, castable = shard.read(start, stop, context.options), casts(context.form.fields)
+    columns, castable = shard.read(start, stop, context.options), casts(context.stored_fields)
     for name, column in columns.items():
         if column.type == context.schema[name]:
             continue
@@ -127,7 +143,7 @@ def _read_part(
                 "was expected; run `shardloader index` if the file was changed on purpose"
             )
         columns[name] = cast_whole(column, castable[name], name, shard.path)
-    for name, field in context.form.fields.items():
+    for name, field in context.stored_fields.items():
         if (key := column_key(name, field)) not in columns:
             scalars = [(stored, columns[stored]) for stored in stored_names(field)]
             columns[key] = _side_by_side(scalars, context.column_types[key].dtype, shard.path)

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardloader.collate.fields import casts, column_key
+from shardloader.collate.items import Fetcher, ItemMaker
 from shardloader.collate.one_batch import BatchMaker
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.runs import Run, Stretch, Window, some_rows
@@ -27,21 +29,40 @@ def plan_window(
     order: Order,
     seed: int,
 ) -> Keep["ShardWindow"]:
-    """The summary is the number of batches, and the problems. A span that is lost keeps its place
-    in the plan, with the lengths of its `expected` histogram, so that steps stay as counted."""
+    """The summary is the number of batches, and the problems."""
+    lengths, problems = window_lengths(context, spans, expected), []
+    over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
+    batches = recipe._cut(lengths, order)
+    window = ShardWindow(*as_stored(spans, batches, recipe._truncated(lengths, batches), seed))
+    if over is not None and (rows := np.flatnonzero(over)).size:
+        rows = rows if (stored := stored_rows(spans)) is None else stored[rows]
+        problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
+    if not current_task().remote:  # its batch workers will use this very object
+        window.prepared(context)
+    return Keep(window, (len(window.batches), tuple(problems)))
+
+
+def window_lengths(context: Context, spans: list[Span], expected: Mapping[int, Ints]) -> Ints:
+    """The lengths of the rows that spans take. A span that is lost is marked so in `spans`. It
+    keeps its place, with the lengths of its `expected` histogram, so that steps stay as counted."""
     guard.arm()
-    lengths = np.empty((sum(span.rows for span in spans), len(context.by)), np.int64)
+    given = spans[0].lengths if spans else None
+    fields = len(context.by) if given is None else given.shape[1]
+    lengths = np.empty((sum(span.taken for span in spans), fields), np.int64)
     checked: set[FileStamp] = set()
     start = 0
     for number, span in enumerate(spans):
-        own = lengths[start : start + span.rows]
-        start += span.rows
+        own = lengths[start : start + span.taken]
+        start += span.taken
+        if span.lengths is not None:
+            own[:] = span.lengths
         try:
             for file in set(span.part().files) - checked:
                 stamps.verify(file)
                 checked.add(file)
             for place, name in enumerate(context.by):
-                own[:, place] = span.column(name).lengths()
+                stored = span.column(name).lengths()
+                own[:, place] = stored if span.picks is None else stored.take(span.picks)
             for error in span.damage().values():
                 raise error
         except DataError as error:
@@ -50,15 +71,28 @@ def plan_window(
             spans[number] = span._replace(bundle=None, problem=str(error))
             if context.by:
                 own[:] = np.repeat(expected[number][:, :-1], expected[number][:, -1], axis=0)
-    problems = []
-    over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
-    batches = recipe._cut(lengths, order)
-    window = ShardWindow(spans, batches, seed, recipe._truncated(lengths, batches))
-    if over is not None and (rows := np.flatnonzero(over)).size:
-        problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
-    if not current_task().remote:  # its batch workers will use this very object
-        window.prepared(context)
-    return Keep(window, (len(window.batches), tuple(problems)))
+    return lengths
+
+
+def stored_rows(spans: list[Span]) -> Ints | None:
+    """For each row that spans take, its place among all their rows; None if they take all."""
+    if all(span.picks is None for span in spans):
+        return None
+    starts = offsets_of([span.rows for span in spans]).tolist()
+    picks = (np.arange(span.rows) if span.picks is None else span.picks for span in spans)
+    return np.concatenate([own + start for own, start in zip(picks, starts, strict=False)])
+
+
+def as_stored(
+    spans: list[Span], batches: Batches, cut: Ints | None, seed: int
+) -> tuple[list[Span], Batches, int, Ints | None]:
+    """The arguments of a ShardWindow, from a plan that counts only the rows that spans take."""
+    if (stored := stored_rows(spans)) is not None:
+        batches = replace(batches, rows=stored.take(batches.rows))
+        if cut is not None:
+            taken, cut = cut, np.zeros(sum(span.rows for span in spans), np.int64)
+            np.maximum.at(cut, stored, taken)
+    return [span._replace(picks=None, lengths=None) for span in spans], batches, seed, cut
 
 
 class _Prepared(NamedTuple):
@@ -134,16 +168,23 @@ class ShardWindow(Window):
         self, context: Context, numbers: range, repeat: int | None, lost: dict[int, str], user: bool
     ) -> Run:
         prepared = self.prepared(context)
-        maker = BatchMaker(context, prepared.columns, prepared.gather, self.locate, self._cut)
+        kind = ItemMaker if isinstance(context.transform, Fetcher) else BatchMaker
+        maker = kind(context, prepared.columns, prepared.gather, self.locate, self._cut)
+        if isinstance(maker, ItemMaker):
+            maker.numbers = self._numbers
 
         def make(number: int, problems: list[Problem]) -> tuple[Any, Ints] | None:
             batch = self._without(lost, self.batches.run(number, number + 1), problems)
-            index = batch.rows + self._shifts[self._span_of(batch.rows)] if repeat is None else None
+            index = self._numbers(batch.rows) if repeat is None else None
             return maker(batch, index, number, problems)
 
         run = self.one_by_one(make, numbers, repeat, seeded=user)
         run.on_kernel = context.transform is None
         return run
+
+    def _numbers(self, rows: Ints) -> Ints:
+        """Each row's number in the source."""
+        return np.asarray(rows + self._shifts[self._span_of(rows)])
 
     def _span_of(self, rows: Ints) -> Ints:
         return self._starts.searchsorted(rows, "right") - 1
@@ -178,7 +219,7 @@ class ShardWindow(Window):
                     table[name] = cast_whole(table[name], dtype, name, span.path)
         stored = {key: chain([table[key] for table in tables]) for key in types}
         form, watch = context.form, FileWatch(mapped, views)
-        columns = {name: stored[column_key(name, field)] for name, field in form.fields.items()}
+        columns = {n: stored[column_key(n, field)] for n, field in context.stored_fields.items()}
         gather = form.gather(columns, (self._starts[:-1], self._shifts), watch.paths)
         return _Prepared(columns, gather, form.select(self.batches), watch, lost, self._truncated())
 

@@ -38,7 +38,7 @@ class _TorchImport:
 
             def exec_module(module: Any) -> None:
                 spec.loader.exec_module = run
-                with _put_back():  # the stream must not depend on where the import falls
+                with generators_put_back():  # the stream must not depend on where the import falls
                     run(module)
                 if (generator := _torch_generator()) is not None:
                     self.unseeded = generator.get_state()
@@ -69,11 +69,11 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
 
 def generators_kept() -> AbstractContextManager[None]:
     """Leave the trainer's own generators as they were."""
-    return nullcontext() if current_task().remote else _put_back()
+    return nullcontext() if current_task().remote else generators_put_back()
 
 
 @contextmanager
-def _put_back() -> Iterator[None]:
+def generators_put_back() -> Iterator[None]:
     python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()
     torch = None if generator is None else generator.get_state()
     try:

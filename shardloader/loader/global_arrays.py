@@ -7,7 +7,7 @@ from shardloader.loader.engine.job import Job
 from shardloader.loader.shards.planner import ShardJob
 from shardloader.outputs.to_jax import row_parts
 from shardloader.plan.ranks import Ranks, find_place
-from shardloader.plan.recipes import Buckets, Packed, Recipe
+from shardloader.plan.recipes import Buckets, Lines, Recipe
 
 
 def check_joining(job: Job) -> None:
@@ -43,12 +43,26 @@ def _unlike_shapes(job: Job) -> str | None:
         return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
     if not isinstance(job, ShardJob) or context.batch_transform:
         return None
-    names = {name: field.stored_name for name, field in context.form.fields.items()}
+    if context.form.causal and context.form.causal.flatten:
+        return "CausalLM(flatten=True) makes lines of any length; leave flatten out"
+    open_segments = isinstance(recipe, Lines) and recipe.max_segments is None
+    fields = context.form.fields
+    if context.form.causal and context.form.by:  # it leaves the other fields out
+        fields = {name: field for name, field in fields.items() if name in context.form.by}
+    names = {name: field.stored_name for name, field in fields.items()}
     for name, stored_name in (names | ({INDEX: None} if context.form.index else {})).items():
         stored = context.schema.get(stored_name)
         varies = stored is not None and stored.kind == "ragged"
-        numeric = stored is None or stored.dtype is not None
-        if name not in context.form.by and numeric and (varies or isinstance(recipe, Packed)):
+        field = context.form.field(name)
+        numeric = stored is None or stored.dtype is not None or field.classes
+        if field.flat:
+            return f"field {name!r} is flat, and so of any length; pad it to one width"
+        if name not in context.form.by and numeric and open_segments and not varies:
+            return (
+                f"{recipe!r} leaves the width of field {name!r} open; leave the field out, or give "
+                "the recipe max_segments"
+            )
+        if name not in context.form.by and varies:
             return (
                 f"{recipe!r} leaves the width of field {name!r} open; leave the field out, "
                 "fix its width with Buckets(size, widths=[width], by=...), or pad it in a "

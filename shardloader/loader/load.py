@@ -1,33 +1,34 @@
 """`load`: the short way to a loader."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from shardloader.collate.assembly import Form
+from shardloader.collate.causal import CausalLM
 from shardloader.collate.fields import (
     Field,
     Fields,
-    casts,
     checked_fields,
     column_type,
-    fills,
-    stored_names,
 )
+from shardloader.collate.items import Fetcher
 from shardloader.collate.parts import Context
-from shardloader.columns import FieldType
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution import can_start_workers
 from shardloader.formats import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.options import OnError, Options
+from shardloader.loader.shards.measures import resolve_by
+from shardloader.loader.shards.opening import OpenedSource
 from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.token_fields import as_long, implied_fields
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes import Recipe, Rows
-from shardloader.plan.recipes.sampling import choose_by
 from shardloader.samplers.arguments import whole_number
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.kinds import Source
@@ -61,18 +62,20 @@ def load(
     cache: bool = True,
     memory_budget: int | None = None,
 ) -> DatasetLoader:
-    """A loader of batches, each a dict of arrays, from the shards of `source`.
+    """A loader of batches, each a dict of arrays, from the rows of `source`.
 
     Args:
-        source: A folder, file, glob or URL, a list or dict of these, `Tokens` or a `Mix`.
-        batches: A number of rows, or `Rows`, `Buckets`, `Budget` or `Packed`.
+        source: A folder, file, glob or URL, or a list or dict of these; an array, a dict of
+            arrays, a DataFrame or a table; any dataset with a length; or `Select`, `Weighted`,
+            `Mix`, `Items`, `Files`, `Tokens` or `Documents`.
+        batches: A number of rows, or `Rows`, `Buckets`, `Budget`, `Packed` or `Concat`.
         fields: The names to read, or a dict from a batch's names to stored names or `Field`s.
         index: Whether to add each row's number as `_index`.
         shuffle: Whether each epoch has an order of its own.
         seed: Decides that order, and the draws in transforms. All ranks need the same.
         window: How many rows are shuffled together; by default about 512 MiB of them.
         transform: A function from a row's dict to another.
-        batch_transform: A function from a batch to anything.
+        batch_transform: A function from a batch to anything, or a `CausalLM`.
         workers: `"auto"` for threads, or processes if there is a transform or a `timeout`;
             `"processes"`; (dataset processes, batch processes); or 0 for none.
         ranks: This process among several; found from the launcher by default.
@@ -100,6 +103,9 @@ def load(
     recipe = batches if isinstance(batches, Recipe) else Rows(batches)
     window = None if window is None else whole_number(window, "window")
     check_callable(transform=transform, batch_transform=batch_transform)
+    causal = None
+    if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
+        causal, batch_transform = batch_transform, None
     converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
     options = Options(
         seed,
@@ -117,15 +123,27 @@ def load(
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
     own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]
     reading = ReadOptions(allow_pickle=bool(allow_pickle), max_bytes=memory_budget)
-    corpus, made = _corpus(source, chosen, own, reading, on_error == "skip")
-    chosen = {name: field for name, field in chosen.items() if name not in made}
-    chosen = chosen or {name: Field(name) for name in corpus.schema}
-    by = _stored_by(recipe, chosen, corpus.schema)
-    places = {n: by.index(f.stored_name) for n, f in chosen.items() if f.stored_name in by}
-    form = Form(chosen, places, recipe, bool(index), made)
-    types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
-    if transform is None:  # else it is the transform's rows that must fit
-        form.check(types)
+    implied = {} if transform else implied_fields(chosen, causal)
+    opened = OpenedSource(
+        source, chosen | implied, [*own, *implied], reading, on_error == "skip", options.seed
+    )
+    corpus, made = opened.corpus, {n: f for n, f in opened.made.items() if n not in implied}
+    if opened.datasets:  # their fields show only once they are fetched
+        made = {name: chosen[name] for name in own}
+    else:
+        chosen = {name: f for name, f in (chosen | implied).items() if name not in opened.made}
+        chosen = chosen or {name: Field(name) for name in corpus.schema}
+    recipe, by = resolve_by(recipe, chosen, opened, causal)
+    named = chosen or {name: Field(name) for name in by}
+    places = {n: by.index(f.stored_name) for n, f in named.items() if f.stored_name in by}
+    form = Form(chosen, places, recipe, bool(index), made, causal=causal)
+    if opened.datasets:
+        transform, by = opened.fetcher(transform, bool(by)), ()
+    else:
+        types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
+        form = form.with_along(types, partial(as_long, corpus))
+        if transform is None:  # else it is the transform's rows that must fit
+            form.check(types)
 
     context = Context(
         form, by, dict(corpus.schema), corpus.options, corpus.skip, transform, batch_transform
@@ -136,41 +154,13 @@ def load(
     counts = fixed_workers or _worker_counts(corpus, calls_user, threads)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
+    if isinstance(transform, Fetcher):
+        # There is nothing to read, and a dataset worker would only import the dataset's libraries.
+        counts = fixed_workers or (0, counts[1])
+        if any(counts):
+            transform.check_pickles()
     options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))
-
-
-def _corpus(
-    source: Any, fields: Mapping[str, Field], own: list[str], reading: ReadOptions, skip: bool
-) -> tuple[Corpus, dict[str, Field]]:
-    """The corpus, and those of the fields `own` that it lacks, which the transform is to make."""
-    source = list(source) if isinstance(source, Iterator) else source  # it may be listed again
-    made: dict[str, Field] = {}
-    while True:
-        read = {name: field for name, field in fields.items() if name not in made}
-        stored = tuple(dict.fromkeys(n for field in read.values() for n in stored_names(field)))
-        options = replace(reading, fields=stored or None, fill=fills(read))
-        try:
-            return Corpus(source, options, skip, casts(read)), made
-        except ConfigError as error:
-            lacking = [n for n in own if n in read and f"there is no field {n!r};" in str(error)]
-            if not lacking:
-                raise
-            made[lacking[0]] = fields[lacking[0]]
-
-
-def _stored_by(
-    recipe: Recipe, fields: Mapping[str, Field], schema: Mapping[str, FieldType]
-) -> tuple[str, ...]:
-    """The stored names of the fields whose lengths count. `by` may use either name."""
-    if not recipe._by_length:
-        return ()
-    names = [recipe.by] if isinstance(recipe.by, str) else recipe.by
-    stored = names and [str(fields[n].stored_name) if n in fields else n for n in names]
-    by = choose_by(stored, [name for name, field in schema.items() if field.kind == "ragged"])
-    if names and len(by) != len(names):
-        raise ConfigError(f"by={recipe.by!r} names one stored field twice; once is enough")
-    return by
 
 
 def _checked_workers(workers: Any) -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ The second part lets it go on exactly though its folder has gained files, and sp
 """
 
 import pickle
+from dataclasses import replace
 from typing import Any
 
 from shardloader import pickles
@@ -39,6 +40,7 @@ class SavedJob:
             form, scan = context.form, job.scan
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
             arguments |= {"made": form.made} if form.made else {}
+            arguments |= {"causal": form.causal, "along": form.along, "places": form.by}
             arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
             arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
             learned |= {"corpus": job.corpus, "schema": context.schema}
@@ -80,7 +82,9 @@ def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job
 def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
     corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
+    places = arguments.get("places", places)
     form = Form(fields, places, arguments["batches"], arguments["index"], arguments.get("made"))
+    form = replace(form, causal=arguments.get("causal")).going_along(arguments.get("along"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
     window = arguments["window"]

@@ -102,8 +102,8 @@ class _ShardSetup(_Setup):
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
         scan, corpus = self._job.scan, self._job.corpus
-        if scan and scan.by:
-            table, counts = scan.joined(scan.histograms)
+        if scan and (known := [own for own in scan.histograms if own]):
+            table, counts = scan.joined(known)
             keys = scan.recipe._keys if isinstance(scan.recipe, Buckets) else table[:0]
             found = [(f, table[:, n], counts, keys[:, n]) for n, f in enumerate(scan.by)]
         else:

@@ -9,6 +9,7 @@ from fractions import Fraction
 from itertools import groupby, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.formats import ShardInfo
@@ -16,6 +17,8 @@ from shardloader.samplers.ordering import stable_order
 from shardloader.samplers.randomness import derive_seed, permutation
 
 _WINDOW_BYTES, _WINDOW_ROWS = 512 << 20, 1 << 20
+# Files and datasets are listed class by class, so they are best shuffled all at once.
+_LISTED_WINDOW_ROWS = 1 << 22
 # Opening a shard costs about as much as reading this, which also bounds the shards in a window.
 _LEAST_SHARD_BYTES = 128 << 10
 # Pieces a window. Recipes by length take fewer, so that the manifest's histograms mostly serve.
@@ -26,11 +29,13 @@ _MOST_PIECES = 1 << 20
 _SHARDS_TOGETHER = 16
 
 
-def default_window(infos: Sequence[ShardInfo | None]) -> int:
+def default_window(infos: Sequence[ShardInfo | None], density: Fraction = Fraction(1)) -> int:
+    """`density` is the share that is chosen of the rows that are read."""
     filled = [info for info in infos if info and info.rows]
     rows = sum(info.rows for info in filled)
     cost = sum(max(info.data_bytes, _LEAST_SHARD_BYTES) for info in filled)
-    return max(min(_WINDOW_BYTES * rows // max(cost, 1), _WINDOW_ROWS), 1)
+    most = _LISTED_WINDOW_ROWS if all(info.listing_only for info in filled) else _WINDOW_ROWS
+    return max(min(_WINDOW_BYTES * rows * density // max(cost, 1), most), 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Pieces:
     stop: Ints
     part: Ints  # [pieces, 2]: the range of rows that is read and cached to get the piece
     unit: Ints  # pieces that must be decoded together are shuffled as one unit
+    scattered: NDArray[np.bool_]  # whether it is shuffled among those of all shards
 
     @classmethod
     def of(cls, infos: Sequence[ShardInfo | None], window: int, by_length: bool) -> "Pieces":
@@ -72,7 +78,12 @@ class Pieces:
                 first += count
         columns = np.array(table, np.int64).reshape(-1, 7)
         shards, blocks, starts, stops = np.ascontiguousarray(columns[:, :4].T)
-        return cls(shards, blocks, starts, stops, columns[:, 4:6], columns[:, 6])
+        scattered = np.zeros(len(table), bool)
+        return cls(shards, blocks, starts, stops, columns[:, 4:6], columns[:, 6], scattered)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.shard)
@@ -85,19 +96,22 @@ class Pieces:
         shard = np.unique(self.shard[pieces], return_inverse=True)[1]
         unit = self.unit[pieces] - self.unit[pieces[0]]
         group = permutation(derive_seed(seed, "shards"), shard[-1] + 1) // _SHARDS_TOGETHER
+        group *= not self.scattered[pieces[0]]
         turn = permutation(derive_seed(seed, "units"), unit[-1] + 1)
         return np.asarray(pieces[stable_order(group[shard] * len(turn) + turn[unit])])
 
 
 @dataclass(frozen=True)
 class Layout:
-    """An epoch. Window w has the spans `bounds[w]:bounds[w + 1]`, each all or some of a piece."""
+    """An epoch. Window w has the spans `bounds[w]:bounds[w + 1]`, each all or some of a piece.
+    `turn` counts the passes over its source that came before a span's."""
 
     piece: Ints
     start: Ints
     stop: Ints
     source: Ints
     bounds: Ints
+    turn: Ints
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -110,14 +124,16 @@ class Layout:
     def window(self, number: int) -> "Layout":
         here = slice(*self.bounds[number : number + 2])
         spans = self.piece[here], self.start[here], self.stop[here], self.source[here]
-        return Layout(*spans, np.array([0, len(spans[0])]))
+        return Layout(*spans, np.array([0, len(spans[0])]), self.turn[here])
 
     def tallied(self) -> tuple["Layout", Ints]:
         """Each window's spans in any order, and how often the window has each."""
         return self, np.ones(len(self.piece), np.int64)
 
 
-def single(pieces: Pieces, shards: range, window: int, exact: bool, seed: int | None) -> Layout:
+def single(
+    pieces: Pieces, shards: range, window: int, exact: bool, seed: int | None, turn: int = 0
+) -> Layout:
     """One pass over one source, in windows of `exact`ly that many rows, or of whole pieces."""
     order = pieces.order(shards, seed)
     ends = offsets_of((pieces.stop - pieces.start)[order])
@@ -128,7 +144,7 @@ def single(pieces: Pieces, shards: range, window: int, exact: bool, seed: int | 
         cuts = [0]
         while cuts[-1] < total:
             cuts.append(int(ends[ends.searchsorted(cuts[-1] + window, "right") - 1]))
-    return _join([_divide(pieces, order, cuts)], len(cuts) - 1)
+    return _join([_divide(pieces, order, cuts, turn)], len(cuts) - 1)
 
 
 def quotas(weights: Sequence[float], rows: int) -> list[int]:
@@ -200,38 +216,42 @@ class _Chain:
         start, stop = self._cuts[number : number + 2]
         first, skipped = divmod(start, self._rows)
         order = np.concatenate([self._pass(t) for t in range(first, stop // self._rows + 1)])
-        return _divide(self._pieces, order, [skipped, skipped + stop - start])
+        return _divide(self._pieces, order, [skipped, skipped + stop - start], first, self._rows)
 
     def tallied(self) -> Iterator[tuple[Ints, ...]]:
-        """The piece, start, stop, window and repeats of spans. Only passes that are cut need to be
-        put in order."""
+        """What `_divide` gives, and the repeats of each span. Only passes that are cut need to be
+        put in order, and have their own turn."""
         pieces, rows, cuts = self._pieces, self._rows, self._cuts
         whole = np.array([b // rows + -a // rows for a, b in pairwise(cuts)])
         window = np.repeat(np.flatnonzero(whole > 0), len(self._plain))
         piece = np.resize(self._plain, len(window))
-        yield piece, pieces.start[piece], pieces.stop[piece], window, whole[window]
+        yield piece, pieces.start[piece], pieces.stop[piece], 0 * piece, window, whole[window]
         inside = (number for number, cut in enumerate(cuts) if cut % rows)
         for turn, group in groupby(inside, lambda number: cuts[number] // rows):
             numbers = list(group)
             before, after = [0] * (numbers[0] > 0), [rows] * (numbers[-1] < len(cuts) - 1)
             own = [*before, *(cuts[number] % rows for number in numbers), *after]
-            *spans, window = _divide(pieces, self._pass(turn), own)
+            *spans, window = _divide(pieces, self._pass(turn), own, turn)
             yield *spans, window + numbers[0] - len(before), np.ones(len(window), np.int64)
 
 
-def _divide(pieces: Pieces, order: Ints, cuts: list[int]) -> tuple[Ints, ...]:
-    """Lay pieces end to end and cut them: each span's piece, start, stop and window."""
+def _divide(
+    pieces: Pieces, order: Ints, cuts: list[int], turn: int, pass_rows: int = 0
+) -> tuple[Ints, ...]:
+    """Lay pieces end to end and cut them: each span's piece, start, stop, turn and window. They
+    are one pass, or several of `pass_rows` each."""
     ends = offsets_of((pieces.stop - pieces.start)[order])
     marks = np.union1d(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
     place = ends.searchsorted(marks[:-1], "right") - 1
     start = pieces.start[order[place]] + marks[:-1] - ends[place]
     window = np.searchsorted(cuts, marks[:-1], "right") - 1
-    return order[place], start, start + np.diff(marks), window
+    turns = turn + marks[:-1] // (pass_rows or max(cuts[-1], 1))
+    return order[place], start, start + np.diff(marks), turns, window
 
 
 def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:
-    piece, start, stop, window = map(np.concatenate, zip(*divided, strict=True))
+    piece, start, stop, turn, window = map(np.concatenate, zip(*divided, strict=True))
     source = np.repeat(np.arange(len(divided)), [len(spans[0]) for spans in divided])
     order = stable_order(window)
     bounds = offsets_of(np.bincount(window, minlength=windows))
-    return Layout(piece[order], start[order], stop[order], source[order], bounds)
+    return Layout(piece[order], start[order], stop[order], source[order], bounds, turn[order])

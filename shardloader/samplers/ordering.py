@@ -41,6 +41,11 @@ def _ranks_of_values(values: NDArray[Any]) -> Ints:
 
 def histogram(table: Ints, counts: Ints | None = None) -> tuple[Ints, Ints]:
     """The distinct rows of [rows, fields], sorted, and the number (or summed counts) of each."""
+    values = table[:, 0] if table.shape[1] == 1 and counts is None and len(table) else None
+    if values is not None and values.min() >= 0 and values.max() <= 16 * len(values):
+        totals = np.bincount(values)  # a scan of one field's lengths spends its time here
+        present = np.flatnonzero(totals)
+        return present[:, None], totals[present]
     ranks = dense_ranks(table)
     totals = np.bincount(ranks, counts).astype(np.int64)
     distinct = np.empty((len(totals), table.shape[1]), np.int64)

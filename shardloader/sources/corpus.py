@@ -1,7 +1,8 @@
 """The shards of a source, what is known of them so far, and their agreement on fields."""
 
+import bisect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -9,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import FieldType
+from shardloader.columns import FieldType, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import some_of, warn
+from shardloader.plan.choices import Choice
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
-from shardloader.sources.shard import Shard, list_source
+from shardloader.sources.shard import Shard
 from shardloader.wording import counted
 
 # So few headers are read at once, for errors to come early. More are left to the dataset workers.
@@ -33,17 +35,27 @@ class Corpus:
     _guessed: frozenset[str] = frozenset()  # fields in which no shard so far has a value
     _partition_types: Mapping[str, FieldType] = {}
     _warned = False
+    #: Of each source, if any takes only some of its rows.
+    choices: Sequence[Choice | None] = ()
+    #: A table of lengths for all stored rows, where `by` is no stored ragged field, and its names.
+    sizes: Ints
+    sized_by: tuple[str, ...] = ()
 
     def __init__(
-        self, source: object, options: ReadOptions, skip: bool, casts: Mapping[str, Any]
+        self,
+        listed: Sequence[Sequence[Shard]],
+        options: ReadOptions,
+        skip: bool = False,
+        casts: Mapping[str, Any] | None = None,
+        mix: Mix | None = None,
     ) -> None:
-        self.options, self.skip, self._casts = options, skip, casts
-        self.mix = source if isinstance(source, Mix) else None
+        """`listed` has the shards of each source."""
+        self.options, self.skip, self._casts, self.mix = options, skip, casts or {}, mix
         self.shards: list[Shard] = []
         self.sources: list[range] = []
-        for part in [part for part, _ in self.mix.sources] if self.mix else [source]:
+        for shards in listed:
             first = len(self.shards)
-            self.shards += list_source(part)
+            self.shards += shards
             self.sources.append(range(first, len(self.shards)))
         self.problems: list[Problem] = []
         self.fingerprint: dict[str, int | str] | None = None
@@ -68,6 +80,30 @@ class Corpus:
     @property
     def rows(self) -> list[int]:
         return [shard.info.rows if shard.info else 0 for shard in self.shards]
+
+    def infos(self, source: int | None = None) -> list[ShardInfo | None]:
+        """Of all shards. With `source`, those of the other sources are None."""
+        own = range(len(self.shards)) if source is None else self.sources[source]
+        infos = [self.shards[number].info for number in own]
+        return [None] * own.start + infos
+
+    def source_of(self, shard: int) -> int:
+        return bisect.bisect_right(self.sources, shard, key=lambda source: source.stop)
+
+    def choice(self, source: int) -> Choice | None:
+        return self.choices[source] if self.choices else None
+
+    def pass_rows(self, source: int) -> int:
+        """The rows of one pass over a source."""
+        choice = self.choice(source)
+        return choice.rows if choice else sum(info.rows for info in self.infos(source) if info)
+
+    def describe_here(self) -> None:
+        """Read the headers that are left now, and not in the dataset workers."""
+        numbers = self.unknown
+        self._describe_all()
+        for number in numbers:
+            self.shards[number] = self._fitted(self.shards[number])
 
     def learn(self, number: int, outcome: Shard | DataError) -> None:
         """Take in a shard's description. One that cannot be read counts as empty, if skipped."""

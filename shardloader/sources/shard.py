@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from shardloader import formats
 from shardloader.columns import Column, FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import collector_paused, even_blocks, some_of, warn
+from shardloader.formats.info import even_blocks, some_of, warn
 from shardloader.formats.shards import blaming
 from shardloader.formats.storage import naming
 from shardloader.memory import FileStamp
@@ -23,6 +23,9 @@ class Shard(ABC):
     path: str
     name: str
     info: ShardInfo | None
+
+    #: Whether it lies in the trainer's process, and so is read there.
+    in_memory: ClassVar[bool] = False
 
     @abstractmethod
     def described(self, options: ReadOptions, lengths: bool = False) -> Self: ...
@@ -171,10 +174,8 @@ def _described_member(name: str, member: FileShard, options: ReadOptions) -> Fil
     return replace(member, info=replace(info, schema={stored: schema[stored]}, lengths={}))
 
 
-@collector_paused()
-def list_source(source: object) -> list[Shard]:
-    if isinstance(source, ShardSource):
-        return source._shards()
+def list_files(source: object) -> list[Shard]:
+    """The shards of paths, or of a dict of them."""
     if not isinstance(source, Mapping):
         return list(_files(source))
     if not source or not all(isinstance(name, str) for name in source):

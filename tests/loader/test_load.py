@@ -222,7 +222,7 @@ def test_a_transform_that_gives_unusable_rows_is_told_why(corpus, transform, err
         (4, {"on_error": "ignore"}, "'raise' or 'skip'"),
         (4, {"timeout": 0}, "above 0"),
         (4, {"transform": "f"}, "must be a function"),
-        (sl.Buckets(4, by="label"), {}, "not a ragged field; those are 'ids'"),
+        (sl.Buckets(4, by="other"), {}, "not a ragged field; those are 'ids'"),
         (sl.Buckets(4), {"fields": ["label"]}, "no field is ragged"),
     ],
 )

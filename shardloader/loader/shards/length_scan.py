@@ -1,9 +1,11 @@
-"""Row counts and length histograms: from the manifest where it has them, else by a scan."""
+"""One source's or one mix's pieces, and the lengths of their rows.
 
-from collections.abc import Callable, Iterator, Sequence
+Lengths come from the manifest where it has them, else from a scan."""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
-from typing import Any, TypeVar
+from itertools import groupby, islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,40 +16,76 @@ from shardloader.formats import ReadOptions
 from shardloader.formats.histograms import unpack_small
 from shardloader.formats.info import collector_paused
 from shardloader.loader.engine.workers import Workers
-from shardloader.memory import FileStamp, guard, stamps
-from shardloader.plan import windows
+from shardloader.loader.shards.describing import describe_all, guarded_task, label, task_size
+from shardloader.memory import guard
+from shardloader.plan import choices, windows
+from shardloader.plan.choices import ChosenPieces, Draws
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.windows import Layout, MixedLayout, Pieces
 from shardloader.samplers.ordering import histogram
 from shardloader.samplers.randomness import derive_seed
-from shardloader.sources.corpus import Corpus, describe_shards
+from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
 
-T = TypeVar("T")
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
 Histogram = tuple[Ints, Ints]
-Span = tuple[int, int, int]  # piece, start, stop
-_SHARDS_A_TASK = 256
+# The chosen rows of this many blocks are listed at once for one task.
+_CHOSEN_BLOCKS_A_TASK = 16
+
+
+class Range(NamedTuple):
+    """Stored rows of one block, for span `place` of a layout. `part` is the range that is read to
+    get them. If `picks` is not None, only those of them are taken, counted from `start`."""
+
+    place: int
+    shard: int
+    block: int
+    part: tuple[int, int]
+    start: int
+    stop: int
+    picks: Ints | None = None
 
 
 class LengthScan:
-    """All that plans are made from. It is taken once, and kept with the job."""
+    """All that plans are made from. It is taken once, and kept with the job.
 
-    def __init__(self, corpus: Corpus, recipe: Recipe, by: tuple[str, ...], window: int | None):
-        self.corpus, self.recipe, self.by = corpus, recipe, by
-        infos = [shard.info for shard in corpus.shards]
-        self.window = window or windows.default_window(infos)
+    With `source`, it covers only that one source of a mix, as if it stood alone."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        recipe: Recipe,
+        by: tuple[str, ...],
+        window: int | None,
+        source: int | None = None,
+    ) -> None:
+        self.corpus, self.recipe, self.by = corpus, recipe, corpus.sized_by or by
+        self.sources = list(range(len(corpus.sources))) if source is None else [source]
+        self.first_rows = offsets_of(corpus.rows)
+        densities = {n: choices.density(corpus.choice(n), corpus.infos(n)) for n in self.sources}
+        infos = corpus.infos(source)
+        self.window = window or windows.default_window(infos, min(densities.values()))
         if isinstance(recipe, Rows):  # whole batches, so that only the last can be short
             self.window = max(self.window // recipe.size, 1) * recipe.size
-        self.pieces = Pieces.of(infos, self.window, bool(by))
-        self.first_rows = offsets_of(corpus.rows)
-        self.histograms: list[Histogram] = []  # of each piece
+        #: For each source with a choice of rows, the number of its first piece, and its pieces.
+        self._chosen: dict[int, tuple[int, ChosenPieces]] = {}
+        if any(map(corpus.choice, self.sources)):
+            parts: list[Pieces] = []
+            for n in self.sources:
+                own = Pieces.of(corpus.infos(n), int(self.window / densities[n]), bool(self.by))
+                if choice := corpus.choice(n):
+                    self._chosen[n] = sum(map(len, parts)), ChosenPieces(choice, own, self.window)
+                parts.append(self._chosen[n][1].pieces if choice else own)
+            self.pieces = Pieces.joined(parts)
+        else:
+            self.pieces = Pieces.of(infos, self.window, bool(self.by))
+        #: Of each piece, or None where every pass draws other rows.
+        self.histograms: list[Histogram | None] = []
         self.shares: list[int] = []
-        if mix := corpus.mix:
-            rows = [int(self.first_rows[s.stop] - self.first_rows[s.start]) for s in corpus.sources]
+        if source is None and (mix := corpus.mix):
             weights = [weight for _, weight in mix.sources]
-            weighted = sum(count for count, weight in zip(rows, weights, strict=True) if weight)
+            weighted = sum(corpus.pass_rows(n) for n in self.sources if weights[n])
             self.shares = windows.quotas(weights, mix.rows or weighted)
 
     @classmethod
@@ -58,123 +96,179 @@ class LengthScan:
         by: tuple[str, ...],
         window: int | None,
         workers: Workers,
+        source: int | None = None,
     ) -> "LengthScan":
         describe_all(corpus, len(by) == 1, workers)
         with collector_paused():
-            scan = cls(corpus, recipe, by, window)
+            scan = cls(corpus, recipe, by, window, source)
             if len(by) == 1:
-                unpack_small((shard.info and shard.info.lengths for shard in corpus.shards), by[0])
-        if by:
-            pieces = scan.pieces
-            spans = zip(
-                range(len(pieces)), pieces.start.tolist(), pieces.stop.tolist(), strict=True
-            )
-            scan.histograms = scan._measure(list(spans), workers)
+                unpack_small((info and info.lengths for info in corpus.infos(source)), by[0])
+        if scan.by:
             scan._fit(workers)
         return scan
+
+    @property
+    def redraws(self) -> bool:
+        """Whether a piece has other rows in each pass."""
+        return any(isinstance(own.choice, Draws) for _, own in self._chosen.values())
 
     def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
         sources = self.corpus.sources
         if self.shares:
             return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
         seed = None if seed is None else derive_seed(seed, epoch, "layout")
-        return windows.single(self.pieces, sources[0], self.window, not self.by, seed)
+        shards = sources[self.sources[0]]
+        return windows.single(self.pieces, shards, self.window, not self.by, seed, epoch)
+
+    def ranges(self, layout: Layout, places: Ints | None = None) -> Iterator[Range]:
+        """The stored rows of a layout's spans, or of those at `places`."""
+        places = np.arange(len(layout.piece)) if places is None else places
+        pieces, own = self.pieces, layout.piece[places]
+        spans = (places, own, pieces.shard[own], pieces.block[own], pieces.part[own])
+        spans += (layout.start[places], layout.stop[places], layout.turn[places])  # type: ignore[assignment]
+        for place, piece, shard, block, part, start, stop, turn in zip(
+            *(column.tolist() for column in spans), strict=True
+        ):
+            if found := self._chosen and self._chosen.get(self.corpus.source_of(shard)):
+                for stored, picks in found[1].rows(piece - found[0], start, stop, turn):
+                    yield _picked(place, found[1].stored, stored, picks)
+            else:
+                yield Range(place, shard, block, tuple(part), start, stop)
+
+    def sizes(self, rows: Range) -> Ints | None:
+        """The lengths of those rows, if they were worked out when the loader was made."""
+        if not self.corpus.sized_by:
+            return None
+        first = self.first_rows[rows.shard]
+        return _taken(self.corpus.sizes[first + rows.start : first + rows.stop], rows.picks)
+
+    def lengths(self, layout: Layout, workers: Workers) -> Ints:
+        """The lengths of all rows of a layout, in its order."""
+        ranges = list(self.ranges(layout))
+        return np.concatenate(self._measure(ranges, len(ranges), workers, raw=True), dtype=np.int64)
 
     def span_histograms(self, layout: Layout, workers: Workers) -> list[Histogram]:
         """A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
-        piece, start, stop = layout.piece, layout.start, layout.stop
-        found = [self.histograms[number] for number in piece.tolist()]
-        cut = np.flatnonzero(stop - start != (self.pieces.stop - self.pieces.start)[piece]).tolist()
-        wanted = [(int(piece[i]), int(start[i]), int(stop[i])) for i in cut]
-        for place, measured in zip(cut, (self._measure(wanted, workers)), strict=True):
-            found[place] = measured
+        piece = layout.piece
+        found: list[Any] = [self.histograms[number] for number in piece.tolist()]
+        cut = layout.stop - layout.start != (self.pieces.stop - self.pieces.start)[piece]
+        wanted = np.flatnonzero(cut | np.array([own is None for own in found], bool))
+        wanted = wanted[np.argsort(piece[wanted], kind="stable")]
+        places: list[int] = []
+        ranges = (places.append(rows.place) or rows for rows in self.ranges(layout, wanted))  # type: ignore[func-returns-value]
+        measured = zip(self._measure(ranges, len(wanted), workers), places, strict=True)
+        for place, group in groupby(measured, lambda pair: pair[1]):
+            lengths, counts = self.joined([own for own, _ in group])
+            found[place] = lengths.reshape(-1), counts
         return found
+
+    def range_histograms(self, ranges: Sequence[Range], layout: Layout, workers: Workers) -> Any:
+        """The same for the `ranges` of a layout. Only a drawn span can have several."""
+        if self.redraws:
+            return self._measure(ranges, len(ranges), workers)
+        return self.span_histograms(layout, workers)
 
     def joined(self, histograms: Sequence[Histogram]) -> tuple[Ints, Ints]:
         lengths = np.concatenate([lengths for lengths, _ in histograms])
         return lengths.reshape(-1, len(self.by)), np.concatenate([c for _, c in histograms])
 
-    def _measure(self, spans: list[Span], workers: Workers) -> list[Histogram]:
-        shard_of, block_of = self.pieces.shard.tolist(), self.pieces.block.tolist()
-        found: dict[Span, Histogram] = {}
-        for span in spans:
-            info, block = self.corpus.shards[shard_of[span[0]]].info, block_of[span[0]]
-            assert info
-            listed = info.lengths.get(self.by[0]) if len(self.by) == 1 else None
-            if listed and span[2] - span[1] == info.blocks[block]:
-                found[span] = listed[block]
-        missing = sorted(set(spans) - found.keys())
-        blocks = [
-            (self.corpus.shards[shard].light(), list(group))
-            for (shard, _), group in groupby(missing, lambda s: (shard_of[s[0]], block_of[s[0]]))
-        ]
-        options = replace(self.corpus.options, fields=self.by)
-        lenient = self.corpus.skip and workers.place.world_size == 1
+    def _measure(
+        self, ranges: Iterable[Range], about: int, workers: Workers, raw: bool = False
+    ) -> list[Any]:
+        """The histogram of each of `about` that many ranges, or with `raw` its lengths."""
+        shards, options = self.corpus.shards, replace(self.corpus.options, fields=self.by)
+        lenient = self.corpus.skip and workers.alone
+        found: list[Any] = []
 
-        def start(chunk: list[tuple[Shard, list[Span]]]) -> Future[dict[Span, Histogram]]:
+        def missing() -> Iterator[Range]:
+            for rows in ranges:
+                found.append(self._known(rows, options, raw))
+                if found[-1] is None:
+                    yield rows._replace(place=len(found) - 1)
+
+        def start(chunk: list[tuple[Shard, list[Range]]]) -> Future[dict[int, Any]]:
             name = label([shard for shard, _ in chunk])
-            return workers.submit(guarded_task, _scan, chunk, options, lenient, label=name)
+            return workers.submit(guarded_task, _scan, chunk, options, lenient, raw, label=name)
 
-        for scanned in workers.map(start, _chunks(blocks, workers)):
-            found.update(scanned)
-        return [found[span] for span in spans]
+        groups = groupby(missing(), lambda rows: (rows.shard, rows.block))
+        blocks = ((shards[shard].light(), list(group)) for (shard, _), group in groups)
+        size = min(task_size(about, workers), _CHOSEN_BLOCKS_A_TASK if self._chosen else about)
+        for scanned in workers.map(start, iter(lambda: list(islice(blocks, size or 1)), [])):
+            for place, value in scanned.items():
+                found[place] = value
+        return found
+
+    def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
+        """What `_measure` gives, if that needs no worker."""
+        shard, lengths = self.corpus.shards[rows.shard], self.sizes(rows)
+        if lengths is None and shard.in_memory:
+            read = guard.guarded(_lengths, shard, rows.start, rows.stop, options)
+            lengths = _taken(read, rows.picks)
+        if lengths is not None:
+            return _measured(lengths.astype(np.int64), raw)
+        assert shard.info
+        whole = rows.picks is None and rows.stop - rows.start == shard.info.blocks[rows.block]
+        listed = whole and not raw and len(self.by) == 1 and shard.info.lengths.get(self.by[0])
+        return listed[rows.block] if listed else None
+
+    def _possible(self, source: int) -> Iterator[Range]:
+        """All rows that a pass over the source may take: piece by piece, unless they are drawn."""
+        if (chosen := self._chosen.get(source)) and isinstance(chosen[1].choice, Draws):
+            for piece, edges in enumerate(pairwise(chosen[1].edges.tolist())):
+                if len(picks := np.flatnonzero(chosen[1].choice.most(*edges))):
+                    yield _picked(0, chosen[1].stored, piece, picks)
+        else:
+            pieces = self.pieces.order(self.corpus.sources[source], None)
+            spans = pieces, self.pieces.start[pieces], self.pieces.stop[pieces]
+            yield from self.ranges(
+                Layout(*spans, 0 * pieces, np.array([0, len(pieces)]), 0 * pieces)
+            )
 
     def _fit(self, workers: Workers) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
-        used = [s for i, s in enumerate(self.corpus.sources) if not self.shares or self.shares[i]]
-        pieces = np.concatenate([self.pieces.order(source, None) for source in used]).tolist()
-        lengths, counts = histogram(*self.joined([self.histograms[piece] for piece in pieces]))
+        used: dict[int, list[Histogram]] = {}
+        for source in self.sources:
+            pieces = len(self.pieces.order(self.corpus.sources[source], None))
+            found = self._measure(self._possible(source), pieces, workers)
+            drawn = isinstance(self.corpus.choice(source), Draws)
+            self.histograms += [None] * pieces if drawn else found
+            if not self.shares or self.shares[source]:
+                used[source] = found
+        lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
         self.recipe = recipe = self.recipe._fitted(lengths, counts)
         over = recipe._exceeds(lengths)
         if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
-            for piece in pieces:
-                if np.any(recipe._exceeds(self.joined([self.histograms[piece]])[0])):
-                    shard = self.corpus.shards[self.pieces.shard[piece]].light()
-                    rows = int(self.pieces.start[piece]), int(self.pieces.stop[piece])
-                    options = replace(self.corpus.options, fields=self.by)
-                    arguments = _refuse_long, shard, *rows, options, recipe
-                    workers.submit(guarded_task, *arguments, label=shard.path).result()
+            for source, found in used.items():
+                for rows, own in zip(self._possible(source), found, strict=True):
+                    if np.any(recipe._exceeds(self.joined([own])[0])):
+                        self._refuse_long(rows, workers)
+
+    def _refuse_long(self, rows: Range, workers: Workers) -> None:
+        lengths = np.zeros((rows.stop - rows.start, len(self.by)), np.int64)
+        (own,) = self._measure([rows], 1, workers, raw=True)
+        lengths[slice(None) if rows.picks is None else rows.picks] = own
+        try:
+            self.recipe._refuse_long(lengths, self.by, rows.start)
+        except DataError as error:
+            raise DataError(f"{self.corpus.shards[rows.shard].path}: {error}") from None
 
 
-def describe_all(corpus: Corpus, lengths: bool, workers: Workers) -> None:
-    def start(numbers: list[int]) -> Future[list[Shard | DataError]]:
-        shards = [corpus.shards[number] for number in numbers]
-        arguments = describe_shards, shards, corpus.options, lengths
-        return workers.submit(guarded_task, *arguments, label=label(shards))
-
-    unknown = corpus.unknown
-    outcomes = chain.from_iterable(workers.map(start, _chunks(unknown, workers)))
-    for number, outcome in zip(unknown, outcomes, strict=True):
-        corpus.learn(number, outcome)
+def _picked(place: int, stored: Pieces, piece: int, picks: Ints) -> Range:
+    shard, block, start, stop = (
+        int(column[piece]) for column in (stored.shard, stored.block, stored.start, stored.stop)
+    )
+    return Range(place, shard, block, tuple(stored.part[piece].tolist()), start, stop, picks)
 
 
-def stamp_all(
-    files: list[FileStamp], whole: bool, since: int, workers: Workers
-) -> Iterator[FileStamp]:
-    def start(chunk: list[FileStamp]) -> Future[list[FileStamp]]:
-        return workers.submit(_stamp, chunk, whole, since, label=chunk[0].path)
-
-    chunks = (files[at : at + _SHARDS_A_TASK] for at in range(0, len(files), _SHARDS_A_TASK))
-    return chain.from_iterable(workers.map(start, chunks))
+def _taken(lengths: Ints, picks: Ints | None) -> Ints:
+    return lengths if picks is None else lengths.take(picks, axis=0)
 
 
-def _stamp(context: object, *arguments: Any) -> list[FileStamp]:
-    return stamps.stamp_files(*arguments)
-
-
-def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:
-    return guard.guarded(read, context, *args)
-
-
-def label(shards: Sequence[Shard]) -> str:
-    """What errors call a task on these shards."""
-    paths = list(dict.fromkeys(shard.path for shard in shards))
-    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
-
-
-def _chunks(items: list[T], workers: Workers) -> Iterator[list[T]]:
-    size = min(max(len(items) // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)
-    return (items[start : start + size] for start in range(0, len(items), size))
+def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
+    if raw:
+        return lengths
+    distinct, counts = histogram(lengths)
+    return distinct.reshape(-1), counts
 
 
 def _lengths(shard: Shard, start: int, stop: int, options: ReadOptions) -> Ints:
@@ -183,11 +277,15 @@ def _lengths(shard: Shard, start: int, stop: int, options: ReadOptions) -> Ints:
 
 
 def _scan(
-    context: object, blocks: list[tuple[Shard, list[Span]]], options: ReadOptions, lenient: bool
-) -> dict[Span, Histogram]:
+    context: object,
+    blocks: list[tuple[Shard, list[Range]]],
+    options: ReadOptions,
+    lenient: bool,
+    raw: bool,
+) -> dict[int, Any]:
     found = {}
-    for shard, spans in blocks:
-        first, last = spans[0][1], max(stop for _, _, stop in spans)
+    for shard, ranges in blocks:
+        first, last = min(rows.start for rows in ranges), max(rows.stop for rows in ranges)
         try:
             lengths = _lengths(shard, first, last, options)
         except DataError as error:
@@ -195,17 +293,7 @@ def _scan(
                 raise
             # It is reported, and its rows left out, when its window is opened.
             lengths = np.zeros((last - first, len(options.fields or ())), np.int64)
-        for span in spans:
-            distinct, counts = histogram(lengths[span[1] - first : span[2] - first])
-            found[span] = distinct.reshape(-1), counts
+        for rows in ranges:
+            own = lengths[rows.start - first : rows.stop - first]
+            found[rows.place] = _measured(_taken(own, rows.picks), raw)
     return found
-
-
-def _refuse_long(
-    context: object, shard: Shard, start: int, stop: int, options: ReadOptions, recipe: Recipe
-) -> None:
-    lengths = _lengths(shard, start, stop, options)
-    try:
-        recipe._refuse_long(lengths, options.fields or (), start)
-    except DataError as error:
-        raise DataError(f"{shard.path}: {error}") from None

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
-from shardloader.loader.engine.workers import Workers
-from shardloader.loader.shards.length_scan import LengthScan, describe_all, label, stamp_all
+from shardloader.loader.engine.workers import DATASET, Workers
+from shardloader.loader.shards.describing import describe_all, label, stamp_all
+from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.memory import FileStamp, guard, stamps
+from shardloader.plan.choices import digest_of
 from shardloader.plan.position import Fingerprint, checksums, digest
 from shardloader.plan.recipes import Order
 from shardloader.plan.windows import Layout, MixedLayout
@@ -40,6 +42,8 @@ _PART_OVERHEAD = 8 << 10
 _MOST_MAPPINGS = 16_384
 # With more shards than this, a rank looks only at those that it reads, if a manifest lists them.
 _STAMPED_AT_ONCE = 1024
+# A tier of no workers, whose tasks run on the thread that waits for them.
+_HERE = "here"
 
 
 @dataclass(eq=False)
@@ -111,7 +115,7 @@ class ShardPlanner(Planner):
         self._faults = guard.faults()
         self._layouts: dict[int, Layout | MixedLayout] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
-        self._carried: dict[tuple[int, PartKey], _Loaded] = {}
+        self._carried: dict[tuple[Hashable, PartKey], _Loaded] = {}
 
     def identify(self) -> None:
         job = self._job
@@ -125,7 +129,11 @@ class ShardPlanner(Planner):
     def count(self, epoch: int) -> Counts:
         scan, layout = self._layout(epoch)
         recipe = scan.recipe
-        if scan.by:
+        if scan.by and scan.redraws:
+            each = (layout.window(window) for window in range(len(layout)))
+            parts = (scan.span_histograms(spans, self._workers) for spans in each)
+            counts = [recipe._count(*scan.joined(part)) for part in parts]
+        elif scan.by:
             spans, repeats = layout.tallied()
             found, bounds = scan.span_histograms(spans, self._workers), spans.bounds.tolist()
             for place in np.flatnonzero(repeats > 1).tolist():
@@ -142,40 +150,42 @@ class ShardPlanner(Planner):
         return Counts(batches, int(dropped.sum()) if self._drops(scan) else 0)
 
     def open(self, epoch: int, window: int) -> Future[Opened]:
-        job, workers = self._job, self._workers
+        job = self._job
         scan, whole = self._layout(epoch)
         layout = whole.window(window)
-        pieces = layout.piece
-        shards = scan.pieces.shard[pieces].tolist()
-        keys = [
-            (s, *part) for s, part in zip(shards, scan.pieces.part[pieces].tolist(), strict=True)
-        ]
-        loaded = self._load(epoch, keys)
-        spans = []
-        starts, stops = layout.start.tolist(), layout.stop.tolist()
-        for key, start, stop in zip(keys, starts, stops, strict=True):
-            bundle, places, problem = loaded[key]
-            path, index = job.corpus.shards[key[0]].path, int(scan.first_rows[key[0]]) + start
-            spans.append(
-                Span(path, stop - start, start, index, bundle, places[key], start - key[1], problem)
-            )
-        expected: dict[int, Ints] = {}
-        if job.context.skip and scan.by:
-            found = scan.span_histograms(layout, workers)
-            expected = {number: np.column_stack(scan.joined([h])) for number, h in enumerate(found)}
+        spans, expected, name, nbytes = self.load_spans(layout, scan, epoch)
         seed = derive_seed(job.options.seed, epoch, window)
         shares = np.bincount(layout.source, layout.stop - layout.start)
         order = Order(seed if job.shuffle else None, tuple(shares.astype(np.int64).tolist()))
-        name = label([job.corpus.shards[shard] for shard in dict.fromkeys(shards)])
-        nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
 
         def opened(future: Future[Any]) -> Opened:
             batches, problems = (shared := future.outcome()).summary
-            plan_bytes = future.nbytes or 8 * sum(span.rows for span in spans)
+            plan_bytes = future.nbytes or 8 * int(shares.sum())
             return Opened(shared, batches, nbytes + plan_bytes, name, problems=problems)
 
         arguments = spans, expected, scan.recipe, order, seed
-        return workers.submit(plan_window, *arguments, label=name, then=opened)
+        return self._workers.submit(plan_window, *arguments, label=name, then=opened)
+
+    def load_spans(
+        self, layout: Layout, scan: LengthScan, carry: Hashable
+    ) -> tuple[list[Span], dict[int, Ints], str, int]:
+        """Read a window: its spans, their `expected` histograms, its label and its bytes. Its last
+        block is kept for the next window with the same `carry`."""
+        job, ranges = self._job, list(scan.ranges(layout))
+        shards, keys = job.corpus.shards, [(rows.shard, *rows.part) for rows in ranges]
+        loaded, spans = self._load(carry, keys), []
+        for key, rows in zip(keys, ranges, strict=True):
+            (bundle, places, problem), (_, shard, _, part, start, stop, picks) = loaded[key], rows
+            where = shards[shard].path, stop - start, start, int(scan.first_rows[shard]) + start
+            chosen = job.corpus.source_of(shard), picks, scan.sizes(rows)
+            spans.append(Span(*where, bundle, places[key], start - part[0], problem, *chosen))
+        expected: dict[int, Ints] = {}
+        if job.context.skip and job.context.by:
+            found = scan.range_histograms(ranges, layout, self._workers)
+            expected = {number: np.column_stack(scan.joined([h])) for number, h in enumerate(found)}
+        name = label([shards[shard] for shard in dict.fromkeys(key[0] for key in keys)])
+        nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
+        return spans, expected, name, nbytes
 
     @staticmethod
     def _drops(scan: LengthScan) -> bool:
@@ -201,7 +211,7 @@ class ShardPlanner(Planner):
             self._layouts = near | {epoch: layout}
         return job.scan, layout
 
-    def _load(self, epoch: int, keys: list[PartKey]) -> dict[PartKey, _Loaded]:
+    def _load(self, carry: Hashable, keys: list[PartKey]) -> dict[PartKey, _Loaded]:
         workers, distinct = self._workers, dict.fromkeys(keys)
         if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
             self._faults, self._carried = faults, {}
@@ -209,7 +219,7 @@ class ShardPlanner(Planner):
         found = {
             key: hit
             for key in distinct
-            if (hit := self._cache.get(key) or self._carried.get((epoch, key)))
+            if (hit := self._cache.get(key) or self._carried.get((carry, key)))
         }
         missing = sorted(distinct.keys() - found.keys())
         self._stamp(key[0] for key in missing)
@@ -225,7 +235,7 @@ class ShardPlanner(Planner):
                 self._cache.put(list(loaded.places), loaded, cost)
         workers.counters.cache_hits += len(distinct) - len(missing)
         workers.counters.cache_misses += len(missing)
-        self._carried = {(epoch, keys[-1]): found[keys[-1]]}
+        self._carried = {(carry, keys[-1]): found[keys[-1]]}
         return found
 
     def _stamp(self, numbers: Iterable[int]) -> None:
@@ -251,7 +261,8 @@ class ShardPlanner(Planner):
         nbytes = 0
         for key in keys:
             # A bundle fails as one; and downloads should overlap.
-            apart = self._job.context.skip or self._job.corpus.shards[key[0]].remote
+            ends = [self._job.corpus.shards[own[0]] for own in (*bundle[:1], key)]
+            apart = self._job.context.skip or ends[-1].remote or any(s.in_memory for s in ends)
             follows = bundle and self._follows(bundle[-1], key) and not self._job.context.skip
             most = min(_RANGE_BYTES, self._workers.window_budget // 32) if follows else 0
             full = nbytes >= max(most, _BUNDLE_BYTES) or len(bundle) >= _BUNDLE_PARTS
@@ -287,7 +298,9 @@ class ShardPlanner(Planner):
                 return _Loaded(None, places, str(error))
 
         name = label([shard for shard, _, _ in ranges])
-        return self._workers.submit(read_parts, ranges, label=name, then=loaded)
+        # Read here, data in memory is shared with worker processes once, and not sent to each.
+        tier = _HERE if ranges[0][0].in_memory and not self._job.options.threads else DATASET
+        return self._workers.executor.submit(tier, read_parts, ranges, label=name, then=loaded)
 
 
 def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
@@ -302,7 +315,10 @@ def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
         shards += shard.identity()
     bad = {problem.shard for problem in corpus.problems}
     unreadable = some_of([shard.name for shard in corpus.shards if shard.path in bad], 3)
+    chosen = [choice and choice.digest for choice in corpus.choices]
     return {
+        **({"chosen rows": digest(chosen)} if chosen else {}),
+        **({"values of by": digest_of(corpus.sizes)} if corpus.sized_by else {}),
         "shards": len(corpus.shards),
         "rows": sum(corpus.rows),
         "names and sizes": digest(shards),

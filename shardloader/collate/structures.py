@@ -1,0 +1,120 @@
+"""Takes a batch's items apart into columns, and puts a batch together in their shape."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from shardloader.columns import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
+from shardloader.columns.dtypes import as_array
+from shardloader.errors import DataError
+from shardloader.formats.info import some_of
+
+Companions = Callable[[str], list[str]]
+Builder = Callable[[Mapping[str, Any], Companions], Any]
+
+
+class Leaves:
+    """`values` has the items' values of each field. Nested fields have dotted names.
+
+    `rebuild(arrays, companions)` gives dicts and tuples as the items have them. Fields that are
+    `in_dicts` bring their companions, such as lengths, and those in tuples do not."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.values: dict[str, Sequence[Any]] = {}
+        self.in_dicts: set[str] = set()
+        if isinstance(items[0], list) and not all(isinstance(v, Number) for v in items[0]):
+            items = [tuple(item) if isinstance(item, list) else item for item in items]
+        self.rebuild = self._take_apart(items, "")
+
+    def _take_apart(self, values: Sequence[Any], name: str) -> Builder:
+        first, prefix = values[0], f"{name}." if name else ""
+        if isinstance(first, Mapping):
+            for value in values:
+                if not isinstance(value, Mapping) or value.keys() != first.keys():
+                    raise _unlike(name, first, value)
+            names = {key: f"{prefix}{key}" for key in first}
+            parts = {key: self._take_apart([v[key] for v in values], names[key]) for key in first}
+            self.in_dicts |= self.values.keys() & names.values()
+
+            def as_dict(arrays: Mapping[str, Any], companions: Companions) -> dict[Any, Any]:
+                batch = {}
+                for key, part in parts.items():
+                    batch[key] = part(arrays, companions)
+                    for other in companions(names[key]) if names[key] in self.in_dicts else ():
+                        batch[other.removeprefix(prefix)] = arrays[other]
+                return batch
+
+            return as_dict
+        if isinstance(first, tuple):
+            for value in values:
+                if not isinstance(value, tuple) or len(value) != len(first):
+                    raise _unlike(name, first, value)
+            columns = enumerate(zip(*values, strict=True))
+            members = [self._take_apart(own, f"{prefix}{place}") for place, own in columns]
+            make = getattr(first, "_make", tuple)
+            return lambda *batch: make(member(*batch) for member in members)
+        if (name := name or "data") in self.values:
+            raise DataError(f"two fields of the item are both called {name!r}; rename one")
+        self.values[name] = values
+        return lambda arrays, _: arrays[name]
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or getattr(value, "ndim", 0) > 0
+
+
+def column_of(name: str, values: Sequence[Any], is_ragged: Callable[[str], bool]) -> Column:
+    """Rows of unlike length are ragged, and `is_ragged` decides for those of one length."""
+    if all(isinstance(value, list) for value in values):
+        column = as_column(values)
+    elif isinstance(values[0], str | bytes):
+        return as_column(values)
+    elif not any(map(_is_numeric, values)):
+        return ObjectColumn(values)
+    else:
+        column = _of_arrays(name, values)
+    if isinstance(column, RaggedColumn):
+        lengths = column.lengths()
+        if (lengths != lengths[0]).any() or not lengths[0] or is_ragged(name):
+            return column
+        return DenseColumn(column.values.reshape(len(column), -1, *column.values.shape[1:]))
+    if isinstance(column, DenseColumn) and column.array.ndim > 1 and is_ragged(name):
+        rows, length, *shape = column.array.shape
+        return RaggedColumn(
+            column.array.reshape(rows * length, *shape), np.arange(rows + 1) * length
+        )
+    return column
+
+
+def _is_numeric(value: Any) -> bool:
+    arrays = "__array__", "__array_interface__"  # an image of Pillow has only the second
+    return isinstance(value, int | float | complex) or any(hasattr(type(value), a) for a in arrays)
+
+
+def _of_arrays(name: str, values: Sequence[Any]) -> Column:
+    arrays = [as_array(v.detach() if getattr(v, "requires_grad", False) else v) for v in values]
+    if len(kinds := {array.dtype.kind in "OSU" for array in arrays}) > 1:
+        odd = next(v for v, array in zip(values, arrays, strict=True) if array.dtype.kind in "OSU")
+        raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
+    if kinds == {True}:
+        return ObjectColumn(values)
+    if len(shapes := {array.shape for array in arrays}) == 1:
+        return DenseColumn(np.array(arrays, order="C"))
+    if () in shapes or (column := as_column(arrays)).type.kind != "ragged":
+        raise DataError(
+            f"field {name!r} has the shapes {min(shapes)} and {max(shapes)}, and only a first "
+            "dimension can be padded; resize them in __getitem__, or put that dimension first"
+        )
+    return column
+
+
+def _unlike(name: str, first: Any, other: Any) -> DataError:
+    def shown(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"a dict of {some_of(value)}"
+        return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"{value!r:.40}"
+
+    what = f"field {name!r} is" if name else "an item is"
+    return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another")

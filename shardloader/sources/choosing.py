@@ -1,0 +1,269 @@
+"""`Select`, `Weighted` and `split`: some of a source's rows, with nothing copied."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns.dtypes import as_array
+from shardloader.errors import ConfigError
+from shardloader.formats import ReadOptions
+from shardloader.plan import splits
+from shardloader.plan.choices import Choice, Draws, Mask, Subset
+from shardloader.samplers.arguments import whole_number
+from shardloader.samplers.randomness import derive_seed
+from shardloader.sources.column_functions import ColumnFunction, Rows, StoredFields
+from shardloader.sources.kinds import Source
+from shardloader.sources.listing import list_source, reusable
+from shardloader.sources.mix import Mix
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    """Some rows of a source, in the source's order. Nothing is copied or rewritten.
+
+    Args:
+        source: Any source but a `Mix` or `Weighted`, whose rows repeat.
+        where: A slice, row numbers, a mask of booleans, the name of a boolean field, or a function
+            from a mapping of columns to such a mask. It gets `<field>_length` for ragged fields,
+            and a row's value may depend on that row alone.
+
+    Raises:
+        ConfigError: From `load`, if no row is chosen, a row is named twice or out of range, or
+            `where` does not give one boolean a row.
+
+    Example:
+        >>> good = sl.Select("shards", lambda c: (c["score"] > 3) & (c["ids_length"] < 512))
+        >>> loader = sl.load(good, sl.Buckets(64), shuffle=True)
+    """
+
+    source: Source
+    where: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", _without_repeats(self.source, "Select"))
+        if isinstance(self.where, Iterator | Set):
+            object.__setattr__(self, "where", list(self.where))
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """A source whose rows come more or less often, such as to balance classes.
+
+    In each epoch a row comes its expected number of times, rounded up or down anew.
+
+    Args:
+        source: Any source but a `Mix` or `Weighted`.
+        weight: The name of a numeric field, an array with a value for each row, or a column
+            function, as for `Select`. Only the ratios matter.
+        rows: The rows of an epoch; by default as many as the source has.
+
+    Raises:
+        ConfigError: From `load`, if a weight is negative or not finite, if all are 0, or if there
+            is not one for each row.
+
+    Example:
+        >>> balanced = sl.Weighted("shards", lambda c: np.where(c["label"] == 1, 9.0, 1.0))
+        >>> loader = sl.load(balanced, 256, shuffle=True)
+    """
+
+    source: Source
+    weight: Any
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", _without_repeats(self.source, "Weighted"))
+        if self.rows is not None:
+            object.__setattr__(self, "rows", whole_number(self.rows, "rows"))
+
+
+def split(
+    source: Source,
+    shares: Mapping[str, float],
+    *,
+    seed: int = 0,
+    group: str | None = None,
+    stratify: str | None = None,
+) -> dict[str, Select]:
+    """Divide a source's rows at random, in the same way on every rank and machine.
+
+    Args:
+        source: Any source but a `Mix` or `Weighted`, whose rows repeat.
+        shares: Each part's name and share of the rows. They add up to 1.
+        seed: Decides which rows go where.
+        group: A field. Rows with the same value stay together, so shares are only as exact as the
+            groups' sizes allow.
+        stratify: A field, each of whose values is divided in those shares.
+
+    Returns:
+        A source for each name. They have no row in common, and together they have every row.
+
+    Raises:
+        ConfigError: The shares do not add up to 1, a part would be empty, or a field is missing.
+        DataError: A shard cannot be read.
+
+    Example:
+        >>> parts = sl.split("shards", {"train": 0.9, "val": 0.1}, group="user")
+        >>> train = sl.load(parts["train"], 256, shuffle=True)
+    """
+    source, values = _without_repeats(source, "split"), _checked_shares(shares)
+    seed = whole_number(seed, "seed", -(1 << 64))
+    listed, options = list_source(base_of(source)), ReadOptions(fields=())
+    infos = [shard.info or shard.described(options).info for shard in listed]
+    fields = StoredFields(listed, infos, options)
+    within = choice_of(source, fields, 0)
+    rows = within.rows if within else fields.rows
+    groups, strata = (
+        None if name is None or not rows else fields.codes(name, within, f"{argument}={name!r}")
+        for argument, name in (("group", group), ("stratify", stratify))
+    )
+    plain = groups is None and strata is None
+    lots = splits.dealt(values, rows, seed) if plain else None
+    parts, start = [Subset.empty(rows) for _ in values], 0
+    for lot in lots or [splits.assign(values, rows, seed, groups, strata)]:
+        for number, part in enumerate(parts):
+            part.add(start, lot == number)
+        start += len(lot)
+    for name, part in zip(shares, parts, strict=True):
+        if not part.rows:
+            whole = f"{rows:,} rows" if groups is None else f"{groups.max() + 1:,} groups"
+            raise ConfigError(f"split: {name!r} would get none of the {whole}; use larger shares")
+    return {name: Select(source, part) for name, part in zip(shares, parts, strict=True)}
+
+
+def base_of(source: Source) -> Source:
+    return base_of(source.source) if isinstance(source, Select | Weighted) else source
+
+
+def choice_of(source: Source, fields: StoredFields, seed: int) -> Choice | None:
+    """Which of the stored rows a source takes, or None if it takes each once."""
+    if not isinstance(source, Select | Weighted):
+        return None
+    within = choice_of(source.source, fields, seed)
+    rows = within.rows if within else fields.rows
+    if isinstance(source, Weighted):
+        weights = np.zeros(fields.rows)
+        for own, values in _weights(source.weight, fields, within, rows):
+            weights[own.first : own.first + own.count] = own.spread(values)
+        if not weights.any():
+            raise ConfigError("every weight of this Weighted is 0; at least one must be above it")
+        return Draws.of(weights, source.rows or rows, derive_seed(seed, "draws"))
+    if within is None and isinstance(source.where, Subset) and source.where.stored == rows:
+        return source.where
+    subset = Subset.empty(fields.rows)
+    for own, mask in _masks(source.where, fields, within, rows):
+        subset.add(own.first, own.spread(mask))
+    if not subset.rows:
+        raise ConfigError(f"Select chose none of the source's {rows:,} rows; change its `where`")
+    return subset
+
+
+def _masks(
+    where: str | ColumnFunction | Any, fields: StoredFields, within: Choice | None, rows: int
+) -> Iterator[tuple[Rows, Mask]]:
+    if not (callable(where) or isinstance(where, str)):
+        yield from _in_ranges(_mask_reader(where, rows), fields, within)
+        return
+    for own, mask in fields.evaluate(where, within, "Select's `where`"):
+        if mask.dtype != bool:
+            raise ConfigError(
+                f"Select's `where` must give True or False for each row, not {mask.dtype} values; "
+                'compare them with something, as in lambda c: c["score"] > 0'
+            )
+        yield own, mask
+
+
+def _weights(
+    weight: Any, fields: StoredFields, within: Choice | None, rows: int
+) -> Iterator[tuple[Rows, NDArray[Any]]]:
+    if callable(weight) or isinstance(weight, str):
+        return fields.numbers(weight, within, "the weight")
+    if (array := as_array(weight)).shape != (rows,):
+        raise ConfigError(
+            f"Weighted needs a weight for each of the source's {rows:,} rows, not the shape "
+            f"{array.shape}; for weights by class, pass lambda c: weights[c['label']]"
+        )
+    parts = _in_ranges(lambda start, stop: array[start:stop], fields, within)
+    return ((own, fields.checked_numbers(values, own, "the weight")) for own, values in parts)
+
+
+def _in_ranges(
+    read: Callable[[int, int], NDArray[Any]], fields: StoredFields, within: Choice | None
+) -> Iterator[tuple[Rows, NDArray[Any]]]:
+    """Values that are given for the rows of `within`, range by range of the stored rows."""
+    start = 0
+    for own in fields.ranges(within):
+        yield own, read(start, start := start + own.chosen)
+
+
+def _mask_reader(where: Any, rows: int) -> Callable[[int, int], Mask]:
+    """A function from a range of rows to their mask, which is never all in memory unless given."""
+    if isinstance(where, Subset):
+        if where.stored != rows:
+            raise ConfigError(
+                f"the source had {where.stored:,} rows when it was split, and has {rows:,} now; "
+                "split it again"
+            )
+        return where.most
+    if isinstance(where, slice):
+        try:
+            steps = range(rows)[where]
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Select cannot take {where!r}: {error}") from None
+        steps = steps if steps.step > 0 else steps[::-1]
+
+        def sliced(start: int, stop: int) -> Mask:
+            mask = np.zeros(stop - start, bool)
+            first = max(steps.start - start, (steps.start - start) % steps.step)
+            mask[first : max(steps.stop - start, 0) : steps.step] = True
+            return mask
+
+        return sliced
+    array = as_array(where)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise ConfigError(
+            f"Select takes a slice, row numbers, a mask or a column function, not {where!r:.80}"
+        )
+    if array.dtype == bool:
+        if len(array) != rows:
+            raise ConfigError(f"Select's mask has {len(array):,} values, for {rows:,} rows")
+        return lambda start, stop: array[start:stop]
+    if (outside := array[(array < -rows) | (array >= rows)]).size:
+        raise ConfigError(f"Select names row {outside[0]:,}, and the source has {rows:,} rows")
+    indices = np.sort(array.astype(np.int64) % rows)
+    if (twice := indices[1:][indices[1:] == indices[:-1]]).size:
+        raise ConfigError(
+            f"Select names row {twice[0]:,} more than once; sl.Weighted repeats rows, and a mask "
+            "must be of booleans"
+        )
+
+    def listed(start: int, stop: int) -> Mask:
+        mask = np.zeros(stop - start, bool)
+        mask[indices[slice(*indices.searchsorted([start, stop]))] - start] = True
+        return mask
+
+    return listed
+
+
+def _without_repeats(source: Source, who: str) -> Source:
+    if isinstance(source, Mix | Weighted):
+        raise ConfigError(
+            f"{who} cannot take a {type(source).__name__}, whose rows repeat; apply it to the "
+            "sources inside"
+        )
+    return reusable(source)
+
+
+def _checked_shares(shares: Any) -> list[float]:
+    values = list(shares.values()) if isinstance(shares, Mapping) else []
+    numeric = all(isinstance(value, numbers.Real) and float(value) > 0 for value in values)
+    if not (numeric and math.isclose(sum(values), 1, abs_tol=1e-6)):
+        raise ConfigError(
+            "split takes shares above 0 that add up to 1, such as "
+            f'{{"train": 0.9, "val": 0.1}}; not {shares!r:.80}'
+        )
+    return [float(value) for value in values]

@@ -1,0 +1,212 @@
+"""Works out one value a row from a source's stored fields, in the calling process."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Column, Ints, TextColumn, offsets_of
+from shardloader.columns.dtypes import as_array
+from shardloader.errors import ConfigError
+from shardloader.formats import ReadOptions, ShardInfo
+from shardloader.formats.info import some_of
+from shardloader.memory import guard
+from shardloader.plan.choices import Choice, Mask
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.shard import Shard
+
+ColumnFunction = Callable[[Mapping[str, NDArray[Any]]], Any]
+# Opening a file costs as much as reading a block of one column, so mapped blocks are read together.
+_MOST_ROWS, _MOST_BYTES = 1 << 20, 256 << 20
+_LENGTH = "_length"
+
+
+class Rows(NamedTuple):
+    """`count` rows of a shard from `start`, which is row `first` of the source. If `mask` is not
+    None, only those that it marks count."""
+
+    shard: int
+    start: int
+    count: int
+    first: int
+    mask: Mask | None
+
+    @property
+    def chosen(self) -> int:
+        return self.count if self.mask is None else int(np.count_nonzero(self.mask))
+
+    def spread(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Values of the rows that count, with zeros for the others."""
+        if self.mask is None:
+            return values
+        every = np.zeros((self.count, *values.shape[1:]), values.dtype)
+        every[self.mask] = values
+        return every
+
+
+class StoredFields:
+    """The fields of one source. Each is looked for when it is first asked for, so that it need not
+    be among those that the loader delivers. `listed` are the shards as they were listed."""
+
+    def __init__(
+        self, listed: Sequence[Shard], infos: Sequence[ShardInfo | None], options: ReadOptions
+    ) -> None:
+        filled = [(s, info) for s, info in zip(listed, infos, strict=True) if info and info.rows]
+        self._listed, self._infos = [s for s, _ in filled], [info for _, info in filled]
+        self._options, self._corpora = options, dict[str, Corpus | None]()
+        self._firsts = offsets_of([info.rows for info in self._infos])
+        self.rows = int(self._firsts[-1])
+
+    @cached_property
+    def names(self) -> list[str]:
+        schema = Corpus([self._listed[:1]], replace(self._options, fields=None)).schema
+        sized = [name for name, field in schema.items() if field.kind in ("ragged", "binary")]
+        return list(dict.fromkeys([*schema, *(name + _LENGTH for name in sized)]))
+
+    def corpus(self, name: str) -> Corpus | None:
+        """The source with this one field, or None if it has no such field."""
+        if name not in self._corpora:
+            try:
+                corpus = Corpus([self._listed], replace(self._options, fields=(name,)))
+                corpus.describe_here()
+                self._corpora[name] = corpus
+            except ConfigError as error:
+                if f"there is no field {name!r};" not in str(error):
+                    raise
+                self._corpora[name] = None
+        return self._corpora[name]
+
+    def ranges(self, choice: Choice | None) -> Iterator[Rows]:
+        """All rows that `choice` may take, some blocks at a time."""
+        for shard, info in enumerate(self._infos):
+            most = min(_MOST_ROWS, _MOST_BYTES * info.rows // max(info.data_bytes, 1))
+            together = max(most // max(info.blocks), 1) if info.sliceable else 1
+            ends = offsets_of(info.blocks).tolist()
+            for block in range(0, len(info.blocks), together):
+                start, stop = ends[block], ends[min(block + together, len(info.blocks))]
+                first = int(self._firsts[shard]) + start
+                mask = choice and choice.most(first, first + stop - start).astype(bool, copy=False)
+                if mask is None or mask.any():
+                    yield Rows(shard, start, stop - start, first, mask)
+
+    def column(self, name: str, rows: Rows) -> Column:
+        if (corpus := self.corpus(name)) is None:
+            raise ConfigError(f"there is no field {name!r}; the fields are {some_of(self.names)}")
+        stop = rows.start + rows.count
+        return corpus.shards[rows.shard].read(rows.start, stop, corpus.options)[name]
+
+    def read(self, name: str, rows: Rows) -> NDArray[Any]:
+        """Text and ragged rows come as an array of objects."""
+        stem = name.removesuffix(_LENGTH)
+        sized = stem != name and not self.corpus(name) and self.corpus(stem)
+        if sized and sized.schema[stem].kind in ("ragged", "binary"):
+            values: NDArray[Any] = self.column(stem, rows).lengths()
+        elif (column := self.column(name, rows)).type.kind == "dense":
+            parts = column.buffers()
+            values = parts[0].view() if len(parts) == 1 else np.concatenate(parts)
+        else:
+            items = column.tolist() if isinstance(column, TextColumn) else column
+            values = np.fromiter(items, object, rows.count)
+        values = values if rows.mask is None else values[rows.mask]
+        values.flags.writeable = False  # it may be the user's own array
+        return values
+
+    def evaluate(
+        self, function: str | ColumnFunction, choice: Choice | None, what: str
+    ) -> Iterator[tuple[Rows, NDArray[Any]]]:
+        """A field's or a function's value for each row. `what` is its name in errors."""
+        tried = isinstance(function, str)
+        for rows in self.ranges(choice):
+            halves = not tried and rows.chosen > 1
+            yield rows, guard.guarded(self._values, function, rows, what, halves)
+            tried |= halves
+
+    def locate(self, rows: Rows, place: int | np.integer[Any]) -> str:
+        """One of the rows that count, for an error."""
+        row = place if rows.mask is None else np.flatnonzero(rows.mask)[place]
+        return f"{self._listed[rows.shard].path}, row {rows.start + int(row):,}"
+
+    def numbers(
+        self, function: str | ColumnFunction, choice: Choice | None, what: str
+    ) -> Iterator[tuple[Rows, NDArray[Any]]]:
+        """The same as `evaluate`, for values that must be numbers of 0 or more."""
+        for rows, values in self.evaluate(function, choice, what):
+            yield rows, self.checked_numbers(values, rows, what)
+
+    def checked_numbers(self, values: NDArray[Any], rows: Rows, what: str) -> NDArray[Any]:
+        if values.dtype.kind not in "biuf":
+            raise ConfigError(f"{what} must give numbers, not {values[:3].tolist()!r:.60}")
+        if not (good := (values >= 0) & (values < np.inf)).all():
+            raise ConfigError(
+                f"{self.locate(rows, good.argmin())}: {what} is {values[good.argmin()]}, and must "
+                "be a finite number of 0 or more; leave such rows out with sl.Select"
+            )
+        return values
+
+    def codes(self, name: str, choice: Choice | None, what: str) -> Ints:
+        """For each row, the place of its value among the field's sorted values."""
+        values = np.concatenate([own.copy() for _, own in self.evaluate(name, choice, what)])
+        if not values.dtype.hasobject:
+            return np.unique(values, return_inverse=True)[1]
+        try:
+            places = {value: place for place, value in enumerate(sorted(set(values)))}
+        except TypeError:
+            raise ConfigError(f"{what} must be a field of numbers or of text") from None
+        return np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+
+    def _values(
+        self, function: str | ColumnFunction, rows: Rows, what: str, halves: bool
+    ) -> NDArray[Any]:
+        read: dict[str, NDArray[Any]] = {}
+
+        def call(start: int, stop: int) -> NDArray[Any]:
+            block = _Block(self, rows, read, slice(start, stop))
+            given = block[function] if isinstance(function, str) else function(block)
+            if (values := as_array(given)).shape != (stop - start,):
+                raise ConfigError(
+                    f"{what} must give one value a row, but for {stop - start:,} rows it gave the "
+                    f"shape {values.shape}; a column function gets whole columns, not one row"
+                )
+            return values if values.flags.owndata else values.copy()
+
+        count = rows.chosen
+        values = call(0, count)
+        if halves and not _same(values, np.append(call(0, count // 2), call(count // 2, count))):
+            raise ConfigError(
+                f"{what} gives other values when it gets the rows in two halves. It is run block "
+                "by block, so a row's value may depend on that row alone; for a mean, a rank or a "
+                "random draw, work the values out first and pass an array"
+            )
+        return values
+
+
+def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    if first.dtype.kind == second.dtype.kind == "f":  # vector units round by the array's length
+        return np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True)
+    return np.array_equal(first, second)
+
+
+class _Block(Mapping[str, NDArray[Any]]):
+    """What a column function is given. It reads a column when that is first asked for."""
+
+    def __init__(
+        self, fields: StoredFields, rows: Rows, read: dict[str, NDArray[Any]], part: slice
+    ) -> None:
+        self._fields, self._rows, self._read, self._part = fields, rows, read, part
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self._read:
+            self._read[name] = self._fields.read(name, self._rows)
+        return self._read[name][self._part]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields.names)
+
+    def __len__(self) -> int:
+        return len(self._fields.names)

@@ -1,0 +1,278 @@
+"""Arrays, lists and tables in memory, each seen as one shard."""
+
+import hashlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from shardloader import pickles
+from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, chain
+from shardloader.columns.dtypes import as_array
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats import ReadOptions, ShardInfo
+from shardloader.formats.info import even_blocks
+from shardloader.formats.numpy.reader import _converted, _strings
+from shardloader.formats.reader import overlaps
+from shardloader.formats.shards import blaming
+from shardloader.formats.storage.content import SMALL_BYTES
+from shardloader.formats.write.flat import flatten
+from shardloader.memory import FileStamp
+from shardloader.sources.shard import Shard
+
+_SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
+
+
+class Stored(ABC):
+    """One field or more, as the user holds them."""
+
+    rows: int
+    nbytes: int
+    schema: Mapping[str, FieldType]
+
+    @abstractmethod
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        """The `fields` of the options, which are all among its own."""
+
+
+class _OneField(Stored):
+    """A column, or anything that gives a NumPy array when it is sliced."""
+
+    def __init__(self, name: str, values: Any) -> None:
+        self._name, self._values, self.rows = name, values, len(values)
+        self.schema = {name: self._column(0, 0).type}
+        sized = isinstance(values, Column | np.ndarray)
+        self.nbytes = values.nbytes if sized else self._column(0, 1).nbytes * self.rows
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        column, wanted = self._column(start, stop), (options.types or {}).get(self._name)
+        return {self._name: _converted(self._name, column, wanted) if wanted else column}
+
+    def _column(self, start: int, stop: int) -> Column:
+        if isinstance(self._values, Column):
+            return self._values.slice(start, stop)
+        rows = as_array(self._values[start:stop])
+        return _strings(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
+
+
+class _ArrowTable(Stored):
+    """`order` has the table's row for each of ours, as a Hugging Face dataset keeps it."""
+
+    def __init__(self, table: Any, order: Any = None) -> None:
+        from shardloader.formats.arrow.types import fields_of
+
+        self._schema, self._order = table.schema, order
+        self.schema = {name: field.type for name, field in fields_of(table.schema).items()}
+        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self._ends = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
+        self.rows = table.num_rows if order is None else len(order)
+        self.nbytes = table.nbytes * self.rows // max(table.num_rows, 1)
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        from shardloader.formats.arrow.columns import columns_of
+        from shardloader.formats.arrow.types import choose_fields
+
+        fields = choose_fields(self._schema, options)
+        table = self._rows(list({field.path[0] for field in fields.values()}), start, stop)
+        columns = {}
+        for name, field in fields.items():
+            parts = columns_of(table, name, field, options.fill, start)
+            # Many small segments cost more to keep track of than to copy.
+            small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
+            columns[name] = flatten(parts) if small else chain(parts)
+        return columns
+
+    def _rows(self, names: list[str], start: int, stop: int) -> Any:
+        import pyarrow as pa
+
+        if self._order is None:
+            parts = overlaps(self._ends.tolist(), start, stop)
+            return pa.Table.from_batches(
+                [self._batches[at].select(names).slice(skip, count) for at, skip, count in parts]
+            )
+        # Table.take would first join all record batches, which may be far larger than memory.
+        rising = np.argsort(rows := self._order[start:stop], kind="stable")
+        rows = rows[rising]
+        cuts = rows.searchsorted(self._ends)
+        taken = pa.Table.from_batches(
+            self._batches[at].select(names).take(rows[cuts[at] : cuts[at + 1]] - self._ends[at])
+            for at in np.flatnonzero(np.diff(cuts))
+        )
+        return taken.take(np.argsort(rising))
+
+
+class InMemory:
+    """What the user gave, and its fields. A pickle holds only the first."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("InMemory", self.data)
+
+    @cached_property
+    def holders(self) -> dict[str, Stored]:
+        holders: dict[str, Stored] = {}
+        for holder in _holders(self.data):
+            if twice := holders.keys() & holder.schema.keys():
+                raise DataError(f"two of its fields are both called {twice.pop()!r}; rename one")
+            holders |= dict.fromkeys(holder.schema, holder)
+        if not holders:
+            raise DataError("it has no columns")
+        if len({holder.rows for holder in holders.values()}) > 1:
+            each = ", ".join(f"{n!r} has {h.rows:,}" for n, h in list(holders.items())[:40])
+            raise DataError(f"its fields differ in their number of rows ({each})")
+        return holders
+
+    @cached_property
+    def info(self) -> ShardInfo:
+        holders = dict.fromkeys(self.holders.values())
+        rows, nbytes = next(iter(holders)).rows, sum(holder.nbytes for holder in holders)
+        schema = {name: holder.schema[name] for name, holder in self.holders.items()}
+        blocks, checksum = even_blocks(rows, nbytes), self._checksum(rows)
+        return ShardInfo(rows, nbytes, nbytes, schema, blocks, True, checksum=checksum)
+
+    def _checksum(self, rows: int) -> str:
+        """Of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
+        digest = hashlib.sha256()
+        for name, holder in self.holders.items():
+            for row in range(0, rows, rows // _SAMPLED_ROWS + 1):
+                with suppress(DataError):  # a null
+                    column = holder.read(row, row + 1, ReadOptions((name,)))[name]
+                    for buffer in column.buffers():
+                        digest.update(buffer.flat[:_SAMPLED_BYTES].tobytes())
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class MemoryShard(Shard):
+    memory: InMemory
+    types: Mapping[str, FieldType] | None = None
+
+    in_memory = True
+
+    @classmethod
+    def of(cls, data: Any, kind: str = "") -> Self:
+        memory, path = InMemory(data), f"the {kind or type(data).__name__}"
+        with blaming(path):
+            return cls(path, "in memory", memory.info, memory)
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        return self
+
+    def read_as(self, schema: Mapping[str, FieldType]) -> Self:
+        return replace(self, types=schema)
+
+    def stamps(self) -> list[FileStamp]:
+        return []
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        holders, columns = self.memory.holders, {}
+        names, types = options.choose(self.types or holders), self.types or {}
+        with blaming(self.path):
+            for holder in dict.fromkeys(holders[name] for name in names):
+                own = tuple(name for name in names if holders[name] is holder)
+                changed = {n: types[n] for n in own if types and types[n] != holder.schema[n]}
+                columns |= holder.read(start, stop, replace(options, fields=own, types=changed))
+        return {name: columns[name] for name in names}
+
+
+def instance_of(value: Any, name: str) -> bool:
+    """`isinstance`, for the class of a library that need not be installed."""
+    module, _, kind = name.rpartition(".")
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def is_table(data: Any) -> bool:
+    """Series and Arrow arrays offer a stream too, but have no columns."""
+    if instance_of(data, "pandas.DataFrame") or instance_of(data, "datasets.Dataset"):
+        return True
+    return hasattr(data, "__arrow_c_stream__") and not is_array(data)
+
+
+def is_array(data: Any) -> bool:
+    typed = hasattr(data, "dtype") or hasattr(data, "type")
+    return typed and hasattr(data, "__array__") and isinstance(data, Sized)
+
+
+def _holders(data: Any) -> Iterator[Stored]:
+    if instance_of(data, "datasets.Dataset"):
+        shown = data.format["columns"]
+        table = data.data.table
+        if shown and not data.format["output_all_columns"]:
+            table = table.select(shown)
+        order = data._indices  # of select, filter and shuffle; it has no public name
+        order = None if order is None else order.column(0).to_numpy().astype(np.int64)
+        yield _ArrowTable(table, order)
+    elif instance_of(data, "pandas.DataFrame"):
+        for level, name in enumerate(data.index.names):
+            if name is not None and name not in data.columns:
+                yield from _field(str(name), data.index.get_level_values(level).to_series())
+        for name, series in data.items():
+            yield from _field(str(name), series)
+    elif is_table(data):
+        import pyarrow as pa
+
+        yield _ArrowTable(pa.table(data))
+    elif isinstance(data, Mapping):
+        for name, values in data.items():
+            if not isinstance(name, str):
+                raise ConfigError(f"the names of fields must be strings, not {name!r}")
+            yield from _field(name, values)
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        yield from _holders({name: data[name] for name in data.dtype.names})
+    else:
+        yield from _field("data", data)
+
+
+def _field(name: str, values: Any) -> Iterator[Stored]:
+    if isinstance(values, Mapping):
+        yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
+        return
+    if isinstance(values, str | bytes) or not isinstance(values, Sized) or _is_scalar(values):
+        raise ConfigError(
+            f"field {name!r} must be an array or a list with a value for each row, not "
+            f"{values!r:.60}; a dict of paired files has nothing but paths"
+        )
+    if isinstance(values, np.ndarray) and values.dtype.names:
+        yield from _holders({f"{name}.{inner}": values[inner] for inner in values.dtype.names})
+    elif np.ma.is_masked(values) and values.ndim > 1:
+        raise DataError(f"field {name!r} has masked values; replace them with its filled()")
+    elif instance_of(values, "pandas.Series") or np.ma.is_masked(values):
+        # pyarrow takes a Series' NaN for a null, as it does when pandas writes Parquet.
+        yield _through_arrow(name, values) or _OneField(name, _listed(values))
+    elif hasattr(values, "__arrow_c_stream__") or hasattr(values, "__arrow_c_array__"):
+        import pyarrow as pa
+
+        chunked = hasattr(values, "__arrow_c_stream__")
+        yield _ArrowTable(pa.table({name: (pa.chunked_array if chunked else pa.array)(values)}))
+    elif instance_of(values, "torch.Tensor"):
+        yield _OneField(name, as_array(values.detach().cpu()))
+    elif is_array(values) and not np.dtype(values.dtype).hasobject:
+        yield _OneField(name, values)
+    else:
+        column = _listed(values)
+        mixed = isinstance(column, ObjectColumn) and _through_arrow(name, column.items)
+        yield mixed or _OneField(name, column)
+
+
+def _is_scalar(values: Any) -> bool:
+    return getattr(values, "ndim", None) == 0
+
+
+def _listed(values: Any) -> Column:
+    return as_column([as_array(v) if instance_of(v, "torch.Tensor") else v for v in values])
+
+
+def _through_arrow(name: str, values: Any) -> Stored | None:
+    """None for values that Arrow has no type for, which stay Python objects."""
+    import pyarrow as pa
+
+    with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+        return _ArrowTable(pa.table({name: pa.array(values)}))
+    return None

@@ -1,0 +1,68 @@
+"""Tells what kind of source a user has given, and lists its shards."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain
+from typing import Any
+
+from shardloader.errors import ConfigError
+from shardloader.formats.info import collector_paused, some_of
+from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table
+from shardloader.sources.items import Items, is_dataset, no_length
+from shardloader.sources.kinds import Source
+from shardloader.sources.shard import Shard, ShardSource, list_files
+
+
+def reusable(source: Source) -> Source:
+    """The source in a form that can be listed more than once."""
+    if is_table(source) and not isinstance(source, Sized):  # a stream of record batches
+        import pyarrow as pa
+
+        return pa.table(source)
+    if type(source) is dict:
+        return {name: list(v) if isinstance(v, Iterator) else v for name, v in source.items()}
+    if not isinstance(source, Iterator):
+        return source
+    # An endless stream of rows is refused at its first.
+    first = [next(source, None)]
+    if first[0] is not None and not _is_path(first[0]):
+        raise no_length(source)
+    return [] if first[0] is None else list(chain(first, source))
+
+
+@collector_paused()
+def list_source(source: Source) -> list[Shard]:
+    source = reusable(source)
+    if isinstance(source, ShardSource):
+        return source._shards()
+    if instance_of(source, "datasets.DatasetDict"):
+        raise ConfigError(f"this DatasetDict has the splits {some_of(source)}; pass one of them")
+    if instance_of(source, "datasets.Dataset") and source.format["type"] == "custom":
+        return Items(source)._shards()
+    if is_table(source):
+        return [MemoryShard.of(source)]
+    if isinstance(source, Mapping):
+        source = dict(source)  # an .npz file would be read again at each look
+        files = all(map(_names_files, source.values()))
+        return list_files(source) if files else [MemoryShard.of(source)]
+    if _names_files(source):
+        return list_files(source)
+    if is_array(source):
+        return [MemoryShard.of(source)]
+    if isinstance(source, list | tuple) and _is_path(source[0]):
+        return list_files(source)  # which says what is no path
+    if isinstance(source, Iterable) and not is_dataset(source):
+        raise no_length(source)
+    return Items(source)._shards() if is_dataset(source) else list_files(source)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _names_files(source: Any) -> bool:
+    if _is_path(source) or isinstance(source, bytes):
+        return True
+    if is_array(source) and (getattr(source, "ndim", 1) != 1 or not len(source)):
+        return False
+    return isinstance(source, Iterable) and all(map(_is_path, source))

@@ -1,0 +1,168 @@
+"""Any dataset with a length, as a source."""
+
+import collections
+import importlib
+import os
+import pickle
+import random
+import threading
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import shardloader as sl
+
+Pair = collections.namedtuple("Pair", "x y")
+LENGTHS = [1 + n * 7 % 11 for n in range(60)]
+
+
+def dataset(item, rows=60):
+    class Dataset:
+        def __len__(self):
+            return rows
+
+        def __getitem__(self, row):
+            return item(row)
+
+    return Dataset()
+
+
+def sentence(row):
+    ids = np.arange(100 * row, 100 * row + LENGTHS[row])
+    return {"ids": ids, "loss_mask": ids % 2, "label": row}
+
+
+@pytest.mark.parametrize(
+    ("item", "expected"),
+    [
+        (lambda n: n / 2, [0, 0.5]),
+        (lambda n: (np.full(2, n), str(n), n > 0), [[[0, 0], [1, 1]], ["0", "1"], [False, True]]),
+        (lambda n: [np.arange(n + 1), n], [[[0, 0], [0, 1]], [0, 1]]),
+        (lambda n: {"x": [n, n], 3: None}, {"x": [[0, 0], [1, 1]], 3: [None, None]}),
+        (lambda n: {"a": {"b": [5] * n}}, {"a": {"b": [[0], [5]], "b_length": [0, 1]}}),
+    ],
+)
+def test_a_batch_has_the_shape_of_an_item(item, expected, plain):
+    assert plain(sl.load(dataset(item, 2), 2, workers=0)) == [expected]
+
+
+def test_a_list_of_named_tuples_gives_named_tuples_of_their_types():
+    (batch,) = sl.load([Pair(np.float32(1), 2), Pair(np.float32(3), 4)], 2, workers=0)
+    assert (type(batch), batch.x.dtype, batch.y.dtype) == (Pair, np.float32, np.int64)
+
+
+def test_a_field_that_varies_has_its_lengths_in_every_batch():
+    loader = sl.load(dataset(lambda n: {**sentence(n), "x": np.ones(3)}), 1, workers=0)
+    keys = {"ids", "ids_length", "loss_mask", "loss_mask_length", "label", "x"}
+    assert all(batch.keys() == keys for batch in loader)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        sl.Buckets(4),
+        sl.Buckets(4, widths=[4, 8], too_long="truncate", last="pad"),
+        sl.Budget(30),
+        sl.Packed(16, 2),
+        sl.Concat(8, 2),
+    ],
+    ids=repr,
+)
+def test_with_known_lengths_items_give_what_stored_rows_do(recipe, plain):
+    rows = [sentence(row) for row in range(60)]
+    stored = {name: [row[name] for row in rows] for name in rows[0]}
+    items = sl.Items(dataset(sentence), ids_length=LENGTHS)
+    options = {"shuffle": True, "index": True, "workers": 0}
+    for more in ({}, {"batch_transform": sl.CausalLM()}, {"fields": {"x": sl.Field("ids", pad=9)}}):
+        loaders = [sl.load(source, recipe, **options, **more) for source in (items, stored)]
+        assert plain(loaders[0]) == plain(loaders[1])
+
+
+def test_known_columns_choose_and_group_rows_without_fetching_others(column):
+    fetched = set()
+    items = sl.Items(dataset(lambda n: fetched.add(n) or sentence(n)), size=LENGTHS)
+    loader = sl.load(sl.Select(items, lambda c: c["size"] < 6), sl.Budget(10), workers=0)
+    batches = list(loader)
+    assert set(column(batches)) == fetched == {n for n in range(60) if LENGTHS[n] < 6}
+    assert max(batch["ids"].size for batch in batches) == 10
+
+
+def test_the_stream_survives_workers_a_death_a_pickle_and_a_resume(plain, tmp_path):
+    trainer, marker = os.getpid(), tmp_path / "died"
+
+    def item(row):
+        if row == 33 and os.getpid() != trainer and not marker.exists():
+            marker.touch()
+            os._exit(1)
+        return {"row": row, "noise": np.random.rand(2) + random.random()}
+
+    mix = sl.Mix([(dataset(item), 1), (dataset(lambda n: item(n + 100), 5), 1)], rows=120)
+    inline, loader = (sl.load(mix, 8, shuffle=True, workers=w) for w in (0, "auto"))
+    expected, batches = plain(inline), iter(loader)
+    first = plain([next(batches) for _ in range(3)])
+    resumed = sl.load(mix, 8, shuffle=True, workers=0)
+    resumed.load_state_dict(loader.state_dict())
+    copy = pickle.loads(cloudpickle.dumps(resumed))
+    assert first + plain(batches) == first + plain(resumed) == first + plain(copy) == expected
+    assert (loader.stats().executor, loader.stats().restarts) == ("processes", 1)
+
+
+def test_getitems_fetches_a_batch_at_once_and_a_bad_row_is_named(column):
+    data, calls = dataset(lambda n: {"label": 12 // (n - 5)}, 8), []
+    type(data).__getitems__ = lambda self, rows: calls.append(rows) or [self[n] for n in rows]
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(sl.load(data, 4, workers=0))
+    assert calls == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert "in __getitem__, on the Dataset, row 5" in caught.value.__notes__
+    loader = sl.load(data, 4, workers=0, on_error="skip")
+    assert (len(column(loader)), loader.stats().skipped_rows) == (7, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (dataset(lambda n: np.ones((2, n + 1))), {}, "only a first dimension can be padded"),
+        (dataset(lambda n: {str(n): n}), {}, "a dict of '0' in one row and a dict of '1'"),
+        (dataset(lambda n: {"a": n or None}), {}, "a number in one item and None"),
+        (dataset(lambda n: (n, n)), {"index": True}, "need items that are dicts"),
+        (dataset(sentence), {"fields": ["idz"]}, "no field 'idz', only 'ids'"),
+        (dataset(sentence), {"batches": sl.Buckets(2)}, "ids_length=lengths"),
+        (
+            sl.Items(dataset(sentence), ids_length=[1] * 60),
+            {"batches": sl.Budget(9)},
+            "has 8 items",
+        ),
+        (sl.Mix([(dataset(sentence), 1), (np.arange(3), 1)]), {}, "not both"),
+    ],
+)
+def test_items_that_make_no_batch_are_refused(source, options, message):
+    with pytest.raises(sl.ShardloaderError, match=message):
+        list(sl.load(source, **{"batches": 2, "workers": 0, **options}))
+
+
+def test_a_dataset_with_an_open_handle_is_told_where_to_open_it():
+    data = dataset(int)
+    data.lock = threading.Lock()
+    with pytest.raises(sl.ConfigError, match="in __getitem__"):
+        sl.load(data, 2)
+    assert len(list(sl.load(data, 2, workers=0))) == 30
+
+
+@pytest.mark.extras
+def test_torch_datasets_batch_as_in_torch():
+    torch = importlib.import_module("torch")
+    tensors = torch.rand(9, 3, 4), torch.rand(9).bfloat16(), torch.arange(9)
+    data = torch.utils.data.Subset(torch.utils.data.TensorDataset(*tensors), range(1, 8))
+    ours, theirs = sl.load(data, 3, output="torch"), torch.utils.data.DataLoader(data, 3)
+    torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(9))
+
+        def __len__(self):
+            return 9
+
+    with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
+        sl.load(Stream(), 3)
