@@ -11,6 +11,7 @@ from shardloader.outputs import Converter
 from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, Tail, find_place
+from shardloader.plan.recipes import Concat
 from shardloader.plan.steps.checkpoint import at_step, step_of
 
 
@@ -35,7 +36,7 @@ def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step
     recipe, fields = (form.recipe, form.fields) if form else (None, {})
     flat = frozenset(name for name, field in fields.items() if field.flat)
     # A batch of `Concat` may lie within one document, so its lines count as its rows.
-    lines = recipe.rows if recipe and recipe._splits_rows else 0
+    lines = recipe.rows if isinstance(recipe, Concat) else 0
     full_size = recipe.size if recipe and recipe.last == "pad" else 0
     for batch in batches:
         delivery = cursor.current.delivery

@@ -109,14 +109,17 @@ class Schedule:
 
     def _split(self, position: Position) -> tuple[Split, Counts]:
         self.check(position)
-        epoch, place = position.epoch, self._workers.place
+        counts, place = self._counted(position.epoch), self._workers.place
+        history = position.under(place.world_size)[0]
+        return Split.after(int(counts.batches.sum()), history, place), counts
+
+    def _counted(self, epoch: int) -> Counts:
         if (counts := self._counts.get(epoch)) is None:
             with self._counting:
                 counts = self._counts.get(epoch) or self._planner.count(epoch)
                 near = {e: known for e, known in self._counts.items() if abs(e - epoch) < 8}
                 self._counts = near | {epoch: counts}
-        history = position.under(place.world_size)[0]
-        return Split.after(int(counts.batches.sum()), history, place), counts
+        return counts
 
     def _shortage(self, split: Split) -> str | None:
         rank, world_size, tail = self._workers.place

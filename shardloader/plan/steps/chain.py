@@ -27,10 +27,16 @@ class SourceLengths(Protocol):
     pieces: Pieces
     #: How many of its rows a window may have.
     window: int
-    #: Of each piece, if lengths count.
-    histograms: Sequence[Histogram]
     #: Whether a piece has other rows in each pass, so that its histogram is only typical.
     resampled: bool
+
+    @property
+    def histograms(self) -> Sequence[Histogram]:
+        """Of each piece, if lengths count."""
+
+    @property
+    def possible(self) -> Histogram:
+        """Of all rows that a pass may have."""
 
     def lengths(self, piece: int, turn: int) -> Ints:
         """The table of a piece's rows in a pass. This reads the shard."""

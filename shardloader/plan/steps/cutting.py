@@ -1,4 +1,4 @@
-"""A window's batches once its lengths are read: what they cost, and what a change leaves of them."""
+"""A window's batches, from its lengths: what they cost, and what a change leaves of them."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.columns import Ints, offsets_of, round_up
 from shardloader.columns.layout import BEGINS, COUNT, FIRST
-from shardloader.plan.recipes import Batches, Order, Recipe
+from shardloader.plan.recipes import Batches, Concat, Order, Recipe
 from shardloader.plan.steps.chain import items_of
 from shardloader.plan.steps.supply import Returned
 
@@ -44,7 +44,7 @@ def cut(recipe: Recipe, lengths: Ints, order: Order, members: Members | None) ->
     """The batches of a lane's window. Their rows count those of its spans, members or not."""
     if members:
         lengths = lengths[members.rows] - members.skips[:, None]
-    if recipe._splits_rows and len(order.shares) > 1:
+    if isinstance(recipe, Concat) and len(order.shares) > 1:
         order = _ByItems(order.seed, order.shares, items=lengths[:, 0])
     batches = recipe._cut(lengths, order)
     if not members:

@@ -54,7 +54,7 @@ class Mixture:
             if isinstance(recipe, Rows):
                 rows = Fraction(recipe.size)
             else:
-                lengths, counts = histogram(*joined([d.histogram for d in divisions]))
+                lengths, counts = histogram(*joined([d.source.possible for d in divisions]))
                 recipe = recipe._fitted(lengths, counts)
                 rows = Fraction(int(counts.sum()), max(recipe._count(lengths, counts)[0], 1))
             self._fits[sources] = Fit(recipe, min(d.source.window for d in divisions), rows)

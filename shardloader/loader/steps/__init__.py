@@ -1,0 +1,1 @@
+"""`load` with `steps`, and the named mixes that come with them."""
