@@ -213,7 +213,8 @@ class Form:
         # A stored field may be in a batch twice, and the first copy stands for both.
         copies = {name for name in self.fields if name not in renamed.values()}
         by = self.by.keys() - (self.along or {}).keys() - copies
-        return causal._choose(types, by, renamed)
+        # A transform may have added fields that are as long, such as labels.
+        return causal._choose(types, by & self.fields.keys() or by, renamed)
 
     def _arrangement(self, name: str) -> Arrangement:
         if self._packs(name):
@@ -238,7 +239,7 @@ class Form:
             dtype=field.dtype,
             pad=field.pad,
             arrangement=self._arrangement(name),
-            round_to=recipe.round_to if shaped else 1,
+            round_to=recipe.round_to if shaped or callable(recipe.by) else 1,
             room=self.by[name] if has_room else -1,
             fixed=has_room and recipe._fills_room,
             companions=dict(self.companions(name, kind)),

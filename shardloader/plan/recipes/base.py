@@ -30,6 +30,8 @@ class Recipe(ABC):
     _by_length: ClassVar[bool] = True
     #: Whether batches are padded to their room, where they have one, or only to their rows.
     _fills_room: ClassVar[bool] = True
+    #: Whether a row may go on in the next batch.
+    _splits_rows: ClassVar[bool] = False
     round_to: int
     by: By
     last: Last

@@ -1,7 +1,5 @@
 """What the recipes share that lay several rows end to end in each line of a batch."""
 
-from typing import ClassVar
-
 import numpy as np
 
 from shardloader.columns import Ints
@@ -14,8 +12,6 @@ from shardloader.samplers.arguments import whole_number
 class Lines(Recipe):
     """Batches of `rows` lines, each `length` items wide. A segment is one row's part of a line."""
 
-    #: Whether a row may go on in the next line.
-    _splits_rows: ClassVar[bool] = False
     length: int
     rows: int
     max_segments: int | None
