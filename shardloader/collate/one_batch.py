@@ -54,6 +54,9 @@ class BatchMaker:
         numbers in the source, and is None for a batch that is repeated. `seed` is for decoders."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
         rows, decoded = None, self._decoder(batch.rows, number, seed) if self._decoder else None
+        self._seed, self._decoding_cut = seed, decoded.cut if decoded else np.zeros_like(batch.rows)
+        if decoded and batch.cuts is None and context.form.recipe.too_long != "truncate":
+            self._check_planned(batch, decoded)
         for place, fault in sorted(decoded.errors.items()) if decoded else ():
             self._fail(fault, batch.rows[place : place + 1], problems)
             keep[place] = False
@@ -65,10 +68,8 @@ class BatchMaker:
             made = assemble(keep)
         except DataError:
             made = self._without_culprits(assemble, batch, keep, problems)
-        cuts = [] if self._cut is None else [self._cut[batch.rows]]
-        cuts += [decoded.cut] if decoded else []
-        if made is not None and cuts:
-            cut = np.sum(cuts, axis=0)[keep]
+        if made is not None and (self._cut is not None or self._decoding_cut.any()):
+            cut = (self._decoding_cut + (0 if self._cut is None else self._cut[batch.rows]))[keep]
             made[1][[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
         if made is None or context.batch_transform is None:
             return made
@@ -78,6 +79,17 @@ class BatchMaker:
         except Exception as error:
             self._fail(error, batch.rows[keep], problems, "batch_transform")
             return None
+
+    def _check_planned(self, batch: Batches, decoded: Decoded) -> None:
+        """A sound that is longer than it was planned for would be cut to its room in silence."""
+        form = self._context.form
+        for name in decoded.columns.keys() & form.by.keys():
+            if (room := form.recipe._room(batch, form.by[name])) is not None:
+                for place in np.flatnonzero(decoded.columns[name].lengths() > room[0]).tolist():
+                    decoded.errors[place] = DataError(
+                        f"field {name!r}: the sound is longer than when its header was read; "
+                        "make the loader again"
+                    )
 
     def _transformed(
         self,
@@ -89,9 +101,8 @@ class BatchMaker:
     ) -> list[Row]:
         form, transform = self._context.form, self._context.transform
         assert transform and self._reader
-        limit = (
-            form.recipe._limit(len(self._context.by)) if batch.widths is None else batch.widths[0]
-        )
+        fields = max(form.by.values(), default=-1) + 1
+        limit = form.recipe._limit(fields) if batch.widths is None else batch.widths[0]
         room = {} if limit is None else {name: limit[place] for name, place in form.by.items()}
         stored = self._reader(batch.rows, room, decoded.columns if decoded else {}, batch.cuts)
         rows: list[Row] = []

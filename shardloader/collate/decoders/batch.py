@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder, undecodable
 from shardloader.columns import (
@@ -21,7 +22,7 @@ from shardloader.columns import (
     offsets_of,
 )
 from shardloader.columns.fetched import origin
-from shardloader.errors import DataError, ran_out
+from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.execution import mark
 from shardloader.samplers.randomness import derive_seed
 
@@ -93,6 +94,23 @@ class BatchDecoder:
         if dense:
             return DenseColumn(out)
         return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
+
+
+def decode_item(
+    decoder: Decoder, name: str, value: Any, seed: int, place: int
+) -> tuple[NDArray[Any], int]:
+    """The same for a field of a dataset's item: its row, and the items that were cut from it."""
+    data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
+    if not isinstance(data, bytes | bytearray | memoryview | None):
+        raise RefusedError(
+            f"field {name!r} is an sl.{type(decoder).__name__}, which decodes the bytes of files, "
+            f"but the item has {value!r:.60}"
+        )
+    out = np.empty(decoder._type.shape, decoder._type.dtype)
+    try:
+        return decoder._decode(bytes(data or file_at(path)), derive_seed(seed, name, place), out)
+    except DataError as error:
+        raise DataError(f"field {name!r}: {error}") from None
 
 
 class _Copier:

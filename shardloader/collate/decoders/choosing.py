@@ -13,7 +13,7 @@ T = TypeVar("T")
 Decoders = Mapping[str, Decoder]
 
 
-def decoders_in(fields: Any) -> dict[str, Decoder]:
+def decoders_in(fields: Any) -> Decoders:
     """By output name, with their stored names filled in."""
     decoders = {}
     for name, field in fields.items() if isinstance(fields, Mapping) else ():

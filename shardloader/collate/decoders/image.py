@@ -88,8 +88,8 @@ class Image(Decoder):
         else:
             box = Box(0, 0, file.height, file.width)
         spare = min(box.height / size[0], box.width / size[1]) / _LEAST_REDUCTION
-        pixels, shrink = file.pixels(next((n for n in (8, 4, 2) if n <= spare), 1))
-        result = _resized(pixels, Box(*(side / shrink for side in box)), size)
+        shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        result = _resized(*file.pixels(box, shrink), size)
         source = (result[:, ::-1] if mirrored else result).transpose(2, 0, 1)
         if self.channels_first:
             out[:] = source

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
+from shardloader.collate.decoders.crops import Box
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -47,15 +48,19 @@ class ImageFile:
             self._turn = _TURNS.get(orientation, (False, 1, 1))
         self.width, self.height = image.size[::-1] if self._turn[0] else image.size
 
-    def pixels(self, shrink: int = 1) -> tuple[Pixels, int]:
-        """The pixels, and the factor by which each side is shorter than the image's. That is
-        `shrink` (1, 2, 4 or 8) where the format can save work by it, and else 1."""
+    def pixels(self, box: Box, shrink: int) -> tuple[Pixels, Box]:
+        """The pixels, and where a box of the image lies in them. Their sides are `shrink` (1, 2, 4
+        or 8) times as short as the image's, where the format can save work by that."""
         with decoding("image"):
             pixels = self._of_jpeg(shrink) if self._image.format in ("JPEG", "MPO") else None
             if pixels is None:
                 pixels, shrink = _rgb(self._image), 1
         swap, down, across = self._turn
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across], shrink
+        pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+        # The last pixel of a shrunken side reaches past the image, and a turn may put it first.
+        top = box.top + (-self.height % shrink if down < 0 else 0)
+        left = box.left + (-self.width % shrink if across < 0 else 0)
+        return pixels, Box(*(side / shrink for side in (top, left, box.height, box.width)))
 
     def _of_jpeg(self, shrink: int) -> Pixels | None:
         """None if the file is unusual, and so left to Pillow."""

@@ -1,24 +1,56 @@
 """The lengths that the rows of an `Audio` field will have, for a recipe that goes by it."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from shardloader.collate.decoders.audio import Audio
 from shardloader.collate.decoders.batch import file_at
-from shardloader.columns import Column, Ints
+from shardloader.columns import Ints
 from shardloader.columns.fetched import map_requests
 from shardloader.errors import DataError
+from shardloader.memory import guard
+from shardloader.plan.choices import Choice
+from shardloader.sources.column_functions import Rows, StoredFields
+from shardloader.sources.problems import skippable
+
+# The length of a row that will be refused. Its error comes at its place in the stream.
+_REFUSED = 1
 
 
-def sound_lengths(audio: Audio, files: Column, paths: Column | None, rows: Ints) -> Ints:
-    """The samples of those `rows`, from their files' headers. A file that will be refused counts
-    as one sample, so that its error comes at its place in the stream, where it can be skipped."""
+@dataclass(frozen=True)
+class SoundLengths:
+    """With `skip`, a row that cannot even be read is left for later too."""
 
-    def length(row: int) -> int:
-        try:
-            return audio._length(files[row] or file_at(None if paths is None else paths[row]))
-        except DataError:
-            return 1
+    audio: Audio
+    skip: bool
 
-    remote = any(getattr(segment, "remote", False) for segment in files.segments)
-    found = map_requests(length, rows.tolist()) if remote else map(length, rows.tolist())
-    return np.fromiter(found, np.int64, len(rows))
+    def of(self, fields: StoredFields, choice: Choice | None) -> Iterator[tuple[Rows, Ints]]:
+        """The samples of each row that counts, from its file's header."""
+        for rows in fields.ranges(choice):
+            try:
+                yield rows, guard.guarded(self._lengths, fields, rows)
+            except DataError as error:
+                if not skippable(error, self.skip):
+                    raise
+                yield rows, np.full(rows.chosen, _REFUSED)
+
+    def _lengths(self, fields: StoredFields, rows: Rows) -> Ints:
+        files, name = fields.column(str(self.audio.stored_name), rows), self.audio._path_name
+        paths = fields.column(name, rows) if name and fields.corpus(name) else None
+
+        def length(row: int) -> int:
+            data = None
+            try:
+                data = files[row]
+                return self.audio._length(data or file_at(None if paths is None else paths[row]))
+            except DataError as error:
+                if data is None and not skippable(error, self.skip):
+                    raise
+                return _REFUSED
+
+        picks = list(range(rows.count)) if rows.mask is None else np.flatnonzero(rows.mask).tolist()
+        remote = any(getattr(segment, "remote", False) for segment in files.segments)
+        found = map_requests(length, picks) if remote else map(length, picks)
+        return np.fromiter(found, np.int64, len(picks))
