@@ -104,10 +104,17 @@ class CausalLM:
         has_mask = LOSS_MASK in types or renamed.get(LOSS_MASK) in types
         wanted = LOSS_MASK if self.loss_mask is None and has_mask else self.loss_mask
         mask = find(wanted) if wanted else None
-        ragged = [n for n, t in types.items() if t.kind == "ragged" and n not in (mask, LOSS_MASK)]
-        named = [name for name in ("tokens", renamed.get("tokens")) if name in types][:1]
-        choices = [find(self.field)] if self.field else [n for n in ragged if n in by]
-        if len(choices := choices or [str(name) for name in named] or ragged) != 1:
+        others = [name for name in types if name not in (mask, LOSS_MASK)]
+        ragged = [name for name in others if types[name].kind == "ragged"]
+        choices = (
+            ([find(self.field)] if self.field else [])
+            or [name for name in ragged if name in by]
+            or [name for name in others if name in ("tokens", renamed.get("tokens"))][:1]
+            or ragged
+            or [name for name in others if types[name].shape]  # rows that are all of one length
+            or others
+        )
+        if len(choices) != 1:
             raise ConfigError(
                 f"CausalLM cannot tell which of the fields {_listed(choices or list(types))} has "
                 "the tokens; name it, as in sl.CausalLM(field)"

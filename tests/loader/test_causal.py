@@ -113,6 +113,7 @@ def test_it_takes_lines_of_a_token_file_and_tokens_that_a_transform_makes(tmp_pa
     labels = first(source, sl.Rows(3, last="pad"))["labels"].tolist()
     assert labels == [[-100, 2, 3], [-100, 4, 5], [-100] * 3]
     assert plain(sl.CausalLM()(next(iter(sl.load(source, 2))))) == plain(first(source, 2))
+    assert first({"x": np.array([[1, 2]]), "y": [0]}, 1)["labels"].tolist() == [[-100, 2]]
 
     def tokenize(row):
         return {"tokens": [0, ord(row["text"])]}
