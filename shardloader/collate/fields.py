@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from shardloader.collate.decoders.base import Decoder
 from shardloader.columns import Classes, FieldType, cast
 from shardloader.columns.dtypes import kind_of
 from shardloader.columns.layout import CASTABLE
@@ -113,7 +114,7 @@ def _strings(given: Any) -> tuple[str, ...]:
     return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
 
 
-Fields: TypeAlias = Sequence[str] | Mapping[str, str | Field] | None
+Fields: TypeAlias = Sequence[str] | Mapping[str, str | Field | Decoder] | None
 
 
 def checked_fields(fields: Any) -> dict[str, Field] | None:
