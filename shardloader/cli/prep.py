@@ -14,20 +14,25 @@ from shardloader.cli.printing import (
     totals,
 )
 from shardloader.errors import ConfigError
+from shardloader.wording import counted
 
 if TYPE_CHECKING:
     from shardloader.prep import Prepared
 
 _ABOUT = """\
 Turn text lines, JSON, JSON lines, CSV, TSV, Parquet, Arrow, .npy or .npz files,
-compressed or not, into a folder of shards. If it is interrupted, run it again."""
+compressed or not, into a folder of shards, or pack a folder of image or sound
+files. If it is interrupted, run it again."""
 _EXAMPLES = """\
 examples:
   shardloader prep book.txt --out shards --tokenize text:ids
   shardloader prep train.csv --out train --tokenize text:ids --classes label --shuffle
   shardloader prep test.csv --out test --like train
   shardloader prep src=a.en tgt=a.de --out pairs --tokenize src --tokenize tgt \\
-      --tokenizer google-t5/t5-small --split train=0.9,val=0.1"""
+      --tokenizer google-t5/t5-small --split train=0.9,val=0.1
+  shardloader prep chats.jsonl --out sft --chat messages \\
+      --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --max-length 2048
+  shardloader prep photos/ --out shards --split train=0.9,val=0.1 --stratify label"""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -62,10 +67,25 @@ def _add_fields(group: Any) -> None:
     add = group.add_argument
     names = {"type": comma_list, "action": "extend"}
     add("--tokenize", **names, metavar="FIELD[:OUT]", help="store this text as token ids, as OUT")
+    add("--prompt", metavar="FIELD", help="join this text and --completion, as ids and loss_mask")
+    add("--completion", metavar="FIELD", help="the text after --prompt, whose tokens alone count")
+    add(
+        "--chat",
+        metavar="FIELD",
+        help="store these messages through the tokenizer's chat template, as ids and loss_mask",
+    )
     add(
         "--tokenizer",
         metavar="NAME",
         help="words (default), bytes, a tokenizer.json, or a name on the Hugging Face Hub",
+    )
+    add(
+        "--eos",
+        nargs="?",
+        const=True,
+        type=_token,
+        metavar="TOKEN",
+        help="append the tokenizer's end token, or this token or id",
     )
     add("--vocab-size", type=int, metavar="N", help="most ids for words (default: 50000)")
     add("--keep-text", action="store_true", help="store the text beside its tokens")
@@ -75,12 +95,19 @@ def _add_fields(group: Any) -> None:
     pairs = {"type": _pair, "action": "append"}
     add("--type", **pairs, dest="types", metavar="FIELD=TYPE", help="text, int32, float32, ...")
     add("--fill", **pairs, metavar="FIELD=VALUE", help="what stands for a missing value")
+    add(
+        "--transform",
+        metavar="MODULE:FUNCTION",
+        help="first make each record into another, or into None to drop it",
+    )
     add_field_choice(group)
 
 
 def _add_layout(group: Any) -> None:
     add = group.add_argument
     add("--split", type=_shares, metavar="NAME=SHARE,...", help="as in train=0.9,val=0.1")
+    add("--stratify", metavar="FIELD", help="give each split its share of each value of this field")
+    add("--group", metavar="FIELD", help="keep the rows with one value of this field in one split")
     add("--shuffle", action="store_true", help="shuffle the whole corpus, on disk")
     add("--seed", type=int, metavar="N", help="for --split and --shuffle (default: 0)")
     add("--shard-size", metavar="SIZE", help="rows (50000) or bytes (default: 32MB) in a shard")
@@ -89,7 +116,11 @@ def _add_layout(group: Any) -> None:
 
 def _add_reading(group: Any) -> None:
     add = group.add_argument
-    add("--input-format", metavar="FORMAT", help="text, csv, tsv, json or jsonl")
+    add(
+        "--input-format",
+        metavar="FORMAT",
+        help="text, csv, tsv, json, jsonl, or files (images, sound)",
+    )
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or UTF-16)")
     add("--delimiter", metavar="CHAR", help="between values: ',', ';', tab, ...")
     add(
@@ -106,6 +137,10 @@ def _pair(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     return name.strip(), value
+
+
+def _token(text: str) -> str | int:
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text
 
 
 def _shares(text: str) -> dict[str, float]:
@@ -155,5 +190,7 @@ def _print_summary(done: "Prepared") -> None:
         rows.append((name, ", ".join(notes)))
     rows += [(f"{name}/", f"{count:,} rows") for name, count in done.splits.items()]
     print_pairs(rows)
+    if done.dropped:
+        print(f"dropped by the transform: {counted(done.dropped, 'record')}")
     if done.vocab_size:
         print(f"vocabulary: {done.vocab_size:,} tokens")

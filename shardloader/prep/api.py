@@ -5,29 +5,47 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardloader.errors import ConfigError
 from shardloader.prep.result import Prepared
-from shardloader.prep.settings import Encoding, Layout, Reading, as_names, as_outputs, as_types
+from shardloader.prep.settings import (
+    Encoding,
+    Layout,
+    Reading,
+    Transform,
+    as_names,
+    as_outputs,
+    as_types,
+)
+from shardloader.sources.files import Files
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 
 def prepare(
-    inputs: Paths | Mapping[str, Paths],
+    inputs: Paths | Mapping[str, Paths] | Files,
     out: PathLike,
     *,
     tokenize: str | Iterable[str] | Mapping[str, str] | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    chat: str | None = None,
     tokenizer: PathLike | None = None,
+    eos: bool | str | int = False,
     vocab_size: int | None = None,
     keep_text: bool = False,
     classes: str | Iterable[str] | None = None,
     like: PathLike | None = None,
     max_length: int | None = None,
+    transform: Transform | str | None = None,
     fields: str | Iterable[str] | None = None,
     types: Mapping[str, Any] | None = None,
     fill: Mapping[str, Any] | None = None,
     split: Mapping[str, float] | None = None,
+    stratify: str | None = None,
+    group: str | None = None,
     shuffle: bool = False,
     seed: int = 0,
     shard_size: int | str = "32MB",
@@ -45,19 +63,71 @@ def prepare(
     workers: int | None = None,
     progress: bool | None = None,
 ) -> Prepared:
-    """Turn text, JSON, CSV, Parquet, Arrow or NumPy files into a folder of shards.
+    """Turn text, tables, arrays, or a folder of image or sound files into a folder of shards.
 
-    `inputs` is a file, folder, glob or URL, a list of them, or `{"src": ..., "tgt": ...}` for
-    files that match line by line. `tokenize="text:ids"` stores the field `text` as token ids, by
-    `tokenizer`: "words" (the default), "bytes", a tokenizer.json or a Hugging Face name.
-    `classes` names fields to store as int64 labels. `like` is an earlier corpus whose vocabulary,
-    classes and types to reuse. `split={"train": 0.9, "val": 0.1}` makes a folder for each.
+    Each keyword is a flag of `shardloader prep --help`, and errors name it as that flag. An
+    interrupted run leaves nothing that `load` accepts, and the same call finishes it.
 
-    The other keywords are the flags of `shardloader prep --help`, and errors name them as flags.
-    An interrupted run leaves nothing that `load` accepts, and the same call finishes it.
+    Args:
+        inputs: A file, folder, glob or URL, or a list of them; or `{"src": ..., "tgt": ...}` for
+            files that match line by line. Image or sound files, or an `sl.Files` of them, are
+            stored as they are in `data`, with `path`, `label` and for sound, `seconds`.
+        out: The local folder to write.
+        tokenize: Fields of text to store as token ids. `"text:ids"` also renames one.
+        prompt: A field of text to tokenize, and to join with `completion` as `ids`.
+        completion: The field that follows `prompt`. Only its tokens are 1 in `loss_mask`.
+        chat: A field of `{"role", "content"}` messages, to store as `ids` through the tokenizer's
+            chat template. Only the assistant's turns are 1 in `loss_mask`.
+        tokenizer: "words" (the default), "bytes", a tokenizer.json, its folder, or a name on the
+            Hugging Face Hub.
+        eos: A token or an id to append to each row of tokens. True is the tokenizer's end token.
+        vocab_size: The most ids that "words" uses; 50,000 by default.
+        keep_text: Whether to store the text beside its tokens.
+        classes: Fields of names to store as int64 labels.
+        like: An earlier corpus whose tokenizer, classes, types and other settings to reuse.
+        max_length: The length to cut ragged rows to. An end token is kept.
+        transform: A function, or its name as "module:function", from a record to a record, or to
+            None to drop it. It is called once for each, in order, and the other keywords apply to
+            its results.
+        fields: The only fields to store, apart from those that other keywords use.
+        types: "text" or a NumPy number type, by field.
+        fill: What stands for a missing value, by field.
+        split: Shares by name, such as `{"train": 0.9, "val": 0.1}`. Each gets a folder.
+        stratify: A field, each of whose values is divided among the splits in those shares.
+        group: A field, each of whose values stays in one split.
+        shuffle: Whether to shuffle the whole corpus, on disk.
+        seed: The seed of `split` and `shuffle`.
+        shard_size: Rows, or bytes such as "32MB", in a shard.
+        format: "npz" or "parquet".
+        overwrite: Whether to replace a corpus that is in `out`.
+        input_format: The format of the inputs, where their names do not tell it. "files" packs
+            the images or sound in a folder that also holds data files.
+        encoding: The encoding of text files that are not UTF-8 or UTF-16.
+        delimiter: The character between a table's values.
+        quotes: Whether quotes in a table enclose values, or are text.
+        skip_lines: The lines above the header, or above the rows.
+        names: The columns of a table with no header.
+        decimal: The decimal mark, "." or ",".
+        keep_blank: Whether blank lines of text are rows.
+        allow_pickle: Whether to read NumPy object arrays, which can run code.
+        workers: The number of threads; by default, one a core.
+        progress: Whether to show a progress bar; by default, on a terminal.
+
+    Returns:
+        A description of the corpus, which stands for its folder wherever a path is taken.
+
+    Raises:
+        ConfigError: The arguments cannot work, or `out` already holds a corpus.
+        DataError: An input cannot be read as asked. The message gives the file and the line.
+
+    Example:
+        >>> corpus = sl.prepare("qa.jsonl", "qa", prompt="question", completion="answer", eos=True)
+        >>> loader = sl.load(corpus, sl.Packed(512, 8), batch_transform=sl.CausalLM())
     """
     # These bring pyarrow, which `import shardloader` must not.
     from shardloader.prep.pipeline import Pipeline
+    from shardloader.prep.read.media import LABEL, find_media
+    from shardloader.prep.read.transforming import find_transform
     from shardloader.prep.request import Request
     from shardloader.prep.running import Threads
     from shardloader.prep.saved import read_saved
@@ -79,6 +149,7 @@ def prepare(
         allow_pickle=allow_pickle,
         fields=as_names(fields),
     )
+    function, function_name = (None, None) if transform is None else find_transform(transform)
     asked = Encoding(
         tokenize=as_outputs(tokenize),
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
@@ -88,15 +159,25 @@ def prepare(
         max_length=max_length,
         types=as_types(types or {}),
         fill=dict(fill or {}),
+        prompt=prompt,
+        completion=completion,
+        chat=chat,
+        eos=None if eos is False else eos.item() if isinstance(eos, np.integer) else eos,
+        stratify=stratify,
+        group=group,
+        transform=function_name,
     )
     layout = Layout(format, dict(split or {}), shuffle, seed, shard_size)
+    earlier = None if like is None else read_saved(Path(os.path.expanduser(like)))
+    folder = Path(os.path.expanduser(out))
+    media = find_media(inputs, input_format, folder)
     request = Request(
-        reading, asked, None if like is None else read_saved(Path(os.path.expanduser(like)))
+        reading, asked, earlier, bool(split), LABEL if media and media.classes else None
     )
     with Threads(workers) as threads:
         try:
-            return Pipeline(request, layout, threads, progress).run(
-                inputs, Path(os.path.expanduser(out)), overwrite
+            return Pipeline(request, layout, threads, progress, function, media).run(
+                inputs, folder, overwrite
             )
         except OSError as error:
             error.add_note(f"nothing in {out} was lost; put that right and run it again")

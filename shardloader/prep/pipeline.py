@@ -2,34 +2,39 @@
 
 import hashlib
 import logging
-import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import pyarrow as pa
 
 from shardloader import formats
-from shardloader.columns import FieldType
-from shardloader.errors import ConfigError, DataError
+from shardloader.columns import FieldType, Ints
+from shardloader.errors import DataError
 from shardloader.prep import saved
-from shardloader.prep.encode.classes import clean, in_order
+from shardloader.prep.encode.classes import Labels, clean, in_order
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import TEXT, FieldPlan, plan_field
 from shardloader.prep.encode.survey import Survey
-from shardloader.prep.encode.tokenizers import Bytes, Pretrained, Tokenizer
+from shardloader.prep.encode.tokenizers import Pretrained
+from shardloader.prep.encode.tokenizing import Tokenizing, from_counts, ready_made
 from shardloader.prep.encode.words import Words
-from shardloader.prep.read.chunk import listing
-from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs
+from shardloader.prep.read.chunk import Rows, listing
+from shardloader.prep.read.csv.cell_types import CellTypes
+from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
+from shardloader.prep.read.media import LABEL, MediaFiles
+from shardloader.prep.read.transforming import Transformed
 from shardloader.prep.request import Request
 from shardloader.prep.result import Prepared
 from shardloader.prep.running import Threads, progress_bar
-from shardloader.prep.settings import Layout, fold
+from shardloader.prep.settings import Layout, Transform, fold
 from shardloader.prep.write.shuffling import shuffled
-from shardloader.prep.write.splitting import Splitter
+from shardloader.prep.write.splitting import Splitter, value_codes
 from shardloader.prep.write.staging import Staging
 from shardloader.prep.write.writer import CorpusWriter
+from shardloader.wording import counted
 
 logger = logging.getLogger("shardloader")
 
@@ -40,27 +45,42 @@ class Pipeline:
     layout: Layout
     threads: Threads
     progress: bool | None
+    transform: Transform | None
+    media: MediaFiles | None  # in place of the named inputs
 
     def run(self, named: Any, out: Path, overwrite: bool) -> Prepared:
-        groups, tokenizer = list_inputs(named), self._ready_tokenizer()
+        groups, ready = [] if self.media else list_inputs(named), ready_made(self.request)
         names = [name for group in groups for name in group.values()]
         splits = list(self.layout.split) or [""]
         with Staging(out) as staging, ExitStack() as stack:
             finished = staging.recover()
-            if finished and finished == self._identity(groups, names, tokenizer):
-                return self._result(out, tokenizer, {})
-            staging.check_free(splits, self._saved_names(tokenizer), names, overwrite)
-            inputs = open_inputs(groups, self.request.reading.input_format, staging.scratch, stack)
-            # A shuffled shard takes rows from the whole input, so none of that work can be kept.
-            staging.begin(
-                self._identity(groups, names, tokenizer), splits, resume=not self.layout.shuffle
+            if finished and finished == self._identity(groups, names, ready):
+                return self._result(out, ready, {})
+            staging.check_free(splits, self._saved_names(ready), names, overwrite)
+            inputs = self.media or open_inputs(
+                groups, self.request.reading.input_format, staging.scratch, stack
             )
-            truncated = self._build(inputs, tokenizer, staging)
+            # A shuffled shard takes rows from the whole input, so none of that work can be kept.
+            staging.begin(self._identity(groups, names, ready), splits, not self.layout.shuffle)
+            transformed = self._transformed(inputs, staging.scratch)
+            truncated = self._build(transformed or inputs, ready, staging)
             staging.publish(splits)
-        return self._result(out, tokenizer, truncated)
+        return self._result(out, ready, truncated, transformed.dropped if transformed else 0)
+
+    def _transformed(self, inputs: Inputs | MediaFiles, scratch: Path) -> Transformed | None:
+        if self.transform is None:
+            return None
+        request = self.request
+        rows = Transformed(inputs, request.reading, scratch / "transformed")
+        with self._bar("transforming", inputs.nbytes, "B") as bar:
+            cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
+            types = CellTypes(cells, request.is_text, request.reading.decimal)
+            originals = self.threads.run(rows.originals(bar.update))
+            rows.make(self.transform, map(types.typed, originals))
+        return rows
 
     def _build(
-        self, inputs: Inputs, tokenizer: Tokenizer | None, staging: Staging
+        self, inputs: Rows, tokenizing: Tokenizing | None, staging: Staging
     ) -> dict[str, int]:
         request, like = self.request, self.request.like
         survey, is_whole = self._survey(inputs)
@@ -70,15 +90,21 @@ class Pipeline:
             for key in request.in_order(survey.summaries)
         }
         if request.counts_words:
-            tokenizer = Words(survey.words.vocabulary())
+            tokenizing = from_counts(request, survey.words)
         known = {fold(name): names for name, names in like.classes.items()} if like else {}
+        if self.media and not self.transform:
+            known.setdefault(LABEL, self.media.classes)
         classes = {
             plan.name: known.get(key) or _classes(plan, survey.summaries[key].classes)
             for key, plan in plans.items()
             if plan.is_class
         }
-        encoder = Encoder(plans, request, tokenizer, classes)
-        splitter = Splitter(self.layout.split, survey.rows, self.layout.seed)
+        encoder = Encoder(plans, request, tokenizing, classes)
+        groups, strata = (
+            _codes(plans[fold(name)], survey, classes) if name and self.layout.split else None
+            for name in (request.encoding.group, request.encoding.stratify)
+        )
+        splitter = Splitter(self.layout.split, survey.rows, self.layout.seed, groups, strata)
         writer = CorpusWriter(staging.corpus, self.layout, splitter)
         if writer.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
@@ -87,11 +113,17 @@ class Pipeline:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
             )
+        if writer.unanswered:
+            logger.warning(
+                "in %s, no token of an answer counts towards the loss, since it is empty or "
+                "--max-length cut it off; raise that, or drop such records with --transform",
+                counted(writer.unanswered, "row"),
+            )
         writer.finish()
-        self._saved(plans, tokenizer, classes).write(staging.corpus, list(self.layout.split))
+        self._saved(plans, tokenizing, classes).write(staging.corpus, list(self.layout.split))
         return dict(writer.truncated)
 
-    def _write(self, inputs: Inputs, encoder: Encoder, writer: CorpusWriter, scratch: Path) -> None:
+    def _write(self, inputs: Rows, encoder: Encoder, writer: CorpusWriter, scratch: Path) -> None:
         with ExitStack() as stack:
             bar = stack.enter_context(self._bar("writing", inputs.nbytes, "B"))
             chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
@@ -106,24 +138,26 @@ class Pipeline:
                         bar = stack.enter_context(self._bar("shuffling", writer.rows, " rows"))
                     bar.update(table.num_rows)
 
-    def _survey(self, inputs: Inputs) -> tuple[Survey, bool]:
+    def _survey(self, inputs: Rows) -> tuple[Survey, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
         request, survey = self.request, Survey(self.request)
         is_whole = bool(
-            request.counts_words
-            or request.classes
-            or self.layout.split
-            or any(source.format != "text" for source in inputs.sources)
-            or any(len(group) > 1 for group in inputs.groups)
+            request.counts_words or request.classes or self.layout.split or not inputs.is_lines
         )
         with self._bar("reading", inputs.nbytes, "B") as bar:
-            parses = inputs.read(request.reading, bar.update)
+            needed = frozenset({*request.split_by, *request.classes, *request.encoded})
+            parses = inputs.read(replace(request.reading, needed=needed), bar.update)
             for summary in self.threads.map(survey.summarize, parses):
                 survey.add(summary)
                 if survey.rows and not is_whole:
                     break
         if not survey.rows or not survey.summaries:
-            names = listing(source.name for source in inputs.sources)
+            names = listing(inputs.names)
+            if isinstance(inputs, Transformed) and inputs.dropped and not survey.rows:
+                raise DataError(
+                    f"the transform returned None for every record of {names}, which drops it; "
+                    "return the records that are to be kept"
+                )
             raise DataError(
                 f"there are no rows of data in {names}; check that it is the right file"
             )
@@ -133,24 +167,8 @@ class Pipeline:
     def _bar(self, label: str, total: int, unit: str) -> Any:
         return progress_bar(label, total, unit, self.progress)
 
-    def _ready_tokenizer(self) -> Tokenizer | None:
-        """The tokenizer, unless there is none or it is to be built from the corpus."""
-        encoding, like = self.request.encoding, self.request.like
-        if not encoding.tokenize or self.request.counts_words:
-            return None
-        if like and like.vocabulary:
-            return Words(like.vocabulary)
-        if encoding.tokenizer == "bytes":
-            return Bytes()
-        tokenizer = Pretrained(str(encoding.tokenizer), like.tokenizer if like else None)
-        if encoding.max_length and encoding.max_length <= tokenizer.specials:
-            raise ConfigError(
-                f"--max-length {encoding.max_length} leaves no room beside the tokenizer's "
-                f"{tokenizer.specials} special tokens; raise it"
-            )
-        return tokenizer
-
-    def _saved_names(self, tokenizer: Tokenizer | None) -> list[str]:
+    def _saved_names(self, tokenizing: Tokenizing | None) -> list[str]:
+        tokenizer = tokenizing and tokenizing.tokenizer
         has_words = self.request.counts_words or isinstance(tokenizer, Words)
         return (
             [saved.RECORD]
@@ -162,30 +180,38 @@ class Pipeline:
     def _saved(
         self,
         plans: dict[str, FieldPlan],
-        tokenizer: Tokenizer | None,
+        tokenizing: Tokenizing | None,
         classes: dict[str, list[str]],
     ) -> saved.Saved:
-        encoding = self.request.encoding
+        encoding, tokenizer = self.request.encoding, tokenizing and tokenizing.tokenizer
         types = {plan.name: _type_name(plan) for plan in plans.values() if not plan.is_class}
         return saved.Saved(
             replace(
                 encoding,
                 tokenizer=(encoding.tokenizer or "words") if tokenizer else None,
                 types={name: kind for name, kind in types.items() if kind},
+                eos=tokenizing.end if tokenizing else None,
             ),
             tokenizer.vocabulary if isinstance(tokenizer, Words) else None,
             classes,
             tokenizer.json if isinstance(tokenizer, Pretrained) else None,
+            tokenizing.template if tokenizing else None,
         )
 
-    def _identity(self, groups: Any, names: list[str], tokenizer: Tokenizer | None) -> str:
+    def _identity(self, groups: Any, names: list[str], ready: Tokenizing | None) -> str:
         """Equal for two runs that would write the same corpus."""
-        request, pretrained = self.request, getattr(tokenizer, "json", None)
-        job = groups, list(map(_stamp, names)), request.reading, request.encoding, request.like
-        return hashlib.sha256(ascii((job, self.layout, pretrained)).encode()).hexdigest()
+        request, pretrained = self.request, getattr(ready and ready.tokenizer, "json", None)
+        job = groups, list(map(stamp, names)), request.reading, request.encoding, request.like
+        text = ascii((job, self.layout, pretrained)) + (self.media.identity() if self.media else "")
+        if added := request.encoding.by_version()[1]:
+            # Nothing tells whether a function is still the same.
+            text += ascii(
+                (added, ready and (ready.end, ready.template), self.transform and uuid4())
+            )
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def _result(
-        self, out: Path, tokenizer: Tokenizer | None, truncated: dict[str, int]
+        self, out: Path, ready: Tokenizing | None, truncated: dict[str, int], dropped: int = 0
     ) -> Prepared:
         manifests = {
             name: list((formats.read_manifest(out / name) or {}).values())
@@ -194,6 +220,7 @@ class Pipeline:
         rows = {name: sum(info.rows for info in infos) for name, infos in manifests.items()}
         shards = [info for infos in manifests.values() for info in infos]
         record = saved.read_saved(out)
+        words = record.vocabulary and max(len(record.vocabulary), int(record.encoding.eos or 0) + 1)
         return Prepared(
             folder=out,
             rows=sum(rows.values()),
@@ -201,14 +228,25 @@ class Pipeline:
             nbytes=sum(info.file_bytes for info in shards),
             fields={name: str(kind) for name, kind in shards[0].schema.items()},
             splits=rows if self.layout.split else {},
-            vocab_size=tokenizer.size if tokenizer else len(record.vocabulary or ()) or None,
+            vocab_size=ready.size if ready else words or None,
             classes=record.classes,
             truncated=truncated,
+            dropped=dropped,
         )
 
 
 def _classes(plan: FieldPlan, seen: set[str]) -> list[str]:
     return in_order(plan.name, seen if plan.fill is None else seen | {clean(str(plan.fill))})
+
+
+def _codes(plan: FieldPlan, survey: Survey, classes: dict[str, list[str]]) -> Ints:
+    """A number for each row's value of a field that --stratify or --group names."""
+    convert = Labels(classes[plan.name]).encode if plan.is_class else plan.column
+    try:
+        parts = [convert(plan.typed(values)) for values in survey.kept[fold(plan.name)]]
+    except DataError as error:
+        raise DataError(f"field {plan.name!r}: {error}") from None
+    return value_codes(plan.name, parts)
 
 
 def _type_name(plan: FieldPlan) -> str | None:
@@ -220,11 +258,3 @@ def _type_name(plan: FieldPlan) -> str | None:
         return "text"
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
     return str(plan.column(pa.array([], kind)).type) if is_number else None
-
-
-def _stamp(name: str) -> object:
-    """What changes when an input does. Nothing vouches for a pipe or a URL."""
-    if not os.path.isfile(name):
-        return os.urandom(16)
-    status = os.stat(name)
-    return os.path.abspath(name), status.st_size, status.st_mtime_ns

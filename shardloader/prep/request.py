@@ -1,5 +1,6 @@
 """The fields that the user named, joined with those of `--like`, under names of any letter case."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -15,24 +16,31 @@ T = TypeVar("T")
 class Request:
     """Its mappings and sets are keyed by folded names."""
 
-    def __init__(self, reading: Reading, asked: Encoding, like: Saved | None) -> None:
-        self.like = like
-        self.encoding = encoding = _joined(asked, like.encoding) if like else asked
-        if not encoding.tokenize and (asked.tokenizer or asked.vocab_size or asked.keep_text):
-            raise ConfigError(
-                "--tokenizer, --vocab-size and --keep-text do nothing alone; "
-                "say which field to tokenize, as in --tokenize text:ids"
-            )
-        if asked.vocab_size and encoding.tokenizer not in (None, "words"):
-            raise ConfigError("--vocab-size is only for --tokenizer words; leave it out")
-        self.tokenize, self.types = _by_key(encoding.tokenize), _by_key(encoding.types)
+    def __init__(
+        self, reading: Reading, asked: Encoding, like: Saved | None, splits: bool, label: str | None
+    ) -> None:
+        """`label` is a field that the input itself says is one of classes."""
+        encoding = _joined(asked, like.encoding) if like else asked
+        named = (*encoding.classes, *encoding.types, *encoding.tokenize, *encoding.masked)
+        if label and label not in map(fold, named):
+            encoding = replace(encoding, classes=(*encoding.classes, label))
+        self.like, self.encoding = like, encoding
+        _check_tokenizer(asked, encoding)
+        if asked.split_by and not splits:
+            raise ConfigError("--stratify and --group are for --split; add it, or leave them out")
+        split_by = encoding.split_by if splits else ()
+        self.split_by = list(map(fold, split_by))
+        self.tokenize, self.masked = _by_key(encoding.tokenize), list(map(fold, encoding.masked))
+        self.encoded = {*self.tokenize, *self.masked}
+        types = encoding.types | ({encoding.chat: "text"} if encoding.chat else {})  # as JSON
+        self.types = _by_key(types)
         self.classes, self.fill = set(map(fold, encoding.classes)), _by_key(encoding.fill)
         self.counts_words = bool(
-            self.tokenize
+            self.encoded
             and encoding.tokenizer in (None, "words")
             and not (like and like.vocabulary)
         )
-        used = (*asked.tokenize, *asked.classes)
+        used = (*asked.tokenize, *asked.classes, *encoding.masked, *split_by)
         self._set_on = (*used, *asked.types, *asked.fill)
         self._named = (*reading.fields, *self._set_on)
         inherited = (*like.encoding.types, *encoding.tokenize, *encoding.classes) if like else ()
@@ -40,7 +48,7 @@ class Request:
         self.reading = replace(
             reading,
             fields=reading.fields and (*reading.fields, *used),
-            as_text=tuple(name for name, kind in encoding.types.items() if kind == "text"),
+            as_text=tuple(name for name, kind in types.items() if kind == "text"),
             filled=tuple(encoding.fill),
         )
         self._like_order = list(map(fold, inherited))
@@ -56,7 +64,7 @@ class Request:
 
     def is_text(self, key: str) -> bool:
         """Whether CSV cells of this field are text whatever they look like."""
-        return key in self.tokenize or key in self.classes or self.types.get(key) == "text"
+        return key in self.encoded or key in self.classes or self.types.get(key) == "text"
 
     def check_names(self, chunk: Chunk) -> None:
         """Refuse at the first chunk a name that the input does not have."""
@@ -70,7 +78,7 @@ class Request:
                 continue
             hint = "; if it is a table, pass --input-format" if chunk.names == ("text",) else ""
             raise ConfigError(
-                f"{chunk.locate(0).rpartition(': ')[0]}: there is no field {name!r}; the fields "
+                f"{chunk.locate(0).rsplit(': ', 1)[0]}: there is no field {name!r}; the fields "
                 f"are {listing(chunk.names)}{hint}"
             )
 
@@ -88,14 +96,39 @@ def _by_key(values: Mapping[str, T]) -> dict[str, T]:
     return {fold(name): value for name, value in values.items()}
 
 
+def _check_tokenizer(asked: Encoding, encoding: Encoding) -> None:
+    has_options = asked.tokenizer or asked.vocab_size or asked.keep_text or asked.eos is not None
+    if has_options and not (encoding.tokenize or encoding.masked):
+        raise ConfigError(
+            "--tokenizer, --vocab-size, --eos and --keep-text do nothing alone; "
+            "say which field to tokenize, as in --tokenize text:ids"
+        )
+    if asked.vocab_size and encoding.tokenizer not in (None, "words"):
+        raise ConfigError("--vocab-size is only for --tokenizer words; leave it out")
+    if encoding.chat and encoding.tokenizer in (None, "words", "bytes"):
+        raise ConfigError(
+            "--chat needs a tokenizer with a chat template; give --tokenizer a chat model's "
+            "folder, or its name on the Hugging Face Hub"
+        )
+
+
 def _joined(asked: Encoding, saved: Encoding) -> Encoding:
-    if saved.tokenize and (asked.vocab_size or asked.tokenizer not in (None, saved.tokenizer)):
+    if saved.tokenizer and (asked.vocab_size or asked.tokenizer not in (None, saved.tokenizer)):
         raise ConfigError(
             f"--like reuses the tokenizer {saved.tokenizer!r} and its vocabulary; "
             "leave out --tokenizer and --vocab-size"
         )
+    if saved.transform and not asked.transform:
+        # A data file must not choose what code runs.
+        logging.getLogger("shardloader").warning(
+            "--like does not run the earlier corpus's transform, %r; if this input needs it too, "
+            "give it again with --transform",
+            saved.transform,
+        )
+    texts = asked if asked.tokenize or asked.masked else saved
+    splitting = asked if asked.split_by else saved
     return Encoding(
-        tokenize=asked.tokenize or saved.tokenize,
+        tokenize=texts.tokenize,
         tokenizer=saved.tokenizer or asked.tokenizer,
         vocab_size=asked.vocab_size,
         keep_text=asked.keep_text or saved.keep_text,
@@ -103,4 +136,11 @@ def _joined(asked: Encoding, saved: Encoding) -> Encoding:
         max_length=asked.max_length or saved.max_length,
         types=saved.types | asked.types,
         fill=saved.fill | asked.fill,
+        prompt=texts.prompt,
+        completion=texts.completion,
+        chat=texts.chat,
+        eos=saved.eos if asked.eos is None else asked.eos,
+        stratify=splitting.stratify,
+        group=splitting.group,
+        transform=asked.transform,
     )

@@ -22,6 +22,8 @@ class Prepared:
     """For each field of classes, the name of each label."""
     truncated: dict[str, int]
     """For each field, how many rows this run cut to `max_length`."""
+    dropped: int = 0
+    """How many records the transform dropped in this run."""
 
     def __fspath__(self) -> str:
         return str(self.folder)

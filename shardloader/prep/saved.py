@@ -9,8 +9,15 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.prep.settings import Encoding
 
-VERSION = 1
+VERSION = 2  # of prep.json; a file that uses nothing new is still written as version 1
 RECORD, VOCABULARY, CLASSES, TOKENIZER = "prep.json", "vocab.json", "classes.json", "tokenizer.json"
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: dict[str, Any]  # the template's variables, such as `eos_token`
+    escapes_tokens: bool  # whether a special token that a message spells is to stay text
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Saved:
     vocabulary: list[str] | None = None
     classes: dict[str, list[str]] = field(default_factory=dict)
     tokenizer: str | None = None  # the content of a tokenizer.json
+    template: ChatTemplate | None = field(default=None, repr=False)
 
     def write(self, folder: Path, splits: list[str]) -> None:
         files = []
@@ -32,7 +40,11 @@ class Saved:
             with atomic_file(folder / TOKENIZER) as file:
                 file.write(self.tokenizer.encode())
             files.append(TOKENIZER)
-        _write(folder / RECORD, encoding=vars(self.encoding), splits=splits, files=files)
+        first, added = self.encoding.by_version()
+        record: dict[str, Any] = {"encoding": first | added, "splits": splits, "files": files}
+        if self.template:
+            record["chat_template"] = vars(self.template)
+        _write(folder / RECORD, VERSION if added else 1, **record)
 
 
 def read_saved(like: Path) -> Saved:
@@ -50,6 +62,7 @@ def read_saved(like: Path) -> Saved:
             _strings(_read(folder / VOCABULARY)["tokens"]) if VOCABULARY in files else None,
             _read(folder / CLASSES)["classes"] if CLASSES in files else {},
             (folder / TOKENIZER).read_text("utf-8") if TOKENIZER in files else None,
+            ChatTemplate(**record["chat_template"]) if "chat_template" in record else None,
         )
         for names in saved.classes.values():
             _strings(names)
@@ -78,8 +91,8 @@ def _strings(values: Any) -> list[str]:
     return values
 
 
-def _write(path: Path, **content: Any) -> str:
-    document = {"format": f"shardloader-{path.stem}", "version": VERSION, **content}
+def _write(path: Path, version: int = 1, **content: Any) -> str:
+    document = {"format": f"shardloader-{path.stem}", "version": version, **content}
     text = json.dumps(document, ensure_ascii=False, indent=1, default=str) + "\n"
     with atomic_file(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
@@ -88,9 +101,10 @@ def _write(path: Path, **content: Any) -> str:
 
 def _read(path: Path) -> Any:
     document = json.loads(path.read_bytes())
-    if document["version"] > VERSION:
+    newest = VERSION if path.name == RECORD else 1
+    if document["version"] > newest:
         raise DataError(
             f"{path}: has format version {document['version']}, and this release reads version "
-            f"{VERSION}; upgrade shardloader"
+            f"{newest}; upgrade shardloader"
         )
     return document

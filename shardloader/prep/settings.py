@@ -4,8 +4,8 @@ import codecs
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from shardloader.errors import ConfigError
 
 INPUT_FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "npy", "npz")
 OUTPUT_FORMATS = ("npz", "parquet")
+Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -74,9 +75,12 @@ class Reading:
     fields: tuple[str, ...] = ()
     as_text: tuple[str, ...] = ()
     filled: tuple[str, ...] = field(default=(), repr=False)  # the repr identifies a work folder
+    as_records: bool = field(default=False, repr=False)  # for a transform: objects stay nested
+    # If set, only the types of the other fields are looked at, so a reader may leave them empty.
+    needed: frozenset[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS))
+        _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS, "files"))
         _check_choice("--decimal", self.decimal, (None, ".", ","))
         _check_count("--skip-lines", self.skip_lines, 0)
         if self.delimiter is not None:
@@ -92,6 +96,9 @@ class Reading:
                     f"--encoding {self.encoding!r} is unknown; try utf-8, utf-16 or cp1252"
                 ) from None
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+
+    def needs(self, key: str) -> bool:
+        return self.wants(key) and (self.needed is None or key in self.needed)
 
     def wants(self, name: str) -> bool:
         """Whether a field is to be read. `a` stands for `a.b` too, and `a.b` needs `a` read."""
@@ -112,12 +119,45 @@ class Encoding:
     max_length: int | None = None
     types: dict[str, str] = field(default_factory=dict)
     fill: dict[str, Any] = field(default_factory=dict)
+    # Version 2 of prep.json added these. They are left out of the repr, and of the file unless
+    # they are set, so that a run without them has the work folder and the file of version 1.
+    prompt: str | None = field(default=None, repr=False)
+    completion: str | None = field(default=None, repr=False)
+    chat: str | None = field(default=None, repr=False)
+    eos: bool | str | int | None = field(default=None, repr=False)
+    stratify: str | None = field(default=None, repr=False)
+    group: str | None = field(default=None, repr=False)
+    transform: str | None = field(default=None, repr=False)  # only its name
+
+    @property
+    def masked(self) -> tuple[str, ...]:
+        """The fields from which `ids` and `loss_mask` are made."""
+        return tuple(name for name in (self.prompt, self.completion, self.chat) if name)
+
+    @property
+    def split_by(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.stratify, self.group) if name)
+
+    def by_version(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings of version 1, and those of version 2 that are set."""
+        first = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        return first, {k: v for k, v in vars(self).items() if k not in first and v is not None}
 
     def __post_init__(self) -> None:
+        for flag in ("prompt", "completion", "chat", "stratify", "group"):
+            if not isinstance(name := getattr(self, flag), str | None) or name == "":
+                raise ConfigError(f"--{flag} takes the name of one field, not {name!r}")
+        if bool(self.prompt) != bool(self.completion):
+            raise ConfigError("--prompt and --completion go together; give both")
+        if self.prompt and self.chat:
+            raise ConfigError("--chat and --prompt both make 'ids' and 'loss_mask'; choose one")
+        is_id = isinstance(self.eos, int) and 0 <= self.eos < 2**31
+        if not (self.eos is None or is_id or (self.eos and isinstance(self.eos, str))):
+            raise ConfigError(f"--eos is a token, or an id of 0 or more, not {self.eos!r}")
         _check_count("--max-length", self.max_length, 1)
         _check_count("--vocab-size", self.vocab_size, 3)
-        for name in set(map(fold, self.classes)) & set(map(fold, self.tokenize)):
-            raise ConfigError(f"field {name!r} is in both --tokenize and --classes; choose one")
+        for name in set(map(fold, self.classes)) & set(map(fold, (*self.tokenize, *self.masked))):
+            raise ConfigError(f"field {name!r} is both tokenized and in --classes; choose one")
 
 
 @dataclass(frozen=True)

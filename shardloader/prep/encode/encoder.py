@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,15 @@ from shardloader.columns import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
+from shardloader.prep.encode.joining import append, join_prompts
 from shardloader.prep.encode.packing import pack
-from shardloader.prep.encode.tokenizers import Tokenizer
+from shardloader.prep.encode.tokenizing import Tokenizing
 from shardloader.prep.read.chunk import Chunk, first_failure, part
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
+
+T = TypeVar("T")
+IDS, LOSS_MASK = "ids", "loss_mask"
 
 
 @dataclass(frozen=True)
@@ -25,24 +29,17 @@ class Encoded:
     table: pa.Table  # packed
     schema: dict[str, FieldType]
     truncated: Counter[str]
+    unanswered: int  # rows whose loss mask holds nothing but closing tokens
     locate: Callable[[int], str]
 
 
 @dataclass(frozen=True)
 class _Output:
-    plan: FieldPlan
-    convert: Callable[[Any], Column]
-    closing: int = 0
+    """One or more stored fields that are made together."""
 
-    def make(self, values: Any) -> Column:
-        return self.convert(self.plan.typed(values))
-
-    def works(self, values: Any, count: int) -> bool:
-        try:
-            self.make(part(values, 0, count))
-        except DataError:
-            return False
-        return True
+    names: tuple[str, ...]
+    make: Callable[[Chunk], tuple[Column, ...]]
+    closing: int = 0  # items at the end of a row that truncation keeps
 
 
 class Encoder:
@@ -50,63 +47,103 @@ class Encoder:
         self,
         plans: dict[str, FieldPlan],
         request: Request,
-        tokenizer: Tokenizer | None,
+        tokenizing: Tokenizing | None,
         classes: dict[str, list[str]],
     ) -> None:
         self._max_length = request.encoding.max_length
-        self._outputs: dict[str, _Output] = {}
+        self._outputs: list[_Output] = []
+        if tokenizing and request.masked:
+            sources = [plans[key] for key in request.masked]
+            make = partial(_chat if tokenizing.chats else _prompt, tokenizing, sources)
+            self._outputs.append(_Output((IDS, LOSS_MASK), make, tokenizing.closing_masked))
+        self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
-            if tokenizer and key in request.tokenize:
-                if request.encoding.keep_text:
-                    self._add(plan.name, _Output(plan, plan.column))
+            if plan.is_class:
+                self._add(plan.name, plan, Labels(classes[plan.name]).encode)
+            elif key not in request.encoded or request.encoding.keep_text:
+                self._add(plan.name, plan, plan.column)
+            if tokenizing and key in request.tokenize:
                 same = fold(request.tokenize[key]) == key
                 name = plan.name if same else request.tokenize[key]
-                self._add(name, _Output(plan, tokenizer.encode, tokenizer.closing))
-            elif plan.is_class:
-                self._add(plan.name, _Output(plan, Labels(classes[plan.name]).encode))
-            else:
-                self._add(plan.name, _Output(plan, plan.column))
+                self._add(name, plan, tokenizing.encode, tokenizing.closing)
 
-    def _add(self, name: str, output: _Output) -> None:
-        if name in self._outputs:
+    def _add(
+        self, name: str, plan: FieldPlan, convert: Callable[[Any], Column], closing: int = 0
+    ) -> None:
+        if self._masked and name in self._masked.names:
+            raise ConfigError(
+                f"two fields would be named {name!r}, as --chat and --prompt store {IDS!r} and "
+                f"{LOSS_MASK!r}; choose the other fields with --fields"
+            )
+        if any(name in output.names for output in self._outputs):
             raise ConfigError(
                 f"two fields would be named {name!r}; give the tokens another name, as in "
                 "--tokenize FIELD:OUT"
             )
-        self._outputs[name] = output
+        self._outputs.append(
+            _Output((name,), lambda chunk: (_made(plan, convert, chunk),), closing)
+        )
 
     def encode(self, chunk: Chunk) -> Encoded:
         """Runs in any thread."""
-        found = {fold(name): values for name, values in chunk.columns.items()}
         columns, truncated = {}, Counter[str]()
-        for name, output in self._outputs.items():
-            values = found.get(fold(output.plan.name))
-            column = _make(output, pa.nulls(chunk.rows) if values is None else values, chunk)
-            if self._max_length and isinstance(column, RaggedColumn):
-                truncated[name] = int((column.lengths() > self._max_length).sum())
-                if truncated[name]:
-                    column = _truncate(column, self._max_length, output.closing)
-            columns[name] = column
+        for output in self._outputs:
+            for name, column in zip(output.names, output.make(chunk), strict=True):
+                columns[name] = column
+                if self._max_length and isinstance(column, RaggedColumn):
+                    truncated[name] = int((column.lengths() > self._max_length).sum())
+                    if truncated[name]:
+                        columns[name] = _truncate(column, self._max_length, output.closing)
         schema = {name: column.type for name, column in columns.items()}
         if self._max_length and not truncated.keys():
             raise ConfigError(
                 "--max-length cuts rows of tokens or other lists, and there are none; add "
                 "--tokenize FIELD, or leave it out"
             )
-        return Encoded(pack(columns), schema, truncated, chunk.locate)
+        unanswered = _unanswered(columns[LOSS_MASK], self._masked.closing) if self._masked else 0
+        return Encoded(pack(columns), schema, truncated, unanswered, chunk.locate)
 
 
-def _make(output: _Output, values: Any, chunk: Chunk) -> Column:
-    """The column, or an error with the place of the first row that is at fault."""
+def _prompt(
+    tokenizing: Tokenizing, sources: list[FieldPlan], chunk: Chunk
+) -> tuple[RaggedColumn, RaggedColumn]:
+    prompt, completion = sources
+    prompts = _made(prompt, tokenizing.tokenizer.encode, chunk)
+    return join_prompts(tokenizing.tokenizer, prompts, _made(completion, tokenizing.encode, chunk))
+
+
+def _chat(
+    tokenizing: Tokenizing, sources: list[FieldPlan], chunk: Chunk
+) -> tuple[RaggedColumn, RaggedColumn]:
+    assert tokenizing.chats
+    ids, mask = _made(sources[0], tokenizing.chats.encode, chunk)
+    if tokenizing.end is None:
+        return ids, mask
+    lacking = ids.values[ids.offsets[1:] - 1] != tokenizing.end
+    return append(ids, tokenizing.end, lacking), append(mask, 1, lacking)
+
+
+def _made(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
+    """A field's typed values, converted; or an error with the place of the first row at fault."""
+    values = chunk.values_of(fold(plan.name))
+
+    def failure(count: int) -> DataError | None:
+        try:
+            convert(plan.typed(part(values, 0, count)))
+        except DataError as error:
+            return error
+        return None
+
     try:
-        return output.make(values)
+        return convert(plan.typed(values))
     except DataError as error:
-        row, cause = first_failure(chunk.rows, partial(output.works, values)), error
-    try:
-        output.make(part(values, 0, row + 1))
-    except DataError as error:
-        cause = error
-    raise DataError(f"{chunk.locate(row)}: field {output.plan.name!r}: {cause}") from None
+        row = first_failure(chunk.rows, lambda count: not failure(count))
+        cause = failure(row + 1) or error
+    raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause}")
+
+
+def _unanswered(mask: Any, closing: int) -> int:
+    return int((np.diff(offsets_of(mask.values)[mask.offsets]) <= closing).sum())
 
 
 def _truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:

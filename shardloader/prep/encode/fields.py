@@ -1,6 +1,5 @@
 """From the survey to a plan for each field, and from a chunk's values to that field's column."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.survey import FieldSummary
 from shardloader.prep.read.chunk import is_blank, no_value, shown
 from shardloader.prep.read.csv.cells import parse_cells
+from shardloader.prep.read.records import as_json
 from shardloader.prep.request import Request
 
 TEXT = pa.large_string()
@@ -36,7 +36,7 @@ class FieldPlan:
             is_dumped = isinstance(self.type, pa.DataType) and self.type == TEXT
             if not is_dumped:
                 return values
-            values = pa.array(map(_as_json, values), TEXT)
+            values = pa.array(map(as_json, values), TEXT)
         try:
             if values.type == TEXT and self.dtype is not None:
                 values = parse_cells(values, _parsed_as(self.dtype), self.decimal)
@@ -47,7 +47,7 @@ class FieldPlan:
             ):
                 values = values.cast(_parsed_as(self.dtype))
             elif pa.types.is_nested(values.type) and self.type == TEXT:
-                values = pa.array(map(_as_json, values.to_pylist()), TEXT)
+                values = pa.array(map(as_json, values.to_pylist()), TEXT)
             elif self.type is not None and values.type != self.type:
                 values = values.cast(self.type)
         except pa.ArrowException:
@@ -141,22 +141,14 @@ def plan_field(
             raise DataError(f"{missing()[0]}: field {name!r}: {no_value(name)}")
     if isinstance(kind, pa.DataType):
         kind = _without_unknown(kind, fill)
-    if key in request.tokenize and not (isinstance(kind, pa.DataType) and kind == TEXT):
+    if key in request.encoded and not (isinstance(kind, pa.DataType) and kind == TEXT):
         raise ConfigError(
-            f"{summary.first()}: field {name!r} is {kind}, and --tokenize takes text; "
+            f"{summary.first()}: field {name!r} is {kind}, and only text can be tokenized; "
             f"choose another field, or pass --type {name}=text"
         )
     if key in request.classes and isinstance(kind, FieldType):
         raise ConfigError(f"field {name!r} is {kind}, and --classes takes names or numbers")
     return FieldPlan(name, kind, dtype, decimal, fill, key in request.classes)
-
-
-def _as_json(value: Any) -> str | None:
-    return None if value is None else json.dumps(value, ensure_ascii=False, default=_plain)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _parsed_as(dtype: np.dtype[Any]) -> pa.DataType:

@@ -89,6 +89,8 @@ class Survey:
         self.rows = 0
         self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
+        # The values of the fields that --stratify and --group name, chunk by chunk.
+        self.kept: dict[str, list[Any]] = {key: [] for key in request.split_by}
         self._first: Place | None = None
         self._warned: set[str] = set()
 
@@ -120,7 +122,7 @@ class Survey:
                     empty = is_blank(values).fill_null(True)
             if (row := first_true(empty)) is not None:
                 summary.gap = partial(chunk.locate, row)
-            if request.counts_words and key in request.tokenize:
+            if request.counts_words and key in request.encoded:
                 found.words.extend(
                     [count_words(values)] if values.type == pa.large_string() else []
                 )
@@ -150,6 +152,8 @@ class Survey:
             if summary.gap and key not in self._request.fill:
                 name = self._request.spelled(summary.name)
                 raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
+        for key, kept in self.kept.items():
+            kept.append(chunk.values_of(key))
         for counts in found.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)

@@ -1,6 +1,9 @@
 """Tokenizers that need no look at the corpus: bytes, and Hugging Face's."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,14 +18,21 @@ from shardloader.errors import ConfigError, DataError
 
 class Tokenizer(Protocol):
     size: int  # ids are below this
-    closing: int  # special tokens at the end of a row, which truncation keeps
+    opening: int  # how many special tokens start a row
+    closing: list[int]  # the special tokens that end a row, which truncation keeps
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
         """int32 ids, which every framework's embedding takes."""
 
+    def id_of(self, token: str) -> int | None: ...
+
 
 class Bytes:
-    size, closing = 256, 0
+    def __init__(self) -> None:
+        self.size, self.opening, self.closing = 256, 0, list[int]()
+
+    def id_of(self, token: str) -> int | None:
+        return ord(token) if len(token) == 1 and token.isascii() else None
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
         offsets = offsets_of(pc.binary_length(texts).to_numpy())
@@ -45,31 +55,63 @@ class Pretrained:
             tokenizer.no_padding()
             tokenizer.no_truncation()
             self.json = tokenizer.to_str()
+        self._tokenizer = tokenizer
         self._encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
         self.size: int = tokenizer.get_vocab_size()
-        self.specials = len(tokenizer.encode("").ids)
-        self.closing = _closing_tokens(tokenizer)
+        specials: list[int] = list(tokenizer.encode("").ids)
+        self.opening = _opening_tokens(tokenizer, specials) if specials else 0
+        self.closing = specials[self.opening :]
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
-        try:
-            encodings = self._encode(texts.to_pylist())
-        except Exception as error:  # the library raises no narrower type
-            raise DataError(f"the tokenizer cannot encode it ({error})") from None
-        offsets = offsets_of(list(map(len, encodings)))
-        # An array costs more to make than a short list, and far less than a long one.
-        if offsets[-1] > 32 * len(encodings) and hasattr(encodings[0], "ids_dlpack"):
-            rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-            return RaggedColumn(np.concatenate(rows, dtype=np.int32), offsets)
-        ids = chain.from_iterable(encoding.ids for encoding in encodings)
-        return RaggedColumn(np.fromiter(ids, np.int32, offsets[-1]), offsets)
+        return ids_of(_encodings(self._encode, texts))
+
+    def encode_bare(self, texts: pa.Array) -> RaggedColumn:
+        """With no special tokens added."""
+        return ids_of(_encodings(partial(self._encode, add_special_tokens=False), texts))
+
+    def encode_with_offsets(self, texts: pa.Array) -> list[Any]:
+        """Encodings that know each token's characters. No special tokens are added."""
+        return _encodings(partial(self._tokenizer.encode_batch, add_special_tokens=False), texts)
+
+
+def _encodings(encode: Callable[[list[str]], list[Any]], texts: pa.Array) -> list[Any]:
+    try:
+        return encode(texts.to_pylist())
+    except Exception as error:  # the library raises no narrower type
+        raise DataError(f"the tokenizer cannot encode it ({error})") from None
+
+
+def ids_of(encodings: list[Any]) -> RaggedColumn:
+    offsets = offsets_of(list(map(len, encodings)))
+    # An array costs more to make than a short list, and far less than a long one.
+    if offsets[-1] > 32 * len(encodings) and hasattr(encodings[0], "ids_dlpack"):
+        rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return RaggedColumn(np.concatenate(rows, dtype=np.int32), offsets)
+    ids = chain.from_iterable(encoding.ids for encoding in encodings)
+    return RaggedColumn(np.fromiter(ids, np.int32, offsets[-1]), offsets)
+
+
+def local_file(name: str) -> Path | None:
+    """The tokenizer.json that a name stands for. None for a name on the Hub."""
+    path = Path(os.path.expanduser(name))
+    if not (path.exists() or name.endswith(".json") or name.startswith((".", "~", os.sep))):
+        return None
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.is_file():
+        raise ConfigError(f"--tokenizer: there is no file {file}; check the path")
+    return file
+
+
+def reason_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _load(name: str, saved: str | None) -> Any:
-    path = Path(os.path.expanduser(name))
-    is_local = path.exists() or name.endswith(".json") or name.startswith((".", "~", os.sep))
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if is_local and not saved and not file.is_file():
-        raise ConfigError(f"--tokenizer: there is no file {file}; check the path")
+    file = None if saved else local_file(name)
     try:
         import tokenizers
     except ImportError:
@@ -78,23 +120,22 @@ def _load(name: str, saved: str | None) -> Any:
             "pip install 'shardloader[text]'"
         ) from None
     try:
-        if saved or is_local:
-            return tokenizers.Tokenizer.from_str(saved or file.read_text("utf-8-sig"))
+        if saved or file:
+            return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig") if file else saved)
         return tokenizers.Tokenizer.from_pretrained(name)
     except Exception as error:  # the library and the Hub's client raise many unrelated types
-        reason = str(error).strip().partition("\n")[0]
         raise ConfigError(
-            f"--tokenizer {name} cannot be loaded ({reason}); give words, bytes, the path of a "
-            "tokenizer.json, or a name on the Hugging Face Hub"
+            f"--tokenizer {name} cannot be loaded ({reason_of(error)}); give words, bytes, the "
+            "path of a tokenizer.json, or a name on the Hugging Face Hub"
         ) from None
 
 
-def _closing_tokens(tokenizer: Any) -> int:
-    """Specials that an empty text gets, less those that come before the words of another."""
-    specials = tokenizer.encode("").ids
-    try:
-        sample = tokenizer.encode("a").ids
-    except Exception:  # a closed vocabulary without that word
-        return 0
-    pairs = enumerate(zip(specials, sample, strict=False))
-    return len(specials) - next((at for at, (a, b) in pairs if a != b), len(specials))
+def _opening_tokens(tokenizer: Any, specials: list[int]) -> int:
+    """How many of the special tokens of an empty text come before the words of another."""
+    # A closed vocabulary may lack any word but its own.
+    for word in ("a", tokenizer.id_to_token(tokenizer.get_vocab_size() - 1)):
+        with suppress(Exception):
+            if len(sample := tokenizer.encode(word).ids) > len(specials):
+                pairs = enumerate(zip(specials, sample, strict=False))
+                return next((at for at, (a, b) in pairs if a != b), len(specials))
+    return len(specials)

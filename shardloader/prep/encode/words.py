@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from shardloader.columns import Ints, RaggedColumn, offsets_of
 
 RESERVED = ["<pad>", "<unk>"]
+END = "<eos>"  # no text has this word, since punctuation is split off
 DEFAULT_SIZE = 50_000
 _TRACKED = 250_000  # distinct words that are counted at once, so that memory has a bound
 # Chinese and Japanese are written without spaces, so each of their characters is a word.
@@ -63,8 +64,10 @@ class WordCounts:
         if self._pending > self._tracked:
             self._merge()
 
-    def vocabulary(self) -> list[str]:
-        return RESERVED + list(self._ranked(self._merge())["word"][: self._size].to_pylist())
+    def vocabulary(self, kept: list[str]) -> list[str]:
+        """The reserved words, then those to be kept in any case, then the commonest."""
+        commonest = self._ranked(self._merge())["word"][: self._size].to_pylist()
+        return list(dict.fromkeys(RESERVED + kept + commonest))[: len(RESERVED) + self._size]
 
     def _merge(self) -> pa.Table:
         grouped = pa.concat_tables(self._tables).group_by("word", use_threads=False)
@@ -81,12 +84,13 @@ class WordCounts:
 
 
 class Words:
-    closing = 0
-
     def __init__(self, vocabulary: list[str]) -> None:
         self.vocabulary = vocabulary
-        self.size = len(vocabulary)
+        self.size, self.opening, self.closing = len(vocabulary), 0, list[int]()
         self._known = pa.array(vocabulary, pa.large_string())
+
+    def id_of(self, token: str) -> int | None:
+        return self.vocabulary.index(token) if token in self.vocabulary else None
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
         words, word_offsets, pieces, piece_offsets = _split(texts)

@@ -1,9 +1,9 @@
 """A chunk: the rows that one thread parses and encodes at a time."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,15 +25,38 @@ class Chunk:
     names: tuple[str, ...]  # every field that the file offers, chosen or not
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
     warnings: tuple[str, ...] = ()  # each is logged once a run
+    records: list[Any] | None = None  # in place of columns, for JSON that goes to a transform
+
+    def values_of(self, key: str) -> Any:
+        """The field of this folded name; nulls if no row here has it."""
+        found = [values for name, values in self.columns.items() if fold(name) == key]
+        return found[0] if found else pa.nulls(self.rows)
 
 
 Parse = Callable[[], Chunk]
 Advance = Callable[[int], object]  # told how many more bytes of the file have been read
 
 
+class Rows(Protocol):
+    """Input that can be read more than once."""
+
+    @property
+    def names(self) -> list[str]:
+        """What the user calls it."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def is_lines(self) -> bool:
+        """Whether it is plain text, so that its first chunk tells its fields."""
+
+    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]: ...
+
+
 def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) -> Chunk:
     """The chosen fields of a table, with structs as dotted names and dictionaries decoded."""
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+    while not reading.as_records and any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     columns: dict[str, Any] = {}
     spelling: dict[str, str] = {}

@@ -67,6 +67,20 @@ class Inputs:
         return [source for group in self.groups for source in group.values()]
 
     @property
+    def names(self) -> list[str]:
+        return [source.name for source in self.sources]
+
+    @property
+    def is_lines(self) -> bool:
+        return len(self.sources) == len(self.groups) and {s.format for s in self.sources} == {
+            "text"
+        }
+
+    @property
+    def has_cells(self) -> bool:
+        return any(source.format in ("csv", "tsv") for source in self.sources)
+
+    @property
     def nbytes(self) -> int:
         return sum(os.path.getsize(source.path) for source in self.sources)
 
@@ -78,13 +92,13 @@ class Inputs:
                 yield from read_aligned(group, reading, advance)
 
 
-def list_inputs(inputs: Any) -> list[dict[str, str]]:
+def list_inputs(inputs: Any, warn: bool = True) -> list[dict[str, str]]:
     """The files, in order, for paths, folders, globs and URLs, or for a mapping of them."""
     named = inputs if isinstance(inputs, Mapping) else {"": inputs}
     files = {}
     for name, entries in named.items():
         listed = entries if isinstance(entries, list | tuple) else [entries]
-        files[name] = [file for entry in listed for file in _expand(entry)]
+        files[name] = [file for entry in listed for file in _expand(entry, warn)]
     if not any(files.values()):
         raise ConfigError("there is nothing to prepare; name at least one input file")
     if len({len(paths) for paths in files.values()}) > 1:
@@ -108,7 +122,15 @@ def open_inputs(
     return Inputs(opened)
 
 
-def _expand(entry: Any) -> list[str]:
+def stamp(name: str) -> object:
+    """What changes when an input does. Nothing vouches for a pipe or a URL."""
+    if not os.path.isfile(name):
+        return os.urandom(16)
+    status = os.stat(name)
+    return os.path.abspath(name), status.st_size, status.st_mtime_ns
+
+
+def _expand(entry: Any, warn: bool) -> list[str]:
     if not isinstance(entry, str | os.PathLike):
         raise ConfigError(
             f"an input is a path or a URL, not {type(entry).__name__}; "
@@ -116,9 +138,9 @@ def _expand(entry: Any) -> list[str]:
         )
     name = os.path.expanduser(os.fspath(entry))
     if "://" in name:
-        found = _expand_url(name)
+        found = _expand_url(name, warn)
     elif os.path.isdir(name):
-        found = _in_folder(name, [entry.path for entry in os.scandir(name) if entry.is_file()])
+        found = _in_folder(name, [each.path for each in os.scandir(name) if each.is_file()], warn)
     elif name == "-" or os.path.exists(name):
         found = [name]
     else:
@@ -128,7 +150,7 @@ def _expand(entry: Any) -> list[str]:
     return sorted(found, key=natural_key)
 
 
-def _expand_url(url: str) -> list[str]:
+def _expand_url(url: str, warn: bool) -> list[str]:
     if is_http(url):
         return [url]
     place, path = locate(url)
@@ -141,7 +163,7 @@ def _expand_url(url: str) -> list[str]:
     except OSError as error:
         raise DataError(f"{url}: it cannot be listed ({error})") from error
     files = [place.join(root, name) for name, is_folder in matches.items() if not is_folder]
-    return _in_folder(url, files) if kind else _of_glob(url, files)
+    return _in_folder(url, files, warn) if kind else _of_glob(url, files)
 
 
 def _of_glob(pattern: str, paths: list[str]) -> list[str]:
@@ -153,7 +175,7 @@ def _of_glob(pattern: str, paths: list[str]) -> list[str]:
     return paths
 
 
-def _in_folder(folder: str, paths: list[str]) -> list[str]:
+def _in_folder(folder: str, paths: list[str], warn: bool) -> list[str]:
     """A corpus's shards, or the files that are data by their names and all of one format."""
     names = {path: _base_name(path) for path in paths}
     marks = _MARKS_OF_A_CORPUS.intersection(names.values())
@@ -168,7 +190,7 @@ def _in_folder(folder: str, paths: list[str]) -> list[str]:
     if len(kinds) != 1:
         holds = f"files of several formats ({listing(kinds)})" if kinds else "no known data file"
         raise ConfigError(f"{folder}: holds {holds}; name the files, or give a glob like '*.txt'")
-    if others := sorted(names[path] for path in set(files) - set(found)):
+    if warn and (others := sorted(names[path] for path in set(files) - set(found))):
         logging.getLogger("shardloader").warning(
             "%s: passing over %s, of no known format; give a glob to read them too",
             *(folder, listing(others)),

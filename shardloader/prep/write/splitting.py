@@ -1,29 +1,38 @@
-"""Which split each row goes to: seeded, in exact shares, and the same however the input is cut."""
-
-from itertools import accumulate
+"""Which split each row goes to. It is the choice of `sl.split`, however the input is cut."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardloader.columns import Ints
+from shardloader.columns import Column, Ints
 from shardloader.errors import ConfigError
-from shardloader.samplers.randomness import derive_seed, permutation
-
-_GROUP = 1 << 16  # rows that are dealt out together
+from shardloader.plan import splits
+from shardloader.prep.encode.packing import pack
+from shardloader.wording import counted
 
 
 class Splitter:
     """With no shares, there is one split, named ""."""
 
-    def __init__(self, shares: dict[str, float], rows: int, seed: int) -> None:
-        self.names = list(shares) or [""]
-        self._ends = np.array(list(accumulate(shares.values()))[:-1])
-        self._rows, self._seed, self._dealt = rows, seed, 0
-        self._ready = np.empty(0, np.int64)
-        sizes = np.diff([0, *self._bounds(rows), rows])
+    def __init__(
+        self,
+        shares: dict[str, float],
+        rows: int,
+        seed: int,
+        groups: Ints | None = None,
+        strata: Ints | None = None,
+    ) -> None:
+        self.names, values = list(shares) or [""], list(shares.values())
+        self._ready, self._lots = np.empty(0, np.int64), splits.dealt(values, rows, seed)
+        sizes = np.diff([0, *splits.bounds(values, rows), rows])
+        if groups is not None or strata is not None:
+            self._ready, self._lots = splits.assign(values, rows, seed, groups, strata), iter(())
+            sizes = np.bincount(self._ready, minlength=len(shares))
         if shares and not sizes.all():
+            whole = f"{rows:,} rows" if groups is None else counted(int(groups.max()) + 1, "group")
             raise ConfigError(
-                f"--split: {self.names[int(sizes.argmin())]!r} would get none of the {rows:,} "
-                "rows; give it a larger share"
+                f"--split: {self.names[int(sizes.argmin())]!r} would get none of the {whole}; "
+                + ("give it a larger share" if groups is None else "choose another --group")
             )
 
     def take(self, count: int) -> Ints:
@@ -31,17 +40,22 @@ class Splitter:
         if len(self.names) == 1:
             return np.zeros(count, np.int64)
         while len(self._ready) < count:
-            self._ready = np.concatenate([self._ready, self._deal()])
+            # Rows past the end come from an input that grew, which the caller then reports.
+            lot = next(self._lots, np.zeros(count, np.int64))
+            self._ready = np.concatenate([self._ready, lot])
         taken, self._ready = self._ready[:count], self._ready[count:]
         return taken
 
-    def _bounds(self, rows: int) -> Ints:
-        return np.asarray(np.floor(self._ends * rows + 0.5), np.int64)
 
-    def _deal(self) -> Ints:
-        start = self._dealt
-        # The last group takes the remainder, so that no group is too small to divide.
-        self._dealt = self._rows if 0 < self._rows - start < 2 * _GROUP else start + _GROUP
-        bounds = np.maximum.accumulate(self._bounds(self._dealt) - self._bounds(start))
-        order = permutation(derive_seed(self._seed, "split", start), self._dealt - start)
-        return np.searchsorted(bounds, order, side="right").astype(np.int64)
+def value_codes(name: str, parts: list[Column]) -> Ints:
+    """For each row of a stored field, the place of its value among the field's sorted values."""
+    kind = parts[0].type
+    if kind.kind == "dense" and not kind.shape:
+        values = np.concatenate([part.buffers()[0] for part in parts])
+        return np.unique(values, return_inverse=True)[1]
+    if kind.kind not in ("text", "binary"):
+        raise ConfigError(
+            f"field {name!r} is {kind}, and --stratify and --group take one number or name a row"
+        )
+    texts = pa.concat_tables(pack({name: part}) for part in parts)[name]
+    return np.asarray(pc.index_in(texts, texts.unique().sort()).to_numpy(), np.int64)

@@ -25,7 +25,7 @@ class CorpusWriter:
         self._shards = [FolderWriter(folder / name, layout) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
-        self.rows = 0
+        self.rows = self.unanswered = 0
         self.truncated = Counter[str]()
 
     def encode(
@@ -42,6 +42,7 @@ class CorpusWriter:
                         f"{self._schema[name]} before; give its rows one shape and type"
                     )
             self.truncated += encoded.truncated
+            self.unanswered += encoded.unanswered
             yield table
 
     def write(self, table: pa.Table) -> None:

@@ -1,0 +1,40 @@
+"""Rows of tokens joined end to end: a prompt with its completion, and a row with an end token."""
+
+from typing import Any
+
+import numpy as np
+
+from shardloader.columns import RaggedColumn, offsets_of
+from shardloader.prep.encode.tokenizers import Tokenizer
+
+
+def join_prompts(
+    tokenizer: Tokenizer, prompts: RaggedColumn, completions: RaggedColumn
+) -> tuple[RaggedColumn, RaggedColumn]:
+    """The ids and the mask. The tokenizer's special tokens go round the whole, not between."""
+    first = _without(prompts, 0, len(tokenizer.closing))
+    second = _without(completions, tokenizer.opening, 0)
+    lengths = np.stack([first.lengths(), second.lengths()], axis=1)
+    mask = np.repeat(np.tile(np.array([0, 1], np.uint8), len(lengths)), lengths.ravel())
+    ids = np.empty(len(mask), np.int32)
+    ids[mask == 0], ids[mask == 1] = first.values, second.values
+    offsets = offsets_of(lengths.sum(axis=1))
+    return RaggedColumn(ids, offsets), RaggedColumn(mask, offsets)
+
+
+def append(column: RaggedColumn, value: int, rows: Any = slice(None)) -> RaggedColumn:
+    """With one more item at the end of each row, or of the rows that a mask picks."""
+    added = np.zeros(len(column), np.int64)
+    added[rows] = 1
+    values = np.insert(column.values, column.offsets[1:][rows], value)
+    return RaggedColumn(values, column.offsets + offsets_of(added))
+
+
+def _without(column: RaggedColumn, first: int, last: int) -> RaggedColumn:
+    """Each row without so many items at its start and at its end."""
+    if not first + last:
+        return column
+    starts, stops = column.offsets[:-1, None], column.offsets[1:, None]
+    dropped = np.hstack([starts + np.arange(first), stops - 1 - np.arange(last)])
+    lengths = column.lengths() - first - last
+    return RaggedColumn(np.delete(column.values, dropped), offsets_of(lengths))

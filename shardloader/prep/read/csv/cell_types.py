@@ -1,0 +1,56 @@
+"""CSV cells as the numbers and text that a transform gets."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from shardloader.errors import DataError
+from shardloader.prep.read.chunk import Chunk, first_failure, shown
+from shardloader.prep.read.csv.cells import CellCounts, parse_cells
+from shardloader.prep.settings import fold
+
+
+class CellTypes:
+    """Each column's type, settled over all the chunks. A missing number becomes a null."""
+
+    def __init__(
+        self, chunks: Iterable[Chunk], is_text: Callable[[str], bool], decimal: str | None
+    ) -> None:
+        columns: dict[str, CellCounts] = {}
+        for chunk in chunks:
+            for name, values in chunk.columns.items():
+                if chunk.delimiter and not is_text(fold(name)):
+                    columns.setdefault(fold(name), CellCounts()).add(CellCounts.of(chunk, values))
+        every = sum((c.counts for c in columns.values() if not c.is_text), Counter[str]())
+        self._types = {
+            key: (kind, decimal or cells.decimal_mark(key, every))
+            for key, cells in columns.items()
+            if (kind := cells.type(key)) != pa.large_string()
+        }
+
+    def typed(self, chunk: Chunk) -> Chunk:
+        if not chunk.delimiter:
+            return chunk
+        return replace(chunk, columns={name: self._parse(chunk, name) for name in chunk.columns})
+
+    def _parse(self, chunk: Chunk, name: str) -> Any:
+        cells = chunk.columns[name]
+        if fold(name) not in self._types:
+            return cells
+
+        def parse(count: int) -> Any:
+            try:
+                return parse_cells(cells[:count], *self._types[fold(name)])
+            except pa.ArrowException:
+                return None
+
+        if (values := parse(chunk.rows)) is not None:
+            return values
+        row = first_failure(chunk.rows, lambda count: parse(count) is not None)
+        raise DataError(
+            f"{chunk.locate(row)}: field {name!r}: {shown(cells[row].as_py())} is no number; mend "
+            f"it, give the decimal mark with --decimal, or pass --type {name}=text"
+        )

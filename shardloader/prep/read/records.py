@@ -1,0 +1,131 @@
+"""Records that are Python dicts, as a chunk."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardloader.errors import DataError
+from shardloader.prep.read.chunk import Chunk, chunk_of, first_failure, no_value, shown
+from shardloader.prep.settings import Reading, fold
+
+CELLS_A_BYTE = 4  # a table has a cell for each key in each record, whether that has the key or not
+CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def chunk_of_records(
+    nested: list[Any], locate: Callable[[int], str], reading: Reading, nbytes: int
+) -> Chunk:
+    """Nested objects get dotted names. The table is bounded by `nbytes`, the input's size."""
+    as_text = set(map(fold, reading.as_text))
+    records = [dict(_flatten(record, "", as_text)) for record in nested]
+    names = Counter(name for record in records for name in record)
+    wanted = list(filter(reading.wants, names))
+    if len(wanted) * len(records) > CELLS_A_BYTE * nbytes:
+        _check_gaps(records, {name: names[name] for name in wanted}, reading, locate)
+    for name in wanted:
+        if _convert([name]) is None:
+            row = next(row for row, record in enumerate(records) if name in record)
+            raise _half_a_pair(locate(row), f"the name {name!r}")
+    columns = {
+        name: _column(name, [record.get(name) for record in records], locate) for name in wanted
+    }
+    chunk = chunk_of(pa.table(columns), locate, reading)
+    return Chunk(chunk.columns, len(records), locate, tuple(names))
+
+
+def _check_gaps(
+    records: list[dict[str, Any]],
+    counts: dict[str, int],
+    reading: Reading,
+    locate: Callable[[int], str],
+) -> None:
+    """Refuse a key that most records lack, before a table of nulls is built for many such keys."""
+    filled = set(map(fold, reading.filled))
+    for name, count in counts.items():
+        if 2 * count < len(records) and fold(name) not in filled:
+            row = next(row for row, record in enumerate(records) if name not in record)
+            parent = name.rpartition(".")[0]
+            raise DataError(
+                f"{locate(row)}: field {name!r}, one of {len(counts):,} keys: {no_value(name)}"
+                + (f", or keep the object as JSON with --type {parent}=text" if parent else "")
+            )
+
+
+def as_json(value: Any) -> str | None:
+    return None if value is None else _ENCODER.encode(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
+
+
+def _flatten(
+    record: Mapping[str, Any], prefix: str, as_text: set[str]
+) -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        name = f"{prefix}{key}"
+        if as_text and fold(name) in as_text and not isinstance(value, str | None):
+            yield name, as_json(value)
+        elif isinstance(value, dict):
+            yield from _flatten(value, name + ".", as_text)
+        else:
+            yield name, value
+
+
+def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Array:
+    # Before pyarrow makes a column of each key of those records.
+    for row, value in enumerate(values):
+        if type(value) is list and _holds_records(value):
+            raise DataError(
+                f"{locate(row)}: field {name!r} is a list of records, which a shard cannot "
+                f"store; keep it as JSON with --type {name}=text, or choose other fields "
+                "with --fields"
+            )
+    if (array := _convert(values)) is not None:
+        return array
+    row = first_failure(len(values), lambda count: _convert(values[:count]) is not None)
+    value = values[row]
+    if isinstance(value, str) and _convert([value]) is None:
+        raise _half_a_pair(locate(row), f"field {name!r}")
+    earlier = next((v for v in values[:row] if v is not None), None)
+    clash = (
+        f"which fits no {'64-bit' if isinstance(value, int | list) else 'stored'} type"
+        if _convert([value]) is None
+        else f"where earlier rows hold values like {shown(earlier)}"
+    )
+    raise DataError(
+        f"{locate(row)}: field {name!r} is {shown(value)}, {clash}; mend it, keep the field as "
+        f"text with --type {name}=text, or choose other fields with --fields"
+    )
+
+
+def _holds_records(items: list[Any]) -> bool:
+    while (kinds := set(map(type, items))) and dict not in kinds and list in kinds:
+        items = [item for inner in items if type(inner) is list for item in inner]
+    return dict in kinds
+
+
+def _half_a_pair(place: str, what: str) -> DataError:
+    return DataError(
+        f"{place}: {what} holds half of a surrogate pair, which is no character; "
+        "mend the \\u escape"
+    )
+
+
+def _convert(values: list[Any]) -> pa.Array | None:
+    kinds = set(map(type, values))
+    if bool in kinds and kinds & {int, float}:
+        return None  # pyarrow would count true as 1.0
+    try:
+        if {int, float} <= kinds:  # pyarrow refuses any integer past 2**53, even an exact one
+            values = [float(v) if type(v) is int and float(v) == v else v for v in values]
+        return pa.array(values)
+    except CONVERSION_ERRORS:
+        return None
