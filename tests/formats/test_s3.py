@@ -1,11 +1,14 @@
 """Against a real S3 server on loopback."""
 
 import os
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardloader as sl
+from shardloader.cli import main
 from shardloader.columns import DenseColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import (
@@ -53,8 +56,32 @@ def s3():
 
 
 def upload(s3, folder, prefix):
-    for path in folder.iterdir():
-        s3.put_object(Bucket="corpus", Key=f"{prefix}/{path.name}", Body=path.read_bytes())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        key = f"{prefix}/{path.relative_to(folder)}"
+        s3.put_object(Bucket="corpus", Key=key, Body=path.read_bytes())
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_files_and_tars_give_the_rows_of_local_ones(s3, tmp_path, loaded, downloads, indexed):
+    photos, tars = tmp_path / "photos", tmp_path / "tars"
+    tars.mkdir()
+    for label in range(2):
+        (photos / f"c [{label}]").mkdir(parents=True)
+        for number in range(6):
+            (photos / f"c [{label}]/é {number}.jpg").write_bytes(bytes([label, number]))
+        with tarfile.open(tars / f"s-{label}.tar", "w") as archive:
+            archive.add(photos / f"c [{label}]", str(label))
+    assert not indexed or main(["index", str(photos), str(tars)]) == 0
+    url = f"s3://corpus/indexed-{indexed}"
+    for folder in (photos, tars):
+        upload(s3, folder, f"indexed-{indexed}/{folder.name}")
+        assert not indexed or main(["verify", f"{url}/{folder.name}"]) == 0
+    expected = loaded(sl.Files(photos, label="folder"), 8, shuffle=True)
+    listed = [f"{url}/photos/{path}" for path in sorted(expected["path"])]
+    for source in (f"{url}/photos", f"{url}/photos/*/*.JPG", listed):
+        assert loaded(sl.Files(source, label="folder"), 8, shuffle=True) == expected
+    for source in (f"{url}/tars", f"{url}/tars/s-{{0..1}}.tar"):
+        assert loaded(source, shuffle=True) == loaded(tars, shuffle=True)
 
 
 def test_a_listing_of_over_a_thousand_keys_is_whole_and_in_order(s3, tmp_path, rows_of):

@@ -1,6 +1,7 @@
 """Files as a column of bytes, each read when its batch is made."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -75,8 +76,17 @@ class FileColumn(FetchedColumn):
         if self.sizes is not None:
             return int(self.sizes.mean())
         rows = np.unique(np.linspace(0, len(self) - 1, _SAMPLED_FILES).astype(int)).tolist()
+        return sum(self._ask_sizes(rows)) // len(rows)
+
+    def lengths(self) -> Ints:
+        """In bytes. A file that has gone has none."""
+        if self.sizes is not None:
+            return self.sizes
+        return np.array(self._ask_sizes(range(len(self))), np.int64)
+
+    def _ask_sizes(self, rows: Iterable[int]) -> list[int]:
         paths = list(map(self.origin, rows))
-        return sum(map_requests(_size, paths) if self.remote else map(_size, paths)) // len(paths)
+        return map_requests(_size, paths) if self.remote else list(map(_size, paths))
 
 
 def read_file(path: str, max_bytes: int | None = None) -> bytes:

@@ -103,7 +103,7 @@ class NumpyReader(Reader):
     def read(self, start: int, stop: int) -> dict[str, Column]:
         columns = {name: self._column(name, start, stop) for name in self._fields}
         for name, wanted in (self._options.types or {}).items():
-            columns[name] = _converted(name, columns[name], wanted)
+            columns[name] = converted(name, columns[name], wanted)
         return columns
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
@@ -215,7 +215,7 @@ class NumpyReader(Reader):
         if field.dtype.hasobject:
             return as_column(rows).slice(start, stop)
         if rows.dtype.kind in "US":
-            return _strings(name, rows)
+            return string_column(name, rows)
         return DenseColumn(array.keep(rows))
 
 
@@ -262,7 +262,7 @@ def _check_pair(name: str, kind: str, values: StoredArray, offsets: StoredArray)
         raise damaged(f"the values of {kind} field {name!r} cannot be {dtype} of shape {shape}")
 
 
-def _converted(name: str, column: Column, wanted: FieldType) -> Column:
+def converted(name: str, column: Column, wanted: FieldType) -> Column:
     if column.type.kind == wanted.kind == "ragged" and not column.lengths().any():
         return RaggedColumn(np.empty((0, *wanted.shape), wanted.dtype), column.buffers()[1])
     if column.type.differs_in_dtype(wanted):
@@ -270,7 +270,7 @@ def _converted(name: str, column: Column, wanted: FieldType) -> Column:
     raise DataError(f"field {name!r} is {column.type}, and cannot be read as {wanted}")
 
 
-def _strings(name: str, rows: NDArray[Any]) -> Column:
+def string_column(name: str, rows: NDArray[Any]) -> Column:
     binary = rows.dtype.kind == "S"
     if not binary and rows.nbytes:
         points = np.ascontiguousarray(rows).view(f"{rows.dtype.str[0]}u4")
@@ -280,3 +280,6 @@ def _strings(name: str, rows: NDArray[Any]) -> Column:
         return TextColumn.of(rows.tolist(), binary)
     # As lists, the axes of an array without data could fill any memory.
     return ObjectColumn(rows.tolist() if rows.size else rows, copy=True)
+
+
+_converted, _strings = converted, string_column

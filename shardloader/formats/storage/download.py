@@ -55,6 +55,15 @@ class Download:
         with self.local() as path, open_content(path, transient=True) as content:
             yield content
 
+    def read(self, offset: int, count: int) -> bytes:
+        """One range of a file that `content` has opened before."""
+        size = self._size or 0
+        by_range = size > self._cache.capacity and not self._cache.has(self.name)
+        with (
+            closing(RemoteContent(self._url, size)) if by_range else self.content(False) as content
+        ):
+            return content.read(offset, count, "a member")
+
     @contextmanager
     def local(self) -> Iterator[str]:
         if not self._cache.has(self.name):

@@ -1,11 +1,9 @@
 """Tells a tar by its first bytes, and decodes a compressed one."""
 
-import bz2
-import gzip
-import lzma
 import tarfile
-import zlib
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from shardloader.errors import DataError
@@ -13,7 +11,12 @@ from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.content import Content, ContentFile, MemoryContent, damaged
 
 _CHUNK_BYTES = 16 << 20
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_NO_DAMAGE = (DataError, MemoryError, ImportError)
+
+
+def _open_with(module: str, file: Any) -> Any:
+    """Imported late, since Python may be built without bz2 and lzma."""
+    return import_module(module).open(file)
 
 
 def _open_zstd(file: Any) -> Any:
@@ -23,9 +26,9 @@ def _open_zstd(file: Any) -> Any:
 
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
+    b"\x1f\x8b": partial(_open_with, "gzip"),
+    b"BZh": partial(_open_with, "bz2"),
+    b"\xfd7zXZ\0": partial(_open_with, "lzma"),
     b"\x28\xb5\x2f\xfd": _open_zstd,
 }
 
@@ -37,7 +40,9 @@ def is_tar(content: Content, named_so: bool) -> bool:
         try:
             with opener(ContentFile(content)) as stream:
                 start = stream.read(tarfile.BLOCKSIZE)
-        except _DAMAGE:
+        except _NO_DAMAGE:
+            raise
+        except Exception:  # Each decoder has errors of its own.
             return named_so
     likely = start[257:262] == b"ustar" or (bool(start) and not any(start))
     return _is_header(start) or (named_so and likely)
@@ -57,9 +62,9 @@ def decoded(content: Content, options: ReadOptions) -> Content:
             while chunk := stream.read(_CHUNK_BYTES):
                 check_budget(len(data) + len(chunk), options)
                 data += chunk
-    except DataError:
+    except _NO_DAMAGE:
         raise
-    except _DAMAGE as error:
+    except Exception as error:
         raise damaged(f"the compressed tar is damaged or cut short ({error})") from error
     return MemoryContent(data)
 

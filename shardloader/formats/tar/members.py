@@ -49,7 +49,11 @@ class MemberColumn(FetchedColumn):
 
     @property
     def nbytes(self) -> int:
-        return int(self.places[:, 1].clip(0).sum())
+        return int(self.lengths().sum())
+
+    def lengths(self) -> Ints:
+        """In bytes. A lacking member has none, whatever it is filled with."""
+        return self.places[:, 1].clip(0)
 
     def origin(self, row: int) -> str:
         return f"{self.keys[row]}.{self.extension}"
@@ -62,8 +66,8 @@ class MemberColumn(FetchedColumn):
 
     def _row(self, row: int) -> Any:
         if self.download:
-            with blaming(self.path), self.download.content(headers_only=False) as content:
-                return self.parsed(row, lambda at, count: content.read(at, count, "a member"))
+            with blaming(self.path):
+                return self.parsed(row, self.download.read)
         try:
             file = os.open(self.path, os.O_RDONLY)
             try:

@@ -1,6 +1,7 @@
 """A tar as a shard: a key a row, and a field for each extension."""
 
 import hashlib
+import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -27,7 +28,7 @@ from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.cache import DownloadCache
-from shardloader.formats.storage.content import Content
+from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.remote import is_url
@@ -35,6 +36,7 @@ from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYT
 from shardloader.formats.tar import compression
 from shardloader.formats.tar.index import FIELD, KEY, OFFSET, ROW, SIZE, TarIndex, scan
 from shardloader.formats.tar.members import MemberColumn
+from shardloader.memory.mapping import version_of
 
 
 class TarReader(Reader):
@@ -52,8 +54,12 @@ class TarReader(Reader):
         self._download = Download(path, expected) if is_url(path) else None
         self._checksum = expected.checksum if expected else None
         self._compressed = compression.is_compressed(content)
-        version = self._download.name if self._download else content.stamp
-        self.index = self._find_index() if version is None else self._cached_index(version)
+        if self._download:
+            self.index = self._cached_index(self._download.name)
+        elif content.size >= SMALL_BYTES:
+            self.index = self._cached_index((path, version_of(os.stat(path)), self._checksum))
+        else:
+            self.index = self._find_index()
         self.rows = len(self.index.keys)
         stored = {KEY: FieldType("text"), **dict(sorted(self.index.fields.items()))}
         self._schema = {name: stored[name] for name in options.choose(stored)} if self.rows else {}
