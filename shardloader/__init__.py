@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from shardloader.loader.load import load
     from shardloader.plan.ranks import Ranks
     from shardloader.plan.recipes import Buckets, Budget, Concat, Packed, Rows
+    from shardloader.plan.steps import Steps
     from shardloader.prep import prepare
     from shardloader.samplers import (
         BoundedBudgetSampler,
@@ -88,6 +89,7 @@ __all__ = [
     "SortedBucketSampler",
     "SortedSampler",
     "SplitSampler",
+    "Steps",
     "Tokens",
     "Weighted",
     "WorkerError",
@@ -112,6 +114,7 @@ _HOMES = {
     "loader.load": "load",
     "plan.ranks": "Ranks",
     "plan.recipes": "Buckets Budget Concat Packed Rows",
+    "plan.steps": "Steps",
     "prep": "prepare",
     "sources.choosing": "Select Weighted split",
     "sources.items": "Items",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,6 +171,7 @@ class ShardWindow(Window):
         prepared = self.prepared(context)
         kind = ItemMaker if isinstance(context.transform, Fetcher) else BatchMaker
         maker = kind(context, prepared.columns, prepared.gather, self.locate, self._cut)
+        maker.sources = self._sources if context.form.source else None
         if isinstance(maker, ItemMaker):
             maker.numbers = self._numbers
 
@@ -185,6 +187,11 @@ class ShardWindow(Window):
     def _numbers(self, rows: Ints) -> Ints:
         """Each row's number in the source."""
         return np.asarray(rows + self._shifts[self._span_of(rows)])
+
+    @cached_property
+    def _sources(self) -> Ints:
+        """Each row's place in a mix."""
+        return np.repeat(np.array([s.source for s in self.spans], np.int64), np.diff(self._starts))
 
     def _span_of(self, rows: Ints) -> Ints:
         return self._starts.searchsorted(rows, "right") - 1
@@ -220,7 +227,10 @@ class ShardWindow(Window):
         stored = {key: chain([table[key] for table in tables]) for key in types}
         form, watch = context.form, FileWatch(mapped, views)
         columns = {n: stored[column_key(n, field)] for n, field in context.stored_fields.items()}
-        gather = form.gather(columns, (self._starts[:-1], self._shifts), watch.paths)
+        sources = self._sources if form.source else None
+        gather = form.gather(
+            columns, (self._starts[:-1], self._shifts), watch.paths, False, sources
+        )
         return _Prepared(columns, gather, form.select(self.batches), watch, lost, self._truncated())
 
     def _truncated(self) -> Ints | None:

@@ -23,12 +23,13 @@ from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.shards.measures import resolve_by
 from shardloader.loader.shards.opening import OpenedSource
-from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.steps.job import shard_job
 from shardloader.loader.token_fields import as_long, implied_fields
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.steps import Steps
 from shardloader.samplers.arguments import whole_number
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.kinds import Source
@@ -49,6 +50,7 @@ def load(
     shuffle: bool = False,
     seed: int = 0,
     window: int | None = None,
+    steps: Steps | None = None,
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     batch_transform: Callable[[dict[str, Any]], Any] | None = None,
     workers: Literal["auto", "processes", 0] | tuple[int, int] = "auto",
@@ -74,6 +76,7 @@ def load(
         shuffle: Whether each epoch has an order of its own.
         seed: Decides that order, and the draws in transforms. All ranks need the same.
         window: How many rows are shuffled together; by default about 512 MiB of them.
+        steps: Groups the batches into steps that are the same on every world size.
         transform: A function from a row's dict to another.
         batch_transform: A function from a batch to anything, or a `CausalLM`.
         workers: `"auto"` for threads, or processes if there is a transform or a `timeout`;
@@ -89,8 +92,8 @@ def load(
         memory_budget: The bytes of the cache and the prefetch together.
 
     Returns:
-        A loader, each loop over which is one epoch. Its batches depend on none of `workers`,
-        `cache` and `memory_budget`.
+        A loader, each loop over which is one epoch, unless `steps` has a total. Its batches depend
+        on none of `workers`, `cache` and `memory_budget`.
 
     Raises:
         ConfigError: An argument cannot work, or no file matches.
@@ -117,6 +120,7 @@ def load(
         _WINDOWS_AHEAD,
         None,
         memory_budget,
+        steps=steps,
     )
 
     chosen = checked_fields(fields) or {}
@@ -136,7 +140,8 @@ def load(
     recipe, by = resolve_by(recipe, chosen, opened, causal)
     named = chosen or {name: Field(name) for name in by}
     places = {n: by.index(f.stored_name) for n, f in named.items() if f.stored_name in by}
-    form = Form(chosen, places, recipe, bool(index), made, causal=causal)
+    has_source = bool(index and corpus.mix and corpus.mix.names)
+    form = Form(chosen, places, recipe, bool(index), made, has_source, causal)
     if opened.datasets:
         transform, by = opened.fetcher(transform, bool(by)), ()
     else:
@@ -160,7 +165,9 @@ def load(
         if any(counts):
             transform.check_pickles()
     options = replace(options, workers=counts, threads=threads)
-    return DatasetLoader._of(ShardJob(options, context, corpus, bool(shuffle), window, bool(cache)))
+    return DatasetLoader._of(
+        shard_job(options, context, corpus, bool(shuffle), window, bool(cache))
+    )
 
 
 def _checked_workers(workers: Any) -> tuple[int, int] | None:

@@ -18,6 +18,7 @@ from shardloader.loader.files.opening import open_numpy_files
 from shardloader.loader.files.planner import FileJob
 from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.steps.job import shard_job
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes import Rows
 
@@ -35,7 +36,7 @@ class SavedJob:
         job, options, context = self._job, self._job.options, self._job.context
         # A converter goes as it is, since making one imports its framework.
         learned: dict[str, Any] = {"converter": options.converter}
-        arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads")}
+        arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads", "steps")}
         if isinstance(job, ShardJob):
             form, scan = context.form, job.scan
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
@@ -73,6 +74,7 @@ def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job
     learned = pickle.loads(records)
     options = Options(
         converter=learned["converter"],
+        steps=arguments.get("steps"),
         threads=arguments["threads"] and NATIVE,
         **{name: arguments[name] for name in _OPTIONS},
     )
@@ -84,11 +86,12 @@ def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, A
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
     places = arguments.get("places", places)
     form = Form(fields, places, arguments["batches"], arguments["index"], arguments.get("made"))
+    form = replace(form, source=bool(form.index and corpus.mix and corpus.mix.names))
     form = replace(form, causal=arguments.get("causal")).going_along(arguments.get("along"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
     window = arguments["window"]
-    job = ShardJob(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
+    job = shard_job(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
     if learned["scan"]:
         job.scan = LengthScan(corpus, form.recipe, by, window)
         job.scan.recipe, job.scan.histograms = learned["scan"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
+from shardloader.collate.step_window import join_windows, measure_window
 from shardloader.columns import Ints
 from shardloader.debug.profiling.probe import Lengths, Pool, Setup, Share
 from shardloader.execution import Future
@@ -95,7 +96,8 @@ class _ShardSetup(_Setup):
         self._job = job
 
     def shares(self, task: Future[Any]) -> Sequence[Share]:
-        tiers: dict[object, str] = {read_parts: "load", plan_window: "sample"}
+        tiers: dict[object, str] = {read_parts: "load"}
+        tiers |= dict.fromkeys((plan_window, measure_window, join_windows), "sample")
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
         return [Share(tier, task.seconds, task.nbytes, task.sections)]
 

@@ -17,7 +17,7 @@ from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import even_blocks
-from shardloader.formats.numpy.reader import _converted, _strings
+from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps
 from shardloader.formats.shards import blaming
 from shardloader.formats.storage.content import SMALL_BYTES
@@ -51,13 +51,13 @@ class _OneField(Stored):
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         column, wanted = self._column(start, stop), (options.types or {}).get(self._name)
-        return {self._name: _converted(self._name, column, wanted) if wanted else column}
+        return {self._name: converted(self._name, column, wanted) if wanted else column}
 
     def _column(self, start: int, stop: int) -> Column:
         if isinstance(self._values, Column):
             return self._values.slice(start, stop)
         rows = as_array(self._values[start:stop])
-        return _strings(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
+        return string_column(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
 
 
 class _ArrowTable(Stored):

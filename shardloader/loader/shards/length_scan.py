@@ -52,6 +52,9 @@ class LengthScan:
 
     With `source`, it covers only that one source of a mix, as if it stood alone."""
 
+    #: Once it is taken, the histogram of all rows that a pass may have.
+    possible: tuple[Ints, Ints]
+
     def __init__(
         self,
         corpus: Corpus,
@@ -235,6 +238,7 @@ class LengthScan:
             if not self.shares or self.shares[source]:
                 used[source] = found
         lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
+        self.possible = lengths, counts
         self.recipe = recipe = self.recipe._fitted(lengths, counts)
         over = recipe._exceeds(lengths)
         if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():

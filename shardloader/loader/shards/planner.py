@@ -71,7 +71,7 @@ class ShardJob(Job):
     def fingerprint(self) -> Fingerprint:
         corpus = self.corpus
         if corpus.fingerprint is None and not corpus.unknown:
-            corpus.fingerprint = _data_fingerprint(corpus)
+            corpus.fingerprint = data_fingerprint(corpus)
         settings = {
             "batches": repr(self.context.form.recipe),
             "by": list(self.context.by),
@@ -191,25 +191,33 @@ class ShardPlanner(Planner):
     def _drops(scan: LengthScan) -> bool:
         return scan.recipe.last == "drop" or scan.recipe.too_long == "drop"
 
-    def _layout(self, epoch: int) -> tuple[LengthScan, Layout | MixedLayout]:
-        job, workers = self._job, self._workers
+    def _scanned(self) -> LengthScan:
+        job = self._job
         if job.scan is None:
             with self._scanning:
                 settings = job.context.form.recipe, job.context.by, job.window
                 if job.scan is None:
-                    job.scan = LengthScan.take(job.corpus, *settings, workers)
+                    job.scan = LengthScan.take(job.corpus, *settings, self._workers)
                     if job.shuffle:
                         job.corpus.warn_if_unmixed(job.scan.window)
+        return job.scan
+
+    def _refuse_unknown_sizes(self) -> None:
+        """Ranks plan without talking, so they cannot agree to leave out a shard of unknown size."""
+        problems = self._job.corpus.problems
+        if problems and (refusal := self._workers.lost_step(problems)):
+            refusal.add_note("With a manifest (`shardloader index`), only its rows are lost.")
+            raise refusal
+        self._workers.counters.log(problems)
+
+    def _layout(self, epoch: int) -> tuple[LengthScan, Layout | MixedLayout]:
+        job, scan = self._job, self._scanned()
         if (layout := self._layouts.get(epoch)) is None:
-            # Ranks plan without talking, so they cannot agree to leave out a shard of unknown size.
-            if job.corpus.problems and (refusal := workers.lost_step(job.corpus.problems)):
-                refusal.add_note("With a manifest (`shardloader index`), only its rows are lost.")
-                raise refusal
-            workers.counters.log(job.corpus.problems)
-            layout = job.scan.layout(epoch, job.options.seed if job.shuffle else None)
+            self._refuse_unknown_sizes()
+            layout = scan.layout(epoch, job.options.seed if job.shuffle else None)
             near = {e: known for e, known in self._layouts.items() if abs(e - epoch) < 2}
             self._layouts = near | {epoch: layout}
-        return job.scan, layout
+        return scan, layout
 
     def _load(self, carry: Hashable, keys: list[PartKey]) -> dict[PartKey, _Loaded]:
         workers, distinct = self._workers, dict.fromkeys(keys)
@@ -303,7 +311,7 @@ class ShardPlanner(Planner):
         return self._workers.executor.submit(tier, read_parts, ranges, label=name, then=loaded)
 
 
-def _data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
+def data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
     """Names, rows, and the sizes and blocks from which windows are laid out."""
     shards: list[object] = [[source.stop for source in corpus.sources]]
     files: list[Shard] = []
