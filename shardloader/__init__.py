@@ -12,6 +12,8 @@ from shardloader.legacy import ImportHook
 if TYPE_CHECKING:
     from shardloader import batchify, debug, pipes, service
     from shardloader.collate.causal import CausalLM
+    from shardloader.collate.decoders.audio import Audio
+    from shardloader.collate.decoders.image import Image
     from shardloader.collate.fields import Field
     from shardloader.columns import ArrayDataset, SimpleDataset
     from shardloader.errors import (
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ArrayDataset",
+    "Audio",
     "BoundedBudgetSampler",
     "Buckets",
     "Budget",
@@ -71,6 +74,7 @@ __all__ = [
     "Field",
     "Files",
     "FixedBucketSampler",
+    "Image",
     "Items",
     "LinearWidthBucket",
     "Mix",
@@ -106,6 +110,8 @@ _PACKAGES = ("batchify", "debug", "pipes", "service")
 # The modules of the other names. What is not listed is a sampler.
 _HOMES = {
     "collate.causal": "CausalLM",
+    "collate.decoders.audio": "Audio",
+    "collate.decoders.image": "Image",
     "collate.fields": "Field",
     "columns": "ArrayDataset SimpleDataset",
     "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",

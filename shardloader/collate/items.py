@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardloader import pickles
 from shardloader.collate.assembly import INDEX, SOURCE, Form
+from shardloader.collate.decoders.batch import decode_item
 from shardloader.collate.fields import Field, stored_names
 from shardloader.collate.one_batch import BatchMaker, Made, Mask
 from shardloader.collate.structures import Leaves, column_of, is_sequence
@@ -118,7 +119,7 @@ class ItemMaker(BatchMaker):
             item = fetcher(rows[place]) if fetched is None else fetched[place]
             for name, lengths in fetcher.lengths.items():
                 _check_length(item, name, lengths[rows[place]])
-            return self._chosen(item)
+            return self._chosen(item, self._seed, place)
 
         each("__getitem__", fetch)
         if failure and keep.all():
@@ -132,8 +133,9 @@ class ItemMaker(BatchMaker):
         mark(number)
         return items
 
-    def _chosen(self, item: Any) -> Any:
-        """An item's `fields`, under their new names. A transform may yet make those it lacks."""
+    def _chosen(self, item: Any, seed: int = 0, place: int | None = None) -> Any:
+        """An item's `fields`, decoded and under their new names. A transform may yet make those
+        it lacks."""
         form = self._context.form
         if not (isinstance(item, Mapping) and (form.fields or form.by)):
             return item
@@ -146,6 +148,10 @@ class ItemMaker(BatchMaker):
                 chosen[name] = item[field.stored_name]
             else:
                 chosen[name] = np.array([item[stored] for stored in stored_names(field)])
+        for name, decoder in self._context.decoders.items():
+            chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
+            if place is not None:
+                self._decoding_cut[place] += cut
         return chosen
 
     def _cut_to_room(self, items: list[tuple[int, dict[str, Any]]], batch: Batches) -> None:
@@ -210,6 +216,8 @@ class ItemMaker(BatchMaker):
         """For a field whose rows are equally long in this batch. Other batches may have its
         lengths, and the keys of a batch must not depend on the rows that happen to share it."""
         field: Field = form.field(name)
+        if (decoder := self._context.decoders.get(name)) and not self._fetcher.transform:
+            return decoder._type.kind == "ragged"
         if name in form.by or field.mask or field.flat or field.pad_side == "left" or form.causal:
             return True
         if name not in leaves.in_dicts:

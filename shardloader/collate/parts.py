@@ -1,5 +1,6 @@
 """Reads parts of shards into the columns that batches are gathered from."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.assembly import Form
+from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.fields import Field, casts, column_key, column_type, stored_names
 from shardloader.columns import (
     Column,
@@ -42,6 +44,7 @@ class Context:
     skip: bool
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None
     batch_transform: Callable[[dict[str, Any]], Any] | None
+    decoders: Mapping[str, Decoder] = dataclasses.field(default_factory=dict)
 
     @property
     def stored_fields(self) -> Mapping[str, Field]:
@@ -53,7 +56,8 @@ class Context:
         """The columns that a part keeps."""
         fields = self.stored_fields.items()
         types = {column_key(n, field): column_type(n, field, self.schema) for n, field in fields}
-        return types | {name: self.schema[name] for name in self.by}
+        paths = [p for each in self.decoders.values() if (p := each._path_name) in self.schema]
+        return types | {name: self.schema[name] for name in map(str, [*self.by, *paths])}
 
 
 class Part(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardloader.collate.decoders.batch import BatchDecoder
 from shardloader.collate.fields import casts, column_key
 from shardloader.collate.items import Fetcher, ItemMaker
 from shardloader.collate.one_batch import BatchMaker
@@ -105,6 +106,7 @@ class _Prepared(NamedTuple):
     watch: FileWatch
     lost: dict[int, str]
     truncated: Ints | None  # for each batch, its rows that are cut and the items that they lose
+    decoder: BatchDecoder | None
 
 
 class ShardWindow(Window):
@@ -142,7 +144,7 @@ class ShardWindow(Window):
         if task.remote or calls_user or not guard.native:
             self._note_changes(context, prepared.watch.changed(look))
         replaced = stamps.replaced
-        if not (calls_user or prepared.lost):
+        if not (calls_user or prepared.lost or prepared.decoder):
             # After an error the slow path makes the batches before it, and names its row.
             with suppress(DataError):
                 selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
@@ -170,7 +172,9 @@ class ShardWindow(Window):
     ) -> Run:
         prepared = self.prepared(context)
         kind = ItemMaker if isinstance(context.transform, Fetcher) else BatchMaker
-        maker = kind(context, prepared.columns, prepared.gather, self.locate, self._cut)
+        maker = kind(
+            context, prepared.columns, prepared.gather, self.locate, self._cut, prepared.decoder
+        )
         maker.sources = self._sources if context.form.source else None
         if isinstance(maker, ItemMaker):
             maker.numbers = self._numbers
@@ -178,7 +182,7 @@ class ShardWindow(Window):
         def make(number: int, problems: list[Problem]) -> tuple[Any, Ints] | None:
             batch = self._without(lost, self.batches.run(number, number + 1), problems)
             index = self._numbers(batch.rows) if repeat is None else None
-            return maker(batch, index, number, problems)
+            return maker(batch, index, number, problems, self.batch_seed(number, repeat))
 
         run = self.one_by_one(make, numbers, repeat, seeded=user)
         run.on_kernel = context.transform is None
@@ -227,11 +231,13 @@ class ShardWindow(Window):
         stored = {key: chain([table[key] for table in tables]) for key in types}
         form, watch = context.form, FileWatch(mapped, views)
         columns = {n: stored[column_key(n, field)] for n, field in context.stored_fields.items()}
-        sources = self._sources if form.source else None
-        gather = form.gather(
-            columns, (self._starts[:-1], self._shifts), watch.paths, False, sources
+        spans, sources = (self._starts[:-1], self._shifts), self._sources if form.source else None
+        gather = form.gather(columns, spans, watch.paths, False, sources)
+        decodes = context.decoders and columns
+        decoder = BatchDecoder(context.decoders, columns, stored) if decodes else None
+        return _Prepared(
+            columns, gather, form.select(self.batches), watch, lost, self._truncated(), decoder
         )
-        return _Prepared(columns, gather, form.select(self.batches), watch, lost, self._truncated())
 
     def _truncated(self) -> Ints | None:
         if self._cut is None:

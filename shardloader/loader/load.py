@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from shardloader.collate.assembly import Form
 from shardloader.collate.causal import CausalLM
+from shardloader.collate.decoders.choosing import decoded_types, decoders_in, undecoded
 from shardloader.collate.fields import (
     Field,
     Fields,
@@ -71,7 +72,8 @@ def load(
             arrays, a DataFrame or a table; any dataset with a length; or `Select`, `Weighted`,
             `Mix`, `Items`, `Files`, `Tokens` or `Documents`.
         batches: A number of rows, or `Rows`, `Buckets`, `Budget`, `Packed` or `Concat`.
-        fields: The names to read, or a dict from a batch's names to stored names or `Field`s.
+        fields: The names to read, or a dict from a batch's names to stored names, or to a `Field`,
+            an `Image` or an `Audio`.
         index: Whether to add each row's number as `_index`.
         shuffle: Whether each epoch has an order of its own.
         seed: Decides that order, and the draws in transforms. All ranks need the same.
@@ -123,14 +125,22 @@ def load(
         steps=steps,
     )
 
-    chosen = checked_fields(fields) or {}
+    decoders = decoders_in(fields)
+    chosen = checked_fields(undecoded(fields, decoders)) or {}
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
     own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]
     reading = ReadOptions(allow_pickle=bool(allow_pickle), max_bytes=memory_budget)
     implied = {} if transform else implied_fields(chosen, causal)
     opened = OpenedSource(
-        source, chosen | implied, [*own, *implied], reading, on_error == "skip", options.seed
+        source,
+        chosen | implied,
+        [*own, *implied],
+        reading,
+        on_error == "skip",
+        options.seed,
+        decoders,
     )
+    decoders, chosen = opened.decoders, undecoded(chosen, opened.decoders)
     corpus, made = opened.corpus, {n: f for n, f in opened.made.items() if n not in implied}
     if opened.datasets:  # their fields show only once they are fetched
         made = {name: chosen[name] for name in own}
@@ -139,24 +149,34 @@ def load(
         chosen = chosen or {name: Field(name) for name in corpus.schema}
     recipe, by = resolve_by(recipe, chosen, opened, causal)
     named = chosen or {name: Field(name) for name in by}
-    places = {n: by.index(f.stored_name) for n, f in named.items() if f.stored_name in by}
+    keys = {name: name if name in decoders else f.stored_name for name, f in named.items()}
+    places = {name: by.index(key) for name, key in keys.items() if key in by}
     has_source = bool(index and corpus.mix and corpus.mix.names)
     form = Form(chosen, places, recipe, bool(index), made, has_source, causal)
     if opened.datasets:
         transform, by = opened.fetcher(transform, bool(by)), ()
     else:
         types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
+        types |= decoded_types(decoders, corpus.schema)
+        by = () if corpus.sized_by else by
         form = form.with_along(types, partial(as_long, corpus))
         if transform is None:  # else it is the transform's rows that must fit
             form.check(types)
 
     context = Context(
-        form, by, dict(corpus.schema), corpus.options, corpus.skip, transform, batch_transform
+        form,
+        by,
+        dict(corpus.schema),
+        corpus.options,
+        corpus.skip,
+        transform,
+        batch_transform,
+        decoders,
     )
     calls_user = bool(transform or batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
     threads = workers == "auto" and NATIVE and not calls_user and timeout is None
-    counts = fixed_workers or _worker_counts(corpus, calls_user, threads)
+    counts = fixed_workers or _worker_counts(corpus, calls_user or bool(decoders), threads)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
     if isinstance(transform, Fetcher):
@@ -182,11 +202,11 @@ def _checked_workers(workers: Any) -> tuple[int, int] | None:
     return (0, 0) if workers == 0 else None
 
 
-def _worker_counts(corpus: Corpus, calls_user: bool, threads: bool) -> tuple[int, int]:
+def _worker_counts(corpus: Corpus, slow_rows: bool, threads: bool) -> tuple[int, int]:
     cores = available_cores()
     decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
     # For mapped shards they only wait for the disk. That is worth a thread, but hardly a process.
     dataset = cores if decodes or threads else max(cores // 4, 1)
     return min(dataset, _MOST_DATASET_WORKERS), min(
-        cores, _MOST_WORKERS if calls_user else _MOST_KERNEL_WORKERS
+        cores, _MOST_WORKERS if slow_rows else _MOST_KERNEL_WORKERS
     )

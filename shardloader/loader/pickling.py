@@ -41,6 +41,7 @@ class SavedJob:
             form, scan = context.form, job.scan
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
             arguments |= {"made": form.made} if form.made else {}
+            arguments |= {"decoders": context.decoders} if context.decoders else {}
             arguments |= {"causal": form.causal, "along": form.along, "places": form.by}
             arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
             arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
@@ -90,6 +91,7 @@ def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, A
     form = replace(form, causal=arguments.get("causal")).going_along(arguments.get("along"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
+    context = replace(context, decoders=arguments.get("decoders", {}))
     window = arguments["window"]
     job = shard_job(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
     if learned["scan"]:

@@ -81,7 +81,8 @@ class Subset(Choice):
         return np.unpackbits(self.bits[first:], count=slack + stop - start)[slack:].view(bool)
 
     def positions(self, edges: Ints) -> Ints:
-        return offsets_of([np.count_nonzero(self.most(*pair)) for pair in pairwise(edges.tolist())])
+        masks = (self.most(*pair) for pair in pairwise(edges.tolist()))
+        return offsets_of([int(np.count_nonzero(mask)) for mask in masks])
 
 
 class Draws(Choice):

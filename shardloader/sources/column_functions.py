@@ -1,9 +1,9 @@
 """Works out one value a row from a source's stored fields, in the calling process."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ _MOST_ROWS, _MOST_BYTES = 1 << 20, 256 << 20
 _LENGTH = "_length"
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """`count` rows of a shard from `start`, which is row `first` of the source. If `mask` is not
     None, only those that it marks count."""
 
@@ -88,7 +89,8 @@ class StoredFields:
             for block in range(0, len(info.blocks), together):
                 start, stop = ends[block], ends[min(block + together, len(info.blocks))]
                 first = int(self._firsts[shard]) + start
-                mask = choice and choice.most(first, first + stop - start).astype(bool, copy=False)
+                times = None if choice is None else choice.most(first, first + stop - start)
+                mask = None if times is None else times.astype(bool, copy=False)
                 if mask is None or mask.any():
                     yield Rows(shard, start, stop - start, first, mask)
 

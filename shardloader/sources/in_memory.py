@@ -172,7 +172,7 @@ class MemoryShard(Shard):
         return []
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        holders, columns = self.memory.holders, {}
+        holders, columns = self.memory.holders, dict[str, Column]()
         names, types = options.choose(self.types or holders), self.types or {}
         with blaming(self.path):
             for holder in dict.fromkeys(holders[name] for name in names):
@@ -234,7 +234,7 @@ def _field(name: str, values: Any) -> Iterator[Stored]:
     if isinstance(values, Mapping):
         yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
         return
-    if isinstance(values, str | bytes) or not isinstance(values, Sized) or _is_scalar(values):
+    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or _is_scalar(values):
         raise ConfigError(
             f"field {name!r} must be an array or a list with a value for each row, not "
             f"{values!r:.60}; a dict of paired files has nothing but paths"

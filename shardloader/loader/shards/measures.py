@@ -1,11 +1,13 @@
 """For `load`: what a recipe's `by` means for a source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardloader import pickles
 from shardloader.collate.causal import CausalLM
+from shardloader.collate.decoders.audio import Audio
+from shardloader.collate.decoders.lengths import SoundLengths
 from shardloader.collate.fields import Field
 from shardloader.errors import ConfigError
 from shardloader.loader.shards.opening import OpenedSource
@@ -18,7 +20,8 @@ _LENGTH = "_length"
 
 
 class Measured(NamedTuple):
-    """`by` has the stored names of the ragged fields whose lengths count."""
+    """`by` has the stored names of the ragged fields whose lengths count, and the output names of
+    such decoded fields."""
 
     recipe: Recipe
     by: tuple[str, ...] = ()
@@ -55,6 +58,8 @@ def resolve_by(
             )
     else:
         ragged = [name for name, field in source.corpus.schema.items() if field.kind == "ragged"]
+    if sounds := _by_sounds(names or (stored if source.datasets else None), ragged, fields, source):
+        return Measured(recipe, sounds)
     if stored and len(stored) == 1 and stored[0] not in ragged and _is_number(stored[0], source):
         recipe._refuse_measure(f"the numeric field {stored[0]!r}")
         return _by_values(recipe, source, stored[0], stored[0])
@@ -64,6 +69,31 @@ def resolve_by(
     if source.datasets:
         source.measure({name: name + _LENGTH for name in by})
     return Measured(recipe, by)
+
+
+def _by_sounds(
+    names: Sequence[str] | None,
+    ragged: list[str],
+    fields: Mapping[str, Field],
+    source: OpenedSource,
+) -> tuple[str, ...]:
+    """The fields that count if one of them is an `Audio` field, whose headers are then read."""
+    sounds = {name: each for name, each in source.decoders.items() if isinstance(each, Audio)}
+    output = {str(each.stored_name).removesuffix(".bytes"): n for n, each in sounds.items()}
+    output |= {name: str(field.stored_name) for name, field in fields.items()}
+    output |= {name: name for name in sounds}
+    wanted = names and [output.get(name, name) for name in names]
+    if not sounds.keys() & (wanted or sounds):
+        return ()
+    by = choose_by(wanted, [*sounds, *ragged])
+    if source.datasets:
+        raise ConfigError(
+            "the headers of a dataset's sounds cannot be read without fetching every item; give "
+            "their durations as in sl.Items(dataset, frames=frames), and go by those"
+        )
+    skip = source.corpus.skip
+    source.measure({n: SoundLengths(sounds[n], skip) if n in sounds else n + _LENGTH for n in by})
+    return by
 
 
 def _is_number(name: str, source: OpenedSource) -> bool:

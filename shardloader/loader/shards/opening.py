@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.collate.decoders.choosing import Decoders, resolved
+from shardloader.collate.decoders.lengths import SoundLengths
 from shardloader.collate.fields import Field, casts, fills, stored_names
 from shardloader.collate.items import Fetcher
 from shardloader.columns import Ints
@@ -26,7 +28,8 @@ _PROBED_ITEMS = 16
 
 class OpenedSource:
     """`own` names those of `fields` that the source need not store. `made` has those that it
-    lacks. Of `Items`, nothing is read but the known columns that are asked for."""
+    lacks. Of `Items`, nothing is read but the known columns that are asked for. `decoders` come
+    to name the stored fields that they read."""
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class OpenedSource:
         reading: ReadOptions,
         skip: bool,
         seed: int,
+        decoders: Decoders,
     ) -> None:
         mix = source if isinstance(source, Mix) else None
         parts = [part for part, _ in mix.sources] if mix else [source]
@@ -50,11 +54,17 @@ class OpenedSource:
             self._listed = [[replace(shard, dataset=None)] for (shard,) in self._listed]  # type: ignore[call-arg]
             fields, own = {PLACEHOLDER: Field(PLACEHOLDER)}, ()
         self.made: dict[str, Field] = {}
-        self.corpus = self._corpus(fields, own, reading, skip, mix)
+
+        def corpus(decoding: Decoders, fill: dict[str, Any]) -> Corpus:
+            plain = {name: field for name, field in fields.items() if name not in decoding}
+            return self._corpus(plain, own, replace(reading, fill=fill), skip, mix)
+
+        self.corpus, found = resolved({} if self.datasets else decoders, corpus)
+        self.decoders = found or decoders
         self._stored: dict[int, StoredFields] = {}
         if any(base_of(part) is not part for part in parts):
             # A named source draws the same rows whatever its place in the mix.
-            names = mix.names if mix and mix.names else range(len(parts))
+            names: Sequence[str | int] = mix.names if mix and mix.names else range(len(parts))
             self.corpus.choices = [
                 None
                 if base_of(part) is part
@@ -69,14 +79,18 @@ class OpenedSource:
             self._stored[source] = StoredFields(self._listed[source], infos, self.corpus.options)
         return self._stored[source]
 
-    def measure(self, functions: Mapping[str, str | ColumnFunction]) -> None:
+    def measure(self, functions: Mapping[str, str | ColumnFunction | SoundLengths]) -> None:
         """Give the corpus a size for each row from each of these, rounded up."""
         corpus = self.corpus
         stored = [self.stored(source) for source in range(len(corpus.sources))]
         sizes, first = np.zeros((sum(corpus.rows), len(functions)), np.int32), 0
         for source, fields in enumerate(stored):
             for place, function in enumerate(functions.values()):
-                for rows, values in fields.numbers(function, corpus.choice(source), "`by`"):
+                if isinstance(function, SoundLengths):
+                    found = function.of(fields, corpus.choice(source))
+                else:
+                    found = fields.numbers(function, corpus.choice(source), "`by`")
+                for rows, values in found:
                     if values.max() > _GREATEST_SIZE:
                         raise ConfigError(
                             f"{fields.locate(rows, values.argmax())}: `by` is {values.max():,}, "
@@ -108,10 +122,12 @@ class OpenedSource:
         skip: bool,
         mix: Mix | None,
     ) -> Corpus:
+        """It also reads the fields in `reading.fill`, which are the decoders'."""
         while True:
             read = {name: field for name, field in fields.items() if name not in self.made}
             stored = tuple(dict.fromkeys(n for field in read.values() for n in stored_names(field)))
-            options = replace(reading, fields=stored or None, fill=fills(read))
+            more = {name: fill for name, fill in reading.fill.items() if name not in stored}
+            options = replace(reading, fields=(*stored, *more) or None, fill=fills(read) | more)
             try:
                 return Corpus(self._listed, options, skip, casts(read), mix)
             except ConfigError as error:
