@@ -13,10 +13,10 @@ from shardloader.collate.assembly import Outgrown
 from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 from shardloader.collate.parts import Context
 from shardloader.collate.transforming import Row, RowReader, columns_of, form_after, renamings
-from shardloader.columns import Column, Gather, Ints
+from shardloader.columns import UNPOOLED, Column, Gather, Ints, Pool
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
-from shardloader.execution import mark, section
+from shardloader.execution import current_task, mark, section
 from shardloader.plan.recipes import Batches
 from shardloader.sources.problems import Problem, skippable, summary_of
 
@@ -25,6 +25,9 @@ Made = tuple[Any, Ints] | None
 
 
 class BatchMaker:
+    #: The `_source` of each of the window's rows, if batches have it.
+    sources: Ints | None = None
+
     def __init__(
         self,
         context: Context,
@@ -149,8 +152,12 @@ class BatchMaker:
         if columns is not None:
             places = np.arange(len(batch.rows))
             spans = places, places if index is None else index - places
-            gather, batch = form.gather(columns, spans, one_batch=True), replace(batch, rows=places)
-        (made,), (tally,), _ = gather(form.select(batch, repeated=index is None))
+            sources = None if self.sources is None else self.sources[batch.rows]
+            gather = form.gather(columns, spans, one_batch=True, sources=sources)
+            batch = replace(batch, rows=places)
+        memory = current_task().memory  # fresh pages would cost more than padding the sound does
+        pool = memory if decoded and isinstance(memory, Pool) else UNPOOLED
+        (made,), (tally,), _ = gather(form.select(batch, repeated=index is None), pool)
         return made, tally
 
     def _without_culprits(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.crops import Box
+from shardloader.errors import DataError
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -16,7 +17,10 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 MAX_PIXELS = 89_478_485
 # Pillow knows more, but it would hand an EPS file to Ghostscript, which runs it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
-_ORIENTATION = 0x0112
+_JPEG, _START_OF_SCAN = b"\xff\xd8\xff", b"\xff\xda"
+# The markers of frames, tables, restart intervals, JFIF, color profiles, Adobe and comments.
+_PLAIN_SEGMENTS = {bytes([marker]) for marker in b"\xc0\xc1\xc2\xc4\xdb\xdd\xe0\xe2\xee\xfe"}
+_ORIENTATION, _UPRIGHT = 0x0112, (False, 1, 1)
 # For each EXIF orientation: whether stored rows are columns, then the steps down and across.
 _TURNS = {
     2: (False, 1, -1),
@@ -38,23 +42,28 @@ class ImageFile:
     """Making one reads and checks the header. `height` and `width` are of the upright image."""
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self._data, self._image, self._turn = data, None, _UPRIGHT
         with decoding("image"):
-            self._image = image = _opened(data)
-            if image.format == "PNG":  # decoding it would not compare its checksums
-                _opened(data).verify()
-            # Pillow turns a TIFF by itself.
-            orientation = image.format != "TIFF" and image.getexif().get(_ORIENTATION)
-            self._turn = _TURNS.get(orientation, (False, 1, 1))
-        self.width, self.height = image.size[::-1] if self._turn[0] else image.size
+            if not (size := _plain_jpeg_size(data)):
+                self._image = _opened(data)
+                size = self._image.size
+            if size[0] * size[1] > MAX_PIXELS:
+                raise _too_large()
+            if image := self._image:
+                if image.format == "PNG":  # decoding it would not compare its checksums
+                    _opened(data).verify()
+                if image.format != "TIFF":  # which Pillow turns by itself
+                    self._turn = _TURNS.get(image.getexif().get(_ORIENTATION), _UPRIGHT)
+        self._size = size
+        self.width, self.height = size[::-1] if self._turn[0] else size
 
     def pixels(self, box: Box, shrink: int) -> tuple[Pixels, Box]:
         """The pixels, and where a box of the image lies in them. Their sides are `shrink` (1, 2, 4
         or 8) times as short as the image's, where the format can save work by that."""
         with decoding("image"):
-            pixels = self._of_jpeg(shrink) if self._image.format in ("JPEG", "MPO") else None
+            pixels = self._of_jpeg(shrink) if self._data.startswith(_JPEG) else None
             if pixels is None:
-                pixels, shrink = _rgb(self._image), 1
+                pixels, shrink = _rgb(self._image or _opened(self._data)), 1
         swap, down, across = self._turn
         pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
         # The last pixel of a shrunken side reaches past the image, and a turn may put it first.
@@ -67,12 +76,12 @@ class ImageFile:
         import PIL.Image
         import simplejpeg
 
-        data, cmyk = self._data, self._image.mode == "CMYK"
-        width, height = (-(-side // shrink) for side in self._image.size)
+        data, cmyk = self._data, self._image and self._image.mode == "CMYK"
+        width, height = (-(-side // shrink) for side in self._size)
         least = {"min_height": height, "min_width": width} if shrink > 1 else {}
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "RGB", **least)
-        except ValueError as error:
+        except (ValueError, KeyError) as error:
             lost = _LOST_DATA.search(str(error))
             # Some cameras pad with zeros before the end marker.
             if lost and not (lost["extra"] and b"\0\0\xff\xd9" in data[-64:]):
@@ -85,22 +94,39 @@ class ImageFile:
         return pixels
 
 
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The (width, height) of a JPEG that is not CMYK and has no segment in which an orientation
+    could be. Pillow would hold the GIL for a twentieth of the decoding time to find that out."""
+    import simplejpeg
+
+    place = 2
+    while data[place : place + 1] == b"\xff" and data[place + 1 : place + 2] in _PLAIN_SEGMENTS:
+        place += 2 + int.from_bytes(data[place + 2 : place + 4])
+    if not (data.startswith(_JPEG) and data.startswith(_START_OF_SCAN, place)):
+        return None
+    try:
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    return None if colors in ("CMYK", "YCCK") else (width, height)
+
+
 def _opened(data: bytes) -> Any:
     import PIL.Image
 
-    too_large = f"the image has over {MAX_PIXELS:,} pixels, which is the limit", "make it smaller"
     try:
-        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise undecodable(*too_large) from None
+        raise _too_large() from None
     except PIL.UnidentifiedImageError:
         raise undecodable(
             f"the file, which begins with {data[:16]!r}, has a damaged header or is not a JPEG, "
             "PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 or AVIF image"
         ) from None
-    if image.width * image.height > MAX_PIXELS:
-        raise undecodable(*too_large)
-    return image
+
+
+def _too_large() -> DataError:
+    return undecodable(f"the image has over the limit of {MAX_PIXELS:,} pixels", "make it smaller")
 
 
 def _rgb(image: Any) -> Pixels:
