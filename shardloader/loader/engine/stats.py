@@ -203,8 +203,8 @@ def _summed(handed: list[Handed]) -> Counter[Any]:
     sums = np.einsum("ij->j", np.concatenate(tallies)).tolist()
     tables = [own[:n] for own, n in zip(by_source, counts, strict=True) if own is not None]
     cells = np.ndenumerate(np.concatenate(tables).sum(axis=0)) if tables else ()
-    return Counter(
-        {place: int(count) for place, count in cells},
+    totals: Counter[Any] = Counter({place: int(count) for place, count in cells})
+    totals.update(
         **dict(zip(Handed._fields[5:], map(sum, passed_over), strict=True)),
         batches=sum(counts),
         kernel_batches=sum(compress(counts, on_kernel)),
@@ -215,3 +215,4 @@ def _summed(handed: list[Handed]) -> Counter[Any]:
         truncated_rows=sums[CUT_ROWS],
         truncated_items=sums[CUT_ITEMS],
     )
+    return totals

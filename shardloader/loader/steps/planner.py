@@ -93,8 +93,7 @@ class StepPlanner(MixPlanner):
         self, epoch: int, segment: Segment, slots: range, plans: list[Planned], orders: list[Ints]
     ) -> Future[Opened]:
         """`plans` and `orders` are those of the segment's parts."""
-        starts = offsets_of([len(order) for order in orders])
-        batch = np.concatenate(orders)[starts[segment.part] + segment.place]
+        batch = segment.batches(orders)
         distinct = {plan.window: plan for plan in plans}
         places = {window: place for place, window in enumerate(distinct)}
         which = np.array([places[plan.window] for plan in plans])[segment.part]
@@ -105,7 +104,7 @@ class StepPlanner(MixPlanner):
         ended = list(compress(zip(segment.parts, plans, strict=True), segment.ended))
         dropped = sum(part.dropped_rows for part, _ in ended) if self._drops_rows else 0
         # Several parts may share a window, and the one that has its first batch speaks for it.
-        firsts = (plan for part, plan in ended if not (part.chosen.start or part.repeated))
+        firsts = (plan for part, plan in ended if not (part.chosen.start or part.borrowed))
         problems = tuple(problem for plan in firsts for problem in plan.summary.problems)
         # A window that ends here is soon let go, so it does not count against those ahead.
         sizes = sorted(plan.nbytes for plan in distinct.values())
@@ -164,7 +163,8 @@ class StepPlanner(MixPlanner):
 
     def _lane_request(self, window: LaneWindow) -> tuple[Request, str, int]:
         spans: list[Span] = []
-        expected, names, nbytes, draws = {}, [], 0, window.draws()
+        expected: dict[int, Ints] = {}
+        names, nbytes, draws = [], 0, window.draws()
         for source, draw in draws.items():
             loaded = self.load_spans(layout_of(draw.spans), self._source(source).scan, source)
             expected |= {len(spans) + number: own for number, own in loaded[1].items()}

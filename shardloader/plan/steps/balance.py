@@ -44,16 +44,22 @@ def _by_cost(cells: Ints, widths: Ints) -> Ints:
     """By width among batches within half of each other's size. Under a budget all full batches
     are that close, and their sizes alone would mix widths."""
     halvings = np.frexp(cells.max() // np.maximum(cells, 1))[1]
-    return np.lexsort((cells, widths, -halvings))
+    return np.lexsort([_narrow(key) for key in (cells, widths, halvings.max() - halvings)])
+
+
+def _narrow(keys: Ints) -> Ints:
+    """Keys of 16 bits are sorted several times faster."""
+    return keys.astype(np.min_scalar_type(keys.max()))
 
 
 def _level(totals: Ints, seed: int) -> Ints:
     """An order of steps, given by rising cost, in which no source runs far ahead of its share.
 
     Steps are grouped by the source that they have most in surplus, and the groups are merged so
-    that each is used up at the same pace."""
-    amounts = np.maximum(totals.sum(axis=1), 1)
-    group = (totals / amounts[:, None] - totals.sum(axis=0) / max(amounts.sum(), 1)).argmax(axis=1)
+    that each one's surplus is used up at the same pace."""
+    shares = totals.sum(axis=0) / max(totals.sum(), 1)
+    surplus = totals - totals.sum(axis=1)[:, None] * shares
+    group, amounts = surplus.argmax(axis=1), np.ceil(surplus.max(axis=1)).astype(np.int64) + 1
     due = np.zeros(len(totals))
     for number in np.unique(group):
         own = np.flatnonzero(group == number)

@@ -10,6 +10,7 @@ from shardloader.columns.layout import BEGINS, COUNT, FIRST
 from shardloader.plan.recipes import Batches, Concat, Order, Recipe
 from shardloader.plan.steps.chain import items_of
 from shardloader.plan.steps.supply import Returned
+from shardloader.samplers.ordering import stable_order
 
 
 class Members(NamedTuple):
@@ -71,11 +72,13 @@ def costs_of(recipe: Recipe, batches: Batches, lengths: Ints) -> Costs | None:
 def _longest(batches: Batches, lengths: Ints) -> Ints:
     if lengths.max() < 1 << 16:  # so that they fit in the processor's cache
         lengths = lengths.astype(np.uint16)
-    order = np.argsort(batches.starts)
+    order = stable_order(batches.starts)
     starts = batches.starts[order]
     bounds = np.column_stack([starts, starts + batches.sizes[order]]).reshape(-1)
     longest = np.empty(len(batches), np.int64)
-    longest[order] = np.maximum.reduceat(lengths.take(batches.rows[: bounds[-1]]), bounds[:-1])[::2]
+    longest[order] = np.maximum.reduceat(
+        lengths.take(batches.rows[: bounds[-1]], mode="clip"), bounds[:-1]
+    )[::2]
     return longest
 
 
@@ -87,7 +90,7 @@ def by_source(recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints, co
     if batches.cuts is not None:
         begins, items = batches.cuts[:, BEGINS], _new_items(batches.rows, batches.cuts)
     else:
-        each = items_of(recipe, lengths) if lengths.shape[1] else np.zeros(len(lengths))
+        each = items_of(recipe, lengths) if lengths.shape[1] else np.zeros(len(lengths), np.int64)
         begins, items = None, each.take(batches.rows)
     sums = [np.bincount(keys, values, len(batches) * count) for values in (begins, items)]
     return np.stack(sums, axis=1).astype(np.int64).reshape(len(batches), count, 2)

@@ -12,14 +12,15 @@ from shardloader.plan.steps.settings import Steps
 
 class Part(NamedTuple):
     """The batches `chosen` of a window that has `batches`. In the order that balancing gives them,
-    they fill a lane from place `offset` on, as far as `stop`: a change of mix may come first."""
+    they fill a lane from place `offset` on, as far as `stop`. A change of mix may put that before
+    their end. If it is beyond it, the last of them come again; if they are `borrowed`, all do."""
 
     window: Hashable
     batches: int
     chosen: range
     offset: int
     stop: int
-    repeated: bool = False
+    borrowed: bool = False
     dropped_rows: int = 0
 
 
@@ -39,25 +40,20 @@ class EpochLane:
     def __init__(self, counts: Ints, lane: int, steps: Steps, tail: Tail) -> None:
         self._starts = offsets_of(counts)
         self._total = total = int(self._starts[-1])
-        used = min(total, steps_in_epoch(total, steps, tail) * steps.batches_per_step)
+        self._end = steps_in_epoch(total, steps, tail) * steps._per_lane
+        used = min(total, self._end * steps.lanes)
         shortest, longer = divmod(used, steps.lanes)
         self._first = lane * shortest + min(lane, longer) if shortest else lane % total
         self._count = shortest + (lane < longer)
 
     def part_at(self, place: int) -> Part:
-        if place >= self._count:
-            again = self._first + (-1 - place) % max(self._count, 1)
-            window, before, after = self._window_of(again)
-            chosen = range(again - before, again - before + 1)
-            return Part(window, after - before, chosen, place, place + 1, repeated=True)
-        window, before, after = self._window_of(self._first + place)
-        low, high = max(before, self._first), min(after, self._first + self._count)
+        end = self._first + max(self._count, 1)
+        window = int(self._starts.searchsorted(min(self._first + place, end - 1), "right")) - 1
+        before, after = self._starts[window : window + 2].tolist()
+        low, high = max(before, self._first), min(after, end)
         chosen = range(low - before, high - before)
-        return Part(window, after - before, chosen, low - self._first, high - self._first)
-
-    def _window_of(self, batch: int) -> tuple[int, int, int]:
-        window = int(self._starts.searchsorted(batch, "right")) - 1
-        return window, int(self._starts[window]), int(self._starts[window + 1])
+        stop = self._end if high == end else high - self._first
+        return Part(window, after - before, chosen, low - self._first, stop, not self._count)
 
 
 class Segment(NamedTuple):
@@ -70,10 +66,19 @@ class Segment(NamedTuple):
     place: Ints
     ended: list[bool]
 
+    def batches(self, orders: list[Ints]) -> Ints:
+        """Each batch's number in its window, given the order of each part."""
+        found = []
+        for part, order in zip(self.parts, orders, strict=True):
+            found += [order, np.resize(order[::-1], max(part.stop - part.offset - len(order), 0))]
+        starts = offsets_of([len(each) for each in found])[::2]
+        return np.concatenate(found).take(starts[self.part] + self.place)
+
     @property
     def repeated(self) -> list[tuple[int, int, bool]]:
         """The ranges of batches that are all repeated, or all not."""
-        flags = np.array([part.repeated for part in self.parts])[self.part]
+        fresh = np.array([0 if part.borrowed else len(part.chosen) for part in self.parts])
+        flags = self.place >= fresh[self.part]
         starts = [0, *(np.flatnonzero(flags[1:] != flags[:-1]) + 1).tolist()]
         stops = [*starts[1:], len(flags)]
         return [(a, b, bool(flags[a])) for a, b in zip(starts, stops, strict=True)]
@@ -85,7 +90,8 @@ def segment_at(
     """The steps from `step` on, before `end`, in which these slots of each lane stay in one part.
     A step that spans parts is a segment alone, so that a long one needs no joining of them."""
     parts: list[Part] = []
-    numbers, places, lows = [], [], []
+    places: list[int] = []
+    numbers, lows = [], []
     for number in range(slots.start // per_lane, -(-slots.stop // per_lane)):
         low = max(slots.start - number * per_lane, 0)
         high = min(slots.stop - number * per_lane, per_lane)

@@ -35,7 +35,8 @@ class Supply:
         self, chain: Chain, recipe: Recipe, position: int = 0, head: Returned | None = None
     ) -> None:
         self.chain, self._recipe, self._position = chain, recipe, position
-        self._head = head or Returned(*np.empty((2, 0), np.int64), np.empty((0, 0), np.int64))
+        none = np.empty(0, np.int64)
+        self._head = head or Returned(none, none, none[:, None])
         self._held = len(self._head.rows)
 
     @property
