@@ -29,14 +29,14 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.checking import index, local_folder, with_splits
     from shardloader.prep.listed_files import index_files
-    from shardloader.prep.recognition import recognize
+    from shardloader.prep.recognition import recognize, with_split_folders
 
     for folder in with_splits(args.folders):
         found = recognize([str(local_folder(folder))], token_format(args), args.files)
         if found.kind == "files":
-            done = counted(index_files(folder), "file")
-        else:
-            infos = index(folder, args.allow_pickle, found=found).values()
-            rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
-            done = totals(rows, len(infos), nbytes)
-        print(f"{printable(folder)}: indexed {done}")
+            for own in with_split_folders([folder]):
+                print(f"{printable(own)}: indexed {counted(index_files(own), 'file')}")
+            continue
+        infos = index(folder, args.allow_pickle, found=found).values()
+        rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
+        print(f"{printable(folder)}: indexed {totals(rows, len(infos), nbytes)}")

@@ -19,7 +19,7 @@ from shardloader.formats.storage.naming import is_tar_name
 from shardloader.formats.storage.remote import request
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.prep.listed_files import verify_files
-from shardloader.prep.recognition import Recognized, recognize
+from shardloader.prep.recognition import Recognized, recognize, with_split_folders
 from shardloader.prep.running import Threads, progress_bar
 from shardloader.prep.saved import owned_names
 from shardloader.prep.write.staging import is_shard
@@ -61,7 +61,7 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verification
     for source in with_splits(sources):
         found = recognize([source])
         if found.kind == "files":
-            files += verify_files(source, progress)
+            files += verify_files(with_split_folders([source]), progress)
             continue
         listed = listed_shards([source], found)
         if not any(shard.info or shard.as_tokens for shard in listed):

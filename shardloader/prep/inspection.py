@@ -26,7 +26,7 @@ from shardloader.prep.load_call import (
     paths_code,
     tokens_code,
 )
-from shardloader.prep.recognition import recognize, suffix_counts
+from shardloader.prep.recognition import recognize, suffix_counts, with_split_folders
 from shardloader.sources.files import Files
 
 VERSION = 1
@@ -57,7 +57,8 @@ def inspect(
     given, sources = sources, with_splits(sources)
     found = recognize(sources, form, files)
     if found.kind == "files":
-        return {"version": VERSION, "kind": "files", **_of_files(sources, batch_size)}
+        listed = _of_files(given, with_split_folders(sources), fields, batch_size)
+        return {"version": VERSION, "kind": "files", **listed}
     shards = listed_shards(sources, found)
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
     flat = found.kind == "tokens"
@@ -76,8 +77,7 @@ def inspect(
             report[name]["lengths"] = _summary(values, counts)
             report[name]["padding"] = _padding(values, counts, batch_size, tokens, length)
 
-    if len(given) == 1 and len(sources) > 1:  # the splits of one folder, which are loaded apart
-        sources = [min(sources, key=lambda source: not source.endswith("train"))]
+    sources = _to_load(given, sources)
     row_length = min(length or _TOKENS_A_ROW, max(max(info.rows for info in infos), 1))
     tars = any(is_tar_name(shard.name) for shard in shards)
     needs_fill = [name for name in nulls if tars or schema[name].kind != "object"]
@@ -105,7 +105,16 @@ def inspect(
     }
 
 
-def _of_files(sources: Sequence[str], batch_size: int) -> dict[str, Any]:
+def _to_load(given: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
+    """The splits of one folder are inspected together, but loaded apart."""
+    if len(given) == 1 and len(sources) > 1:
+        return [min(sources, key=lambda source: not source.endswith("train"))]
+    return sources
+
+
+def _of_files(
+    given: Sequence[str], sources: Sequence[str], fields: Sequence[str] | None, batch_size: int
+) -> dict[str, Any]:
     """Without a saved listing, the bytes are an estimate from a few files."""
     files = Files(sources)
     listings, classes = files._listings, Counter[str]()
@@ -118,7 +127,11 @@ def _of_files(sources: Sequence[str], batch_size: int) -> dict[str, Any]:
     labelled = len(classes) > 1 and all(any(listing.tree.folders) for listing in listings)
     if labelled:
         schema["label"] = FieldType("dense", np.dtype(np.int64))
-    source = f"sl.Files({paths_code(sources)}{', label=' + repr('folder') if labelled else ''})"
+    schema = {
+        name: schema[name] for name in ReadOptions(tuple(fields) if fields else None).choose(schema)
+    }
+    label = ", label='folder'" if labelled else ""
+    source = f"sl.Files({paths_code(_to_load(given, sources))}{label})"
     return {
         "rows": sum(info.rows for info in infos),
         "bytes": sum(info.file_bytes for info in infos),
@@ -126,7 +139,7 @@ def _of_files(sources: Sequence[str], batch_size: int) -> dict[str, Any]:
         "fields": {name: _about(field) | {"nulls": 0} for name, field in schema.items()},
         "suffixes": dict(suffixes.most_common()),
         "classes": dict(classes) if labelled else {},
-        "load": load_call(source, str(batch_size)),
+        "load": load_call(source, str(batch_size), fields=fields_code(schema, [], bool(fields))),
         "decoding": decoding_hint({"data": suffixes.most_common(1)[0][0]}),
     }
 

@@ -36,10 +36,10 @@ def index_files(folder: str, progress: bool | None = None) -> int:
     return len(sizes)
 
 
-def verify_files(source: str, progress: bool | None = None) -> list[str | None]:
+def verify_files(sources: Sequence[str], progress: bool | None = None) -> list[str | None]:
     """What is wrong with each file, or None."""
     checks: list[tuple[str, tuple[int, bytes] | None]] = []
-    for listing in list_files(source):
+    for listing in list_files(sources):
         place, root = locate(listing.root)
         if not (found := read_listing(place, root, digests=True)):
             raise ConfigError(

@@ -1,10 +1,12 @@
 """Whether a command's sources are shards, flat token files, or files that are a row each."""
 
 import mimetypes
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -15,7 +17,7 @@ from shardloader.formats import ShardFile
 from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
-from shardloader.formats.storage.naming import is_tar_name
+from shardloader.formats.storage.naming import are_splits, is_tar_name
 from shardloader.formats.storage.places import locate
 from shardloader.formats.tokens import has_llm_c_header
 
@@ -63,6 +65,19 @@ def recognize(
     if all(medium(shard.name) for shard in shards):
         return Recognized("files")
     return Recognized("tokens" if _is_llm_c(shards[0]) else "shards", shards)
+
+
+def with_split_folders(sources: Sequence[str]) -> list[str]:
+    """Sources of files, with a local folder of `train/` and `val/` standing for those."""
+    found: list[str] = []
+    for source in sources:
+        inside = (
+            [path for path in sorted(Path(source).glob("[!.]*")) if path.is_dir()]
+            if os.path.isdir(source)
+            else []
+        )
+        found += map(str, inside) if are_splits([path.name for path in inside]) else [source]
+    return found
 
 
 def medium(name: str) -> str | None:

@@ -14,8 +14,9 @@ from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.tree import EVERY_FILE, Patterns
-from shardloader.formats.info import cut_evenly, warn
+from shardloader.formats.info import cut_evenly, some_of, warn
 from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.naming import are_splits
 from shardloader.memory import FileStamp
 from shardloader.sources.kinds import Paths
 from shardloader.sources.shard import Shard, ShardSource
@@ -84,6 +85,12 @@ class Files(ShardSource):
 
     def _shards(self) -> list[Shard]:
         numbers = {name: n for n, name in enumerate(self.classes)} if self.label else None
+        if numbers and are_splits(numbers):
+            warn(
+                self._listings[0].root,
+                f"its classes are {some_of(numbers)}, which seem to be splits; "
+                "give the folder of one of them",
+            )
         return [_shard(listing, numbers) for listing in self._listings]
 
 

@@ -94,6 +94,18 @@ def test_each_kind_is_inspected_indexed_and_verified(run, files, flags, totals, 
     assert "has no checksum" in out
 
 
+def test_splits_of_files_are_not_taken_for_classes(run, loaded, caplog):
+    for split in ("val", "train"):
+        write_files(f"data/{split}", PHOTOS)
+    assert run("index data")[1] == "data/train: indexed 3 files\ndata/val: indexed 3 files\n"
+    assert run("verify data")[1] == "6 files checked: all good\n"
+    (batch,) = suggested_batches(run("inspect data --fields label")[1])
+    assert {name: sorted(values) for name, values in batch.items()} == {"label": [0, 0, 1]}
+    assert not caplog.messages
+    loaded(sl.Files("data", label="folder"))
+    assert "'train', 'val', which seem to be splits" in caplog.text
+
+
 def test_mistakes_name_the_flags(run):
     write_files("data", {"a.bin": TOKENS.tobytes()})
     assert "--dtype and --eos" in run("inspect data")[2]

@@ -23,6 +23,11 @@ def is_tar_name(path: str) -> bool:
     return bool(_TAR.search(path))
 
 
+def are_splits(folders: Collection[str]) -> bool:
+    """Whether these are named like `train` and `val`, and so hardly like classes."""
+    return len(folders) > 1 and all(_SPLITS.fullmatch(name.lower()) for name in folders)
+
+
 def partitions(path: str) -> Mapping[str, str | None]:
     """The values of the `key=value` folders above a file. None is a null."""
     if is_http(path):

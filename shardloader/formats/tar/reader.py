@@ -88,8 +88,8 @@ class TarReader(Reader):
     def _members(self, name: str, start: int, stop: int) -> Ints:
         members = self.index.members
         first, last = (bisect_left(members[:, ROW], row) for row in (start, stop))
-        members = members[first:last]
-        return members[members[:, FIELD] == list(self.index.fields).index(name)]
+        own = members[first:last, FIELD] == list(self.index.fields).index(name)
+        return members[first:last].compress(own, axis=0)
 
     def _column(self, name: str, start: int, stop: int) -> Column:
         keys, field = self.index.keys.slice(start, stop), self._schema[name]
