@@ -36,7 +36,7 @@ class Documents(ShardSource):
 
     Example:
         >>> documents = sl.Documents("fineweb/*.bin", eos=50256)
-        >>> loader = sl.load(documents, sl.Packed(2048, 8, too_long="truncate"), shuffle=True)
+        >>> loader = sl.load(documents, sl.Concat(2048, 8), shuffle=True)
     """
 
     source: Paths

@@ -20,8 +20,22 @@ from shardloader.sources.shard import Shard, ShardSource
 class Tokens(ShardSource):
     """Long 1-D token files, seen as rows of `length` in the field `tokens`.
 
-    A row starts every `stride` tokens (by default `length`); what is left at the end of a file is
-    not used. Raw files need `dtype`, and `header_bytes` are passed over.
+    Rows take no notice of where documents end; `Documents` does. What is left at the end of a file
+    is not used.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of these. A file is a 1-D `.npy`, has an
+            llm.c header, or holds raw tokens. A folder means its `.bin` and `.npy` files.
+        length: The tokens in a row.
+        stride: The tokens from the start of one row to that of the next; by default `length`.
+        dtype: The type of raw tokens, such as `"uint16"`. Other files know their own.
+        header_bytes: How many bytes come before raw tokens.
+
+    Raises:
+        ConfigError: A size is not a whole number, or `dtype` is not a type.
+
+    Example:
+        >>> loader = sl.load(sl.Tokens("fineweb/*.bin", 1025, stride=1024), 8, shuffle=True)
     """
 
     source: Paths

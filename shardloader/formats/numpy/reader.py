@@ -280,6 +280,3 @@ def string_column(name: str, rows: NDArray[Any]) -> Column:
         return TextColumn.of(rows.tolist(), binary)
     # As lists, the axes of an array without data could fill any memory.
     return ObjectColumn(rows.tolist() if rows.size else rows, copy=True)
-
-
-_converted, _strings = converted, string_column
