@@ -1,0 +1,41 @@
+"""What graphs, profiles and a loader's `repr` say of its source and of its batch workers."""
+
+from collections import Counter
+
+from shardloader.collate.items import Fetcher
+from shardloader.collate.parts import Context
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.files import FilesShard
+from shardloader.sources.items import ItemShard
+from shardloader.wording import counted
+
+
+def source_label(corpus: Corpus) -> str:
+    counts: Counter[str] = Counter()
+    for shard in corpus.shards:
+        if shard.info and (shard.in_memory or isinstance(shard, FilesShard)):
+            noun = "item" if isinstance(shard, ItemShard) else "row" if shard.in_memory else "file"
+            counts[noun] += shard.info.rows
+        else:
+            counts["shard"] += 1
+    parts = [counted(n, noun) + " in memory" * (noun == "row") for noun, n in counts.items()]
+    mixed = f"a mix of {counted(len(corpus.sources), 'source')}: " if corpus.mix else ""
+    return mixed + ", ".join(parts)
+
+
+def batch_label(context: Context) -> str:
+    """What each row and then each batch goes through, in order."""
+    fetcher = context.transform if isinstance(context.transform, Fetcher) else None
+    steps = [
+        fetcher,
+        *dict.fromkeys(decoder._label for decoder in context.decoders.values()),
+        fetcher.transform if fetcher else context.transform,
+        context.form.causal,
+        context.batch_transform,
+    ]
+    return ", ".join(name_of(step) for step in steps if step) or "kernel"
+
+
+def name_of(step: object) -> str:
+    """As `section` names it."""
+    return step if isinstance(step, str) else getattr(step, "__name__", type(step).__name__)
