@@ -143,7 +143,8 @@ class BatchQueue:
     def report(self) -> None:
         """Bring the gauges up to date."""
         counters = self._workers.counters
-        counters.windows.set(1 + sum(future.done for _, future in list(self._windows.started)))
+        opening = [future for _, future in list(self._windows.started)]
+        counters.windows.set(1 + sum(bool(future.done or future.run_inline) for future in opening))
         counters.runs.set(sum(future.done for future in list(self._runs.started)))
 
     def close(self) -> None:
@@ -217,7 +218,9 @@ class BatchQueue:
             run = Run.skipped(count, Problem(str(error), shard=order.opened.label))
         nbytes = future.nbytes or sum(int(s.tally[:, BYTES].sum()) for s in run.stretches)
         count = sum(len(stretch.tally) + stretch.gap for stretch in run.stretches)
-        self._sizer.record(count, future.seconds, nbytes)
+        # A step that spans two windows is a run of its own, too short to tell how long one may be.
+        if not (self._workers.options.steps and order.final and 8 * count < self._sizer.size):
+            self._sizer.record(count, future.seconds, nbytes)
         return self._deliveries(order, run)
 
     def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:

@@ -23,6 +23,8 @@ from shardloader.sources.problems import Problem
 
 T = TypeVar("T")
 DATASET, BATCH = "dataset", "batch"
+#: A tier of no workers, whose tasks run on the thread that waits for them.
+HERE = "here"
 # Of the memory budget, for runs, and as much again for plans and for memory that waits to be
 # reused. The rest is for windows and the cache.
 _RUN_SHARE = 8

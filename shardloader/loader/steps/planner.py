@@ -1,7 +1,7 @@
 """Opens the windows of lanes, and joins from them what a rank delivers."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from shardloader.collate.step_window import (
 from shardloader.columns import Ints, offsets_of
 from shardloader.execution import Future, SharedValue
 from shardloader.loader.engine.job import Opened, check_count
-from shardloader.loader.engine.workers import Workers
+from shardloader.loader.engine.workers import DATASET, HERE, Workers
 from shardloader.loader.steps.mixes import MixJob, MixPlanner, ScannedSource, layout_of
 from shardloader.plan.recipes import Order
 from shardloader.plan.steps import Steps
@@ -62,19 +62,16 @@ class StepPlanner(MixPlanner):
             self._job.corpus.warn_if_unmixed(source.window)
         return source
 
-    def plan(self, epoch: int, parts: Iterable[Part]) -> dict[Hashable, Planned]:
-        """The windows of these parts. All are started before any is waited for."""
-        started = []
-        for part in {part.window: part for part in parts}.values():
-            request, name, nbytes = self._request(epoch, part.window)
-            future = self._workers.submit(measure_window, request, label=name)
-            started.append((part, future, name, nbytes))
-        found = {}
-        for part, future, name, nbytes in started:
-            window = future.result()
+    def plan(self, epoch: int, part: Part) -> Future[Planned]:
+        """Read a part's window, and start to plan it."""
+        request, name, nbytes = self._request(epoch, part.window)
+
+        def planned(future: Future[Any]) -> Planned:
+            window = future.outcome()
             check_count(name, window.summary.batches, part.batches)
-            found[part.window] = Planned(window, window.summary, name, nbytes)
-        return found
+            return Planned(window, window.summary, name, nbytes)
+
+        return self._workers.submit(measure_window, request, label=name, then=planned)
 
     def order(self, epoch: int, part: Part, planned: Planned) -> Ints:
         """The numbers of a part's batches in their window, in the order of the lane."""
@@ -91,7 +88,7 @@ class StepPlanner(MixPlanner):
 
     def join(
         self, epoch: int, segment: Segment, slots: range, plans: list[Planned], orders: list[Ints]
-    ) -> Future[Opened]:
+    ) -> Opened:
         """`plans` and `orders` are those of the segment's parts."""
         batch = segment.batches(orders)
         distinct = {plan.window: plan for plan in plans}
@@ -110,21 +107,20 @@ class StepPlanner(MixPlanner):
         sizes = sorted(plan.nbytes for plan in distinct.values())
         nbytes = sum(sizes[-len({slot // self._steps._per_lane for slot in slots}) :])
         name = plans[0].label + " and more" * (len(distinct) > 1)
-
-        def opened(future: Future[Any]) -> Opened:
-            return Opened(future.outcome(), len(batch), nbytes, name, dropped, problems, by_source)
-
         steps = np.arange(segment.steps.start, segment.steps.stop)
         numbers = np.add.outer(steps * self._steps.batches_per_step, slots).reshape(-1)
         seed = derive_seed(self._job.options.seed, epoch, "draws")
         arguments = list(distinct), which, batch, numbers, seed
-        return self._workers.submit(join_windows, *arguments, label=name, then=opened)
+        # On threads it is too little work to be worth waiting behind the reading of other windows.
+        tier = HERE if self._job.options.threads else DATASET
+        window = self._workers.executor.submit(tier, join_windows, *arguments, label=name).result()
+        return Opened(window, len(batch), nbytes, name, dropped, problems, by_source)
 
     def undelivered(self, part: Part) -> dict[int, Returned]:
         """Each source's rows that a change of mix leaves in a part's window."""
         window = part.window
         assert isinstance(window, LaneWindow)
-        order = self.order(0, part, self.plan(0, [part])[window])
+        order = self.order(0, part, self.plan(0, part).result())
         request, name, _ = self._request(0, window)
         delivered = order[: part.stop - part.offset]
         left = self._workers.submit(find_undelivered, request, delivered, label=name).result()
@@ -137,7 +133,7 @@ class StepPlanner(MixPlanner):
 
     def trace(self, part: Part, places: Ints) -> list[Any]:
         """What `trace_batches` says of the batches at these places of a part."""
-        planned = self.plan(0, [part])[part.window]
+        planned = self.plan(0, part).result()
         arguments = planned.window, self.order(0, part, planned)[places]
         return list(self._workers.submit(trace_batches, *arguments, label=planned.label).result())
 

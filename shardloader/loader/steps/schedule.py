@@ -10,7 +10,9 @@ from shardloader.columns import Ints
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution import Future
 from shardloader.loader.engine.job import Opened
+from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.schedule import NO_BATCHES, Ending, Opener, Portion, Schedule
+from shardloader.loader.engine.workers import HERE
 from shardloader.loader.steps.mixes import MixJob
 from shardloader.loader.steps.planner import Planned, StepPlanner
 from shardloader.plan.position import Position
@@ -56,7 +58,7 @@ class StepSchedule(Schedule):
     def stream(self, position: Position) -> tuple[Iterator[Portion | None], Opener]:
         find_place(self._job.options.ranks)  # refuses a rank that was only guessed, for len()
         self.check(position)
-        reader = _Reader(self._planner, self._slots, self._steps.total is not None)
+        reader = _Reader(self._planner, self._slots, self._job.options)
         return self._portions(position, reader), reader.open
 
     def trace(self, position: Position, step: int) -> dict[str, Any]:
@@ -128,22 +130,34 @@ class _Reader:
 
     segment: Segment
 
-    def __init__(self, planner: StepPlanner, slots: range, endless: bool) -> None:
-        self._planner, self._slots, self._endless = planner, slots, endless
-        self._epoch = 0
-        self._plans: dict[Hashable, Planned] = {}
-        self._orders: dict[Part, Ints] = {}
+    def __init__(self, planner: StepPlanner, slots: range, options: Options) -> None:
+        self._planner, self._slots, self._threads = planner, slots, options.threads
+        self._endless = options.steps is not None and options.steps.total is not None
+        self._plans: dict[tuple[int, Hashable], Future[Planned]] = {}
+        self._orders: dict[tuple[int, Part], Ints] = {}
 
     def open(self, epoch: int, step: int) -> Future[Opened]:
-        planner, segment, parts = self._planner, self.segment, self.segment.parts
+        """On threads the joining is left to whoever waits for the result, so that the next window
+        is planned at the same time as this."""
         epoch = 0 if self._endless else epoch  # each pass of a pipe over it is the same stream
-        if epoch != self._epoch:
-            self._epoch, self._plans, self._orders = epoch, {}, {}
-        self._plans = {p.window: self._plans[p.window] for p in parts if p.window in self._plans}
-        self._plans |= planner.plan(epoch, (p for p in parts if p.window not in self._plans))
-        plans, known = [self._plans[part.window] for part in parts], self._orders
+        parts = {(epoch, part.window): part for part in self.segment.parts}
+        self._plans = {key: plan for key, plan in self._plans.items() if key in parts}
+        for key, part in parts.items():
+            self._plans[key] = self._plans.get(key) or self._planner.plan(epoch, part)
+        join = partial(self._join, epoch, self.segment, self._plans)
+        if not self._threads:
+            return Future.of(join())
+        opening: Future[Opened] = Future(0, HERE, bool, (), "", None)
+        opening.defer(lambda future: future.finish(join(), None))
+        return opening
+
+    def _join(self, epoch: int, segment: Segment, started: dict[Any, Future[Planned]]) -> Opened:
+        planner, known = self._planner, self._orders
+        plans = [started[epoch, part.window].result() for part in segment.parts]
         self._orders = {
-            part: known[part] if part in known else planner.order(epoch, part, plan)
-            for part, plan in zip(parts, plans, strict=True)
+            (epoch, part): known[epoch, part]
+            if (epoch, part) in known
+            else planner.order(epoch, part, plan)
+            for part, plan in zip(segment.parts, plans, strict=True)
         }
-        return planner.join(epoch, segment, self._slots, plans, [self._orders[p] for p in parts])
+        return planner.join(epoch, segment, self._slots, plans, list(self._orders.values()))
