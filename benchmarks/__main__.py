@@ -15,7 +15,7 @@ from benchmarks.storage import clear_scratch, run_folder, save_result
 SETTINGS = {
     "work": "the folder for data and results; default: ~/.cache/shardloader-benchmark",
     "text": "a text file, one paragraph a line, from which the sentences are drawn",
-    "workloads": "for `peers`, `costs` and `workers`: only these, with commas between",
+    "workloads": "for `peers`: only these, with commas between",
     "peers": "for `peers`: only these beside shardloader, with commas between",
     "rounds": "how often each figure is measured; default: 3",
 }

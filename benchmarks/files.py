@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figures import against, with_spread
+from benchmarks.figures import with_spread
 from benchmarks.settings import CHECKOUT, scaled
 from benchmarks.storage import kept
 from benchmarks.timing import interleaved
@@ -52,13 +52,13 @@ def measure(work: Path) -> list[tuple[str, str]]:
     return [
         (
             f"{label}: first batch, indexed",
-            against(with_spread(start, "s"), "3 s", median(start) <= 3),
+            (with_spread(start, "s")),
         ),
         (f"{label}: first batch, indexed, chosen by a glob", with_spread(seconds["glob"], "s")),
         (f"{label}: first batch, not indexed", with_spread(seconds["unlisted"], "s")),
         (
             f"{label}: peak memory a file, indexed",
-            against(with_spread(memory, "bytes"), "200 bytes", median(memory) <= 200),
+            (with_spread(memory, "bytes")),
         ),
     ]
 

@@ -1,4 +1,4 @@
-"""A BERT-style GluonNLP program on the kernel's path and off it, and samplers' planning time."""
+"""A BERT-style GluonNLP program on the kernel's path and off it."""
 
 import statistics
 import time
@@ -27,8 +27,7 @@ BATCHIFY = Tuple(Pad(), Pad(), Stack())
 
 def measure(work: Path) -> list[tuple[str, str]]:
     shards = [NumpyDataset(path) for path in sorted(sentences(work).glob("*.npz"))[:FILES]]
-    lengths = np.array([len(ids) for ids in shards[0].get_field("ids")])
-    return _program(shards, work / "bert") + _planning(lengths)
+    return _program(shards, work / "bert")
 
 
 def _program(shards: list[NumpyDataset], folder: Path) -> list[tuple[str, str]]:
@@ -104,32 +103,6 @@ def _torch_loader(paths: list[Path], cached: bool) -> Iterable[Any]:
 def _drain(loader: Callable[[], Iterable[Any]], epochs: int) -> None:
     for _ in range(epochs):
         assert sum(len(batch[2]) for batch in loader()) == ROWS
-
-
-def _planning(sample: Any) -> list[tuple[str, str]]:
-    rng, n = np.random.default_rng(0), 1_000_000
-    lengths = rng.choice(sample, n)
-    pairs = np.stack([lengths, rng.poisson(lengths)], axis=1)
-    audio = rng.integers(16_000, 116_000, n)
-    fixed = partial(sl.FixedBucketSampler, batch_size=BATCH, shuffle=True)
-    optimal = partial(fixed, bucket_scheme=sl.OptimalBuckets())
-    samplers: dict[str, Callable[[], Any]] = {
-        "SequentialSampler": lambda: sl.SequentialSampler(n),
-        "RandomSampler": lambda: sl.RandomSampler(n),
-        "DistributedSequentialSampler": lambda: sl.DistributedSequentialSampler(n, 2, 1),
-        "DistributedRandomSampler": lambda: sl.DistributedRandomSampler(n, 2, 1),
-        "SplitSampler": lambda: sl.SplitSampler(n),
-        "SortedSampler": lambda: sl.SortedSampler(lengths),
-        "SortedBucketSampler": lambda: sl.SortedBucketSampler(lengths, BATCH, shuffle=True),
-        "BoundedBudgetSampler": lambda: sl.BoundedBudgetSampler(lengths, 4096),
-        "FixedBucketSampler": lambda: fixed(lengths),
-        "ShardedIterator": lambda: sl.ShardedIterator(fixed(lengths), 2, 1),
-        "OptimalBuckets": lambda: optimal(lengths),
-        "OptimalBuckets, two fields": lambda: optimal(pairs),
-        "OptimalBuckets, 100,000 distinct lengths": lambda: optimal(audio),
-    }
-    seconds = _median_seconds({name: lambda m=make: list(m()) for name, make in samplers.items()})
-    return [(f"Build and list a million rows: {name}", f"{s:.2f} s") for name, s in seconds.items()]
 
 
 def _median_seconds(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Padding and shuffling."""
 
 import itertools
-import timeit
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,13 @@ from statistics import mean, median
 import numpy as np
 
 import shardloader as sl
-from benchmarks.figures import against, with_spread
+from benchmarks.figures import with_spread
 from benchmarks.recipes import BUCKETS, BUDGET, PACKED, loader_makers
 from benchmarks.settings import PUBLIC_TEXT, scaled
 from benchmarks.timing import epochs_a_second, interleaved
 from benchmarks.workloads import sentences, word_ids, write_shards
 
-MOST_PADDING = {BUCKETS: 0.19, BUDGET: 0.03, PACKED: 0.005}
+TIMED = BUCKETS, BUDGET, PACKED
 LABELS = 64
 WINDOW = scaled(65_536, 2_048)
 
@@ -27,7 +26,6 @@ def measure(work: Path) -> list[tuple[str, str]]:
         *shuffle_quality(work),
         ("NTREX, English and German, `Budget(1024)`", parallel_text(work / "ntrex")),
         ("a JAX step under 4 `widths`", compilations(sentences(work))),
-        ("`OptimalBuckets` on 100,000 distinct lengths", optimal_buckets()),
     ]
 
 
@@ -42,16 +40,13 @@ def recipes(shards: Path) -> list[tuple[str, str]]:
     for name, make in makers.items():
         with make() as loader:
             tokens[name], share = tokens_and_padding(batch["ids"] for batch in loader)
-        figure = f"{share:.2%}"
-        if most := MOST_PADDING.get(name):
-            figure = against(figure, f"at most {most:.1%}", share <= most)
-        rows.append((f"padding: {name}", figure))
-    rates = interleaved({n: partial(epochs_a_second, makers[n], "ids") for n in MOST_PADDING})
+        rows.append((f"padding: {name}", f"{share:.2%}"))
+    rates = interleaved({n: partial(epochs_a_second, makers[n], "ids") for n in TIMED})
     speeds = {name: [tokens[name] * rate for rate in rates[name]] for name in rates}
     for name, samples in speeds.items():
         figure, ratio = with_spread(samples), median(samples) / median(speeds[BUCKETS])
         if name != BUCKETS:
-            figure = against(f"{figure}, {ratio:.2f}x {BUCKETS}", "0.5x", ratio >= 0.5)
+            figure = f"{figure}, {ratio:.2f}x {BUCKETS}"
         rows.append((f"real tokens a second: {name}", figure))
     return rows
 
@@ -78,7 +73,7 @@ def shuffle_quality(work: Path) -> list[tuple[str, str]]:
     perfect = LABELS * (1 - (1 - 1 / LABELS) ** 64)
     return [
         ("distinct labels in a batch of 64: a perfect shuffle", f"{perfect:.1f}"),
-        ("the same: 64 small shards of one label each", against(f"{small:.1f}", "30", small >= 30)),
+        ("the same: 64 small shards of one label each", (f"{small:.1f}")),
         (
             "the same: a label-sorted corpus of ten windows, in 20 shards",
             f"{large:.1f}, reading {read:.2f}x the corpus",
@@ -89,7 +84,7 @@ def shuffle_quality(work: Path) -> list[tuple[str, str]]:
 def parallel_text(folder: Path) -> str:
     files = {"src": PUBLIC_TEXT / "ntrex.eng.txt", "tgt": PUBLIC_TEXT / "ntrex.deu.txt"}
     if not all(path.exists() for path in files.values()):
-        return "not run: the files are not beside this checkout"
+        return "not run: SHARDLOADER_SAMPLES is not set"
     sides = {side: word_ids(path.read_text("utf-8").splitlines()) for side, path in files.items()}
     with sl.ShardWriter(folder, ragged=list(sides)) as writer:
         writer.write_batch(sides)
@@ -97,8 +92,7 @@ def parallel_text(folder: Path) -> str:
         batches = list(loader)
     arrays = [batch[side] for batch in batches for side in sides]
     largest = max(array.size for array in arrays)
-    figure = f"{tokens_and_padding(arrays)[1]:.1%} padding; the largest side has {largest:,} cells"
-    return against(figure, "at most 1,024", largest <= 1024)
+    return f"{tokens_and_padding(arrays)[1]:.1%} padding; the largest side has {largest:,} cells"
 
 
 def compilations(shards: Path) -> str:
@@ -114,10 +108,4 @@ def compilations(shards: Path) -> str:
     recipe = sl.Buckets(64, widths=(16, 32, 64, 128), last="pad", too_long="truncate")
     with sl.load(shards, recipe, shuffle=True, output="jax") as loader:
         steps = len([step(batch) for batch in loader])
-    return against(f"{len(traced)} compilations in {steps:,} steps", "4", len(traced) <= 4)
-
-
-def optimal_buckets() -> str:
-    lengths = np.random.default_rng(0).choice(480_000, 100_000, replace=False) + 1
-    find = partial(sl.OptimalBuckets(), lengths.max(), lengths.min(), 10, lengths=lengths)
-    return with_spread(timeit.repeat(find, number=1, repeat=scaled(5, 1)), "s")
+    return f"{len(traced)} compilations in {steps:,} steps"

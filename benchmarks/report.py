@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from benchmarks.contest.standings import saved_standings
-from benchmarks.contest.tables import summary_table, workload_table
+from benchmarks.contest.tables import speed_table, summary_table
 from benchmarks.figures import markdown_table
 from benchmarks.settings import CHECKOUT, scaled
 from benchmarks.storage import load_result, run_folder
@@ -21,14 +21,13 @@ def render(topics: list[str]) -> Path:
     images = page.parent / "images"
     images.mkdir(parents=True, exist_ok=True)
     text = PAGE.read_text("utf-8")
+    results: list[dict] = []
     if everything := saved_standings():
         charts.draw_peers(everything, images / "peers.png")
         chart = "![Rows a second of each loader on each workload](images/peers.png)"
-        results = [standings.result for standings in everything]
-        rounds = min(len(result["limit"]["samples"]) for result in results)
-        source = _source(f"peers --rounds {rounds}", *results)
-        text = with_section(text, "peers", f"{chart}\n\n{summary_table(everything)}\n{source}")
-        text = with_section(text, "workloads", "\n".join(map(workload_table, everything)))
+        results += [standings.result for standings in everything]
+        tables = f"{summary_table(everything)}\n{speed_table(everything)}"
+        text = with_section(text, "peers", f"{chart}\n\n{tables}")
     for topic in topics:
         if topic == "peers" or not (result := load_result(topic)):
             continue
@@ -38,7 +37,10 @@ def render(topics: list[str]) -> Path:
             body = (
                 f"![Real tokens trained a second with each recipe](images/training.png)\n\n{body}"
             )
-        text = with_section(text, topic, f"{body}\n{_source(topic, result)}")
+        text = with_section(text, topic, body)
+        results.append(result)
+    if machines := " and on ".join(dict.fromkeys(result["conditions"] for result in results)):
+        text = with_section(text, "machine", f"Measured on {machines}.\n")
     page.write_text(text, "utf-8")
     return page
 
@@ -55,8 +57,3 @@ def with_section(text: str, name: str, body: str) -> str:
 def _title(topic: str) -> str:
     source = Path(__file__).with_name(f"{topic}.py").read_text("utf-8")
     return (ast.get_docstring(ast.parse(source)) or topic).splitlines()[0].rstrip(".")
-
-
-def _source(topic: str, *results: dict) -> str:
-    conditions = " and on ".join(dict.fromkeys(result["conditions"] for result in results))
-    return f"`scripts/benchmark {topic}`, on {conditions}.\n"

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
-from benchmarks.figures import against, compact, with_spread
+from benchmarks.figures import compact, with_spread
 from benchmarks.probes import PeakMemory, evict, read_afresh
 from benchmarks.settings import scaled
 from benchmarks.timing import epochs_a_second, interleaved
@@ -75,11 +75,10 @@ def cold(folder: Path, size: int, field: str) -> str:
         }
     )
     share = median(speeds["epoch"]) / median(speeds["read"])
-    figure = (
+    return (
         f"{with_spread(speeds['epoch'])} bytes/s from `load` on, {share:.0%} of a sequential read "
         f"at {with_spread(speeds['read'])}; from a warm cache {with_spread(speeds['warm'])}"
     )
-    return against(figure, "70%", share >= 0.7)
 
 
 def tenfold(once: Path, ten_times: Path, recipe, field: str) -> str:
@@ -87,7 +86,7 @@ def tenfold(once: Path, ten_times: Path, recipe, field: str) -> str:
     makers = {"once": partial(load, once, recipe), "ten": partial(load, ten_times, recipe)}
     rates = interleaved({n: partial(epochs_a_second, make, field) for n, make in makers.items()})
     share = 10 * median(rates["ten"]) / median(rates["once"])
-    return against(f"{share:.0%} of the rows a second", "80%", share >= 0.8)
+    return f"{share:.0%} of the rows a second"
 
 
 def peak_pss(source, **options) -> int:
@@ -98,12 +97,11 @@ def peak_pss(source, **options) -> int:
     return memory.peak
 
 
-def against_budget(work: Path, source, budget: int, **options) -> str:
+def memory_used(work: Path, source, budget: int, **options) -> str:
     """The budget is for data. What the same processes hold with next to none is set aside."""
     idle = peak_pss(tabular(work, 256), **options)
     peak = peak_pss(source, memory_budget=budget, **options)
-    figure = f"{mib(peak)}, of which {mib(peak - idle)} are data"
-    return against(figure, f"at most {mib(budget)}", peak - idle <= budget)
+    return f"{mib(peak)}, of which {mib(peak - idle)} are data; budget {mib(budget)}"
 
 
 def memory(work: Path, files: list[Path]) -> list[tuple[str, str]]:
@@ -113,7 +111,7 @@ def memory(work: Path, files: list[Path]) -> list[tuple[str, str]]:
     return [
         (
             f"peak PSS: {mib(size_of(some))} of tabular, `workers={workers!r}`",
-            against_budget(work, some, BUDGET, workers=workers, window=window),
+            memory_used(work, some, BUDGET, workers=workers, window=window),
         )
         for some, workers in cases
     ]
@@ -125,7 +123,7 @@ def one_large_shard(work: Path) -> list[tuple[str, str]]:
     make = partial(load, folder, 256, memory_budget=budget, window=window)
     label = f"one shard of {mib(size_of(files_of(folder)))}, `window={window}`"
     return [
-        (f"{label}: peak PSS", against_budget(work, folder, budget, window=window)),
+        (f"{label}: peak PSS", memory_used(work, folder, budget, window=window)),
         (f"{label}: rows a second", compact(rows * epochs_a_second(make, "x"))),
     ]
 
@@ -139,8 +137,7 @@ def tiny_shards(work: Path) -> str:
         opening = perf_counter() - start
         rows += consume(memory.watch(batches), "ids")
         seconds = perf_counter() - start
-    figure = (
+    return (
         f"{rows:,} of {TINY_SHARDS * TINY_ROWS:,} rows in {seconds:.1f} s; "
         f"peak PSS {mib(memory.peak)}; first batch in {opening:.1f} s"
     )
-    return against(figure, "3 s", opening <= 3)

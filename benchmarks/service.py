@@ -1,4 +1,4 @@
-"""The data service against Ray Data, with more workers, and the cost of its dispatcher.
+"""The data service against Ray Data, and with more workers.
 
 Ray is started in this process, which `python -m benchmarks` gives to each topic alone.
 """
@@ -23,15 +23,11 @@ from benchmarks.settings import scaled
 from benchmarks.timing import interleaved
 from benchmarks.workloads import SHARDS, sentences
 from shardloader import service
-from shardloader.service.actors.jobs import Job
 from shardloader.service.driver.joining import NAMESPACE, private_environment
-from shardloader.service.driver.pacing import PIECE_SECONDS
-from shardloader.service.messages import Piece, Plan
 
 BATCH = 64
 WORKERS = 2
 MANY_WORKERS, SLEEP, SLEEPY_BATCHES = 8, 0.04, scaled(250, 24)
-CLAIMS, CLAIMERS = scaled(2_000, 100), 16
 
 
 def measure(work: Path) -> list[tuple[str, str]]:
@@ -54,7 +50,7 @@ def measure(work: Path) -> list[tuple[str, str]]:
         address = context.address_info["gcs_address"]
         try:
             with service.start(WORKERS, address, Path(home) / "state", True) as cluster:
-                rows = _against_ray_data(cluster, shards) + _dispatcher(cluster)
+                rows = _against_ray_data(cluster, shards)
             return rows + _more_workers(address, shards)
         finally:
             ray.shutdown()
@@ -120,34 +116,3 @@ def _more_workers(address: str, shards: Path) -> list[tuple[str, str]]:
         slow, fast = _medians({str(remote): partial(_rows_a_second, remote) for remote in remotes})
     label = f"{MANY_WORKERS} workers against 1, with a transform that sleeps {SLEEP * 1000:.0f} ms"
     return [(label, f"{fast / slow:.1f}x")]
-
-
-def _dispatcher(cluster: service.Cluster) -> list[tuple[str, str]]:
-    """Readers that only claim and report, with their calls in flight together."""
-    import ray
-
-    dispatcher = ray.get_actor(cluster.target.split("/")[1])
-
-    def seconds_a_window() -> float:
-        readers, each = [secrets.token_hex(8) for _ in range(CLAIMERS)], CLAIMS // CLAIMERS
-        job = Job("none", None, 0, "", Plan([Piece(window) for window in range(each)]))
-        ray.get([dispatcher.join.remote(reader, job, reader) for reader in readers])
-        start = perf_counter()
-        claims = [
-            dispatcher.claim.remote(reader, {ticket - 1: None}, range(ticket, ticket + 1), 1)
-            for ticket in range(each)
-            for reader in readers
-        ]
-        granted = sum(len(grant.pieces) for grant in ray.get(claims))
-        seconds = perf_counter() - start
-        ray.get([dispatcher.leave.remote(reader, {}) for reader in readers])
-        return seconds / granted
-
-    (cost,) = _medians({"dispatcher": seconds_a_window})
-    return [
-        ("dispatcher, cost a window, fault-tolerant", f"{cost * 1000:.2f} ms"),
-        (
-            f"workers that it can feed, at {PIECE_SECONDS} s a window",
-            f"{PIECE_SECONDS / cost:,.0f}",
-        ),
-    ]

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PUBLIC_TEXT = CHECKOUT.parent / "shared" / "data" / "text"
+#: Public sample files, which are not part of the project.
+SAMPLES = Path(os.environ.get("SHARDLOADER_SAMPLES") or CHECKOUT / "samples")
+PUBLIC_TEXT = SAMPLES / "text"
 _PREFIX = "SHARDLOADER_BENCHMARK_"
 
 

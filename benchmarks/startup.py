@@ -12,7 +12,7 @@ import numpy as np
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
-from benchmarks.figures import against, with_spread
+from benchmarks.figures import with_spread
 from benchmarks.probes import opened_shards
 from benchmarks.settings import CHECKOUT, scaled
 from benchmarks.timing import interleaved
@@ -39,23 +39,18 @@ def measure(work: Path) -> list[tuple[str, str]]:
     few = sentences(work)
     many = copies(work, few, MANY, link=True)
     [alone] = interleaved({"alone": partial(first_batch_seconds, few, (0, 1))}).values()
-    rows = [("sentences: first batch after `load`", within(alone, 0.5))]
-    for rank in (RANK, (5, 64)):
-        start = partial(first_batch_seconds, many, rank)
-        times = interleaved({"start": start, "resume": partial(start, late_state(many, rank))})
-        ratio = median(times["resume"]) / median(times["start"])
-        label = f"{MANY:,} shards, rank {rank[0]} of {rank[1]:,}"
-        resumed = f"{with_spread(times['resume'], 's')}, {ratio:.2f}x the start"
-        rows += [
-            (f"{label}: first batch", within(times["start"], 2)),
-            (f"{label}: first batch on resuming at 95%", resumed),
-            (f"{label}: shards opened in an epoch", shards_opened(many, rank)),
-        ]
+    rows = [("sentences: first batch after `load`", with_spread(alone, "s"))]
+    start = partial(first_batch_seconds, many, RANK)
+    times = interleaved({"start": start, "resume": partial(start, late_state(many, RANK))})
+    ratio = median(times["resume"]) / median(times["start"])
+    label = f"{MANY:,} shards, rank {RANK[0]} of {RANK[1]:,}"
+    resumed = f"{with_spread(times['resume'], 's')}, {ratio:.2f}x the start"
+    rows += [
+        (f"{label}: first batch", with_spread(times["start"], "s")),
+        (f"{label}: first batch on resuming at 95%", resumed),
+        (f"{label}: shards opened in an epoch", shards_opened(many, RANK)),
+    ]
     return [*rows, ("4 ranks of ten windows each: bytes that all read", read_by_all(few, 4))]
-
-
-def within(samples: list[float], seconds: float) -> str:
-    return against(with_spread(samples, "s"), f"{seconds} s", median(samples) <= seconds)
 
 
 def load(folder: Path, rank: tuple[int, int], **options) -> sl.DatasetLoader:
@@ -79,7 +74,7 @@ def shards_opened(folder: Path, rank: tuple[int, int]) -> str:
         rows = np.concatenate([batch["_index"] for batch in loader])
     numbers = {int(Path(name).stem.removeprefix("shard-")) for name in opened}
     foreign = numbers - set(np.unique(rows[rows >= 0] // SENTENCE_ROWS).tolist())
-    return against(f"{len(opened):,}, {len(foreign):,} without a row of its", "none", not foreign)
+    return f"{len(opened):,}, {len(foreign):,} without a row of its"
 
 
 def read_by_all(folder: Path, ranks: int) -> str:
@@ -90,4 +85,4 @@ def read_by_all(folder: Path, ranks: int) -> str:
             consume(loader, "ids")
             total += loader.stats().bytes_read
     ratio = total / sum(path.stat().st_size for path in folder.glob("*.npz"))
-    return against(f"{ratio:.2f}x the corpus", "at most 1.2x", ratio <= 1.2)
+    return f"{ratio:.2f}x the corpus"

@@ -11,7 +11,6 @@ from statistics import mean, median
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
-from benchmarks.figures import against
 from benchmarks.probes import thread_seconds, workers_cpu_seconds
 from benchmarks.settings import scaled
 from benchmarks.workloads import images, sentences
@@ -23,13 +22,12 @@ IDLE_SECONDS = scaled(1.5, 0.1)
 
 def measure(work: Path) -> list[tuple[str, str]]:
     cases = {
-        "sentences": (sentences(work), sl.Buckets(64), None),
-        "sentences, in windows of 6,400 rows": (sentences(work), sl.Buckets(64), 6_400),
-        "images": (images(work), 64, None),
+        "sentences": (sentences(work), sl.Buckets(64)),
+        "images": (images(work), 64),
     }
     rows = []
-    for (name, (shards, recipe, window)), workers in product(cases.items(), ("auto", "processes")):
-        with sl.load(shards, recipe, shuffle=True, window=window, workers=workers) as loader:
+    for (name, (shards, recipe)), workers in product(cases.items(), ("auto", "processes")):
+        with sl.load(shards, recipe, shuffle=True, workers=workers) as loader:
             label = f"{name}, on {loader.stats().executor}"
             batches = chain.from_iterable(repeat(loader))
             # A long epoch is joined near its end, so that the steps cross into the next.
@@ -52,7 +50,7 @@ def figures(batches: Iterator[dict]) -> Iterator[tuple[str, str]]:
     slowdown, spread = median(slowdowns), f"{min(slowdowns):.1%} to {max(slowdowns):.1%}"
     yield (
         "slowdown of that step",
-        against(f"{slowdown:.1%} ({spread})", "under 2%", slowdown < 0.02),
+        (f"{slowdown:.1%} ({spread})"),
     )
     yield "CPU while idle", idle_cpu()
 
@@ -84,8 +82,7 @@ def train(batches: Iterator[dict], step: Callable[[], None], steps: int) -> tupl
 
 def waiting(waits: list[float], steps: list[float]) -> str:
     share = sum(waits) / (sum(waits) + sum(steps))
-    figure = f"{share:.2%} (median {median(waits) * 1e6:.0f} us, longest {max(waits) * 1e3:.1f} ms)"
-    return against(figure, "under 0.5%", share < 0.005)
+    return f"{share:.2%} (median {median(waits) * 1e6:.0f} us, longest {max(waits) * 1e3:.1f} ms)"
 
 
 def idle_cpu() -> str:

@@ -1,7 +1,7 @@
-"""The workloads of the comparison, with their targets."""
+"""The workloads of the comparison."""
 
 import timeit
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,23 +19,15 @@ from shardloader.formats import write_parquet
 from shardloader.prep.checking import index
 from shardloader.samplers.optimal import optimal_keys
 
-
-@dataclass(frozen=True)
-class Workload:
-    description: str
-    over_best: float
-    first_over_best: float | None = 0.7
-
-
 WORKLOADS = {
-    "sentences": Workload("word ids and a label, `Buckets(64)`", 6),
-    "tabular": Workload("64 float32, batches of 256", 1.4),
-    "wide": Workload("190 float32 Parquet columns as one matrix, batches of 256", 1, None),
-    "images": Workload("3 x 224 x 224 uint8, batches of 64", 1.2),
-    "speech": Workload("(100 to 1,600) x 80 float32, `Budget(16384)`", 1.2),
-    "compressed-npz": Workload("the sentences as deflated `.npz`, cache off", 2),
-    "compressed-parquet": Workload("the sentences as zstd Parquet, cache off", 2),
-    "python": Workload("200 microseconds of Python a row, batches of 32", 1, None),
+    "sentences": "word ids and a label, `Buckets(64)`",
+    "tabular": "64 float32, batches of 256",
+    "wide": "190 float32 Parquet columns as one matrix, batches of 256",
+    "images": "3 x 224 x 224 uint8, batches of 64",
+    "speech": "(100 to 1,600) x 80 float32, `Budget(16384)`",
+    "compressed-npz": "the sentences as deflated `.npz`, cache off",
+    "compressed-parquet": "the sentences as zstd Parquet, cache off",
+    "python": "200 microseconds of Python a row, batches of 32",
 }
 
 

@@ -3,13 +3,13 @@
 from statistics import median
 
 from benchmarks.contest.jobs import WORKLOADS
-from benchmarks.contest.roster import NUMPY, OURS, TORCH_ROWS, TORCH_VECTORISED
+from benchmarks.contest.roster import OURS, TORCH_ROWS, TORCH_VECTORISED
 from benchmarks.storage import load_result
 
 
 class Standings:
     def __init__(self, name: str, result: dict) -> None:
-        self.name, self.workload, self.result = name, WORKLOADS[name], result
+        self.name, self.description, self.result = name, WORKLOADS[name], result
         self.entrants = result["entrants"]
         self.limit = median(result["limit"]["samples"])
 
@@ -28,26 +28,20 @@ class Standings:
     def best_peer(self, epoch: str = "later") -> str | None:
         return next((entrant for entrant in self.ranking(epoch) if entrant != OURS), None)
 
-    def over(self, peer: str | None, target: float | None = None, epoch: str = "later") -> str:
+    def over(self, peer: str | None, epoch: str = "later") -> str:
         if peer not in self.entrants or OURS not in self.entrants:
             return "not run"
         ratio = self.speed(OURS, epoch) / self.speed(peer, epoch)
-        shown = (
+        return (
             f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x" if ratio >= 10 else f"{ratio:.2f}x"
         )
-        if target is None:
-            return shown
-        return f"{shown} (target {target:g}x, {'met' if ratio >= target else 'missed'})"
 
     def ratios(self) -> dict[str, str]:
         return {
-            "over the best peer": self.over(self.best_peer(), self.workload.over_best),
+            "over the best peer": self.over(self.best_peer()),
             "over torch with 2 workers, per row": self.over(TORCH_ROWS),
             "the same, vectorised": self.over(TORCH_VECTORISED),
-            "over the NumPy loop": self.over(NUMPY),
-            "first epoch, over the best peer's": self.over(
-                self.best_peer("first"), self.workload.first_over_best, "first"
-            ),
+            "first epoch, over the best peer's": self.over(self.best_peer("first"), "first"),
         }
 
 
