@@ -21,7 +21,7 @@ from shardloader.collate.transforming import form_after
 from shardloader.columns import FieldType, Ints
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import call_seeded, mark
+from shardloader.execution import call_seeded, mark, section
 from shardloader.execution.pickling import dump
 from shardloader.execution.seeding import generators_put_back
 from shardloader.formats.info import some_of
@@ -129,7 +129,8 @@ class ItemMaker(BatchMaker):
         if self._form.by and keep.any():
             self._cut_to_room(list(compress(enumerate(items), keep.tolist())), batch)
         if transform := fetcher.transform:
-            each("transform", lambda place: transform(items[place]))
+            with section(transform):
+                each("transform", lambda place: transform(items[place]))
         mark(number)
         return items
 
@@ -149,7 +150,8 @@ class ItemMaker(BatchMaker):
             else:
                 chosen[name] = np.array([item[stored] for stored in stored_names(field)])
         for name, decoder in self._context.decoders.items():
-            chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
+            with section(decoder._label):
+                chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
             if place is not None:
                 self._decoding_cut[place] += cut
         return chosen

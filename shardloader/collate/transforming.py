@@ -24,8 +24,9 @@ from shardloader.columns import (
     pad_value,
 )
 from shardloader.columns.dtypes import as_array
-from shardloader.columns.fetched import fetch, is_fetched
+from shardloader.columns.fetched import READING, fetch, is_fetched
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes import Budget, Lines
 
@@ -51,7 +52,8 @@ class RowReader:
             if name in decoded:
                 compact, picks = Compact(decoded[name]), np.arange(len(rows))
             elif is_fetched(column):  # remote rows are requested together
-                with suppress(DataError):  # alone, each row shows whether it can be read
+                # Alone, each row shows whether it can be read.
+                with suppress(DataError), section(READING):
                     read = fetch(column, rows.tolist()).__getitem__
             if compact:  # one copy, of which rows are views
                 values, *offsets = compact(picks, cuts if name in room else None).buffers()

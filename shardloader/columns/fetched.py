@@ -10,6 +10,8 @@ from shardloader.columns.column import Column
 T = TypeVar("T")
 # A request mostly waits for the server, so it takes many at once to fill a network link.
 _REQUESTS_AT_ONCE = 32
+#: What a profile calls the time in which such rows are read.
+READING = "reading files"
 
 
 class FetchedColumn(Column):

@@ -43,14 +43,16 @@ def mark(first: int, second: int = -1) -> None:
 
 @contextmanager
 def section(fn: object) -> Iterator[None]:
-    """Count the time in the block under the name of a user's function, in the task's `sections`."""
-    start = perf_counter()
+    """Count the time in the block under a name, or that of a function, in the task's `sections`.
+    Time in a section within it counts only there."""
+    sections = current_task().sections
+    start = perf_counter() - sum(sections.values())
     try:
         yield
     finally:
         name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
-        sections = current_task().sections
-        sections[name] = sections.get(name, 0.0) + perf_counter() - start
+        own = perf_counter() - sum(sections.values()) - start
+        sections[name] = sections.get(name, 0.0) + own
 
 
 class _Frozen:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from time import monotonic, perf_counter
+from time import monotonic, perf_counter, thread_time
 from typing import Any, ClassVar, Self
 
 from shardloader.columns import UNPOOLED, Memory
@@ -84,7 +84,7 @@ class Executor:
         """Run a task on this thread."""
         future.pid, future.thread = self._owner, threading.get_native_id()
         value, error, future.started = None, None, perf_counter()
-        token = running.set(TaskContext(self.memory, future.sections))
+        token, cpu = running.set(TaskContext(self.memory, future.sections)), thread_time()
         try:
             value = future.fn(self.context, *future.args)
         except BaseException as raised:
@@ -93,7 +93,7 @@ class Executor:
             error = Failure.capture(raised).rebuild()
         finally:
             running.reset(token)
-        future.seconds = perf_counter() - future.started
+        future.seconds, future.cpu_seconds = perf_counter() - future.started, thread_time() - cpu
         self._finish(future, self._keep(future, value) if isinstance(value, Keep) else value, error)
 
     def _keep(self, future: Future[Any], kept: Keep[Any]) -> SharedValue[Any]:

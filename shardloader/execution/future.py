@@ -34,6 +34,7 @@ class Future(Generic[T]):
         self.done = self.cancelled = self.inline = False
         self.pid = self.thread = self.nbytes = self.sent_bytes = 0
         self.started = self.seconds = 0.0
+        self.cpu_seconds = 0.0  # the part of `seconds` in which it ran on a core
         self.sections: dict[str, float] = {}
         self.accident: str | None = None
         self.marks = (-1, -1)

@@ -41,6 +41,11 @@ class Decoder(ABC):
         `out`. `seed` decides whatever is random."""
 
     @property
+    def _label(self) -> str:
+        """Its name in graphs and profiles."""
+        return f"sl.{type(self).__name__}"
+
+    @property
     def _path_name(self) -> str | None:
         """The stored field with the files' paths, if it reads a Hugging Face column."""
         column, _, member = str(self.stored_name).rpartition(".")

@@ -21,9 +21,9 @@ from shardloader.columns import (
     TextColumn,
     offsets_of,
 )
-from shardloader.columns.fetched import origin
+from shardloader.columns.fetched import READING, origin
 from shardloader.errors import DataError, RefusedError, ran_out
-from shardloader.execution import mark
+from shardloader.execution import mark, section
 from shardloader.samplers.randomness import derive_seed
 
 #: The largest file that is read by the path in a Hugging Face column.
@@ -55,8 +55,9 @@ class BatchDecoder:
     def __call__(self, rows: Ints, number: int, seed: int) -> Decoded:
         """The `rows` of batch `number`. A row's draws follow from `seed`, its field and place."""
         decoded = Decoded({}, np.zeros(len(rows), np.int64), {})
-        for name in self.decoders if len(rows) else ():
-            decoded.columns[name] = self._column(name, rows, number, seed, decoded)
+        for name, decoder in self.decoders.items() if len(rows) else ():
+            with section(decoder._label):
+                decoded.columns[name] = self._column(name, rows, number, seed, decoded)
         mark(number)
         return decoded
 
@@ -74,7 +75,8 @@ class BatchDecoder:
         out = np.empty((len(rows), *(decoder._type.shape if dense else (0,))), decoder._type.dtype)
         values = list(out)
         try:
-            files = copier.items(rows)
+            with section(READING):
+                files = copier.items(rows)
         except DataError:  # alone, each row shows whether it can be read
             files = None
         for place, row in enumerate(rows.tolist()):

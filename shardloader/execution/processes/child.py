@@ -56,7 +56,7 @@ class Worker:
             self._shared.pop(number, None)
         for offset in request.free:
             self._arena.free(offset)
-        started = time.perf_counter()
+        started, cpu = time.perf_counter(), time.process_time()
         self._header[:3] = request.number, -1, -1
         self.task.sections, self.task.foreign = {}, []
         try:
@@ -66,9 +66,9 @@ class Worker:
             outcome, kept, failed = self._writer.pack(Failure.capture(error)), None, True
         self._writer.free_unused()
         self._header[0] = 0
-        seconds = time.perf_counter() - started
+        times = started, time.perf_counter() - started, time.process_time() - cpu
         sections, foreign = self.task.sections, bool(self.task.foreign)
-        return Reply(request.number, outcome, failed, kept, started, seconds, sections, foreign)
+        return Reply(request.number, outcome, failed, kept, *times, sections, foreign)
 
     def _run(self, call: Payload) -> tuple[Payload, Stored | None]:
         if self._broken:

@@ -222,11 +222,8 @@ class ProcessExecutor(Executor):
         future, call, _ = worker.queue[0]
         assert worker.process and future.number == reply.number
         future.pid = future.thread = worker.process.pid
-        future.started, future.seconds, future.sections = (
-            reply.started,
-            reply.seconds,
-            reply.sections,
-        )
+        future.started, future.seconds = reply.started, reply.seconds
+        future.cpu_seconds, future.sections = reply.cpu_seconds, reply.sections
         future.nbytes = reply.outcome.nbytes + (reply.kept.region.used if reply.kept else 0)
         buffers = [worker.lessor.lease(region).array() for region in reply.outcome.regions]
         lease = reply.kept and worker.lessor.lease(reply.kept.region)

@@ -35,6 +35,7 @@ class Reply(NamedTuple):
     kept: Stored | None
     started: float
     seconds: float
+    cpu_seconds: float
     sections: dict[str, float]
     foreign: bool  # whether unpickling the outcome runs code of the user's
 

@@ -19,6 +19,7 @@ from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import DATASET, Workers
 from shardloader.loader.shards.describing import describe_all, label, stamp_all
+from shardloader.loader.shards.labels import batch_label, source_label
 from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.memory import FileStamp, guard, stamps
 from shardloader.plan.choices import digest_of
@@ -29,7 +30,6 @@ from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import PairedShard, Shard
-from shardloader.wording import counted
 
 PartKey = tuple[int, int, int]  # shard, start, stop
 # Small parts share a task, so that a thousand tiny files do not cost a thousand messages.
@@ -88,13 +88,11 @@ class ShardJob(Job):
         return ShardPlanner(self, workers)
 
     def tiers(self) -> list[tuple[str, str]]:
-        functions = (self.context.transform, self.context.batch_transform)
-        names = [getattr(fn, "__name__", type(fn).__name__) for fn in functions if fn]
         return [
             ("plan", f"shuffle={self.shuffle}, seed={self.options.seed}"),
-            ("load", counted(len(self.corpus.shards), "shard")),
+            ("load", source_label(self.corpus)),
             ("sample", repr(self.context.form.recipe)),
-            ("batch", ", ".join(names) or "kernel"),
+            ("batch", batch_label(self.context)),
         ]
 
 
