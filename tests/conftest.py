@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -15,14 +16,25 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The folder of public sample files, which are not part of the project.
+SAMPLES = os.environ.get("SHARDLOADER_SAMPLES")
+
+
+def pytest_configure():
+    if SAMPLES and not Path(SAMPLES).is_dir():
+        raise pytest.UsageError(f"SHARDLOADER_SAMPLES is {SAMPLES!r}, which is not a folder")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without the sample files, leave out the tests that read them."""
+    if not SAMPLES:
+        config.hook.pytest_deselected(items=[i for i in items if "public_data" in i.fixturenames])
+        items[:] = [item for item in items if "public_data" not in item.fixturenames]
+
 
 @pytest.fixture(scope="session")
-def public_data():
-    """The folder of public sample files, which is kept beside the checkout and not in it."""
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the public sample files are not beside this checkout")
-    return folder
+def public_data(pytestconfig):
+    return pytestconfig.invocation_params.dir / SAMPLES
 
 
 @pytest.fixture(scope="session", autouse=True)
