@@ -121,6 +121,23 @@ def test_a_mix_repeats_whole_documents(corpus, write):
     assert len(batches) == count
 
 
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_steps_are_the_same_on_two_ranks_and_a_new_mix_loses_no_token(plain, overlap):
+    lengths = np.random.default_rng(0).integers(1, 60, 100)
+    tokens = [np.arange(1, lengths.sum() + 1) * sign for sign in (1, -1)]
+    up, down = ({"ids": np.split(own, np.cumsum(lengths)[:-1])} for own in tokens)
+    mix = sl.Mix({"up": (up, 1), "down": (down, {0: 1, 7: 3})}, unit="tokens")
+    recipe, options = sl.Concat(16, 2, overlap=overlap), {"steps": sl.Steps(2, total=20)}
+    whole, *halves = (
+        plain(sl.load(mix, recipe, window=16, ranks=sl.Ranks(*ranks), **options))
+        for ranks in [(0, 1), (0, 2), (1, 2)]
+    )
+    assert halves == [whole[0::2], whole[1::2]]
+    given = np.array([batch["ids"] for batch in whole]).ravel()
+    for own in (given[given > 0], -given[given < 0]):
+        assert (np.unique(own) if overlap else own).tolist() == [*range(1, own.max() + 1)]
+
+
 def write_rows(folder, **columns):
     with sl.ShardWriter(folder) as writer:
         writer.write_batch(columns)
