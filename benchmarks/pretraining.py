@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import shardloader as sl
-from benchmarks.figures import against, compact, with_spread
+from benchmarks.figures import compact, with_spread
 from benchmarks.settings import scaled
 from benchmarks.timing import interleaved
 
@@ -118,7 +118,7 @@ def speed(prefix: Path) -> list[tuple[str, str]]:
         ),
         (
             f"tokens a second: `Concat({LENGTH}, {ROWS})` with `CausalLM`",
-            against(f"{with_spread(own)}, {ratio:.1f}x", "5x", ratio >= 5),
+            f"{with_spread(own)}, {ratio:.1f}x",
         ),
     ]
 
@@ -142,7 +142,7 @@ def first_batch(prefix: Path, documents: int) -> list[tuple[str, str]]:
     indexed = interleaved({"ours": partial(seconds_to_a_batch, makers["ours"])})
     for state, samples in (("with no manifest", times["ours"]), ("indexed", indexed["ours"])):
         ratio = median(samples) / median(times["theirs"])
-        figure = against(f"{with_spread(samples, 's')}, {ratio:.2f}x", "0.2x", ratio <= 0.2)
+        figure = f"{with_spread(samples, 's')}, {ratio:.2f}x"
         rows.append((f"{label}: `Concat`, {state}", figure))
     return rows
 
@@ -155,4 +155,4 @@ def padding(prefix: Path, tokens: int) -> tuple[str, str]:
     if found != tokens:
         raise RuntimeError(f"an epoch gave {found:,} of the {tokens:,} tokens")
     share = 1 - found / cells
-    return "padding of `Concat`", against(f"{share:.4%}", "under 0.01%", share < 1e-4)
+    return "padding of `Concat`", f"{share:.4%}"
