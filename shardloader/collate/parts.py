@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from shardloader.execution import Keep, SharedValue
 from shardloader.formats import ReadOptions
 from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
 from shardloader.memory.mapping import extent
+from shardloader.plan.choices import Subset
 from shardloader.sources.items import PLACEHOLDER
 from shardloader.sources.shard import Shard
 
@@ -114,17 +115,19 @@ def _rows(column: Column, start: int, stop: int) -> Column:
 
 
 def read_parts(
-    context: Context, ranges: list[tuple[Shard, list[int], list[FileStamp]]]
+    context: Context, ranges: list[tuple[Shard, list[int], list[FileStamp], Subset | None]]
 ) -> Keep[Bundle]:
-    """Each range has the bounds of parts that follow each other, and is read at once. The summary
-    is the bytes read and the number of mappings."""
+    """Each range has the bounds of parts that follow each other, and is read at once. Its subset
+    has the rows that may be taken. The summary is the bytes read and the number of mappings."""
     bundle, replaced = [], stamps.replaced
-    for shard, bounds, files in ranges:
-        whole = guard.guarded(_read_part, context, shard, bounds[0], bounds[-1], files)
+    for shard, bounds, files, subset in ranges:
+        taken = subset and (bounds[0], subset.most(0, subset.stored))
+        options = replace(context.options, taken=taken) if taken else context.options
+        whole = guard.guarded(_read_part, context, options, shard, bounds[0], bounds[-1], files)
         for start, stop in pairwise(bound - bounds[0] for bound in bounds):
             own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
             bundle.append(whole._replace(columns=own))
-    for file in {file for _, _, files in ranges for file in files}:
+    for file in {file for _, _, files, _ in ranges for file in files}:
         stamps.verify(file)  # or other rows than the first would be cached
     if replaced != stamps.replaced:
         return read_parts(context, ranges)
@@ -135,9 +138,14 @@ def read_parts(
 
 
 def _read_part(
-    context: Context, shard: Shard, start: int, stop: int, files: list[FileStamp]
+    context: Context,
+    options: ReadOptions,
+    shard: Shard,
+    start: int,
+    stop: int,
+    files: list[FileStamp],
 ) -> Part:
-    columns, castable = shard.read(start, stop, context.options), casts(context.stored_fields)
+    columns, castable = shard.read(start, stop, options), casts(context.stored_fields)
     for name, column in columns.items():
         if column.type == context.schema[name]:
             continue

@@ -38,6 +38,8 @@ class ReadOptions:
     """Those of `fields` that a file need not have."""
     types: Mapping[str, FieldType] | None = None
     """Fields that are read as another type than they are stored in."""
+    taken: tuple[int, NDArray[np.bool_]] | None = None
+    """The first row that is read, and which rows from there will be used. Others may be null."""
 
     def choose(self, stored: Collection[str]) -> list[str]:
         """The names to read out of those that a file has."""

@@ -97,8 +97,12 @@ class StoredFields:
     def column(self, name: str, rows: Rows) -> Column:
         if (corpus := self.corpus(name)) is None:
             raise ConfigError(f"there is no field {name!r}; the fields are {some_of(self.names)}")
-        stop = rows.start + rows.count
-        return corpus.shards[rows.shard].read(rows.start, stop, corpus.options)[name]
+        options = corpus.options
+        if (field := corpus.schema[name]).kind == "dense" and np.dtype(field.dtype).kind == "f":
+            options = replace(options, fill={name: np.nan, **options.fill})
+        if rows.mask is not None:
+            options = replace(options, taken=(rows.start, rows.mask))
+        return corpus.shards[rows.shard].read(rows.start, rows.start + rows.count, options)[name]
 
     def read(self, name: str, rows: Rows) -> NDArray[Any]:
         """Text and ragged rows come as an array of objects."""

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardloader.columns import FieldType, Ints
+from shardloader.columns import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import some_of, warn
-from shardloader.plan.choices import Choice
+from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
@@ -92,6 +93,19 @@ class Corpus:
 
     def choice(self, source: int) -> Choice | None:
         return self.choices[source] if self.choices else None
+
+    def taken(self, shard: int, start: int, stop: int) -> Subset | None:
+        """Which of these rows of a shard a pass may take; None for all."""
+        if not (self.choices and (choice := self.choices[source := self.source_of(shard)])):
+            return None
+        first = int(self._first_rows[shard] - self._first_rows[self.sources[source].start])
+        subset = Subset.empty(stop - start)
+        subset.add(0, choice.most(first + start, first + stop).astype(bool, copy=False))
+        return subset
+
+    @cached_property
+    def _first_rows(self) -> Ints:
+        return offsets_of(self.rows)
 
     def pass_rows(self, source: int) -> int:
         """The rows of one pass over a source."""

@@ -81,7 +81,7 @@ class _ArrowTable(Stored):
         table = self._rows(list({field.path[0] for field in fields.values()}), start, stop)
         columns = {}
         for name, field in fields.items():
-            parts = columns_of(table, name, field, options.fill, start)
+            parts = columns_of(table, name, field, options, start)
             # Many small segments cost more to keep track of than to copy.
             small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
             columns[name] = flatten(parts) if small else chain(parts)

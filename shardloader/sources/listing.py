@@ -51,9 +51,17 @@ def list_source(source: Source) -> list[Shard]:
         return [MemoryShard.of(source)]
     if isinstance(source, list | tuple) and _is_path(source[0]):
         return list_files(source)  # which says what is no path
-    if isinstance(source, Iterable) and not is_dataset(source):
-        raise no_length(source)
-    return Items(source)._shards() if is_dataset(source) else list_files(source)
+    if isinstance(source, tuple) and all(map(is_array, source)):
+        raise ConfigError(
+            'a tuple of arrays could be fields or rows; name fields as in {"x": x, "y": y}, or '
+            "give rows as a list"
+        )
+    if isinstance(source, Iterable) or is_dataset(source):
+        return Items(source)._shards()
+    raise ConfigError(
+        "a source must be a folder, file, glob or URL, data in memory, or a dataset with a length; "
+        f"not {source!r:.80}"
+    )
 
 
 def _is_path(value: Any) -> bool:

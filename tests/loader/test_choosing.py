@@ -4,6 +4,9 @@ import pickle
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,6 +90,21 @@ def test_only_chosen_rows_can_be_too_long(corpus):
     assert max(batch["ids"].shape[1] for batch in sl.load(short, sl.Budget(10))) == 10
     with pytest.raises(sl.DataError, match=r"s3.npz: row 4 has length 20"):
         len(sl.load(sl.Select(corpus, [1, 131]), sl.Budget(10)))
+
+
+@pytest.mark.parametrize("kind", ["table", "a.parquet", "a.arrow"])
+def test_only_chosen_rows_must_be_without_nulls(kind, tmp_path, plain):
+    rows = {"x": [None, 1.0, None, 3.0], "ids": [None, [1], [None], [3, 4]]}
+    source = pa.table({**rows, "text": [None, "a", "b", "c"]})
+    if kind != "table":
+        write = pyarrow.parquet.write_table if "parquet" in kind else pyarrow.feather.write_feather
+        write(source, source := tmp_path / kind)
+    whole = sl.Select(source, lambda c: ~np.isnan(c["x"]))
+    expected = {"x": [1, 3], "ids": [[1, 0], [3, 4]], "ids_length": [1, 2], "text": ["a", "c"]}
+    for chosen in (whole, sl.Weighted(whole, lambda c: c["ids_length"] > 0)):
+        assert plain(sl.load(chosen, sl.Buckets(2, 1))) == [expected]
+    with pytest.raises(sl.DataError, match="'x' has a null in row 2"):
+        list(sl.load(sl.Select(source, [1, 2]), 2))
 
 
 def test_truncation_counts_each_draw(corpus):

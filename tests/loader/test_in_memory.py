@@ -95,6 +95,7 @@ def test_a_missing_value_is_an_error_or_is_filled(values, plain):
         ({"a": [1], "b": [1, 2]}, "'a' has 1, 'b' has 2"),
         ({"a": [1], "b": "b.npy"}, "field 'b' must be an array or a list"),
         ({"a": np.zeros(0)}, "nothing is left to load"),
+        ((np.ones(3), np.ones(3)), "name fields as in"),
         ((n for n in range(9)), "sl.pipes"),
     ],
 )

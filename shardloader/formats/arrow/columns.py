@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def arrow_errors(what: str) -> Iterator[None]:
 
 def table_columns(table: Any, fill: Mapping[str, Any]) -> dict[str, Column]:
     return {
-        name: flatten(columns_of(table, name, field, fill))
+        name: flatten(columns_of(table, name, field, ReadOptions(fill=fill)))
         for name, field in choose_fields(table.schema, ReadOptions(fill=fill)).items()
     }
 
@@ -70,7 +71,7 @@ def columns_of(
     table: Any,
     name: str,
     field: ArrowField,
-    fill: Mapping[str, Any],
+    options: ReadOptions,
     first_row: int = 0,
     keep: Keep = np.asarray,
 ) -> list[Column]:
@@ -78,7 +79,14 @@ def columns_of(
     columns = []
     for array in _chunks(table, field):
         try:
-            columns.append(_column(array, name, field, fill.get(name), keep))
+            convert = partial(_column, name=name, field=field, fill=options.fill.get(name))
+            try:
+                columns.append(convert(array, keep=keep))
+            except _BadRow:
+                if options.taken is None:
+                    raise
+                taken = options.taken[1][first_row - options.taken[0] :][: len(array)]
+                columns.append(_only(taken, array, partial(convert, keep=np.asarray)))
         except _BadRow as bad:
             raise DataError(
                 f"field {name!r} has {bad.fault} in row {first_row + bad.place:,}; {bad.remedy}, "
@@ -86,6 +94,27 @@ def columns_of(
             ) from None
         first_row += len(array)
     return columns
+
+
+def _only(taken: NDArray[np.bool_], array: Any, convert: Callable[[Any], Column]) -> Column:
+    """The column of an array, with zeros or empty rows in place of those that are not taken."""
+    array.validate(full=True)
+    if str(array.type) in ("string_view", "binary_view"):  # pyarrow cannot filter these
+        array = _large(array, "binary" in str(array.type))
+    try:
+        column = convert(_plain(array).filter(pa.array(taken)))
+    except _BadRow as bad:
+        bad.place = int(np.flatnonzero(taken)[bad.place])
+        raise
+    values, *offsets = column.buffers()
+    if not offsets:
+        every = np.zeros((len(taken), *values.shape[1:]), values.dtype)
+        every[taken] = values
+        return DenseColumn(every)
+    ends = offsets[0][offsets_of(taken)]
+    if isinstance(column, TextColumn):
+        return TextColumn(values, ends, column.binary)
+    return RaggedColumn(values, ends)
 
 
 def lengths_of(table: Any, field: ArrowField) -> Ints:

@@ -91,7 +91,7 @@ class IpcReader(Reader):
             table = self._table(list(self._fields), start, stop)
             check_dictionaries(table, f"rows {start:,} to {stop:,}", self._options)
             for name, field in self._fields.items():
-                parts = columns_of(table, name, field, self._options.fill, start, self._keep)
+                parts = columns_of(table, name, field, self._options, start, self._keep)
                 # Many small segments cost more to pass between processes than to copy.
                 small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
                 columns[name] = flatten(parts) if small else chain(parts)

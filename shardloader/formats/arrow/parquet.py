@@ -75,7 +75,7 @@ class ParquetReader(Reader):
         with arrow_errors("the Parquet data"):
             for first, table in self._tables(list(self._fields), start, stop):
                 for name, field in self._fields.items():
-                    parts[name] += columns_of(table, name, field, self._options.fill, first)
+                    parts[name] += columns_of(table, name, field, self._options, first)
         return {name: chain(columns) for name, columns in parts.items()}
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[Ints]:

@@ -205,7 +205,7 @@ class LengthScan:
         """What `_measure` gives, if that needs no worker."""
         shard, lengths = self.corpus.shards[rows.shard], self.sizes(rows)
         if lengths is None and shard.in_memory:
-            read = guard.guarded(_lengths, shard, rows.start, rows.stop, options)
+            read = guard.guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
             lengths = _taken(read, rows.picks)
         if lengths is not None:
             return _measured(lengths.astype(np.int64), raw)
@@ -275,7 +275,14 @@ def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
     return distinct.reshape(-1), counts
 
 
-def _lengths(shard: Shard, start: int, stop: int, options: ReadOptions) -> Ints:
+def _lengths(
+    shard: Shard, start: int, stop: int, ranges: list[Range], options: ReadOptions
+) -> Ints:
+    if ranges[0].picks is not None:
+        taken = np.zeros(stop - start, bool)
+        for rows in ranges:
+            taken[rows.start - start :][rows.picks] = True
+        options = replace(options, taken=(start, taken))
     columns = shard.read(start, stop, options)
     return np.stack([columns[name].lengths() for name in options.fields or ()], axis=1)
 
@@ -291,7 +298,7 @@ def _scan(
     for shard, ranges in blocks:
         first, last = min(rows.start for rows in ranges), max(rows.stop for rows in ranges)
         try:
-            lengths = _lengths(shard, first, last, options)
+            lengths = _lengths(shard, first, last, ranges, options)
         except DataError as error:
             if not skippable(error, lenient):
                 raise

@@ -287,12 +287,17 @@ class ShardPlanner(Planner):
         return mapped and (before[0], before[2]) == key[:2]
 
     def _read(self, keys: list[PartKey]) -> Future[_Loaded]:
-        ranges: list[tuple[Shard, list[int], list[FileStamp]]] = []
+        ranges: list[tuple[int, list[int]]] = []
         for before, key in zip([None, *keys], keys, strict=False):
             if not (before and self._follows(before, key)):
-                shard = self._job.corpus.shards[key[0]].light()
-                ranges.append((shard, [key[1]], self._job.stamps[key[0]]))
+                ranges.append((key[0], [key[1]]))
             ranges[-1][1].append(key[2])
+        corpus = self._job.corpus
+        shards = [corpus.shards[number].light() for number, _ in ranges]
+        wanted = [
+            (shard, bounds, self._job.stamps[number], corpus.taken(number, bounds[0], bounds[-1]))
+            for shard, (number, bounds) in zip(shards, ranges, strict=True)
+        ]
         places, skip = {key: place for place, key in enumerate(keys)}, self._job.context.skip
 
         def loaded(future: Future[Any]) -> _Loaded:
@@ -303,10 +308,11 @@ class ShardPlanner(Planner):
                     raise
                 return _Loaded(None, places, str(error))
 
-        name = label([shard for shard, _, _ in ranges])
         # Read here, data in memory is shared with worker processes once, and not sent to each.
-        tier = _HERE if ranges[0][0].in_memory and not self._job.options.threads else DATASET
-        return self._workers.executor.submit(tier, read_parts, ranges, label=name, then=loaded)
+        tier = _HERE if shards[0].in_memory and not self._job.options.threads else DATASET
+        return self._workers.executor.submit(
+            tier, read_parts, wanted, label=label(shards), then=loaded
+        )
 
 
 def data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
