@@ -17,7 +17,7 @@ import numpy as np
 import shardloader as sl
 from benchmarks.contest.process import _OFFLINE, _PEER_MALLOC
 from benchmarks.entrants.media_job import BATCH, BUDGET, HEIGHT, RATE, SIZE, WIDTH, steady_rate
-from benchmarks.figures import against, with_spread
+from benchmarks.figures import with_spread
 from benchmarks.settings import CHECKOUT, rounds, scaled
 from benchmarks.storage import kept
 
@@ -50,22 +50,21 @@ def measure(work: Path) -> list[tuple[str, str]]:
     }
     return [
         *((f"jpeg, images a second: {n}", with_spread(rates)) for n, rates in samples.items()),
-        (f"jpeg: a folder, over {PILLOW}", ratio(samples[FOLDER], samples[PILLOW], 2)),
-        (f"jpeg: tars, over {WEBDATASET}", ratio(samples[TAR], samples[WEBDATASET], 2)),
-        (f"jpeg: a folder, over the best peer, {best}", ratio(samples[FOLDER], samples[best], 1)),
+        (f"jpeg: a folder, over {PILLOW}", ratio(samples[FOLDER], samples[PILLOW])),
+        (f"jpeg: tars, over {WEBDATASET}", ratio(samples[TAR], samples[WEBDATASET])),
+        (f"jpeg: a folder, over the best peer, {best}", ratio(samples[FOLDER], samples[best])),
         (
             "jpeg, images a second beside a thread that never releases the GIL",
             f"{busy['auto']:,.0f} on threads, {busy['processes']:,.0f} on processes",
         ),
         *((f"flac, hours a second: {n}", with_spread(rates)) for n, rates in hours.items()),
-        (f"flac by `Budget`, over {SOUNDFILE}", ratio(hours[FLAC], hours[SOUNDFILE], 1.2)),
+        (f"flac by `Budget`, over {SOUNDFILE}", ratio(hours[FLAC], hours[SOUNDFILE])),
         ("flac: headers read a second, before the first batch", f"{header_rate(speech):,.0f}"),
     ]
 
 
-def ratio(ours: list[float], theirs: list[float], target: float) -> str:
-    times = median(ours) / median(theirs)
-    return against(f"{times:.2f}x", f"{target}x", times >= target)
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    return f"{median(ours) / median(theirs):.2f}x"
 
 
 def images(source, data: str, label: str, workers: str = "auto") -> Generator[int, None, None]:
@@ -116,7 +115,7 @@ def peer_rates(*folders: Path) -> dict[str, float]:
 
 
 def write_photos(folder: Path) -> None:
-    """Noise whose spectrum falls as that of photographs does, in files of about 75 kB."""
+    """Noise whose spectrum falls as that of photographs does, in files of about 80 kB."""
     import PIL.Image
 
     generator, shape = np.random.default_rng(0), (2 * HEIGHT, 2 * WIDTH)

@@ -8,7 +8,7 @@ from time import perf_counter
 
 from benchmarks.settings import scaled
 
-HEIGHT, WIDTH, SIZE, BATCH = 375, 500, 224, 64
+HEIGHT, WIDTH, SIZE, BATCH = 375, 500, 224, scaled(64, 4)
 RATE = 16_000
 BUDGET = 200 * RATE
 CORES = len(os.sched_getaffinity(0))

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from ctypes.util import find_library
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -106,8 +107,11 @@ def main(photos: Path, tars: Path, speech: Path) -> None:
         "torch's DataLoader with torchvision's decoder": from_data_loader(decoded),
         "torch's DataLoader with soundfile": from_soundfile(speech),
         "SPDL with torchvision's decoder": from_spdl(batch_of_torchvision, range(len(decoded))),
-        "SPDL with its FFmpeg decoder": from_spdl(batch_of_ffmpeg, decoded.samples),
     }
+    if find_library("avcodec"):
+        streams["SPDL with its FFmpeg decoder"] = from_spdl(batch_of_ffmpeg, decoded.samples)
+    else:
+        print("SPDL's own decoder is left out, as FFmpeg is not installed", file=sys.stderr)
     print(json.dumps({name: steady_rate(stream) for name, stream in streams.items()}))
 
 

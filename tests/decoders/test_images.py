@@ -278,6 +278,53 @@ def test_a_hugging_face_column_is_read_from_its_bytes_or_its_paths(tmp_path):
         list(sl.load(path, 5, fields=fields, workers=0))
 
 
+def test_a_bad_file_in_a_folder_or_a_tar_is_named(tmp_path, tar):
+    files = {"a.jpg": saved(picture(), "PNG"), "b.jpg": saved(picture())[:-300]}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    for source, stored in (sl.Files(tmp_path / "*.jpg"), "data"), (tar(files), "jpg"):
+        fields = {"x": sl.Image(stored, size=(60, 90), channels_first=False)}
+        with pytest.raises(sl.DataError, match=r"row 1: field 'x' \(.*b\.jpg\): .* cut short"):
+            list(sl.load(source, 2, fields=fields, workers=0))
+        (batch,) = sl.load(source, 2, fields=fields, workers=0, on_error="skip")
+        assert np.array_equal(batch["x"], [picture()])
+
+
+def test_a_file_that_has_gone_and_a_lacking_member_cost_only_their_rows(tmp_path, tar):
+    for name in "ab":
+        picture().save(tmp_path / f"{name}.jpg")
+    shard = tar({"a.jpg": saved(picture()), "b.cls": b"1"})
+    loaders = [
+        sl.load(source, 2, fields={"x": sl.Image(stored)}, workers=0, on_error="skip")
+        for source, stored in [(sl.Files(tmp_path / "*.jpg"), "data"), (shard, "jpg")]
+    ]
+    (tmp_path / "b.jpg").unlink()
+    for loader in loaders:
+        assert [len(batch["x"]) for batch in loader] == [1] == [loader.stats().skipped_rows]
+    with pytest.raises(sl.DataError, match=r"b\.jpg.*missing"):
+        list(sl.load(shard, 2, fields={"jpg": sl.Image()}, workers=0))
+
+
+def test_a_step_has_the_same_crops_on_any_world_size(shard):
+    path = shard([saved(picture())] * 16)
+    settings = {"fields": {"data": sl.Image(size=4, crop="random")}, "steps": sl.Steps(2)}
+    alone, *two = (
+        listed(sl.load(path, 2, shuffle=True, workers=0, ranks=ranks, **settings))
+        for ranks in (None, sl.Ranks(0, 2), sl.Ranks(1, 2))
+    )
+    assert [alone[::2], alone[1::2]] == two
+
+
+def test_a_dataset_in_memory_gives_tensors():
+    import datasets
+
+    stored = datasets.Dataset.from_dict({"image": [picture()]})
+    for source in stored, sl.Items([{"image": saved(picture(), "PNG")}]):
+        fields = {"image": sl.Image(size=(60, 90))}
+        (batch,) = sl.load(source, 2, fields=fields, workers=0, output="torch")
+        assert np.array_equal(batch["image"].permute(0, 2, 3, 1), [picture()])
+
+
 def test_only_bytes_can_be_decoded(shard):
     path = shard([b""], name=["a.jpg"])
     with pytest.raises(sl.ConfigError, match="'name' is text; for files on disk, load sl.Files"):

@@ -41,6 +41,9 @@ _LOST_DATA = re.compile(
 class ImageFile:
     """Making one reads and checks the header. `height` and `width` are of the upright image."""
 
+    height: int
+    width: int
+
     def __init__(self, data: bytes) -> None:
         self._data, self._image, self._turn = data, None, _UPRIGHT
         with decoding("image"):

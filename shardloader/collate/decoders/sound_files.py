@@ -5,10 +5,12 @@ does not state its length. Both take most files that are cut short for shorter o
 checked here.
 """
 
+import io
 import os
 import re
+import wave
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +23,14 @@ Samples = NDArray[np.float32]
 
 #: The most that are decoded of a file, over all its channels: 1 GiB of float32.
 MAX_SAMPLES = 1 << 28
+#: As much of a file's start as nearly every header fits in.
+HEAD_BYTES = 4096
 # Encoders disagree by one frame of the format on how long an MP3 is.
 _MP3_SLACK = 1152
 # What libsndfile logs of a WAV, AIFF, AU, CAF, W64 or RF64 file that is shorter than it says.
 _SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
 # A program that writes to a pipe cannot know the size, and states one of these.
 _UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000)
-_HEADER_BYTES = 4096
 _OGG_PAGE, _OGG_FIRST_PAGE, _OGG_END_FLAG = b"OggS\0", b"OggS\0\2", 4
 
 
@@ -58,9 +61,24 @@ def read_header(data: bytes) -> Header:
             raise damaged("sound", f"its header states {stated:,} bytes, and it has {found:,}")
     if header.format == "OGG":
         _check_ogg(data)
-    if not header.frames and len(data) > _HEADER_BYTES:
+    if not header.frames and len(data) > HEAD_BYTES:
         raise damaged("sound", f"it has {len(data):,} bytes, but its header states no samples")
     return header
+
+
+def stated_header(head: bytes) -> Header | None:
+    """The header of a FLAC or PCM WAV file, if its first `HEAD_BYTES` state its length. Whether
+    the file is whole shows only when it is decoded."""
+    header = None
+    if head.startswith(b"fLaC") and len(head) >= 26:
+        info = int.from_bytes(head[18:26])  # 20 bits of rate, 3 of channels, 5 of depth, 36 frames
+        header = Header("FLAC", info % (1 << 36), info >> 44, (info >> 41) % 8 + 1)
+    elif head.startswith(b"RIFF"):
+        with suppress(wave.Error, EOFError, RuntimeError), wave.open(io.BytesIO(head)) as file:
+            channels, width, rate, frames, *_ = file.getparams()
+            if not any(frames * channels * width in sizes for sizes in _UNKNOWN_SIZES):
+                header = Header("WAV", frames, rate, channels)
+    return header if header and header.frames and header.rate else None
 
 
 def read_mono(data: bytes, header: Header, frames: int) -> Samples:
