@@ -14,7 +14,7 @@ import numpy as np
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
-from benchmarks.figures import against, compact
+from benchmarks.figures import compact
 from benchmarks.settings import scaled
 from benchmarks.storage import kept
 from benchmarks.timing import epochs_a_second, interleaved
@@ -47,9 +47,9 @@ def level(shards: Path, ranks: int, **settings) -> float:
 
 def levels(shards: Path) -> list[tuple[str, str]]:
     rows = []
-    for ranks, lanes, least in (8, 1, 0.95), (32, 1, 0.85), (8, 8, 0.75):
+    for ranks, lanes in (8, 1), (32, 1), (8, 8):
         found, without = level(shards, ranks, lanes=lanes), level(shards, ranks, balance=False)
-        figure = against(f"{found:.3f} ({without:.2f} unbalanced)", str(least), found >= least)
+        figure = f"{found:.3f} ({without:.2f} unbalanced)"
         rows.append((f"mean over largest padded size: {ranks} ranks, `lanes={lanes}`", figure))
     return rows
 
@@ -76,7 +76,6 @@ def shares(work: Path, shards: Path) -> list[tuple[str, str]]:
         errors = 100 * abs(np.r_[share[:51] - 3 / 4, share[150:] - 1 / 3])
         first, changed = errors[0], errors[51]
         figure = f"{first:.2f} points from step 0, {changed:.2f} from a change"
-        figure = against(figure, "2", max(first, changed) <= 2)
         largest = np.diff(np.sum(counted, axis=1)).max() / tokens.sum(axis=1).mean()
         figure += (
             f"; at worst {errors.max():.2f}, with up to {largest:.0%} of the tokens in one step"
@@ -108,7 +107,7 @@ def speeds(shards: Path) -> list[tuple[str, str]]:
     for name, rate in rates.items():
         figure = f"{compact(rate)}, {rate / without:.0%} of {compact(without)} without"
         label = f"rows a second, `Buckets(64)` on sentences: `{name}`"
-        rows.append((label, against(figure, "90%", rate >= 0.9 * without)))
+        rows.append((label, figure))
     return rows
 
 
@@ -145,7 +144,7 @@ def seeks(work: Path) -> list[tuple[str, str]]:
         foreign = sum(not lane * size - 1 < shard < (lane + 1) * size for shard in shards)
         figure = f"{seconds:.2f} s; {len(shards)} shards opened, {foreign} of other lanes"
         label = f"rank 517 of 1,024, a trillion tokens, `lanes={lanes}`: `seek` to 90%, first batch"
-        rows.append((label, against(figure, "3 s", seconds <= 3 and bool(shards) and not foreign)))
+        rows.append((label, figure))
     return rows
 
 

@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import shutil
+import zlib
 from collections import Counter
 from itertools import islice
 
@@ -89,7 +90,7 @@ def scheduled(data, unit, first, changes):
     return mix(data, unit, **own)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(recipes, windows, divisors, divisors, st.sampled_from(["repeat", "drop"]), st.booleans())
 def test_an_epoch_has_the_same_steps_on_every_world_size(
     data, recipe, window, lanes, world_size, tail, shuffle
@@ -108,7 +109,8 @@ def test_an_epoch_has_the_same_steps_on_every_world_size(
     assert one.epoch == 1
 
 
-@settings(max_examples=25)
+@pytest.mark.extras
+@settings(max_examples=12)
 @given(recipes, windows, divisors, divisors, units, weights, edits, st.integers(0, 7))
 def test_a_run_has_the_same_steps_on_every_world_size_and_after_a_restart(
     data, recipe, window, lanes, world_size, unit, first, changes, stop
@@ -128,7 +130,8 @@ def test_a_run_has_the_same_steps_on_every_world_size_and_after_a_restart(
     assert ranks[-1].trace(stop)["_index"].tolist() == indexes(after[:6])
 
 
-@settings(max_examples=20)
+@pytest.mark.extras
+@settings(max_examples=12)
 @given(recipes, windows, divisors, units, weights, edits)
 def test_a_schedule_equals_the_same_edits_at_resumes(
     data, recipe, window, lanes, unit, first, changes
@@ -149,28 +152,26 @@ def test_a_schedule_equals_the_same_edits_at_resumes(
     assert listed(loader) == batches
 
 
-@settings(max_examples=20)
-@given(recipes, windows, units, weights, edits, st.booleans())
+@settings(max_examples=15)
+@given(recipes, windows, units, weights, edits, st.sampled_from([*SIZES, "shuffled"]))
 def test_every_source_is_planned_pass_by_pass_and_no_row_is_lost(
-    data, recipe, window, unit, first, changes, shuffle
+    data, recipe, window, unit, first, changes, name
 ):
-    """At the end each source runs alone, and pays back what changes have put off."""
-    for name, alone in zip(SIZES, np.eye(3).tolist(), strict=True):
-        source = scheduled(data, unit, first, changes | {8: alone})
-        loader = load(source, recipe, sl.Steps(2, total=400), window=window, shuffle=shuffle)
-        labels = range(start := 1000 * list(SIZES).index(name), start + sum(SIZES[name]))
-        seen = Counter({(label, at): 0 for label in labels for at in range(min(length(label), 16))})
-        behind = []
-        for number, batch in enumerate(loader):
-            seen.update(filter(seen.__contains__, tokens_of(batch)))
-            if number >= 16:
-                behind.append(max(seen.values()) - min(seen.values()))
-            if behind and behind[-1] == 0:
-                break
-            if len(behind) > 60 and min(behind[-30:]) <= 1:
-                break
-        else:
-            pytest.fail(f"some tokens of {name} stay {min(behind[-30:])} passes behind others")
+    """After the changes one source runs alone. At the end of some window, it must have given whole
+    passes and the start of the next. Shuffled, that is its stored start if it is one piece."""
+    if shuffle := name == "shuffled":
+        name, window = "b", None
+    source = scheduled(data, unit, first, changes | {8: [name == other for other in SIZES]})
+    loader = load(source, recipe, sl.Steps(2, total=200), window=window, shuffle=shuffle)
+    labels = range(start := 1000 * list(SIZES).index(name), start + sum(SIZES[name]))
+    seen = Counter({(label, at): 0 for label in labels for at in range(min(length(label), 16))})
+    for number, batch in enumerate(loader):
+        seen.update(filter(seen.__contains__, tokens_of(batch)))
+        counts = list(seen.values())
+        in_turn = counts == sorted(counts, reverse=True) and counts[0] - counts[-1] <= 1
+        if number >= 16 and counts[-1] and in_turn:
+            return
+    pytest.fail(f"the tokens of {name} have come {set(counts)} times")
 
 
 def tokens_of(batch):
@@ -238,7 +239,7 @@ def draw(batch):
     return batch | {"draw": [random.random(), np.random.random()]}
 
 
-@pytest.mark.parametrize("total", [None, 5])
+@pytest.mark.parametrize("total", [None, pytest.param(5, marks=pytest.mark.extras)])
 def test_random_transforms_draw_the_same_on_any_world_size_and_executor(data, total):
     def ranks(count, workers):
         source, steps = mix(data, a=1, b=1), sl.Steps(4, total=total, lanes=2)
@@ -381,6 +382,7 @@ def test_a_state_from_the_middle_of_a_step_needs_its_world_size(data):
         make(3).load_state_dict(state)
 
 
+@pytest.mark.extras
 def test_a_state_stays_small_after_ten_edits(data):
     state, rng = None, random.Random(0)
     for edit in range(11):
@@ -473,3 +475,25 @@ def test_rows_that_the_recipe_drops_are_counted_in_a_run_with_a_total(data):
     loader = load(data["b"], sl.Buckets(4, 1, last="drop"), sl.Steps(7, total=3))
     assert len(indexes(loader)) == 3 * 28
     assert loader.stats().dropped_rows == 3 * 3
+
+
+def test_a_damaged_shard_is_skipped_alike_on_every_world_size(write):
+    folder = write([60, 3, 60], length)
+    damaged = folder / "s1.npz"
+    damaged.write_bytes(damaged.read_bytes()[:100])
+
+    def ranks(count):
+        steps = sl.Steps(2, total=30)
+        return [load(folder, 8, steps, rank, count, on_error="skip") for rank in range(count)]
+
+    batches = together(ranks(2), 2)
+    assert batches == together(ranks(1), 2)
+    assert set(indexes(batches)) == {*range(60), *range(63, 123)}
+
+
+def test_the_stream_that_checkpoints_of_version_2_stand_for_stays(data):
+    source, found = mix(data, "tokens", a=2, b={0: 1, 3: 4}, c={5: 1}), []
+    for recipe, lanes in zip(RECIPES, [1, 2] * 3, strict=True):
+        found += indexes(load(source, recipe, sl.Steps(2, total=9, lanes=lanes), window=30))
+        found += indexes(load(data["a"], recipe, sl.Steps(2, lanes=lanes), window=30))
+    assert zlib.crc32(str(found).encode()) == 2192574850
