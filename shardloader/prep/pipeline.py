@@ -74,7 +74,8 @@ class Pipeline:
         rows = Transformed(inputs, request.reading, scratch / "transformed")
         with self._bar("transforming", inputs.nbytes, "B") as bar:
             cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
-            types = CellTypes(cells, request.is_text, request.reading.decimal)
+            texts = request.encoded | set(map(fold, request.reading.as_text))
+            types = CellTypes(cells, texts, request.classes, request.reading.decimal)
             originals = self.threads.run(rows.originals(bar.update))
             rows.make(self.transform, map(types.typed, originals))
         return rows
@@ -145,7 +146,8 @@ class Pipeline:
             request.counts_words or request.classes or self.layout.split or not inputs.is_lines
         )
         with self._bar("reading", inputs.nbytes, "B") as bar:
-            needed = frozenset({*request.split_by, *request.classes, *request.encoded})
+            counted_in = request.encoded if request.counts_words else ()
+            needed = frozenset({*request.split_by, *request.classes, *counted_in})
             parses = inputs.read(replace(request.reading, needed=needed), bar.update)
             for summary in self.threads.map(survey.summarize, parses):
                 survey.add(summary)

@@ -228,3 +228,8 @@ def test_one_files_decimal_comma_does_not_settle_anothers(write, tmp_path):
     files = [write("1.csv", "t;n\na;0,5\n"), write("2.csv", 't,n\nb,"1,234"\n')]
     with pytest.raises(DataError, match="--decimal"):
         prepare(files, tmp_path / "out")
+
+
+def test_spaces_after_commas_are_dropped_when_every_row_quotes_a_comma(rows_of):
+    found = rows_of("a.csv", 'text, user\n"Hi, you", ann\n"Bye, then", bob\n')
+    assert found == {"text": ["Hi, you", "Bye, then"], "user": ["ann", "bob"]}

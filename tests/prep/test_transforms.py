@@ -38,6 +38,13 @@ def test_csv_cells_arrive_with_the_types_of_the_whole_file(rows_of, small_chunks
     )
 
 
+def test_csv_classes_arrive_as_numbers_only_if_all_of_them_are(rows_of):
+    seen = []
+    table = "a,b\n1,1\n2,2\n3,other\n"
+    rows_of("a.csv", table, classes="a,b", transform=lambda r: seen.append(r) or r)
+    assert seen[0] == {"a": 1, "b": "1"}
+
+
 def test_it_is_called_once_for_each_record_in_order(write, tmp_path, stored, small_chunks):
     calls = itertools.count()
 

@@ -20,7 +20,7 @@ def chunk_of_records(
     nested: list[Any], locate: Callable[[int], str], reading: Reading, nbytes: int
 ) -> Chunk:
     """Nested objects get dotted names. The table is bounded by `nbytes`, the input's size."""
-    as_text = set(map(fold, reading.as_text))
+    as_text = {key: reading.needs(key) for key in map(fold, reading.as_text)}
     records = [dict(_flatten(record, "", as_text)) for record in nested]
     names = Counter(name for record in records for name in record)
     wanted = list(filter(reading.wants, names))
@@ -67,12 +67,13 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
 
 
 def _flatten(
-    record: Mapping[str, Any], prefix: str, as_text: set[str]
+    record: Mapping[str, Any], prefix: str, as_text: dict[str, bool]
 ) -> Iterator[tuple[str, Any]]:
+    """`as_text` has the fields that are kept as JSON, and whether each one's text is needed."""
     for key, value in record.items():
         name = f"{prefix}{key}"
         if as_text and fold(name) in as_text and not isinstance(value, str | None):
-            yield name, as_json(value)
+            yield name, as_json(value) if as_text[fold(name)] else ""
         elif isinstance(value, dict):
             yield from _flatten(value, name + ".", as_text)
         else:

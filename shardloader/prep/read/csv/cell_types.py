@@ -1,7 +1,7 @@
 """CSV cells as the numbers and text that a transform gets."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +17,19 @@ class CellTypes:
     """Each column's type, settled over all the chunks. A missing number becomes a null."""
 
     def __init__(
-        self, chunks: Iterable[Chunk], is_text: Callable[[str], bool], decimal: str | None
+        self, chunks: Iterable[Chunk], texts: set[str], classes: set[str], decimal: str | None
     ) -> None:
+        """`texts` are text in any case, and `classes` unless they are all whole numbers."""
         columns: dict[str, CellCounts] = {}
         for chunk in chunks:
             for name, values in chunk.columns.items():
-                if chunk.delimiter and not is_text(fold(name)):
+                if chunk.delimiter and fold(name) not in texts:
                     columns.setdefault(fold(name), CellCounts()).add(CellCounts.of(chunk, values))
         every = sum((c.counts for c in columns.values() if not c.is_text), Counter[str]())
         self._types = {
             key: (kind, decimal or cells.decimal_mark(key, every))
             for key, cells in columns.items()
+            if key not in classes or cells.counts.keys() <= {"integer", "inexact", "missing"}
             if (kind := cells.type(key)) != pa.large_string()
         }
 

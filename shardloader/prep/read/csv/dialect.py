@@ -139,8 +139,11 @@ def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:
 def _best_quoting(head: Lines, delimiter: str, quotes: bool | None) -> Dialect:
     literal = Dialect(delimiter, quotes=False)
     lines = [line for line in literal.sample(head) if line.filled > 1]
+    # Where every row has a delimiter inside quotes, the header is narrower than their lines.
+    rows = [r for r in Dialect(delimiter, quotes is not False, True).sample(head) if r.filled > 1]
     spaced = delimiter not in " \t" and any(
-        all(cell.startswith(" ") for cell in line.cells[1:]) for line in _likely_header(lines)
+        all(cell.startswith(" ") for cell in line.cells[1:])
+        for line in _likely_header(lines) + _likely_header(rows)
     )
     quoted = Dialect(delimiter, quotes is not False, spaced)
     if quotes is None and delimiter == "\t":
