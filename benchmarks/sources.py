@@ -35,6 +35,7 @@ def measure(work: Path) -> Rows:
     half = sl.Select(shards, np.random.default_rng(0).random(len(table)) < 0.5)
     sources = {"in mapped files": shards, "in an Arrow table": table, "a `Select` of half": half}
     makers = {name: partial(ours, source) for name, source in sources.items()}
+    makers['the files with `output="torch"`'] = partial(ours, shards, output="torch")
     return [
         *compared("sentences", makers, lambda batch: len(batch["label"])),
         *data_frame(),
@@ -58,7 +59,7 @@ def compared(what: str, makers: Mapping[str, Callable], rows_of: Callable) -> Ro
         loader = make()
         batches = (batch for _ in range(1 << 30) for batch in loader)
         ours = isinstance(loader, sl.DatasetLoader)
-        for _ in islice(batches, min(len(loader), 200 if not ours else 1 << 30)):
+        for _ in islice(batches, 3 * len(loader) if ours else 200):
             pass
         start, rows = perf_counter(), 0
         while perf_counter() - start < SECONDS:
@@ -124,7 +125,7 @@ def hugging_face(table: pa.Table, work: Path) -> Rows:
 def slow_items() -> Rows:
     class Slow:
         def __len__(self) -> int:
-            return scaled(8_192, 128)
+            return scaled(4_096, 128)
 
         def __getitem__(self, row: int) -> tuple:
             until = perf_counter() + 200e-6

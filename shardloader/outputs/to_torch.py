@@ -13,6 +13,7 @@ from shardloader.outputs.framework import Framework, require
 from shardloader.outputs.trees import map_leaves
 
 _SAME = "bool int8 uint8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_READY = frozenset(map(np.dtype, _SAME.split()))
 # torch can hold uint16 and uint32, but can neither index nor embed with them.
 _WIDER = {"uint16": "int32", "uint32": "int64"}
 
@@ -33,6 +34,16 @@ class ToTorch(Framework):
         self._stream: Any = None
         if self.pins or (self._device is not None and self._device.type == self._accelerator):
             in_use.add(getattr(torch, str(self._accelerator)))
+
+    def convert(self, batch: Any) -> Any:
+        """The usual batch takes a short way, since the general one costs more than making it."""
+        if type(batch) is dict and self._device is None and not self.pins:
+            wrap, tensors = self._torch.from_numpy, {}
+            for name, value in batch.items():
+                ready = type(value) is np.ndarray and value.dtype in _READY and value.flags.carray
+                tensors[name] = wrap(value) if ready else map_leaves(self._leaf, value, f"{name}")
+            return tensors
+        return super().convert(batch)
 
     def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
         target = self._device
