@@ -32,7 +32,17 @@ def ran_out(error: BaseException | None) -> str | None:
 
 
 class ShardloaderError(Exception):
-    """The base of every error below. None of them shows the token or password of a URL."""
+    """The base class of the errors that shardloader raises.
+
+    Their messages hide the password and the query string of any URL.
+
+    Example:
+        >>> try:
+        ...     sl.load("no-such-folder", 64)
+        ... except sl.ShardloaderError as error:
+        ...     print(type(error).__name__)
+        ConfigError
+    """
 
     def __str__(self) -> str:
         return redacted(super().__str__())
@@ -42,11 +52,29 @@ class ShardloaderError(Exception):
 
 
 class ConfigError(ShardloaderError, ValueError):
-    """An argument, or a combination of arguments, cannot work."""
+    """An argument, or a combination of arguments, cannot work. It is also a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     sl.Steps(0)
+        ... except sl.ConfigError as error:
+        ...     print(error)
+        batches_per_step must be at least 1, not 0
+    """
 
 
 class DataError(ShardloaderError, ValueError):
-    """A file or a row is missing, damaged, or not what the settings call for."""
+    """A file or a row is missing, damaged, or unfit for the settings. It is also a `ValueError`.
+
+    A loader with `on_error="skip"` leaves out damaged shards and rows, and does not raise this.
+
+    Example:
+        >>> try:
+        ...     list(sl.load("shards", sl.Packed(2, 8)))  # some rows have more than 2 tokens
+        ... except sl.DataError as error:
+        ...     print("too_long" in str(error))
+        True
+    """
 
 
 class RefusedError(DataError):
@@ -55,8 +83,28 @@ class RefusedError(DataError):
 
 
 class CheckpointError(ShardloaderError, ValueError):
-    """A state cannot be saved, or does not belong to what it is loaded into."""
+    """A state cannot be saved, or does not fit what it is loaded into. It is also a `ValueError`.
+
+    Example:
+        >>> state = sl.load("shards", 8, shuffle=True, seed=1).state_dict()
+        >>> try:
+        ...     sl.load("shards", 16, shuffle=True, seed=1).load_state_dict(state)
+        ... except sl.CheckpointError:
+        ...     print("the batch size has changed")
+        the batch size has changed
+    """
 
 
 class WorkerError(ShardloaderError, RuntimeError):
-    """A task keeps killing workers, passed its timeout, or cannot cross between processes."""
+    """A task keeps killing workers, passed its timeout, or cannot be sent between processes.
+
+    It is also a `RuntimeError`. An exception in your own function keeps its own type.
+
+    Example:
+        >>> import time
+        >>> try:
+        ...     list(pipes.iterable([60]).map(time.sleep, workers=1, timeout=0.1))
+        ... except sl.WorkerError:
+        ...     print("too slow")
+        too slow
+    """

@@ -15,11 +15,24 @@ __all__ = ["check_pipe"]
 
 
 def check_pipe(pipe: Any, *, steps: int = 100, serializer: Any = pickle) -> None:
-    """Raise AssertionError unless every way of restoring `pipe` gives the rest of its stream.
+    """Check that a pipe gives the same elements after it is saved and restored at any position.
 
-    It pickles the pipe; then, before each element and after the last, it pickles the cursor and
-    reads the copy to the end. Only the first `steps` elements count, so the pipe may be endless.
-    `serializer` is anything with `dumps` and `loads`.
+    It pickles the pipe. Then, before each element and after the last, it pickles the cursor and
+    reads the copy to the end. It also checks `len(pipe)`, if there is one.
+
+    Args:
+        pipe: A pipe of either kind, or a loader.
+        steps: How many elements to check, so that the pipe may be endless.
+        serializer: Anything with `dumps` and `loads`, such as `cloudpickle`.
+
+    Raises:
+        AssertionError: A restored copy gives other elements, or the length is wrong.
+        CheckpointError: A stage holds something that cannot be saved.
+        ConfigError: `pipe` is not a pipe, or `steps` is not a positive integer.
+
+    Example:
+        >>> from shardloader.testing import check_pipe
+        >>> check_pipe(pipes.iterable(range(6)).shuffle(4).batch(2))
     """
     pipe, steps = as_iter(pipe), whole_number(steps, "steps")
 

@@ -15,7 +15,19 @@ from shardloader.samplers.arguments import whole_number
 
 
 class Stack(Batchify):
-    """Stacks rows of one shape along a new first axis. Text stays a list."""
+    """A function that stacks rows of one shape into an array, along a new first axis.
+
+    Args:
+        dtype: The type to cast to; by default that of the rows. Without it, text stays a list.
+
+    Raises:
+        ConfigError: `dtype` is not a NumPy type.
+        DataError: When called, the rows differ in shape, or a value does not fit `dtype`.
+
+    Example:
+        >>> batchify.Stack()([[1, 2], [3, 4]]).tolist()
+        [[1, 2], [3, 4]]
+    """
 
     def __init__(self, dtype: DTypeLike | None = None) -> None:
         self.dtype = _checked_dtype(dtype)
@@ -39,7 +51,22 @@ class Stack(Batchify):
 
 
 class Pad(Batchify):
-    """Pads rows with `val` along their `axis` to the longest, rounded up, and stacks them."""
+    """A function that pads rows to the length of the longest, and stacks them into an array.
+
+    Args:
+        val: The value of padding.
+        axis: The axis of a row along which lengths may differ.
+        dtype: The type to cast to; by default that of the rows.
+        round_to: Rounds the padded length up to a multiple of this.
+
+    Raises:
+        ConfigError: `axis` or `round_to` is not an integer, or `dtype` is not a NumPy type.
+        DataError: When called, the rows differ along another axis, or a value does not fit `dtype`.
+
+    Example:
+        >>> batchify.Pad(val=-1)([[1, 2, 3], [4]]).tolist()
+        [[1, 2, 3], [4, -1, -1]]
+    """
 
     def __init__(
         self,

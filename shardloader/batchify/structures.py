@@ -9,7 +9,12 @@ from shardloader.errors import ConfigError, DataError
 
 
 class List(Batchify):
-    """Leaves the rows as they are, in a list."""
+    """A function that leaves the rows as they are, in a list. Use it for text and objects.
+
+    Example:
+        >>> batchify.List()(("a cat", None))
+        ['a cat', None]
+    """
 
     def _batch(self, rows: Sequence[Any], name: str) -> Any:
         return list(rows)
@@ -19,7 +24,21 @@ class List(Batchify):
 
 
 class Tuple(Batchify):
-    """Applies the i-th function to the i-th field. Takes `Tuple(f, g)` or `Tuple([f, g])`."""
+    """A function that batches rows of several fields into a tuple, with a function for each.
+
+    Args:
+        *fns: The function of each field, in order, or one list of them.
+
+    Raises:
+        ConfigError: There is no function, or one is not callable.
+        DataError: When called, a row has another number of fields.
+
+    Example:
+        >>> batchify_fn = batchify.Tuple(batchify.Pad(), batchify.Stack())
+        >>> ids, labels = batchify_fn([([1, 2], 0), ([3], 1)])
+        >>> ids.tolist(), labels.tolist()
+        ([[1, 2], [3, 0]], [0, 1])
+    """
 
     def __init__(self, *fns: BatchifyFn | Sequence[BatchifyFn]) -> None:
         given = fns[0] if len(fns) == 1 and isinstance(fns[0], list | tuple) else fns
@@ -34,7 +53,19 @@ class Tuple(Batchify):
 
 
 class Dict(Batchify):
-    """Applies each key's function to that key's values. Other keys in a row are ignored."""
+    """A function that batches dict rows into a dict, with a function for each key.
+
+    Args:
+        fn_dict: The function of each key. A row's other keys are left out.
+
+    Raises:
+        ConfigError: `fn_dict` is empty, or is not a dict of functions.
+        KeyError: When called, a row lacks one of the keys.
+
+    Example:
+        >>> batchify.Dict({"label": batchify.Stack()})([{"label": 0, "id": "a"}, {"label": 1}])
+        {'label': array([0, 1])}
+    """
 
     def __init__(self, fn_dict: Mapping[Any, BatchifyFn]) -> None:
         if not isinstance(fn_dict, Mapping):
@@ -52,7 +83,24 @@ class Dict(Batchify):
 
 
 class NamedTuple(Batchify):
-    """Batches rows of the named tuple `container` into one, with a function for each field."""
+    """A function that batches named tuples into one named tuple, with a function for each field.
+
+    Args:
+        container: The class of the rows, and of the batch.
+        fn_info: The functions, in a dict by field or in a list in the order of the fields.
+
+    Raises:
+        ConfigError: `container` is not a named tuple class, or the functions do not match its
+            fields.
+        DataError: When called, a row is not a `container`.
+
+    Example:
+        >>> from collections import namedtuple
+        >>> Row = namedtuple("Row", ["text", "label"])
+        >>> batchify_fn = batchify.NamedTuple(Row, [batchify.List(), batchify.Stack()])
+        >>> batchify_fn([Row("a", 0), Row("b", 1)])
+        Row(text=['a', 'b'], label=array([0, 1]))
+    """
 
     def __init__(
         self, container: Any, fn_info: Mapping[str, BatchifyFn] | Sequence[BatchifyFn]

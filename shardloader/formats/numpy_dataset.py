@@ -18,10 +18,26 @@ _NEEDLESS = ("mmap_mode", "fix_imports", "encoding", "max_header_size")
 
 
 class NumpyDataset(ArrayDataset):
-    """The rows of an .npy file, or tuples of an .npz file's members in sorted key order.
+    """An .npy or .npz file as a dataset, for the `dataset_fn` of a `DatasetLoader`.
 
-    It takes `np.load`'s keywords; only `allow_pickle` makes a difference. 0-d members are
-    metadata: `get_field` gives them, and rows leave them out.
+    A row is a row of the .npy file's array, or a tuple of the rows of the .npz file's members in
+    sorted key order. Members with no dimensions are metadata, which only `get_field` gives.
+
+    Args:
+        filename: The file's path or URL.
+        allow_pickle: Whether to read pickled objects, which can run code.
+        **kwargs: The other keywords of `np.load`, which are accepted and have no effect.
+
+    Raises:
+        ConfigError: A keyword is not one of `np.load`.
+        DataError: The file is missing, damaged or of another format, or needs `allow_pickle`.
+
+    Example:
+        >>> np.savez("part.npz", x=np.ones((3, 2)), y=np.arange(3))
+        >>> dataset = sl.NumpyDataset("part.npz")
+        >>> x, y = dataset[0]
+        >>> len(dataset), dataset.keys
+        (3, ['x', 'y'])
     """
 
     def __init__(
@@ -49,7 +65,22 @@ class NumpyDataset(ArrayDataset):
         return None if self.names is None else list(self.names)
 
     def get_field(self, field: str) -> NDArray[Any]:
-        """One member, whole. Ragged rows and text come as an array of objects."""
+        """Get one whole member of an .npz file.
+
+        Args:
+            field: The member's key.
+
+        Returns:
+            Its array. Ragged rows and text come as an array of objects.
+
+        Raises:
+            ConfigError: The file has no such member.
+
+        Example:
+            >>> np.savez("part.npz", x=np.ones((3, 2)), y=np.arange(3))
+            >>> sl.NumpyDataset("part.npz").get_field("y")
+            array([0, 1, 2])
+        """
         if field in self._metadata:
             return self._metadata[field]
         if field not in self._by_key:

@@ -43,7 +43,21 @@ class Openable(Protocol[T_co]):
 
 
 class Cursor(Generic[T_co]):
-    """An iterator over a pipe that can be saved, restored, pickled and closed at any moment."""
+    """An iterator over one pass of a pipe, which can be saved, restored, pickled and closed.
+
+    `iter(pipe)` and `pipe.cursor(epoch)` make one. A stage of your own nests a subclass that
+    defines `start` and `next`, as `IterPipe` shows. Its attributes are its state, apart from those
+    named in the class attribute `transient`, and `self.pipe` is the stage.
+
+    Example:
+        >>> pipe = pipes.iterable(range(5))
+        >>> with pipe.cursor() as cursor:
+        ...     first, state = next(cursor), cursor.state_dict()
+        >>> resumed = pipe.cursor()
+        >>> resumed.load_state_dict(state)
+        >>> list(resumed)
+        [1, 2, 3, 4]
+    """
 
     # Slots keep our own fields out of `vars(self)`, which is the stage's state.
     __slots__ = (
@@ -66,52 +80,130 @@ class Cursor(Generic[T_co]):
     # What a stage implements
 
     def start(self) -> None:
-        """Open inputs and set attributes. It also runs before a restore, so keep it cheap."""
+        """Override this to open inputs and set attributes at the start of a pass.
+
+        It also runs before each restore, so leave costly work to the first `next`.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     def start(self):
+            ...         self.source, self.total = self.open(self.pipe.source), 0
+        """
 
     def next(self) -> T_co:
-        """The next element, or raise StopIteration."""
+        """Override this to make the next element. Readers call `next(cursor)` instead.
+
+        Returns:
+            The element.
+
+        Raises:
+            StopIteration: The pass is over.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     def next(self):
+            ...         return 2 * next(self.source)
+        """
         raise NotImplementedError(f"{type(self).__qualname__} must define next()")
 
     def get_state(self) -> dict[str, Any]:
-        """Values and input cursors by name. The caller copies them."""
+        """Override this, with `set_state`, to save something other than the cursor's attributes.
+
+        Returns:
+            Values and input cursors by name. The caller copies them.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     def get_state(self):
+            ...         return {"offset": self.file.tell()}
+        """
         own = getattr(self, "__dict__", {})
         return {name: value for name, value in own.items() if name not in self.transient}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Take over what `get_state` gave, straight after `start`."""
+        """Override this to restore what `get_state` saved. It runs straight after `start`.
+
+        Args:
+            state: A copy of what `get_state` returned.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     def set_state(self, state):
+            ...         self.file.seek(state["offset"])
+        """
         for name, value in state.items():
             setattr(self, name, value)
 
     def buffers(self) -> Sequence[BufferStats]:
-        """This stage's own buffers: by default those made by `gauge`."""
+        """Report how full this stage's own buffers are. `stats` collects these.
+
+        Returns:
+            An entry for each buffer: by default, for those made by `gauge`.
+
+        Example:
+            >>> cursor = iter(pipes.iterable(range(9)).shuffle(4))
+            >>> [(buffer.name, buffer.capacity) for buffer in cursor.buffers()]
+            [('shuffle', 4)]
+        """
         return [gauge.stats() for gauge in self._gauges]
 
     def work(self) -> Work | None:
-        """What this stage's workers have done, if it has any."""
+        """Report what this stage's workers have done in this pass, for the profiler.
+
+        Returns:
+            A named tuple of `workers`, `seconds`, `nbytes` and `restarts`, or None if the stage
+            has started no workers.
+
+        Example:
+            >>> with iter(pipes.iterable(range(9)).map(str, workers=2, threads=True)) as cursor:
+            ...     next(cursor), cursor.work().workers
+            ('0', 2)
+        """
         return None
 
     # What a stage calls
 
     @property
     def epoch(self) -> int:
-        """Which pass this is. Draw randomness from it, and each pass differs yet restores."""
+        """The number of this pass. Seed a random stage from it, so that passes differ."""
         return self._epoch
 
     @property
     def delivered(self) -> int:
-        """The number of elements so far, counting those that were errors."""
+        """The number of elements given so far, including those that raised an error."""
         return self._delivered
 
     def open(self, pipe: Openable[U], epoch: int | None = None) -> "Cursor[U]":
-        """A cursor over an input, closed together with this one."""
+        """Start reading an input of your stage. Call it in `start`, and keep the result.
+
+        Args:
+            pipe: The input.
+            epoch: The pass of the input to read; by default this cursor's own.
+
+        Returns:
+            A cursor that is closed together with this one. In an attribute, it is also saved.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     def start(self):
+            ...         self.source = self.open(self.pipe.source)
+        """
         child = pipe._open(self._epoch if epoch is None else epoch, self._scope)
         self._opened.append(child)
         return child
 
     def on_close(self, release: Callable[[], object]) -> None:
-        """Call `release` once this cursor is closed, exhausted or dropped.
+        """Have a function called once this cursor is closed, exhausted or garbage collected.
 
-        It must not refer to the cursor, which could then never be dropped.
+        Args:
+            release: A function with no arguments. It must not refer to the cursor, which could
+                then never be collected.
+
+        Example:
+            >>> cursor = iter(pipes.iterable(range(3)))
+            >>> cursor.on_close(lambda: print("closed"))
+            >>> cursor.close()
+            closed
         """
         if self._release is None:
             self._resources = ExitStack()
@@ -119,7 +211,23 @@ class Cursor(Generic[T_co]):
         self._resources.callback(release)
 
     def gauge(self, name: str, capacity: int | None) -> Gauge:
-        """A buffer that `stats` reports. Call its `set(size)` when the size changes."""
+        """Make a buffer of your stage show in `stats` and in profiles.
+
+        Args:
+            name: What to call the buffer.
+            capacity: The most that it holds, or None if there is no limit.
+
+        Returns:
+            An object whose `set(size)` you call when the size changes. Name its attribute in
+            `transient`.
+
+        Example:
+            >>> class Cursor(pipes.Cursor):
+            ...     transient = ("level",)
+            ...
+            ...     def start(self):
+            ...         self.level = self.gauge("pending", 100)
+        """
         self._gauges.append(Gauge(name, capacity))
         return self._gauges[-1]
 
@@ -141,7 +249,19 @@ class Cursor(Generic[T_co]):
         return item
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, with a copy of every element that waits in a buffer."""
+        """Save the position. Call it between elements, and not from a signal handler.
+
+        Returns:
+            A dict that can be pickled. It has a copy of every element that waits in a buffer.
+
+        Raises:
+            CheckpointError: The cursor is closed, or a stage holds something that cannot be
+                saved, such as a running generator.
+
+        Example:
+            >>> import pickle
+            >>> saved = pickle.dumps(iter(pipes.iterable(range(5))).state_dict())
+        """
         if self._status == "closed":
             raise CheckpointError(
                 f"the cursor of {self.pipe!r} is closed; take its state before closing it"
@@ -152,7 +272,21 @@ class Cursor(Generic[T_co]):
         return {"version": VERSION, key: (_stages(self.pipe), capture(self))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go to a saved position of this pipe, or of one built the same way."""
+        """Go to a saved position of this pipe, or of one built the same way.
+
+        Args:
+            state: What `state_dict` returned. The numbers of workers may have changed since.
+
+        Raises:
+            CheckpointError: The state is of other stages, sizes or seeds, or of a newer version.
+
+        Example:
+            >>> cursor = iter(pipes.iterable("abc"))
+            >>> first, state, second = next(cursor), cursor.state_dict(), next(cursor)
+            >>> cursor.load_state_dict(state)
+            >>> list(cursor)
+            ['b', 'c']
+        """
         stages, captured = opened_state(state)
         saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
         for theirs, ours in zip(saved, here, strict=False):
@@ -171,7 +305,15 @@ class Cursor(Generic[T_co]):
             raise
 
     def stats(self) -> dict[str, list[BufferStats]]:
-        """The buffers of this stage and of those it reads, by their names in the graph."""
+        """Report how full the buffers of this stage and of all earlier stages are.
+
+        Returns:
+            The buffers of each stage that has any, by the stage's name in the graph.
+
+        Example:
+            >>> list(iter(pipes.iterable(range(9)).shuffle(4).batch(2)).stats())
+            ['iter.Shuffler']
+        """
         names = {id(node.pipe): node.name for node in traverse(self.pipe).nodes}
         found: dict[str, list[BufferStats]] = {}
         cursors: list[Cursor[Any]] = [self]
@@ -184,7 +326,14 @@ class Cursor(Generic[T_co]):
         return found
 
     def close(self) -> None:
-        """End workers and threads, and release what this stage and its inputs hold."""
+        """End the pass, with its workers and threads. Leaving a `with` block does the same.
+
+        Example:
+            >>> cursor = iter(pipes.iterable(range(9)).prefetch())
+            >>> cursor.close()
+            >>> list(cursor)
+            []
+        """
         self._end("closed")
 
     def __enter__(self) -> Self:

@@ -13,7 +13,18 @@ _OPENING = "Raised in stage "
 
 
 class BufferFullError(ShardloaderError, BufferError):
-    """A child of `fork` or `demux` ran too far ahead. Nothing was consumed: ask again later."""
+    """One pipe of a `fork` or `demux` is more than `buffer_size` elements ahead of another.
+
+    No element is lost. Read from the pipe that is behind, and then go on.
+
+    Example:
+        >>> ahead, behind = map(iter, pipes.iterable(range(9)).fork(2, buffer_size=1))
+        >>> try:
+        ...     list(ahead)
+        ... except pipes.BufferFullError:
+        ...     print(next(behind), next(ahead))
+        0 1
+    """
 
 
 def note_stage(error: BaseException, pipe: Any, where: Callable[[], str], method: Any) -> None:

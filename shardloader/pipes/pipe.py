@@ -44,21 +44,62 @@ class Pipe:
                 setattr(cls, name, _noted(method, where))
 
     def inputs(self) -> Sequence["Pipe"]:
-        """The pipes this one reads: by default those in its attributes, also inside containers."""
+        """List the pipes that this one reads. Override it if they are not in its attributes.
+
+        Returns:
+            By default the pipes in its attributes, including those in lists, tuples and dicts.
+
+        Example:
+            >>> source = pipes.iterable(range(3))
+            >>> source.map(str).inputs() == (source,)
+            True
+        """
         if "inputs" not in self._cache:
             self._cache["inputs"] = _pipes_in(list(self._attributes().values()))
         return self._cache["inputs"]  # type: ignore[no-any-return]
 
     def tiers(self) -> Sequence[tuple[str, str]]:
-        """Inner steps that graphs show ahead of this stage, as (name, detail), in order."""
+        """List inner steps for graphs to draw ahead of this stage. Override it to show some.
+
+        Returns:
+            A (name, detail) pair for each step, in order. By default there are none.
+
+        Example:
+            >>> class Download(pipes.IterPipe):
+            ...     def tiers(self):
+            ...         return [("fetch", "8 threads")]
+            >>> pipes.traverse(Download())
+            Graph(iter.Download/fetch, iter.Download)
+        """
         return ()
 
     def extra_repr(self) -> str:
-        """What `repr`, graphs and error notes show between the brackets."""
+        """Describe this stage's arguments for `repr`, graphs and error notes. Override it freely.
+
+        Returns:
+            The text between the brackets. By default, the attributes named in `settings`.
+
+        Example:
+            >>> pipes.iterable(range(9)).take(3).extra_repr()
+            'count=3'
+        """
         return self._describe_settings()
 
     def apply(self, fn: Callable[[Self], R]) -> R:
-        """`fn(self)`, to put a function from pipe to pipe in a chain of calls."""
+        """Call a function on this pipe, so that a stage of your own fits in a chain of calls.
+
+        Args:
+            fn: A function or a class that takes a pipe.
+
+        Returns:
+            `fn(self)`.
+
+        Example:
+            >>> def in_pairs(pipe):
+            ...     return pipe.batch(2, list)
+            >>> list(pipes.iterable(range(4)).apply(in_pairs))
+            [[0, 1], [2, 3]]
+        """
         return fn(self)
 
     def _describe_settings(self) -> str:

@@ -24,9 +24,20 @@ SAMPLE = 64  # elements that inference looks at: enough to see lengths vary, and
 
 @dataclass(frozen=True, init=False)
 class ArraySpec:
-    """A dtype's name and a shape. None stands for a dtype, a size or a rank that varies.
+    """The dtype and shape of one value in a pipe's elements.
 
-    Text is "str", binary data "bytes", and any other value "object".
+    Args:
+        dtype: A NumPy or framework type, or its name; None if it varies. It is kept as a name.
+            Text is `"str"`, binary data `"bytes"`, and any other value `"object"`.
+        shape: A tuple of sizes, with None for a size that varies. None if the number of
+            dimensions varies.
+
+    Raises:
+        ConfigError: `shape` is not a tuple of integers and None.
+
+    Example:
+        >>> pipes.ArraySpec(np.int32, (8, None))
+        ArraySpec('int32', (8, None))
     """
 
     dtype: str | None

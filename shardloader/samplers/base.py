@@ -19,10 +19,10 @@ _CHUNK = 1 << 16
 
 
 class Sampler(ABC, Generic[Item]):
-    """A pass is a pure function of settings, seed and epoch, and each new pass is a new epoch.
+    """The base class of the samplers. Each loop over one is a pass, and starts a new epoch.
 
-    Within a loader's plan a sampler keeps no count of passes: which worker has used it before
-    must not matter.
+    A pass depends only on the settings, the seed and the epoch. Within a loader's plan a sampler
+    keeps no count of passes, so it does not matter which worker has used it before.
     """
 
     def __init__(self, seed: int | None = None) -> None:
@@ -49,13 +49,40 @@ class Sampler(ABC, Generic[Item]):
         return self._counted_pass()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass. A position restored in that same epoch is kept."""
+        """Choose the epoch of the next pass. Without this call, passes count up from 0.
+
+        Args:
+            epoch: Counted from 0. A position that was just restored in that epoch is kept.
+
+        Raises:
+            ConfigError: `epoch` is not an integer of 0 or more.
+
+        Example:
+            >>> sampler = sl.RandomSampler(10, seed=0)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         epoch = whole_number(epoch, "epoch", 0)
         if self._pass is not None or epoch != self._epoch:
             self._move_to(epoch, 0)
 
     def for_epoch(self, epoch: int, seed: int) -> list[Item]:
-        """The whole pass of an epoch, from `seed` unless the sampler was given one of its own."""
+        """List the whole pass of an epoch, and leave the sampler's position as it is.
+
+        Args:
+            epoch: Counted from 0.
+            seed: The seed to use, unless the sampler was given one of its own.
+
+        Returns:
+            The indices, or the batches of indices.
+
+        Example:
+            >>> sampler = sl.RandomSampler(10)
+            >>> sampler.for_epoch(3, seed=0) == sampler.for_epoch(3, seed=0)
+            True
+        """
         if self._customised():
             with planned_seeds(derive_seed(seed, epoch)):
                 twin = copy.copy(self)
@@ -64,7 +91,16 @@ class Sampler(ABC, Generic[Item]):
         return list(self._items(epoch, self._seed if self._own_seed else seed, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Small JSON that says which pass this is and how many of its items have been given."""
+        """Save the position, which may be in the middle of a pass.
+
+        Returns:
+            A small dict of JSON values: the settings, the seed, the epoch and the items given.
+
+        Example:
+            >>> sampler = sl.SequentialSampler(5)
+            >>> next(iter(sampler)), sampler.state_dict()["position"]
+            (0, 1)
+        """
         if self._summary is None:
             self._summary = summarise(self._settings())
         return {
@@ -77,7 +113,22 @@ class Sampler(ABC, Generic[Item]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, and take over its seed."""
+        """Make the next pass go on from a saved position, with the seed that it had.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            CheckpointError: The state is damaged, or is of another class, other settings or a
+                newer version.
+
+        Example:
+            >>> sampler, resumed = sl.SequentialSampler(4), sl.SequentialSampler(4)
+            >>> first = next(iter(sampler))
+            >>> resumed.load_state_dict(sampler.state_dict())
+            >>> list(resumed)
+            [1, 2, 3]
+        """
         check_state(state, self.state_dict(), len(self))
         self._seed = state["seed"]
         self._move_to(state["epoch"], state["position"])
@@ -145,7 +196,15 @@ class BatchSampler(Sampler[Item]):
         return (self._item(rows[a:b]) for a, b in pairwise(bounds[start:].tolist()))
 
     def as_arrays(self) -> tuple[Ints, Ints]:
-        """The next pass as `(rows, bounds)`, batch b being `rows[bounds[b]:bounds[b + 1]]`."""
+        """Take the next pass as two arrays, which is faster than a loop over it.
+
+        Returns:
+            `(rows, bounds)`, where batch `b` is `rows[bounds[b]:bounds[b + 1]]`.
+
+        Example:
+            >>> sl.SortedBucketSampler([5, 9, 7], batch_size=2).as_arrays()
+            (array([1, 2, 0]), array([0, 2, 3]))
+        """
         if self._customised():
             batches = [np.empty(0, np.int64), *(np.asarray(batch, np.int64) for batch in self)]
             return np.concatenate(batches), np.cumsum([len(batch) for batch in batches])

@@ -12,10 +12,29 @@ from shardloader.samplers.randomness import permutation
 
 
 class BoundedBudgetSampler(BatchSampler[Ints]):
-    """Sorts rows by length, and fills each batch while rows times longest length is in budget.
+    """Batches of indices, each with as many rows of similar length as fit in a budget of tokens.
 
-    A limit of -1 is no limit. A full batch is cut down to `required_batch_size_multiple`, if it has
-    that many rows. A row over the budget is a batch of its own. `shuffle` reorders the batches.
+    Rows are sorted by length, and a batch costs its rows times its longest length. A row that is
+    over the budget is a batch of its own. Each batch is an array.
+
+    Args:
+        lengths: Each row's length, or a tuple of lengths, such as of source and target.
+        max_num_tokens: The budget of a batch; -1 for no limit.
+        max_num_sentences: The most rows in a batch; -1 for no limit.
+        required_batch_size_multiple: Each batch but the last is cut down to a multiple of this,
+            if it has that many rows.
+        sort_type: How tuples are sorted: `"sequential"` by the first length, then the second, and
+            so on; `"max"` by the largest.
+        shuffle: Whether the batches come in a new order each epoch. Their rows stay the same.
+        seed: Decides that order. With None, a loader supplies one, or else it is random.
+
+    Raises:
+        ConfigError: Neither limit is above 0, a length is not a whole number, or `sort_type` is
+            unknown.
+
+    Example:
+        >>> list(sl.BoundedBudgetSampler([2, 9, 3, 2], max_num_tokens=10, shuffle=False))
+        [array([0, 3, 2]), array([1])]
     """
 
     def __init__(

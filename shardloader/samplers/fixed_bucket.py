@@ -20,11 +20,31 @@ _EQUAL_WIDTHS = ConstWidthBucket()
 
 
 class FixedBucketSampler(BatchSampler[list[int]]):
-    """Puts each row in the bucket that pads it least, and cuts the buckets into batches.
+    """Batches of indices, each from one bucket of rows of similar length.
 
-    The keys are `bucket_keys`, else `num_buckets` of them from `bucket_scheme`. With `ratio`,
-    buckets of shorter rows get larger batches. With `use_average_length`, `batch_size` counts
-    tokens and not rows.
+    A bucket's key is the greatest length that it takes, and each row goes to the bucket that pads
+    it least. Print the sampler to see the keys, the rows and the batch size of each bucket.
+
+    Args:
+        lengths: Each row's length, or a tuple of lengths, such as of source and target.
+        batch_size: The rows in a batch. The last batch of a bucket may be short.
+        num_buckets: How many keys to ask `bucket_scheme` for.
+        bucket_keys: The keys, in place of `num_buckets` and `bucket_scheme`.
+        ratio: Gives buckets of shorter rows larger batches, of
+            `batch_size * ratio * largest key / key` rows, but at least `batch_size`.
+        shuffle: Whether rows and batches come in a new order each epoch.
+        use_average_length: Whether `batch_size` counts tokens. It is then divided by the mean
+            plus the standard deviation of a bucket's lengths, and `ratio` is not used.
+        bucket_scheme: What chooses the keys: `ConstWidthBucket()`, `LinearWidthBucket()`,
+            `ExpWidthBucket()` or `OptimalBuckets()`.
+        seed: Decides the order. With None, a loader supplies one, or else it is random.
+
+    Raises:
+        ConfigError: A length is not a whole number, a row fits no key, or a number is out of range.
+
+    Example:
+        >>> list(sl.FixedBucketSampler([2, 9, 3, 8], batch_size=2, bucket_keys=[4, 10]))
+        [[1, 3], [0, 2]]
     """
 
     def __init__(

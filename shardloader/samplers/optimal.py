@@ -19,9 +19,20 @@ _PASSES = 3
 
 @dataclass(frozen=True)
 class OptimalBuckets:
-    """The bucket scheme with the least padding, its keys being multiples of `round_to`.
+    """A `bucket_scheme` for `FixedBucketSampler` that chooses the keys with the least padding.
 
-    Exact for one length a row. For several it is a local search.
+    The choice is exact for one length a row. For tuples of lengths it is a local search.
+
+    Args:
+        round_to: Makes every key a multiple of this.
+
+    Raises:
+        ConfigError: `round_to` is not a positive integer.
+
+    Example:
+        >>> scheme = sl.OptimalBuckets()
+        >>> list(sl.FixedBucketSampler([2, 3, 30, 90], 4, num_buckets=3, bucket_scheme=scheme))
+        [[3], [2], [0, 1]]
     """
 
     round_to: int = 1

@@ -17,7 +17,20 @@ class _RangeSampler(IndexSampler):
         self.size = self._checked_size(size)
 
     def reset(self, new_size: int | Sized | None = None) -> None:
-        """Go back to the start of the current epoch, with another size if one is given."""
+        """Go back to the start of the current epoch.
+
+        Args:
+            new_size: Another size to sample from, or a dataset of that length.
+
+        Raises:
+            ConfigError: The sampler could not have been made with that size.
+
+        Example:
+            >>> sampler = sl.SequentialSampler(5)
+            >>> sampler.reset(2)
+            >>> list(sampler)
+            [0, 1]
+        """
         if new_size is not None:
             self.size = self._checked_size(new_size)
             self._summary = None
@@ -35,7 +48,18 @@ class _RangeSampler(IndexSampler):
 
 
 class SequentialSampler(_RangeSampler):
-    """0 to `size - 1` in order. `size` may be a dataset."""
+    """The indices from 0 to `size - 1`, in order.
+
+    Args:
+        size: The number of indices, or a dataset of that length.
+
+    Raises:
+        ConfigError: `size` is negative, or is neither an integer nor a dataset.
+
+    Example:
+        >>> list(sl.SequentialSampler(3))
+        [0, 1, 2]
+    """
 
     def __init__(self, size: int | Sized) -> None:
         super().__init__(size, 0)
@@ -45,9 +69,21 @@ class SequentialSampler(_RangeSampler):
 
 
 class RandomSampler(_RangeSampler):
-    """`num_samples` random indices below `size`, by default `size` of them.
+    """Indices below `size`, in a new random order each epoch.
 
-    Without replacement, no index comes again until all have come.
+    Args:
+        size: The number of indices, or a dataset of that length.
+        replacement: Whether each draw is independent. Otherwise no index comes again until all
+            have come.
+        num_samples: The draws in a pass; by default `size`.
+        seed: Decides the order. With None, a loader supplies one, or else it is random.
+
+    Raises:
+        ConfigError: A number is not whole or is out of range, or there is nothing to draw from.
+
+    Example:
+        >>> sorted(sl.RandomSampler(3, num_samples=6, seed=0))
+        [0, 0, 1, 1, 2, 2]
     """
 
     def __init__(
@@ -117,10 +153,22 @@ class _DistributedSampler(_RangeSampler):
 
 
 class DistributedSequentialSampler(_DistributedSampler):
-    """One of `num_replicas` equal, contiguous parts of `range(size)`.
+    """One rank's part of the indices below `size`. Parts are contiguous and equally long.
 
-    The parts are made equal by going on from 0 again or, without `allow_duplicates`, by leaving
-    out the last indices.
+    Args:
+        size: The number of indices, or a dataset of that length.
+        num_replicas: The number of ranks.
+        rank: This rank, from 0.
+        allow_duplicates: Whether parts are made equal by going on from index 0 again. Otherwise
+            the last indices are left out.
+
+    Raises:
+        ConfigError: `rank` is not below `num_replicas`, or every part would be empty because
+            indices are left out.
+
+    Example:
+        >>> [list(sl.DistributedSequentialSampler(5, 2, rank)) for rank in range(2)]
+        [[0, 1, 2], [3, 4, 0]]
     """
 
     def __init__(
@@ -133,7 +181,26 @@ class DistributedSequentialSampler(_DistributedSampler):
 
 
 class DistributedRandomSampler(_DistributedSampler):
-    """`DistributedSequentialSampler`'s part of a shuffle that all ranks share through `seed`."""
+    """One rank's part of a shuffle that all ranks share. Parts are equally long.
+
+    Args:
+        size: The number of indices, or a dataset of that length.
+        num_replicas: The number of ranks.
+        rank: This rank, from 0.
+        allow_duplicates: Whether parts are made equal by repeating the shuffle's first indices.
+            Otherwise its last are left out.
+        seed: Decides each epoch's shuffle, so all ranks need the same. With None, a loader
+            supplies one, or else it is 0.
+
+    Raises:
+        ConfigError: `rank` is not below `num_replicas`, or every part would be empty because
+            indices are left out.
+
+    Example:
+        >>> first, second = (list(sl.DistributedRandomSampler(6, 2, rank)) for rank in range(2))
+        >>> sorted(first + second)
+        [0, 1, 2, 3, 4, 5]
+    """
 
     def __init__(
         self,

@@ -31,7 +31,12 @@ class RangeScheme(ABC):
 
 @dataclass(frozen=True)
 class ConstWidthBucket(RangeScheme):
-    """Buckets of equal width."""
+    """A `bucket_scheme` for `FixedBucketSampler` in which all buckets are equally wide.
+
+    Example:
+        >>> sl.ConstWidthBucket()(max_lengths=100, min_lengths=1, num_buckets=4)
+        [100, 75, 50, 25]
+    """
 
     def _keys(self, lo: int, hi: int, n: int) -> list[int]:
         width = max((1 + hi - lo) // n, 1)
@@ -40,7 +45,12 @@ class ConstWidthBucket(RangeScheme):
 
 @dataclass(frozen=True)
 class LinearWidthBucket(RangeScheme):
-    """Each bucket is wider than the one before by a fixed amount."""
+    """A `bucket_scheme` for `FixedBucketSampler` in which widths grow by a fixed amount.
+
+    Example:
+        >>> sl.LinearWidthBucket()(max_lengths=100, min_lengths=0, num_buckets=4)
+        [11, 31, 61, 100]
+    """
 
     def _keys(self, lo: int, hi: int, n: int) -> list[int]:
         growth = 2 * (hi - lo - n) / (n * (n + 1))
@@ -50,7 +60,18 @@ class LinearWidthBucket(RangeScheme):
 
 @dataclass(frozen=True)
 class ExpWidthBucket(RangeScheme):
-    """Each bucket is `bucket_len_step` times as wide as the one before."""
+    """A `bucket_scheme` for `FixedBucketSampler` in which widths grow by a fixed factor.
+
+    Args:
+        bucket_len_step: How many times wider each bucket is than the one before.
+
+    Raises:
+        ConfigError: `bucket_len_step` is 1, or is not a positive number.
+
+    Example:
+        >>> sl.ExpWidthBucket(2)(max_lengths=150, min_lengths=0, num_buckets=4)
+        [10, 30, 70, 150]
+    """
 
     bucket_len_step: float = 1.1
 

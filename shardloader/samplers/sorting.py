@@ -14,7 +14,19 @@ from shardloader.samplers.randomness import derive_seed, permutation
 
 
 class SortedSampler(IndexSampler):
-    """Indices in the order of their keys, by default the largest first. Ties stay in order."""
+    """Indices in the order of their keys. Rows with equal keys stay in order.
+
+    Args:
+        sort_keys: A key for each row, such as its length.
+        reverse: Whether the largest key comes first.
+
+    Raises:
+        ConfigError: The keys cannot be compared with each other.
+
+    Example:
+        >>> list(sl.SortedSampler([5, 9, 7]))
+        [1, 2, 0]
+    """
 
     def __init__(self, sort_keys: Any, reverse: bool = True) -> None:
         super().__init__(0)
@@ -31,9 +43,22 @@ class SortedSampler(IndexSampler):
 
 
 class SortedBucketSampler(BatchSampler[list[int]]):
-    """Sorts stretches of `mult * batch_size` rows, and cuts each into batches.
+    """Batches of indices with similar keys, made by sorting `mult * batch_size` rows at a time.
 
-    With `shuffle`, rows are shuffled before, and each stretch's batches after.
+    Args:
+        sort_keys: A key for each row, such as its length.
+        batch_size: The rows in a batch.
+        mult: How many batches are sorted together. More gives less padding and less randomness.
+        reverse: Whether the largest key comes first.
+        shuffle: Whether to shuffle the rows before sorting, and each sorted group's batches after.
+        seed: Decides the order. With None, a loader supplies one, or else it is random.
+
+    Raises:
+        ConfigError: The keys cannot be compared, or `batch_size` or `mult` is below 1.
+
+    Example:
+        >>> list(sl.SortedBucketSampler([2, 9, 3, 8], batch_size=2))
+        [[1, 3], [2, 0]]
     """
 
     def __init__(

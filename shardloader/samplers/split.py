@@ -34,10 +34,24 @@ class _Part:
 
 
 class SplitSampler(IndexSampler):
-    """One of `num_parts` contiguous parts of `range(length)`, `repeat` times, shuffled each time.
+    """One contiguous part of the indices below `length`, such as one rank's files.
 
-    The first `length % num_parts` parts are one longer. With `even_size` all are as long as the
-    longest, and short ones are filled with random indices.
+    Args:
+        length: The number of indices in all parts together.
+        num_parts: The number of parts. The first `length % num_parts` have one index more.
+        part_index: The part to give, from 0.
+        even_size: Whether all parts are as long as the longest. Short ones are then filled with
+            random indices.
+        repeat: How many times a pass goes through the part.
+        shuffle: Whether the part is shuffled anew each time.
+        seed: Decides the order. With None, a loader supplies one, or else it is random.
+
+    Raises:
+        ConfigError: There are more parts than indices, or `part_index` is not below `num_parts`.
+
+    Example:
+        >>> [list(sl.SplitSampler(5, 2, part, shuffle=False)) for part in range(2)]
+        [[0, 1, 2], [3, 4]]
     """
 
     def __init__(
@@ -84,10 +98,24 @@ class SplitSampler(IndexSampler):
 
 
 class ShardedIterator(Sampler[Any]):
-    """`SplitSampler`'s split over the batches of another sampler. Parts may be empty.
+    """One contiguous part of another sampler's batches, such as one rank's. It may be empty.
 
-    One of our samplers is run at this one's epoch and, if it has no seed, from this one's seed
-    (else 0), so that all parts cut up the same pass.
+    Args:
+        sampler: Any iterable with a length. One of shardloader's samplers is run at this one's
+            epoch and, if it has no seed, with this one's, so that all parts divide the same pass.
+        num_parts: The number of parts.
+        part_index: The part to give, from 0.
+        even_size: Whether all parts are as long as the longest. Short ones are then filled with
+            random batches.
+        seed: All parts need the same. With None, a loader supplies one; or else it is 0 if there
+            are several parts, and random if there is one.
+
+    Raises:
+        ConfigError: `sampler` has no length, or `part_index` is not below `num_parts`.
+
+    Example:
+        >>> list(sl.ShardedIterator([[0, 1], [2, 3], [4]], num_parts=2, part_index=1))
+        [[4]]
     """
 
     def __init__(

@@ -23,7 +23,14 @@ _EXIT_SECONDS = 10
 
 
 class Cluster:
-    """A running service, as `start` gives it. It ends with the process that started it."""
+    """A running service, as `start` returns it.
+
+    It ends with `stop`, at the end of a `with` block, or with the process that started it.
+
+    Example:
+        >>> with service.start(workers=1) as cluster:
+        ...     dataset_id = service.register_dataset(cluster.target, sl.load("shards", 64))
+    """
 
     def __init__(self, host: Link, settings: Settings, worker_options: Mapping[str, Any]) -> None:
         self._host, self._worker_options = host, worker_options
@@ -32,15 +39,34 @@ class Cluster:
 
     @property
     def target(self) -> str:
-        """What readers name the service by: `HOST:PORT/NAME`."""
+        """The address that readers give to reach the service: `HOST:PORT/NAME`."""
         return str(self._targets[0])
 
     def add_worker(self, **worker_options: Any) -> str:
-        """Start one more worker, and give its name. Passes that are under way begin to use it."""
+        """Start one more worker. Passes that are under way begin to use it.
+
+        Args:
+            **worker_options: Ray's actor options, on top of those given to `start`.
+
+        Returns:
+            The worker's name.
+
+        Raises:
+            ServiceError: The service has stopped.
+
+        Example:
+            >>> with service.start(workers=1) as cluster:
+            ...     name = cluster.add_worker()
+        """
         return self._add_workers(1, worker_options)[0]
 
     def stop(self) -> None:
-        """End the dispatcher, the workers and an embedded Ray. Readers then get an error."""
+        """End the dispatcher and the workers, and Ray if `start` began it. Readers get an error.
+
+        Example:
+            >>> cluster = service.start(workers=1)
+            >>> cluster.stop()
+        """
         _running.discard(self)
         self._end()
 
@@ -77,11 +103,30 @@ def start(
     worker_options: Mapping[str, Any] | None = None,
     reader_timeout: float = 30.0,
 ) -> Cluster:
-    """Start a dispatcher and workers: on a Ray of their own, or on the cluster at `address`.
+    """Start a data service: workers that make batches, and a dispatcher that assigns their work.
 
-    With `fault_tolerant_mode`, registrations and progress are kept in `work_dir`. `name` fixes the
-    end of the target. `worker_options` are Ray's actor options, such as `num_cpus`. A reader that
-    is silent for `reader_timeout` seconds counts as dead.
+    Args:
+        workers: The number of workers to begin with.
+        address: The Ray cluster to run on, as `HOST:PORT` or `"auto"`. By default the service
+            starts a Ray of its own on this machine.
+        work_dir: The folder for the state that `fault_tolerant_mode` keeps.
+        fault_tolerant_mode: Whether registered datasets and progress survive the dispatcher.
+        name: The end of the service's target; by default it is random.
+        worker_options: Ray's actor options for each worker, such as `num_cpus`.
+        reader_timeout: The seconds of silence after which a reader counts as dead; at least 2.
+
+    Returns:
+        The running service. Readers need its `target`.
+
+    Raises:
+        ConfigError: Ray is not installed, `fault_tolerant_mode` has no `work_dir`, or an argument
+            is out of range.
+        ServiceError: Ray cannot be started or reached.
+
+    Example:
+        >>> with service.start(workers=2) as cluster:
+        ...     remote = service.distribute("distributed_epoch", cluster.target)
+        ...     batches = list(sl.load("shards", 64).pipe.apply(remote))
     """
     workers = whole_number(workers, "workers", 0)
     if fault_tolerant_mode and work_dir is None:
@@ -114,7 +159,23 @@ def start(
 
 
 def status(target: str) -> dict[str, Any]:
-    """The service's `dispatcher`, and its lists of `datasets`, `jobs` and `workers`."""
+    """Ask a service what it is doing.
+
+    Args:
+        target: The service's `HOST:PORT/NAME`.
+
+    Returns:
+        A dict with the `dispatcher`, and lists of the `datasets`, `jobs` and `workers`.
+
+    Raises:
+        ConfigError: `target` has another form.
+        ServiceError: The service cannot be reached.
+
+    Example:
+        >>> with service.start(workers=2) as cluster:
+        ...     len(service.status(cluster.target)["workers"])
+        2
+    """
     report: dict[str, Any] = ask(Target.parse(target), "status")
     return report
 

@@ -22,7 +22,24 @@ Compression = Literal["zstd", "lz4"] | None
 
 
 def register_dataset(target: str, pipe: Any, compression: Compression = None) -> str:
-    """Send a pipe or a loader to the service, whose workers will run its code. Gives its id."""
+    """Send a pipe or a loader to a service, whose workers will run its code.
+
+    Args:
+        target: The service's `HOST:PORT/NAME`.
+        pipe: The pipe or loader. The workers must be able to reach its files and modules.
+        compression: How elements travel to readers: `"zstd"`, `"lz4"` or None.
+
+    Returns:
+        The dataset's id, for `from_dataset_id` in this or another process.
+
+    Raises:
+        ConfigError: `target` has another form, `pipe` is not a pipe, or `compression` is unknown.
+        ServiceError: The service cannot be reached.
+
+    Example:
+        >>> with service.start(workers=1) as cluster:
+        ...     dataset_id = service.register_dataset(cluster.target, sl.load("shards", 64), "lz4")
+    """
     service, codec = Target.parse(target), checked_compression(compression)
     payload = payload_of(as_iter(pipe))
     digest = hashlib.blake2b(str(codec).encode(), digest_size=8)
@@ -42,10 +59,30 @@ def from_dataset_id(
     job_name: str | None = None,
     ranks: Ranks | Literal["auto"] | None = None,
 ) -> IterPipe[Any]:
-    """A pipe over a registered dataset.
+    """Read a dataset that is registered with a service.
 
-    Each element is checked against `element_spec`, if one is given. Readers with one `job_name`
-    share a pass as they come; with `ranks`, each gets a fixed part, of equal steps.
+    Args:
+        processing_mode: `"distributed_epoch"` gives each element once. With `"parallel_epochs"`,
+            each worker sends the whole dataset.
+        service: The service's `HOST:PORT/NAME`.
+        dataset_id: What `register_dataset` returned.
+        element_spec: A spec to check each element against.
+        job_name: Readers with the same name share one pass, each taking elements as it is ready.
+        ranks: Gives each rank a fixed part of the pass instead, with equal numbers of steps.
+
+    Returns:
+        A pipe of the elements that the workers make.
+
+    Raises:
+        ConfigError: The mode or the id is unknown, or `ranks` is given with `"parallel_epochs"`.
+        DataError: The dataset does not fit `element_spec`.
+        ServiceError: The service cannot be reached.
+
+    Example:
+        >>> with service.start(workers=1) as cluster:
+        ...     dataset_id = service.register_dataset(cluster.target, pipes.iterable(range(3)))
+        ...     sorted(service.from_dataset_id("distributed_epoch", cluster.target, dataset_id))
+        [0, 1, 2]
     """
     policy, target = checked_policy(processing_mode), Target.parse(service)
     own_ranks = _checked_sharing(policy, job_name, ranks)
@@ -66,7 +103,30 @@ def distribute(
     ranks: Ranks | Literal["auto"] | None = None,
     compression: Compression = None,
 ) -> Callable[[Any], IterPipe[Any]]:
-    """For `pipe.apply`: `register_dataset`, then `from_dataset_id`."""
+    """Move the earlier stages of a pipe to a service: `register_dataset`, then `from_dataset_id`.
+
+    Args:
+        processing_mode: `"distributed_epoch"` gives each element once. With `"parallel_epochs"`,
+            each worker sends the whole dataset.
+        service: The service's `HOST:PORT/NAME`.
+        job_name: Readers with the same name share one pass, each taking elements as it is ready.
+        ranks: Gives each rank a fixed part of the pass instead, with equal numbers of steps.
+        compression: How elements travel to readers: `"zstd"`, `"lz4"` or None.
+
+    Returns:
+        A function from a pipe or a loader to a pipe, to pass to `apply`.
+
+    Raises:
+        ConfigError: The mode or the compression is unknown, `service` has another form, or `ranks`
+            is given with `"parallel_epochs"`.
+        ServiceError: When the function is applied, the service cannot be reached.
+
+    Example:
+        >>> with service.start(workers=2) as cluster:
+        ...     remote = service.distribute("distributed_epoch", cluster.target)
+        ...     sorted(pipes.iterable(range(4)).map(str).apply(remote))
+        ['0', '1', '2', '3']
+    """
     _checked_sharing(checked_policy(processing_mode), job_name, ranks)
     Target.parse(service)
     checked_compression(compression)

@@ -6,8 +6,17 @@ from shardloader.errors import ConfigError
 
 
 class ShardingPolicy(enum.Enum):
-    """With `OFF`, each worker sends the whole dataset. With `DYNAMIC`, workers take windows as they
-    become free, and each element arrives once."""
+    """How a service divides a dataset among its workers. A member's string works in its place.
+
+    Attributes:
+        OFF: `"parallel_epochs"`. Each worker sends the whole dataset.
+        DYNAMIC: `"distributed_epoch"`. Workers take parts as they become free, and each element
+            arrives once.
+
+    Example:
+        >>> service.ShardingPolicy("distributed_epoch").name
+        'DYNAMIC'
+    """
 
     OFF = "parallel_epochs"
     DYNAMIC = "distributed_epoch"

@@ -14,7 +14,19 @@ _CONNECT_SECONDS = 5
 
 
 class ServiceError(ShardloaderError, ConnectionError):
-    """The service cannot be started or reached, refuses the token, or has stopped."""
+    """The service cannot be started or reached, refuses the token, or has stopped.
+
+    It is also a `ConnectionError`.
+
+    Example:
+        >>> cluster = service.start(workers=1)
+        >>> cluster.stop()
+        >>> try:
+        ...     service.status(cluster.target)
+        ... except service.ServiceError:
+        ...     print("it has stopped")
+        it has stopped
+    """
 
 
 class ReaderError(ServiceError):

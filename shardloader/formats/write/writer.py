@@ -21,14 +21,27 @@ DEFAULT_SHARD_BYTES = 64 << 20
 
 
 class ShardWriter:
-    """Writes rows to `folder` as .npz shards, and a manifest when it is closed.
+    """Writes rows to a folder as .npz shards, and a manifest when it is closed.
 
-    Python lists, and the fields named in `ragged`, may differ in length from row to row. Other
-    arrays must keep one shape. A shard ends at `shard_rows` rows or once it has `shard_bytes`
-    bytes; with neither, at 64 MiB.
+    The folder cannot be loaded until the writer has closed without an error. A row that is
+    refused is not written, and the writer can go on.
 
-    The folder cannot be loaded until the writer has closed without an error, and a folder that
-    already has shards is refused. A row that is refused is not written, and the writer can go on.
+    Args:
+        folder: The local folder to write. It is made if it does not exist.
+        ragged: The fields whose arrays may differ in length from row to row. Python lists always
+            may; other arrays must keep one shape.
+        shard_rows: Ends a shard at this many rows.
+        shard_bytes: Ends a shard once it has this many bytes. With neither limit, that is 64 MiB.
+
+    Raises:
+        ConfigError: A limit is not a positive integer, or `folder` is a URL, already has shards,
+            or is being written.
+
+    Example:
+        >>> with sl.ShardWriter("written", shard_rows=10_000) as writer:
+        ...     writer.write({"ids": [5, 6, 7], "label": 1})
+        >>> next(iter(sl.load("written", 8)))["ids"].tolist()
+        [[5, 6, 7]]
     """
 
     def __init__(
@@ -55,7 +68,19 @@ class ShardWriter:
         self._claim_folder()
 
     def write(self, row: Mapping[str, Any]) -> None:
-        """Add one row: a value for each field."""
+        """Add one row.
+
+        Args:
+            row: A value for each field: a number, text, bytes, a list or an array.
+
+        Raises:
+            DataError: The row's fields, types or shapes do not agree with the earlier rows.
+            ConfigError: The writer is closed.
+
+        Example:
+            >>> with sl.ShardWriter("written") as writer:
+            ...     writer.write({"text": "a cat", "ids": [4, 9], "label": 0})
+        """
         self._check_fields(row)
         at = self._written + self._rows
         pieces = {
@@ -66,7 +91,19 @@ class ShardWriter:
         self._add(pieces, 1, sum(piece.nbytes for piece in pieces.values()))
 
     def write_batch(self, columns: Mapping[str, Any]) -> None:
-        """Add many rows: for each field, an array or a list with one item a row."""
+        """Add many rows at once, which is faster than one at a time.
+
+        Args:
+            columns: For each field, an array or a list with one item for each row.
+
+        Raises:
+            DataError: The columns differ in length, or do not agree with the earlier rows.
+            ConfigError: The writer is closed.
+
+        Example:
+            >>> with sl.ShardWriter("written") as writer:
+            ...     writer.write_batch({"x": np.zeros((100, 4)), "label": np.arange(100)})
+        """
         self._check_fields(columns)
         at = self._written + self._rows
         pieces = {
@@ -88,7 +125,15 @@ class ShardWriter:
             start = stop
 
     def close(self) -> None:
-        """Write the last shard and the manifest, and mark the folder as whole."""
+        """Write the last shard and the manifest, after which the folder can be loaded.
+
+        A `with` block calls this, unless it ends with an error.
+
+        Example:
+            >>> writer = sl.ShardWriter("written")
+            >>> writer.write({"label": 1})
+            >>> writer.close()
+        """
         if not self._closed:
             self._flush()
             write_manifest(self._folder, self._shards)

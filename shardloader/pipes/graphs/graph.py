@@ -12,7 +12,19 @@ from shardloader.pipes.pipe import Pipe, as_pipe, upstream
 
 @dataclass(frozen=True)
 class Graph:
-    """Each stage once, after all its inputs."""
+    """The stages of a pipe and their connections, as `traverse` finds them.
+
+    A notebook shows it as a picture, and the functions of `shardloader.debug` export it.
+
+    Attributes:
+        nodes: Each stage once, after all its inputs. A node has a unique `name`, a `label` to
+            show, the names of its `inputs`, and its `pipe`.
+
+    Example:
+        >>> graph = pipes.traverse(pipes.iterable(range(9)).batch(2))
+        >>> [node.label for node in graph.nodes]
+        ['iter.Source(range(0, 9))', 'iter.Batcher(2)']
+    """
 
     nodes: tuple[Node, ...]
 
@@ -29,7 +41,21 @@ class Graph:
 
 
 def traverse(*pipes: Any) -> Graph:
-    """The graph of these pipes or loaders, and of all they read."""
+    """Find the stages of one or more pipes, without reading any data.
+
+    Args:
+        *pipes: Pipes, loaders or cursors.
+
+    Returns:
+        One graph of them and of all that they read.
+
+    Raises:
+        ConfigError: An argument is none of these.
+
+    Example:
+        >>> pipes.traverse(pipes.iterable(range(9)).batch(2)).edges
+        [('iter.Source', 'iter.Batcher')]
+    """
     stages = upstream([as_pipe(pipe) for pipe in pipes])
     names: dict[int, str] = {}
     nodes = []

@@ -12,19 +12,60 @@ from shardloader.pipes.stages.forking import shares_a_pass
 
 
 def concat(*pipes: Any) -> IterPipe[Any]:
-    """All of the first pipe, then all of the next, and so on."""
+    """Read several pipes one after another.
+
+    Args:
+        *pipes: Pipes of either kind, or loaders.
+
+    Returns:
+        A pipe of all elements of the first, then all of the second, and so on.
+
+    Raises:
+        ConfigError: There is no argument, or one is neither a pipe nor a loader.
+
+    Example:
+        >>> list(pipes.concat(pipes.iterable("ab"), pipes.iterable("c")))
+        ['a', 'b', 'c']
+    """
     return Concater(pipes)
 
 
 def mux(*pipes: Any) -> IterPipe[Any]:
-    """One element of each pipe in turn. Those that end drop out, so nothing is lost."""
+    """Interleave several pipes, taking one element from each in turn.
+
+    Args:
+        *pipes: Pipes of either kind, or loaders.
+
+    Returns:
+        A pipe of all their elements. When one ends, the others go on.
+
+    Raises:
+        ConfigError: There is no argument, or one is neither a pipe nor a loader.
+
+    Example:
+        >>> list(pipes.mux(pipes.iterable("abc"), pipes.iterable([1])))
+        ['a', 1, 'b', 'c']
+    """
     return Multiplexer(pipes)
 
 
 def zip_pipes(*structure: Any, strict: bool = False) -> IterPipe[Any]:
-    """One element of each pipe at a time, in the dicts and tuples that the pipes came in.
+    """Read several pipes side by side, one element of each at a time.
 
-    It ends with the shortest pipe; with `strict`, unequal lengths are an error.
+    Args:
+        *structure: Several pipes or loaders, or one dict or tuple of them, which may be nested.
+        strict: Whether unequal lengths are an error. Otherwise it ends with the shortest pipe.
+
+    Returns:
+        A pipe of the same dicts and tuples, with an element in place of each pipe.
+
+    Raises:
+        ConfigError: There is no pipe, or something else is in the place of one.
+        DataError: While reading with `strict`, one pipe ends before another.
+
+    Example:
+        >>> list(pipes.zip({"x": pipes.iterable("ab"), "y": pipes.iterable(range(9))}))
+        [{'x': 'a', 'y': 0}, {'x': 'b', 'y': 1}]
     """
     return Zipper(structure[0] if len(structure) == 1 else structure, strict)
 

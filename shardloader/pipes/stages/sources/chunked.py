@@ -40,10 +40,38 @@ def chunks(
     threads: bool = False,
     seed: int | None = 0,
 ) -> IterPipe[Any]:
-    """Batches of the reader's examples, across chunk borders.
+    """Make batches from data that is read a chunk at a time, such as a file at a time.
 
-    A sampler is None for the stored order, a sampler, or a function from a size to one. The
-    preloaders read ahead while about `cache_size` examples are held, and always by one chunk.
+    Args:
+        reader: An object with `chunk_count()` and `read_chunk(index)`. A chunk is an iterable of
+            examples, or a dict of columns.
+        chunk_sampler: The order of the chunks: a sampler, or a class or function that makes one
+            from a size. None is the stored order.
+        example_sampler: The same, for the examples within each chunk.
+        batch_size: The examples in a batch, which may come from several chunks.
+        preloaders: The workers that read chunks ahead; 0 for none. The order does not depend on it.
+        cache_size: About how many examples to read ahead. Preloaders always read one chunk ahead.
+        batchify_fn: A function from a list of examples to a batch. None stacks them into arrays.
+        drop_last: Whether to leave out a last batch that is short.
+        threads: Whether the preloaders are threads, and not processes.
+        seed: Seeds the samplers that have no seed of their own. None picks one now.
+
+    Returns:
+        A pipe of batches.
+
+    Raises:
+        ConfigError: `reader` lacks one of its methods, `example_sampler` fits only one size of
+            chunk, or a number is out of range.
+
+    Example:
+        >>> class Reader:
+        ...     def chunk_count(self):
+        ...         return 2
+        ...
+        ...     def read_chunk(self, index):
+        ...         return range(10 * index, 10 * index + 3)
+        >>> list(pipes.chunks(Reader(), batch_size=4, threads=True))
+        [[0, 1, 2, 10], [11, 12]]
     """
     for method in ("chunk_count", "read_chunk"):
         if not callable(getattr(reader, method, None)):

@@ -13,7 +13,22 @@ T = TypeVar("T")
 
 
 def sequence(data: Any) -> MapPipe[Any]:
-    """A pipe over anything with `__getitem__` and `__len__`: a list, array, dict or dataset."""
+    """Make a pipe of data that is read by index.
+
+    Args:
+        data: Anything with `__getitem__` and `__len__`, such as a list, array, dict or dataset.
+
+    Returns:
+        A `MapPipe` with the same indices.
+
+    Raises:
+        ConfigError: `data` lacks one of those methods.
+
+    Example:
+        >>> words = pipes.sequence(["a", "bb", "ccc"])
+        >>> words[1], list(words.to_iter([2, 0]))
+        ('bb', ['ccc', 'a'])
+    """
     return data if isinstance(data, MapPipe) else Source(data)
 
 

@@ -23,7 +23,26 @@ _CHECKED = 16
 
 
 def iterable(data: Iterable[T] | Callable[[], Iterable[T]]) -> IterPipe[T]:
-    """A pipe over anything iterable, or over what a function returns anew for each pass."""
+    """Make a pipe of anything that can be iterated. It may be endless.
+
+    A running generator can be read only once and cannot be saved, so pass its function instead.
+
+    Args:
+        data: An iterable, or a function that returns a new one for each pass. A set is read in
+            sorted order.
+
+    Returns:
+        An `IterPipe` of its elements.
+
+    Raises:
+        ConfigError: `data` is neither iterable nor callable.
+
+    Example:
+        >>> def lines():
+        ...     yield from ["first", "second"]
+        >>> list(pipes.iterable(lines).map(len))
+        [5, 6]
+    """
     if isinstance(data, Pipe) or isinstance(getattr(data, "pipe", None), Pipe):
         return as_iter(data)
     return Source(data)
