@@ -138,6 +138,8 @@ class FilesShard(Shard):
     files: FileColumn
     labels: Ints | None
 
+    in_memory = True  # its listing is, and would otherwise be sent with every task
+
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         return self
 
