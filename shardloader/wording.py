@@ -1,5 +1,30 @@
 """Phrases that messages and reports share."""
 
+#: What optional features need. A feature with the name of an extra has that extra's packages.
+PACKAGES = {
+    "audio": "soundfile>=0.13 miniaudio>=1.71 soxr>=0.5",
+    "bfloat16": "ml_dtypes",
+    "chat": "transformers>=5.25 jinja2>=3.1.6",
+    "http": "fsspec[http]",
+    "hub": "huggingface_hub",
+    "image": "pillow>=11.2 simplejpeg>=1.9 cykooz.resizer>=4,<5",
+    "jax": "jax>=0.4.35",
+    "mxnet": "mxnet==1.9.1 numpy<1.24 pyarrow<26",
+    "ray": "ray>=2.61",
+    "s3": "s3fs>=2025.9",
+    "text": "tokenizers",
+    "torch": "torch>=2.1 ml_dtypes",
+    "viz": "networkx",
+}
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def install_hint(feature: str) -> str:
+    """The command that installs what a feature needs.
+
+    It names the packages and not our extra, for which pip would look on an index.
+    """
+    return "run: pip install " + " ".join(f'"{package}"' for package in PACKAGES[feature].split())

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError
+from shardloader.wording import install_hint
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -15,7 +16,7 @@ def bfloat16() -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     except ModuleNotFoundError:
         raise ConfigError(
-            "NumPy needs the package ml_dtypes to hold bfloat16; run `pip install ml_dtypes`"
+            f"NumPy needs the package ml_dtypes to hold bfloat16; {install_hint('bfloat16')}"
         ) from None
     return dtype
 

@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.trees import Verbatim, map_leaves
+from shardloader.wording import install_hint
 
 _TEXT_AND_OBJECTS = "USOT"
 
 
 def require(package: str) -> Any:
-    """Import a framework, or say which extra brings it."""
+    """Import a framework, or say how to install it."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
         raise ConfigError(
-            f'output="{package}" needs {package}, which is not installed; install the extra '
-            f'shardloader[{package}] (in a checkout: pip install ".[{package}]")'
+            f'output="{package}" needs {package}, which is not installed; {install_hint(package)}'
         ) from error
 
 

@@ -17,6 +17,7 @@ from shardloader.execution import ProcessExecutor
 from shardloader.service.driver.entry import Driver, perform
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
+from shardloader.wording import install_hint
 
 
 class Link:
@@ -24,7 +25,7 @@ class Link:
 
     def __init__(self, role: str, label: str) -> None:
         if importlib.util.find_spec("ray") is None:
-            raise ConfigError("the data service needs Ray: pip install 'shardloader[ray]'")
+            raise ConfigError(f"the data service needs Ray; {install_hint('ray')}")
         self._executor = ProcessExecutor(Driver(role), {"link": 1})
         weakref.finalize(self, self._executor.close)
         self._label = label

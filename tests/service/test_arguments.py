@@ -42,14 +42,12 @@ def test_a_port_that_nobody_listens_on_is_an_error():
             check_listening(f"127.0.0.1:{taken.getsockname()[1]}")
 
 
-def test_without_ray_the_package_imports_and_names_the_extra():
+def test_without_ray_the_package_imports_and_says_how_to_install_it():
     script = (
         "import sys; sys.modules['ray'] = None; from shardloader import service as s; s.start()"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (
-        "ConfigError: the data service needs Ray: pip install 'shardloader[ray]'" in result.stderr
-    )
+    assert 'ConfigError: the data service needs Ray; run: pip install "ray>=' in result.stderr
 
 
 def test_the_command_names_a_missing_flag(capsys):

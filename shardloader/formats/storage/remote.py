@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.content import SMALL_BYTES, Content
+from shardloader.wording import install_hint
 
 DEFAULT_RETRIES = 5
 FIRST_DELAY_SECONDS = 0.25
@@ -31,7 +32,7 @@ _SIGNATURE = re.compile(
     r"|Expires|Signature|sig|s[et]|sk[et])=[^&]*"
 )
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_INSTALL = {"s3": "shardloader[s3]", "http": "shardloader[http]", "https": "shardloader[http]"}
+_FEATURES = {"s3": "s3", "http": "http", "https": "http", "hf": "hub"}
 # Not the global generator: its draws belong to the user's stream.
 _jitter = random.SystemRandom()
 # A forked child must not collect these: that would close the connections of its parent.
@@ -90,7 +91,7 @@ def _file_system(url: str) -> tuple[Any, str]:
         options = {http[1]: _http_options(url)} if http else {}
         system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
-        remedy = f"; run `pip install '{_INSTALL[protocol]}'`" if protocol in _INSTALL else ""
+        remedy = f"; {install_hint(_FEATURES[protocol])}" if protocol in _FEATURES else ""
         raise ConfigError(f"{url}: a package is missing ({error}){remedy}") from None
     except ValueError as error:
         raise ConfigError(f"{url}: fsspec cannot open this URL ({error})") from None
