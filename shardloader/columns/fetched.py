@@ -25,6 +25,10 @@ class FetchedColumn(Column):
     def origin(self, row: int) -> str:
         """The row's file, or its member of a tar, for an error."""
 
+    def head(self, row: int, count: int) -> bytes:
+        """The first `count` bytes of a row of bytes. It may read more, and give those too."""
+        return self[row]  # type: ignore[no-any-return]
+
 
 def is_fetched(column: Column) -> bool:
     return any(isinstance(segment, FetchedColumn) for segment in column.segments)

@@ -213,14 +213,70 @@ def test_what_max_seconds_cuts_is_planned_for_and_counted(speech):
     assert stats.truncated_items == lengths.sum() - found.sum()
 
 
-def test_headers_are_read_once_for_all_epochs(speech, monkeypatch):
-    calls, length = [], sl.Audio._length
-    monkeypatch.setattr(sl.Audio, "_length", lambda *args: calls.append(1) or length(*args))
-    with sl.load(speech[0], sl.Buckets(8), fields={"data": sl.Audio()}, cache=False) as loader:
+@pytest.mark.parametrize("format", ["flac", "wav"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_planning_reads_only_the_start_of_each_file_and_only_once(format, packed, tmp_path, tar):
+    files = {f"{n}.{format}": saved(noise(4 + n / 10), format) for n in range(20)}
+    source, stored = sl.Files(tmp_path), "data"
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    if packed:
+        source, stored = tar(files), format
+    total, process = sum(map(len, files.values())), psutil.Process()
+
+    def load(recipe):
+        return sl.load(source, recipe, fields={"x": sl.Audio(stored)}, workers=0, cache=False)
+
+    list(load(sl.Buckets(4)))  # imports and the tar's index are read now
+    start = process.io_counters().read_chars
+    loader = load(sl.Buckets(4))
+    assert len(loader) and process.io_counters().read_chars - start < total / 10
+    for _ in range(2):
+        start = process.io_counters().read_chars
+        found = [length for batch in loader for length in batch["x_length"]]
+        assert sorted(found) == [64_000 + 1_600 * n for n in range(20)]
+        reads = 2 if format == "wav" else 1  # libsndfile reads a copy in memory
+        assert process.io_counters().read_chars - start < reads * total + 20 * 2048
+
+
+def test_a_sound_that_has_grown_since_it_was_planned_is_not_cut_in_silence(tmp_path):
+    (path := tmp_path / "a.flac").write_bytes(saved(tone(0.1)))
+    loader = sl.load(sl.Files(tmp_path), sl.Budget(2_000), fields={"data": sl.Audio()}, workers=0)
+    path.write_bytes(saved(tone(0.2)))
+    with pytest.raises(sl.DataError, match="longer than when its header was read"):
         list(loader)
-        once = len(calls)
-        assert 60 <= once < 120
-        assert list(loader) and len(calls) == once
+
+
+def test_sound_and_tokens_can_both_count_in_chosen_rows_of_a_mix(shard):
+    files, ids = [saved(tone(n / 100)) for n in range(1, 11)], [[1] * 300] * 5 + [[1]] * 5
+    path = shard(files, ids=ids)
+    mix = sl.Mix([(sl.Select(path, lambda c: c["n"] % 2 == 0), 1), (path, 2)])
+    fields = {"x": sl.Audio("data", rate=1_000), "ids": "ids", "n": "n"}
+    batches = list(sl.load(mix, sl.Budget(600, by=("x", "ids")), fields=fields, workers=0))
+    assert sum(len(batch["n"]) for batch in batches) == 15
+    for batch in batches:
+        assert max(batch["x"].size, batch["ids"].size) <= 600
+        assert batch["x_length"].tolist() == (10 * batch["n"] + 10).tolist()
+
+
+@pytest.mark.parametrize("recipe", [sl.Packed(4_000, 2), sl.Concat(1_000, 2)])
+def test_sounds_can_be_laid_end_to_end(recipe, shard):
+    path = shard([saved(np.full(700 * n, n / 8)) for n in range(1, 5)])
+    batches = list(sl.load(path, recipe, fields={"data": sl.Audio()}, workers=0))
+    found = np.concatenate([batch["data"][batch["data_segment"] > 0] for batch in batches])
+    assert np.bincount((found * 8).astype(int)).tolist() == [0, 700, 1400, 2100, 2800]
+
+
+def test_the_items_of_a_dataset_are_decoded():
+    items = [{"flac": saved(tone(0.1))}, {"flac": b"bad"}, {"flac": saved(tone(0.3))}]
+    settings = {"fields": {"x": sl.Audio("flac", max_seconds=0.2)}, "workers": 0}
+    with sl.load(sl.Items(items), 2, on_error="skip", **settings) as loader:
+        assert [batch["x_length"].tolist() for batch in loader] == [[1600], [3200]]
+        assert (loader.stats().skipped_rows, loader.stats().truncated_items) == (1, 1600)
+    with pytest.raises(sl.ConfigError, match="without fetching every item"):
+        sl.load(sl.Items(items, n=[1, 2, 3]), sl.Budget(9_000, by="x"), **settings)
+    by_frames = sl.Items(items[::2], frames=[1600, 4800])
+    assert len(list(sl.load(by_frames, sl.Budget(5_000), **settings))) == 2
 
 
 def test_a_transform_gets_the_samples(speech):

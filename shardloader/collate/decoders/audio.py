@@ -61,10 +61,6 @@ class Audio(Decoder):
     def _type(self) -> FieldType:
         return FieldType("ragged", np.dtype(np.float32))
 
-    def _length(self, data: bytes) -> int:
-        """The samples of the file's row, from its header."""
-        return self._samples(read_header(data))[0]
-
     def _samples(self, header: Header) -> tuple[int, int]:
         """How many are kept, and how many the whole file has at the new rate."""
         rate = self.rate or header.rate

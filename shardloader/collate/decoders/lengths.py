@@ -1,14 +1,16 @@
 """The lengths that the rows of an `Audio` field will have, for a recipe that goes by it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from shardloader.collate.decoders.audio import Audio
 from shardloader.collate.decoders.batch import file_at
+from shardloader.collate.decoders.sound_files import HEAD_BYTES, read_header, stated_header
 from shardloader.columns import Ints
-from shardloader.columns.fetched import map_requests
+from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice
@@ -41,14 +43,19 @@ class SoundLengths:
         paths = fields.column(name, rows) if name and fields.corpus(name) else None
 
         def length(row: int) -> int:
-            data = None
             try:
-                data = files[row]
-                return self.audio._length(data or file_at(None if paths is None else paths[row]))
+                head = files.head(row, HEAD_BYTES) if isinstance(files, FetchedColumn) else b""
+                data = b"" if (header := stated_header(head)) else files[row]
             except DataError as error:
-                if data is None and not skippable(error, self.skip):
+                if not skippable(error, self.skip):
                     raise
                 return _REFUSED
+            with suppress(DataError):
+                if not header:
+                    data = data or file_at(None if paths is None else paths[row])
+                    header = stated_header(data[:HEAD_BYTES]) or read_header(data)
+                return self.audio._samples(header)[0]
+            return _REFUSED
 
         picks = list(range(rows.count)) if rows.mask is None else np.flatnonzero(rows.mask).tolist()
         remote = any(getattr(segment, "remote", False) for segment in files.segments)

@@ -78,6 +78,10 @@ class MemberColumn(FetchedColumn):
             with blaming(self.path):
                 raise
 
+    def head(self, row: int, count: int) -> bytes:
+        places = np.minimum(self.places[row : row + 1], [1 << 62, count, 1 << 62])
+        return replace(self.slice(row, row + 1), places=places)[0]  # type: ignore[no-any-return]
+
     def parsed(self, row: int, read: ReadRange) -> Any:
         offset, size, check = self.places[row].tolist()
         if size < 0:
