@@ -12,7 +12,7 @@ from time import perf_counter
 import numpy as np
 
 import shardloader as sl
-from benchmarks.figures import against, with_spread
+from benchmarks.figures import with_spread
 from benchmarks.settings import scaled
 from benchmarks.timing import interleaved
 from benchmarks.workloads import NOVELS
@@ -23,7 +23,7 @@ CHATS = scaled(20_000, 50)
 
 
 def write_chats(path: Path) -> Path:
-    """One to three questions and answers in each, which are the novels' paragraphs in order."""
+    """One to three questions and answers in each, which are the text's paragraphs in order."""
     paragraphs = cycle(NOVELS.read_text("utf-8").splitlines())
     with open(path, "w") as file:
         for number in range(CHATS):
@@ -84,7 +84,10 @@ def measure(work: Path) -> list[tuple[str, str]]:
     rates = interleaved({n: partial(chats_a_second, makers[n], work / "out") for n in makers})
     prep, *others = map(median, rates.values())
     ratio, size = prep / max(others), source.stat().st_size / 1e6
+    # Prep tokenizes each word of a megabyte once, so a shorter text, repeated, favours it.
+    text = f"{size:.0f} MB of chats, from {NOVELS.stat().st_size / 1e6:.1f} MB of distinct text"
     return [
-        *((f"chats a second, of {size:.0f} MB: {n}", with_spread(rates[n])) for n in rates),
-        ("prep over the faster `datasets.map`", against(f"{ratio:.2f}x", "1.5x", ratio >= 1.5)),
+        ("input", text),
+        *((f"chats a second: {n}", with_spread(rates[n])) for n in rates),
+        ("prep over the faster `datasets.map`", f"{ratio:.2f}x"),
     ]

@@ -37,7 +37,7 @@ def test_the_shards_give_the_batches_of_the_folder(photos, tmp_path, format):
     files = sl.Files(photos, label="folder")
     corpus = sl.prepare(photos, tmp_path / "out", format=format)
     assert corpus.classes == {"label": files.classes} == {"label": ["1-empty", "10", "2"]}
-    fields = ["data", "path", "label"]
+    fields = {"image": sl.Image("data", size=8), "label": "label", "data": "data", "path": "path"}
     batches = [next(iter(sl.load(s, 4, fields=fields, workers=0))) for s in (corpus, files)]
     assert repr(batches[0]) == repr(batches[1])
     assert list(batches[0]["data"]) == [(photos / name).read_bytes() for name in PATHS]

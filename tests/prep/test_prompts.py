@@ -93,12 +93,9 @@ def test_settings_that_cannot_work_say_why(rows_of, options, cause):
 
 @pytest.mark.extras
 def test_special_tokens_go_round_the_pair_and_the_end_token_comes_once(rows_of):
-    import tokenizers
-
     name = "google-bert/bert-base-uncased"
     options = {"prompt": "q", "completion": "a", "tokenizer": name}
-    words = ["[CLS]", "good", "day", "[SEP]"]
-    ids = list(map(tokenizers.Tokenizer.from_pretrained(name).token_to_id, words))
+    ids = [101, 2204, 2154, 102]  # [CLS] good day [SEP]
     expected = {"ids": [ids], "loss_mask": [[0, 0, 1, 1]]}
     assert rows_of("a.jsonl", '{"q": "good", "a": "day"}', **options, eos="[SEP]") == expected
     with pytest.raises(ConfigError, match="names no end token"):
