@@ -28,12 +28,36 @@ class Dataset(ABC):
         return map(self.__getitem__, range(len(self)))
 
     def transform(self, fn: Callable[..., Any], lazy: bool = True) -> "Dataset":
-        """A dataset of `fn(row)`, a tuple row being unpacked into arguments."""
+        """Apply a function to each row.
+
+        Args:
+            fn: A function of a row. A tuple row is passed as several arguments.
+            lazy: Whether `fn` runs each time a row is read. Otherwise it runs now, once a row.
+
+        Returns:
+            A dataset of the results.
+
+        Example:
+            >>> list(sl.ArrayDataset([1, 2], [10, 20]).transform(lambda x, y: int(x + y)))
+            [11, 22]
+        """
         transformed = _Transformed(self, fn)
         return transformed if lazy else SimpleDataset(list(transformed))
 
     def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> "Dataset":
-        """Like `transform`, for each row's first field only."""
+        """Apply a function to the first field of each row, and keep the other fields.
+
+        Args:
+            fn: A function of the first field.
+            lazy: Whether `fn` runs each time a row is read. Otherwise it runs now, once a row.
+
+        Returns:
+            A dataset of the changed rows.
+
+        Example:
+            >>> sl.SimpleDataset([("cat", 0), ("dog", 1)]).transform_first(str.upper)[1]
+            ('DOG', 1)
+        """
         return self.transform(partial(_on_first, fn), lazy)
 
 
@@ -59,7 +83,15 @@ class _Transformed(Dataset):
 
 
 class SimpleDataset(Dataset):
-    """Any list or array as a dataset."""
+    """A list or an array as a dataset, with the methods `transform` and `transform_first`.
+
+    Args:
+        items: Anything with `__len__` and `__getitem__`. It is not copied.
+
+    Example:
+        >>> list(sl.SimpleDataset(["a", "bc"]).transform(len))
+        [1, 2]
+    """
 
     def __init__(self, items: Any) -> None:
         self._items = items
@@ -72,7 +104,19 @@ class SimpleDataset(Dataset):
 
 
 class ArrayDataset(Dataset):
-    """Columns of equal length, side by side."""
+    """Columns of equal length as a dataset. A row is a tuple, unless there is only one column.
+
+    Args:
+        *columns: Arrays or lists, each with one item for each row.
+
+    Raises:
+        DataError: There is no column, or their lengths differ.
+
+    Example:
+        >>> dataset = sl.ArrayDataset(np.eye(2), ["cat", "dog"])
+        >>> dataset[1]
+        (array([0., 1.]), 'dog')
+    """
 
     columns: tuple[Column, ...]
 

@@ -18,10 +18,37 @@ __all__ = ["ArrayDataset", "DatasetLoader", "NumpyDataset", "SimpleDataset"]
 
 
 class DatasetLoader(dataset_loader.DatasetLoader):
-    """`shardloader.DatasetLoader` with GluonNLP's habits.
+    """GluonNLP's `DatasetLoader`, for programs that were written for it.
 
-    Batches are MXNet arrays unless `output` says otherwise. With no dataset workers and a
-    `circle_length` of 1, `dataset_fn` gets a bare path and not a list.
+    It has the methods of `shardloader.DatasetLoader`, and differs from it only in the default
+    `output` and in the argument of `dataset_fn`.
+
+    Args:
+        file_patterns: Globs or paths in one string, joined by commas. The matches are sorted.
+        file_sampler: The order of the files: `"sequential"`, `"random"`, or a sampler of indices.
+        dataset_fn: A function from a list of paths to a dataset. With no dataset workers and a
+            `circle_length` of 1, it gets one path and not a list.
+        batch_sampler_fn: A function from a dataset to lists of row numbers. It is required.
+        dataset_params: Keyword arguments for `dataset_fn`.
+        batch_sampler_params: Keyword arguments for `batch_sampler_fn`.
+        batchify_fn: A function from a list of rows to a batch. By default rows are stacked.
+        num_dataset_workers: The processes that load files; 0 loads them in this one.
+        num_batch_workers: The processes that make batches; 0 makes them in this one.
+        pin_memory: Whether batches come in page-locked memory.
+        circle_length: The files that make one dataset.
+        *args: The further arguments of `shardloader.DatasetLoader`, from `dataset_prefetch` on.
+        output: `"mxnet"`, `"numpy"`, `"torch"` or `"jax"`.
+        **kwargs: Its other keyword arguments.
+
+    Raises:
+        ConfigError: An argument cannot work, no file matches, or MXNet is not installed.
+
+    Example:
+        >>> from shardloader.gluon.loading import DatasetLoader, NumpyDataset
+        >>> np.save("part-0.npy", np.ones((8, 2), "float32"))
+        >>> loader = DatasetLoader("part-*.npy", "random", NumpyDataset, sl.Rows(4))
+        >>> [batch.shape for batch in loader]
+        [(4, 2), (4, 2)]
     """
 
     def __init__(

@@ -610,7 +610,7 @@ class MapPipe(Readable[T_co]):
             An `IterPipe` of the elements.
 
         Raises:
-            ConfigError: `sampler` cannot be iterated.
+            ConfigError: `seed` is not an integer.
 
         Example:
             >>> list(pipes.sequence("abc").to_iter([[2, 0], [1]]))

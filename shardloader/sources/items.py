@@ -31,6 +31,7 @@ class Items(ShardSource):
         ConfigError: The dataset can only be iterated, or a column has another length.
 
     Example:
+        >>> dataset = [{"ids": [4, 9, 2], "label": 0}, {"ids": [7], "label": 1}]
         >>> items = sl.Items(dataset, ids_length=[len(row["ids"]) for row in dataset])
         >>> loader = sl.load(items, sl.Buckets(64), shuffle=True)
     """

@@ -20,9 +20,9 @@ def test_pinning_numpy_falls_to_the_arena():
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "mxnet"])
-def test_a_missing_framework_names_its_extra(name, monkeypatch):
+def test_a_missing_framework_says_how_to_install_it(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ConfigError, match=rf"shardloader\[{name}\]"):
+    with pytest.raises(ConfigError, match=f'pip install "{name}'):
         Converter(name)
 
 

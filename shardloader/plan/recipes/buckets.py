@@ -20,10 +20,31 @@ from shardloader.samplers.optimal import optimal_keys
 
 @dataclass(frozen=True, repr=False)
 class Buckets(Recipe):
-    """`size` rows a batch, from one of `num_buckets` buckets chosen for the least padding.
+    """Batches of a fixed number of rows of similar length, which need little padding.
 
-    With `widths` (ints, or tuples of one int for each field in `by`) those are the buckets, and
-    batches are padded to exactly them. `last` applies to each bucket of each window.
+    Rows are grouped into buckets by length, and each batch comes from one bucket. The buckets are
+    chosen to give the whole source the least padding.
+
+    Args:
+        size: The rows in a batch.
+        num_buckets: The most buckets to make.
+        by: The field, or tuple of fields, whose lengths count; by default the only ragged one. It
+            may also be a numeric field or a column function, as for `Select`.
+        widths: The buckets' greatest lengths, in place of `num_buckets`. Batches are padded to
+            exactly these. For several fields in `by`, a width may be a tuple.
+        round_to: Padded lengths are multiples of this.
+        last: What happens to the short batch that each bucket may leave in each window: `"keep"`,
+            `"drop"`, or `"pad"` with empty rows.
+        too_long: What happens to a row over the largest width: `"error"`, `"truncate"` or `"drop"`.
+
+    Raises:
+        ConfigError: A number is not a positive integer, a width is no multiple of `round_to`, or
+            `by` is a function while `widths` or `"truncate"` is given.
+
+    Example:
+        >>> loader = sl.load("shards", sl.Buckets(32, widths=[4, 16], last="pad"), shuffle=True)
+        >>> sorted({batch["ids"].shape for batch in loader})
+        [(32, 4), (32, 16)]
     """
 
     size: int

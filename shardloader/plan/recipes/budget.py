@@ -14,8 +14,25 @@ from shardloader.samplers.ordering import dense_ranks, histogram
 
 @dataclass(frozen=True, repr=False)
 class Budget(Recipe):
-    """As many rows of similar length as keep rows times padded width within `tokens`, for each
-    field in `by`."""
+    """Batches of as many rows of similar length as fit in a number of tokens, padding included.
+
+    Args:
+        tokens: The most that rows times padded length may be, for each field in `by`.
+        by: The field, or tuple of fields, whose lengths count; by default the only ragged one. It
+            may also be a numeric field or a column function, as for `Select`.
+        round_to: Padded lengths are multiples of this.
+        max_rows: The most rows in a batch.
+        too_long: What happens to a row over the budget: `"error"`, `"truncate"` or `"drop"`.
+
+    Raises:
+        ConfigError: A number is not a positive integer, `round_to` is above `tokens`, or `by` is a
+            function while `too_long` is `"truncate"`.
+
+    Example:
+        >>> loader = sl.load("shards", sl.Budget(256), shuffle=True)
+        >>> all(batch["ids"].size <= 256 for batch in loader)
+        True
+    """
 
     tokens: int
     _: KW_ONLY

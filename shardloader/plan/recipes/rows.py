@@ -13,7 +13,20 @@ from shardloader.samplers.arguments import whole_number
 
 @dataclass(frozen=True, repr=False)
 class Rows(Recipe):
-    """`size` rows a batch. A short last batch is kept, dropped, or padded with empty rows."""
+    """Batches of a fixed number of rows. A plain number in `sl.load` means the same.
+
+    Args:
+        size: The rows in a batch.
+        last: What happens to a short last batch: `"keep"`, `"drop"`, or `"pad"` with empty rows.
+
+    Raises:
+        ConfigError: `size` is not a positive integer, or `last` is unknown.
+
+    Example:
+        >>> loader = sl.load({"x": np.arange(10)}, sl.Rows(4, last="drop"))
+        >>> [batch["x"].tolist() for batch in loader]
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
+    """
 
     size: int
     last: Last = "keep"
