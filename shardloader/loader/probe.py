@@ -1,26 +1,32 @@
 """A loader as a profile sees it. `debug.profiling.probe` says what each part is for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from shardloader.collate.items import Fetcher
 from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import join_windows, measure_window
 from shardloader.columns import Ints
-from shardloader.debug.profiling.probe import Lengths, Pool, Setup, Share
+from shardloader.debug.profiling.probe import Cause, Lengths, Pool, Setup, Share, Work
 from shardloader.execution import Future
+from shardloader.loader.causes import (
+    CONVERTING,
+    HANDING_OVER,
+    LARGER_BATCHES,
+    can_use_threads,
+    find_cause,
+)
 from shardloader.loader.engine.cursor import LoaderCursor
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.engine.workers import BATCH, DATASET
 from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.steps.mixes import MixJob
 from shardloader.plan.recipes import Buckets, Rows
 from shardloader.samplers.ordering import histogram
-
-_LARGER_BATCHES = "this cost comes with each batch, so only larger batches would lower it"
-_LIGHTER = {"": _LARGER_BATCHES, "pin": "choose fewer or narrower fields, or larger batches"}
 
 
 class LoaderProbe:
@@ -69,16 +75,20 @@ class _FileSetup(_Setup):
     def lengths(self) -> Sequence[Lengths]:
         return ()
 
-    def with_workers(self, pool: str, workers: int) -> str:
-        return f"num_{pool}_workers={workers}"
+    def cause(self, work: Work) -> Cause:
+        if work.tier not in self._names or work.tier == "plan":
+            return Cause(CONVERTING if work.tier == "pin" else HANDING_OVER, LARGER_BATCHES)
+        doing = f"`{work.function or work.tier}`"
+        if work.tier == "sample":
+            return Cause(doing, None, "sample with a recipe such as `sl.Buckets`", None)
+        if work.tier == "load":
+            keep = "keep datasets between epochs with `dataset_cached=True`"
+            return Cause(doing, None if work.cache_capacity else keep, "make it quicker", None)
+        remedy = "do the work once, in `dataset_fn`, and use the built-in batchify functions"
+        return Cause(doing, None, remedy, None)
 
-    def lighter(self, tier: str) -> str:
-        remedies = {
-            "load": "keep datasets between epochs with `dataset_cached=True`",
-            "sample": "sample with a recipe such as `sl.Buckets`",
-            "batch": "do the work once, in `dataset_fn`, and use the built-in batchify functions",
-        }
-        return (_LIGHTER | remedies).get(tier, "make it cheaper")
+    def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
+        return ", ".join(f"num_{pool}_workers={count}" for pool, count in counts.items())
 
     def steadier(self, tier: str) -> str:
         pool = BATCH if tier == "batch" else DATASET
@@ -99,14 +109,22 @@ class _ShardSetup(_Setup):
         tiers: dict[object, str] = {read_parts: "load"}
         tiers |= dict.fromkeys((plan_window, measure_window, join_windows), "sample")
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
-        return [Share(tier, task.seconds, task.nbytes, task.sections)]
+        ranges = task.args[0] if task.fn is read_parts else ()
+        rows = sum(bounds[-1] - bounds[0] for _, bounds, *_ in ranges)
+        return [Share(tier, task.seconds, task.nbytes, task.sections, rows)]
 
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
         scan, corpus = self._job.scan, self._job.corpus
-        if scan and (known := [own for own in scan.histograms if own]):
+        scans = [scan] if scan else []
+        if not scan and isinstance(self._job, MixJob):  # a stream of steps scans source by source
+            scans = list(self._job.scans.values())
+        if known := [own for each in scans for own in each.histograms if own]:
+            scan = scans[0]
             table, counts = scan.joined(known)
-            keys = scan.recipe._keys if isinstance(scan.recipe, Buckets) else table[:0]
+            recipe, keys = scan.recipe, table[:0]
+            if isinstance(recipe, Buckets) and len(scans) == 1:
+                keys = recipe._keys
             found = [(f, table[:, n], counts, keys[:, n]) for n, f in enumerate(scan.by)]
         else:
             found = []
@@ -118,36 +136,26 @@ class _ShardSetup(_Setup):
                     found.append((field, values, counts, values[:0]))
         return [_lengths(*parts) for parts in found if len(parts[1])]
 
-    def with_workers(self, pool: str, workers: int) -> str:
-        counts = tuple(workers if p.name == pool else p.workers for p in self.pools)
-        return f"workers={counts}"
+    def cause(self, work: Work) -> Cause:
+        return find_cause(self._job, work)
 
-    def lighter(self, tier: str) -> str:
-        context = self._job.context
-        remedies = {
-            "plan": "write a manifest with `shardloader index`, so that no shard is scanned",
-            "load": "read fewer `fields`, or rewrite the data with `shardloader prep` as shards "
-            "that need no decoding",
-            "sample": "use a smaller `window`",
-            "batch": "choose fewer or narrower `fields`",
-        }
-        if context.transform:
-            remedies["batch"] = "move the work from `transform` to a vectorised `batch_transform`"
-        elif context.batch_transform:
-            remedies["batch"] = "make `batch_transform` cheaper, or do its work on the accelerator"
-        return (_LIGHTER | remedies)[tier]
+    def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
+        if can_use_threads(self._job) and not (waits or self._job.options.threads):
+            return 'workers="auto"'
+        return f"workers={tuple(counts.get(pool.name, pool.workers) for pool in self.pools)}"
 
-    def steadier(self, tier: str) -> str:
-        if tier in ("load", "sample"):
-            return f"use a smaller `window`, which is ready sooner, or {self.lighter('load')}"
-        return self.lighter(tier)
+    def steadier(self, tier: str) -> None:
+        """No setting changes how far its workers run ahead."""
 
     def less_padding(self) -> str:
         recipe = self._job.context.form.recipe
         if isinstance(recipe, Rows):
-            return f"batch rows of like length together with `sl.Buckets({recipe.size})`"
+            buckets = f"batch rows of like length together with `sl.Buckets({recipe.size})`"
+            if isinstance(self._job.context.transform, Fetcher):
+                return f"give the lengths, as in `sl.Items(dataset, ids_length=...)`, and {buckets}"
+            return buckets
         if isinstance(recipe, Buckets):
-            return "use more buckets, or `sl.Packed`"
+            return "use more buckets, or for tokens `sl.Packed`"
         return "use a larger `window`, or a smaller `round_to` or `length`"
 
 

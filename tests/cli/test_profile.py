@@ -97,7 +97,7 @@ def test_sources_and_flags(run, line, steps, shown):
         ("shards --batch-size 0", "batch size"),
         ("shards --steps 0", "steps"),
         ("shards --step-ms nan", "--step-ms"),
-        ("shards --by label", "not a ragged field"),
+        ("shards --by nope", "nope"),
         ("shards --workers many", "two numbers"),
         ("shards --html missing/p.html", "a folder that exists"),
         ("shards --html same --trace same", "the same file"),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from shardloader.debug.profiling.probe import Pool, Setup
+from shardloader.debug.profiling.probe import Cause, Pool, Work
 from shardloader.debug.profiling.report import NOTICEABLE, Report, Stage
 from shardloader.debug.profiling.text import duration
 from shardloader.debug.profiling.tiers import TierMeter
@@ -17,6 +17,13 @@ _BUSY = 0.6  # workers that are idle for longer are not what is lacking
 _MUCH_PADDING = _MUCH_STARTUP = 0.3
 # Sending an element to a process and back costs about this long.
 _WORTH_SENDING = 5e-5
+# Work that needs a core for so much of its time gains little from more workers than cores.
+_COMPUTES = 0.75
+# Each process costs memory and start-up, so work that waits gets this many, or a doubling.
+_WAITING_WORKERS = 8
+_MUCH_QUEUING = 0.4
+_QUICK_BATCH = 1e-3
+_FULL = ", since every core has a worker"
 
 
 def advise(report: Report, loaders: Sequence[TierMeter], cores: int) -> list[str]:
@@ -28,40 +35,50 @@ def advise(report: Report, loaders: Sequence[TierMeter], cores: int) -> list[str
     ranked = sorted(report.stages, key=lambda stage: -stage.delay_seconds)
     costly = [s for s in ranked if s is bottleneck or report.cost(s) >= 2 * NOTICEABLE][:3]
     advice = [adviser.on_loop()] if bottleneck is report.loop else []
-    return [*advice, *map(adviser.on_stage, costly), *adviser.asides()]
+    advice += filter(None, map(adviser.on_stage, costly))
+    return [*advice, *adviser.asides()]
 
 
 class _Adviser:
     def __init__(self, report: Report, loaders: Sequence[TierMeter], cores: int) -> None:
         self._report, self._cores = report, cores
         self._nodes = {node.name: node for node in report.graph.nodes}
-        self._setups = {loader.name: loader.setup for loader in loaders}
+        self._loaders = {loader.name: loader for loader in loaders}
+        self._told_fewer: set[str] = set()
+        self._told: set[tuple[str, str]] = set()
 
     def on_loop(self) -> str:
         report = self._report
         waiting = report.share(report.waiting_seconds)
+        verdict = "speed" if waiting >= NOTICEABLE else "no setting would help, so speed"
         return (
-            f"The training loop takes {report.cost(report.loop):.0%} of the time, so faster "
-            f"loading would save {waiting:.0%} at most; speed up the training step."
+            f"The training loop takes {report.cost(report.loop):.0%} of the time, and faster "
+            f"loading would save {waiting:.0%} at most; {verdict} up the training step."
         )
 
-    def on_stage(self, stage: Stage) -> str:
+    def on_stage(self, stage: Stage) -> str | None:
+        """None if an earlier sentence has said it all."""
         node = self._nodes[stage.name]
-        loader, _, tier = stage.name.partition("/")
-        if setup := self._setups.get(loader):
-            pools = [pool for pool in setup.pools if tier in pool.tiers]
-            if pools:
-                return self._on_tier(stage, setup, pools[0], tier)
-            doing = "Converting and pinning" if tier else "Handing over batches"
-            return f"{doing} {self._takes(stage)}; {setup.lighter(tier)}."
+        if loader := self._loaders.get(stage.name.partition("/")[0]):
+            return self._on_tier(stage, loader)
         if stage.workers:
             return self._on_workers(stage, node.pipe)
         return f"`{_doing(stage, node.pipe)}` {self._takes(stage)}; {self._move(stage, node.pipe)}"
 
     def asides(self) -> Iterator[str]:
         report = self._report
+        for loader in self._loaders.values():
+            if loader.name not in self._told_fewer and (fewer := self._fewer(loader)):
+                yield f"{_capital(fewer)}."
+        slowest = report.slowest
+        crowded = slowest.queued >= _MUCH_QUEUING and report.cost(slowest) >= 2 * NOTICEABLE
+        if crowded and slowest.workers <= self._cores:
+            yield (
+                f"{slowest.name} spends {slowest.queued:.0%} of its time waiting for a core, which "
+                "other programs or the training loop's threads are using."
+            )
         if report.padding_share >= _MUCH_PADDING:
-            remedy = next(iter(self._setups.values())).less_padding()
+            remedy = max(self._loaders.values(), key=lambda m: m.padding_share).setup.less_padding()
             yield f"{report.padding_share:.0%} of the padded fields is padding; {remedy}."
         if report.restarts:
             yield (
@@ -74,25 +91,78 @@ class _Adviser:
                 f"{duration(report.seconds)} and is left out of the shares; a longer run would "
                 "give surer figures."
             )
+        each = (report.seconds - report.startup_seconds) / report.steps
+        if self._loaders and not report.live and each < _QUICK_BATCH:
+            yield (
+                f"A batch comes every {duration(each)} on average, so a training step that takes "
+                "longer needs no change. Profile it with `live=True` to be sure."
+            )
 
-    def _on_tier(self, stage: Stage, setup: Setup, pool: Pool, tier: str) -> str:
-        function = max(stage.functions, key=stage.functions.__getitem__, default=None)
-        inside = stage.functions[function] if function else 0.0
-        if not function or inside < stage.own_seconds / 2:
-            function, inside = tier, stage.own_seconds
-        if pool.workers:
-            busy = stage.busy * inside / stage.own_seconds if stage.own_seconds else 0.0
-            kind = "threads" if pool.threads else "workers"
-            finding = f"{pool.name.capitalize()} {kind} are {busy:.0%} busy in `{function}`"
-            if stage.busy < _BUSY:
-                waits = f"yet the loop waits {self._report.cost(stage):.0%} of the time for them"
-                return f"{finding}, {waits}; {setup.steadier(tier)}."
-            if pool.threads:  # a number of workers would mean processes, which are slower
-                return f"{finding}; {setup.lighter(tier)}."
-        else:
-            finding = f"`{function}` {self._takes(stage)}"
-        more = setup.with_workers(pool.name, self._enough(stage))
-        return f"{finding}; add workers: `{more}`.{self._otherwise(stage, setup.lighter(tier))}"
+    def _on_tier(self, stage: Stage, loader: TierMeter) -> str | None:
+        work, setup = loader.work(stage), loader.setup
+        cause = setup.cause(work)
+        # What is left over for the loader itself is mostly a side effect of the bottleneck.
+        left_over = not work.tier and stage is not self._report.slowest
+        if left_over or (loader.name, cause.doing) in self._told:
+            return None
+        self._told.add((loader.name, cause.doing))
+        pool = next((pool for pool in setup.pools if work.tier in pool.tiers), None)
+        finding = f"{cause.doing} {self._takes(stage)}."
+        if pool and pool.workers:
+            workers = counted(pool.workers, f"{pool.name} {'thread' if pool.threads else 'worker'}")
+            finding = (
+                f"{cause.doing} holds the loop up {self._report.cost(stage):.0%} of the time, "
+                f"with {workers} {stage.busy:.0%} busy{_how(stage)}."
+            )
+        settings = [cause.setting, pool and self._resize(stage, loader, pool, work, cause)]
+        first, *others = [*filter(None, [*settings, cause.remedy])]
+        if not any(settings):
+            full = stage.workers >= self._cores and cause.most_workers != 0 and not work.waits
+            first = f"no setting would help{_FULL * full}; {first}"
+        sentences = [finding, f"{_capital(first)}.", *(f"Or {other}." for other in others)]
+        return " ".join(filter(None, [*sentences, cause.note]))
+
+    def _resize(
+        self, stage: Stage, loader: TierMeter, pool: Pool, work: Work, cause: Cause
+    ) -> str | None:
+        """How to change a pool's workers, if that would help."""
+        if pool.name in self._too_many(loader):
+            self._told_fewer.add(loader.name)
+            return self._fewer(loader)
+        if pool.workers and stage.busy < _BUSY and (steadier := loader.setup.steadier(work.tier)):
+            return steadier
+        count = self._enough(stage, self._fitting(pool.workers, stage.computing))
+        count = count if cause.most_workers is None else min(count, cause.most_workers)
+        # A number of workers means processes, which are slower than as many threads.
+        if count <= pool.workers or (pool.threads and count < 2 * pool.workers):
+            return None
+        return f"add workers: `{loader.setup.with_workers({pool.name: count}, work.waits)}`"
+
+    def _fitting(self, workers: int, computing: float | None) -> int:
+        """As many workers as keep every core at work, given how much of their time is blocked."""
+        share = 1.0 if computing is None else computing
+        if share >= _COMPUTES:
+            return self._cores + int(max(workers - self._cores, 0) * (1 - share))
+        filling = max(self._cores / max(share, 0.01), self._cores + workers * (1 - share))
+        return min(round(filling), max(self._cores, 2 * workers, _WAITING_WORKERS))
+
+    def _too_many(self, loader: TierMeter) -> dict[str, int]:
+        """The pools that have far more workers than can run, and how many would do."""
+        pools = [pool for pool in loader.setup.pools if not pool.threads]
+        fitting = [self._fitting(p.workers, loader.usage.shares(*p.tiers)[0]) for p in pools]
+        return {p.name: n for p, n in zip(pools, fitting, strict=True) if p.workers >= 2 * n}
+
+    def _fewer(self, loader: TierMeter) -> str | None:
+        if not (counts := self._too_many(loader)):
+            return None
+        workers = sum(pool.workers for pool in loader.setup.pools)
+        return self._use_fewer(workers, loader.setup.with_workers(counts))
+
+    def _use_fewer(self, workers: int, setting: str) -> str:
+        return (
+            f"use fewer workers, `{setting}`: {workers} are too many for "
+            f"{counted(self._cores, 'core')}, and only cost start-up time and memory"
+        )
 
     def _on_workers(self, stage: Stage, pipe: Pipe) -> str:
         threads = getattr(getattr(pipe, "how", None), "in_threads", False)
@@ -108,7 +178,16 @@ class _Adviser:
                 f"{finding}; passing elements costs more than the work, so batch them first "
                 "or use `workers=0`."
             )
-        more = f"{'preloaders' if isinstance(pipe, Chunks) else 'workers'}={self._enough(stage)}"
+        name = "preloaders" if isinstance(pipe, Chunks) else "workers"
+        if not threads and stage.computing is not None:
+            finding += _how(stage)
+            fitting = self._fitting(stage.workers, stage.computing)
+            if fitting > stage.workers:
+                return f"{finding}; add workers: `{name}={self._enough(stage, fitting)}`."
+            if stage.workers >= 2 * fitting:
+                return f"{finding}; {self._use_fewer(stage.workers, f'{name}={fitting}')}."
+            return f"{finding}. No setting would help{_FULL}; make it cheaper."
+        more = f"{name}={self._enough(stage)}"
         if threads:
             caveat = " If it runs Python code, which holds the GIL, use `threads=False`."
         else:
@@ -136,13 +215,14 @@ class _Adviser:
 
     def _takes(self, stage: Stage) -> str:
         each = f", {duration(stage.own_seconds / stage.items)} an item" if stage.items else ""
-        return f"takes {self._report.cost(stage):.0%} of the time{each}, in the loop's own process"
+        share = self._report.cost(stage)
+        return f"takes {share:.0%} of the time{each}, in the loop's own process{_how(stage)}"
 
-    def _enough(self, stage: Stage) -> int:
-        """Workers to keep up with the loop: as many as there are cores, or else twice as many."""
-        needed = stage.own_seconds / max(self._report.loop.own_seconds, 1e-9)
-        most = max(self._cores, 2 * stage.workers, 2)
-        return max(min(math.ceil(needed), most), stage.workers + 1)
+    def _enough(self, stage: Stage, most: int | None = None) -> int:
+        """Workers to keep up with the loop, up to `most`: by default the cores, or a doubling."""
+        needed = math.ceil(stage.own_seconds / max(self._report.loop.own_seconds, 1e-9))
+        most = most or max(self._cores, 2 * stage.workers, 2)
+        return min(max(needed, stage.workers + 1), most)
 
     def _otherwise(self, stage: Stage, remedy: str) -> str:
         if self._enough(stage) <= self._cores:
@@ -151,6 +231,16 @@ class _Adviser:
             f" With {counted(self._cores, 'core')}, that helps only if it waits, as on a disk or "
             f"a network; if it computes, {remedy}."
         )
+
+
+def _how(stage: Stage) -> str:
+    if stage.computing is None:
+        return ""
+    return f", mostly {'computing' if stage.computing >= 0.5 else 'waiting'}"
+
+
+def _capital(phrase: str) -> str:
+    return phrase[0].upper() + phrase[1:]
 
 
 def _doing(stage: Stage, pipe: Pipe) -> str:

@@ -13,6 +13,7 @@ from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
+from shardloader.debug.profiling.usage import Usage
 from shardloader.execution import BufferStats, Future
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work
@@ -31,7 +32,7 @@ class StageMeter:
         self.node = node
         self.seconds = self.in_inputs = 0.0  # in its steps, and the part of that in other stages
         self.items = self.measure_at = 0
-        self.sizes = Sizes()
+        self.sizes, self.usage = Sizes(), Usage()
         self.work, self.startup = _NO_WORK, 0.0
         self.tiers: TierMeter | None = None
         self.cursors: weakref.WeakSet[Cursor[Any]] = weakref.WeakSet()
@@ -161,7 +162,8 @@ class PipeMeters:
         own, waited = (meter.work.seconds, meter.seconds) if workers else (here, meter.in_inputs)
         delay, busy = max(here - meter.startup, 0.0), ratio(own, max(workers, 1) * steady)
         node = meter.node
-        return [Stage(node.name, node.detail, own, waited, delay, *made, workers, busy)]
+        figures = own, waited, delay, *made, workers, busy
+        return [Stage(node.name, node.detail, *figures, {}, *meter.usage.shares(""))]
 
 
 def _startup(meter: StageMeter) -> float:
@@ -201,7 +203,8 @@ class _Stepper:
                 self._count(work)
                 self._next = self._of_workers
                 if executor := getattr(getattr(cursor, "runs", None), "executor", None):
-                    executor.observers.append(partial(_trace, self._log, meter.node.name))
+                    note = partial(_note, self._log, meter.usage, meter.node.name)
+                    executor.observers.append(note)
 
     def _of_loader(self, cursor: Any) -> Any:
         asked = perf_counter()
@@ -228,6 +231,7 @@ class _Stepper:
         )
 
 
-def _trace(log: EventLog, name: str, task: Future[Any]) -> None:
+def _note(log: EventLog, usage: Usage, name: str, task: Future[Any]) -> None:
     if task.pid:
+        usage.add(task)
         log.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.thread))

@@ -14,6 +14,7 @@ class Share(NamedTuple):
     seconds: float
     nbytes: int
     functions: Mapping[str, float]
+    rows: int = 0  # that it has loaded
 
 
 class Pool(NamedTuple):
@@ -23,6 +24,32 @@ class Pool(NamedTuple):
     workers: int
     tiers: tuple[str, ...]
     threads: bool = False
+
+
+class Work(NamedTuple):
+    """What was measured of a tier that holds the loop up. The loader itself is the tier ""."""
+
+    tier: str
+    function: str | None  # the one that took most of its time, if any did
+    blocked: float  # the share of its time in which it needed no core
+    from_disk: bool  # whether the loader has read data that were not in the page cache
+    rows: int  # that the loader has loaded, and their bytes
+    nbytes: int
+    cache_capacity: int
+
+    @property
+    def waits(self) -> bool:
+        return self.blocked > 0.5
+
+
+class Cause(NamedTuple):
+    """`doing` is the subject of a sentence. The other phrases are in the imperative."""
+
+    doing: str
+    setting: str | None = None  # an argument or variable that helps, other than more workers
+    remedy: str | None = None  # a change of the code or the data
+    most_workers: int | None = 0  # that could share the work, if there is a limit
+    note: str = ""
 
 
 class Lengths(NamedTuple):
@@ -66,14 +93,13 @@ class Setup(Protocol):
 
     def lengths(self) -> Sequence[Lengths]: ...
 
-    def with_workers(self, pool: str, workers: int) -> str:
-        """The argument that gives a pool this many workers, as the user would write it."""
+    def cause(self, work: Work) -> Cause: ...
 
-    def lighter(self, tier: str) -> str:
-        """How to give a tier less to do, as a phrase in the imperative."""
+    def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
+        """The argument that gives pools so many workers, as the user would write it."""
 
-    def steadier(self, tier: str) -> str:
-        """How to keep a tier's workers from standing idle, in the same form."""
+    def steadier(self, tier: str) -> str | None:
+        """How to keep a tier's workers from standing idle, if a setting does that."""
 
     def less_padding(self) -> str: ...
 

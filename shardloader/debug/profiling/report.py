@@ -33,6 +33,10 @@ class Stage:
     """The share of its workers' time that they worked; without workers, the share of the run."""
     functions: Mapping[str, float] = field(default_factory=dict)
     """Seconds in each of the user's functions, where they are timed apart."""
+    computing: float | None = None
+    """The share of its own time that needed a core, and was not blocked. None if unknown."""
+    queued: float = 0.0
+    """The share of its own time in which it was ready to run, but had no core."""
 
     def __str__(self) -> str:
         return f"{self.name}({self.detail})" if self.detail else self.name

@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
-from shardloader.debug.profiling.probe import Probe, Setup, Share
+from shardloader.debug.profiling.probe import Probe, Setup, Share, Work
 from shardloader.debug.profiling.report import Stage, ratio
+from shardloader.debug.profiling.usage import Usage
 from shardloader.execution import Future
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
 _HERE = ""  # in place of a pool, for tasks that ran in this process
+# Less than this may be a library that is imported late.
+_COLD_BYTES = 1 << 20
 Interval = tuple[float, float]
 
 
@@ -20,6 +23,8 @@ class TierMeter:
     def __init__(self, name: str, setup: Setup, log: EventLog) -> None:
         self.name, self.setup, self._log = name, setup, log
         self.startup = self.padding_share = 0.0
+        self.usage, self._waited_before = Usage(), False
+        self._rows = self._cache_capacity = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._delays: defaultdict[str, float] = defaultdict(float)
         self._functions: defaultdict[str, defaultdict[str, float]] = defaultdict(
@@ -55,6 +60,8 @@ class TierMeter:
         for probe, before in list(self._probes.items()):
             totals = probe.totals()
             self.padding_share = totals.padding_share
+            caches = (buffer for buffer in totals.buffers if buffer.name == "cache bytes")
+            self._cache_capacity = next(caches).capacity or 0
             for name in _COUNTED:
                 self._totals[name] += getattr(totals, name) - before[name]
                 before[name] = getattr(totals, name)
@@ -63,12 +70,29 @@ class TierMeter:
     def restarts(self) -> int:
         return int(self._totals["restarts"])
 
+    def work(self, stage: Stage) -> Work:
+        """What the loader needs to know of one of its stages, to say why that is slow."""
+        function = max(stage.functions, key=stage.functions.__getitem__, default=None)
+        if function and sum(stage.functions.values()) < stage.own_seconds / 2:
+            function = None
+        return Work(
+            tier=stage.name.partition("/")[2],
+            function=function,
+            blocked=0.0 if stage.computing is None else 1 - stage.computing,
+            from_disk=self.usage.disk_bytes >= _COLD_BYTES,
+            rows=self._rows,
+            nbytes=int(self._totals["bytes_read"]),
+            cache_capacity=self._cache_capacity,
+        )
+
     def _observe(self, task: Future[Any]) -> None:
         """Called by whichever thread finishes a task, so the loop's thread does the counting."""
         if task.pid:  # else its worker died
             lane = "" if task.inline else f"{task.tier} worker", task.pid, task.thread
             pool = _HERE if task.inline else task.tier
-            self._observed.append((pool, task.started, lane, self.setup.shares(task)))
+            shares = self.setup.shares(task)
+            self.usage.add(task, [share.tier for share in shares])
+            self._observed.append((pool, task.started, lane, shares))
 
     def _catch_up(self) -> None:
         for _ in range(len(self._observed)):
@@ -82,7 +106,8 @@ class TierMeter:
         if not here and lane not in self._lanes:
             self._lanes.add(lane)
             self._workers_began += [start] * (lane[1] != os.getpid())  # a thread starts at once
-        for tier, seconds, nbytes, functions in shares:
+        for tier, seconds, nbytes, functions, rows in shares:
+            self._rows += rows
             self._seconds[tier] += seconds
             self._tasks[tier] += 1
             self._nbytes[tier] += nbytes
@@ -104,7 +129,7 @@ class TierMeter:
             return
         finished, self._finished = self._finished, []
         began, self._workers_began = self._workers_began, []
-        gaps = [(asked, got)]
+        gaps, delays = [(asked, got)], defaultdict[str, float](float)
         for pool in (_HERE, *(pool.name for pool in reversed(self.setup.pools))):
             tasks = [(interval, shares) for name, interval, shares in finished if name == pool]
             if not tasks:
@@ -113,20 +138,17 @@ class TierMeter:
             before = _length(gaps)
             gaps = _without(gaps, [interval for interval, _ in tasks])
             if pool != _HERE:
-                self._share_out(before - _length(gaps), tasks, asked)
-        if began:
+                for tier, share in _shares_of(tasks, asked).items():
+                    delays[tier] += (before - _length(gaps)) * share
+        first, self._waited_before = not self._waited_before, True
+        if first:  # the loader has also laid out its epoch
+            self.startup += _length(gaps)
+        elif began:
             self.startup += _length(_without(gaps, [(max(began), got)]))
-
-    def _share_out(
-        self, waited: float, tasks: Sequence[tuple[Interval, Sequence[Share]]], asked: float
-    ) -> None:
-        """To each tier, by how long it worked during the wait."""
-        worked: defaultdict[str, float] = defaultdict(float)
-        for (start, stop), shares in tasks:
-            for share in shares:
-                worked[share.tier] += share.seconds * ratio(stop - asked, stop - start)
-        for tier, seconds in worked.items():
-            self._delays[tier] += waited * ratio(seconds, sum(worked.values()))
+        # Passing a task to a worker and back is a part of it, unless that is the larger part.
+        passing = 0.0 if first or began else ratio(_length(gaps), sum(delays.values()))
+        for tier, seconds in delays.items():
+            self._delays[tier] += seconds * (1 + passing)
 
     def stages(
         self, details: Mapping[str, str], inside: float, items: int, nbytes: int, steady: float
@@ -151,6 +173,7 @@ class TierMeter:
                         pool.workers,
                         ratio(self._seconds[tier], available),
                         dict(self._functions[tier]),
+                        *self.usage.shares(tier),
                     )
                 )
         blocked = sum(self._delays.values()) + self.startup
@@ -169,6 +192,15 @@ class TierMeter:
     def _made(self, tier: str) -> tuple[int, int]:
         read = int(self._totals["bytes_read"])  # mapped shards are in no task's result
         return self._tasks[tier], read if tier == "load" else self._nbytes[tier]
+
+
+def _shares_of(tasks: Sequence[tuple[Interval, Sequence[Share]]], asked: float) -> dict[str, float]:
+    """Each tier's share of the work that these tasks did since `asked`."""
+    worked: defaultdict[str, float] = defaultdict(float)
+    for (start, stop), shares in tasks:
+        for share in shares:
+            worked[share.tier] += share.seconds * ratio(stop - asked, stop - start)
+    return {tier: ratio(seconds, sum(worked.values())) for tier, seconds in worked.items()}
 
 
 def _length(intervals: Sequence[Interval]) -> float:

@@ -1,0 +1,213 @@
+"""Why a tier of `load` is slow, and what would give it less to do. A profile's advice quotes it."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from shardloader.collate.decoders.audio import Audio
+from shardloader.collate.items import Fetcher
+from shardloader.columns.fetched import READING
+from shardloader.columns.kernel import NATIVE
+from shardloader.debug.profiling.probe import Cause, Work
+from shardloader.debug.profiling.text import size
+from shardloader.formats.storage.cache import DownloadCache
+from shardloader.loader.shards.labels import name_of
+from shardloader.loader.shards.planner import ShardJob
+from shardloader.memory import default_budget
+from shardloader.sources.files import FilesShard
+from shardloader.sources.shard import Shard
+
+LARGER_BATCHES = "use larger batches, since this cost comes with each batch"
+HANDING_OVER, CONVERTING = "Handing over batches", "Converting and pinning"
+_PREP = "`shardloader prep SOURCE --out FOLDER`"
+_FEWER_FIELDS = "choose fewer or narrower `fields`"
+_PROCESSES = 'pass `workers="processes"`, since threads wait for the GIL'
+_MANY_COLUMNS = 16
+_MUCH_BLOCKING = 0.25
+# Room for shards that are larger than those seen, and for what the cache spends on each.
+_MARGIN = 1.25
+
+
+def can_use_threads(job: ShardJob) -> bool:
+    """Whether `workers="auto"` means threads."""
+    return NATIVE and not job.calls_user and job.options.timeout is None
+
+
+def find_cause(job: ShardJob, work: Work) -> Cause:
+    if work.tier == "plan":
+        return _planning(job)
+    if work.tier == "sample":
+        return Cause("Shuffling windows and cutting them into batches", "use a smaller `window`")
+    if work.tier == "load":
+        return _loading(job, work)
+    if cause := _in_function(job, work) or _many_columns(job):
+        return cause
+    if work.tier == "batch":
+        return _gathering(job, work)
+    if work.tier == "pin":
+        return Cause(CONVERTING, f"{_FEWER_FIELDS}, or larger batches")
+    return Cause(HANDING_OVER, _threads_instead(job) or LARGER_BATCHES)
+
+
+def _planning(job: ShardJob) -> Cause:
+    doing = "Scanning the source, once before the first batch,"
+    files = [s for s in job.corpus.shards if not (s.in_memory or isinstance(s, FilesShard))]
+    if all(shard.info and shard.info.checksum for shard in files):
+        return Cause(doing, remedy="a longer run pays it only once")
+    upload = ", and upload it with the shards" * any(shard.remote for shard in files)
+    return Cause(doing, remedy=f"write a manifest with `shardloader index FOLDER`{upload}")
+
+
+def _many_columns(job: ShardJob) -> Cause | None:
+    """Each array of a batch is a Python object, which costs more than a few numbers do."""
+    context = job.context
+    scalars = [
+        str(field.stored_name)
+        for field in context.stored_fields.values()
+        if isinstance(field.stored_name, str)
+        and (stored := context.schema.get(field.stored_name))
+        and (stored.kind, stored.shape) == ("dense", ())
+    ]
+    if len(scalars) < _MANY_COLUMNS:
+        return None
+    names = json.dumps(scalars[:2], ensure_ascii=False)[1:-1] + ", ..."
+    return Cause(
+        f"Making an array for each of {len(scalars):,} columns in every batch",
+        f'put them side by side in one: `fields={{"x": sl.Field([{names}], dtype="float32")}}`, '
+        "or leave out those that you do not need",
+    )
+
+
+def _loading(job: ShardJob, work: Work) -> Cause:
+    shards = job.corpus.shards
+    remote = [shard for shard in shards if shard.remote]
+    if remote and work.waits:
+        return _downloading(job, work, remote)
+    if work.waits and work.from_disk:
+        return _cold("Reading shards from the disk")
+    if any(shard.info and not shard.info.sliceable for shard in shards):
+        doing, remedy = "Decoding compressed shards", f"rewrite them uncompressed with {_PREP}"
+    elif remote:
+        doing, remedy = "Copying shards out of the download cache", "load a local copy of them"
+    else:
+        doing = "Converting data in memory" if shards[0].in_memory else "Opening shards"
+        return Cause(doing, _larger_cache(job, work), "only the first epoch pays for it")
+    setting = _larger_cache(job, work)
+    once = "Only the first epoch pays for it, since the cache holds them all."
+    note = once if setting is None and _cache_bytes(job, work) <= work.cache_capacity else ""
+    return Cause(doing, setting, f"{remedy}, so that they are mapped", len(shards), note)
+
+
+def _downloading(job: ShardJob, work: Work, remote: Sequence[Shard]) -> Cause:
+    doing, remedy = "Downloading shards", "copy them to a local disk"
+    total, capacity = sum(s.info.file_bytes for s in remote if s.info), DownloadCache().capacity
+    if total <= capacity:
+        note = (
+            "Later epochs and runs find them in the download cache. More workers help only until "
+            "the network is full."
+        )
+        return Cause(doing, None, remedy, len(remote), note)
+    setting = (
+        f"set `SHARDLOADER_CACHE_BYTES={_mebibytes(total * _MARGIN)}M`: the download cache is too "
+        f"small, with {size(capacity)} for {size(total)}, so shards are downloaded again and again"
+    )
+    return Cause(doing, setting, remedy, len(remote))
+
+
+def _cold(doing: str) -> Cause:
+    return Cause(
+        doing,
+        remedy="keep the data on a faster disk",
+        note="Later epochs are served from the system's page cache, if the data fit in memory.",
+    )
+
+
+def _cache_bytes(job: ShardJob, work: Work) -> float:
+    """What the chosen fields of all rows would take, to judge by those that were loaded."""
+    return work.nbytes / max(work.rows, 1) * sum(job.corpus.rows)
+
+
+def _larger_cache(job: ShardJob, work: Work) -> str | None:
+    needed, capacity = _cache_bytes(job, work), work.cache_capacity
+    budget = job.options.memory_budget or default_budget()
+    # The cache has three quarters of the budget, and the default budget a quarter of the memory.
+    wanted = needed * _MARGIN * 4 / 3
+    if needed <= capacity or wanted > max(2 * default_budget(), budget):
+        return None
+    larger = f"memory_budget={_mebibytes(wanted)} * 2**20"
+    if job.cache:
+        why = f"the cache is too small, with {size(capacity)} for {size(needed)}"
+        return f"pass `{larger}`: {why}, so every epoch loads them again"
+    arguments = "cache=True" + f", {larger}" * (wanted > budget)
+    return f"pass `{arguments}`: without the cache, every epoch loads them again"
+
+
+def _mebibytes(nbytes: float) -> int:
+    return math.ceil(nbytes / 2**20)
+
+
+def _in_function(job: ShardJob, work: Work) -> Cause | None:
+    context, name = job.context, work.function
+    fetcher = context.transform if isinstance(context.transform, Fetcher) else None
+    transform = fetcher.transform if fetcher else context.transform
+    if decoder := next((d for d in context.decoders.values() if d._label == name), None):
+        remedy = "store the images as JPEG files that are little larger than `size`"
+        if isinstance(decoder, Audio):
+            remedy = "store the sounds as WAV files, at the `rate` that you ask for"
+        return _needing_the_gil(job, work, f"Decoding in `{name}`", remedy)
+    if name == READING or (name is None and work.waits and _reads_files(job)):
+        return _reading_files(job, work)
+    if fetcher and name == name_of(fetcher):
+        remedy = "make it cheaper, or write its items once with `sl.ShardWriter` and load those"
+        if work.waits:
+            remedy = "give the dataset a `__getitems__` that fetches a batch's rows in one request"
+    elif transform and name == name_of(transform):
+        remedy = "do its work once, as with `shardloader prep --transform`"
+        if not work.waits:
+            remedy = f"move its work to a vectorised `batch_transform`, or {remedy}"
+    elif name is not None:
+        remedy = "make it quicker" + ", or do its work on the accelerator" * (not work.waits)
+    else:
+        return None
+    return Cause(f"`{name}`", None, remedy, None)
+
+
+def _reads_files(job: ShardJob) -> bool:
+    """Whether rows are files or members of tars, which are read only for their batch."""
+    return any(isinstance(s, FilesShard) or ".tar" in s.name for s in job.corpus.shards)
+
+
+def _reading_files(job: ShardJob, work: Work) -> Cause:
+    if any(shard.remote for shard in job.corpus.shards):
+        remedy = f"copy them to a local disk, or pack them into shards with {_PREP}"
+        return Cause("Fetching remote files for each batch", None, remedy, None)
+    remedy = f"pack them into shards with {_PREP}" if _reads_files(job) else _FEWER_FIELDS
+    return _needing_the_gil(job, work, "Reading each row's file", remedy)
+
+
+def _needing_the_gil(job: ShardJob, work: Work, doing: str, remedy: str) -> Cause:
+    """For work that takes the GIL several times a row. More threads would only wait too."""
+    if job.options.threads and work.blocked >= _MUCH_BLOCKING and not work.from_disk:
+        return Cause(doing, _PROCESSES, remedy)
+    return Cause(doing, None, remedy, None)
+
+
+def _gathering(job: ShardJob, work: Work) -> Cause:
+    if work.waits and work.from_disk:
+        return _cold("Reading rows from the disk")
+    if isinstance(job.context.transform, Fetcher):
+        remedy = "return arrays rather than lists, or write the items once with `sl.ShardWriter`"
+        return Cause("Batching the dataset's items", None, remedy, None)
+    if job.context.transform:
+        remedy = "move its work to a `batch_transform`, which leaves the rows to the kernel"
+        return Cause("Passing each row through `transform`", None, remedy, None)
+    doing = "Gathering and padding rows"
+    if not can_use_threads(job):
+        return Cause(doing, None, _FEWER_FIELDS, None)
+    return Cause(doing, _threads_instead(job), _FEWER_FIELDS)
+
+
+def _threads_instead(job: ShardJob) -> str | None:
+    if can_use_threads(job) and not (job.options.threads or job.context.decoders):
+        return 'pass `workers="auto"`, whose threads work ahead and have no batches to send'
+    return None
