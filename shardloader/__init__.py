@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from shardloader.sources.mix import Mix
     from shardloader.sources.tokens import Tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArrayDataset",
     "Audio",

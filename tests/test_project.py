@@ -49,11 +49,23 @@ def test_the_public_names_are_these(name):
     assert all(getattr(module, public) is not None for public in module.__all__)
 
 
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_and_the_site_list_the_public_names(name):
+    listed = set(re.findall(r"`(?:\w+\.)?(\w+)`", (CHECKOUT / "docs/reference.md").read_text()))
+    assert set(PUBLIC[name].split()) <= listed
+    assert f"api/shardloader{name}.md" in (CHECKOUT / "mkdocs.yml").read_text()
+
+
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"^## (.*)", (CHECKOUT / "CHANGELOG.md").read_text(), re.M)
+    assert versions[0] == importlib.import_module("shardloader").__version__
+
+
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
+PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
 
 
 @pytest.mark.extras

@@ -1,0 +1,92 @@
+# The manual as a site; scripts/docs builds it.
+site_name: shardloader
+use_directory_urls: false # so that site/index.html opens without a server
+hooks: [scripts/docs_hooks.py]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, examples, shardloader]
+not_in_nav: /examples/*
+
+theme:
+  name: material
+  font: false # the pages fetch nothing from elsewhere
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            extensions: ["scripts/docs_hooks.py:DoctestExamples"]
+            filters: public
+            heading_level: 1
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Concepts: concepts.md
+  - Guides:
+      - A text classifier: guides/text-classifier.md
+      - Fine-tuning: guides/fine-tuning.md
+      - Pretraining: guides/pretraining.md
+      - Images: guides/images.md
+      - Speech: guides/speech.md
+      - Tables: guides/tables.md
+      - Many GPUs: guides/many-gpus.md
+      - Finding a stall: guides/finding-a-stall.md
+      - Moving from another loader: migrating.md
+      - Examples: examples/index.md
+  - Topics:
+      - Preparing data: preparing.md
+      - Sources: sources.md
+      - Loading: loading.md
+      - Batch recipes: recipes.md
+      - Images and sound: media.md
+      - Ranks and checkpoints: ranks.md
+      - Steps: steps.md
+      - Frameworks: frameworks.md
+      - Formats and limits: formats.md
+      - Remote shards: remote.md
+      - Failures and memory: failures.md
+      - Profiling: profiling.md
+      - Pipes: pipes.md
+      - Graphs: graphs.md
+      - The data service: service.md
+      - Samplers and batchify functions: samplers.md
+  - Reference:
+      - All public names: reference.md
+      - shardloader: api/shardloader.md
+      - batchify: api/shardloader.batchify.md
+      - debug: api/shardloader.debug.md
+      - gluon.batchify: api/shardloader.gluon.batchify.md
+      - gluon.loading: api/shardloader.gluon.loading.md
+      - gluon.sampler: api/shardloader.gluon.sampler.md
+      - huggingface: api/shardloader.huggingface.md
+      - lightning: api/shardloader.lightning.md
+      - pipes: api/shardloader.pipes.md
+      - service: api/shardloader.service.md
+      - testing: api/shardloader.testing.md
+  - Project:
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+      - Contributing: contributing.md
+      - Changelog: changelog.md
