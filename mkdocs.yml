@@ -1,20 +1,11 @@
-# The manual as a site; scripts/docs builds it.
+# The manual as a site, which scripts/docs builds with Zensical.
 site_name: shardloader
 use_directory_urls: false # so that site/index.html opens without a server
-hooks: [scripts/docs_hooks.py]
-watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, examples, shardloader]
-not_in_nav: /examples/*
+docs_dir: build/docs # written by scripts/docs_pages.py
 
 theme:
-  name: material
   font: false # the pages fetch nothing from elsewhere
   features: [content.code.copy, navigation.footer, navigation.sections]
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - tables
@@ -30,7 +21,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            extensions: ["scripts/docs_hooks.py:DoctestExamples"]
+            extensions: ["scripts/docs_pages.py:DoctestExamples"]
             filters: public
             heading_level: 1
             inherited_members: true
