@@ -7,6 +7,7 @@ from shardloader.debug.text import text_lines
 from shardloader.pipes.graphs import svg
 from shardloader.pipes.graphs.graph import Graph, traverse
 from shardloader.pipes.graphs.svg import PALETTE, one_line
+from shardloader.wording import install_hint
 
 
 def _graph(subject: Any) -> Graph:
@@ -14,7 +15,20 @@ def _graph(subject: Any) -> Graph:
 
 
 def print_graph(graph: Any, file: TextIO | None = None) -> None:
-    """Print each stage once, from the sources down, with forks that split and join."""
+    """Print the stages of a pipe or a loader, from the sources down, without reading any data.
+
+    Args:
+        graph: A pipe, a loader, or a graph from `pipes.traverse`.
+        file: Where to print; by default the standard output.
+
+    Raises:
+        ConfigError: `graph` is none of these.
+
+    Example:
+        >>> debug.print_graph(pipes.iterable(range(9)).batch(2))
+        ● iter.Source(range(0, 9))
+        ● iter.Batcher(2)
+    """
     print("\n".join(text_lines(_graph(graph))), file=file)
 
 
@@ -23,13 +37,43 @@ def to_svg(
     colours: Mapping[str, str] | None = None,
     captions: Mapping[str, str] | None = None,
 ) -> str:
-    """A self-contained picture. `colours` fill boxes and `captions` add lines, by node name."""
+    """Draw the stages of a pipe or a loader as a picture.
+
+    Args:
+        graph: A pipe, a loader, or a graph from `pipes.traverse`.
+        colours: The colours to fill boxes with, by the name of the node.
+        captions: A line to add to boxes, by the name of the node.
+
+    Returns:
+        The text of an SVG file that needs nothing else.
+
+    Raises:
+        ConfigError: `graph` is none of these.
+
+    Example:
+        >>> from pathlib import Path
+        >>> size = Path("loader.svg").write_text(debug.to_svg(sl.load("shards", 64)), "utf-8")
+    """
     drawn = _graph(graph)
     return svg.draw(drawn.nodes, drawn.edges, colours, captions)
 
 
 def to_mermaid(graph: Any) -> str:
-    """The source of a Mermaid flowchart."""
+    """Describe the stages of a pipe or a loader as a Mermaid flowchart, for Markdown pages.
+
+    Args:
+        graph: A pipe, a loader, or a graph from `pipes.traverse`.
+
+    Returns:
+        The flowchart's source.
+
+    Raises:
+        ConfigError: `graph` is none of these.
+
+    Example:
+        >>> debug.to_mermaid(sl.load("shards", 64)).splitlines()[0]
+        'flowchart TD'
+    """
     graph = _graph(graph)
     ids = _ids(graph)
     shapes = {"iter": '(["{}"])', "map": '["{}"]', "tier": '{{{{"{}"}}}}'}
@@ -44,7 +88,21 @@ def to_mermaid(graph: Any) -> str:
 
 
 def to_dot(graph: Any) -> str:
-    """The source of a Graphviz graph."""
+    """Describe the stages of a pipe or a loader as a Graphviz graph.
+
+    Args:
+        graph: A pipe, a loader, or a graph from `pipes.traverse`.
+
+    Returns:
+        The graph's source, in the DOT language.
+
+    Raises:
+        ConfigError: `graph` is none of these.
+
+    Example:
+        >>> debug.to_dot(sl.load("shards", 64)).splitlines()[0]
+        'digraph pipe {'
+    """
     graph = _graph(graph)
     ids = _ids(graph)
     styles = {"iter": "filled,rounded", "map": "filled", "tier": "filled,dashed"}
@@ -60,11 +118,26 @@ def to_dot(graph: Any) -> str:
 
 
 def to_networkx(graph: Any) -> Any:
-    """A `networkx.DiGraph` of node names, each with the attributes label, kind and pipe."""
+    """Convert the stages of a pipe or a loader to a NetworkX graph.
+
+    Args:
+        graph: A pipe, a loader, or a graph from `pipes.traverse`.
+
+    Returns:
+        A `networkx.DiGraph` of node names, each with the attributes `label`, `kind` and `pipe`.
+
+    Raises:
+        ConfigError: `graph` is none of these.
+        ImportError: NetworkX is not installed.
+
+    Example:
+        >>> list(debug.to_networkx(pipes.iterable(range(9)).batch(2)).edges)
+        [('iter.Source', 'iter.Batcher')]
+    """
     try:
         import networkx
     except ImportError as error:
-        raise ImportError('to_networkx needs networkx: pip install "shardloader[viz]"') from error
+        raise ImportError(f"to_networkx needs networkx; {install_hint('viz')}") from error
     graph = _graph(graph)
     result = networkx.DiGraph()
     for node in graph.nodes:

@@ -24,10 +24,25 @@ from shardloader.samplers.arguments import whole_number
 
 
 def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False) -> "Profile":
-    """Time every stage, over one pass or its first `steps`.
+    """Time every stage of a pipe or a loader, to find what limits its speed.
 
-    A loader is read through a twin with workers of its own, and stays where it is. With `live`,
-    nothing is read yet: iterate over the profile in your training loop, in place of what it wraps.
+    Args:
+        pipe_or_loader: What to time. Unless `live` is set, a loader is read through a copy with
+            workers of its own, and keeps its position.
+        steps: How many elements to time; by default one pass.
+        live: Whether to time your training loop too. Nothing is read yet: iterate over the
+            profile in place of the pipe or the loader.
+
+    Returns:
+        A `Profile`. Print it to see the times, the bottleneck and the advice.
+
+    Raises:
+        ConfigError: `pipe_or_loader` is neither of these, or `steps` is not a positive integer.
+
+    Example:
+        >>> profile = debug.profile(sl.load("shards", 8), steps=10)
+        >>> profile.steps
+        10
     """
     subject, limit = pipe_or_loader, None if steps is None else whole_number(steps, "steps")
     if isinstance(subject, Cursor):
@@ -54,7 +69,17 @@ def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False
 
 
 class Profile:
-    """Where the time went. `debug.profile` makes one; a live one may be read at any moment."""
+    """Where the time went, as `debug.profile` returns it. Print it to see a report.
+
+    A live profile is iterated in place of what it wraps, and may be printed at any moment.
+
+    Example:
+        >>> profile = debug.profile(sl.load("shards", 64), live=True)
+        >>> for batch in profile:
+        ...     pass  # train on it
+        >>> "training loop" in profile.stages
+        True
+    """
 
     def __init__(self, recorder: Recorder, wrapped: Any) -> None:
         self._recorder, self._wrapped = recorder, wrapped
@@ -65,7 +90,22 @@ class Profile:
         return self._recorder.watch(None)
 
     def epoch(self, epoch: int) -> Iterator[Any]:
-        """What `pipe.cursor(epoch)` would give, or the loader after `set_epoch(epoch)`."""
+        """Iterate over a chosen epoch of a live profile.
+
+        Args:
+            epoch: Counted from 0.
+
+        Returns:
+            What `pipe.cursor(epoch)` would give, or the loader after `set_epoch(epoch)`.
+
+        Raises:
+            ConfigError: The profile is not live.
+
+        Example:
+            >>> profile = debug.profile(pipes.iterable(range(3)), live=True)
+            >>> list(profile.epoch(1))
+            [0, 1, 2]
+        """
         self._check_live()
         return self._recorder.watch(epoch)
 
@@ -79,10 +119,12 @@ class Profile:
 
     @property
     def steps(self) -> int:
+        """The number of elements or batches that were timed."""
         return self._recorder.report().steps
 
     @property
     def seconds(self) -> float:
+        """The time that those steps took."""
         return self._recorder.report().seconds
 
     @property
@@ -106,11 +148,37 @@ class Profile:
         return self._advised()[1]
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One page that needs no network and no script. With `path`, it is also written there."""
+        """Make a report as one web page, which needs no network and no script.
+
+        Args:
+            path: A file to write it to.
+
+        Returns:
+            The page's HTML.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        Example:
+            >>> page = debug.profile(sl.load("shards", 64)).to_html("profile.html")
+        """
         return _written(page(*self._advised(), self._recorder.log.spans), path)
 
     def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
-        """JSON for Perfetto, with a track for each worker. With `path`, it is also written."""
+        """Make a timeline for Perfetto or `chrome://tracing`, with a track for each worker.
+
+        Args:
+            path: A file to write it to.
+
+        Returns:
+            The trace's JSON text.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        Example:
+            >>> trace = debug.profile(sl.load("shards", 64)).to_chrome_trace("trace.json")
+        """
         trace = chrome_trace(self._recorder.report(), self._recorder.log)
         return _written(json.dumps(trace), path)
 
