@@ -23,9 +23,9 @@ from shardloader.execution import Future, SharedValue
 from shardloader.loader.engine.job import Opened, check_count
 from shardloader.loader.engine.workers import DATASET, HERE, Workers
 from shardloader.loader.steps.mixes import MixJob, MixPlanner, ScannedSource, layout_of
-from shardloader.plan.recipes import Order
+from shardloader.plan.recipes import Concat, Lines, Order
 from shardloader.plan.steps import Steps
-from shardloader.plan.steps.balance import balanced
+from shardloader.plan.steps.balance import balanced, leveled
 from shardloader.plan.steps.cutting import Members
 from shardloader.plan.steps.endless import LaneWindow, Mixture
 from shardloader.plan.steps.lanes import Part, Segment
@@ -76,15 +76,17 @@ class StepPlanner(MixPlanner):
     def order(self, epoch: int, part: Part, planned: Planned) -> Ints:
         """The numbers of a part's batches in their window, in the order of the lane."""
         first, (_, _, costs, by_source) = part.chosen.start, planned.summary
-        if costs is None:
-            return np.arange(first, part.chosen.stop)
         own, amounts = slice(first, part.chosen.stop), None
-        if by_source is not None and self._steps.lanes == 1:  # else lanes would not stay level
+        if by_source is not None and self._levels_shares:
             amounts = by_source[own, :, int(self._job.in_tokens)]
             amounts = amounts[:, amounts.any(axis=0)]
         seed = derive_seed(self._job.options.seed, epoch, "steps")
-        cells, widths = costs.cells[own], costs.widths[own]
-        return first + balanced(cells, widths, part.offset, self._steps._per_lane, seed, amounts)
+        if costs is not None:
+            cells, widths, per_step = costs.cells[own], costs.widths[own], self._steps._per_lane
+            return first + balanced(cells, widths, part.offset, per_step, seed, amounts)
+        if amounts is not None and amounts.shape[1] > 1:
+            return first + leveled(amounts, seed)
+        return np.arange(first, part.chosen.stop)
 
     def join(
         self, epoch: int, segment: Segment, slots: range, plans: list[Planned], orders: list[Ints]
@@ -138,6 +140,23 @@ class StepPlanner(MixPlanner):
         return list(self._workers.submit(trace_batches, *arguments, label=planned.label).result())
 
     @property
+    def _balances(self) -> bool:
+        job = self._job
+        one_shape = isinstance(job.context.form.recipe, Lines) or not job.lengths_vary
+        return self._steps.balance and job.shuffle and not one_shape
+
+    @property
+    def _levels_shares(self) -> bool:
+        """Recipes that group rows by length make batches of mostly one source, and a shuffle of
+        those would let the shares drift. Balanced lanes must keep their order to stay level."""
+        job, recipe = self._job, self._job.context.form.recipe
+        if len(job.names) == 1 or not job.shuffle:
+            return False
+        if self._balances:
+            return self._steps.lanes == 1
+        return bool(self._steps.total) and recipe._by_length and not isinstance(recipe, Concat)
+
+    @property
     def _drops_rows(self) -> bool:
         """Rows that are too long and skipped are counted as such instead."""
         recipe = self._job.context.form.recipe
@@ -151,8 +170,7 @@ class StepPlanner(MixPlanner):
             else:
                 assert isinstance(window, int)
                 request, name, nbytes = self.request(epoch, window)
-        costs = self._steps.balance and job.shuffle and job.lengths_vary
-        counted = job.named or (costs and len(job.names) > 1 and self._steps.lanes == 1)
+        costs, counted = self._balances, job.named or self._levels_shares
         measured = job.measured if costs or counted else None
         request = request._replace(measured=measured, costs=costs, sources=counted * len(job.names))
         return request, name, nbytes

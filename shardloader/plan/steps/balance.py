@@ -32,7 +32,7 @@ def balanced(
     whole = by_quantile[counts[by_quantile] == per_step]
     totals = np.add.reduceat(amounts[order], offsets_of(counts)[:-1])
     moved = np.arange(len(counts))
-    moved[whole[_level(totals[whole], seed)]] = np.sort(whole)
+    moved[whole[leveled(totals[whole], seed)]] = np.sort(whole)
     return stable_order(moved[step])
 
 
@@ -52,10 +52,11 @@ def _narrow(keys: Ints) -> Ints:
     return keys.astype(np.min_scalar_type(keys.max()))
 
 
-def _level(totals: Ints, seed: int) -> Ints:
-    """An order of steps, given by rising cost, in which no source runs far ahead of its share.
+def leveled(totals: Ints, seed: int) -> Ints:
+    """An order of steps or batches in which no source runs far ahead of its share. `totals` is
+    [steps, sources], and its neighbours are kept apart.
 
-    Steps are grouped by the source that they have most in surplus, and the groups are merged so
+    They are grouped by the source that they have most in surplus, and the groups are merged so
     that each one's surplus is used up at the same pace."""
     shares = totals.sum(axis=0) / max(totals.sum(), 1)
     surplus = totals - totals.sum(axis=1)[:, None] * shares

@@ -57,8 +57,8 @@ def cut(recipe: Recipe, lengths: Ints, order: Order, members: Members | None) ->
 
 
 def costs_of(recipe: Recipe, batches: Batches, lengths: Ints) -> Costs | None:
-    """None where all batches have one shape."""
-    if batches.lines is not None or not lengths.shape[1] or not len(batches):
+    """For a recipe that pads each row. None if there is no batch."""
+    if not len(batches):
         return None
     if (widths := batches.widths) is None:
         widths = np.column_stack([_longest(batches, column) for column in lengths.T])
