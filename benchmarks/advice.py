@@ -2,7 +2,7 @@
 
 Each pipeline is profiled. A setting in the first piece of advice is copied from it as it stands;
 advice in words is carried out by the case's `remedy`. Then both forms are timed in turn,
-for three rounds or until that has taken three seconds, and the median ratio is given.
+for three rounds or until that has taken two seconds, and the median ratio is given.
 """
 
 import functools
@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -38,6 +38,7 @@ from shardloader.memory import available_cores
 
 BATCH = 32
 LATENCY = scaled(0.15, 0.01)  # of each request to the server
+STEADY_SECONDS = scaled(0.7, 0.02)
 Arguments = dict[str, Any]
 
 
@@ -52,7 +53,7 @@ class Case:
     remedy: Arguments = field(default_factory=dict)
     steps: int | None = None  # by default whole epochs
     epochs: int = 1
-    with_startup: bool = True
+    steady: bool = False  # whether it is timed only once its workers have started
     step: Callable[[], object] | None = None
     environment: dict[str, str] = field(default_factory=dict)
     build: Callable[..., Any] = sl.load
@@ -105,12 +106,12 @@ def _of_code(work: Path) -> Iterator[Case]:
     rng, cores, steps = np.random.default_rng(0), available_cores(), scaled(100, 4)
     rows = {"source": {"x": rng.random((50_000, 64), np.float32)}, "batches": BATCH}
     slow = rows | {"transform": _normalise_row}
-    steady = {"steps": steps, "with_startup": False}
+    steady = {"steps": steps, "steady": True}
     vectorised = {"transform": None, "batch_transform": _normalise_batch}
     yield Case("a slow transform", slow, "vectorised `batch_transform`", vectorised, **steady)
     yield Case("too few workers", slow | {"workers": (1, 1)}, **steady)
-    many = slow | {"workers": (1, scaled(6, 2) * cores)}
-    yield Case("too many workers, start-up included", many, steps=2 * steps)
+    many = slow | {"workers": (1, scaled(4, 2) * cores)}
+    yield Case("too many workers, start-up included", many, steps=steps)
     yield Case("a `__getitem__` that waits", {"source": _Database(), "batches": 16}, **steady)
 
     yield Case("a slow stage of a pipe", {}, build=_pipe, **steady)
@@ -166,24 +167,24 @@ def _of_media(work: Path) -> Iterator[Case]:
     import PIL.Image
     import soundfile
 
-    rng, count = np.random.default_rng(0), scaled(256, 16)
+    rng, rows = np.random.default_rng(0), scaled(256, 16)
     photo = PIL.Image.fromarray(rng.integers(0, 256, (60, 80, 3), np.uint8))
 
     def images(width: int, copies: int = 1) -> Arguments:
         photo.resize((width, width * 3 // 4)).save(file := io.BytesIO(), "JPEG", quality=90)
-        return {"source": pa.table({"data": [file.getvalue()] * count * copies})}
+        return {"source": pa.table({"data": [file.getvalue()] * rows * copies})}
 
     def sounds(rate: int, kind: str) -> Arguments:
         soundfile.write(file := io.BytesIO(), rng.normal(0, 0.1, 4 * rate), rate, format=kind)
-        return {"source": pa.table({"data": [file.getvalue()] * count})}
+        return {"source": pa.table({"data": [file.getvalue()] * rows})}
 
     image = {"batches": 8, "fields": {"image": sl.Image("data", size=224)}}
     yield Case("large images", image | images(1280), "little larger than `size`", images(320))
     sound = {"batches": 8, "fields": {"audio": sl.Audio("data", rate=16_000)}}
     yield Case("FLAC at 48 kHz", sound | sounds(48_000, "FLAC"), "as WAV", sounds(16_000, "WAV"))
-    beside = image | images(320, 8) | {"batches": BATCH}
-    steady = {"steps": scaled(40, 2), "with_startup": False}
-    yield Case("images beside a trainer in Python", beside, step=_python_step, **steady)
+    beside = images(80, 24) | {"batches": 128, "fields": {"image": sl.Image("data", size=64)}}
+    steady = {"steps": scaled(40, 2), "steady": True}
+    yield Case("small images beside a trainer in Python", beside, step=_python_step, **steady)
 
 
 class _SlowHandler(http.server.SimpleHTTPRequestHandler):
@@ -233,7 +234,7 @@ def _follow(case: Case, work: Path) -> Iterator[tuple[str, str]]:
         yield label, f"not followed: {advice}"
         return
     gains, began = [], perf_counter()
-    while len(gains) < rounds() and perf_counter() - began < 3:
+    while len(gains) < rounds() and perf_counter() - began < 2:
         gains.append(_seconds(case, work, {}, {}) / _seconds(case, work, arguments, environment))
     yield label, f"{done}: {median(gains):.2f}x as fast"
 
@@ -251,11 +252,18 @@ def _loader(case: Case, work: Path, arguments: Arguments, environment: dict) -> 
 
 def _seconds(case: Case, work: Path, arguments: Arguments, environment: dict) -> float:
     with _loader(case, work, arguments, environment) as loader:
-        batches = (batch for _ in range(case.epochs) for batch in loader)
-        if not case.with_startup:
-            deque(islice(batches, scaled(20, 1)), maxlen=0)
+        if not case.steady:
+            began = perf_counter()
+            for _ in range(case.epochs):
+                deque(islice(loader, case.steps), maxlen=0)
+            return perf_counter() - began
+        # For a set time, since a set number of quick batches would all have been made ahead.
+        batches = (batch for _ in count() for batch in loader)
+        deque(islice(batches, scaled(20, 1)), maxlen=0)
         began = perf_counter()
-        for _ in islice(batches, case.steps):
+        for steps, _ in enumerate(batches, 1):
             if case.step:
                 case.step()
-        return perf_counter() - began
+            if (seconds := perf_counter() - began) >= STEADY_SECONDS:
+                return seconds / steps
+    raise AssertionError("the batches have no end")
