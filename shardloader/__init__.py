@@ -1,4 +1,4 @@
-"""shardloader feeds a training loop from NumPy, Arrow and Parquet shards.
+"""shardloader feeds a training loop from files or data in memory. Start with `load`.
 
 Names are imported at first use, so that a worker loads only what its tasks need.
 """
