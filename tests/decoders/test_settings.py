@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.collate.decoders.crops import center_box, random_box
+from shardloader.wording import install_hint
 
 SIDES = st.integers(1, 5000)
 
@@ -44,7 +45,7 @@ def test_settings_that_cannot_work_are_refused(make, words):
 
 
 @pytest.mark.parametrize(("name", "module"), [("Image", "simplejpeg"), ("Audio", "soxr")])
-def test_a_missing_library_names_the_extra(name, module, shard, monkeypatch):
+def test_a_missing_library_says_how_to_install_it(name, module, shard, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(sl.ConfigError, match=rf"shardloader\[{name.lower()}\]"):
+    with pytest.raises(sl.ConfigError, match=install_hint(name.lower())):
         sl.load(shard([b""]), 1, fields={"data": getattr(sl, name)()})

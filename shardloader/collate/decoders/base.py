@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out
+from shardloader.wording import install_hint
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Decoder(ABC):
             except ModuleNotFoundError as error:
                 raise ConfigError(
                     f"sl.{cls.__name__} needs {error.name}, which is not installed; "
-                    f'run pip install "shardloader[{cls._extra}]"'
+                    f"{install_hint(cls._extra)}"
                 ) from error
 
 
