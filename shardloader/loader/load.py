@@ -1,31 +1,21 @@
 """`load`: the short way to a loader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
-from shardloader.collate.assembly import Form
-from shardloader.collate.causal import CausalLM
-from shardloader.collate.decoders.choosing import decoded_types, decoders_in, undecoded
 from shardloader.collate.fields import (
-    Field,
     Fields,
-    checked_fields,
-    column_type,
 )
 from shardloader.collate.items import Fetcher
-from shardloader.collate.parts import Context
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution import can_start_workers
 from shardloader.formats import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.options import OnError, Options
-from shardloader.loader.shards.measures import resolve_by
-from shardloader.loader.shards.opening import OpenedSource
+from shardloader.loader.shards.context import make_context
 from shardloader.loader.steps.job import shard_job
-from shardloader.loader.token_fields import as_long, implied_fields
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
@@ -108,9 +98,6 @@ def load(
     recipe = batches if isinstance(batches, Recipe) else Rows(batches)
     window = None if window is None else whole_number(window, "window")
     check_callable(transform=transform, batch_transform=batch_transform)
-    causal = None
-    if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
-        causal, batch_transform = batch_transform, None
     converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
     options = Options(
         seed,
@@ -125,65 +112,22 @@ def load(
         steps=steps,
     )
 
-    decoders = decoders_in(fields)
-    chosen = checked_fields(undecoded(fields, decoders)) or {}
-    given = fields.items() if transform and isinstance(fields, Mapping) else ()
-    own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]
     reading = ReadOptions(allow_pickle=bool(allow_pickle), max_bytes=memory_budget)
-    implied = {} if transform else implied_fields(chosen, causal)
-    opened = OpenedSource(
-        source,
-        chosen | implied,
-        [*own, *implied],
-        reading,
-        on_error == "skip",
-        options.seed,
-        decoders,
+    context, corpus = make_context(
+        source, recipe, fields, bool(index), transform, batch_transform, reading, options
     )
-    decoders, chosen = opened.decoders, undecoded(chosen, opened.decoders)
-    corpus, made = opened.corpus, {n: f for n, f in opened.made.items() if n not in implied}
-    if opened.datasets:  # their fields show only once they are fetched
-        made = {name: chosen[name] for name in own}
-    else:
-        chosen = {name: f for name, f in (chosen | implied).items() if name not in opened.made}
-        chosen = chosen or {name: Field(name) for name in corpus.schema}
-    recipe, by = resolve_by(recipe, chosen, opened, causal)
-    named = chosen or {name: Field(name) for name in by}
-    keys = {name: name if name in decoders else f.stored_name for name, f in named.items()}
-    places = {name: by.index(key) for name, key in keys.items() if key in by}
-    has_source = bool(index and corpus.mix and corpus.mix.names)
-    form = Form(chosen, places, recipe, bool(index), made, has_source, causal)
-    if opened.datasets:
-        transform, by = opened.fetcher(transform, bool(by)), ()
-    else:
-        types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
-        types |= decoded_types(decoders, corpus.schema)
-        by = () if corpus.sized_by else by
-        form = form.with_along(types, partial(as_long, corpus))
-        if transform is None:  # else it is the transform's rows that must fit
-            form.check(types)
 
-    context = Context(
-        form,
-        by,
-        dict(corpus.schema),
-        corpus.options,
-        corpus.skip,
-        transform,
-        batch_transform,
-        decoders,
-    )
-    calls_user = bool(transform or batch_transform)
+    calls_user = bool(context.transform or context.batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
     threads = workers == "auto" and NATIVE and not calls_user and timeout is None
-    counts = fixed_workers or _worker_counts(corpus, calls_user or bool(decoders), threads)
+    counts = fixed_workers or _worker_counts(corpus, calls_user or bool(context.decoders), threads)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
-    if isinstance(transform, Fetcher):
+    if isinstance(context.transform, Fetcher):
         # There is nothing to read, and a dataset worker would only import the dataset's libraries.
         counts = fixed_workers or (0, counts[1])
         if any(counts):
-            transform.check_pickles()
+            context.transform.check_pickles()
     options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(
         shard_job(options, context, corpus, bool(shuffle), window, bool(cache))

@@ -10,7 +10,7 @@ from shardloader.formats.info import collector_paused, some_of
 from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table
 from shardloader.sources.items import Items, is_dataset, no_length
 from shardloader.sources.kinds import Source
-from shardloader.sources.shard import Shard, ShardSource, list_files
+from shardloader.sources.shard import Shard, ShardSource, file_shards
 
 
 def reusable(source: Source) -> Source:
@@ -44,13 +44,13 @@ def list_source(source: Source) -> list[Shard]:
     if isinstance(source, Mapping):
         source = dict(source)  # an .npz file would be read again at each look
         files = all(map(_names_files, source.values()))
-        return list_files(source) if files else [MemoryShard.of(source)]
+        return file_shards(source) if files else [MemoryShard.of(source)]
     if _names_files(source):
-        return list_files(source)
+        return file_shards(source)
     if is_array(source):
         return [MemoryShard.of(source)]
     if isinstance(source, list | tuple) and _is_path(source[0]):
-        return list_files(source)  # which says what is no path
+        return file_shards(source)  # which says what is no path
     if isinstance(source, tuple) and all(map(is_array, source)):
         raise ConfigError(
             'a tuple of arrays could be fields or rows; name fields as in {"x": x, "y": y}, or '

@@ -174,7 +174,7 @@ def _described_member(name: str, member: FileShard, options: ReadOptions) -> Fil
     return replace(member, info=replace(info, schema={stored: schema[stored]}, lengths={}))
 
 
-def list_files(source: object) -> list[Shard]:
+def file_shards(source: object) -> list[Shard]:
     """The shards of paths, or of a dict of them."""
     if not isinstance(source, Mapping):
         return list(_files(source))

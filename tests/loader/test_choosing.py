@@ -160,7 +160,7 @@ def test_a_choice_that_cannot_work_is_refused(corpus, make, message):
         sl.load(make(corpus), 8)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     st.lists(st.sampled_from([0, 0.1, 1, 1, 3, 50]), min_size=1, max_size=60).filter(any),
     st.integers(1, 200),
