@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns import RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
+from shardloader.wording import install_hint
 
 
 class Tokenizer(Protocol):
@@ -116,8 +117,8 @@ def _load(name: str, saved: str | None) -> Any:
         import tokenizers
     except ImportError:
         raise ConfigError(
-            f"--tokenizer {name} is not 'words' or 'bytes', so it needs the tokenizers package: "
-            "pip install 'shardloader[text]'"
+            f"--tokenizer {name} is not 'words' or 'bytes', so it needs the tokenizers package; "
+            f"{install_hint('text')}"
         ) from None
     try:
         if saved or file:

@@ -9,6 +9,7 @@ from typing import Any
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.tokenizers import local_file, reason_of
 from shardloader.prep.saved import ChatTemplate
+from shardloader.wording import install_hint
 
 Messages = list[dict[str, Any]]
 
@@ -70,7 +71,5 @@ def _transformers() -> Any:
         import jinja2  # noqa: F401 (transformers would miss it only at the first record)
         import transformers
     except ImportError:
-        raise ConfigError(
-            "--chat needs transformers and Jinja: pip install 'shardloader[chat]'"
-        ) from None
+        raise ConfigError(f"--chat needs transformers and Jinja; {install_hint('chat')}") from None
     return transformers
