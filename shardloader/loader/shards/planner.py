@@ -17,7 +17,7 @@ from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
-from shardloader.loader.engine.workers import DATASET, Workers
+from shardloader.loader.engine.workers import DATASET, HERE, Workers
 from shardloader.loader.shards.describing import describe_all, label, stamp_all
 from shardloader.loader.shards.labels import batch_label, source_label
 from shardloader.loader.shards.length_scan import LengthScan
@@ -42,8 +42,6 @@ _PART_OVERHEAD = 8 << 10
 _MOST_MAPPINGS = 16_384
 # With more shards than this, a rank looks only at those that it reads, if a manifest lists them.
 _STAMPED_AT_ONCE = 1024
-# A tier of no workers, whose tasks run on the thread that waits for them.
-_HERE = "here"
 
 
 @dataclass(eq=False)
@@ -309,7 +307,7 @@ class ShardPlanner(Planner):
                 return _Loaded(None, places, str(error))
 
         # Read here, data in memory is shared with worker processes once, and not sent to each.
-        tier = _HERE if shards[0].in_memory and not self._job.options.threads else DATASET
+        tier = HERE if shards[0].in_memory and not self._job.options.threads else DATASET
         return self._workers.executor.submit(
             tier, read_parts, wanted, label=label(shards), then=loaded
         )
