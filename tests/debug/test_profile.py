@@ -206,6 +206,7 @@ def test_a_loader_inside_a_pipe_shows_its_tiers(shards):
     profile = debug.profile(loader.pipe.repeat(2).map(len).prefetch(2))
     assert str(profile.bottleneck) == "iter.Loader/batch(augment)"
     assert profile.bottleneck.items == profile.steps == 2 * STEPS
+    assert profile.bottleneck.delay_seconds >= STEPS * SLOW
 
 
 def test_padding_brings_advice_to_use_buckets(shards):

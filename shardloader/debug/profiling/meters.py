@@ -151,7 +151,7 @@ class PipeMeters:
         """How long a prefetch was waited for, and how long its input worked, without start-up."""
         (source,) = meter.node.pipe.inputs()
         startup = sum(_startup(self._meters[id(pipe)]) for pipe in upstream([source]))
-        waited = meter.seconds - meter.in_inputs
+        waited = meter.seconds  # with the time of its input, if it cannot read ahead
         return max(waited - startup, 0.0), max(self._meters[id(source)].seconds - startup, 0.0)
 
     def _own_stages(self, meter: StageMeter, details: dict[str, str], steady: float) -> list[Stage]:
