@@ -34,6 +34,8 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
             or `accumulate_grad_batches` does not match the training loader's `steps`.
 
     Example:
+        >>> import lightning
+        >>> from shardloader.lightning import DataModule
         >>> data = DataModule(sl.load("train", 64, shuffle=True), sl.load("val", 64))
         >>> lightning.Trainer(max_epochs=3).fit(model, data)
     """

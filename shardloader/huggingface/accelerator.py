@@ -35,7 +35,9 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
         ConfigError: `gradient_accumulation_steps` does not match the loader's `steps`.
 
     Example:
-        >>> train = prepare(accelerator, sl.load("train", 64, shuffle=True))
+        >>> from accelerate import Accelerator
+        >>> from shardloader.huggingface import prepare
+        >>> train = prepare(Accelerator(), sl.load("train", 64, shuffle=True))
         >>> for epoch in range(train.epoch, 3):
         ...     for batch in train: ...
     """

@@ -81,7 +81,18 @@ class _Batches:
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Lets a subclass of `transformers.Trainer` take loaders, as `Trainer` does. It goes first.
 
+    Args:
+        *args: The arguments of the trainer that it is mixed into.
+        allow_changes: As for `Trainer`.
+        **options: The keyword arguments of that trainer.
+
+    Raises:
+        ConfigError: It comes after the trainer among a class's bases, or this version of
+            transformers lacks something that it needs.
+
     Example:
+        >>> import transformers
+        >>> from shardloader.huggingface import TrainerMixin
         >>> class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer): ...
     """
 
@@ -284,14 +295,20 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     evaluation counts each row once, with the loss weighted by rows.
 
     Args:
+        *args: The arguments of `transformers.Trainer`.
         allow_changes: Whether a resume accepts what the loader's `load_state_dict` does with this
-            flag, such as a changed mix. The other arguments are those of `transformers.Trainer`.
+            flag, such as a changed mix.
+        **options: The keyword arguments of `transformers.Trainer`. `train_dataset` and
+            `eval_dataset` may be loaders.
 
     Raises:
         ConfigError: If `gradient_accumulation_steps` does not match the loader's `steps`.
         CheckpointError: If the checkpoint to resume from is not of this loader.
 
     Example:
+        >>> from transformers import TrainingArguments
+        >>> from shardloader.huggingface import Trainer
+        >>> fields = {"input_ids": sl.Field("ids", mask="attention_mask"), "labels": "label"}
         >>> train = sl.load("train", sl.Buckets(32), fields=fields, shuffle=True)
-        >>> Trainer(model, args, train_dataset=train).train()
+        >>> result = Trainer(model, TrainingArguments("out"), train_dataset=train).train()
     """

@@ -35,12 +35,45 @@ T = TypeVar("T")
 
 
 class DatasetLoader:
-    """Batches from many files, loaded by dataset workers and made by batch workers.
+    """A loader: each loop over it is an epoch of batches. `sl.load` is the usual way to make one.
 
-    Each `circle_length` files that `file_sampler` picks from the matches of `file_patterns` go to
-    `dataset_fn(paths, **dataset_params)`. `batch_sampler_fn(dataset, **batch_sampler_params)`
-    yields lists of rows, and `batchify_fn(rows)` makes each into a batch. `sl.load` is the short
-    way to one of these.
+    Call the class itself to read files with your own functions. Dataset workers turn files into
+    datasets and choose each batch's rows, and batch workers put the batches together.
+
+    Args:
+        file_patterns: Globs or paths in one string, joined by commas. The matches are sorted.
+        file_sampler: The order of the files: `"sequential"`, `"random"`, or a sampler of indices.
+        dataset_fn: A function from a list of paths to a dataset. By default it opens NumPy files.
+        batch_sampler_fn: A function from a dataset to lists of row numbers, or a recipe such as
+            `sl.Rows(32)`. It is required.
+        dataset_params: Keyword arguments for `dataset_fn`.
+        batch_sampler_params: Keyword arguments for `batch_sampler_fn`.
+        batchify_fn: A function from a list of rows to a batch. By default rows are stacked.
+        num_dataset_workers: The processes that load files; 0 loads them in this one.
+        num_batch_workers: The processes that make batches; 0 makes them in this one.
+        pin_memory: Whether batches come in page-locked memory.
+        circle_length: The files that make one dataset.
+        dataset_prefetch: The datasets to load ahead; by default one for each dataset worker.
+        batch_prefetch: The batches to make ahead; by default the loader chooses.
+        dataset_cached: Whether to keep loaded datasets for later epochs.
+        num_max_dataset_cached: The most datasets to keep. `dataset_cached` needs at least 1.
+        seed: Decides the order, and the draws in your functions. All ranks need the same.
+        ranks: This process among several, or `"auto"` to find that from the launcher. By default
+            this loader gives every batch.
+        output: `"numpy"`, `"torch"`, `"jax"` or `"mxnet"`.
+        device: Where to move the batches.
+        on_error: `"skip"` leaves out, logs and counts what cannot be read.
+        timeout: The seconds that one task may take.
+        memory_budget: The bytes of the cache and the prefetch together.
+
+    Raises:
+        ConfigError: An argument cannot work, or no file matches.
+
+    Example:
+        >>> np.savez("part-0.npz", x=np.ones((8, 2)), y=np.arange(8))
+        >>> loader = sl.DatasetLoader("part-*.npz", "random", batch_sampler_fn=sl.Rows(4))
+        >>> [y.tolist() for x, y in loader]
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
     """
 
     batch_sampler = None  # Lightning reads it of whatever has a `sampler`
@@ -153,8 +186,23 @@ class DatasetLoader:
         return self._cursor.settled_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position that was just restored in it is kept.
-        With a `total` of steps there are no epochs, and this does nothing."""
+        """Go to the start of an epoch. Without this call, each finished loop leads to the next.
+
+        With a `total` of steps there are no epochs, and this does nothing.
+
+        Args:
+            epoch: Counted from 0. A position that was just restored in that epoch is kept.
+
+        Raises:
+            ConfigError: `epoch` is not an integer of 0 or more.
+
+        Example:
+            >>> loader = sl.load("shards", 64, shuffle=True)
+            >>> loader.set_epoch(5)
+            >>> batches = list(loader)
+            >>> loader.epoch
+            6
+        """
         if self._endless_steps:
             return
         self._cursor.find_rank_again()
@@ -173,6 +221,7 @@ class DatasetLoader:
             ConfigError: The loader has no `sl.Steps(..., total=...)`, or no such step.
 
         Example:
+            >>> loader = sl.load("shards", 8, steps=sl.Steps(4, total=100_000))
             >>> loader.seek(80_000)
         """
         steps = self._steps_with(step, "seek", beyond=1)
@@ -195,7 +244,9 @@ class DatasetLoader:
             ConfigError: The loader has no `sl.Steps(..., total=...)`, or no such step.
 
         Example:
-            >>> pandas.DataFrame(loader.trace(41_207)).groupby("file").size()
+            >>> loader = sl.load({"x": np.arange(100)}, 2, steps=sl.Steps(2, total=1000))
+            >>> loader.trace(3)["row"].tolist()
+            [12, 13, 14, 15]
         """
         self._steps_with(step, "trace")
         position = self._cursor.position
@@ -211,20 +262,58 @@ class DatasetLoader:
         return _Sampler(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as small JSON that any rank can load.
-        Any thread or signal handler may ask for it, at any moment."""
+        """Save the position after the last batch that was delivered.
+
+        Any thread or signal handler may call this, at any moment.
+
+        Returns:
+            A small dict of JSON values, which any rank can load.
+
+        Example:
+            >>> import json
+            >>> saved = json.dumps(sl.load("shards", 64).state_dict())
+        """
         return self._ask(self._cursor.state_dict)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
-        """Go on from a saved position, on this or another number of ranks. `allow_changes` accepts
-        shards of the same names and sizes whose checksums differ. With a `total` of steps it also
-        accepts other weights, another total and added sources, from the next step on."""
+        """Make the next loop go on from a saved position, on this or another number of ranks.
+
+        Args:
+            state: What `state_dict` returned.
+            allow_changes: Whether to accept shards of the same names and sizes whose checksums
+                differ. With a `total` of steps it also accepts other weights, another total and
+                added sources, from the next step on.
+
+        Raises:
+            CheckpointError: The state is damaged, or is of other data, other settings or a newer
+                version.
+
+        Example:
+            >>> loader, resumed = (sl.load({"x": np.arange(6)}, 2) for _ in range(2))
+            >>> first = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"].tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
+        """
         self._check_open()
         self._end_finished_pass()
         self._cursor.load_state_dict(state, allow_changes)
         self._restored = self._cursor.position
 
     def stats(self) -> LoaderStats:
+        """Report what this rank has been given since the loader was made, and how fast.
+
+        Returns:
+            Totals that print as a short report. Among them are `batches`, `rows`,
+            `rows_per_second`, `wait_seconds`, `padding_share`, `dropped_rows`, `skipped_rows`,
+            `cache_hits`, `restarts` and, for a named mix, `sources`.
+
+        Example:
+            >>> loader = sl.load({"x": np.arange(10)}, 4)
+            >>> batches = list(loader)
+            >>> loader.stats().batches, loader.stats().rows
+            (3, 10)
+        """
         return self._cursor.stats()
 
     @property
@@ -236,7 +325,15 @@ class DatasetLoader:
         return self._pipe
 
     def close(self) -> None:
-        """End the workers. Batches already delivered stay as they are."""
+        """End the workers. Batches that were delivered stay valid, but no more can be read.
+
+        Leaving a `with` block does the same.
+
+        Example:
+            >>> loader = sl.load("shards", 64)
+            >>> batch = next(iter(loader))
+            >>> loader.close()
+        """
         self._end_finished_pass()
         self._closed, self._pass.open = True, False
         if self._pipe is not None:

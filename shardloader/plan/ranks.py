@@ -23,11 +23,25 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among several. Left out, `rank` and `world_size` are found: from
-    torch.distributed or jax.distributed, else from RANK and WORLD_SIZE or Lightning's launch.
+    """This process's place in distributed training, for the `ranks` of a loader.
 
-    When batches do not divide evenly, `tail` has short ranks `"repeat"` one, has the surplus
-    dropped (`"drop"`), or leaves the ranks `"uneven"`.
+    What is left out is found from `torch.distributed` or `jax.distributed`, or else from the
+    variables `RANK` and `WORLD_SIZE`, or from Lightning's launch.
+
+    Args:
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        tail: What happens when the batches do not divide evenly. With `"repeat"`, a rank with too
+            few repeats one; `"drop"` leaves out the surplus; and with `"uneven"`, which is for
+            evaluation, some ranks take one step fewer.
+
+    Raises:
+        ConfigError: `rank` is not below `world_size`, or `tail` is unknown.
+
+    Example:
+        >>> data = {"x": np.arange(10)}
+        >>> [len(sl.load(data, 2, ranks=sl.Ranks(rank, 2, "uneven"))) for rank in range(2)]
+        [3, 2]
     """
 
     rank: int | None = None
