@@ -21,10 +21,6 @@ def with_spread(samples: Sequence[float], unit: str = "") -> str:
     return f"{middle} ({compact(min(samples))} to {compact(max(samples))})"
 
 
-def against(figure: str, target: str, met: bool) -> str:
-    return f"{figure}; target {target}, {'met' if met else 'missed'}"
-
-
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ((cell.replace("|", "\\|") for cell in line) for line in lines)
