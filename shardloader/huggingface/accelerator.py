@@ -121,7 +121,7 @@ def gather_rows(accelerator: Any, step: Step, data: Any, as_objects: bool = Fals
         recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
     except TypeError:
         as_objects = True
-    data = adapting.without_filling(step._replace(batch=data)).batch
+    data = adapting.without_filling(step._replace(batch=data, remade=True)).batch
     if accelerator.num_processes == 1:
         return data
     # Processes that share a model's layers have the same batch, and one speaks for them.

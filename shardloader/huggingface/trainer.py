@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
+from shardloader.columns.layout import IGNORED
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.huggingface.accelerator import announced, check_version, gather_rows, place
 from shardloader.loader import adapting
@@ -54,6 +55,15 @@ class _Batches:
         for self.step in announced(self._accelerator, steps):  # noqa: B020
             self.rows += 0 if self.step.repeated else self.step.rows
             yield self._inputs(self.step.batch)
+
+    def weight(self) -> int:
+        """How many times the latest batch's loss counts in an evaluation."""
+        step, labels = self.step, self.step.batch.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return step.rows
+        # The loss of a batch with no label is NaN, and the last of `Concat` may be nearly empty.
+        counted = int((labels.long() != IGNORED).sum())
+        return math.ceil(counted / step.line) if step.line else counted and step.rows
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
@@ -267,7 +277,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         def gather(data: Any) -> Any:
             nonlocal loss_is_next
             if loss_is_next:  # repeated eval_batch_size times, whatever the batch's rows
-                data, loss_is_next = data.mean().repeat(dataloader.step.rows), False
+                data, loss_is_next = data.mean().repeat(dataloader.weight()), False
             return gather_rows(self.accelerator, dataloader.step, data)
 
         # A batch's loss must be its own, and not divided by the tokens of all ranks.

@@ -16,15 +16,19 @@ from shardloader.plan.steps.checkpoint import at_step, step_of
 
 
 class Step(NamedTuple):
-    """A batch of tensors. `size` is above `rows` if `last="pad"` has filled it with empty rows.
-    The arrays that are `flat` have no place for each row."""
+    """A batch of tensors. `size` is above `rows` if `last="pad"` has filled it with empty rows."""
 
     batch: Any
     rows: int
     size: int
     repeated: bool
     last: bool
+    #: With `last="pad"`, the fields that have no place for each row.
     flat: frozenset[str] = frozenset()
+    #: Whether a user's code made the batch, so that its keys need not be those of the fields.
+    remade: bool = False
+    #: With `Concat`, the tokens of a full line.
+    line: int = 0
 
 
 def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step]:
@@ -34,19 +38,26 @@ def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step
     convert = Converter("torch" if cursor.job.options.converter.identity else "numpy")
     form = getattr(cursor.job.context, "form", None)
     recipe, fields = (form.recipe, form.fields) if form else (None, {})
-    flat = frozenset(name for name, field in fields.items() if field.flat)
     # A batch of `Concat` may lie within one document, so its lines count as its rows.
-    lines = recipe.rows if isinstance(recipe, Concat) else 0
+    lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)
     full_size = recipe.size if recipe and recipe.last == "pad" else 0
+    flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
+    remade = bool(flat) and cursor.job.context.batch_transform is not None
     for batch in batches:
         delivery = cursor.current.delivery
         rows = lines or int(delivery.stretch.tally[cursor.current.taken - 1, ROWS])
         last = loader.epoch != cursor.epoch or cursor.finished
-        yield Step(convert(batch), rows, full_size or rows, delivery.repeated, last, flat)
+        size, repeated = full_size or rows, delivery.repeated
+        yield Step(convert(batch), rows, size, repeated, last, flat, remade, line)
 
 
 def without_filling(step: Step) -> Step:
     """The step without the empty rows of `last="pad"`."""
+    if step.flat and step.remade:
+        raise ConfigError(
+            'the empty rows of last="pad" cannot be removed from what is made of the flat field '
+            f'{min(step.flat)!r}; use last="keep", since a flat field has no fixed shape anyway'
+        )
 
     def cut(value: Any, name: str = "") -> Any:
         if name in step.flat or name in ("cu_seq_lens_q", "cu_seq_lens_k"):
@@ -62,7 +73,8 @@ def without_filling(step: Step) -> Step:
             return map_leaves(cut, value)
         return value[: step.rows] if shape and shape[0] == step.size else value
 
-    return step if step.rows == step.size else step._replace(batch=cut(step.batch), size=step.rows)
+    batch = step.batch if step.rows == step.size else cut(step.batch)
+    return step._replace(batch=batch, size=step.rows, flat=frozenset())
 
 
 def length_from(loader: DatasetLoader, start: Position) -> int:

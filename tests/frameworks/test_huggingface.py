@@ -120,6 +120,35 @@ def test_a_language_models_loss_is_its_own_weighted_by_rows(job, tmp_path):
     assert loss == pytest.approx(total / 200, rel=1e-5)
 
 
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("extra", [1, 3])
+def test_the_last_batch_of_concat_counts_for_its_labels(job, tmp_path, extra, flatten):
+    transformers = job.transformers
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 32}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=30, **sizes)).eval()
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    source, lm = {"tokens": [np.arange(2), np.arange(22 + extra)]}, sl.CausalLM(flatten=flatten)
+    with sl.load(source, sl.Concat(6, 2), batch_transform=lm, output="torch") as loader:
+        loss = job.Trainer(model, args).evaluate(loader)["eval_loss"]
+        losses = [model(**batch).loss.item() for batch in loader]
+    # One token alone has no label, and its loss is NaN.
+    weights = [2, 2] if extra == 1 else [2, 2, 1]
+    assert loss == pytest.approx(np.average(losses[: len(weights)], weights=weights), rel=1e-5)
+
+
+def test_filling_is_not_guessed_in_what_is_made_of_a_flat_field(job, tmp_path):
+    source, recipe = {"ids": [np.arange(1)] * 4 + [np.arange(4)]}, sl.Rows(4, last="pad")
+    options = {"fields": {"ids": sl.Field(flat=True)}, "workers": 0}
+    accelerator = job.Accelerator(cpu=True)
+    for batch in job.prepare(accelerator, sl.load(source, recipe, **options)):
+        with pytest.raises(sl.ConfigError, match="flat field 'ids'"):
+            accelerator.gather_for_metrics(batch["ids"])
+    renamed = sl.load(source, recipe, batch_transform=lambda b: {"row": b["ids"]}, **options)
+    args = job.transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    with pytest.raises(sl.ConfigError, match="flat field 'ids'"):
+        job.Trainer(job.Model(), args).evaluate(renamed)
+
+
 def test_the_mixin_lets_a_seq2seq_trainer_generate(job, tmp_path):
     from shardloader.huggingface import TrainerMixin
 
