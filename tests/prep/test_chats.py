@@ -196,6 +196,15 @@ def test_the_end_token_comes_once_and_outlasts_the_cut(model, rows_of):
     assert rows_of("a.jsonl", lines(chats), eos="<s>", **options)["ids"][0] == [*short, 0]
 
 
+def test_an_end_token_that_is_cut_into_a_question_does_not_count(model, rows_of):
+    tokenizer, options = model(TEMPLATES["moves the system message to the last question"][0])
+    chats = lines([chat("a", "b", "a " * 20, "b")])
+    (whole,) = rows_of("a.jsonl", chats, **options)["loss_mask"]
+    rows = rows_of("a.jsonl", chats, eos=True, max_length=12, **options)
+    assert rows["ids"][0][-1] == tokenizer.eos_token_id
+    assert rows["loss_mask"] == [[*whole[:11], 0]]
+
+
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [

@@ -54,7 +54,11 @@ class Encoder:
         self._outputs: list[_Output] = []
         if tokenizing and request.masked:
             sources = [plans[key] for key in request.masked]
-            make = partial(_chat if tokenizing.chats else _prompt, tokenizing, sources)
+            make = (
+                partial(_chat, tokenizing, sources, request.encoding.max_length)
+                if tokenizing.chats
+                else partial(_prompt, tokenizing, sources)
+            )
             self._outputs.append(_Output((IDS, LOSS_MASK), make, tokenizing.closing_masked))
         self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
@@ -113,14 +117,19 @@ def _prompt(
 
 
 def _chat(
-    tokenizing: Tokenizing, sources: list[FieldPlan], chunk: Chunk
+    tokenizing: Tokenizing, sources: list[FieldPlan], limit: int | None, chunk: Chunk
 ) -> tuple[RaggedColumn, RaggedColumn]:
     assert tokenizing.chats
     ids, mask = _made(sources[0], tokenizing.chats.encode, chunk)
     if tokenizing.end is None:
         return ids, mask
     lacking = ids.values[ids.offsets[1:] - 1] != tokenizing.end
-    return append(ids, tokenizing.end, lacking), append(mask, 1, lacking)
+    ids, mask = append(ids, tokenizing.end, lacking), append(mask, 1, lacking)
+    if limit:
+        # A cut moves the end token forward, and it must not count in the middle of a question.
+        cut = mask.lengths() > limit
+        mask.values[mask.offsets[1:][cut] - 1] = mask.values[mask.offsets[:-1][cut] + limit - 1]
+    return ids, mask
 
 
 def _made(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
