@@ -244,3 +244,14 @@ def test_what_webdataset_writes_is_read_as_it_reads_it(tmp_path, loaded):
     assert len(ours) == 6
     for name, values in ours.items():
         assert values == [row[name].tolist() if name == "npy" else row[name] for row in theirs]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_row_that_is_left_out_may_lack_members_or_have_bad_ones(tmp_path, mode):
+    files = {"a.cls": b"?", "b.cls": b"2", "b.txt": b"two", "b.npy": npy([2, 2]), "b.jpg": b"2"}
+    path = write_tar(tmp_path / "s.tar", files, mode)
+    (batch,) = sl.load(sl.Select(path, [1]), sl.Budget(4), workers=0)
+    assert (batch["cls"].tolist(), batch["txt"], batch["jpg"]) == ([2], ["two"], [b"2"])
+    assert batch["npy"].tolist() == [[2, 2]]
+    with pytest.raises(DataError, match=r"a\.cls"):
+        list(sl.load(sl.Select(path, [0]), 1, workers=0))

@@ -24,7 +24,7 @@ from shardloader.columns import (
     cast_column,
     offsets_of,
 )
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.cache import DownloadCache
@@ -104,8 +104,19 @@ class TarReader(Reader):
         if wanted.kind in ("binary", "object") and not self._compressed:
             return column
         self._options.check_budget(f"field {name!r}", column.nbytes, "pass a larger memory_budget")
-        rows = [column.parsed(row, self._read) for row in range(len(column))]
+        rows = [self._parsed(column, row, start, wanted) for row in range(len(column))]
         return _column_of(name, rows, wanted)
+
+    def _parsed(self, column: MemberColumn, row: int, start: int, field: FieldType) -> Any:
+        """A member may be lacking or bad in a row that the source leaves out."""
+        try:
+            return column.parsed(row, self._read)
+        except DataError:
+            if not (taken := self._options.taken) or taken[1][start + row - taken[0]]:
+                raise
+        if field.dtype is None:
+            return b"" if field.kind == "binary" else ""
+        return np.zeros((0, *field.shape) if field.kind == "ragged" else field.shape, field.dtype)
 
     def _read(self, offset: int, count: int) -> bytes:
         return self._plain.read(offset, count, "a member")
