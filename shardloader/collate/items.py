@@ -16,9 +16,9 @@ from shardloader.collate.assembly import INDEX, SOURCE, Form
 from shardloader.collate.decoders.batch import decode_item
 from shardloader.collate.fields import Field, stored_names
 from shardloader.collate.one_batch import BatchMaker, Made, Mask
-from shardloader.collate.structures import Leaves, column_of, is_sequence
+from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
 from shardloader.collate.transforming import form_after
-from shardloader.columns import FieldType, Ints
+from shardloader.columns import FieldType, Ints, cast
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import call_seeded, mark, section
@@ -26,6 +26,7 @@ from shardloader.execution.pickling import dump
 from shardloader.execution.seeding import generators_put_back
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes import Batches
+from shardloader.plan.recipes.sampling import LOSS_MASK
 from shardloader.sources.problems import Problem
 
 _ANY_RAGGED = FieldType("ragged", np.dtype(np.int64))
@@ -130,7 +131,7 @@ class ItemMaker(BatchMaker):
             self._cut_to_room(list(compress(enumerate(items), keep.tolist())), batch)
         if transform := fetcher.transform:
             with section(transform):
-                each("transform", lambda place: transform(items[place]))
+                each("transform", lambda place: transform(copy_of(items[place])))
         mark(number)
         return items
 
@@ -145,16 +146,24 @@ class ItemMaker(BatchMaker):
             if lacking := [stored for stored in stored_names(field) if stored not in item]:
                 if name not in (form.made or ()):
                     raise DataError(f"the item has no field {lacking[0]!r}, only {some_of(item)}")
-            elif isinstance(field.stored_name, str):
-                chosen[name] = item[field.stored_name]
             else:
-                chosen[name] = np.array([item[stored] for stored in stored_names(field)])
+                chosen[name] = _value_of(item, name, field)
+        if LOSS_MASK in item and self._implies_mask:
+            chosen.setdefault(LOSS_MASK, item[LOSS_MASK])
         for name, decoder in self._context.decoders.items():
             with section(decoder._label):
                 chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
             if place is not None:
                 self._decoding_cut[place] += cut
         return chosen
+
+    @cached_property
+    def _implies_mask(self) -> bool:
+        """Without the loss mask, a `fields` that names only the tokens would train on prompts."""
+        form = self._context.form
+        named = any(field.stored_name == LOSS_MASK for field in form.fields.values())
+        wanted = form.causal is not None and form.causal.loss_mask is None
+        return wanted and not (named or self._fetcher.transform)
 
     def _cut_to_room(self, items: list[tuple[int, dict[str, Any]]], batch: Batches) -> None:
         """Leave each row the part of it that the plan has put in this batch."""
@@ -234,10 +243,22 @@ class ItemMaker(BatchMaker):
         for row in fetcher.probed:
             with suppress(Exception):  # it is reported when its own batch is made
                 item = self._chosen(fetcher(row))
-                leaves = Leaves([fetcher.transform(item) if fetcher.transform else item])
+                leaves = Leaves([fetcher.transform(copy_of(item)) if fetcher.transform else item])
                 for name, (value,) in leaves.values.items():
                     lengths.setdefault(name, set()).add(len(value) if is_sequence(value) else 0)
         return {name for name, own in lengths.items() if len(own) > 1}
+
+
+def _value_of(item: Mapping[str, Any], name: str, field: Field) -> Any:
+    fill = None if field.classes else field.fill
+    values = [fill if item[stored] is None else item[stored] for stored in stored_names(field)]
+    if isinstance(field.stored_name, str):
+        return values[0]
+    row = np.array(values)
+    if row.dtype.kind == "f" and field.dtype is not None and np.dtype(field.dtype).kind in "iu":
+        # Beside a float, a large integer has been rounded.
+        return np.concatenate([cast(np.array([value]), field.dtype, name) for value in values])
+    return row
 
 
 def _check_length(item: Any, name: str, declared: int) -> None:

@@ -1,5 +1,7 @@
 """Takes a batch's items apart into columns, and puts a batch together in their shape."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -10,6 +12,7 @@ from shardloader.columns import Column, DenseColumn, ObjectColumn, RaggedColumn,
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import DataError
 from shardloader.formats.info import some_of
+from shardloader.sources.in_memory import instance_of
 
 Companions = Callable[[str], list[str]]
 Builder = Callable[[Mapping[str, Any], Companions], Any]
@@ -61,6 +64,25 @@ class Leaves:
         return lambda arrays, _: arrays[name]
 
 
+def copy_of(item: Any) -> Any:
+    """An item that a transform may change in place, though the dataset keeps the original.
+    `deepcopy` would copy all the storage that a tensor is a view of."""
+    if isinstance(item, np.ndarray):
+        return item.copy()
+    if instance_of(item, "torch.Tensor"):
+        return item.clone()
+    if isinstance(item, dict | UserDict):  # a tokenizer gives the second
+        own = copy.copy(item)
+        for key, value in item.items():
+            own[key] = copy_of(value)
+        return own
+    if type(item) is list:
+        return item.copy() if item and isinstance(item[0], Number) else list(map(copy_of, item))
+    if isinstance(item, tuple):
+        return getattr(item, "_make", tuple)(map(copy_of, item))
+    return item
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, list) or getattr(value, "ndim", 0) > 0
 
@@ -100,6 +122,15 @@ def _of_arrays(name: str, values: Sequence[Any]) -> Column:
         raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
     if kinds == {True}:
         return ObjectColumn(values)
+    dtypes = {array.dtype for array in arrays}
+    if {dtype.kind for dtype in dtypes} == {"i", "u"} and np.dtype(np.uint64) in dtypes:
+        # NumPy would round them all to float64. Python's integers are uint64 from 2**63 on.
+        if any((array < 0).any() for array in arrays):
+            raise DataError(
+                f"field {name!r} is uint64 in one item and negative in another, and no integer "
+                "type holds both; give all items one type"
+            )
+        arrays = [array.astype(np.uint64) for array in arrays]
     if len(shapes := {array.shape for array in arrays}) == 1:
         return DenseColumn(np.array(arrays, order="C"))
     if () in shapes or (column := as_column(arrays)).type.kind != "ragged":

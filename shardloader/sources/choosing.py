@@ -17,6 +17,7 @@ from shardloader.plan.choices import Choice, Draws, Mask, Subset
 from shardloader.samplers.arguments import whole_number
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.column_functions import ColumnFunction, Rows, StoredFields
+from shardloader.sources.in_memory import instance_of
 from shardloader.sources.kinds import Source
 from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix
@@ -48,6 +49,7 @@ class Select:
         object.__setattr__(self, "source", _without_repeats(self.source, "Select"))
         if isinstance(self.where, Iterator | Set):
             object.__setattr__(self, "where", list(self.where))
+        _check_labels(self.source, self.where, "Select's `where`")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,7 @@ class Weighted:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", _without_repeats(self.source, "Weighted"))
+        _check_labels(self.source, self.weight, "the weight")
         if self.rows is not None:
             object.__setattr__(self, "rows", whole_number(self.rows, "rows"))
 
@@ -112,6 +115,12 @@ def split(
     """
     source, values = _without_repeats(source, "split"), _checked_shares(shares)
     seed = whole_number(seed, "seed", -(1 << 64))
+    for argument, name in (("group", group), ("stratify", stratify)):
+        if not (name is None or isinstance(name, str) or callable(name)):
+            raise ConfigError(
+                f"{argument} must be the name of one field, not {name!r:.60}; for a dataset, give "
+                "the values a name as in sl.Items(dataset, user=values)"
+            )
     listed, options = list_source(base_of(source)), ReadOptions(fields=())
     infos = [shard.info or shard.described(options).info for shard in listed]
     fields = StoredFields(listed, infos, options)
@@ -166,7 +175,7 @@ def _masks(
     where: str | ColumnFunction | Any, fields: StoredFields, within: Choice | None, rows: int
 ) -> Iterator[tuple[Rows, Mask]]:
     if not (callable(where) or isinstance(where, str)):
-        yield from _in_ranges(_mask_reader(where, rows), fields, within)
+        yield from _in_ranges(_mask_reader(where, rows, fields.skipped), fields, within)
         return
     for own, mask in fields.evaluate(where, within, "Select's `where`"):
         if mask.dtype != bool:
@@ -200,7 +209,7 @@ def _in_ranges(
         yield own, read(start, start := start + own.chosen)
 
 
-def _mask_reader(where: Any, rows: int) -> Callable[[int, int], Mask]:
+def _mask_reader(where: Any, rows: int, skipped: list[str]) -> Callable[[int, int], Mask]:
     """A function from a range of rows to their mask, which is never all in memory unless given."""
     if isinstance(where, Subset):
         if where.stored != rows:
@@ -232,6 +241,11 @@ def _mask_reader(where: Any, rows: int) -> Callable[[int, int], Mask]:
         if len(array) != rows:
             raise ConfigError(f"Select's mask has {len(array):,} values, for {rows:,} rows")
         return lambda start, stop: array[start:stop]
+    if skipped:
+        raise ConfigError(
+            f"{skipped[0]}: it was skipped, so Select's row numbers would pick other rows; repair "
+            "the file, or leave it out of the source"
+        )
     if (outside := array[(array < -rows) | (array >= rows)]).size:
         raise ConfigError(f"Select names row {outside[0]:,}, and the source has {rows:,} rows")
     indices = np.sort(array.astype(np.int64) % rows)
@@ -247,6 +261,24 @@ def _mask_reader(where: Any, rows: int) -> Callable[[int, int], Mask]:
         return mask
 
     return listed
+
+
+def _check_labels(source: Any, values: Any, what: str) -> None:
+    """pandas would match these to a DataFrame's rows by label, where we go by position."""
+    if not instance_of(source, "pandas.DataFrame"):
+        return
+    labels = instance_of(values, "pandas.Index") and values.dtype != bool
+    if labels and not np.array_equal(source.index, np.arange(len(source))):
+        raise ConfigError(
+            f"{what} is a pandas Index, and the DataFrame's labels are not its row numbers; pass "
+            "frame.index.isin(labels) to go by label, or labels.to_numpy() to go by position"
+        )
+    each_row = instance_of(values, "pandas.Series") and len(values) == len(source)
+    if each_row and not values.index.equals(source.index):
+        raise ConfigError(
+            f"{what} is a Series with another index than the DataFrame's; pass "
+            "series.reindex(frame.index) to go by label, or series.to_numpy() to go by position"
+        )
 
 
 def _without_repeats(source: Source, who: str) -> Source:

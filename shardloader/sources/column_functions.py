@@ -15,7 +15,8 @@ from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.info import some_of
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Mask
-from shardloader.sources.corpus import Corpus
+from shardloader.sources.corpus import UNREAD, Corpus
+from shardloader.sources.items import PLACEHOLDER
 from shardloader.sources.shard import Shard
 
 ColumnFunction = Callable[[Mapping[str, NDArray[Any]]], Any]
@@ -60,6 +61,8 @@ class StoredFields:
         self._options, self._corpora = options, dict[str, Corpus | None]()
         self._firsts = offsets_of([info.rows for info in self._infos])
         self.rows = int(self._firsts[-1])
+        #: The shards that could not be read, and whose rows have no numbers.
+        self.skipped = [s.path for s, info in zip(listed, infos, strict=True) if info is UNREAD]
 
     @cached_property
     def names(self) -> list[str]:
@@ -96,6 +99,11 @@ class StoredFields:
 
     def column(self, name: str, rows: Rows) -> Column:
         if (corpus := self.corpus(name)) is None:
+            if PLACEHOLDER in self.names:
+                raise ConfigError(
+                    f"the dataset has no known column {name!r}, and its items are not fetched for "
+                    f"this; give the values as in sl.Items(dataset, {name}=values)"
+                )
             raise ConfigError(f"there is no field {name!r}; the fields are {some_of(self.names)}")
         options = corpus.options
         if (field := corpus.schema[name]).kind == "dense" and np.dtype(field.dtype).kind == "f":

@@ -25,7 +25,7 @@ from shardloader.wording import counted
 # So few headers are read at once, for errors to come early. More are left to the dataset workers.
 _DESCRIBED_AT_ONCE = 64
 _DESCRIBING_THREADS = 16
-_NO_ROWS = ShardInfo(0, 0, 0, {}, (), True)
+UNREAD = ShardInfo(0, 0, 0, {}, (), True)
 # pandas stores its index only where that is not a plain range, so some shards may lack it.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -142,7 +142,7 @@ class Corpus:
             if not skippable(outcome, self.skip):
                 raise outcome
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
-            outcome = replace(self.shards[number], info=_NO_ROWS)
+            outcome = replace(self.shards[number], info=UNREAD)
         elif info := outcome.info:
             if info.unread and not self._warned:
                 self._warned = True

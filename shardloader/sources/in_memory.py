@@ -234,7 +234,8 @@ def _field(name: str, values: Any) -> Iterator[Stored]:
     if isinstance(values, Mapping):
         yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
         return
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__") or _is_scalar(values):
+    no_rows = isinstance(values, str | bytes | set | frozenset) or _is_scalar(values)
+    if no_rows or not hasattr(values, "__len__"):
         raise ConfigError(
             f"field {name!r} must be an array or a list with a value for each row, not "
             f"{values!r:.60}; a dict of paired files has nothing but paths"

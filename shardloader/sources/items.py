@@ -68,8 +68,11 @@ class ItemShard(MemoryShard):
 
 
 def is_dataset(source: Any) -> bool:
-    indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
-    return indexed and not any(instance_of(source, name) for name in _STREAMS)
+    return isinstance(source, Sized) and hasattr(source, "__getitem__") and not is_stream(source)
+
+
+def is_stream(source: Any) -> bool:
+    return any(instance_of(source, name) for name in _STREAMS)
 
 
 def no_length(source: Any) -> ConfigError:

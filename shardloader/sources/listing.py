@@ -8,9 +8,15 @@ from typing import Any
 from shardloader.errors import ConfigError
 from shardloader.formats.info import collector_paused, some_of
 from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table
-from shardloader.sources.items import Items, is_dataset, no_length
+from shardloader.sources.items import Items, is_dataset, is_stream, no_length
 from shardloader.sources.kinds import Source
 from shardloader.sources.shard import Shard, ShardSource, file_shards
+
+# By name, since the module of Select and Weighted imports this one.
+_SOURCES = (
+    *("shardloader.Select", "shardloader.Weighted", "shardloader.Mix"),
+    "torch.utils.data.Dataset",
+)
 
 
 def reusable(source: Source) -> Source:
@@ -35,6 +41,8 @@ def list_source(source: Source) -> list[Shard]:
     source = reusable(source)
     if isinstance(source, ShardSource):
         return source._shards()
+    if is_stream(source):  # its rows may be text, and may never end
+        raise no_length(source)
     if instance_of(source, "datasets.DatasetDict"):
         raise ConfigError(f"this DatasetDict has the splits {some_of(source)}; pass one of them")
     if instance_of(source, "datasets.Dataset") and source.format["type"] == "custom":
@@ -51,6 +59,12 @@ def list_source(source: Source) -> list[Shard]:
         return [MemoryShard.of(source)]
     if isinstance(source, list | tuple) and _is_path(source[0]):
         return file_shards(source)  # which says what is no path
+    if isinstance(source, list | tuple) and _is_source(source[0]):
+        raise ConfigError(
+            f"this {type(source).__name__} holds whole sources, such as a "
+            f"{type(source[0]).__name__}, and not rows; combine them with sl.Mix, or pass "
+            "sl.Items(...) if each is meant to be one row"
+        )
     if isinstance(source, tuple) and all(map(is_array, source)):
         raise ConfigError(
             'a tuple of arrays could be fields or rows; name fields as in {"x": x, "y": y}, or '
@@ -66,6 +80,11 @@ def list_source(source: Source) -> list[Shard]:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _is_source(value: Any) -> bool:
+    named = any(instance_of(value, name) for name in _SOURCES)
+    return named or isinstance(value, ShardSource) or is_table(value)
 
 
 def _names_files(source: Any) -> bool:

@@ -250,3 +250,30 @@ def test_a_number_as_by_is_refused_where_it_cannot_work(corpus):
     one, other = (sl.load(corpus, sl.Buckets(4, by=lambda c, n=n: c["label"] + n)) for n in (0, 1))
     with pytest.raises(sl.CheckpointError, match="values of by"):
         other.load_state_dict(one.state_dict())
+
+
+def test_row_numbers_are_refused_once_a_shard_is_skipped(tmp_path):
+    (tmp_path / "0.parquet").write_bytes(b"PAR1 cut")
+    pa.parquet.write_table(pa.table({"label": [3, 4]}), tmp_path / "1.parquet")
+    assert labels(sl.Select(tmp_path, lambda c: c["label"] > 3), on_error="skip") == [4]
+    with pytest.raises(sl.ConfigError, match=r"0\.parquet: it was skipped"):
+        labels(sl.Select(tmp_path, [0]), on_error="skip")
+
+
+@pytest.mark.extras
+def test_the_labels_of_a_dataframe_are_not_taken_for_row_numbers():
+    import pandas as pd
+
+    frame = pd.DataFrame({"label": [5, 6, 7]})
+    assert labels(sl.Select(frame, frame[frame.label > 6].index)) == [7]
+    shuffled = frame.iloc[[2, 0, 1]]
+    assert labels(sl.Select(shuffled, shuffled.label > 6)) == [7]
+    with pytest.raises(sl.ConfigError, match="labels are not its row numbers"):
+        sl.Select(shuffled, shuffled[shuffled.label > 6].index)
+    with pytest.raises(sl.ConfigError, match="another index"):
+        sl.Weighted(shuffled, frame.label)
+
+
+def test_a_split_takes_the_name_of_its_groups():
+    with pytest.raises(sl.ConfigError, match="group must be the name of one field"):
+        sl.split(ALL, {"a": 0.5, "b": 0.5}, group=ALL // 2)

@@ -151,4 +151,9 @@ def test_a_hugging_face_dataset_is_read_as_it_shows_itself(column, tmp_path):
     with pytest.raises(sl.ConfigError, match="pass one of them"):
         sl.load(datasets.DatasetDict(train=shown), 5)
     with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
-        sl.load(shown.to_iterable_dataset(), 5)
+        sl.load(shown.with_format(None).to_iterable_dataset(), 5)
+
+
+def test_a_set_is_no_column_since_its_order_differs_between_ranks():
+    with pytest.raises(sl.ConfigError, match="field 'word' must be an array or a list"):
+        sl.load({"n": [1, 2], "word": {"a", "b"}}, 2)

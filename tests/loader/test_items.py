@@ -166,3 +166,63 @@ def test_torch_datasets_batch_as_in_torch():
 
     with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
         sl.load(Stream(), 3)
+
+
+@pytest.mark.parametrize("recipe", [8, sl.Budget(8, too_long="truncate"), sl.Concat(8, 2)])
+def test_the_loss_mask_counts_though_fields_name_only_the_tokens(recipe, plain):
+    items = sl.Items(dataset(sentence), ids_length=LENGTHS)
+    named, every = (
+        plain(sl.load(items, recipe, fields=fields, batch_transform=sl.CausalLM(), workers=0))
+        for fields in ({"input": "ids"}, ["ids", "loss_mask"])
+    )
+    assert named == every
+
+
+def test_a_transform_that_works_in_place_leaves_the_dataset_as_it_was(plain):
+    def raised(row):
+        row["x"] += 1
+        row["pair"].x.append(7)
+        row["n"] += 1
+        return row
+
+    rows = [{"x": np.zeros(1), "pair": Pair([5], 0), "n": 0}]
+    loader = sl.load(rows, 1, transform=raised, workers=0)
+    assert plain(loader) == plain(loader) == [{"x": [[1]], "pair": [[[5, 7]], [0]], "n": [1]}]
+
+
+def test_large_hashes_are_not_rounded():
+    (batch,) = sl.load([2**63 + 1, 1], 2, workers=0)
+    assert batch.tolist() == [2**63 + 1, 1]
+    fields = {"both": sl.Field(["a", "b"], dtype="int64")}
+    (batch,) = sl.load([{"a": 2**60 + 1, "b": 1.0}], 1, fields=fields, workers=0)
+    assert batch["both"].tolist() == [[2**60 + 1, 1]]
+    with pytest.raises(sl.DataError, match="no integer type holds both"):
+        list(sl.load([2**63 + 1, -1], 2, workers=0))
+
+
+def test_fill_replaces_none_in_an_item(plain):
+    fields = {"a": sl.Field(fill=-1), "both": sl.Field(["a", "b"], dtype="float32", fill=9)}
+    loader = sl.load([{"a": None, "b": 1}, {"a": 2, "b": None}], 2, fields=fields, workers=0)
+    assert plain(loader) == [{"a": [-1, 2], "both": [[9, 1], [2, 9]]}]
+
+
+def test_a_column_that_is_not_known_is_asked_for():
+    with pytest.raises(sl.ConfigError, match=r"sl.Items\(dataset, label=values\)"):
+        sl.load(sl.Select(dataset(sentence), lambda c: c["label"] > 0), 2)
+
+
+def test_a_list_of_sources_is_not_taken_for_rows():
+    with pytest.raises(sl.ConfigError, match=r"combine them with sl\.Mix"):
+        sl.load(list(sl.split(np.arange(4), {"a": 0.5, "b": 0.5}).values()), 2)
+
+
+@pytest.mark.extras
+def test_an_iterable_dataset_of_text_is_not_taken_for_paths():
+    import torch
+
+    class Lines(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(["some text"])
+
+    with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
+        sl.load(Lines(), 2)
