@@ -162,6 +162,13 @@ class CausalLM:
         )
 
 
+def mask_left_out() -> ConfigError:
+    return ConfigError(
+        f"`fields` keeps the source's {LOSS_MASK!r} from the transform, so prompts would count in "
+        f"the loss; add {LOSS_MASK!r} to `fields`, or pass sl.CausalLM(loss_mask=False)"
+    )
+
+
 def complete(batch: Batch) -> Batch:
     """Adds the keys that are not arrays. It calls nothing that would give up the GIL."""
     if _OFFSETS in batch:

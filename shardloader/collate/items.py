@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardloader import pickles
 from shardloader.collate.assembly import INDEX, SOURCE, Form
+from shardloader.collate.causal import mask_left_out
 from shardloader.collate.decoders.batch import decode_item
 from shardloader.collate.fields import Field, stored_names
 from shardloader.collate.one_batch import BatchMaker, Made, Mask
@@ -148,8 +149,10 @@ class ItemMaker(BatchMaker):
                     raise DataError(f"the item has no field {lacking[0]!r}, only {some_of(item)}")
             else:
                 chosen[name] = _value_of(item, name, field)
-        if LOSS_MASK in item and self._implies_mask:
-            chosen.setdefault(LOSS_MASK, item[LOSS_MASK])
+        if LOSS_MASK in item and LOSS_MASK not in chosen and self._implies_mask:
+            if self._fetcher.transform:
+                raise mask_left_out()
+            chosen[LOSS_MASK] = item[LOSS_MASK]
         for name, decoder in self._context.decoders.items():
             with section(decoder._label):
                 chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
@@ -163,7 +166,7 @@ class ItemMaker(BatchMaker):
         form = self._context.form
         named = any(field.stored_name == LOSS_MASK for field in form.fields.values())
         wanted = form.causal is not None and form.causal.loss_mask is None
-        return wanted and not (named or self._fetcher.transform)
+        return wanted and not named
 
     def _cut_to_room(self, items: list[tuple[int, dict[str, Any]]], batch: Batches) -> None:
         """Leave each row the part of it that the plan has put in this batch."""

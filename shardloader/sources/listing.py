@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from typing import Any
 
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import collector_paused, some_of
 from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table
 from shardloader.sources.items import Items, is_dataset, is_stream, no_length
@@ -41,7 +41,7 @@ def list_source(source: Source) -> list[Shard]:
     source = reusable(source)
     if isinstance(source, ShardSource):
         return source._shards()
-    if is_stream(source):  # its rows may be text, and may never end
+    if is_stream(source) and not _begins_with_shards(source):  # its rows may be endless text
         raise no_length(source)
     if instance_of(source, "datasets.DatasetDict"):
         raise ConfigError(f"this DatasetDict has the splits {some_of(source)}; pass one of them")
@@ -80,6 +80,13 @@ def list_source(source: Source) -> list[Shard]:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _begins_with_shards(stream: Any) -> bool:
+    try:
+        return _is_path(first := next(iter(stream), None)) and bool(file_shards(first))
+    except (ConfigError, DataError):
+        return False
 
 
 def _is_source(value: Any) -> bool:

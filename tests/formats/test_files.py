@@ -52,6 +52,14 @@ def test_a_glob_matches_its_suffix_in_any_case(photos, loaded, pattern, chosen):
     assert loaded(sl.Files(photos / pattern)) == rows([NAMES[n] for n in chosen])
 
 
+def test_a_stray_file_that_hides_the_matching_folders_is_reported(photos, loaded, caplog):
+    assert loaded(sl.Files(photos / "*")) == rows(NAMES)
+    assert not caplog.text
+    write_tree(photos, ["README.md"])
+    assert loaded(sl.Files(photos / "*")) == rows(["README.md"])
+    assert "such as 'README.md', so the 6 in the folders" in caplog.text
+
+
 def test_a_list_of_files_keeps_its_order(photos, loaded):
     names = [NAMES[n] for n in (5, 2, 4, 0)]
     files = sl.Files([photos / name for name in names], label="folder")

@@ -107,6 +107,20 @@ def test_the_sources_loss_mask_is_used_whatever_fields_names(chats, plain, field
     assert (masked["labels"] >= 0).sum() < (whole["labels"] >= 0).sum() == sum(LENGTHS) - 10
 
 
+@pytest.mark.parametrize("items", [False, True])
+def test_a_loss_mask_that_fields_keep_from_a_transform_is_refused(chats, items):
+    source = sl.Items([{"ids": [4, 5, 6], "loss_mask": [0, 0, 1]}]) if items else chats
+
+    def counted(fields, **options):
+        causal = sl.CausalLM("ids", **options)
+        given = {"transform": dict, "batch_transform": causal, "workers": 0}
+        return (next(iter(sl.load(source, 16, fields=fields, **given)))["labels"] >= 0).sum()
+
+    with pytest.raises(sl.ConfigError, match="add 'loss_mask' to `fields`"):
+        counted(["ids"])
+    assert counted(["ids", "loss_mask"]) < counted(["ids"], loss_mask=False)
+
+
 def test_it_takes_lines_of_a_token_file_and_tokens_that_a_transform_makes(tmp_path, short, plain):
     np.save(tmp_path / "tokens.npy", np.arange(1, 6, dtype=np.uint16))
     source = sl.Tokens(tmp_path / "tokens.npy", 3, stride=2)

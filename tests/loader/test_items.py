@@ -217,12 +217,18 @@ def test_a_list_of_sources_is_not_taken_for_rows():
 
 
 @pytest.mark.extras
-def test_an_iterable_dataset_of_text_is_not_taken_for_paths():
+def test_an_iterable_dataset_is_taken_for_paths_only_if_it_names_shards(tmp_path):
     import torch
 
     class Lines(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(["some text"])
+        def __init__(self, line):
+            self.line = line
 
-    with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
-        sl.load(Lines(), 2)
+        def __iter__(self):
+            return iter([self.line])
+
+    for text in ("some text", "what? " * 1000, "a\0b", ""):
+        with pytest.raises(sl.ConfigError, match=r"sl\.pipes"):
+            sl.load(Lines(text), 2)
+    np.savez(tmp_path / "a.npz", x=np.arange(2))
+    assert next(iter(sl.load(Lines(str(tmp_path / "a.npz")), 2)))["x"].tolist() == [0, 1]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -11,12 +12,15 @@ from shardloader.columns import TextColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.saved import current_tree
 from shardloader.formats.files.tree import EVERY_FILE, Patterns, Tree
+from shardloader.formats.info import warn
 from shardloader.formats.storage.braces import expand_braces
 from shardloader.formats.storage.listing import PathLike, has_wildcard, source_list, split_pattern
 from shardloader.formats.storage.places import Place, locate
 from shardloader.formats.storage.remote import is_url
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")
+# So few matches may be a README and the like, beside the folders that were meant.
+_STRAY_FILES = 16
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,22 @@ def _of_folder(place: Place, root: str) -> Listing:
 
 def _of_globs(place: Place, root: str, patterns: list[str]) -> Listing:
     """The files that match; failing that, those below the folders that match."""
-    for tried in (patterns, [f"{pattern}/{EVERY_FILE}" for pattern in patterns]):
-        try:
-            tree = current_tree(place, root, Patterns(tried))
-        except (FileNotFoundError, NotADirectoryError):
-            break
+    whole, deeper = place.join(root, patterns[0]), [f"{p}/{EVERY_FILE}" for p in patterns]
+    with suppress(FileNotFoundError, NotADirectoryError):
+        tree = current_tree(place, root, Patterns(patterns))
+        if len(tree.paths) <= _STRAY_FILES:
+            below = current_tree(place, root, Patterns(deeper))
+            if not len(tree.paths):
+                tree = below
+            elif len(below.paths):
+                warn(
+                    whole,
+                    f"it matches files, such as {tree.paths[0]!r}, so the {len(below.paths):,} "
+                    "in the folders that it matches are left out; add /* to the pattern for those",
+                )
         if len(tree.paths):
             return Listing(root, tree)
-    raise ConfigError(f"{place.join(root, patterns[0])}: no files match this pattern")
+    raise ConfigError(f"{whole}: no files match this pattern")
 
 
 def _of_files(files: list[tuple[str, str]]) -> Iterator[Listing]:

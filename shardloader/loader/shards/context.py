@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from shardloader.collate.assembly import Form
-from shardloader.collate.causal import CausalLM
+from shardloader.collate.causal import CausalLM, mask_left_out
 from shardloader.collate.decoders.choosing import decoded_types, decoders_in, undecoded
 from shardloader.collate.fields import (
     Field,
@@ -43,7 +43,7 @@ def make_context(
     chosen = checked_fields(undecoded(fields, decoders)) or {}
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
     own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]
-    implied = {} if transform else implied_fields(chosen, causal)
+    implied = implied_fields(chosen, causal)
 
     skip, wanted = options.on_error == "skip", chosen | implied
     opened = OpenedSource(source, wanted, [*own, *implied], reading, skip, options.seed, decoders)
@@ -52,6 +52,8 @@ def make_context(
     if opened.datasets:  # their fields show only once they are fetched
         made = {name: chosen[name] for name in own}
     else:
+        if transform and implied.keys() - opened.made.keys():
+            raise mask_left_out()
         chosen = {name: f for name, f in (chosen | implied).items() if name not in opened.made}
         chosen = chosen or {name: Field(name) for name in corpus.schema}
 
