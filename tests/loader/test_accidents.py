@@ -14,6 +14,8 @@ import pytest
 
 import shardloader as sl
 
+pytestmark = pytest.mark.extras
+
 
 @pytest.mark.parametrize("workers_of", [(1, 1), (2, 2)])
 def test_killed_workers_leave_the_stream_as_it_was(corpus, plain, workers, caplog, workers_of):

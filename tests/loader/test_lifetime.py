@@ -16,6 +16,7 @@ import pytest
 
 import shardloader as sl
 
+pytestmark = pytest.mark.extras
 IMAGE = (3, 160, 160)
 
 
@@ -262,7 +263,6 @@ def test_two_loaders_threads_holding_locks_and_daemon_processes(corpus, run_scri
     )
 
 
-@pytest.mark.extras
 def test_thousands_of_large_batches_with_few_descriptors_and_a_small_dev_shm(tmp_path, run_script):
     for shard in range(300):
         rows = np.arange(10 * shard, 10 * shard + 10, dtype=np.int32)

@@ -8,6 +8,7 @@ import pytest
 
 import shardloader as sl
 
+pytestmark = pytest.mark.extras
 LIMITED = """
     import os, resource, sys, numpy.random, psutil, shardloader as sl
     def limit(name, value):

@@ -15,6 +15,7 @@ import pytest
 
 import shardloader as sl
 
+pytestmark = pytest.mark.extras
 ROWS = 420
 FORMS = ["inline", "threads", "processes", "full inline", "full processes"]
 
@@ -170,7 +171,6 @@ def test_functions_that_run_on_a_thread_of_the_users_are_warned_of_once(corpus, 
     assert ["global generators" in record.message for record in caplog.records] == [True]
 
 
-@pytest.mark.extras
 def test_a_transform_that_imports_torch_is_called_once_a_row(corpus, run_script):
     run_script(
         """
