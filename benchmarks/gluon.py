@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 import shardloader as sl
-from benchmarks.workloads import sentences
+from benchmarks.workloads import SENTENCE_ROWS, sentences
 from shardloader.batchify import Pad, Stack, Tuple
 from shardloader.gluon.loading import DatasetLoader, NumpyDataset
 
 FILES = 4
-FILE_ROWS = 10_000
+FILE_ROWS = min(10_000, SENTENCE_ROWS)
 ROWS = FILES * FILE_ROWS
 BATCH = 64
 REPEATS = 3
