@@ -21,7 +21,8 @@ from benchmarks.entrants.job import Job
 def answer(module: ModuleType, request: dict):
     if request["action"] == "version":
         return getattr(module, "VERSION", None) or importlib.metadata.version(request["package"])
-    job = Job(**request["job"] | {"keys": tuple(request["job"]["keys"])})
+    # JSON has made lists of the tuples, and a job must be hashable.
+    job = Job(**{name: tuple(v) if type(v) is list else v for name, v in request["job"].items()})
     if request["action"] == "convert":
         return module.convert(job, Path(job.own))
     if request["action"] == "check":
