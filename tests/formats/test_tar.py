@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import pickle
@@ -206,6 +207,15 @@ def test_a_compressed_tar_is_decoded_only_within_the_budget(tmp_path, loaded):
     path = write_tar(tmp_path / "a.tgz", {"a.bin": bytes(3 << 20)}, "w:gz")
     with pytest.raises(RefusedError, match=r"a\.tgz: .*memory budget.*decompress"):
         loaded(path, memory_budget=2 << 20, on_error="skip")
+
+
+def test_a_compressed_tar_whose_bytes_add_up_like_a_header_is_decoded(tmp_path, loaded):
+    path = write_tar(tmp_path / "a.tgz", {"a.txt": b"text"})
+    # A gzip header with an extra field of 512 bytes, which brings tar's signed checksum to 0.
+    start = b"\x1f\x8b\x08\x04\0\0\0\0\0\x03\0\x02" + b"\x80\xc5".ljust(512, b"\0")
+    assert tarfile.TarInfo.frombuf(start[:512], "utf-8", "surrogateescape").chksum == 0
+    path.write_bytes(start + gzip.compress(path.read_bytes())[10:])
+    assert loaded(path)["txt"] == ["text"]
 
 
 def test_arrays_are_batched_by_length_and_cast(tmp_path):

@@ -86,7 +86,8 @@ def _opener(start: bytes) -> Callable[[Any], Any] | None:
 
 def _is_header(block: bytes) -> bool:
     try:
-        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
     except tarfile.HeaderError:
         return False
-    return True
+    # tarfile also takes an empty checksum, if the bytes happen to add up to 0 as signed numbers.
+    return header.chksum > 0
