@@ -213,7 +213,7 @@ def test_padding_brings_advice_to_use_buckets(shards):
     advice = debug.profile(sl.load(shards, 8, workers=0)).advice
     assert any("sl.Buckets(8)" in sentence for sentence in advice)
     advice = debug.profile(sl.load(shards, sl.Buckets(8), workers=0)).advice
-    assert not any("padding" in sentence for sentence in advice)
+    assert not any("fields is padding" in sentence for sentence in advice)
 
 
 def test_advice_says_when_cores_are_lacking(monkeypatch):

@@ -103,7 +103,7 @@ def test_a_row_at_the_limit_fits_and_one_over_follows_the_policy(load, make):
 
 @pytest.mark.parametrize("recipe", [sl.Budget(8), sl.Packed(8, 1), sl.Buckets(2, widths=[4])])
 def test_a_transform_that_outgrows_the_room_is_an_error(load, recipe):
-    loader = load([4, 4], recipe, transform=lambda row: {"ids": np.append(row["ids"], 0)})
+    loader = load([4, 4], recipe, transform=lambda row: {"ids": np.pad(row["ids"], (0, 1))})
     with pytest.raises(sl.DataError, match=r"s0\.npz, row.*outgrow"):
         list(loader)
 

@@ -19,7 +19,7 @@ def load(write):
 
 
 def add_end(row):
-    return {**row, "ids": np.append(row["ids"], 0)}
+    return {**row, "ids": np.pad(row["ids"], (0, 1))}
 
 
 @pytest.mark.parametrize(
