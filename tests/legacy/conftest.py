@@ -1,5 +1,7 @@
 import importlib
+import io
 import json
+import lzma
 import shutil
 import sqlite3
 import sys
@@ -16,12 +18,12 @@ cases = importlib.import_module("released_cases")
 
 
 class Released:
-    """What `record.py` recorded, with its data in a folder of this machine."""
+    """What was recorded of a release, with its data in a folder of this machine."""
 
-    def __init__(self, root):
-        with zipfile.ZipFile(HERE / "released.zip") as archive:
+    def __init__(self, version, file, root):
+        with zipfile.ZipFile(file) as archive:
             archive.extractall(root)
-        self.root = root
+        self.version, self.root = version, root
         self.folder = (root / "data").rename(f"{root}/".ljust(len(cases.PLACEHOLDER), "_"))
         self.expected = json.loads((root / "expected.json").read_text())
 
@@ -41,4 +43,11 @@ class Released:
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    return Released(tmp_path_factory.mktemp("released"))
+    """Release 0.1.0."""
+    return Released("0.1.0", HERE / "released.zip", tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def released_0_2_0(tmp_path_factory):
+    file = io.BytesIO(lzma.decompress((HERE / "released-0.2.0.zip.xz").read_bytes()))
+    return Released("0.2.0", file, tmp_path_factory.mktemp("released"))

@@ -1,4 +1,4 @@
-"""Today's code gives the released streams, and goes on from the released checkpoints."""
+"""Today's code gives the streams of release 0.1.0, and goes on from its checkpoints."""
 
 import pytest
 import released_cases as cases
@@ -8,10 +8,16 @@ LOADERS = [name for name in cases.loaders("") if "mxnet" not in name]
 
 @pytest.mark.parametrize("workers", [0, "auto"])
 @pytest.mark.parametrize("name", LOADERS)
-def test_a_loader_gives_the_released_stream_and_takes_its_checkpoint(released, name, workers):
-    expected = released.expected["loaders"][name]
+def test_a_fresh_loader_gives_the_released_stream(released, name, workers):
+    epochs = released.expected["loaders"][name]["epochs"]
     with cases.loaders(released.folder, workers)[name]() as loader:
-        assert [cases.digests(loader), cases.digests(loader)] == expected["epochs"]
+        assert [cases.digests(loader), cases.digests(loader)] == epochs
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_goes_on_from_the_released_checkpoint(released, name):
+    expected = released.expected["loaders"][name]
+    with cases.loaders(released.folder, "auto")[name]() as loader:
         loader.load_state_dict(expected["checkpoint"])
         assert cases.digests(loader) == expected["epochs"][1][cases.TAKEN :]
 

@@ -1,0 +1,104 @@
+"""Loaders and pipes give the streams of release 0.2.0, and go on from what it stored.
+
+The tests of fresh loaders and pipes use nothing that was stored, and no other test depends on the
+order that a fresh loader chooses.
+"""
+
+import pickle
+
+import cases_0_2_0 as cases
+import cloudpickle
+import pytest
+
+# NumPy 2 warns of a name in the pickles of NumPy 1.
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")
+LOADERS, PIPES = list(cases.loaders("")), list(cases.all_pipes(""))
+FRESH = [name for name in LOADERS if name not in cases.RESUMED]
+# With "auto", these start processes, which takes long. So only some of them are run that way.
+IN_PROCESSES = ["transform", "dataset", "Items", "skipped rows", "full", "sampler", "gluon"]
+ALSO_IN_PROCESSES = ["random transform", "Items", "full", "Hugging Face dataset"]
+
+
+def marked(names):
+    extras = pytest.mark.extras
+    return [pytest.param(name, marks=[extras] * cases.needs_extras(name)) for name in names]
+
+
+def workers_for(name):
+    slow = any(word in name for word in IN_PROCESSES) and name not in ALSO_IN_PROCESSES
+    return [0] if slow else [0, "auto"]
+
+
+def follows(point):
+    """Digests must be equal, and decoded values nearly so."""
+    decoded = any(isinstance(value, int) for value in point["follows"])
+    return pytest.approx(point["follows"], abs=cases.TOLERANCE) if decoded else point["follows"]
+
+
+@pytest.mark.parametrize("name", marked(FRESH))
+def test_a_fresh_loader_gives_the_released_stream(released_0_2_0, name):
+    start = released_0_2_0.expected["loaders"][name]["start"]
+    for workers in workers_for(name):
+        with cases.loaders(released_0_2_0.folder, workers)[name]() as loader:
+            assert cases.two_loops(loader) == follows(start), workers
+
+
+@pytest.mark.parametrize("name", marked(LOADERS))
+def test_a_loader_goes_on_from_a_released_checkpoint(released_0_2_0, name):
+    for where, point in released_0_2_0.expected["loaders"][name].items():
+        changes = point.get("allow_changes", False)
+        # The state that the first loader saves in its turn is given to the second.
+        state = point["state"]
+        for workers in (0, workers_for(name)[-1] if where == "midway" else 0):
+            with cases.loaders(released_0_2_0.folder, workers)[name]() as loader:
+                loader.load_state_dict(state, allow_changes=changes)
+                state = loader.state_dict()
+                assert cases.two_loops(loader) == follows(point), (where, workers)
+
+
+@pytest.mark.parametrize("name", marked(n for n in LOADERS if n not in cases.NOT_PICKLED))
+def test_a_pickled_loader_goes_on_and_pickles_again(released_0_2_0, name):
+    for where, point in released_0_2_0.expected["loaders"][name].items():
+        data = released_0_2_0.pickle(f"loaders/{name}/{where}")
+        for times in (1, 2):
+            with pickle.loads(data) as loader:
+                data = cloudpickle.dumps(loader)
+                assert cases.two_loops(loader) == follows(point), (where, times)
+
+
+@pytest.mark.parametrize("name", marked(PIPES))
+def test_a_fresh_pipe_gives_the_released_stream(released_0_2_0, name):
+    with iter(cases.all_pipes(released_0_2_0.folder)[name]()) as cursor:
+        assert cases.digests(cursor, cases.MOST) == released_0_2_0.expected["pipes"][name]
+
+
+@pytest.mark.parametrize("name", marked(PIPES))
+def test_a_pickled_pipe_its_cursor_and_its_state_go_on(released_0_2_0, name):
+    expected, count = released_0_2_0.expected["pipes"][name], cases.MOST - cases.TAKEN
+    pipe = pickle.loads(released_0_2_0.pickle(f"pipes/{name}/pipe"))
+    with iter(pickle.loads(pickle.dumps(pipe))) as cursor:
+        assert cases.digests(cursor, cases.MOST) == expected
+    data = released_0_2_0.pickle(f"pipes/{name}/cursor")
+    for _ in range(2):
+        with pickle.loads(data) as cursor:
+            data = cloudpickle.dumps(cursor)
+            assert cases.digests(cursor, count) == expected[cases.TAKEN :]
+    with iter(cases.all_pipes(released_0_2_0.folder)[name]()) as cursor:
+        cursor.load_state_dict(pickle.loads(released_0_2_0.pickle(f"pipes/{name}/state")))
+        assert cases.digests(cursor, count) == expected[cases.TAKEN :]
+
+
+@pytest.mark.parametrize("extras", [False, pytest.param(True, marks=pytest.mark.extras)])
+def test_pickled_values_work_as_they_did(released_0_2_0, extras):
+    for name, (_, use) in cases.values(released_0_2_0.folder).items():
+        if cases.needs_extras(name) == extras:
+            value = pickle.loads(released_0_2_0.pickle(f"values/{name}"))
+            for each in (pickle.loads(pickle.dumps(value)), value):
+                assert cases.digest(use(each)) == released_0_2_0.expected["values"][name], name
+
+
+def test_samplers_go_on_from_their_states(released_0_2_0):
+    for name, sampler in cases.samplers().items():
+        point = released_0_2_0.expected["samplers"][name]
+        sampler.load_state_dict(point["state"])
+        assert cases.digests([*sampler, *sampler]) == point["follows"], name
