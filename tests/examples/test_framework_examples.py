@@ -8,15 +8,29 @@ import pytest
 pytestmark = pytest.mark.extras
 
 
-def run(name, folder):
+@pytest.fixture
+def one_thread(monkeypatch):
+    """On busy cores, torch's threads spend most of a small step waiting for each other."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def run(name, folder, *arguments):
     example = Path(__file__).parents[2] / "examples" / name
-    output = subprocess.check_output([sys.executable, example], text=True, cwd=folder)
+    output = subprocess.check_output([sys.executable, example, *arguments], text=True, cwd=folder)
     return output, [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
-def test_the_torch_classifier_learns(tmp_path):
-    _, (first, _, last) = run("torch_classifier.py", tmp_path)
-    assert last < first / 2
+def test_the_torch_classifier_tells_the_topics_of_held_out_paragraphs(tmp_path, one_thread):
+    output, _ = run("torch_classifier.py", tmp_path)
+    accuracy, commonest_class = map(float, re.findall(r"([\d.]+)%", output))
+    assert accuracy > 70 > 50 > commonest_class
+
+
+def test_the_torch_classifier_takes_a_table_with_columns_of_other_names(tmp_path, one_thread):
+    rows = ['"Where is my card, please?",card', "I forgot my PIN.,pin"] * 100
+    (tmp_path / "table.csv").write_text("\n".join(["query,intent", *rows]))
+    output, _ = run("torch_classifier.py", tmp_path, "table.csv", "--text=query", "--label=intent")
+    assert "accuracy 100.0% on 40 texts" in output
 
 
 def test_the_jax_loop_learns_and_compiles_once_a_width(tmp_path):
