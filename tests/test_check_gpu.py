@@ -1,0 +1,37 @@
+"""`scripts/check_gpu`, on the CPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
+pytestmark = pytest.mark.extras
+
+
+def test_every_check_is_right_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [sys.executable, SCRIPTS / "check_gpu", "--device=cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    groups = set(re.findall(r"^ok +(\w+):", done.stdout, re.M))
+    assert groups >= {"paths", "forms", "lag", "writes", "captures", "jax"}
+
+
+def test_one_changed_value_and_a_lost_batch_are_noticed(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    import torch
+    from gpu_checks.data import Data
+    from gpu_checks.trainer import Trainer
+
+    case, trainer = Data(tmp_path, tiny=True).small, Trainer(torch.device("cpu"))
+    with case.load(output="torch") as loader:
+        batches = list(loader)
+    trainer.consume(batches, case.expected)
+    with pytest.raises(ValueError, match="longer"):
+        trainer.consume(batches[:-1], case.expected)
+    batches[3]["ids"][-1, -1] += 1
+    with pytest.raises(AssertionError, match="batch 3 has other values"):
+        trainer.consume(batches, case.expected)
