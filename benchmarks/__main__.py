@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.settings import CHECKOUT, home, variable
+from benchmarks.settings import CHECKOUT, home, setting, variable
 from benchmarks.storage import clear_scratch, run_folder, save_result
 
 SETTINGS = {
@@ -17,6 +17,7 @@ SETTINGS = {
     "text": "a text file, one paragraph a line, from which the sentences are drawn",
     "workloads": "for `peers`: only these, with commas between",
     "peers": "for `peers`: only these beside shardloader, with commas between",
+    "parts": "for `device`: only these of outputs,rates,jpeg,steps,resnet,jax",
     "rounds": "how often each figure is measured; default: 3",
 }
 
@@ -75,7 +76,8 @@ def main() -> int:
     failed = []
     for topic in args.topics:
         print(f"\n== {topic}", flush=True)
-        command = [sys.executable, "-m", "benchmarks", "--here", topic]
+        python = setting(f"{topic}_python") or sys.executable
+        command = [python, "-m", "benchmarks", "--here", topic]
         if subprocess.run(command, cwd=CHECKOUT).returncode:
             failed.append(topic)
     from benchmarks.report import render  # It reads the settings as it is imported.

@@ -15,15 +15,15 @@ PAGE = CHECKOUT / "docs" / "benchmarks.md"
 
 def render(topics: list[str]) -> Path:
     """A topic without a result keeps what the page has. A smoke test writes to a copy."""
-    from benchmarks import charts
-
     page = scaled(PAGE, run_folder() / PAGE.name)
     images = page.parent / "images"
     images.mkdir(parents=True, exist_ok=True)
     text = PAGE.read_text("utf-8")
     results: list[dict] = []
     if everything := saved_standings():
-        charts.draw_peers(everything, images / "peers.png")
+        from benchmarks.charts import draw_peers
+
+        draw_peers(everything, images / "peers.png")
         chart = "![Rows a second of each loader on each workload](images/peers.png)"
         results += [standings.result for standings in everything]
         tables = f"{summary_table(everything)}\n{speed_table(everything)}"
@@ -33,7 +33,9 @@ def render(topics: list[str]) -> Path:
             continue
         body = markdown_table(["what", "figure"], (row[:2] for row in result["rows"]))
         if topic == "training":
-            charts.draw_training(result["rows"], images / "training.png")
+            from benchmarks.charts import draw_training
+
+            draw_training(result["rows"], images / "training.png")
             body = (
                 f"![Real tokens trained a second with each recipe](images/training.png)\n\n{body}"
             )

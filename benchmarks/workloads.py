@@ -23,6 +23,7 @@ WIDE_ROWS = scaled(40_000, 600)
 IMAGE_ROWS = scaled(1_024, 16)
 SPEECH_ROWS = scaled(256, 16)
 PYTHON_ROWS = scaled(400, 32)
+ID_FIELDS, CATEGORIES = [f"id{number}" for number in range(26)], 1_000
 
 
 def _find_text() -> Path:
@@ -102,6 +103,19 @@ def tabular(work: Path, rows: int = TABULAR_ROWS, shards: int = SHARDS, width: i
         return {"x": generator.random((rows, width), np.float32)}
 
     return _workload(work, "tabular" if width == 64 else f"table-of-{width}", shards, rows, columns)
+
+
+def clicks(work: Path) -> Path:
+    """28 fields, as a recommender has them: 26 int32 ids, 13 float32 `numbers`, and a `label`."""
+
+    def columns(generator: np.random.Generator, rows: int) -> dict:
+        ids = {
+            name: generator.integers(CATEGORIES, size=rows, dtype=np.int32) for name in ID_FIELDS
+        }
+        label = generator.integers(2, size=rows).astype(np.float32)
+        return ids | {"numbers": generator.random((rows, 13), np.float32), "label": label}
+
+    return _workload(work, "clicks", SHARDS, TABULAR_ROWS, columns)
 
 
 def images(work: Path, rows: int = IMAGE_ROWS, shards: int = SHARDS) -> Path:

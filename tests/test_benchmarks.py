@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -107,3 +108,45 @@ def test_rendering_replaces_only_what_is_between_the_markers():
     rendered = with_section(page, "a", "new \\1\n")
     assert rendered == "before\n<!-- begin a -->\n\nnew \\1\n\n<!-- end a -->\nafter\n"
     assert with_section(rendered, "a", "new \\1\n") == rendered
+
+
+def test_the_device_topic_gives_its_ratios_and_names_what_it_did_not_run(tmp_path):
+    done = benchmark("device", "--parts=outputs,rates,steps,jax")
+
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "quick" / "benchmarks.md").read_text("utf-8")
+    table = page[page.index("<!-- begin device -->") : page.index("<!-- end device -->")]
+    for label in (
+        "the same with `pin_memory` too",
+        '`output="jax"`',
+        "28 fields: over the best other loader",
+        "a step of a text classifier, over that: shardloader",
+    ):
+        assert re.search(rf"{re.escape(label)} \| .*\d\.\d\dx \|", table), label
+    assert "| resnet | not run: `--parts` leaves it out |" in table
+
+
+def test_every_peer_of_the_device_topic_delivers_an_epoch_of_the_stored_rows(script, tmp_path):
+    source = """
+        import sys
+        from itertools import islice
+        from pathlib import Path
+
+        from benchmarks.contest.check import check_epoch
+        from benchmarks.contest.jobs import make_job
+        from benchmarks.feeding import peers, workloads
+
+        work = Path(sys.argv[1])
+        kinds = {"sentences": workloads.sentences, "tabular": workloads.small_tables}
+        for name, make in kinds.items():
+            workload = make(work)
+            for feed in (peers.data_loaders(workload) | peers.threads_by_hand(workload)).values():
+                with feed() as batches:
+                    epoch = islice(batches, len(workload.plan))
+                    arrays = [{n: t.cpu().numpy() for n, t in batch.items()} for batch in epoch]
+                check_epoch(make_job(work, name), arrays)
+    """
+    settings = {"PYTHONPATH": str(CHECKOUT), "SHARDLOADER_BENCHMARK_QUICK": "1"}
+    process = script(source, tmp_path, env=os.environ | settings)
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors

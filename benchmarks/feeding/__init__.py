@@ -1,0 +1,1 @@
+"""The parts of the topic `device`: its clock, its workloads, its peers and its training steps."""

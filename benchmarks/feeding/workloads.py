@@ -1,0 +1,109 @@
+"""The rows that are sent to the device, as shardloader reads them and as its peers do."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, cycle, islice, repeat
+from pathlib import Path
+
+import numpy as np
+
+import shardloader as sl
+from benchmarks import workloads
+from benchmarks.contest.jobs import make_job, settle
+from benchmarks.entrants.table import Table
+from benchmarks.feeding.clock import Feed, sized
+from benchmarks.media import write_photos
+from benchmarks.storage import kept
+
+IMAGE_BATCH = sized(256, 64, 4)
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    field: str
+    feed: Callable
+    """shardloader's `Feed`. Keywords go to `sl.load`."""
+    take: Callable[[np.ndarray, Callable], dict]
+    """The peers' code, which gathers these rows into arrays from this `np.empty`."""
+    plan: list[np.ndarray]
+    """The rows of each batch of one shuffled epoch, which the peers get for free."""
+    run: int
+    """Batches a task, for peers that can pay for a message once for many."""
+
+
+@contextmanager
+def endless(source, batches, **options) -> Iterator[Iterator[dict]]:
+    with sl.load(source, batches, shuffle=True, **options) as loader:
+        yield chain.from_iterable(repeat(loader))
+
+
+def ready(feed: Feed, count: int, convert: Callable) -> Feed:
+    """The feed's first batches over and over, with each array converted beforehand."""
+    with feed() as batches:
+        made = [{name: convert(a) for name, a in batch.items()} for batch in islice(batches, count)]
+    return lambda: nullcontext(cycle(made))
+
+
+def _of_peers(work: Path, name: str, title: str, **changes) -> Workload:
+    job = replace(make_job(work, name), **changes)
+    settle(work, job)
+    table, recipe = Table.mapped(job), sl.Buckets if job.ragged else sl.Rows
+    table.take(np.arange(2))  # It builds its masks now, and not in every worker.
+    feed = partial(endless, job.shards, recipe(job.size))
+    return Workload(title, job.field, feed, table.take, table.plan(0), job.run)
+
+
+def sentences(work: Path) -> Workload:
+    return _of_peers(work, "sentences", "sentences")
+
+
+def small_tables(work: Path) -> Workload:
+    return _of_peers(work, "tabular", "256 table rows")
+
+
+def large_tables(work: Path) -> Workload:
+    return _of_peers(work, "tabular", "8,192 table rows", size=8192, run=1)
+
+
+def raw_images(work: Path) -> Workload:
+    return _of_peers(work, "images", "raw images", size=IMAGE_BATCH)
+
+
+def many_fields(work: Path) -> Workload:
+    shards, size = workloads.clicks(work), 4096
+    rows = workloads.SHARDS * workloads.TABULAR_ROWS
+    with sl.load(shards, rows, workers=0) as loader:
+        (columns,) = ({name: array.copy() for name, array in batch.items()} for batch in loader)
+
+    def take(rows: np.ndarray, empty: Callable) -> dict:
+        # Any mode but "raise" writes straight into the array that it is given.
+        return {
+            name: array.take(rows, 0, empty((len(rows), *array.shape[1:]), array.dtype), "clip")
+            for name, array in columns.items()
+        }
+
+    plan = np.split(np.random.default_rng(0).permutation(rows), range(size, rows, size))
+    return Workload("28 fields", "label", partial(endless, shards, size), take, plan, run=1)
+
+
+def photos(work: Path) -> Path:
+    """The JPEG files of `media`, linked often enough that an epoch has work for every core."""
+    originals, copies = kept(work, "photos", write_photos), sized(16, 1, 1)
+
+    def link(folder: Path) -> None:
+        for path in originals.glob("*/*.jpg"):
+            (folder / path.parent.name).mkdir(exist_ok=True)
+            for copy in range(copies):
+                os.link(path, folder / path.parent.name / f"{copy}-{path.name}")
+
+    return kept(work, f"{copies}-links-of-photos", link)
+
+
+def decoded_photos(folder: Path, size: int, device: str, **image) -> Feed:
+    fields = {"image": sl.Image("data", crop="random", flip=True, **image), "label": "label"}
+    files = sl.Files(folder, label="folder")
+    return partial(endless, files, size, fields=fields, output="torch", device=device)
