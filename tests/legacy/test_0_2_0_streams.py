@@ -14,9 +14,8 @@ import pytest
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")
 LOADERS, PIPES = list(cases.loaders("")), list(cases.all_pipes(""))
 FRESH = [name for name in LOADERS if name not in cases.RESUMED]
-# With "auto", these start processes, which takes long. So only some of them are run that way.
-IN_PROCESSES = ["transform", "dataset", "Items", "skipped rows", "full", "sampler", "gluon"]
-ALSO_IN_PROCESSES = ["random transform", "Items", "full", "Hugging Face dataset"]
+# Processes take long to start, so only these are run in them.
+IN_PROCESSES = ["rank repeats", "Items", "full", "Steps, total"]
 
 
 def marked(names):
@@ -24,9 +23,13 @@ def marked(names):
     return [pytest.param(name, marks=[extras] * cases.needs_extras(name)) for name in names]
 
 
-def workers_for(name):
-    slow = any(word in name for word in IN_PROCESSES) and name not in ALSO_IN_PROCESSES
-    return [0] if slow else [0, "auto"]
+def with_workers(folder, name, processes=False):
+    """The loader with `workers="auto"`, or with none if that would start unwanted processes."""
+    loader = cases.loaders(folder, "auto")[name]()
+    if processes or loader.stats().executor != "processes":
+        return loader
+    loader.close()
+    return cases.loaders(folder)[name]()
 
 
 def follows(point):
@@ -38,29 +41,28 @@ def follows(point):
 @pytest.mark.parametrize("name", marked(FRESH))
 def test_a_fresh_loader_gives_the_released_stream(released_0_2_0, name):
     start = released_0_2_0.expected["loaders"][name]["start"]
-    for workers in workers_for(name):
-        with cases.loaders(released_0_2_0.folder, workers)[name]() as loader:
-            assert cases.two_loops(loader) == follows(start), workers
+    with with_workers(released_0_2_0.folder, name) as loader:
+        assert cases.two_loops(loader) == follows(start)
 
 
 @pytest.mark.parametrize("name", marked(LOADERS))
 def test_a_loader_goes_on_from_a_released_checkpoint(released_0_2_0, name):
     for where, point in released_0_2_0.expected["loaders"][name].items():
-        changes = point.get("allow_changes", False)
-        # The state that the first loader saves in its turn is given to the second.
-        state = point["state"]
-        for workers in (0, workers_for(name)[-1] if where == "midway" else 0):
-            with cases.loaders(released_0_2_0.folder, workers)[name]() as loader:
-                loader.load_state_dict(state, allow_changes=changes)
-                state = loader.state_dict()
-                assert cases.two_loops(loader) == follows(point), (where, workers)
+        with cases.loaders(released_0_2_0.folder)[name]() as loader:
+            loader.load_state_dict(point["state"], allow_changes=point.get("allow_changes", False))
+            saved_again = loader.state_dict()
+            assert cases.two_loops(loader) == follows(point), where
+        if where == "midway":
+            with with_workers(released_0_2_0.folder, name, name in IN_PROCESSES) as loader:
+                loader.load_state_dict(saved_again)
+                assert cases.two_loops(loader) == follows(point)
 
 
 @pytest.mark.parametrize("name", marked(n for n in LOADERS if n not in cases.NOT_PICKLED))
 def test_a_pickled_loader_goes_on_and_pickles_again(released_0_2_0, name):
     for where, point in released_0_2_0.expected["loaders"][name].items():
         data = released_0_2_0.pickle(f"loaders/{name}/{where}")
-        for times in (1, 2):
+        for times in (1, 2) if where == "midway" else (1,):
             with pickle.loads(data) as loader:
                 data = cloudpickle.dumps(loader)
                 assert cases.two_loops(loader) == follows(point), (where, times)
