@@ -48,6 +48,8 @@ def measure(work: Path) -> list[tuple[str, str]]:
             for row in part(work):
                 print(*row, sep=": ", file=sys.stderr, flush=True)
                 rows.append(row)
+    if not find_spec("torchcodec"):
+        rows.append((ON_DEVICE, "not run: it needs torchcodec"))
     return rows
 
 
@@ -138,11 +140,10 @@ def leads(what: str, samples: dict[str, list[float]]) -> Rows:
 def jpeg_feeds(work: Path, size: int) -> dict[str, Feed]:
     peers.reuse_large_blocks()
     folder = workloads.photos(work)
-    return {
-        OURS: decoded_photos(folder, size, DEVICE),
-        ON_DEVICE: decoded_photos(folder, size, DEVICE, on_device=True),
-        TORCHVISION: peers.torchvision_loader(folder, size),
-    }
+    feeds = {OURS: decoded_photos(folder, size, DEVICE)}
+    if find_spec("torchcodec"):
+        feeds[ON_DEVICE] = decoded_photos(folder, size, DEVICE, on_device=True)
+    return feeds | {TORCHVISION: peers.torchvision_loader(folder, size)}
 
 
 def jpeg(work: Path) -> Rows:

@@ -93,12 +93,13 @@ def _from_data_loader(runs: Runs, workers: int, pin: bool) -> Iterator[list[dict
 def data_loaders(workload: Workload) -> dict[str, Feed]:
     """Every setting. Arrays reach the trainer through a pipe, and tensors in shared memory."""
     arrays = Runs(workload, workload.run, np.empty)
-    settings = {"0 workers": (arrays, 0, False)}
+    tensors = Runs(workload, 1, shared_empty)
+    settings = {"`num_workers=0`": (arrays, 0, False)}
     if ON_GPU:
-        settings["0 workers, pinned"] = (Runs(workload, workload.run, pinned_empty), 0, False)
+        settings["`num_workers=0`, pinned"] = (Runs(workload, workload.run, pinned_empty), 0, False)
     for workers in WORKERS:
-        settings[f"{workers} workers, arrays"] = (arrays, workers, False)
-        settings[f"{workers} workers, tensors"] = (Runs(workload, 1, shared_empty), workers, ON_GPU)
+        settings[f"`num_workers={workers}`, arrays"] = (arrays, workers, False)
+        settings[f"`num_workers={workers}`, tensors"] = (tensors, workers, ON_GPU)
     return {
         f"torch's DataLoader, {name}": feed_of(partial(_from_data_loader, *setting))
         for name, setting in settings.items()
@@ -116,7 +117,7 @@ def _from_threads(runs: Runs, threads: int) -> Iterator[list[dict]]:
 def threads_by_hand(workload: Workload) -> dict[str, Feed]:
     """For each number of threads. They gather straight into pinned tensors."""
     runs = Runs(workload, workload.run, pinned_empty if ON_GPU else np.empty)
-    return {f"threads by hand, {n}": feed_of(partial(_from_threads, runs, n)) for n in WORKERS}
+    return {f"threads by hand ({n})": feed_of(partial(_from_threads, runs, n)) for n in WORKERS}
 
 
 def link(workload: Workload) -> Feed:

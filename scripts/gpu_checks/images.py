@@ -10,6 +10,7 @@ import shardloader as sl
 from gpu_checks import captures
 from gpu_checks.data import Case
 
+NEEDS = ["PIL", "simplejpeg", "cykooz_resizer", "torchcodec"]
 #: The most that an image may differ on average. Another crop or flip differs by tens of levels.
 LEVELS = 3
 
@@ -36,10 +37,7 @@ def write_images(folder, count):
 
 
 def checks(data, trainer):
-    missing = [name for name in ("PIL", "simplejpeg", "cykooz_resizer") if not find_spec(name)]
-    if not (find_spec("torchvision") or find_spec("torchcodec")):
-        missing.append("torchvision or torchcodec")
-    if missing:
+    if missing := [module for module in NEEDS if not find_spec(module)]:
         yield f"on_device needs {', '.join(missing)}", None
         return
     write_images(folder := data.folder / "images", 360 if trainer.on_gpu else 18)
