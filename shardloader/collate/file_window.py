@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.batchify.vectorised import default_batchify, vectorise
-from shardloader.collate.runs import Run, Stretch, Window, some_rows
-from shardloader.columns import ArrayDataset, Gather, Ints, Selection
+from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
+from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import SharedValue, current_task, mark, section
@@ -74,35 +74,33 @@ class FileWindow(Window):
         rows = self._step(batch).rows.tolist() if row < 0 else [row]
         return f"{self._label}, {some_rows(rows)}"
 
-    def make(
-        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
-    ) -> Run:
+    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
         """Files are checked as `ShardWindow.make` checks them."""
         if not self.loaded.mapped:
-            return self._make(context, first, last, repeat, most_bytes)
+            return self._make(context, wanted, allocator)
         guard.arm()
         watch = self._watch
         look, guarded = watch.due(), self.loaded.guarded and not current_task().remote
         errors = watch.changed(look and not guarded)
         while not errors:
             replaced = stamps.replaced
-            run = self._make(context, first, last, repeat, most_bytes)
+            run = self._make(context, wanted, allocator)
             if not (errors := watch.changed(look)) and replaced == stamps.replaced:
                 return run
         path, error = next(iter(errors.items()))
         if not context.skip:
             raise error
-        rows = sum(len(self._step(step).rows) for step in range(first, last))
-        return Run.skipped(last - first, Problem(str(error), rows, path))
+        steps = range(wanted.first, wanted.last)
+        rows = sum(len(self._step(step).rows) for step in steps)
+        return Run.skipped(len(steps), Problem(str(error), rows, path))
 
-    def _make(
-        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
-    ) -> Run:
+    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
+        first, last, repeat, _ = wanted
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
             try:
-                return self._on_kernel(gather, first, last, most_bytes)
+                return self._on_kernel(gather, wanted, allocator)
             except (DataError, ConfigError):
                 pass  # the slow path finds the batch at fault
         return self.one_by_one(
@@ -113,12 +111,11 @@ class FileWindow(Window):
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
         return self._batches.run(first, last)
 
-    def _on_kernel(self, gather: Gather, first: int, last: int, most_bytes: int) -> Run:
+    def _on_kernel(self, gather: Gather, wanted: RunRequest, allocator: Allocator) -> Run:
+        first, last, _, most_bytes = wanted
         every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
-            made, tally, _ = gather(
-                every.part(first, last, False, most_bytes), current_task().memory
-            )
+            made, tally, _ = gather(every.part(first, last, False, most_bytes), allocator)
         else:  # each step is a list of batches
             bounds = self._devices[first : last + 1]
             batches, tally, _ = gather(every.part(bounds[0], bounds[-1]))

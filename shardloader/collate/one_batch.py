@@ -16,7 +16,7 @@ from shardloader.collate.transforming import Row, RowReader, columns_of, form_af
 from shardloader.columns import UNPOOLED, Column, Gather, Ints, Pool
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
-from shardloader.execution import current_task, mark, section
+from shardloader.execution import mark, section
 from shardloader.plan.recipes import Batches
 from shardloader.sources.problems import Problem, skippable, summary_of
 
@@ -27,6 +27,7 @@ Made = tuple[Any, Ints] | None
 class BatchMaker:
     #: The `_source` of each of the window's rows, if batches have it.
     sources: Ints | None = None
+    pool: Pool = UNPOOLED
 
     def __init__(
         self,
@@ -155,8 +156,7 @@ class BatchMaker:
             sources = None if self.sources is None else self.sources[batch.rows]
             gather = form.gather(columns, spans, one_batch=True, sources=sources)
             batch = replace(batch, rows=places)
-        memory = current_task().memory  # fresh pages would cost more than padding the sound does
-        pool = memory if decoded and isinstance(memory, Pool) else UNPOOLED
+        pool = self.pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         (made,), (tally,), _ = gather(form.select(batch, repeated=index is None), pool)
         return made, tally
 

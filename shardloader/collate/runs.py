@@ -8,10 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints
+from shardloader.columns import Allocator, Ints
+from shardloader.columns.allocator import Packer, Widening
 from shardloader.columns.layout import TALLY_COLUMNS
 from shardloader.errors import WorkerError
-from shardloader.execution import Failure, SharedValue, call_seeded, freeze, generators_kept, mark
+from shardloader.execution import (
+    Failure,
+    SharedValue,
+    call_seeded,
+    current_task,
+    freeze,
+    generators_kept,
+    mark,
+)
 from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.problems import Problem
 
@@ -41,15 +50,24 @@ class Run:
         return cls([Stretch(gap=batches, problems=tuple((0, problem) for problem in problems))])
 
 
+class RunRequest(NamedTuple):
+    """Batches `first` to `last` of a window. The run may stop once it has passed `most_bytes`.
+    `repeat` is the rank, if it takes them only to fill up its steps."""
+
+    first: int
+    last: int
+    repeat: int | None
+    most_bytes: int
+
+
 class Window(ABC):
     """A loaded window and its plan, shared by the batch workers."""
 
     seed: int
 
     @abstractmethod
-    def make(self, context: Any, first: int, last: int, repeat: int | None, most_bytes: int) -> Run:
-        """Those batches, or the first of them if these pass `most_bytes`. `repeat` is the rank, if
-        it takes them only to fill up its steps."""
+    def make(self, context: Any, wanted: RunRequest, allocator: Allocator) -> Run:
+        """Those batches, in the allocator's memory."""
 
     @abstractmethod
     def describe(self, batch: int, row: int = -1) -> str:
@@ -100,8 +118,19 @@ class Window(ABC):
         return run
 
 
-def make_run(context: Any, window: SharedValue[Window], *arguments: Any) -> Run:
-    return window.get().make(context, *arguments)
+def make_run(
+    context: Any, window: SharedValue[Window], wanted: RunRequest, allocator: Allocator
+) -> Run:
+    return window.get().make(context, wanted, allocator)
+
+
+def make_packed_run(
+    context: Any, window: SharedValue[Window], wanted: RunRequest, widening: Widening
+) -> Run:
+    """For a worker process, which writes to its arena."""
+    empty = current_task().empty
+    assert empty
+    return make_run(context, window, wanted, Packer(empty, widening))
 
 
 def some_rows(rows: list[int], limit: int = 8) -> str:

@@ -13,8 +13,8 @@ from shardloader.collate.fields import casts, column_key
 from shardloader.collate.items import Fetcher, ItemMaker
 from shardloader.collate.one_batch import BatchMaker
 from shardloader.collate.parts import Context, Span, blank, cast_whole
-from shardloader.collate.runs import Run, Stretch, Window, some_rows
-from shardloader.columns import Column, Gather, Ints, Selection, chain, offsets_of
+from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
+from shardloader.columns import Allocator, Column, Gather, Ints, Selection, chain, offsets_of
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import Keep, current_task
@@ -132,12 +132,11 @@ class ShardWindow(Window):
         shown = [f"{path}, {some_rows(sorted(own))}" for path, own in list(by_path.items())[:4]]
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
-    def make(
-        self, context: Context, first: int, last: int, repeat: int | None, most_bytes: int
-    ) -> Run:
+    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
         """Files are checked after their rows are read, since only that shows the rows to be whole.
         Where the guard does not watch them, they are checked before too."""
         guard.arm()
+        first, last, repeat, most_bytes = wanted
         prepared, task = self.prepared(context), current_task()
         calls_user = bool(context.transform or context.batch_transform)
         look = prepared.watch.due()
@@ -148,7 +147,7 @@ class ShardWindow(Window):
             # After an error the slow path makes the batches before it, and names its row.
             with suppress(DataError):
                 selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
-                batches, tally, versions = prepared.gather(selection, task.memory, look)
+                batches, tally, versions = prepared.gather(selection, allocator, look)
                 if not prepared.watch.changed(look, versions) and replaced == stamps.replaced:
                     if prepared.truncated is not None:
                         tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][
@@ -157,7 +156,7 @@ class ShardWindow(Window):
                     return Run([Stretch(batches, tally)], on_kernel=True)
         while True:
             lost, replaced = dict(prepared.lost), stamps.replaced
-            run = self._slowly(context, range(first, last), repeat, lost, calls_user)
+            run = self._slowly(context, wanted, allocator, lost)
             self._note_changes(context, prepared.watch.changed(look))
             if len(prepared.lost) == len(lost) and replaced == stamps.replaced:
                 return run
@@ -168,13 +167,20 @@ class ShardWindow(Window):
         return self._prepared
 
     def _slowly(
-        self, context: Context, numbers: range, repeat: int | None, lost: dict[int, str], user: bool
+        self,
+        context: Context,
+        wanted: RunRequest,
+        allocator: Allocator,
+        lost: dict[int, str],
     ) -> Run:
+        user = bool(context.transform or context.batch_transform)
+        numbers, repeat = range(wanted.first, wanted.last), wanted.repeat
         prepared = self.prepared(context)
         kind = ItemMaker if isinstance(context.transform, Fetcher) else BatchMaker
         maker = kind(
             context, prepared.columns, prepared.gather, self.locate, self._cut, prepared.decoder
         )
+        maker.pool = allocator.pool
         maker.sources = self._sources if context.form.source else None
         if isinstance(maker, ItemMaker):
             maker.numbers = self._numbers

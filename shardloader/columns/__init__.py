@@ -1,5 +1,6 @@
 """Dense, ragged, text and object columns, datasets of them, and the gather kernel."""
 
+from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Allocator, Pool
 from shardloader.columns.build import as_column, chain
 from shardloader.columns.casting import cast, cast_column, pad_value
 from shardloader.columns.classes import Classes
@@ -15,20 +16,17 @@ from shardloader.columns.column import (
 )
 from shardloader.columns.datasets import ArrayDataset, Dataset, SimpleDataset
 from shardloader.columns.gather import (
-    LARGE_BYTES,
     Compact,
     Gather,
-    Memory,
-    PackedBatches,
     Take,
     round_up,
 )
-from shardloader.columns.kernel import UNPOOLED, Pool
 from shardloader.columns.layout import Arrangement, Kind, Selection
 
 __all__ = [
     "LARGE_BYTES",
     "UNPOOLED",
+    "Allocator",
     "Arrangement",
     "ArrayDataset",
     "Classes",
@@ -40,9 +38,7 @@ __all__ = [
     "Gather",
     "Ints",
     "Kind",
-    "Memory",
     "ObjectColumn",
-    "PackedBatches",
     "Pool",
     "RaggedColumn",
     "Selection",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import twin
+from shardloader.columns.allocator import UNPOOLED, Allocator, Completion, Pool, RunWriter, Widening
 from shardloader.columns.build import chain
 from shardloader.columns.casting import pad_value
 from shardloader.columns.classes import Classes
@@ -23,14 +25,11 @@ from shardloader.columns.column import (
     offsets_of,
 )
 from shardloader.columns.fetched import fetch, is_fetched
-from shardloader.columns.kernel import NATIVE, UNPOOLED, Pool, kernel
+from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.columns.layout import (
-    BUFFER,
     BYTES,
     CASTABLE,
     IGNORED,
-    NBYTES,
-    OFFSET,
     ROWS,
     TABLE_COLUMNS,
     TALLY_COLUMNS,
@@ -43,15 +42,8 @@ from shardloader.columns.layout import (
 )
 from shardloader.errors import DataError
 
-Bytes = NDArray[np.uint8]
-#: Where batches are made: in a pool, or in buffers that a function gives, to be sent elsewhere.
-Memory = Pool | Callable[[int], Bytes]
 #: Given each batch's row numbers, it gives each batch's value.
 Lister = Callable[[list[Ints]], list[Any]]
-#: A list, or the kernel's iterator, whose length is the number of batches that are left.
-Made = Any
-# Below this, copying an array out of shared memory costs less than leasing it.
-LARGE_BYTES = 256 << 10
 _OBJECT_BYTES = 64  # of a short string, with its place in a list
 _INT64 = np.dtype(np.int64)
 _ONE_SPAN = np.zeros(1, np.int64)
@@ -90,26 +82,8 @@ class Take:
         return stored
 
 
-@dataclass(frozen=True)
-class PackedBatches:
-    """A run on its way to another process, in a few buffers rather than in many arrays."""
-
-    outputs: tuple[Output, ...]
-    table: Ints
-    buffers: tuple[Bytes, ...]
-    lists: dict[Hashable, list[Any]]
-    finish: Callable[[Any], Any] | None
-
-    def unpack(self, pool: Pool) -> Made:
-        batches = kernel.unpack(self.outputs, self.table, self.buffers, pool.handle)
-        return _completed(batches, self.lists, self.finish)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.unpack(UNPOOLED)
-
-
 class Gathered(NamedTuple):
-    batches: Made | PackedBatches
+    batches: Any  # as the allocator gives them, or a list
     tally: Ints
     versions: list[int] | None  # as they were after the rows had been read
 
@@ -117,8 +91,9 @@ class Gathered(NamedTuple):
 class Gather:
     """Set up once for a window's columns, and called for each run, from any number of threads.
 
-    A batch is a dict, or what `finish` makes of that. `index` is the key of the rows' numbers in
-    the source, with the `span_starts` and `span_shifts` of `layout.Spec`, which also explains
+    A batch is a dict, or what `finish` makes of that. Of the arrays' values, `finish` may read only
+    offsets, since the others may be a framework's. `index` is the key of the rows' numbers in the
+    source, with the `span_starts` and `span_shifts` of `layout.Spec`, which also explains
     `full_size`, `paths` and `segments`."""
 
     def __init__(
@@ -154,58 +129,106 @@ class Gather:
                 native &= inputs[numbers[take.loss_mask.key]].type >= 0
         key, starts, shifts = index or ("", _ONE_SPAN, _ONE_SPAN)
         outputs += [Output(key, Kind.INDEX)] if index else []
-        self._spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths, segments)
-        self._native = kernel.spec(*self._spec) if native else None
+        spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths, segments)
+        compiled = _Compiled(spec, kernel.spec(*spec) if native else None)
+        self._specs: dict[Widening, _Compiled] = {(): compiled}
+        self._needs_numpy = not all(map(_is_text, filter(_is_listed, takes))) or (
+            finish is not None and any(output.kind == Kind.OFFSETS for output in outputs)
+        )
         if self._listers:
-            self._rows = self._spec._replace(inputs=(), outputs=(Output(0, Kind.ROW_NUMBERS),))
-            self._native_rows = kernel.spec(*self._rows) if NATIVE else None
+            rows = spec._replace(inputs=(), outputs=(Output(0, Kind.ROW_NUMBERS),))
+            self._rows = _Compiled(rows, kernel.spec(*rows) if NATIVE else None)
 
     def __call__(
-        self, selection: Selection, memory: Memory = UNPOOLED, stat: bool = False
+        self, selection: Selection, allocator: Allocator = UNPOOLED, stat: bool = False
     ) -> Gathered:
         """With `stat`, the versions of the files are read too, if the kernel makes the run."""
-        tally, lists = np.empty((len(selection.sizes), TALLY_COLUMNS), np.int64), {}
+        lists = {}
         if self._listers:
-            numbers = self._make(self._rows, self._native_rows, selection, tally, None, UNPOOLED)
+            numbers = self._make(_KernelRun(self._rows, selection, Completion()), UNPOOLED)
             rows = [batch[0] for batch in numbers]
             lists = {key: lister(rows) for key, lister in self._listers.items()}
-        versions = np.empty(len(self._spec.paths), np.int64) if stat and self._native else None
-        made = self._make(self._spec, self._native, selection, tally, versions, memory)
-        tally = tally[: len(made.table if isinstance(made, PackedBatches) else made)]
+        complete = Completion(lists, self._finish, self._needs_numpy)
+        run = _KernelRun(self._widened(allocator.widening), selection, complete, stat)
+        made = self._make(run, allocator)
         if lists:
-            lists = {key: values[: len(tally)] for key, values in lists.items()}
-            tally[:, BYTES] += tally[:, ROWS] * self._listed_row_bytes
-        if isinstance(made, PackedBatches):
-            made = replace(made, lists=lists, finish=self._finish)
-        else:
-            made = _completed(made, lists, self._finish)
-        return Gathered(made, tally, None if versions is None else versions.tolist())
+            run.tally[:, BYTES] += run.tally[:, ROWS] * self._listed_row_bytes
+        return Gathered(made, run.tally, None if run.versions is None else run.versions.tolist())
 
-    def _make(
-        self,
-        spec: Spec,
-        native: object,
-        selection: Selection,
-        tally: Ints,
-        versions: Ints | None,
-        memory: Memory,
-    ) -> Made | PackedBatches:
-        if native is None:
-            return twin.batches(spec, selection, tally, self._names)
-        try:
-            if isinstance(memory, Pool):
-                return kernel.gather(native, selection, tally, versions, None, memory.handle)
-            table = np.zeros((len(tally), len(spec.outputs), TABLE_COLUMNS), np.int64)
-            count = kernel.gather(native, selection, tally, None, table, None)
-            table, tally = table[:count], tally[:count]
-            selection = selection.part(0, count, selection.repeated)
-            buffers = _allocate(table.reshape(-1, TABLE_COLUMNS), memory)
-            kernel.gather(native, selection, tally, versions, table, buffers)
-            return PackedBatches(spec.outputs, table, buffers, {}, None)
-        except ArithmeticError:
-            pass
-        twin.batches(spec, selection, tally, self._names)  # raises an error that names the cause
-        raise DataError("the rows changed while they were read")
+    def _make(self, run: "_KernelRun", allocator: Allocator) -> Any:
+        if run.native is not None:
+            with suppress(ArithmeticError):
+                return allocator.make(run)
+        # After the kernel's error, this raises one that names the cause.
+        batches = twin.batches(run.spec, run.selection, run.tally, self._names)
+        if run.native is not None:
+            raise DataError("the rows changed while they were read")
+        return run.complete(batches)
+
+    def _widened(self, widening: Widening) -> "_Compiled":
+        """The spec in which the kernel widens those dtypes as it copies."""
+        if widening not in self._specs:
+            spec, native = self._specs[()]
+            outputs = tuple(_widened(output, spec, dict(widening)) for output in spec.outputs)
+            if native is not None and outputs != spec.outputs:
+                spec = spec._replace(outputs=outputs)
+                native = kernel.spec(*spec)
+            self._specs[widening] = _Compiled(spec, native)
+        return self._specs[widening]
+
+
+class _Compiled(NamedTuple):
+    spec: Spec
+    native: object  # the kernel's form of it, or None if the twin has to do the work
+
+
+class _KernelRun(RunWriter):
+    """The kernel may stop before the end of the selection. `tally` has the batches it made."""
+
+    def __init__(
+        self, compiled: _Compiled, selection: Selection, complete: Completion, stat: bool = False
+    ) -> None:
+        self.spec, self.native = compiled
+        self.outputs, self.selection, self.complete = self.spec.outputs, selection, complete
+        self.tally = np.empty((len(selection.sizes), TALLY_COLUMNS), np.int64)
+        self.versions = np.empty(len(self.spec.paths), np.int64) if stat and self.native else None
+
+    def in_pool(self, pool: Pool) -> Any:
+        batches = self._gather(self.versions, None, pool.handle)
+        self.tally = self.tally[: len(batches)]
+        return batches
+
+    def measure(self) -> Ints:
+        table = np.zeros((len(self.tally), len(self.outputs), TABLE_COLUMNS), np.int64)
+        count = self._gather(None, table, None)
+        self.tally = self.tally[:count]
+        self.selection = self.selection.part(0, count, self.selection.repeated)
+        return table[:count]
+
+    def fill(self, table: Ints, buffers: tuple[NDArray[Any], ...]) -> None:
+        self._gather(self.versions, table, buffers)
+
+    def _gather(self, versions: Ints | None, table: Ints | None, memory: object) -> Any:
+        return kernel.gather(self.native, self.selection, self.tally, versions, table, memory)
+
+
+def _widened(output: Output, spec: Spec, wider: Mapping[Any, np.dtype[Any]]) -> Output:
+    """A field that is cast stays as it is, so that the cast still refuses what it would lose."""
+    as_stored = output.kind == Kind.VALUES and output.type == spec.inputs[output.input].type
+    if not (as_stored and output.dtype in wider):
+        return output
+    dtype, old = wider[output.dtype], (output.pad * output.dtype.itemsize)[: output.dtype.itemsize]
+    pad = _pattern(np.frombuffer(old, output.dtype).astype(dtype).tobytes())
+    return output._replace(dtype=dtype, type=CASTABLE[dtype], pad=pad)
+
+
+def _pattern(pad: bytes) -> bytes:
+    """The kernel is quickest with a pad of one byte."""
+    return pad if len(set(pad)) > 1 else pad[:1] or b"\0"
+
+
+def _is_text(take: Take) -> bool:
+    return not (take.lister or take.classes) and take.column.type.kind in ("text", "binary")
 
 
 def _is_listed(take: Take) -> bool:
@@ -239,8 +262,7 @@ def _outputs(take: Take, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
     number, stored = numbers[take.key], take.type
 
     def padded(key: Hashable, kind: Kind, dtype: np.dtype[Any], value: Any) -> Output:
-        pad = pad_value(value, dtype, take.name).tobytes()
-        pad = pad if len(set(pad)) > 1 else pad[:1] or b"\0"
+        pad = _pattern(pad_value(value, dtype, take.name).tobytes())
         return Output(key, kind, number, dtype, stored.shape, CASTABLE.get(dtype, -1), pad)
 
     kind, dtype = (Kind.VALUES, stored.dtype) if take.classes is None else (Kind.CLASSES, _INT64)
@@ -252,27 +274,6 @@ def _outputs(take: Take, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
         else:
             wide = take.wide or kind in (Kind.LENGTHS, Kind.OFFSETS)
             yield Output(key, kind, number, _INT64 if wide else np.dtype(np.int32))
-
-
-def _allocate(table: Ints, empty: Callable[[int], Bytes]) -> tuple[Bytes, ...]:
-    """One buffer for all small arrays, and one for each large one, to be leased alone."""
-    nbytes = table[:, NBYTES]
-    large = nbytes >= LARGE_BYTES
-    offsets = offsets_of(np.where(large, 0, round_up(nbytes, 8)))
-    table[:, BUFFER], table[:, OFFSET] = large * np.cumsum(large), ~large * offsets[:-1]
-    return tuple(map(empty, [int(offsets[-1]), *nbytes[large].tolist()]))
-
-
-def _completed(
-    batches: Made, lists: Mapping[Hashable, list[Any]], finish: Callable[[Any], Any] | None
-) -> Made:
-    if not (lists or finish):
-        return batches
-    batches = list(batches)
-    for key, values in lists.items():
-        for batch, value in zip(batches, values, strict=True):
-            batch[key] = value
-    return list(map(finish, batches)) if finish else batches
 
 
 class Compact:

@@ -22,28 +22,3 @@ def warn_if_slow() -> None:
             RuntimeWarning,
             stacklevel=4,
         )
-
-
-class Pool:
-    """The kernel's memory for batches. It keeps up to `idle_bytes` of dropped arrays for reuse.
-    With `lock` its pages stay in RAM."""
-
-    def __init__(self, idle_bytes: int = 0, lock: bool = False) -> None:
-        self.handle = kernel.pool(idle_bytes, lock) if NATIVE else None
-
-    @property
-    def used_bytes(self) -> int:
-        return int(kernel.pool_state(self.handle)[0]) if NATIVE else 0
-
-    @property
-    def lock_refused(self) -> bool:
-        return not NATIVE or bool(kernel.pool_state(self.handle)[1])
-
-    def close(self) -> None:
-        """Keep no idle memory from now on. Arrays in use stay as they are."""
-        if NATIVE:
-            kernel.pool_close(self.handle)
-
-
-#: Allocates each array anew, and frees it when it dies.
-UNPOOLED = Pool()

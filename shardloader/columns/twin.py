@@ -19,10 +19,12 @@ from shardloader.columns.layout import (
     FIRST,
     IGNORED,
     ITEMS,
+    NBYTES,
     OFFSET,
     RANK,
     ROWS,
     SHAPE,
+    TABLE_COLUMNS,
     Arrangement,
     Input,
     Kind,
@@ -232,6 +234,23 @@ def unpack(
         {output.key: array(output, entry) for output, entry in zip(outputs, line, strict=True)}
         for line in table.tolist()
     ]
+
+
+def copy(
+    from_table: Ints,
+    from_buffers: Sequence[NDArray[Any]],
+    to_table: Ints,
+    to_buffers: Sequence[NDArray[Any]],
+) -> None:
+    """Copy each array from its place in one table to its place in the other."""
+
+    def place(entry: list[int], buffers: Sequence[NDArray[Any]]) -> NDArray[np.uint8]:
+        return buffers[entry[BUFFER]].reshape(-1).view(np.uint8)[entry[OFFSET] :][: entry[NBYTES]]
+
+    lines = (table.reshape(-1, TABLE_COLUMNS).tolist() for table in (from_table, to_table))
+    for source, target in zip(*lines, strict=True):
+        if target[NBYTES]:
+            place(target, to_buffers)[:] = place(source, from_buffers)
 
 
 def deal(groups: Ints | None, bits: NDArray[np.uint32], starts: Ints, out: Ints) -> None:

@@ -1,13 +1,12 @@
 """What a running task may ask of its surroundings, be they a worker process or this one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
-from shardloader.columns import UNPOOLED, Memory, Pool
 from shardloader.errors import WorkerError, ran_out
 from shardloader.execution.pickling import Bytes, dump, thaw
 
@@ -16,8 +15,8 @@ T = TypeVar("T")
 
 @dataclass
 class TaskContext:
-    #: Where to make batches. In a worker process, its arrays travel without another copy.
-    memory: Memory = UNPOOLED
+    #: Only in a worker process: gives bytes of its arena, which travel without another copy.
+    empty: Callable[[int], Bytes] | None = None
     sections: dict[str, float] = field(default_factory=dict)
     #: Only in a worker process: the numbers in shared memory by which a crash is traced.
     marks: memoryview | None = None
@@ -66,13 +65,13 @@ class _Frozen:
 def freeze(value: T) -> T:
     """A stand-in that arrives as `value` is now, whatever is done to it later in the task."""
     task = current_task()
-    if not task.remote or isinstance(task.memory, Pool):
+    if task.empty is None:
         return value
     try:
         data, buffers = dump(value, known=task.known, foreign=task.foreign)
     except Exception as error:
         raise unsendable(error) from error
-    copies = [task.memory(len(buffer)) for buffer in buffers]
+    copies = [task.empty(len(buffer)) for buffer in buffers]
     for copy, buffer in zip(copies, buffers, strict=True):
         copy[:] = buffer
     return cast(T, _Frozen(data, copies))

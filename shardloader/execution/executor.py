@@ -11,7 +11,6 @@ from queue import SimpleQueue
 from time import monotonic, perf_counter, thread_time
 from typing import Any, ClassVar, Self
 
-from shardloader.columns import UNPOOLED, Memory
 from shardloader.errors import WorkerError
 from shardloader.execution.context import TaskContext, running
 from shardloader.execution.failures import Failure
@@ -25,16 +24,14 @@ _CLOSE_SECONDS, _EXIT_SECONDS = 0.5, 5.0
 class Executor:
     """Runs tasks, which are calls of `fn(context, *args)`, on named tiers of workers.
 
-    A tier of no workers runs each task on the thread that asks for its result. `memory` is where
-    tasks that run in this process make their batches. Any thread may submit.
+    A tier of no workers runs each task on the thread that asks for its result.
+    Any thread may submit.
     """
 
     kind: ClassVar[str]
 
-    def __init__(
-        self, context: Any = None, tiers: Mapping[str, int] = {}, memory: Memory = UNPOOLED
-    ) -> None:
-        self.context, self.tiers, self.memory = context, dict(tiers), memory
+    def __init__(self, context: Any = None, tiers: Mapping[str, int] = {}) -> None:
+        self.context, self.tiers = context, dict(tiers)
         self.restarts = 0
         self.observers: list[Callable[[Future[Any]], None]] = []  # each sees every finished task
         self._numbers = itertools.count(1)
@@ -84,7 +81,7 @@ class Executor:
         """Run a task on this thread."""
         future.pid, future.thread = self._owner, threading.get_native_id()
         value, error, future.started = None, None, perf_counter()
-        token, cpu = running.set(TaskContext(self.memory, future.sections)), thread_time()
+        token, cpu = running.set(TaskContext(None, future.sections)), thread_time()
         try:
             value = future.fn(self.context, *future.args)
         except BaseException as raised:
@@ -118,10 +115,8 @@ class ThreadExecutor(Executor):
 
     kind = "threads"
 
-    def __init__(
-        self, context: Any = None, tiers: Mapping[str, int] = {}, memory: Memory = UNPOOLED
-    ) -> None:
-        super().__init__(context, tiers, memory)
+    def __init__(self, context: Any = None, tiers: Mapping[str, int] = {}) -> None:
+        super().__init__(context, tiers)
         self._queues: dict[str, SimpleQueue[Future[Any] | None]] = {t: SimpleQueue() for t in tiers}
         self._threads: dict[str, list[WorkerThread]] = {tier: [] for tier in tiers}
         self._starting = threading.RLock()

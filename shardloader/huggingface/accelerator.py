@@ -85,7 +85,9 @@ class Prepared:
         if adapting.has_steps(self._loader):
             # A loop begins a step. This count says when to update, and may be from before it.
             accelerator.step = 0
-        for step in announced(accelerator, adapting.steps(self._loader)):
+        moves = accelerator.device_placement and accelerator.device.type in ("cuda", "xpu")
+        steps = adapting.steps(self._loader, device=accelerator.device if moves else None)
+        for step in announced(accelerator, steps):
             if accelerator.device_placement:
                 yield send_to_device(step.batch, accelerator.device, accelerator.non_blocking)
             else:

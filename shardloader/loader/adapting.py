@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from shardloader.columns.layout import ROWS
@@ -31,11 +32,16 @@ class Step(NamedTuple):
     line: int = 0
 
 
-def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step]:
-    """The batches of a loop over the loader, or those from `start` to the end of its epoch."""
-    batches = iter(loader) if start is None else loader._iterate_from(start)
+def steps(
+    loader: DatasetLoader, start: Position | None = None, device: Any = None
+) -> Iterator[Step]:
+    """The batches of a loop over the loader, or those from `start` to the end of its epoch. They
+    go to `device` unless the loader has its own."""
     cursor = loader._cursor
-    convert = Converter("torch" if cursor.job.options.converter.identity else "numpy")
+    converter = cursor.job.options.converter
+    if converter.output in ("numpy", "torch") and converter.device is None:
+        converter = _to_torch(converter.pin_memory, device)
+    batches = loader._iterate(converter, start)
     form = getattr(cursor.job.context, "form", None)
     recipe, fields = (form.recipe, form.fields) if form else (None, {})
     # A batch of `Concat` may lie within one document, so its lines count as its rows.
@@ -48,7 +54,13 @@ def steps(loader: DatasetLoader, start: Position | None = None) -> Iterator[Step
         rows = lines or int(delivery.stretch.tally[cursor.current.taken - 1, ROWS])
         last = loader.epoch != cursor.epoch or cursor.finished
         size, repeated = full_size or rows, delivery.repeated
-        yield Step(convert(batch), rows, size, repeated, last, flat, remade, line)
+        yield Step(batch, rows, size, repeated, last, flat, remade, line)
+
+
+@cache
+def _to_torch(pin_memory: bool, device: Any) -> Converter:
+    """The same one for each loop, so that what is prefetched for the next epoch is kept."""
+    return Converter("torch", pin_memory, device)
 
 
 def without_filling(step: Step) -> Step:

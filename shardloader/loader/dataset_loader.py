@@ -162,7 +162,13 @@ class DatasetLoader:
     def __iter__(self) -> Iterator[Any]:
         """The epoch from its start, or from a restored position. With a `total` of steps, the
         stream from the first step that is not wholly delivered."""
+        return self._iterate(self._cursor.job.options.converter)
+
+    def _iterate(self, converter: Converter, start: Position | None = None) -> Iterator[Any]:
         self._check_open()
+        if start is not None:
+            self._move_to(start)
+            self._restored = start
         if steps := self._endless_steps:
             self._cursor.find_rank_again()
             here = self._cursor.position
@@ -170,6 +176,7 @@ class DatasetLoader:
             self._move_to(at_step(here, steps, step) if within and here != self._restored else here)
         else:
             self.set_epoch(self.epoch)
+        self._cursor.convert_with(converter)
         self._pass.open, self._pass = False, _PassState()
         return _Pass(self)
 
@@ -366,11 +373,6 @@ class DatasetLoader:
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
         return f"<{type(self).__name__} at epoch {self._cursor.position.epoch}; {tiers}>"
-
-    def _iterate_from(self, position: Position) -> Iterator[Any]:
-        self._move_to(position)
-        self._restored = position
-        return iter(self)
 
     def _move_to(self, position: Position) -> None:
         self._end_finished_pass()

@@ -15,7 +15,7 @@ def check_joining(job: Job) -> None:
     if getattr(converter.device, "is_fully_addressable", True):
         return
     if ranks == Ranks(0, 1):
-        converter.stop_joining()  # every process has the whole batch, and JAX checks that
+        converter.joins = False  # every process has the whole batch, and JAX checks that
         return
     if (parts := row_parts(converter.device)) != (world_size := find_place(ranks).world_size):
         raise ConfigError(

@@ -25,11 +25,12 @@ from shardloader.samplers.arguments import whole_number
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.kinds import Source
 
-# One window is being delivered while this many more are made ready.
+# One window is being delivered while at least this many more are made ready.
 _WINDOWS_AHEAD = 2
-# Without Python code in them, this many batch workers already outrun any training loop.
-_MOST_KERNEL_WORKERS, _MOST_WORKERS = 4, 16
-_MOST_DATASET_WORKERS = 8
+# More than this would only wait for the training loop, and each process costs memory.
+_MOST_WORKERS, _MOST_DATASET_PROCESSES = 32, 8
+# Decoders hold the GIL for a part of each row, so threads stop scaling beyond this many.
+_MOST_DECODING_THREADS = 4
 
 
 def load(
@@ -71,8 +72,9 @@ def load(
         steps: Groups the batches into steps that are the same on every world size.
         transform: A function from a row's dict to another.
         batch_transform: A function from a batch to anything, or a `CausalLM`.
-        workers: `"auto"` for threads, or processes if there is a transform or a `timeout`;
-            `"processes"`; (dataset processes, batch processes); or 0 for none.
+        workers: `"auto"` for threads, or processes if there is a transform, a `timeout`, or
+            decoding on over four cores; `"processes"`;
+            (dataset processes, batch processes); or 0 for none.
         ranks: This process among several; found from the launcher by default.
         output: `"numpy"`, `"torch"`, `"jax"` or `"mxnet"`.
         pin_memory: Whether batches come in page-locked memory.
@@ -99,6 +101,7 @@ def load(
     window = None if window is None else whole_number(window, "window")
     check_callable(transform=transform, batch_transform=batch_transform)
     converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
+    cores = min(available_cores(), _MOST_WORKERS)
     options = Options(
         seed,
         checked_ranks(ranks),
@@ -106,7 +109,7 @@ def load(
         on_error,
         timeout,
         (0, 0),
-        _WINDOWS_AHEAD,
+        max(_WINDOWS_AHEAD, cores // 4),
         None,
         memory_budget,
         steps=steps,
@@ -120,7 +123,9 @@ def load(
     calls_user = bool(context.transform or context.batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
     threads = workers == "auto" and NATIVE and not calls_user and timeout is None
-    counts = fixed_workers or _worker_counts(corpus, calls_user or bool(context.decoders), threads)
+    if context.decoders and cores > _MOST_DECODING_THREADS and can_start_workers():
+        threads = False
+    counts = fixed_workers or (_dataset_workers(corpus, cores, threads), cores)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
     if isinstance(context.transform, Fetcher):
@@ -146,11 +151,9 @@ def _checked_workers(workers: Any) -> tuple[int, int] | None:
     return (0, 0) if workers == 0 else None
 
 
-def _worker_counts(corpus: Corpus, slow_rows: bool, threads: bool) -> tuple[int, int]:
-    cores = available_cores()
+def _dataset_workers(corpus: Corpus, cores: int, threads: bool) -> int:
+    if threads:
+        return cores
     decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
     # For mapped shards they only wait for the disk. That is worth a thread, but hardly a process.
-    dataset = cores if decodes or threads else max(cores // 4, 1)
-    return min(dataset, _MOST_DATASET_WORKERS), min(
-        cores, _MOST_WORKERS if slow_rows else _MOST_KERNEL_WORKERS
-    )
+    return min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_PROCESSES)

@@ -167,9 +167,10 @@ class Part(pipes.IterPipe[Any]):
 def _batches(engine: Engine, left: deque[Portion]) -> Generator[Any, None, None]:
     """Keeps `left` at what comes after the batch that was given last."""
     while left:
-        with closing(engine.batches_of(left[0])) as queue:
+        output = engine.job.options.converter.open(engine.workers.pool)
+        with closing(engine.batches_of(left[0], output)) as queue:
             for delivery in queue:
-                for batch in map(engine.job.options.converter, delivery.stretch.batches):
+                for batch in delivery.stretch.batches:
                     left[0] = left[0]._replace(first=left[0].first + 1)
                     yield batch
                 left[0] = left[0]._replace(first=left[0].first + delivery.stretch.gap)

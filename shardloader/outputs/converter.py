@@ -1,30 +1,32 @@
-"""The last step of a loader: from a NumPy batch to what the training loop asked for."""
+"""The settings of a loader's last step: from NumPy batches to what the training loop asked for."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, Literal
 
+from shardloader.columns import UNPOOLED, Pool
 from shardloader.errors import ConfigError
-from shardloader.outputs.framework import Framework
+from shardloader.outputs.framework import Output
 from shardloader.outputs.to_jax import ToJax
 from shardloader.outputs.to_mxnet import ToMXNet
-from shardloader.outputs.to_torch import ToTorch
+from shardloader.outputs.to_torch_device import torch_output
 
-_FRAMEWORKS: dict[str, Callable[[bool, Any], Framework]] = {
-    "torch": ToTorch,
+_OUTPUTS: dict[str, Callable[[bool, Any], Output]] = {
+    "numpy": Output,
+    "torch": torch_output,
     "jax": ToJax,
     "mxnet": ToMXNet,
 }
 
 
 class Converter:
-    """Converts, pins and moves batches. The arguments and the framework are checked at once."""
+    """Which framework's arrays batches have, and where. The arguments are checked at once."""
 
     #: Whether a JAX sharding over several processes gets a part of the rows from each.
     joins = True
 
     def __init__(self, output: str = "numpy", pin_memory: bool = False, device: Any = None) -> None:
-        if output not in ("numpy", *_FRAMEWORKS):
+        if output not in tuple(_OUTPUTS):
             raise ConfigError(f'output must be "numpy", "torch", "jax" or "mxnet", not {output!r}')
         if output == "numpy" and device is not None:
             raise ConfigError(
@@ -32,57 +34,43 @@ class Converter:
                 'add output="torch", "jax" or "mxnet"'
             )
         self.output, self.pin_memory, self.device = output, bool(pin_memory), device
-        self._framework: Framework | None = None
-        self._executor: ThreadPoolExecutor | None = None
-        #: Whether batches are delivered as they are.
-        self.identity = output == "numpy"
-        pins = not self.identity and self._loaded().pins
-        #: Whether the caller should `start` each batch one step before it is needed.
-        self.ahead = pins or device is not None
-        #: Whether pinning falls to the arena, for want of an accelerator.
-        self.locks_arena = self.pin_memory and not pins
-        self.pinning: Literal["off", "framework", "mlock"] = (
-            "framework" if pins else "mlock" if self.locks_arena else "off"
-        )
+        self._loaded = _OUTPUTS[output](self.pin_memory, device)
+
+    @cached_property
+    def _loaded(self) -> Output:
+        """An unpickled converter imports its framework only when it is used."""
+        return _OUTPUTS[self.output](self.pin_memory, self.device)
+
+    @property
+    def identity(self) -> bool:
+        """Whether batches are delivered as they are."""
+        return self.output == "numpy"
+
+    @property
+    def locks_arena(self) -> bool:
+        """Whether pinning falls to the pool and the arena, for want of an accelerator."""
+        return self.pin_memory and not self._loaded.pins
+
+    @property
+    def pinning(self) -> Literal["off", "framework", "mlock"]:
+        return "framework" if self._loaded.pins else "mlock" if self.pin_memory else "off"
+
+    def open(self, pool: Pool = UNPOOLED) -> Output:
+        """The output for one stream of batches. Call this on the thread that will take them."""
+        return self._loaded.opened(pool, self.joins)
 
     def __call__(self, batch: Any) -> Any:
-        """The converted batch."""
-        if self.identity:
-            return batch
-        return self.start(batch)() if self.ahead else self._loaded().convert(batch)
-
-    def start(self, batch: Any) -> Callable[[], Any]:
-        """Begin converting off this thread. Calling the result gives the batch, or its error."""
-        if not self.ahead:
-            return lambda: self(batch)
-        if self._executor is None:
-            self._executor = ThreadPoolExecutor(1, thread_name_prefix="shardloader-output")
-        try:
-            return self._loaded().start(batch, self._executor)
-        except Exception as error:
-            # It belongs to this batch, and the one before has not been delivered yet.
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return failed.result
-
-    def stop_joining(self) -> None:
-        self.joins = self._loaded().joins = False
-
-    def close(self) -> None:
-        """Finish what was started and end the thread. Later use starts another."""
-        executor, self._executor = self._executor, None
-        if executor is not None:
-            executor.shutdown()
-
-    def _loaded(self) -> Framework:
-        if self._framework is None:
-            self._framework = _FRAMEWORKS[self.output](self.pin_memory, self.device)
-            self._framework.joins = self.joins
-        return self._framework
+        """One batch, converted now."""
+        return self.open().stage([batch]).take()[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        # A process that only carries a converter need not import the framework.
         device = self.device
         if self.output == "jax" and hasattr(device, "client"):  # JAX's devices do not pickle
             device = f"{device.platform}:{device.client.local_devices().index(device)}"
-        return {**vars(self), "device": device, "_framework": None, "_executor": None}
+        return {"device": device, **{name: getattr(self, name) for name in _SAVED}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in ("device", *_SAVED) if name in state})
+
+
+_SAVED = "output", "pin_memory", "joins"

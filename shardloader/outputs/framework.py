@@ -1,15 +1,18 @@
-"""What every framework's converter shares."""
+"""What becomes of a run that has been made, and what every framework's output shares."""
 
+import copy
 import importlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections import deque
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from shardloader.columns import Allocator, Pool
+from shardloader.columns.allocator import RunWriter
 from shardloader.errors import ConfigError, DataError
+from shardloader.outputs.run import OutputRun, Sent
 from shardloader.outputs.trees import Verbatim, map_leaves
 from shardloader.wording import install_hint
 
@@ -28,33 +31,89 @@ def require(package: str) -> Any:
         ) from error
 
 
-class Framework(ABC):
-    """Turns NumPy batches into one framework's arrays, pinned and placed as asked."""
+class Output(Allocator):
+    """The allocator of one stream of batches, and their way to the trainer. This one gives NumPy
+    arrays. A run takes three steps:
+
+    1. `stage`, on the thread that made it, leaves it in the host memory from which it is sent.
+    2. `OutputRun.send` starts its copy to the device, a few runs ahead of the trainer.
+    3. `OutputRun.take`, on the trainer's thread, hands it over.
+    """
+
+    #: Whether batches pass through an accelerator's pinned memory.
+    pins = False
+    #: Whether sending is work for other threads than the trainer's.
+    sends_ahead = False
+    #: A run's objects are all made at once, and the trainer may have to wait for that.
+    most_batches = 4096
+    _joins: bool
+    _settings: Any
+
+    def __init__(self, pin_memory: bool, device: Any) -> None:
+        """Checks the arguments. It touches no device until it is opened."""
+
+    def opened(self, pool: Pool, joins: bool) -> Self:
+        """A copy that has this thread's settings, such as its current device."""
+        output = copy.copy(self)
+        output.pool, output._joins, output._settings = pool, joins, self._thread_settings()
+        return output
+
+    @property
+    def outdated(self) -> bool:
+        """Whether this thread's settings have changed, so that what was sent is of no use."""
+        return bool(self._settings != self._thread_settings())
+
+    def make(self, run: RunWriter) -> Any:
+        return self.pool.make(run)
+
+    def stage(self, batches: Any) -> OutputRun:
+        """Takes what `make` gave, a run that another process packed, or a list of batches."""
+        if isinstance(batches, RunWriter):
+            batches = self.make(batches)
+        if isinstance(batches, OutputRun):
+            return batches
+        return self._stage(removable(batches))
+
+    def _stage(self, batches: Any) -> OutputRun:
+        return OutputRun(Sent(batches))
+
+    def _thread_settings(self) -> Any:
+        return None
+
+
+def removable(batches: Any) -> Any:
+    """The batches in a form from which they can be removed, so that each is freed when it is
+    dropped."""
+    return deque(batches) if isinstance(batches, list | tuple) else batches
+
+
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in _TEXT_AND_OBJECTS
+
+
+class Framework(Output):
+    """Turns NumPy batches into one framework's arrays. By default it converts each batch as it is
+    taken, on the trainer's thread."""
 
     name: ClassVar[str]
-    #: Whether pinning was asked for and there is an accelerator to do it.
-    pins: bool
-    joins = True
 
-    def convert(self, batch: Any) -> Any:
-        """The batch with its numeric arrays converted."""
+    def _stage(self, batches: Any) -> OutputRun:
+        return OutputRun(Sent(batches), self._convert)
+
+    def _convert(self, batch: Any) -> Any:
         return map_leaves(self._leaf, batch)
 
-    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
-        """Begin `convert` off this thread. Calling the result finishes it."""
-        return executor.submit(self.convert, batch).result
-
     @abstractmethod
-    def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
-        """The framework's nearest type, by its NumPy name, or None."""
+    def _dtype_for(self, dtype: np.dtype[Any]) -> DTypeLike | None:
+        """The framework's nearest type, or None."""
 
     @abstractmethod
     def _wrap(self, array: NDArray[Any]) -> Any:
         """A framework array for a plain array of one of its types."""
 
-    @abstractmethod
     def _place(self, value: Any) -> Any:
         """Pin and move a framework array. Anything else is returned as it is."""
+        return value
 
     def _advice(self, dtype: np.dtype[Any]) -> str:
         return 'cast it first, with Field(dtype=...) or a transform, or use output="numpy"'
@@ -62,7 +121,7 @@ class Framework(ABC):
     def _leaf(self, value: Any, name: str) -> Any:
         if isinstance(value, Verbatim):
             return map_leaves(lambda leaf, _: self._place(leaf), value.value)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in _TEXT_AND_OBJECTS:
+        if is_numeric(value):
             value = self._wrap(self._plain(np.asarray(value), name))
         return self._place(value)
 

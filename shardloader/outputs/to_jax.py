@@ -1,20 +1,24 @@
 """Batches as JAX arrays."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections import deque
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.framework import Framework, require
+from shardloader.outputs.framework import Framework, is_numeric, require
+from shardloader.outputs.run import OutputRun, Sent, each
+from shardloader.outputs.trees import map_leaves
 
 
 class ToJax(Framework):
     """Arrays on JAX's default device, or on a given device or sharding."""
 
     name = "JAX"
+    most_batches = 128
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         jax = self._jax = require("jax")
@@ -22,19 +26,48 @@ class ToJax(Framework):
         self.pins = pin_memory and jax.default_backend() != "cpu"
         self._spans_processes = self._target is not None and not self._target.is_fully_addressable
         self._staging = self._pinned_twin() if self.pins else None
+        # Every process must make its collective calls in the same order, among the trainer's own.
+        self.sends_ahead = not self._spans_processes
         self._shapes: dict[str, tuple[int, ...]] = {}
 
-    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
-        if self._target is not None and (self.joins or not self._spans_processes):
-            return super().start(batch, executor)
-        # The default device belongs to this thread, and so does the order of collective calls.
-        # JAX copies in the background anyway.
-        converted = self.convert(batch)
-        return lambda: converted
+    def _thread_settings(self) -> tuple[Any, bool]:
+        return self._jax.config.jax_default_device, self._jax.config.jax_enable_x64
+
+    def _stage(self, batches: Any) -> OutputRun:
+        if self._spans_processes:
+            return super()._stage(batches)
+        return OutputRun(partial(self._send, batches))
+
+    def _send(self, made: Any) -> Sent:
+        jax, batches = self._jax, list(made)
+        enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+        with jax.default_device(self._settings[0]), enable_x64(self._settings[1]):
+            with suppress(Exception):  # one by one, the batch at fault shows
+                return Sent(self._in_bulk(batches))
+            return each(self._convert, batches)
+
+    def _in_bulk(self, batches: list[Any]) -> deque[Any]:
+        """One call for all arrays costs less than half as much as a call for each."""
+        arrays = []
+
+        def collect(value: Any, name: str) -> Any:
+            if is_numeric(value):
+                arrays.append(self._plain(np.asarray(value), name))
+            return value
+
+        def replace(value: Any, name: str) -> Any:
+            return next(sent) if is_numeric(value) else self._leaf(value, name)
+
+        for batch in batches:
+            map_leaves(collect, batch)
+        if self._staging:
+            arrays = self._jax.device_put(arrays, self._staging)
+        sent = iter(self._jax.device_put(arrays, self._target))
+        return deque(map_leaves(replace, batch) for batch in batches)
 
     def _leaf(self, value: Any, name: str) -> Any:
         result = super()._leaf(value, name)
-        if self._spans_processes and self.joins and isinstance(result, self._jax.Array):
+        if self._spans_processes and self._joins and isinstance(result, self._jax.Array):
             first = self._shapes.setdefault(name, result.shape)
             if first != result.shape:
                 raise DataError(
@@ -43,18 +76,19 @@ class ToJax(Framework):
                 )
         return result
 
-    def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
+    def _dtype_for(self, dtype: np.dtype[Any]) -> DTypeLike | None:
         # Without jax_enable_x64 this is the 32-bit type, and JAX itself would not check the values.
         if dtype.char in "gG" or not (dtype.kind in "biufc" or dtype.name == "bfloat16"):
             return None
-        return str(self._jax.dtypes.canonicalize_dtype(np.dtype(dtype.name)))
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        return self._jax.dtypes.canonicalize_dtype(native)  # type: ignore[no-any-return]
 
     def _advice(self, dtype: np.dtype[Any]) -> str:
         usual = super()._advice(dtype)
         return usual if self._dtype_for(dtype) is None else f"set jax_enable_x64, or {usual}"
 
     def _wrap(self, array: NDArray[Any]) -> Any:
-        if self._spans_processes and self.joins:
+        if self._spans_processes and self._joins:
             return self._jax.make_array_from_process_local_data(self._target, array)
         return self._jax.device_put(array, self._staging or self._target)
 

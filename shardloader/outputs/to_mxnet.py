@@ -1,7 +1,5 @@
 """Batches as MXNet arrays."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,10 @@ _DTYPES = {np.dtype(k): v for k, v in ({name: name for name in _SAME.split()} | 
 
 
 class ToMXNet(Framework):
-    """`mx.np` arrays after `mx.npx.set_np()`, else `mx.nd` arrays."""
+    """`mx.np` arrays after `mx.npx.set_np()`, else `mx.nd` arrays.
+
+    That call holds for one thread only, and MXNet's engine copies on threads of its own. So each
+    batch is converted as it is taken."""
 
     name = "MXNet"
 
@@ -26,11 +27,6 @@ class ToMXNet(Framework):
         self.pins = pin_memory and mx.context.num_gpus() > 0
         # Pinning opens a context on a GPU, so it has to be the chosen one.
         self._pinned = mx.cpu_pinned((self._context or mx.current_context()).device_id)
-
-    def start(self, batch: Any, executor: Executor) -> Callable[[], Any]:
-        # MXNet's engine copies on its own threads, and set_np() holds for this thread only.
-        converted = self.convert(batch)
-        return lambda: converted
 
     def _dtype_for(self, dtype: np.dtype[Any]) -> str | None:
         return _DTYPES.get(dtype if dtype.isnative else dtype.newbyteorder("="))

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.outputs.deferred import Deferred
+
+_TEXT = frozenset([str, bytes])
+
 
 @dataclasses.dataclass(frozen=True)
 class Verbatim:
@@ -23,7 +27,7 @@ def map_leaves(fn: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
         return tree
     prefix = name and name + "."
 
-    if isinstance(tree, Mapping):
+    if type(tree) is dict or isinstance(tree, Mapping):
         items = {key: map_leaves(fn, value, f"{prefix}{key}") for key, value in tree.items()}
         if type(tree) is dict:
             return items
@@ -34,13 +38,15 @@ def map_leaves(fn: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
             twin[key] = value
         return twin
 
+    if type(tree) is list and _TEXT.issuperset(map(type, tree)):
+        return tree
     if isinstance(tree, list | tuple):
         fields = getattr(tree, "_fields", None)
         keys = fields or range(len(tree))
         values = [map_leaves(fn, v, f"{prefix}{k}") for k, v in zip(keys, tree, strict=True)]
         return type(tree)(values) if fields is None else type(tree)(*values)
 
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Deferred):
         record = copy.copy(tree)  # replace() would run __post_init__ again, on other types
         for field in dataclasses.fields(tree):
             if hasattr(tree, field.name):
@@ -49,3 +55,11 @@ def map_leaves(fn: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
         return record
 
     return fn(tree, name or "batch")
+
+
+def array_bytes(tree: Any) -> int:
+    """The bytes of the arrays and tensors in nested dicts, lists and tuples."""
+    if isinstance(tree, dict | list | tuple):
+        return sum(map(array_bytes, tree.values() if isinstance(tree, dict) else tree))
+    nbytes = getattr(tree, "nbytes", 0)
+    return nbytes if type(nbytes) is int else 0

@@ -32,6 +32,7 @@ from shardloader.columns import (
     chain,
     twin,
 )
+from shardloader.columns.allocator import Packer
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import CASTABLE
 
@@ -40,8 +41,7 @@ def ints(values):
     return np.array(values, np.int64)
 
 
-def in_buffers(nbytes):
-    return np.empty(nbytes, np.uint8)
+in_buffers = Packer(lambda nbytes: np.empty(nbytes, np.uint8))
 
 
 def selection_of(batches, **others):
@@ -58,7 +58,9 @@ def described(batches):
 
 def twin_of(takes, *others):
     gather = Gather(takes, *others)
-    gather._native = gather._native_rows = None
+    gather._specs[()] = gather._specs[()]._replace(native=None)
+    if gather._listers:
+        gather._rows = gather._rows._replace(native=None)
     return gather
 
 
@@ -443,7 +445,7 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
     selection = Selection(rows, starts, sizes, lines, rooms.reshape(2, 1), cuts=cuts)
     for own in (take, dataclasses.replace(take, loss_mask=mask)):
         with contextlib.suppress(ValueError, IndexError, MemoryError):
-            Gather([own], 2)(selection, fenced)
+            Gather([own], 2)(selection, Packer(fenced))
     with contextlib.suppress(ValueError):
         kernel.deal(rows, np.full(2, 2**32 - 1, "u4"), starts, fenced(16))
     assert all((fence[:16] == 7).all() and (fence[-16:] == 7).all() for fence in fences)

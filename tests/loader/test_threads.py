@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
+from shardloader.memory import available_cores
 
 NO_FORK_WARNING = {**os.environ, "PYTHONWARNINGS": "ignore::DeprecationWarning"}
 
@@ -154,7 +155,9 @@ def test_a_hundred_breaks_start_no_more_threads(images, column, threads):
     with sl.load(images, 8, shuffle=True) as loader:
         for _ in range(100):
             assert column([next(iter(loader))]) == expected[:8]
-        assert len(threads()) <= sum(loader.stats().workers) + 2
+        assert (
+            len(threads()) <= sum(loader.stats().workers) + 2 + max(available_cores() // 4, 2) + 1
+        )
         assert column(loader) == expected
 
 

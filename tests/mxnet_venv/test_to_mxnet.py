@@ -48,12 +48,11 @@ def test_what_mxnet_cannot_hold_is_refused_by_field(mx, array):
 def test_batches_go_to_the_chosen_context(array_type, mx):
     for device in (mx.cpu(1), "cpu:1"):
         converter = pickle.loads(pickle.dumps(Converter("mxnet", device=device)))
-        result = converter.start(np.arange(3))()
+        result = converter(np.arange(3))
         assert (type(result), result.ctx) == (array_type, mx.cpu(1))
         assert result.asnumpy().tolist() == [0, 1, 2]
-    failed = converter.start(np.array([1j]))
     with pytest.raises(DataError):
-        failed()
+        converter(np.array([1j]))
 
 
 @pytest.mark.parametrize("device", ["gpu:99", "cuda", "cpu:x"])

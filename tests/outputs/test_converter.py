@@ -10,13 +10,13 @@ from shardloader.outputs import Converter
 
 def test_numpy_output_is_the_batch_itself():
     converter, batch = pickle.loads(pickle.dumps(Converter())), {"x": np.ones(2)}
-    assert converter(batch) is converter.start(batch)() is batch
-    assert (converter.identity, converter.ahead, converter.pinning) == (True, False, "off")
+    assert converter(batch) is batch
+    assert (converter.identity, converter.pinning) == (True, "off")
 
 
 def test_pinning_numpy_falls_to_the_arena():
     converter = Converter(pin_memory=True)
-    assert (converter.locks_arena, converter.ahead, converter.pinning) == (True, False, "mlock")
+    assert (converter.locks_arena, converter.pinning) == (True, "mlock")
 
 
 @pytest.mark.parametrize("name", ["torch", "jax", "mxnet"])

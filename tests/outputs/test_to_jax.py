@@ -65,8 +65,8 @@ from shardloader.outputs import Converter
 devices, array = jax.devices(), np.arange(8, dtype=np.int32)
 for device in (devices[1], "cpu:1"):
     converter = pickle.loads(pickle.dumps(Converter("jax", device=device)))
-    batch = converter.start([array, jax.numpy.ones(2)])()
-    assert converter.ahead and [x.devices() for x in batch] == [{devices[1]}] * 2
+    batch = converter([array, jax.numpy.ones(2)])
+    assert [x.devices() for x in batch] == [{devices[1]}] * 2
 rows = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "d"), jax.sharding.PartitionSpec("d"))
 assert [s.data.shape for s in Converter("jax", device=rows)(array).addressable_shards] == [(4,)] * 2
 assert Converter("jax", pin_memory=True).pinning == "mlock"

@@ -1,14 +1,8 @@
-import contextlib
-import pickle
-import threading
-import types
-
 import numpy as np
 import pytest
 
-import shardloader as sl
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs import Converter, current_device
+from shardloader.outputs import Converter
 
 pytestmark = pytest.mark.extras
 
@@ -56,20 +50,6 @@ def test_a_type_that_torch_lacks_is_refused_by_field(dtype):
         Converter("torch")({"meta": {"when": np.zeros(1, dtype)}})
 
 
-def test_a_device_copy_runs_ahead_and_its_error_waits_for_its_batch(torch):
-    converter = pickle.loads(pickle.dumps(Converter("torch", device="meta")))
-    assert converter.ahead
-    good = converter.start([np.ones(2), torch.ones(3)])
-    bad = converter.start(np.zeros(1, "datetime64[s]"))
-    converter.close()
-    assert not any("shardloader-output" in thread.name for thread in threading.enumerate())
-    assert [tensor.device.type for tensor in good()] == ["meta", "meta"]
-    with pytest.raises(DataError):
-        bad()
-    assert converter(np.ones(2)).is_meta
-    converter.close()
-
-
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", 1.5])
 def test_a_device_that_is_not_there_is_refused_at_once(device):
     with pytest.raises(ConfigError, match="device="):
@@ -79,71 +59,5 @@ def test_a_device_that_is_not_there_is_refused_at_once(device):
 def test_without_an_accelerator_pinning_falls_to_the_arena(torch, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     converter = Converter("torch", pin_memory=True)
-    assert (converter.pinning, converter.locks_arena, converter.ahead) == ("mlock", True, False)
+    assert (converter.pinning, converter.locks_arena) == ("mlock", True)
     assert converter(np.ones(2)).tolist() == [1, 1]
-
-
-@pytest.fixture
-def cuda_calls(torch, monkeypatch):
-    """A stand-in for four GPUs, of which the trainer uses number 2. It shows order, not effect."""
-    calls, trainer = [], threading.current_thread()
-
-    def note(what, result=None):
-        calls.append((what, "trainer" if threading.current_thread() is trainer else "helper"))
-        return result
-
-    class OnGpu(torch.Tensor):
-        device = torch.device("cuda")
-
-        def record_stream(self, stream):
-            note(f"record {stream}")
-
-    def stream(index):
-        device = torch.device("cuda", index)
-        return types.SimpleNamespace(device=device, synchronize=lambda: note("wait"))
-
-    def to(tensor, device, non_blocking):
-        return note(f"copy non_blocking={non_blocking}", tensor.as_subclass(OnGpu))
-
-    for name, fake in {
-        "is_available": lambda: True,
-        "device_count": lambda: 4,
-        "current_device": lambda: 2 if threading.current_thread() is trainer else 0,
-        "set_device": lambda index: note(f"device {index}"),
-        "Stream": stream,
-        "stream": lambda s: note(f"side stream {s.device.index}", contextlib.nullcontext()),
-        "current_stream": lambda index: f"stream {index}",
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: note("pin", tensor))
-    monkeypatch.setattr(torch.Tensor, "to", to)
-    yield calls
-    current_device.in_use.clear()
-
-
-def test_pinning_is_off_the_trainers_thread_and_on_its_device(cuda_calls):
-    converter = Converter("torch", pin_memory=True)
-    assert (converter.pinning, converter.locks_arena, converter.ahead) == ("framework", False, True)
-    converter(np.ones(2))
-    converter.close()
-    assert cuda_calls == [("device 2", "helper"), ("pin", "helper")]
-
-
-@pytest.mark.parametrize(("device", "index"), [("cuda", 2), ("cuda:3", 3)])
-def test_a_copy_ends_before_the_trainer_gets_it(cuda_calls, device, index):
-    converter = Converter("torch", pin_memory=True, device=device)
-    converter({"x": np.ones(2)})
-    converter.close()
-    steps = [f"device {index}", f"side stream {index}", "pin", "copy non_blocking=True", "wait"]
-    assert cuda_calls == [*((s, "helper") for s in steps), (f"record stream {index}", "trainer")]
-
-
-@pytest.mark.parametrize("stage", ["loader", "convert"])
-def test_prefetch_uses_the_iterating_threads_device(cuda_calls, tmp_path, stage):
-    np.save(path := tmp_path / "rows.npy", np.arange(8))
-    how = {"pin_memory": True, "device": "cuda"}
-    with sl.load(path, 4, **({"output": "torch", **how} if stage == "loader" else {})) as loader:
-        pipe = loader.pipe if stage == "loader" else loader.pipe.convert("torch", **how)
-        assert len(list(pipe.prefetch(1).prefetch(1))) == 2
-    named = {what for what, _ in cuda_calls if what[-1].isdigit()}
-    assert named == {"device 2", "side stream 2", "record stream 2"}

@@ -10,6 +10,7 @@
 
 struct Batches {
     PyObject_HEAD PyObject *described; /* keeps the keys and dtypes of `outputs` alive */
+    PyObject *wrap;                    /* makes a framework's array of each, or is NULL */
     Output *outputs;
     Entry *entries;
     /* An array is in a block of the pool, or is all of a buffer, or else lies in `tiny`. */
@@ -86,6 +87,16 @@ static PyObject *build_array(Batches *self, const Output *output, int64_t number
     return array;
 }
 
+/* A collection in the middle of a batch could run a signal handler, which would see the batch as
+ * delivered. From Python 3.12 on, none starts inside a call of C. */
+static PyObject *wrapped(PyObject *wrap, PyObject *array) {
+    const int collects = Py_Version < 0x030C0000 && PyGC_Disable();
+    PyObject *result = PyObject_CallFunctionObjArgs(wrap, array, NULL);
+    if (collects) PyGC_Enable();
+    Py_DECREF(array);
+    return result;
+}
+
 static PyObject *next_batch(PyObject *object) {
     Batches *self = (Batches *)object;
     if (self->spoiled) return PyErr_NoMemory();
@@ -97,6 +108,7 @@ static PyObject *next_batch(PyObject *object) {
         const Output *output = &self->outputs[i];
         PyObject *value =
             output->kind == NOTHING ? Py_NewRef(Py_None) : build_array(self, output, first + i);
+        if (value && self->wrap && output->kind != NOTHING) value = wrapped(self->wrap, value);
         if (!value || PyDict_SetItem(batch, output->key, value) < 0) {
             self->spoiled++;
             Py_CLEAR(batch);
@@ -120,6 +132,7 @@ static void drop_batches(PyObject *object) {
     }
     free(self->homes), free(self->entries), free(self->outputs), free(self->tiny);
     Py_XDECREF(self->described);
+    Py_XDECREF(self->wrap);
     PyObject_Free(object);
     Py_DECREF(type);
 }
@@ -132,6 +145,15 @@ int arrays_start(void) {
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     if (!batches_type) batches_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return batches_type ? 0 : -1;
+}
+
+PyObject *kernel_wrap(PyObject *module, PyObject *args) {
+    Batches *self;
+    PyObject *wrap;
+    if (!PyArg_ParseTuple(args, "O!O", batches_type, &self, &wrap)) return NULL;
+    if (self->wrap) return raise_status(BAD_LAYOUT, 0);
+    self->wrap = Py_NewRef(wrap);
+    Py_RETURN_NONE;
 }
 
 static int agrees(const Output *output, const Entry *entry) {

@@ -191,9 +191,14 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
     } else if (memory != Py_None && !(run.data = calloc(arrays + 1, sizeof(char *)))) {
         status = NO_MEMORY;
     }
-    for (int64_t i = 0; run.data && i < arrays; i++)
-        if (!(run.data[i] = place_in(memory, &run.entries[i])) || (uintptr_t)run.data[i] % 8)
-            status = BAD_LAYOUT;
+    for (int64_t i = 0; run.data && i < arrays; i++) {
+        const Output *output = &run.spec->outputs[i % run.spec->output_count];
+        if (output->kind == NOTHING) continue;
+        /* Values are copied as bytes, and all else is written as numbers. */
+        const int64_t alignment = output->kind == VALUES ? 1 : most(output->item_bytes, 1);
+        run.data[i] = place_in(memory, &run.entries[i]);
+        if (!run.data[i] || (uintptr_t)run.data[i] % alignment) status = BAD_LAYOUT;
+    }
     if (status == OK) {
         Py_BEGIN_ALLOW_THREADS
         status = make_run(&run);

@@ -145,16 +145,19 @@ typedef struct Batches Batches;
 Batches *new_batches(PyObject *outputs, int64_t count, Entry **entries);
 PyObject *shortened(Batches *batches, int64_t count); /* the rest must not have been made */
 char *allocate(Batches *batches, int64_t entry, Pool *pool); /* needs no GIL */
-/* Where an entry lies in a tuple of byte arrays; NULL if it does not. */
+/* Where an entry lies in a tuple of arrays; NULL if it does not. */
 char *place_in(PyObject *buffers, const Entry *entry);
 int arrays_start(void);
 
 PyObject *kernel_spec(PyObject *module, PyObject *args);
 PyObject *kernel_gather(PyObject *module, PyObject *args);
 PyObject *kernel_unpack(PyObject *module, PyObject *args);
+PyObject *kernel_wrap(PyObject *module, PyObject *args);
+PyObject *kernel_copy(PyObject *module, PyObject *args);
 PyObject *kernel_deal(PyObject *module, PyObject *args);
 PyObject *kernel_stack(PyObject *module, PyObject *args);
 PyObject *kernel_pool(PyObject *module, PyObject *args);
+PyObject *kernel_pool_block(PyObject *module, PyObject *args);
 PyObject *kernel_pool_state(PyObject *module, PyObject *capsule);
 PyObject *kernel_pool_close(PyObject *module, PyObject *capsule);
 #endif

@@ -1,17 +1,19 @@
 /* The memory of batches in the trainer's process. Each array has a block to itself, which is used
  * again once the array's last view has died, since fresh pages cost more than the copy into them.
  *
- * Blocks are given back without a lock, so a forked child can drop its batches whatever the
- * parent's threads were doing. They are taken under one, which rules out the ABA problem. */
+ * Each thread has free lists of its own, and looks at the others' only when those are empty. Blocks
+ * are given back without a lock, so a forked child can drop its batches whatever the parent's
+ * threads were doing. They are taken under the lists' flag, which rules out the ABA problem. No
+ * thread ever waits for a flag: it goes on to the next lists. */
 #include "kernel.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #define CAPSULE "shardloader.pool"
 #define CLASSES 256
+#define THREADS 32 /* further ones share lists */
 #define HUGE_PAGE (2 << 20)
 /* Larger blocks that may be kept bypass malloc, which would not give them back to the system. */
 #define MAPPED_BYTES (256 << 10)
@@ -23,19 +25,30 @@ typedef union Block {
         union Block *next;
         Pool *pool;
         int64_t size, mapped;
-        int size_class;
+        int size_class, thread;
     };
     char line[CACHE_LINE];
 } Block;
 
-struct Pool {
+typedef struct {
     _Atomic(Block *) idle[CLASSES];
+    _Atomic int taking;
+} FreeLists;
+
+struct Pool {
+    FreeLists lists[THREADS];
     _Atomic int64_t idle_bytes, most_idle_bytes;
     _Atomic int64_t held; /* the bytes of all blocks, and one for the capsule */
     _Atomic int lock_refused;
-    int lock, next_to_trim;
-    pthread_mutex_t taking;
+    _Atomic unsigned next_to_trim;
+    int lock;
 };
+
+static int this_thread(void) {
+    static _Atomic unsigned count;
+    static _Thread_local int number = -1;
+    return number < 0 ? number = count++ % THREADS : number;
+}
 
 static void release(Pool *pool, int64_t bytes) {
     if (atomic_fetch_sub(&pool->held, bytes) == bytes) free(pool);
@@ -80,22 +93,28 @@ static Block *create(Pool *pool, int size_class, int64_t size) {
     return block;
 }
 
-static Block *pop(Pool *pool, int size_class) {
-    Block *block = pool->idle[size_class];
-    while (block && !atomic_compare_exchange_weak(&pool->idle[size_class], &block, block->next)) {}
+static Block *pop(Pool *pool, int thread, int size_class) {
+    FreeLists *lists = &pool->lists[thread % THREADS];
+    _Atomic(Block *) *idle = &lists->idle[size_class];
+    if (!*idle || atomic_exchange(&lists->taking, 1)) return NULL;
+    Block *block = *idle;
+    while (block && !atomic_compare_exchange_weak(idle, &block, block->next)) {}
+    atomic_store_explicit(&lists->taking, 0, memory_order_release);
     if (!block) return NULL;
     __builtin_prefetch(block->next, 1);
     pool->idle_bytes -= block->size;
     return block;
 }
 
-/* Frees idle blocks, from each class in turn, until `keep` bytes are left. */
+/* Frees idle blocks, from each list in turn, until `keep` bytes are left. */
 static void trim(Pool *pool, int64_t keep) {
-    for (int empty = 0; empty < CLASSES && pool->idle_bytes > keep;) {
-        Block *block = pop(pool, pool->next_to_trim = (pool->next_to_trim + 1) % CLASSES);
+    unsigned list = pool->next_to_trim;
+    for (int empty = 0; empty < THREADS * CLASSES && pool->idle_bytes > most(keep, 0); list++) {
+        Block *block = pop(pool, list / CLASSES % THREADS, list % CLASSES);
         empty = block ? 0 : empty + 1;
         if (block) destroy(block);
     }
+    pool->next_to_trim = list;
 }
 
 char *pool_take(Pool *pool, int64_t bytes) {
@@ -104,15 +123,16 @@ char *pool_take(Pool *pool, int64_t bytes) {
     const uint64_t last = most(bytes, 64) - 1;
     const int shift = 61 - __builtin_clzll(last), size_class = 4 * shift + (int)(last >> shift & 3);
     const int64_t size = (int64_t)((last >> shift) + 1) << shift;
+    const int thread = this_thread();
     Block *block = NULL;
     if (pool->most_idle_bytes > 0) {
-        pthread_mutex_lock(&pool->taking);
-        for (int larger = 0; !block && larger < 3; larger++) block = pop(pool, size_class + larger);
+        for (int i = 0; !block && i < 3 * THREADS; i++)
+            block = pop(pool, thread + i / 3, size_class + i % 3);
         if (!block) trim(pool, pool->most_idle_bytes - size); /* sizes that are no longer wanted */
-        pthread_mutex_unlock(&pool->taking);
     }
-    if (!block) block = create(pool, size_class, size);
-    return block ? (char *)(block + 1) : NULL;
+    if (!block && !(block = create(pool, size_class, size))) return NULL;
+    block->thread = thread;
+    return (char *)(block + 1);
 }
 
 void pool_give_back(char *data) {
@@ -123,7 +143,7 @@ void pool_give_back(char *data) {
         destroy(block);
         return;
     }
-    _Atomic(Block *) *idle = &pool->idle[block->size_class];
+    _Atomic(Block *) *idle = &pool->lists[block->thread].idle[block->size_class];
     Block *next = *idle;
     do block->next = next;
     while (!atomic_compare_exchange_weak(idle, &next, block));
@@ -167,12 +187,9 @@ int pool_start(void) {
 
 Pool *pool_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, CAPSULE); }
 
-/* In a fork the lock may belong to a thread that is gone, so it is never waited for here. */
 static void stop_keeping(Pool *pool) {
     pool->most_idle_bytes = 0;
-    if (pthread_mutex_trylock(&pool->taking)) return;
     trim(pool, 0);
-    pthread_mutex_unlock(&pool->taking);
 }
 
 static void drop_pool(PyObject *capsule) {
@@ -187,13 +204,21 @@ PyObject *kernel_pool(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Lp", &most_idle_bytes, &lock)) return NULL;
     Pool *pool = calloc(1, sizeof(Pool));
     if (!pool) return PyErr_NoMemory();
-    pthread_mutex_init(&pool->taking, NULL);
     pool->most_idle_bytes = most_idle_bytes;
     pool->held = 1;
     pool->lock = lock;
     PyObject *capsule = PyCapsule_New(pool, CAPSULE, drop_pool);
     if (!capsule) free(pool);
     return capsule;
+}
+
+PyObject *kernel_pool_block(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    long long bytes;
+    Pool *pool;
+    if (!PyArg_ParseTuple(args, "OL", &capsule, &bytes) || !(pool = pool_of(capsule))) return NULL;
+    char *data = pool_take(pool, bytes);
+    return data ? pool_owner(data) : raise_status(NO_MEMORY, bytes);
 }
 
 PyObject *kernel_pool_state(PyObject *module, PyObject *capsule) {

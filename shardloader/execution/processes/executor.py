@@ -1,4 +1,4 @@
-"""The process executor. One thread reads the workers' replies, and replaces those that die."""
+"""The process executor. One thread hears from the workers, and replaces those that die."""
 
 import itertools
 import os
@@ -12,9 +12,14 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from shardloader.columns import UNPOOLED, Memory
 from shardloader.errors import WorkerError, ran_out
-from shardloader.execution.executor import Executor, WorkerThread, closed_error, wait_for
+from shardloader.execution.executor import (
+    Executor,
+    ThreadExecutor,
+    WorkerThread,
+    closed_error,
+    wait_for,
+)
 from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.processes.handle import Assignment, WorkerHandle
 from shardloader.execution.processes.messages import TRAINER_ARENA, Reply, Start
@@ -26,6 +31,7 @@ from shardloader.memory.arena import IDLE_BYTES
 # A dead worker's socket stays open if a child of its own inherited it.
 _CHECK_SECONDS = 0.25
 _CLOSE_SECONDS = 10.0
+_RESULTS = "results"
 
 
 def can_start_workers() -> bool:
@@ -44,20 +50,21 @@ class ProcessExecutor(Executor):
         self,
         context: Any,
         tiers: Mapping[str, int],
-        memory: Memory = UNPOOLED,
         timeout: float | None = None,
         lock_memory: bool = False,
         idle_bytes: int = IDLE_BYTES,
     ) -> None:
         if not can_start_workers():
             raise WorkerError("worker processes cannot be started on this system; use no workers")
-        super().__init__(context, tiers, memory)
+        super().__init__(context, tiers)
         self._timeout, self._idle_bytes = timeout, min(idle_bytes, IDLE_BYTES)
         self._locked_tier = list(tiers)[-1] if lock_memory else None
         self._arena_numbers = itertools.count(TRAINER_ARENA + 1)
         self._arena = TrainerArena()
         self._workers: list[WorkerHandle] = []
         self._lock = threading.RLock()  # over the workers and the arena
+        # Large results are unpickled, and copied by their `then`, side by side and with no lock.
+        self._readers = ThreadExecutor(None, {_RESULTS: max(tiers.values(), default=0) or 1})
         self._sleeping = False
         self._alarm: tuple[socket.socket, ...] = ()
         try:
@@ -96,6 +103,7 @@ class ProcessExecutor(Executor):
         else:
             self._wake()
             wait_for([self._thread], _CLOSE_SECONDS)
+            self._readers.close()
 
     def resize(self, tier: str, count: int) -> None:
         """Workers that are let go finish their tasks first."""
@@ -232,6 +240,9 @@ class ProcessExecutor(Executor):
         open_result = partial(self._open_result, reply, buffers, lease)
         if reply.foreign and not reply.kept:  # such as MXNet arrays, whose mode belongs to a thread
             future.defer(open_result)
+        elif buffers and not reply.kept:
+            closed = lambda _: future.finish(None, closed_error())  # noqa: E731 (unless it has run)
+            self._readers.submit(_RESULTS, lambda _: open_result(future), then=closed)
         else:
             open_result(future)
 
@@ -260,6 +271,7 @@ class ProcessExecutor(Executor):
             for future, _, _ in worker.queue if error else ():
                 future.finish(None, error)
             worker.close()
+        self._readers.close()
         self._arena.close()
         for end in self._alarm:
             end.close()

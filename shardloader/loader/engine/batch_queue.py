@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardloader.collate.runs import Run, Stretch, Window, make_run
-from shardloader.columns import Ints, PackedBatches, Pool
+from shardloader.collate.runs import Run, RunRequest, Stretch, Window, make_packed_run, make_run
+from shardloader.columns import Allocator, Ints
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
 from shardloader.execution.executor import closed_error
 from shardloader.loader.engine.job import Job, Opened, Planner, check_count
 from shardloader.loader.engine.schedule import Ending, Opener, Portion
-from shardloader.loader.engine.workers import BATCH, Workers
+from shardloader.loader.engine.workers import BATCH, RUNS_ON_DEVICE, SEND, Workers
+from shardloader.outputs.framework import Output
 from shardloader.sources.problems import Problem, skippable
 
 _RUNS_A_WORKER = 2
@@ -63,6 +64,9 @@ class BatchQueue:
     One dispatcher opens windows on the dataset tier, and another cuts them into runs for the batch
     tier. Each has a thread, unless the dataset tier is inline or `threaded` is false. After an
     error the queue cannot be used again; the caller makes a new one.
+
+    If the allocator is an `Output`, a delivery's batches are an `OutputRun`, and the next few are
+    sent to the device ahead of the trainer.
     """
 
     def __init__(
@@ -73,28 +77,37 @@ class BatchQueue:
         portions: Iterator[Portion | None],
         epoch: int,
         open_window: Opener,
+        allocator: Allocator,
         threaded: bool = True,
     ) -> None:
         self._workers, self._planner, self._epoch = workers, planner, epoch
         # What belongs to the trainer's thread is read here: its rank, and the functions to send.
         self._alone, self._executor = workers.alone, workers.executor
+        self._allocator = allocator
+        self._output = output = allocator if isinstance(allocator, Output) else None
+        self._remote = self._executor.kind == "processes" and workers.batch_workers > 0
+        self._sends_ahead = output is not None and output.sends_ahead and workers.batch_workers > 0
+        self._sending: dict[Future[_Outcome], Future[_Outcome]] = {}
         self._ready: deque[_Entry] = deque()
         self._wants_next_epoch = self._closed = False
         options, threads = workers.options, workers.dispatchers
         threaded = threaded and workers.dataset_workers > 0
         self._most_windows = options.dataset_prefetch if threaded else 0
 
-        depth, longest = _RUNS_A_WORKER * workers.batch_workers, 4096
+        depth, longest = _RUNS_A_WORKER * workers.batch_workers, (output or Output).most_batches
         if options.batch_prefetch is not None:
             depth = min(depth, options.batch_prefetch)
-            longest = (options.batch_prefetch + 1) // (depth + 1)
+            longest = min(longest, (options.batch_prefetch + 1) // (depth + 1))
         if job.calls_user and not workers.batch_workers:
             longest = 1  # nothing is gained by running a user's function early in this process
         # Beside those ahead, one run is being delivered, and each worker has one to get back.
-        run_bytes = workers.run_budget // (depth + 1 + workers.batch_workers)
+        # torch rounds pinned memory up to a power of two.
+        self._budget = workers.run_budget // (2 if output and output.pins else 1)
+        self._depth = depth
+        run_bytes = self._budget // (depth + 1 + workers.batch_workers)
         # Runs are sized from earlier ones, so the kernel stops one whose rows are far longer.
         self._most_bytes = run_bytes * 3 // 2
-        local = isinstance(workers.memory, Pool) and self._executor.kind != "processes"
+        local = output is not None and self._executor.kind != "processes"
         self._sizer = RunSizer(longest, run_bytes, local)
         workers.counters.runs.capacity = max(depth, 1)
         workers.counters.windows.capacity = options.dataset_prefetch + 1
@@ -135,10 +148,20 @@ class BatchQueue:
             if self._planner.prepare(self._epoch + self._wants_next_epoch):
                 self._windows.wake()
             future = next(self._runs, None)
+            if self._sends_ahead and future is not None:
+                future = self._send_ahead(future)
         if future is None:
             raise closed_error() if self._closed else StopIteration
         outcome = future.result()
         return self._recover(outcome) if isinstance(outcome, _Crash) else outcome
+
+    def _send_ahead(self, current: Future[_Outcome]) -> Future[_Outcome]:
+        """Have the runs after this one sent as soon as they are made. Returns what to wait for."""
+        sending, submit = self._sending, self._workers.dispatchers.submit
+        for future in list(self._runs.started)[:RUNS_ON_DEVICE]:
+            if future not in sending:
+                sending[future] = submit(SEND, _send, future)
+        return sending.pop(current, current)
 
     def report(self) -> None:
         """Bring the gauges up to date."""
@@ -150,8 +173,9 @@ class BatchQueue:
     def close(self) -> None:
         self._closed = True
         self._windows.close()
-        for future in self._runs.close():
+        for future in [*self._runs.close(), *self._sending.values()]:
             future.cancel()
+        self._sending = {}
         self._ready.clear()
         self._workers.counters.runs.set(0)
         self._workers.counters.windows.set(0)
@@ -202,9 +226,14 @@ class BatchQueue:
         portion, opened, first, last, _ = order
         if opened.window is None or first == last:
             return Future.of(self._deliveries(order, Run.skipped(last - first)))
-        arguments = opened.window, first, last, portion.repeat, self._most_bytes
+        make, memory = (
+            (make_packed_run, self._allocator.widening)
+            if self._remote
+            else (make_run, self._allocator)
+        )
+        arguments = opened.window, RunRequest(first, last, portion.repeat, self._most_bytes), memory
         then = partial(self._finished, order)
-        return self._executor.submit(BATCH, make_run, *arguments, label=opened.label, then=then)
+        return self._executor.submit(BATCH, make, *arguments, label=opened.label, then=then)
 
     def _finished(self, order: _Order, future: Future[Run]) -> _Outcome:
         if future.accident:
@@ -221,18 +250,18 @@ class BatchQueue:
         # A step that spans two windows is a run of its own, too short to tell how long one may be.
         if not (self._workers.options.steps and order.final and 8 * count < self._sizer.size):
             self._sizer.record(count, future.seconds, nbytes)
+        # Where even one batch is more than a run's share of the budget, fewer runs are made ahead.
+        self._runs.depth = min(self._depth, max(self._budget * count // max(nbytes, 1), 2))
         return self._deliveries(order, run)
 
     def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:
         portion, opened, first, last, final = order
-        memory, made = self._workers.memory, list[_Entry]()
+        made: list[_Entry] = []
         steps = self._workers.options.steps
         endless = steps is not None and steps.total is not None  # no epoch's end counts its drops
         for batches, tally, gap, problems in run.stretches:
-            if isinstance(batches, PackedBatches) and isinstance(memory, Pool):
-                batches = batches.unpack(memory)
-            if isinstance(batches, list | tuple) and isinstance(memory, Pool):
-                batches = deque(batches)  # so that each is freed as soon as the trainer drops it
+            if self._output:
+                batches = self._output.stage(batches)
             causes = [problem for _, problem in problems] or opened.problems
             if refusal := self._workers.lost_step(causes) if gap else None:
                 gap, run.failure = 0, Failure(refusal)
@@ -272,3 +301,11 @@ class BatchQueue:
         if isinstance(before, _Crash):
             return self._recover(before)
         return [*before, WorkerError(f"{where}: making the batch {crash.accident}")]
+
+
+def _send(context: object, made: Future[_Outcome]) -> _Outcome:
+    outcome = made.result()
+    for entry in () if isinstance(outcome, _Crash) else outcome:
+        if isinstance(entry, Delivery):
+            entry.stretch.batches.send()
+    return outcome

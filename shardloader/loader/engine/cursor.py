@@ -3,14 +3,11 @@
 import logging
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import repeat
 from time import perf_counter
 from typing import Any, TypeVar
 
-from shardloader.collate.runs import Stretch
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.execution.failures import explain_shortage
 from shardloader.execution.folding import fold
@@ -21,6 +18,8 @@ from shardloader.loader.engine.schedule import NO_BATCHES, Ending, Schedule
 from shardloader.loader.engine.stats import Counters, Handed, LoaderStats
 from shardloader.memory.launch import process_group
 from shardloader.outputs import Converter
+from shardloader.outputs.framework import Output
+from shardloader.outputs.run import taker
 from shardloader.plan.position import UNKNOWN, Position
 from shardloader.plan.ranks import find_place, warn_of_whole_tasks
 
@@ -28,11 +27,6 @@ T = TypeVar("T")
 # A program often looks at a few batches before it makes its process group. So the group is looked
 # for before each of the first batches, and after them before each run.
 _WATCHED_BATCHES = 16
-
-
-def _taker(batches: Any) -> Iterator[Any]:
-    """Removes and gives each batch of a delivery, and then stops or raises IndexError."""
-    return map(deque.popleft, repeat(batches)) if isinstance(batches, deque) else iter(batches)
 
 
 class _Current:
@@ -52,7 +46,7 @@ class _Current:
     ) -> None:
         self.start, self.delivery, self.world_size = start, delivery, world_size
         self.ready, self.offered = ready, offered
-        self.take = _taker(self.ready)
+        self.take = taker(self.ready)
 
     @property
     def taken(self) -> int:
@@ -80,7 +74,8 @@ class LoaderCursor:
         self.epoch = position.epoch  # the one that is being read
         self._engine: Engine | None = None
         self._queue: BatchQueue | None = None
-        self._deliveries: Iterator[Delivery] = iter(())
+        self._converter = job.options.converter
+        self._output: Output | None = None  # that of the queue
         self._delivered = False  # anything, in this epoch
         self._lock, self._busy = threading.RLock(), False
         self._reader: int | None = None  # the thread that last asked for a batch
@@ -137,6 +132,12 @@ class LoaderCursor:
         elif self.finished:
             self._replace(_Current(position))
         self.epoch, self._delivered = position.epoch, bool(position.splits)
+
+    def convert_with(self, converter: Converter) -> None:
+        """What is prefetched for another converter or device is dropped."""
+        if converter is not self._converter or (self._output and self._output.outdated):
+            self._stop()
+            self._converter = converter
 
     def find_rank_again(self) -> None:
         """A length or a batch is often asked for before the process group is made. Ranks cannot
@@ -199,7 +200,6 @@ class LoaderCursor:
         if engine is not None:
             engine.close()
             engine.workers.report()
-        self.job.options.converter.close()
 
     def __iter__(self) -> "LoaderCursor":
         return self
@@ -257,18 +257,20 @@ class LoaderCursor:
                 "this loop took batches before the process group was made, so the ranks would not "
                 "agree on what is left; start a new loop over the loader, or make the group first"
             )
+        self.convert_with(self._converter)
         self._advance()
-        now, converter = self.current, self.job.options.converter
+        now = self.current
         if not now.ready and now.offered < len(now.delivery.stretch.tally):
-            batch = next(_taker(now.delivery.stretch.batches))
-            ready = deque([batch() if converter.ahead else converter(batch)])
-            self.current = _Current(now.start, now.delivery, now.world_size, ready, now.offered + 1)
+            ready = now.delivery.stretch.batches.take(only_one=self._watched > 0)
+            self._watched -= 1
+            offered = now.offered + len(ready)
+            self.current = _Current(now.start, now.delivery, now.world_size, ready, offered)
 
     def _advance(self) -> None:
         """Go on to a delivery that has a batch left."""
         if self.current.taken < len(self.current.delivery.stretch.tally):
             return
-        asked, converter = perf_counter(), self.job.options.converter
+        asked = perf_counter()
         while self.current.taken == len(self.current.delivery.stretch.tally):
             position = self.position
             if position.epoch != self.epoch or self.job.is_over(position):
@@ -281,17 +283,13 @@ class LoaderCursor:
                 if not self._streamed:
                     self._streamed = True
                     warn_of_whole_tasks(self.job.options.ranks)
-                self._deliveries = self._queue = engine.stream(position)
-                if converter.ahead:
-                    self._deliveries = _one_ahead(self._queue, converter)
-            delivery = next(self._deliveries)
+                self._output = self._converter.open(engine.workers.pool)
+                self._queue = engine.stream(position, self._output)
+            delivery = next(self._queue)
             self._inspect(delivery)
-            batches = delivery.stretch.batches if converter.identity else ()
-            if self._watched > 0:
-                batches, self._watched = (), self._watched - len(delivery.stretch.tally)
             world_size = engine.workers.place.world_size
-            self._replace(_Current(position, delivery, world_size, batches, len(batches)))
-        if converter.locks_arena:
+            self._replace(_Current(position, delivery, world_size))
+        if self._converter.locks_arena:
             self.engine.workers.report()
         self.counters.waited_since(asked)
 
@@ -325,7 +323,7 @@ class LoaderCursor:
     def _stop(self) -> None:
         """Drop what is prefetched."""
         # With the queue gone first, a signal handler that saves the state cannot draw from it.
-        queue, self._queue, self._deliveries = self._queue, None, iter(())
+        queue, self._queue, self._output = self._queue, None, None
         self._replace(_Current(self.position))
         if queue is not None:
             queue.close()
@@ -341,38 +339,3 @@ def _handed(current: _Current) -> Handed:
         dropped = delivery.dropped_rows + ending.dropped_rows, ending.dropped_batches
     marks = delivery.on_kernel, delivery.repeated
     return Handed(tally, taken, delivery.by_source, *marks, skipped, *dropped)
-
-
-def _one_ahead(queue: BatchQueue, converter: Converter) -> Iterator[Delivery]:
-    """The deliveries a batch at a time, each begun on its way before the one before is given."""
-    singles = (single for delivery in queue for single in _singles(delivery, converter))
-    waiting = next(singles)
-    while True:
-        try:
-            following = next(singles)
-        except StopIteration:
-            yield waiting
-            return
-        except Exception:
-            yield waiting
-            raise
-        yield waiting
-        waiting = following
-
-
-def _singles(delivery: Delivery, converter: Converter) -> Iterator[Delivery]:
-    (batches, tally, gap, problems), at = delivery.stretch, delivery.at
-    if not len(tally):
-        yield delivery
-    left = _taker(batches)
-    for number in range(len(tally)):
-        last = number + 1 == len(tally)
-        own = tuple((1, problem) for due, problem in problems if max(due, 1) == number + 1)
-        stretch = Stretch(deque([converter.start(next(left))]), tally[number:][:1], gap * last, own)
-        single = delivery._replace(stretch=stretch, at=at and (at[0], at[1] + number))
-        if delivery.by_source is not None:
-            single = single._replace(by_source=delivery.by_source[number:])
-        if not last:
-            then = at and (at[0], at[1] + number + 1)
-            single = single._replace(then=then, dropped_rows=0, ending=None)
-        yield single

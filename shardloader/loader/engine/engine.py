@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable
 
-from shardloader.columns import Memory
+from shardloader.columns import Allocator
 from shardloader.execution import Future
 from shardloader.loader.engine.batch_queue import BatchQueue
 from shardloader.loader.engine.job import Job, Opened
@@ -16,21 +16,21 @@ from shardloader.plan.position import Position
 class Engine:
     """No thread refers to it, so its workers end as soon as it is dropped."""
 
-    def __init__(
-        self, job: Job, counters: Counters | None = None, memory: Memory | None = None
-    ) -> None:
+    def __init__(self, job: Job, counters: Counters | None = None) -> None:
         self.job = job
-        self.workers = Workers(job.options, job.context, counters or Counters(), memory)
+        self.workers = Workers(job.options, job.context, counters or Counters())
         self.planner = job.planner(self.workers)
         self.schedule: Schedule = (job.schedule_type or Schedule)(job, self.planner, self.workers)
         self._last_opened: dict[tuple[int, int], Future[Opened]] = {}
         self._queues: weakref.WeakSet[BatchQueue] = weakref.WeakSet()
         self.close = weakref.finalize(self, _close, self._queues, self.workers)
 
-    def stream(self, position: Position) -> BatchQueue:
+    def stream(self, position: Position, allocator: Allocator) -> BatchQueue:
         """Every batch from `position` on, epoch after epoch."""
         portions, opener = self.schedule.stream(position)
-        queue = BatchQueue(self.workers, self.job, self.planner, portions, position.epoch, opener)
+        queue = BatchQueue(
+            self.workers, self.job, self.planner, portions, position.epoch, opener, allocator
+        )
         self._queues.add(queue)
         queue.start()
         return queue
@@ -41,7 +41,7 @@ class Engine:
         portions = self.schedule.portions(position)
         return [part._replace(ending=None) for part in portions if part.window is not None]
 
-    def batches_of(self, portion: Portion) -> BatchQueue:
+    def batches_of(self, portion: Portion, allocator: Allocator) -> BatchQueue:
         """Several of these may be read in turn, so none has a dispatcher's thread. Each keeps the
         engine alive."""
         planner, portions = self.planner, iter([portion])
@@ -52,6 +52,7 @@ class Engine:
             portions,
             portion.epoch,
             self._open_once,
+            allocator,
             threaded=False,
         )
 

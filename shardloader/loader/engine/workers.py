@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from shardloader.columns import Memory, Pool
+from shardloader.columns import Pool
 from shardloader.errors import DataError
 from shardloader.execution import (
     Executor,
@@ -25,6 +25,9 @@ T = TypeVar("T")
 DATASET, BATCH = "dataset", "batch"
 #: A tier of no workers, whose tasks run on the thread that waits for them.
 HERE = "here"
+OPEN, SEND = "open", "send"
+#: Beside the one that is being delivered. Each is sent by a thread of its own.
+RUNS_ON_DEVICE = 3
 # Of the memory budget, for runs, and as much again for plans and for memory that waits to be
 # reused. The rest is for windows and the cache.
 _RUN_SHARE = 8
@@ -32,11 +35,9 @@ _MOST_IDLE_BYTES = 512 << 20
 
 
 class Workers:
-    """Nothing starts until the first task. `memory` takes the place of a pool of its own."""
+    """Nothing starts until the first task."""
 
-    def __init__(
-        self, options: Options, context: Any, counters: Counters, memory: Memory | None = None
-    ) -> None:
+    def __init__(self, options: Options, context: Any, counters: Counters) -> None:
         self.options, self.counters, self._context = options, counters, context
         self.dataset_workers, self.batch_workers = options.workers
         budget = options.memory_budget or default_budget()
@@ -46,9 +47,10 @@ class Workers:
         # Worker processes lock their own arenas, from which large arrays are not copied.
         self._pool_locks = self._locks and (options.threads or not self.batch_workers)
         self.pool = Pool(min(self.run_budget // 2, _MOST_IDLE_BYTES), self._pool_locks)
-        self.memory = memory or self.pool
-        #: A thread for each tier, which hands out its tasks while the trainer computes.
-        self.dispatchers = ThreadExecutor(None, {"windows": 1, "runs": 1})
+        #: A thread for each tier, which hands out its tasks while the trainer computes; those that
+        #: wait for the reads of a window; and those that send runs to the device.
+        threads = {OPEN: options.dataset_prefetch + 1, SEND: RUNS_ON_DEVICE}
+        self.dispatchers = ThreadExecutor(None, {"windows": 1, "runs": 1, **threads})
         self._executor: Executor | None = None
         self._earlier_restarts = counters.restarts
 
@@ -68,11 +70,11 @@ class Workers:
             if self.options.executor == "processes":
                 idle_bytes = self.run_budget // (2 * sum(tiers.values()))
                 self._executor = ProcessExecutor(
-                    self._context, tiers, self.memory, self.options.timeout, self._locks, idle_bytes
+                    self._context, tiers, self.options.timeout, self._locks, idle_bytes
                 )
             else:
                 kind = ThreadExecutor if self.options.executor == "threads" else InlineExecutor
-                self._executor = kind(self._context, tiers, self.memory)
+                self._executor = kind(self._context, tiers)
             self._executor.observers = self.counters.observers
         return self._executor
 
@@ -89,6 +91,10 @@ class Workers:
     def submit(self, fn: Callable[..., Any], *args: Any, **how: Any) -> Future[Any]:
         """A task for the dataset tier."""
         return self.executor.submit(DATASET, fn, *args, **how)
+
+    def later(self, wait: Callable[[], T]) -> Future[T]:
+        """Leave a function that waits for the dataset tier to another thread, if there are any."""
+        return self.dispatchers.submit(OPEN if self.dataset_workers else HERE, lambda _: wait())
 
     def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]:
         return ordered_map(start, items, self.depth)

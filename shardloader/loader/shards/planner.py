@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardloader.collate.parts import Bundle, Context, Span, read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.columns import Ints
 from shardloader.errors import DataError
-from shardloader.execution import Future, SharedValue, ordered_map
+from shardloader.execution import Future, SharedValue
 from shardloader.formats.info import some_of
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
@@ -106,12 +106,14 @@ class ShardPlanner(Planner):
     def __init__(self, job: ShardJob, workers: Workers) -> None:
         self._job, self._workers = job, workers
         workers.counters.cache.capacity = workers.window_budget if job.cache else 0
-        self._cache: Cache[_Loaded] = Cache(workers.counters.cache)
+        self._cache: Cache[Future[_Loaded]] = Cache(workers.counters.cache)
         self._scanning = threading.RLock()  # the trainer and the dispatcher may ask at once
         self._faults = guard.faults()
         self._layouts: dict[int, Layout | MixedLayout] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
-        self._carried: dict[tuple[Hashable, PartKey], _Loaded] = {}
+        self._carried: dict[tuple[Hashable, PartKey], Future[_Loaded]] = {}
+        self._reading: dict[PartKey, Future[_Loaded]] = {}
+        self._caching = threading.RLock()  # over those two and the cache
 
     def identify(self) -> None:
         job = self._job
@@ -149,39 +151,49 @@ class ShardPlanner(Planner):
         job = self._job
         scan, whole = self._layout(epoch)
         layout = whole.window(window)
-        spans, expected, name, nbytes = self.load_spans(layout, scan, epoch)
+        read = self.load_spans(layout, scan, epoch)
         seed = derive_seed(job.options.seed, epoch, window)
         shares = np.bincount(layout.source, layout.stop - layout.start)
         order = Order(seed if job.shuffle else None, tuple(shares.astype(np.int64).tolist()))
 
-        def opened(future: Future[Any]) -> Opened:
-            batches, problems = (shared := future.outcome()).summary
+        def opened() -> Opened:
+            spans, expected, name, nbytes = read()
+            arguments = spans, expected, scan.recipe, order, seed
+            future = self._workers.submit(plan_window, *arguments, label=name)
+            batches, problems = (shared := future.result()).summary
             plan_bytes = future.nbytes or 8 * int(shares.sum())
             return Opened(shared, batches, nbytes + plan_bytes, name, problems=problems)
 
-        arguments = spans, expected, scan.recipe, order, seed
-        return self._workers.submit(plan_window, *arguments, label=name, then=opened)
+        return self._workers.later(opened)
 
     def load_spans(
         self, layout: Layout, scan: LengthScan, carry: Hashable
-    ) -> tuple[list[Span], dict[int, Ints], str, int]:
-        """Read a window: its spans, their `expected` histograms, its label and its bytes. Its last
-        block is kept for the next window with the same `carry`."""
+    ) -> Callable[[], tuple[list[Span], dict[int, Ints], str, int]]:
+        """Start to read a window. The result waits for its spans, their `expected` histograms, its
+        label and its bytes. Its last block is kept for the next window with the same `carry`."""
         job, ranges = self._job, list(scan.ranges(layout))
         shards, keys = job.corpus.shards, [(rows.shard, *rows.part) for rows in ranges]
-        loaded, spans = self._load(carry, keys), []
-        for key, rows in zip(keys, ranges, strict=True):
-            (bundle, places, problem), (_, shard, _, part, start, stop, picks) = loaded[key], rows
-            where = shards[shard].path, stop - start, start, int(scan.first_rows[shard]) + start
-            chosen = job.corpus.source_of(shard), picks, scan.sizes(rows)
-            spans.append(Span(*where, bundle, places[key], start - part[0], problem, *chosen))
-        expected: dict[int, Ints] = {}
-        if job.context.skip and job.context.by:
-            found = scan.range_histograms(ranges, layout, self._workers)
-            expected = {number: np.column_stack(scan.joined([h])) for number, h in enumerate(found)}
-        name = label([shards[shard] for shard in dict.fromkeys(key[0] for key in keys)])
-        nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
-        return spans, expected, name, nbytes
+        wait = self._load(carry, keys)
+
+        def finish() -> tuple[list[Span], dict[int, Ints], str, int]:
+            loaded, spans = wait(), []
+            for key, rows in zip(keys, ranges, strict=True):
+                (bundle, places, problem), (_, shard, _, part, start, stop, picks) = (
+                    loaded[key],
+                    rows,
+                )
+                where = shards[shard].path, stop - start, start, int(scan.first_rows[shard]) + start
+                chosen = job.corpus.source_of(shard), picks, scan.sizes(rows)
+                spans.append(Span(*where, bundle, places[key], start - part[0], problem, *chosen))
+            expected: dict[int, Ints] = {}
+            if job.context.skip and job.context.by:
+                found = scan.range_histograms(ranges, layout, self._workers)
+                expected = {n: np.column_stack(scan.joined([h])) for n, h in enumerate(found)}
+            name = label([shards[shard] for shard in dict.fromkeys(key[0] for key in keys)])
+            nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
+            return spans, expected, name, nbytes
+
+        return finish
 
     @staticmethod
     def _drops(scan: LengthScan) -> bool:
@@ -215,32 +227,54 @@ class ShardPlanner(Planner):
             self._layouts = near | {epoch: layout}
         return scan, layout
 
-    def _load(self, carry: Hashable, keys: list[PartKey]) -> dict[PartKey, _Loaded]:
-        workers, distinct = self._workers, dict.fromkeys(keys)
-        if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
-            self._faults, self._carried = faults, {}
-            self._cache.clear()
-        found = {
-            key: hit
-            for key in distinct
-            if (hit := self._cache.get(key) or self._carried.get((carry, key)))
-        }
-        missing = sorted(distinct.keys() - found.keys())
-        self._stamp(key[0] for key in missing)
-        self._cache.make_room(sum(map(self._estimate, missing)))
-        # All are started at once, since this thread may have to wait for the GIL after each.
-        for loaded in ordered_map(self._read, self._bundles(missing), len(missing)):
-            found.update(dict.fromkeys(loaded.places, loaded))
-            if loaded.bundle:
-                nbytes, mappings = loaded.bundle.summary
-                workers.counters.bytes_read += nbytes
-                least = workers.window_budget * (mappings + 1) // _MOST_MAPPINGS
-                cost = max(nbytes + _PART_OVERHEAD * len(loaded.places), least)
-                self._cache.put(list(loaded.places), loaded, cost)
-        workers.counters.cache_hits += len(distinct) - len(missing)
-        workers.counters.cache_misses += len(missing)
-        self._carried = {(carry, keys[-1]): found[keys[-1]]}
-        return found
+    def _load(self, carry: Hashable, keys: list[PartKey]) -> Callable[[], dict[PartKey, _Loaded]]:
+        """Start to read the parts that are neither cached nor being read for another window."""
+        counters, distinct = self._workers.counters, dict.fromkeys(keys)
+        with self._caching:
+            if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
+                self._faults, self._carried = faults, {}
+                self._cache.clear()
+            self._cache_finished()
+            found = {key: hit for key in distinct if (hit := self._find(carry, key))}
+            missing = sorted(distinct.keys() - found.keys())
+            self._stamp(key[0] for key in missing)
+            self._cache.make_room(sum(map(self._estimate, [*self._reading, *missing])))
+            for bundle in self._bundles(missing):
+                if (future := self._read(bundle)).inline:  # it cannot be shared before it has run
+                    future.result()
+                self._reading.update(dict.fromkeys(bundle, future))
+            found.update((key, self._reading[key]) for key in missing)
+            counters.cache_hits += len(distinct) - len(missing)
+            counters.cache_misses += len(missing)
+            self._carried = {(carry, keys[-1]): found[keys[-1]]}
+
+        def wait() -> dict[PartKey, _Loaded]:
+            loaded = {key: future.result() for key, future in found.items()}
+            with self._caching:
+                self._cache_finished()
+            return loaded
+
+        return wait
+
+    def _find(self, carry: Hashable, key: PartKey) -> Future[_Loaded] | None:
+        return self._cache.get(key) or self._reading.get(key) or self._carried.get((carry, key))
+
+    def _cache_finished(self) -> None:
+        """A read that has failed is forgotten, so that asking again reads again."""
+        finished = dict.fromkeys(future for future in self._reading.values() if future.done)
+        self._reading = {k: future for k, future in self._reading.items() if future not in finished}
+        for future in finished:
+            try:
+                bundle, places, _ = future.outcome()
+            except Exception:
+                self._carried = {}
+                continue
+            if bundle:
+                nbytes, mappings = bundle.summary
+                self._workers.counters.bytes_read += nbytes
+                least = self._workers.window_budget * (mappings + 1) // _MOST_MAPPINGS
+                cost = max(nbytes + _PART_OVERHEAD * len(places), least)
+                self._cache.put(list(places), future, cost)
 
     def _stamp(self, numbers: Iterable[int]) -> None:
         job, shards = self._job, self._job.corpus.shards

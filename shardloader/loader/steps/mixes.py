@@ -1,9 +1,8 @@
 """A mix with names or with shares in tokens: its sources are measured one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -129,23 +128,31 @@ class MixPlanner(ShardPlanner):
     def open(self, epoch: int, window: int) -> Future[Opened]:
         if not self._job.named:
             return super().open(epoch, window)
-        request, name, nbytes = self.request(epoch, window)
+        read = self.request(epoch, window)
 
-        def opened(future: Future[Any]) -> Opened:
-            batches, problems, _, by_source = (shared := future.outcome()).summary
+        def opened() -> Opened:
+            request, name, nbytes = read()
+            request = request._replace(measured=self._job.measured, sources=len(self._job.names))
+            shared = self._workers.submit(measure_window, request, True, label=name).result()
+            batches, problems, _, by_source = shared.summary
             return Opened(shared, batches, nbytes, name, 0, problems, by_source)
 
-        request = request._replace(measured=self._job.measured, sources=len(self._job.names))
-        return self._workers.submit(measure_window, request, True, label=name, then=opened)
+        return self._workers.later(opened)
 
-    def request(self, epoch: int, window: int) -> tuple[Request, str, int]:
-        """Read a window of an epoch. Also gives its label, and its bytes once it is planned."""
+    def request(self, epoch: int, window: int) -> Callable[[], tuple[Request, str, int]]:
+        """Start to read a window of an epoch. The result waits for it, its label and its bytes."""
         scan, whole = self._layout(epoch)
         layout, seed = whole.window(window), derive_seed(self._job.options.seed, epoch, window)
-        spans, expected, name, nbytes = self.load_spans(layout, scan, epoch)
+        read = self.load_spans(layout, scan, epoch)
         shares = np.bincount(layout.source, layout.stop - layout.start).astype(np.int64).tolist()
         order = Order(seed if self._job.shuffle else None, tuple(shares))
-        return Request(spans, expected, scan.recipe, order, seed), name, nbytes + 8 * sum(shares)
+
+        def finish() -> tuple[Request, str, int]:
+            spans, expected, name, nbytes = read()
+            request = Request(spans, expected, scan.recipe, order, seed)
+            return request, name, nbytes + 8 * sum(shares)
+
+        return finish
 
     def _scanned(self) -> LengthScan:
         scan, mix = super()._scanned(), self._job.corpus.mix

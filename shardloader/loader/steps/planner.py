@@ -1,7 +1,7 @@
 """Opens the windows of lanes, and joins from them what a rank delivers."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -63,15 +63,16 @@ class StepPlanner(MixPlanner):
         return source
 
     def plan(self, epoch: int, part: Part) -> Future[Planned]:
-        """Read a part's window, and start to plan it."""
-        request, name, nbytes = self._request(epoch, part.window)
+        """Start to read and plan a part's window."""
+        read = self._request(epoch, part.window)
 
-        def planned(future: Future[Any]) -> Planned:
-            window = future.outcome()
+        def planned() -> Planned:
+            request, name, nbytes = read()
+            window = self._workers.submit(measure_window, request, label=name).result()
             check_count(name, window.summary.batches, part.batches)
             return Planned(window, window.summary, name, nbytes)
 
-        return self._workers.submit(measure_window, request, label=name, then=planned)
+        return self._workers.later(planned)
 
     def order(self, epoch: int, part: Part, planned: Planned) -> Ints:
         """The numbers of a part's batches in their window, in the order of the lane."""
@@ -123,7 +124,7 @@ class StepPlanner(MixPlanner):
         window = part.window
         assert isinstance(window, LaneWindow)
         order = self.order(0, part, self.plan(0, part).result())
-        request, name, _ = self._request(0, window)
+        request, name, _ = self._request(0, window)()
         delivered = order[: part.stop - part.offset]
         left = self._workers.submit(find_undelivered, request, delivered, label=name).result()
         firsts = offsets_of(np.subtract(window.stops, window.starts))
@@ -162,34 +163,46 @@ class StepPlanner(MixPlanner):
         recipe = self._job.context.form.recipe
         return "drop" in (recipe.last, recipe.too_long)
 
-    def _request(self, epoch: int, window: Hashable) -> tuple[Request, str, int]:
+    def _request(self, epoch: int, window: Hashable) -> Callable[[], tuple[Request, str, int]]:
         job = self._job
         with self._loading:
             if isinstance(window, LaneWindow):
-                request, name, nbytes = self._lane_request(window)
+                read = self._lane_request(window)
             else:
                 assert isinstance(window, int)
-                request, name, nbytes = self.request(epoch, window)
+                read = self.request(epoch, window)
         costs, counted = self._balances, job.named or self._levels_shares
-        measured = job.measured if costs or counted else None
-        request = request._replace(measured=measured, costs=costs, sources=counted * len(job.names))
-        return request, name, nbytes
+        measured, sources = job.measured if costs or counted else None, counted * len(job.names)
 
-    def _lane_request(self, window: LaneWindow) -> tuple[Request, str, int]:
-        spans: list[Span] = []
-        expected: dict[int, Ints] = {}
-        names, nbytes, draws = [], 0, window.draws()
-        for source, draw in draws.items():
-            loaded = self.load_spans(layout_of(draw.spans), self._source(source).scan, source)
-            expected |= {len(spans) + number: own for number, own in loaded[1].items()}
-            spans, nbytes = spans + loaded[0], nbytes + loaded[3]
-            names.append(loaded[2])
-        shares = tuple(b - a for a, b in zip(window.starts, window.stops, strict=True) if a < b)
-        order = Order(window.seed if self._job.shuffle else None, shares)
-        members = _members(list(draws.values()))
-        request = Request(spans, expected, window.recipe, order, window.seed)
-        request = request._replace(endless=True, members=members)
-        return request, ", ".join(names), nbytes + 8 * sum(shares)
+        def finish() -> tuple[Request, str, int]:
+            request, name, nbytes = read()
+            return request._replace(measured=measured, costs=costs, sources=sources), name, nbytes
+
+        return finish
+
+    def _lane_request(self, window: LaneWindow) -> Callable[[], tuple[Request, str, int]]:
+        draws = window.draws()
+        reads = [
+            self.load_spans(layout_of(draw.spans), self._source(source).scan, source)
+            for source, draw in draws.items()
+        ]
+
+        def finish() -> tuple[Request, str, int]:
+            spans: list[Span] = []
+            expected: dict[int, Ints] = {}
+            names, nbytes = [], 0
+            for read in reads:
+                loaded = read()
+                expected |= {len(spans) + number: own for number, own in loaded[1].items()}
+                spans, nbytes = spans + loaded[0], nbytes + loaded[3]
+                names.append(loaded[2])
+            shares = tuple(b - a for a, b in zip(window.starts, window.stops, strict=True) if a < b)
+            order = Order(window.seed if self._job.shuffle else None, shares)
+            request = Request(spans, expected, window.recipe, order, window.seed)
+            request = request._replace(endless=True, members=_members(list(draws.values())))
+            return request, ", ".join(names), nbytes + 8 * sum(shares)
+
+        return finish
 
 
 def _members(draws: list[Draw]) -> Members | None:

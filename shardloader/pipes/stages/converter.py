@@ -1,15 +1,44 @@
 """Elements as a framework's arrays."""
 
-import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from shardloader import outputs
+from shardloader.columns import Pool
+from shardloader.execution import Future, ThreadExecutor
+from shardloader.outputs.framework import Output
+from shardloader.outputs.run import OutputRun
+from shardloader.outputs.trees import array_bytes
 from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.stages.transform import Transform, TransformCursor
+
+_TIER, _RUNS_AHEAD = "send", 2
+# Elements on their way are part of a checkpoint, and a slow input should not keep the reader
+# waiting for more than it needs. So a run ends at the first of these.
+_MOST_ELEMENTS, _MOST_BYTES, _MOST_SECONDS = 64, 4 << 20, 0.002
+_IDLE_BYTES = 64 << 20
+
+
+class _Run(NamedTuple):
+    """Elements that are sent together. Only the last may be an error."""
+
+    items: deque[Any]
+    sent: Future[OutputRun]
+
+
+def _converted(sent: Future[OutputRun]) -> Iterator[Any]:
+    yield from sent.result()
+
+
+def _send(output: Output, items: list[Any]) -> OutputRun:
+    run = output.stage(items)
+    run.send()
+    return run
 
 
 class Converter(Transform[Any]):
@@ -27,33 +56,74 @@ class Converter(Transform[Any]):
 
     class Cursor(TransformCursor):
         def start(self) -> None:
-            self.converter = copy.copy(self.pipe.converter)  # with a thread of its own
-            self.on_close(self.converter.close)
-            if self.converter.locks_arena:
+            converter = self.pipe.converter
+            if converter.locks_arena:
                 self._scope = replace(self._scope, lock_memory=True)
             super().start()
-            self.started: deque[tuple[Any, Callable[[], Any]]] = deque()
+            self.output = converter.open(Pool(_IDLE_BYTES, converter.locks_arena))
+            # Nothing is read ahead only to share the arrays' memory.
+            moves = converter.device is not None or self.output.pins
+            self.depth = _RUNS_AHEAD if moves and self.output.sends_ahead else 0
+            self.executor = ThreadExecutor(self.output, {_TIER: self.depth})
+            self.on_close(self.executor.close)
+            self.waiting: deque[Any] = deque()  # read, and in no run yet
+            self.runs: deque[_Run] = deque()
+            self.ready: Iterator[Any] | None = None  # what is left of the first run
+            self.size = 1
 
         def next(self) -> Any:
+            if not self.depth:
+                item = deliver(self.waiting.popleft()) if self.waiting else next(self.source)
+                return next(iter(self.output.stage([item])))
+            if self.ready is None:
+                self._fill()
+                with suppress(Exception):  # a Ctrl-C in this wait loses no element
+                    self.runs[0].sent.result()
+                self.ready = _converted(self.runs[0].sent)
+            items = self.runs[0].items
+            item = items.popleft()
             try:
-                while len(self.started) <= self.converter.ahead:
-                    self._start_one(pull(self.source))
-            except (StopIteration, BufferFullError):
-                if not self.started:
-                    raise
-            return self.started.popleft()[1]()
+                deliver(item)
+                return next(self.ready)
+            except Exception:  # what follows an error is sent again
+                self.waiting.extendleft(reversed([x for run in self.runs for x in run.items]))
+                self.runs = deque([self.runs[0]])
+                items.clear()
+                raise
+            finally:
+                if not items:
+                    self.runs.popleft()
+                    self.ready = None
 
-        def _start_one(self, item: Any) -> None:
-            failed = type(item) is Raised
-            finish = (lambda: deliver(item)) if failed else self.converter.start(item)
-            self.started.append((item, finish))
+        def _fill(self) -> None:
+            try:
+                while len(self.runs) <= self.depth:
+                    self._start_run()
+            except (StopIteration, BufferFullError):
+                if not self.runs:
+                    raise
+
+        def _start_run(self) -> None:
+            items: list[Any] = []
+            nbytes, end = 0, perf_counter() + _MOST_SECONDS
+            try:
+                while len(items) < self.size and nbytes < _MOST_BYTES:
+                    items.append(self.waiting.popleft() if self.waiting else pull(self.source))
+                    nbytes += array_bytes(items[-1])
+                    if type(items[-1]) is Raised or perf_counter() > end:
+                        break
+            finally:
+                if items:
+                    self.size = min(2 * self.size, _MOST_ELEMENTS)
+                    sent = self.executor.submit(_TIER, _send, items)
+                    self.runs.append(_Run(deque(items), sent))
 
         def get_state(self) -> dict[str, Any]:
-            return {"source": self.source, "started": [item for item, _ in self.started]}
+            started = [item for run in self.runs for item in run.items]
+            return {"source": self.source, "started": [*started, *self.waiting]}
 
         def set_state(self, state: dict[str, Any]) -> None:
-            for item in state["started"]:
-                self._start_one(item)
+            self.waiting.extend(state["started"])
 
         def _where(self) -> str:
             return self._element()

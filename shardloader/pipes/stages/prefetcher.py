@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from shardloader.execution import Gauge
-from shardloader.outputs.current_device import inherit_devices
+from shardloader.outputs.accelerator import inherit_devices
 from shardloader.pipes import cursor
 from shardloader.pipes.cursor import capture, restore
 from shardloader.pipes.errors import BufferFullError, Raised, deliver

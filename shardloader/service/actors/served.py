@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.schedule import Portion
@@ -114,8 +115,7 @@ class ServedLoader(ServedPipe):
                 "the service shares out batches in its own way, so it cannot keep a loader's "
                 "steps; read this loader in the training processes, or leave out steps="
             )
-        # Runs are gathered into a few flat buffers, which are sent as they are.
-        self._engine = Engine(pipe.job, memory=lambda nbytes: np.empty(nbytes, np.uint8))
+        self._engine = Engine(pipe.job)
 
     def describe(self, compression: str | None) -> Description:
         description, job = super().describe(compression), self._engine.job
@@ -143,9 +143,10 @@ class ServedLoader(ServedPipe):
     def stream(self, request: Request, piece: Piece) -> Stream:
         if request.copies:
             return super().stream(request, piece)
-        return LoaderStream(
-            piece, self._engine.batches_of(Portion(request.position.epoch, *piece[:5]))
-        )
+        # Runs are gathered into a few flat buffers, which are sent as they are.
+        packer = Packer(lambda nbytes: np.empty(nbytes, np.uint8))
+        portion = Portion(request.position.epoch, *piece[:5])
+        return LoaderStream(piece, self._engine.batches_of(portion, packer))
 
     def length(self, request: Request) -> int:
         return self._engine.schedule.length(request.position)

@@ -1,0 +1,118 @@
+"""A run's arrays in a few torch tensors, which are sent whole and then cut into views."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Ints
+
+Shape = tuple[int, ...]
+#: Gives a new tensor on the host, and an array of the same memory through which to fill it.
+Empty = Callable[[Shape, np.dtype[Any]], tuple[Any, NDArray[Any]]]
+#: Arrays share a block only up to this size, since keeping one of them keeps the block.
+SHARED_BYTES = 2 << 20
+#: As that limit, it gives each array a block of its own.
+UNSHARED = -1
+
+
+class _Group(NamedTuple):
+    """Arrays that follow each other from item `start` of a block, and differ only in `rows`."""
+
+    start: int
+    row_shape: Shape
+    rows: list[int]
+
+    @property
+    def shape(self) -> Shape:
+        return sum(self.rows), *self.row_shape
+
+
+class _Layout(NamedTuple):
+    blocks: list[list[_Group]]
+    places: Ints  # for each array, its block and its offset in bytes
+    order: list[int]  # for each array, its place among the arrays of all blocks
+
+
+class Staging:
+    """Fields never share a block, so that keeping a batch's labels does not keep its images."""
+
+    def __init__(self, empty: Empty, most_bytes: int) -> None:
+        self._empty, self._most_bytes = empty, most_bytes
+        self._fields: list[tuple[_Layout, list[Any]]] = []
+        #: The blocks of all fields, as arrays to be filled.
+        self.buffers: list[NDArray[Any]] = []
+
+    def add(self, dtype: np.dtype[Any], shapes: tuple[Shape, ...]) -> Ints:
+        """Make room for a field's arrays. Returns the buffer and the offset of each."""
+        layout, first = _lay_out(shapes, dtype.itemsize, self._most_bytes), len(self.buffers)
+        made = [self._empty(_shape_of(groups), dtype) for groups in layout.blocks]
+        self._fields.append((layout, [tensor for tensor, _ in made]))
+        self.buffers += [array for _, array in made]
+        return np.asarray(layout.places + (first, 0))
+
+    def send(self, copy: Callable[[Any], Any]) -> list[list[Any]]:
+        """For each field, its arrays as views of what `copy` makes of the blocks.
+
+        torch keeps a pinned block from being reused during a copy only if it is given that very
+        tensor. So the blocks are let go here, and never written again."""
+        fields, self._fields, self.buffers = self._fields, [], []
+        copies = [list(map(copy, blocks)) for _, blocks in fields]
+        views = []
+        for (layout, _), blocks in zip(fields, copies, strict=True):
+            pieces: list[Any] = []
+            for block, groups in zip(blocks, layout.blocks, strict=True):
+                for part in _cut(block, groups):
+                    pieces += part
+            views.append(list(map(pieces.__getitem__, layout.order)))
+        return views
+
+
+@lru_cache(maxsize=64)  # the runs of a dense field are mostly alike
+def _lay_out(shapes: tuple[Shape, ...], item_bytes: int, most_bytes: int) -> _Layout:
+    """Arrays with rows of one shape are put side by side, since one call can cut those apart, and
+    each call of torch's hands the GIL over."""
+    alike = defaultdict(list)
+    for number, shape in enumerate(shapes):
+        alike[shape[1:]].append(number)
+    blocks: list[list[_Group]] = []
+    places, order, count, used = [0, 0] * len(shapes), [0] * len(shapes), 0, most_bytes + 1
+    for row_shape, numbers in alike.items():
+        row_bytes, group = math.prod(row_shape) * item_bytes, None
+        for number in numbers:
+            rows = shapes[number][0]
+            if used + rows * row_bytes > most_bytes:
+                blocks.append([])
+                used, group = 0, None
+            if group is None:
+                blocks[-1].append(group := _Group(used // item_bytes, row_shape, []))
+            group.rows.append(rows)
+            places[2 * number], places[2 * number + 1], order[number] = len(blocks) - 1, used, count
+            used, count = used + rows * row_bytes, count + 1
+    return _Layout(blocks, np.array(places, np.int64).reshape(-1, 2), order)
+
+
+def _shape_of(groups: list[_Group]) -> Shape:
+    last = groups[-1]
+    return last.shape if len(groups) == 1 else (last.start + math.prod(last.shape),)
+
+
+def _cut(block: Any, groups: list[_Group]) -> Iterator[Any]:
+    """Ordinary views would share a version counter, so that writing to one batch would break the
+    `backward` of another. Those of the unsafe split have their own."""
+    if len(groups) == 1:
+        rows = groups[0].rows
+        yield block.unsafe_split_with_sizes(rows) if len(rows) > 1 else [block]
+        return
+    for group in groups:
+        part = block.as_strided(group.shape, _strides(group.row_shape), group.start)
+        yield part.unsafe_split_with_sizes(group.rows)
+
+
+@lru_cache(maxsize=1024)
+def _strides(row_shape: Shape) -> Shape:
+    return tuple(math.prod(row_shape[axis:]) or 1 for axis in range(len(row_shape) + 1))

@@ -1,0 +1,218 @@
+"""Batches as torch tensors in pinned memory, or on a device."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Kind
+from shardloader.columns.allocator import RunWriter
+from shardloader.columns.kernel import kernel
+from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMNS
+from shardloader.errors import ConfigError
+from shardloader.outputs.accelerator import Accelerator, current_device, in_use
+from shardloader.outputs.deferred import Deferred
+from shardloader.outputs.framework import is_numeric, require
+from shardloader.outputs.run import OutputRun, Sent, each
+from shardloader.outputs.staging import SHARED_BYTES, UNSHARED, Shape, Staging
+from shardloader.outputs.to_torch import READY, ToTorch
+from shardloader.outputs.trees import Verbatim, map_leaves
+
+#: Makes the batches of a run from each field's tensors. Its second argument sends any other leaf.
+_Assemble = Callable[[list[list[Any]], Callable[[Any], Any]], Sent]
+
+
+def torch_output(pin_memory: bool, device: Any) -> ToTorch:
+    """Without an accelerator, pinning is left to the pool."""
+    staged = device is not None or (pin_memory and _find_accelerator(require("torch")))
+    return (ToTorchDevice if staged else ToTorch)(pin_memory, device)
+
+
+class ToTorchDevice(ToTorch):
+    """A run is written to a `Staging`: by the kernel if it makes the run, else by one more copy."""
+
+    most_batches = 512
+
+    def __init__(self, pin_memory: bool, device: Any) -> None:
+        super().__init__(pin_memory, device)
+        torch = self._torch
+        self._torch_dtypes = {dtype: getattr(torch, dtype.name) for dtype in self._dtypes.values()}
+        self._device: Any = None if device is None else _checked(torch, device)
+        target = "cpu" if self._device is None else self._device.type
+        kind = _find_accelerator(torch) if pin_memory or target != "cpu" else None
+        self._copies = target == kind
+        self.pins = self._copies or (pin_memory and kind is not None)
+        self._backend = getattr(torch, str(kind)) if self.pins else None
+        if self.pins:
+            in_use.add(self._backend)
+        # Other devices, such as Apple's, are not safe to use from several threads.
+        self.sends_ahead = self._copies or target == "cpu"
+
+    def _thread_settings(self) -> int | None:
+        """The number of the accelerator. Other threads would all take the first."""
+        if self._copies and self._device.index is not None:
+            return int(self._device.index)
+        return current_device(self._backend) if self.pins else None
+
+    @property
+    def _accelerator(self) -> Accelerator:
+        return Accelerator(self._backend, self._settings)
+
+    def _make_tensors(self, run: RunWriter) -> OutputRun:
+        table = run.measure()
+        with self._staging() as staging:
+            for number, output in enumerate(run.outputs):
+                if output.kind != Kind.NOTHING:
+                    own = table[:, number]
+                    axes = own[:, SHAPE : SHAPE + own[0, RANK]].T.tolist()
+                    shapes = zip(*axes, *map(repeat, output.trailing), strict=False)
+                    own[:, BUFFER:] = staging.add(output.dtype, tuple(shapes))
+        run.fill(table, tuple(staging.buffers))
+        outputs, complete = run.outputs, run.complete
+
+        def assemble(fields: list[list[Any]], send_leaf: object) -> Sent:
+            left = iter(fields)
+            columns = [repeat(None) if o.kind == Kind.NOTHING else next(left) for o in outputs]
+            keys = repeat([output.key for output in outputs])
+            batches = map(dict, map(zip, keys, zip(*columns, strict=False)))
+            return Sent(deque(complete(batches)))
+
+        return OutputRun(partial(self._send, staging, assemble))
+
+    def _stage(self, batches: Any) -> OutputRun:
+        fields: dict[tuple[str, Any], list[NDArray[Any]]] = defaultdict(list)
+        origins: list[tuple[tuple[str, Any], bool, bool] | None] = []
+
+        def collect(value: Any, name: str) -> Any:
+            array = self._array_of(value, name)
+            if array is None:
+                origins.append(None)
+                return value
+            bits = array.dtype.kind == "V"
+            key = name, np.dtype(np.int16) if bits else array.dtype
+            fields[key].append(array.reshape(1) if array.ndim == 0 else array)
+            origins.append((key, array.ndim == 0, bits))
+            # Some containers accept only tensors. An array is let go, to be used again.
+            return None if is_numeric(value) else value
+
+        skeletons, error, _ = each(partial(map_leaves, collect), batches)
+        arrays, keys = tuple(array for own in fields.values() for array in own), list(fields)
+        source = np.zeros((len(arrays), TABLE_COLUMNS), np.int64)
+        source[:, NBYTES], source[:, BUFFER] = [a.nbytes for a in arrays], range(len(arrays))
+        with self._staging() as staging:
+            places = [staging.add(k[1], tuple(a.shape for a in fields[k])) for k in keys]
+        if arrays:
+            target = source.copy()
+            target[:, BUFFER:] = np.concatenate(places)
+            kernel.copy(source, arrays, target, tuple(staging.buffers))
+
+        def assemble(tensors: list[list[Any]], send_leaf: Callable[[Any], Any]) -> Sent:
+            left, origin = dict(zip(keys, map(iter, tensors), strict=True)), iter(origins)
+
+            def replace(value: Any, name: str) -> Any:
+                if (found := next(origin)) is None:
+                    return send_leaf(value)
+                key, scalar, bits = found
+                tensor = next(left[key]).view(self._torch.bfloat16) if bits else next(left[key])
+                return tensor.squeeze(0) if scalar else tensor
+
+            sent = each(partial(map_leaves, replace), skeletons)
+            return sent._replace(error=sent.error or error)
+
+        return OutputRun(partial(self._send, staging, assemble))
+
+    def _array_of(self, value: Any, name: str) -> NDArray[Any] | None:
+        """What to stage of a leaf, if anything."""
+        if is_numeric(value):
+            return self._plain(np.asarray(value), name)
+        if type(value) is not self._torch.Tensor:
+            return None
+        try:
+            array: NDArray[Any] = value.numpy()
+        except (TypeError, RuntimeError):  # a type, layout or device that NumPy lacks; a gradient
+            return None
+        return array if array.flags.carray and array.dtype in READY else None
+
+    @contextmanager
+    def _staging(self) -> Iterator[Staging]:
+        """Only as a tensor of its own does torch keep pinned memory from being reused during the
+        user's own copy, so without a device no arrays share a block."""
+        with self._calling():
+            yield Staging(self._empty, UNSHARED if self._device is None else SHARED_BYTES)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Tensors that were made in inference mode could never be trained on."""
+        with ExitStack() as stack:
+            if self._torch.is_inference_mode_enabled():
+                stack.enter_context(self._torch.inference_mode(False))
+            if self.pins:
+                stack.enter_context(self._accelerator.selected())
+            yield
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Any, NDArray[Any]]:
+        if self.pins:
+            kind = self._torch_dtypes[dtype]
+            tensor = self._torch.empty(shape, dtype=kind, device="cpu", pin_memory=True)
+            return tensor, tensor.numpy()
+        array = self.pool.empty(shape, dtype, math.prod(shape) * dtype.itemsize)
+        return self._torch.from_numpy(array), array
+
+    def _send(self, staging: Staging, assemble: _Assemble) -> Sent:
+        device, made = self._device, []
+        if self._copies:
+            device = self._torch.device(device.type, self._settings)
+
+        def copy(tensor: Any) -> Any:
+            if device is not None and tensor.device != device:
+                made.append(tensor := tensor.to(device, non_blocking=self._copies))
+            return tensor
+
+        def send_leaf(value: Any) -> Any:
+            if isinstance(value, Verbatim):
+                return map_leaves(lambda leaf, _: send_leaf(leaf), value.value)
+            if isinstance(value, Deferred):
+                made.append(value := value.build(device))
+            elif isinstance(value, self._torch.Tensor):
+                pin = self.pins and value.device.type == "cpu" and not value.is_sparse
+                value = copy(value.pin_memory() if pin else value)
+            return value
+
+        with self._calling():
+            if not self._copies:
+                return assemble(staging.send(copy), send_leaf)
+            with self._accelerator.on_side_stream() as stream:
+                sent = assemble(staging.send(copy), send_leaf)
+                event = stream.record_event()
+        return sent._replace(receive=partial(self._accelerator.hand_over, event, made))
+
+
+def _find_accelerator(torch: Any) -> str | None:
+    """The device type with pinned memory and streams. Apple's MPS has neither."""
+    for kind in ("cuda", "xpu"):
+        backend = getattr(torch, kind, None)
+        if backend is not None and backend.is_available():
+            return kind
+    return None
+
+
+def _checked(torch: Any, given: Any) -> Any:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"device={given!r} is not a torch device: {error}") from None
+    backend: Any = getattr(torch, device.type, None)
+    if device.type != "cpu" and hasattr(backend, "device_count"):
+        count = backend.device_count() if backend.is_available() else 0
+        if (device.index or 0) >= count:
+            raise ConfigError(
+                f"device={given!r} is not there: torch sees {count} {device.type} devices; "
+                "choose another, or leave device out"
+            )
+    return device
