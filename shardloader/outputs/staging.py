@@ -1,15 +1,16 @@
 """A run's arrays in a few torch tensors, which are sent whole and then cut into views."""
 
 import math
-from collections import defaultdict
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints
+from shardloader.columns import Ints, offsets_of
 
 Shape = tuple[int, ...]
 #: Gives a new tensor on the host, and an array of the same memory through which to fill it.
@@ -47,9 +48,11 @@ class Staging:
         #: The blocks of all fields, as arrays to be filled.
         self.buffers: list[NDArray[Any]] = []
 
-    def add(self, dtype: np.dtype[Any], shapes: tuple[Shape, ...]) -> Ints:
-        """Make room for a field's arrays. Returns the buffer and the offset of each."""
-        layout, first = _lay_out(shapes, dtype.itemsize, self._most_bytes), len(self.buffers)
+    def add(self, dtype: np.dtype[Any], shapes: Ints) -> Ints:
+        """Make room for a field's arrays, given a line of sizes for each. Returns
+        the buffer and the offset of each."""
+        layout = _lay_out(shapes.tobytes(), shapes.shape[1], dtype.itemsize, self._most_bytes)
+        first = len(self.buffers)
         made = [self._empty(_shape_of(groups), dtype) for groups in layout.blocks]
         self._fields.append((layout, [tensor for tensor, _ in made]))
         self.buffers += [array for _, array in made]
@@ -73,27 +76,30 @@ class Staging:
 
 
 @lru_cache(maxsize=64)  # the runs of a dense field are mostly alike
-def _lay_out(shapes: tuple[Shape, ...], item_bytes: int, most_bytes: int) -> _Layout:
+def _lay_out(table: bytes, axes: int, item_bytes: int, most_bytes: int) -> _Layout:
     """Arrays with rows of one shape are put side by side, since one call can cut those apart, and
-    each call of torch's hands the GIL over."""
-    alike = defaultdict(list)
-    for number, shape in enumerate(shapes):
-        alike[shape[1:]].append(number)
+    each call of torch's hands the GIL over. `table` has their shapes."""
+    shapes = np.frombuffer(table, np.int64).reshape(-1, axes)
+    order = np.lexsort(shapes.T[:0:-1]) if axes > 1 else np.arange(len(shapes))
+    shapes = shapes[order]
+    starts = offsets_of(shapes.prod(axis=1) * item_bytes)
+    changes = (np.flatnonzero((shapes[1:, 1:] != shapes[:-1, 1:]).any(axis=1)) + 1).tolist()
+    at, rows = starts.tolist(), shapes[:, 0].tolist()
     blocks: list[list[_Group]] = []
-    places, order, count, used = [0, 0] * len(shapes), [0] * len(shapes), 0, most_bytes + 1
-    for row_shape, numbers in alike.items():
-        row_bytes, group = math.prod(row_shape) * item_bytes, None
-        for number in numbers:
-            rows = shapes[number][0]
-            if used + rows * row_bytes > most_bytes:
-                blocks.append([])
-                used, group = 0, None
-            if group is None:
-                blocks[-1].append(group := _Group(used // item_bytes, row_shape, []))
-            group.rows.append(rows)
-            places[2 * number], places[2 * number + 1], order[number] = len(blocks) - 1, used, count
-            used, count = used + rows * row_bytes, count + 1
-    return _Layout(blocks, np.array(places, np.int64).reshape(-1, 2), order)
+    firsts = [0]  # the first array of each block
+    while (first := firsts[-1]) < len(rows):
+        firsts.append(last := max(bisect(at, at[first] + most_bytes) - 1, first + 1))
+        edges = first, *changes[bisect(changes, first) : bisect(changes, last - 1)], last
+        blocks.append(
+            [
+                _Group((at[a] - at[first]) // item_bytes, tuple(shapes[a, 1:].tolist()), rows[a:b])
+                for a, b in pairwise(edges)
+            ]
+        )
+    block = np.repeat(np.arange(len(blocks)), np.diff(firsts))
+    places = np.column_stack([block, starts[:-1] - starts[firsts][block]])
+    back = np.argsort(order)
+    return _Layout(blocks, places[back], back.tolist())
 
 
 def _shape_of(groups: list[_Group]) -> Shape:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Kind
+from shardloader.columns import Ints, Kind
 from shardloader.columns.allocator import RunWriter
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMNS
@@ -26,6 +26,15 @@ from shardloader.outputs.trees import Verbatim, map_leaves
 
 #: Makes the batches of a run from each field's tensors. Its second argument sends any other leaf.
 _Assemble = Callable[[list[list[Any]], Callable[[Any], Any]], Sent]
+_BITS = np.dtype(np.int16)
+
+
+class _Field(NamedTuple):
+    """The leaves of batches that Python has made which may share a block."""
+
+    name: str
+    dtype: np.dtype[Any]
+    axes: int
 
 
 def torch_output(pin_memory: bool, device: Any) -> ToTorch:
@@ -69,10 +78,10 @@ class ToTorchDevice(ToTorch):
         with self._staging() as staging:
             for number, output in enumerate(run.outputs):
                 if output.kind != Kind.NOTHING:
-                    own = table[:, number]
-                    axes = own[:, SHAPE : SHAPE + own[0, RANK]].T.tolist()
-                    shapes = zip(*axes, *map(repeat, output.trailing), strict=False)
-                    own[:, BUFFER:] = staging.add(output.dtype, tuple(shapes))
+                    own, rank = table[:, number], table[0, number, RANK]
+                    shapes = np.empty((len(own), rank + len(output.trailing)), np.int64)
+                    shapes[:, :rank], shapes[:, rank:] = own[:, SHAPE:][:, :rank], output.trailing
+                    own[:, BUFFER:] = staging.add(output.dtype, shapes)
         run.fill(table, tuple(staging.buffers))
         outputs, complete = run.outputs, run.complete
 
@@ -86,41 +95,42 @@ class ToTorchDevice(ToTorch):
         return OutputRun(partial(self._send, staging, assemble))
 
     def _stage(self, batches: Any) -> OutputRun:
-        fields: dict[tuple[str, Any], list[NDArray[Any]]] = defaultdict(list)
-        origins: list[tuple[tuple[str, Any], bool, bool] | None] = []
+        fields: dict[_Field, list[Any]] = defaultdict(list)
+        origins: list[_Field | None] = []  # of each leaf, in the order in which they are visited
 
         def collect(value: Any, name: str) -> Any:
             array = self._array_of(value, name)
-            if array is None:
-                origins.append(None)
-                return value
-            bits = array.dtype.kind == "V"
-            key = name, np.dtype(np.int16) if bits else array.dtype
-            fields[key].append(array.reshape(1) if array.ndim == 0 else array)
-            origins.append((key, array.ndim == 0, bits))
-            # Some containers accept only tensors. An array is let go, to be used again.
+            origins.append(
+                field := None if array is None else _Field(name, array.dtype, array.ndim)
+            )
+            if field:
+                fields[field].append(array)
+            # An array is let go, so that its memory is used again. Some containers accept only
+            # tensors, so those stay.
             return None if is_numeric(value) else value
 
         skeletons, error, _ = each(partial(map_leaves, collect), batches)
-        arrays, keys = tuple(array for own in fields.values() for array in own), list(fields)
-        source = np.zeros((len(arrays), TABLE_COLUMNS), np.int64)
-        source[:, NBYTES], source[:, BUFFER] = [a.nbytes for a in arrays], range(len(arrays))
         with self._staging() as staging:
-            places = [staging.add(k[1], tuple(a.shape for a in fields[k])) for k in keys]
-        if arrays:
-            target = source.copy()
-            target[:, BUFFER:] = np.concatenate(places)
-            kernel.copy(source, arrays, target, tuple(staging.buffers))
+            places = [
+                # torch takes bfloat16 from NumPy only as bits.
+                staging.add(
+                    _BITS if field.dtype.kind == "V" else field.dtype,
+                    np.array([array.shape or (1,) for array in arrays], np.int64),
+                )
+                for field, arrays in fields.items()
+            ]
+        _copy([array for arrays in fields.values() for array in arrays], places, staging.buffers)
+        keys = list(fields)
 
         def assemble(tensors: list[list[Any]], send_leaf: Callable[[Any], Any]) -> Sent:
             left, origin = dict(zip(keys, map(iter, tensors), strict=True)), iter(origins)
 
             def replace(value: Any, name: str) -> Any:
-                if (found := next(origin)) is None:
+                if (field := next(origin)) is None:
                     return send_leaf(value)
-                key, scalar, bits = found
-                tensor = next(left[key]).view(self._torch.bfloat16) if bits else next(left[key])
-                return tensor.squeeze(0) if scalar else tensor
+                tensor = next(left[field])
+                tensor = tensor.view(self._torch.bfloat16) if field.dtype.kind == "V" else tensor
+                return tensor if field.axes else tensor.squeeze(0)
 
             sent = each(partial(map_leaves, replace), skeletons)
             return sent._replace(error=sent.error or error)
@@ -191,6 +201,16 @@ class ToTorchDevice(ToTorch):
                 sent = assemble(staging.send(copy), send_leaf)
                 event = stream.record_event()
         return sent._replace(receive=partial(self._accelerator.hand_over, event, made))
+
+
+def _copy(arrays: list[Any], places: list[Ints], buffers: list[NDArray[Any]]) -> None:
+    """Copy each array to its buffer and offset, in one call of the kernel."""
+    if arrays:
+        source = np.zeros((len(arrays), TABLE_COLUMNS), np.int64)
+        source[:, NBYTES], source[:, BUFFER] = [a.nbytes for a in arrays], range(len(arrays))
+        target = source.copy()
+        target[:, BUFFER:] = np.concatenate(places)
+        kernel.copy(source, tuple(arrays), target, tuple(buffers))
 
 
 def _find_accelerator(torch: Any) -> str | None:
