@@ -15,6 +15,7 @@ from shardloader import pickles
 from shardloader.collate.assembly import INDEX, SOURCE, Form
 from shardloader.collate.causal import mask_left_out
 from shardloader.collate.decoders.batch import decode_item
+from shardloader.collate.decoders.on_device import defer
 from shardloader.collate.fields import Field, stored_names
 from shardloader.collate.one_batch import BatchMaker, Made, Mask
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
@@ -211,8 +212,9 @@ class ItemMaker(BatchMaker):
         places = np.arange(len(items))
         spans = places, places if index is None else index - places
         gather = form.gather(columns, spans, (), True, self._sources_of(batch.rows))
-        batch = replace(batch.already_cut(), rows=places)
+        stored, batch = batch.rows, replace(batch.already_cut(), rows=places)
         (made,), (tally,), _ = gather(form.select(batch, repeated=index is None))
+        defer(made, tally, self._context.decoders, columns, stored, self._locate)
         if form.causal:
             return made, tally
         extra = {key: made[key] for key in (INDEX, SOURCE) if key in made}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.assembly import Outgrown
 from shardloader.collate.decoders.batch import BatchDecoder, Decoded
+from shardloader.collate.decoders.on_device import defer
 from shardloader.collate.parts import Context
 from shardloader.collate.transforming import Row, RowReader, columns_of, form_after, renamings
 from shardloader.columns import UNPOOLED, Column, Gather, Ints, Pool
@@ -57,7 +58,8 @@ class BatchMaker:
         """The batch and its tally, or None if all its rows were skipped. `index` has the rows'
         numbers in the source, and is None for a batch that is repeated. `seed` is for decoders."""
         context, keep = self._context, np.ones(len(batch.rows), bool)
-        rows, decoded = None, self._decoder(batch.rows, number, seed) if self._decoder else None
+        rows, pool = None, None if context.transform or context.batch_transform else self.pool
+        decoded = self._decoder(batch.rows, number, seed, pool) if self._decoder else None
         self._seed, self._decoding_cut = seed, decoded.cut if decoded else np.zeros_like(batch.rows)
         if decoded and batch.cuts is None and context.form.recipe.too_long != "truncate":
             self._check_planned(batch, decoded)
@@ -150,6 +152,7 @@ class BatchMaker:
             batch = batch.already_cut()
         elif decoded and self._decoder:
             columns = self._decoder.columns(decoded, batch.rows, np.flatnonzero(keep))
+        stored = batch.rows
         if columns is not None:
             places = np.arange(len(batch.rows))
             spans = places, places if index is None else index - places
@@ -158,6 +161,7 @@ class BatchMaker:
             batch = replace(batch, rows=places)
         pool = self.pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         (made,), (tally,), _ = gather(form.select(batch, repeated=index is None), pool)
+        defer(made, tally, self._context.decoders, columns or {}, stored, self._locate)
         return made, tally
 
     def _without_culprits(

@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -255,6 +256,19 @@ def test_a_transform_gets_the_pixels_of_the_good_rows(shard):
     assert np.array_equal(batch["x"], np.full((1, 3, 4, 4), 0.2))
 
 
+def test_a_function_in_a_worker_process_may_keep_the_pixels_that_it_got(shard):
+    kept = []
+
+    def with_the_first(batch):
+        kept.append(batch["data"])
+        return {"first": kept[0].copy()}
+
+    path = shard([saved(picture(seed=n)) for n in range(24)])
+    settings = {"fields": {"data": sl.Image()}, "batch_transform": with_the_first}
+    with sl.load(path, 2, workers=(1, 1), **settings) as loader:
+        assert len({batch["first"].tobytes() for batch in loader}) == 1
+
+
 def test_a_hugging_face_column_is_read_from_its_bytes_or_its_paths(tmp_path):
     import datasets
 
@@ -333,3 +347,22 @@ def test_only_bytes_can_be_decoded(shard):
         sl.load(path, 1, fields={"x": sl.Image()}, transform=dict)
     with pytest.raises(sl.ConfigError, match=r"write sl.Image\(\)"):
         sl.load(path, 1, fields={"data": sl.Image})
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"output": "numpy", "device": None}, 'needs output="torch" and a device'),
+        ({"device": None}, 'needs output="torch" and a device'),
+        ({"device": "meta"}, "but not on 'meta'"),
+        ({"transform": dict}, "no pixels yet when a transform"),
+        ({"batch_transform": dict}, "no pixels yet when a transform"),
+        ({"batch_transform": sl.CausalLM()}, "no pixels yet when a transform"),
+        ({}, "needs a build of torchcodec"),
+    ],
+)
+def test_what_decoding_on_the_device_cannot_do_is_refused(settings, words, shard, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    settings = {"output": "torch", "device": "cpu"} | settings
+    with pytest.raises(sl.ConfigError, match=f"field 'data' .*{words}"):
+        sl.load(shard([b""]), 1, fields={"data": sl.Image(on_device=True)}, **settings)

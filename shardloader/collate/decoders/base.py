@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import FieldType
+from shardloader.columns import LARGE_BYTES, UNPOOLED, FieldType, Pool
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out
+from shardloader.execution import current_task
 from shardloader.wording import install_hint
+
+OR_SKIP = ', or pass on_error="skip"'
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,17 @@ class Decoder(ABC):
                 ) from error
 
 
+def batch_memory(nbytes: int, pool: Pool = UNPOOLED) -> NDArray[np.uint8]:
+    """Memory for an array of a batch. A worker process sends it to the trainer without a copy, and
+    may reuse it after its task. Elsewhere the pool saves the faults of fresh pages."""
+    if nbytes < LARGE_BYTES:
+        return np.empty(nbytes, np.uint8)
+    in_arena = current_task().empty
+    return in_arena(nbytes) if in_arena else pool.empty((nbytes,), np.dtype(np.uint8), nbytes)
+
+
 def undecodable(fault: str, remedy: str = "replace the file") -> DataError:
-    return DataError(f'{fault}; {remedy}, or pass on_error="skip"')
+    return DataError(f"{fault}; {remedy}{OR_SKIP}")
 
 
 def damaged(what: str, cause: object) -> DataError:

@@ -1,5 +1,6 @@
 """Decodes the files of a window's batches into columns."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.decoders.base import Decoder, undecodable
+from shardloader.collate.decoders.base import Decoder, batch_memory, undecodable
+from shardloader.collate.decoders.on_device import is_on_device
 from shardloader.columns import (
     Column,
     Compact,
@@ -15,6 +17,7 @@ from shardloader.columns import (
     Gather,
     Ints,
     ObjectColumn,
+    Pool,
     RaggedColumn,
     Selection,
     Take,
@@ -52,12 +55,14 @@ class BatchDecoder:
         self._copiers = {name: _Copier(column) for name, column in columns.items()}
         self._paths = {name: stored.get(d._path_name or "") for name, d in decoders.items()}
 
-    def __call__(self, rows: Ints, number: int, seed: int) -> Decoded:
-        """The `rows` of batch `number`. A row's draws follow from `seed`, its field and place."""
+    def __call__(self, rows: Ints, number: int, seed: int, pool: Pool | None) -> Decoded:
+        """The `rows` of batch `number`. A row's draws follow from `seed`, its field and place.
+        `pool` is None if a user's function gets the rows, and so could keep them past the task."""
         decoded = Decoded({}, np.zeros(len(rows), np.int64), {})
         for name, decoder in self.decoders.items() if len(rows) else ():
             with section(decoder._label):
-                decoded.columns[name] = self._column(name, rows, number, seed, decoded)
+                out = _room_for(decoder, len(rows), pool)
+                decoded.columns[name] = self._column(name, rows, number, seed, decoded, out)
         mark(number)
         return decoded
 
@@ -65,15 +70,20 @@ class BatchDecoder:
         """All fields of those `places` of a batch, which hold `rows` of the window."""
         own = decoded.columns
         if len(places) < len(decoded.cut):
-            own = {name: Compact(column)(places) for name, column in own.items()}
+            own = {name: _Copier(column).column(places) for name, column in own.items()}
         copiers = self._copiers.items()
         return {name: own[name] if name in own else each.column(rows) for name, each in copiers}
 
-    def _column(self, name: str, rows: Ints, number: int, seed: int, decoded: Decoded) -> Column:
+    def _column(
+        self, name: str, rows: Ints, number: int, seed: int, decoded: Decoded, out: NDArray[Any]
+    ) -> Column:
         decoder, copier, paths = self.decoders[name], self._copiers[name], self._paths[name]
-        dense = decoder._type.kind == "dense"
-        out = np.empty((len(rows), *(decoder._type.shape if dense else (0,))), decoder._type.dtype)
-        values = list(out)
+        values: list[Any] = list(out)
+
+        def field(row: int, path: str | None) -> str:
+            file = path or origin(copier.source, row)
+            return f"field {name!r} ({file})" if file else f"field {name!r}"
+
         try:
             with section(READING):
                 files = copier.items(rows)
@@ -85,22 +95,35 @@ class BatchDecoder:
             try:
                 data = files[place] if files else copier.source[row]
                 path = None if paths is None else paths[row]
-                draws = derive_seed(seed, name, place)
-                values[place], cut = decoder._decode(data or file_at(path), draws, out[place])
-                decoded.cut[place] += cut
+                file, draws = data or file_at(path), derive_seed(seed, name, place)
+                if is_on_device(decoder):
+                    values[place] = decoder._encoded(file, draws, field(row, path))
+                else:
+                    values[place], cut = decoder._decode(file, draws, values[place])
+                    decoded.cut[place] += cut
             except DataError as error:
                 if data is not None:  # else the error is the reader's, and names the file
-                    file = path or origin(copier.source, row)
-                    error.args = (f"field {name!r}{f' ({file})' if file else ''}: {error}",)
+                    error.args = (f"{field(row, path)}: {error}",)
                 decoded.errors.setdefault(place, error)
-        if dense:
+        if is_on_device(decoder):
+            return ObjectColumn(values)
+        if decoder._type.kind == "dense":
             return DenseColumn(out)
         return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
 
 
-def decode_item(
-    decoder: Decoder, name: str, value: Any, seed: int, place: int
-) -> tuple[NDArray[Any], int]:
+def _room_for(decoder: Decoder, rows: int, pool: Pool | None) -> NDArray[Any]:
+    """The array that dense rows are decoded into. For other rows its own are empty."""
+    row = decoder._type
+    shape = row.shape if row.kind == "dense" and not is_on_device(decoder) else (0,)
+    dtype = np.dtype(row.dtype)
+    if pool is None:
+        return np.empty((rows, *shape), dtype)
+    memory = batch_memory(rows * math.prod(shape) * dtype.itemsize, pool)
+    return memory.view(dtype).reshape(rows, *shape)
+
+
+def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) -> tuple[Any, int]:
     """The same for a field of a dataset's item: its row, and the items that were cut from it."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
     if not isinstance(data, bytes | bytearray | memoryview | None):
@@ -108,9 +131,11 @@ def decode_item(
             f"field {name!r} is an sl.{type(decoder).__name__}, which decodes the bytes of files, "
             f"but the item has {value!r:.60}"
         )
-    out = np.empty(decoder._type.shape, decoder._type.dtype)
     try:
-        return decoder._decode(bytes(data or file_at(path)), derive_seed(seed, name, place), out)
+        file, draws = bytes(data or file_at(path)), derive_seed(seed, name, place)
+        if is_on_device(decoder):
+            return decoder._encoded(file, draws, f"field {name!r}"), 0
+        return decoder._decode(file, draws, np.empty(decoder._type.shape, decoder._type.dtype))
     except DataError as error:
         raise DataError(f"field {name!r}: {error}") from None
 

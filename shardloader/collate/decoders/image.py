@@ -20,6 +20,19 @@ from shardloader.samplers.arguments import whole_number
 _LEAST_REDUCTION = 2
 
 
+@dataclass(slots=True)
+class EncodedRow:
+    """One row with `on_device`: a JPEG file and the draws for it, or else its finished `pixels`."""
+
+    data: bytes
+    seed: int
+    sides: tuple[int, int]
+    box: Box
+    mirrored: bool
+    pixels: NDArray[np.uint8] | None
+    name: str  # for an error
+
+
 @dataclass(frozen=True)
 class Image(Decoder):
     """A field of image files, decoded to `uint8` RGB, as a value in the `fields` of `sl.load`.
@@ -35,6 +48,9 @@ class Image(Decoder):
             8% to 100% of the area, at an aspect ratio of 3/4 to 4/3. None stretches the whole.
         flip: Whether to mirror half of the images, chosen at random, from left to right.
         channels_first: Whether a row is (3, height, width), or (height, width, 3).
+        on_device: Whether JPEG files stay encoded until they reach the loader's `device`, and are
+            decoded there, with the same crops and flips. Pixels differ by a few levels. It needs
+            `output="torch"`, no transform of either kind, and the `device-image` extra.
 
     Raises:
         ConfigError: An argument cannot work.
@@ -49,6 +65,7 @@ class Image(Decoder):
     crop: Literal["center", "random"] | None = "center"
     flip: bool = False
     channels_first: bool = True
+    on_device: bool = False
 
     _extra = "image"
     _libraries = ("PIL.Image", "simplejpeg", "cykooz_resizer")
@@ -65,7 +82,7 @@ class Image(Decoder):
             raise ConfigError(f"size={size} is over the limit of {MAX_PIXELS:,} pixels")
         if self.crop not in ("center", "random", None):
             raise ConfigError(f'crop must be "center", "random" or None, not {self.crop!r}')
-        for name in ("flip", "channels_first"):
+        for name in ("flip", "channels_first", "on_device"):
             if (value := getattr(self, name)) not in (True, False):
                 raise ConfigError(f"{name} must be True or False, not {value!r}")
 
@@ -79,14 +96,31 @@ class Image(Decoder):
         return FieldType("dense", np.dtype(np.uint8), shape)
 
     def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
-        file, draws, size = ImageFile(data), Random(seed), self._sides
+        file = ImageFile(data)
+        self._fill(out, file, *self._drawn(file, seed))
+        return out, 0
+
+    def _encoded(self, data: bytes, seed: int, name: str) -> EncodedRow:
+        """What a worker does in place of `_decode` with `on_device`."""
+        file, pixels = ImageFile(data), None
+        box, mirrored = self._drawn(file, seed)
+        if not (data := file.for_device() or b""):
+            pixels = np.empty(self._type.shape, np.uint8)
+            self._fill(pixels, file, box, mirrored)
+        return EncodedRow(data, seed, (file.height, file.width), box, mirrored, pixels, name)
+
+    def _drawn(self, file: ImageFile, seed: int) -> tuple[Box, bool]:
+        """The part of the image to keep, and whether to mirror it."""
+        draws = Random(seed)
         mirrored = draws.random() < 0.5 and self.flip
         if self.crop == "random":
-            box = random_box(file.height, file.width, draws)
-        elif self.crop == "center":
-            box = center_box(file.height, file.width, size)
-        else:
-            box = Box(0, 0, file.height, file.width)
+            return random_box(file.height, file.width, draws), mirrored
+        if self.crop == "center":
+            return center_box(file.height, file.width, self._sides), mirrored
+        return Box(0, 0, file.height, file.width), mirrored
+
+    def _fill(self, out: NDArray[Any], file: ImageFile, box: Box, mirrored: bool) -> None:
+        size = self._sides
         spare = min(box.height / size[0], box.width / size[1]) / _LEAST_REDUCTION
         shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
         result = _resized(*file.pixels(box, shrink), size)
@@ -98,7 +132,6 @@ class Image(Decoder):
                 out[:, :, channel] = plane
         else:
             out[:] = result
-        return out, 0
 
 
 def _resized(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.crops import Box
+from shardloader.collate.decoders.jpeg_headers import JPEG, jpeg_header
 from shardloader.errors import DataError
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -17,9 +18,6 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 MAX_PIXELS = 89_478_485
 # Pillow knows more, but it would hand an EPS file to Ghostscript, which runs it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
-_JPEG, _START_OF_SCAN = b"\xff\xd8\xff", b"\xff\xda"
-# The markers of frames, tables, restart intervals, JFIF, color profiles, Adobe and comments.
-_PLAIN_SEGMENTS = {bytes([marker]) for marker in b"\xc0\xc1\xc2\xc4\xdb\xdd\xe0\xe2\xee\xfe"}
 _ORIENTATION, _UPRIGHT = 0x0112, (False, 1, 1)
 # For each EXIF orientation: whether stored rows are columns, then the steps down and across.
 _TURNS = {
@@ -47,7 +45,10 @@ class ImageFile:
     def __init__(self, data: bytes) -> None:
         self._data, self._image, self._turn = data, None, _UPRIGHT
         with decoding("image"):
-            if not (size := _plain_jpeg_size(data)):
+            self._header = jpeg_header(data)
+            if self._header and self._header.is_plain:
+                size = self._header.width, self._header.height
+            else:
                 self._image = _opened(data)
                 size = self._image.size
             if size[0] * size[1] > MAX_PIXELS:
@@ -60,11 +61,16 @@ class ImageFile:
         self._size = size
         self.width, self.height = size[::-1] if self._turn[0] else size
 
+    def for_device(self) -> bytes | None:
+        """The file as a device's decoder is to get it, or None if that cannot take it."""
+        header = self._header
+        return header.baseline(self._data) if header and self._turn is _UPRIGHT else None
+
     def pixels(self, box: Box, shrink: int) -> tuple[Pixels, Box]:
         """The pixels, and where a box of the image lies in them. Their sides are `shrink` (1, 2, 4
         or 8) times as short as the image's, where the format can save work by that."""
         with decoding("image"):
-            pixels = self._of_jpeg(shrink) if self._data.startswith(_JPEG) else None
+            pixels = self._of_jpeg(shrink) if self._data.startswith(JPEG) else None
             if pixels is None:
                 pixels, shrink = _rgb(self._image or _opened(self._data)), 1
         swap, down, across = self._turn
@@ -95,23 +101,6 @@ class ImageFile:
         if cmyk:
             return _rgb(PIL.Image.frombytes("CMYK", (width, height), pixels, "raw", "CMYK;I"))
         return pixels
-
-
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """The (width, height) of a JPEG that is not CMYK and has no segment in which an orientation
-    could be. Pillow would hold the GIL for a twentieth of the decoding time to find that out."""
-    import simplejpeg
-
-    place = 2
-    while data[place : place + 1] == b"\xff" and data[place + 1 : place + 2] in _PLAIN_SEGMENTS:
-        place += 2 + int.from_bytes(data[place + 2 : place + 4])
-    if not (data.startswith(_JPEG) and data.startswith(_START_OF_SCAN, place)):
-        return None
-    try:
-        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):
-        return None
-    return None if colors in ("CMYK", "YCCK") else (width, height)
 
 
 def _opened(data: bytes) -> Any:

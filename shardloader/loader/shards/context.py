@@ -7,6 +7,7 @@ from typing import Any
 from shardloader.collate.assembly import Form
 from shardloader.collate.causal import CausalLM, mask_left_out
 from shardloader.collate.decoders.choosing import decoded_types, decoders_in, undecoded
+from shardloader.collate.decoders.on_device import check_on_device
 from shardloader.collate.fields import (
     Field,
     Fields,
@@ -34,12 +35,15 @@ def make_context(
     reading: ReadOptions,
     options: Options,
 ) -> tuple[Context, Corpus]:
+    decoders, converter = decoders_in(fields), options.converter
+    transforms = transform is not None or batch_transform is not None
+    check_on_device(decoders, converter.output, converter.device, transforms)
+
     causal = None
     if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
         causal, batch_transform = batch_transform, None
 
     # Fields that the source need not store: those that a transform may make, and a loss mask.
-    decoders = decoders_in(fields)
     chosen = checked_fields(undecoded(fields, decoders)) or {}
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
     own = [name for name, field in given if isinstance(field, Field) and field.stored_name is None]

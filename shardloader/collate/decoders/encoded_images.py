@@ -1,0 +1,111 @@
+"""`EncodedImages`: a batch's JPEG files on their way to the device that decodes them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.decoders.base import OR_SKIP, batch_memory
+from shardloader.collate.decoders.device_resize import resize_all
+from shardloader.collate.decoders.image import EncodedRow, Image
+from shardloader.columns import Ints, offsets_of
+from shardloader.errors import DataError
+from shardloader.outputs.deferred import Deferred
+
+#: The most pixels that are decoded in one call, counting each image as large as the largest. This
+#: is 256 images of 512 x 512, and takes up to 9 bytes a pixel on a GPU. A larger image goes alone.
+GROUP_PIXELS = 1 << 26
+
+
+class EncodedImages(Deferred):
+    """`rows` are the batch's values of one field, with None for filler, in a list for each line if
+    the recipe has lines."""
+
+    def __init__(self, image: Image, rows: Sequence[Any]) -> None:
+        self._image = image
+        self._shape = np.shape(table := np.array(rows, object))
+        files: dict[int, EncodedRow] = {}
+        decoded: dict[int, NDArray[np.uint8]] = {}
+        for place, row in enumerate(table.ravel().tolist()):
+            if row is not None and row.pixels is not None:
+                decoded[place] = row.pixels
+            elif row is not None:
+                files[place] = row
+        # Images of like size are decoded together, and so lie together.
+        places = sorted(files, key=lambda place: max(files[place].sides))
+        ordered = [files[place] for place in places]
+        self._places = np.array([*places, *decoded], np.int64)
+        self._names = [row.name for row in ordered]
+        self._seeds = [row.seed for row in ordered]
+        self._sides = np.array([row.sides for row in ordered], np.int64)
+        self._boxes = np.array([row.box for row in ordered], np.float64)
+        self._mirrored = np.array([row.mirrored for row in ordered], bool)
+        # One array holds the files, and then the pixels of the rows that a worker has decoded.
+        parts: list[Any] = [row.data for row in ordered]
+        parts += [pixels.reshape(-1) for pixels in decoded.values()]
+        self._offsets = offsets_of(list(map(len, parts)))
+        self._data = batch_memory(int(self._offsets[-1]))
+        memory = self._data.data
+        for part, start in zip(parts, self._offsets.tolist(), strict=False):
+            memory[start : start + len(part)] = part
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def build(self, device: Any) -> Any:
+        import torch
+
+        shape, files = self._image._type.shape, len(self._names)
+        places = torch.as_tensor(self._places, device=device)
+        result = torch.zeros((*self._shape, *shape), dtype=torch.uint8, device=device)
+        rows = result.view(-1, *shape)
+        if files < len(self._places):
+            pixels = self._data[self._offsets[files] :].reshape(-1, *shape)
+            rows[places[files:]] = torch.as_tensor(pixels, device=device)
+        for group in self._groups():
+            rows[places[group]] = self._decoded(group, device)
+        return result
+
+    def _groups(self) -> Iterator[slice]:
+        start = 0
+        while len(sides := self._sides[start:]):
+            largest = np.maximum.accumulate(np.maximum(sides, self._image._sides))
+            pixels: Ints = largest.prod(axis=1) * np.arange(1, len(sides) + 1)
+            count = max(int(pixels.searchsorted(GROUP_PIXELS, "right")), 1)
+            yield slice(start, start + count)
+            start += count
+
+    def _decoded(self, group: slice, device: Any) -> Any:
+        import torch
+        from torchcodec.decoders import decode_jpeg
+
+        offsets = self._offsets[group.start : group.stop + 1]
+        data = torch.from_numpy(self._data[offsets[0] : offsets[-1]])
+        try:
+            # It works on the current stream, and waits for that before and after. So the files
+            # may be dropped when it returns, and the pixels need no event of their own.
+            images = decode_jpeg(data.split(np.diff(offsets).tolist()), mode="RGB", device=device)
+        except RuntimeError as error:
+            pixels = np.stack([self._on_host(file) for file in range(group.start, group.stop)])
+            logging.getLogger("shardloader").warning(
+                f"{len(pixels)} images were decoded on the CPU, which is slow, since the decoder "
+                f"of {device} refused them: {error}"
+            )
+            return torch.as_tensor(pixels, device=device)
+        settings = self._sides[group], self._boxes[group], self._mirrored[group]
+        resized = resize_all(images, *settings, self._image._sides)
+        return resized if self._image.channels_first else resized.permute(0, 2, 3, 1)
+
+    def _on_host(self, file: int) -> NDArray[np.uint8]:
+        data = self._data[self._offsets[file] : self._offsets[file + 1]].tobytes()
+        out = np.empty(self._image._type.shape, np.uint8)
+        try:
+            return self._image._decode(data, self._seeds[file], out)[0]
+        except DataError as error:
+            raise DataError(
+                f"{self._names[file]}: {str(error).removesuffix(OR_SKIP)}; with on_device=True "
+                "this damage shows too late for the row to be skipped"
+            ) from None
