@@ -226,7 +226,8 @@ class Form:
     def _take(self, name: str, columns: Mapping[str, Column], one_batch: bool) -> Take:
         column = columns[name]
         field, recipe, kind = self.field(name), self.recipe, column.type.kind
-        as_it_is = one_batch and kind == "dense" and field.dtype is None and not recipe._full_size()
+        filled = not isinstance(recipe, Lines) and (recipe._full_size() or 0) <= len(column)
+        as_it_is = one_batch and kind == "dense" and field.dtype is None and filled
         if as_it_is and column.nbytes >= LARGE_BYTES:
             return Take(name, column, lister=lambda _: column.buffers())
         shaped = name in self.by
