@@ -366,3 +366,19 @@ def test_what_decoding_on_the_device_cannot_do_is_refused(settings, words, shard
     settings = {"output": "torch", "device": "cpu"} | settings
     with pytest.raises(sl.ConfigError, match=f"field 'data' .*{words}"):
         sl.load(shard([b""]), 1, fields={"data": sl.Image(on_device=True)}, **settings)
+
+
+def test_images_are_not_decoded_into_fresh_pages(tmp_path, run_script):
+    source = """
+        import resource
+        import shardloader as sl
+
+        loader = sl.load(sl.Files("*.jpg"), 8, fields={"data": sl.Image(crop="random")}, workers=0)
+        for epoch in range(3):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            sum(1 for batch in loader)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    for number in range(64):
+        picture(375, 500).save(tmp_path / f"{number}.jpg")
+    assert int(run_script(source)) < 64 * 20  # the pixels of one image fill 137 pages

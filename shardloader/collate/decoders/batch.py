@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ from shardloader.samplers.randomness import derive_seed
 
 #: The largest file that is read by the path in a Hugging Face column.
 MAX_FILE_BYTES = 2 << 30
+# Nearly the largest freed block from which glibc learns to keep memory, which is 32 MiB.
+_SCRATCH_BYTES = 30 << 20
 
 
 class Decoded(NamedTuple):
@@ -52,6 +55,7 @@ class BatchDecoder:
         stored: Mapping[str, Column],
     ) -> None:
         self.decoders = decoders
+        _keep_scratch_memory()
         self._copiers = {name: _Copier(column) for name, column in columns.items()}
         self._paths = {name: stored.get(d._path_name or "") for name, d in decoders.items()}
 
@@ -110,6 +114,14 @@ class BatchDecoder:
         if decoder._type.kind == "dense":
             return DenseColumn(out)
         return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
+
+
+@cache
+def _keep_scratch_memory() -> None:
+    """glibc keeps free memory for reuse only up to a limit that follows the largest block that
+    was ever freed. Without this one, which is never touched, the buffers of every image would be
+    fresh pages, and decoding would take a third longer."""
+    np.empty(_SCRATCH_BYTES, np.uint8)
 
 
 def _room_for(decoder: Decoder, rows: int, pool: Pool | None) -> NDArray[Any]:
