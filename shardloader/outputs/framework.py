@@ -135,9 +135,7 @@ class Framework(Output):
             )
         if array.dtype == dtype:
             return array if array.flags.carray else array.copy()
-        with np.errstate(over="ignore"):
-            result = array.astype(dtype, order="C")
-        if not np.can_cast(array.dtype, dtype) and not _same_values(array, result):
+        if (result := _cast(array, dtype)) is None:
             raise DataError(
                 f"field {name!r} is {array.dtype}, and has values that {self.name}'s {dtype} "
                 f"cannot hold; {self._advice(array.dtype)}"
@@ -145,9 +143,12 @@ class Framework(Output):
         return result
 
 
-def _same_values(before: NDArray[Any], after: NDArray[Any]) -> bool:
-    if before.dtype.kind in "iu":
-        limits = np.iinfo(after.dtype)
-        lowest, highest = int(before.min(initial=0)), int(before.max(initial=0))
-        return limits.min <= lowest and highest <= limits.max
-    return np.array_equal(before, after, equal_nan=True)
+def _cast(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any] | None:
+    """None if that would change a value."""
+    if array.dtype.kind in "iu":  # the short way, for every batch's lengths and labels
+        result = array.astype(dtype, order="C")
+        return None if np.count_nonzero(result != array) else result
+    with np.errstate(over="ignore"):
+        result = array.astype(dtype, order="C")
+    same = np.can_cast(array.dtype, dtype) or np.array_equal(array, result, equal_nan=True)
+    return result if same else None

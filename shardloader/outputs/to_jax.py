@@ -1,13 +1,15 @@
 """Batches as JAX arrays."""
 
+import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from shardloader.columns import Pool
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.framework import Framework, is_numeric, require
 from shardloader.outputs.run import OutputRun, Sent, each
@@ -18,7 +20,8 @@ class ToJax(Framework):
     """Arrays on JAX's default device, or on a given device or sharding."""
 
     name = "JAX"
-    most_batches = 128
+    most_batches = 256
+    _sending: threading.Lock
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         jax = self._jax = require("jax")
@@ -29,6 +32,13 @@ class ToJax(Framework):
         # Every process must make its collective calls in the same order, among the trainer's own.
         self.sends_ahead = not self._spans_processes
         self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def opened(self, pool: Pool, joins: bool) -> Self:
+        output = super().opened(pool, joins)
+        # JAX gives up the GIL for each array. Threads that pass it back and forth are slower than
+        # one, so they take turns.
+        output._sending = threading.Lock()
+        return output
 
     def _thread_settings(self) -> tuple[Any, bool]:
         return self._jax.config.jax_default_device, self._jax.config.jax_enable_x64
@@ -41,7 +51,7 @@ class ToJax(Framework):
     def _send(self, made: Any) -> Sent:
         jax, batches = self._jax, list(made)
         enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
-        with jax.default_device(self._settings[0]), enable_x64(self._settings[1]):
+        with self._sending, jax.default_device(self._settings[0]), enable_x64(self._settings[1]):
             with suppress(Exception):  # one by one, the batch at fault shows
                 return Sent(self._in_bulk(batches))
             return each(self._convert, batches)

@@ -1,11 +1,10 @@
 """Batches as torch tensors in pinned memory, or on a device."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMN
 from shardloader.errors import ConfigError
 from shardloader.outputs.accelerator import Accelerator, current_device, in_use
 from shardloader.outputs.deferred import Deferred
-from shardloader.outputs.framework import is_numeric, require
+from shardloader.outputs.framework import is_numeric, removable, require
 from shardloader.outputs.run import OutputRun, Sent, each
 from shardloader.outputs.staging import SHARED_BYTES, UNSHARED, Shape, Staging
 from shardloader.outputs.to_torch import READY, ToTorch
@@ -46,7 +45,7 @@ def torch_output(pin_memory: bool, device: Any) -> ToTorch:
 class ToTorchDevice(ToTorch):
     """A run is written to a `Staging`: by the kernel if it makes the run, else by one more copy."""
 
-    most_batches = 512
+    most_batches = 1024
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         super().__init__(pin_memory, device)
@@ -83,14 +82,10 @@ class ToTorchDevice(ToTorch):
                     shapes[:, :rank], shapes[:, rank:] = own[:, SHAPE:][:, :rank], output.trailing
                     own[:, BUFFER:] = staging.add(output.dtype, shapes)
         run.fill(table, tuple(staging.buffers))
-        outputs, complete = run.outputs, run.complete
+        outputs, complete, count = run.outputs, run.complete, len(table)
 
         def assemble(fields: list[list[Any]], send_leaf: object) -> Sent:
-            left = iter(fields)
-            columns = [repeat(None) if o.kind == Kind.NOTHING else next(left) for o in outputs]
-            keys = repeat([output.key for output in outputs])
-            batches = map(dict, map(zip, keys, zip(*columns, strict=False)))
-            return Sent(deque(complete(batches)))
+            return Sent(removable(complete(kernel.of_tensors(outputs, fields, count))))
 
         return OutputRun(partial(self._send, staging, assemble))
 

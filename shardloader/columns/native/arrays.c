@@ -13,10 +13,11 @@ struct Batches {
     PyObject *wrap;                    /* makes a framework's array of each, or is NULL */
     Output *outputs;
     Entry *entries;
-    /* An array is in a block of the pool, or is all of a buffer, or else lies in `tiny`. */
+    /* An array is in a block of the pool, or is all of a buffer, or else lies in `tiny`. Or it is
+     * a framework's `tensor`, which has been made already. */
     struct {
         char *block;
-        PyObject *buffer;
+        PyObject *buffer, *tensor;
     } *homes;
     char *tiny;
     int64_t output_count, count, tiny_bytes, tiny_capacity;
@@ -66,7 +67,16 @@ char *place_in(PyObject *buffers, const Entry *entry) {
     return inside ? PyArray_BYTES(buffer) + entry->offset : NULL;
 }
 
+static PyObject *take_tensor(Batches *self, int64_t number) {
+    PyObject *tensor = self->homes[number].tensor;
+    self->homes[number].tensor = NULL;
+    if (tensor && PyType_IS_GC(Py_TYPE(tensor)) && !PyObject_GC_IsTracked(tensor))
+        PyObject_GC_Track(tensor);
+    return tensor;
+}
+
 static PyObject *build_array(Batches *self, const Output *output, int64_t number) {
+    if (self->homes[number].tensor) return take_tensor(self, number);
     const Entry *entry = &self->entries[number];
     char *data = self->homes[number].block;
     PyObject *owner = self->homes[number].buffer;
@@ -129,6 +139,7 @@ static void drop_batches(PyObject *object) {
     for (int64_t i = 0; i < self->count * self->output_count; i++) {
         if (self->homes[i].block) pool_give_back(self->homes[i].block);
         Py_XDECREF(self->homes[i].buffer);
+        Py_XDECREF(take_tensor(self, i));
     }
     free(self->homes), free(self->entries), free(self->outputs), free(self->tiny);
     Py_XDECREF(self->described);
@@ -154,6 +165,29 @@ PyObject *kernel_wrap(PyObject *module, PyObject *args) {
     if (self->wrap) return raise_status(BAD_LAYOUT, 0);
     self->wrap = Py_NewRef(wrap);
     Py_RETURN_NONE;
+}
+
+/* The batches of a run from a list of new tensors for each of its arrays. Until they are handed
+ * over they are hidden from the collector: thousands of waiting objects would grow old, and so
+ * bring on full collections, which cost more than making them. */
+PyObject *kernel_of_tensors(PyObject *module, PyObject *args) {
+    PyObject *outputs, *fields;
+    Entry *entries;
+    Py_ssize_t count, field = 0;
+    if (!PyArg_ParseTuple(args, "O!O!n", &PyTuple_Type, &outputs, &PyList_Type, &fields, &count))
+        return NULL;
+    Batches *self = count < 0 ? NULL : new_batches(outputs, count, &entries);
+    for (int64_t i = 0; self && i < self->output_count; i++) {
+        if (self->outputs[i].kind == NOTHING) continue;
+        PyObject *tensors = PyList_GetItem(fields, field++);
+        if (!tensors || PyList_Size(tensors) != count) Py_CLEAR(self);
+        for (Py_ssize_t batch = 0; self && batch < count; batch++) {
+            PyObject *tensor = Py_NewRef(PyList_GetItem(tensors, batch));
+            if (PyObject_GC_IsTracked(tensor)) PyObject_GC_UnTrack(tensor);
+            self->homes[batch * self->output_count + i].tensor = tensor;
+        }
+    }
+    return self || PyErr_Occurred() ? (PyObject *)self : raise_status(BAD_LAYOUT, 0);
 }
 
 static int agrees(const Output *output, const Entry *entry) {
