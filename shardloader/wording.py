@@ -5,6 +5,7 @@ PACKAGES = {
     "audio": "soundfile>=0.13 miniaudio>=1.71 soxr>=0.5",
     "bfloat16": "ml_dtypes",
     "chat": "transformers>=5.25 jinja2>=3.1.6",
+    "device-image": "torchcodec>=1.0",
     "http": "fsspec[http]",
     "hub": "huggingface_hub",
     "image": "pillow>=11.2 simplejpeg>=1.9 cykooz.resizer>=4,<5",

@@ -104,7 +104,8 @@ class Window(ABC):
                 try:
                     result = call_seeded(seed, make, number, met) if seeded else make(number, met)
                     if result is not None:
-                        made.append((freeze(result[0]), result[1]))
+                        # Only a user's function could change the batch later in the task.
+                        made.append((freeze(result[0]), result[1]) if seeded else result)
                 except (Exception, SystemExit) as error:
                     if isinstance(error, WorkerError):  # it cannot be pickled
                         error.add_note(f"in the batch of {self.describe(number)}")

@@ -358,7 +358,7 @@ def test_only_bytes_can_be_decoded(shard):
         ({"transform": dict}, "no pixels yet when a transform"),
         ({"batch_transform": dict}, "no pixels yet when a transform"),
         ({"batch_transform": sl.CausalLM()}, "no pixels yet when a transform"),
-        ({}, "needs a build of torchcodec"),
+        ({}, "needs a build of torchcodec.*pip install"),
     ],
 )
 def test_what_decoding_on_the_device_cannot_do_is_refused(settings, words, shard, monkeypatch):

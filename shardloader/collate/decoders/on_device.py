@@ -10,6 +10,7 @@ from shardloader.collate.decoders.image import Image
 from shardloader.columns import Column, Ints
 from shardloader.columns.layout import BYTES
 from shardloader.errors import ConfigError
+from shardloader.wording import install_hint
 
 
 def is_on_device(decoder: Decoder) -> TypeGuard[Image]:
@@ -37,7 +38,7 @@ def check_on_device(
     except (ImportError, OSError, RuntimeError) as error:  # the last two: built for another torch
         raise ConfigError(
             f"{field}, which needs a build of torchcodec 1.0 or later that fits your torch "
-            f"({error})"
+            f"({error}); {install_hint('device-image')}"
         ) from error
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.collate.decoders.on_device import is_on_device
 from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.engine.engine import Engine
@@ -170,6 +171,11 @@ def _load(payload: Payload) -> IterPipe[Any]:
 
 def _fit_to_worker(loader: Loader, converts: bool) -> None:
     """The service's workers are the parallelism. Only a timeout needs processes below them."""
+    if any(map(is_on_device, getattr(loader.job.context, "decoders", {}).values())):
+        raise ConfigError(
+            "the service's workers cannot decode on a trainer's device; leave on_device=True out, "
+            "or read this loader in the training processes"
+        )
     options = loader.job.options
     known = options.ranks.rank is not None and options.ranks.world_size is not None
     loader.job = copy.copy(loader.job)

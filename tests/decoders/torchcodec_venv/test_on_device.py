@@ -13,6 +13,8 @@ import torch
 import shardloader as sl
 from shardloader.collate.decoders import encoded_images
 from shardloader.columns.layout import BYTES
+from shardloader.service.actors.served import serve
+from shardloader.service.payloads import stored_payload
 
 ON_CPU = {"output": "torch", "device": "cpu"}
 RANDOM = {"size": (24, 40), "crop": "random", "flip": True}
@@ -171,6 +173,13 @@ def test_the_files_count_as_the_bytes_of_their_batch(shard, monkeypatch):
     monkeypatch.setattr(one_batch, "defer", watched)
     list(sl.load(shard([data := saved(300, 400)] * 4), 4, fields=fields(), workers=0, **ON_CPU))
     assert 4 * len(data) <= counted[0] < 5 * len(data)
+
+
+def test_the_service_refuses_it(shard):
+    with sl.load(shard(FILES), 4, fields=fields(), **ON_CPU) as loader:
+        payload = stored_payload(loader.pipe)
+    with pytest.raises(sl.ConfigError, match="cannot decode on a trainer's device"):
+        serve(payload)
 
 
 def test_a_worker_does_not_import_torch(run_script, tmp_path):
