@@ -8,6 +8,7 @@
 """
 
 import ctypes
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+#: Beside the one that is being delivered. Each is sent by a thread of its own.
+RUNS_ON_DEVICE = 3
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 #: The backends that converters use. Asking any other for its device would open a context.
@@ -68,7 +71,7 @@ class Accelerator:
     def on_side_stream(self) -> Iterator[Any]:
         """Work that is queued here overlaps the training step."""
         with self.selected():
-            stream = _side_stream(self._backend, self.index)
+            stream = next(_side_streams(self._backend, self.index))
             with self._backend.stream(stream):
                 yield stream
 
@@ -104,10 +107,12 @@ class Accelerator:
 
 
 @cache
-def _side_stream(backend: Any, index: int) -> Any:
-    """torch hands out the same 32 streams of each priority in turn. With the usual priority this
-    could be the very stream on which a graph is captured."""
-    return backend.Stream(index, priority=-1)
+def _side_streams(backend: Any, index: int) -> Iterator[Any]:
+    """Runs that are sent at the same time take different ones, since a decoder waits for its own.
+
+    torch hands out the same 32 streams of each priority in turn. With the usual priority, one of
+    these could be the very stream on which a graph is captured."""
+    return itertools.cycle([backend.Stream(index, priority=-1) for _ in range(RUNS_ON_DEVICE)])
 
 
 @cache

@@ -19,13 +19,20 @@ class OutputRun:
     """`send` finishes the batches and starts their copy to the device. `convert` is for a
     framework that has to convert each batch at the moment when it is taken."""
 
+    #: Whether anything is gained if another thread sends it ahead of the trainer.
+    worth_a_thread = True
+
     def __init__(
         self, send: Sent | Callable[[], Sent], convert: Callable[[Any], Any] | None = None
     ) -> None:
         self._state, self._convert = send, convert
 
+    def send_ahead(self) -> None:
+        if self.worth_a_thread:
+            self.send()
+
     def send(self) -> Sent:
-        """A thread may call this ahead of the trainer. Only the first call does anything."""
+        """Only the first call does anything."""
         if not isinstance(self._state, Sent):
             self._state = self._state()
         return self._state

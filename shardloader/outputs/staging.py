@@ -58,21 +58,24 @@ class Staging:
         self.buffers += [array for _, array in made]
         return np.asarray(layout.places + (first, 0))
 
-    def send(self, copy: Callable[[Any], Any]) -> list[list[Any]]:
-        """For each field, its arrays as views of what `copy` makes of the blocks.
+    def send(self, copy: Callable[[Any], Any]) -> None:
+        """Replace each block with what `copy` makes of it.
 
         torch keeps a pinned block from being reused during a copy only if it is given that very
         tensor. So the blocks are let go here, and never written again."""
-        fields, self._fields, self.buffers = self._fields, [], []
-        copies = [list(map(copy, blocks)) for _, blocks in fields]
-        views = []
-        for (layout, _), blocks in zip(fields, copies, strict=True):
-            pieces: list[Any] = []
+        self._fields = [(layout, list(map(copy, blocks))) for layout, blocks in self._fields]
+        self.buffers = []
+
+    def views(self, note: Callable[[tuple[Any, ...]], Any] = tuple) -> list[list[Any]]:
+        """Each field's arrays. They pass through `note` as soon as they are made."""
+        fields = []
+        for layout, blocks in self._fields:
+            views: list[Any] = []
             for block, groups in zip(blocks, layout.blocks, strict=True):
-                for part in _cut(block, groups):
-                    pieces += part
-            views.append(list(map(pieces.__getitem__, layout.order)))
-        return views
+                for some in _cut(block, groups):
+                    views += note(some)
+            fields.append(list(map(views.__getitem__, layout.order)))
+        return fields
 
 
 @lru_cache(maxsize=64)  # the runs of a dense field are mostly alike
@@ -107,12 +110,12 @@ def _shape_of(groups: list[_Group]) -> Shape:
     return last.shape if len(groups) == 1 else (last.start + math.prod(last.shape),)
 
 
-def _cut(block: Any, groups: list[_Group]) -> Iterator[Any]:
+def _cut(block: Any, groups: list[_Group]) -> Iterator[tuple[Any, ...]]:
     """Ordinary views would share a version counter, so that writing to one batch would break the
     `backward` of another. Those of the unsafe split have their own."""
     if len(groups) == 1:
         rows = groups[0].rows
-        yield block.unsafe_split_with_sizes(rows) if len(rows) > 1 else [block]
+        yield block.unsafe_split_with_sizes(rows) if len(rows) > 1 else (block,)
         return
     for group in groups:
         part = block.as_strided(group.shape, _strides(group.row_shape), group.start)

@@ -1,27 +1,27 @@
 """Batches as JAX arrays."""
 
-import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shardloader.columns import Pool
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.framework import Framework, is_numeric, require
 from shardloader.outputs.run import OutputRun, Sent, each
-from shardloader.outputs.trees import map_leaves
+from shardloader.outputs.trees import array_bytes, map_leaves
+
+# JAX holds the GIL for most of a smaller batch's transfer, so a thread would only get in the way.
+_THREAD_BYTES = 256 << 10
 
 
 class ToJax(Framework):
     """Arrays on JAX's default device, or on a given device or sharding."""
 
     name = "JAX"
-    most_batches = 256
-    _sending: threading.Lock
+    most_batches = 32
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         jax = self._jax = require("jax")
@@ -33,31 +33,27 @@ class ToJax(Framework):
         self.sends_ahead = not self._spans_processes
         self._shapes: dict[str, tuple[int, ...]] = {}
 
-    def opened(self, pool: Pool, joins: bool) -> Self:
-        output = super().opened(pool, joins)
-        # JAX gives up the GIL for each array. Threads that pass it back and forth are slower than
-        # one, so they take turns.
-        output._sending = threading.Lock()
-        return output
-
     def _thread_settings(self) -> tuple[Any, bool]:
         return self._jax.config.jax_default_device, self._jax.config.jax_enable_x64
 
     def _stage(self, batches: Any) -> OutputRun:
         if self._spans_processes:
             return super()._stage(batches)
-        return OutputRun(partial(self._send, batches))
+        batches = list(batches)
+        run = OutputRun(partial(self._send, batches))
+        run.worth_a_thread = array_bytes(batches[:1]) >= _THREAD_BYTES
+        return run
 
-    def _send(self, made: Any) -> Sent:
-        jax, batches = self._jax, list(made)
+    def _send(self, batches: list[Any]) -> Sent:
+        jax = self._jax
         enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
-        with self._sending, jax.default_device(self._settings[0]), enable_x64(self._settings[1]):
+        with jax.default_device(self._settings[0]), enable_x64(self._settings[1]):
             with suppress(Exception):  # one by one, the batch at fault shows
                 return Sent(self._in_bulk(batches))
             return each(self._convert, batches)
 
     def _in_bulk(self, batches: list[Any]) -> deque[Any]:
-        """One call for all arrays costs less than half as much as a call for each."""
+        """One call for all arrays costs much less than a call for each."""
         arrays = []
 
         def collect(value: Any, name: str) -> Any:

@@ -1,16 +1,17 @@
 """Batches as torch tensors in pinned memory, or on a device."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, Kind
+from shardloader.columns import Ints, Kind, Pool
 from shardloader.columns.allocator import RunWriter
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMNS
@@ -23,8 +24,8 @@ from shardloader.outputs.staging import SHARED_BYTES, UNSHARED, Shape, Staging
 from shardloader.outputs.to_torch import READY, ToTorch
 from shardloader.outputs.trees import Verbatim, map_leaves
 
-#: Makes the batches of a run from each field's tensors. Its second argument sends any other leaf.
-_Assemble = Callable[[list[list[Any]], Callable[[Any], Any]], Sent]
+#: Makes the batches of a run whose blocks have been sent. Its argument sends any other leaf.
+_Assemble = Callable[[Callable[[Any], Any]], Sent]
 _BITS = np.dtype(np.int16)
 
 
@@ -45,7 +46,8 @@ def torch_output(pin_memory: bool, device: Any) -> ToTorch:
 class ToTorchDevice(ToTorch):
     """A run is written to a `Staging`: by the kernel if it makes the run, else by one more copy."""
 
-    most_batches = 1024
+    most_batches = 2048
+    _turn: threading.Lock
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         super().__init__(pin_memory, device)
@@ -61,6 +63,13 @@ class ToTorchDevice(ToTorch):
             in_use.add(self._backend)
         # Other devices, such as Apple's, are not safe to use from several threads.
         self.sends_ahead = self._copies or target == "cpu"
+
+    def opened(self, pool: Pool, joins: bool) -> Self:
+        output = super().opened(pool, joins)
+        # Each call that makes views gives up the GIL for a moment. Threads that pass it back and
+        # forth are slower than one, so they take turns at that.
+        output._turn = threading.Lock()
+        return output
 
     def _thread_settings(self) -> int | None:
         """The number of the accelerator. Other threads would all take the first."""
@@ -84,7 +93,9 @@ class ToTorchDevice(ToTorch):
         run.fill(table, tuple(staging.buffers))
         outputs, complete, count = run.outputs, run.complete, len(table)
 
-        def assemble(fields: list[list[Any]], send_leaf: object) -> Sent:
+        def assemble(send_leaf: object) -> Sent:
+            with self._turn:
+                fields = staging.views(kernel.hide)
             return Sent(removable(complete(kernel.of_tensors(outputs, fields, count))))
 
         return OutputRun(partial(self._send, staging, assemble))
@@ -117,7 +128,9 @@ class ToTorchDevice(ToTorch):
         _copy([array for arrays in fields.values() for array in arrays], places, staging.buffers)
         keys = list(fields)
 
-        def assemble(tensors: list[list[Any]], send_leaf: Callable[[Any], Any]) -> Sent:
+        def assemble(send_leaf: Callable[[Any], Any]) -> Sent:
+            with self._turn:
+                tensors = staging.views()
             left, origin = dict(zip(keys, map(iter, tensors), strict=True)), iter(origins)
 
             def replace(value: Any, name: str) -> Any:
@@ -189,11 +202,15 @@ class ToTorchDevice(ToTorch):
                 value = copy(value.pin_memory() if pin else value)
             return value
 
+        def finish() -> Sent:
+            staging.send(copy)
+            return assemble(send_leaf)
+
         with self._calling():
             if not self._copies:
-                return assemble(staging.send(copy), send_leaf)
+                return finish()
             with self._accelerator.on_side_stream() as stream:
-                sent = assemble(staging.send(copy), send_leaf)
+                sent = finish()
                 event = stream.record_event()
         return sent._replace(receive=partial(self._accelerator.hand_over, event, made))
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
+from shardloader.memory import available_cores
 
 pytestmark = pytest.mark.extras
 
@@ -149,7 +150,7 @@ def test_draws_come_from_the_plan(shard):
     fields = {"a": sl.Image(**view), "b": sl.Image(**view)}
     with sl.load(path, 4, fields=fields) as loader:
         first, second = listed(loader), listed(loader)
-        assert loader.stats().executor == "threads"
+        assert loader.stats().executor == ("threads" if available_cores() <= 4 else "processes")
     views = {str(row) for batch in first + second for name in "ab" for row in batch[name]}
     assert len(views) == 48
     for settings in [{"workers": 0}, {"workers": (1, 1)}, {"workers": 0, "transform": dict}]:

@@ -23,6 +23,7 @@ class Stream:
     def __init__(self, gpu, index, priority=0):
         self.gpu, self.index, self.priority = gpu, index, priority
         self.queued, self.done = deque(), 0
+        gpu.streams.append(self)
 
     def run(self, until=None):
         with self.gpu.lock:
@@ -85,7 +86,7 @@ class Gpu:
         self.torch, self.lock, self.local = torch, threading.RLock(), threading.local()
         self.faults, self.calls, self.devices = [], [], set()
         self.blocks, self.pinned = {}, {}  # by address
-        self.copied_bytes, self.captured = [], None
+        self.copied_bytes, self.streams, self.captured = [], [], None
         self.default = {index: Stream(self, index) for index in range(4)}
         self.local.device = 2
         self.real = types.SimpleNamespace(empty=torch.empty, to=torch.Tensor.to)
@@ -191,6 +192,11 @@ class Gpu:
                 stream.queued.append(lambda n=name, view=view: found.update({n: view.tolist()}))
         return lambda: stream.run() or found
 
+    def finish_copies(self):
+        for stream in self.streams:
+            if stream.priority:
+                stream.run()
+
     def calls_of(self, thread):
         return {call for call, caller in self.calls if caller is thread}
 
@@ -225,5 +231,5 @@ def gpu(monkeypatch):
     monkeypatch.setattr(accelerator, "_mode_exchanger", lambda: gpu.exchange_mode)
     yield gpu
     accelerator.in_use.clear()
-    accelerator._side_stream.cache_clear()
+    accelerator._side_streams.cache_clear()
     assert not gpu.faults

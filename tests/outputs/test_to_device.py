@@ -88,7 +88,7 @@ def test_batches_arrive_whole_on_a_stream_that_lags(gpu, shards, way, copies_fir
     expected = list(map(plain, WAYS[way](shards)))
     reads = list(map(gpu.read, WAYS[way](shards, output="torch", device="cuda")))
     if copies_first:  # so that dropped blocks are used again before the trainer's stream moves
-        accelerator._side_stream(gpu.torch.cuda, 2).run()
+        gpu.finish_copies()
     assert [read() for read in reads] == expected
     assert gpu.devices == {2}
 
@@ -134,7 +134,7 @@ def test_the_stand_in_shows_a_broken_rule(gpu, shards, monkeypatch, broken, fake
     monkeypatch.setattr(type(gpu.default[2]) if broken == "wait_event" else gpu.OnGpu, broken, fake)
     reads = list(map(gpu.read, loading()(shards, output="torch", device="cuda")))
     if broken == "record_stream":
-        accelerator._side_stream(gpu.torch.cuda, 2).run()
+        gpu.finish_copies()
     assert [read() for read in reads] != list(map(plain, loading()(shards)))
 
 

@@ -167,9 +167,17 @@ PyObject *kernel_wrap(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* The batches of a run from a list of new tensors for each of its arrays. Until they are handed
- * over they are hidden from the collector: thousands of waiting objects would grow old, and so
- * bring on full collections, which cost more than making them. */
+/* Hides a tuple's new tensors from the collector until their batches are handed over. Thousands of
+ * waiting objects would grow old, and bring on full collections that cost more than making them. */
+PyObject *kernel_hide(PyObject *module, PyObject *tensors) {
+    const Py_ssize_t count = PyTuple_Size(tensors);
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (PyObject_GC_IsTracked(PyTuple_GetItem(tensors, i)))
+            PyObject_GC_UnTrack(PyTuple_GetItem(tensors, i));
+    return count < 0 ? NULL : Py_NewRef(tensors);
+}
+
+/* The batches of a run, from a list of tensors for each of its arrays. */
 PyObject *kernel_of_tensors(PyObject *module, PyObject *args) {
     PyObject *outputs, *fields;
     Entry *entries;
@@ -181,11 +189,8 @@ PyObject *kernel_of_tensors(PyObject *module, PyObject *args) {
         if (self->outputs[i].kind == NOTHING) continue;
         PyObject *tensors = PyList_GetItem(fields, field++);
         if (!tensors || PyList_Size(tensors) != count) Py_CLEAR(self);
-        for (Py_ssize_t batch = 0; self && batch < count; batch++) {
-            PyObject *tensor = Py_NewRef(PyList_GetItem(tensors, batch));
-            if (PyObject_GC_IsTracked(tensor)) PyObject_GC_UnTrack(tensor);
-            self->homes[batch * self->output_count + i].tensor = tensor;
-        }
+        for (Py_ssize_t at = 0; self && at < count; at++)
+            self->homes[at * self->output_count + i].tensor = Py_NewRef(PyList_GetItem(tensors, at));
     }
     return self || PyErr_Occurred() ? (PyObject *)self : raise_status(BAD_LAYOUT, 0);
 }

@@ -18,6 +18,7 @@ static PyMethodDef methods[] = {
     {"gather", kernel_gather, METH_VARARGS, NULL},
     {"unpack", kernel_unpack, METH_VARARGS, NULL},
     {"wrap", kernel_wrap, METH_VARARGS, NULL},
+    {"hide", kernel_hide, METH_O, NULL},
     {"of_tensors", kernel_of_tensors, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"deal", kernel_deal, METH_VARARGS, NULL},

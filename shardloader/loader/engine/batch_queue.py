@@ -13,7 +13,8 @@ from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, 
 from shardloader.execution.executor import closed_error
 from shardloader.loader.engine.job import Job, Opened, Planner, check_count
 from shardloader.loader.engine.schedule import Ending, Opener, Portion
-from shardloader.loader.engine.workers import BATCH, RUNS_ON_DEVICE, SEND, Workers
+from shardloader.loader.engine.workers import BATCH, SEND, Workers
+from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.outputs.framework import Output
 from shardloader.sources.problems import Problem, skippable
 
@@ -307,5 +308,5 @@ def _send(context: object, made: Future[_Outcome]) -> _Outcome:
     outcome = made.result()
     for entry in () if isinstance(outcome, _Crash) else outcome:
         if isinstance(entry, Delivery):
-            entry.stretch.batches.send()
+            entry.stretch.batches.send_ahead()
     return outcome

@@ -18,6 +18,7 @@ from shardloader.execution import (
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.stats import Counters
 from shardloader.memory import default_budget
+from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.plan.ranks import Place, find_place
 from shardloader.sources.problems import Problem
 
@@ -26,8 +27,6 @@ DATASET, BATCH = "dataset", "batch"
 #: A tier of no workers, whose tasks run on the thread that waits for them.
 HERE = "here"
 OPEN, SEND = "open", "send"
-#: Beside the one that is being delivered. Each is sent by a thread of its own.
-RUNS_ON_DEVICE = 3
 # Of the memory budget, for runs, and as much again for plans and for memory that waits to be
 # reused. The rest is for windows and the cache.
 _RUN_SHARE = 8
