@@ -4,6 +4,7 @@ import copy
 import importlib
 from abc import abstractmethod
 from collections import deque
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from shardloader.columns import Allocator, Pool
 from shardloader.columns.allocator import RunWriter
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.run import OutputRun, Sent
+from shardloader.outputs.run import OutputRun, Sent, each
 from shardloader.outputs.trees import Verbatim, map_leaves
 from shardloader.wording import install_hint
 
@@ -98,7 +99,7 @@ class Framework(Output):
     name: ClassVar[str]
 
     def _stage(self, batches: Any) -> OutputRun:
-        return OutputRun(Sent(batches), self._convert)
+        return OutputRun(Sent(batches), partial(each, self._convert))
 
     def _convert(self, batch: Any) -> Any:
         return map_leaves(self._leaf, batch)

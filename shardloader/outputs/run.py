@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 
@@ -16,23 +16,19 @@ class Sent(NamedTuple):
 
 
 class OutputRun:
-    """`send` finishes the batches and starts their copy to the device. `convert` is for a
-    framework that has to convert each batch at the moment when it is taken."""
-
-    #: Whether anything is gained if another thread sends it ahead of the trainer.
-    worth_a_thread = True
+    """`send` finishes the batches and starts their copy to the device. Or else that is left to the
+    thread that takes them, which calls `convert` on a list of `at_once`."""
 
     def __init__(
-        self, send: Sent | Callable[[], Sent], convert: Callable[[Any], Any] | None = None
+        self,
+        send: Sent | Callable[[], Sent],
+        convert: Callable[[list[Any]], Sent] | None = None,
+        at_once: int = 1,
     ) -> None:
-        self._state, self._convert = send, convert
-
-    def send_ahead(self) -> None:
-        if self.worth_a_thread:
-            self.send()
+        self._state, self._convert, self._at_once = send, convert, at_once
 
     def send(self) -> Sent:
-        """Only the first call does anything."""
+        """A thread may call this ahead of the trainer. Only the first call does anything."""
         if not isinstance(self._state, Sent):
             self._state = self._state()
         return self._state
@@ -44,13 +40,16 @@ class OutputRun:
             raise error
         if receive:
             receive()
-        if self._convert:
-            return deque([self._convert(next(taker(batches)))])
-        return deque([next(taker(batches))]) if only_one else batches
+        if not (only_one or self._convert):
+            return batches
+        some = list(islice(taker(batches), min(1 if only_one else self._at_once, len(batches))))
+        converted, error, _ = self._convert(some) if self._convert else Sent(deque(some))
+        if error:
+            self._state = Sent((), error)
+        return converted or self.take()
 
     def __iter__(self) -> Iterator[Any]:
-        batches, error, _ = self.send()
-        while batches or error:
+        while any(self.send()[:2]):  # batches, or an error
             ready = self.take()
             left = taker(ready)
             while ready:

@@ -15,13 +15,14 @@ from shardloader.outputs.trees import array_bytes, map_leaves
 
 # JAX holds the GIL for most of a smaller batch's transfer, so a thread would only get in the way.
 _THREAD_BYTES = 256 << 10
+# More batches than this in one call would grow old, and bring on full collections.
+_AT_ONCE = 32
 
 
 class ToJax(Framework):
     """Arrays on JAX's default device, or on a given device or sharding."""
 
     name = "JAX"
-    most_batches = 32
 
     def __init__(self, pin_memory: bool, device: Any) -> None:
         jax = self._jax = require("jax")
@@ -39,10 +40,10 @@ class ToJax(Framework):
     def _stage(self, batches: Any) -> OutputRun:
         if self._spans_processes:
             return super()._stage(batches)
-        batches = list(batches)
-        run = OutputRun(partial(self._send, batches))
-        run.worth_a_thread = array_bytes(batches[:1]) >= _THREAD_BYTES
-        return run
+        batches = deque(batches)
+        if batches and array_bytes(batches[0]) >= _THREAD_BYTES:
+            return OutputRun(partial(self._send, list(batches)))
+        return OutputRun(Sent(batches), self._send, _AT_ONCE)
 
     def _send(self, batches: list[Any]) -> Sent:
         jax = self._jax

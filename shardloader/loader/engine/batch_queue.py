@@ -308,5 +308,5 @@ def _send(context: object, made: Future[_Outcome]) -> _Outcome:
     outcome = made.result()
     for entry in () if isinstance(outcome, _Crash) else outcome:
         if isinstance(entry, Delivery):
-            entry.stretch.batches.send_ahead()
+            entry.stretch.batches.send()
     return outcome

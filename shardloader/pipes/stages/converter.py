@@ -37,7 +37,7 @@ def _converted(sent: Future[OutputRun]) -> Iterator[Any]:
 
 def _send(output: Output, items: list[Any]) -> OutputRun:
     run = output.stage(items)
-    run.send_ahead()
+    run.send()
     return run
 
 
