@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.pipes.kinds import as_iter
-from shardloader.samplers.arguments import whole_number
 
 __all__ = ["check_pipe"]
 

@@ -17,7 +17,7 @@ from benchmarks.storage import kept
 from shardloader.columns import DenseColumn, RaggedColumn
 from shardloader.formats import write_parquet
 from shardloader.prep.checking import index
-from shardloader.samplers.optimal import optimal_keys
+from shardloader.samplers.buckets import optimal_keys
 
 WORKLOADS = {
     "sentences": "word ids and a label, `Buckets(64)`",

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
 from shardloader.columns import cast, pad_value
 from shardloader.columns.dtypes import as_array, kind_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.samplers.arguments import whole_number
 
 
 class Stack(Batchify):

@@ -9,11 +9,11 @@ from itertools import count
 from operator import itemgetter
 from typing import Any
 
+from shardloader.arguments import Ints
 from shardloader.batchify.arrays import Pad, Stack
 from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
 from shardloader.columns import Column, Dataset, Gather, Take
-from shardloader.samplers.arguments import Ints
 
 __all__ = ["default_batchify", "vectorise"]
 

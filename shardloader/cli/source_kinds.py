@@ -28,8 +28,8 @@ def add_source_kinds(parser: argparse.ArgumentParser) -> None:
 
 
 def token_format(args: argparse.Namespace) -> "TokenFormat | None":
+    from shardloader.arguments import whole_number
     from shardloader.formats.documents import TokenFormat
-    from shardloader.samplers.arguments import whole_number
     from shardloader.sources.kinds import checked_dtype
 
     if args.eos is None and args.dtype is None and not args.header_bytes:

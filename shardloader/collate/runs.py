@@ -21,7 +21,7 @@ from shardloader.execution import (
     generators_kept,
     mark,
 )
-from shardloader.samplers.randomness import derive_seed
+from shardloader.ordering import derive_seed
 from shardloader.sources.problems import Problem
 
 NO_TALLY = np.empty((0, TALLY_COLUMNS), np.int64)

@@ -10,11 +10,11 @@ from shardloader.collate.parts import Context, Span
 from shardloader.collate.shard_window import ShardWindow, as_stored, stored_rows, window_lengths
 from shardloader.columns import Ints, offsets_of
 from shardloader.execution import Keep, SharedValue, current_task
+from shardloader.ordering import derive_seed
 from shardloader.plan.recipes import Batches, Order, Recipe
 from shardloader.plan.steps import cutting
 from shardloader.plan.steps.cutting import Costs, Members
 from shardloader.plan.steps.supply import Returned
-from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.problems import Problem
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.execution.context import current_task
-from shardloader.samplers.randomness import planned_seeds
+from shardloader.ordering import planned_seeds
 
 T = TypeVar("T")
 

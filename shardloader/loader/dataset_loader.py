@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from shardloader.arguments import whole_number
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
@@ -25,7 +26,6 @@ from shardloader.plan.recipes import Recipe
 from shardloader.plan.steps import Steps
 from shardloader.plan.steps.checkpoint import at_step, step_of
 from shardloader.samplers import RandomSampler, SequentialSampler
-from shardloader.samplers.arguments import whole_number
 
 if TYPE_CHECKING:
     from shardloader.loader.pipe import Loader

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
+from shardloader.arguments import whole_number
 from shardloader.collate.fields import (
     Fields,
 )
@@ -21,7 +22,6 @@ from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.steps import Steps
-from shardloader.samplers.arguments import whole_number
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.kinds import Source
 

@@ -25,8 +25,8 @@ from shardloader.loader.engine.stats import LoaderStats
 from shardloader.loader.engine.workers import BATCH, DATASET
 from shardloader.loader.shards.planner import ShardJob
 from shardloader.loader.steps.mixes import MixJob
+from shardloader.ordering import histogram
 from shardloader.plan.recipes import Buckets, Rows
-from shardloader.samplers.ordering import histogram
 
 
 class LoaderProbe:

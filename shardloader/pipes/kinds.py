@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import fold
 from shardloader.pipes import cursor as cursors
@@ -10,7 +11,6 @@ from shardloader.pipes import spec
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.pipe import STAGES, Pipe, as_pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
-from shardloader.samplers.arguments import whole_number
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.execution import (
     Executor,
@@ -24,11 +25,10 @@ from shardloader.execution import (
 from shardloader.execution.executor import closed_error
 from shardloader.execution.folding import fold
 from shardloader.memory import available_cores
+from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import BufferFullError, Raised, stray_stop
 from shardloader.pipes.scaling import Autoscaler
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import derive_seed
 
 _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few

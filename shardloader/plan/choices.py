@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from shardloader import pickles
 from shardloader.columns import Ints, offsets_of
 from shardloader.formats import ShardInfo
+from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.windows import Pieces
-from shardloader.samplers.randomness import derive_seed, permutation
 
 Mask = NDArray[np.bool_]
 _SUMMED_TOGETHER = 4096

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from shardloader.arguments import place_among
 from shardloader.errors import ConfigError
 from shardloader.memory import launch
 from shardloader.plan.recipes.base import one_of
-from shardloader.samplers.arguments import place_among
 
 Tail = Literal["repeat", "drop", "uneven"]
 Interval = tuple[int, int]

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.formats import ShardInfo
-from shardloader.samplers.ordering import stable_order
-from shardloader.samplers.randomness import derive_seed, permutation
+from shardloader.ordering import derive_seed, permutation, stable_order
 
 _WINDOW_BYTES, _WINDOW_ROWS = 512 << 20, 1 << 20
 # Files and datasets are listed class by class, so they are best shuffled all at once.

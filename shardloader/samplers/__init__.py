@@ -6,14 +6,18 @@ from shardloader.pickles import publish
 from shardloader.samplers.base import BatchSampler, Sampler
 from shardloader.samplers.bounded_budget import BoundedBudgetSampler
 from shardloader.samplers.fixed_bucket import FixedBucketSampler
-from shardloader.samplers.optimal import OptimalBuckets
 from shardloader.samplers.ranges import (
     DistributedRandomSampler,
     DistributedSequentialSampler,
     RandomSampler,
     SequentialSampler,
 )
-from shardloader.samplers.schemes import ConstWidthBucket, ExpWidthBucket, LinearWidthBucket
+from shardloader.samplers.schemes import (
+    ConstWidthBucket,
+    ExpWidthBucket,
+    LinearWidthBucket,
+    OptimalBuckets,
+)
 from shardloader.samplers.sorting import SortedBucketSampler, SortedSampler
 from shardloader.samplers.split import ShardedIterator, SplitSampler
 

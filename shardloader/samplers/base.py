@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from shardloader.samplers.arguments import Ints, whole_number
-from shardloader.samplers.randomness import derive_seed, in_plan, planned_seeds, resolve_seed
+from shardloader.arguments import Ints, whole_number
+from shardloader.ordering import derive_seed, in_plan, planned_seeds, resolve_seed
 from shardloader.samplers.state import VERSION, check_state, summarise
 
 Item = TypeVar("Item")

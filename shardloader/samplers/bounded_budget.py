@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Ints, length_table, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, length_table, whole_number
+from shardloader.ordering import dense_ranks, permutation, reorder_batches, stable_order
 from shardloader.samplers.base import BatchSampler
-from shardloader.samplers.ordering import dense_ranks, reorder_batches, stable_order
-from shardloader.samplers.randomness import permutation
 
 
 class BoundedBudgetSampler(BatchSampler[Ints]):

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Ints, Number, length_table, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, Number, length_table, whole_number
+from shardloader.ordering import derive_seed, permutation, reorder_batches, stable_order
 from shardloader.samplers.base import BatchSampler
 from shardloader.samplers.buckets import assign_buckets
-from shardloader.samplers.optimal import OptimalBuckets
-from shardloader.samplers.ordering import reorder_batches, stable_order
-from shardloader.samplers.randomness import derive_seed, permutation
-from shardloader.samplers.schemes import ConstWidthBucket, Key
+from shardloader.samplers.schemes import ConstWidthBucket, Key, OptimalBuckets
 
 Scheme = Callable[[Any, Any, int], Sequence[Key]]
 _EQUAL_WIDTHS = ConstWidthBucket()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Ints, place_among, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, place_among, whole_number
+from shardloader.ordering import permutation, random_bits
 from shardloader.samplers.base import IndexSampler
-from shardloader.samplers.randomness import permutation, random_bits
 
 
 class _RangeSampler(IndexSampler):

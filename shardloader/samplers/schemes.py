@@ -1,4 +1,4 @@
-"""GluonNLP's bucket schemes, which space keys between the shortest and the longest length."""
+"""The schemes by which a `FixedBucketSampler` chooses its keys. The first three are GluonNLP's."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Number, length_table, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Number, whole_number
+from shardloader.ordering import histogram
+from shardloader.samplers.buckets import optimal_keys
 
 Key = int | tuple[int, ...]
 
@@ -91,3 +93,37 @@ class ExpWidthBucket(RangeScheme):
             raise ConfigError(f"num_buckets={n} is too many for bucket_len_step={step}") from None
         keys = [round(lo + width * (step**j - 1) / (step - 1)) for j in range(1, n + 1)]
         return [*keys[:-1], max(keys[-1], hi)]
+
+
+@dataclass(frozen=True)
+class OptimalBuckets:
+    """A `bucket_scheme` for `FixedBucketSampler` that chooses the keys with the least padding.
+
+    The choice is exact for one length a row. For tuples of lengths it is a local search.
+
+    Args:
+        round_to: Makes every key a multiple of this.
+
+    Raises:
+        ConfigError: `round_to` is not a positive integer.
+
+    Example:
+        >>> scheme = sl.OptimalBuckets()
+        >>> list(sl.FixedBucketSampler([2, 3, 30, 90], 4, num_buckets=3, bucket_scheme=scheme))
+        [[3], [2], [0, 1]]
+    """
+
+    round_to: int = 1
+
+    def __post_init__(self) -> None:
+        whole_number(self.round_to, "round_to")
+
+    def __call__(
+        self, max_lengths: Any, min_lengths: Any, num_buckets: int, *, lengths: Any = None
+    ) -> list[Key]:
+        """At most `num_buckets` keys. Without `lengths` they are taken to be evenly spread."""
+        if lengths is None:
+            lengths = ConstWidthBucket()(max_lengths, min_lengths, num_buckets)
+        distinct, counts = histogram(length_table(lengths)[0])
+        keys = optimal_keys(distinct, counts, num_buckets, self.round_to).tolist()
+        return [tuple(key) if np.ndim(max_lengths) else key[0] for key in keys]

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Ints, Number, one_per_row, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, Number, one_per_row, whole_number
+from shardloader.ordering import (
+    dense_ranks,
+    derive_seed,
+    permutation,
+    reorder_batches,
+    stable_order,
+)
 from shardloader.samplers.base import BatchSampler, IndexSampler
-from shardloader.samplers.ordering import dense_ranks, reorder_batches, stable_order
-from shardloader.samplers.randomness import derive_seed, permutation
 
 
 class SortedSampler(IndexSampler):

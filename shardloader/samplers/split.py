@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.arguments import Ints, place_among, whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import Ints, place_among, whole_number
+from shardloader.ordering import derive_seed, permutation
 from shardloader.samplers.base import IndexSampler, Sampler
-from shardloader.samplers.randomness import derive_seed, permutation
 
 
 class _Part:

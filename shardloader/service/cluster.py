@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, ShardloaderError
-from shardloader.samplers.arguments import whole_number
 from shardloader.service.driver.host import Settings
 from shardloader.service.link import Link, ask, unlink
 from shardloader.service.target import EMBEDDED, NAME, Target

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.arguments import whole_number
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
 from shardloader.formats import ReadOptions
+from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.column_functions import ColumnFunction, Rows, StoredFields
 from shardloader.sources.in_memory import instance_of
 from shardloader.sources.kinds import Source

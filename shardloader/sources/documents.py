@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader import formats
+from shardloader.arguments import whole_number
 from shardloader.columns import Column, FieldType, cast_column
 from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
 from shardloader.formats.storage.blaming import blaming
-from shardloader.samplers.arguments import whole_number
 from shardloader.sources.kinds import Paths, checked_dtype
 from shardloader.sources.shard import Shard, ShardSource
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import whole_number
 from shardloader.sources.kinds import Source
 
 Weight = float | Mapping[int, float]

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
+from shardloader.ordering import histogram
 from shardloader.plan.recipes import Order, padding_share
-from shardloader.samplers.ordering import histogram
 
 sizes, lasts = st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"])
 cuts = st.sampled_from(["truncate", "drop"])

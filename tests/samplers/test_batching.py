@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardloader.samplers as s
+from shardloader.ordering import stable_order
 from shardloader.samplers.buckets import assign_buckets
-from shardloader.samplers.ordering import stable_order
 
 length = st.integers(0, 30)
 lengths = st.lists(length, max_size=40) | st.lists(st.tuples(length, length), max_size=40)

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardloader.samplers import ConstWidthBucket, FixedBucketSampler, OptimalBuckets
-from shardloader.samplers.buckets import assign_buckets
-from shardloader.samplers.optimal import optimal_keys
+from shardloader.samplers.buckets import assign_buckets, optimal_keys
 
 
 def padded_size(lengths, counts, keys):

@@ -12,7 +12,7 @@ import pytest
 
 import shardloader.samplers as s
 from shardloader.errors import CheckpointError
-from shardloader.samplers.randomness import planned_seeds
+from shardloader.ordering import planned_seeds
 
 LENGTHS = [(i * 7) % 23 for i in range(60)]
 SHUFFLING = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError
-from shardloader.samplers.randomness import derive_seed, permutation, planned_seeds, resolve_seed
+from shardloader.ordering import derive_seed, permutation, planned_seeds, resolve_seed
 
 
 def test_a_shuffle_is_the_same_on_every_numpy():

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.arguments import whole_number
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.sound_files import Header, check_samples, read_header, read_mono
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import whole_number
 
 # How far past a cut a file is decoded, in samples of the lower rate, so that the resampler's filter
 # does not see an end there.

@@ -28,7 +28,7 @@ from shardloader.columns import (
 from shardloader.columns.fetched import READING, origin
 from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.execution import mark, section
-from shardloader.samplers.randomness import derive_seed
+from shardloader.ordering import derive_seed
 
 #: The largest file that is read by the path in a Hugging Face column.
 MAX_FILE_BYTES = 2 << 30

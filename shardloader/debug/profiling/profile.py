@@ -9,6 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from shardloader.arguments import whole_number
 from shardloader.debug.profiling.advice import advise
 from shardloader.debug.profiling.page import page
 from shardloader.debug.profiling.recorder import LoaderRecorder, PipeRecorder, Recorder
@@ -20,7 +21,6 @@ from shardloader.execution.folding import fold
 from shardloader.memory import available_cores
 from shardloader.pipes import Cursor
 from shardloader.pipes.kinds import as_iter
-from shardloader.samplers.arguments import whole_number
 
 
 def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False) -> "Profile":

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
+from shardloader.ordering import resolve_seed
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.base import one_of
 from shardloader.plan.steps import Steps
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import resolve_seed
 
 OnError = Literal["raise", "skip"]
 

@@ -12,10 +12,10 @@ from shardloader.execution import Keep, SharedValue, call_seeded, generators_kep
 from shardloader.formats import NumpyDataset
 from shardloader.memory import FileWatch, file_origin, guard, read_ahead, recording_files, stamps
 from shardloader.memory.mapping import watched_mappings
+from shardloader.ordering import derive_seed
 from shardloader.plan.recipes import Batches
 from shardloader.plan.recipes.sampling import PlannedBatches
 from shardloader.samplers import BatchSampler
-from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 

@@ -22,10 +22,10 @@ from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.files.opening import Unreadable, open_numpy_files, open_window
+from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes import Recipe
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
-from shardloader.samplers.randomness import derive_seed, planned_seeds
 from shardloader.sources.problems import Problem, skippable
 
 _MOST_FILES_AN_EPOCH = 1 << 24

@@ -18,12 +18,11 @@ from shardloader.formats.info import collector_paused
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.shards.describing import describe_all, guarded_task, label, task_size
 from shardloader.memory import guard
+from shardloader.ordering import derive_seed, histogram
 from shardloader.plan import choices, windows
 from shardloader.plan.choices import ChosenPieces, Draws
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.windows import Layout, MixedLayout, Pieces
-from shardloader.samplers.ordering import histogram
-from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard

@@ -13,7 +13,7 @@ from shardloader.collate.items import Fetcher
 from shardloader.columns import Ints
 from shardloader.errors import ConfigError
 from shardloader.formats import ReadOptions
-from shardloader.samplers.randomness import derive_seed
+from shardloader.ordering import derive_seed
 from shardloader.sources.choosing import base_of, choice_of
 from shardloader.sources.column_functions import ColumnFunction, StoredFields
 from shardloader.sources.corpus import Corpus

@@ -22,11 +22,11 @@ from shardloader.loader.shards.describing import describe_all, label, stamp_all
 from shardloader.loader.shards.labels import batch_label, source_label
 from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.memory import FileStamp, guard, stamps
+from shardloader.ordering import derive_seed
 from shardloader.plan.choices import digest_of
 from shardloader.plan.position import Fingerprint, checksums, digest
 from shardloader.plan.recipes import Order
 from shardloader.plan.windows import Layout, MixedLayout
-from shardloader.samplers.randomness import derive_seed
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import PairedShard, Shard

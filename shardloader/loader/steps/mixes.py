@@ -14,12 +14,12 @@ from shardloader.loader.engine.job import Opened, Planner
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.loader.shards.planner import ShardJob, ShardPlanner
+from shardloader.ordering import derive_seed
 from shardloader.plan.position import Fingerprint
 from shardloader.plan.recipes import Order
 from shardloader.plan.recipes.sampling import LOSS_MASK
 from shardloader.plan.steps.chain import Division, Histogram, Spans
 from shardloader.plan.windows import Layout, quotas
-from shardloader.samplers.randomness import derive_seed
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ from shardloader.execution import Future, SharedValue
 from shardloader.loader.engine.job import Opened, check_count
 from shardloader.loader.engine.workers import DATASET, HERE, Workers
 from shardloader.loader.steps.mixes import MixJob, MixPlanner, ScannedSource, layout_of
+from shardloader.ordering import derive_seed
 from shardloader.plan.recipes import Concat, Lines, Order
 from shardloader.plan.steps import Steps
 from shardloader.plan.steps.balance import balanced, leveled
@@ -30,7 +31,6 @@ from shardloader.plan.steps.cutting import Members
 from shardloader.plan.steps.endless import LaneWindow, Mixture
 from shardloader.plan.steps.lanes import Part, Segment
 from shardloader.plan.steps.supply import Draw, Returned
-from shardloader.samplers.randomness import derive_seed
 
 
 class Planned(NamedTuple):

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from shardloader.arguments import whole_number
 from shardloader.batchify.vectorised import default_batchify
 from shardloader.errors import ConfigError
+from shardloader.ordering import permutation, resolve_seed
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.nesting import like
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import permutation, resolve_seed
 
 BATCHES_A_BUFFER = 100  # enough that neighbours in sorted order are of nearly equal length
 

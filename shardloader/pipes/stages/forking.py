@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.errors import DataError
 from shardloader.outputs.trees import map_leaves
 from shardloader.pipes import cursor
@@ -14,7 +15,6 @@ from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.stages.shared_pass import PassTable, SharedPass
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.arguments import whole_number
 
 T = TypeVar("T")
 _IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)

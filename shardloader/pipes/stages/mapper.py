@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from shardloader.errors import ConfigError
+from shardloader.ordering import resolve_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.randomness import resolve_seed
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from shardloader.arguments import whole_number
 from shardloader.execution import Gauge
 from shardloader.outputs.accelerator import inherit_devices
 from shardloader.pipes import cursor
@@ -16,7 +17,6 @@ from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.transform import Transform
-from shardloader.samplers.arguments import whole_number
 
 T = TypeVar("T")
 # A thread cannot be interrupted. If its input blocks for longer, it cleans up once that returns.

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from shardloader.arguments import place_among, whole_number
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.arguments import place_among, whole_number
 
 T = TypeVar("T")
 

@@ -2,10 +2,10 @@
 
 from typing import Any, TypeVar
 
+from shardloader.arguments import whole_number
+from shardloader.ordering import random_bits, resolve_seed
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import random_bits, resolve_seed
 
 T = TypeVar("T")
 BLOCK = 1024  # draws made at a time; part of the order, so changing it changes every shuffle

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
+from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import IterPipe
-from shardloader.samplers.randomness import derive_seed
 
 T = TypeVar("T")
 

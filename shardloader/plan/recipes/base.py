@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from shardloader.columns import Ints, round_up
 from shardloader.columns.layout import COUNT
 from shardloader.errors import ConfigError, DataError
+from shardloader.ordering import resolve_seed
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
-from shardloader.samplers.randomness import resolve_seed
 
 Names = str | Sequence[str] | None
 By = Names | Callable[[Mapping[str, Any]], Any]

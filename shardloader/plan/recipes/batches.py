@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from shardloader.columns import Ints, offsets_of
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
-from shardloader.samplers.ordering import stable_order
-from shardloader.samplers.randomness import derive_seed, random_bits
+from shardloader.ordering import derive_seed, random_bits, stable_order
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.columns import Ints, round_up
 from shardloader.errors import ConfigError
+from shardloader.ordering import dense_ranks, histogram
 from shardloader.plan.recipes.base import By, Recipe, TooLong
 from shardloader.plan.recipes.batches import Batches, Order
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.ordering import dense_ranks, histogram
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,12 +5,12 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import Names
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.lines import Lines
-from shardloader.samplers.arguments import whole_number
 
 
 @dataclass(frozen=True, repr=False)

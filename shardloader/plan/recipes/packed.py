@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from shardloader.columns import Ints, offsets_of
+from shardloader.ordering import histogram, stable_order
 from shardloader.plan.recipes.base import Names, TooLong
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.budget import greatest, longest_first
 from shardloader.plan.recipes.lines import Lines
-from shardloader.samplers.ordering import histogram, stable_order
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.columns import Ints
 from shardloader.plan.recipes.base import Last, Recipe
 from shardloader.plan.recipes.batches import Batches, Order
-from shardloader.samplers.arguments import whole_number
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
-from shardloader.samplers.ordering import stable_order
+from shardloader.ordering import stable_order
 
 # 2**64 over the golden ratio. Its multiples, from any start, spread evenly over any run of them.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -12,9 +12,9 @@ import numpy as np
 
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
+from shardloader.ordering import derive_seed
 from shardloader.plan.recipes import Recipe
 from shardloader.plan.windows import Pieces
-from shardloader.samplers.randomness import derive_seed
 
 #: A table of lengths, and a count for each of its lines.
 Histogram = tuple[Ints, Ints]

@@ -7,10 +7,10 @@ import numpy as np
 
 from shardloader.columns import Ints, offsets_of, round_up
 from shardloader.columns.layout import BEGINS, COUNT, FIRST
+from shardloader.ordering import stable_order
 from shardloader.plan.recipes import Batches, Concat, Order, Recipe
 from shardloader.plan.steps.chain import items_of
 from shardloader.plan.steps.supply import Returned
-from shardloader.samplers.ordering import stable_order
 
 
 class Members(NamedTuple):

@@ -8,14 +8,13 @@ from functools import cache
 from typing import NamedTuple
 
 from shardloader.errors import ConfigError
+from shardloader.ordering import derive_seed, histogram
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
 from shardloader.plan.steps.lanes import Part
 from shardloader.plan.steps.settings import Steps
 from shardloader.plan.steps.stages import Stage
 from shardloader.plan.steps.supply import Draw, Returned, Supply
-from shardloader.samplers.ordering import histogram
-from shardloader.samplers.randomness import derive_seed
 
 # A window is made smaller so that no source has more than a pass in it, but not below this many
 # steps or batches: it could not be balanced, and too many of its batches would be short.

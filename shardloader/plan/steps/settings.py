@@ -3,8 +3,8 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.samplers.arguments import whole_number
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.ipc
 
-from shardloader.samplers.randomness import derive_seed
+from shardloader.ordering import derive_seed
 
 MEMORY_BYTES = 16 << 20
 _DEAL_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write

@@ -17,6 +17,7 @@ from shardloader.loader.engine.engine import Engine
 from shardloader.loader.engine.schedule import Portion
 from shardloader.loader.pipe import Loader
 from shardloader.memory import available_cores, default_budget
+from shardloader.ordering import derive_seed
 from shardloader.outputs import Converter
 from shardloader.pipes import IterPipe
 from shardloader.pipes.pipe import upstream
@@ -26,7 +27,6 @@ from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place, Ranks, Split
-from shardloader.samplers.randomness import derive_seed
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.striding import Stride
 from shardloader.service.messages import Description, Piece, Plan, Request

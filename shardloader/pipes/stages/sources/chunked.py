@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import call_seeded, generators_kept
+from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
@@ -17,8 +19,6 @@ from shardloader.pipes.stages.batching import Batching
 from shardloader.pipes.stages.flattening import rows_of
 from shardloader.pipes.stages.sources.iterable import spans
 from shardloader.pipes.stages.sources.sampling import order_of
-from shardloader.samplers.arguments import whole_number
-from shardloader.samplers.randomness import derive_seed, resolve_seed
 
 
 class ChunkReader(Protocol):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from shardloader.execution import call_seeded, generators_kept
+from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, iterable, spans
 from shardloader.pipes.stages.transform import Transform, TransformCursor
-from shardloader.samplers.randomness import derive_seed, resolve_seed
 
 
 def is_pure(sampler: Any) -> bool:

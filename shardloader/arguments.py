@@ -1,4 +1,4 @@
-"""Checks of the arguments that samplers share."""
+"""Checks of numbers and lengths that users pass as arguments."""
 
 import operator
 from typing import Any
