@@ -130,7 +130,7 @@ _HOMES = {
     "sources.tokens": "Tokens",
 }
 
-sys.meta_path.insert(0, ImportHook())
+sys.meta_path.append(ImportHook())
 
 
 def __getattr__(name: str) -> Any:

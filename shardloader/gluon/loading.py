@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardloader import pickles
+from shardloader import legacy, pickles
 from shardloader.collate.file_window import Context
 from shardloader.columns import ArrayDataset, SimpleDataset
 from shardloader.formats import NumpyDataset
@@ -119,3 +119,6 @@ class _ContextInMode(Context):
 
 def _after(mode: NumpyMode, context: Context) -> Context:
     return context
+
+
+legacy.add_old_names(__name__)

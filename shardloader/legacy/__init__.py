@@ -1,7 +1,8 @@
-"""Opens the pickles of release 0.1.0. Nothing else knows the names that those hold.
+"""Opens what earlier releases stored. Nothing else knows their formats, or the names in them.
 
-`pickle.loads` imports each module that a pickle names, and asks it for an attribute. So an import
-hook supplies the modules that are gone, and has the others answer for the names they have lost.
+`pickle.loads` imports each module that a pickle names, and asks it for an attribute. `ImportHook`
+supplies the modules that are gone. One that still exists, but has lost a name, calls
+`add_old_names`. Both look the name up in `names.py`, which is imported only then.
 """
 
 import importlib
@@ -11,52 +12,32 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# The modules that released pickles may name. `names.py` says what they held.
-_MODULES = """
-    batchify.arrays batchify.structures columns.column columns.datasets
-    formats.histograms formats.info formats.manifest formats.numpy_dataset
-    gluon.loading gluon.mode gluon.twins
-    loader.dataset_loader loader.fields loader.pipe loader.sources
-    loader.engine loader.engine.feed loader.engine.job loader.engine.runs
-    loader.files loader.files.opening loader.files.planner loader.files.window
-    loader.plan loader.plan.position loader.plan.ranks loader.plan.windows
-    loader.recipes loader.recipes.buckets loader.recipes.budget loader.recipes.packed
-    loader.recipes.rows
-    loader.shards loader.shards.assembly loader.shards.census loader.shards.corpus
-    loader.shards.loading loader.shards.planner loader.shards.shard
-    pipes.blame pipes.cursor pipes.packing pipes.pipe pipes.runs
-    pipes.stages.chunked pipes.stages.indexed pipes.stages.sampling pipes.stages.source
-    service.actors.jobs service.parcels workers workers.failures workers.pickling
-"""
-_HOOKED = frozenset(f"shardloader.{module}" for module in _MODULES.split())
-
 
 class ImportHook:
-    """A finder for `sys.meta_path`, and the loader of the modules that it finds."""
+    """The last finder on `sys.meta_path`, which is asked only for modules that do not exist."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _HOOKED:
-            return None
-        others = (finder for finder in sys.meta_path if type(finder).__module__ != __name__)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        spec = spec or ModuleSpec(name, None, is_package=True)
-        spec.loader_state, spec.loader = spec.loader, self  # type: ignore[assignment]
-        return spec
+        if name.startswith("shardloader.") and _names().was_module(name):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(_released, module.__name__)
-        spec: Any = module.__spec__
-        if spec.loader_state:  # it still exists
-            spec.loader = module.__loader__ = spec.loader_state
-            spec.loader.exec_module(module)
+        add_old_names(module.__name__)
 
 
-def _released(module: str, name: str) -> Any:
-    if not name.startswith("__"):
-        names = importlib.import_module(f"{__name__}.names")
-        if found := names.today(module.removeprefix("shardloader."), name):
-            return found
+def add_old_names(module: str) -> None:
+    """Have a module answer for the names that old pickles expect in it."""
+    vars(sys.modules[module])["__getattr__"] = partial(_old_name, module)
+
+
+def _old_name(module: str, name: str) -> Any:
+    if not name.startswith("__") and (found := _names().today(module, name)):
+        return found
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _names() -> Any:
+    return importlib.import_module(f"{__name__}.names")

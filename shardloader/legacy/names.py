@@ -76,6 +76,7 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "pipes.stages.indexed": ("Batcher Mapper Source Table", partial(_stage, "map")),
     "pipes.stages.sampling": ("Lookup Reader", partial(_stage, "iter")),
     "pipes.stages.source": ("Source", partial(_stage, "iter")),
+    "samplers.optimal": ("OptimalBuckets", _top),
 }
 # Their names in `pickles.HOMES`.
 _RENAMED = {
@@ -114,8 +115,15 @@ _CONVERTED: dict[str, Any] = {
 }
 
 
+def was_module(module: str) -> bool:
+    """Whether released pickles name this module, or one inside it."""
+    prefix = module.removeprefix("shardloader.") + "."
+    return any(f"{path}.".startswith(prefix) for path in (*_KEPT, *_RENAMED, *_CONVERTED))
+
+
 def today(module: str, name: str) -> Any:
     """The class or function, or None if released pickles hold no such name."""
+    module = module.removeprefix("shardloader.")
     names, lookup = _KEPT.get(module, ("", _same))
     if name in names.split():
         return lookup(name)

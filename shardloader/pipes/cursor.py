@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from shardloader import pickles
+from shardloader import legacy, pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
 from shardloader.memory.launch import process_group
@@ -490,3 +490,6 @@ def restore(cursor: Cursor[Any], saved: State) -> None:
         each = inner.get("each")
         state[name] = like(each, map(reopened, parts(each))) if each else reopened(inner)
     cursor.set_state(state)
+
+
+legacy.add_old_names(__name__)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
-from shardloader import pickles
+from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import PACKAGE
 from shardloader.pipes.errors import note_stage
@@ -255,3 +255,6 @@ def as_pipe(value: Any) -> Pipe:
             "wrap data in pipes.iterable() or pipes.sequence()"
         )
     return pipe
+
+
+legacy.add_old_names(__name__)

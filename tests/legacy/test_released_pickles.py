@@ -52,3 +52,16 @@ def test_a_new_process_needs_no_import_first(released, run_script, tmp_path):
     (tmp_path / "recipe").write_bytes(released.pickle("values/Rows"))
     program = "import pathlib, pickle; print(pickle.loads(pathlib.Path('recipe').read_bytes()))"
     assert run_script(program) == "Rows(16, last='pad')"
+
+
+def test_the_import_hook_comes_last_and_supplies_only_modules_that_are_gone(run_script):
+    program = """
+        import importlib.util, sys
+        others = list(sys.meta_path)
+        import shardloader
+        print(sys.meta_path[:-1] == others, end=" ")
+        for name in ("pipes.cursor", "pipes.blame", "pipes.unknown"):
+            spec = importlib.util.find_spec(f"shardloader.{name}")
+            print(spec and type(spec.loader).__name__, end=" ")
+    """
+    assert run_script(program).split() == ["True", "SourceFileLoader", "ImportHook", "None"]

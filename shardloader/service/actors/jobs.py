@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from shardloader import legacy
 from shardloader.service.messages import Piece, Plan, Progress
 
 _PARTS_A_WORKER = 3
@@ -83,3 +84,6 @@ class ServiceJob:
             return piece
         state.loose.insert(0, piece._replace(first=piece.first + most))
         return piece._replace(last=piece.first + most)
+
+
+legacy.add_old_names(__name__)
