@@ -19,7 +19,7 @@ from benchmarks.settings import scaled
 from benchmarks.storage import kept
 from benchmarks.timing import epochs_a_second, interleaved
 from benchmarks.workloads import SENTENCE_ROWS, SHARDS, sentences, text_sentences, write_shards
-from shardloader.formats import read_manifest, write_manifest
+from shardloader.formats.manifest import read_manifest, write_manifest
 
 ROWS = SHARDS * SENTENCE_ROWS
 TOKENS, LARGE_SHARDS, LINE = scaled(10**12, 10**9), scaled(10_000, 1_100), 4_096

@@ -14,7 +14,7 @@ import numpy as np
 import shardloader as sl
 from benchmarks.settings import PUBLIC_TEXT, home, scaled, setting
 from benchmarks.storage import kept
-from shardloader.formats import read_manifest, write_manifest
+from shardloader.formats.manifest import read_manifest, write_manifest
 
 SHARDS = 8
 SENTENCE_ROWS = scaled(50_000, 1_000)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
         ShardloaderError,
         WorkerError,
     )
-    from shardloader.formats import NumpyDataset, ShardWriter
+    from shardloader.formats.numpy_dataset import NumpyDataset
+    from shardloader.formats.write.writer import ShardWriter
     from shardloader.loader.dataset_loader import DatasetLoader
     from shardloader.loader.load import load
     from shardloader.plan.ranks import Ranks
@@ -115,7 +116,8 @@ _HOMES = {
     "collate.fields": "Field",
     "columns": "ArrayDataset SimpleDataset",
     "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",
-    "formats": "NumpyDataset ShardWriter",
+    "formats.numpy_dataset": "NumpyDataset",
+    "formats.write.writer": "ShardWriter",
     "loader.dataset_loader": "DatasetLoader",
     "loader.load": "load",
     "plan.ranks": "Ranks",

@@ -147,7 +147,9 @@ def _call(function: Any, name: str, args: argparse.Namespace) -> Any:
 
 def _from_shards(args: argparse.Namespace) -> Any:
     import shardloader as sl
-    from shardloader.formats import ReadOptions, describe, list_shards
+    from shardloader.formats.info import ReadOptions
+    from shardloader.formats.shards import describe
+    from shardloader.formats.storage.listing import list_shards
 
     reading = ReadOptions(args.fields and tuple(args.fields), allow_pickle=args.allow_pickle)
     infos = (describe(shard.path, reading) for shard in list_shards(args.sources))

@@ -26,7 +26,7 @@ from shardloader.columns import (
 from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution import Keep, SharedValue
-from shardloader.formats import ReadOptions
+from shardloader.formats.info import ReadOptions
 from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
 from shardloader.memory.mapping import extent
 from shardloader.plan.choices import Subset

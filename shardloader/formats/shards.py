@@ -22,17 +22,6 @@ from shardloader.formats.storage.remote import is_url
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
 
-__all__ = [
-    "blaming",
-    "check_range",
-    "describe",
-    "local_copy",
-    "open_reader",
-    "opened",
-    "read",
-    "reader_for",
-]
-
 
 def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
     """A shard's layout, from headers where they tell it. `lengths` adds the histograms."""

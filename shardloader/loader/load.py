@@ -12,7 +12,7 @@ from shardloader.collate.items import Fetcher
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution import can_start_workers
-from shardloader.formats import ReadOptions
+from shardloader.formats.info import ReadOptions
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.options import OnError, Options
 from shardloader.loader.shards.context import make_context

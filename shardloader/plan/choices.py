@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardloader import pickles
 from shardloader.columns import Ints, offsets_of
-from shardloader.formats import ShardInfo
+from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.windows import Pieces
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import Ints, offsets_of
-from shardloader.formats import ShardInfo
+from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed, permutation, stable_order
 
 _WINDOW_BYTES, _WINDOW_ROWS = 512 << 20, 1 << 20

@@ -8,16 +8,19 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar
 
-from shardloader import formats
 from shardloader.errors import ConfigError, DataError, redacted
-from shardloader.formats import ReadOptions, ShardFile, ShardInfo, megatron
+from shardloader.formats import megatron
 from shardloader.formats.documents import TokenFormat, describe_flat
-from shardloader.formats.shards import open_reader
+from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.manifest import checksum, read_manifest, write_manifest
+from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.listing import natural_key
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards, natural_key
 from shardloader.formats.storage.naming import is_tar_name
-from shardloader.formats.storage.remote import request
+from shardloader.formats.storage.places import MANIFEST
+from shardloader.formats.storage.remote import is_url, request
 from shardloader.formats.tar.reader import TarReader, saved_index_name
+from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import verify_files
 from shardloader.prep.recognition import Recognized, recognize, with_split_folders
 from shardloader.prep.running import Threads, progress_bar
@@ -39,7 +42,7 @@ def with_splits(sources: Sequence[str]) -> list[str]:
     found = []
     for source in sources:
         inside = [Path(source, name) for name in owned_names(Path(source))]
-        whole = not Path(source, formats.INCOMPLETE).exists()
+        whole = not Path(source, INCOMPLETE).exists()
         found += [str(path) for path in inside if whole and not path.suffix] or [source]
     return found
 
@@ -77,10 +80,10 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verification
 
 def listed_shards(sources: Sequence[str], found: Recognized) -> list[ShardFile]:
     if found.kind != "tokens":
-        return found.shards or formats.list_shards(sources)
+        return found.shards or list_shards(sources)
     # As a folder of shards, it would have had only those token files that its manifest lists.
     known = found.shards and not any(shard.as_tokens for shard in found.shards)
-    return found.shards if known else formats.list_shards(sources, formats.TOKEN_SUFFIXES)
+    return found.shards if known else list_shards(sources, TOKEN_SUFFIXES)
 
 
 def _problem(shard: ShardFile) -> str | None:
@@ -108,8 +111,8 @@ def _difference(path: str, expected_size: int, expected_checksum: str) -> str | 
 
 
 def _measure(path: str) -> tuple[int, str]:
-    if not formats.is_url(path):
-        return os.path.getsize(path), formats.checksum(path)
+    if not is_url(path):
+        return os.path.getsize(path), checksum(path)
     # Past the download cache, which would vouch for its own copy instead of the server's.
     with NamedTemporaryFile() as copy:
         request(path, lambda system, inner: system.get_file(inner, copy.name))
@@ -134,11 +137,11 @@ def index(
     It describes every field, since a loader takes a field that it leaves out for missing.
     """
     path, found = local_folder(folder), found or Recognized("shards")
-    if (path / formats.INCOMPLETE).exists():
+    if (path / INCOMPLETE).exists():
         raise DataError(f"{folder}: its writing has not finished; wait, or run the writing again")
-    if (path / formats.MANIFEST).exists() and _is_foreign(path):
+    if (path / MANIFEST).exists() and _is_foreign(path):
         raise ConfigError(
-            f"{path / formats.MANIFEST}: belongs to another program; rename it, and index again"
+            f"{path / MANIFEST}: belongs to another program; rename it, and index again"
         )
     names = _shard_names(path, found)
     describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
@@ -146,7 +149,7 @@ def index(
         describe = partial(_token_entry, found.form)
     entries = map_shards("indexing", describe, [str(path / name) for name in names], progress)
     infos = dict(zip(names, entries, strict=True))
-    formats.write_manifest(path, infos)
+    write_manifest(path, infos)
     current = {path / saved_index_name(info.checksum) for info in entries if info.checksum}
     for stale in set(path.glob(saved_index_name(":*"))) - current:
         stale.unlink()
@@ -156,7 +159,7 @@ def index(
 def _is_foreign(folder: Path) -> bool:
     """Whether the manifest is another program's. A newer one of ours is an error."""
     try:
-        return formats.read_manifest(folder) is None
+        return read_manifest(folder) is None
     except DataError as error:
         if "damaged" not in str(error):
             raise
@@ -170,7 +173,7 @@ def _shard_names(folder: Path, found: Recognized) -> list[str]:
         return [shard.name for shard in shards if os.path.exists(shard.path)]
     except DataError:  # such as a damaged manifest
         files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
-        choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in formats.TOKEN_SUFFIXES]
+        choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in TOKEN_SUFFIXES]
         if found.kind != "tokens":
             choices = [is_shard, lambda path: is_tar_name(path.name), *choices]
         for wanted in choices:
@@ -180,12 +183,12 @@ def _shard_names(folder: Path, found: Recognized) -> list[str]:
 
 
 def _token_entry(form: TokenFormat, path: str) -> ShardInfo:
-    return replace(describe_flat(path, form), checksum=formats.checksum(path))
+    return replace(describe_flat(path, form), checksum=checksum(path))
 
 
 def _entry(options: ReadOptions, path: str) -> ShardInfo:
     try:
-        info = formats.describe(path, options, lengths=True)
+        info = describe(path, options, lengths=True)
     except DataError as error:
         cause, _, advice = str(error).rpartition("; ")
         if "fields" not in advice:
@@ -193,14 +196,14 @@ def _entry(options: ReadOptions, path: str) -> ShardInfo:
         raise DataError(
             f"{cause}; a manifest describes all fields, so load this folder without one"
         ) from None
-    checksum, index_file = formats.checksum(path), None
-    if not path.lower().endswith(formats.SUFFIXES):
+    digest, index_file = checksum(path), None
+    if not path.lower().endswith(SUFFIXES):
         with open_reader(path, options) as reader:
             if isinstance(reader, megatron.MegatronReader):
                 index_file = _measure(str(megatron.index_path(path)))
             if isinstance(reader, TarReader):
-                saved = Path(path).parent / saved_index_name(checksum)
+                saved = Path(path).parent / saved_index_name(digest)
                 saved.parent.mkdir(exist_ok=True)
                 with atomic_file(saved) as file:
                     reader.index.write(file)
-    return replace(info, checksum=checksum, index_file=index_file)
+    return replace(info, checksum=digest, index_file=index_file)

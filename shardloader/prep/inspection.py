@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shardloader import formats
 from shardloader.columns import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.documents import TokenFormat, describe_flat
-from shardloader.formats.shards import open_reader
+from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.naming import is_tar_name, partitions
 from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
 from shardloader.prep.checking import listed_shards, map_shards, with_splits
@@ -193,7 +192,7 @@ def _describe(options: ReadOptions, shard: ShardFile) -> ShardInfo:
         ragged = {name for name, kind in info.schema.items() if kind.kind == "ragged"}
         if ragged <= info.lengths.keys():
             return info
-    return formats.describe(shard.path, options, lengths=True)
+    return describe(shard.path, options, lengths=True)
 
 
 def _histogram(infos: list[ShardInfo], name: str) -> tuple[Ints, Ints]:

@@ -10,9 +10,9 @@ from uuid import uuid4
 
 import pyarrow as pa
 
-from shardloader import formats
 from shardloader.columns import FieldType, Ints
 from shardloader.errors import DataError
+from shardloader.formats.manifest import read_manifest
 from shardloader.prep import saved
 from shardloader.prep.encode.classes import Labels, clean, in_order
 from shardloader.prep.encode.encoder import Encoder
@@ -216,7 +216,7 @@ class Pipeline:
         self, out: Path, ready: Tokenizing | None, truncated: dict[str, int], dropped: int = 0
     ) -> Prepared:
         manifests = {
-            name: list((formats.read_manifest(out / name) or {}).values())
+            name: list((read_manifest(out / name) or {}).values())
             for name in self.layout.split or [""]
         }
         rows = {name: sum(info.rows for info in infos) for name, infos in manifests.items()}

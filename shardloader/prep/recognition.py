@@ -11,15 +11,15 @@ from typing import Literal
 
 import numpy as np
 
-from shardloader import formats
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ShardFile
 from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
+from shardloader.formats.info import ShardFile
+from shardloader.formats.storage.listing import SUFFIXES, list_shards
 from shardloader.formats.storage.naming import are_splits, is_tar_name
-from shardloader.formats.storage.places import locate
-from shardloader.formats.tokens import has_llm_c_header
+from shardloader.formats.storage.places import MANIFEST, locate
+from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 
 _TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own, which are the same on every host
 _MEDIA = {suffix: kind.partition("/")[0] for suffix, kind in _TYPES.items()} | {
@@ -52,7 +52,7 @@ def recognize(
     if all(map(_indexed_as_files, sources)):
         return Recognized("files")
     try:
-        shards = formats.list_shards(sources)
+        shards = list_shards(sources)
     except ConfigError:
         return _without_shards(sources)
     except DataError:
@@ -93,14 +93,14 @@ def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:
 
 def _without_shards(sources: Sequence[str]) -> Recognized:
     with suppress(ConfigError, DataError):
-        shards = formats.list_shards(sources, formats.TOKEN_SUFFIXES)
+        shards = list_shards(sources, TOKEN_SUFFIXES)
         if _is_llm_c(shards[0]):
             return Recognized("tokens", shards)
     with suppress(ConfigError, DataError):
         listings = list_files(sources)
         suffixes = suffix_counts(listings)
         nested = any(listing.tree.counts[1:].any() for listing in listings)
-        holds_shards = any(s in (*formats.SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)
+        holds_shards = any(s in (*SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)
         if not holds_shards and (nested or any(map(medium, suffixes))):
             return Recognized("files")
     return Recognized("shards")
@@ -109,7 +109,7 @@ def _without_shards(sources: Sequence[str]) -> Recognized:
 def _indexed_as_files(source: str) -> bool:
     place, path = locate(source)
     with suppress(OSError):
-        kinds = (place.kind(place.join(path, name)) for name in (LISTING, formats.MANIFEST))
+        kinds = (place.kind(place.join(path, name)) for name in (LISTING, MANIFEST))
         return next(kinds) == "file" and next(kinds) is None
     return False
 
@@ -123,5 +123,5 @@ def _is_llm_c(shard: ShardFile) -> bool:
 def _describes_itself(path: str, header_bytes: int) -> bool:
     """Whether a token file has the header of NumPy or llm.c."""
     with suppress(ConfigError, DataError):
-        return bool(header_bytes and formats.describe_tokens(path, None, 0))
+        return bool(header_bytes and describe_tokens(path, None, 0))
     return False

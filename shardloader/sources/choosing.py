@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardloader.arguments import whole_number
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
-from shardloader.formats import ReadOptions
+from shardloader.formats.info import ReadOptions
 from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from shardloader.columns import Column, Ints, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
-from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import some_of
+from shardloader.formats.info import ReadOptions, ShardInfo, some_of
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Mask
 from shardloader.sources.corpus import UNREAD, Corpus

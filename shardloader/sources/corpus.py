@@ -13,8 +13,7 @@ import numpy as np
 
 from shardloader.columns import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import some_of, warn
+from shardloader.formats.info import ReadOptions, ShardInfo, some_of, warn
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix

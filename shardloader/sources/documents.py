@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardloader import formats
 from shardloader.arguments import whole_number
 from shardloader.columns import Column, FieldType, cast_column
-from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
+from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.sources.kinds import Paths, checked_dtype
 from shardloader.sources.shard import Shard, ShardSource
 
@@ -53,7 +54,7 @@ class Documents(ShardSource):
     def _shards(self) -> list[Shard]:
         form = TokenFormat(self.eos, self.dtype, self.header_bytes)
         shards: list[Shard] = []
-        for file in formats.list_shards(self.source, formats.TOKEN_SUFFIXES):
+        for file in list_shards(self.source, TOKEN_SUFFIXES):
             shard, entry = DocumentShard(file.path, file.name, None, form), file.as_tokens
             shards.append(shard.knowing(entry) if entry and form.agrees_with(entry) else shard)
         return shards

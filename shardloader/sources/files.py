@@ -10,11 +10,10 @@ import numpy as np
 
 from shardloader.columns import Column, DenseColumn, FieldType, Ints
 from shardloader.errors import ConfigError
-from shardloader.formats import ReadOptions, ShardInfo
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.tree import EVERY_FILE, Patterns
-from shardloader.formats.info import cut_evenly, some_of, warn
+from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.naming import are_splits
 from shardloader.memory import FileStamp

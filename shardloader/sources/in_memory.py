@@ -15,11 +15,10 @@ from shardloader import pickles
 from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, chain
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import even_blocks
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps
-from shardloader.formats.shards import blaming
+from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.content import SMALL_BYTES
 from shardloader.formats.write.flat import flatten
 from shardloader.memory import FileStamp

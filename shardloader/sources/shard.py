@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from shardloader import formats
 from shardloader.columns import Column, FieldType
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import even_blocks, some_of, warn
-from shardloader.formats.shards import blaming
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of, warn
+from shardloader.formats.shards import describe, read
 from shardloader.formats.storage import naming
+from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.listing import list_shards
 from shardloader.memory import FileStamp
 from shardloader.sources.conversions import partition_column
 
@@ -70,7 +70,7 @@ class FileShard(Shard):
             return self
         if found := naming.partitions(self.path):
             options = replace(options, optional=tuple(found))
-        return replace(self, info=formats.describe(self.path, options, lengths))
+        return replace(self, info=describe(self.path, options, lengths))
 
     def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
         if not (found := naming.partitions(self.path)):
@@ -85,13 +85,13 @@ class FileShard(Shard):
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         if not (self.types and self.info):
-            return formats.read(self.path, start, stop, options, self.info)
+            return read(self.path, start, stop, options, self.info)
         wanted = {name: self.types[name] for name in options.choose(self.types)}
         constants = self.partitions(wanted)
         stored = tuple(name for name in wanted if name not in constants)
         changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
         own = replace(options, fields=stored, types=changed)
-        columns = formats.read(self.path, start, stop, own, self.info)
+        columns = read(self.path, start, stop, own, self.info)
         with blaming(self.path):
             for name, text in constants.items():
                 fill = options.fill.get(name)
@@ -161,9 +161,9 @@ class PairedShard(Shard):
 def _described_member(name: str, member: FileShard, options: ReadOptions) -> FileShard:
     """Described, with its one field as its whole schema."""
     try:
-        info = member.info or formats.describe(member.path, replace(options, fields=(name,)))
+        info = member.info or describe(member.path, replace(options, fields=(name,)))
     except ConfigError:
-        info = formats.describe(member.path, replace(options, fields=None))
+        info = describe(member.path, replace(options, fields=None))
     schema = info.schema
     if name not in schema and len(schema) != 1:
         raise ConfigError(
@@ -203,5 +203,5 @@ def file_shards(source: object) -> list[Shard]:
 
 
 def _files(source: object) -> list[FileShard]:
-    files = formats.list_shards(source)  # type: ignore[arg-type]
+    files = list_shards(source)  # type: ignore[arg-type]
     return [FileShard(file.path, file.name, file.info, file.partitioned) for file in files]

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardloader import formats
 from shardloader.arguments import whole_number
 from shardloader.columns import Column, DenseColumn, FieldType, cast
-from shardloader.formats import ReadOptions, ShardInfo
-from shardloader.formats.info import even_blocks
-from shardloader.formats.shards import blaming
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
+from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.sources.kinds import Paths, checked_dtype
 from shardloader.sources.shard import Shard, ShardSource
 
@@ -52,7 +52,7 @@ class Tokens(ShardSource):
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
     def _shards(self) -> list[Shard]:
-        files = formats.list_shards(self.source, formats.TOKEN_SUFFIXES)
+        files = list_shards(self.source, TOKEN_SUFFIXES)
         return [TokenShard(file.path, file.name, None, self) for file in files]
 
 
@@ -66,7 +66,7 @@ class TokenShard(Shard):
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         tokens = self.tokens
-        count, dtype, size = formats.describe_tokens(self.path, tokens.dtype, tokens.header_bytes)
+        count, dtype, size = describe_tokens(self.path, tokens.dtype, tokens.header_bytes)
         rows = max((count - tokens.length) // (tokens.stride or 1) + 1, 0)
         schema, nbytes = (
             {"tokens": FieldType("dense", dtype, (tokens.length,))},
@@ -85,7 +85,7 @@ class TokenShard(Shard):
             stamp.check()
         tokens, stride = self.tokens, self.tokens.stride or 1
         end = (stop - 1) * stride + tokens.length
-        run = formats.read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
+        run = read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
         if self.cast_to is not None:
             with blaming(self.path):
                 run = cast(run, self.cast_to, "tokens")

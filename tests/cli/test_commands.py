@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardloader import formats
 from shardloader.cli import main
+from shardloader.formats.manifest import read_manifest
 from shardloader.prep import prepare
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "prepare_shards.py"
@@ -77,7 +77,7 @@ def test_the_command_the_script_and_the_function_write_the_same_files(run):
 
 def test_inputs_are_paired_by_name_unless_the_name_is_a_file(run):
     assert run("prep src=a.txt tgt=a.txt --out pairs --split train=0.9,val=0.1 -q") == (0, "", "")
-    info = formats.read_manifest("pairs/val")["shard-00000.npz"]
+    info = read_manifest("pairs/val")["shard-00000.npz"]
     assert (list(info.schema), info.rows) == (["src", "tgt"], 50)
     Path("lang=en.txt").write_text("one\n")
     assert "1 row in 1 shard" in run("prep lang=en.txt --out odd")[1]

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
-from shardloader.formats import ReadOptions, describe, read
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
 from shardloader.formats.storage import remote
 
 

@@ -12,15 +12,11 @@ from hypothesis import strategies as st
 
 from shardloader.columns import DenseColumn, RaggedColumn, as_column, chain
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import (
-    ReadOptions,
-    columns_from_arrow,
-    describe,
-    list_shards,
-    read,
-    write_npz,
-    write_parquet,
-)
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.tables import columns_from_arrow, write_parquet
+from shardloader.formats.write.npz import write_npz
 from shardloader.memory import file_origin
 
 FORMS = ["parquet", "file", "stream", "file-zstd", "stream-lz4"]
@@ -236,8 +232,9 @@ def test_written_shards_read_back_and_repeat_their_bytes(tmp_path, rows_of, writ
 def test_numpy_files_are_read_without_pyarrow_or_fsspec(tmp_path):
     np.save(tmp_path / "a.npy", [1])
     code = (
-        "import sys; from shardloader import formats as f;"
-        "f.read(f.list_shards(sys.argv[1])[0].path, 0, 1, f.ReadOptions());"
+        "import sys; from shardloader.formats import info, shards;"
+        "from shardloader.formats.storage.listing import list_shards;"
+        "shards.read(list_shards(sys.argv[1])[0].path, 0, 1, info.ReadOptions());"
         "print({'pyarrow', 'fsspec'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"set()"
@@ -257,9 +254,11 @@ rows = d.Dataset.from_dict({
 d.DatasetDict(train=rows, test=rows).save_to_disk(sys.argv[1], num_shards={"train": 2, "test": 1})
 d.load_from_disk(sys.argv[1] + "/train").map(lambda row: {"label": 0})
 
-from shardloader import formats
-path = formats.list_shards(sys.argv[1] + "/test")[0].path
-print(*formats.describe(path, formats.ReadOptions()).schema.values(), sep=";")
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe
+from shardloader.formats.storage.listing import list_shards
+path = list_shards(sys.argv[1] + "/test")[0].path
+print(*describe(path, ReadOptions()).schema.values(), sep=";")
 """
 
 

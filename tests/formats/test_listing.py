@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, ShardWriter, list_shards, read
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import read
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.write.writer import ShardWriter
 
 
 def touch(folder, *names):

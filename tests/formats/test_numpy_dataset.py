@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import NumpyDataset
+from shardloader.formats.numpy_dataset import NumpyDataset
 
 
 def test_an_npy_gives_its_rows(tmp_path):

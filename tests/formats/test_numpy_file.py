@@ -10,7 +10,8 @@ from hypothesis.extra import numpy as arrays
 
 from shardloader.columns import FieldType
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import ReadOptions, describe, read
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
 from shardloader.memory.mapping import file_origin
 
 

@@ -13,19 +13,13 @@ import pytest
 
 from shardloader.columns import DenseColumn
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import (
-    INCOMPLETE,
-    ReadOptions,
-    ShardWriter,
-    describe,
-    describe_tokens,
-    list_shards,
-    local_copy,
-    read,
-    read_tokens,
-    write_npz,
-    write_parquet,
-)
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, local_copy, read
+from shardloader.formats.storage.listing import INCOMPLETE, list_shards
+from shardloader.formats.tables import write_parquet
+from shardloader.formats.tokens import describe_tokens, read_tokens
+from shardloader.formats.write.npz import write_npz
+from shardloader.formats.write.writer import ShardWriter
 from shardloader.memory import file_origin, recording_files
 from shardloader.prep.checking import verify
 
@@ -149,11 +143,13 @@ def test_a_changed_remote_file_and_a_cut_cached_one_are_fetched_again(web, downl
 
 READ_ALL = """
 import sys
-from shardloader import formats as f
-shards = f.list_shards(sys.argv[1])
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import read
+from shardloader.formats.storage.listing import list_shards
+shards = list_shards(sys.argv[1])
 print(flush=True)
 sys.stdin.read()
-print(sum(f.read(s.path, 0, s.info.rows, f.ReadOptions(), s.info)["x"].array.sum() for s in shards))
+print(sum(read(s.path, 0, s.info.rows, ReadOptions(), s.info)["x"].array.sum() for s in shards))
 """
 
 

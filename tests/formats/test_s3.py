@@ -11,14 +11,11 @@ import shardloader as sl
 from shardloader.cli import main
 from shardloader.columns import DenseColumn
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import (
-    ReadOptions,
-    ShardWriter,
-    describe,
-    list_shards,
-    read,
-    write_parquet,
-)
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.tables import write_parquet
+from shardloader.formats.write.writer import ShardWriter
 
 pytestmark = pytest.mark.extras
 

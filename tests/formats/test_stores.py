@@ -13,8 +13,11 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import DataError, RefusedError, redacted
-from shardloader.formats import ReadOptions, describe_tokens, list_shards, read, read_tokens
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import read
+from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.storage.remote import details
+from shardloader.formats.tokens import describe_tokens, read_tokens
 
 
 @pytest.fixture
@@ -223,14 +226,16 @@ def test_the_hub_is_asked_once_a_folder_and_a_changed_file_is_read_again(web, an
     source = """
         import sys
         from concurrent.futures import ThreadPoolExecutor
-        from shardloader import formats
+        from shardloader.formats.info import ReadOptions
+        from shardloader.formats.storage.listing import list_shards
+        from shardloader.formats.shards import read
 
         def value(shard):
-            return int(formats.read(shard.path, 0, 1, formats.ReadOptions())["data"].array[0])
+            return int(read(shard.path, 0, 1, ReadOptions())["data"].array[0])
 
         for _ in sys.stdin:
             with ThreadPoolExecutor(4) as pool:
-                print(*pool.map(value, formats.list_shards("hf://datasets/a/b")), flush=True)
+                print(*pool.map(value, list_shards("hf://datasets/a/b")), flush=True)
     """
     settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     settings |= {"HF_ENDPOINT": web.url, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(web.root)}

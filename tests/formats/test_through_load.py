@@ -9,7 +9,8 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import DataError
-from shardloader.formats import ReadOptions, describe
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe
 
 ROWS = 3000
 LENGTHS = np.arange(ROWS) % 50

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import shardloader as sl
 from shardloader.cli import main
 from shardloader.errors import CheckpointError, ConfigError, DataError
-from shardloader.formats import ReadOptions, describe, documents, info, read
+from shardloader.formats import documents, info
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
 from shardloader.memory.mapping import file_origin
 from shardloader.sources import documents as source
 

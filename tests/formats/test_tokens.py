@@ -6,7 +6,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import describe_tokens, read_tokens
+from shardloader.formats.tokens import describe_tokens, read_tokens
 from shardloader.memory.mapping import file_origin
 
 TOKENS = np.arange(60_000, dtype="u2")

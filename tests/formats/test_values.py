@@ -16,9 +16,9 @@ import pytest
 import shardloader as sl
 from shardloader.columns import ObjectColumn
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.formats import write_parquet
 from shardloader.formats.arrow.columns import arrow_errors
-from shardloader.formats.shards import blaming
+from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.tables import write_parquet
 from shardloader.prep.checking import index
 
 SUFFIXES = pytest.mark.parametrize("suffix", ["parquet", "arrow", "arrows"])
@@ -252,20 +252,21 @@ def test_nesting_has_a_limit_in_reading_and_in_writing(tmp_path, write, loaded):
 SHORTAGE = """
 import resource, sys
 import shardloader as sl
-from shardloader import formats
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
 from shardloader.errors import RefusedError
 import pyarrow.parquet, pyarrow.compute, psutil
 
 path, what = sys.argv[1:]
-options = formats.ReadOptions(max_bytes=1 << 40)
-formats.describe(path, options)
+options = ReadOptions(max_bytes=1 << 40)
+describe(path, options)
 if what == "descriptors":
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
 else:
     room = psutil.Process().memory_info().vms + (16 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (room, room))
 try:
-    formats.read(path, 0, 64, options)
+    read(path, 0, 64, options)
 except RefusedError as error:
     print(error)
 """

@@ -8,16 +8,14 @@ from hypothesis import strategies as st
 
 from shardloader.columns import FieldType, as_column
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import (
-    ReadOptions,
-    ShardWriter,
-    checksum,
-    describe,
-    list_shards,
-    write_npz,
-)
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.manifest import checksum
 from shardloader.formats.numpy.archive import read_directory
+from shardloader.formats.shards import describe
 from shardloader.formats.storage.content import MemoryContent
+from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.write.npz import write_npz
+from shardloader.formats.write.writer import ShardWriter
 
 ROWS = st.lists(
     st.fixed_dictionaries(

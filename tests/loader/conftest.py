@@ -3,7 +3,9 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.formats import ReadOptions, describe, write_manifest
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.manifest import write_manifest
+from shardloader.formats.shards import describe
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from shardloader import formats
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
+from shardloader.formats.storage.listing import list_shards
 from shardloader.prep import prepare
 from shardloader.prep.read import chunk
 
@@ -12,19 +14,19 @@ from shardloader.prep.read import chunk
 def stored():
     """Reads a folder of shards as {field: list of plain values}."""
 
-    def read(folder):
+    def stored(folder):
         fields = {}
-        for shard in formats.list_shards(folder):
-            options = formats.ReadOptions()
-            rows = formats.describe(shard.path, options).rows
-            for name, column in formats.read(shard.path, 0, rows, options).items():
+        for shard in list_shards(folder):
+            options = ReadOptions()
+            rows = describe(shard.path, options).rows
+            for name, column in read(shard.path, 0, rows, options).items():
                 values = [
                     v.tolist() if isinstance(v, np.ndarray | np.generic) else v for v in column
                 ]
                 fields.setdefault(name, []).extend(values)
         return fields
 
-    return read
+    return stored
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import INCOMPLETE
+from shardloader.formats.storage.listing import INCOMPLETE
 from shardloader.prep import prepare
 
 LINES = ["a", "b", "c", "d"]

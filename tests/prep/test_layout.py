@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardloader import formats
+from shardloader.formats.manifest import read_manifest
 from shardloader.prep import prepare
 from shardloader.prep.read import chunk
 from shardloader.prep.write import shuffling
@@ -51,9 +51,9 @@ def test_a_shuffle_on_disk_equals_one_in_memory_and_mixes_all_shards(rows_of, mo
 )
 def test_shards_are_cut_by_rows_or_bytes(write, tmp_path, small_chunks, size, rows):
     corpus = prepare(write("a.csv", NUMBERS), tmp_path / "out", fields="n", shard_size=size)
-    assert [info.rows for info in formats.read_manifest(corpus.folder).values()] == rows
+    assert [info.rows for info in read_manifest(corpus.folder).values()] == rows
 
 
 def test_a_row_larger_than_a_shard_is_a_shard_of_its_own(write, tmp_path):
     corpus = prepare(write("a.txt", f"a\n{'b' * 99}\nc\nd\n"), tmp_path / "out", shard_size="50B")
-    assert [info.rows for info in formats.read_manifest(corpus.folder).values()] == [1, 1, 2]
+    assert [info.rows for info in read_manifest(corpus.folder).values()] == [1, 1, 2]

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from shardloader import formats
 from shardloader.errors import ConfigError, DataError, ShardloaderError
+from shardloader.formats.storage.listing import list_shards
 from shardloader.prep import prepare
 from shardloader.prep.write.staging import Staging
 
@@ -42,7 +42,7 @@ def test_after_a_kill_nothing_loads_and_the_same_call_finishes_the_job(source, t
     assert killed.returncode == -signal.SIGKILL
     for place in (out, out / "a", out / "*", out / "**" / "*.npz"):
         with pytest.raises(ShardloaderError):
-            formats.list_shards(place)
+            list_shards(place)
     first = next(out.rglob("a/shard-00000.npz")).stat()
 
     prepare(source, out, **options)

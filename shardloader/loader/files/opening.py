@@ -9,7 +9,7 @@ from shardloader.collate.file_window import Context, FileWindow, Loaded
 from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Keep, SharedValue, call_seeded, generators_kept, section
-from shardloader.formats import NumpyDataset
+from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.memory import FileWatch, file_origin, guard, read_ahead, recording_files, stamps
 from shardloader.memory.mapping import watched_mappings
 from shardloader.ordering import derive_seed

@@ -16,7 +16,7 @@ import numpy as np
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Future, SharedValue, call_seeded, generators_kept, ordered_map
-from shardloader.formats import read_manifest
+from shardloader.formats.manifest import read_manifest
 from shardloader.loader.engine.cache import Cache
 from shardloader.loader.engine.job import Counts, Job, Opened, Planner
 from shardloader.loader.engine.options import Options

@@ -15,7 +15,7 @@ from shardloader.collate.fields import (
     column_type,
 )
 from shardloader.collate.parts import Context
-from shardloader.formats import ReadOptions
+from shardloader.formats.info import ReadOptions
 from shardloader.loader.engine.options import Options
 from shardloader.loader.shards.measures import resolve_by
 from shardloader.loader.shards.opening import OpenedSource

@@ -12,9 +12,8 @@ import numpy as np
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.execution import Future
-from shardloader.formats import ReadOptions
 from shardloader.formats.histograms import unpack_small
-from shardloader.formats.info import collector_paused
+from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.loader.engine.workers import Workers
 from shardloader.loader.shards.describing import describe_all, guarded_task, label, task_size
 from shardloader.memory import guard

@@ -12,7 +12,7 @@ from shardloader.collate.fields import Field, casts, fills, stored_names
 from shardloader.collate.items import Fetcher
 from shardloader.columns import Ints
 from shardloader.errors import ConfigError
-from shardloader.formats import ReadOptions
+from shardloader.formats.info import ReadOptions
 from shardloader.ordering import derive_seed
 from shardloader.sources.choosing import base_of, choice_of
 from shardloader.sources.column_functions import ColumnFunction, StoredFields

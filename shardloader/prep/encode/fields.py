@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader import formats
 from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, cast
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats.tables import columns_from_arrow
 from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.survey import FieldSummary
 from shardloader.prep.read.chunk import is_blank, no_value, shown
@@ -68,7 +68,7 @@ class FieldPlan:
             fill = {} if self.fill is None else {self.name: self._item_fill(values.type)}
             if is_list(values.type):
                 values = self._with_even_items(values)
-            column = formats.columns_from_arrow(pa.table({self.name: values}), fill=fill)[self.name]
+            column = columns_from_arrow(pa.table({self.name: values}), fill=fill)[self.name]
         if column.type.kind == "object":
             raise DataError(
                 "a shard stores numbers, even arrays of them and text, and this is none of those; "

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.ipc
 import pyarrow.parquet
 
-from shardloader import formats
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError, ShardloaderError
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.shards import describe, read
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
 from shardloader.prep.read.text import InputFile
@@ -118,18 +119,18 @@ def _decode_names(fields: Any) -> None:
 
 
 def read_numpy(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
-    options = formats.ReadOptions(allow_pickle=reading.allow_pickle)
+    options = ReadOptions(allow_pickle=reading.allow_pickle)
     try:
-        names = tuple(formats.describe(source.path, options).schema)
+        names = tuple(describe(source.path, options).schema)
     except ShardloaderError:
         if not reading.fields:
             raise
         names = reading.fields  # the members that were not chosen may be at fault
     options = replace(options, fields=tuple(filter(reading.wants, names)))
-    info = formats.describe(source.path, options)
+    info = describe(source.path, options)
     step = _rows_a_chunk(info.rows, info.data_bytes)
     for first, last in pairwise([0, *accumulate(info.blocks)]):
-        block = formats.read(source.path, first, last, options)
+        block = read(source.path, first, last, options)
         advance(info.file_bytes * (last - first) // max(info.rows, 1))
         for start in range(0, last - first, step):
             stop = min(start + step, last - first)

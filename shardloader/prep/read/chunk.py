@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column
 from shardloader.errors import DataError
-from shardloader.formats import columns_from_arrow
+from shardloader.formats.tables import columns_from_arrow
 from shardloader.prep.settings import Reading, fold
 
 CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard

@@ -12,10 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardloader import formats
 from shardloader.errors import ConfigError, DataError, redacted
-from shardloader.formats.storage.listing import natural_key, split_pattern
-from shardloader.formats.storage.places import locate
+from shardloader.formats.shards import local_copy
+from shardloader.formats.storage.listing import (
+    INCOMPLETE,
+    SUFFIXES,
+    list_shards,
+    natural_key,
+    split_pattern,
+)
+from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.storage.remote import is_http
 from shardloader.prep import saved
 from shardloader.prep.read.aligned import read_aligned
@@ -48,7 +54,7 @@ _UNREADABLE = {
 }
 # What we, and Hugging Face `datasets`, keep beside shards. None of it is data.
 _MARKS_OF_A_CORPUS = frozenset(
-    {formats.MANIFEST, formats.INCOMPLETE, saved.RECORD, "dataset_info.json", "dataset_dict.json"}
+    {MANIFEST, INCOMPLETE, saved.RECORD, "dataset_info.json", "dataset_dict.json"}
 )
 _BESIDE_SHARDS = _MARKS_OF_A_CORPUS.union(
     {saved.VOCABULARY, saved.CLASSES, saved.TOKENIZER, "state.json"}
@@ -182,9 +188,7 @@ def _in_folder(folder: str, paths: list[str], warn: bool) -> list[str]:
     passed = _BESIDE_SHARDS if marks else ()
     files = [path for path, name in names.items() if name not in passed and not _ABOUT.match(name)]
     found = [path for path in files if _named_format(names[path])]
-    if formats.INCOMPLETE in marks or (
-        marks and (not found or any(map(_is_shard, names.values())))
-    ):
+    if INCOMPLETE in marks or (marks and (not found or any(map(_is_shard, names.values())))):
         return _shards(folder)
     kinds = sorted({str(_named_format(names[path])) for path in found})
     if len(kinds) != 1:
@@ -199,11 +203,11 @@ def _in_folder(folder: str, paths: list[str], warn: bool) -> list[str]:
 
 
 def _shards(source: str) -> list[str]:
-    return [shard.path for shard in formats.list_shards(source)]
+    return [shard.path for shard in list_shards(source)]
 
 
 def _is_shard(name: str) -> bool:
-    return name.lower().endswith(formats.SUFFIXES)
+    return name.lower().endswith(SUFFIXES)
 
 
 def _base_name(path: str) -> str:
@@ -213,7 +217,7 @@ def _base_name(path: str) -> str:
 
 def _local(name: str, copy: Path, stack: ExitStack) -> str:
     if "://" in name:
-        return str(stack.enter_context(formats.local_copy(name)))
+        return str(stack.enter_context(local_copy(name)))
     if name != "-" and os.path.isfile(name):
         return name
     # A pipe can be read only once.

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shardloader import formats
 from shardloader.columns import FieldType
-from shardloader.formats.write.npz import describe_written
+from shardloader.formats.info import ShardInfo
+from shardloader.formats.manifest import write_manifest
+from shardloader.formats.tables import write_parquet
+from shardloader.formats.write.npz import describe_written, write_npz
 from shardloader.prep.encode.packing import row_bytes, unpack
 from shardloader.prep.settings import Layout
 
@@ -20,7 +22,7 @@ class FolderWriter:
         self._limit, self._in_bytes = layout.shard_limit()
         self._held: list[pa.Table] = []
         self._size = 0
-        self.written: dict[str, formats.ShardInfo] = {}
+        self.written: dict[str, ShardInfo] = {}
         while (path := self._next_path()).exists():  # from an interrupted run
             self.written[path.name] = describe_written(path)
 
@@ -47,7 +49,7 @@ class FolderWriter:
     def finish(self, schema: dict[str, FieldType]) -> None:
         if self._held:
             self._flush(schema)
-        formats.write_manifest(self._folder, self.written)
+        write_manifest(self._folder, self.written)
 
     def _next_path(self) -> Path:
         return self._folder / f"shard-{len(self.written):05d}.{self._format}"
@@ -56,6 +58,6 @@ class FolderWriter:
         columns = unpack(pa.concat_tables(self._held), schema)
         self._held, self._size = [], 0
         pa.default_memory_pool().release_unused()  # or the pool creeps up over many shards
-        write = formats.write_parquet if self._format == "parquet" else formats.write_npz
+        write = write_parquet if self._format == "parquet" else write_npz
         path = self._next_path()
         self.written[path.name] = write(path, columns)

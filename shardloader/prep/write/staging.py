@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats import INCOMPLETE, MANIFEST, SUFFIXES
 from shardloader.formats.storage.atomic import atomic_file
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
+from shardloader.formats.storage.places import MANIFEST
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
 
