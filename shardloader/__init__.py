@@ -143,8 +143,17 @@ def __getattr__(name: str) -> Any:
     home = next((home for home, names in _HOMES.items() if name in names.split()), "samplers")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
     if home not in ("errors", "samplers"):  # those two are public themselves
-        value.__module__ = __name__  # which is what pickles will hold
+        _publish_imported()
     return value
+
+
+def _publish_imported() -> None:
+    """A loader makes a `Field` or a `Rows` itself, though the user may never have named them."""
+    from shardloader.pickles import publish
+
+    for home, names in _HOMES.items():
+        if home != "errors" and (module := sys.modules.get(f"{__name__}.{home}")):
+            publish(__name__, map(vars(module).get, names.split()))
 
 
 def __dir__() -> list[str]:

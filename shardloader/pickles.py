@@ -5,12 +5,13 @@ so do the arguments or attributes of what it stands for, unless `VERSION` is rai
 converts them.
 """
 
+import copyreg
 import importlib
 import io
 import marshal
 import pickle
-from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -20,6 +21,7 @@ from shardloader.errors import CheckpointError
 VERSION = 1
 #: Where each name is defined today.
 HOMES = {
+    "instance": "pickles:blank_instance",
     "pipe": "pipes.pipe:blank",
     "cursor": "pipes.cursor:reopen",
     "packed": "pipes.packing:unpack",
@@ -89,13 +91,15 @@ _NAMES = {f"shardloader.{home}": name for name, home in HOMES.items()}
 
 def find(name: str, version: int = VERSION) -> Any:
     """The class or function that a pickle of this format version means by `name`."""
-    if version > VERSION or name not in HOMES:
+    module, _, attribute = name.rpartition(".")
+    if version <= VERSION and name in HOMES:
+        module, attribute = f"shardloader.{HOMES[name]}".split(":")
+    elif version > VERSION or not name.startswith("shardloader."):
         raise CheckpointError(
             f"the pickle is from a newer shardloader: it holds {name!r} in format version "
             f"{version}, and this one reads version {VERSION}; upgrade shardloader"
         )
-    module, attribute = HOMES[name].split(":")
-    return getattr(importlib.import_module(f"shardloader.{module}"), attribute)
+    return getattr(importlib.import_module(module), attribute)
 
 
 def rebuild(name: str, version: int, *args: Any) -> Any:
@@ -107,20 +111,46 @@ def reduced(name: str, *args: Any) -> tuple[Any, ...]:
     return rebuild, (name, VERSION, *args)
 
 
-def publish(module: ModuleType) -> None:
-    """Have every pickler name the classes that a public module exports after that module."""
-    for name in module.__all__:
-        getattr(module, name).__module__ = module.__name__
+def publish(module: str, values: Iterable[Any]) -> None:
+    """Have pickles name these classes and functions after the public module that exports them.
+
+    A class keeps its `__module__`, by which `inspect` finds its source. Its instances get a
+    reducer instead, which every pickler uses.
+    """
+    for value in values:
+        if isinstance(value, FunctionType):
+            value.__module__ = module
+        elif isinstance(value, type) and _home(value) not in _NAMES:
+            _NAMES[_home(value)] = f"{module}.{value.__name__}"
+            copyreg.pickle(value, _reduce_public)
+
+
+def _home(value: Any) -> str:
+    return f"{value.__module__}:{value.__qualname__}"
+
+
+def _reduce_public(value: Any) -> Any:
+    """The instance's own reduction, with its public name in place of its class."""
+    make, args, *rest = value.__reduce_ex__(2)
+    name = _NAMES[_home(type(value))]
+    if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+        return *reduced("instance", name, *args[1:]), *rest
+    return (*reduced(name, *args), *rest) if make is type(value) else (make, args, *rest)
+
+
+def blank_instance(name: str, *args: Any) -> Any:
+    """An instance of a public class, for a pickle to fill."""
+    cls = find(name)
+    return cls.__new__(cls, *args)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, with the names of `HOMES`."""
+    """cloudpickle, with public names and those of `HOMES` for classes and functions."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        named = isinstance(value, type | FunctionType)
-        if named and (name := _NAMES.get(f"{value.__module__}:{value.__qualname__}")):
+        if isinstance(value, type | FunctionType) and (name := _NAMES.get(_home(value))):
             return find, (name, VERSION)
         return super().reducer_override(value)
 

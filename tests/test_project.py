@@ -1,6 +1,7 @@
 """The public names, the code in the docs, and the soak."""
 
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -47,6 +48,14 @@ def test_the_public_names_are_these(name):
     module = importlib.import_module(f"shardloader{name}")
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(getattr(module, public) is not None for public in module.__all__)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_inspect_finds_the_source_of_every_public_name(name):
+    module = importlib.import_module(f"shardloader{name}")
+    for value in (getattr(module, public) for public in module.__all__):
+        source = inspect.getsource(value)
+        assert inspect.ismodule(value) or re.search(rf"(class|def) {value.__name__}\b", source)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

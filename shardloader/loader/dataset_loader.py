@@ -425,9 +425,6 @@ class DatasetLoader:
                 self._cursor.close()
 
 
-DatasetLoader.__module__ = "shardloader"  # which is what pickles will hold
-
-
 class _PassState:
     """A pass that is not open has ended, or has been overtaken."""
 

@@ -10,7 +10,6 @@ from typing import Any
 from shardloader import pickles
 from shardloader.collate import file_window, parts
 from shardloader.collate.assembly import Form
-from shardloader.collate.fields import Field
 from shardloader.columns.kernel import NATIVE
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.options import Options
@@ -19,11 +18,6 @@ from shardloader.loader.files.planner import FileJob
 from shardloader.loader.shards.length_scan import LengthScan
 from shardloader.loader.shards.planner import ShardJob
 from shardloader.loader.steps.job import shard_job
-from shardloader.plan.ranks import Ranks
-from shardloader.plan.recipes import Rows
-
-# A loader makes these itself, so the user may never have asked `shardloader` for them.
-Field.__module__ = Ranks.__module__ = Rows.__module__ = "shardloader"
 
 
 class SavedJob:

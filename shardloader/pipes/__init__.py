@@ -1,5 +1,6 @@
 """Composable stages that can all be pickled and checkpointed, at any moment."""
 
+from shardloader.pickles import publish
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.errors import BufferFullError
 from shardloader.pipes.graphs.graph import Graph, traverse
@@ -26,4 +27,4 @@ __all__ = [
     "traverse",
     "zip",
 ]
-ArraySpec.__module__ = BufferFullError.__module__ = __name__
+publish(__name__, map(globals().get, __all__))

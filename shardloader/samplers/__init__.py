@@ -1,7 +1,5 @@
 """Index arithmetic in NumPy: no I/O, no processes."""
 
-import sys
-
 from shardloader.pickles import publish
 from shardloader.samplers.base import BatchSampler, Sampler
 from shardloader.samplers.bounded_budget import BoundedBudgetSampler
@@ -39,4 +37,4 @@ __all__ = [
     "SortedSampler",
     "SplitSampler",
 ]
-publish(sys.modules[__name__])
+publish(__name__, map(globals().get, __all__))

@@ -62,6 +62,20 @@ def test_every_lasting_name_leads_to_where_it_is_defined():
         assert f"{found.__module__}:{found.__qualname__}" == f"shardloader.{home}"
 
 
+def test_a_public_class_has_its_public_name_under_every_protocol_and_in_a_pipe():
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        data = pickle.dumps(sl.Buckets(8), protocol)
+        assert b"shardloader.Buckets" in data
+        assert b"recipes" not in data
+        assert pickle.loads(data) == sl.Buckets(8)
+    data = pickle.dumps(pipes.iterable([8]).map(sl.Rows))
+    assert not inner_names(data)
+    assert list(pickle.loads(data)) == [sl.Rows(8)]
+    error = pickle.dumps(pipes.BufferFullError("full"))
+    assert not inner_names(error)
+    assert repr(pickle.loads(error)) == "BufferFullError('full')"
+
+
 def test_recipes_sources_samplers_and_batchify_functions(released):
     for name, (value, use) in cases.values(released.folder).items():
         data = pickle.dumps(value)
