@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from shardloader import legacy, pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
+from shardloader.legacy.pipes import upgraded_state
 from shardloader.memory.launch import process_group
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
@@ -407,15 +408,13 @@ def _stop(cursor: Cursor[Any]) -> Any:
 
 def opened_state(state: Any) -> tuple[list[str], State]:
     """The stages' descriptions and the captured cursor, from what `state_dict` gave."""
-    state = state if isinstance(state, dict) else {}
-    if state.get("version", VERSION) not in (1, VERSION):
+    state = upgraded_state(state if isinstance(state, dict) else {})
+    if state.get("version", VERSION) not in range(1, VERSION + 1):
         raise CheckpointError(
             f"the state has version {state['version']!r}, and this shardloader reads version "
             f"{VERSION}; upgrade shardloader"
         )
     found = [value for key, value in state.items() if str(key).startswith("rank ")]
-    if {"stages", "cursor"} <= state.keys():  # version 1
-        found = [(state["stages"], state["cursor"])]
     if "version" not in state or len(found) != 1:
         raise CheckpointError("this is not the state of a pipe: pass what cursor.state_dict() gave")
     stages, captured = found[0]

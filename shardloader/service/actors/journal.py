@@ -8,7 +8,7 @@ from typing import Any
 from shardloader import pickles
 from shardloader.errors import CheckpointError
 
-VERSION = 2  # version 1 differs only in the names that its pickles hold
+VERSION = 2  # earlier versions differ only in their pickles, which `legacy` opens
 # The process of a dispatcher that Ray restarts may take this long to let go of the file.
 _LOCK_SECONDS = 5
 

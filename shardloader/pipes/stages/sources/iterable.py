@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
+from shardloader.legacy.pipes import upgraded_replay
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
@@ -161,14 +162,14 @@ class Source(IterPipe[T]):
                 self.items = self._read()
                 self.items.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
             elif done and "dataset" not in state:
-                self._read_again(state)
+                self._read_again(upgraded_replay(state))
 
         def _read_again(self, state: dict[str, Any]) -> None:
-            self.failed, self.drawn = state["failed"], state.get("drawn", {})
-            with replay.drawing_again(self.drawn, state.get("generators")):
+            self.failed, self.drawn = state["failed"], state["drawn"]
+            with replay.drawing_again(self.drawn, state["generators"]):
                 items = self._read()
                 self.items = replay.skip(items, self.delivered, self.failed, self.pipe, self._check)
-            if self.checksum != state.get("checksum", self.checksum):
+            if state["checksum"] not in (None, self.checksum):
                 raise CheckpointError(
                     f"{self.pipe!r} gave other elements than before the state was saved, so going "
                     "on would lose and repeat some; make it give the same each time, as from a "
