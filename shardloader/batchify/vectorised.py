@@ -15,8 +15,6 @@ from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
 from shardloader.columns import Column, Dataset, Gather, Take
 
-__all__ = ["default_batchify", "vectorise"]
-
 
 def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:
     """`batchify_fn` over the dataset's columns, or None if it has to see the rows."""

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.batchify.vectorised import default_batchify, vectorise
+from shardloader.batchify.structures import default_batchify
+from shardloader.batchify.vectorised import vectorise
 from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
 from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS

@@ -1,5 +1,6 @@
 """What both kinds of pipe share: a name, inputs, the line that built it, and pickling."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -123,6 +124,12 @@ class Pipe:
     def __copy__(self) -> Self:
         twin = Pipe.__new__(type(self))
         vars(twin).update(self._attributes())
+        return twin
+
+    def _with(self, **attributes: Any) -> Self:
+        """A copy in which these attributes differ."""
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
         return twin
 
     def __getstate__(self) -> Any:

@@ -81,7 +81,7 @@ def spec_of(value: Any) -> Any:
     return ArraySpec(next(kind for kind in kinds if isinstance(value, kind)))
 
 
-def _paired(one: Any, other: Any) -> list[tuple[Any, Any, Any]] | None:
+def paired(one: Any, other: Any) -> list[tuple[Any, Any, Any]] | None:
     """(key, part, part) for each part of two like structures; None if they are not alike."""
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         return [(key, one[key], other[key]) for key in one]
@@ -92,7 +92,7 @@ def _paired(one: Any, other: Any) -> list[tuple[Any, Any, Any]] | None:
 
 def merge(one: Any, other: Any) -> Any:
     """The narrowest spec that covers both."""
-    if (pairs := _paired(one, other)) is not None:
+    if (pairs := paired(one, other)) is not None:
         return like(one, [merge(a, b) for _, a, b in pairs])
     if not (isinstance(one, ArraySpec) and isinstance(other, ArraySpec)):
         return ANYTHING
@@ -104,7 +104,7 @@ def merge(one: Any, other: Any) -> Any:
 
 def check_spec(expected: Any, got: Any, path: str = "element") -> None:
     """Raise a DataError with the path to the first place where spec `got` is not covered."""
-    if (pairs := _paired(expected, got)) is not None:
+    if (pairs := paired(expected, got)) is not None:
         for key, wanted, found in pairs:
             check_spec(wanted, found, f"{path}[{key!r}]")
     elif merge(expected, got) != expected:
@@ -113,7 +113,7 @@ def check_spec(expected: Any, got: Any, path: str = "element") -> None:
 
 def check_element(expected: Any, value: Any, path: str = "element") -> None:
     """Raise a DataError with the path to the first part of `value` that does not fit the spec."""
-    if (pairs := _paired(expected, value)) is not None:
+    if (pairs := paired(expected, value)) is not None:
         for key, wanted, found in pairs:
             check_element(wanted, found, f"{path}[{key!r}]")
     elif isinstance(value, list) and not value and getattr(expected, "shape", None):

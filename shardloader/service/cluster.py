@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, ShardloaderError
-from shardloader.service.driver.host import Settings
+from shardloader.service.driver.host import Host, Settings
 from shardloader.service.link import Link, ask, unlink
 from shardloader.service.target import EMBEDDED, NAME, Target
 
@@ -80,10 +80,7 @@ class Cluster:
         return f"<data service at {self.target}{'' if self._end.alive else ', stopped'}>"
 
     def _add_workers(self, count: int, options: Mapping[str, Any]) -> list[str]:
-        names: list[str] = self._host.call(
-            "add_workers", count, {**self._worker_options, **options}
-        )
-        return names
+        return list(self._host.call("add_workers", count, {**self._worker_options, **options}))
 
     def _alive(self) -> bool:
         return bool(self._host.call("alive"))
@@ -142,7 +139,7 @@ def start(
         Path(work_dir).mkdir(mode=0o700, parents=True, exist_ok=True)
         journal = Path(work_dir).absolute() / "dispatcher.sqlite"
 
-    host = Link("host", "the service")
+    host = Link(Host(), "the service")
     name = (EMBEDDED if address is None else "") + (name or secrets.token_hex(4))
     folder = _socket_folder() if address is None else None
     settings = Settings(name, address, folder, journal, reader_timeout)
@@ -176,8 +173,7 @@ def status(target: str) -> dict[str, Any]:
         ...     len(service.status(cluster.target)["workers"])
         2
     """
-    report: dict[str, Any] = ask(Target.parse(target), "status")
-    return report
+    return dict(ask(Target.parse(target), "status"))
 
 
 def _socket_folder() -> Path:

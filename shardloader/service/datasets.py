@@ -153,7 +153,7 @@ def _checked_sharing(policy: ShardingPolicy, job_name: object, ranks: object) ->
 
 def _filled(stored: Any, expected: Any) -> Any:
     """`stored`, with what it leaves open taken from `expected`: the elements will settle that."""
-    if (pairs := spec._paired(stored, expected)) is not None:
+    if (pairs := spec.paired(stored, expected)) is not None:
         return like(stored, [_filled(own, other) for _, own, other in pairs])
     if stored == spec.ANYTHING:
         return expected

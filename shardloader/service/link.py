@@ -14,7 +14,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
 from shardloader.execution import ProcessExecutor
-from shardloader.service.driver.entry import Driver, perform
+from shardloader.service.driver.entry import Connection, perform
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
 from shardloader.wording import install_hint
@@ -23,10 +23,10 @@ from shardloader.wording import install_hint
 class Link:
     """Calls the methods of an object in the helper process, from any thread."""
 
-    def __init__(self, role: str, label: str) -> None:
+    def __init__(self, driver: object, label: str) -> None:
         if importlib.util.find_spec("ray") is None:
             raise ConfigError(f"the data service needs Ray; {install_hint('ray')}")
-        self._executor = ProcessExecutor(Driver(role), {"link": 1})
+        self._executor = ProcessExecutor(driver, {"link": 1})
         weakref.finalize(self, self._executor.close)
         self._label = label
         self._lock = threading.Lock()
@@ -92,7 +92,7 @@ def link_to(target: Target) -> Link:
     key = os.getpid(), target
     if (known := _links.get(key)) is not None and not known.closed:
         return known
-    link = Link("connection", f"the service at {target}")
+    link = Link(Connection(), f"the service at {target}")
     try:
         check_listening(target.address)
         link.call("call", target, "check")

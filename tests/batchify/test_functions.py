@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from shardloader.batchify import Dict, List, NamedTuple, Pad, Stack, Tuple
-from shardloader.batchify.vectorised import default_batchify
+from shardloader.batchify.structures import default_batchify
 from shardloader.errors import ConfigError, DataError
 
 Pair = collections.namedtuple("Pair", "ids label")

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardloader.batchify import List, Pad, Stack, Tuple
-from shardloader.batchify.vectorised import default_batchify, vectorise
+from shardloader.batchify.structures import default_batchify
+from shardloader.batchify.vectorised import vectorise
 from shardloader.columns import ArrayDataset, Selection, SimpleDataset
 from shardloader.errors import ConfigError
 

@@ -5,7 +5,7 @@ from types import FunctionType, SimpleNamespace
 import pytest
 
 from shardloader.service import ServiceError
-from shardloader.service.driver.entry import Driver, perform
+from shardloader.service.driver.entry import perform
 
 
 def throw(error):
@@ -13,8 +13,7 @@ def throw(error):
 
 
 def fail_in(module, error):
-    driver = Driver("connection")
-    driver.instance = SimpleNamespace(call=FunctionType(throw.__code__, {"__name__": module}))
+    driver = SimpleNamespace(call=FunctionType(throw.__code__, {"__name__": module}))
     perform(driver, "call", error)
 
 

@@ -111,10 +111,8 @@ def _box(
 def _edge(path: list[Spot], tops: list[float]) -> str:
     # Edges meet a box at ports of their own, so that their arrowheads do not pile up.
     xs = [spot.x for spot in path]
-    xs[0], xs[-1] = (
-        _port(path[0], path[0].below, path[1]),
-        _port(path[-1], path[-1].above, path[-2]),
-    )
+    xs[0] = _port(path[0], path[0].below, path[1])
+    xs[-1] = _port(path[-1], path[-1].above, path[-2])
     end = tops[path[-1].row]
     steps = [f"M{xs[0]:.1f} {tops[path[1].row] - _ROW_GAP:.1f}"]
     for (x0, x1), spot in zip(pairwise(xs), path[1:], strict=True):

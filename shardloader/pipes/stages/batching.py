@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from shardloader.arguments import whole_number
-from shardloader.batchify.vectorised import default_batchify
+from shardloader.batchify.structures import default_batchify
 from shardloader.errors import ConfigError
 from shardloader.ordering import permutation, resolve_seed
 from shardloader.pipes.errors import stray_stop
@@ -56,7 +56,7 @@ class Batching:
         return ", ".join(words + ["drop_last=True"] * self.drop_last)
 
 
-class Batcher(Batching, Transform[Any]):
+class Batcher(Batching, Transform):
     settings: ClassVar[tuple[str, ...]] = ("size", "drop_last")
 
     def __init__(

@@ -15,7 +15,7 @@ from shardloader.outputs.run import OutputRun
 from shardloader.outputs.trees import array_bytes
 from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.stages.transform import Transform, TransformCursor
+from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 _TIER, _RUNS_AHEAD = "send", 2
 # Elements on their way are part of a checkpoint, and a slow input should not keep the reader
@@ -41,7 +41,7 @@ def _send(output: Output, items: list[Any]) -> OutputRun:
     return run
 
 
-class Converter(Transform[Any]):
+class Converter(OneToOne):
     def __init__(self, source: IterPipe[Any], output: str, pin_memory: bool, device: Any) -> None:
         self.source = source
         self.converter = outputs.Converter(output, pin_memory, device)
@@ -50,9 +50,6 @@ class Converter(Transform[Any]):
         converter = self.converter
         device = [] if converter.device is None else [f"device={converter.device}"]
         return ", ".join([converter.output, *["pin_memory=True"] * converter.pin_memory, *device])
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     class Cursor(TransformCursor):
         def start(self) -> None:

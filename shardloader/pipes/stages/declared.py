@@ -1,23 +1,18 @@
 """A stage that declares its element spec."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from shardloader.pipes import spec
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.stages.transform import Transform, TransformCursor
-
-T = TypeVar("T")
+from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
-class Declared(Transform[T]):
-    def __init__(self, source: IterPipe[T], element_spec: Any) -> None:
+class Declared(OneToOne):
+    def __init__(self, source: IterPipe[Any], element_spec: Any) -> None:
         self.source, self.spec = source, spec.declared(element_spec)
 
     def extra_repr(self) -> str:
         return repr(self.spec)
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     def _known_spec(self) -> list[Any]:
         return [self.spec]

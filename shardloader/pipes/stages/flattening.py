@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from shardloader.errors import DataError
 from shardloader.pipes import cursor
@@ -13,11 +13,9 @@ from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
 from shardloader.pipes.stages.sources.replay import skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
-T = TypeVar("T")
 
-
-class FlatMapper(Transform[T]):
-    def __init__(self, source: IterPipe[Any], fn: Callable[[Any], Iterable[T]]) -> None:
+class FlatMapper(Transform):
+    def __init__(self, source: IterPipe[Any], fn: Callable[[Any], Iterable[Any]]) -> None:
         self.source, self.fn = source, function(fn, "flat_map's fn")
 
     def extra_repr(self) -> str:
@@ -73,7 +71,7 @@ class FlatMapper(Transform[T]):
                 self.inner = skip(self.inner, self.taken, self.failed, self.pipe)
 
 
-class Unbatcher(FlatMapper[Any]):
+class Unbatcher(FlatMapper):
     def __init__(self, source: IterPipe[Any]) -> None:
         super().__init__(source, rows_of)
 

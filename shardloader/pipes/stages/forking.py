@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,12 @@ from shardloader.pipes.errors import Raised, deliver
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.stages.shared_pass import PassTable, SharedPass
-from shardloader.pipes.stages.transform import Transform, TransformCursor
+from shardloader.pipes.stages.transform import OneToOne, Transform, TransformCursor
 
-T = TypeVar("T")
 _IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
 
 
-class Hub(Transform[Any]):
+class Hub(Transform):
     """What the children read together. One cursor over it serves a whole `SharedPass`."""
 
     settings = ("n",)
@@ -44,16 +43,13 @@ class Hub(Transform[Any]):
         return item
 
 
-class Fork(Hub):
+class Fork(Hub, OneToOne):
     def __init__(self, source: IterPipe[Any], n: int, buffer_size: int | None, copy: bool) -> None:
         super().__init__(source, n, buffer_size)
         self.copy = copy
 
     def extra_repr(self) -> str:
         return f"{self.n}, buffer_size={self.buffer_size}" + ", copy=True" * bool(self.copy)
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     def route(self, item: Any, asker: int) -> tuple[Iterable[int], Any]:
         return range(self.n), item
@@ -117,7 +113,7 @@ class Demux(Hub):
             return int(index), item
 
 
-class Child(Transform[T]):
+class Child(OneToOne):
     settings = ("index",)
     splittable = False
     keeps_elements = True
@@ -129,11 +125,8 @@ class Child(Transform[T]):
     def extra_repr(self) -> str:
         return str(self.index)
 
-    def __len__(self) -> int:
-        return len(self.source)
-
     class Cursor(cursor.Cursor[Any]):
-        pipe: "Child[Any]"
+        pipe: "Child"
 
         def start(self) -> None:
             self._read_from(self._pass_table().join(self.pipe, self.epoch, self._scope))

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from shardloader.errors import ConfigError
 from shardloader.ordering import resolve_seed
@@ -12,18 +12,16 @@ from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
-from shardloader.pipes.stages.transform import Transform, TransformCursor
-
-T = TypeVar("T")
+from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
-class Mapper(Transform[T]):
+class Mapper(OneToOne):
     settings = ("seed",)
 
     def __init__(
         self,
         source: IterPipe[Any],
-        fn: Callable[[Any], T],
+        fn: Callable[[Any], Any],
         workers: int | Literal["auto"],
         threads: bool,
         seed: int | None,
@@ -41,9 +39,6 @@ class Mapper(Transform[T]):
 
     def extra_repr(self) -> str:
         return ", ".join([function_name(self.fn), *self.how.words()])
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     class Cursor(TransformCursor):
         def start(self) -> None:
@@ -69,10 +64,8 @@ class Mapper(Transform[T]):
                 # Two maps in a chain must not draw the same numbers for an element.
                 maps = sum(isinstance(stage, Mapper) for stage in upstream([pipe]))
                 seed = self.seed_for("map", pipe.seed, maps)
-            function, read = (
-                ElementFunction(pipe.fn, seed),
-                partial(_read, self.backlog, self.source),
-            )
+            function = ElementFunction(pipe.fn, seed)
+            read = partial(_read, self.backlog, self.source)
             self.runs = Runs(function, pipe.how, read, self.delivered, self._scope.lock_memory)
             self.on_close(self.runs.close)
             return self.runs

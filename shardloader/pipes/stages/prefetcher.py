@@ -5,7 +5,8 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from shardloader.arguments import whole_number
 from shardloader.execution import Gauge
@@ -16,17 +17,16 @@ from shardloader.pipes.errors import BufferFullError, Raised, deliver
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.stages.mapper import Mapper
-from shardloader.pipes.stages.transform import Transform
+from shardloader.pipes.stages.transform import OneToOne
 
-T = TypeVar("T")
 # A thread cannot be interrupted. If its input blocks for longer, it cleans up once that returns.
 _JOIN_SECONDS = 2.0
 
 
-class Prefetcher(Transform[T]):
+class Prefetcher(OneToOne):
     keeps_elements = True
 
-    def __init__(self, source: IterPipe[T], buffer_size: int) -> None:
+    def __init__(self, source: IterPipe[Any], buffer_size: int) -> None:
         self.source = source
         self.buffer_size = whole_number(buffer_size, "prefetch's buffer_size")
         for stage in upstream([source]):
@@ -45,9 +45,6 @@ class Prefetcher(Transform[T]):
 
     def extra_repr(self) -> str:
         return f"buffer_size={self.buffer_size}"
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     class Cursor(cursor.Cursor[Any]):
         def start(self) -> None:
@@ -90,12 +87,8 @@ class _ReadAhead:
             return self.queue.popleft() if self.queue else next(self.source)
         if self._thread is None:
             (context := contextvars.copy_context()).run(inherit_devices)
-            self._thread = threading.Thread(
-                target=context.run,
-                args=(self._run,),
-                name="shardloader-prefetch",
-                daemon=True,
-            )
+            run = partial(context.run, self._run)
+            self._thread = threading.Thread(target=run, name="shardloader-prefetch", daemon=True)
             self._thread.start()
         with self._changed:
             self._changed.wait_for(lambda: self.queue or self._ended or self._stalled)

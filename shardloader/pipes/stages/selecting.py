@@ -1,7 +1,7 @@
 """Stages that pass on some elements, or all of them again: filter, take, shard, repeat."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from shardloader.arguments import place_among, whole_number
 from shardloader.pipes import cursor
@@ -9,13 +9,11 @@ from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import function, function_name, upstream
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
-T = TypeVar("T")
 
-
-class Filter(Transform[T]):
+class Filter(Transform):
     keeps_elements = True
 
-    def __init__(self, source: IterPipe[T], fn: Callable[[T], object]) -> None:
+    def __init__(self, source: IterPipe[Any], fn: Callable[[Any], object]) -> None:
         self.source, self.fn = source, function(fn, "filter's fn")
 
     def extra_repr(self) -> str:
@@ -30,12 +28,12 @@ class Filter(Transform[T]):
                     return item
 
 
-class Taker(Transform[T]):
+class Taker(Transform):
     settings = ("count",)
     splittable = False
     keeps_elements = True
 
-    def __init__(self, source: IterPipe[T], count: int) -> None:
+    def __init__(self, source: IterPipe[Any], count: int) -> None:
         self.source, self.count = source, whole_number(count, "take's count", 0)
 
     def __len__(self) -> int:
@@ -50,12 +48,12 @@ class Taker(Transform[T]):
             return next(self.source)
 
 
-class Sharder(Transform[T]):
+class Sharder(Transform):
     settings = ("num_parts", "part_index")
     splittable = False
     keeps_elements = True
 
-    def __init__(self, source: IterPipe[T], num_parts: int, part_index: int) -> None:
+    def __init__(self, source: IterPipe[Any], num_parts: int, part_index: int) -> None:
         self.source = source
         self.part_index, self.num_parts = place_among(
             part_index, num_parts, "part_index", "num_parts"
@@ -74,12 +72,12 @@ class Sharder(Transform[T]):
                     return item
 
 
-class Repeater(Transform[T]):
+class Repeater(Transform):
     settings = ("times",)
     keeps_elements = True
     first = 0  # of the input's passes; only a split starts later
 
-    def __init__(self, source: IterPipe[T], times: int | None) -> None:
+    def __init__(self, source: IterPipe[Any], times: int | None) -> None:
         self.source = source
         self.times = None if times is None else whole_number(times, "repeat's times", 0)
 
@@ -90,15 +88,14 @@ class Repeater(Transform[T]):
             raise TypeError(f"{self!r} has no known length, as its input's passes may differ")
         return self.times and self.times * len(self.source)
 
-    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[T]]:
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         if not self.times or self.times > count or self.first:
             return [self]
         pieces = []
         for turn in range(self.times):
             inner = self.inner_epoch(epoch, turn)
             for piece in self.source.split(count // self.times, inner, multiple):
-                pieces.append(Repeater(piece, 1))
-                pieces[-1].first = inner - epoch
+                pieces.append(Repeater(piece, 1)._with(first=inner - epoch))
         return pieces
 
     def inner_epoch(self, epoch: int, turn: int) -> int:
@@ -106,7 +103,7 @@ class Repeater(Transform[T]):
         return self.first + epoch * (2**32 if self.times is None else self.times) + turn
 
     class Cursor(cursor.Cursor[Any]):
-        pipe: "Repeater[Any]"
+        pipe: "Repeater"
 
         def start(self) -> None:
             self.turn = 0

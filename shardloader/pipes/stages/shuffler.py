@@ -1,27 +1,23 @@
 """Shuffling through a sliding buffer."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from shardloader.arguments import whole_number
 from shardloader.ordering import random_bits, resolve_seed
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.stages.transform import Transform, TransformCursor
+from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
-T = TypeVar("T")
 BLOCK = 1024  # draws made at a time; part of the order, so changing it changes every shuffle
 
 
-class Shuffler(Transform[T]):
+class Shuffler(OneToOne):
     settings = ("buffer_size", "seed")
     keeps_elements = True
 
-    def __init__(self, source: IterPipe[T], buffer_size: int, seed: int | None) -> None:
+    def __init__(self, source: IterPipe[Any], buffer_size: int, seed: int | None) -> None:
         self.source = source
         self.buffer_size = whole_number(buffer_size, "shuffle's buffer_size")
         self.seed = resolve_seed(seed)
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     class Cursor(TransformCursor):
         def start(self) -> None:

@@ -1,18 +1,15 @@
 """The base of the stages that read one input."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar
 
 from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Cursor
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import IterPipe
 
-T = TypeVar("T")
 
-
-class Transform(IterPipe[T]):
+class Transform(IterPipe[Any]):
     #: It may run on each split of its input alone.
     splittable: ClassVar[bool] = True
     #: Its elements are its input's, so a declared spec holds for them too.
@@ -24,19 +21,21 @@ class Transform(IterPipe[T]):
     def inputs(self) -> Sequence[IterPipe[Any]]:
         return (self.source,)
 
-    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[T]]:
+    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         pieces = self.source.split(count, epoch, multiple) if self.splittable else []
         if len(pieces) < 2:
             return [self]
-        return [self._reading(piece, number) for number, piece in enumerate(pieces)]
-
-    def _reading(self, piece: IterPipe[Any], number: int) -> Self:
-        twin = copy.copy(self)
-        twin.source, twin.part = piece, (*self.part, number)
-        return twin
+        return [self._with(source=piece, part=(*self.part, n)) for n, piece in enumerate(pieces)]
 
     def _known_spec(self) -> list[Any]:
         return self.source._known_spec() if self.keeps_elements else []
+
+
+class OneToOne(Transform):
+    """A stage that gives as many elements as it reads."""
+
+    def __len__(self) -> int:
+        return len(self.source)
 
 
 class TransformCursor(Cursor[Any]):

@@ -42,7 +42,7 @@ class JobTable:
                 f"the job {job.name!r} reads {job.terms}, not {offered.terms}; "
                 "choose another job_name"
             )
-        job.join(reader)
+        job.state.readers.setdefault(reader, {})
         self._heard[reader] = key, now
         self._journal.write(key, job=job, standing=job.state)
 

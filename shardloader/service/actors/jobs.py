@@ -40,9 +40,6 @@ class ServiceJob:
     def held(self) -> int:
         return sum(map(len, self.state.readers.values()))
 
-    def join(self, reader: str) -> None:
-        self.state.readers.setdefault(reader, {})
-
     def report(self, reader: str, progress: Progress) -> None:
         held = self.state.readers[reader]
         for ticket, left in progress.items():

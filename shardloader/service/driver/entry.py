@@ -1,28 +1,35 @@
 """The way into a helper process. Ray is imported only once its environment has been set."""
 
-import importlib
 from traceback import walk_tb
 from typing import Any
 
+from shardloader.service.driver.joining import join
 from shardloader.service.messages import WorkerFailure
-from shardloader.service.target import ServiceError
+from shardloader.service.target import EMBEDDED, ServiceError, Target
 
 
-class Driver:
-    """Holds the `Host` or the `Connection`, made at the first call."""
+class Connection:
+    """The far end of a reader's link. It connects when first called, also in a new process."""
 
-    def __init__(self, role: str) -> None:
-        self.role = role
-        self.instance: Any = None
+    def __init__(self) -> None:
+        self._client: Any = None
+        self._joined = False
+
+    def call(self, target: Target, method: str, *args: Any) -> Any:
+        if not self._joined:
+            join(target.address, target.name.startswith(EMBEDDED))
+            self._joined = True
+        if self._client is None:
+            from shardloader.service.driver.client import Client
+
+            self._client = Client(target)
+        return getattr(self._client, method)(*args)
 
 
-def perform(driver: Driver, method: str, *args: Any) -> Any:
-    """A worker's error comes back as a `Payload`."""
-    if driver.instance is None:
-        module = importlib.import_module(f"{__package__}.{driver.role}")
-        driver.instance = getattr(module, driver.role.capitalize())()
+def perform(driver: object, method: str, *args: Any) -> Any:
+    """Call a method of the `Host` or the `Connection`. A worker's error comes as a `Payload`."""
     try:
-        return getattr(driver.instance, method)(*args)
+        return getattr(driver, method)(*args)
     except WorkerFailure as error:
         return error.failure
     except Exception as error:

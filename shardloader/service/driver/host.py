@@ -52,7 +52,8 @@ class Host:
         return Target(address, name)
 
     def add_workers(self, count: int, options: dict[str, Any]) -> list[str]:
-        self._check_running()
+        if not self._actors:
+            raise ServiceError("the service has stopped: the process that held it has died")
         import ray
 
         from shardloader.service.actors.worker import Worker
@@ -93,7 +94,3 @@ class Host:
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []
-
-    def _check_running(self) -> None:
-        if not self._actors:
-            raise ServiceError("the service has stopped: the process that held it has died")

@@ -81,9 +81,8 @@ class Session:
                 self._claims += [claim] if run.after else []  # copies take turns
             self._taken = True
             self._changed.notify_all()
-        return Reply(
-            run._replace(elements=run.elements.decompressed()), False, self.level(), copies
-        )
+        run = run._replace(elements=run.elements.decompressed())
+        return Reply(run, False, self.level(), copies)
 
     def level(self) -> tuple[int, int]:
         """The bytes that wait here, and their bound."""
@@ -137,9 +136,8 @@ class Session:
             key, name = json.dumps([*request.shared, epoch]), request.shared[0]
         mode = "parallel_epochs" if request.copies else "distributed_epoch"
         terms = f"{about.label} {about.fingerprint.data} {about.fingerprint.settings} as {mode}"
-        self._dispatch(
-            "join", key, ServiceJob(request.dataset_id, name, epoch, terms, plan), self._reader
-        )
+        job = ServiceJob(request.dataset_id, name, epoch, terms, plan)
+        self._dispatch("join", key, job, self._reader)
         self._pace, self.pieces = Pace(plan.cheap), plan.pieces
 
     def _plan(self) -> Plan:
@@ -172,9 +170,8 @@ class Session:
             # What others give back is still taken up, until the moment this reader has no more.
             due = monotonic() - self._heard > _HEARTBEAT_SECONDS
             last = bool(progress) and not self._claims
-            if not (due or last or (progress and self._request.shared)) and (
-                self._dry or wanted <= 0
-            ):
+            must_report = due or last or (progress and self._request.shared)
+            if not must_report and (self._dry or wanted <= 0):
                 return
         tickets = range(self._tickets, self._tickets + max(wanted, not self._claims))
         grant = self._dispatch("claim", self._reader, progress, tickets, self._pace.size)

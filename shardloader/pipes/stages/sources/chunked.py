@@ -147,11 +147,8 @@ class Chunks(Batching, IterPipe[Any]):
         if self.drop_last:
             return [self]
         order = self.chunk_order(epoch)
-        pieces = []
-        for span in spans(len(order), count, 1):
-            pieces.append(copy.copy(self))
-            pieces[-1].chunk_sampler, pieces[-1].first = order[span], self.first + span.start
-        return pieces
+        cuts = spans(len(order), count, 1)
+        return [self._with(chunk_sampler=order[cut], first=self.first + cut.start) for cut in cuts]
 
     class Cursor(cursor.Cursor[Any]):
         pipe: "Chunks"

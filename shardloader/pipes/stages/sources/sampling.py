@@ -1,6 +1,5 @@
 """From an indexed pipe to a stream, in a sampler's order."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, iterable, spans
-from shardloader.pipes.stages.transform import Transform, TransformCursor
+from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
 def is_pure(sampler: Any) -> bool:
@@ -61,11 +60,7 @@ class Reader(IterPipe[Any]):
         if not is_pure(self.sampler):
             return [self]
         order = self.order(epoch)
-        pieces = []
-        for span in spans(len(order), count, multiple):
-            pieces.append(copy.copy(self))
-            pieces[-1].sampler = order[span]
-        return pieces
+        return [self._with(sampler=order[span]) for span in spans(len(order), count, multiple)]
 
     def _known_spec(self) -> list[Any]:
         return self.source._known_spec() if self.sampler is None else []
@@ -86,7 +81,7 @@ class Reader(IterPipe[Any]):
             return {} if is_pure(self.pipe.sampler) else {"order": self.order}
 
 
-class Lookup(Transform[Any]):
+class Lookup(OneToOne):
     """For indices that come as a stream, which may be endless."""
 
     def __init__(self, indices: Any, table: MapPipe[Any]) -> None:
@@ -94,9 +89,6 @@ class Lookup(Transform[Any]):
 
     def inputs(self) -> Sequence[Any]:
         return (self.table, self.source)
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     class Cursor(TransformCursor):
         def next(self) -> Any:
