@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from shardloader.columns import FieldType
 from shardloader.formats.documents import TokenFormat
-from shardloader.prep.recognition import medium
+from shardloader.prep.media_types import medium
 
 _FILLS = {"text": '""', "binary": 'b""', "object": "{}"}
 _DECODERS = {"image": "Image", "audio": "Audio"}

@@ -1,6 +1,5 @@
 """Whether a command's sources are shards, flat token files, or files that are a row each."""
 
-import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,14 +19,7 @@ from shardloader.formats.storage.listing import SUFFIXES, list_shards
 from shardloader.formats.storage.naming import are_splits, is_tar_name
 from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
-
-_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own, which are the same on every host
-_MEDIA = {suffix: kind.partition("/")[0] for suffix, kind in _TYPES.items()} | {
-    ".webp": "image",
-    ".flac": "audio",
-    ".ogg": "audio",
-    ".m4a": "audio",
-}
+from shardloader.prep.media_types import medium
 
 
 @dataclass(frozen=True)
@@ -78,12 +70,6 @@ def with_split_folders(sources: Sequence[str]) -> list[str]:
         )
         found += map(str, inside) if are_splits([path.name for path in inside]) else [source]
     return found
-
-
-def medium(name: str) -> str | None:
-    """Whether a file, or a tar's field, is named like an "image", "audio" or "video"."""
-    kind = _MEDIA.get("." + name.rpartition(".")[2].lower())
-    return kind if kind in ("image", "audio", "video") else None
 
 
 def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:

@@ -4,6 +4,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -118,26 +119,16 @@ class ParquetReader(Reader):
         return table
 
     def _without_overflow(self, index: int, name: str, names: list[str], table: Any) -> Any:
-        """pyarrow reads INT96 times as nanoseconds, and wraps those before 1677 or after 2262."""
+        """The table with this INT96 field in microseconds, if nanoseconds cannot hold it."""
         top = self._fields[name].path[0]
         file = self._reopened(coerce_int96_timestamp_unit="us")
-        micros = file.read_row_group(index, [name], use_threads=False)[top].combine_chunks()
-        nanos = self._file.read_row_group(index, [name], use_threads=False)[top].type
-
-        def overflows(rows: int) -> bool:
-            try:
-                micros.take(np.arange(rows)).cast(nanos)
-            except pa.ArrowInvalid:
-                return True
-            return False
-
-        if not overflows(len(micros)):
+        if (row := first_int96_overflow(self._file, file, name, [index])) is None:
             return table
         if self._fields[name].type.dtype not in (None, np.dtype("M8[ns]")):
             members = [other for other in names if self._fields[other].path[0] == top]
             column = file.read_row_group(index, members, use_threads=False)[top]
             return table.set_column(table.schema.get_field_index(top), top, column)
-        row = self._bounds[index] + bisect_left(range(1, len(micros)), True, key=overflows)
+        row += self._bounds[index]
         raise DataError(
             f"field {name!r} has a time in row {row:,} that datetime64[ns] cannot hold; read it "
             'with sl.Field(dtype="datetime64[us]"), or leave it out with fields=[...]'
@@ -180,6 +171,30 @@ class ParquetReader(Reader):
             nbytes,
             "pick fewer fields, or write the file again with a smaller row_group_size",
         )
+
+
+def first_int96_overflow(
+    nanos: Any, micros: Any, column: str, groups: list[int] | None = None
+) -> int | None:
+    """The first row of these row groups with a time before 1677 or after 2262.
+
+    pyarrow reads INT96 times as nanoseconds, and such a time wraps around without an error.
+    `nanos` and `micros` are the same ParquetFile, opened with each unit.
+    """
+    type_, row = nanos.read_row_groups([], [column]).column(0).type, 0
+
+    def overflows(batch: Any, rows: int) -> bool:
+        try:
+            batch.column(0).take(np.arange(rows)).cast(type_)
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    for batch in micros.iter_batches(row_groups=groups, columns=[column], use_threads=False):
+        if overflows(batch, len(batch)):
+            return row + bisect_left(range(1, len(batch)), True, key=partial(overflows, batch))
+        row += len(batch)
+    return None
 
 
 def _open(content: Content, **options: Any) -> Any:

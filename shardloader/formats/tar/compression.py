@@ -2,35 +2,15 @@
 
 import tarfile
 from collections.abc import Callable
-from functools import partial
-from importlib import import_module
 from typing import Any
 
 from shardloader.errors import DataError
+from shardloader.formats.compression import decompressor
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.content import Content, ContentFile, MemoryContent, damaged
 
 _CHUNK_BYTES = 16 << 20
 _NO_DAMAGE = (DataError, MemoryError, ImportError)
-
-
-def _open_with(module: str, file: Any) -> Any:
-    """Imported late, since Python may be built without bz2 and lzma."""
-    return import_module(module).open(file)
-
-
-def _open_zstd(file: Any) -> Any:
-    import pyarrow as pa
-
-    return pa.CompressedInputStream(file, "zstd")
-
-
-_OPENERS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": partial(_open_with, "gzip"),
-    b"BZh": partial(_open_with, "bz2"),
-    b"\xfd7zXZ\0": partial(_open_with, "lzma"),
-    b"\x28\xb5\x2f\xfd": _open_zstd,
-}
 
 
 def is_tar(content: Content, named_so: bool) -> bool:
@@ -80,8 +60,7 @@ def _start(content: Content) -> bytes:
 
 def _opener(start: bytes) -> Callable[[Any], Any] | None:
     # A plain tar begins with a member's name, which may be like any magic string.
-    found = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
-    return None if found is None or _is_header(start) else found
+    return None if _is_header(start) else decompressor(start)
 
 
 def _is_header(block: bytes) -> bool:

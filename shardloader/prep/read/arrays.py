@@ -13,6 +13,7 @@ import pyarrow.parquet
 
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError, ShardloaderError
+from shardloader.formats.arrow.parquet import first_int96_overflow
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read
 from shardloader.prep.read import chunk
@@ -55,17 +56,12 @@ def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iter
 
 
 def _check_int96(file: BinaryIO, parquet: Any, reading: Reading) -> None:
-    """pyarrow reads INT96 times as nanoseconds, and wraps those before 1677 or after 2262."""
     paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
     for path in paths:
         if reading.wants(path):
             micros = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
-            nanos = parquet.read_row_groups([], [path]).schema
-            for batch in micros.iter_batches(columns=[path], use_threads=False):
-                try:
-                    batch.cast(nanos)
-                except pa.ArrowInvalid:
-                    raise OverflowError(path) from None
+            if first_int96_overflow(parquet, micros, path) is not None:
+                raise OverflowError(path)
 
 
 def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:

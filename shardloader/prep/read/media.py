@@ -21,6 +21,7 @@ from shardloader.columns.fetched import fetch
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
+from shardloader.prep.media_types import DECODABLE
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse
 from shardloader.prep.read.inputs import list_inputs, stamp
@@ -28,9 +29,6 @@ from shardloader.prep.settings import Reading
 from shardloader.sources.files import Files
 
 LABEL = "label"
-_IMAGES = "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm pbm jp2 avif"
-_SOUNDS = "wav flac ogg oga opus mp3 aif aiff au caf w64 sph"
-_KINDS = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_SOUNDS.split(), "sound")
 _SAMPLED_NAMES = 1000
 
 logger = logging.getLogger("shardloader")
@@ -68,7 +66,7 @@ def find_media(inputs: Any, input_format: str | None, out: Path) -> "MediaFiles 
 
 def _kind(path: str) -> str | None:
     _, dot, suffix = path.rpartition(".")
-    return _KINDS.get(suffix.partition("?")[0].lower()) if dot else None
+    return DECODABLE.get(suffix.partition("?")[0].lower()) if dot else None
 
 
 class MediaFiles:
@@ -91,7 +89,7 @@ class MediaFiles:
             files.mean_bytes = files.sampled_mean()
             self._parts.append((files, np.flatnonzero([bool(kind) for kind in kinds])))
             examples = {kind: files.origin(kinds.index(kind)) for kind in set(kinds)} | examples
-        self._is_sound = _one_kind(examples, self.names[0]) == "sound"
+        self._is_sound = _one_kind(examples, self.names[0]) == "audio"
         (Audio if self._is_sound else Image)._check_installed()
         if None in examples:
             logger.warning(
@@ -184,7 +182,7 @@ def _one_kind(examples: dict[str | None, str], name: str) -> str:
         raise ConfigError(f"{name}: no file has the suffix of an image or of sound; check the path")
     if len(kinds) > 1:
         raise ConfigError(
-            f"there are both images ({examples['image']}) and sound ({examples['sound']}); choose "
+            f"there are both images ({examples['image']}) and sound ({examples['audio']}); choose "
             "one kind with a glob like '**/*.flac'"
         )
     return kinds[0]

@@ -1,11 +1,8 @@
 """Any text file as blocks of whole lines in UTF-8, with LF line ends."""
 
-import bz2
 import codecs
-import gzip
 import logging
 import lzma
-import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,17 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import DataError
+from shardloader.formats.compression import MAGIC_BYTES, decompressor
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance
 
 RECORD_LIMIT = 64 << 20  # an open quote or a file without line ends must not fill the memory
 
-_OPENERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda f: pa.input_stream(f, compression="zstd"),
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
 _MARKS = {  # longest first: UTF-32's mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -66,9 +58,9 @@ def arrow_buffer(data: bytes) -> pa.Buffer:
 
 def opener_of(file: BinaryIO) -> Any:
     """What decompresses this file, going by its first bytes; None if it is not compressed."""
-    magic = file.read(10)
+    magic = file.read(MAGIC_BYTES)
     file.seek(0)
-    return next((opener for sign, opener in _OPENERS.items() if re.match(sign, magic)), None)
+    return decompressor(magic)
 
 
 def read_bytes(source: InputFile, advance: Advance = int) -> Iterator[bytes]:
