@@ -23,7 +23,7 @@ from benchmarks.settings import scaled
 from benchmarks.timing import interleaved
 from benchmarks.workloads import SHARDS, sentences
 from shardloader import service
-from shardloader.service.driver.joining import NAMESPACE, private_environment
+from shardloader.service.driver.ray_cluster import NAMESPACE, private_environment
 
 BATCH = 64
 WORKERS = 2

@@ -24,14 +24,14 @@ HOMES = {
     "instance": "pickles:blank_instance",
     "pipe": "pipes.pipe:blank",
     "cursor": "pipes.cursor:reopen",
-    "packed": "pipes.packing:unpack",
+    "packed": "pipes.cloudpickled:unpack",
     "empty cache": "pipes.pipe:empty_cache",
     "error": "pipes.errors:revive",
     "bare error": "execution.failures:_bare",
     "array": "execution.pickling:_array",
     "tensor": "execution.pickling:_tensor",
-    "stack": "pipes.stages.batching:stack",
-    "rows_of": "pipes.stages.flattening:rows_of",
+    "stack": "pipes.stages.batcher:stack",
+    "rows_of": "pipes.stages.flat_mapper:rows_of",
     "Parallelism": "pipes.runs:Parallelism",
     "Converter": "outputs.converter:Converter",
     # What a user's own stage refers to, when its class is pickled by value.
@@ -43,7 +43,7 @@ HOMES = {
     # Stages that importing `pipes` does not define.
     "iter.Loader": "loader.pipe:Loader",
     "iter.Part": "loader.pipe:Part",
-    "iter.Remote": "service.reading:Remote",
+    "iter.Remote": "service.remote:Remote",
     # A loader, and what it knows of its files.
     "loader job": "loader.pickling:rebuild_job",
     "default dataset_fn": "loader.files.opening:open_numpy_files",

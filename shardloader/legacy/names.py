@@ -72,11 +72,19 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "loader.sources": ("Mix Tokens", _top),
     "pipes.blame": ("BufferFullError", partial(_public, "shardloader.pipes")),
     "pipes.runs": ("Parallelism", pickles.find),
+    "pipes.stages.batching": ("Batcher Bucketer", partial(_stage, "iter")),
+    "pipes.stages.combining": ("Concater Multiplexer Zipper", partial(_stage, "iter")),
+    "pipes.stages.flattening": ("FlatMapper Unbatcher", partial(_stage, "iter")),
+    "pipes.stages.forking": ("Child Demux Fork", partial(_stage, "iter")),
+    "pipes.stages.selecting": ("Filter Repeater Sharder Taker", partial(_stage, "iter")),
     "pipes.stages.chunked": ("Chunks", partial(_stage, "iter")),
     "pipes.stages.indexed": ("Batcher Mapper Source Table", partial(_stage, "map")),
     "pipes.stages.sampling": ("Lookup Reader", partial(_stage, "iter")),
     "pipes.stages.source": ("Source", partial(_stage, "iter")),
     "samplers.optimal": ("OptimalBuckets", _top),
+    "samplers.sorting": ("SortedBucketSampler SortedSampler", _top),
+    "service.policy": ("ShardingPolicy", partial(_public, "shardloader.service")),
+    "service.reading": ("Remote", partial(_stage, "iter")),
 }
 # Their names in `pickles.HOMES`.
 _RENAMED = {
@@ -91,6 +99,8 @@ _RENAMED = {
     "pipes.cursor._restore": "cursor",
     "pipes.packing._unpack": "packed",
     "pipes.pipe._empty_cache": "empty cache",
+    "pipes.stages.batching.stack": "stack",
+    "pipes.stages.flattening.rows_of": "rows_of",
     "service.actors.jobs.Standing": "JobState",
     "service.parcels.Parcel": "Payload",
     "workers.failures._arrive": "error",

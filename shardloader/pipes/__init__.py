@@ -6,8 +6,8 @@ from shardloader.pipes.errors import BufferFullError
 from shardloader.pipes.graphs.graph import Graph, traverse
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.spec import ArraySpec
-from shardloader.pipes.stages.combining import concat, mux
-from shardloader.pipes.stages.combining import zip_pipes as zip
+from shardloader.pipes.stages.combinations import concat, mux
+from shardloader.pipes.stages.combinations import zip_pipes as zip
 from shardloader.pipes.stages.sources.chunked import chunks
 from shardloader.pipes.stages.sources.indexed import sequence
 from shardloader.pipes.stages.sources.iterable import iterable

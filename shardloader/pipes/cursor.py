@@ -12,10 +12,10 @@ from shardloader.errors import CheckpointError
 from shardloader.execution import BufferStats, Gauge
 from shardloader.legacy.pipes import upgraded_state
 from shardloader.memory.launch import process_group
+from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
-from shardloader.pipes.nesting import like, parts
-from shardloader.pipes.packing import Cloudpickled, unsaveable
+from shardloader.pipes.nested import like, parts
 from shardloader.pipes.pipe import Pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
 

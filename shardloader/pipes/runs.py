@@ -28,13 +28,15 @@ from shardloader.memory import available_cores
 from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import BufferFullError, Raised, stray_stop
-from shardloader.pipes.scaling import Autoscaler
 
 _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few
 _MOST_THREADS = 32  # threads mostly wait, so cores do not bound them
 
 _GATHER_SECONDS = 0.02  # a slow input sends short runs rather than keep workers and reader waiting
+_INTERVAL = 0.25  # seconds between decisions: many runs, and about one worker's start
+_WAITING_MUCH, _WAITING_LITTLE = 0.1, 0.02  # shares of the reader's time
+_BUSY = 0.5  # share of a worker's time
 
 
 @dataclass(frozen=True)
@@ -211,3 +213,30 @@ class Runs:
         self._nbytes += nbytes
         made = iter(results)
         return [item if type(item) is Raised else next(made) for item in items]
+
+
+class Autoscaler:
+    """Grows while the reader waits for busy workers; shrinks when fewer would easily do."""
+
+    def __init__(self, most: int) -> None:
+        self.workers = 1
+        self._most = most
+        self._since: float | None = None
+        self._waited = self._busy = 0.0
+
+    def record(self, now: float, waited: float, busy: float) -> int:
+        """Count one run: how long the reader waited for it, and how long a worker worked on it."""
+        if self._since is None:  # the first wait is mostly a worker's start
+            self._since = now
+            return self.workers
+        self._waited += waited
+        self._busy += busy
+        elapsed = now - self._since
+        if elapsed >= _INTERVAL:
+            waiting, working = self._waited / elapsed, self._busy / elapsed
+            if waiting > _WAITING_MUCH and working > _BUSY * self.workers:
+                self.workers = min(self._most, self.workers + max(1, self.workers // 2))
+            elif waiting < _WAITING_LITTLE and working < _BUSY * (self.workers - 1):
+                self.workers -= 1
+            self._since, self._waited, self._busy = now, 0.0, 0.0
+        return self.workers

@@ -15,7 +15,7 @@ import numpy as np
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import generators_kept
-from shardloader.pipes.nesting import is_nested, like, map_leaves, parts
+from shardloader.pipes.nested import is_nested, like, map_leaves, parts
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.scope import Scope
 

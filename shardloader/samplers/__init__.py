@@ -16,7 +16,7 @@ from shardloader.samplers.schemes import (
     LinearWidthBucket,
     OptimalBuckets,
 )
-from shardloader.samplers.sorting import SortedBucketSampler, SortedSampler
+from shardloader.samplers.sorted import SortedBucketSampler, SortedSampler
 from shardloader.samplers.split import ShardedIterator, SplitSampler
 
 __all__ = [

@@ -1,6 +1,7 @@
 """What every sampler does: passes, epochs, and a state that can be saved mid-pass."""
 
 import copy
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -9,13 +10,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from shardloader.arguments import Ints, whole_number
+from shardloader.errors import CheckpointError
 from shardloader.ordering import derive_seed, in_plan, planned_seeds, resolve_seed
-from shardloader.samplers.state import VERSION, check_state, summarise
 
 Item = TypeVar("Item")
 
 # Indices become Python ints this many at a time, as a list of them is five times the array.
 _CHUNK = 1 << 16
+VERSION = 1
 
 
 class Sampler(ABC, Generic[Item]):
@@ -102,7 +104,7 @@ class Sampler(ABC, Generic[Item]):
             (0, 1)
         """
         if self._summary is None:
-            self._summary = summarise(self._settings())
+            self._summary = _summarise(self._settings())
         return {
             "version": VERSION,
             "sampler": type(self).__name__,
@@ -129,7 +131,7 @@ class Sampler(ABC, Generic[Item]):
             >>> list(resumed)
             [1, 2, 3]
         """
-        check_state(state, self.state_dict(), len(self))
+        _check_state(state, self.state_dict(), len(self))
         self._seed = state["seed"]
         self._move_to(state["epoch"], state["position"])
 
@@ -215,3 +217,44 @@ class BatchSampler(Sampler[Item]):
         rest = bounds[self._position :]
         self._move_to(self._epoch + 1, 0)
         return rows[rest[0] :], rest - rest[0]
+
+
+def _summarise(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as small JSON, with a digest in place of each array."""
+    return {k: _digest(v) if isinstance(v, np.ndarray) else v for k, v in settings.items()}
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array, "<i8").data).hexdigest()[:16]
+
+
+def _check_state(state: Any, own: Mapping[str, Any], length: int) -> None:
+    """Refuse a state that does not belong to the sampler whose state is `own`."""
+    name = own["sampler"]
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        raise CheckpointError(f"this is not a sampler's state; pass what {name}.state_dict() gave")
+    if state["version"] > VERSION:
+        raise CheckpointError(
+            f"the state has version {state['version']}, and this shardloader reads up to "
+            f"{VERSION}; upgrade shardloader"
+        )
+    damaged = [key for key, value in own.items() if type(state.get(key)) is not type(value)]
+    if damaged:
+        raise CheckpointError(f"the state is damaged: {damaged} missing or of the wrong type")
+    if state["sampler"] != name:
+        raise CheckpointError(f"the state is a {state['sampler']}'s, and this is a {name}")
+    differences = [
+        f"{key} was {state['settings'].get(key)!r} and is {value!r}"
+        for key, value in own["settings"].items()
+        if state["settings"].get(key) != value
+    ]
+    if differences:
+        raise CheckpointError(
+            f"the state is from another {name}: {'; '.join(differences)}; "
+            "build the sampler as it was built then"
+        )
+    if state["epoch"] < 0 or not 0 <= state["position"] <= length:
+        raise CheckpointError(
+            f"the state is at item {state['position']} of epoch {state['epoch']}, "
+            f"which a {name} of {length} items does not have"
+        )

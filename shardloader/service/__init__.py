@@ -2,7 +2,7 @@
 
 from shardloader.service.cluster import Cluster, start, status
 from shardloader.service.datasets import distribute, from_dataset_id, register_dataset
-from shardloader.service.policy import ShardingPolicy
+from shardloader.service.remote import ShardingPolicy
 from shardloader.service.target import ServiceError
 
 __all__ = [

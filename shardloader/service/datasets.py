@@ -9,12 +9,11 @@ from typing import Any, Literal
 from shardloader.errors import ConfigError
 from shardloader.pipes import ArraySpec, IterPipe, spec
 from shardloader.pipes.kinds import as_iter
-from shardloader.pipes.nesting import like
+from shardloader.pipes.nested import like
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.service.link import ask
 from shardloader.service.payloads import checked_compression, payload_of
-from shardloader.service.policy import ShardingPolicy, checked_policy
-from shardloader.service.reading import Remote
+from shardloader.service.remote import Remote, ShardingPolicy, checked_policy
 from shardloader.service.target import Target
 
 Mode = ShardingPolicy | Literal["parallel_epochs", "distributed_epoch"]

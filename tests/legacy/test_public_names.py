@@ -23,7 +23,7 @@ from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Dataset, Request
 from shardloader.service.payloads import stored_payload
-from shardloader.service.reading import Remote
+from shardloader.service.remote import Remote
 from shardloader.service.target import Target
 
 PUBLIC = ["", ".batchify", ".samplers", ".pipes", ".gluon.batchify", ".gluon.loading"]

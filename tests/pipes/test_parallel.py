@@ -13,7 +13,7 @@ import pytest
 
 from shardloader import pipes
 from shardloader.errors import WorkerError
-from shardloader.pipes.scaling import Autoscaler
+from shardloader.pipes.runs import Autoscaler
 
 
 def outcomes(cursor):

@@ -13,7 +13,7 @@ import pytest
 
 import shardloader as sl
 from shardloader import service
-from shardloader.service.driver.joining import private_environment
+from shardloader.service.driver.ray_cluster import private_environment
 
 ROWS = 4000
 

@@ -27,7 +27,7 @@ def test_so_does_an_error_of_rays_own():
     from ray.exceptions import LocalRayletDiedError
 
     with pytest.raises(ServiceError, match=r"lost.*LocalRayletDiedError"):
-        fail_in("shardloader.service.driver.remote", LocalRayletDiedError())
+        fail_in("shardloader.service.driver.handles", LocalRayletDiedError())
 
 
 def test_a_file_error_of_ours_keeps_its_type():

@@ -1,14 +1,14 @@
 """The built-in stages. Importing one enters it in `STAGES`, where a pipe's methods find it."""
 
 from shardloader.pipes.stages import (  # noqa: F401
-    batching,
+    batcher,
     converter,
     declared,
-    flattening,
-    forking,
+    flat_mapper,
+    fork,
     mapper,
     prefetcher,
-    selecting,
+    selections,
     shuffler,
 )
-from shardloader.pipes.stages.sources import indexed, sampling  # noqa: F401
+from shardloader.pipes.stages.sources import indexed, sampled  # noqa: F401

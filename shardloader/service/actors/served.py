@@ -22,13 +22,13 @@ from shardloader.outputs import Converter
 from shardloader.pipes import IterPipe
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.spec import ANYTHING
-from shardloader.pipes.stages.batching import Bucketer
+from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place, Ranks, Split
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
-from shardloader.service.actors.striding import Stride
+from shardloader.service.actors.stride import Stride
 from shardloader.service.messages import Description, Piece, Plan, Request
 from shardloader.service.payloads import Payload, stored_payload
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 
-from shardloader.service.driver.remote import DispatcherHandle, WorkerHandles
+from shardloader.service.driver.handles import DispatcherHandle, WorkerHandles
 from shardloader.service.driver.session import Session
 from shardloader.service.messages import Description, Progress, Reply, Request
 from shardloader.service.payloads import Payload

@@ -3,7 +3,7 @@
 from traceback import walk_tb
 from typing import Any
 
-from shardloader.service.driver.joining import join
+from shardloader.service.driver.ray_cluster import join
 from shardloader.service.messages import WorkerFailure
 from shardloader.service.target import EMBEDDED, ServiceError, Target
 

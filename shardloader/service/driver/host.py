@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardloader.errors import ConfigError, ShardloaderError
-from shardloader.service.driver.joining import embed, join
+from shardloader.service.driver.ray_cluster import embed, join
 from shardloader.service.target import ServiceError, Target
 
 # A worker that is not up by then is waiting for room on the cluster, and joins when there is some.

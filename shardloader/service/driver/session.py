@@ -18,8 +18,12 @@ import ray
 from shardloader.errors import ShardloaderError, WorkerError
 from shardloader.execution import Failure
 from shardloader.service.actors.jobs import ServiceJob
-from shardloader.service.driver.pacing import PIECE_BYTES, Pace
-from shardloader.service.driver.remote import MOST_DEATHS, DispatcherHandle, WorkerHandles, wait_for
+from shardloader.service.driver.handles import (
+    MOST_DEATHS,
+    DispatcherHandle,
+    WorkerHandles,
+    wait_for,
+)
 from shardloader.service.messages import Piece, Plan, Progress, Reply, Request, Run
 from shardloader.service.payloads import Payload, payload_of
 
@@ -30,6 +34,32 @@ _CALLS_A_WORKER = 2
 # Pieces that a reader holds at once, for each worker; fewer where others could have them.
 _AHEAD, _AHEAD_SHARED = 4, 2
 _MOST_RUNS_A_PIECE = 64
+# Pieces are delivered in order, so each worker's must fit the reader's buffer while it waits.
+_PIECE_BYTES = 16 << 20
+_PIECE_SECONDS = 0.2
+# A worker plans the whole window for any piece of it, which should stay a small part of the cost.
+_OPENINGS = 4
+_GROWTH = 4
+_CHEAP_START = 256
+
+
+class _Pace:
+    """How many elements of a window a worker takes at once."""
+
+    def __init__(self, cheap: bool) -> None:
+        self.size = _CHEAP_START if cheap else 1
+        self._opening = 0.0
+
+    def record(self, run: Run) -> None:
+        if not run.made:
+            return
+        each = run.seconds / run.made
+        if run.opening_seconds and run.made > 1:
+            each = (run.seconds - run.opening_seconds) / (run.made - 1)
+            self._opening = max(0.9 * self._opening, run.opening_seconds - each)
+        by_time = max(_PIECE_SECONDS, _OPENINGS * self._opening) / max(each, 1e-9)
+        by_bytes = _PIECE_BYTES * run.made / run.elements.nbytes
+        self.size = max(int(min(by_time, by_bytes, _GROWTH * self.size)), 1)
 
 
 @dataclass
@@ -86,7 +116,7 @@ class Session:
 
     def level(self) -> tuple[int, int]:
         """The bytes that wait here, and their bound."""
-        return self._bytes, 2 * PIECE_BYTES * max(len(self._workers.ready), 1)
+        return self._bytes, 2 * _PIECE_BYTES * max(len(self._workers.ready), 1)
 
     def close(self, progress: Progress) -> None:
         with self._changed:
@@ -138,7 +168,7 @@ class Session:
         terms = f"{about.label} {about.fingerprint.data} {about.fingerprint.settings} as {mode}"
         job = ServiceJob(request.dataset_id, name, epoch, terms, plan)
         self._dispatch("join", key, job, self._reader)
-        self._pace, self.pieces = Pace(plan.cheap), plan.pieces
+        self._pace, self.pieces = _Pace(plan.cheap), plan.pieces
 
     def _plan(self) -> Plan:
         request = self._request

@@ -15,10 +15,10 @@ from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Pipe
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
-from shardloader.pipes.stages.batching import Batching
-from shardloader.pipes.stages.flattening import rows_of
+from shardloader.pipes.stages.batcher import Batching
+from shardloader.pipes.stages.flat_mapper import rows_of
 from shardloader.pipes.stages.sources.iterable import spans
-from shardloader.pipes.stages.sources.sampling import order_of
+from shardloader.pipes.stages.sources.sampled import order_of
 
 
 class ChunkReader(Protocol):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes.kinds import Batchify, IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function, function_name
-from shardloader.pipes.stages.batching import Batching
+from shardloader.pipes.stages.batcher import Batching
 
 T = TypeVar("T")
 

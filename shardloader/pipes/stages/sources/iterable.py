@@ -10,9 +10,9 @@ import numpy as np
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.legacy.pipes import upgraded_replay
 from shardloader.pipes import cursor
+from shardloader.pipes.cloudpickled import unsaveable
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
-from shardloader.pipes.packing import unsaveable
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources import replay

@@ -7,8 +7,8 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
-from shardloader.pipes.nesting import map_leaves
-from shardloader.pipes.stages.forking import shares_a_pass
+from shardloader.pipes.nested import map_leaves
+from shardloader.pipes.stages.fork import shares_a_pass
 
 
 def concat(*pipes: Any) -> IterPipe[Any]:

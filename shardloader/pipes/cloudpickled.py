@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader import legacy, pickles
+from shardloader import pickles
 from shardloader.errors import CheckpointError
 
 
@@ -66,6 +66,3 @@ def unpack(data: bytes, outside: list[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.outside = outside
     return unpickler.load()
-
-
-legacy.add_old_names(__name__)

@@ -9,7 +9,7 @@ from shardloader.errors import ConfigError
 from shardloader.ordering import permutation, resolve_seed
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
-from shardloader.pipes.nesting import like
+from shardloader.pipes.nested import like
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 

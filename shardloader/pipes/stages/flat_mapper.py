@@ -7,7 +7,7 @@ from typing import Any
 from shardloader.errors import DataError
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, Readable
-from shardloader.pipes.nesting import like, parts
+from shardloader.pipes.nested import like, parts
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
 from shardloader.pipes.stages.sources.replay import skip

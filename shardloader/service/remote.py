@@ -1,5 +1,6 @@
 """A dataset of a service, as a pipe."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,37 @@ from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Place, Ranks, find_place
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
-from shardloader.service.policy import ShardingPolicy
 from shardloader.service.receiver import Receiver
 from shardloader.service.target import Target
 
 _ALONE = Place(0, 1, "repeat")
+
+
+class ShardingPolicy(enum.Enum):
+    """How a service divides a dataset among its workers. A member's string works in its place.
+
+    Attributes:
+        OFF: `"parallel_epochs"`. Each worker sends the whole dataset.
+        DYNAMIC: `"distributed_epoch"`. Workers take parts as they become free, and each element
+            arrives once.
+
+    Example:
+        >>> service.ShardingPolicy("distributed_epoch").name
+        'DYNAMIC'
+    """
+
+    OFF = "parallel_epochs"
+    DYNAMIC = "distributed_epoch"
+
+
+def checked_policy(mode: object) -> ShardingPolicy:
+    try:
+        return ShardingPolicy(mode)
+    except ValueError:
+        raise ConfigError(
+            'processing_mode must be a ShardingPolicy, "parallel_epochs" or "distributed_epoch", '
+            f"not {mode!r:.80}"
+        ) from None
 
 
 class Remote(pipes.IterPipe[Any]):
