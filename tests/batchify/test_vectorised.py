@@ -10,6 +10,7 @@ from shardloader.batchify import List, Pad, Stack, Tuple
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
 from shardloader.columns import ArrayDataset, Selection, SimpleDataset
+from shardloader.columns.allocator import Packer
 from shardloader.errors import ConfigError
 
 ROWS = 12
@@ -46,7 +47,7 @@ def described(value):
 def assert_same_on_both_paths(fn, dataset, batches):
     rows, bounds = np.concatenate(batches), np.cumsum([0, *map(len, batches)])
     selection = Selection(rows, bounds[:-1], np.diff(bounds))
-    run = vectorise(fn, dataset)(selection, lambda nbytes: np.empty(nbytes, np.uint8)).batches
+    run = vectorise(fn, dataset)(selection, Packer(lambda n: np.empty(n, np.uint8))).batches
     slow = [fn([dataset[i] for i in rows[a:b]]) for a, b in pairwise(bounds)]
     assert described(list(pickle.loads(pickle.dumps(run)))) == described(slow)
 
