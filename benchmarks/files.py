@@ -72,7 +72,7 @@ def build(files: int, root: Path) -> None:
         Path(first).write_bytes(bytes(1000))
         for other in others:
             os.link(first, other)
-    index_files(str(root), progress=False)
+    index_files(str(root))
 
 
 def first_batch(source: Path) -> list[float]:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.workloads import NOVELS
-from shardloader.prep import prepare
+from shardloader import prepare
 
 TOKENIZERS = ["google-bert/bert-base-uncased", "openai-community/gpt2"]
 MEMORY_CASES = {

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from shardloader.plan.ranks import Ranks
     from shardloader.plan.recipes import Buckets, Budget, Concat, Packed, Rows
     from shardloader.plan.steps import Steps
-    from shardloader.prep import prepare
+    from shardloader.prep.api import prepare
     from shardloader.samplers import (
         BoundedBudgetSampler,
         ConstWidthBucket,
@@ -123,7 +123,7 @@ _HOMES = {
     "plan.ranks": "Ranks",
     "plan.recipes": "Buckets Budget Concat Packed Rows",
     "plan.steps": "Steps",
-    "prep": "prepare",
+    "prep.api": "prepare",
     "sources.choosing": "Select Weighted split",
     "sources.items": "Items",
     "sources.documents": "Documents",

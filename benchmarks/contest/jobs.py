@@ -94,7 +94,7 @@ def _compress(job: Job, codec: str, folder: Path) -> None:
             table = Table.decoded(job, str(file))
             ids, label = RaggedColumn(table.values, table.offsets), DenseColumn(table.label)
             write_parquet(folder / f"{file.stem}.parquet", {job.field: ids, "label": label})
-    index(str(folder), progress=False)
+    index(str(folder))
 
 
 def _unstack(job: Job, folder: Path) -> None:
@@ -102,7 +102,7 @@ def _unstack(job: Job, folder: Path) -> None:
         columns = Table.decoded(job, str(file)).values.T.copy()
         table = pa.table({f"c{number}": column for number, column in enumerate(columns)})
         pq.write_table(table, folder / f"{file.stem}.parquet")
-    index(str(folder), progress=False)
+    index(str(folder))
 
 
 @cache

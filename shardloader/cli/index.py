@@ -3,9 +3,16 @@
 import argparse
 from typing import Any
 
-from shardloader.cli.printing import add_allow_pickle, errors_in_flags, printable, totals
-from shardloader.cli.source_kinds import add_source_kinds, kinds_in_flags, token_format
+from shardloader.cli import flags
+from shardloader.cli.printing import printable, totals
 from shardloader.wording import counted
+
+# This command has no --fields.
+_NO_MANIFEST = "in sl.load; a manifest describes all fields, so load this folder without one"
+_TERMS = flags.SOURCE_TERMS | {
+    "fields=[...]": f"fields=[...] {_NO_MANIFEST}",
+    "pick fewer fields": f"pick fewer fields {_NO_MANIFEST}",
+}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -18,21 +25,19 @@ def add_parser(subparsers: Any) -> None:
         epilog="examples:\n  shardloader index parquet_files\n"
         "  shardloader index tokens --eos 50256 --dtype uint16\n  shardloader index photos --files",
     )
-    parser.set_defaults(run=run)
     parser.add_argument("folders", nargs="+", metavar="DIR", help="a local folder")
-    add_allow_pickle(parser)
-    add_source_kinds(parser)
+    flags.add_allow_pickle(parser)
+    flags.add_source_kinds(parser)
 
 
-@errors_in_flags()
-@kinds_in_flags()
+@flags.errors_reworded(_TERMS)
 def run(args: argparse.Namespace) -> None:
-    from shardloader.prep.checking import index, local_folder, with_splits
+    from shardloader.prep.checking import index, local_folder
     from shardloader.prep.listed_files import index_files
-    from shardloader.prep.recognition import recognize, with_split_folders
+    from shardloader.prep.recognition import recognize, with_split_folders, with_splits
 
     for folder in with_splits(args.folders):
-        found = recognize([str(local_folder(folder))], token_format(args), args.files)
+        found = recognize([str(local_folder(folder))], flags.token_format(args), args.files)
         if found.kind == "files":
             for own in with_split_folders([folder]):
                 print(f"{printable(own)}: indexed {counted(index_files(own), 'file')}")

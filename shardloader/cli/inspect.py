@@ -5,14 +5,8 @@ import json
 from bisect import bisect_right
 from typing import Any
 
-from shardloader.cli.printing import (
-    add_field_choice,
-    errors_in_flags,
-    print_pairs,
-    printable,
-    totals,
-)
-from shardloader.cli.source_kinds import add_source_kinds, kinds_in_flags, token_format
+from shardloader.cli import flags
+from shardloader.cli.printing import byte_size, print_pairs, printable, totals
 from shardloader.wording import counted
 
 _BINS, _BAR = 12, 40
@@ -28,7 +22,6 @@ def add_parser(subparsers: Any) -> None:
         "shuffled rows, and a call of sl.load that reads them.",
         epilog="example:\n  shardloader inspect shards --batch-size 32",
     )
-    parser.set_defaults(run=run)
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a folder, file, glob or URL")
     add("--json", action="store_true", help="print JSON, with the full histograms")
@@ -38,26 +31,17 @@ def add_parser(subparsers: Any) -> None:
     add("--tokens", type=int, metavar="N", help="for Budget (default: 4096, or more to fit)")
     add("--length", type=int, metavar="N", help="for Packed (default: 512, or more to fit)")
     add("--all", action="store_true", help="count nulls in all shards, not in about 1 GiB of them")
-    add_field_choice(parser)
-    add_source_kinds(parser)
+    flags.add_field_choice(parser)
+    flags.add_source_kinds(parser)
 
 
-@errors_in_flags()
-@kinds_in_flags()
+@flags.errors_reworded(flags.SOURCE_TERMS)
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.inspection import inspect
 
-    report = inspect(
-        args.sources,
-        fields=args.fields,
-        batch_size=args.batch_size,
-        tokens=args.tokens,
-        length=args.length,
-        allow_pickle=args.allow_pickle,
-        form=token_format(args),
-        files=args.files,
-        every_shard=args.all,
-    )
+    keywords = ("fields", "batch_size", "tokens", "length", "allow_pickle", "files")
+    given = {name: getattr(args, name) for name in keywords}
+    report = inspect(args.sources, form=flags.token_format(args), every_shard=args.all, **given)
     if args.json:
         print(json.dumps(report))
         return
@@ -83,10 +67,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _headline(report: dict[str, Any]) -> str:
-    text = totals(report["rows"], report.get("shards", 0), report["bytes"])
     if report["kind"] != "files":
+        text = totals(report["rows"], report["shards"], report["bytes"])
         return text + ("" if report["manifest"] else " (no manifest)")
-    size = text.rpartition(", ")[2]
+    size = byte_size(report["bytes"])
     size = size if report["manifest"] else f"about {size} (no saved listing)"
     return f"{counted(report['rows'], 'file')}, {size}"
 

@@ -3,21 +3,13 @@
 import argparse
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardloader.cli.printing import (
-    add_field_choice,
-    comma_list,
-    errors_in_flags,
-    print_pairs,
-    printable,
-    totals,
-)
+from shardloader.cli import flags
+from shardloader.cli.printing import print_pairs, printable, totals
 from shardloader.errors import ConfigError
+from shardloader.prep.result import Prepared
 from shardloader.wording import counted
-
-if TYPE_CHECKING:
-    from shardloader.prep import Prepared
 
 _ABOUT = """\
 Turn text lines, JSON, JSON lines, CSV, TSV, Parquet, Arrow, .npy or .npz files,
@@ -44,7 +36,6 @@ def add_parser(subparsers: Any) -> None:
         epilog=_EXAMPLES,
         argument_default=argparse.SUPPRESS,  # the defaults are those of `prepare`
     )
-    parser.set_defaults(run=run)
     parser.add_argument(
         "inputs",
         nargs="+",
@@ -65,7 +56,7 @@ def add_parser(subparsers: Any) -> None:
 
 def _add_fields(group: Any) -> None:
     add = group.add_argument
-    names = {"type": comma_list, "action": "extend"}
+    names = {"type": flags.comma_list, "action": "extend"}
     add("--tokenize", **names, metavar="FIELD[:OUT]", help="store this text as token ids, as OUT")
     add("--prompt", metavar="FIELD", help="join this text and --completion, as ids and loss_mask")
     add("--completion", metavar="FIELD", help="the text after --prompt, whose tokens alone count")
@@ -100,7 +91,7 @@ def _add_fields(group: Any) -> None:
         metavar="MODULE:FUNCTION",
         help="first make each record into another, or into None to drop it",
     )
-    add_field_choice(group)
+    flags.add_field_choice(group)
 
 
 def _add_layout(group: Any) -> None:
@@ -127,7 +118,12 @@ def _add_reading(group: Any) -> None:
         "--quotes", action=argparse.BooleanOptionalAction, help="quotes enclose values, or are text"
     )
     add("--skip-lines", type=int, metavar="N", help="lines above the header, or above the rows")
-    add("--names", type=comma_list, metavar="A,B", help="the columns of a table with no header")
+    add(
+        "--names",
+        type=flags.comma_list,
+        metavar="A,B",
+        help="the columns of a table with no header",
+    )
     add("--decimal", metavar="CHAR", help="the decimal mark, '.' or ','")
     add("--keep-blank", action="store_true", help="keep blank lines of text as empty rows")
 
@@ -165,11 +161,11 @@ def _inputs(entries: list[str]) -> list[str] | dict[str, list[str]]:
     return named.get("") or named
 
 
-@errors_in_flags()
+@flags.errors_reworded(flags.KEYWORD_TERMS)
 def run(args: argparse.Namespace) -> None:
-    from shardloader.prep import prepare
+    from shardloader import prepare
 
-    options = {name: value for name, value in vars(args).items() if name not in ("command", "run")}
+    options = {name: value for name, value in vars(args).items() if name != "command"}
     options |= {name: dict(options[name]) for name in ("types", "fill") if name in options}
     quiet = options.pop("quiet", False)
     prepared = prepare(_inputs(options.pop("inputs")), **options, progress=not quiet)
@@ -177,7 +173,7 @@ def run(args: argparse.Namespace) -> None:
         _print_summary(prepared)
 
 
-def _print_summary(done: "Prepared") -> None:
+def _print_summary(done: Prepared) -> None:
     print(f"{printable(str(done.folder))}: {totals(done.rows, done.shards, done.nbytes)}")
     rows = []
     for name, kind in done.fields.items():

@@ -9,7 +9,8 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from shardloader.cli.printing import add_field_choice, comma_list, errors_in_flags, printable
+from shardloader.cli import flags
+from shardloader.cli.printing import printable
 from shardloader.errors import ConfigError
 
 _FUNCTION = re.compile(r"([^\W\d][\w.]*):([^\W\d]\w*)")
@@ -30,7 +31,6 @@ def add_parser(subparsers: Any) -> None:
         "Show where the time goes, and what to change.",
         epilog=_EXAMPLES,
     )
-    parser.set_defaults(run=run)
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="a folder, file, glob, URL or module:function")
     add(
@@ -44,7 +44,12 @@ def add_parser(subparsers: Any) -> None:
     add("--html", metavar="FILE", help="write the profile as one self-contained page")
     add("--trace", metavar="FILE", help="write a Chrome trace, for Perfetto")
     add("--buckets", type=int, metavar="N", help="for ragged rows (default: 10; 0 for none)")
-    add("--by", type=comma_list, metavar="A,B", help="bucket by these (default: the first ragged)")
+    add(
+        "--by",
+        type=flags.comma_list,
+        metavar="A,B",
+        help="bucket by these (default: the first ragged)",
+    )
     add(
         "--workers",
         type=_workers,
@@ -52,7 +57,7 @@ def add_parser(subparsers: Any) -> None:
         help="dataset and batch processes, 0, auto or processes",
     )
     add("--no-shuffle", action="store_true", help="read rows in their stored order")
-    add_field_choice(parser)
+    flags.add_field_choice(parser)
 
 
 def _workers(text: str) -> tuple[int, int] | str:
@@ -65,7 +70,7 @@ def _workers(text: str) -> tuple[int, int] | str:
     return int(found[1]), int(found[2])
 
 
-@errors_in_flags()
+@flags.errors_reworded(flags.KEYWORD_TERMS)
 def run(args: argparse.Namespace) -> None:
     from itertools import islice
 

@@ -25,7 +25,6 @@ def add_parser(subparsers: Any) -> None:
         "Whoever has the cluster's token can run code on its workers.",
         epilog=_EXAMPLE,
     )
-    parser.set_defaults(run=run)
     add = parser.add_argument
     add("--workers", type=int, default=2, metavar="N", help="how many to start (default: 2)")
     add("--address", metavar="HOST:PORT", help="a Ray cluster (default: one on this machine alone)")

@@ -16,7 +16,6 @@ def add_parser(subparsers: Any) -> None:
         "with status 1.",
         epilog="example:\n  shardloader verify shards",
     )
-    parser.set_defaults(run=run)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, file, glob or URL")
 
 

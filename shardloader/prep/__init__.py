@@ -3,8 +3,3 @@
 `api.prepare` checks the settings, and `pipeline` takes the rows through `read`, `encode` and
 `write`. `checking` and `inspection` work on shards that exist already.
 """
-
-from shardloader.prep.api import prepare
-from shardloader.prep.result import Prepared
-
-__all__ = ["Prepared", "prepare"]

@@ -2,22 +2,10 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from shardloader.errors import ConfigError
 from shardloader.prep.result import Prepared
-from shardloader.prep.settings import (
-    Encoding,
-    Layout,
-    Reading,
-    Transform,
-    as_names,
-    as_outputs,
-    as_types,
-)
+from shardloader.prep.settings import Transform
 from shardloader.sources.files import Files
 
 PathLike = str | os.PathLike[str]
@@ -124,61 +112,11 @@ def prepare(
         >>> corpus = sl.prepare("qa.jsonl", "qa", prompt="question", completion="answer", eos=True)
         >>> loader = sl.load(corpus, sl.Packed(512, 8), batch_transform=sl.CausalLM())
     """
-    # These bring pyarrow, which `import shardloader` must not.
-    from shardloader.prep.pipeline import Pipeline
-    from shardloader.prep.read.media import LABEL, find_media
-    from shardloader.prep.read.transforming import find_transform
-    from shardloader.prep.request import Request
-    from shardloader.prep.running import Threads
-    from shardloader.prep.saved import read_saved
+    arguments = dict(locals())  # `settings` knows which of them belong together
+    from shardloader.prep.pipeline import Pipeline  # needs pyarrow, which is slow to import
 
-    for name, value in {"types": types, "fill": fill, "split": split}.items():
-        if not isinstance(value, Mapping | None):
-            raise ConfigError(f"{name} must be a dict by name, not {value!r}")
-    if "://" in os.fspath(out) or not os.fspath(out):
-        raise ConfigError(f"--out must be a local folder, not {out!r}; upload it afterwards")
-    reading = Reading(
-        input_format=input_format,
-        encoding=encoding,
-        delimiter=delimiter,
-        quotes=quotes,
-        skip_lines=skip_lines,
-        names=as_names(names),
-        decimal=decimal,
-        keep_blank=keep_blank,
-        allow_pickle=allow_pickle,
-        fields=as_names(fields),
-    )
-    function, function_name = (None, None) if transform is None else find_transform(transform)
-    asked = Encoding(
-        tokenize=as_outputs(tokenize),
-        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        vocab_size=vocab_size,
-        keep_text=keep_text,
-        classes=as_names(classes),
-        max_length=max_length,
-        types=as_types(types or {}),
-        fill=dict(fill or {}),
-        prompt=prompt,
-        completion=completion,
-        chat=chat,
-        eos=None if eos is False else eos.item() if isinstance(eos, np.integer) else eos,
-        stratify=stratify,
-        group=group,
-        transform=function_name,
-    )
-    layout = Layout(format, dict(split or {}), shuffle, seed, shard_size)
-    earlier = None if like is None else read_saved(Path(os.path.expanduser(like)))
-    folder = Path(os.path.expanduser(out))
-    media = find_media(inputs, input_format, folder)
-    request = Request(
-        reading, asked, earlier, bool(split), LABEL if media and media.classes else None
-    )
-    with Threads(workers) as threads:
-        try:
-            return Pipeline(request, layout, threads, progress, function, media).run(
-                inputs, folder, overwrite
-            )
-        except OSError as error:
-            error.add_note(f"nothing in {out} was lost; put that right and run it again")
-            raise
+    try:
+        return Pipeline(arguments).run()
+    except OSError as error:
+        error.add_note(f"nothing in {out} was lost; put that right and run it again")
+        raise

@@ -1,33 +1,42 @@
 """`verify` compares shards with their manifest, and `index` writes a manifest for existing ones."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, TypeVar
 
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats import megatron
 from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
-from shardloader.formats.manifest import checksum, read_manifest, write_manifest
+from shardloader.formats.manifest import (
+    MANIFEST_VERSION,
+    MAX_MANIFEST_BYTES,
+    checksum,
+    read_manifest,
+    write_manifest,
+)
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards, natural_key
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
 from shardloader.formats.storage.naming import is_tar_name
 from shardloader.formats.storage.places import MANIFEST
 from shardloader.formats.storage.remote import is_url, request
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import verify_files
-from shardloader.prep.recognition import Recognized, recognize, with_split_folders
-from shardloader.prep.running import Threads, progress_bar
-from shardloader.prep.saved import owned_names
+from shardloader.prep.recognition import (
+    Recognized,
+    listed_shards,
+    recognize,
+    with_split_folders,
+    with_splits,
+)
+from shardloader.prep.running import map_with_progress
 from shardloader.prep.write.staging import is_shard
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,34 +46,12 @@ class Verification:
     unit: str = "shard"
 
 
-def with_splits(sources: Sequence[str]) -> list[str]:
-    """The sources, with a folder that was prepared in splits standing for those."""
-    found = []
-    for source in sources:
-        inside = [Path(source, name) for name in owned_names(Path(source))]
-        whole = not Path(source, INCOMPLETE).exists()
-        found += [str(path) for path in inside if whole and not path.suffix] or [source]
-    return found
-
-
-def map_shards(
-    label: str, fn: Callable[[Any], T], shards: Sequence[Any], progress: bool | None
-) -> list[T]:
-    """`fn` of each shard, on threads and with a progress bar."""
-    results = []
-    with Threads() as threads, progress_bar(label, len(shards), " shards", progress) as bar:
-        for result in threads.map(fn, shards):
-            results.append(result)
-            bar.update()
-    return results
-
-
-def verify(sources: Sequence[str], progress: bool | None = None) -> Verification:
+def verify(sources: Sequence[str]) -> Verification:
     shards, files = [], []
     for source in with_splits(sources):
         found = recognize([source])
         if found.kind == "files":
-            files += verify_files(with_split_folders([source]), progress)
+            files += verify_files(with_split_folders([source]))
             continue
         listed = listed_shards([source], found)
         if not any(shard.info or shard.as_tokens for shard in listed):
@@ -73,17 +60,9 @@ def verify(sources: Sequence[str], progress: bool | None = None) -> Verification
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed
-    outcomes = map_shards("verifying", _problem, shards, progress) + files
+    outcomes = map_with_progress("verifying", _problem, shards) + files
     problems = [redacted(problem) for problem in outcomes if problem]
     return Verification(len(outcomes), problems, "file" if files else "shard")
-
-
-def listed_shards(sources: Sequence[str], found: Recognized) -> list[ShardFile]:
-    if found.kind != "tokens":
-        return found.shards or list_shards(sources)
-    # As a folder of shards, it would have had only those token files that its manifest lists.
-    known = found.shards and not any(shard.as_tokens for shard in found.shards)
-    return found.shards if known else list_shards(sources, TOKEN_SUFFIXES)
 
 
 def _problem(shard: ShardFile) -> str | None:
@@ -127,10 +106,7 @@ def local_folder(folder: str) -> Path:
 
 
 def index(
-    folder: str,
-    allow_pickle: bool = False,
-    progress: bool | None = None,
-    found: Recognized | None = None,
+    folder: str, allow_pickle: bool = False, found: Recognized | None = None
 ) -> dict[str, ShardInfo]:
     """Write the manifest of a local folder from its files as they are now.
 
@@ -147,7 +123,7 @@ def index(
     describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
     if found.kind == "tokens":
         describe = partial(_token_entry, found.form)
-    entries = map_shards("indexing", describe, [str(path / name) for name in names], progress)
+    entries = map_with_progress("indexing", describe, [str(path / name) for name in names])
     infos = dict(zip(names, entries, strict=True))
     write_manifest(path, infos)
     current = {path / saved_index_name(info.checksum) for info in entries if info.checksum}
@@ -160,10 +136,21 @@ def _is_foreign(folder: Path) -> bool:
     """Whether the manifest is another program's. A newer one of ours is an error."""
     try:
         return read_manifest(folder) is None
-    except DataError as error:
-        if "damaged" not in str(error):
+    except DataError:
+        if not _is_damaged(folder / MANIFEST):
             raise
         return False
+
+
+def _is_damaged(manifest: Path) -> bool:
+    """Whether a manifest that cannot be used is damaged, and not too new, too large or locked."""
+    if not os.access(manifest, os.R_OK) or manifest.stat().st_size > MAX_MANIFEST_BYTES:
+        return False
+    try:
+        version = json.loads(manifest.read_bytes())["version"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return True
+    return not (isinstance(version, int) and version > MANIFEST_VERSION)
 
 
 def _shard_names(folder: Path, found: Recognized) -> list[str]:
@@ -187,15 +174,7 @@ def _token_entry(form: TokenFormat, path: str) -> ShardInfo:
 
 
 def _entry(options: ReadOptions, path: str) -> ShardInfo:
-    try:
-        info = describe(path, options, lengths=True)
-    except DataError as error:
-        cause, _, advice = str(error).rpartition("; ")
-        if "fields" not in advice:
-            raise
-        raise DataError(
-            f"{cause}; a manifest describes all fields, so load this folder without one"
-        ) from None
+    info = describe(path, options, lengths=True)
     digest, index_file = checksum(path), None
     if not path.lower().endswith(SUFFIXES):
         with open_reader(path, options) as reader:

@@ -15,8 +15,8 @@ from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.naming import is_tar_name, partitions
+from shardloader.ordering import histogram
 from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
-from shardloader.prep.checking import listed_shards, map_shards, with_splits
 from shardloader.prep.load_call import (
     batches_code,
     decoding_hint,
@@ -25,7 +25,14 @@ from shardloader.prep.load_call import (
     paths_code,
     tokens_code,
 )
-from shardloader.prep.recognition import recognize, suffix_counts, with_split_folders
+from shardloader.prep.recognition import (
+    listed_shards,
+    recognize,
+    suffix_counts,
+    with_split_folders,
+    with_splits,
+)
+from shardloader.prep.running import map_with_progress
 from shardloader.sources.files import Files
 
 VERSION = 1
@@ -46,7 +53,6 @@ def inspect(
     form: TokenFormat | None = None,
     files: bool = False,
     every_shard: bool = False,
-    progress: bool | None = None,
 ) -> dict[str, Any]:
     """A report that is ready for JSON. Shards that the manifest describes are opened only to count
     nulls, and of a large corpus only some, unless `every_shard` is asked for."""
@@ -62,12 +68,12 @@ def inspect(
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
     flat = found.kind == "tokens"
     describe = partial(_describe_flat, found.form) if flat else partial(_describe, options)
-    infos = map_shards("reading", describe, shards, progress)
+    infos = map_with_progress("reading", describe, shards)
     filled = [(s, info) for s, info in zip(shards, infos, strict=True) if info.rows]
     schema = _common_schema(filled or [(shards[0], infos[0])], fields)
     counted = [] if flat else _sample(filled, every_shard)
     options = replace(options, fields=tuple(schema))
-    nulls = sum(map_shards("nulls", partial(_nulls, options), counted, progress), Counter[str]())
+    nulls = sum(map_with_progress("nulls", partial(_nulls, options), counted), Counter[str]())
     report = {name: _about(field) | {"nulls": nulls[name]} for name, field in schema.items()}
     for name, field in schema.items():
         measured = [info for _, info in filled if name in info.lengths]
@@ -197,10 +203,13 @@ def _describe(options: ReadOptions, shard: ShardFile) -> ShardInfo:
 
 def _histogram(infos: list[ShardInfo], name: str) -> tuple[Ints, Ints]:
     blocks = [block for info in infos for block in info.lengths[name]]
-    values, where = np.unique(np.concatenate([values for values, _ in blocks]), return_inverse=True)
-    counts = np.zeros(len(values), np.int64)
-    np.add.at(counts, where, np.concatenate([counts for _, counts in blocks]))
-    return values, counts
+    values, counts = map(np.concatenate, zip(*blocks, strict=True))
+    return _summed(values, counts)
+
+
+def _summed(values: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    distinct, totals = histogram(values[:, None], counts)
+    return distinct[:, 0], totals
 
 
 def _summary(values: Ints, counts: Ints) -> dict[str, Any]:
@@ -232,15 +241,10 @@ def _padding(
         f"Packed({length}, 8{_policy(length, longest)})": (Packed(length, 8), length),
     }
     return {
-        name: float(padding_share(recipe, *_capped(values, counts, limit)))
+        name: float(padding_share(recipe, *_summed(np.minimum(values, limit), counts)))
         for name, (recipe, limit) in recipes.items()
     }
 
 
 def _policy(limit: int, longest: int) -> str:
     return ', too_long="truncate"' if longest > limit else ""
-
-
-def _capped(values: Ints, counts: Ints, limit: int) -> tuple[Ints, Ints]:
-    capped, starts = np.unique(np.minimum(values, limit), return_index=True)
-    return capped, np.add.reduceat(counts, starts)

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,13 +15,12 @@ from shardloader.formats.files.tree import EVERY_FILE, Patterns, walk
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
-from shardloader.prep.running import Threads, progress_bar
+from shardloader.prep.running import map_with_progress
 
-T = TypeVar("T")
 _FILES_A_TASK = 256
 
 
-def index_files(folder: str, progress: bool | None = None) -> int:
+def index_files(folder: str) -> int:
     """Save the name, size and checksum of each file of a local folder. Returns their number."""
     place, root = locate(folder)
     os.makedirs(os.path.join(root, INDEX_FOLDER), exist_ok=True)  # before its parent's time is read
@@ -31,12 +29,13 @@ def index_files(folder: str, progress: bool | None = None) -> int:
     if not len(tree.paths):
         raise ConfigError(f"{folder}: there is no file in this folder or below it")
     paths = [f"{root}/{path}" for path in tree.paths.tolist()]
-    sizes, digests = zip(*_map_files("indexing", _measure, paths, progress), strict=True)
+    measured = map_with_progress("indexing", _measure, paths, "files", _FILES_A_TASK)
+    sizes, digests = zip(*measured, strict=True)
     write_listing(root, replace(tree, sizes=np.array(sizes, np.int64)), times, b"".join(digests))
     return len(sizes)
 
 
-def verify_files(sources: Sequence[str], progress: bool | None = None) -> list[str | None]:
+def verify_files(sources: Sequence[str]) -> list[str | None]:
     """What is wrong with each file, or None."""
     checks: list[tuple[str, tuple[int, bytes] | None]] = []
     for listing in list_files(sources):
@@ -51,16 +50,18 @@ def verify_files(sources: Sequence[str], progress: bool | None = None) -> list[s
         known = dict(zip(saved.paths.tolist(), entries, strict=True))
         names = dict.fromkeys([*(known if listing.whole else ()), *listing.tree.paths.tolist()])
         checks += [(place.join(root, name), known.get(name)) for name in names]
-    return _map_files("verifying", lambda check: _problem(*check), checks, progress)
+    return map_with_progress("verifying", _problem, checks, "files", _FILES_A_TASK)
 
 
-def _problem(path: str, expected: tuple[int, bytes] | None) -> str | None:
+def _problem(check: tuple[str, tuple[int, bytes] | None]) -> str | None:
+    path, expected = check
     if expected is None:
         return f"{path}: has no checksum in the listing, but would be loaded"
     try:
         size, digest = _measure(path)
     except DataError as error:
-        return str(error).rpartition("; ")[0] or str(error)
+        is_missing = isinstance(error.__context__, FileNotFoundError)
+        return f"{path}: the file is missing" if is_missing else str(error)
     if size != expected[0]:
         return f"{path}: has {size:,} bytes where the listing says {expected[0]:,}"
     return None if digest == expected[1] else f"{path}: does not match its checksum"
@@ -70,15 +71,3 @@ def _measure(path: str) -> tuple[int, bytes]:
     with blaming(path):
         data = read_file(path)
     return len(data), hashlib.sha256(data).digest()
-
-
-def _map_files(
-    label: str, fn: Callable[[Any], T], items: Sequence[Any], progress: bool | None
-) -> list[T]:
-    results: list[T] = []
-    chunks = (items[at : at + _FILES_A_TASK] for at in range(0, len(items), _FILES_A_TASK))
-    with Threads() as threads, progress_bar(label, len(items), " files", progress) as bar:
-        for done in threads.map(lambda chunk: list(map(fn, chunk)), chunks):
-            results += done
-            bar.update(len(done))
-    return results

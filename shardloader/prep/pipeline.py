@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import os
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -11,25 +13,26 @@ from uuid import uuid4
 import pyarrow as pa
 
 from shardloader.columns import FieldType, Ints
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.manifest import read_manifest
 from shardloader.prep import saved
 from shardloader.prep.encode.classes import Labels, clean, in_order
 from shardloader.prep.encode.encoder import Encoder
-from shardloader.prep.encode.fields import TEXT, FieldPlan, plan_field
+from shardloader.prep.encode.fields import FieldPlan, plan_field
 from shardloader.prep.encode.survey import Survey
 from shardloader.prep.encode.tokenizers import Pretrained
 from shardloader.prep.encode.tokenizing import Tokenizing, from_counts, ready_made
 from shardloader.prep.encode.words import Words
-from shardloader.prep.read.chunk import Rows, listing
+from shardloader.prep.read.chunk import TEXT, Rows, listing
 from shardloader.prep.read.csv.cell_types import CellTypes
+from shardloader.prep.read.csv.cells import number_counts
 from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
-from shardloader.prep.read.media import LABEL, MediaFiles
-from shardloader.prep.read.transforming import Transformed
+from shardloader.prep.read.media import LABEL, MediaFiles, find_media
+from shardloader.prep.read.transforming import Transformed, find_transform
 from shardloader.prep.request import Request
 from shardloader.prep.result import Prepared
 from shardloader.prep.running import Threads, progress_bar
-from shardloader.prep.settings import Layout, Transform, fold
+from shardloader.prep.settings import Encoding, Layout, Reading, check_count, fold, from_arguments
 from shardloader.prep.write.shuffling import shuffled
 from shardloader.prep.write.splitting import Splitter, value_codes
 from shardloader.prep.write.staging import Staging
@@ -39,24 +42,38 @@ from shardloader.wording import counted
 logger = logging.getLogger("shardloader")
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    request: Request
-    layout: Layout
-    threads: Threads
-    progress: bool | None
-    transform: Transform | None
-    media: MediaFiles | None  # in place of the named inputs
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Checks the arguments of `prepare`, which are given by name."""
+        for name in ("types", "fill", "split"):
+            if not isinstance(arguments[name], Mapping | None):
+                raise ConfigError(f"{name} must be a dict by name, not {arguments[name]!r}")
+        out, like, transform = arguments["out"], arguments["like"], arguments["transform"]
+        if "://" in os.fspath(out) or not os.fspath(out):
+            raise ConfigError(f"--out must be a local folder, not {out!r}; upload it afterwards")
+        self.inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
+        self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
+        reading = from_arguments(Reading, arguments)
+        function, described = (None, None) if transform is None else find_transform(transform)
+        self.transform = function
+        asked = from_arguments(Encoding, {**arguments, "transform": described})
+        self.layout = from_arguments(Layout, arguments)
+        earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
+        self.media = find_media(self.inputs, reading.input_format, self.out)  # replaces `inputs`
+        label = LABEL if self.media and self.media.classes else None
+        self.request = Request(reading, asked, earlier, bool(self.layout.split), label)
+        check_count("--workers", arguments["workers"], 1)
+        self.threads = Threads(arguments["workers"])
 
-    def run(self, named: Any, out: Path, overwrite: bool) -> Prepared:
-        groups, ready = [] if self.media else list_inputs(named), ready_made(self.request)
+    def run(self) -> Prepared:
+        groups, ready = [] if self.media else list_inputs(self.inputs), ready_made(self.request)
         names = [name for group in groups for name in group.values()]
         splits = list(self.layout.split) or [""]
-        with Staging(out) as staging, ExitStack() as stack:
+        with self.threads, Staging(self.out) as staging, ExitStack() as stack:
             finished = staging.recover()
             if finished and finished == self._identity(groups, names, ready):
-                return self._result(out, ready, {})
-            staging.check_free(splits, self._saved_names(ready), names, overwrite)
+                return self._result(ready, {})
+            staging.check_free(splits, self._saved_names(ready), names, self.overwrite)
             inputs = self.media or open_inputs(
                 groups, self.request.reading.input_format, staging.scratch, stack
             )
@@ -65,7 +82,7 @@ class Pipeline:
             transformed = self._transformed(inputs, staging.scratch)
             truncated = self._build(transformed or inputs, ready, staging)
             staging.publish(splits)
-        return self._result(out, ready, truncated, transformed.dropped if transformed else 0)
+        return self._result(ready, truncated, transformed.dropped if transformed else 0)
 
     def _transformed(self, inputs: Inputs | MediaFiles, scratch: Path) -> Transformed | None:
         if self.transform is None:
@@ -85,7 +102,7 @@ class Pipeline:
     ) -> dict[str, int]:
         request, like = self.request, self.request.like
         survey, is_whole = self._survey(inputs)
-        all_cells = survey.cell_counts
+        all_cells = number_counts(each.cells for each in survey.summaries.values() if each.cells)
         plans = {
             key: plan_field(key, survey.summaries[key], request, all_cells)
             for key in request.in_order(survey.summaries)
@@ -207,24 +224,23 @@ class Pipeline:
         text = ascii((job, self.layout, pretrained)) + (self.media.identity() if self.media else "")
         if added := request.encoding.by_version()[1]:
             # Nothing tells whether a function is still the same.
-            text += ascii(
-                (added, ready and (ready.end, ready.template), self.transform and uuid4())
-            )
+            unique = self.transform and uuid4()
+            text += ascii((added, ready and (ready.end, ready.template), unique))
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _result(
-        self, out: Path, ready: Tokenizing | None, truncated: dict[str, int], dropped: int = 0
+        self, ready: Tokenizing | None, truncated: dict[str, int], dropped: int = 0
     ) -> Prepared:
         manifests = {
-            name: list((read_manifest(out / name) or {}).values())
+            name: list((read_manifest(self.out / name) or {}).values())
             for name in self.layout.split or [""]
         }
         rows = {name: sum(info.rows for info in infos) for name, infos in manifests.items()}
         shards = [info for infos in manifests.values() for info in infos]
-        record = saved.read_saved(out)
+        record = saved.read_saved(self.out)
         words = record.vocabulary and max(len(record.vocabulary), int(record.encoding.eos or 0) + 1)
         return Prepared(
-            folder=out,
+            folder=self.out,
             rows=sum(rows.values()),
             shards=len(shards),
             nbytes=sum(info.file_bytes for info in shards),

@@ -15,11 +15,12 @@ from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
-from shardloader.formats.storage.listing import SUFFIXES, list_shards
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
 from shardloader.formats.storage.naming import are_splits, is_tar_name
 from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium
+from shardloader.prep.saved import owned_names
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,24 @@ def recognize(
     if all(medium(shard.name) for shard in shards):
         return Recognized("files")
     return Recognized("tokens" if _is_llm_c(shards[0]) else "shards", shards)
+
+
+def with_splits(sources: Sequence[str]) -> list[str]:
+    """The sources, with a folder that was prepared in splits standing for those."""
+    found = []
+    for source in sources:
+        inside = [Path(source, name) for name in owned_names(Path(source))]
+        whole = not Path(source, INCOMPLETE).exists()
+        found += [str(path) for path in inside if whole and not path.suffix] or [source]
+    return found
+
+
+def listed_shards(sources: Sequence[str], found: Recognized) -> list[ShardFile]:
+    if found.kind != "tokens":
+        return found.shards or list_shards(sources)
+    # As a folder of shards, it would have had only those token files that its manifest lists.
+    known = found.shards and not any(shard.as_tokens for shard in found.shards)
+    return found.shards if known else list_shards(sources, TOKEN_SUFFIXES)
 
 
 def with_split_folders(sources: Sequence[str]) -> list[str]:

@@ -125,10 +125,11 @@ def _joined(asked: Encoding, saved: Encoding) -> Encoding:
             "give it again with --transform",
             saved.transform,
         )
+    # These go together, so one that is given replaces the whole of the earlier choice.
     texts = asked if asked.tokenize or asked.masked else saved
     splitting = asked if asked.split_by else saved
-    return Encoding(
-        tokenize=texts.tokenize,
+    return replace(
+        texts,
         tokenizer=saved.tokenizer or asked.tokenizer,
         vocab_size=asked.vocab_size,
         keep_text=asked.keep_text or saved.keep_text,
@@ -136,9 +137,6 @@ def _joined(asked: Encoding, saved: Encoding) -> Encoding:
         max_length=asked.max_length or saved.max_length,
         types=saved.types | asked.types,
         fill=saved.fill | asked.fill,
-        prompt=texts.prompt,
-        completion=texts.completion,
-        chat=texts.chat,
         eos=saved.eos if asked.eos is None else asked.eos,
         stratify=splitting.stratify,
         group=splitting.group,

@@ -1,41 +1,65 @@
-"""Threads and progress bars. Arrow, NumPy and the tokenizers release the GIL, so threads scale."""
+"""A thread pool and progress bars. Arrow, NumPy and the tokenizers release the GIL."""
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
-from shardloader.errors import ConfigError
-from shardloader.execution import ThreadExecutor, ordered_map
 from shardloader.memory import available_cores
 
 T = TypeVar("T")
-_TIER = "prep"
 
 
 class Threads:
+    """A `ThreadPoolExecutor` whose `map` reads only a few items ahead, which bounds the memory."""
+
     def __init__(self, count: int | None = None) -> None:
-        if count is not None and not (isinstance(count, int) and count >= 1):
-            raise ConfigError(f"--workers must be a whole number of 1 or more, not {count!r}")
         self._count = count or available_cores()
-        self._executor = ThreadExecutor(None, {_TIER: self._count})
+        self._pool = ThreadPoolExecutor(self._count, "shardloader-prep")
 
     def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-        """Results in order. Items are taken only a little ahead, which bounds the memory."""
-        start = partial(self._executor.submit, _TIER, lambda _, item: fn(item))
-        return ordered_map(start, items, 2 * self._count)
+        """The results in order. Of several errors, the one for the earliest item is raised."""
+        futures = self._submit(fn, items)
+        pending = deque(islice(futures, 2 * self._count))
+        while pending:
+            pending.extend(islice(futures, 1))
+            yield pending.popleft().result()
 
     def run(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         return self.map(operator.call, calls)
+
+    def _submit(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[Future[T]]:
+        try:
+            for item in items:
+                yield self._pool.submit(fn, item)
+        except Exception as error:
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            yield failed
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._executor.close(None)
+        self._pool.shutdown(cancel_futures=True)
+
+
+def map_with_progress(
+    label: str, fn: Callable[[Any], T], items: Sequence[Any], unit: str = "shards", step: int = 1
+) -> list[T]:
+    """`fn` of each item, on threads that take `step` items at a time."""
+    results: list[T] = []
+    groups = (items[at : at + step] for at in range(0, len(items), step))
+    with Threads() as threads, progress_bar(label, len(items), f" {unit}", None) as bar:
+        for done in threads.map(lambda group: list(map(fn, group)), groups):
+            results += done
+            bar.update(len(done))
+    return results
 
 
 def progress_bar(label: str, total: int, unit: str, show: bool | None) -> Any:

@@ -2,11 +2,12 @@
 
 import codecs
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from shardloader.errors import ConfigError
 INPUT_FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "npy", "npz")
 OUTPUT_FORMATS = ("npz", "parquet")
 Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
+T = TypeVar("T", "Reading", "Encoding", "Layout")
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -25,17 +27,26 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def as_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
+def from_arguments(kind: type[T], arguments: Mapping[str, Any]) -> T:
+    """The settings of this kind, from the keywords of `prepare` that have the same names."""
+    given = {each.name: arguments[each.name] for each in fields(kind) if each.name in arguments}
+    for name, convert in _CONVERTERS.items():
+        if name in given:
+            given[name] = convert(given[name])
+    return kind(**given)
+
+
+def _as_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     """A string may join names with commas. A comma before a space is part of a name."""
     return tuple(re.split(r",(?=\S)", names) if isinstance(names, str) else names or ())
 
 
-def as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dict[str, str]:
+def _as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dict[str, str]:
     """`{field: output}` from a mapping, or from strings like `text` and `text:ids`."""
     if isinstance(tokenize, Mapping):
         return dict(tokenize)
     outputs = {}
-    for entry in as_names(tokenize):
+    for entry in _as_names(tokenize):
         name, output = entry.rsplit(":", 1) if ":" in entry else (entry, entry)
         if not name or not output or name in outputs:
             raise ConfigError(f"--tokenize takes FIELD or FIELD:OUT, once a field, not {entry!r}")
@@ -43,10 +54,10 @@ def as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dict
     return outputs
 
 
-def as_types(types: Mapping[str, Any]) -> dict[str, str]:
+def _as_types(types: Mapping[str, Any] | None) -> dict[str, str]:
     """Each type as "text" or as the name of a NumPy number type."""
     named = {}
-    for name, kind in types.items():
+    for name, kind in (types or {}).items():
         try:
             dtype = np.dtype(str if isinstance(kind, str) and kind in ("text", "string") else kind)
         except (TypeError, ValueError, SyntaxError):
@@ -57,6 +68,17 @@ def as_types(types: Mapping[str, Any]) -> dict[str, str]:
             )
         named[name] = "text" if dtype.kind == "U" else dtype.name
     return named
+
+
+# For the keywords that can be given in more than one form.
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("names", "fields", "classes"), _as_names),
+    **dict.fromkeys(("fill", "split"), lambda by_name: dict(by_name or {})),
+    "tokenize": _as_outputs,
+    "tokenizer": lambda path: None if path is None else os.fspath(path),
+    "types": _as_types,
+    "eos": lambda eos: None if eos is False else eos.item() if isinstance(eos, np.integer) else eos,
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +104,7 @@ class Reading:
     def __post_init__(self) -> None:
         _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS, "files"))
         _check_choice("--decimal", self.decimal, (None, ".", ","))
-        _check_count("--skip-lines", self.skip_lines, 0)
+        check_count("--skip-lines", self.skip_lines, 0)
         if self.delimiter is not None:
             mark = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
             if len(mark.encode()) != 1 or mark in '"\r\n':
@@ -154,8 +176,8 @@ class Encoding:
         is_id = isinstance(self.eos, int) and 0 <= self.eos < 2**31
         if not (self.eos is None or is_id or (self.eos and isinstance(self.eos, str))):
             raise ConfigError(f"--eos is a token, or an id of 0 or more, not {self.eos!r}")
-        _check_count("--max-length", self.max_length, 1)
-        _check_count("--vocab-size", self.vocab_size, 3)
+        check_count("--max-length", self.max_length, 1)
+        check_count("--vocab-size", self.vocab_size, 3)
         for name in set(map(fold, self.classes)) & set(map(fold, (*self.tokenize, *self.masked))):
             raise ConfigError(f"field {name!r} is both tokenized and in --classes; choose one")
 
@@ -172,7 +194,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         _check_choice("--format", self.format, OUTPUT_FORMATS)
-        _check_count("--seed", self.seed, 0)
+        check_count("--seed", self.seed, 0)
         self.shard_limit()
         for name, share in self.split.items():
             if not re.fullmatch(r"\w[\w-]*", name):
@@ -202,6 +224,6 @@ def _check_choice(flag: str, value: object, choices: tuple[str | None, ...]) -> 
         raise ConfigError(f"{flag} is one of {listed}, not {value!r}")
 
 
-def _check_count(flag: str, value: object, least: int) -> None:
+def check_count(flag: str, value: object, least: int) -> None:
     if value is not None and not (isinstance(value, int) and value >= least):
         raise ConfigError(f"{flag} must be a whole number of {least} or more, not {value!r}")

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardloader import prepare
 from shardloader.cli import main
 from shardloader.formats.manifest import read_manifest
-from shardloader.prep import prepare
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "prepare_shards.py"
 LENGTHS = [1 + n * n % 50 for n in range(500)]
@@ -52,7 +52,7 @@ def test_every_command_has_help_with_an_example(run):
 
 def test_help_and_the_library_import_nothing_heavy():
     code = (
-        "import sys, shardloader.prep, shardloader.cli; shardloader.cli.main(['prep', '--help']);"
+        "import sys, shardloader.prep.api, shardloader.cli as cli; cli.main(['prep', '--help']);"
         "assert not {'pyarrow', 'tqdm', 'fsspec', 'tokenizers', 'ray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

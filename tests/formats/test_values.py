@@ -53,7 +53,7 @@ def test_a_field_of_nulls_takes_the_others_type(tmp_path, write, loaded, suffix,
     full["s.n"] = [1.5]
     expected = {name: [fills[name], *full[name]][:: 1 - 2 * place] for name in fills}
     assert loaded(tmp_path, fields=fields) == expected
-    index(str(tmp_path), progress=False)
+    index(str(tmp_path))
     assert loaded(tmp_path, fields=fields) == expected
     with pytest.raises(DataError, match=f"{place}.{suffix}: field 'n' has a null in row 0"):
         loaded(tmp_path, fields=["n"])
@@ -171,7 +171,7 @@ def test_lists_of_equally_long_lists_are_ragged_once_cast(tmp_path, write, loade
             (batch,) = loader
         assert (batch["frames"].dtype, batch["frames"].shape) == (np.float32, (4, 2, 3))
         assert loaded(tmp_path, fields=fields) == loaded(tmp_path) == {"frames": rows}
-        index(str(tmp_path), progress=False)
+        index(str(tmp_path))
     write(f"2.{suffix}", frames=[[[1, 2, 3]], [[1, 2, 3], [4, 5]]])
     with pytest.raises(DataError, match=f"2.{suffix}: .* 2 items where 3 are expected in row 1"):
         loaded(tmp_path, fields=fields)

@@ -28,7 +28,7 @@ def test_a_partitioned_folder_has_its_partition_fields(table, loaded, caplog):
     rows = {"x": [0, 1, 2, 3], "year": [2020] * 3 + [2021], "city": ["007", *["New York"] * 2, "7"]}
     assert loaded(table) == loaded(table, workers=(1, 1)) == rows
     assert loaded(table, fields=["city"]) == {"city": rows["city"]}
-    index(str(table), progress=False)
+    index(str(table))
     assert loaded(table) == rows
     assert not caplog.messages
 
@@ -215,7 +215,7 @@ def test_parts_of_a_file_that_are_not_read_are_mentioned(tmp_path, write, loaded
             assert loaded(folder, allow_pickle=True) == {"data": [1]}
             (warning,) = caplog.messages
             assert warning.startswith(f"{folder}/a.") and "are not read" in warning
-            index(str(folder), allow_pickle=True, progress=False)
+            index(str(folder), allow_pickle=True)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.npz"])

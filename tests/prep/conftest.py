@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from shardloader import prepare
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.listing import list_shards
-from shardloader.prep import prepare
 from shardloader.prep.read import chunk
 
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import DataError
-from shardloader.prep import prepare
 
 TENSORS = np.arange(400, dtype=np.float32).reshape(100, 2, 2)
 ROWS = {

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardloader import prepare
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep import prepare
 
 TABLE = [
     ["text", "code", "n", "score"],

@@ -3,8 +3,8 @@ import unicodedata
 
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep import prepare
 from shardloader.prep.encode import words
 
 TRAIN = "text,label,zip\nThe cat sat.,pet,007\nthe the bank,money,12\n"

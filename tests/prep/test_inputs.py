@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.listing import INCOMPLETE
-from shardloader.prep import prepare
 
 LINES = ["a", "b", "c", "d"]
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardloader import prepare
 from shardloader.formats.manifest import read_manifest
-from shardloader.prep import prepare
 from shardloader.prep.read import chunk
 from shardloader.prep.write import shuffling
 from shardloader.prep.write.splitting import Splitter

@@ -8,8 +8,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pyarrow as pa
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep import prepare
 from shardloader.prep.read import text
 
 LINES = ["café one", '  "two", 007', "三 \u2028 still three"]

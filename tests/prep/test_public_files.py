@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import ShardloaderError
-from shardloader.prep import prepare
 
 
 def test_real_text_files_give_what_python_reads(public_data, tmp_path, stored):

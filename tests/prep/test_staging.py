@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
+from shardloader import prepare
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats.storage.listing import list_shards
-from shardloader.prep import prepare
 from shardloader.prep.write.staging import Staging
 
 LINES = [f"line {n}" for n in range(100)]
 OPTIONS = {"tokenize": "text:ids", "keep_text": True, "shard_size": 30}
 KILLED_AT_THIRD_SHARD = f"""
 import os, signal, sys
-from shardloader.prep import prepare
+from shardloader import prepare
 
 def kill(event, args):
     if event == "os.rename" and os.fspath(args[1]).endswith("shard-00002.npz"):

@@ -16,7 +16,7 @@ from shardloader.prep.encode.fields import FieldPlan
 from shardloader.prep.encode.joining import append, join_prompts
 from shardloader.prep.encode.packing import pack
 from shardloader.prep.encode.tokenizing import Tokenizing
-from shardloader.prep.read.chunk import Chunk, first_failure, part
+from shardloader.prep.read.chunk import Chunk, first_failure
 from shardloader.prep.request import Request
 from shardloader.prep.settings import fold
 
@@ -135,20 +135,11 @@ def _chat(
 def _made(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
     """A field's typed values, converted; or an error with the place of the first row at fault."""
     values = chunk.values_of(fold(plan.name))
-
-    def failure(count: int) -> DataError | None:
-        try:
-            convert(plan.typed(part(values, 0, count)))
-        except DataError as error:
-            return error
-        return None
-
     try:
         return convert(plan.typed(values))
     except DataError as error:
-        row = first_failure(chunk.rows, lambda count: not failure(count))
-        cause = failure(row + 1) or error
-    raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause}")
+        row, cause = first_failure(lambda rows: convert(plan.typed(rows)), values, DataError)
+        raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause or error}") from None
 
 
 def _unanswered(mask: Any, closing: int) -> int:

@@ -13,12 +13,10 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.tables import columns_from_arrow
 from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.survey import FieldSummary
-from shardloader.prep.read.chunk import is_blank, no_value, shown
+from shardloader.prep.read.chunk import TEXT, is_blank, no_value, shown
 from shardloader.prep.read.csv.cells import parse_cells
 from shardloader.prep.read.records import as_json
 from shardloader.prep.request import Request
-
-TEXT = pa.large_string()
 
 
 @dataclass(frozen=True)
@@ -122,11 +120,8 @@ class FieldPlan:
 def plan_field(
     key: str, summary: FieldSummary, request: Request, all_cells: Counter[str]
 ) -> FieldPlan:
-    name, chosen, fill = (
-        request.spelled(summary.name),
-        request.types.get(key),
-        request.fill.get(key),
-    )
+    name = request.spelled(summary.name)
+    chosen, fill = request.types.get(key), request.fill.get(key)
     kind, cells, decimal = summary.type, summary.cells, request.reading.decimal
     dtype = None if chosen in (None, "text") or request.is_text(key) else np.dtype(chosen)
     if chosen == "text":

@@ -5,7 +5,6 @@ also finds bad lines before any time is spent on tokenizing.
 """
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from shardloader.errors import DataError
 from shardloader.prep.encode import classes
 from shardloader.prep.encode.words import WordCounts, count_words
 from shardloader.prep.read.chunk import (
+    TEXT,
     Chunk,
     Parse,
     first_true,
@@ -94,12 +94,6 @@ class Survey:
         self._first: Place | None = None
         self._warned: set[str] = set()
 
-    @property
-    def cell_counts(self) -> Counter[str]:
-        """The kinds of cell in all the CSV columns of numbers together."""
-        columns = [summary.cells for summary in self.summaries.values() if summary.cells]
-        return sum((cells.counts for cells in columns if not cells.is_text), Counter())
-
     def summarize(self, parse: Parse) -> ChunkSummary:
         """Runs in any thread."""
         chunk, request = parse(), self._request
@@ -118,14 +112,12 @@ class Survey:
                 summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values)
             if key in request.classes:
                 summary.classes = _class_names(chunk, name, values)
-                if values.type == pa.large_string():
+                if values.type == TEXT:
                     empty = is_blank(values).fill_null(True)
             if (row := first_true(empty)) is not None:
                 summary.gap = partial(chunk.locate, row)
-            if request.counts_words and key in request.encoded:
-                found.words.extend(
-                    [count_words(values)] if values.type == pa.large_string() else []
-                )
+            if request.counts_words and key in request.encoded and values.type == TEXT:
+                found.words.append(count_words(values))
         return found
 
     def add(self, found: ChunkSummary) -> None:

@@ -13,6 +13,7 @@ from shardloader.errors import DataError
 from shardloader.formats.tables import columns_from_arrow
 from shardloader.prep.settings import Reading, fold
 
+TEXT = pa.large_string()
 CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard
 LIST_DEPTH = 31  # with the rows, as many dimensions as any NumPy allows an array
 
@@ -74,7 +75,7 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) ->
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if str(array.type) in ("string", "string_view"):
-            array = array.cast(pa.large_string())
+            array = array.cast(TEXT)
         if b"ARROW:extension:name" in (field.metadata or {}) or isinstance(
             field.type, pa.BaseExtensionType
         ):
@@ -132,9 +133,25 @@ def first_true(mask: pa.Array) -> int | None:
     return None if row < 0 else row
 
 
-def first_failure(rows: int, works: Callable[[int], bool]) -> int:
-    """The row that breaks a whole-column step; `works(n)` tries it on the first n rows."""
-    return bisect_left(range(1, rows), True, key=lambda count: not works(count))
+def first_failure(
+    convert: Callable[[Any], object],
+    values: Any,
+    errors: type[Exception] | tuple[type[Exception], ...],
+) -> tuple[int, Exception | None]:
+    """The first row for which `convert`, which takes a whole column, raises one of `errors`.
+
+    Returns that row and the error. It bisects over the first rows of `values`.
+    """
+
+    def failure(count: int) -> Exception | None:
+        try:
+            convert(part(values, 0, count))
+        except errors as error:
+            return error
+        return None
+
+    row = bisect_left(range(1, len(values)), True, key=lambda count: bool(failure(count)))
+    return row, failure(row + 1)
 
 
 def is_blank(texts: pa.Array) -> pa.Array:

@@ -27,7 +27,7 @@ def chunk_of_records(
     if len(wanted) * len(records) > CELLS_A_BYTE * nbytes:
         _check_gaps(records, {name: names[name] for name in wanted}, reading, locate)
     for name in wanted:
-        if _convert([name]) is None:
+        if not _fits(name):
             row = next(row for row, record in enumerate(records) if name in record)
             raise _half_a_pair(locate(row), f"the name {name!r}")
     columns = {
@@ -89,16 +89,17 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
                 f"store; keep it as JSON with --type {name}=text, or choose other fields "
                 "with --fields"
             )
-    if (array := _convert(values)) is not None:
-        return array
-    row = first_failure(len(values), lambda count: _convert(values[:count]) is not None)
+    try:
+        return _convert(values)
+    except CONVERSION_ERRORS:
+        row, _ = first_failure(_convert, values, CONVERSION_ERRORS)
     value = values[row]
-    if isinstance(value, str) and _convert([value]) is None:
+    if isinstance(value, str) and not _fits(value):
         raise _half_a_pair(locate(row), f"field {name!r}")
     earlier = next((v for v in values[:row] if v is not None), None)
     clash = (
         f"which fits no {'64-bit' if isinstance(value, int | list) else 'stored'} type"
-        if _convert([value]) is None
+        if not _fits(value)
         else f"where earlier rows hold values like {shown(earlier)}"
     )
     raise DataError(
@@ -120,13 +121,14 @@ def _half_a_pair(place: str, what: str) -> DataError:
     )
 
 
-def _convert(values: list[Any]) -> pa.Array | None:
+def _convert(values: list[Any]) -> pa.Array:
     kinds = set(map(type, values))
     if bool in kinds and kinds & {int, float}:
-        return None  # pyarrow would count true as 1.0
-    try:
-        if {int, float} <= kinds:  # pyarrow refuses any integer past 2**53, even an exact one
-            values = [float(v) if type(v) is int and float(v) == v else v for v in values]
-        return pa.array(values)
-    except CONVERSION_ERRORS:
-        return None
+        raise TypeError("pyarrow would count true as 1.0")
+    if {int, float} <= kinds:  # pyarrow refuses any integer past 2**53, even an exact one
+        values = [float(v) if type(v) is int and float(v) == v else v for v in values]
+    return pa.array(values)
+
+
+def _fits(value: Any) -> bool:
+    return first_failure(_convert, [value], CONVERSION_ERRORS)[1] is None

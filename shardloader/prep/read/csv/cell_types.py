@@ -1,15 +1,15 @@
 """CSV cells as the numbers and text that a transform gets."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Chunk, first_failure, shown
-from shardloader.prep.read.csv.cells import CellCounts, parse_cells
+from shardloader.prep.read.csv.cells import CellCounts, number_counts, parse_cells
 from shardloader.prep.settings import fold
 
 
@@ -25,7 +25,7 @@ class CellTypes:
             for name, values in chunk.columns.items():
                 if chunk.delimiter and fold(name) not in texts:
                     columns.setdefault(fold(name), CellCounts()).add(CellCounts.of(chunk, values))
-        every = sum((c.counts for c in columns.values() if not c.is_text), Counter[str]())
+        every = number_counts(columns.values())
         self._types = {
             key: (kind, decimal or cells.decimal_mark(key, every))
             for key, cells in columns.items()
@@ -42,16 +42,12 @@ class CellTypes:
         cells = chunk.columns[name]
         if fold(name) not in self._types:
             return cells
-
-        def parse(count: int) -> Any:
-            try:
-                return parse_cells(cells[:count], *self._types[fold(name)])
-            except pa.ArrowException:
-                return None
-
-        if (values := parse(chunk.rows)) is not None:
-            return values
-        row = first_failure(chunk.rows, lambda count: parse(count) is not None)
+        kind, decimal = self._types[fold(name)]
+        parse = partial(parse_cells, kind=kind, decimal=decimal)
+        try:
+            return parse(cells)
+        except pa.ArrowException:
+            row, _ = first_failure(parse, cells, pa.ArrowException)
         raise DataError(
             f"{chunk.locate(row)}: field {name!r}: {shown(cells[row].as_py())} is no number; mend "
             f"it, give the decimal mark with --decimal, or pass --type {name}=text"

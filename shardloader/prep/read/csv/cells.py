@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -134,6 +134,11 @@ class CellCounts:
             "give the decimal mark with --decimal '.' or --decimal ',', or keep the field as text "
             f"with --type {name}=text"
         )
+
+
+def number_counts(columns: Iterable[CellCounts]) -> Counter[str]:
+    """How many cells of each kind all the columns of numbers have together."""
+    return sum((cells.counts for cells in columns if not cells.is_text), Counter())
 
 
 def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:

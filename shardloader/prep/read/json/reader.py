@@ -10,12 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardloader.prep.read.chunk import (
-    Advance,
-    Chunk,
-    Parse,
-    chunk_of,
-)
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
 from shardloader.prep.read.json.stream import (
     RECORD_DEPTH,
     bad_json,

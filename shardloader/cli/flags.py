@@ -1,4 +1,4 @@
-"""The flags that tell `inspect` and `index` how to read files that are no shards."""
+"""The flags that several commands share, and the naming of flags in error messages."""
 
 import argparse
 from collections.abc import Iterator
@@ -10,13 +10,49 @@ from shardloader.errors import ShardloaderError
 if TYPE_CHECKING:
     from shardloader.formats.documents import TokenFormat
 
-_FLAGS = {
+# The file readers give their advice in the terms of Python. These are the terms of the commands.
+KEYWORD_TERMS = {
+    "fields=[...]": "--fields",
+    "allow_pickle=True": "--allow-pickle",
+    ', or pass on_error="skip"': "",
+}
+SOURCE_TERMS = KEYWORD_TERMS | {
     'dtype="uint16"': "--dtype uint16",
     'a dtype such as "uint16"': "a dtype such as --dtype uint16",
     "sl.Documents and sl.Tokens read flat": "--dtype and --eos read flat",
     "sl.Tokens and sl.Documents read raw": "--dtype and --eos read raw",
     "sl.Files": "--files",
 }
+
+
+@contextmanager
+def errors_reworded(terms: dict[str, str]) -> Iterator[None]:
+    """Replace each of these terms in the message of an error that is raised in the block."""
+    try:
+        yield
+    except ShardloaderError as error:
+        for in_python, in_command in terms.items():
+            error.args = (str(error).replace(in_python, in_command),)
+        raise
+
+
+def comma_list(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def add_field_choice(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fields", type=comma_list, action="extend", metavar="A,B", help="only these fields"
+    )
+    add_allow_pickle(parser)
+
+
+def add_allow_pickle(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-pickle",
+        action="store_true",
+        help="read NumPy object arrays, which can run code: only for files that you trust",
+    )
 
 
 def add_source_kinds(parser: argparse.ArgumentParser) -> None:
@@ -37,16 +73,3 @@ def token_format(args: argparse.Namespace) -> "TokenFormat | None":
     eos = None if args.eos is None else whole_number(args.eos, "--eos", 0)
     header_bytes = whole_number(args.header_bytes, "--header-bytes", 0)
     return TokenFormat(eos, checked_dtype(args.dtype), header_bytes)
-
-
-@contextmanager
-def kinds_in_flags() -> Iterator[None]:
-    """The readers advise a source class; a command's user needs its flags."""
-    try:
-        yield
-    except ShardloaderError as error:
-        text = str(error)
-        for words, flag in _FLAGS.items():
-            text = text.replace(words, flag)
-        error.args = (text,)
-        raise
