@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.causal import CausalLM, complete
 from shardloader.collate.fields import Field
+from shardloader.collate.rows import Outgrown
 from shardloader.columns import (
     LARGE_BYTES,
     Arrangement,
@@ -24,18 +25,12 @@ from shardloader.columns import (
     offsets_of,
     pad_value,
 )
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError
 from shardloader.plan.recipes import Batches, Concat, Lines, Recipe
 from shardloader.plan.recipes.sampling import LOSS_MASK
 
 INDEX, SOURCE = "_index", "_source"
 _PLAIN = Field()
-
-
-class Outgrown(DataError):
-    """A transform's rows are too long for their batch. It has room for those that `fit`."""
-
-    fit: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

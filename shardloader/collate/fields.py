@@ -63,7 +63,7 @@ class Field:
                     f"a Field's stored_name must be a string, or a list of them, not {given!r:.80}"
                 )
             object.__setattr__(self, "stored_name", names)
-        dtype = checked_dtype(self.dtype)
+        dtype = None if self.dtype is None else checked_dtype(self.dtype)
         if dtype is not None and dtype.kind in "OSU":
             raise ConfigError(f"a Field is cast to numbers, not to {dtype}; use a transform")
         object.__setattr__(self, "dtype", None if dtype is None else dtype.newbyteorder("="))
@@ -117,27 +117,29 @@ def _strings(given: Any) -> tuple[str, ...]:
 Fields: TypeAlias = Sequence[str] | Mapping[str, str | Field | Decoder] | None
 
 
-def checked_fields(fields: Any) -> dict[str, Field] | None:
-    """Each output name with its Field, whose stored name is filled in."""
+def checked_fields(fields: Any) -> tuple[dict[str, Field], dict[str, Decoder]]:
+    """The `fields` of `load` and the decoders among them, by output name, with their stored names
+    filled in. The Field of a decoder reads its stored bytes."""
     if fields is None:
-        return None
-    names = (
-        [fields]
-        if isinstance(fields, str)
-        else list(fields)
-        if isinstance(fields, Iterable)
-        else []
-    )
+        return {}, {}
+    listed = [fields] if isinstance(fields, str) else fields
+    names = list(listed) if isinstance(listed, Iterable) else []
     if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"fields must be a list or a dict of one name or more, not {fields!r}")
-    chosen = {}
+    chosen, decoders = {}, {}
     for name in names:
         field = fields[name] if isinstance(fields, Mapping) else name
+        if isinstance(field, type) and issubclass(field, Decoder):
+            raise ConfigError(f"fields[{name!r}] is a class; write sl.{field.__name__}()")
+        if isinstance(field, Decoder):
+            field._check_installed()
+            decoders[name] = replace(field, stored_name=field.stored_name or name)
+            field = decoders[name].stored_name
         field = Field(field) if isinstance(field, str) else field
         if not isinstance(field, Field):
             raise ConfigError(f"fields[{name!r}] must be a name or an sl.Field, not {field!r}")
         chosen[name] = replace(field, stored_name=name) if field.stored_name is None else field
-    return chosen
+    return chosen, decoders
 
 
 def stored_names(field: Field) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 """A window of the full form: a dataset from `dataset_fn`, and the batches of its sampler."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ import numpy as np
 
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
+from shardloader.collate.file_checks import with_unchanged_files
+from shardloader.collate.rows import Made, RowBatch
 from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
 from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import SharedValue, current_task, mark, section
-from shardloader.memory import FileStamp, FileWatch, guard, stamps
+from shardloader.execution import SharedValue, current_task, section
+from shardloader.memory import FileStamp, FileWatch
 from shardloader.memory.mapping import watched_mappings
 from shardloader.plan.recipes import Batches
-from shardloader.sources.problems import Problem, skippable, summary_of
+from shardloader.sources.problems import Problem
 
 
 @dataclass(frozen=True)
@@ -72,28 +74,26 @@ class FileWindow(Window):
         return FileWatch(self.loaded.mapped, own)
 
     def describe(self, batch: int, row: int = -1) -> str:
-        rows = self._step(batch).rows.tolist() if row < 0 else [row]
-        return f"{self._label}, {some_rows(rows)}"
+        return self._locate(self._step(batch).rows if row < 0 else np.array([row]))
+
+    def _locate(self, rows: Ints) -> str:
+        return f"{self._label}, {some_rows(rows.tolist())}"
 
     def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
-        """Files are checked as `ShardWindow.make` checks them."""
         if not self.loaded.mapped:
             return self._make(context, wanted, allocator)
-        guard.arm()
-        watch = self._watch
-        look, guarded = watch.due(), self.loaded.guarded and not current_task().remote
-        errors = watch.changed(look and not guarded)
-        while not errors:
-            replaced = stamps.replaced
-            run = self._make(context, wanted, allocator)
-            if not (errors := watch.changed(look)) and replaced == stamps.replaced:
-                return run
-        path, error = next(iter(errors.items()))
-        if not context.skip:
-            raise error
-        steps = range(wanted.first, wanted.last)
-        rows = sum(len(self._step(step).rows) for step in steps)
-        return Run.skipped(len(steps), Problem(str(error), rows, path))
+
+        def make(changed: Mapping[str, DataError], look: bool) -> tuple[Run, None]:
+            if not changed:
+                return self._make(context, wanted, allocator), None
+            # A dataset does not tell which rows come from which file, so all are lost.
+            path, error = next(iter(changed.items()))
+            steps = range(wanted.first, wanted.last)
+            rows = sum(len(self._step(step).rows) for step in steps)
+            return Run.skipped(len(steps), Problem(str(error), rows, path)), None
+
+        first = current_task().remote or not self.loaded.guarded
+        return with_unchanged_files(make, self._watch, {}, skip=context.skip, check_first=first)
 
     def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
         first, last, repeat, _ = wanted
@@ -101,18 +101,16 @@ class FileWindow(Window):
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
             try:
-                return self._on_kernel(gather, wanted, allocator)
+                return self._by_kernel(gather, wanted, allocator)
             except (DataError, ConfigError):
-                pass  # the slow path finds the batch at fault
-        return self.one_by_one(
-            lambda step, problems: self._slowly(context, step, problems), range(first, last), repeat
-        )
+                pass  # the row path finds the batch at fault
+        return self.one_by_one(partial(self._by_rows, context), range(first, last), repeat)
 
     def _step(self, step: int) -> Batches:
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
         return self._batches.run(first, last)
 
-    def _on_kernel(self, gather: Gather, wanted: RunRequest, allocator: Allocator) -> Run:
+    def _by_kernel(self, gather: Gather, wanted: RunRequest, allocator: Allocator) -> Run:
         first, last, _, most_bytes = wanted
         every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
@@ -125,36 +123,37 @@ class FileWindow(Window):
             tally = np.array([tally[step].sum(axis=0) for step in steps])
         return Run([Stretch(made, tally)], on_kernel=True)
 
-    def _slowly(
-        self, context: Context, step: int, problems: list[Problem]
-    ) -> tuple[Any, Ints] | None:
-        batches, dataset, made, count = self._step(step), self._dataset, [], 0
-
-        def fail(error: Exception, stage: str, row: int, rows: int) -> None:
-            error.add_note(f"in {stage}, on {self.describe(step, row)}")
-            if not skippable(error, context.skip):
-                raise error
-            problems.append(Problem(summary_of(error), rows))
-
-        for start, stop in pairwise(batches.bounds.tolist()):
-            rows = []
-            with section("dataset[row]"):
-                for row in batches.rows[start:stop].tolist():
-                    mark(step, row)
-                    try:
-                        rows.append(dataset[row])
-                    except Exception as error:
-                        fail(error, "the dataset", row, 1)
-            mark(step)
-            count += len(rows)
-            if not rows and stop > start:
+    def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> Made:
+        plan, made = self._step(step), []
+        batch = _DatasetBatch(self._dataset, plan.rows, step, self._locate, context.skip, problems)
+        for start, stop in pairwise(plan.bounds.tolist()):
+            batch.part = range(start, stop)
+            part = batch.make(None, context.batchify_fn or default_batchify, "batchify_fn")
+            if part is None:
                 return None
-            try:
-                with section("batchify_fn"):
-                    made.append((context.batchify_fn or default_batchify)(rows))
-            except Exception as error:
-                fail(error, "batchify_fn", -1, count + len(batches.rows) - stop)
-                return None
-        tally = np.zeros(TALLY_COLUMNS, np.int64)
-        tally[ROWS] = count
-        return (made[0] if self._devices is None else made), tally
+            made.append(part[0])
+        return (made[0] if self._devices is None else made), batch.tally
+
+
+class _DatasetBatch(RowBatch):
+    """The rows of a step. It is made one `part` at a time, with a part for each device. Its rows
+    are collated as a list, and `batchify_fn` is the batch transform."""
+
+    part: range
+
+    def __init__(self, dataset: Any, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._dataset, self.tally = dataset, np.zeros(TALLY_COLUMNS, np.int64)
+
+    def fetch(self) -> None:
+        dataset, rows = self._dataset, self.rows.tolist()
+        with section("dataset[row]"):
+            self.each("the dataset", lambda place: dataset[rows[place]], self.part)
+
+    def collate(self, places: Sequence[int]) -> Made:
+        if len(places) == len(self.rows):
+            rows = self.values[self.part.start : self.part.stop]
+        else:
+            rows = [self.values[place] for place in places if place in self.part]
+        self.tally[ROWS] = len(places)
+        return (rows, self.tally) if rows or not self.part else None

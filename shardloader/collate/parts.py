@@ -30,7 +30,7 @@ from shardloader.formats.info import ReadOptions
 from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
 from shardloader.memory.mapping import extent
 from shardloader.plan.choices import Subset
-from shardloader.sources.items import PLACEHOLDER
+from shardloader.sources.items import Datasets
 from shardloader.sources.shard import Shard
 
 
@@ -46,11 +46,18 @@ class Context:
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None
     batch_transform: Callable[[dict[str, Any]], Any] | None
     decoders: Mapping[str, Decoder] = dataclasses.field(default_factory=dict)
+    #: Set if the rows are the items of datasets, which the batch workers fetch.
+    datasets: Datasets | None = None
+
+    @property
+    def calls_user(self) -> bool:
+        """Whether a batch runs the user's code, which may draw from the global generators."""
+        return bool(self.datasets or self.transform or self.batch_transform)
 
     @property
     def stored_fields(self) -> Mapping[str, Field]:
         """The fields that are read from shards: none for `Items`."""
-        return {} if self.options.fields == (PLACEHOLDER,) else self.form.fields
+        return {} if self.datasets else self.form.fields
 
     @cached_property
     def column_types(self) -> dict[str, FieldType]:

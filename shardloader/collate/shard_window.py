@@ -1,19 +1,22 @@
 """A window of `load`: planned by a dataset worker, and made into batches by the batch workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardloader.collate.decoders.batch import BatchDecoder
 from shardloader.collate.fields import casts, column_key
-from shardloader.collate.items import Fetcher, ItemMaker
-from shardloader.collate.one_batch import BatchMaker
+from shardloader.collate.file_checks import with_unchanged_files
+from shardloader.collate.item_batch import ItemBatch
 from shardloader.collate.parts import Context, Span, blank, cast_whole
+from shardloader.collate.planned_batch import PlannedBatch, WindowRows
+from shardloader.collate.rows import Made
 from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
+from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns import Allocator, Column, Gather, Ints, Selection, chain, offsets_of
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
@@ -98,13 +101,15 @@ def as_stored(
 
 
 class _Prepared(NamedTuple):
-    """What one process makes of a window's spans. `lost` has the error of each that it lacks."""
+    """What one process makes of a window's spans. `lost` has the error of each that it lacks,
+    and `changed` that of each file that has changed since."""
 
     columns: dict[str, Column]
     gather: Gather
     selection: Selection
     watch: FileWatch
     lost: dict[int, str]
+    changed: dict[str, DataError]
     truncated: Ints | None  # for each batch, its rows that are cut and the items that they lose
     decoder: BatchDecoder | None
 
@@ -133,65 +138,58 @@ class ShardWindow(Window):
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
     def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
-        """Files are checked after their rows are read, since only that shows the rows to be whole.
-        Where the guard does not watch them, they are checked before too."""
-        guard.arm()
-        first, last, repeat, most_bytes = wanted
-        prepared, task = self.prepared(context), current_task()
-        calls_user = bool(context.transform or context.batch_transform)
-        look = prepared.watch.due()
-        if task.remote or calls_user or not guard.native:
-            self._note_changes(context, prepared.watch.changed(look))
-        replaced = stamps.replaced
-        if not (calls_user or prepared.lost or prepared.decoder):
-            # After an error the slow path makes the batches before it, and names its row.
-            with suppress(DataError):
-                selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
-                batches, tally, versions = prepared.gather(selection, allocator, look)
-                if not prepared.watch.changed(look, versions) and replaced == stamps.replaced:
-                    if prepared.truncated is not None:
-                        tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][
-                            : len(tally)
-                        ]
-                    return Run([Stretch(batches, tally)], on_kernel=True)
-        while True:
-            lost, replaced = dict(prepared.lost), stamps.replaced
-            run = self._slowly(context, wanted, allocator, lost)
-            self._note_changes(context, prepared.watch.changed(look))
-            if len(prepared.lost) == len(lost) and replaced == stamps.replaced:
-                return run
+        prepared = self.prepared(context)
+
+        def make(changed: Mapping[str, DataError], look: bool) -> tuple[Run, list[int] | None]:
+            if not (context.calls_user or prepared.decoder or prepared.lost or changed):
+                # After an error the row path makes the batches before it, and names its row.
+                with suppress(DataError):
+                    return self._by_kernel(prepared, wanted, allocator, look)
+            lost = self._spans_of(changed) | prepared.lost
+            return self._by_rows(context, wanted, allocator, lost), None
+
+        first = current_task().remote or context.calls_user or not guard.native
+        return with_unchanged_files(
+            make, prepared.watch, prepared.changed, skip=context.skip, check_first=first
+        )
 
     def prepared(self, context: Context) -> _Prepared:
         if self._prepared is None:
             self._prepared = self._prepare(context)
         return self._prepared
 
-    def _slowly(
-        self,
-        context: Context,
-        wanted: RunRequest,
-        allocator: Allocator,
-        lost: dict[int, str],
+    def _by_kernel(
+        self, prepared: _Prepared, wanted: RunRequest, allocator: Allocator, look: bool
+    ) -> tuple[Run, list[int] | None]:
+        """With `look`, the kernel also reads the versions of the files."""
+        first, last, repeat, most_bytes = wanted
+        selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
+        batches, tally, versions = prepared.gather(selection, allocator, look)
+        if prepared.truncated is not None:
+            tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][: len(tally)]
+        return Run([Stretch(batches, tally)], on_kernel=True), versions
+
+    def _by_rows(
+        self, context: Context, wanted: RunRequest, allocator: Allocator, lost: dict[int, str]
     ) -> Run:
-        user = bool(context.transform or context.batch_transform)
-        numbers, repeat = range(wanted.first, wanted.last), wanted.repeat
-        prepared = self.prepared(context)
-        kind = ItemMaker if isinstance(context.transform, Fetcher) else BatchMaker
-        maker = kind(
-            context, prepared.columns, prepared.gather, self.locate, self._cut, prepared.decoder
-        )
-        maker.pool = allocator.pool
-        maker.sources = self._sources if context.form.source else None
-        if isinstance(maker, ItemMaker):
-            maker.numbers = self._numbers
+        prepared, repeat = self.prepared(context), wanted.repeat
+        sources = self._sources if context.form.source else None
+        window = WindowRows(context, self.locate, self._numbers, sources, self._cut)
+        start: Callable[..., PlannedBatch]
+        if context.datasets:
+            start = partial(ItemBatch, context.datasets)
+        else:
+            stored = StoredRows(context.form, prepared.columns, prepared.gather, prepared.decoder)
+            start = partial(StoredBatch, stored, allocator.pool)
 
-        def make(number: int, problems: list[Problem]) -> tuple[Any, Ints] | None:
-            batch = self._without(lost, self.batches.run(number, number + 1), problems)
-            index = self._numbers(batch.rows) if repeat is None else None
-            return maker(batch, index, number, problems, self.batch_seed(number, repeat))
+        def make(number: int, problems: list[Problem]) -> Made:
+            plan = self._without(lost, self.batches.run(number, number + 1), problems)
+            seed = self.batch_seed(number, repeat)
+            batch = start(window, plan, number, problems, seed, repeat is not None)
+            return batch.make(context.transform, context.batch_transform)
 
-        run = self.one_by_one(make, numbers, repeat, seeded=user)
-        run.on_kernel = context.transform is None
+        run = self.one_by_one(make, range(wanted.first, wanted.last), repeat, context.calls_user)
+        run.on_kernel = not (context.transform or context.datasets)
         return run
 
     def _numbers(self, rows: Ints) -> Ints:
@@ -206,14 +204,14 @@ class ShardWindow(Window):
     def _span_of(self, rows: Ints) -> Ints:
         return self._starts.searchsorted(rows, "right") - 1
 
-    def _note_changes(self, context: Context, errors: dict[str, DataError]) -> None:
-        lost = self.prepared(context).lost
-        for path, error in errors.items():
-            if not context.skip:
-                raise error
-            for number, span in enumerate(self.spans):
-                if number not in lost and path in {file.path for file in span.part().mapped}:
-                    lost[number] = str(error)
+    def _spans_of(self, changed: Mapping[str, DataError]) -> dict[int, str]:
+        """The error of each span that maps one of these files."""
+        return {
+            number: str(changed[file.path])
+            for number, span in enumerate(self.spans if changed else ())
+            for file in (span.part().mapped if span.bundle else ())
+            if file.path in changed
+        }
 
     def _prepare(self, context: Context) -> _Prepared:
         tables, lost, types = [], {}, context.column_types
@@ -242,7 +240,7 @@ class ShardWindow(Window):
         decodes = context.decoders and columns
         decoder = BatchDecoder(context.decoders, columns, stored) if decodes else None
         return _Prepared(
-            columns, gather, form.select(self.batches), watch, lost, self._truncated(), decoder
+            columns, gather, form.select(self.batches), watch, lost, {}, self._truncated(), decoder
         )
 
     def _truncated(self) -> Ints | None:

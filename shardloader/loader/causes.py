@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 from shardloader.collate.decoders.audio import Audio
-from shardloader.collate.items import Fetcher
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
 from shardloader.debug.profiling.probe import Cause, Work
@@ -148,8 +147,6 @@ def _mebibytes(nbytes: float) -> int:
 
 def _in_function(job: ShardJob, work: Work) -> Cause | None:
     context, name = job.context, work.function
-    fetcher = context.transform if isinstance(context.transform, Fetcher) else None
-    transform = fetcher.transform if fetcher else context.transform
     if decoder := next((d for d in context.decoders.values() if d._label == name), None):
         remedy = "store the images as JPEG files that are little larger than `size`"
         if isinstance(decoder, Audio):
@@ -157,11 +154,11 @@ def _in_function(job: ShardJob, work: Work) -> Cause | None:
         return _needing_the_gil(job, work, f"Decoding in `{name}`", remedy)
     if name == READING or (name is None and work.waits and _reads_files(job)):
         return _reading_files(job, work)
-    if fetcher and name == name_of(fetcher):
+    if context.datasets and name == context.datasets.label:
         remedy = "make it cheaper, or write its items once with `sl.ShardWriter` and load those"
         if work.waits:
             remedy = "give the dataset a `__getitems__` that fetches a batch's rows in one request"
-    elif transform and name == name_of(transform):
+    elif context.transform and name == name_of(context.transform):
         remedy = "do its work once, as with `shardloader prep --transform`"
         if not work.waits:
             remedy = f"move its work to a vectorised `batch_transform`, or {remedy}"
@@ -195,7 +192,7 @@ def _needing_the_gil(job: ShardJob, work: Work, doing: str, remedy: str) -> Caus
 def _gathering(job: ShardJob, work: Work) -> Cause:
     if work.waits and work.from_disk:
         return _cold("Reading rows from the disk")
-    if isinstance(job.context.transform, Fetcher):
+    if job.context.datasets:
         remedy = "return arrays rather than lists, or write the items once with `sl.ShardWriter`"
         return Cause("Batching the dataset's items", None, remedy, None)
     if job.context.transform:

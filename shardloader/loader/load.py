@@ -8,14 +8,13 @@ from shardloader.arguments import whole_number
 from shardloader.collate.fields import (
     Fields,
 )
-from shardloader.collate.items import Fetcher
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution import can_start_workers
 from shardloader.formats.info import ReadOptions
+from shardloader.loader.bind import bind
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.engine.options import OnError, Options
-from shardloader.loader.shards.context import make_context
 from shardloader.loader.steps.job import shard_job
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
@@ -23,7 +22,7 @@ from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes import Recipe, Rows
 from shardloader.plan.steps import Steps
 from shardloader.sources.corpus import Corpus
-from shardloader.sources.kinds import Source
+from shardloader.sources.kinds import SourceLike
 
 # One window is being delivered while at least this many more are made ready.
 _WINDOWS_AHEAD = 2
@@ -34,7 +33,7 @@ _MOST_DECODING_THREADS = 4
 
 
 def load(
-    source: Source,
+    source: SourceLike,
     batches: int | Recipe,
     *,
     fields: Fields = None,
@@ -116,23 +115,31 @@ def load(
     )
 
     reading = ReadOptions(allow_pickle=bool(allow_pickle), max_bytes=memory_budget)
-    context, corpus = make_context(
-        source, recipe, fields, bool(index), transform, batch_transform, reading, options
+    context, corpus = bind(
+        source,
+        recipe,
+        fields,
+        index=bool(index),
+        transform=transform,
+        batch_transform=batch_transform,
+        reading=reading,
+        converter=converter,
+        skip=on_error == "skip",
+        seed=options.seed,
     )
 
-    calls_user = bool(context.transform or context.batch_transform)
     # Users' functions draw from the global generators, and only a process can be timed out.
-    threads = workers == "auto" and NATIVE and not calls_user and timeout is None
+    threads = workers == "auto" and NATIVE and not context.calls_user and timeout is None
     if context.decoders and cores > _MOST_DECODING_THREADS and can_start_workers():
         threads = False
     counts = fixed_workers or (_dataset_workers(corpus, cores, threads), cores)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
-    if isinstance(context.transform, Fetcher):
+    if context.datasets:
         # There is nothing to read, and a dataset worker would only import the dataset's libraries.
         counts = fixed_workers or (0, counts[1])
         if any(counts):
-            context.transform.check_pickles()
+            context.datasets.check_pickles()
     options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(
         shard_job(options, context, corpus, bool(shuffle), window, bool(cache))

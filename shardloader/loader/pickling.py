@@ -11,6 +11,7 @@ from shardloader import pickles
 from shardloader.collate import file_window, parts
 from shardloader.collate.assembly import Form
 from shardloader.columns.kernel import NATIVE
+from shardloader.legacy.items import upgraded_items
 from shardloader.loader.engine.job import Job
 from shardloader.loader.engine.options import Options
 from shardloader.loader.files.opening import open_numpy_files
@@ -36,6 +37,7 @@ class SavedJob:
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
             arguments |= {"made": form.made} if form.made else {}
             arguments |= {"decoders": context.decoders} if context.decoders else {}
+            arguments |= {"datasets": context.datasets} if context.datasets else {}
             arguments |= {"causal": form.causal, "along": form.along, "places": form.by}
             arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
             arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
@@ -77,6 +79,7 @@ def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job
 
 
 def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
+    arguments = upgraded_items(arguments, learned["corpus"])
     corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
     places = arguments.get("places", places)
@@ -85,7 +88,9 @@ def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, A
     form = replace(form, causal=arguments.get("causal")).going_along(arguments.get("along"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
-    context = replace(context, decoders=arguments.get("decoders", {}))
+    context = replace(
+        context, decoders=arguments.get("decoders", {}), datasets=arguments.get("datasets")
+    )
     window = arguments["window"]
     job = shard_job(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
     if learned["scan"]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.items import Fetcher
 from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import join_windows, measure_window
@@ -151,7 +150,7 @@ class _ShardSetup(_Setup):
         recipe = self._job.context.form.recipe
         if isinstance(recipe, Rows):
             buckets = f"batch rows of like length together with `sl.Buckets({recipe.size})`"
-            if isinstance(self._job.context.transform, Fetcher):
+            if self._job.context.datasets:
                 return f"give the lengths, as in `sl.Items(dataset, ids_length=...)`, and {buckets}"
             return buckets
         if isinstance(recipe, Buckets):

@@ -3,7 +3,8 @@
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
 from shardloader.sources.column_functions import ColumnFunction, Rows, StoredFields
 from shardloader.sources.in_memory import instance_of
-from shardloader.sources.kinds import Source
+from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix
+from shardloader.sources.source import Contents, Source
 
 
 @dataclass(frozen=True, eq=False)
-class Select:
+class Select(Source):
     """Some rows of a source, in the source's order. Nothing is copied or rewritten.
 
     Args:
@@ -42,7 +44,7 @@ class Select:
         >>> loader = sl.load(good, sl.Buckets(64), shuffle=True)
     """
 
-    source: Source
+    source: SourceLike
     where: Any
 
     def __post_init__(self) -> None:
@@ -51,9 +53,26 @@ class Select:
             object.__setattr__(self, "where", list(self.where))
         _check_labels(self.source, self.where, "Select's `where`")
 
+    def _contents(self) -> Contents:
+        inner = list_source(self.source)
+        return replace(inner, choose=partial(self._choose, inner))
+
+    def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
+        within, rows = _rows_of(inner, fields, seed)
+        if within is None and isinstance(self.where, Subset) and self.where.stored == rows:
+            return self.where
+        subset = Subset.empty(fields.rows)
+        for own, mask in _masks(self.where, fields, within, rows):
+            subset.add(own.first, own.spread(mask))
+        if not subset.rows:
+            raise ConfigError(
+                f"Select chose none of the source's {rows:,} rows; change its `where`"
+            )
+        return subset
+
 
 @dataclass(frozen=True, eq=False)
-class Weighted:
+class Weighted(Source):
     """A source whose rows come more or less often, such as to balance classes.
 
     In each epoch a row comes its expected number of times, rounded up or down anew.
@@ -73,7 +92,7 @@ class Weighted:
         >>> loader = sl.load(balanced, 256, shuffle=True)
     """
 
-    source: Source
+    source: SourceLike
     weight: Any
     rows: int | None = None
 
@@ -83,9 +102,22 @@ class Weighted:
         if self.rows is not None:
             object.__setattr__(self, "rows", whole_number(self.rows, "rows"))
 
+    def _contents(self) -> Contents:
+        inner = list_source(self.source)
+        return replace(inner, choose=partial(self._choose, inner))
+
+    def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
+        within, rows = _rows_of(inner, fields, seed)
+        weights = np.zeros(fields.rows)
+        for own, values in _weights(self.weight, fields, within, rows):
+            weights[own.first : own.first + own.count] = own.spread(values)
+        if not weights.any():
+            raise ConfigError("every weight of this Weighted is 0; at least one must be above it")
+        return Draws.of(weights, self.rows or rows, derive_seed(seed, "draws"))
+
 
 def split(
-    source: Source,
+    source: SourceLike,
     shares: Mapping[str, float],
     *,
     seed: int = 0,
@@ -121,11 +153,10 @@ def split(
                 f"{argument} must be the name of one field, not {name!r:.60}; for a dataset, give "
                 "the values a name as in sl.Items(dataset, user=values)"
             )
-    listed, options = list_source(base_of(source)), ReadOptions(fields=())
-    infos = [shard.info or shard.described(options).info for shard in listed]
-    fields = StoredFields(listed, infos, options)
-    within = choice_of(source, fields, 0)
-    rows = within.rows if within else fields.rows
+    contents, options = list_source(source), ReadOptions(fields=())
+    infos = [shard.info or shard.described(options).info for shard in contents.shards]
+    fields = StoredFields(contents.shards, infos, options)
+    within, rows = _rows_of(contents, fields, 0)
     groups, strata = (
         None if name is None or not rows else fields.codes(name, within, f"{argument}={name!r}")
         for argument, name in (("group", group), ("stratify", stratify))
@@ -144,31 +175,10 @@ def split(
     return {name: Select(source, part) for name, part in zip(shares, parts, strict=True)}
 
 
-def base_of(source: Source) -> Source:
-    return base_of(source.source) if isinstance(source, Select | Weighted) else source
-
-
-def choice_of(source: Source, fields: StoredFields, seed: int) -> Choice | None:
-    """Which of the stored rows a source takes, or None if it takes each once."""
-    if not isinstance(source, Select | Weighted):
-        return None
-    within = choice_of(source.source, fields, seed)
-    rows = within.rows if within else fields.rows
-    if isinstance(source, Weighted):
-        weights = np.zeros(fields.rows)
-        for own, values in _weights(source.weight, fields, within, rows):
-            weights[own.first : own.first + own.count] = own.spread(values)
-        if not weights.any():
-            raise ConfigError("every weight of this Weighted is 0; at least one must be above it")
-        return Draws.of(weights, source.rows or rows, derive_seed(seed, "draws"))
-    if within is None and isinstance(source.where, Subset) and source.where.stored == rows:
-        return source.where
-    subset = Subset.empty(fields.rows)
-    for own, mask in _masks(source.where, fields, within, rows):
-        subset.add(own.first, own.spread(mask))
-    if not subset.rows:
-        raise ConfigError(f"Select chose none of the source's {rows:,} rows; change its `where`")
-    return subset
+def _rows_of(contents: Contents, fields: StoredFields, seed: int) -> tuple[Choice | None, int]:
+    """The stored rows that a source takes, or None if it takes each once, and their number."""
+    choice = contents.choose(fields, seed) if contents.choose else None
+    return choice, choice.rows if choice else fields.rows
 
 
 def _masks(
@@ -281,7 +291,7 @@ def _check_labels(source: Any, values: Any, what: str) -> None:
         )
 
 
-def _without_repeats(source: Source, who: str) -> Source:
+def _without_repeats(source: SourceLike, who: str) -> SourceLike:
     if isinstance(source, Mix | Weighted):
         raise ConfigError(
             f"{who} cannot take a {type(source).__name__}, whose rows repeat; apply it to the "

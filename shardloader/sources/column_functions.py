@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from shardloader.columns import Column, Ints, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
-from shardloader.formats.info import ReadOptions, ShardInfo, some_of
+from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Mask
-from shardloader.sources.corpus import UNREAD, Corpus
-from shardloader.sources.items import PLACEHOLDER
+from shardloader.sources.corpus import UNREAD, Corpus, find_fields
 from shardloader.sources.shard import Shard
 
 ColumnFunction = Callable[[Mapping[str, NDArray[Any]]], Any]
 # Opening a file costs as much as reading a block of one column, so mapped blocks are read together.
 _MOST_ROWS, _MOST_BYTES = 1 << 20, 256 << 20
+_GREATEST_SIZE = (1 << 31) - 1
 _LENGTH = "_length"
 
 
@@ -72,14 +72,11 @@ class StoredFields:
     def corpus(self, name: str) -> Corpus | None:
         """The source with this one field, or None if it has no such field."""
         if name not in self._corpora:
-            try:
+            corpus = None
+            if name in find_fields(self._listed[0], [name], self._options)[1]:
                 corpus = Corpus([self._listed], replace(self._options, fields=(name,)))
                 corpus.describe_here()
-                self._corpora[name] = corpus
-            except ConfigError as error:
-                if f"there is no field {name!r};" not in str(error):
-                    raise
-                self._corpora[name] = None
+            self._corpora[name] = corpus
         return self._corpora[name]
 
     def ranges(self, choice: Choice | None) -> Iterator[Rows]:
@@ -98,12 +95,7 @@ class StoredFields:
 
     def column(self, name: str, rows: Rows) -> Column:
         if (corpus := self.corpus(name)) is None:
-            if PLACEHOLDER in self.names:
-                raise ConfigError(
-                    f"the dataset has no known column {name!r}, and its items are not fetched for "
-                    f"this; give the values as in sl.Items(dataset, {name}=values)"
-                )
-            raise ConfigError(f"there is no field {name!r}; the fields are {some_of(self.names)}")
+            raise self._listed[0].missing_field(name, self.names)
         options = corpus.options
         if (field := corpus.schema[name]).kind == "dense" and np.dtype(field.dtype).kind == "f":
             options = replace(options, fill={name: np.nan, **options.fill})
@@ -194,6 +186,32 @@ class StoredFields:
                 "random draw, work the values out first and pass an array"
             )
         return values
+
+
+#: Gives a number for each row of a source that the choice may take.
+Measure = Callable[[StoredFields, Choice | None], Iterator[tuple[Rows, NDArray[Any]]]]
+
+
+def values_of(function: str | ColumnFunction) -> Measure:
+    return lambda fields, choice: fields.numbers(function, choice, "`by`")
+
+
+def row_sizes(corpus: Corpus, stored: Sequence[StoredFields], measures: Sequence[Measure]) -> Ints:
+    """A table with each measure of every stored row, rounded up. `stored` has each source."""
+    sizes: Any = np.zeros((sum(corpus.rows), len(measures)), np.int32)
+    first = 0
+    for source, fields in enumerate(stored):
+        for place, measure in enumerate(measures):
+            for rows, values in measure(fields, corpus.choice(source)):
+                if values.max() > _GREATEST_SIZE:
+                    raise ConfigError(
+                        f"{fields.locate(rows, values.argmax())}: `by` is {values.max():,}, "
+                        f"and may be {_GREATEST_SIZE:,} at most; divide it by something"
+                    )
+                whole = np.ceil(values) if values.dtype.kind == "f" else values
+                sizes[first + rows.first :][: rows.count, place] = rows.spread(whole)
+        first += fields.rows
+    return sizes  # type: ignore[no-any-return]
 
 
 def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:

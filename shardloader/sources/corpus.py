@@ -14,6 +14,7 @@ import numpy as np
 from shardloader.columns import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, some_of, warn
+from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
@@ -24,6 +25,7 @@ from shardloader.wording import counted
 # So few headers are read at once, for errors to come early. More are left to the dataset workers.
 _DESCRIBED_AT_ONCE = 64
 _DESCRIBING_THREADS = 16
+_ROWS_COMPARED = 1024
 UNREAD = ShardInfo(0, 0, 0, {}, (), True)
 # pandas stores its index only where that is not a plain range, so some shards may lack it.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -123,6 +125,23 @@ class Corpus:
         self._take(number, outcome)
         self.shards[number] = self._fitted(self.shards[number])
 
+    def equally_long(self, one: str, other: str) -> bool:
+        """Whether two ragged fields are equally long in the first rows. A batch's shape cannot
+        depend on its rows, so those decide, and a later row that differs is an error."""
+        options = replace(self.options, fields=(one, other))
+        for shard in self.shards:
+            if not (shard.info and shard.info.rows):
+                continue
+            rows = min(shard.info.blocks[0] or shard.info.rows, _ROWS_COMPARED)
+            try:
+                columns = guard.guarded(shard.read, 0, rows, options)
+            except DataError as error:
+                if skippable(error, self.skip):
+                    continue
+                raise
+            return np.array_equal(columns[one].lengths(), columns[other].lengths())
+        return False
+
     def warn_if_unmixed(self, window: int) -> None:
         """For a shuffled loader: say if a window is too small to mix blocks that are read whole."""
         infos = [(s.path, s.info) for s in self.shards if s.info and not s.info.sliceable]
@@ -180,7 +199,7 @@ class Corpus:
         """Whether a shard that is not described yet could still change the schema."""
         return bool(self._guessed) or any(
             (name in self._casts and field.dtype is not None and self._casts[name] != field.dtype)
-            or (not self.options.fields and _PANDAS_INDEX.fullmatch(name))
+            or (self.options.fields is None and _PANDAS_INDEX.fullmatch(name))
             for name, field in self.schema.items()
         )
 
@@ -233,7 +252,7 @@ class Corpus:
 
     def _compare_names(self, shard: Shard, model: Shard, stored: Mapping[str, FieldType]) -> None:
         lacking, extra = [name for name in self.schema if name not in stored], []
-        if not self.options.fields:
+        if self.options.fields is None:
             for name in filter(_PANDAS_INDEX.fullmatch, lacking):
                 del self.schema[name]
             lacking = [name for name in lacking if name in self.schema]
@@ -275,7 +294,7 @@ class Corpus:
     def _fitted(self, shard: Shard) -> Shard:
         stored = shard.info.schema if shard.info and shard.info.rows else self.schema
         same = all(stored.get(name) == field for name, field in self.schema.items())
-        if same and (self.options.fields or len(stored) == len(self.schema)):
+        if same and (self.options.fields is not None or len(stored) == len(self.schema)):
             return shard
         return shard.read_as(self.schema)
 
@@ -292,6 +311,20 @@ def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
         value = np.asarray(fill)
         return value.dtype.kind not in "biuf" or np.array_equal(value.astype(dtype), value, True)
     return False
+
+
+def find_fields(shard: Shard, names: Sequence[str], options: ReadOptions) -> tuple[Shard, set[str]]:
+    """The shard with its header read, and those of `names` and `options.fields` that it has.
+
+    Only these fields are looked at, since another may need `allow_pickle` or be unreadable."""
+    names = (*(options.fields or ()), *names)
+    (outcome,) = describe_shards(
+        None, [shard], replace(options, fields=names, optional=names), False
+    )
+    if isinstance(outcome, DataError):
+        raise outcome
+    assert outcome.info
+    return outcome, {*outcome.info.schema, *outcome.partitions(names)}.intersection(names)
 
 
 def describe_shards(

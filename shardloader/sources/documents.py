@@ -14,11 +14,12 @@ from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.sources.kinds import Paths, checked_dtype
-from shardloader.sources.shard import Shard, ShardSource
+from shardloader.sources.shard import Shard
+from shardloader.sources.source import Contents, Source
 
 
 @dataclass(frozen=True)
-class Documents(ShardSource):
+class Documents(Source):
     """Flat token files as a source, with a document a row in the ragged field `tokens`.
 
     The files are mapped, not converted. Each is searched for `eos` when a loader starts, unless
@@ -51,13 +52,13 @@ class Documents(ShardSource):
         object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
-    def _shards(self) -> list[Shard]:
+    def _contents(self) -> Contents:
         form = TokenFormat(self.eos, self.dtype, self.header_bytes)
         shards: list[Shard] = []
         for file in list_shards(self.source, TOKEN_SUFFIXES):
             shard, entry = DocumentShard(file.path, file.name, None, form), file.as_tokens
             shards.append(shard.knowing(entry) if entry and form.agrees_with(entry) else shard)
-        return shards
+        return Contents(shards)
 
 
 @dataclass(frozen=True)

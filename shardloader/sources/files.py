@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from shardloader.formats.files.tree import EVERY_FILE, Patterns
 from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.naming import are_splits
-from shardloader.memory import FileStamp
 from shardloader.sources.kinds import Paths
-from shardloader.sources.shard import Shard, ShardSource
+from shardloader.sources.shard import Shard
+from shardloader.sources.source import Contents, Source
 
 # Neighbouring files mostly share their class, so windows are made of many small blocks. These
 # two numbers decide users' streams.
@@ -26,7 +26,7 @@ _MOST_BLOCKS, _LEAST_BLOCK_ROWS = 1024, 16
 
 
 @dataclass(frozen=True)
-class Files(ShardSource):
+class Files(Source):
     """Files as a source, one a row, with the fields `data` (its bytes) and `path`.
 
     A file is read when its batch is made, and only if `data` is among the fields. The source is
@@ -82,7 +82,7 @@ class Files(ShardSource):
         listings = list_files(self.source)
         return list(map(_in_folders, listings)) if self.label else listings
 
-    def _shards(self) -> list[Shard]:
+    def _contents(self) -> Contents:
         numbers = {name: n for n, name in enumerate(self.classes)} if self.label else None
         if numbers and are_splits(numbers):
             warn(
@@ -90,7 +90,7 @@ class Files(ShardSource):
                 f"its classes are {some_of(numbers)}, which seem to be splits; "
                 "give the folder of one of them",
             )
-        return [_shard(listing, numbers) for listing in self._listings]
+        return Contents([_shard(listing, numbers) for listing in self._listings])
 
 
 def _in_folders(listing: Listing) -> Listing:
@@ -138,9 +138,7 @@ class FilesShard(Shard):
     labels: Ints | None
 
     in_memory = True  # its listing is, and would otherwise be sent with every task
-
-    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
-        return self
+    row_noun = "file"
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         files = replace(self.files.slice(start, stop), max_bytes=options.max_bytes)
@@ -149,9 +147,6 @@ class FilesShard(Shard):
             columns["label"] = DenseColumn(self.labels[start:stop])
         with blaming(self.path):
             return {name: columns[name] for name in options.choose(columns)}
-
-    def stamps(self) -> list[FileStamp]:
-        return []
 
     def identity(self) -> list[object]:
         arrays = self.files.paths.buffers() + ([] if self.labels is None else [self.labels])

@@ -21,7 +21,6 @@ from shardloader.formats.reader import overlaps
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.content import SMALL_BYTES
 from shardloader.formats.write.flat import flatten
-from shardloader.memory import FileStamp
 from shardloader.sources.shard import Shard
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
@@ -140,7 +139,7 @@ class InMemory:
         """Of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
         digest = hashlib.sha256()
         for name, holder in self.holders.items():
-            for row in range(0, rows, rows // _SAMPLED_ROWS + 1):
+            for row in sampled_rows(rows):
                 with suppress(DataError):  # a null
                     column = holder.read(row, row + 1, ReadOptions((name,)))[name]
                     for buffer in column.buffers():
@@ -154,21 +153,16 @@ class MemoryShard(Shard):
     types: Mapping[str, FieldType] | None = None
 
     in_memory = True
+    row_noun = "row"
 
     @classmethod
-    def of(cls, data: Any, kind: str = "") -> Self:
-        memory, path = InMemory(data), f"the {kind or type(data).__name__}"
+    def of(cls, data: Any) -> Self:
+        memory, path = InMemory(data), f"the {type(data).__name__}"
         with blaming(path):
             return cls(path, "in memory", memory.info, memory)
 
-    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
-        return self
-
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
-
-    def stamps(self) -> list[FileStamp]:
-        return []
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         holders, columns = self.memory.holders, dict[str, Column]()
@@ -179,6 +173,11 @@ class MemoryShard(Shard):
                 changed = {n: types[n] for n in own if types and types[n] != holder.schema[n]}
                 columns |= holder.read(start, stop, replace(options, fields=own, types=changed))
         return {name: columns[name] for name in names}
+
+
+def sampled_rows(rows: int) -> range:
+    """The rows that a checksum covers."""
+    return range(0, rows, rows // _SAMPLED_ROWS + 1)
 
 
 def instance_of(value: Any, name: str) -> bool:

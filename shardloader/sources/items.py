@@ -1,21 +1,31 @@
 """Any dataset with a length and row numbers, as a source."""
 
-from collections.abc import Sized
-from dataclasses import dataclass, replace
-from typing import Any
+import bisect
+import hashlib
+from collections.abc import Collection, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardloader import pickles
+from shardloader.columns import Column, Ints
 from shardloader.errors import ConfigError
-from shardloader.sources.in_memory import MemoryShard, instance_of
-from shardloader.sources.shard import Shard, ShardSource
+from shardloader.execution.pickling import dump
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
+from shardloader.formats.storage.blaming import blaming
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.in_memory import InMemory, MemoryShard, instance_of, sampled_rows
+from shardloader.sources.source import Contents, Source
 
-#: A known column that every dataset has, so that its shard has rows.
-PLACEHOLDER = "_item"
+_PROBED_ITEMS = 16
 _STREAMS = "torch.utils.data.IterableDataset", "datasets.IterableDataset"
 
 
-class Items(ShardSource):
+class Items(Source):
     """The rows `dataset[i]` of any dataset, fetched in the batch workers.
 
     `sl.load` also takes a bare dataset. Tensors, arrays, numbers, strings, dicts and tuples are
@@ -50,21 +60,111 @@ class Items(ShardSource):
     def __repr__(self) -> str:
         return f"Items({', '.join([type(self.dataset).__name__, *self.columns])})"
 
-    def _shards(self) -> list[Shard]:
-        rows = np.broadcast_to(np.uint8(0), len(self.dataset))
-        known = MemoryShard.of({**self.columns, PLACEHOLDER: rows}, type(self.dataset).__name__)
-        assert known.info
-        # Known columns may come and go without changing the rows, so checkpoints leave them out.
-        plain = MemoryShard.of({PLACEHOLDER: rows}).info
-        info = plain and replace(plain, schema=known.info.schema, listing_only=True)
-        return [ItemShard(known.path, "items", info, known.memory, None, self.dataset)]
+    def _contents(self) -> Contents:
+        rows, kind = len(self.dataset), type(self.dataset).__name__
+        memory = InMemory(self.columns)
+        with blaming(f"the {kind}"):
+            schema = memory.info.schema if self.columns else {}
+        # Checkpoints hold these sizes and this checksum, so they depend on the length alone.
+        checksum = hashlib.sha256(bytes(len(sampled_rows(rows)))).hexdigest()[:16]
+        blocks = even_blocks(rows, rows)
+        info = ShardInfo(
+            rows, rows, rows, schema, blocks, sliceable=True, checksum=checksum, listing_only=True
+        )
+        return Contents([ItemShard(f"the {kind}", "items", info, memory)], self.dataset)
 
 
 @dataclass(frozen=True)
 class ItemShard(MemoryShard):
-    """Its stored fields are the known columns."""
+    """The rows of a dataset. Its stored fields are the known columns, and there may be none."""
 
-    dataset: Any = None
+    row_noun = "item"
+
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        return super().read(start, stop, options) if options.fields else {}
+
+    def missing_field(self, name: str, names: Collection[str]) -> ConfigError:
+        return ConfigError(
+            f"the dataset has no known column {name!r}, and its items are not fetched for "
+            f"this; give the values as in sl.Items(dataset, {name}=values)"
+        )
+
+
+class Probe(NamedTuple):
+    """What the probed items show of their fields."""
+
+    #: For each item, the length of each field that is a sequence, before the transform.
+    lengths: list[dict[str, int]]
+    #: The fields whose length varies after the transform.
+    varying: set[str]
+
+
+class Datasets:
+    """The datasets of a loader, with their rows numbered from the first to the last.
+
+    `lengths` has the declared length of each row, by field. `probed` lists the rows that a worker
+    fetches to learn which fields are ragged and which follow the tokens."""
+
+    def __init__(
+        self, datasets: Sequence[Any], lengths: Mapping[str, NDArray[Any]], probed: Sequence[int]
+    ) -> None:
+        self.datasets, self.lengths, self.probed = datasets, lengths, probed
+        #: What profiles and graphs call the fetching.
+        self.label = f"{type(datasets[0]).__name__}.__getitem__"
+        #: Set in each worker when it first needs it. The trainer fetches no item for its workers.
+        self.probe: Probe | None = None
+
+    @classmethod
+    def of(cls, datasets: Sequence[Any], corpus: Corpus, declared: bool) -> Self:
+        """With `declared`, the corpus's sizes are the lengths of the items' fields."""
+        lengths = dict(zip(corpus.sized_by, corpus.sizes.T, strict=True)) if declared else {}
+        probed: list[int] = []
+        first = 0
+        for source, dataset in enumerate(datasets):
+            choice, count = corpus.choice(source), len(dataset)
+            rows: Ints | range = np.flatnonzero(choice.most(0, count)) if choice else range(count)
+            places = np.linspace(0, len(rows) - 1, min(len(rows), _PROBED_ITEMS)).astype(int)
+            extremes = []
+            for own in lengths.values() if count else ():  # so that rows of unlike length are seen
+                own = own[first : first + count][rows if choice else slice(None)]
+                extremes += [own.argmin(), own.argmax()]
+            probed += [first + int(rows[place]) for place in dict.fromkeys([*places, *extremes])]
+            first += count
+        return cls(datasets, lengths, probed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("Datasets", self.datasets, self.lengths, self.probed)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self.datasets))]
+
+    def item(self, row: int) -> Any:
+        source = bisect.bisect_right(self._starts, row) - 1
+        return self.datasets[source][row - self._starts[source]]
+
+    def items(self, rows: list[int]) -> list[Any] | None:
+        """The items from one call of `__getitems__`, or None unless a lone dataset offers that."""
+        fetch = len(self.datasets) == 1 and getattr(self.datasets[0], "__getitems__", None)
+        if not fetch:
+            return None
+        if not isinstance(items := fetch(rows), list | tuple) or len(items) != len(rows):
+            raise ConfigError(
+                f"the dataset's __getitems__ must give a list with an item for each of the "
+                f"{len(rows)} row numbers, not {items!r:.80}"
+            )
+        return list(items)
+
+    def check_pickles(self) -> None:
+        for dataset in self.datasets:
+            try:
+                dump(dataset, shared=True)
+            except Exception as error:
+                raise ConfigError(
+                    f"the {type(dataset).__name__} cannot be pickled, so it cannot go to a worker "
+                    f"({error}); open files and connections in __getitem__, at their first use, "
+                    "and not in __init__, or pass workers=0"
+                ) from error
 
 
 def is_dataset(source: Any) -> bool:

@@ -11,7 +11,7 @@ from shardloader.errors import ConfigError
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 #: Paths, data in memory, anything with a length and items, or one of our source classes.
-Source: TypeAlias = Any
+SourceLike: TypeAlias = Any
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any] | None:

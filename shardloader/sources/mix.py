@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.sources.kinds import Source
+from shardloader.sources.kinds import SourceLike
 
 Weight = float | Mapping[int, float]
 Schedule = tuple[tuple[int, float], ...]
@@ -35,7 +35,7 @@ class Mix:
     """
 
     #: Each source with its weight, or with the greatest of its schedule.
-    sources: tuple[tuple[Source, float], ...]
+    sources: tuple[tuple[SourceLike, float], ...]
     rows: int | None = None
     unit: str = "rows"
     names: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Mix:
 
     def __init__(
         self,
-        sources: Sequence[tuple[Source, Weight]] | Mapping[str, tuple[Source, Weight]],
+        sources: Sequence[tuple[SourceLike, Weight]] | Mapping[str, tuple[SourceLike, Weight]],
         rows: int | None = None,
         *,
         unit: Literal["rows", "tokens"] = "rows",

@@ -1,7 +1,7 @@
 """A shard as `load` sees it: what every kind has, a file, and a set of paired files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -26,12 +26,21 @@ class Shard(ABC):
 
     #: Whether it lies in the trainer's process, and so is read there.
     in_memory: ClassVar[bool] = False
+    #: What labels call its rows. Without a noun, they count shards and not rows.
+    row_noun: ClassVar[str | None] = None
+
+    def described(self, options: ReadOptions, lengths: bool = False) -> Self:
+        """This shard with its `info`: its schema and blocks, and with `lengths` its histograms.
+        A shard that has its `info` from the start need not define this."""
+        return self
 
     @abstractmethod
-    def described(self, options: ReadOptions, lengths: bool = False) -> Self: ...
+    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+        """Rows `start` to `stop` of the fields that the options choose."""
 
-    @abstractmethod
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]: ...
+    def missing_field(self, name: str, names: Collection[str]) -> ConfigError:
+        """The error for a column function that asks for a field which is not among `names`."""
+        return ConfigError(f"there is no field {name!r}; the fields are {some_of(names)}")
 
     def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
         """The values that its path gives to those of `fields` that it does not store."""
@@ -50,7 +59,7 @@ class Shard(ABC):
         return "://" in self.path
 
     def stamps(self) -> list[FileStamp]:
-        if self.remote or not self.info:
+        if self.remote or self.in_memory or not self.info:
             return []
         return [FileStamp(self.path, self.info.file_bytes, checksum=self.info.checksum or "")]
 
@@ -69,7 +78,7 @@ class FileShard(Shard):
         if self.info:
             return self
         if found := naming.partitions(self.path):
-            options = replace(options, optional=tuple(found))
+            options = replace(options, optional=(*options.optional, *found))
         return replace(self, info=describe(self.path, options, lengths))
 
     def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
@@ -97,13 +106,6 @@ class FileShard(Shard):
                 fill = options.fill.get(name)
                 columns[name] = partition_column(name, text, wanted[name], fill, stop - start)
         return {name: columns[name] for name in wanted}
-
-
-class ShardSource(ABC):
-    """A source that is more than a list of files, and lists its own shards."""
-
-    @abstractmethod
-    def _shards(self) -> list[Shard]: ...
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ class PairedShard(Shard):
 def _described_member(name: str, member: FileShard, options: ReadOptions) -> FileShard:
     """Described, with its one field as its whole schema."""
     try:
-        info = member.info or describe(member.path, replace(options, fields=(name,)))
+        info = member.info or describe(member.path, replace(options, fields=(name,), optional=()))
     except ConfigError:
         info = describe(member.path, replace(options, fields=None))
     schema = info.schema

@@ -13,11 +13,12 @@ from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.sources.kinds import Paths, checked_dtype
-from shardloader.sources.shard import Shard, ShardSource
+from shardloader.sources.shard import Shard
+from shardloader.sources.source import Contents, Source
 
 
 @dataclass(frozen=True)
-class Tokens(ShardSource):
+class Tokens(Source):
     """Long 1-D token files, seen as rows of `length` in the field `tokens`.
 
     Rows take no notice of where documents end; `Documents` does. What is left at the end of a file
@@ -51,9 +52,9 @@ class Tokens(ShardSource):
         object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
-    def _shards(self) -> list[Shard]:
+    def _contents(self) -> Contents:
         files = list_shards(self.source, TOKEN_SUFFIXES)
-        return [TokenShard(file.path, file.name, None, self) for file in files]
+        return Contents([TokenShard(file.path, file.name, None, self) for file in files])
 
 
 @dataclass(frozen=True)

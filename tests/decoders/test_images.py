@@ -7,6 +7,7 @@ import sys
 import zlib
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -268,6 +269,19 @@ def test_a_function_in_a_worker_process_may_keep_the_pixels_that_it_got(shard):
     settings = {"fields": {"data": sl.Image()}, "batch_transform": with_the_first}
     with sl.load(path, 2, workers=(1, 1), **settings) as loader:
         assert len({batch["first"].tobytes() for batch in loader}) == 1
+
+
+def test_a_hugging_face_column_is_found_after_many_others(tmp_path):
+    columns = {f"column_{number}": [number] for number in range(45)}
+    columns["image"] = [{"bytes": saved(picture(), "PNG"), "path": "one.png"}]
+    pq.write_table(pa.table(columns), path := tmp_path / "wide.parquet")
+    image = sl.Image(size=(60, 90), channels_first=False)
+    (batch,) = sl.load(path, 1, fields={"image": image}, workers=0)
+    assert np.array_equal(batch["image"], [picture()])
+    with pytest.raises(
+        sl.ConfigError, match="there is no field 'photo'; the fields are 'column_0'"
+    ):
+        sl.load(path, 1, fields={"photo": image})
 
 
 def test_a_hugging_face_column_is_read_from_its_bytes_or_its_paths(tmp_path):

@@ -26,6 +26,7 @@ from shardloader.loader.plan.position import Position
 from shardloader.loader.plan.ranks import Place
 from shardloader.service.actors.book import Book
 from shardloader.service.parcels import parcel_of
+from shardloader.service.reading import Remote
 
 import shardloader as sl
 from shardloader.service import ShardingPolicy
@@ -33,7 +34,6 @@ from shardloader.service.actors.jobs import Job
 from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Dataset, Request
-from shardloader.service.reading import Remote
 from shardloader.service.target import Target
 
 HERE = Path(__file__).resolve().parent

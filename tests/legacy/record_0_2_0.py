@@ -30,6 +30,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 from PIL import Image
+from shardloader.service.reading import Remote
 
 import shardloader as sl
 from shardloader.cli import main as command
@@ -42,7 +43,6 @@ from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Dataset, Request
 from shardloader.service.payloads import stored_payload
-from shardloader.service.reading import Remote
 from shardloader.service.target import Target
 
 HERE = Path(__file__).resolve().parent

@@ -232,3 +232,52 @@ def test_an_iterable_dataset_is_taken_for_paths_only_if_it_names_shards(tmp_path
             sl.load(Lines(text), 2)
     np.savez(tmp_path / "a.npz", x=np.arange(2))
     assert next(iter(sl.load(Lines(str(tmp_path / "a.npz")), 2)))["x"].tolist() == [0, 1]
+
+
+def spanned(row):
+    """Its `spans` are as long as its tokens in the first rows only."""
+    ids = np.arange(100 * row, 100 * row + LENGTHS[row])
+    return {"ids": ids, "tags": -ids, "spans": ids if row < 30 else ids[:1]}
+
+
+def test_every_batch_cuts_the_same_fields_along_with_the_tokens():
+    items = sl.Items(dataset(spanned), ids_length=LENGTHS)
+    batches = list(sl.load(items, sl.Concat(8, 2), workers=0))
+    assert all(batch.keys() == batches[0].keys() for batch in batches)
+    assert {"tags_segment", "spans_length"} <= batches[0].keys()
+    assert all(np.array_equal(batch["tags"], -batch["ids"]) for batch in batches)
+
+
+def test_an_item_that_differs_from_the_probed_ones_is_named_and_not_cut():
+    def item(row):
+        ids = sentence(row)["ids"]
+        return {"ids": ids, "tags": np.append(ids, 0) if row == 2 else ids}
+
+    items = sl.Items(dataset(item), ids_length=LENGTHS)
+    with pytest.raises(sl.DataError, match="row 2: field 'tags' has 5 items and 'ids' has 4"):
+        list(sl.load(items, sl.Concat(8, 2), workers=0))
+    loader = sl.load(items, sl.Concat(8, 2), workers=0, on_error="skip")
+    assert all(np.array_equal(batch["tags"], batch["ids"]) for batch in loader)
+    assert loader.stats().skipped_rows
+
+
+def test_the_longest_item_is_among_those_that_are_probed():
+    lengths = [9 if row == 2 else 4 for row in range(60)]
+    data = dataset(lambda row: {"ids": np.ones(lengths[row], int), "box": np.ones(4)})
+    batches = list(sl.load(sl.Items(data, ids_length=lengths), sl.Concat(8, 2), workers=0))
+    assert all(batch["box"].shape[-1] == 4 and "box_segment" not in batch for batch in batches)
+
+
+def test_with_workers_the_trainer_fetches_no_item(plain):
+    trainer = os.getpid()
+
+    def item(row):
+        if os.getpid() == trainer:
+            pytest.fail("the trainer fetched an item")
+        return spanned(row)
+
+    loaders = [
+        sl.load(sl.Items(dataset(fetch), ids_length=LENGTHS), sl.Concat(8, 2), workers=workers)
+        for fetch, workers in ((item, (0, 2)), (spanned, 0))
+    ]
+    assert plain(loaders[0]) == plain(loaders[1])

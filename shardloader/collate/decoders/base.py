@@ -2,10 +2,10 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,34 @@ class Decoder(ABC):
         """The stored field with the files' paths, if it reads a Hugging Face column."""
         column, _, member = str(self.stored_name).rpartition(".")
         return f"{column}.path" if column and member == "bytes" else None
+
+    @property
+    def _candidates(self) -> list[str]:
+        """The stored fields that it may read, depending on which of them the source has."""
+        name = self.stored_name
+        return [str(name), f"{name}.bytes", f"{name}.path", *filter(None, [self._path_name])]
+
+    def _bound(self, found: Collection[str]) -> Self:
+        """If it names a Hugging Face column, a copy that names the column's member `bytes`."""
+        member = f"{self.stored_name}.bytes"
+        is_column = self.stored_name not in found and member in found
+        return replace(self, stored_name=member) if is_column else self
+
+    def _fills(self, found: Collection[str]) -> dict[str, Any]:
+        """The stored fields that it reads, each with what replaces its nulls. A null is read as
+        empty, so that it costs only its own row."""
+        paths = {str(self._path_name): ""} if self._path_name in found else {}
+        return {str(self.stored_name): b"", **paths}
+
+    def _checked_type(self, name: str, schema: Mapping[str, FieldType]) -> FieldType:
+        """The type of the field `name` in a batch. Its stored field must hold bytes."""
+        if (stored := schema[str(self.stored_name)]).kind != "binary":
+            hint = "; for files on disk, load sl.Files(...)" if stored.kind == "text" else ""
+            raise ConfigError(
+                f"field {name!r} is an {self._label}, which decodes the bytes of files, but "
+                f"{self.stored_name!r} is {stored}{hint}"
+            )
+        return self._type
 
     @classmethod
     def _check_installed(cls) -> None:

@@ -1,24 +1,56 @@
 """The lengths that the rows of an `Audio` field will have, for a recipe that goes by it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from shardloader.collate.decoders.audio import Audio
+from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.batch import file_at
 from shardloader.collate.decoders.sound_files import HEAD_BYTES, read_header, stated_header
+from shardloader.collate.fields import Field
 from shardloader.columns import Ints
 from shardloader.columns.fetched import FetchedColumn, map_requests
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice
-from shardloader.sources.column_functions import Rows, StoredFields
+from shardloader.plan.recipes.sampling import choose_by
+from shardloader.sources.column_functions import Measure, Rows, StoredFields, values_of
+from shardloader.sources.listing import LoaderSources
 from shardloader.sources.problems import skippable
 
 # The length of a row that will be refused. Its error comes at its place in the stream.
 _REFUSED = 1
+
+
+def measure_sounds(
+    names: Sequence[str] | None,
+    ragged: list[str],
+    fields: Mapping[str, Field],
+    decoders: Mapping[str, Decoder],
+    sources: LoaderSources,
+) -> tuple[str, ...]:
+    """If a recipe that goes by `names` counts an `Audio` field, give the corpus the lengths of all
+    fields that count, and return their names. Otherwise return none."""
+    sounds = {name: each for name, each in decoders.items() if isinstance(each, Audio)}
+    output = {str(each.stored_name).removesuffix(".bytes"): n for n, each in sounds.items()}
+    output |= {name: str(field.stored_name) for name, field in fields.items()}
+    output |= {name: name for name in sounds}
+    wanted = names and [output.get(name, name) for name in names]
+    if not sounds.keys() & (wanted or sounds):
+        return ()
+    by = choose_by(wanted, [*sounds, *ragged])
+    if sources.datasets:
+        raise ConfigError(
+            "the headers of a dataset's sounds cannot be read without fetching every item; give "
+            "their durations as in sl.Items(dataset, frames=frames), and go by those"
+        )
+    measures: dict[str, Measure] = {name: values_of(f"{name}_length") for name in by}
+    measures |= {n: SoundLengths(sounds[n], sources.corpus.skip) for n in by if n in sounds}
+    sources.measure(measures)
+    return by
 
 
 @dataclass(frozen=True)
@@ -28,7 +60,7 @@ class SoundLengths:
     audio: Audio
     skip: bool
 
-    def of(self, fields: StoredFields, choice: Choice | None) -> Iterator[tuple[Rows, Ints]]:
+    def __call__(self, fields: StoredFields, choice: Choice | None) -> Iterator[tuple[Rows, Ints]]:
         """The samples of each row that counts, from its file's header."""
         for rows in fields.ranges(choice):
             try:

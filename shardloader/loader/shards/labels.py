@@ -2,20 +2,16 @@
 
 from collections import Counter
 
-from shardloader.collate.items import Fetcher
 from shardloader.collate.parts import Context
 from shardloader.sources.corpus import Corpus
-from shardloader.sources.files import FilesShard
-from shardloader.sources.items import ItemShard
 from shardloader.wording import counted
 
 
 def source_label(corpus: Corpus) -> str:
     counts: Counter[str] = Counter()
     for shard in corpus.shards:
-        if shard.info and (shard.in_memory or isinstance(shard, FilesShard)):
-            noun = "item" if isinstance(shard, ItemShard) else "row" if shard.in_memory else "file"
-            counts[noun] += shard.info.rows
+        if shard.info and shard.row_noun:
+            counts[shard.row_noun] += shard.info.rows
         else:
             counts["shard"] += 1
     parts = [counted(n, noun) + " in memory" * (noun == "row") for noun, n in counts.items()]
@@ -25,11 +21,10 @@ def source_label(corpus: Corpus) -> str:
 
 def batch_label(context: Context) -> str:
     """What each row and then each batch goes through, in order."""
-    fetcher = context.transform if isinstance(context.transform, Fetcher) else None
     steps = [
-        fetcher,
+        context.datasets and context.datasets.label,
         *dict.fromkeys(decoder._label for decoder in context.decoders.values()),
-        fetcher.transform if fetcher else context.transform,
+        context.transform,
         context.form.causal,
         context.batch_transform,
     ]

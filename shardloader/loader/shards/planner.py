@@ -57,7 +57,7 @@ class ShardJob(Job):
     opaque = counts_by_opening = False
 
     def __post_init__(self) -> None:
-        self.calls_user = bool(self.context.transform or self.context.batch_transform)
+        self.calls_user = self.context.calls_user
         #: The files of each shard, as they must stay from the time that the job was `made`.
         self.stamps: dict[int, list[FileStamp]] = {}
         self.made = time.time_ns()

@@ -162,15 +162,15 @@ def test_a_pickle_goes_on_with_the_same_batches(shard):
 
 
 def test_the_files_count_as_the_bytes_of_their_batch(shard, monkeypatch):
-    from shardloader.collate import one_batch
+    from shardloader.collate import planned_batch
 
-    counted, defer = [], one_batch.defer
+    counted, defer = [], planned_batch.defer
 
     def watched(batch, tally, *others):
         defer(batch, tally, *others)
         counted.append(tally[BYTES])
 
-    monkeypatch.setattr(one_batch, "defer", watched)
+    monkeypatch.setattr(planned_batch, "defer", watched)
     list(sl.load(shard([data := saved(300, 400)] * 4), 4, fields=fields(), workers=0, **ON_CPU))
     assert 4 * len(data) <= counted[0] < 5 * len(data)
 

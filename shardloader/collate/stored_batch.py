@@ -1,50 +1,122 @@
-"""Rows as dicts for a user's transform, and columns again of what it returns."""
+"""Stored rows on the row path: decoded, given to a transform as dicts, and made columns again."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from shardloader.collate.assembly import Form
-from shardloader.collate.fields import Field
+from shardloader.collate.decoders.batch import BatchDecoder, Decoded
+from shardloader.collate.planned_batch import PlannedBatch, form_after
 from shardloader.columns import (
+    UNPOOLED,
     Classes,
     Column,
     Compact,
     DenseColumn,
     FieldType,
+    Gather,
     Ints,
     ObjectColumn,
+    Pool,
     as_column,
     cast,
-    pad_value,
 )
 from shardloader.columns.dtypes import as_array
 from shardloader.columns.fetched import READING, fetch, is_fetched
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import section
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Budget, Lines
+from shardloader.plan.recipes import Batches
 
 Row = dict[str, Any]
 
 
-class RowReader:
-    """Gives a batch's rows under their output names: cast, and cut to their `room`."""
+class StoredBatch(PlannedBatch):
+    """`stored` has the window's columns, and `pool` the memory for decoded rows."""
 
-    def __init__(self, form: Form, columns: Mapping[str, Column]) -> None:
-        self._form, self._columns = form, columns
-        self._compacts = {n: Compact(c) for n, c in columns.items() if c.type.dtype is not None}
+    def __init__(self, stored: "StoredRows", pool: Pool, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._stored, self._pool = stored, pool
+        self._decoded: Decoded | None = None
+        self._renamed: dict[str, str] | None = None  # as the batch's first row shows it
 
-    def __call__(
+    def fetch(self) -> None:
+        if decoder := self._stored.decoder:
+            pool = None if self.context.calls_user else self._pool
+            decoded = self._decoded = decoder(self.rows, self.number, self.seed, pool)
+            self.cut += decoded.cut
+            self._check_planned(decoded)
+            for place, error in sorted(decoded.errors.items()):
+                self.fail(error, [place])
+        if self.context.transform and self.kept:
+            columns = self._decoded.columns if self._decoded else {}
+            with section(self.context.transform):  # reading rows is a part of its cost
+                self._read = self._stored.reader(self.rows, self.room(), columns, self.plan.cuts)
+
+    def transformed(self, transform: Callable[[Any], Any], place: int) -> Row:
+        given = self._read(place)
+        result = transform(dict(given) if self._renamed is None else given)
+        if not isinstance(result, (dict, Mapping)):
+            raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
+        if self._renamed is None:
+            self._renamed = renamings(given, result)
+        return dict(result)
+
+    def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
+        stored, decoded = self._stored, self._decoded
+        pool = self._pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
+        if self.context.transform:
+            columns = columns_of([self.values[place] for place in places], stored.types)
+            form = form_after(self.form, columns, stored.types, self._renamed or {})
+            form.check_room(columns, plan)
+            return self.gather(form, columns, plan.already_cut(), pool)
+        if decoded and stored.decoder:
+            columns = stored.decoder.columns(decoded, plan.rows, np.array(places))
+            return self.gather(self.form, columns, plan, pool)
+        (batch,), (tally,), _ = stored.gather(self.form.select(plan, self.repeated))
+        return batch, tally
+
+    def _check_planned(self, decoded: Decoded) -> None:
+        """A sound that is longer than it was planned for would be cut to its room in silence."""
+        form = self.form
+        if self.plan.cuts is not None or form.recipe.too_long == "truncate":
+            return
+        for name in decoded.columns.keys() & form.by.keys():
+            if (room := form.recipe._room(self.plan, form.by[name])) is not None:
+                for place in np.flatnonzero(decoded.columns[name].lengths() > room[0]).tolist():
+                    decoded.errors[place] = DataError(
+                        f"field {name!r}: the sound is longer than when its header was read; "
+                        "make the loader again"
+                    )
+
+
+class StoredRows:
+    """A window's columns under their output names. `gather` takes rows straight from them."""
+
+    def __init__(
+        self,
+        form: Form,
+        columns: Mapping[str, Column],
+        gather: Gather,
+        decoder: BatchDecoder | None,
+    ) -> None:
+        self._form, self._columns, self.gather, self.decoder = form, columns, gather, decoder
+        self.types = {name: column.type for name, column in columns.items()}
+        self.types |= {n: each._type for n, each in decoder.decoders.items()} if decoder else {}
+
+    @cached_property
+    def _compacts(self) -> dict[str, Compact]:
+        return {n: Compact(c) for n, c in self._columns.items() if c.type.dtype is not None}
+
+    def reader(
         self, rows: Ints, room: Mapping[str, int], decoded: Mapping[str, Column], cuts: Ints | None
     ) -> Callable[[int], Row]:
-        """A function from a place in the batch to its row. `decoded` has the batch's own rows of
-        the fields that are stored as files. Rows that have a `room` are given as their `cuts`."""
+        """A function from a place in a batch to its row, cast and cut to its `room`, or to its
+        `cuts` if there are any. `decoded` has the batch's rows of the fields that are files."""
         fields: list[tuple[str, Callable[[int], Any], Any]] = []
         for name, column in self._columns.items():
             read: Callable[[int], Any] = partial(_stored_row, column, rows)
@@ -143,57 +215,7 @@ def _ragged(name: str, values: list[Any]) -> Column:
     return column
 
 
-def renamings(given: Row, result: Row) -> dict[str, str]:
+def renamings(given: Row, result: Mapping[str, Any]) -> dict[str, str]:
     """The old name of each value that a transform has only moved to a new one."""
     gone = {id(value): name for name, value in given.items() if name not in result}
     return {name: gone[id(value)] for name, value in result.items() if id(value) in gone}
-
-
-def form_after(
-    form: Form,
-    columns: Mapping[str, Column],
-    stored: Mapping[str, FieldType],
-    renamed: Mapping[str, str],
-) -> Form:
-    """A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
-    place of that one, or if `fields` declares it."""
-    made = form.made or {}
-    if missing := [name for name in made if name not in columns]:
-        raise ConfigError(
-            f"there is no field {missing[0]!r}, which `fields` names: it is not stored, and the "
-            f"transform gave {some_of(columns)}"
-        )
-    ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
-    by = {name: place for name, place in form.by.items() if name in ragged}
-    new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*form.by.values()}
-    for name in new:
-        twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
-        if twins:
-            by[name] = form.by[twins[0]]
-        elif form.by and (name in made or (replaced and isinstance(form.recipe, Budget))):
-            by[name] = form.by.get(renamed.get(name, ""), 0)
-    if form.by and not by and len(ragged) == 1:  # renamed
-        by = dict.fromkeys(ragged, 0)
-    if isinstance(form.recipe, Lines) and not by:
-        raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
-    had = [name for name, field in stored.items() if field.kind == "ragged"]
-    if len(had) == len(ragged) == len(new) == 1:
-        renamed = {**renamed, **dict.fromkeys(new, had[0])}
-    padded = {}
-    for name, old in renamed.items():
-        if name not in stored and (dtype := columns[name].type.dtype) is not None:
-            with suppress(ConfigError):  # the transform has given it a type that cannot hold that
-                pad_value(form.field(old).pad, dtype, name)
-                padded[name] = Field(name, pad=form.field(old).pad)
-                if name in ragged:
-                    was = form.field(old)
-                    padded[name] = replace(padded[name], flat=was.flat, pad_side=was.pad_side)
-    texts = {name for name, field in stored.items() if field.dtype is None}
-    coded = {  # the transform was given their codes
-        name: replace(form.field(name), classes=None)
-        for name, column in columns.items()
-        if name in texts and form.field(name).classes and column.type.dtype is not None
-    }
-    after = replace(form, by=by, fields={**form.fields, **coded, **padded, **made})
-    after.check({name: column.type for name, column in columns.items()})
-    return after

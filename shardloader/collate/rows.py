@@ -1,0 +1,121 @@
+"""The row path: how Python makes a batch that the kernel cannot make alone.
+
+Rows are fetched and decoded, transformed, collated, and given to the batch transform. Stored rows,
+the items of datasets and the full form differ only in how they fetch and collate.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns import Ints
+from shardloader.errors import DataError
+from shardloader.execution import mark, section
+from shardloader.sources.problems import Problem, skippable, summary_of
+
+#: A batch and its counts for `stats()`, or None if all its rows were skipped.
+Made = tuple[Any, Ints] | None
+
+
+class Outgrown(DataError):
+    """A transform's rows are too long for their batch. It has room for those that `fit`."""
+
+    fit: NDArray[np.bool_]
+
+
+class RowBatch(ABC):
+    """Batch `number` of a window, while it is made from the window's `rows`.
+
+    A place is a row's position in the batch. `locate` says where rows are stored. With `skip`, rows
+    that fail are left out and recorded in `problems`."""
+
+    def __init__(
+        self,
+        rows: Ints,
+        number: int,
+        locate: Callable[[Ints], str],
+        skip: bool,
+        problems: list[Problem],
+    ) -> None:
+        self.rows, self.number, self.locate = rows, number, locate
+        self._skip, self._problems = skip, problems
+        #: The places of the rows that have not failed.
+        self.kept: Sequence[int] = range(len(rows))
+        #: For each place, its row as the last call of `each` left it.
+        self.values: list[Any] = [None] * len(rows)
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Read and decode the rows."""
+
+    def transformed(self, transform: Callable[[Any], Any], place: int) -> Any:
+        """What the transform makes of one row."""
+        return transform(self.values[place])
+
+    @abstractmethod
+    def collate(self, places: Sequence[int]) -> Made:
+        """The batch of these rows. After a DataError, it is called again with fewer."""
+
+    def make(self, transform: Any, batch_transform: Any, name: str | None = None) -> Made:
+        """`name` is what errors and profiles call the batch transform, if not by its own name."""
+        self.fetch()
+        if transform and self.kept:
+            with section(transform):
+                self.each("transform", lambda place: self.transformed(transform, place))
+        try:
+            made = self.collate(self.kept)
+        except DataError:
+            made = self._without_faulty_rows()
+        if made is None or batch_transform is None:
+            return made
+        try:
+            with section(name or batch_transform):
+                return batch_transform(made[0]), made[1]
+        except Exception as error:
+            self.fail(error, self.kept, name or "batch_transform")
+            return None
+
+    def each(
+        self, stage: str, step: Callable[[int], Any], places: Sequence[int] | None = None
+    ) -> None:
+        """Set the value of each place, by default of each that is kept, to `step(place)`."""
+        number, rows, values = self.number, self.rows.tolist(), self.values
+        for place in self.kept if places is None else places:
+            mark(number, rows[place])
+            try:
+                values[place] = step(place)
+            except Exception as error:
+                self.fail(error, [place], stage)
+        mark(number)
+
+    def fail(self, error: Exception, places: Sequence[int], stage: str = "") -> None:
+        """Say where the error arose; then raise it, or leave its rows out."""
+        where = self.locate(self.rows[list(places)])
+        if stage:
+            error.add_note(f"in {stage}, on {where}")
+        else:
+            error.args, error.__suppress_context__ = (f"{where}: {error}",), True
+        if not skippable(error, self._skip):
+            raise error
+        self._problems.append(Problem(summary_of(error), len(places)))
+        failed = set(places)
+        self.kept = [place for place in self.kept if place not in failed]
+
+    def _without_faulty_rows(self) -> Made:
+        """Collate each row alone to find those at fault. If none is, they fail together."""
+        for place in self.kept:
+            try:
+                self.collate([place])
+            except DataError as error:
+                self.fail(error, [place])
+        while True:
+            try:
+                return self.collate(self.kept)
+            except Outgrown as error:
+                self.fail(error, list(compress(self.kept, ~error.fit)))
+            except DataError as error:
+                self.fail(error, self.kept)

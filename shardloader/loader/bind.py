@@ -1,0 +1,204 @@
+"""Binds the fields and the recipe of `load` to the source's schema, once for the loader's life."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardloader import pickles
+from shardloader.collate.assembly import Form
+from shardloader.collate.causal import CausalLM, mask_left_out
+from shardloader.collate.decoders.base import Decoder
+from shardloader.collate.decoders.lengths import measure_sounds
+from shardloader.collate.decoders.on_device import check_on_device
+from shardloader.collate.fields import (
+    Field,
+    Fields,
+    casts,
+    checked_fields,
+    column_type,
+    fills,
+    stored_names,
+)
+from shardloader.collate.parts import Context
+from shardloader.errors import ConfigError
+from shardloader.formats.info import ReadOptions
+from shardloader.outputs import Converter
+from shardloader.plan.recipes import Recipe
+from shardloader.plan.recipes.sampling import LOSS_MASK, choose_by
+from shardloader.sources.column_functions import values_of
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.items import Datasets
+from shardloader.sources.kinds import SourceLike
+from shardloader.sources.listing import LoaderSources
+
+_LENGTH = "_length"
+
+
+def bind(
+    source: SourceLike,
+    recipe: Recipe,
+    fields: Fields,
+    *,
+    index: bool,
+    transform: Any,
+    batch_transform: Any,
+    reading: ReadOptions,
+    converter: Converter,
+    skip: bool,
+    seed: int,
+) -> tuple[Context, Corpus]:
+    """What every worker is given, and the shards with their agreed schema."""
+    chosen, decoders = checked_fields(fields)
+    if decoders:
+        transforms = transform is not None or batch_transform is not None
+        check_on_device(decoders, converter.output, converter.device, transforms)
+    causal = None
+    if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
+        causal, batch_transform = batch_transform, None
+
+    # With a transform, a Field that names no stored field may be one that the transform makes.
+    given = fields.items() if transform and isinstance(fields, Mapping) else ()
+    made = {n: chosen[n] for n, f in given if isinstance(f, Field) and f.stored_name is None}
+    sources = LoaderSources(source, skip)
+    if sources.datasets:  # their fields show only once a worker fetches items
+        corpus = sources.open(replace(reading, fields=()), {}, seed)
+    else:
+        mask = [LOSS_MASK] if causal and causal._implies_mask(chosen) else []
+        found = _find_optional(sources, chosen, decoders, [*made, *mask], reading)
+        decoders = {name: decoder._bound(found) for name, decoder in decoders.items()}
+        made = {name: field for name, field in made.items() if name not in found}
+        chosen = {name: field for name, field in chosen.items() if name not in made}
+        chosen |= {name: Field(decoder.stored_name) for name, decoder in decoders.items()}
+        if mask and LOSS_MASK in found:
+            if transform:
+                raise mask_left_out()
+            chosen[LOSS_MASK] = Field(LOSS_MASK)
+        plain = {name: field for name, field in chosen.items() if name not in decoders}
+        corpus = sources.open(_read_options(plain, decoders, found, reading), casts(plain), seed)
+        chosen = chosen or {name: Field(name) for name in corpus.schema}
+
+    recipe, by = _bind_recipe(recipe, chosen, decoders, causal, sources)
+    named = chosen or {name: Field(name) for name in by}
+    keys = {name: name if name in decoders else f.stored_name for name, f in named.items()}
+    places = {name: by.index(key) for name, key in keys.items() if key in by}
+    has_source = bool(index and corpus.mix and corpus.mix.names)
+    form = Form(chosen, places, recipe, index, made, source=has_source, causal=causal)
+    if not sources.datasets:
+        types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
+        types |= {name: each._checked_type(name, corpus.schema) for name, each in decoders.items()}
+        form = form.with_along(types, corpus.equally_long)
+        if transform is None:  # otherwise it is the transform's rows that must fit
+            form.check(types)
+    context = Context(
+        form,
+        by=() if corpus.sized_by else by,
+        schema=dict(corpus.schema),
+        options=corpus.options,
+        skip=skip,
+        transform=transform,
+        batch_transform=batch_transform,
+        decoders=decoders,
+        datasets=Datasets.of(sources.datasets, corpus, bool(by)) if sources.datasets else None,
+    )
+    return context, corpus
+
+
+def _find_optional(
+    sources: LoaderSources,
+    fields: Mapping[str, Field],
+    decoders: Mapping[str, Decoder],
+    optional: list[str],
+    reading: ReadOptions,
+) -> set[str]:
+    """Which of the `optional` fields the source stores, and which of those that decoders try."""
+    names = optional + [name for decoder in decoders.values() for name in decoder._candidates]
+    if not names:
+        return set()
+    needed = [field for name, field in fields.items() if name not in (*optional, *decoders)]
+    stored = tuple(name for field in needed for name in stored_names(field))
+    return sources.find(names, replace(reading, fields=stored))
+
+
+def _read_options(
+    plain: Mapping[str, Field], decoders: Mapping[str, Decoder], found: set[str], base: ReadOptions
+) -> ReadOptions:
+    """The stored fields to read and their fills. A plain field's fill goes before a decoder's."""
+    stored = dict.fromkeys(name for field in plain.values() for name in stored_names(field))
+    encoded = {n: fill for each in decoders.values() for n, fill in each._fills(found).items()}
+    encoded = {name: fill for name, fill in encoded.items() if name not in stored}
+    return replace(base, fields=(*stored, *encoded) or None, fill=fills(plain) | encoded)
+
+
+def _bind_recipe(
+    recipe: Any,
+    fields: Mapping[str, Field],
+    decoders: Mapping[str, Decoder],
+    causal: CausalLM | None,
+    sources: LoaderSources,
+) -> tuple[Recipe, tuple[str, ...]]:
+    """The recipe, and the fields whose lengths count: by stored name, or by output name if decoded.
+
+    Where `by` is not a stored ragged field, this gives the corpus a size for each row."""
+    if not recipe._by_length:
+        return recipe, ()
+    if callable(recipe.by):
+        sources.measure({"by": values_of(recipe.by)})
+        return replace(recipe, by=WorkedOut()), ()
+    names = [recipe.by] if isinstance(recipe.by, str) else recipe.by
+    stored = names and [str(fields[n].stored_name) if n in fields else n for n in names]
+    if sources.datasets:
+        known = sources.stored().names
+        ragged = [name.removesuffix(_LENGTH) for name in known if name.endswith(_LENGTH)]
+        stored = stored or (known if len(known) == 1 and not ragged else None)
+        if not (stored or ragged):
+            raise ConfigError(
+                f"{recipe!r} plans from lengths before any item is fetched; give them as in "
+                "sl.Items(dataset, ids_length=lengths), or name a known column with by=..."
+            )
+    else:
+        ragged = [name for name, field in sources.corpus.schema.items() if field.kind == "ragged"]
+    if decoders and (by := measure_sounds(names or stored, ragged, fields, decoders, sources)):
+        return recipe, by
+    if stored and len(stored) == 1 and stored[0] not in ragged and _is_number(stored[0], sources):
+        recipe._refuse_measure(f"the numeric field {stored[0]!r}")
+        sources.measure({stored[0]: values_of(stored[0])})
+        return replace(recipe, by=WorkedOut()), ()
+    by = choose_by(stored, ragged if names else _likely_tokens(ragged, fields, causal))
+    if names and len(by) != len(names):
+        raise ConfigError(f"by={recipe.by!r} names one stored field twice; once is enough")
+    if sources.datasets:
+        sources.measure({name: values_of(name + _LENGTH) for name in by})
+    return recipe, by
+
+
+def _is_number(name: str, sources: LoaderSources) -> bool:
+    if (field := sources.corpus.schema.get(name)) is None:  # `fields` may have left it out
+        stored = sources.stored()
+        if not (corpus := stored.corpus(name)):
+            return name in stored.names  # the length of a ragged field
+        field = corpus.schema[name]
+    return field.kind == "dense" and not field.shape
+
+
+def _likely_tokens(
+    ragged: Sequence[str], fields: Mapping[str, Field], causal: CausalLM | None
+) -> Sequence[str]:
+    """The ragged stored fields that `by=None` may mean."""
+
+    def stored(name: object) -> object:
+        return fields[name].stored_name if isinstance(name, str) and name in fields else name
+
+    if causal and stored(causal.field) in ragged:
+        return [str(stored(causal.field))]
+    masks = stored(LOSS_MASK), stored(causal and causal.loss_mask)
+    return [name for name in ragged if name not in masks] or ragged
+
+
+class WorkedOut:
+    """Takes the place of a `by` whose values the corpus holds, so that it need not pickle."""
+
+    def __call__(self, columns: Mapping[str, Any]) -> Any:
+        raise ConfigError("this recipe belongs to a loader; make a new one")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduced("worked-out by")

@@ -1,0 +1,30 @@
+"""The interface of a source, through which the loader and other sources use it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardloader.plan.choices import Choice
+from shardloader.sources.column_functions import StoredFields
+from shardloader.sources.shard import Shard
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a source holds. A source that wraps another changes one of these attributes."""
+
+    #: Each tells its schema and blocks through `described`, and gives its rows through `read`.
+    shards: list[Shard]
+    #: Set if each row is `dataset[i]`. The shards then store only what is known of the items.
+    dataset: Any = None
+    #: Gives the rows to take, from the stored fields and a seed. None takes each row once.
+    choose: Callable[[StoredFields, int], Choice] | None = None
+
+
+class Source(ABC):
+    """A class that `load` takes as its source. Paths and data in memory need no class."""
+
+    @abstractmethod
+    def _contents(self) -> Contents:
+        """List the source. Rows are not read, and headers need not be."""
