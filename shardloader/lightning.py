@@ -10,6 +10,7 @@ from shardloader.errors import ConfigError
 from shardloader.loader import adapting
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
+from shardloader.plan.ranks import find_place
 
 __all__ = ["DataModule"]
 
@@ -114,9 +115,8 @@ class _Evaluation:
     """Always the first epoch, so that every evaluation has the same batches."""
 
     def __init__(self, loader: DatasetLoader) -> None:
-        self._loader, engine = loader, loader._cursor.engine
-        world_size = engine.workers.place.world_size
-        if world_size > 1 and (total := engine.schedule.total(0)) < world_size:
+        self._loader, world_size = loader, find_place(loader._spec.options.ranks, True).world_size
+        if world_size > 1 and (total := loader._cursor.total(0)[1]) < world_size:
             raise ConfigError(
                 f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
                 "needs one on each; use smaller batches or fewer ranks"
@@ -155,7 +155,7 @@ class _Training:
         _check_accumulation(self.loader, self.trainer)  # a callback may have changed it
         position, done = self._start()
         for number, step in enumerate(adapting.steps(self.loader, position), done):
-            self._latest, position = (position, number), self.loader._cursor.position
+            self._latest, position = (position, number), self.loader._stream.position
             yield step.batch
 
     def _start(self) -> tuple[Position, int]:

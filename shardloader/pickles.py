@@ -46,8 +46,9 @@ HOMES = {
     "iter.Remote": "service.remote:Remote",
     # A loader, and what it knows of its files.
     "loader job": "loader.pickling:rebuild_job",
-    "default dataset_fn": "loader.files.opening:open_numpy_files",
-    "Portion": "loader.engine.schedule:Portion",
+    "default dataset_fn": "collate.file_dataset:open_numpy_files",
+    "Slice": "plan.schedule:Slice",
+    "Portion": "legacy.loaders:_Portion",
     "Corpus": "sources.corpus:Corpus",
     "FileShard": "sources.shard:FileShard",
     "PairedShard": "sources.shard:PairedShard",

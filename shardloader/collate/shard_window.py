@@ -22,29 +22,52 @@ from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import DataError
 from shardloader.execution import Keep, current_task
 from shardloader.memory import FileStamp, FileWatch, guard, stamps
-from shardloader.plan.recipes import Batches, Order, Recipe
+from shardloader.plan.recipes import Batches
+from shardloader.plan.requests import Cutting
+from shardloader.plan.steps import cutting as measuring
 from shardloader.sources.problems import Problem
 
 
 def plan_window(
-    context: Context,
-    spans: list[Span],
-    expected: Mapping[int, Ints],
-    recipe: Recipe,
-    order: Order,
-    seed: int,
+    context: Context, cutting: Cutting, spans: list[Span], expected: Mapping[int, Ints]
 ) -> Keep["ShardWindow"]:
-    """The summary is the number of batches, and the problems."""
-    lengths, problems = window_lengths(context, spans, expected), []
+    """The summary is the number of batches, the problems, and what else `cutting` asks for."""
+    recipe, members = cutting.recipe, cutting.members
+    lengths, batches = cut_window(context, cutting, spans, expected)
+    window = ShardWindow(
+        *as_stored(spans, batches, recipe._truncated(lengths, batches), cutting.seed)
+    )
+    problems, by_source = [], None
     over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
-    batches = recipe._cut(lengths, order)
-    window = ShardWindow(*as_stored(spans, batches, recipe._truncated(lengths, batches), seed))
-    if over is not None and (rows := np.flatnonzero(over)).size:
+    if over is not None and over.any():
+        rows = members.rows[over[members.rows]] if members else np.flatnonzero(over)
         rows = rows if (stored := stored_rows(spans)) is None else stored[rows]
-        problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
-    if not current_task().remote:  # its batch workers will use this very object
+        if rows.size:
+            problems.append(Problem(f"{window.locate(rows)}: too long for {recipe!r}", len(rows)))
+    if cutting.sources:
+        sources = np.array([span.source for span in spans], np.min_scalar_type(cutting.sources))
+        sources = np.repeat(sources, [span.taken for span in spans])
+        by_source = measuring.by_source(recipe, batches, lengths, sources, cutting.sources)
+    costs = measuring.costs_of(recipe, batches, lengths) if cutting.costs else None
+    if not (cutting.joined or current_task().remote):  # batch workers will use this very object
         window.prepared(context)
-    return Keep(window, (len(window.batches), tuple(problems)))
+    return Keep(window, (len(batches), tuple(problems), by_source, costs))
+
+
+def cut_window(
+    context: Context, cutting: Cutting, spans: list[Span], expected: Mapping[int, Ints]
+) -> tuple[Ints, Batches]:
+    """The lengths of the rows that spans take, and their batches."""
+    name = cutting.tokens
+    if ragged := name is not None and context.schema[name].kind == "ragged":
+        context = replace(context, by=(str(name),))
+        expected = {number: np.array([[0, span.taken]]) for number, span in enumerate(spans)}
+    lengths = window_lengths(context, spans, expected)
+    if name is not None and not ragged:
+        lengths = np.broadcast_to(context.schema[name].shape[0], (len(lengths), 1))
+    if cutting.in_lane:
+        return lengths, measuring.cut(cutting.recipe, lengths, cutting.order, cutting.members)
+    return lengths, cutting.recipe._cut(lengths, cutting.order)
 
 
 def window_lengths(context: Context, spans: list[Span], expected: Mapping[int, Ints]) -> Ints:

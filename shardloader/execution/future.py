@@ -91,6 +91,7 @@ class Future(Generic[T]):
             self._value, self._error = None, raised
         finally:
             self.done, self.args, self._then, self.run_inline = True, (), None, None
+            self.fn = bool  # a closure may hold much
             if awaited:
                 self._latch.release()
 

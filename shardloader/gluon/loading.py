@@ -11,7 +11,7 @@ from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.gluon.mode import NumpyMode
 from shardloader.gluon.twins import numpy_twin
 from shardloader.loader import dataset_loader
-from shardloader.loader.engine.job import Job
+from shardloader.loader.spec import LoaderSpec
 from shardloader.plan.position import Position
 
 __all__ = ["ArrayDataset", "DatasetLoader", "NumpyDataset", "SimpleDataset"]
@@ -89,7 +89,7 @@ class DatasetLoader(dataset_loader.DatasetLoader):
             **kwargs,
         )
 
-    def _start(self, job: Job, position: Position | None = None) -> None:
+    def _start(self, job: LoaderSpec, position: Position | None = None) -> None:
         job.context = _ContextInMode(**vars(job.context))
         super()._start(job, position)
 

@@ -50,7 +50,7 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
         )
     check_version(accelerator)
     rank, world_size = place(accelerator)
-    if world_size > 1 and loader._cursor.job.options.ranks.tail == "uneven":
+    if world_size > 1 and loader._spec.options.ranks.tail == "uneven":
         loader = adapting.for_evaluation(loader, rank, world_size, "repeat")
     else:
         adapting.check_for_training(loader, world_size)

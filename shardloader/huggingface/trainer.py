@@ -237,7 +237,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **options: Any) -> Any:
         if (batches := self._batches) is not None:
-            position = batches.loader._cursor.position if batches.rows else batches.start
+            position = batches.loader._stream.position if batches.rows else batches.start
             self._before_update = self.state.global_step, position
         return super().get_batch_samples(epoch_iterator, *args, **options)
 

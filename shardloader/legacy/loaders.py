@@ -31,3 +31,10 @@ def upgraded_job(job: Any) -> Any:
 def upgraded_loader(job: Any, position: Any) -> dict[str, Any]:
     """The state that `DatasetLoader.__setstate__` takes."""
     return {"job": upgraded_job(job), **vars(position)}
+
+
+class _Portion:
+    """Its last field, an ending, was always None in a pickle."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return pickles.find("Slice")(*fields[:6])

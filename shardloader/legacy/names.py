@@ -59,6 +59,10 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "loader.dataset_loader": ("DatasetLoader", _top),
     "loader.engine.feed": ("Portion", pickles.find),
     "loader.engine.runs": ("Problem", pickles.find),
+    "loader.engine.stats": (
+        "LoaderStats SourceStats",
+        partial(_public, "shardloader.loader.stats"),
+    ),
     "loader.fields": ("Field", _top),
     "loader.pipe": ("Loader Part", partial(_stage, "iter")),
     "loader.plan.position": ("Fingerprint", pickles.find),

@@ -37,22 +37,22 @@ def steps(
 ) -> Iterator[Step]:
     """The batches of a loop over the loader, or those from `start` to the end of its epoch. They
     go to `device` unless the loader has its own."""
-    cursor = loader._cursor
-    converter = cursor.job.options.converter
+    stream = loader._stream
+    converter = loader._spec.options.converter
     if converter.output in ("numpy", "torch") and converter.device is None:
         converter = _to_torch(converter.pin_memory, device)
     batches = loader._iterate(converter, start)
-    form = getattr(cursor.job.context, "form", None)
+    form = getattr(loader._spec.context, "form", None)
     recipe, fields = (form.recipe, form.fields) if form else (None, {})
     # A batch of `Concat` may lie within one document, so its lines count as its rows.
     lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)
     full_size = recipe.size if recipe and recipe.last == "pad" else 0
     flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
-    remade = bool(flat) and cursor.job.context.batch_transform is not None
+    remade = bool(flat) and loader._spec.context.batch_transform is not None
     for batch in batches:
-        delivery = cursor.current.delivery
-        rows = lines or int(delivery.stretch.tally[cursor.current.taken - 1, ROWS])
-        last = loader.epoch != cursor.epoch or cursor.finished
+        delivery = stream.current.delivery
+        rows = lines or int(delivery.stretch.tally[stream.current.taken - 1, ROWS])
+        last = loader.epoch != stream.epoch or stream.finished
         size, repeated = full_size or rows, delivery.repeated
         yield Step(batch, rows, size, repeated, last, flat, remade, line)
 
@@ -97,8 +97,8 @@ def length_from(loader: DatasetLoader, start: Position) -> int:
 def state_at(loader: DatasetLoader, position: Position | None) -> dict[str, Any]:
     """The state at an earlier position, or with None at the present one. With steps it is at
     the start of one, since no framework saves the gradients of half a step."""
-    if settings := loader._cursor.job.options.steps:
-        position = position or loader._cursor.position
+    if settings := loader._spec.options.steps:
+        position = position or loader._stream.position
         position = at_step(position, settings, step_of(position, settings)[0])
     return loader._ask(lambda: loader._cursor.state_dict(position))
 
@@ -106,7 +106,7 @@ def state_at(loader: DatasetLoader, position: Position | None) -> dict[str, Any]
 def batches_done(loader: DatasetLoader, position: Position, world_size: int) -> int:
     """This rank's batches before a position in its epoch. Steps that another world size took count
     as if this one had."""
-    if (settings := loader._cursor.job.options.steps) is None:
+    if (settings := loader._spec.options.steps) is None:
         return sum(count for _, count in position.splits)
     step, within = step_of(position, settings)
     return step * len(settings._slots(0, world_size)) + within
@@ -114,18 +114,18 @@ def batches_done(loader: DatasetLoader, position: Position, world_size: int) -> 
 
 def total_steps(loader: DatasetLoader) -> int | None:
     """The steps of a loader that is one stream, and has no epochs."""
-    settings = loader._cursor.job.options.steps
+    settings = loader._spec.options.steps
     return None if settings is None else settings.total
 
 
 def has_steps(loader: DatasetLoader) -> bool:
-    return loader._cursor.job.options.steps is not None
+    return loader._spec.options.steps is not None
 
 
 def position_of(loader: DatasetLoader, state: Any, allow_changes: bool = False) -> Position:
     """Load a state, and say where it is."""
     loader.load_state_dict(state, allow_changes=allow_changes)
-    return loader._cursor.position
+    return loader._stream.position
 
 
 def for_evaluation(loader: DatasetLoader, rank: int, world_size: int, tail: Tail) -> DatasetLoader:
@@ -136,7 +136,7 @@ def for_evaluation(loader: DatasetLoader, rank: int, world_size: int, tail: Tail
             "a loader with steps= is for training: it repeats or drops batches to fill its steps; "
             "evaluate on one without"
         )
-    ranks = loader._cursor.job.options.ranks
+    ranks = loader._spec.options.ranks
     if ranks._automatic:
         return loader._copy_for(Ranks(rank, world_size, tail))
     _check_world_size(ranks, world_size)
@@ -144,7 +144,7 @@ def for_evaluation(loader: DatasetLoader, rank: int, world_size: int, tail: Tail
 
 
 def check_for_training(loader: DatasetLoader, world_size: int) -> None:
-    ranks = loader._cursor.job.options.ranks
+    ranks = loader._spec.options.ranks
     _check_world_size(ranks, world_size)
     if ranks.tail == "uneven" and world_size > 1:
         raise ConfigError(
@@ -155,7 +155,7 @@ def check_for_training(loader: DatasetLoader, world_size: int) -> None:
 
 def check_accumulation(loader: DatasetLoader, world_size: int, name: str, value: int) -> None:
     """The framework's setting of this `name` must make an update of each of the loader's steps."""
-    if (settings := loader._cursor.job.options.steps) is None:
+    if (settings := loader._spec.options.steps) is None:
         return
     if value != (needed := len(settings._slots(0, world_size))):
         raise ConfigError(

@@ -4,7 +4,7 @@ import sys
 import warnings
 from typing import Any
 
-from shardloader.loader.engine.cursor import LoaderCursor
+from shardloader.loader.cursor import LoaderCursor
 
 
 def warn_of_lightning(cursor: LoaderCursor) -> None:
@@ -21,7 +21,7 @@ def warn_of_lightning(cursor: LoaderCursor) -> None:
 
 
 def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
-    if trainer.training and trainer.fit_loop.restarting and not cursor.position.splits:
+    if trainer.training and trainer.fit_loop.restarting and not cursor.stream.position.splits:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.current.processed and not progress.is_last_batch:
             return "Lightning has not restored the loader, and will replay the start of the epoch"
@@ -34,8 +34,8 @@ def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
         if len(trainer.fit_loop._combined_loader.flattened) > 1:
             return None  # its count is not this loader's
     else:
-        _, world_size, tail = cursor.engine.workers.place
-        if tail == "repeat" and cursor.engine.schedule.total(cursor.epoch) % world_size:
+        rank, total = cursor.total(cursor.stream.epoch)
+        if rank.tail == "repeat" and total % rank.world_size:
             return "the ranks repeat a batch to stay level, and Lightning will count its rows twice"
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return None

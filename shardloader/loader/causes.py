@@ -10,8 +10,8 @@ from shardloader.columns.kernel import NATIVE
 from shardloader.debug.profiling.probe import Cause, Work
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.shards.labels import name_of
-from shardloader.loader.shards.planner import ShardJob
 from shardloader.memory import default_budget
 from shardloader.sources.files import FilesShard
 from shardloader.sources.shard import Shard
@@ -27,12 +27,12 @@ _MUCH_BLOCKING = 0.25
 _MARGIN = 1.25
 
 
-def can_use_threads(job: ShardJob) -> bool:
+def can_use_threads(job: ShardSpec) -> bool:
     """Whether `workers="auto"` means threads."""
     return NATIVE and not job.calls_user and job.options.timeout is None
 
 
-def find_cause(job: ShardJob, work: Work) -> Cause:
+def find_cause(job: ShardSpec, work: Work) -> Cause:
     if work.tier == "plan":
         return _planning(job)
     if work.tier == "sample":
@@ -48,7 +48,7 @@ def find_cause(job: ShardJob, work: Work) -> Cause:
     return Cause(HANDING_OVER, _threads_instead(job) or LARGER_BATCHES)
 
 
-def _planning(job: ShardJob) -> Cause:
+def _planning(job: ShardSpec) -> Cause:
     doing = "Scanning the source, once before the first batch,"
     files = [s for s in job.corpus.shards if not (s.in_memory or isinstance(s, FilesShard))]
     if all(shard.info and shard.info.checksum for shard in files):
@@ -57,7 +57,7 @@ def _planning(job: ShardJob) -> Cause:
     return Cause(doing, remedy=f"write a manifest with `shardloader index FOLDER`{upload}")
 
 
-def _many_columns(job: ShardJob) -> Cause | None:
+def _many_columns(job: ShardSpec) -> Cause | None:
     """Each array of a batch is a Python object, which costs more than a few numbers do."""
     context = job.context
     scalars = [
@@ -77,7 +77,7 @@ def _many_columns(job: ShardJob) -> Cause | None:
     )
 
 
-def _loading(job: ShardJob, work: Work) -> Cause:
+def _loading(job: ShardSpec, work: Work) -> Cause:
     shards = job.corpus.shards
     remote = [shard for shard in shards if shard.remote]
     if remote and work.waits:
@@ -97,7 +97,7 @@ def _loading(job: ShardJob, work: Work) -> Cause:
     return Cause(doing, setting, f"{remedy}, so that they are mapped", len(shards), note)
 
 
-def _downloading(job: ShardJob, work: Work, remote: Sequence[Shard]) -> Cause:
+def _downloading(job: ShardSpec, work: Work, remote: Sequence[Shard]) -> Cause:
     doing, remedy = "Downloading shards", "copy them to a local disk"
     total, capacity = sum(s.info.file_bytes for s in remote if s.info), DownloadCache().capacity
     if total <= capacity:
@@ -121,12 +121,12 @@ def _cold(doing: str) -> Cause:
     )
 
 
-def _cache_bytes(job: ShardJob, work: Work) -> float:
+def _cache_bytes(job: ShardSpec, work: Work) -> float:
     """What the chosen fields of all rows would take, to judge by those that were loaded."""
     return work.nbytes / max(work.rows, 1) * sum(job.corpus.rows)
 
 
-def _larger_cache(job: ShardJob, work: Work) -> str | None:
+def _larger_cache(job: ShardSpec, work: Work) -> str | None:
     needed, capacity = _cache_bytes(job, work), work.cache_capacity
     budget = job.options.memory_budget or default_budget()
     # The cache has three quarters of the budget, and the default budget a quarter of the memory.
@@ -145,7 +145,7 @@ def _mebibytes(nbytes: float) -> int:
     return math.ceil(nbytes / 2**20)
 
 
-def _in_function(job: ShardJob, work: Work) -> Cause | None:
+def _in_function(job: ShardSpec, work: Work) -> Cause | None:
     context, name = job.context, work.function
     if decoder := next((d for d in context.decoders.values() if d._label == name), None):
         remedy = "store the images as JPEG files that are little larger than `size`"
@@ -169,12 +169,12 @@ def _in_function(job: ShardJob, work: Work) -> Cause | None:
     return Cause(f"`{name}`", None, remedy, None)
 
 
-def _reads_files(job: ShardJob) -> bool:
+def _reads_files(job: ShardSpec) -> bool:
     """Whether rows are files or members of tars, which are read only for their batch."""
     return any(isinstance(s, FilesShard) or ".tar" in s.name for s in job.corpus.shards)
 
 
-def _reading_files(job: ShardJob, work: Work) -> Cause:
+def _reading_files(job: ShardSpec, work: Work) -> Cause:
     if any(shard.remote for shard in job.corpus.shards):
         remedy = f"copy them to a local disk, or pack them into shards with {_PREP}"
         return Cause("Fetching remote files for each batch", None, remedy, None)
@@ -182,14 +182,14 @@ def _reading_files(job: ShardJob, work: Work) -> Cause:
     return _needing_the_gil(job, work, "Reading each row's file", remedy)
 
 
-def _needing_the_gil(job: ShardJob, work: Work, doing: str, remedy: str) -> Cause:
+def _needing_the_gil(job: ShardSpec, work: Work, doing: str, remedy: str) -> Cause:
     """For work that takes the GIL several times a row. More threads would only wait too."""
     if job.options.threads and work.blocked >= _MUCH_BLOCKING and not work.from_disk:
         return Cause(doing, _PROCESSES, remedy)
     return Cause(doing, None, remedy, None)
 
 
-def _gathering(job: ShardJob, work: Work) -> Cause:
+def _gathering(job: ShardSpec, work: Work) -> Cause:
     if work.waits and work.from_disk:
         return _cold("Reading rows from the disk")
     if job.context.datasets:
@@ -204,7 +204,7 @@ def _gathering(job: ShardJob, work: Work) -> Cause:
     return Cause(doing, _threads_instead(job), _FEWER_FIELDS)
 
 
-def _threads_instead(job: ShardJob) -> str | None:
+def _threads_instead(job: ShardSpec) -> str | None:
     if can_use_threads(job) and not (job.options.threads or job.context.decoders):
         return 'pass `workers="auto"`, whose threads work ahead and have no batches to send'
     return None

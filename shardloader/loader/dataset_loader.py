@@ -3,22 +3,24 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from shardloader.arguments import whole_number
+from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import warn_if_slow
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.bare_in_lightning import warn_of_lightning
-from shardloader.loader.engine.cursor import LoaderCursor
-from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.options import OnError, Options
-from shardloader.loader.engine.stats import LoaderStats
-from shardloader.loader.files.opening import open_numpy_files
-from shardloader.loader.files.planner import FileJob, find_files
+from shardloader.loader.cursor import LoaderCursor
+from shardloader.loader.file_reader import FileSpec, find_files
 from shardloader.loader.global_arrays import check_joining
+from shardloader.loader.options import OnError, Options
 from shardloader.loader.pickling import SavedJob
+from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stats import LoaderStats
 from shardloader.outputs import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
@@ -141,12 +143,13 @@ class DatasetLoader:
         circle_length = whole_number(circle_length, "circle_length")
         least = 1 if dataset_cached else 0
         most_cached = least * whole_number(num_max_dataset_cached, "num_max_dataset_cached", least)
-        self._start(FileJob(options, context, files, sampler, circle_length, most_cached))
+        self._start(FileSpec(options, context, files, sampler, circle_length, most_cached))
 
-    def _start(self, job: Job, position: Position | None = None) -> None:
+    def _start(self, spec: LoaderSpec, position: Position | None = None) -> None:
         warn_if_slow()
-        check_joining(job)
-        self._cursor = LoaderCursor(job, position or Position())
+        check_joining(spec)
+        self._cursor = LoaderCursor(spec, position or Position())
+        self._spec, self._stream = spec, self._cursor.stream
         self._restored = position
         self._pass = _PassState()
         self._pipe: Loader | None = None
@@ -154,15 +157,15 @@ class DatasetLoader:
         self._closed = False
 
     @classmethod
-    def _of(cls, job: Job) -> Self:
+    def _of(cls, spec: LoaderSpec) -> Self:
         loader = cls.__new__(cls)
-        loader._start(job)
+        loader._start(spec)
         return loader
 
     def __iter__(self) -> Iterator[Any]:
         """The epoch from its start, or from a restored position. With a `total` of steps, the
         stream from the first step that is not wholly delivered."""
-        return self._iterate(self._cursor.job.options.converter)
+        return self._iterate(self._spec.options.converter)
 
     def _iterate(self, converter: Converter, start: Position | None = None) -> Iterator[Any]:
         self._check_open()
@@ -171,12 +174,12 @@ class DatasetLoader:
             self._restored = start
         if steps := self._endless_steps:
             self._cursor.find_rank_again()
-            here = self._cursor.position
+            here = self._stream.position
             step, within = step_of(here, steps)
             self._move_to(at_step(here, steps, step) if within and here != self._restored else here)
         else:
             self.set_epoch(self.epoch)
-        self._cursor.convert_with(converter)
+        self._stream.convert_with(converter)
         self._pass.open, self._pass = False, _PassState()
         return _Pass(self)
 
@@ -190,7 +193,7 @@ class DatasetLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. Delivering an epoch's last batch moves it on."""
-        return self._cursor.settled_position().epoch
+        return self._stream.settled_position().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Without this call, each finished loop leads to the next.
@@ -213,7 +216,7 @@ class DatasetLoader:
         if self._endless_steps:
             return
         self._cursor.find_rank_again()
-        epoch, here = whole_number(epoch, "epoch", 0), self._cursor.position
+        epoch, here = whole_number(epoch, "epoch", 0), self._stream.position
         if here != self._restored or epoch != here.epoch:
             self._restored, here = None, Position(epoch)
         self._move_to(here)
@@ -234,7 +237,7 @@ class DatasetLoader:
         steps = self._steps_with(step, "seek", beyond=1)
         self._cursor.find_rank_again()
         self._restored = None
-        self._move_to(at_step(self._cursor.position, steps, int(step)))
+        self._move_to(at_step(self._stream.position, steps, int(step)))
 
     def trace(self, step: int) -> dict[str, Any]:
         """Say which rows all ranks get at a step. The loader's position stays as it is.
@@ -256,12 +259,8 @@ class DatasetLoader:
             [12, 13, 14, 15]
         """
         self._steps_with(step, "trace")
-        position = self._cursor.position
-
-        def question(schedule: Any) -> dict[str, Any]:
-            return dict(schedule.trace(position, int(step)))
-
-        return self._cursor.ask(question)
+        assert isinstance(self._spec, ShardSpec)
+        return self._stream.ask(partial(self._spec.trace, self._stream.position, int(step)))
 
     @property
     def sampler(self) -> "_Sampler":
@@ -305,7 +304,7 @@ class DatasetLoader:
         self._check_open()
         self._end_finished_pass()
         self._cursor.load_state_dict(state, allow_changes)
-        self._restored = self._cursor.position
+        self._restored = self._stream.position
 
     def stats(self) -> LoaderStats:
         """Report what this rank has been given since the loader was made, and how fast.
@@ -321,14 +320,14 @@ class DatasetLoader:
             >>> loader.stats().batches, loader.stats().rows
             (3, 10)
         """
-        return self._cursor.stats()
+        return self._stream.stats()
 
     @property
     def pipe(self) -> "Loader":
         """The loader's recipe as a pipe, to compose with others. It has workers of its own."""
         from shardloader.loader.pipe import Loader
 
-        self._pipe = Loader(self._cursor.job) if self._pipe is None else self._pipe
+        self._pipe = Loader(self._spec) if self._pipe is None else self._pipe
         return self._pipe
 
     def close(self) -> None:
@@ -347,7 +346,7 @@ class DatasetLoader:
             self._pipe._close_spares()
         for other in self._copies.values():
             other.close()
-        self._cursor.close()
+        self._stream.close()
 
     def __enter__(self) -> Self:
         return self
@@ -357,11 +356,11 @@ class DatasetLoader:
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
-        twin._start(self._cursor.job, self._cursor.position)
+        twin._start(self._spec, self._stream.position)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"job": SavedJob(self._cursor.job), **vars(self._cursor.position)}
+        return {"job": SavedJob(self._spec), **vars(self._stream.position)}
 
     def __setstate__(self, state: Any) -> None:
         state = state if isinstance(state, dict) else upgraded_loader(*state)
@@ -371,8 +370,8 @@ class DatasetLoader:
         )
 
     def __repr__(self) -> str:
-        tiers = ", ".join(f"{name}: {text}" for name, text in self._cursor.job.tiers())
-        return f"<{type(self).__name__} at epoch {self._cursor.position.epoch}; {tiers}>"
+        tiers = ", ".join(f"{name}: {text}" for name, text in self._spec.tiers())
+        return f"<{type(self).__name__} at epoch {self._stream.position.epoch}; {tiers}>"
 
     def _move_to(self, position: Position) -> None:
         self._end_finished_pass()
@@ -380,7 +379,7 @@ class DatasetLoader:
 
     @property
     def _endless_steps(self) -> Steps | None:
-        steps = self._cursor.job.options.steps
+        steps = self._spec.options.steps
         return steps if steps and steps.total is not None else None
 
     def _steps_with(self, step: int, method: str, beyond: int = 0) -> Steps:
@@ -398,19 +397,19 @@ class DatasetLoader:
         """The same loader on other ranks, with a position of its own. It is closed with this."""
         self._check_open()
         if ranks not in self._copies:
-            job = copy.copy(self._cursor.job)
-            job.options = replace(job.options, ranks=ranks)
-            self._copies[ranks] = self._of(job)
+            spec = copy.copy(self._spec)
+            spec.options = replace(spec.options, ranks=ranks)
+            self._copies[ranks] = self._of(spec)
         return self._copies[ranks]
 
     def _probe(self) -> "LoaderProbe":
         from shardloader.loader.probe import LoaderProbe
 
         self._check_open()
-        return LoaderProbe(self._cursor)
+        return LoaderProbe(self._stream)
 
     def _end_finished_pass(self) -> None:
-        if self._cursor.finished:
+        if self._stream.finished:
             self._pass.open, self._pass.ended = False, True
 
     def _check_open(self) -> None:
@@ -422,7 +421,7 @@ class DatasetLoader:
             return question()
         finally:
             if self._closed:  # the answer may have taken workers
-                self._cursor.close()
+                self._stream.close()
 
 
 class _PassState:
@@ -435,7 +434,7 @@ class _Pass:
     """An iterator over the rest of the loader's epoch. It keeps the loader alive."""
 
     def __init__(self, loader: DatasetLoader) -> None:
-        self._loader, self._state, self._cursor = loader, loader._pass, loader._cursor
+        self._loader, self._state, self._stream = loader, loader._pass, loader._stream
 
     def __iter__(self) -> "_Pass":
         return self
@@ -443,11 +442,11 @@ class _Pass:
     def __next__(self) -> Any:
         while self._state.open:
             try:
-                for batch in self._cursor.current.take:  # as in the cursor, without another call
+                for batch in self._stream.current.take:  # as in the stream, without another call
                     return batch
             except IndexError:
                 pass
-            self._cursor.refill()
+            self._stream.refill(self._loader._cursor.before_batch)
         if self._state.ended:
             raise StopIteration
         self._loader._check_open()

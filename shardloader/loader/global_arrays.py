@@ -3,14 +3,14 @@ shapes, and with unlike ones each process would silently have another array."""
 
 from shardloader.collate.assembly import INDEX
 from shardloader.errors import ConfigError
-from shardloader.loader.engine.job import Job
-from shardloader.loader.shards.planner import ShardJob
+from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.to_jax import row_parts
 from shardloader.plan.ranks import Ranks, find_place
 from shardloader.plan.recipes import Buckets, Lines, Recipe
 
 
-def check_joining(job: Job) -> None:
+def check_joining(job: LoaderSpec) -> None:
     ranks, converter = job.options.ranks, job.options.converter
     if getattr(converter.device, "is_fully_addressable", True):
         return
@@ -29,11 +29,11 @@ def check_joining(job: Job) -> None:
         )
 
 
-def _unlike_shapes(job: Job) -> str | None:
+def _unlike_shapes(job: LoaderSpec) -> str | None:
     if job.options.ranks.tail == "uneven":
         return 'tail="uneven" leaves some without a last one; use "repeat" or "drop"'
     context = job.context
-    recipe = context.form.recipe if isinstance(job, ShardJob) else context.batch_sampler_fn
+    recipe = context.form.recipe if isinstance(job, ShardSpec) else context.batch_sampler_fn
     if not isinstance(recipe, Recipe):
         return None  # the converter refuses a shape that changes
     full = recipe.last == "drop" and job.options.on_error != "skip"
@@ -41,7 +41,7 @@ def _unlike_shapes(job: Job) -> str | None:
         return f'those of {recipe!r} differ in rows; use Packed, or Rows or Buckets with last="pad"'
     if isinstance(recipe, Buckets) and len(recipe.widths or ()) != 1:
         return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
-    if not isinstance(job, ShardJob) or context.batch_transform:
+    if not isinstance(job, ShardSpec) or context.batch_transform:
         return None
     if context.form.causal and context.form.causal.flatten:
         return "CausalLM(flatten=True) makes lines of any length; leave flatten out"

@@ -14,8 +14,8 @@ from shardloader.execution import can_start_workers
 from shardloader.formats.info import ReadOptions
 from shardloader.loader.bind import bind
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
-from shardloader.loader.engine.options import OnError, Options
-from shardloader.loader.steps.job import shard_job
+from shardloader.loader.options import OnError, Options
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.memory import available_cores
 from shardloader.outputs import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
@@ -142,7 +142,7 @@ def load(
             context.datasets.check_pickles()
     options = replace(options, workers=counts, threads=threads)
     return DatasetLoader._of(
-        shard_job(options, context, corpus, bool(shuffle), window, bool(cache))
+        ShardSpec(options, context, corpus, bool(shuffle), window, bool(cache))
     )
 
 

@@ -10,21 +10,20 @@ from typing import Any
 from shardloader import pickles
 from shardloader.collate import file_window, parts
 from shardloader.collate.assembly import Form
+from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.columns.kernel import NATIVE
 from shardloader.legacy.items import upgraded_items
-from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.options import Options
-from shardloader.loader.files.opening import open_numpy_files
-from shardloader.loader.files.planner import FileJob
-from shardloader.loader.shards.length_scan import LengthScan
-from shardloader.loader.shards.planner import ShardJob
-from shardloader.loader.steps.job import shard_job
+from shardloader.loader.file_reader import FileSpec
+from shardloader.loader.options import Options
+from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.spec import LoaderSpec
+from shardloader.sources.lengths import LengthScan
 
 
 class SavedJob:
     """Unpickles as a copy of the job. The user's functions are left to the user's pickler."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         self._job = job
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -32,8 +31,8 @@ class SavedJob:
         # A converter goes as it is, since making one imports its framework.
         learned: dict[str, Any] = {"converter": options.converter}
         arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads", "steps")}
-        if isinstance(job, ShardJob):
-            form, scan = context.form, job.scan
+        if isinstance(job, ShardSpec):
+            form, scan = context.form, job.scans.get(None)
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
             arguments |= {"made": form.made} if form.made else {}
             arguments |= {"decoders": context.decoders} if context.decoders else {}
@@ -44,7 +43,7 @@ class SavedJob:
             learned |= {"corpus": job.corpus, "schema": context.schema}
             learned["scan"] = scan and (scan.recipe, scan.histograms)
         else:
-            assert isinstance(job, FileJob)
+            assert isinstance(job, FileSpec)
             arguments |= {name: getattr(context, name) for name in _FUNCTIONS}
             arguments |= {"file_sampler": job.file_sampler, "circle_length": job.circle_length}
             arguments["num_max_dataset_cached"] = job.most_cached
@@ -67,7 +66,7 @@ _FUNCTIONS = (
 )
 
 
-def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job:
+def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> LoaderSpec:
     learned = pickle.loads(records)
     options = Options(
         converter=learned["converter"],
@@ -78,7 +77,7 @@ def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> Job
     return (_shard_job if "corpus" in learned else _file_job)(options, arguments, learned)
 
 
-def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
+def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> LoaderSpec:
     arguments = upgraded_items(arguments, learned["corpus"])
     corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
@@ -92,17 +91,17 @@ def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, A
         context, decoders=arguments.get("decoders", {}), datasets=arguments.get("datasets")
     )
     window = arguments["window"]
-    job = shard_job(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
+    job = ShardSpec(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
     if learned["scan"]:
-        job.scan = LengthScan(corpus, form.recipe, by, window)
-        job.scan.recipe, job.scan.histograms = learned["scan"]
+        job.scans[None] = scan = LengthScan(corpus, form.recipe, by, window)
+        scan.recipe, scan.histograms = learned["scan"]
     return job
 
 
-def _file_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> Job:
+def _file_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> LoaderSpec:
     functions = {name: arguments[name] for name in _FUNCTIONS}
     functions["dataset_fn"] = functions["dataset_fn"] or open_numpy_files
-    job = FileJob(
+    job = FileSpec(
         options,
         file_window.Context(**functions, skip=options.on_error == "skip"),
         learned["files"],

@@ -1,28 +1,26 @@
 """A loader as a pipe: pass n of it is epoch n."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from shardloader import pipes
 from shardloader.execution import BufferStats
-from shardloader.loader.engine.cursor import LoaderCursor
-from shardloader.loader.engine.engine import Engine
-from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.portions import batches_in, cut
-from shardloader.loader.engine.schedule import Portion
+from shardloader.loader.cursor import LoaderCursor
 from shardloader.loader.pickling import SavedJob
 from shardloader.loader.probe import LoaderProbe
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stream import BatchStream, Engine
 from shardloader.plan.position import Position
+from shardloader.plan.ranks import find_place
+from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 
 
 class Loader(pipes.IterPipe[Any]):
     steady_length = False
     drop_last = False  # tells `element_spec` that a short batch may come after those it has seen
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         self.job = job
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
@@ -48,25 +46,31 @@ class Loader(pipes.IterPipe[Any]):
         try:
             return reader.length()
         finally:
-            reader.close()
+            reader.stream.close()
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[pipes.IterPipe[Any]]:
-        if self.job.options.steps:  # their order is all that they are for
-            return [self]
+        if not isinstance(schedule := self.job.schedule, EpochSchedule):
+            return [self]  # the order of steps is all that they are for
         engine = self._engine()
-        groups = cut(engine.portions(Position(epoch)), count, multiple)
+        slices, _ = engine.ask(partial(schedule.rest, Position(epoch)), epoch)
+        groups = _cut(slices, count, multiple) if slices else []
         self._keep(engine)
         return [Part(self, portions) for portions in groups] if len(groups) > 1 else [self]
 
     def _close_spares(self) -> None:
-        spares = [*self._cache.get("spare", ()), self._cache.pop("engine", None)]
+        spares = [
+            *(own.stream for own in self._cache.get("spare", ())),
+            self._cache.pop("engine", None),
+        ]
         self._cache.get("spare", []).clear()
         for spare in filter(None, spares):
             spare.close()
 
     def _engine(self) -> Engine:
         spare: Engine | None = self._cache.pop("engine", None)
-        return Engine(self.job) if spare is None or spare.workers.closed else spare
+        if spare is None or spare.workers.closed:
+            return Engine(self.job, find_place(self.job.options.ranks))
+        return spare
 
     def _keep(self, engine: Engine) -> None:
         """Splits that are read one after another share workers, cache and the open window."""
@@ -94,33 +98,37 @@ class Loader(pipes.IterPipe[Any]):
 
         def set_state(self, state: dict[str, Any]) -> None:
             self.reader.load_state_dict(state["position"])
-            self.reader.epoch = self.epoch
+            self.reader.stream.epoch = self.epoch
 
         def buffers(self) -> Sequence[BufferStats]:
-            return self.reader.stats().buffers
+            return self.reader.stream.stats().buffers
 
         def _probe(self) -> LoaderProbe:
-            return LoaderProbe(self.reader)
+            return LoaderProbe(self.reader.stream)
 
 
 def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:
     """After a whole pass the pipe keeps the workers and their cache, for `repeat` to go on with."""
-    if reader.finished and not spare:
+    if reader.stream.finished and not spare:
         spare.append(reader)
     else:
-        reader.close()
+        reader.stream.close()
 
 
 class Part(pipes.IterPipe[Any]):
     """A split of a loader: some portions of one epoch."""
 
-    settings = ("portions",)
-
-    def __init__(self, loader: Loader, portions: Sequence[Portion]) -> None:
+    def __init__(self, loader: Loader, portions: Sequence[Slice]) -> None:
         self.loader, self.portions = loader, tuple(portions)
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
+
+    def _describe_settings(self) -> str:
+        """Saved states hold this text."""
+        fields = (", ".join(f"{k}={v}" for k, v in own._asdict().items()) for own in self.portions)
+        each = [f"Portion({text}, ending=None)" for text in fields]
+        return f"portions=({', '.join(each)}{',' if len(each) == 1 else ''})"
 
     def extra_repr(self) -> str:
         first = self.portions[0]
@@ -129,54 +137,58 @@ class Part(pipes.IterPipe[Any]):
     def __len__(self) -> int:
         if self.portions[0].last is None or self.loader.job.options.on_error == "skip":
             return super().__len__()
-        return batches_in(self.portions)
+        return _batches_in(self.portions)
 
     class Cursor(pipes.Cursor[Any]):
         pipe: "Part"
 
         def start(self) -> None:
-            self.left = deque(self.pipe.portions)
-            self.batches: Iterator[Any] | None = None
-            self.reading = ExitStack()
-            self.on_close(self.reading.close)
+            self.schedule = SliceSchedule(self.pipe.portions)
+            self.stream: BatchStream | None = None
 
         def next(self) -> Any:
-            if self.batches is None:
-                loader = self.pipe.loader
-                self.engine = loader._engine()
-                self.batches = batches = _batches(self.engine, self.left)
-                self.reading.callback(_release_engine, loader, self.engine, batches)
-            try:
-                return next(self.batches)
-            except StopIteration:
-                raise
-            except BaseException as error:
-                self.batches = None  # so that asking again starts from the batch that failed
-                if not isinstance(error, Exception):
-                    self.engine.close()
-                self.reading.close()
-                raise
+            if self.stream is None:
+                loader, start = self.pipe.loader, Position(self.pipe.portions[0].epoch)
+                engine = loader._engine()
+                self.stream = BatchStream(loader.job, self.schedule, start, engine)
+                self.on_close(partial(_release_engine, loader, engine, self.stream))
+            return self.stream.next()
 
         def get_state(self) -> dict[str, Any]:
-            return {"left": [tuple(portion) for portion in self.left]}
+            left = self.schedule.rest(self.stream.position if self.stream else Position())
+            return {"left": [tuple(part) for part in left]}
 
         def set_state(self, state: dict[str, Any]) -> None:
-            self.left = deque(Portion(*portion) for portion in state["left"])
+            self.schedule = SliceSchedule([Slice(*part[:6]) for part in state["left"]])
 
 
-def _batches(engine: Engine, left: deque[Portion]) -> Generator[Any, None, None]:
-    """Keeps `left` at what comes after the batch that was given last."""
-    while left:
-        output = engine.job.options.converter.open(engine.workers.pool)
-        with closing(engine.batches_of(left[0], output)) as queue:
-            for delivery in queue:
-                for batch in delivery.stretch.batches:
-                    left[0] = left[0]._replace(first=left[0].first + 1)
-                    yield batch
-                left[0] = left[0]._replace(first=left[0].first + delivery.stretch.gap)
-        left.popleft()
+def _release_engine(loader: Loader, engine: Engine, stream: BatchStream) -> None:
+    if engine.workers.closed:  # after an error, the stream may have made another
+        stream.close()
+    else:
+        stream.stop()
+        loader._keep(engine)
 
 
-def _release_engine(loader: Loader, engine: Engine, batches: Generator[Any, None, None]) -> None:
-    batches.close()
-    loader._keep(engine)
+def _cut(portions: Sequence[Slice], count: int, multiple: int) -> list[list[Slice]]:
+    """At most `count` even groups. Windows whose batches are not counted stay whole."""
+    if any(portion.last is None for portion in portions):
+        step = -(-len(portions) // count)
+        return [list(portions[start : start + step]) for start in range(0, len(portions), step)]
+    step = -(-_batches_in(portions) // (count * multiple)) * multiple
+    groups: list[list[Slice]] = []
+    room = 0
+    for portion in portions:
+        first, end = portion.first, portion.last or 0
+        while first < end:
+            if not room:
+                groups.append([])
+                room = step
+            last = min(first + room, end)
+            groups[-1].append(portion._replace(first=first, last=last))
+            first, room = last, room - (last - first)
+    return groups
+
+
+def _batches_in(portions: Sequence[Slice]) -> int:
+    return sum((portion.last or 0) - portion.first for portion in portions)

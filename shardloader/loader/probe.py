@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
-from shardloader.collate.step_window import join_windows, measure_window
+from shardloader.collate.step_window import join_windows
 from shardloader.columns import Ints
 from shardloader.debug.profiling.probe import Cause, Lengths, Pool, Setup, Share, Work
 from shardloader.execution import Future
@@ -18,20 +18,19 @@ from shardloader.loader.causes import (
     can_use_threads,
     find_cause,
 )
-from shardloader.loader.engine.cursor import LoaderCursor
-from shardloader.loader.engine.job import Job
-from shardloader.loader.engine.stats import LoaderStats
-from shardloader.loader.engine.workers import BATCH, DATASET
-from shardloader.loader.shards.planner import ShardJob
-from shardloader.loader.steps.mixes import MixJob
+from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stats import LoaderStats
+from shardloader.loader.stream import BatchStream
+from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram
 from shardloader.plan.recipes import Buckets, Rows
 
 
 class LoaderProbe:
-    def __init__(self, cursor: LoaderCursor) -> None:
-        job, self._cursor = cursor.job, cursor
-        self.setup: Setup = _ShardSetup(job) if isinstance(job, ShardJob) else _FileSetup(job)
+    def __init__(self, cursor: BatchStream) -> None:
+        job, self._cursor = cursor.spec, cursor
+        self.setup: Setup = _ShardSetup(job) if isinstance(job, ShardSpec) else _FileSetup(job)
         self.observers: list[Callable[[Future[Any]], None]] = cursor.counters.observers
 
     def totals(self) -> LoaderStats:
@@ -42,7 +41,7 @@ class LoaderProbe:
 
 
 class _Setup:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         dataset, batch = job.options.workers
         self.pools = (
             Pool(DATASET, dataset, ("plan", "load", "sample"), job.options.threads),
@@ -54,7 +53,7 @@ class _Setup:
 class _FileSetup(_Setup):
     """Of the full form, in which one task loads a window and samples it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderSpec) -> None:
         super().__init__(job)
         self._names = dict(job.tiers())
 
@@ -100,13 +99,13 @@ class _FileSetup(_Setup):
 class _ShardSetup(_Setup):
     """Of `load`."""
 
-    def __init__(self, job: ShardJob) -> None:
+    def __init__(self, job: ShardSpec) -> None:
         super().__init__(job)
         self._job = job
 
     def shares(self, task: Future[Any]) -> Sequence[Share]:
         tiers: dict[object, str] = {read_parts: "load"}
-        tiers |= dict.fromkeys((plan_window, measure_window, join_windows), "sample")
+        tiers |= dict.fromkeys((plan_window, join_windows), "sample")
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
         ranges = task.args[0] if task.fn is read_parts else ()
         rows = sum(bounds[-1] - bounds[0] for _, bounds, *_ in ranges)
@@ -114,10 +113,8 @@ class _ShardSetup(_Setup):
 
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
-        scan, corpus = self._job.scan, self._job.corpus
-        scans = [scan] if scan else []
-        if not scan and isinstance(self._job, MixJob):  # a stream of steps scans source by source
-            scans = list(self._job.scans.values())
+        scan, corpus = self._job.scans.get(None), self._job.corpus
+        scans = [scan] if scan else list(self._job.scans.values())  # lanes scan source by source
         if known := [own for each in scans for own in each.histograms if own]:
             scan = scans[0]
             table, counts = scan.joined(known)

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardloader.errors import CheckpointError
 
@@ -40,12 +40,23 @@ class Position:
         return Position(self.epoch, splits, window, self.history) if splits else self
 
 
+class SourceIdentity(NamedTuple):
+    """Digests of a source. `checksums` begins with the number of shards that have one."""
+
+    name: str
+    rows: int
+    files: str
+    checksums: str
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """What decides the stream, as plain JSON values. `data` is empty until it has been scanned."""
 
     data: dict[str, Any]
     settings: dict[str, Any]
+    #: With steps, each source of the data on its own.
+    sources: Sequence[SourceIdentity] = ()
 
 
 def digest(value: Any) -> str:

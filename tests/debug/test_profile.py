@@ -263,7 +263,7 @@ def test_a_live_loader_gives_the_same_epochs_and_checkpoints(shards):
     assert profile.steps == 2 * STEPS + 3
     plain.set_epoch(7)
     assert rows_of(profile.epoch(7)) == rows_of(plain)
-    assert not loader._cursor.counters.observers
+    assert not loader._stream.counters.observers
 
 
 def test_a_live_profile_records_its_steps_and_then_lets_the_rest_through():

@@ -104,7 +104,7 @@ def test_other_content_is_an_error_until_the_file_is_put_back(tmp_path, form, ma
 def test_a_shard_that_is_replaced_before_its_turn_is_refused_or_skipped(
     tmp_path, monkeypatch, manifest, few
 ):
-    monkeypatch.setattr("shardloader.loader.shards.planner._STAMPED_AT_ONCE", 2 * few)
+    monkeypatch.setattr("shardloader.loader.cache._STAMPED_AT_ONCE", 2 * few)
     (_, shard), (_, other) = write(tmp_path / "a", 0, manifest), write(tmp_path / "b", 7, manifest)
     loaders = [make(tmp_path / "a", "inline", window=ROWS, on_error=on) for on in ("raise", "skip")]
     raising, skipping = streams = [rows(loader) for loader in loaders]

@@ -97,7 +97,7 @@ def test_long_rows_after_short_ones_do_not_make_a_run_pass_the_budget(tmp_path, 
 def test_lists_of_bytes_count_against_the_budget(tmp_path):
     pq.write_table(pa.table({"x": [b"a" * 50_000] * 1000}), tmp_path / "a.parquet", 10)
     with sl.load(tmp_path, 4, memory_budget=8 << 20) as loader:
-        assert max(len(loader._cursor.current.ready) for _ in loader) <= 1
+        assert max(len(loader._stream.current.ready) for _ in loader) <= 1
 
 
 def test_closing_under_a_waiting_loop_is_no_end_of_the_epoch(corpus):

@@ -62,6 +62,11 @@ class Recipe(ABC):
         """The greatest width that each batch may have."""
         return None
 
+    @property
+    def _drops_rows(self) -> bool:
+        """Rows that are too long and skipped are counted as such instead."""
+        return "drop" in (self.last, self.too_long)
+
     def _full_size(self) -> int | None:
         """The rows that every batch is filled up to."""
         return None

@@ -14,7 +14,7 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed
 from shardloader.plan.recipes import Recipe
-from shardloader.plan.windows import Pieces
+from shardloader.plan.windows import Layout, Pieces
 
 #: A table of lengths, and a count for each of its lines.
 Histogram = tuple[Ints, Ints]
@@ -49,6 +49,12 @@ class Spans(NamedTuple):
     start: Ints
     stop: Ints
     turn: Ints
+
+    @property
+    def layout(self) -> Layout:
+        """The same as one window."""
+        piece, start, stop, turn = self
+        return Layout(piece, start, stop, np.zeros_like(piece), np.array([0, len(piece)]), turn)
 
 
 def items_of(recipe: Recipe, lengths: Ints) -> Ints:

@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardloader.errors import CheckpointError
-from shardloader.plan.position import STEPS_VERSION, Position, check_same, check_whole, digest
+from shardloader.plan.position import (
+    STEPS_VERSION,
+    Position,
+    SourceIdentity,
+    check_same,
+    check_whole,
+    digest,
+)
 from shardloader.plan.steps.settings import Steps
 from shardloader.plan.steps.stages import (
     History,
@@ -17,15 +24,6 @@ from shardloader.plan.steps.stages import (
 
 _KEYS = {"version", "data", "settings", "total", "sources", "history", "epoch", "step", "within"}
 _FLAG = "pass allow_changes=True to the loader's load_state_dict"
-
-
-class SourceIdentity(NamedTuple):
-    """Digests of a source. `checksums` begins with the number of shards that have one."""
-
-    name: str
-    rows: int
-    files: str
-    checksums: str
 
 
 class RunIdentity(NamedTuple):

@@ -9,15 +9,9 @@ from shardloader.columns import Ints, offsets_of, round_up
 from shardloader.columns.layout import BEGINS, COUNT, FIRST
 from shardloader.ordering import stable_order
 from shardloader.plan.recipes import Batches, Concat, Order, Recipe
+from shardloader.plan.requests import Members
 from shardloader.plan.steps.chain import items_of
 from shardloader.plan.steps.supply import Returned
-
-
-class Members(NamedTuple):
-    """The rows of a window's spans that belong to it, and the items of each that it leaves out."""
-
-    rows: Ints
-    skips: Ints
 
 
 class Costs(NamedTuple):

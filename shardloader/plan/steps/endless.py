@@ -7,9 +7,12 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed, histogram
-from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.recipes import Order, Recipe, Rows
+from shardloader.plan.requests import Cutting, Members, WindowRequest
 from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
 from shardloader.plan.steps.lanes import Part
 from shardloader.plan.steps.settings import Steps
@@ -70,10 +73,27 @@ class LaneWindow:
     starts: list[int] = field(compare=False)
     stops: list[int] = field(compare=False)
 
-    def draws(self) -> dict[int, Draw]:
-        """By source, for those that have rows in it."""
+    def request(self, shuffle: bool) -> WindowRequest:
         ranges = zip(self.supplies.items(), self.starts, self.stops, strict=True)
-        return {number: supply.draw(a, b) for (number, supply), a, b in ranges if a < b}
+        draws = {number: supply.draw(a, b) for (number, supply), a, b in ranges if a < b}
+        shares = tuple(b - a for a, b in zip(self.starts, self.stops, strict=True) if a < b)
+        order, members = Order(self.seed if shuffle else None, shares), _members([*draws.values()])
+        return WindowRequest(
+            {source: draw.spans.layout for source, draw in draws.items()},
+            Cutting(self.recipe, order, self.seed, in_lane=True, members=members),
+        )
+
+
+def _members(draws: list[Draw]) -> Members | None:
+    if all(draw.members is None for draw in draws):
+        return None
+    rows, skips, first = [], [], 0
+    for spans, members, skipped in draws:
+        count = int((spans.stop - spans.start).sum())
+        rows.append(first + (np.arange(count) if members is None else members))
+        skips.append(np.zeros(count, np.int64) if skipped is None else skipped)
+        first += count
+    return Members(np.concatenate(rows), np.concatenate(skips))
 
 
 #: Plans a part's window, and gives each source's rows that come after the part's `stop`.

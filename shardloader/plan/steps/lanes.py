@@ -1,6 +1,7 @@
 """Lanes, the batches of an epoch as lanes, and what a rank takes from them."""
 
 from collections.abc import Callable, Hashable
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -65,6 +66,10 @@ class Segment(NamedTuple):
     part: Ints
     place: Ints
     ended: list[bool]
+
+    @property
+    def ended_parts(self) -> list[Part]:
+        return list(compress(self.parts, self.ended))
 
     def batches(self, orders: list[Ints]) -> Ints:
         """Each batch's number in its window, given the order of each part."""

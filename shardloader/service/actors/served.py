@@ -8,14 +8,10 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from shardloader.collate.decoders.on_device import is_on_device
-from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.loader.engine.engine import Engine
-from shardloader.loader.engine.schedule import Portion
 from shardloader.loader.pipe import Loader
+from shardloader.loader.stream import BatchStream, Engine
 from shardloader.memory import available_cores, default_budget
 from shardloader.ordering import derive_seed
 from shardloader.outputs import Converter
@@ -27,6 +23,7 @@ from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place, Ranks, Split
+from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.stride import Stride
 from shardloader.service.messages import Description, Piece, Plan, Request
@@ -111,46 +108,46 @@ class ServedLoader(ServedPipe):
     def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
         super().__init__(payload, pipe)
         assert isinstance(pipe, Loader)
-        if pipe.job.options.steps:
+        if not isinstance(schedule := pipe.job.schedule, EpochSchedule):
             raise ConfigError(
                 "the service shares out batches in its own way, so it cannot keep a loader's "
                 "steps; read this loader in the training processes, or leave out steps="
             )
-        self._engine = Engine(pipe.job)
+        self._spec, self._schedule = pipe.job, schedule
+        self._engine = Engine(pipe.job, self._own_place())
 
     def describe(self, compression: str | None) -> Description:
-        description, job = super().describe(compression), self._engine.job
+        description, job = super().describe(compression), self._spec
         label = f"Loader({', '.join(text for _, text in job.tiers())})"
         return description._replace(label=label, is_loader=True, place=self._own_place())
 
     def attend(self, request: Request) -> None:
-        self._engine.workers.place = request.place
+        self._engine.workers.rank = request.place
 
     def _own_place(self) -> Place:
-        ranks = self._engine.job.options.ranks
+        ranks = self._spec.options.ranks
         return Place(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
 
     def _fingerprint(self) -> Fingerprint:
-        self._engine.planner.identify()
-        return self._engine.job.fingerprint()
+        self._engine.reader.identify()
+        return self._spec.fingerprint()
 
     def plan(self, request: Request) -> Plan:
-        pieces = [
-            Piece(portion.window or 0, portion.first, portion.last, portion.batches, portion.repeat)
-            for portion in self._engine.portions(request.position)
-        ]
-        return Plan(pieces, divisible=True, cheap=not self._engine.job.calls_user)
+        position = request.position
+        slices, _ = self._engine.ask(partial(self._schedule.rest, position), position.epoch)
+        pieces = [Piece(*part[1:]) for part in slices]
+        return Plan(pieces, divisible=True, cheap=not self._spec.calls_user)
 
     def stream(self, request: Request, piece: Piece) -> Stream:
         if request.copies:
             return super().stream(request, piece)
-        # Runs are gathered into a few flat buffers, which are sent as they are.
-        packer = Packer(lambda nbytes: np.empty(nbytes, np.uint8))
-        portion = Portion(request.position.epoch, *piece[:5])
-        return LoaderStream(piece, self._engine.batches_of(portion, packer))
+        start = Position(request.position.epoch)
+        schedule = SliceSchedule([Slice(start.epoch, *piece[:5])])
+        return LoaderStream(piece, BatchStream(self._spec, schedule, start, self._engine))
 
     def length(self, request: Request) -> int:
-        return self._engine.schedule.length(request.position)
+        position = request.position
+        return self._engine.ask(partial(self._schedule.length, position), position.epoch)
 
     def close(self) -> None:
         self._engine.close()

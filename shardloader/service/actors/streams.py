@@ -11,10 +11,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError
 from shardloader.execution import Failure, call_seeded
 from shardloader.execution.context import unsendable
-from shardloader.loader.engine.batch_queue import BatchQueue
+from shardloader.loader.stream import BatchStream
 from shardloader.pipes import Cursor
 from shardloader.pipes.errors import Raised, pull
 from shardloader.service.messages import Piece, Run
@@ -80,12 +81,12 @@ class Stream(ABC):
 class LoaderStream(Stream):
     """Sends the loader's own runs as they are, a few flat buffers each."""
 
-    def __init__(self, piece: Piece, queue: BatchQueue) -> None:
+    def __init__(self, piece: Piece, batches: BatchStream) -> None:
         super().__init__(piece)
-        self._queue = queue
+        self._batches = batches
 
     def _make(self, writer: PayloadWriter) -> tuple[int, int]:
-        stretch = next(self._queue).stretch
+        stretch = self._batches.next_run(Packer(lambda size: np.empty(size, np.uint8))).stretch
         try:
             writer.add(stretch.batches, copy=False)
         except Exception as error:
@@ -93,7 +94,7 @@ class LoaderStream(Stream):
         return len(stretch.tally), stretch.gap
 
     def close(self) -> None:
-        self._queue.close()
+        self._batches.stop()
 
 
 class PipeStream(Stream):

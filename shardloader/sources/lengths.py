@@ -2,27 +2,28 @@
 
 Lengths come from the manifest where it has them, else from a scan."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice, pairwise
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import chain, groupby, islice, pairwise
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from shardloader.columns import Ints, offsets_of
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Future
 from shardloader.formats.histograms import unpack_small
 from shardloader.formats.info import ReadOptions, collector_paused
-from shardloader.loader.engine.workers import Workers
-from shardloader.loader.shards.describing import describe_all, guarded_task, label, task_size
 from shardloader.memory import guard
 from shardloader.ordering import derive_seed, histogram
 from shardloader.plan import choices, windows
 from shardloader.plan.choices import ChosenPieces, Draws
 from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.schedule import Counts
+from shardloader.plan.steps.chain import Division, Spans
 from shardloader.plan.windows import Layout, MixedLayout, Pieces
-from shardloader.sources.corpus import Corpus
+from shardloader.sources.corpus import Corpus, describe_shards
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
 
@@ -30,6 +31,24 @@ from shardloader.sources.shard import Shard
 Histogram = tuple[Ints, Ints]
 # The chosen rows of this many blocks are listed at once for one task.
 _CHOSEN_BLOCKS_A_TASK = 16
+_SHARDS_A_TASK = 256
+T = TypeVar("T")
+
+
+class Tasks(Protocol):
+    """The dataset workers of a loader."""
+
+    @property
+    def depth(self) -> int:
+        """How many small tasks keep them busy."""
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other rank must take the same steps."""
+
+    def submit(self, fn: Callable[..., Any], *args: Any, label: str) -> Future[Any]: ...
+
+    def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]: ...
 
 
 class Range(NamedTuple):
@@ -62,6 +81,7 @@ class LengthScan:
         source: int | None = None,
     ) -> None:
         self.corpus, self.recipe, self.by = corpus, recipe, corpus.sized_by or by
+        self.unfitted = recipe  # as the user gave it
         self.sources = list(range(len(corpus.sources))) if source is None else [source]
         self.first_rows = offsets_of(corpus.rows)
         densities = {n: choices.density(corpus.choice(n), corpus.infos(n)) for n in self.sources}
@@ -96,7 +116,7 @@ class LengthScan:
         recipe: Recipe,
         by: tuple[str, ...],
         window: int | None,
-        workers: Workers,
+        workers: Tasks,
         source: int | None = None,
     ) -> "LengthScan":
         describe_all(corpus, len(by) == 1, workers)
@@ -121,6 +141,33 @@ class LengthScan:
         shards = sources[self.sources[0]]
         return windows.single(self.pieces, shards, self.window, not self.by, seed, epoch)
 
+    def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> Counts:
+        """The batches of each window, from histograms of lengths alone."""
+        recipe = self.recipe
+        if self.by and self.redraws:
+            parts = (self.span_histograms(layout.window(w), workers) for w in range(len(layout)))
+            counts = [recipe._count(*self.joined(part)) for part in parts]
+        elif self.by:
+            spans, repeats = layout.tallied()
+            found, bounds = self.span_histograms(spans, workers), spans.bounds.tolist()
+            for place in np.flatnonzero(repeats > 1).tolist():
+                found[place] = found[place][0], found[place][1] * repeats[place]
+            counts = [recipe._count(*self.joined(found[a:b])) for a, b in pairwise(bounds)]
+        else:
+            rows, table = layout.sizes.tolist(), np.empty((1, 0), np.int64)
+            known = {count: recipe._count(table, np.array([count])) for count in set(rows)}
+            counts = [known[count] for count in rows]
+        batches, dropped = np.array(counts, np.int64).T
+        return Counts(batches, int(dropped.sum()) if recipe._drops_rows else 0)
+
+    def share_by_tokens(self, source: Callable[[int], "ScannedSource"]) -> None:
+        """Set the rows that each source of the mix has in an epoch from its rows' mean length."""
+        assert self.corpus.mix
+        weights = [
+            w and w / source(n).mean_length() for n, (_, w) in enumerate(self.corpus.mix.sources)
+        ]
+        self.shares = windows.quotas(weights, sum(self.shares))
+
     def ranges(self, layout: Layout, places: Ints | None = None) -> Iterator[Range]:
         """The stored rows of a layout's spans, or of those at `places`."""
         places = np.arange(len(layout.piece)) if places is None else places
@@ -143,12 +190,12 @@ class LengthScan:
         first = self.first_rows[rows.shard]
         return _taken(self.corpus.sizes[first + rows.start : first + rows.stop], rows.picks)
 
-    def lengths(self, layout: Layout, workers: Workers) -> Ints:
+    def lengths(self, layout: Layout, workers: Tasks) -> Ints:
         """The lengths of all rows of a layout, in its order."""
         ranges = list(self.ranges(layout))
         return np.concatenate(self._measure(ranges, len(ranges), workers, raw=True), dtype=np.int64)
 
-    def span_histograms(self, layout: Layout, workers: Workers) -> list[Histogram]:
+    def span_histograms(self, layout: Layout, workers: Tasks) -> list[Histogram]:
         """A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
         piece = layout.piece
         found: list[Any] = [self.histograms[number] for number in piece.tolist()]
@@ -163,7 +210,7 @@ class LengthScan:
             found[place] = lengths.reshape(-1), counts
         return found
 
-    def range_histograms(self, ranges: Sequence[Range], layout: Layout, workers: Workers) -> Any:
+    def range_histograms(self, ranges: Sequence[Range], layout: Layout, workers: Tasks) -> Any:
         """The same for the `ranges` of a layout. Only a drawn span can have several."""
         if self.redraws:
             return self._measure(ranges, len(ranges), workers)
@@ -174,7 +221,7 @@ class LengthScan:
         return lengths.reshape(-1, len(self.by)), np.concatenate([c for _, c in histograms])
 
     def _measure(
-        self, ranges: Iterable[Range], about: int, workers: Workers, raw: bool = False
+        self, ranges: Iterable[Range], about: int, workers: Tasks, raw: bool = False
     ) -> list[Any]:
         """The histogram of each of `about` that many ranges, or with `raw` its lengths."""
         shards, options = self.corpus.shards, replace(self.corpus.options, fields=self.by)
@@ -225,7 +272,7 @@ class LengthScan:
                 Layout(*spans, 0 * pieces, np.array([0, len(pieces)]), 0 * pieces)
             )
 
-    def _fit(self, workers: Workers) -> None:
+    def _fit(self, workers: Tasks) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
         used: dict[int, list[Histogram]] = {}
         for source in self.sources:
@@ -245,7 +292,7 @@ class LengthScan:
                     if np.any(recipe._exceeds(self.joined([own])[0])):
                         self._refuse_long(rows, workers)
 
-    def _refuse_long(self, rows: Range, workers: Workers) -> None:
+    def _refuse_long(self, rows: Range, workers: Tasks) -> None:
         lengths = np.zeros((rows.stop - rows.start, len(self.by)), np.int64)
         (own,) = self._measure([rows], 1, workers, raw=True)
         lengths[slice(None) if rows.picks is None else rows.picks] = own
@@ -253,6 +300,71 @@ class LengthScan:
             self.recipe._refuse_long(lengths, self.by, rows.start)
         except DataError as error:
             raise DataError(f"{self.corpus.shards[rows.shard].path}: {error}") from None
+
+
+class ScannedSource:
+    """One source on its own, as the lanes of `plan.steps` see it."""
+
+    def __init__(self, name: str, scan: LengthScan, workers: Tasks) -> None:
+        self.name, self.scan, self._workers = name, scan, workers
+        self.pieces, self.window, self.resampled = scan.pieces, scan.window, scan.redraws
+
+    @property
+    def possible(self) -> Histogram:
+        return self.scan.possible
+
+    @cached_property
+    def histograms(self) -> Sequence[Histogram]:
+        found = self.scan.span_histograms(
+            self._whole(np.arange(len(self.pieces)), 0), self._workers
+        )
+        return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
+
+    def lengths(self, piece: int, turn: int) -> Ints:
+        return self.scan.lengths(self._whole(np.array([piece]), turn), self._workers)
+
+    def mean_length(self) -> float:
+        division = Division(self, self.scan.unfitted, 1, False)
+        if not division.items.any():
+            raise ConfigError(
+                f'source {self.name!r} has no tokens, so unit="tokens" cannot give it a share; '
+                "set its weight to 0"
+            )
+        return int(division.items.sum()) / division.rows
+
+    def _whole(self, pieces: Ints, turn: int) -> Layout:
+        rows = self.pieces.start[pieces], self.pieces.stop[pieces]
+        return Spans(pieces, *rows, np.full(len(pieces), turn)).layout
+
+
+def describe_all(corpus: Corpus, lengths: bool, workers: Tasks) -> None:
+    """Have the workers read the headers that have not been read yet."""
+
+    def start(numbers: list[int]) -> Future[list[Shard | DataError]]:
+        shards = [corpus.shards[number] for number in numbers]
+        arguments = describe_shards, shards, corpus.options, lengths
+        return workers.submit(guarded_task, *arguments, label=label(shards))
+
+    size = task_size(len(unknown := corpus.unknown), workers)
+    chunks = (unknown[first : first + size] for first in range(0, len(unknown), size))
+    outcomes = chain.from_iterable(workers.map(start, chunks))
+    for number, outcome in zip(unknown, outcomes, strict=True):
+        corpus.learn(number, outcome)
+
+
+def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:
+    return guard.guarded(read, context, *args)
+
+
+def label(shards: Sequence[Shard]) -> str:
+    """What errors call a task on these shards."""
+    paths = list(dict.fromkeys(shard.path for shard in shards))
+    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
+
+
+def task_size(shards: int, workers: Tasks) -> int:
+    """How many of these shards one task takes."""
+    return min(max(shards // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)
 
 
 def _picked(place: int, stored: Pieces, piece: int, picks: Ints) -> Range:

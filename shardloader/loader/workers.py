@@ -1,8 +1,8 @@
 """The two tiers of one loader on their executor, and the memory that they may use."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 from shardloader.columns import Pool
@@ -15,11 +15,11 @@ from shardloader.execution import (
     ThreadExecutor,
     ordered_map,
 )
-from shardloader.loader.engine.options import Options
-from shardloader.loader.engine.stats import Counters
+from shardloader.loader.options import Options
+from shardloader.loader.stats import Counters
 from shardloader.memory import default_budget
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
-from shardloader.plan.ranks import Place, find_place
+from shardloader.plan.ranks import Place
 from shardloader.sources.problems import Problem
 
 T = TypeVar("T")
@@ -36,8 +36,12 @@ _MOST_IDLE_BYTES = 512 << 20
 class Workers:
     """Nothing starts until the first task."""
 
-    def __init__(self, options: Options, context: Any, counters: Counters) -> None:
+    def __init__(self, options: Options, context: Any, counters: Counters, rank: Place) -> None:
         self.options, self.counters, self._context = options, counters, context
+        self.rank = rank
+        self._latest_start = threading.Event()
+        self._latest_start.set()
+        self._starting = threading.Lock()
         self.dataset_workers, self.batch_workers = options.workers
         budget = options.memory_budget or default_budget()
         self.run_budget = budget // _RUN_SHARE
@@ -53,14 +57,10 @@ class Workers:
         self._executor: Executor | None = None
         self._earlier_restarts = counters.restarts
 
-    @cached_property
-    def place(self) -> Place:
-        return find_place(self.options.ranks, counting=True)
-
     @property
     def alone(self) -> bool:
         """Whether no other rank, now or after a resume, must take the same steps."""
-        return self.place.world_size == 1 and self.options.steps is None
+        return self.rank.world_size == 1 and self.options.steps is None
 
     @property
     def executor(self) -> Executor:
@@ -91,9 +91,26 @@ class Workers:
         """A task for the dataset tier."""
         return self.executor.submit(DATASET, fn, *args, **how)
 
-    def later(self, wait: Callable[[], T]) -> Future[T]:
-        """Leave a function that waits for the dataset tier to another thread, if there are any."""
-        return self.dispatchers.submit(OPEN if self.dataset_workers else HERE, lambda _: wait())
+    def later(self, start: Callable[[], Any], finish: Callable[[Any], T]) -> Future[T]:
+        """Leave `finish(start())`, which waits for the dataset workers, to another thread. Calls
+        of `start` follow each other in order, and those of `finish` run side by side."""
+        if not self.dataset_workers:
+            return self.dispatchers.submit(HERE, lambda _: finish(start()))
+
+        def run(context: object, before: threading.Event, own: threading.Event) -> T:
+            before.wait()
+            try:
+                started = start()
+            finally:
+                own.set()
+            return finish(started)
+
+        with self._starting:
+            future = self.dispatchers.submit(
+                OPEN, run, self._latest_start, own := threading.Event()
+            )
+            self._latest_start = own
+        return future
 
     def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]:
         return ordered_map(start, items, self.depth)
@@ -104,7 +121,7 @@ class Workers:
             return None
         return DataError(
             f'{problems[-1].message}; on_error="skip" cannot pass over this, as it could cost '
-            f"rank {self.place.rank} a step that the other ranks take"
+            f"rank {self.rank.rank} a step that the other ranks take"
         )
 
     def report(self) -> None:

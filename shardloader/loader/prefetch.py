@@ -1,4 +1,4 @@
-"""The batch queue: opens windows and starts runs ahead of the trainer, and gives them in order."""
+"""The prefetcher: opens windows and starts runs ahead of the trainer, and gives them in order."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
 from shardloader.execution.executor import closed_error
-from shardloader.loader.engine.job import Job, Opened, Planner, check_count
-from shardloader.loader.engine.schedule import Ending, Opener, Portion
-from shardloader.loader.engine.workers import BATCH, SEND, Workers
+from shardloader.loader.spec import Opened, WindowReader
+from shardloader.loader.workers import BATCH, SEND, Workers
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.outputs.framework import Output
+from shardloader.plan.schedule import Assignment, Ending
 from shardloader.sources.problems import Problem, skippable
 
 _RUNS_A_WORKER = 2
@@ -37,9 +37,9 @@ class Delivery(NamedTuple):
 
 
 class _Order(NamedTuple):
-    """Batches `first` to `last` of a portion, which end it if they are `final`."""
+    """Batches `first` to `last` of an assignment, which end it if they are `final`."""
 
-    portion: Portion
+    assignment: Assignment
     opened: Opened
     first: int
     last: int
@@ -54,17 +54,17 @@ class _Crash(NamedTuple):
     marks: tuple[int, int]
 
 
-# An order among them is the rest of a run that grew too large.
+# A run that passes its byte limit stops early, and an order for the rest of it is queued.
 _Entry = Delivery | BaseException | _Order
 _Outcome = list[_Entry] | _Crash
 
 
-class BatchQueue:
-    """Iterates over the deliveries of `portions`, which begin in `epoch`.
+class Prefetcher:
+    """Iterates over the deliveries of `assignments`, which begin in `epoch`.
 
     One dispatcher opens windows on the dataset tier, and another cuts them into runs for the batch
     tier. Each has a thread, unless the dataset tier is inline or `threaded` is false. After an
-    error the queue cannot be used again; the caller makes a new one.
+    error it cannot be used again; the caller makes a new one.
 
     If the allocator is an `Output`, a delivery's batches are an `OutputRun`, and the next few are
     sent to the device ahead of the trainer.
@@ -73,15 +73,14 @@ class BatchQueue:
     def __init__(
         self,
         workers: Workers,
-        job: Job,
-        planner: Planner,
-        portions: Iterator[Portion | None],
+        reader: WindowReader,
+        assignments: Iterator[Assignment | None],
         epoch: int,
-        open_window: Opener,
         allocator: Allocator,
-        threaded: bool = True,
+        calls_user: bool,
+        threaded: bool,
     ) -> None:
-        self._workers, self._planner, self._epoch = workers, planner, epoch
+        self._workers, self._reader, self._epoch = workers, reader, epoch
         # What belongs to the trainer's thread is read here: its rank, and the functions to send.
         self._alone, self._executor = workers.alone, workers.executor
         self._allocator = allocator
@@ -92,6 +91,7 @@ class BatchQueue:
         self._ready: deque[_Entry] = deque()
         self._wants_next_epoch = self._closed = False
         options, threads = workers.options, workers.dispatchers
+        self._open = reader.open if threaded else reader.open_once
         threaded = threaded and workers.dataset_workers > 0
         self._most_windows = options.dataset_prefetch if threaded else 0
 
@@ -99,7 +99,7 @@ class BatchQueue:
         if options.batch_prefetch is not None:
             depth = min(depth, options.batch_prefetch)
             longest = min(longest, (options.batch_prefetch + 1) // (depth + 1))
-        if job.calls_user and not workers.batch_workers:
+        if calls_user and not workers.batch_workers:
             longest = 1  # nothing is gained by running a user's function early in this process
         # Beside those ahead, one run is being delivered, and each worker has one to get back.
         # torch rounds pinned memory up to a power of two.
@@ -113,10 +113,10 @@ class BatchQueue:
         workers.counters.runs.capacity = max(depth, 1)
         workers.counters.windows.capacity = options.dataset_prefetch + 1
 
-        planner.prepare(epoch)
+        reader.prepare(epoch)
         self._windows = OrderedDispatcher(
-            self._open_windows(portions, open_window),
-            min(self._most_windows, planner.concurrency - 1),  # until their size is known
+            self._open_windows(assignments),
+            min(self._most_windows, reader.concurrency - 1),  # until their size is known
         )
         self._runs = OrderedDispatcher(self._start_runs(), depth)
         self._threads = threads if threaded else None
@@ -128,7 +128,7 @@ class BatchQueue:
             self._windows.draw_on(self._threads, "windows")
             self._runs.draw_on(self._threads, "runs")
 
-    def __iter__(self) -> "BatchQueue":
+    def __iter__(self) -> "Prefetcher":
         return self
 
     def __next__(self) -> Delivery:
@@ -146,7 +146,7 @@ class BatchQueue:
             rest: Any = self._ready.popleft()
             future: Future[_Outcome] | None = self._start(rest)
         else:
-            if self._planner.prepare(self._epoch + self._wants_next_epoch):
+            if self._reader.prepare(self._epoch + self._wants_next_epoch):
                 self._windows.wake()
             future = next(self._runs, None)
             if self._sends_ahead and future is not None:
@@ -184,18 +184,18 @@ class BatchQueue:
     # The rest runs on the dispatchers' and the workers' threads, if there are any.
 
     def _open_windows(
-        self, portions: Iterator[Portion | None], open_window: Opener
-    ) -> Iterator[tuple[Portion, Future[Opened]] | None]:
-        latest, opening = None, Future.of(_NO_WINDOW)
-        for portion in portions:
-            if portion is None:
+        self, assignments: Iterator[Assignment | None]
+    ) -> Iterator[tuple[Assignment, Future[Opened]] | None]:
+        request, opening = None, Future.of(_NO_WINDOW)
+        for assignment in assignments:
+            if assignment is None:
                 self._wants_next_epoch = True
                 yield None
                 continue
-            if (epoch := portion.epoch, window := portion.window) != latest:
-                latest = epoch, window
-                opening = Future.of(_NO_WINDOW) if window is None else open_window(epoch, window)
-            yield portion, opening
+            if assignment.request is not request:
+                request = assignment.request
+                opening = Future.of(_NO_WINDOW) if request is None else self._open(request)
+            yield assignment, opening
 
     def _start_runs(self) -> Iterator[Future[_Outcome] | None]:
         largest = 1
@@ -203,28 +203,31 @@ class BatchQueue:
             if window is None:
                 yield None
                 continue
-            portion, opened = window[0], self._checked(window[0], window[1].result())
+            assignment, opened = window[0], self._checked(window[0], window[1].result())
             del window
             largest = max(largest, opened.nbytes)
             room = max(self._workers.window_budget // largest - 1, 0)
             self._windows.depth = min(self._most_windows, room)
             self._windows.wake()
-            first, end = portion.first, opened.batches if portion.last is None else portion.last
+            first, end = (
+                assignment.first,
+                opened.batches if assignment.last is None else assignment.last,
+            )
             while (last := min(first + self._sizer.size, end)) < end and opened.window:
-                yield self._start(_Order(portion, opened, first, last, False))
+                yield self._start(_Order(assignment, opened, first, last, False))
                 first = last
-            yield self._start(_Order(portion, opened, first, max(end, first), True))
+            yield self._start(_Order(assignment, opened, first, max(end, first), True))
             del opened  # or it would be held while the next is opened
 
-    def _checked(self, portion: Portion, opened: Opened) -> Opened:
+    def _checked(self, assignment: Assignment, opened: Opened) -> Opened:
         if opened.problems and not opened.window and not self._alone:
             raise self._workers.lost_step(opened.problems)  # type: ignore[misc]
-        if opened.window and portion.batches is not None:
-            check_count(opened.label, opened.batches, portion.batches)
+        if opened.window and assignment.batches is not None:
+            opened.check_count(assignment.batches)
         return opened
 
     def _start(self, order: _Order) -> Future[_Outcome]:
-        portion, opened, first, last, _ = order
+        assignment, opened, first, last, _ = order
         if opened.window is None or first == last:
             return Future.of(self._deliveries(order, Run.skipped(last - first)))
         make, memory = (
@@ -232,7 +235,11 @@ class BatchQueue:
             if self._remote
             else (make_run, self._allocator)
         )
-        arguments = opened.window, RunRequest(first, last, portion.repeat, self._most_bytes), memory
+        arguments = (
+            opened.window,
+            RunRequest(first, last, assignment.repeat, self._most_bytes),
+            memory,
+        )
         then = partial(self._finished, order)
         return self._executor.submit(BATCH, make, *arguments, label=opened.label, then=then)
 
@@ -248,18 +255,18 @@ class BatchQueue:
             run = Run.skipped(count, Problem(str(error), shard=order.opened.label))
         nbytes = future.nbytes or sum(int(s.tally[:, BYTES].sum()) for s in run.stretches)
         count = sum(len(stretch.tally) + stretch.gap for stretch in run.stretches)
-        # A step that spans two windows is a run of its own, too short to tell how long one may be.
-        if not (self._workers.options.steps and order.final and 8 * count < self._sizer.size):
+        # An assignment may be very short, and then tells nothing of how long a run may be.
+        if not (order.final and 8 * count < self._sizer.size):
             self._sizer.record(count, future.seconds, nbytes)
         # Where even one batch is more than a run's share of the budget, fewer runs are made ahead.
         self._runs.depth = min(self._depth, max(self._budget * count // max(nbytes, 1), 2))
         return self._deliveries(order, run)
 
     def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:
-        portion, opened, first, last, final = order
+        assignment, opened, first, last, final = order
         made: list[_Entry] = []
-        steps = self._workers.options.steps
-        endless = steps is not None and steps.total is not None  # no epoch's end counts its drops
+        # What a window drops is known from the schedule, unless its batches were not counted.
+        dropped = opened.dropped_rows if assignment.last is None else assignment.dropped_rows
         for batches, tally, gap, problems in run.stretches:
             if self._output:
                 batches = self._output.stage(batches)
@@ -267,20 +274,20 @@ class BatchQueue:
             if refusal := self._workers.lost_step(causes) if gap else None:
                 gap, run.failure = 0, Failure(refusal)
             after = first + len(tally) + gap
-            closes, uncounted = final and after >= last, portion.last is None
+            closes = final and after >= last
             if closes:
                 problems += tuple((len(tally), problem) for problem in opened.problems)
             at = then = None
-            if uncounted and (window := portion.window) is not None:
+            if (window := assignment.anchor) is not None:
                 at, then = (window, first), (window + 1, 0) if closes else (window, after)
             delivery = Delivery(
                 stretch=Stretch(batches, tally, gap, problems),
                 on_kernel=run.on_kernel,
-                repeated=portion.repeat is not None,
+                repeated=assignment.repeat is not None,
                 at=at,
                 then=then,
-                dropped_rows=opened.dropped_rows if closes and (uncounted or endless) else 0,
-                ending=portion.ending if closes else None,
+                dropped_rows=dropped if closes else 0,
+                ending=assignment.ending if closes else None,
                 by_source=None if opened.by_source is None else opened.by_source[first:after],
             )
             made.append(delivery)

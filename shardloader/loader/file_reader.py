@@ -1,4 +1,4 @@
-"""The full form at work: which files make each window, and the cache of their datasets."""
+"""The settings of the full form, and its reader: which files make each window, and their cache."""
 
 import glob
 import itertools
@@ -9,22 +9,23 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_window
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Future, SharedValue, call_seeded, generators_kept, ordered_map
 from shardloader.formats.manifest import read_manifest
-from shardloader.loader.engine.cache import Cache
-from shardloader.loader.engine.job import Counts, Job, Opened, Planner
-from shardloader.loader.engine.options import Options
-from shardloader.loader.engine.workers import Workers
-from shardloader.loader.files.opening import Unreadable, open_numpy_files, open_window
+from shardloader.loader.cache import Cache
+from shardloader.loader.options import Options
+from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
+from shardloader.loader.workers import Workers
 from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes import Recipe
+from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
 from shardloader.sources.problems import Problem, skippable
 
@@ -46,7 +47,7 @@ def find_files(patterns: Any) -> list[str]:
 
 
 @dataclass(eq=False)
-class FileJob(Job):
+class FileSpec(LoaderSpec):
     options: Options
     context: Context
     files: list[str]
@@ -57,11 +58,12 @@ class FileJob(Job):
 
     _passes: int = 0
 
-    calls_user = counts_by_opening = True
+    calls_user = True
 
     def __post_init__(self) -> None:
         ours = self.context.dataset_fn is open_numpy_files
-        self.opaque = not (ours and isinstance(self.context.batch_sampler_fn, Recipe))
+        opaque = not (ours and isinstance(self.context.batch_sampler_fn, Recipe))
+        self.schedule = EpochSchedule(counts_by_opening=True, opaque=opaque)
         root = os.path.commonpath([os.path.dirname(path) for path in self.files])
         self.names = [os.path.relpath(path, root) for path in self.files]
         self.sizes = [os.path.getsize(p) if os.path.isfile(p) else 0 for p in self.files]
@@ -102,8 +104,8 @@ class FileJob(Job):
         data = {"shards": len(self.files), "names and sizes": digest([self.names, self.sizes])}
         return Fingerprint(data | self._checksums, settings)
 
-    def planner(self, workers: Workers) -> Planner:
-        return FilePlanner(self, workers)
+    def reader(self, workers: Workers) -> WindowReader:
+        return FileReader(self, workers)
 
     def tiers(self) -> list[tuple[str, str]]:
         context = self.context
@@ -154,12 +156,19 @@ class FileJob(Job):
         return order
 
 
-class FilePlanner(Planner):
-    def __init__(self, job: FileJob, workers: Workers) -> None:
-        self._job, self._workers = job, workers
+class _Request(NamedTuple):
+    key: tuple[int, int]  # the epoch, and the window's number in it
+
+
+class FileReader(WindowReader):
+    def __init__(self, spec: FileSpec, workers: Workers) -> None:
+        super().__init__(workers)
+        self._spec = spec
         self.concurrency = max(workers.dataset_workers, 1)
-        workers.counters.cache.capacity = workers.window_budget if job.most_cached else 0
-        self._cache: Cache[SharedValue[FileWindow]] = Cache(workers.counters.cache, job.most_cached)
+        workers.counters.cache.capacity = workers.window_budget if spec.most_cached else 0
+        self._cache: Cache[SharedValue[FileWindow]] = Cache(
+            workers.counters.cache, spec.most_cached
+        )
         self._loading: dict[tuple[int, ...], Future[Opened]] = {}
         self._orders: dict[int, list[int] | Exception] = {}
         self._lock = threading.RLock()  # over the cache, since len() opens windows too
@@ -169,27 +178,28 @@ class FilePlanner(Planner):
         if isinstance(self._orders.get(epoch), list):
             return True
         try:
-            order: list[int] | Exception = self._job.order(epoch)
+            order: list[int] | Exception = self._spec.order(epoch)
         except Exception as error:  # it is raised at its place in the stream
             order = error
-        self._orders = {e: o for e, o in self._orders.items() if abs(e - epoch) < 3} | {
-            epoch: order
-        }
+        self._orders = near(self._orders, epoch, order, 3)
         return True
 
-    def prepared(self, epoch: int) -> bool:
+    def ready(self, epoch: int) -> bool:
         return epoch in self._orders
 
     def identify(self) -> None:
-        self._job.order(0)
+        self._spec.order(0)
 
-    def windows(self, epoch: int) -> int:
-        return -(-len(self._order(epoch)) // self._job.circle_length)
+    def number(self, epoch: int) -> int:
+        return -(-len(self._order(epoch)) // self._spec.circle_length)
 
-    def count(self, epoch: int) -> Counts:
+    def request(self, epoch: int, window: int) -> _Request:
+        return _Request((epoch, window))
+
+    def _count(self, epoch: int) -> Counts:
         batches, dropped = [], 0
-        windows = range(self.windows(epoch))
-        for opened in ordered_map(partial(self.open, epoch), windows, self.concurrency - 1):
+        windows = (self.request(epoch, n) for n in range(self.number(epoch)))
+        for opened in ordered_map(self.open, windows, self.concurrency - 1):
             if opened.problems and (refusal := self._workers.lost_step(opened.problems)):
                 raise refusal
             self._workers.counters.log(opened.problems)
@@ -197,23 +207,36 @@ class FilePlanner(Planner):
             dropped += opened.dropped_rows
         return Counts(np.array(batches, np.int64), dropped)
 
-    def open(self, epoch: int, window: int) -> Future[Opened]:
-        job, counters = self._job, self._workers.counters
+    def open(self, request: _Request) -> Future[Opened]:
+        spec, (epoch, window) = self._spec, request.key
         key = tuple(
-            self._order(epoch)[window * job.circle_length : (window + 1) * job.circle_length]
+            self._order(epoch)[window * spec.circle_length : (window + 1) * spec.circle_length]
         )
-        paths, names = [job.files[i] for i in key], [job.names[i] for i in key]
-        cached = self._cached(key)
+        if (loading := self._loading.get(key)) is None or loading.done:
+            return self._start(key, epoch, window)
+
+        def when_cached(loading: Future[Opened]) -> Opened:
+            with suppress(Exception):  # its own window reports it; this one tries for itself
+                loading.result()
+            return self._start(key, epoch, window).result()
+
+        return self._workers.later(lambda: loading, when_cached)
+
+    def _start(self, key: tuple[int, ...], epoch: int, window: int) -> Future[Opened]:
+        spec, counters = self._spec, self._workers.counters
+        paths, names = [spec.files[i] for i in key], [spec.names[i] for i in key]
+        with self._lock:
+            cached = self._cache.get(key)
         counters.cache_hits += bool(cached)
         counters.cache_misses += not cached
-        seed = derive_seed(job.options.seed, epoch, window, job.part_index, *names)
+        seed = derive_seed(spec.options.seed, epoch, window, spec.part_index, *names)
         # A cached dataset must equal one that is loaded anew, so only its files may seed it.
-        seeds = derive_seed(job.options.seed, *names) if job.most_cached else seed, seed
+        seeds = derive_seed(spec.options.seed, *names) if spec.most_cached else seed, seed
         then = partial(self._opened, key, paths, bool(cached))
         future = self._workers.submit(
             open_window, paths, cached, seeds, label=", ".join(paths), then=then
         )
-        if job.most_cached and not cached:
+        if spec.most_cached and not cached:
             self._loading = {k: f for k, f in self._loading.items() if not f.done} | {key: future}
         return future
 
@@ -221,13 +244,6 @@ class FilePlanner(Planner):
         if isinstance(order := self._orders[epoch], Exception):
             raise order
         return order
-
-    def _cached(self, key: tuple[int, ...]) -> SharedValue[Any] | None:
-        if (future := self._loading.get(key)) is not None and not future.done:
-            with suppress(Exception):  # its own window reports it; this one tries for itself
-                future.result()
-        with self._lock:
-            return self._cache.get(key)
 
     def _opened(
         self, key: tuple[int, ...], paths: list[str], cached: bool, future: Future[Any]
@@ -237,7 +253,7 @@ class FilePlanner(Planner):
         except DataError as error:
             with self._lock:
                 self._cache.remove(key)
-            skip = skippable(error, self._job.context.skip)
+            skip = skippable(error, self._spec.context.skip)
             if not (skip and (cached or isinstance(error, Unreadable))):
                 raise
             problems = tuple(Problem(str(error), shard=path) for path in paths)
@@ -247,7 +263,7 @@ class FilePlanner(Planner):
         if not cached:
             with self._lock:
                 self._workers.counters.bytes_read += nbytes
-                if self._job.most_cached:
+                if self._spec.most_cached:
                     self._cache.put([key], window, nbytes)
         return Opened(window, batches, nbytes, future.label, dropped, problems)
 

@@ -13,7 +13,7 @@ import numpy as np
 from shardloader.columns import Ints
 from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
 from shardloader.execution import BufferStats, Future, Gauge
-from shardloader.loader.engine.options import Options
+from shardloader.loader.options import Options
 from shardloader.sources.problems import Problem
 
 _log = logging.getLogger("shardloader")

@@ -1,0 +1,245 @@
+"""The caches of loaded data: of the full form's datasets, and of the blocks of shards."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from shardloader.collate.parts import Bundle, read_parts
+from shardloader.errors import DataError
+from shardloader.execution import Future, Gauge, SharedValue
+from shardloader.loader.workers import DATASET, HERE, Workers
+from shardloader.memory import FileStamp, guard, stamps
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.lengths import label
+from shardloader.sources.problems import skippable
+
+T = TypeVar("T")
+PartKey = tuple[int, int, int]  # shard, start, stop
+# Small parts share a task, so that a thousand tiny files do not cost a thousand messages.
+_BUNDLE_BYTES, _BUNDLE_PARTS = 2 << 20, 256
+# Parts that follow each other in a mapped shard are read as one range, up to this size.
+_RANGE_BYTES = 32 << 20
+# The Python objects of a cached part, in each worker.
+_PART_OVERHEAD = 8 << 10
+# The cache stays well within the 65,530 mappings that Linux allows a process.
+_MOST_MAPPINGS = 16_384
+# With more shards than this, a rank looks only at those that it reads, if a manifest lists them.
+_STAMPED_AT_ONCE = 1024
+_STAMPS_A_TASK = 256
+
+
+class Cache(Generic[T]):
+    """The least recently used goes out first.
+
+    One value may be found under several keys. The gauge holds the bytes, and their bound."""
+
+    def __init__(self, gauge: Gauge, max_entries: int | None = None) -> None:
+        self._gauge, self._max_entries = gauge, max_entries
+        self._first_key: dict[Hashable, Hashable] = {}
+        self._entries: OrderedDict[Hashable, tuple[T, Sequence[Hashable], int]] = OrderedDict()
+        gauge.set(0)
+
+    def get(self, key: Hashable) -> T | None:
+        if key not in self._first_key:
+            return None
+        self._entries.move_to_end(self._first_key[key])
+        return self._entries[self._first_key[key]][0]
+
+    def put(self, keys: Sequence[Hashable], value: T, nbytes: int) -> None:
+        for key in keys:
+            self.remove(key)
+        if nbytes > (self._gauge.capacity or 0):
+            return
+        self.make_room(nbytes)
+        if len(self._entries) == self._max_entries:
+            self.remove(next(iter(self._entries)))
+        self._entries[keys[0]] = value, keys, nbytes
+        self._first_key.update(dict.fromkeys(keys, keys[0]))
+        self._gauge.set(self._gauge.size + nbytes)
+
+    def make_room(self, nbytes: int) -> None:
+        while self._entries and self._gauge.size + nbytes > (self._gauge.capacity or 0):
+            self.remove(next(iter(self._entries)))
+
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self.remove(key)
+
+    def remove(self, key: Hashable) -> None:
+        if key in self._first_key:
+            _, keys, nbytes = self._entries.pop(self._first_key[key])
+            for other in keys:
+                del self._first_key[other]
+            self._gauge.set(self._gauge.size - nbytes)
+
+
+class FileVersions:
+    """The files of each shard, as they must stay from the time that the loader was made."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, self._made = corpus, time.time_ns()
+        self.of_shard: dict[int, list[FileStamp]] = {}
+
+    def record(self, numbers: Iterable[int], workers: Workers) -> None:
+        """Look at those shards' files, unless that has been done."""
+        shards = self.corpus.shards
+        files = {n: shards[n].stamps() for n in numbers if n not in self.of_shard}
+        if not self.of_shard:  # the first time, all that could not be checked later
+            few = len(shards) <= _STAMPED_AT_ONCE
+            unlisted = (n for n, s in enumerate(shards) if few or not (s.info and s.info.checksum))
+            files |= {n: shards[n].stamps() for n in unlisted}
+        every = [file for own in files.values() for file in own]
+        whole = sum(file.size for file in every if not file.checksum) <= stamps.WHOLE_BYTES
+
+        def start(first: int) -> Future[list[FileStamp]]:
+            chunk = every[first : first + _STAMPS_A_TASK]
+            return workers.submit(_stamp, chunk, whole, self._made, label=chunk[0].path)
+
+        found = chain.from_iterable(workers.map(start, range(0, len(every), _STAMPS_A_TASK)))
+        self.of_shard.update({n: [next(found) for _ in own] for n, own in files.items()})
+
+
+def _stamp(context: object, *arguments: Any) -> list[FileStamp]:
+    return stamps.stamp_files(*arguments)
+
+
+class _Loaded(NamedTuple):
+    """A bundle of parts, or why it could not be read."""
+
+    bundle: SharedValue[Bundle] | None
+    places: dict[PartKey, int]
+    problem: str | None = None
+
+
+#: A part's bundle and its place there, or else why it could not be read.
+Found = tuple[SharedValue[Bundle] | None, int, str | None]
+
+
+class BlockCache:
+    """Reads parts of shards on the dataset workers, and keeps them if `keeps` is set."""
+
+    def __init__(self, versions: FileVersions, skip: bool, keeps: bool, workers: Workers) -> None:
+        self._versions, self._corpus = versions, versions.corpus
+        self._skip, self._workers = skip, workers
+        workers.counters.cache.capacity = workers.window_budget if keeps else 0
+        self._cache: Cache[Future[_Loaded]] = Cache(workers.counters.cache)
+        self._faults = guard.faults()
+        self._reading: dict[PartKey, Future[_Loaded]] = {}
+        # A block that must be decoded whole may go on in the next window, cache or no cache.
+        self._carried: dict[tuple[Hashable, PartKey], Future[_Loaded]] = {}
+        self._caching = threading.RLock()  # over those two and the cache
+
+    def read(self, keys: list[PartKey], carry: Hashable) -> Callable[[], list[Found]]:
+        """Start to read the parts that are neither cached nor being read for another window. The
+        result waits for them all. The last is kept for the next call with the same `carry`."""
+        counters, distinct = self._workers.counters, dict.fromkeys(keys)
+        with self._caching:
+            if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
+                self._faults, self._carried = faults, {}
+                self._cache.clear()
+            self._cache_finished()
+            found = {key: hit for key in distinct if (hit := self._find(carry, key))}
+            missing = sorted(distinct.keys() - found.keys())
+            self._versions.record((key[0] for key in missing), self._workers)
+            self._cache.make_room(sum(map(self._estimate, [*self._reading, *missing])))
+            for bundle in self._bundles(missing):
+                if (future := self._start(bundle)).inline:  # it cannot be shared before it has run
+                    future.result()
+                self._reading.update(dict.fromkeys(bundle, future))
+            found.update((key, self._reading[key]) for key in missing)
+            counters.cache_hits += len(distinct) - len(missing)
+            counters.cache_misses += len(missing)
+            self._carried = {(carry, keys[-1]): found[keys[-1]]}
+
+        def wait() -> list[Found]:
+            loaded = {key: future.result() for key, future in found.items()}
+            with self._caching:
+                self._cache_finished()
+            return [(loaded[k].bundle, loaded[k].places[k], loaded[k].problem) for k in keys]
+
+        return wait
+
+    def _find(self, carry: Hashable, key: PartKey) -> Future[_Loaded] | None:
+        return self._cache.get(key) or self._reading.get(key) or self._carried.get((carry, key))
+
+    def _cache_finished(self) -> None:
+        """A read that has failed is forgotten, so that asking again reads again."""
+        finished = dict.fromkeys(future for future in self._reading.values() if future.done)
+        self._reading = {k: future for k, future in self._reading.items() if future not in finished}
+        for future in finished:
+            try:
+                bundle, places, _ = future.outcome()
+            except Exception:
+                self._carried = {}
+                continue
+            if bundle:
+                nbytes, mappings = bundle.summary
+                self._workers.counters.bytes_read += nbytes
+                least = self._workers.window_budget * (mappings + 1) // _MOST_MAPPINGS
+                cost = max(nbytes + _PART_OVERHEAD * len(places), least)
+                self._cache.put(list(places), future, cost)
+
+    def _estimate(self, key: PartKey) -> int:
+        info = self._corpus.shards[key[0]].info
+        assert info
+        return info.data_bytes * (key[2] - key[1]) // info.rows
+
+    def _bundles(self, keys: list[PartKey]) -> Iterator[list[PartKey]]:
+        bundle: list[PartKey] = []
+        nbytes = 0
+        for key in keys:
+            # A bundle fails as one; and downloads should overlap.
+            ends = [self._corpus.shards[own[0]] for own in (*bundle[:1], key)]
+            apart = self._skip or ends[-1].remote or any(s.in_memory for s in ends)
+            follows = bundle and self._follows(bundle[-1], key) and not self._skip
+            most = min(_RANGE_BYTES, self._workers.window_budget // 32) if follows else 0
+            full = nbytes >= max(most, _BUNDLE_BYTES) or len(bundle) >= _BUNDLE_PARTS
+            if bundle and (full or (apart and bundle[0][0] != key[0])):
+                yield bundle
+                bundle, nbytes = [], 0
+            bundle.append(key)
+            nbytes += self._estimate(key)
+        if bundle:
+            yield bundle
+
+    def _follows(self, before: PartKey, key: PartKey) -> bool:
+        """Whether one mapping can serve both."""
+        shard = self._corpus.shards[key[0]]
+        mapped = shard.info is not None and shard.info.sliceable and not shard.remote
+        return mapped and (before[0], before[2]) == key[:2]
+
+    def _start(self, keys: list[PartKey]) -> Future[_Loaded]:
+        ranges: list[tuple[int, list[int]]] = []
+        for before, key in zip([None, *keys], keys, strict=False):
+            if not (before and self._follows(before, key)):
+                ranges.append((key[0], [key[1]]))
+            ranges[-1][1].append(key[2])
+        corpus = self._corpus
+        shards = [corpus.shards[number].light() for number, _ in ranges]
+        wanted = [
+            (
+                shard,
+                bounds,
+                self._versions.of_shard[number],
+                corpus.taken(number, bounds[0], bounds[-1]),
+            )
+            for shard, (number, bounds) in zip(shards, ranges, strict=True)
+        ]
+        places, skip = {key: place for place, key in enumerate(keys)}, self._skip
+
+        def loaded(future: Future[Any]) -> _Loaded:
+            try:
+                return _Loaded(future.outcome(), places)
+            except DataError as error:
+                if not skippable(error, skip):
+                    raise
+                return _Loaded(None, places, str(error))
+
+        # Read here, data in memory is shared with worker processes once, and not sent to each.
+        tier = HERE if shards[0].in_memory and not self._workers.options.threads else DATASET
+        return self._workers.executor.submit(
+            tier, read_parts, wanted, label=label(shards), then=loaded
+        )

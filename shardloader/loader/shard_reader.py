@@ -1,0 +1,304 @@
+"""The settings of `load`, and its reader of windows."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from shardloader.collate.parts import Context, Span
+from shardloader.collate.shard_window import plan_window
+from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
+from shardloader.columns import Ints, offsets_of
+from shardloader.errors import ConfigError
+from shardloader.execution import Future
+from shardloader.loader.cache import BlockCache, FileVersions
+from shardloader.loader.options import Options
+from shardloader.loader.shards.labels import batch_label, source_label
+from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
+from shardloader.loader.workers import DATASET, HERE, Workers
+from shardloader.ordering import derive_seed
+from shardloader.plan.position import Fingerprint, Position, SourceIdentity
+from shardloader.plan.ranks import Place
+from shardloader.plan.recipes import Order
+from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
+from shardloader.plan.schedule import Counts, EpochSchedule, near
+from shardloader.plan.steps.endless import Mixture
+from shardloader.plan.steps.schedule import StepSchedule
+from shardloader.plan.steps.supply import Returned
+from shardloader.plan.windows import Layout, MixedLayout
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.identity import data_fingerprint, source_identity
+from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all, label
+
+
+@dataclass(eq=False)
+class ShardSpec(LoaderSpec):
+    options: Options
+    context: Context
+    corpus: Corpus
+    shuffle: bool
+    window: int | None
+    cache: bool
+    #: Of all sources together under None, and of each that has been needed on its own.
+    scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self.calls_user = self.context.calls_user
+        self.versions, self.shares = FileVersions(self.corpus), self._shares()
+        self._identities: list[SourceIdentity] = []
+        self.schedule = EpochSchedule()
+        if steps := self.options.steps:
+            recipe, seed = self.context.form.recipe, self.options.seed
+            self.schedule = StepSchedule(steps, recipe, self.shares, seed, self.shuffle)
+
+    @property
+    def seeds_inline(self) -> bool:
+        return self.calls_user and not self.options.workers[1]
+
+    def fingerprint(self) -> Fingerprint:
+        corpus, shares = self.corpus, self.shares
+        if corpus.fingerprint is None and not corpus.unknown:
+            corpus.fingerprint = data_fingerprint(corpus)
+        if corpus.fingerprint and self.options.steps and not self._identities:
+            self._identities = [source_identity(corpus, *own) for own in enumerate(shares.names)]
+        settings = {
+            "batches": repr(self.context.form.recipe),
+            "by": list(self.context.by),
+            "shuffle": self.shuffle,
+            "seed": self.options.seed,
+            "window": self.window,
+            "tail": self.options.ranks.tail,
+        }
+        if corpus.mix:
+            settings |= {"weights": [w for _, w in corpus.mix.sources], "rows": corpus.mix.rows}
+        if shares.unit == "tokens":
+            settings |= {"unit": shares.unit, "tokens": shares.tokens}
+        return Fingerprint(corpus.fingerprint or {}, settings, self._identities)
+
+    def source_rows(self) -> dict[str, int]:
+        names = self.shares.names if self.shares.named else ()
+        return {name: self.corpus.pass_rows(number) for number, name in enumerate(names)}
+
+    def reader(self, workers: Workers) -> WindowReader:
+        return ShardReader(self, workers)
+
+    def trace(self, position: Position, step: int, rank: Place, reader: Any) -> dict[str, Any]:
+        """The rows of all ranks at a step."""
+        assert isinstance(self.schedule, StepSchedule)
+        found = []
+        for request in self.schedule.of_step(position, step, rank, reader):
+            batch, *columns = reader.trace(request)
+            found.append((request.places[batch] % self.schedule.steps.batches_per_step, *columns))
+        batch, source, file, row, index = map(np.concatenate, zip(*found, strict=True))
+        source = np.array(self.shares.names)[source] if self.shares.named else source
+        return {"batch": batch, "source": source, "file": file, "row": row, "_index": index}
+
+    def tiers(self) -> list[tuple[str, str]]:
+        steps = f", {self.options.steps}" if self.options.steps else ""
+        return [
+            ("plan", f"shuffle={self.shuffle}, seed={self.options.seed}{steps}"),
+            ("load", source_label(self.corpus)),
+            ("sample", repr(self.context.form.recipe)),
+            ("batch", batch_label(self.context)),
+        ]
+
+    def _shares(self) -> Shares:
+        mix, steps, types = self.corpus.mix, self.options.steps, self.context.column_types
+        if mix and mix.schedules and not (steps and steps.total):
+            raise ConfigError(
+                "a schedule of weights needs one stream of numbered steps; pass "
+                "steps=sl.Steps(batches_per_step, total=...) to sl.load"
+            )
+        by_length, tokens = self.context.form.recipe._by_length, None
+        if not by_length:
+            ragged = [n for n, own in types.items() if own.kind == "ragged" and n != LOSS_MASK]
+            if "tokens" in ragged or ("tokens" in types and types["tokens"].shape):
+                tokens = "tokens"
+            elif len(ragged) == 1:
+                tokens = ragged[0]
+        if mix and mix.unit == "tokens" and not (by_length or tokens):
+            raise ConfigError(
+                'unit="tokens" cannot tell which field has them: with a number of rows a batch, '
+                "the stored field `tokens` counts, or else the only ragged one; choose that one "
+                "with fields=[...], or use sl.Buckets(size, by=...)"
+            )
+        weights = [weight for _, weight in mix.sources] if mix else [1.0]
+        return Shares(
+            names=(mix and mix.names) or tuple(map(str, range(len(weights)))),
+            named=bool(mix and mix.names),
+            schedules=(mix and mix.schedules) or tuple(((0, weight),) for weight in weights),
+            unit=mix.unit if mix else "rows",
+            tokens=tokens,
+            lengths_vary=types[tokens].kind == "ragged" if tokens else by_length,
+        )
+
+
+class ShardReader(WindowReader):
+    def __init__(self, spec: ShardSpec, workers: Workers) -> None:
+        super().__init__(workers)
+        self._spec = spec
+        self._blocks = BlockCache(spec.versions, spec.context.skip, spec.cache, workers)
+        self._scanning = threading.RLock()  # the trainer and the prefetcher may ask at once
+        self._arranging = threading.Lock()
+        self._layouts: dict[int, Layout | MixedLayout] = {}
+        self._joined: dict[WindowRequest, Future[Opened]] = {}  # those of the latest join
+
+    def open(self, request: WindowRequest | JoinRequest) -> Future[Opened]:
+        if isinstance(request, WindowRequest):
+            return self._workers.later(partial(self._read, request), partial(self._plan, request))
+        known = self._joined
+        self._joined = plans = {own: known.get(own) or self.open(own) for own in request.windows}
+        return self._workers.later(plans.values, partial(self._join, request))
+
+    def identify(self) -> None:
+        corpus = self._spec.corpus
+        if corpus.fingerprint is None and corpus.unknown:
+            with self._scanning:
+                describe_all(corpus, len(self._spec.context.by) == 1, self._workers)
+
+    def number(self, epoch: int) -> int:
+        return len(self._layout(epoch))
+
+    def request(self, epoch: int, window: int) -> WindowRequest:
+        spec, layout = self._spec, self._layout(epoch).window(window)
+        seed = derive_seed(spec.options.seed, epoch, window)
+        rows = np.bincount(layout.source, layout.stop - layout.start).astype(np.int64).tolist()
+        order = Order(seed if spec.shuffle else None, tuple(rows))
+        cutting = Cutting(self._scan(None).recipe, order, seed)
+        if spec.shares.named:
+            cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
+        return WindowRequest({None: layout}, cutting, epoch)
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        spec, steps = self._spec, self._spec.options.steps
+        assert steps
+        self.identify()
+        self._refuse_unknown_sizes()
+        recipe, in_tokens = spec.context.form.recipe, spec.shares.in_tokens
+        source = cache(self._source)
+        return Mixture(source, recipe, steps, in_tokens, spec.options.seed, spec.shuffle)
+
+    def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
+        batches = delivered(self.open(request).result())
+        spans, expected, name, _ = self._spans(self._read(request))
+        arguments = request.cutting, spans, expected, batches
+        return self._workers.submit(find_undelivered, *arguments, label=name).result()  # type: ignore[no-any-return]
+
+    def trace(self, request: JoinRequest) -> list[Any]:
+        """What `trace_batches` says of the batches of a join."""
+        opened = self._join(request, list(map(self.open, request.windows)))
+        return list(self._workers.submit(trace_batches, opened.window, label=opened.label).result())
+
+    def _count(self, epoch: int) -> Counts:
+        return self._scan(None).counts(self._layout(epoch), self._workers)
+
+    def _read(self, request: WindowRequest) -> list[Any]:
+        """Start to read a window's rows."""
+        started = []
+        for source, layout in request.layouts.items():
+            scan = self._scan(source)
+            ranges = list(scan.ranges(layout))
+            parts = [(rows.shard, *rows.part) for rows in ranges]
+            wait = self._blocks.read(parts, (request.epoch, source))
+            started.append((scan, layout, ranges, wait))
+        return started
+
+    def _spans(self, started: list[Any]) -> tuple[list[Span], dict[int, Ints], str, int]:
+        """Wait for a window's rows: their spans, the histograms that those are expected to have if
+        one may be lost, a label and their bytes."""
+        corpus, context = self._spec.corpus, self._spec.context
+        spans: list[Span] = []
+        expected, names = dict[int, Ints](), []
+        for scan, layout, ranges, wait in started:
+            if context.skip and context.by:
+                found = enumerate(scan.range_histograms(ranges, layout, self._workers), len(spans))
+                expected |= {number: np.column_stack(scan.joined([own])) for number, own in found}
+            for rows, (bundle, place, problem) in zip(ranges, wait(), strict=True):
+                spans.append(
+                    Span(
+                        path=corpus.shards[rows.shard].path,
+                        rows=rows.stop - rows.start,
+                        first=rows.start,
+                        source_row=int(scan.first_rows[rows.shard]) + rows.start,
+                        bundle=bundle,
+                        place=place,
+                        offset=rows.start - rows.part[0],
+                        problem=problem,
+                        source=corpus.source_of(rows.shard),
+                        picks=rows.picks,
+                        lengths=scan.sizes(rows),
+                    )
+                )
+            names.append(label([corpus.shards[rows.shard] for rows in ranges]))
+        nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
+        return spans, expected, ", ".join(names), nbytes
+
+    def _plan(self, request: WindowRequest, started: list[Any]) -> Opened:
+        spans, expected, name, nbytes = self._spans(started)
+        future = self._workers.submit(plan_window, request.cutting, spans, expected, label=name)
+        batches, problems, by_source, costs = (window := future.result()).summary
+        nbytes += future.nbytes or 8 * sum(request.cutting.order.shares)
+        return Opened(window, batches, nbytes, name, 0, problems, by_source, costs)
+
+    def _join(self, request: JoinRequest, plans: Any) -> Opened:
+        windows: list[Opened] = [plan.result() for plan in plans]
+        for opened, count in zip(windows, request.counts, strict=True):
+            opened.check_count(count)
+        with self._arranging:  # joins that share a window also share the work of ordering it
+            batch = request.arrange(windows)
+        by_source = None
+        if request.by_source:
+            tables: Any = [opened.by_source for opened in windows]
+            starts = offsets_of(list(map(len, tables)))
+            by_source = np.concatenate(tables)[starts[request.which] + batch]
+        name = windows[0].label + " and more" * (len(windows) > 1)
+        arguments = [opened.window for opened in windows], request.which, batch
+        # On threads it is too little work to be worth waiting behind the reading of other windows.
+        tier, executor = HERE if self._spec.options.threads else DATASET, self._workers.executor
+        future = executor.submit(
+            tier, join_windows, *arguments, request.places, request.seed, label=name
+        )
+        # A window that ends here is soon let go, so it does not count against those ahead.
+        nbytes = sum(sorted(opened.nbytes for opened in windows)[-request.held :])
+        problems = tuple(own for number in request.reported for own in windows[number].problems)
+        return Opened(future.result(), len(batch), nbytes, name, 0, problems, by_source)
+
+    def _layout(self, epoch: int) -> Layout | MixedLayout:
+        spec, scan = self._spec, self._scan(None)
+        if (layout := self._layouts.get(epoch)) is None:
+            self._refuse_unknown_sizes()
+            if spec.shares.in_tokens and not self._layouts:
+                scan.share_by_tokens(self._source)
+            layout = scan.layout(epoch, spec.options.seed if spec.shuffle else None)
+            self._layouts = near(self._layouts, epoch, layout, 2)
+        return layout
+
+    def _source(self, number: int) -> ScannedSource:
+        return ScannedSource(self._spec.shares.names[number], self._scan(number), self._workers)
+
+    def _scan(self, source: int | None) -> LengthScan:
+        spec, shares = self._spec, self._spec.shares
+        if source not in spec.scans:
+            with self._scanning:
+                if source not in spec.scans:
+                    counts_tokens = source is not None and shares.in_tokens
+                    by = (shares.tokens,) if shares.tokens and counts_tokens else spec.context.by
+                    settings = spec.context.form.recipe, by, spec.window
+                    scan = LengthScan.take(spec.corpus, *settings, self._workers, source)
+                    if spec.shuffle:
+                        spec.corpus.warn_if_unmixed(scan.window)
+                    spec.scans[source] = scan
+        return spec.scans[source]
+
+    def _refuse_unknown_sizes(self) -> None:
+        """Ranks plan without talking, so they cannot agree to leave out a shard of unknown size."""
+        problems = self._spec.corpus.problems
+        if problems and (refusal := self._workers.lost_step(problems)):
+            refusal.add_note("With a manifest (`shardloader index`), only its rows are lost.")
+            raise refusal
+        self._workers.counters.log(problems)

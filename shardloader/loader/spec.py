@@ -1,0 +1,124 @@
+"""What the stream needs from either kind of loader: its settings, and a reader of windows."""
+
+import threading
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from shardloader.collate.runs import Window
+from shardloader.columns import Ints
+from shardloader.errors import DataError
+from shardloader.execution import Future, SharedValue
+from shardloader.loader.options import Options
+from shardloader.loader.workers import Workers
+from shardloader.plan.position import Fingerprint
+from shardloader.plan.schedule import Counts, LoaderSchedule, near
+from shardloader.sources.problems import Problem
+
+_EPOCHS_COUNTED = 8
+
+
+class Opened(NamedTuple):
+    """A window that is loaded and planned. One that was skipped has no `window` and a problem."""
+
+    window: SharedValue[Window] | None
+    batches: int
+    nbytes: int
+    label: str
+    dropped_rows: int = 0
+    problems: tuple[Problem, ...] = ()
+    #: If they were asked for: [batches, sources, 2], the rows that begin in each batch and its
+    #: tokens; and the cost of each batch.
+    by_source: Ints | None = None
+    costs: Any = None
+
+    def check_count(self, counted: int) -> None:
+        if self.batches != counted:
+            raise DataError(
+                f"{self.label}: a window has {self.batches} batches where {counted} were counted; "
+                "a shard has changed (run `shardloader index` again), or a function gives another "
+                "result each time"
+            )
+
+
+class WindowReader(ABC):
+    """Opens windows on the dataset workers. It is also the `Windows` that a schedule asks."""
+
+    #: How many windows may be opening at once before their size is known.
+    concurrency = 1
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._counts: dict[int, Counts] = {}
+        self._latest: dict[object, Future[Opened]] = {}
+        self._counting = threading.RLock()  # len() and the prefetcher may ask at once
+
+    @abstractmethod
+    def open(self, request: Any) -> Future[Opened]:
+        """Start to load and plan a window. It never waits."""
+
+    def open_once(self, request: Any) -> Future[Opened]:
+        """For streams that share a reader: those that follow each other often share a window."""
+        if (opening := self._latest.get(request.key)) is None:
+            self._latest = {}
+            (opening := self.open(request)).result()
+            self._latest = {request.key: opening}
+        return opening
+
+    @abstractmethod
+    def identify(self) -> None:
+        """Find out all that the loader's fingerprint holds."""
+
+    def prepare(self, epoch: int) -> bool:
+        """Do what only the trainer's thread may do for an epoch. Returns whether an epoch can
+        fail to be `ready`, so that another thread may be waiting for this."""
+        return False
+
+    def ready(self, epoch: int) -> bool:
+        return True
+
+    @abstractmethod
+    def number(self, epoch: int) -> int: ...
+
+    @abstractmethod
+    def request(self, epoch: int, window: int) -> Any: ...
+
+    def counts(self, epoch: int) -> Counts:
+        if (counts := self._counts.get(epoch)) is None:
+            with self._counting:
+                counts = self._counts.get(epoch) or self._count(epoch)
+                self._counts = near(self._counts, epoch, counts, _EPOCHS_COUNTED)
+        return counts
+
+    @abstractmethod
+    def _count(self, epoch: int) -> Counts: ...
+
+
+class LoaderSpec(ABC):
+    """A loader's settings, and what it has learned of its files. It holds no thread or process."""
+
+    options: Options
+    schedule: LoaderSchedule
+    #: What every worker is given, once.
+    context: Any
+    #: Whether making a batch may call a function of the user's.
+    calls_user: bool
+
+    @property
+    @abstractmethod
+    def seeds_inline(self) -> bool:
+        """Whether it sets the global generators on the thread that asks for a batch."""
+
+    @abstractmethod
+    def fingerprint(self) -> Fingerprint:
+        """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
+
+    def source_rows(self) -> dict[str, int]:
+        """The rows of each source of a named mix, as far as they are known."""
+        return {}
+
+    @abstractmethod
+    def reader(self, workers: Workers) -> WindowReader: ...
+
+    @abstractmethod
+    def tiers(self) -> list[tuple[str, str]]:
+        """The name and a description of each step, for graphs."""

@@ -1,1 +1,0 @@
-"""`load` with `steps`, and the named mixes that come with them."""

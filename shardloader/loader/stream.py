@@ -1,0 +1,341 @@
+"""The stream: hands out one batch at a time, and knows the position after the last."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+
+from shardloader.columns import Allocator
+from shardloader.errors import DataError, ShardloaderError
+from shardloader.execution.failures import explain_shortage
+from shardloader.execution.folding import fold
+from shardloader.loader.prefetch import Delivery, Prefetcher
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stats import Counters, Handed, LoaderStats
+from shardloader.loader.workers import Workers
+from shardloader.outputs import Converter
+from shardloader.outputs.framework import Output
+from shardloader.outputs.run import taker
+from shardloader.plan.position import UNKNOWN, Position
+from shardloader.plan.ranks import Place
+from shardloader.plan.schedule import Ending, Schedule
+
+T = TypeVar("T")
+
+
+class Engine:
+    """A loader's workers and its reader. No thread refers to it, so they end as soon as it is
+    dropped. Streams that are read one after another may share one."""
+
+    def __init__(self, spec: LoaderSpec, rank: Place, counters: Counters | None = None) -> None:
+        self.workers = Workers(spec.options, spec.context, counters or Counters(), rank)
+        self.reader = spec.reader(self.workers)
+        self.prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self.close = weakref.finalize(self, _close, self.prefetchers, self.workers)
+
+    def ask(self, question: Callable[[Place, Any], T], epoch: int | None = None) -> T:
+        """Call a method of a schedule, about this epoch, with the rank and the windows."""
+        if epoch is not None:
+            self.reader.prepare(epoch)
+        return question(self.workers.rank, self.reader)
+
+
+def _close(prefetchers: Iterable[Prefetcher], workers: Workers) -> None:
+    for prefetcher in list(prefetchers):
+        prefetcher.close()
+    workers.close()
+
+
+class _Current:
+    """The delivery that is being handed out, of which the first `offered` batches have been put
+    in `ready`. The position follows from how many of those are left, so taking one moves it, in a
+    single step of C that no signal handler or other thread can see half done."""
+
+    __slots__ = ("delivery", "offered", "ready", "start", "take", "world_size")
+
+    def __init__(
+        self,
+        start: Position,
+        delivery: Delivery = Delivery(),  # noqa: B008
+        world_size: int = 1,
+        ready: Any = (),
+        offered: int = 0,
+    ) -> None:
+        self.start, self.delivery, self.world_size = start, delivery, world_size
+        self.ready, self.offered = ready, offered
+        self.take = taker(self.ready)
+
+    @property
+    def taken(self) -> int:
+        return self.offered - len(self.ready)
+
+    @property
+    def position(self) -> Position:
+        delivery, taken = self.delivery, self.taken
+        if taken < len(delivery.stretch.tally):
+            at = delivery.at and (delivery.at[0], delivery.at[1] + taken)
+        elif delivery.ending:
+            return Position(self.start.epoch + 1)
+        else:
+            taken, at = taken + delivery.stretch.gap, delivery.then
+        return self.start.advanced(self.world_size, taken, at) if taken or at else self.start
+
+
+class BatchStream:
+    """A schedule's batches, to the end of an epoch. By then it stands at the start of the next,
+    and goes on from there after `move_to`.
+
+    It is given an `engine` to share, or a function that finds the rank for each that it makes.
+    `warn` is told why an epoch had no batch for this rank."""
+
+    def __init__(
+        self,
+        spec: LoaderSpec,
+        schedule: Schedule,
+        position: Position,
+        engine: Engine | Callable[[], Place],
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
+        self.spec, self._schedule, self._warn = spec, schedule, warn
+        self.current = _Current(position)
+        self.epoch = position.epoch  # the one that is being read
+        self._find_rank = None if isinstance(engine, Engine) else engine
+        self._engine = engine if isinstance(engine, Engine) else None
+        self.counters = self._engine.workers.counters if self._engine else Counters()
+        self._prefetcher: Prefetcher | None = None
+        self._converter = spec.options.converter
+        self._output: Output | None = None  # that of the prefetcher
+        self._delivered = False  # anything, in this epoch
+        self._lock, self._busy = threading.RLock(), False
+        self._thread: int | None = None  # the one that last asked for a batch
+
+    @property
+    def position(self) -> Position:
+        return self.current.position
+
+    @property
+    def finished(self) -> bool:
+        position = self.current.position
+        return position.epoch != self.epoch or self._schedule.is_over(position)
+
+    @property
+    def prefetching(self) -> bool:
+        return self._prefetcher is not None
+
+    @property
+    def rank_in_use(self) -> Place | None:
+        return engine.workers.rank if (engine := self._engine) else None
+
+    def next(self, before: Callable[[], bool] = bool) -> Any:
+        while True:
+            try:
+                # Python runs no signal handler between these two lines, as it would after a call.
+                for batch in self.current.take:
+                    return batch
+            except IndexError:
+                pass
+            self.refill(before)
+
+    def refill(self, before: Callable[[], bool] = bool) -> None:
+        """Make the next batches ready, or raise StopIteration at the end of the epoch. `before` is
+        called first, and if it returns True only one batch is made ready."""
+        with self._lock:
+            self._thread = threading.get_ident()
+            self._exclusively(lambda: self._offer(before()))
+
+    def next_run(self, allocator: Allocator) -> Delivery:
+        """For a reader that takes whole runs, as that allocator makes them."""
+        delivery = self._next_delivery(lambda: allocator)
+        start, world_size = self.current.start, self.current.world_size
+        self.current = _Current(start, delivery, world_size, offered=len(delivery.stretch.tally))
+        return delivery
+
+    def settled_position(self) -> Position:
+        """The position, past whatever comes next that turns out to hold no batch: only so is it
+        known whether the last one has been delivered."""
+        here = self.position
+        doubtful = here.window is not None or self.spec.options.on_error == "skip"
+        if doubtful and here.splits and self._prefetcher:
+            with suppress(Exception):  # it is raised again, when its batch is asked for
+                self.if_idle(lambda: self._exclusively(self._advance))
+        return self.position
+
+    def if_idle(self, step: Callable[[], None]) -> None:
+        """Nothing is done for a signal handler that has interrupted the stream, nor for another
+        thread than the one that reads it, since a step may run the user's functions."""
+        ours = self._thread in (None, threading.get_ident())
+        if ours and not self._busy and self._lock.acquire(blocking=False):
+            try:
+                step()
+            finally:
+                self._lock.release()
+
+    def move_to(self, position: Position) -> None:
+        """What is prefetched is kept if the stream is there already."""
+        if position != self.position:
+            self.stop()
+            self.current = _Current(position)
+        elif self.finished:
+            self._replace(_Current(position))
+        self.epoch, self._delivered = position.epoch, bool(position.splits)
+
+    def convert_with(self, converter: Converter) -> None:
+        """What is prefetched for another converter or device is dropped."""
+        if converter is not self._converter or (self._output and self._output.outdated):
+            self.stop()
+            self._converter = converter
+
+    def ask(self, question: Callable[[Place, Any], T], epoch: int | None = None) -> T:
+        """As `Engine.ask`. The position stays as it is."""
+        with self._lock:
+            busy = self._busy
+            try:
+                self._busy = True
+                return self._guarded(lambda: self._started_engine().ask(question, epoch))
+            finally:
+                self._busy = busy
+
+    def identify(self) -> None:
+        """Complete the loader's fingerprint."""
+        if not (known := self.spec.fingerprint()).data or UNKNOWN in known.settings.values():
+            self.ask(lambda _, reader: reader.identify())
+
+    def stats(self) -> LoaderStats:
+        if engine := self._engine:
+            engine.workers.report()
+        if prefetcher := self._prefetcher:
+            prefetcher.report()
+        spec = self.spec
+        return self.counters.stats(_handed(self.current), spec.options, spec.source_rows())
+
+    def stop(self) -> None:
+        """Drop what is prefetched."""
+        # With the prefetcher gone first, a signal handler that saves the state cannot draw from it.
+        prefetcher, self._prefetcher, self._output = self._prefetcher, None, None
+        self._replace(_Current(self.position))
+        if prefetcher is not None:
+            prefetcher.close()
+
+    def close(self) -> None:
+        """End the workers. The position stays, and further use starts new ones."""
+        self.stop()
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            self._find_rank = self._find_rank or partial(Place, *engine.workers.rank)
+            engine.close()
+            engine.workers.report()
+
+    def _started_engine(self) -> Engine:
+        if self._engine is not None and self._engine.workers.closed:  # as in a fork
+            self.close()
+        if self._engine is None:
+            assert self._find_rank
+            self._engine = Engine(self.spec, self._find_rank(), self.counters)
+        return self._engine
+
+    def _exclusively(self, step: Callable[[], None]) -> None:
+        if self._busy:
+            raise ShardloaderError(
+                "a signal handler or a transform asked its own loader for a batch"
+            )
+        try:
+            self._busy = True
+            self._guarded(step)
+        except StopIteration:
+            raise
+        except Exception:
+            # Asking again starts from the batch that failed. An error from a thread may be in a
+            # cycle of references, through which a dropped loader would keep its threads.
+            self.close() if self.spec.options.executor == "threads" else self.stop()
+            raise
+        finally:
+            self._busy = False
+
+    def _guarded(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self.close()  # Ctrl-C may have left any of the engine's state half changed
+            fold(error)
+            explain_shortage(error)
+            raise
+
+    def _offer(self, only_one: bool) -> None:
+        self.convert_with(self._converter)
+        self._advance()
+        now = self.current
+        if not now.ready and now.offered < len(now.delivery.stretch.tally):
+            ready = now.delivery.stretch.batches.take(only_one)
+            offered = now.offered + len(ready)
+            self.current = _Current(now.start, now.delivery, now.world_size, ready, offered)
+
+    def _advance(self) -> None:
+        """Go on to a run that has a batch left."""
+        if self.current.taken < len(self.current.delivery.stretch.tally):
+            return
+        asked = perf_counter()
+        while not len(self._next_delivery(self._open_output).stretch.tally):
+            pass
+        if self._converter.locks_arena:
+            self._started_engine().workers.report()
+        self.counters.waited_since(asked)
+
+    def _open_output(self) -> Output:
+        self._output = self._converter.open(self._started_engine().workers.pool)
+        return self._output
+
+    def _next_delivery(self, allocator: Callable[[], Allocator]) -> Delivery:
+        position = self.position
+        if self.finished:
+            self._replace(_Current(position))
+            self.counters.latest = perf_counter()
+            raise StopIteration
+        engine = self._started_engine()
+        workers, reader = engine.workers, engine.reader
+        if self._prefetcher is None:
+            self._prefetcher = Prefetcher(
+                workers,
+                reader,
+                self._schedule.assignments(position, workers.rank, reader),
+                position.epoch,
+                allocator(),
+                self.spec.calls_user,
+                threaded=self._schedule.reads_ahead,
+            )
+            engine.prefetchers.add(self._prefetcher)
+            self._prefetcher.start()
+        delivery = next(self._prefetcher)
+        self._inspect(delivery)
+        self._replace(_Current(position, delivery, workers.rank.world_size))
+        return delivery
+
+    def _inspect(self, delivery: Delivery) -> None:
+        """Log and refuse here, on the trainer's thread."""
+        stretch, ending, counters = delivery.stretch, delivery.ending, self.counters
+        self._delivered |= len(stretch.tally) > 0
+        if stretch.problems:
+            counters.log(problem for _, problem in stretch.problems)
+        if ending and not self._delivered and counters.problems:
+            raise DataError('nothing is left of this epoch: on_error="skip" has skipped all of it')
+        if ending and ending.shortage and self._warn:
+            self._warn(ending.shortage)
+
+    def _replace(self, current: _Current) -> None:
+        before, self.current = self.current, current
+        self.counters.add(_handed(before))
+
+
+def _handed(current: _Current) -> Handed:
+    delivery, taken = current.delivery, current.taken
+    _, tally, _, problems = delivery.stretch
+    skipped = sum(problem.rows for due, problem in problems if due <= taken) if problems else 0
+    dropped = 0, 0
+    if taken == len(tally):
+        ending = delivery.ending or Ending()
+        dropped = delivery.dropped_rows + ending.dropped_rows, ending.dropped_batches
+    marks = delivery.on_kernel, delivery.repeated
+    return Handed(tally, taken, delivery.by_source, *marks, skipped, *dropped)

@@ -1,0 +1,82 @@
+"""What a schedule asks a reader of shards for: a window, or batches joined from several."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardloader.columns import Ints
+from shardloader.plan.recipes import Order, Recipe
+from shardloader.plan.windows import Layout
+
+
+class Shares(NamedTuple):
+    """How a loader's sources share its batches. A lone source has it all."""
+
+    names: tuple[str, ...]  # their numbers, unless they are `named`
+    named: bool
+    #: Each source's (from step, weight) pairs.
+    schedules: tuple[tuple[tuple[int, float], ...], ...]
+    unit: str
+    #: The stored field whose items count as tokens, if the recipe goes by no length.
+    tokens: str | None
+    lengths_vary: bool
+
+    @property
+    def in_tokens(self) -> bool:
+        """Rows of one length have the same shares in either unit."""
+        return self.unit == "tokens" and self.lengths_vary
+
+
+class Members(NamedTuple):
+    """The rows of a window's spans that belong to it, and the items of each that it leaves out."""
+
+    rows: Ints
+    skips: Ints
+
+
+class Cutting(NamedTuple):
+    """How a window's rows are cut into batches, and what is found out about those."""
+
+    recipe: Recipe
+    order: Order
+    seed: int  # of the random draws that are made for its batches
+    #: For a window of a lane, which may leave out rows or parts of them.
+    in_lane: bool = False
+    members: Members | None = None
+    #: Whether to find the cost of each batch, and for how many sources to count its rows.
+    costs: bool = False
+    sources: int = 0
+    tokens: str | None = None  # as in `Shares`, if those need it
+    #: Whether its batches are only used through a `JoinRequest`.
+    joined: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class WindowRequest:
+    #: Its rows: one layout of all sources' pieces under None, or one of each source's own.
+    layouts: dict[int | None, Layout]
+    cutting: Cutting
+    epoch: int | None = None  # a lane has none
+
+    @property
+    def key(self) -> int:
+        """Tells it from the other windows of a loader's epochs."""
+        return self.cutting.seed
+
+
+@dataclass(frozen=True, eq=False)
+class JoinRequest:
+    """One window made of batches of several. Batch b is from `windows[which[b]]`, where it has
+    the number `arrange(opened)[b]`, and its random draws follow from `seed` and `places[b]`."""
+
+    windows: list[WindowRequest]
+    counts: list[int]  # the batches that each is expected to have
+    which: Ints
+    arrange: Callable[[Sequence[Any]], Ints]
+    seed: int
+    places: Ints
+    #: The windows whose skipped rows are counted with this one.
+    reported: list[int] = field(default_factory=list)
+    #: How many of the windows stay open after it.
+    held: int = 1
+    by_source: bool = False  # whether `stats()` counts its rows by source

@@ -1,0 +1,282 @@
+"""The schedule of a loader with steps."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardloader.columns import Ints, offsets_of
+from shardloader.errors import CheckpointError, ConfigError
+from shardloader.ordering import derive_seed
+from shardloader.plan.position import Fingerprint, Position
+from shardloader.plan.ranks import Place
+from shardloader.plan.recipes import Concat, Lines, Recipe
+from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
+from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
+from shardloader.plan.steps import checkpoint
+from shardloader.plan.steps.balance import balanced, leveled
+from shardloader.plan.steps.checkpoint import RunIdentity, history_of, step_of
+from shardloader.plan.steps.endless import EndlessLane, LaneWindow, Mixture
+from shardloader.plan.steps.lanes import EpochLane, Lane, Part, Segment, segment_at, steps_in_epoch
+from shardloader.plan.steps.settings import Steps
+from shardloader.plan.steps.stages import stages_of
+from shardloader.plan.steps.supply import Returned
+
+
+class LaneWindows(Windows, Protocol):
+    """What a run with a total needs to know besides."""
+
+    @property
+    def mixture(self) -> Mixture: ...
+
+    def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
+        """What is left of a window. `delivered` picks some batches, given the opened window."""
+
+
+class _OpenPart:
+    """A part with the request for its window. Its order is worked out once."""
+
+    def __init__(self, request: WindowRequest, order: Callable[[Any], Ints]) -> None:
+        self.request, self._find_order = request, order
+        self._order: Ints | None = None
+
+    def order(self, opened: Any) -> Ints:
+        if self._order is None:
+            self._order = self._find_order(opened)
+        return self._order
+
+
+@dataclass(frozen=True)
+class StepSchedule(LoaderSchedule):
+    """Each assignment is this rank's batches in some steps, joined from its lanes' windows."""
+
+    steps: Steps
+    recipe: Recipe
+    shares: Shares
+    seed: int
+    shuffle: bool
+
+    def assignments(
+        self, position: Position, rank: Place, windows: LaneWindows
+    ) -> Iterator[Assignment]:
+        self.check(position, rank)
+        slots, parts = self.steps._slots(rank.rank, rank.world_size), dict[Part, _OpenPart]()
+        while True:
+            end = self._step_count(position.epoch, rank, windows)
+            ending = self._ending(position.epoch, end, windows)
+            lanes, (step, first) = (
+                self._lanes(position, rank, windows),
+                step_of(position, self.steps),
+            )
+            if step >= end and ending:
+                yield Assignment(ending=ending)
+            while step < end:
+                segment = segment_at(lanes, self.steps._per_lane, slots, step, end)
+                parts = self._opened(segment, position.epoch, windows, parts)
+                request, count = (
+                    self._joined(segment, position.epoch, slots, parts),
+                    len(segment.part),
+                )
+                for start, stop, repeated in segment.repeated:
+                    if stop > first:
+                        yield Assignment(
+                            request,
+                            max(start, first),
+                            stop,
+                            count,
+                            repeat=0 if repeated else None,
+                            dropped_rows=self._dropped(segment) if stop == count else 0,
+                            ending=ending if (segment.steps.stop, stop) == (end, count) else None,
+                        )
+                step, first = segment.steps.stop, 0
+            if ending is None:
+                return
+            position, parts = Position(position.epoch + 1), {}
+
+    def of_step(
+        self, position: Position, step: int, rank: Place, windows: LaneWindows
+    ) -> Iterator[JoinRequest]:
+        """The batches of all ranks at a step, lane by lane, so that only one window is held."""
+        per_lane = self.steps._per_lane
+        for lane in range(self.steps.lanes):
+            slots = range(lane * per_lane, (lane + 1) * per_lane)
+            lanes = self._lanes(position, rank, windows)
+            segment = segment_at(lanes, per_lane, slots, step, step + 1)
+            yield self._joined(segment, 0, slots, self._opened(segment, 0, windows, {}))
+
+    def length(self, position: Position, rank: Place, windows: LaneWindows) -> int:
+        slots = self.steps._slots(rank.rank, rank.world_size)
+        return len(slots) * self._step_count(position.epoch, rank, windows)
+
+    def is_over(self, position: Position) -> bool:
+        total = self.steps.total
+        return total is not None and step_of(position, self.steps)[0] >= total
+
+    def check(self, position: Position, rank: Place) -> None:
+        slots = self.steps._slots(rank.rank, rank.world_size)
+        step, within = step_of(position, self.steps)
+        if within and len(slots) * position.splits[-1][0] != self.steps.batches_per_step:
+            raise CheckpointError(
+                f"the checkpoint was saved in the middle of step {step:,} on a world size of "
+                f"{position.splits[-1][0]}, not {rank.world_size}; go on with that world size, and "
+                "save between two steps to change it"
+            )
+
+    def save(self, position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
+        return checkpoint.save(position, self._identity(fingerprint))
+
+    def restore(self, state: Any, fingerprint: Fingerprint, allow_changes: bool) -> Position:
+        return checkpoint.restore(state, self._identity(fingerprint), allow_changes)
+
+    def _identity(self, known: Fingerprint) -> RunIdentity:
+        steps, shares = self.steps, self.shares
+        unused = ("weights", "rows", "tail") if steps.total else ("weights",)
+        measures = shares.in_tokens or (steps.balance and self.shuffle and shares.lengths_vary)
+        settings = {name: value for name, value in known.settings.items() if name not in unused}
+        settings |= {
+            "unit": shares.unit,
+            "tokens": shares.tokens if measures else None,
+            "batches_per_step": steps.batches_per_step,
+            "lanes": steps.lanes,
+            "balance": steps.balance,
+            "has a total": steps.total is not None,
+        }
+        settings.setdefault("rows", None)  # a source may later become the first of a mix
+        return RunIdentity(steps, settings, known.sources, shares.schedules)
+
+    def _step_count(self, epoch: int, rank: Place, windows: Windows) -> int:
+        if self.steps.total is not None:
+            return self.steps.total
+        return steps_in_epoch(int(windows.counts(epoch).batches.sum()), self.steps, rank.tail)
+
+    def _ending(self, epoch: int, steps: int, windows: Windows) -> Ending | None:
+        if self.steps.total is not None:
+            return None
+        counts, per_step = windows.counts(epoch), self.steps.batches_per_step
+        batches = int(counts.batches.sum())
+        if batches and not steps:
+            raise ConfigError(
+                f'an epoch has {batches} batches for steps of {per_step}, so tail="drop" leaves '
+                'none; use smaller batches or tail="repeat"'
+            )
+        dropped = max(batches - steps * per_step, 0)
+        return Ending(counts.dropped_rows, dropped, None if batches else NO_BATCHES)
+
+    def _dropped(self, segment: Segment) -> int:
+        """A run with a total has no end of an epoch at which to count these. Rows that are too
+        long and skipped are counted as such instead."""
+        if self.steps.total is None or not self.recipe._drops_rows:
+            return 0
+        return sum(part.dropped_rows for part in segment.ended_parts)
+
+    def _lanes(
+        self, position: Position, rank: Place, windows: LaneWindows
+    ) -> Callable[[int], Lane]:
+        if self.steps.total is None:
+            counts = windows.counts(position.epoch).batches
+            return cache(partial(EpochLane, counts, steps=self.steps, tail=rank.tail))
+        stages = stages_of(self.shares.schedules, history_of(position))
+        undelivered = partial(self._undelivered, windows)
+        return cache(lambda lane: EndlessLane(windows.mixture, lane, stages, undelivered))
+
+    def _undelivered(self, windows: LaneWindows, part: Part) -> dict[int, Returned]:
+        """Each source's rows that a change of mix leaves in a part's window."""
+        window = part.window
+        assert isinstance(window, LaneWindow)
+        left = windows.undelivered(
+            self._request(0, window, windows),
+            lambda opened: self._order(0, part, opened)[: part.stop - part.offset],
+        )
+        firsts = offsets_of(np.subtract(window.stops, window.starts))
+        bounds, found = left.rows.searchsorted(firsts), {}
+        for place, source in enumerate(window.supplies):
+            rows, skips, lengths = (column[bounds[place] : bounds[place + 1]] for column in left)
+            found[source] = Returned(rows - firsts[place], skips, lengths)
+        return found
+
+    def _opened(
+        self, segment: Segment, epoch: int, windows: Windows, before: dict[Part, _OpenPart]
+    ) -> dict[Part, _OpenPart]:
+        """The segment's parts. A window that the one before had too keeps its request."""
+        epoch = 0 if self.steps.total else epoch  # each pass of a pipe over it is the same stream
+        requests = {part.window: own.request for part, own in before.items()}
+        for part in segment.parts:
+            if part.window not in requests:
+                requests[part.window] = self._request(epoch, part.window, windows)
+        return {
+            part: before.get(part)
+            or _OpenPart(requests[part.window], partial(self._order, epoch, part))
+            for part in segment.parts
+        }
+
+    def _request(self, epoch: int, window: Hashable, windows: Windows) -> WindowRequest:
+        if isinstance(window, LaneWindow):
+            request = window.request(self.shuffle)
+        else:
+            assert isinstance(window, int)
+            request = windows.request(epoch, window)
+        costs, counted = self._balances, self.shares.named or self._levels_shares
+        cutting = request.cutting._replace(
+            costs=costs,
+            sources=len(self.shares.names) if counted else 0,
+            tokens=self.shares.tokens if costs or counted else None,
+            joined=True,
+        )
+        return replace(request, cutting=cutting)
+
+    def _joined(
+        self, segment: Segment, epoch: int, slots: range, parts: dict[Part, _OpenPart]
+    ) -> JoinRequest:
+        own = [parts[part] for part in segment.parts]
+        counts = {parts[part].request: part.batches for part in segment.parts}
+        places = {request: place for place, request in enumerate(counts)}
+        steps = np.arange(segment.steps.start, segment.steps.stop)
+
+        def arrange(opened: Sequence[Any]) -> Ints:
+            return segment.batches([part.order(opened[places[part.request]]) for part in own])
+
+        # Several parts may share a window, and the one that has its first batch speaks for it.
+        firsts = (p for p in segment.ended_parts if not (p.chosen.start or p.borrowed))
+        return JoinRequest(
+            windows=list(counts),
+            counts=list(counts.values()),
+            which=np.array([places[part.request] for part in own])[segment.part],
+            arrange=arrange,
+            seed=derive_seed(self.seed, 0 if self.steps.total else epoch, "draws"),
+            places=np.add.outer(steps * self.steps.batches_per_step, slots).reshape(-1),
+            reported=[places[parts[part].request] for part in firsts],
+            held=len({slot // self.steps._per_lane for slot in slots}),
+            by_source=self.shares.named,
+        )
+
+    def _order(self, epoch: int, part: Part, opened: Any) -> Ints:
+        """The numbers of a part's batches in their window, in the order of the lane."""
+        first, own, amounts = part.chosen.start, slice(part.chosen.start, part.chosen.stop), None
+        if opened.by_source is not None and self._levels_shares:
+            amounts = opened.by_source[own, :, int(self.shares.in_tokens)]
+            amounts = amounts[:, amounts.any(axis=0)]
+        seed = derive_seed(self.seed, epoch, "steps")
+        if (costs := opened.costs) is not None:
+            cells, widths, per_step = costs.cells[own], costs.widths[own], self.steps._per_lane
+            return first + balanced(cells, widths, part.offset, per_step, seed, amounts)
+        if amounts is not None and amounts.shape[1] > 1:
+            return first + leveled(amounts, seed)
+        return np.arange(first, part.chosen.stop)
+
+    @property
+    def _balances(self) -> bool:
+        one_shape = isinstance(self.recipe, Lines) or not self.shares.lengths_vary
+        return self.steps.balance and self.shuffle and not one_shape
+
+    @property
+    def _levels_shares(self) -> bool:
+        """Recipes that group rows by length make batches of mostly one source, and a shuffle of
+        those would let the shares drift. Balanced lanes must keep their order to stay level."""
+        if len(self.shares.names) == 1 or not self.shuffle:
+            return False
+        if self._balances:
+            return self.steps.lanes == 1
+        by_length = self.recipe._by_length and not isinstance(self.recipe, Concat)
+        return bool(self.steps.total) and by_length
