@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
         if counts := list(report.get(title, {}).items()):
             print(f"\n{title}: {len(counts):,}")
             print_pairs((name or "(none)", f"{n:,}") for name, n in counts[:_COUNTS_SHOWN])
-            print(end="  ...\n" * (len(counts) > _COUNTS_SHOWN))
+            if len(counts) > _COUNTS_SHOWN:
+                print("  ...")
     for name, field in report["fields"].items():
         if lengths := field.get("lengths"):
             figures = ", ".join(f"{k} {lengths[k]:,}" for k in ("min", "median", "p99", "max"))

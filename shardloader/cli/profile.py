@@ -161,7 +161,7 @@ def _from_shards(args: argparse.Namespace) -> Any:
     schema = next((info.schema for info in infos if info.rows), {})
     by = args.by or [name for name, field in schema.items() if field.kind == "ragged"][:1]
     size = _BATCH_SIZE if args.batch_size is None else args.batch_size
-    buckets = 10 * bool(by) if args.buckets is None else args.buckets
+    buckets = (10 if by else 0) if args.buckets is None else args.buckets
     return sl.load(
         args.sources,
         sl.Buckets(size, buckets, by=tuple(by) or None) if buckets else size,

@@ -89,7 +89,7 @@ class Pipeline:
             return None
         request = self.request
         rows = Transformed(inputs, request.reading, scratch / "transformed")
-        with self._bar("transforming", inputs.nbytes, "B") as bar:
+        with self._bar("transforming", inputs.nbytes) as bar:
             cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
             texts = request.encoded | set(map(fold, request.reading.as_text))
             types = CellTypes(cells, texts, request.classes, request.reading.decimal)
@@ -143,7 +143,7 @@ class Pipeline:
 
     def _write(self, inputs: Rows, encoder: Encoder, writer: CorpusWriter, scratch: Path) -> None:
         with ExitStack() as stack:
-            bar = stack.enter_context(self._bar("writing", inputs.nbytes, "B"))
+            bar = stack.enter_context(self._bar("writing", inputs.nbytes))
             chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
             tables = writer.encode(chunks, encoder, self.threads)
             if self.layout.shuffle:
@@ -162,7 +162,7 @@ class Pipeline:
         is_whole = bool(
             request.counts_words or request.classes or self.layout.split or not inputs.is_lines
         )
-        with self._bar("reading", inputs.nbytes, "B") as bar:
+        with self._bar("reading", inputs.nbytes) as bar:
             counted_in = request.encoded if request.counts_words else ()
             needed = frozenset({*request.split_by, *request.classes, *counted_in})
             parses = inputs.read(replace(request.reading, needed=needed), bar.update)
@@ -183,18 +183,18 @@ class Pipeline:
         request.check_found(survey.summaries)
         return survey, is_whole
 
-    def _bar(self, label: str, total: int, unit: str) -> Any:
+    def _bar(self, label: str, total: int, unit: str = "B") -> Any:
         return progress_bar(label, total, unit, self.progress)
 
     def _saved_names(self, tokenizing: Tokenizing | None) -> list[str]:
         tokenizer = tokenizing and tokenizing.tokenizer
-        has_words = self.request.counts_words or isinstance(tokenizer, Words)
-        return (
-            [saved.RECORD]
-            + [saved.VOCABULARY] * has_words
-            + [saved.TOKENIZER] * isinstance(tokenizer, Pretrained)
-            + [saved.CLASSES] * bool(self.request.classes)
-        )
+        is_written = {
+            saved.RECORD: True,
+            saved.VOCABULARY: self.request.counts_words or isinstance(tokenizer, Words),
+            saved.TOKENIZER: isinstance(tokenizer, Pretrained),
+            saved.CLASSES: bool(self.request.classes),
+        }
+        return [name for name in is_written if is_written[name]]
 
     def _saved(
         self,

@@ -220,6 +220,17 @@ def test_index_takes_files_made_elsewhere_and_spares_a_foreign_manifest(run):
     assert run("verify .")[0] == 0
 
 
+def test_index_spares_the_manifest_of_a_newer_release(run, tmp_path):
+    folder = tmp_path / "damaged"  # a word of the other message, which must not decide anything
+    prepare("a.txt", folder)
+    newer = '{"format": "shardloader-manifest", "version": 99}'
+    (folder / "manifest.json").write_text(newer)
+    status, _, error = run(f"index {folder}")
+    assert status == 1
+    assert "upgrade shardloader" in error
+    assert (folder / "manifest.json").read_text() == newer
+
+
 def test_index_never_writes_a_manifest_that_would_hide_fields(run):
     np.savez("a.npz", train=np.arange(3), test=np.arange(2))
     assert run("index . --fields train")[0] == 2

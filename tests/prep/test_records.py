@@ -173,3 +173,9 @@ def test_a_stored_list_has_a_limit_on_its_depth(rows_of):
             rows_of("a.jsonl", content)
         assert rows_of("a.jsonl", content, fields="n") == {"n": [1]}
         assert rows_of("a.jsonl", content, types={"v": "text"})["v"] == [nested(depth)]
+
+
+def test_of_two_faults_the_earlier_is_reported_although_threads_read_ahead(rows_of, small_chunks):
+    content = b'{"a": 1}\n{"a": \n' + b'{"a": 1}\n' * 60 + b'{"a": "\xff"}\n'
+    with pytest.raises(DataError, match="line 2: is not valid JSON"):
+        rows_of("a.jsonl", content, workers=4)

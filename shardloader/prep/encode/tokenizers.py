@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -67,21 +66,18 @@ class Pretrained:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
-    def encode(self, texts: pa.Array) -> RaggedColumn:
-        return ids_of(_encodings(self._encode, texts))
-
-    def encode_bare(self, texts: pa.Array) -> RaggedColumn:
-        """With no special tokens added."""
-        return ids_of(_encodings(partial(self._encode, add_special_tokens=False), texts))
+    def encode(self, texts: pa.Array, specials: bool = True) -> RaggedColumn:
+        """Without `specials`, no special tokens are added."""
+        return ids_of(_encodings(self._encode, texts, specials))
 
     def encode_with_offsets(self, texts: pa.Array) -> list[Any]:
         """Encodings that know each token's characters. No special tokens are added."""
-        return _encodings(partial(self._tokenizer.encode_batch, add_special_tokens=False), texts)
+        return _encodings(self._tokenizer.encode_batch, texts, specials=False)
 
 
-def _encodings(encode: Callable[[list[str]], list[Any]], texts: pa.Array) -> list[Any]:
+def _encodings(encode: Callable[..., list[Any]], texts: pa.Array, specials: bool) -> list[Any]:
     try:
-        return encode(texts.to_pylist())
+        return encode(texts.to_pylist(), add_special_tokens=specials)
     except Exception as error:  # the library raises no narrower type
         raise DataError(f"the tokenizer cannot encode it ({error})") from None
 

@@ -22,14 +22,11 @@ from shardloader.prep.read.text import InputFile
 from shardloader.prep.settings import Reading
 
 
-def read_parquet(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_table(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    """A Parquet or an Arrow file."""
+    batches = _parquet_batches if source.format == "parquet" else _arrow_batches
     with open(source.path, "rb") as file:
-        yield from _read_batches(source, reading, _parquet_batches(file, reading, advance))
-
-
-def read_arrow(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
-    with open(source.path, "rb") as file:
-        yield from _read_batches(source, reading, _arrow_batches(file, advance))
+        yield from _read_batches(source, reading, batches(file, reading, advance))
 
 
 def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
@@ -64,7 +61,7 @@ def _check_int96(file: BinaryIO, parquet: Any, reading: Reading) -> None:
                 raise OverflowError(path)
 
 
-def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
+def _arrow_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
     if is_file:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardloader.prep.read.arrays import read_arrow, read_numpy, read_parquet
+from shardloader.prep.read.arrays import read_numpy, read_table
 from shardloader.prep.read.chunk import Advance, Parse
 from shardloader.prep.read.csv.reader import read_delimited
 from shardloader.prep.read.json.reader import read_records
@@ -16,8 +16,8 @@ _READERS = {
     "tsv": read_delimited,
     "json": read_records,
     "jsonl": read_records,
-    "parquet": read_parquet,
-    "arrow": read_arrow,
+    "parquet": read_table,
+    "arrow": read_table,
     "npy": read_numpy,
     "npz": read_numpy,
 }

@@ -58,7 +58,7 @@ class Staging:
                 shutil.rmtree(self._hidden, ignore_errors=True)
                 if not self._corpus_files([], []):
                     (self.out / INCOMPLETE).unlink(missing_ok=True)
-            for folder in [self._hidden] + [self.out] * self._created:
+            for folder in [self._hidden, self.out] if self._created else [self._hidden]:
                 with suppress(OSError):
                     folder.rmdir()  # only if it is empty
         finally:

@@ -116,7 +116,7 @@ class PieceTokenizer:
         data, bounds = _buffers(pieces)
         is_apart = ~_safe_cuts(data)[bounds]
         is_apart[::_PIECES_A_CALL] = True
-        ids = self._tokenizer.encode_bare(_strings(data, bounds[is_apart])).values
+        ids = self._tokenizer.encode(_strings(data, bounds[is_apart]), specials=False).values
         token_bounds = offsets_of(self._token_bytes[ids])
         firsts = token_bounds.searchsorted(bounds)
         if token_bounds[-1] != len(data) or not np.array_equal(token_bounds[firsts], bounds):
