@@ -16,7 +16,7 @@ from benchmarks.probes import read_afresh
 from benchmarks.storage import kept
 from shardloader.columns import DenseColumn, RaggedColumn
 from shardloader.formats.tables import write_parquet
-from shardloader.prep.checking import index
+from shardloader.prep.manifests import index
 from shardloader.samplers.buckets import optimal_keys
 
 WORKLOADS = {

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from shardloader.cli import index, inspect, prep, profile, serve, verify
-from shardloader.cli.printing import printable
+from shardloader.cli.output import printable
 from shardloader.errors import ShardloaderError
 
 _MODULES = (index, inspect, prep, profile, serve, verify)

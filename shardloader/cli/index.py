@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from shardloader.cli import flags
-from shardloader.cli.printing import printable, totals
+from shardloader.cli.output import printable, totals
 from shardloader.wording import counted
 
 # This command has no --fields.
@@ -32,9 +32,9 @@ def add_parser(subparsers: Any) -> None:
 
 @flags.errors_reworded(_TERMS)
 def run(args: argparse.Namespace) -> None:
-    from shardloader.prep.checking import index, local_folder
     from shardloader.prep.listed_files import index_files
-    from shardloader.prep.recognition import recognize, with_split_folders, with_splits
+    from shardloader.prep.manifests import index, local_folder
+    from shardloader.prep.source_kinds import recognize, with_split_folders, with_splits
 
     for folder in with_splits(args.folders):
         found = recognize([str(local_folder(folder))], flags.token_format(args), args.files)

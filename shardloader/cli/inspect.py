@@ -6,7 +6,7 @@ from bisect import bisect_right
 from typing import Any
 
 from shardloader.cli import flags
-from shardloader.cli.printing import byte_size, print_pairs, printable, totals
+from shardloader.cli.output import byte_size, print_pairs, printable, totals
 from shardloader.wording import counted
 
 _BINS, _BAR = 12, 40

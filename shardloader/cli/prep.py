@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from shardloader.cli import flags
-from shardloader.cli.printing import print_pairs, printable, totals
+from shardloader.cli.output import print_pairs, printable, totals
 from shardloader.errors import ConfigError
 from shardloader.prep.result import Prepared
 from shardloader.wording import counted

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardloader.cli import flags
-from shardloader.cli.printing import printable
+from shardloader.cli.output import printable
 from shardloader.errors import ConfigError
 
 _FUNCTION = re.compile(r"([^\W\d][\w.]*):([^\W\d]\w*)")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from shardloader.cli.printing import printable
+from shardloader.cli.output import printable
 from shardloader.errors import ConfigError
 from shardloader.wording import counted
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from shardloader.cli.printing import printable
+from shardloader.cli.output import printable
 from shardloader.wording import counted
 
 
@@ -20,11 +20,11 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from shardloader.prep.checking import verify
+    from shardloader.prep.manifests import verify
 
-    verdict = verify(args.sources)
-    for problem in verdict.problems:
+    result = verify(args.sources)
+    for problem in result.problems:
         print(printable(problem))
-    bad = f"{len(verdict.problems):,} bad" if verdict.problems else "all good"
-    print(f"{counted(verdict.shards, verdict.unit)} checked: {bad}")
-    return 1 if verdict.problems else 0
+    bad = f"{len(result.problems):,} bad" if result.problems else "all good"
+    print(f"{counted(result.shards, result.unit)} checked: {bad}")
+    return 1 if result.problems else 0

@@ -25,14 +25,14 @@ from shardloader.prep.load_call import (
     paths_code,
     tokens_code,
 )
-from shardloader.prep.recognition import (
+from shardloader.prep.source_kinds import (
     listed_shards,
     recognize,
     suffix_counts,
     with_split_folders,
     with_splits,
 )
-from shardloader.prep.running import map_with_progress
+from shardloader.prep.threads import map_with_progress
 from shardloader.sources.files import Files
 
 VERSION = 1

@@ -15,7 +15,7 @@ from shardloader.formats.files.tree import EVERY_FILE, Patterns, walk
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
-from shardloader.prep.running import map_with_progress
+from shardloader.prep.threads import map_with_progress
 
 _FILES_A_TASK = 256
 

@@ -19,27 +19,42 @@ from shardloader.prep import saved
 from shardloader.prep.encode.classes import Labels, clean, in_order
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import FieldPlan, plan_field
-from shardloader.prep.encode.survey import Survey
+from shardloader.prep.encode.scan import InputScan
+from shardloader.prep.encode.text_encoder import TextEncoder, load_text_encoder, word_encoder
 from shardloader.prep.encode.tokenizers import Pretrained
-from shardloader.prep.encode.tokenizing import Tokenizing, from_counts, ready_made
 from shardloader.prep.encode.words import Words
-from shardloader.prep.read.chunk import TEXT, Rows, listing
-from shardloader.prep.read.csv.cell_types import CellTypes
-from shardloader.prep.read.csv.cells import number_counts
+from shardloader.prep.read.chunk import TEXT, InputRows, listing
+from shardloader.prep.read.csv.cells import CellTypes, number_counts
 from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
 from shardloader.prep.read.media import LABEL, MediaFiles, find_media
-from shardloader.prep.read.transforming import Transformed, find_transform
-from shardloader.prep.request import Request
+from shardloader.prep.read.transform import TransformedRows, find_transform
+from shardloader.prep.request import PrepRequest
 from shardloader.prep.result import Prepared
-from shardloader.prep.running import Threads, progress_bar
-from shardloader.prep.settings import Encoding, Layout, Reading, check_count, fold, from_arguments
-from shardloader.prep.write.shuffling import shuffled
-from shardloader.prep.write.splitting import Splitter, value_codes
-from shardloader.prep.write.staging import Staging
+from shardloader.prep.settings import (
+    EncodeSettings,
+    ReadSettings,
+    WriteSettings,
+    check_count,
+    fold,
+    from_arguments,
+)
+from shardloader.prep.threads import Threads, progress_bar
+from shardloader.prep.write.shuffle import shuffled
+from shardloader.prep.write.splitter import Splitter, value_codes
+from shardloader.prep.write.work_folder import WorkFolder
 from shardloader.prep.write.writer import CorpusWriter
 from shardloader.wording import counted
 
 logger = logging.getLogger("shardloader")
+
+# A work folder stores a hash of the settings' repr. With these names in it, a run that an earlier
+# release began is still recognised.
+_STORED_NAMES = {
+    "ReadSettings(": "Reading(",
+    "EncodeSettings(": "Encoding(",
+    "WriteSettings(": "Layout(",
+    "SavedSettings(": "Saved(",
+}
 
 
 class Pipeline:
@@ -53,42 +68,45 @@ class Pipeline:
             raise ConfigError(f"--out must be a local folder, not {out!r}; upload it afterwards")
         self.inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
-        reading = from_arguments(Reading, arguments)
+        reading = from_arguments(ReadSettings, arguments)
         function, described = (None, None) if transform is None else find_transform(transform)
         self.transform = function
-        asked = from_arguments(Encoding, {**arguments, "transform": described})
-        self.layout = from_arguments(Layout, arguments)
+        asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
+        self.layout = from_arguments(WriteSettings, arguments)
         earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
         self.media = find_media(self.inputs, reading.input_format, self.out)  # replaces `inputs`
         label = LABEL if self.media and self.media.classes else None
-        self.request = Request(reading, asked, earlier, bool(self.layout.split), label)
+        self.request = PrepRequest(reading, asked, earlier, bool(self.layout.split), label)
         check_count("--workers", arguments["workers"], 1)
         self.threads = Threads(arguments["workers"])
 
     def run(self) -> Prepared:
-        groups, ready = [] if self.media else list_inputs(self.inputs), ready_made(self.request)
+        groups, ready = (
+            [] if self.media else list_inputs(self.inputs),
+            load_text_encoder(self.request),
+        )
         names = [name for group in groups for name in group.values()]
         splits = list(self.layout.split) or [""]
-        with self.threads, Staging(self.out) as staging, ExitStack() as stack:
-            finished = staging.recover()
+        with self.threads, WorkFolder(self.out) as work, ExitStack() as stack:
+            finished = work.recover()
             if finished and finished == self._identity(groups, names, ready):
                 return self._result(ready, {})
-            staging.check_free(splits, self._saved_names(ready), names, self.overwrite)
+            work.check_free(splits, self._saved_names(ready), names, self.overwrite)
             inputs = self.media or open_inputs(
-                groups, self.request.reading.input_format, staging.scratch, stack
+                groups, self.request.reading.input_format, work.scratch, stack
             )
             # A shuffled shard takes rows from the whole input, so none of that work can be kept.
-            staging.begin(self._identity(groups, names, ready), splits, not self.layout.shuffle)
-            transformed = self._transformed(inputs, staging.scratch)
-            truncated = self._build(transformed or inputs, ready, staging)
-            staging.publish(splits)
+            work.begin(self._identity(groups, names, ready), splits, not self.layout.shuffle)
+            transformed = self._transformed(inputs, work.scratch)
+            truncated = self._build(transformed or inputs, ready, work)
+            work.publish(splits)
         return self._result(ready, truncated, transformed.dropped if transformed else 0)
 
-    def _transformed(self, inputs: Inputs | MediaFiles, scratch: Path) -> Transformed | None:
+    def _transformed(self, inputs: Inputs | MediaFiles, scratch: Path) -> TransformedRows | None:
         if self.transform is None:
             return None
         request = self.request
-        rows = Transformed(inputs, request.reading, scratch / "transformed")
+        rows = TransformedRows(inputs, request.reading, scratch / "transformed")
         with self._bar("transforming", inputs.nbytes) as bar:
             cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
             texts = request.encoded | set(map(fold, request.reading.as_text))
@@ -98,36 +116,36 @@ class Pipeline:
         return rows
 
     def _build(
-        self, inputs: Rows, tokenizing: Tokenizing | None, staging: Staging
+        self, inputs: InputRows, text_encoder: TextEncoder | None, work: WorkFolder
     ) -> dict[str, int]:
         request, like = self.request, self.request.like
-        survey, is_whole = self._survey(inputs)
-        all_cells = number_counts(each.cells for each in survey.summaries.values() if each.cells)
+        scan, is_whole = self._scan(inputs)
+        all_cells = number_counts(each.cells for each in scan.summaries.values() if each.cells)
         plans = {
-            key: plan_field(key, survey.summaries[key], request, all_cells)
-            for key in request.in_order(survey.summaries)
+            key: plan_field(key, scan.summaries[key], request, all_cells)
+            for key in request.in_order(scan.summaries)
         }
         if request.counts_words:
-            tokenizing = from_counts(request, survey.words)
+            text_encoder = word_encoder(request, scan.words)
         known = {fold(name): names for name, names in like.classes.items()} if like else {}
         if self.media and not self.transform:
             known.setdefault(LABEL, self.media.classes)
         classes = {
-            plan.name: known.get(key) or _classes(plan, survey.summaries[key].classes)
+            plan.name: known.get(key) or _classes(plan, scan.summaries[key].classes)
             for key, plan in plans.items()
             if plan.is_class
         }
-        encoder = Encoder(plans, request, tokenizing, classes)
+        encoder = Encoder(plans, request, text_encoder, classes)
         groups, strata = (
-            _codes(plans[fold(name)], survey, classes) if name and self.layout.split else None
+            _codes(plans[fold(name)], scan, classes) if name and self.layout.split else None
             for name in (request.encoding.group, request.encoding.stratify)
         )
-        splitter = Splitter(self.layout.split, survey.rows, self.layout.seed, groups, strata)
-        writer = CorpusWriter(staging.corpus, self.layout, splitter)
+        splitter = Splitter(self.layout.split, scan.rows, self.layout.seed, groups, strata)
+        writer = CorpusWriter(work.corpus, self.layout, splitter)
         if writer.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
-        self._write(inputs, encoder, writer, staging.scratch)
-        if is_whole and writer.rows != survey.rows:
+        self._write(inputs, encoder, writer, work.scratch)
+        if is_whole and writer.rows != scan.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
             )
@@ -138,10 +156,12 @@ class Pipeline:
                 counted(writer.unanswered, "row"),
             )
         writer.finish()
-        self._saved(plans, tokenizing, classes).write(staging.corpus, list(self.layout.split))
+        self._saved(plans, text_encoder, classes).write(work.corpus, list(self.layout.split))
         return dict(writer.truncated)
 
-    def _write(self, inputs: Rows, encoder: Encoder, writer: CorpusWriter, scratch: Path) -> None:
+    def _write(
+        self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter, scratch: Path
+    ) -> None:
         with ExitStack() as stack:
             bar = stack.enter_context(self._bar("writing", inputs.nbytes))
             chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
@@ -156,9 +176,9 @@ class Pipeline:
                         bar = stack.enter_context(self._bar("shuffling", writer.rows, " rows"))
                     bar.update(table.num_rows)
 
-    def _survey(self, inputs: Rows) -> tuple[Survey, bool]:
+    def _scan(self, inputs: InputRows) -> tuple[InputScan, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
-        request, survey = self.request, Survey(self.request)
+        request, scan = self.request, InputScan(self.request)
         is_whole = bool(
             request.counts_words or request.classes or self.layout.split or not inputs.is_lines
         )
@@ -166,13 +186,13 @@ class Pipeline:
             counted_in = request.encoded if request.counts_words else ()
             needed = frozenset({*request.split_by, *request.classes, *counted_in})
             parses = inputs.read(replace(request.reading, needed=needed), bar.update)
-            for summary in self.threads.map(survey.summarize, parses):
-                survey.add(summary)
-                if survey.rows and not is_whole:
+            for summary in self.threads.map(scan.summarize, parses):
+                scan.add(summary)
+                if scan.rows and not is_whole:
                     break
-        if not survey.rows or not survey.summaries:
+        if not scan.rows or not scan.summaries:
             names = listing(inputs.names)
-            if isinstance(inputs, Transformed) and inputs.dropped and not survey.rows:
+            if isinstance(inputs, TransformedRows) and inputs.dropped and not scan.rows:
                 raise DataError(
                     f"the transform returned None for every record of {names}, which drops it; "
                     "return the records that are to be kept"
@@ -180,14 +200,14 @@ class Pipeline:
             raise DataError(
                 f"there are no rows of data in {names}; check that it is the right file"
             )
-        request.check_found(survey.summaries)
-        return survey, is_whole
+        request.check_found(scan.summaries)
+        return scan, is_whole
 
     def _bar(self, label: str, total: int, unit: str = "B") -> Any:
         return progress_bar(label, total, unit, self.progress)
 
-    def _saved_names(self, tokenizing: Tokenizing | None) -> list[str]:
-        tokenizer = tokenizing and tokenizing.tokenizer
+    def _saved_names(self, text_encoder: TextEncoder | None) -> list[str]:
+        tokenizer = text_encoder and text_encoder.tokenizer
         is_written = {
             saved.RECORD: True,
             saved.VOCABULARY: self.request.counts_words or isinstance(tokenizer, Words),
@@ -199,25 +219,25 @@ class Pipeline:
     def _saved(
         self,
         plans: dict[str, FieldPlan],
-        tokenizing: Tokenizing | None,
+        text_encoder: TextEncoder | None,
         classes: dict[str, list[str]],
-    ) -> saved.Saved:
-        encoding, tokenizer = self.request.encoding, tokenizing and tokenizing.tokenizer
+    ) -> saved.SavedSettings:
+        encoding, tokenizer = self.request.encoding, text_encoder and text_encoder.tokenizer
         types = {plan.name: _type_name(plan) for plan in plans.values() if not plan.is_class}
-        return saved.Saved(
+        return saved.SavedSettings(
             replace(
                 encoding,
                 tokenizer=(encoding.tokenizer or "words") if tokenizer else None,
                 types={name: kind for name, kind in types.items() if kind},
-                eos=tokenizing.end if tokenizing else None,
+                eos=text_encoder.end if text_encoder else None,
             ),
             tokenizer.vocabulary if isinstance(tokenizer, Words) else None,
             classes,
             tokenizer.json if isinstance(tokenizer, Pretrained) else None,
-            tokenizing.template if tokenizing else None,
+            text_encoder.template if text_encoder else None,
         )
 
-    def _identity(self, groups: Any, names: list[str], ready: Tokenizing | None) -> str:
+    def _identity(self, groups: Any, names: list[str], ready: TextEncoder | None) -> str:
         """Equal for two runs that would write the same corpus."""
         request, pretrained = self.request, getattr(ready and ready.tokenizer, "json", None)
         job = groups, list(map(stamp, names)), request.reading, request.encoding, request.like
@@ -226,10 +246,12 @@ class Pipeline:
             # Nothing tells whether a function is still the same.
             unique = self.transform and uuid4()
             text += ascii((added, ready and (ready.end, ready.template), unique))
+        for name, stored in _STORED_NAMES.items():
+            text = text.replace(name, stored)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _result(
-        self, ready: Tokenizing | None, truncated: dict[str, int], dropped: int = 0
+        self, ready: TextEncoder | None, truncated: dict[str, int], dropped: int = 0
     ) -> Prepared:
         manifests = {
             name: list((read_manifest(self.out / name) or {}).values())
@@ -257,11 +279,11 @@ def _classes(plan: FieldPlan, seen: set[str]) -> list[str]:
     return in_order(plan.name, seen if plan.fill is None else seen | {clean(str(plan.fill))})
 
 
-def _codes(plan: FieldPlan, survey: Survey, classes: dict[str, list[str]]) -> Ints:
+def _codes(plan: FieldPlan, scan: InputScan, classes: dict[str, list[str]]) -> Ints:
     """A number for each row's value of a field that --stratify or --group names."""
     convert = Labels(classes[plan.name]).encode if plan.is_class else plan.column
     try:
-        parts = [convert(plan.typed(values)) for values in survey.kept[fold(plan.name)]]
+        parts = [convert(plan.typed(values)) for values in scan.kept[fold(plan.name)]]
     except DataError as error:
         raise DataError(f"field {plan.name!r}: {error}") from None
     return value_codes(plan.name, parts)

@@ -7,17 +7,22 @@ from typing import TypeVar
 
 from shardloader.errors import ConfigError
 from shardloader.prep.read.chunk import Chunk, listing
-from shardloader.prep.saved import Saved
-from shardloader.prep.settings import Encoding, Reading, fold
+from shardloader.prep.saved import SavedSettings
+from shardloader.prep.settings import EncodeSettings, ReadSettings, fold
 
 T = TypeVar("T")
 
 
-class Request:
+class PrepRequest:
     """Its mappings and sets are keyed by folded names."""
 
     def __init__(
-        self, reading: Reading, asked: Encoding, like: Saved | None, splits: bool, label: str | None
+        self,
+        reading: ReadSettings,
+        asked: EncodeSettings,
+        like: SavedSettings | None,
+        splits: bool,
+        label: str | None,
     ) -> None:
         """`label` is a field that the input itself says is one of classes."""
         encoding = _joined(asked, like.encoding) if like else asked
@@ -96,7 +101,7 @@ def _by_key(values: Mapping[str, T]) -> dict[str, T]:
     return {fold(name): value for name, value in values.items()}
 
 
-def _check_tokenizer(asked: Encoding, encoding: Encoding) -> None:
+def _check_tokenizer(asked: EncodeSettings, encoding: EncodeSettings) -> None:
     has_options = asked.tokenizer or asked.vocab_size or asked.keep_text or asked.eos is not None
     if has_options and not (encoding.tokenize or encoding.masked):
         raise ConfigError(
@@ -112,7 +117,7 @@ def _check_tokenizer(asked: Encoding, encoding: Encoding) -> None:
         )
 
 
-def _joined(asked: Encoding, saved: Encoding) -> Encoding:
+def _joined(asked: EncodeSettings, saved: EncodeSettings) -> EncodeSettings:
     if saved.tokenizer and (asked.vocab_size or asked.tokenizer not in (None, saved.tokenizer)):
         raise ConfigError(
             f"--like reuses the tokenizer {saved.tokenizer!r} and its vocabulary; "

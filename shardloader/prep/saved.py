@@ -7,7 +7,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.prep.settings import Encoding
+from shardloader.prep.settings import EncodeSettings
 
 VERSION = 2  # of prep.json; a file that uses nothing new is still written as version 1
 RECORD, VOCABULARY, CLASSES, TOKENIZER = "prep.json", "vocab.json", "classes.json", "tokenizer.json"
@@ -21,10 +21,10 @@ class ChatTemplate:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedSettings:
     """`encoding.types` holds every field's type, so that a test set gets the same ones."""
 
-    encoding: Encoding
+    encoding: EncodeSettings
     vocabulary: list[str] | None = None
     classes: dict[str, list[str]] = field(default_factory=dict)
     tokenizer: str | None = None  # the content of a tokenizer.json
@@ -47,7 +47,7 @@ class Saved:
         _write(folder / RECORD, VERSION if added else 1, **record)
 
 
-def read_saved(like: Path) -> Saved:
+def read_saved(like: Path) -> SavedSettings:
     """From a prepared folder, or from one of its splits."""
     folder = like if (like / RECORD).is_file() or not like.is_dir() else like.resolve().parent
     if not (folder / RECORD).is_file():
@@ -57,8 +57,8 @@ def read_saved(like: Path) -> Saved:
     try:
         record = _read(folder / RECORD)
         files = record["files"]
-        saved = Saved(
-            Encoding(**record["encoding"]),
+        saved = SavedSettings(
+            EncodeSettings(**record["encoding"]),
             _strings(_read(folder / VOCABULARY)["tokens"]) if VOCABULARY in files else None,
             _read(folder / CLASSES)["classes"] if CLASSES in files else {},
             (folder / TOKENIZER).read_text("utf-8") if TOKENIZER in files else None,

@@ -16,7 +16,7 @@ from shardloader.errors import ConfigError
 INPUT_FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "npy", "npz")
 OUTPUT_FORMATS = ("npz", "parquet")
 Transform = Callable[[dict[str, Any]], Mapping[str, Any] | None]
-T = TypeVar("T", "Reading", "Encoding", "Layout")
+T = TypeVar("T", "ReadSettings", "EncodeSettings", "WriteSettings")
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -82,7 +82,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadSettings:
     """How input files are parsed. None means "work it out from the file"."""
 
     input_format: str | None = None
@@ -130,7 +130,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodeSettings:
     """How parsed fields become stored ones."""
 
     tokenize: dict[str, str] = field(default_factory=dict)
@@ -183,7 +183,7 @@ class Encoding:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WriteSettings:
     """How rows are spread over folders and files."""
 
     format: str = "npz"

@@ -21,7 +21,7 @@ from shardloader.formats.tokens import describe_tokens, read_tokens
 from shardloader.formats.write.npz import write_npz
 from shardloader.formats.write.writer import ShardWriter
 from shardloader.memory import file_origin, recording_files
-from shardloader.prep.checking import verify
+from shardloader.prep.manifests import verify
 
 VALUES = np.arange(40_000)
 NOISE = np.random.default_rng(0).integers(0, 2**62, 400_000)

@@ -19,7 +19,7 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.arrow.columns import arrow_errors
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.tables import write_parquet
-from shardloader.prep.checking import index
+from shardloader.prep.manifests import index
 
 SUFFIXES = pytest.mark.parametrize("suffix", ["parquet", "arrow", "arrows"])
 MANY = 70  # more shards than are described at once

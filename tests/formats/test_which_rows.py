@@ -11,7 +11,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.errors import ConfigError, DataError
-from shardloader.prep.checking import index
+from shardloader.prep.manifests import index
 
 
 @pytest.fixture

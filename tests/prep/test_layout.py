@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from shardloader import prepare
 from shardloader.formats.manifest import read_manifest
 from shardloader.prep.read import chunk
-from shardloader.prep.write import shuffling
-from shardloader.prep.write.splitting import Splitter
+from shardloader.prep.write import shuffle
+from shardloader.prep.write.splitter import Splitter
 
 NUMBERS = "n,text\n" + "".join(f"{n},{'x' * (n % 9)}y\n" for n in range(1000))
 
@@ -41,8 +41,8 @@ def test_a_shuffle_on_disk_equals_one_in_memory_and_mixes_all_shards(rows_of, mo
     assert rows_of("a.csv", NUMBERS, shuffle=True, seed=1) != found
 
     monkeypatch.setattr(chunk, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(shuffling, "MEMORY_BYTES", 800)  # some piles must be dealt again
-    monkeypatch.setattr(shuffling, "_DEAL_BYTES", 20_000)
+    monkeypatch.setattr(shuffle, "MEMORY_BYTES", 800)  # some buckets must be divided again
+    monkeypatch.setattr(shuffle, "_PARTITION_BYTES", 20_000)
     assert rows_of("a.csv", NUMBERS, shuffle=True, workers=3) == found
 
 

@@ -13,11 +13,11 @@ from shardloader.columns import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
-from shardloader.prep.encode.joining import append, join_prompts
-from shardloader.prep.encode.packing import pack
-from shardloader.prep.encode.tokenizing import Tokenizing
+from shardloader.prep.encode.packed_rows import pack
+from shardloader.prep.encode.text_encoder import TextEncoder
+from shardloader.prep.encode.token_rows import append, join_prompts
 from shardloader.prep.read.chunk import Chunk, first_failure
-from shardloader.prep.request import Request
+from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ IDS, LOSS_MASK = "ids", "loss_mask"
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedChunk:
     table: pa.Table  # packed
     schema: dict[str, FieldType]
     truncated: Counter[str]
@@ -34,7 +34,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _OutputFields:
     """One or more stored fields that are made together."""
 
     names: tuple[str, ...]
@@ -46,30 +46,30 @@ class Encoder:
     def __init__(
         self,
         plans: dict[str, FieldPlan],
-        request: Request,
-        tokenizing: Tokenizing | None,
+        request: PrepRequest,
+        text_encoder: TextEncoder | None,
         classes: dict[str, list[str]],
     ) -> None:
         self._max_length = request.encoding.max_length
-        self._outputs: list[_Output] = []
-        if tokenizing and request.masked:
+        self._outputs: list[_OutputFields] = []
+        if text_encoder and request.masked:
             sources = [plans[key] for key in request.masked]
             make = (
-                partial(_chat, tokenizing, sources, request.encoding.max_length)
-                if tokenizing.chats
-                else partial(_prompt, tokenizing, sources)
+                partial(_chat, text_encoder, sources, request.encoding.max_length)
+                if text_encoder.chats
+                else partial(_prompt, text_encoder, sources)
             )
-            self._outputs.append(_Output((IDS, LOSS_MASK), make, tokenizing.closing_masked))
+            self._outputs.append(_OutputFields((IDS, LOSS_MASK), make, text_encoder.closing_masked))
         self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
             if plan.is_class:
                 self._add(plan.name, plan, Labels(classes[plan.name]).encode)
             elif key not in request.encoded or request.encoding.keep_text:
                 self._add(plan.name, plan, plan.column)
-            if tokenizing and key in request.tokenize:
+            if text_encoder and key in request.tokenize:
                 same = fold(request.tokenize[key]) == key
                 name = plan.name if same else request.tokenize[key]
-                self._add(name, plan, tokenizing.encode, tokenizing.closing)
+                self._add(name, plan, text_encoder.encode, text_encoder.closing)
 
     def _add(
         self, name: str, plan: FieldPlan, convert: Callable[[Any], Column], closing: int = 0
@@ -85,10 +85,10 @@ class Encoder:
                 "--tokenize FIELD:OUT"
             )
         self._outputs.append(
-            _Output((name,), lambda chunk: (_made(plan, convert, chunk),), closing)
+            _OutputFields((name,), lambda chunk: (_converted(plan, convert, chunk),), closing)
         )
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def encode(self, chunk: Chunk) -> EncodedChunk:
         """Runs in any thread."""
         columns, truncated = {}, Counter[str]()
         for output in self._outputs:
@@ -105,26 +105,28 @@ class Encoder:
                 "--tokenize FIELD, or leave it out"
             )
         unanswered = _unanswered(columns[LOSS_MASK], self._masked.closing) if self._masked else 0
-        return Encoded(pack(columns), schema, truncated, unanswered, chunk.locate)
+        return EncodedChunk(pack(columns), schema, truncated, unanswered, chunk.locate)
 
 
 def _prompt(
-    tokenizing: Tokenizing, sources: list[FieldPlan], chunk: Chunk
+    text_encoder: TextEncoder, sources: list[FieldPlan], chunk: Chunk
 ) -> tuple[RaggedColumn, RaggedColumn]:
     prompt, completion = sources
-    prompts = _made(prompt, tokenizing.tokenizer.encode, chunk)
-    return join_prompts(tokenizing.tokenizer, prompts, _made(completion, tokenizing.encode, chunk))
+    prompts = _converted(prompt, text_encoder.tokenizer.encode, chunk)
+    return join_prompts(
+        text_encoder.tokenizer, prompts, _converted(completion, text_encoder.encode, chunk)
+    )
 
 
 def _chat(
-    tokenizing: Tokenizing, sources: list[FieldPlan], limit: int | None, chunk: Chunk
+    text_encoder: TextEncoder, sources: list[FieldPlan], limit: int | None, chunk: Chunk
 ) -> tuple[RaggedColumn, RaggedColumn]:
-    assert tokenizing.chats
-    ids, mask = _made(sources[0], tokenizing.chats.encode, chunk)
-    if tokenizing.end is None:
+    assert text_encoder.chats
+    ids, mask = _converted(sources[0], text_encoder.chats.encode, chunk)
+    if text_encoder.end is None:
         return ids, mask
-    lacking = ids.values[ids.offsets[1:] - 1] != tokenizing.end
-    ids, mask = append(ids, tokenizing.end, lacking), append(mask, 1, lacking)
+    lacking = ids.values[ids.offsets[1:] - 1] != text_encoder.end
+    ids, mask = append(ids, text_encoder.end, lacking), append(mask, 1, lacking)
     if limit:
         # A cut moves the end token forward, and it must not count in the middle of a question.
         cut = mask.lengths() > limit
@@ -132,7 +134,7 @@ def _chat(
     return ids, mask
 
 
-def _made(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
+def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
     """A field's typed values, converted; or an error with the place of the first row at fault."""
     values = chunk.values_of(fold(plan.name))
     try:

@@ -12,11 +12,11 @@ from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, ca
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.tables import columns_from_arrow
 from shardloader.prep.encode.classes import is_list
-from shardloader.prep.encode.survey import FieldSummary
+from shardloader.prep.encode.scan import FieldSummary
 from shardloader.prep.read.chunk import TEXT, is_blank, no_value, shown
 from shardloader.prep.read.csv.cells import parse_cells
 from shardloader.prep.read.records import as_json
-from shardloader.prep.request import Request
+from shardloader.prep.request import PrepRequest
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class FieldPlan:
 
 
 def plan_field(
-    key: str, summary: FieldSummary, request: Request, all_cells: Counter[str]
+    key: str, summary: FieldSummary, request: PrepRequest, all_cells: Counter[str]
 ) -> FieldPlan:
     name = request.spelled(summary.name)
     chosen, fill = request.types.get(key), request.fill.get(key)

@@ -19,17 +19,17 @@ from shardloader.formats.shards import describe, read
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
 from shardloader.prep.read.text import InputFile
-from shardloader.prep.settings import Reading
+from shardloader.prep.settings import ReadSettings
 
 
-def read_table(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_table(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
     """A Parquet or an Arrow file."""
     batches = _parquet_batches if source.format == "parquet" else _arrow_batches
     with open(source.path, "rb") as file:
         yield from _read_batches(source, reading, batches(file, reading, advance))
 
 
-def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
+def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
     # With a buffer, pages are read as they are needed and a huge row group is never whole.
     parquet = pyarrow.parquet.ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
@@ -52,7 +52,7 @@ def _parquet_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iter
             )
 
 
-def _check_int96(file: BinaryIO, parquet: Any, reading: Reading) -> None:
+def _check_int96(file: BinaryIO, parquet: Any, reading: ReadSettings) -> None:
     paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
     for path in paths:
         if reading.wants(path):
@@ -61,7 +61,7 @@ def _check_int96(file: BinaryIO, parquet: Any, reading: Reading) -> None:
                 raise OverflowError(path)
 
 
-def _arrow_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterator[Any]:
+def _arrow_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
     if is_file:
@@ -76,7 +76,9 @@ def _arrow_batches(file: BinaryIO, reading: Reading, advance: Advance) -> Iterat
         yield batch
 
 
-def _read_batches(source: InputFile, reading: Reading, batches: Iterator[Any]) -> Iterator[Parse]:
+def _read_batches(
+    source: InputFile, reading: ReadSettings, batches: Iterator[Any]
+) -> Iterator[Parse]:
     first = 0
     try:
         for batch in batches:
@@ -111,7 +113,7 @@ def _decode_names(fields: Any) -> None:
             _decode_names(field.type)
 
 
-def read_numpy(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_numpy(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
     options = ReadOptions(allow_pickle=reading.allow_pickle)
     try:
         names = tuple(describe(source.path, options).schema)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shardloader.columns import Column
 from shardloader.errors import DataError
 from shardloader.formats.tables import columns_from_arrow
-from shardloader.prep.settings import Reading, fold
+from shardloader.prep.settings import ReadSettings, fold
 
 TEXT = pa.large_string()
 CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard
@@ -38,7 +38,7 @@ Parse = Callable[[], Chunk]
 Advance = Callable[[int], object]  # told how many more bytes of the file have been read
 
 
-class Rows(Protocol):
+class InputRows(Protocol):
     """Input that can be read more than once."""
 
     @property
@@ -52,10 +52,10 @@ class Rows(Protocol):
     def is_lines(self) -> bool:
         """Whether it is plain text, so that its first chunk tells its fields."""
 
-    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]: ...
+    def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]: ...
 
 
-def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: Reading) -> Chunk:
+def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: ReadSettings) -> Chunk:
     """The chosen fields of a table, with structs as dotted names and dictionaries decoded."""
     while not reading.as_records and any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
@@ -111,10 +111,10 @@ def _merge(a: pa.Array, b: pa.Array, names: Iterable[str], locate: Callable[[int
             return pc.coalesce(a, b)
         except pa.ArrowNotImplementedError:
             both = 0
-    raise same_but_for_case(locate(both), names)
+    raise case_clash(locate(both), names)
 
 
-def same_but_for_case(place: str, names: Iterable[str]) -> DataError:
+def case_clash(place: str, names: Iterable[str]) -> DataError:
     return DataError(
         f"{place}: the fields {listing(names)} differ only in letter case or spaces; "
         "rename one, or choose others with --fields"

@@ -24,11 +24,10 @@ from shardloader.formats.storage.listing import (
 from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.storage.remote import is_http
 from shardloader.prep import saved
-from shardloader.prep.read.aligned import read_aligned
 from shardloader.prep.read.chunk import Advance, Parse, listing
-from shardloader.prep.read.dispatch import read_file
+from shardloader.prep.read.files import read_aligned, read_file
 from shardloader.prep.read.text import InputFile, opener_of, read_bytes
-from shardloader.prep.settings import INPUT_FORMATS, Reading
+from shardloader.prep.settings import INPUT_FORMATS, ReadSettings
 
 _BY_SUFFIX = {name: name for name in INPUT_FORMATS} | {
     "txt": "text",
@@ -90,7 +89,7 @@ class Inputs:
     def nbytes(self) -> int:
         return sum(os.path.getsize(source.path) for source in self.sources)
 
-    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
         for group in self.groups:
             if "" in group:
                 yield from read_file(group[""], reading, advance)

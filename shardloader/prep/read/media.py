@@ -25,7 +25,7 @@ from shardloader.prep.media_types import DECODABLE
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse
 from shardloader.prep.read.inputs import list_inputs, stamp
-from shardloader.prep.settings import Reading
+from shardloader.prep.settings import ReadSettings
 from shardloader.sources.files import Files
 
 LABEL = "label"
@@ -113,7 +113,7 @@ class MediaFiles:
                 digest.update(ascii(stamp(files.origin(row))).encode())
         return digest.hexdigest()
 
-    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
         for files, rows in self._parts:
             step = max(chunk.CHUNK_BYTES // max(files.mean_bytes, 1024), 1)
             for start in range(0, len(rows), step):
@@ -140,7 +140,7 @@ class MediaFiles:
             if name in folders or not any(out.resolve().is_relative_to(r / name) for r in roots)
         ]
 
-    def _parse(self, files: FileColumn, rows: list[int], reading: Reading) -> Chunk:
+    def _parse(self, files: FileColumn, rows: list[int], reading: ReadSettings) -> Chunk:
         def locate(row: int) -> str:
             return redacted(files.origin(rows[row]))
 

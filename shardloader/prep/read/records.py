@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Chunk, chunk_of, first_failure, no_value, shown
-from shardloader.prep.settings import Reading, fold
+from shardloader.prep.settings import ReadSettings, fold
 
 CELLS_A_BYTE = 4  # a table has a cell for each key in each record, whether that has the key or not
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def chunk_of_records(
-    nested: list[Any], locate: Callable[[int], str], reading: Reading, nbytes: int
+    nested: list[Any], locate: Callable[[int], str], reading: ReadSettings, nbytes: int
 ) -> Chunk:
     """Nested objects get dotted names. The table is bounded by `nbytes`, the input's size."""
     as_text = {key: reading.needs(key) for key in map(fold, reading.as_text)}
@@ -29,7 +29,7 @@ def chunk_of_records(
     for name in wanted:
         if not _fits(name):
             row = next(row for row, record in enumerate(records) if name in record)
-            raise _half_a_pair(locate(row), f"the name {name!r}")
+            raise _lone_surrogate(locate(row), f"the name {name!r}")
     columns = {
         name: _column(name, [record.get(name) for record in records], locate) for name in wanted
     }
@@ -40,7 +40,7 @@ def chunk_of_records(
 def _check_gaps(
     records: list[dict[str, Any]],
     counts: dict[str, int],
-    reading: Reading,
+    reading: ReadSettings,
     locate: Callable[[int], str],
 ) -> None:
     """Refuse a key that most records lack, before a table of nulls is built for many such keys."""
@@ -95,7 +95,7 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
         row, _ = first_failure(_convert, values, CONVERSION_ERRORS)
     value = values[row]
     if isinstance(value, str) and not _fits(value):
-        raise _half_a_pair(locate(row), f"field {name!r}")
+        raise _lone_surrogate(locate(row), f"field {name!r}")
     earlier = next((v for v in values[:row] if v is not None), None)
     clash = (
         f"which fits no {'64-bit' if isinstance(value, int | list) else 'stored'} type"
@@ -114,7 +114,7 @@ def _holds_records(items: list[Any]) -> bool:
     return dict in kinds
 
 
-def _half_a_pair(place: str, what: str) -> DataError:
+def _lone_surrogate(place: str, what: str) -> DataError:
     return DataError(
         f"{place}: {what} holds half of a surrogate pair, which is no character; "
         "mend the \\u escape"

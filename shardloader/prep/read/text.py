@@ -1,4 +1,4 @@
-"""Any text file as blocks of whole lines in UTF-8, with LF line ends."""
+"""Text files of any encoding as blocks of whole lines in UTF-8, and as one row a line."""
 
 import codecs
 import logging
@@ -6,16 +6,19 @@ import lzma
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardloader.errors import DataError
 from shardloader.formats.compression import MAGIC_BYTES, decompressor
 from shardloader.prep.read import chunk
-from shardloader.prep.read.chunk import Advance
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank
+from shardloader.prep.settings import ReadSettings
 
 RECORD_LIMIT = 64 << 20  # an open quote or a file without line ends must not fill the memory
 
@@ -36,14 +39,14 @@ class InputFile:
 
 
 @dataclass(frozen=True)
-class Lines:
+class LineBlock:
     """Whole lines of a file, as they are handed to one thread."""
 
     data: bytes  # ends with a line end
     line: int  # the number of its first line, from 1
 
-    def after(self, position: int) -> "Lines":
-        return Lines(self.data[position:], self.line_at(position))
+    def after(self, position: int) -> "LineBlock":
+        return LineBlock(self.data[position:], self.line_at(position))
 
     def line_at(self, position: int) -> int:
         return self.line + int(
@@ -104,7 +107,7 @@ def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iter
         ) from None
 
 
-def read_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[Lines]:
+def read_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[LineBlock]:
     """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
     for text in read_text(source, encoding, advance):
@@ -113,12 +116,12 @@ def read_blocks(source: InputFile, encoding: str | None, advance: Advance) -> It
             end = b"\n" if b"\n" in rest else b"\r" if b"\r" in rest.rstrip(b"\r") else b""
         cut = rest.rfind(end) + 1 if end else 0
         if cut:
-            block = Lines(_clean(rest[:cut], end), line)
+            block = LineBlock(_clean(rest[:cut], end), line)
             line, rest = block.line_at(len(block.data)), rest[cut:]
             yield block
         check_size(source, line, len(rest), "check that it is a text file with one row a line")
     if rest:
-        yield Lines(_clean(rest + (end or b"\n"), end), line)
+        yield LineBlock(_clean(rest + (end or b"\n"), end), line)
 
 
 def check_size(source: InputFile, line: int, size: int, advice: str) -> None:
@@ -164,3 +167,29 @@ def _clean(data: bytes, end: bytes) -> bytes:
     if codecs.BOM_UTF8[0] in data:  # a quick look first; files joined with `cat` keep their marks
         data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
     return data
+
+
+def read_lines(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
+    for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
+        yield partial(_parse_lines, source, block, reading.keep_blank)
+
+
+def skip_lines(blocks: Iterator[LineBlock], count: int | None) -> Iterator[LineBlock]:
+    for block in blocks:
+        left = (count or 0) - block.line + 1
+        if left > 0:
+            block = block.after(len(block.data) - len(block.data.split(b"\n", left)[-1]))
+        if block.data:
+            yield block
+
+
+def _parse_lines(source: InputFile, block: LineBlock, keep_blank: bool) -> Chunk:
+    whole = pa.array([block.data[:-1]], pa.large_binary()).view(pa.large_string())
+    lines = pc.split_pattern(whole, "\n").flatten()
+    numbers = np.arange(block.line, block.line + len(lines))
+    if not keep_blank:
+        kept = pc.invert(is_blank(lines))
+        lines, numbers = lines.filter(kept), numbers[kept.to_numpy(zero_copy_only=False)]
+    return Chunk(
+        {"text": lines}, len(lines), lambda row: f"{source.name}: line {numbers[row]}", ("text",)
+    )

@@ -1,4 +1,4 @@
-"""The second pass: encode the chunks, and write each split's shards."""
+"""The second pass: encodes the chunks, and cuts each split's rows into shard files."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,18 +11,22 @@ from numpy.typing import NDArray
 
 from shardloader.columns import FieldType, Ints
 from shardloader.errors import DataError
-from shardloader.prep.encode.encoder import Encoded, Encoder
+from shardloader.formats.info import ShardInfo
+from shardloader.formats.manifest import write_manifest
+from shardloader.formats.tables import write_parquet
+from shardloader.formats.write.npz import describe_written, write_npz
+from shardloader.prep.encode.encoder import EncodedChunk, Encoder
+from shardloader.prep.encode.packed_rows import row_bytes, unpack
 from shardloader.prep.read.chunk import Chunk
-from shardloader.prep.running import Threads
-from shardloader.prep.settings import Layout
-from shardloader.prep.write.sharding import FolderWriter
-from shardloader.prep.write.splitting import Splitter
+from shardloader.prep.settings import WriteSettings
+from shardloader.prep.threads import Threads
+from shardloader.prep.write.splitter import Splitter
 
 
 class CorpusWriter:
-    def __init__(self, folder: Path, layout: Layout, splitter: Splitter) -> None:
+    def __init__(self, folder: Path, layout: WriteSettings, splitter: Splitter) -> None:
         self._splitter = splitter
-        self._shards = [FolderWriter(folder / name, layout) for name in splitter.names]
+        self._shards = [_SplitWriter(folder / name, layout) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
         self.rows = self.unanswered = 0
@@ -74,7 +78,56 @@ class CorpusWriter:
 
 def _encode(
     encoder: Encoder, chunk: Chunk, splits: Ints, wanted: NDArray[np.bool_]
-) -> tuple[Encoded, pa.Table]:
+) -> tuple[EncodedChunk, pa.Table]:
     encoded = encoder.encode(chunk)
     table = encoded.table.append_column("", pa.array(splits.astype(np.int32)))
     return encoded, table if wanted.all() else table.filter(wanted)
+
+
+class _SplitWriter:
+    """Where a shard ends depends only on its rows, so a resumed run writes the same files."""
+
+    def __init__(self, folder: Path, layout: WriteSettings) -> None:
+        self._folder, self._format = folder, layout.format
+        self._limit, self._in_bytes = layout.shard_limit()
+        self._held: list[pa.Table] = []
+        self._size = 0
+        self.written: dict[str, ShardInfo] = {}
+        while (path := self._next_path()).exists():  # from an interrupted run
+            self.written[path.name] = describe_written(path)
+
+    @property
+    def rows(self) -> int:
+        return sum(info.rows for info in self.written.values())
+
+    def add(self, table: pa.Table, schema: dict[str, FieldType]) -> None:
+        sizes = row_bytes(table, schema) if self._in_bytes else np.ones(table.num_rows, np.int64)
+        ends = np.cumsum(sizes) + self._size
+        start, base = 0, 0
+        while start < table.num_rows:
+            stop = int(np.searchsorted(ends, base + self._limit, side="right"))
+            if stop <= start and not self._held:
+                stop = start + 1  # a row larger than a shard is a shard of its own
+            if stop > start:
+                self._held.append(table.slice(start, stop - start))
+                self._size = int(ends[stop - 1]) - base
+                start = stop
+            if start < table.num_rows:
+                base += self._size
+                self._flush(schema)
+
+    def finish(self, schema: dict[str, FieldType]) -> None:
+        if self._held:
+            self._flush(schema)
+        write_manifest(self._folder, self.written)
+
+    def _next_path(self) -> Path:
+        return self._folder / f"shard-{len(self.written):05d}.{self._format}"
+
+    def _flush(self, schema: dict[str, FieldType]) -> None:
+        columns = unpack(pa.concat_tables(self._held), schema)
+        self._held, self._size = [], 0
+        pa.default_memory_pool().release_unused()  # or the pool creeps up over many shards
+        write = write_parquet if self._format == "parquet" else write_npz
+        path = self._next_path()
+        self.written[path.name] = write(path, columns)

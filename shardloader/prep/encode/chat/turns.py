@@ -21,7 +21,7 @@ _SPACE = re.compile(r"\s*")
 Spans = list[tuple[int, int]]
 
 
-class _Between(NamedTuple):
+class _Gap(NamedTuple):
     """The text between the contents of two messages."""
 
     text: str
@@ -90,7 +90,7 @@ class TurnFinder:
             at += len(content) + len(after.text)
         return spans if "".join(parts) == text else []
 
-    def _make_frame(self, roles: tuple[str, ...]) -> list[_Between]:
+    def _make_frame(self, roles: tuple[str, ...]) -> list[_Gap]:
         """The text round the contents of messages with these roles."""
         messages = [{"role": role, "content": chr(_NUMBERED + n)} for n, role in enumerate(roles)]
         try:
@@ -101,7 +101,7 @@ class TurnFinder:
         if re.findall(marks, text) != [message["content"] for message in messages]:
             return []
         return [
-            _Between(part, len(self._end_of(part)), len(self._lead) * part.endswith(self._lead))
+            _Gap(part, len(self._end_of(part)), len(self._lead) * part.endswith(self._lead))
             for part in re.split(marks, text)
         ]
 

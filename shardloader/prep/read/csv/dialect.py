@@ -13,8 +13,8 @@ from itertools import islice
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import listing
-from shardloader.prep.read.text import InputFile, Lines
-from shardloader.prep.settings import Reading
+from shardloader.prep.read.text import InputFile, LineBlock
+from shardloader.prep.settings import ReadSettings
 
 SAMPLE_RECORDS = 200
 _DELIMITERS = ",\t;|"
@@ -24,7 +24,7 @@ _OPEN = rb'"[^"]*+(?:""[^"]*+)*'
 
 
 @dataclass(frozen=True)
-class Record:
+class CsvRecord:
     line: int
     end: int  # the position after it in its block
     cells: list[str]
@@ -72,7 +72,7 @@ class Dialect:
         cells = re.findall(rb" *+(%s[\n%s])" % (self._cell, self._mark), data)
         return b"".join(cells)
 
-    def records(self, block: Lines) -> Iterator[Record]:
+    def records(self, block: LineBlock) -> Iterator[CsvRecord]:
         """The records of a block, up to the first that is not well formed. Slow."""
         pattern = re.compile(rb"(%s)([\n%s])" % (self._cell, self._mark))
         line, start, position, cells = block.line, 0, 0, []
@@ -82,22 +82,22 @@ class Dialect:
                 cell = cell.strip(" ")[1:-1].replace('""', '"')
             cells.append(cell)
             if match[2] == b"\n":
-                yield Record(line, position, cells)
+                yield CsvRecord(line, position, cells)
                 line += block.data.count(b"\n", start, position)
                 start, cells = position, []
 
-    def sample(self, block: Lines) -> list[Record]:
+    def sample(self, block: LineBlock) -> list[CsvRecord]:
         return list(islice(self.records(block), SAMPLE_RECORDS))
 
 
-def usual_width(records: list[Record]) -> tuple[int, int]:
+def usual_width(records: list[CsvRecord]) -> tuple[int, int]:
     """The commonest number of cells (the larger on a tie), and how many records have it."""
     widths = Counter(len(record.cells) for record in records if record.filled)
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
 
 
 def find_dialect(
-    source: InputFile, head: Lines, reading: Reading, delimiter: str | None
+    source: InputFile, head: LineBlock, reading: ReadSettings, delimiter: str | None
 ) -> Dialect:
     """The dialect in which most of the first records have the same number of cells."""
     usual = "\t" if source.format == "tsv" else ","
@@ -127,7 +127,7 @@ def find_dialect(
     return dialect
 
 
-def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:
+def _is_table(records: list[CsvRecord], even: int, may_have_title: bool) -> bool:
     """Whether these are several columns, and not one that holds the delimiter now and then."""
     first = next(n for n, record in enumerate(records) if len(record.cells) > 1)
     if first == 0:
@@ -136,7 +136,7 @@ def _is_table(records: list[Record], even: int, may_have_title: bool) -> bool:
     return may_have_title and (even >= alone or (alone == first and records[first].is_names))
 
 
-def _best_quoting(head: Lines, delimiter: str, quotes: bool | None) -> Dialect:
+def _best_quoting(head: LineBlock, delimiter: str, quotes: bool | None) -> Dialect:
     literal = Dialect(delimiter, quotes=False)
     lines = [line for line in literal.sample(head) if line.filled > 1]
     # Where every row has a delimiter inside quotes, the header is narrower than their lines.
@@ -155,6 +155,6 @@ def _best_quoting(head: Lines, delimiter: str, quotes: bool | None) -> Dialect:
     return quoted
 
 
-def _likely_header(lines: list[Record]) -> list[Record]:
+def _likely_header(lines: list[CsvRecord]) -> list[CsvRecord]:
     least = min((len(line.cells) for line in lines[1:]), default=0)
     return [line for line in lines if len(line.cells) >= least][:1]

@@ -4,13 +4,13 @@ import re
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import shown
-from shardloader.prep.read.csv.dialect import Record, usual_width
+from shardloader.prep.read.csv.dialect import CsvRecord, usual_width
 from shardloader.prep.read.text import InputFile
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def find_header(source: InputFile, records: list[Record]) -> Record:
+def find_header(source: InputFile, records: list[CsvRecord]) -> CsvRecord:
     """The header among the first records, of which at least one is not blank."""
     rows = [record for record in records if record.filled]
     width, _ = usual_width(records)
@@ -35,7 +35,7 @@ def find_header(source: InputFile, records: list[Record]) -> Record:
     return header
 
 
-def _names_all(record: Record, used: list[int]) -> bool:
+def _names_all(record: CsvRecord, used: list[int]) -> bool:
     # pandas leaves the name of its first column empty.
     named = used[1:] if len(used) > 1 and used[0] == 0 else used
     return all(record.cells[i].strip() for i in named) and not (
@@ -43,16 +43,18 @@ def _names_all(record: Record, used: list[int]) -> bool:
     )
 
 
-def _is_remark(record: Record) -> bool:
+def _is_remark(record: CsvRecord) -> bool:
     first = record.cells[0].strip()
     return first.startswith("# ") or first.endswith(":")
 
 
-def _is_title(record: Record) -> bool:
+def _is_title(record: CsvRecord) -> bool:
     return record.filled == 1 or _is_remark(record)
 
 
-def _below_two_part_title(source: InputFile, header: Record, records: list[Record]) -> Record:
+def _below_two_part_title(
+    source: InputFile, header: CsvRecord, records: list[CsvRecord]
+) -> CsvRecord:
     """A title with a comma has the width of a narrow table; the blank line below gives it away."""
     below = records[records.index(header) + 1 :]
     after = next((record for record in below if record.filled), None)
@@ -67,7 +69,7 @@ def _below_two_part_title(source: InputFile, header: Record, records: list[Recor
     raise _two_headers(source, header, after)
 
 
-def _two_headers(source: InputFile, upper: Record, lower: Record) -> DataError:
+def _two_headers(source: InputFile, upper: CsvRecord, lower: CsvRecord) -> DataError:
     return DataError(
         f"{source.name}: the header could be line {upper.line} ({shown(upper.cells)}) or line "
         f"{lower.line} ({shown(lower.cells)}); pass --skip-lines {upper.line - 1} or "
@@ -75,7 +77,7 @@ def _two_headers(source: InputFile, upper: Record, lower: Record) -> DataError:
     )
 
 
-def _check_is_not_data(source: InputFile, header: Record, body: list[Record]) -> None:
+def _check_is_not_data(source: InputFile, header: CsvRecord, body: list[CsvRecord]) -> None:
     cells = [cell.strip() for cell in header.cells]
     if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(header.filled))):
         return  # pandas numbers its unnamed columns

@@ -13,17 +13,23 @@ import pyarrow.csv
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
-from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, Dialect, Record, find_dialect
+from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
 from shardloader.prep.read.csv.header import find_header
-from shardloader.prep.read.lines import skip_lines
-from shardloader.prep.read.text import InputFile, Lines, arrow_buffer, check_size, read_blocks
-from shardloader.prep.settings import Reading, fold
+from shardloader.prep.read.text import (
+    InputFile,
+    LineBlock,
+    arrow_buffer,
+    check_size,
+    read_blocks,
+    skip_lines,
+)
+from shardloader.prep.settings import ReadSettings, fold
 
 _QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
 _TOTALS = re.compile(r"\s*((grand )?totals?|sum):? *\t[\s.,-]*\d[\s\d.,-]*", re.IGNORECASE)
 
 
-def read_delimited(source: InputFile, reading: Reading, advance: Advance) -> Iterator[Parse]:
+def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
     blocks = skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines)
     blocks = (replace(block, data=block.data.replace(b"\r", b"\n")) for block in blocks)
     head = _head(blocks)
@@ -53,26 +59,28 @@ def read_delimited(source: InputFile, reading: Reading, advance: Advance) -> Ite
                 f"{source.name}: line {found.line} is taken for the header, and what is above it "
                 f"({shown(title.cells)}) is left out; say where the header is with --skip-lines"
             )
-    table = _Table(source, reading, dialect, header, _field_names(source, header), warnings)
+    table = _TableParser(source, reading, dialect, header, _field_names(source, header), warnings)
     for block in chain([first], whole):
         if block.data:
             yield partial(table.parse, block)
 
 
-def _head(blocks: Iterator[Lines]) -> Lines:
+def _head(blocks: Iterator[LineBlock]) -> LineBlock:
     """Enough of the start to recognise the file by."""
-    head = next(blocks, Lines(b"", 1))
+    head = next(blocks, LineBlock(b"", 1))
     for block in islice(blocks, 8 if head.data.count(b"\n") < SAMPLE_RECORDS else 0):
         head = replace(head, data=head.data + block.data)
     return head
 
 
-def _whole_records(source: InputFile, dialect: Dialect, blocks: Iterator[Lines]) -> Iterator[Lines]:
+def _whole_records(
+    source: InputFile, dialect: Dialect, blocks: Iterator[LineBlock]
+) -> Iterator[LineBlock]:
     """Cut the blocks anew, so that none ends inside quotes."""
     rest = None
     for block in blocks:
         if rest is not None:
-            block = Lines(rest.data + block.data, rest.line)
+            block = LineBlock(rest.data + block.data, rest.line)
         cut = dialect.whole(block.data)
         rest = block.after(cut) if cut < len(block.data) else None
         if rest is not None and not dialect.is_open(rest.data):
@@ -81,7 +89,7 @@ def _whole_records(source: InputFile, dialect: Dialect, blocks: Iterator[Lines])
                 + _QUOTE_ADVICE
             )
         if cut:
-            yield Lines(block.data[:cut], block.line)
+            yield LineBlock(block.data[:cut], block.line)
         if rest is not None:
             check_size(source, rest.line, len(rest.data), "look for a quote that is never closed")
     if rest is not None:
@@ -109,15 +117,15 @@ def _may_number_rows(cells: pa.Array) -> bool:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _TableParser:
     source: InputFile
-    reading: Reading
+    reading: ReadSettings
     dialect: Dialect
     header: list[str]
     names: list[str]
     warnings: list[str]
 
-    def parse(self, block: Lines) -> Chunk:
+    def parse(self, block: LineBlock) -> Chunk:
         arrays, warnings = self._cells(block), list(self.warnings)
         if self.dialect.delimiter == "\t" and self.dialect.quotes and self.reading.quotes is None:
             warnings += self._check_lone_quotes(block, arrays)
@@ -152,7 +160,7 @@ class _Table:
             warnings.append(f"{locate(rows - 1)}: looks like a row of totals, and is kept as data")
         return Chunk(columns, rows, locate, names, self.dialect.delimiter, tuple(warnings))
 
-    def _check_lone_quotes(self, block: Lines, arrays: list[pa.Array]) -> list[str]:
+    def _check_lone_quotes(self, block: LineBlock, arrays: list[pa.Array]) -> list[str]:
         """Many TSV writers never quote, so two lone quotes may enclose what are whole rows."""
         if not any(pc.match_substring(array, "\n").true_count for array in arrays):
             return []
@@ -170,7 +178,7 @@ class _Table:
                 )
         return []
 
-    def _cells(self, block: Lines) -> list[pa.Array]:
+    def _cells(self, block: LineBlock) -> list[pa.Array]:
         data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
         keys = [str(column) for column in range(len(self.names))]
         try:
@@ -191,7 +199,7 @@ class _Table:
             return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
         return [column.combine_chunks() for column in table.columns]
 
-    def _fitted(self, record: Record) -> list[str]:
+    def _fitted(self, record: CsvRecord) -> list[str]:
         """The cells of a record of another width, if only trailing delimiters make it so."""
         width, cells = len(self.names), record.cells
         if any(cell.strip() for cell in cells[width:]) or any(self.names[len(cells) :]):
@@ -203,7 +211,7 @@ class _Table:
             )
         return (cells + [""] * width)[:width]
 
-    def _locate(self, block: Lines, row: int) -> str:
+    def _locate(self, block: LineBlock, row: int) -> str:
         records = (
             record
             for record in self.dialect.records(block)

@@ -16,7 +16,7 @@ import pyarrow.ipc
 from shardloader.ordering import derive_seed
 
 MEMORY_BYTES = 16 << 20
-_DEAL_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write
+_PARTITION_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write
 _BITS = 7  # 128 files are open at once
 
 
@@ -24,7 +24,7 @@ def shuffled(tables: Iterable[pa.Table], seed: int, scratch: Path) -> Iterator[p
     """All the rows, in an order that depends only on the seed and on their number."""
     generator = np.random.PCG64(derive_seed(seed, "shuffle"))
     keyed = (t.add_column(0, "", pa.array(generator.random_raw(t.num_rows))) for t in tables)
-    for table in _sorted(keyed, 64 - _BITS, scratch / "pile"):
+    for table in _sorted(keyed, 64 - _BITS, scratch / "bucket"):
         yield table.remove_column(0)
 
 
@@ -39,10 +39,10 @@ def _sorted(tables: Iterator[pa.Table], shift: int, stem: Path) -> Iterator[pa.T
         return
     del whole
     held.reverse()
-    for path in _deal(chain((held.pop() for _ in range(len(held))), tables), shift, stem):
+    for path in _partition(chain((held.pop() for _ in range(len(held))), tables), shift, stem):
         with open(path, "rb") as file:
-            pile = (pa.Table.from_batches([batch]) for batch in pyarrow.ipc.open_stream(file))
-            yield from _sorted(pile, shift - _BITS, path)
+            bucket = (pa.Table.from_batches([batch]) for batch in pyarrow.ipc.open_stream(file))
+            yield from _sorted(bucket, shift - _BITS, path)
         path.unlink()
 
 
@@ -54,19 +54,21 @@ def _gather(tables: Iterator[pa.Table], nbytes: int) -> list[pa.Table]:
     return held
 
 
-def _deal(tables: Iterator[pa.Table], shift: int, stem: Path) -> list[Path]:
-    paths = [stem.with_name(f"{stem.name}-{pile}") for pile in range(1 << _BITS)]
+def _partition(tables: Iterator[pa.Table], shift: int, stem: Path) -> list[Path]:
+    paths = [stem.with_name(f"{stem.name}-{bucket}") for bucket in range(1 << _BITS)]
     writers = {}
     with ExitStack() as stack:
-        while held := _gather(tables, _DEAL_BYTES):
+        while held := _gather(tables, _PARTITION_BYTES):
             table = pa.concat_tables(held)
-            piles = (table.column(0).to_numpy() >> np.uint64(shift)).astype(np.uint8) % len(paths)
-            table = table.take(np.argsort(piles, kind="stable")).combine_chunks()
+            buckets = (table.column(0).to_numpy() >> np.uint64(shift)).astype(np.uint8) % len(paths)
+            table = table.take(np.argsort(buckets, kind="stable")).combine_chunks()
             start = 0
-            for pile, count in zip(*np.unique(piles, return_counts=True), strict=True):
-                if pile not in writers:
-                    file = stack.enter_context(open(paths[pile], "wb"))
-                    writers[pile] = stack.enter_context(pyarrow.ipc.new_stream(file, table.schema))
-                writers[pile].write_table(table.slice(start, count))
+            for bucket, count in zip(*np.unique(buckets, return_counts=True), strict=True):
+                if bucket not in writers:
+                    file = stack.enter_context(open(paths[bucket], "wb"))
+                    writers[bucket] = stack.enter_context(
+                        pyarrow.ipc.new_stream(file, table.schema)
+                    )
+                writers[bucket].write_table(table.slice(start, count))
                 start += count
-    return [paths[pile] for pile in sorted(writers)]
+    return [paths[bucket] for bucket in sorted(writers)]

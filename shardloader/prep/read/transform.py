@@ -23,9 +23,9 @@ from shardloader.columns import Column, DenseColumn, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read import chunk as chunks
 from shardloader.prep.read.arrays import as_arrow
-from shardloader.prep.read.chunk import Advance, Chunk, Parse, Rows, shown
+from shardloader.prep.read.chunk import Advance, Chunk, InputRows, Parse, shown
 from shardloader.prep.read.records import chunk_of_records
-from shardloader.prep.settings import Reading, Transform, fold
+from shardloader.prep.settings import ReadSettings, Transform, fold
 
 Record = dict[str, Any]
 
@@ -54,12 +54,12 @@ def find_transform(transform: Transform | str) -> tuple[Transform, str]:
     return found, transform
 
 
-class Transformed:
+class TransformedRows:
     """The rows that the function made of other rows."""
 
     is_lines = False
 
-    def __init__(self, source: Rows, reading: Reading, path: Path) -> None:
+    def __init__(self, source: InputRows, reading: ReadSettings, path: Path) -> None:
         self.names, self.dropped = source.names, 0
         self._source, self._path = source, path
         self._reading = reading
@@ -82,7 +82,7 @@ class Transformed:
                 kept = np.array(list(results), np.int64)
                 pickle.dump((number, kept, made.columns, made.names, original.warnings), file)
 
-    def read(self, reading: Reading, advance: Advance) -> Iterator[Parse]:
+    def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
         with open(self._path, "rb") as file:
             while file.peek(1):
                 start = file.tell()
@@ -132,7 +132,7 @@ def _records(chunk: Chunk) -> list[Record]:
     return [dict(zip(chunk.columns, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _chunk_of_results(results: dict[int, Record], original: Chunk, reading: Reading) -> Chunk:
+def _chunk_of_results(results: dict[int, Record], original: Chunk, reading: ReadSettings) -> Chunk:
     rows, records = list(results), list(results.values())
     order = list(records[0]) if records else []
     as_text = set(map(fold, reading.as_text))

@@ -24,7 +24,7 @@ from shardloader.prep.saved import owned_names
 
 
 @dataclass(frozen=True)
-class Recognized:
+class SourceKind:
     """`shards` is empty if listing them fails. Whoever needs them lists them again."""
 
     kind: Literal["shards", "tokens", "files"]
@@ -34,30 +34,30 @@ class Recognized:
 
 def recognize(
     sources: Sequence[str], form: TokenFormat | None = None, files: bool = False
-) -> Recognized:
+) -> SourceKind:
     """`form` and `files` are what the user has said, if anything."""
     if files and form:
         raise ConfigError("--files takes each file as it is; leave out the flags for tokens")
     if files:
-        return Recognized("files")
+        return SourceKind("files")
     if form:
-        return Recognized("tokens", form=form)
+        return SourceKind("tokens", form=form)
     if all(map(_indexed_as_files, sources)):
-        return Recognized("files")
+        return SourceKind("files")
     try:
         shards = list_shards(sources)
     except ConfigError:
         return _without_shards(sources)
     except DataError:
-        return Recognized("shards")
+        return SourceKind("shards")
     if (entry := shards[0].as_tokens) and entry.flat:
         dtype, header_bytes, eos = entry.flat
         raw = not _describes_itself(shards[0].path, header_bytes)
         form = TokenFormat(eos, np.dtype(dtype), header_bytes) if raw else TokenFormat(eos)
-        return Recognized("tokens", shards, form)
+        return SourceKind("tokens", shards, form)
     if all(medium(shard.name) for shard in shards):
-        return Recognized("files")
-    return Recognized("tokens" if _is_llm_c(shards[0]) else "shards", shards)
+        return SourceKind("files")
+    return SourceKind("tokens" if _is_llm_c(shards[0]) else "shards", shards)
 
 
 def with_splits(sources: Sequence[str]) -> list[str]:
@@ -70,7 +70,7 @@ def with_splits(sources: Sequence[str]) -> list[str]:
     return found
 
 
-def listed_shards(sources: Sequence[str], found: Recognized) -> list[ShardFile]:
+def listed_shards(sources: Sequence[str], found: SourceKind) -> list[ShardFile]:
     if found.kind != "tokens":
         return found.shards or list_shards(sources)
     # As a folder of shards, it would have had only those token files that its manifest lists.
@@ -96,19 +96,19 @@ def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:
     return Counter(name[name.rfind(".") :].lower() if "." in name else "" for name in names)
 
 
-def _without_shards(sources: Sequence[str]) -> Recognized:
+def _without_shards(sources: Sequence[str]) -> SourceKind:
     with suppress(ConfigError, DataError):
         shards = list_shards(sources, TOKEN_SUFFIXES)
         if _is_llm_c(shards[0]):
-            return Recognized("tokens", shards)
+            return SourceKind("tokens", shards)
     with suppress(ConfigError, DataError):
         listings = list_files(sources)
         suffixes = suffix_counts(listings)
         nested = any(listing.tree.counts[1:].any() for listing in listings)
         holds_shards = any(s in (*SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)
         if not holds_shards and (nested or any(map(medium, suffixes))):
-            return Recognized("files")
-    return Recognized("shards")
+            return SourceKind("files")
+    return SourceKind("shards")
 
 
 def _indexed_as_files(source: str) -> bool:

@@ -28,15 +28,15 @@ from shardloader.formats.storage.remote import is_url, request
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import verify_files
-from shardloader.prep.recognition import (
-    Recognized,
+from shardloader.prep.source_kinds import (
+    SourceKind,
     listed_shards,
     recognize,
     with_split_folders,
     with_splits,
 )
-from shardloader.prep.running import map_with_progress
-from shardloader.prep.write.staging import is_shard
+from shardloader.prep.threads import map_with_progress
+from shardloader.prep.write.work_folder import is_shard
 
 
 @dataclass(frozen=True)
@@ -106,13 +106,13 @@ def local_folder(folder: str) -> Path:
 
 
 def index(
-    folder: str, allow_pickle: bool = False, found: Recognized | None = None
+    folder: str, allow_pickle: bool = False, found: SourceKind | None = None
 ) -> dict[str, ShardInfo]:
     """Write the manifest of a local folder from its files as they are now.
 
     It describes every field, since a loader takes a field that it leaves out for missing.
     """
-    path, found = local_folder(folder), found or Recognized("shards")
+    path, found = local_folder(folder), found or SourceKind("shards")
     if (path / INCOMPLETE).exists():
         raise DataError(f"{folder}: its writing has not finished; wait, or run the writing again")
     if (path / MANIFEST).exists() and _is_foreign(path):
@@ -153,7 +153,7 @@ def _is_damaged(manifest: Path) -> bool:
     return not (isinstance(version, int) and version > MANIFEST_VERSION)
 
 
-def _shard_names(folder: Path, found: Recognized) -> list[str]:
+def _shard_names(folder: Path, found: SourceKind) -> list[str]:
     """The shards that are there, whatever an old manifest lists."""
     try:
         shards = listed_shards([str(folder)], found)

@@ -1,14 +1,36 @@
-"""Cut JSON that is not one record a line into records, without holding the whole file."""
+"""JSON lines and JSON arrays, with one row a record.
+
+JSON that is not one record a line is first cut into records, without holding the whole file.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
 
 from shardloader.errors import DataError
 from shardloader.prep.read import chunk
-from shardloader.prep.read.chunk import shown
-from shardloader.prep.read.text import InputFile, check_size
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of, shown
+from shardloader.prep.read.records import CELLS_A_BYTE, CONVERSION_ERRORS, chunk_of_records
+from shardloader.prep.read.text import (
+    InputFile,
+    LineBlock,
+    arrow_buffer,
+    check_size,
+    read_blocks,
+    read_text,
+    skip_lines,
+)
+from shardloader.prep.settings import ReadSettings, fold
 
+_SAMPLE_BYTES = 16 << 10
+# pyarrow would round such an integer to a float without a word.
+_HUGE_INTEGER = re.compile(rb"[\[:,]\s*-?(?:9\d{15}|\d{17,})\s*[\]},]")
 RECORD_DEPTH = 500  # well within what Python and pyarrow can follow by recursion
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -20,7 +42,99 @@ _WRAPPER_END = re.compile(rf"(?:,{_MEMBER})*\}}")
 _LOOKAHEAD = 1 << 16
 
 
-def is_json_lines(head: str, by_name: bool) -> bool:
+def read_records(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
+    head = next(read_text(source, reading.encoding, int), "")
+    if reading.skip_lines or _is_json_lines(head, source.format == "jsonl"):
+        for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
+            yield partial(_parse, source, reading, block, None)
+    else:
+        for data, lines in _split_records(source, read_text(source, reading.encoding, advance)):
+            yield partial(_parse, source, reading, LineBlock(data, lines[0]), lines)
+
+
+def _parse(
+    source: InputFile, reading: ReadSettings, block: LineBlock, lines: Sequence[int] | None
+) -> Chunk:
+    def numbered() -> list[tuple[int, bytes]]:
+        texts = block.data.split(b"\n")
+        numbers = lines or range(block.line, block.line + len(texts))
+        return [(n, text) for n, text in zip(numbers, texts, strict=False) if text.strip()]
+
+    def locate(row: int) -> str:
+        records = numbered()
+        return f"{source.name}: line {records[min(row, len(records) - 1)][0]}"
+
+    if not reading.as_records and (table := _parse_fast(block.data, reading)) is not None:
+        return chunk_of(table, locate, reading)
+    records = [_load(source, line, text) for line, text in numbered()]
+    if reading.as_records:
+        return Chunk({}, len(records), locate, (), records=records)
+    return chunk_of_records(records, locate, reading, max(len(block.data), _SAMPLE_BYTES))
+
+
+def _needs_dumping(kind: pa.DataType, as_text: set[str], name: str = "") -> bool:
+    """Whether a field that is to be text, or a part of this one that is, holds something else."""
+    if name and fold(name) in as_text:
+        return kind not in (pa.string(), pa.null())
+    members = kind if pa.types.is_struct(kind) else ()
+    return any(
+        _needs_dumping(member.type, as_text, f"{name}.{member.name}" if name else member.name)
+        for member in members
+    )
+
+
+def _parse_fast(data: bytes, reading: ReadSettings) -> pa.Table | None:
+    """The table by pyarrow, or None unless all the records have the keys and types of the first.
+
+    Left to find the types itself, pyarrow would take strings for dates, follow any depth, and
+    make a column of every key.
+    """
+    sample = data[: data.find(b"\n", min(_SAMPLE_BYTES, len(data) - 1))]
+    try:
+        kind = pa.infer_type([_decode(line) for line in sample.split(b"\n") if line.strip()])
+        cells = str(kind).count(":") * np.count_nonzero(np.frombuffer(data, np.uint8) == ord("{"))
+        if not pa.types.is_struct(kind) or cells > CELLS_A_BYTE * len(data):
+            return None
+        if _needs_dumping(kind, set(map(fold, reading.as_text))):
+            return None
+        table = pyarrow.json.read_json(
+            arrow_buffer(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except (*CONVERSION_ERRORS, RecursionError):
+        return None
+    return None if "double" in str(kind) and _HUGE_INTEGER.search(data) else table
+
+
+def _decode(text: bytes) -> Any:
+    """Raises RecursionError past the limit, which Python's own differs from version to version."""
+    record = json.loads(text.decode())
+    if text.count(b"[") + text.count(b"{") <= RECORD_DEPTH or isinstance(record, str):
+        return record
+    level = [record]
+    for _ in range(RECORD_DEPTH):
+        members = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in members for item in items if isinstance(item, list | dict)]
+    if level:
+        raise RecursionError
+    return record
+
+
+def _load(source: InputFile, line: int, text: bytes) -> dict[str, Any]:
+    try:
+        record = _decode(text)
+    except json.JSONDecodeError as error:
+        raise _bad_json(source, line, error) from None
+    except (RecursionError, ValueError) as error:
+        raise _past_limit(source, line, error) from None
+    if isinstance(record, dict):
+        return record
+    return {"text" if isinstance(record, str) else "data": record}
+
+
+def _is_json_lines(head: str, by_name: bool) -> bool:
     """Whether a file that starts like this has one record a line. `by_name`: it is a .jsonl."""
     first, _, rest = head.strip().partition("\n")
     if re.match(r"\[\s*\{|\{\s*\n|\[\s*\n", head.lstrip()):
@@ -30,7 +144,7 @@ def is_json_lines(head: str, by_name: bool) -> bool:
     return first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(first[0])
 
 
-def bad_json(source: InputFile, line: int, error: json.JSONDecodeError) -> DataError:
+def _bad_json(source: InputFile, line: int, error: json.JSONDecodeError) -> DataError:
     near = error.doc[error.pos : error.pos + 40].partition("\n")[0]
     place = f"at {shown(near)}" if near.strip() else "where it ends"
     cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -39,13 +153,13 @@ def bad_json(source: InputFile, line: int, error: json.JSONDecodeError) -> DataE
     )
 
 
-def past_limit(source: InputFile, line: int, error: RecursionError | ValueError) -> DataError:
+def _past_limit(source: InputFile, line: int, error: RecursionError | ValueError) -> DataError:
     deep = f"is nested more than {RECORD_DEPTH} deep"
     cause = deep if isinstance(error, RecursionError) else "has a number of thousands of digits"
     return DataError(f"{source.name}: line {line}: the record {cause}; mend or remove it")
 
 
-def split_records(source: InputFile, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
+def _split_records(source: InputFile, pieces: Iterator[str]) -> Iterator[tuple[bytes, list[int]]]:
     """Groups of records as JSON lines, with the line on which each began."""
     texts: list[str] = []
     lines: list[int] = []
@@ -96,10 +210,10 @@ class _Scanner:
                 cut = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
                 if not (cut and self._refill()):
                     self._move(error.pos)
-                    raise bad_json(self.source, self.line, error) from None
+                    raise _bad_json(self.source, self.line, error) from None
                 check_size(self.source, self.line, len(self.text), "rewrite it as JSON lines")
             except (RecursionError, ValueError) as error:
-                raise past_limit(self.source, self.line, error) from None
+                raise _past_limit(self.source, self.line, error) from None
             else:
                 found = self.line, self.text[self.position : end]
                 self._move(end)
@@ -107,7 +221,7 @@ class _Scanner:
 
     def unexpected(self, wanted: str) -> DataError:
         error = json.JSONDecodeError(f"{wanted} was expected", self.text, self.position)
-        return bad_json(self.source, self.line, error)
+        return _bad_json(self.source, self.line, error)
 
     def _move(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)

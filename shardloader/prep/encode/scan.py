@@ -20,16 +20,16 @@ from shardloader.prep.read.chunk import (
     TEXT,
     Chunk,
     Parse,
+    case_clash,
     first_true,
     is_blank,
     no_value,
-    same_but_for_case,
 )
 from shardloader.prep.read.csv.cells import CellCounts
-from shardloader.prep.request import Request
+from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
 
-Place = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
+LazyLocation = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
 
 
 @dataclass
@@ -37,10 +37,10 @@ class FieldSummary:
     """What has been seen of one field."""
 
     name: str
-    first: Place
+    first: LazyLocation
     type: Any = field(default_factory=pa.null)  # an Arrow type, or a FieldType
     cells: CellCounts | None = None
-    gap: Place | None = None  # the first null
+    gap: LazyLocation | None = None  # the first null
     classes: set[str] = field(default_factory=set)
 
     def add(self, later: "FieldSummary", forced: bool) -> None:
@@ -56,7 +56,7 @@ class FieldSummary:
                 "here; check that it is the right field for --classes"
             )
 
-    def unified(self, other: Any, place: Place) -> Any:
+    def unified(self, other: Any, place: LazyLocation) -> Any:
         """The type that holds both this field's values and others."""
         if isinstance(self.type, FieldType) or isinstance(other, FieldType):
             if isinstance(self.type, FieldType) and str(self.type) == str(other):
@@ -83,15 +83,15 @@ class ChunkSummary:
     words: list[pa.Table]
 
 
-class Survey:
-    def __init__(self, request: Request) -> None:
+class InputScan:
+    def __init__(self, request: PrepRequest) -> None:
         self._request = request
         self.rows = 0
         self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
         # The values of the fields that --stratify and --group name, chunk by chunk.
         self.kept: dict[str, list[Any]] = {key: [] for key in request.split_by}
-        self._first: Place | None = None
+        self._first: LazyLocation | None = None
         self._warned: set[str] = set()
 
     def summarize(self, parse: Parse) -> ChunkSummary:
@@ -101,7 +101,7 @@ class Survey:
         for name, values in chunk.columns.items():
             key = fold(name)
             if key in found.summaries:
-                raise same_but_for_case(chunk.locate(0), (found.summaries[key].name, name))
+                raise case_clash(chunk.locate(0), (found.summaries[key].name, name))
             summary = found.summaries[key] = FieldSummary(
                 name, partial(chunk.locate, 0), values.type
             )

@@ -1,4 +1,7 @@
-"""Files whose n-th rows belong together, such as a text and its translation."""
+"""Reads one input file by its format, or several whose n-th rows belong together.
+
+A reader yields functions that each parse a chunk, so that the parsing can run on threads.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,14 +14,32 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column
 from shardloader.errors import ConfigError, DataError
+from shardloader.prep.read.arrays import read_numpy, read_table
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank, listing, part
-from shardloader.prep.read.dispatch import read_file
-from shardloader.prep.read.text import InputFile
-from shardloader.prep.settings import Reading
+from shardloader.prep.read.csv.reader import read_delimited
+from shardloader.prep.read.json import read_records
+from shardloader.prep.read.text import InputFile, read_lines
+from shardloader.prep.settings import ReadSettings
+
+_READERS = {
+    "text": read_lines,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "json": read_records,
+    "jsonl": read_records,
+    "parquet": read_table,
+    "arrow": read_table,
+    "npy": read_numpy,
+    "npz": read_numpy,
+}
+
+
+def read_file(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
+    return _READERS[source.format](source, reading, advance)
 
 
 def read_aligned(
-    files: dict[str, InputFile], reading: Reading, advance: Advance
+    files: dict[str, InputFile], reading: ReadSettings, advance: Advance
 ) -> Iterator[Parse]:
     """One field a file. A line that is blank in every file is left out; no other is."""
     whole = replace(reading, keep_blank=True, fields=())
@@ -48,7 +69,7 @@ def _place(locate: Callable[[int], str], kept: Any, row: int) -> str:
 
 
 class _PairedFile:
-    def __init__(self, source: InputFile, reading: Reading, advance: Advance) -> None:
+    def __init__(self, source: InputFile, reading: ReadSettings, advance: Advance) -> None:
         self.source = source
         self.chunks = (parse() for parse in read_file(source, reading, advance))
         self.chunk = Chunk({}, 0, str, ())

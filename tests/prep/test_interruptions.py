@@ -10,7 +10,7 @@ import pytest
 from shardloader import prepare
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats.storage.listing import list_shards
-from shardloader.prep.write.staging import Staging
+from shardloader.prep.write.work_folder import WorkFolder
 
 LINES = [f"line {n}" for n in range(100)]
 OPTIONS = {"tokenize": "text:ids", "keep_text": True, "shard_size": 30}
@@ -133,5 +133,5 @@ def test_an_input_is_never_overwritten(source, tmp_path):
 
 
 def test_two_runs_cannot_write_one_folder(source, tmp_path):
-    with Staging(tmp_path / "out"), pytest.raises(ConfigError, match="another prep"):
+    with WorkFolder(tmp_path / "out"), pytest.raises(ConfigError, match="another prep"):
         prepare(source, tmp_path / "out")

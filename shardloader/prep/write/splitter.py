@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from shardloader.columns import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.plan import splits
-from shardloader.prep.encode.packing import pack
+from shardloader.prep.encode.packed_rows import pack
 from shardloader.wording import counted
 
 
@@ -23,10 +23,10 @@ class Splitter:
         strata: Ints | None = None,
     ) -> None:
         self.names, values = list(shares) or [""], list(shares.values())
-        self._ready, self._lots = np.empty(0, np.int64), splits.dealt(values, rows, seed)
+        self._ready, self._blocks = np.empty(0, np.int64), splits.dealt(values, rows, seed)
         sizes = np.diff([0, *splits.bounds(values, rows), rows])
         if groups is not None or strata is not None:
-            self._ready, self._lots = splits.assign(values, rows, seed, groups, strata), iter(())
+            self._ready, self._blocks = splits.assign(values, rows, seed, groups, strata), iter(())
             sizes = np.bincount(self._ready, minlength=len(shares))
         if shares and not sizes.all():
             whole = f"{rows:,} rows" if groups is None else counted(int(groups.max()) + 1, "group")
@@ -41,8 +41,8 @@ class Splitter:
             return np.zeros(count, np.int64)
         while len(self._ready) < count:
             # Rows past the end come from an input that grew, which the caller then reports.
-            lot = next(self._lots, np.zeros(count, np.int64))
-            self._ready = np.concatenate([self._ready, lot])
+            block = next(self._blocks, np.zeros(count, np.int64))
+            self._ready = np.concatenate([self._ready, block])
         taken, self._ready = self._ready[:count], self._ready[count:]
         return taken
 

@@ -24,7 +24,7 @@ from shardloader.prep.saved import owned_names
 _VERSION = 1
 
 
-class Staging:
+class WorkFolder:
     """Holds the destination's lock. A mistake in the input removes the work; a mishap keeps it."""
 
     def __init__(self, out: Path) -> None:
@@ -95,9 +95,9 @@ class Staging:
     ) -> None:
         """Refuse to replace anything without `overwrite`, and an input even with it."""
         old = self._corpus_files(splits, files)
-        doomed = {(self.out / name).resolve() for name in old}
+        replaced = {(self.out / name).resolve() for name in old}
         for name in inputs:
-            if Path(name).resolve() in doomed:
+            if Path(name).resolve() in replaced:
                 raise ConfigError(
                     f"{name} is an input, but counts as part of the corpus in {self.out}; "
                     "choose another --out"

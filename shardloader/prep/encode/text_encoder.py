@@ -1,0 +1,147 @@
+"""A run's tokenizer, with the end token and the chat template that were asked for."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shardloader.columns import RaggedColumn
+from shardloader.errors import ConfigError
+from shardloader.prep.encode.chat.encoder import ChatEncoder
+from shardloader.prep.encode.chat.template import load_chat_tokenizer
+from shardloader.prep.encode.token_rows import append
+from shardloader.prep.encode.tokenizers import Bytes, Pretrained, Tokenizer, local_file, reason_of
+from shardloader.prep.encode.words import END, WordCounts, Words
+from shardloader.prep.request import PrepRequest
+from shardloader.prep.saved import ChatTemplate
+
+# Where Hugging Face models name their end token, in the order in which transformers looks.
+_SETTINGS = [
+    ("tokenizer_config.json", "eos_token"),
+    ("special_tokens_map.json", "eos_token"),
+    ("config.json", "eos_token_id"),
+]
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    tokenizer: Tokenizer
+    end: int | None
+    template: ChatTemplate | None = None
+    chats: ChatEncoder | None = None
+
+    @property
+    def size(self) -> int:
+        """Ids are below this."""
+        return max(self.tokenizer.size, (self.end or 0) + 1)
+
+    @property
+    def closing(self) -> int:
+        """How many special tokens end each row that `encode` gives."""
+        return len(self.tokenizer.closing) + self._appends
+
+    @property
+    def closing_masked(self) -> int:
+        """The same for rows with a loss mask. A chat has the special tokens of its template."""
+        return int(self.end is not None) if self.chats else self.closing
+
+    @property
+    def _appends(self) -> bool:
+        return self.end is not None and self.tokenizer.closing[-1:] != [self.end]
+
+    def encode(self, texts: pa.Array) -> RaggedColumn:
+        ids = self.tokenizer.encode(texts)
+        return append(ids, self.end or 0) if self._appends else ids
+
+
+def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
+    """None if nothing is tokenized, or if the vocabulary is to be built from the corpus."""
+    encoding, like = request.encoding, request.like
+    if not request.encoded or request.counts_words:
+        return None
+    if like and like.vocabulary:
+        return _checked(request, Words(like.vocabulary))
+    if encoding.tokenizer == "bytes":
+        return _checked(request, Bytes())
+    name = str(encoding.tokenizer)
+    content, template = (like.tokenizer, like.template) if like else (None, None)
+    if encoding.chat and not template:
+        content, template = load_chat_tokenizer(name)
+    return _checked(request, Pretrained(name, content), template)
+
+
+def word_encoder(request: PrepRequest, counts: WordCounts) -> TextEncoder:
+    """The commonest words. An end token that is given by name is among them in any case."""
+    eos = request.encoding.eos
+    kept = [END] if eos is True else [eos] if isinstance(eos, str) else []
+    return _checked(request, Words(counts.vocabulary(kept)))
+
+
+def _checked(
+    request: PrepRequest, tokenizer: Tokenizer, template: ChatTemplate | None = None
+) -> TextEncoder:
+    encoding, chats = request.encoding, None
+    if encoding.chat and template and isinstance(tokenizer, Pretrained):
+        chats = ChatEncoder(tokenizer, template)
+    name = encoding.tokenizer or "words"
+    end = None if encoding.eos is None else _end_id(tokenizer, name, encoding.eos)
+    text_encoder = TextEncoder(tokenizer, end, template, chats)
+    specials = tokenizer.opening + text_encoder.closing
+    if encoding.max_length and encoding.max_length <= specials:
+        raise ConfigError(
+            f"--max-length {encoding.max_length} leaves no room beside the tokenizer's "
+            f"{specials} special tokens; raise it"
+        )
+    return text_encoder
+
+
+def _end_id(tokenizer: Tokenizer, name: str, eos: bool | str | int) -> int:
+    """The id of a token or of an id, or with True, that of the tokenizer's own end token."""
+    token = _own_end_token(tokenizer, name) if eos is True else eos
+    found = token if isinstance(token, int) else tokenizer.id_of(token)
+    if found is None and isinstance(tokenizer, Words):
+        raise ConfigError(
+            f"--eos: the vocabulary that --like reuses has no token {token!r}; prepare the first "
+            "corpus with --eos too"
+        )
+    # Only a ready-made tokenizer has a model whose size is fixed.
+    if found is None or (isinstance(tokenizer, Pretrained) and found >= tokenizer.size):
+        raise ConfigError(
+            f"--eos: the tokenizer {name} has no token {token!r}; give one of its tokens, or an id "
+            f"below {tokenizer.size:,}"
+        )
+    return found
+
+
+def _own_end_token(tokenizer: Tokenizer, name: str) -> str | int:
+    if not isinstance(tokenizer, Pretrained):
+        return END if isinstance(tokenizer, Words) else tokenizer.size
+    for file, key in _SETTINGS:
+        try:
+            token = _settings(name, file).get(key)
+        except Exception as error:  # the Hub's client raises many unrelated types
+            raise ConfigError(
+                f"--eos: {file} of the tokenizer {name} cannot be read ({reason_of(error)}); give "
+                "the token or its id"
+            ) from None
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str | int):
+            return token
+    raise ConfigError(
+        f"--eos: the tokenizer {name} names no end token; give a token or an id, as in --eos '</s>'"
+    )
+
+
+def _settings(name: str, file: str) -> Any:
+    """One of the files that are saved beside a tokenizer. Empty if there is none."""
+    if tokenizer := local_file(name):
+        path = tokenizer.with_name(file)
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return json.loads(Path(hf_hub_download(name, file)).read_bytes())
+    except errors.EntryNotFoundError:
+        return {}
