@@ -7,10 +7,9 @@ from typing import Any
 import lightning
 
 from shardloader.errors import ConfigError
-from shardloader.loader import adapting
+from shardloader.integrations.loader_view import LoaderView, require_names, without_filling
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import find_place
 
 __all__ = ["DataModule"]
 
@@ -66,7 +65,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _Hooks)]
         if self.trainer and stage == "fit" and self.train is not None:
             _check_version(self.trainer)
-            adapting.check_for_training(self.train, _place(self.trainer)[1])
+            LoaderView(self.train).check_for_training(_place(self.trainer)[1])
             _fit_to_steps(self.train, self.trainer)
             self._training = _Training(self.train, self.trainer, self._allow_changes)
             callbacks.insert(0, _Hooks(self._training))
@@ -107,7 +106,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         if isinstance(loaders, list | tuple):
             return [self._evaluation(loader) for loader in loaders]
         if isinstance(loaders, DatasetLoader) and self.trainer:
-            return _Evaluation(adapting.for_evaluation(loaders, *_place(self.trainer), "uneven"))
+            return _Evaluation(LoaderView(loaders).for_evaluation(*_place(self.trainer), "uneven"))
         return loaders
 
 
@@ -115,19 +114,15 @@ class _Evaluation:
     """Always the first epoch, so that every evaluation has the same batches."""
 
     def __init__(self, loader: DatasetLoader) -> None:
-        self._loader, world_size = loader, find_place(loader._spec.options.ranks, True).world_size
-        if world_size > 1 and (total := loader._cursor.total(0)[1]) < world_size:
-            raise ConfigError(
-                f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
-                "needs one on each; use smaller batches or fewer ranks"
-            )
+        self._loader = loader
+        LoaderView(loader).check_a_batch_each()
 
     def __len__(self) -> int:
-        return adapting.length_from(self._loader, Position())
+        return LoaderView(self._loader).length_from(Position())
 
     def __iter__(self) -> Iterator[Any]:
-        for step in adapting.steps(self._loader, Position()):
-            yield adapting.without_filling(step).batch
+        for step in LoaderView(self._loader).steps(Position()):
+            yield without_filling(step).batch
 
 
 class _Training:
@@ -143,19 +138,19 @@ class _Training:
 
     def __len__(self) -> int:
         if self.fitting or self.trainer.max_epochs < 1:
-            return adapting.length_from(self.loader, self._start()[0])
+            return LoaderView(self.loader).length_from(self._start()[0])
         # This early, it is for `estimated_stepping_batches`, which multiplies it by the epochs.
         # A schedule must not run out, nor change with a resume, so this is the mean, rounded up.
         epochs, group = self.trainer.max_epochs, self.trainer.accumulate_grad_batches
-        lengths = [adapting.length_from(self.loader, Position(epoch)) for epoch in range(epochs)]
+        lengths = [LoaderView(self.loader).length_from(Position(epoch)) for epoch in range(epochs)]
         updates = math.ceil(sum(math.ceil(length / group) for length in lengths) / epochs)
         return int(min(updates * group, max(lengths)))
 
     def __iter__(self) -> Iterator[Any]:
         _check_accumulation(self.loader, self.trainer)  # a callback may have changed it
         position, done = self._start()
-        for number, step in enumerate(adapting.steps(self.loader, position), done):
-            self._latest, position = (position, number), self.loader._stream.position
+        for number, step in enumerate(LoaderView(self.loader).steps(position), done):
+            self._latest, position = (position, number), LoaderView(self.loader).position
             yield step.batch
 
     def _start(self) -> tuple[Position, int]:
@@ -166,17 +161,17 @@ class _Training:
     def state_dict(self) -> dict[str, Any]:
         """A batch that was fetched and not trained on, as when a signal comes, is still to come."""
         position, number = self._latest or (None, None)
-        return adapting.state_at(self.loader, position if number == _done(self.trainer) else None)
+        return LoaderView(self.loader).state_at(position if number == _done(self.trainer) else None)
 
     def load_state_dict(self, state: Any) -> None:
         """Lightning calls this too late, or not at all. `resume` has been called by then."""
 
     def resume(self, loop: dict[str, Any]) -> None:
         if state := self.saved or _state_of_bare_loader(loop):
-            position = adapting.position_of(self.loader, state, self._allow_changes)
-            if adapting.has_steps(self.loader):
-                done = adapting.batches_done(self.loader, position, _place(self.trainer)[1])
-                _recount(loop, done, adapting.total_steps(self.loader) is not None)
+            position = LoaderView(self.loader).position_of(state, self._allow_changes)
+            if LoaderView(self.loader).has_steps:
+                done = LoaderView(self.loader).batches_done(position, _place(self.trainer)[1])
+                _recount(loop, done, LoaderView(self.loader).total_steps is not None)
             self._resumed = position, _align(loop, position)
             if not self._resumed[1]:
                 self._resumed = None
@@ -210,13 +205,13 @@ def _place(trainer: Any) -> tuple[int, int]:
 def _check_accumulation(loader: DatasetLoader, trainer: Any) -> None:
     if trainer.lightning_module.automatic_optimization:
         name = "accumulate_grad_batches"
-        adapting.check_accumulation(loader, _place(trainer)[1], name, getattr(trainer, name))
+        LoaderView(loader).check_accumulation(_place(trainer)[1], name, getattr(trainer, name))
 
 
 def _fit_to_steps(loader: DatasetLoader, trainer: Any) -> None:
     """A stream with a total of steps is Lightning's only epoch."""
     _check_accumulation(loader, trainer)
-    if adapting.total_steps(loader) is None:
+    if LoaderView(loader).total_steps is None:
         return
     limited = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches < 1
     if limited and (trainer.max_epochs or 1) > 1:
@@ -232,10 +227,8 @@ def _fit_to_steps(loader: DatasetLoader, trainer: Any) -> None:
 
 def _check_version(trainer: Any) -> None:
     loop = trainer.fit_loop
-    adapting.require_names(
-        lightning, loop, ["_last_train_dl_reload_epoch", "epoch_progress", "epoch_loop"]
-    )
-    adapting.require_names(lightning, loop.epoch_loop, ["batch_progress"])
+    require_names(lightning, loop, ["_last_train_dl_reload_epoch", "epoch_progress", "epoch_loop"])
+    require_names(lightning, loop.epoch_loop, ["batch_progress"])
 
 
 def _forget_length(trainer: Any) -> None:

@@ -9,8 +9,7 @@ import torch
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from shardloader.errors import ConfigError
-from shardloader.loader import adapting
-from shardloader.loader.adapting import Step
+from shardloader.integrations.loader_view import LoaderView, Step, require_names, without_filling
 from shardloader.loader.dataset_loader import DatasetLoader
 
 
@@ -50,12 +49,12 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
         )
     check_version(accelerator)
     rank, world_size = place(accelerator)
-    if world_size > 1 and loader._spec.options.ranks.tail == "uneven":
-        loader = adapting.for_evaluation(loader, rank, world_size, "repeat")
+    if world_size > 1 and LoaderView(loader).ranks.tail == "uneven":
+        loader = LoaderView(loader).for_evaluation(rank, world_size, "repeat")
     else:
-        adapting.check_for_training(loader, world_size)
+        LoaderView(loader).check_for_training(world_size)
     name = "gradient_accumulation_steps"
-    adapting.check_accumulation(loader, world_size, name, getattr(accelerator, name))
+    LoaderView(loader).check_accumulation(world_size, name, getattr(accelerator, name))
     if not isinstance(accelerator.gather_for_metrics, _GatherForMetrics):
         accelerator.gather_for_metrics = _GatherForMetrics(accelerator)
     # States are matched by their order, so a loader that is prepared again must not add one.
@@ -75,18 +74,18 @@ class Prepared:
         self._allow_changes = False
 
     def state_dict(self) -> dict[str, Any]:
-        return adapting.state_at(self._loader, None)
+        return LoaderView(self._loader).state_at(None)
 
     def load_state_dict(self, state: Any, *, allow_changes: bool = False) -> None:
         self._loader.load_state_dict(state, allow_changes=allow_changes or self._allow_changes)
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
-        if adapting.has_steps(self._loader):
+        if LoaderView(self._loader).has_steps:
             # A loop begins a step. This count says when to update, and may be from before it.
             accelerator.step = 0
         moves = accelerator.device_placement and accelerator.device.type in ("cuda", "xpu")
-        steps = adapting.steps(self._loader, device=accelerator.device if moves else None)
+        steps = LoaderView(self._loader).steps(device=accelerator.device if moves else None)
         for step in announced(accelerator, steps):
             if accelerator.device_placement:
                 yield send_to_device(step.batch, accelerator.device, accelerator.non_blocking)
@@ -123,7 +122,7 @@ def gather_rows(accelerator: Any, step: Step, data: Any, as_objects: bool = Fals
         recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
     except TypeError:
         as_objects = True
-    data = adapting.without_filling(step._replace(batch=data, remade=True)).batch
+    data = without_filling(step._replace(batch=data, remade=True)).batch
     if accelerator.num_processes == 1:
         return data
     # Processes that share a model's layers have the same batch, and one speaks for them.
@@ -173,7 +172,7 @@ class _Loop:
 
 def check_version(accelerator: Any) -> None:
     names = ["_add_dataloader", "_remove_dataloader", "active_dataloader"]
-    adapting.require_names(accelerate, accelerator.gradient_state, names)
+    require_names(accelerate, accelerator.gradient_state, names)
 
 
 def announced(accelerator: Any, steps: Iterator[Step]) -> Iterator[Step]:

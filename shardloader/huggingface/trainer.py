@@ -15,8 +15,7 @@ import transformers
 from shardloader.columns.layout import IGNORED
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.huggingface.accelerator import announced, check_version, gather_rows, place
-from shardloader.loader import adapting
-from shardloader.loader.adapting import Step
+from shardloader.integrations.loader_view import LoaderView, Step, require_names, without_filling
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
 
@@ -47,10 +46,10 @@ class _Batches:
         self._labels = {*trainer.label_names, "labels"}
 
     def __len__(self) -> int:
-        return adapting.length_from(self.loader, self.start)
+        return LoaderView(self.loader).length_from(self.start)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        steps = map(adapting.without_filling, adapting.steps(self.loader, self.start))
+        steps = map(without_filling, LoaderView(self.loader).steps(self.start))
         self.rows = 0
         for self.step in announced(self._accelerator, steps):  # noqa: B020
             self.rows += 0 if self.step.repeated else self.step.rows
@@ -114,7 +113,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, allow_changes: bool = False, **options: Any) -> None:
         self._allow_changes = allow_changes
-        adapting.require_names(transformers, transformers.Trainer, _PRIVATE.split())
+        require_names(transformers, transformers.Trainer, _PRIVATE.split())
         super().__init__(*args, **options)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -129,11 +128,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check_version(self.accelerator)
         rank, world_size = place(self.accelerator)
         if options.get("is_training"):
-            adapting.check_for_training(dataset, world_size)
+            LoaderView(dataset).check_for_training(world_size)
             name = "gradient_accumulation_steps"
-            adapting.check_accumulation(dataset, world_size, name, getattr(self.args, name))
+            LoaderView(dataset).check_accumulation(world_size, name, getattr(self.args, name))
         else:
-            dataset = adapting.for_evaluation(dataset, rank, world_size, "repeat")
+            dataset = LoaderView(dataset).for_evaluation(rank, world_size, "repeat")
         collator = self.data_collator
         padding = isinstance(collator, transformers.DataCollatorWithPadding)
         if not padding and collator is not transformers.default_data_collator:
@@ -174,7 +173,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         start, total = self._read_checkpoint(dataloader.loader)
         if not transformers.trainer_utils.has_length(dataloader):
             return values
-        if (steps := adapting.total_steps(dataloader.loader)) is not None:
+        if (steps := LoaderView(dataloader.loader).total_steps) is not None:
             if args.max_steps > steps:
                 raise ConfigError(
                     f"max_steps is {args.max_steps:,}, but train_dataset ends after "
@@ -188,7 +187,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if share <= 0 or 0 <= args.max_steps <= total:
                 break
             here = start if epoch == start.epoch else Position(epoch)
-            if not (length := adapting.length_from(dataloader.loader, here)):
+            if not (length := LoaderView(dataloader.loader).length_from(here)):
                 raise ConfigError(f"epoch {epoch} of train_dataset has no batches")
             total += math.ceil(share * math.ceil(length / group))
         return epoch, *values[1:-1], total if args.max_steps < 0 else args.max_steps
@@ -209,7 +208,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.args.ignore_data_skip:
             self._resumed = Position(saved["loader"]["epoch"])
             return Position(), 0
-        self._resumed = adapting.position_of(loader, saved["loader"], self._allow_changes)
+        self._resumed = LoaderView(loader).position_of(saved["loader"], self._allow_changes)
         return self._resumed, saved["global_step"]
 
     def _init_training_state(self, *args: Any, **options: Any) -> Any:
@@ -218,7 +217,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _batches_done(self, position: Position) -> int:
         assert self._batches is not None
-        return adapting.batches_done(self._batches.loader, position, place(self.accelerator)[1])
+        return LoaderView(self._batches.loader).batches_done(position, place(self.accelerator)[1])
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._batches is not None:
@@ -237,7 +236,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **options: Any) -> Any:
         if (batches := self._batches) is not None:
-            position = batches.loader._stream.position if batches.rows else batches.start
+            position = LoaderView(batches.loader).position if batches.rows else batches.start
             self._before_update = self.state.global_step, position
         return super().get_batch_samples(epoch_iterator, *args, **options)
 
@@ -246,8 +245,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             step = self.state.global_step
             # A signal can ask for a checkpoint between fetching batches and updating with them.
             fetched_at, position = self._before_update or (None, None)
-            state = adapting.state_at(
-                self._batches.loader, position if fetched_at == step else None
+            state = LoaderView(self._batches.loader).state_at(
+                position if fetched_at == step else None
             )
             # It is written first, since the folder is then pushed and rotated.
             folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")

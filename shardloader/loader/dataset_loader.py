@@ -31,7 +31,6 @@ from shardloader.samplers import RandomSampler, SequentialSampler
 
 if TYPE_CHECKING:
     from shardloader.loader.pipe import Loader
-    from shardloader.loader.probe import LoaderProbe
 
 T = TypeVar("T")
 
@@ -401,12 +400,6 @@ class DatasetLoader:
             spec.options = replace(spec.options, ranks=ranks)
             self._copies[ranks] = self._of(spec)
         return self._copies[ranks]
-
-    def _probe(self) -> "LoaderProbe":
-        from shardloader.loader.probe import LoaderProbe
-
-        self._check_open()
-        return LoaderProbe(self._stream)
 
     def _end_finished_pass(self) -> None:
         if self._stream.finished:

@@ -8,7 +8,6 @@ from shardloader import pipes
 from shardloader.execution import BufferStats
 from shardloader.loader.cursor import LoaderCursor
 from shardloader.loader.pickling import SavedJob
-from shardloader.loader.probe import LoaderProbe
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.plan.position import Position
@@ -102,9 +101,6 @@ class Loader(pipes.IterPipe[Any]):
 
         def buffers(self) -> Sequence[BufferStats]:
             return self.reader.stream.stats().buffers
-
-        def _probe(self) -> LoaderProbe:
-            return LoaderProbe(self.reader.stream)
 
 
 def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:

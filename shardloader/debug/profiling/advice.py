@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from shardloader.debug.profiling.probe import Cause, Pool, Work
+from shardloader.debug.profiling.measurements import Cause, Pool, Work
 from shardloader.debug.profiling.report import NOTICEABLE, Report, Stage
 from shardloader.debug.profiling.text import duration
 from shardloader.debug.profiling.tiers import TierMeter

@@ -10,11 +10,13 @@ from time import perf_counter
 from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
+from shardloader.debug.profiling.probe import LoaderProbe
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.debug.profiling.usage import Usage
 from shardloader.execution import BufferStats, Future
+from shardloader.loader.pipe import Loader
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.graphs.node import Node
@@ -186,8 +188,8 @@ class _Stepper:
         if not self._meters.on:
             return self._step(cursor)
         meter.cursors.add(cursor)
-        if hasattr(cursor, "_probe"):
-            probe = cursor._probe()
+        if isinstance(cursor, Loader.Cursor):
+            probe = LoaderProbe(cursor.reader.stream)
             meter.tiers = meter.tiers or TierMeter(meter.node.name, probe.setup, self._log)
             meter.tiers.attach(probe)
             cursor.on_close(partial(meter.tiers.detach, probe))

@@ -10,7 +10,7 @@ import numpy as np
 from shardloader.debug.profiling import charts
 from shardloader.debug.profiling.charts import text
 from shardloader.debug.profiling.events import Level, Span
-from shardloader.debug.profiling.probe import Lengths
+from shardloader.debug.profiling.measurements import Lengths
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage
 from shardloader.debug.profiling.text import HEADINGS, cells, duration, size, speed
 from shardloader.pipes import Graph

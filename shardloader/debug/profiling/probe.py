@@ -1,136 +1,179 @@
-"""What a profile needs of a loader, which lies in a higher layer."""
+"""A loader as a profile sees it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from shardloader.collate.parts import read_parts
+from shardloader.collate.shard_window import plan_window
+from shardloader.collate.step_window import join_windows
 from shardloader.columns import Ints
-from shardloader.execution import BufferStats, Future
+from shardloader.debug.profiling.causes import (
+    CONVERTING,
+    HANDING_OVER,
+    LARGER_BATCHES,
+    can_use_threads,
+    find_cause,
+)
+from shardloader.debug.profiling.measurements import Cause, Lengths, Pool, Share, Work
+from shardloader.execution import Future
+from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stats import LoaderStats
+from shardloader.loader.stream import BatchStream
+from shardloader.loader.workers import BATCH, DATASET
+from shardloader.ordering import histogram
+from shardloader.plan.recipes import Buckets, Rows
 
 
-class Share(NamedTuple):
-    """The part of a task that belongs to one tier. `functions` are the user's, with seconds."""
+class LoaderProbe:
+    def __init__(self, stream: BatchStream) -> None:
+        spec, self._stream = stream.spec, stream
+        self.setup: Setup = _ShardSetup(spec) if isinstance(spec, ShardSpec) else _FileSetup(spec)
+        self.observers: list[Callable[[Future[Any]], None]] = stream.counters.observers
 
-    tier: str
-    seconds: float
-    nbytes: int
-    functions: Mapping[str, float]
-    rows: int = 0  # that it has loaded
+    def totals(self) -> LoaderStats:
+        return self._stream.stats()
 
-
-class Pool(NamedTuple):
-    """The workers that serve some tiers. With none, the tiers run in the training loop."""
-
-    name: str
-    workers: int
-    tiers: tuple[str, ...]
-    threads: bool = False
+    def ready(self) -> int:
+        """How many of the next batches only have to be handed over."""
+        return len(self._stream.current.ready)
 
 
-class Work(NamedTuple):
-    """What was measured of a tier that holds the loop up. The loader itself is the tier ""."""
-
-    tier: str
-    function: str | None  # the one that took most of its time, if any did
-    blocked: float  # the share of its time in which it needed no core
-    from_disk: bool  # whether the loader has read data that were not in the page cache
-    rows: int  # that the loader has loaded, and their bytes
-    nbytes: int
-    cache_capacity: int
-
-    @property
-    def waits(self) -> bool:
-        return self.blocked > 0.5
-
-
-class Cause(NamedTuple):
-    """`doing` is the subject of a sentence. The other phrases are in the imperative."""
-
-    doing: str
-    setting: str | None = None  # an argument or variable that helps, other than more workers
-    remedy: str | None = None  # a change of the code or the data
-    most_workers: int | None = 0  # that could share the work, if there is a limit
-    note: str = ""
-
-
-class Lengths(NamedTuple):
-    """How many rows have each length in a field, and the widths of its buckets."""
-
-    field: str
-    values: Ints
-    counts: Ints
-    keys: tuple[int, ...]
-
-
-class Totals(Protocol):
-    @property
-    def wait_seconds(self) -> float: ...
-
-    @property
-    def bytes_read(self) -> int: ...
-
-    @property
-    def restarts(self) -> int: ...
-
-    @property
-    def padding_share(self) -> float: ...
-
-    @property
-    def buffers(self) -> Sequence[BufferStats]: ...
-
-
-class Setup(Protocol):
+class Setup(ABC):
     """What a loader's settings mean for a profile. It holds no worker."""
 
-    @property
-    def pools(self) -> Sequence[Pool]:
-        """In the order in which data passes them."""
+    def __init__(self, spec: LoaderSpec) -> None:
+        dataset, batch = spec.options.workers
+        self.pools = (
+            Pool(DATASET, dataset, ("plan", "load", "sample"), spec.options.threads),
+            Pool(BATCH, batch, ("batch",), spec.options.threads),
+        )
+        #: Whether the tier "pin" has anything to do.
+        self.converts = not spec.options.converter.identity
 
-    @property
-    def converts(self) -> bool:
-        """Whether the tier "pin" has anything to do."""
-
+    @abstractmethod
     def shares(self, task: Future[Any]) -> Sequence[Share]: ...
 
-    def lengths(self) -> Sequence[Lengths]: ...
+    def lengths(self) -> Sequence[Lengths]:
+        return ()
 
+    @abstractmethod
     def cause(self, work: Work) -> Cause: ...
 
+    @abstractmethod
     def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
         """The argument that gives pools so many workers, as the user would write it."""
 
     def steadier(self, tier: str) -> str | None:
         """How to keep a tier's workers from standing idle, if a setting does that."""
+        return None
 
+    @abstractmethod
     def less_padding(self) -> str: ...
 
 
-class Probe(Protocol):
-    """A running loader. Loaders, and the cursors of their pipes, give one from `_probe()`."""
+class _FileSetup(Setup):
+    """Of the full form, in which one task loads a window and samples it."""
 
-    @property
-    def setup(self) -> Setup: ...
+    def __init__(self, spec: LoaderSpec) -> None:
+        super().__init__(spec)
+        self._names = dict(spec.tiers())
 
-    @property
-    def observers(self) -> list[Callable[[Future[Any]], None]]: ...
+    def shares(self, task: Future[Any]) -> Sequence[Share]:
+        spent = dict(task.sections)
+        if task.tier == BATCH:
+            if "batchify_fn" in spent and self._names["batch"] != "default":
+                spent[self._names["batch"]] = spent.pop("batchify_fn")
+            return [Share("batch", task.seconds, task.nbytes, spent)]
+        sampling = spent.get("batch_sampler_fn", 0.0)
+        loading = {self._names["load"]: spent.get("dataset_fn", 0.0)}
+        return [
+            Share("load", task.seconds - sampling, task.nbytes, loading),
+            Share("sample", sampling, 0, {self._names["sample"]: sampling}),
+        ]
 
-    def totals(self) -> Totals: ...
+    def cause(self, work: Work) -> Cause:
+        if work.tier not in self._names or work.tier == "plan":
+            return Cause(CONVERTING if work.tier == "pin" else HANDING_OVER, LARGER_BATCHES)
+        doing = f"`{work.function or work.tier}`"
+        if work.tier == "sample":
+            return Cause(doing, None, "sample with a recipe such as `sl.Buckets`", None)
+        if work.tier == "load":
+            keep = "keep datasets between epochs with `dataset_cached=True`"
+            return Cause(doing, None if work.cache_capacity else keep, "make it quicker", None)
+        remedy = "do the work once, in `dataset_fn`, and use the built-in batchify functions"
+        return Cause(doing, None, remedy, None)
 
-    def ready(self) -> int:
-        """How many of the next batches only have to be handed over."""
+    def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
+        return ", ".join(f"num_{pool}_workers={count}" for pool, count in counts.items())
+
+    def steadier(self, tier: str) -> str:
+        pool = BATCH if tier == "batch" else DATASET
+        return f"raise `{pool}_prefetch`, so that they work further ahead"
+
+    def less_padding(self) -> str:
+        return "sample with `sl.Buckets`"
 
 
-class Reader(Protocol):
-    """A loader, as a profile reads it."""
+class _ShardSetup(Setup):
+    """Of `load`."""
 
-    def __iter__(self) -> Iterator[Any]: ...
+    def __init__(self, spec: ShardSpec) -> None:
+        super().__init__(spec)
+        self._spec = spec
 
-    def __len__(self) -> int: ...
+    def shares(self, task: Future[Any]) -> Sequence[Share]:
+        tiers: dict[object, str] = {read_parts: "load"}
+        tiers |= dict.fromkeys((plan_window, join_windows), "sample")
+        tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
+        ranges = task.args[0] if task.fn is read_parts else ()
+        rows = sum(bounds[-1] - bounds[0] for _, bounds, *_ in ranges)
+        return [Share(tier, task.seconds, task.nbytes, task.sections, rows)]
 
-    @property
-    def epoch(self) -> int: ...
+    def lengths(self) -> Sequence[Lengths]:
+        """Of the fields that the recipe goes by; else of those that a manifest has counted."""
+        scan, corpus = self._spec.scans.get(None), self._spec.corpus
+        scans = [scan] if scan else list(self._spec.scans.values())  # lanes scan source by source
+        if known := [own for each in scans for own in each.histograms if own]:
+            scan = scans[0]
+            table, counts = scan.joined(known)
+            recipe, keys = scan.recipe, table[:0]
+            if isinstance(recipe, Buckets) and len(scans) == 1:
+                keys = recipe._keys
+            found = [(f, table[:, n], counts, keys[:, n]) for n, f in enumerate(scan.by)]
+        else:
+            found = []
+            counted = [s.info.lengths for s in corpus.shards if s.info and s.info.rows]
+            for field in corpus.schema:
+                if counted and all(field in lengths for lengths in counted):
+                    blocks = [block for lengths in counted for block in lengths[field]]
+                    values, counts = map(np.concatenate, zip(*blocks, strict=True))
+                    found.append((field, values, counts, values[:0]))
+        return [_lengths(*parts) for parts in found if len(parts[1])]
 
-    def set_epoch(self, epoch: int) -> None: ...
+    def cause(self, work: Work) -> Cause:
+        return find_cause(self._spec, work)
 
-    def close(self) -> None: ...
+    def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
+        if can_use_threads(self._spec) and not (waits or self._spec.options.threads):
+            return 'workers="auto"'
+        return f"workers={tuple(counts.get(pool.name, pool.workers) for pool in self.pools)}"
 
-    def _probe(self) -> Probe: ...
+    def less_padding(self) -> str:
+        recipe = self._spec.context.form.recipe
+        if isinstance(recipe, Rows):
+            buckets = f"batch rows of like length together with `sl.Buckets({recipe.size})`"
+            if self._spec.context.datasets:
+                return f"give the lengths, as in `sl.Items(dataset, ids_length=...)`, and {buckets}"
+            return buckets
+        if isinstance(recipe, Buckets):
+            return "use more buckets, or for tokens `sl.Packed`"
+        return "use a larger `window`, or a smaller `round_to` or `length`"
+
+
+def _lengths(field: str, values: Ints, counts: Ints, keys: Ints) -> Lengths:
+    distinct, totals = histogram(values.reshape(-1, 1), counts)
+    return Lengths(field, distinct[:, 0], totals, tuple(np.unique(keys).tolist()))

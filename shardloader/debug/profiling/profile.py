@@ -18,6 +18,7 @@ from shardloader.debug.profiling.text import as_text
 from shardloader.debug.profiling.trace import chrome_trace
 from shardloader.errors import ConfigError
 from shardloader.execution.folding import fold
+from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.memory import available_cores
 from shardloader.pipes import Cursor
 from shardloader.pipes.kinds import as_iter
@@ -49,7 +50,7 @@ def profile(pipe_or_loader: Any, steps: int | None = None, *, live: bool = False
         raise ConfigError("a cursor is timed from when it is opened; pass its pipe, `cursor.pipe`")
     recorder: Recorder
     epoch = None
-    if not hasattr(type(subject), "_probe"):
+    if not isinstance(subject, DatasetLoader):
         recorder = PipeRecorder(as_iter(subject), limit, live)
     elif live:
         recorder = LoaderRecorder(subject, limit, live)

@@ -12,12 +12,13 @@ from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.meters import PipeMeters
-from shardloader.debug.profiling.probe import Reader
+from shardloader.debug.profiling.probe import LoaderProbe
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.execution import BufferStats
 from shardloader.execution.folding import fold
+from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.pipes import IterPipe, traverse
 from shardloader.pipes.scope import watching
 
@@ -192,9 +193,10 @@ class Recorder(ABC):
 
 
 class LoaderRecorder(Recorder):
-    def __init__(self, loader: Reader, limit: int | None, live: bool) -> None:
+    def __init__(self, loader: DatasetLoader, limit: int | None, live: bool) -> None:
         super().__init__(loader, limit, live)
-        self._loader, self._probe = loader, loader._probe()
+        loader._check_open()
+        self._loader, self._probe = loader, LoaderProbe(loader._stream)
         self._meter = TierMeter(self.graph.nodes[-1].name, self._probe.setup, self.log)
         self._readers = 0  # an abandoned pass may be collected after the next has begun
 

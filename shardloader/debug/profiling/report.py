@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardloader.debug.profiling.events import Level
-from shardloader.debug.profiling.probe import Lengths
+from shardloader.debug.profiling.measurements import Lengths
 from shardloader.pipes import Graph
 
 LOOP, WAITING = "training loop", "waiting for data"

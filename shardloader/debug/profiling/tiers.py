@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
-from shardloader.debug.profiling.probe import Probe, Setup, Share, Work
+from shardloader.debug.profiling.measurements import Share, Work
+from shardloader.debug.profiling.probe import LoaderProbe, Setup
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.usage import Usage
 from shardloader.execution import Future
@@ -36,15 +37,15 @@ class TierMeter:
         self._observed: deque[Any] = deque()
         self._lanes: set[tuple[str, int, int]] = set()
         self._workers_began: list[float] = []
-        self._probes: dict[Probe, dict[str, float]] = {}  # with their totals when last read
+        self._probes: dict[LoaderProbe, dict[str, float]] = {}  # with their totals when last read
         self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
 
-    def attach(self, probe: Probe) -> None:
+    def attach(self, probe: LoaderProbe) -> None:
         totals = probe.totals()
         self._probes[probe] = {name: getattr(totals, name) for name in _COUNTED}
         probe.observers.append(self._observe)
 
-    def detach(self, probe: Probe) -> None:
+    def detach(self, probe: LoaderProbe) -> None:
         if probe in self._probes:
             self.count()
             del self._probes[probe]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from shardloader.collate.decoders.audio import Audio
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
-from shardloader.debug.profiling.probe import Cause, Work
+from shardloader.debug.profiling.measurements import Cause, Work
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
 from shardloader.loader.shard_reader import ShardSpec
@@ -27,39 +27,39 @@ _MUCH_BLOCKING = 0.25
 _MARGIN = 1.25
 
 
-def can_use_threads(job: ShardSpec) -> bool:
+def can_use_threads(spec: ShardSpec) -> bool:
     """Whether `workers="auto"` means threads."""
-    return NATIVE and not job.calls_user and job.options.timeout is None
+    return NATIVE and not spec.calls_user and spec.options.timeout is None
 
 
-def find_cause(job: ShardSpec, work: Work) -> Cause:
+def find_cause(spec: ShardSpec, work: Work) -> Cause:
     if work.tier == "plan":
-        return _planning(job)
+        return _planning(spec)
     if work.tier == "sample":
         return Cause("Shuffling windows and cutting them into batches", "use a smaller `window`")
     if work.tier == "load":
-        return _loading(job, work)
-    if cause := _in_function(job, work) or _many_columns(job):
+        return _loading(spec, work)
+    if cause := _in_function(spec, work) or _many_columns(spec):
         return cause
     if work.tier == "batch":
-        return _gathering(job, work)
+        return _gathering(spec, work)
     if work.tier == "pin":
         return Cause(CONVERTING, f"{_FEWER_FIELDS}, or larger batches")
-    return Cause(HANDING_OVER, _threads_instead(job) or LARGER_BATCHES)
+    return Cause(HANDING_OVER, _threads_instead(spec) or LARGER_BATCHES)
 
 
-def _planning(job: ShardSpec) -> Cause:
+def _planning(spec: ShardSpec) -> Cause:
     doing = "Scanning the source, once before the first batch,"
-    files = [s for s in job.corpus.shards if not (s.in_memory or isinstance(s, FilesShard))]
+    files = [s for s in spec.corpus.shards if not (s.in_memory or isinstance(s, FilesShard))]
     if all(shard.info and shard.info.checksum for shard in files):
         return Cause(doing, remedy="a longer run pays it only once")
     upload = ", and upload it with the shards" * any(shard.remote for shard in files)
     return Cause(doing, remedy=f"write a manifest with `shardloader index FOLDER`{upload}")
 
 
-def _many_columns(job: ShardSpec) -> Cause | None:
+def _many_columns(spec: ShardSpec) -> Cause | None:
     """Each array of a batch is a Python object, which costs more than a few numbers do."""
-    context = job.context
+    context = spec.context
     scalars = [
         str(field.stored_name)
         for field in context.stored_fields.values()
@@ -77,11 +77,11 @@ def _many_columns(job: ShardSpec) -> Cause | None:
     )
 
 
-def _loading(job: ShardSpec, work: Work) -> Cause:
-    shards = job.corpus.shards
+def _loading(spec: ShardSpec, work: Work) -> Cause:
+    shards = spec.corpus.shards
     remote = [shard for shard in shards if shard.remote]
     if remote and work.waits:
-        return _downloading(job, work, remote)
+        return _downloading(spec, work, remote)
     if work.waits and work.from_disk:
         return _cold("Reading shards from the disk")
     if any(shard.info and not shard.info.sliceable for shard in shards):
@@ -90,14 +90,14 @@ def _loading(job: ShardSpec, work: Work) -> Cause:
         doing, remedy = "Copying shards out of the download cache", "load a local copy of them"
     else:
         doing = "Converting data in memory" if shards[0].in_memory else "Opening shards"
-        return Cause(doing, _larger_cache(job, work), "only the first epoch pays for it")
-    setting = _larger_cache(job, work)
+        return Cause(doing, _larger_cache(spec, work), "only the first epoch pays for it")
+    setting = _larger_cache(spec, work)
     once = "Only the first epoch pays for it, since the cache holds them all."
-    note = once if setting is None and _cache_bytes(job, work) <= work.cache_capacity else ""
+    note = once if setting is None and _cache_bytes(spec, work) <= work.cache_capacity else ""
     return Cause(doing, setting, f"{remedy}, so that they are mapped", len(shards), note)
 
 
-def _downloading(job: ShardSpec, work: Work, remote: Sequence[Shard]) -> Cause:
+def _downloading(spec: ShardSpec, work: Work, remote: Sequence[Shard]) -> Cause:
     doing, remedy = "Downloading shards", "copy them to a local disk"
     total, capacity = sum(s.info.file_bytes for s in remote if s.info), DownloadCache().capacity
     if total <= capacity:
@@ -121,20 +121,20 @@ def _cold(doing: str) -> Cause:
     )
 
 
-def _cache_bytes(job: ShardSpec, work: Work) -> float:
+def _cache_bytes(spec: ShardSpec, work: Work) -> float:
     """What the chosen fields of all rows would take, to judge by those that were loaded."""
-    return work.nbytes / max(work.rows, 1) * sum(job.corpus.rows)
+    return work.nbytes / max(work.rows, 1) * sum(spec.corpus.rows)
 
 
-def _larger_cache(job: ShardSpec, work: Work) -> str | None:
-    needed, capacity = _cache_bytes(job, work), work.cache_capacity
-    budget = job.options.memory_budget or default_budget()
+def _larger_cache(spec: ShardSpec, work: Work) -> str | None:
+    needed, capacity = _cache_bytes(spec, work), work.cache_capacity
+    budget = spec.options.memory_budget or default_budget()
     # The cache has three quarters of the budget, and the default budget a quarter of the memory.
     wanted = needed * _MARGIN * 4 / 3
     if needed <= capacity or wanted > max(2 * default_budget(), budget):
         return None
     larger = f"memory_budget={_mebibytes(wanted)} * 2**20"
-    if job.cache:
+    if spec.cache:
         why = f"the cache is too small, with {size(capacity)} for {size(needed)}"
         return f"pass `{larger}`: {why}, so every epoch loads them again"
     arguments = "cache=True" + f", {larger}" * (wanted > budget)
@@ -145,15 +145,15 @@ def _mebibytes(nbytes: float) -> int:
     return math.ceil(nbytes / 2**20)
 
 
-def _in_function(job: ShardSpec, work: Work) -> Cause | None:
-    context, name = job.context, work.function
+def _in_function(spec: ShardSpec, work: Work) -> Cause | None:
+    context, name = spec.context, work.function
     if decoder := next((d for d in context.decoders.values() if d._label == name), None):
         remedy = "store the images as JPEG files that are little larger than `size`"
         if isinstance(decoder, Audio):
             remedy = "store the sounds as WAV files, at the `rate` that you ask for"
-        return _needing_the_gil(job, work, f"Decoding in `{name}`", remedy)
-    if name == READING or (name is None and work.waits and _reads_files(job)):
-        return _reading_files(job, work)
+        return _needing_the_gil(spec, work, f"Decoding in `{name}`", remedy)
+    if name == READING or (name is None and work.waits and _reads_files(spec)):
+        return _reading_files(spec, work)
     if context.datasets and name == context.datasets.label:
         remedy = "make it cheaper, or write its items once with `sl.ShardWriter` and load those"
         if work.waits:
@@ -169,42 +169,42 @@ def _in_function(job: ShardSpec, work: Work) -> Cause | None:
     return Cause(f"`{name}`", None, remedy, None)
 
 
-def _reads_files(job: ShardSpec) -> bool:
+def _reads_files(spec: ShardSpec) -> bool:
     """Whether rows are files or members of tars, which are read only for their batch."""
-    return any(isinstance(s, FilesShard) or ".tar" in s.name for s in job.corpus.shards)
+    return any(isinstance(s, FilesShard) or ".tar" in s.name for s in spec.corpus.shards)
 
 
-def _reading_files(job: ShardSpec, work: Work) -> Cause:
-    if any(shard.remote for shard in job.corpus.shards):
+def _reading_files(spec: ShardSpec, work: Work) -> Cause:
+    if any(shard.remote for shard in spec.corpus.shards):
         remedy = f"copy them to a local disk, or pack them into shards with {_PREP}"
         return Cause("Fetching remote files for each batch", None, remedy, None)
-    remedy = f"pack them into shards with {_PREP}" if _reads_files(job) else _FEWER_FIELDS
-    return _needing_the_gil(job, work, "Reading each row's file", remedy)
+    remedy = f"pack them into shards with {_PREP}" if _reads_files(spec) else _FEWER_FIELDS
+    return _needing_the_gil(spec, work, "Reading each row's file", remedy)
 
 
-def _needing_the_gil(job: ShardSpec, work: Work, doing: str, remedy: str) -> Cause:
+def _needing_the_gil(spec: ShardSpec, work: Work, doing: str, remedy: str) -> Cause:
     """For work that takes the GIL several times a row. More threads would only wait too."""
-    if job.options.threads and work.blocked >= _MUCH_BLOCKING and not work.from_disk:
+    if spec.options.threads and work.blocked >= _MUCH_BLOCKING and not work.from_disk:
         return Cause(doing, _PROCESSES, remedy)
     return Cause(doing, None, remedy, None)
 
 
-def _gathering(job: ShardSpec, work: Work) -> Cause:
+def _gathering(spec: ShardSpec, work: Work) -> Cause:
     if work.waits and work.from_disk:
         return _cold("Reading rows from the disk")
-    if job.context.datasets:
+    if spec.context.datasets:
         remedy = "return arrays rather than lists, or write the items once with `sl.ShardWriter`"
         return Cause("Batching the dataset's items", None, remedy, None)
-    if job.context.transform:
+    if spec.context.transform:
         remedy = "move its work to a `batch_transform`, which leaves the rows to the kernel"
         return Cause("Passing each row through `transform`", None, remedy, None)
     doing = "Gathering and padding rows"
-    if not can_use_threads(job):
+    if not can_use_threads(spec):
         return Cause(doing, None, _FEWER_FIELDS, None)
-    return Cause(doing, _threads_instead(job), _FEWER_FIELDS)
+    return Cause(doing, _threads_instead(spec), _FEWER_FIELDS)
 
 
-def _threads_instead(job: ShardSpec) -> str | None:
-    if can_use_threads(job) and not (job.options.threads or job.context.decoders):
+def _threads_instead(spec: ShardSpec) -> str | None:
+    if can_use_threads(spec) and not (spec.options.threads or spec.context.decoders):
         return 'pass `workers="auto"`, whose threads work ahead and have no batches to send'
     return None

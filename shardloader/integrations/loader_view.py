@@ -1,0 +1,194 @@
+"""`LoaderView`: all that the adapters for training frameworks use of a loader's inside."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from shardloader.columns.layout import ROWS
+from shardloader.errors import ConfigError
+from shardloader.loader.dataset_loader import DatasetLoader
+from shardloader.outputs import Converter
+from shardloader.outputs.trees import map_leaves
+from shardloader.plan.position import Position
+from shardloader.plan.ranks import Ranks, Tail, find_place
+from shardloader.plan.recipes import Concat
+from shardloader.plan.steps.checkpoint import at_step, step_of
+
+
+class Step(NamedTuple):
+    """A batch of tensors. `size` is above `rows` if `last="pad"` has filled it with empty rows."""
+
+    batch: Any
+    rows: int
+    size: int
+    repeated: bool
+    last: bool
+    #: With `last="pad"`, the fields that have no place for each row.
+    flat: frozenset[str] = frozenset()
+    #: Whether a user's code made the batch, so that its keys need not be those of the fields.
+    remade: bool = False
+    #: With `Concat`, the tokens of a full line.
+    line: int = 0
+
+
+class LoaderView:
+    """It holds no state of its own, so one may be made for each question."""
+
+    def __init__(self, loader: DatasetLoader) -> None:
+        self._loader, self._cursor = loader, loader._cursor
+        options = self._cursor.spec.options
+        self.ranks, self._steps = options.ranks, options.steps
+        self.has_steps = options.steps is not None
+        #: The steps of a loader that is one stream, and has no epochs.
+        self.total_steps = options.steps.total if options.steps else None
+
+    @property
+    def position(self) -> Position:
+        return self._cursor.stream.position
+
+    def check_a_batch_each(self) -> None:
+        """For evaluation in Lightning, which hangs on a rank without one."""
+        world_size = find_place(self.ranks, counting=True).world_size
+        if world_size > 1 and (total := self._cursor.total(0)[1]) < world_size:
+            raise ConfigError(
+                f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
+                "needs one on each; use smaller batches or fewer ranks"
+            )
+
+    def steps(self, start: Position | None = None, device: Any = None) -> Iterator[Step]:
+        """The batches of a loop over the loader, or those from `start` to the end of its epoch.
+        They go to `device` unless the loader has its own."""
+        stream = self._cursor.stream
+        converter = self._cursor.spec.options.converter
+        if converter.output in ("numpy", "torch") and converter.device is None:
+            converter = _to_torch(converter.pin_memory, device)
+        batches = self._loader._iterate(converter, start)
+        form = getattr(self._cursor.spec.context, "form", None)
+        recipe, fields = (form.recipe, form.fields) if form else (None, {})
+        # A batch of `Concat` may lie within one document, so its lines count as its rows.
+        lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)
+        full_size = recipe.size if recipe and recipe.last == "pad" else 0
+        flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
+        remade = bool(flat) and self._cursor.spec.context.batch_transform is not None
+        for batch in batches:
+            delivery = stream.current.delivery
+            rows = lines or int(delivery.stretch.tally[stream.current.taken - 1, ROWS])
+            last = self._loader.epoch != stream.epoch or stream.finished
+            size, repeated = full_size or rows, delivery.repeated
+            yield Step(batch, rows, size, repeated, last, flat, remade, line)
+
+    def length_from(self, start: Position) -> int:
+        """This rank's steps in the epoch of `start`, those before it included."""
+        return self._loader._ask(lambda: self._cursor.length(start))
+
+    def state_at(self, position: Position | None) -> dict[str, Any]:
+        """The state at an earlier position, or with None at the present one. With steps it is at
+        the start of one, since no framework saves the gradients of half a step."""
+        if settings := self._steps:
+            position = position or self.position
+            position = at_step(position, settings, step_of(position, settings)[0])
+        return self._loader._ask(lambda: self._cursor.state_dict(position))
+
+    def batches_done(self, position: Position, world_size: int) -> int:
+        """This rank's batches before a position in its epoch. Steps that another world size took
+        count as if this one had."""
+        if (settings := self._steps) is None:
+            return sum(count for _, count in position.splits)
+        step, within = step_of(position, settings)
+        return step * len(settings._slots(0, world_size)) + within
+
+    def position_of(self, state: Any, allow_changes: bool = False) -> Position:
+        """Load a state, and say where it is."""
+        self._loader.load_state_dict(state, allow_changes=allow_changes)
+        return self.position
+
+    def for_evaluation(self, rank: int, world_size: int, tail: Tail) -> DatasetLoader:
+        """A copy with this tail, so that the loader itself may be in the middle of training. Ranks
+        that are left to be found are the framework's."""
+        if self.has_steps:
+            raise ConfigError(
+                "a loader with steps= is for training: it repeats or drops batches to fill its "
+                "steps; evaluate on one without"
+            )
+        ranks = self.ranks
+        if ranks._automatic:
+            return self._loader._copy_for(Ranks(rank, world_size, tail))
+        _check_world_size(ranks, world_size)
+        return self._loader._copy_for(Ranks(ranks.rank, ranks.world_size, tail))
+
+    def check_for_training(self, world_size: int) -> None:
+        ranks = self.ranks
+        _check_world_size(ranks, world_size)
+        if ranks.tail == "uneven" and world_size > 1:
+            raise ConfigError(
+                'with tail="uneven" some ranks would wait for a training step that others never '
+                'take; use "repeat" or "drop"'
+            )
+
+    def check_accumulation(self, world_size: int, name: str, value: int) -> None:
+        """The framework's setting of this `name` must make an update of each of the loader's
+        steps."""
+        if (settings := self._steps) is None:
+            return
+        if value != (needed := len(settings._slots(0, world_size))):
+            raise ConfigError(
+                f"a step of {settings.batches_per_step} batches gives each of {world_size} ranks "
+                f"{needed}, but {name} is {value}; set it to {needed}, or use "
+                f"sl.Steps({value * world_size})"
+            )
+
+
+@cache
+def _to_torch(pin_memory: bool, device: Any) -> Converter:
+    """The same one for each loop, so that what is prefetched for the next epoch is kept."""
+    return Converter("torch", pin_memory, device)
+
+
+def without_filling(step: Step) -> Step:
+    """The step without the empty rows of `last="pad"`."""
+    if step.flat and step.remade:
+        raise ConfigError(
+            'the empty rows of last="pad" cannot be removed from what is made of the flat field '
+            f'{min(step.flat)!r}; use last="keep", since a flat field has no fixed shape anyway'
+        )
+
+    def cut(value: Any, name: str = "") -> Any:
+        if name in step.flat or name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            return value
+        if name.endswith("_offsets") and name.removesuffix("_offsets") in step.flat:
+            return value[: step.rows + 1]
+        if type(value) is dict:
+            return {key: cut(part, str(key)) for key, part in value.items()}
+        shape = getattr(value, "shape", None)
+        if shape is None and type(value) is list and len(value) == step.size:
+            return value[: step.rows]
+        if shape is None and isinstance(value, list | tuple):
+            return map_leaves(cut, value)
+        return value[: step.rows] if shape and shape[0] == step.size else value
+
+    batch = step.batch if step.rows == step.size else cut(step.batch)
+    return step._replace(batch=batch, size=step.rows, flat=frozenset())
+
+
+def _check_world_size(ranks: Ranks, world_size: int) -> None:
+    if (own := find_place(ranks).world_size) == world_size:
+        return
+    text = (
+        f"the loader is split among {own} ranks, but the framework expects {world_size} that "
+        "read different data; pass ranks=sl.Ranks(rank, world_size) with those"
+    )
+    if ranks._automatic:
+        raise ConfigError(text)
+    # Each rank may have been given its own files.
+    warnings.warn(f"{text}, unless the data is split already", RuntimeWarning, stacklevel=2)
+
+
+def require_names(package: Any, owner: Any, names: Iterable[str]) -> None:
+    """Refuse a version of a framework that lacks the private names that an adapter uses."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise ConfigError(
+            f"{package.__name__} {package.__version__} lacks {', '.join(missing)}, which "
+            "shardloader's adapter needs; upgrade shardloader, or install a version of "
+            f"{package.__name__} that is listed in its docs/frameworks.md"
+        )
