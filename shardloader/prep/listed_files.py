@@ -11,7 +11,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.contents import read_file
 from shardloader.formats.files.listing import list_files
 from shardloader.formats.files.saved import folder_times, read_listing, write_listing
-from shardloader.formats.files.tree import EVERY_FILE, Patterns, walk
+from shardloader.formats.files.tree import EVERY_FILE, walk_tree
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
@@ -24,7 +24,7 @@ def index_files(folder: str) -> int:
     """Save the name, size and checksum of each file of a local folder. Returns their number."""
     place, root = locate(folder)
     os.makedirs(os.path.join(root, INDEX_FOLDER), exist_ok=True)  # before its parent's time is read
-    tree = walk(place, root, Patterns([EVERY_FILE]))
+    tree = walk_tree(place, root, [EVERY_FILE])
     times = folder_times(root, tree.folders)
     if not len(tree.paths):
         raise ConfigError(f"{folder}: there is no file in this folder or below it")

@@ -12,7 +12,7 @@ from shardloader.columns import Column, DenseColumn, FieldType, Ints
 from shardloader.errors import ConfigError
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
-from shardloader.formats.files.tree import EVERY_FILE, Patterns
+from shardloader.formats.files.tree import EVERY_FILE
 from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
 from shardloader.formats.storage.blaming import blaming
 from shardloader.formats.storage.naming import are_splits
@@ -97,7 +97,7 @@ def _in_folders(listing: Listing) -> Listing:
     """Without the files at the top, such as a README, which have no label."""
     tree = listing.tree
     loose = [start for start, folder in zip(tree.bounds, tree.folders, strict=False) if not folder]
-    kept = tree.matching(Patterns([f"*/{EVERY_FILE}"]))
+    kept = tree.matching([f"*/{EVERY_FILE}"])
     if not len(kept.paths):
         raise ConfigError(
             f'{listing.root}: label="folder" needs a folder for each class, and {tree.paths[0]!r} '

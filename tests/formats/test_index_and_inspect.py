@@ -131,7 +131,7 @@ def test_a_saved_listing_spares_the_walk_until_a_folder_changes(run, web, loaded
     run("index www")
     web.index_pages = False
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saved, "walk", None)
+        patch.setattr(saved, "walk_tree", None)
         for source in ("www", "www/*/*.jpg", f"{web.url}/"):
             assert loaded(sl.Files(source, label="folder")) == expected
         assert loaded(sl.Files("www/*/[13].jpg"))["data"] == [b"one", b"three"]

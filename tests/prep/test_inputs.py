@@ -43,3 +43,24 @@ def test_a_folder_says_which_files_it_passes_over(tmp_path, write, stored, caplo
     write("in/manifest.json", '{"made by": "another program"}')
     assert stored(prepare(tmp_path / "in", tmp_path / "out")) == {"text": ["a.txt"]}
     assert "passing over 'part-0001', of no known format" in caplog.text
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "zip://"])
+@pytest.mark.parametrize(
+    ("pattern", "texts"),
+    [
+        ("**/*.txt", ["a2/a/x", "a10/x", "x"]),
+        ("**/a*/**/*.txt", ["a2/a/x", "a10/x"]),
+        ("*/a/*", ["a2/a/x"]),
+        (".*/*", [".old/x"]),
+    ],
+)
+def test_a_glob_gives_each_file_once_in_natural_order(tmp_path, stored, scheme, pattern, texts):
+    root = tmp_path / "in [1]"
+    for name in ("x", "a10/x", "a2/a/x", "a2/.x", ".old/x"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / f"{name}.txt").write_text(name)
+    source = f"{scheme}{root}/{pattern}"
+    if scheme == "zip://":
+        source = f"zip://{pattern}::file://{shutil.make_archive(tmp_path / 'in', 'zip', root)}"
+    assert stored(prepare(source, tmp_path / "out")) == {"text": texts}

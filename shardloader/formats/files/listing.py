@@ -11,12 +11,13 @@ import numpy as np
 from shardloader.columns import TextColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.saved import current_tree
-from shardloader.formats.files.tree import EVERY_FILE, Patterns, Tree
+from shardloader.formats.files.tree import EVERY_FILE, Tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.braces import expand_braces
-from shardloader.formats.storage.listing import PathLike, has_wildcard, source_list, split_pattern
+from shardloader.formats.storage.listing import PathLike, source_list
 from shardloader.formats.storage.places import Place, locate
 from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.walk import has_wildcard, split_pattern
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")
 # So few matches may be a README and the like, beside the folders that were meant.
@@ -69,7 +70,7 @@ def _parts(items: list[PathLike]) -> Iterator[Listing | tuple[str, str]]:
 
 
 def _of_folder(place: Place, root: str) -> Listing:
-    tree = current_tree(place, root, Patterns([EVERY_FILE]))
+    tree = current_tree(place, root, [EVERY_FILE])
     if not len(tree.paths):
         raise ConfigError(f"{root}: there is no file in this folder or below it")
     return Listing(root, tree, whole=True)
@@ -79,9 +80,9 @@ def _of_globs(place: Place, root: str, patterns: list[str]) -> Listing:
     """The files that match; failing that, those below the folders that match."""
     whole, deeper = place.join(root, patterns[0]), [f"{p}/{EVERY_FILE}" for p in patterns]
     with suppress(FileNotFoundError, NotADirectoryError):
-        tree = current_tree(place, root, Patterns(patterns))
+        tree = current_tree(place, root, patterns)
         if len(tree.paths) <= _STRAY_FILES:
-            below = current_tree(place, root, Patterns(deeper))
+            below = current_tree(place, root, deeper)
             if not len(tree.paths):
                 tree = below
             elif len(below.paths):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import TextColumn
-from shardloader.formats.files.tree import EVERY_FILE, Patterns, Tree, walk
+from shardloader.formats.files.tree import EVERY_FILE, Tree, walk_tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.places import Place
@@ -68,17 +68,17 @@ def _check(tree: Tree) -> None:
         raise ValueError("its numbers are not counts")
 
 
-def current_tree(place: Place, root: str, patterns: Patterns) -> Tree:
+def current_tree(place: Place, root: str, patterns: list[str]) -> Tree:
     """From the saved listing, unless a local folder shows that it may be out of date."""
     if not (found := read_listing(place, root)):
-        return walk(place, root, patterns)
+        return walk_tree(place, root, patterns)
     tree, times, _ = found
     try:
         unchanged = is_url(root) or folder_times(root, tree.folders) == times
     except (FileNotFoundError, NotADirectoryError):
         unchanged = False
     if not unchanged:
-        now = walk(place, root, Patterns([EVERY_FILE]))
+        now = walk_tree(place, root, [EVERY_FILE])
         same = all(map(np.array_equal, now.paths.buffers(), tree.paths.buffers()))
         if not same:
             warn(

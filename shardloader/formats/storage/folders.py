@@ -1,17 +1,24 @@
-"""A folder as its writer meant it: with the files that it promises, and without its leftovers."""
+"""What a folder holds for each of its readers: the views that they give to the walker.
+
+`ShardFolder` serves `load`, `Tokens`, `Documents` and the commands, `FileFolder` serves `Files`,
+and `InputFolder` serves `prepare`. A rule on which files count as data belongs here.
+"""
 
 import fnmatch
 import json
+import os
 import posixpath
 import re
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache
 
+from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo, warn
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
 from shardloader.formats.storage import delta
 from shardloader.formats.storage.places import MANIFEST, Place
 from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.walk import has_wildcard
 
 _UNFINISHED = "_temporary"
 # What Spark, Hadoop, Delta Lake, Dask and macOS leave beside the data.
@@ -22,20 +29,94 @@ _LEFTOVERS = re.compile(
 _DATASETS_STATE = "state.json"
 
 
-class Folder:
-    """Asks the file system for each thing once, and only when it is needed."""
+class FileFolder:
+    """A folder of files that are a row each. Hidden names never match, and links are followed."""
 
-    def __init__(self, place: Place, path: str, parent: "Folder | None" = None) -> None:
+    def __init__(self, place: Place, path: str) -> None:
+        if not is_url(path) and os.path.islink(path):
+            _refuse_circle(path)
+        entries = place.entries(path)
+        names = [name for name in entries if name[0] != "." and name != "__MACOSX"]
+        self._files = [name for name in names if not entries[name]]
+        self._folders = [name for name in names if entries[name]]
+
+    def match(self, *segments: str) -> tuple[list[str], list[str]]:
+        if "*" in segments:
+            return self._files, self._folders
+        test = name_test(frozenset(segments))
+        return list(filter(test, self._files)), list(filter(test, self._folders))
+
+    def subfolders(self, segment: str) -> list[str]:
+        return [name for name in self._folders if fnmatch.fnmatchcase(name, segment)]
+
+
+@lru_cache
+def name_test(segments: frozenset[str]) -> Callable[[str], object]:
+    """A test of whether a name matches one of these segments, with its suffix in any case."""
+    return re.compile("|".join(map(_regex, segments))).match
+
+
+def _regex(segment: str) -> str:
+    stem, dot, suffix = segment.rpartition(".")
+    if dot and "[" not in suffix and "]" not in suffix:
+        cases = (f"[{c.lower()}{c.upper()}]" if c.isascii() and c.isalpha() else c for c in suffix)
+        segment = f"{stem}.{''.join(cases)}"
+    return fnmatch.translate(segment)
+
+
+def _refuse_circle(link: str) -> None:
+    above = link
+    while above != (above := os.path.dirname(above)):
+        if os.path.samefile(link, above):
+            raise DataError(f"{link}: it is a link to {above}, which contains it; remove the link")
+
+
+class InputFolder:
+    """A folder as a shell sees it. A hidden name matches only a segment that begins with a dot,
+    and a local folder that may not be read is empty."""
+
+    def __init__(self, place: Place, path: str) -> None:
+        self._place, self._path = place, path
+
+    def match(self, *segments: str) -> tuple[list[str], list[str]]:
+        (segment,) = segments
+        entries = self._entries
+        names = [n for n in fnmatch.filter(entries, segment) if n[0] != "." or segment[0] == "."]
+        return [n for n in names if not entries[n]], [n for n in names if entries[n]]
+
+    def subfolders(self, segment: str) -> list[str]:
+        listed = has_wildcard(segment) or is_url(self._path)
+        return self.match(segment)[1] if listed else [segment]
+
+    @cached_property
+    def _entries(self) -> dict[str, bool]:
+        try:
+            return self._place.entries(self._path or os.curdir)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except PermissionError:
+            if is_url(self._path):
+                raise
+            return {}
+
+
+class ShardFolder:
+    """A folder of shards, with the files that its writer promises and without its leftovers.
+
+    It asks the file system for each thing once, and only when it is needed.
+    """
+
+    def __init__(self, place: Place, path: str, parent: "ShardFolder | None" = None) -> None:
         self.place, self.path, self._parent = place, path, parent
-        self._children: dict[str, Folder] = {}
+        self._children: dict[str, ShardFolder] = {}
         self._warned = False
 
-    def below(self, path: str) -> "Folder":
+    def below(self, path: str) -> "ShardFolder":
         name, _, rest = path.partition("/")
         if not name:
             return self
         if name not in self._children:
-            self._children[name] = Folder(self.place, self.place.join(self.path, name), self)
+            self._children[name] = ShardFolder(self.place, self.place.join(self.path, name), self)
         return self._children[name].below(rest)
 
     def load(self, name: str) -> bytes | None:
@@ -64,8 +145,9 @@ class Folder:
         above = self._above
         return delta.LOG in self.names_if_readable() or bool(above and above.logged)
 
-    def match(self, pattern: str) -> tuple[list[str], list[str]]:
+    def match(self, *segments: str) -> tuple[list[str], list[str]]:
         """The files and the folders whose names match. Leftovers must be asked for by name."""
+        (pattern,) = segments
         entries = self._entries
         names = entries if pattern == "*" else fnmatch.filter(entries, pattern)
         unwanted = {name for name in self._leftovers if name[0] != pattern[0]}
@@ -74,6 +156,10 @@ class Folder:
             warn(self.path, f"passing over {_UNFINISHED}, the files of a job that has not finished")
         files = [n for n in names if not entries[n] and n not in unwanted and n[0] != "."]
         return files, [name for name in names if entries[name] and name not in unwanted]
+
+    def subfolders(self, segment: str) -> list[str]:
+        """A plain name is followed without a listing, which a web server may not offer."""
+        return self.match(segment)[1] if has_wildcard(segment) else [segment]
 
     def names_if_readable(self) -> Collection[str]:
         """What is here, for a folder that is not the source and so need not be readable."""
@@ -95,10 +181,10 @@ class Folder:
             return {}
 
     @cached_property
-    def _above(self) -> "Folder | None":
+    def _above(self) -> "ShardFolder | None":
         """The parent, also of a source that is one partition of a table."""
         path, name = self.place.split(self.path)
-        return self._parent or (Folder(self.place, path) if "=" in name else None)
+        return self._parent or (ShardFolder(self.place, path) if "=" in name else None)
 
     @cached_property
     def _promised(self) -> dict[str, list[str]]:
@@ -143,7 +229,9 @@ class Folder:
         path, name = self.place.split(self.path)
         local_data = name == "data" and not is_url(path)
         metadata = (
-            Folder(self.place, path).below("metadata").names_if_readable() if local_data else ()
+            ShardFolder(self.place, path).below("metadata").names_if_readable()
+            if local_data
+            else ()
         )
         iceberg = any(name.endswith(".metadata.json") for name in metadata)
         if iceberg or ".hoodie" in self._found:

@@ -4,21 +4,21 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
 from shardloader.formats.storage import naming
 from shardloader.formats.storage.braces import expand_braces
-from shardloader.formats.storage.folders import Folder
+from shardloader.formats.storage.folders import ShardFolder
 from shardloader.formats.storage.places import MANIFEST, Place, locate
 from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 INCOMPLETE = "_INCOMPLETE"
 """The marker that stands in a folder for as long as its corpus is not whole."""
 
-_WILDCARD = re.compile(r"[*?\[]")
 _DIGITS = re.compile(r"([0-9]+)")
 # Sub-folders that are looked into, to say whether they hold shards.
 _FOLDERS_SEARCHED = 16
@@ -54,23 +54,10 @@ def source_list(source: PathLike | Iterable[PathLike]) -> list[PathLike]:
     return sources  # type: ignore[return-value]
 
 
-def has_wildcard(pattern: str) -> bool:
-    return bool(_WILDCARD.search(pattern))
-
-
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts s2 before s10."""
     parts = _DIGITS.split(name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-
-def split_pattern(place: Place, path: str) -> tuple[str, str]:
-    """The folder in which a glob starts, and the pattern below it."""
-    root, pattern = place.split(path)
-    while _WILDCARD.search(root) and place.kind(root) is None:
-        root, parent = place.split(root)
-        pattern = f"{parent}/{pattern}"
-    return root, pattern
 
 
 def _is_path(source: object) -> bool:
@@ -87,8 +74,8 @@ class _Lister:
 
     def __init__(self, suffixes: tuple[str, ...]) -> None:
         self._suffixes = suffixes
-        self._roots: dict[str, Folder] = {}
-        self._whole: set[Folder] = set()
+        self._roots: dict[str, ShardFolder] = {}
+        self._whole: set[ShardFolder] = set()
         self._passed: list[str] = []
         self._for_load = suffixes == SUFFIXES  # Else tars and Megatron pairs are no shards.
         self._named_by_index: list[ShardFile] = []
@@ -101,7 +88,7 @@ class _Lister:
         if kind in ("file", "prefix"):
             return [self._file(place, path, kind == "prefix")]
         folder, pattern = (path, "*") if kind else split_pattern(place, path)
-        if not _WILDCARD.search(pattern):
+        if not has_wildcard(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
         root, self._passed = self._root(place, folder), []
         names = self._of_folder(root) if kind else self._of_glob(root, pattern)
@@ -149,12 +136,12 @@ class _Lister:
         self._named_by_index += [shard] * by_index
         return shard
 
-    def _root(self, place: Place, path: str) -> Folder:
+    def _root(self, place: Place, path: str) -> ShardFolder:
         if path not in self._roots:
-            self._roots[path] = self._checked(Folder(place, path))
+            self._roots[path] = self._checked(ShardFolder(place, path))
         return self._roots[path]
 
-    def _checked(self, folder: Folder) -> Folder:
+    def _checked(self, folder: ShardFolder) -> ShardFolder:
         if folder not in self._whole and folder.load(INCOMPLETE) is not None:
             raise DataError(
                 f"{folder.path}: this corpus is still being written, or its writing was "
@@ -163,7 +150,9 @@ class _Lister:
         self._whole.add(folder)
         return folder
 
-    def _files(self, root: Folder, names: Collection[str], partitioned: bool) -> list[ShardFile]:
+    def _files(
+        self, root: ShardFolder, names: Collection[str], partitioned: bool
+    ) -> list[ShardFile]:
         shards, last, own = [], "", root.manifest
         local, start = not is_url(root.path), root.place.join(root.path, "")  # join is slow
         for name in _in_natural_order(names):
@@ -178,7 +167,7 @@ class _Lister:
     def _shards_among(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if name.lower().endswith(self._suffixes)}
 
-    def _second_choice(self, folder: Folder, files: Collection[str]) -> set[str]:
+    def _second_choice(self, folder: ShardFolder, files: Collection[str]) -> set[str]:
         """The tars among a folder's files, or else the .bin of each Megatron pair. A file that
         lacks its partner is taken too, to be named in an error."""
         if not self._for_load:
@@ -192,7 +181,7 @@ class _Lister:
         bins = {name for name in files if name.endswith(".bin")}
         return bins | {f"{s}.bin" if f"{s}.bin" in present else f"{s}.idx" for s in stems}
 
-    def _of_folder(self, folder: Folder, prefix: str = "") -> set[str]:
+    def _of_folder(self, folder: ShardFolder, prefix: str = "") -> set[str]:
         if names := self._inside(self._checked(folder), prefix):
             return names
         files, folders = map(sorted, folder.match("*"))
@@ -210,7 +199,7 @@ class _Lister:
             "sl.Tokens read flat token files, and sl.Files reads any files, one a row"
         )
 
-    def _inside(self, folder: Folder, prefix: str, partition: bool = False) -> set[str]:
+    def _inside(self, folder: ShardFolder, prefix: str, partition: bool = False) -> set[str]:
         """A folder's own shards, or else those of its partitions, with `prefix` before each."""
         files, folders = folder.match("*")
         own = folder.saved_dataset or self._shards_among(files)
@@ -227,9 +216,8 @@ class _Lister:
         )
         return names
 
-    def _of_glob(self, root: Folder, pattern: str) -> set[str]:
-        steps = [step for step in pattern.split("/") if step]
-        matches = list(_walk(root, [*steps, "*"] if steps[-1] == "**" else steps, ""))
+    def _of_glob(self, root: ShardFolder, pattern: str) -> set[str]:
+        matches = [(root.below(match.prefix), *match) for match in walk(root.below, [pattern])]
         files = [prefix + name for _, prefix, own, _ in matches for name in own]
         names = self._shards_among(files)
         others = {
@@ -251,7 +239,12 @@ class _Lister:
         return names or set(fnmatch.filter(root.manifest, pattern))
 
     def _note_passed(
-        self, folder: Folder, prefix: str, files: list[str], folders: list[str], taken: set[str]
+        self,
+        folder: ShardFolder,
+        prefix: str,
+        files: list[str],
+        folders: list[str],
+        taken: set[str],
     ) -> None:
         """Remember what was not taken of these, and yet looks like shards."""
         if others := [name for name in files if prefix + name not in taken]:
@@ -262,7 +255,7 @@ class _Lister:
             if inside not in taken and self._may_hold_shards(folder.below(name)):
                 self._passed.append(inside)
 
-    def _may_hold_shards(self, folder: Folder) -> bool:
+    def _may_hold_shards(self, folder: ShardFolder) -> bool:
         if is_url(folder.path):  # Listing it could take minutes.
             return True
         names = folder.names_if_readable()
@@ -288,17 +281,3 @@ def _with_folders(names: set[str]) -> set[str]:
     while parents := {name.rpartition("/")[0] for name in parents if "/" in name}:
         found.update(f"{parent}/" for parent in parents)
     return found
-
-
-def _walk(
-    folder: Folder, steps: list[str], prefix: str
-) -> Iterator[tuple[Folder, str, list[str], list[str]]]:
-    """Each folder that a pattern leads to, its path, and its matching files and folders."""
-    step, *rest = steps
-    if not rest:
-        yield folder, prefix, *folder.match(step)
-        return
-    if step == "**":
-        yield from _walk(folder, rest, prefix)
-    for name in folder.match(step)[1] if _WILDCARD.search(step) else [step]:
-        yield from _walk(folder.below(name), steps if step == "**" else rest, f"{prefix}{name}/")

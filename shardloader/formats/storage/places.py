@@ -1,8 +1,6 @@
 """The few things that listing asks of a file system: local, an object store, or HTTP."""
 
-import fnmatch
 import functools
-import glob
 import logging
 import os
 import posixpath
@@ -34,10 +32,6 @@ class Place(ABC):
         """The names in a folder, and whether each is a folder itself."""
 
     @abstractmethod
-    def glob(self, root: str, pattern: str) -> dict[str, bool]:
-        """Like `entries`, for the paths under `root` that match. `root` is taken literally."""
-
-    @abstractmethod
     def load(self, path: str, limit: int) -> bytes | None:
         """A small file's bytes, or None if there is no such file."""
 
@@ -55,13 +49,6 @@ class LocalPlace(Place):
     def entries(self, folder: str) -> dict[str, bool]:
         with os.scandir(folder) as found:
             return {entry.name: entry.is_dir() for entry in found}
-
-    def glob(self, root: str, pattern: str) -> dict[str, bool]:
-        matches = glob.glob(pattern, root_dir=root, recursive=True)
-        return {
-            name.replace(os.sep, "/").rstrip("/"): os.path.isdir(os.path.join(root, name))
-            for name in matches
-        }
 
     def load(self, path: str, limit: int) -> bytes | None:
         try:
@@ -112,24 +99,6 @@ class RemotePlace(Place):
             if self._has_manifest(folder):
                 return {}  # It names the shards.
             raise
-
-    def glob(self, root: str, pattern: str) -> dict[str, bool]:
-        # fsspec's own would take brackets in the root for a pattern.
-        step, _, rest = pattern.partition("/")
-        try:
-            entries = self.entries(root)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        found = self.glob(root, rest) if step == "**" and rest else {}
-        deeper = pattern if step == "**" else rest
-        for name, is_folder in entries.items():
-            if not name.startswith(".") and fnmatch.fnmatchcase(name, step):
-                if not rest:
-                    found[name] = is_folder
-                if is_folder and deeper:
-                    below = self.glob(self.join(root, name), deeper)
-                    found |= {f"{name}/{path}": kind for path, kind in below.items()}
-        return found
 
     def load(self, path: str, limit: int) -> bytes | None:
         try:

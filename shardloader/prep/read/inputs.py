@@ -1,6 +1,5 @@
 """From what the user named to local files of known formats."""
 
-import glob
 import logging
 import os
 import re
@@ -14,15 +13,11 @@ from typing import Any
 
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.shards import local_copy
-from shardloader.formats.storage.listing import (
-    INCOMPLETE,
-    SUFFIXES,
-    list_shards,
-    natural_key,
-    split_pattern,
-)
-from shardloader.formats.storage.places import MANIFEST, locate
-from shardloader.formats.storage.remote import is_http
+from shardloader.formats.storage.folders import InputFolder
+from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards, natural_key
+from shardloader.formats.storage.places import MANIFEST, LocalPlace, Place, locate
+from shardloader.formats.storage.remote import is_http, is_url
+from shardloader.formats.storage.walk import split_pattern, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Parse, listing
 from shardloader.prep.read.files import read_aligned, read_file
@@ -142,47 +137,44 @@ def _expand(entry: Any, warn: bool) -> list[str]:
             "to write rows that are in memory, use ShardWriter"
         )
     name = os.path.expanduser(os.fspath(entry))
-    if "://" in name:
-        found = _expand_url(name, warn)
-    elif os.path.isdir(name):
-        found = _in_folder(name, [each.path for each in os.scandir(name) if each.is_file()], warn)
-    elif name == "-" or os.path.exists(name):
-        found = [name]
-    else:
-        found = _of_glob(name, list(filter(os.path.isfile, glob.glob(name, recursive=True))))
+    if name == "-" or is_http(name):
+        return [name]
+    # A local name stays as the user wrote it, since messages and the record show it.
+    place, path = locate(name) if "://" in name else (LocalPlace(), name)
+    try:
+        found = _files_of(place, path, warn)
+    except OSError as error:
+        raise DataError(f"{name}: it cannot be listed ({error})") from error
     if not found:
         raise ConfigError(f"{name}: no such file, and no file matches it; check the path")
     return sorted(found, key=natural_key)
 
 
-def _expand_url(url: str, warn: bool) -> list[str]:
-    if is_http(url):
-        return [url]
-    place, path = locate(url)
-    try:
-        kind = place.kind(path)
-        if kind == "file":
-            return [path]
-        root, pattern = (path, "*") if kind else split_pattern(place, path)
-        matches = place.glob(root, pattern)
-    except OSError as error:
-        raise DataError(f"{url}: it cannot be listed ({error})") from error
-    files = [place.join(root, name) for name, is_folder in matches.items() if not is_folder]
-    return _in_folder(url, files, warn) if kind else _of_glob(url, files)
+def _files_of(place: Place, path: str, warn: bool) -> list[str]:
+    remote = is_url(path)
+    if (kind := place.kind(path)) == "file":
+        return [path] if remote or os.path.exists(path) else []
+    root, pattern = (path, "*") if kind else split_pattern(place, path)
+    if not os.path.basename(pattern):  # With a closing slash it matches only folders.
+        return []
+    matches = walk(lambda folder: InputFolder(place, place.join(root, folder)), [pattern])
+    names = {place.join(root, m.prefix + name): name for m in matches for name in m.files}
+    if not remote:  # Pipes and broken links are no inputs.
+        names = {file: name for file, name in names.items() if os.path.isfile(file)}
+    return _in_folder(path, names, warn) if kind else _of_glob(path, names)
 
 
-def _of_glob(pattern: str, paths: list[str]) -> list[str]:
+def _of_glob(pattern: str, files: dict[str, str]) -> list[str]:
     """The matches; but of a corpus only the shards, and only if it is whole."""
-    names = set(map(_base_name, paths))
+    names = set(files.values())
     rest = names - _BESIDE_SHARDS
     if (rest or names & _MARKS_OF_A_CORPUS) and all(map(_is_shard, rest)):
         return _shards(pattern)
-    return paths
+    return list(files)
 
 
-def _in_folder(folder: str, paths: list[str], warn: bool) -> list[str]:
+def _in_folder(folder: str, names: dict[str, str], warn: bool) -> list[str]:
     """A corpus's shards, or the files that are data by their names and all of one format."""
-    names = {path: _base_name(path) for path in paths}
     marks = _MARKS_OF_A_CORPUS.intersection(names.values())
     passed = _BESIDE_SHARDS if marks else ()
     files = [path for path, name in names.items() if name not in passed and not _ABOUT.match(name)]
@@ -207,11 +199,6 @@ def _shards(source: str) -> list[str]:
 
 def _is_shard(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
-
-
-def _base_name(path: str) -> str:
-    place, path = locate(path)
-    return place.split(path)[1]
 
 
 def _local(name: str, copy: Path, stack: ExitStack) -> str:

@@ -1,0 +1,100 @@
+"""The one walker: follows globs through local or remote folders.
+
+It neither filters nor sorts. Each caller gives it one of the views in `folders.py`, which says
+what a folder holds for that caller, and puts the matches in its own order.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from shardloader.formats.storage.places import Place
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def has_wildcard(pattern: str) -> bool:
+    return bool(_WILDCARD.search(pattern))
+
+
+def split_pattern(place: Place, path: str) -> tuple[str, str]:
+    """The folder in which a glob starts, and the pattern below it."""
+    root, pattern = place.split(path)
+    while has_wildcard(root) and place.kind(root) is None:
+        root, parent = place.split(root)
+        pattern = f"{parent}/{pattern}"
+    return root, pattern
+
+
+class Patterns:
+    """Globs that start in one folder. A segment is the part of a glob between two slashes."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        #: The last segments that have been reached. They match names in this folder.
+        self.names: set[str] = set()
+        # Each segment that leads into a sub-folder, with the pattern that goes on from there.
+        self._deeper: set[tuple[str, str]] = set()
+        for pattern in patterns:
+            segments = [segment for segment in pattern.split("/") if segment]
+            if segments[-1] == "**":
+                segments.append("*")
+            while segments[0] == "**":  # It stands for any number of folders, or for none.
+                self._deeper.add(("**", "/".join(segments)))
+                del segments[0]
+            first, *rest = segments
+            if rest:
+                self._deeper.add((first, "/".join(rest)))
+            else:
+                self.names.add(first)
+
+    def below(self, subfolders: Callable[[str], Iterable[str]]) -> dict[str, "Patterns"]:
+        """The patterns that go on in each sub-folder, given those that a segment matches."""
+        rests: dict[str, tuple[str, ...]] = {}
+        for segment, rest in sorted(self._deeper):
+            for name in subfolders(segment):
+                rests[name] = (*rests.get(name, ()), rest)
+        shared = {each: Patterns(each) for each in set(rests.values())}
+        return {name: shared[each] for name, each in rests.items()}
+
+
+class View(Protocol):
+    """One folder as a caller sees it."""
+
+    def match(self, *segments: str) -> tuple[list[str], list[str]]:
+        """The names of the files, and of the folders, that match any of these segments."""
+
+    def subfolders(self, segment: str) -> list[str]:
+        """The names of the folders that a segment leads into."""
+
+
+class Match(NamedTuple):
+    """What matches in one folder. `prefix` is "" at the root, or its path and a slash."""
+
+    prefix: str
+    files: list[str]
+    folders: list[str]
+
+
+def walk(
+    view_of: Callable[[str], View],
+    patterns: Iterable[str],
+    map_level: Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]] = map,
+) -> Iterator[Match]:
+    """The matches of each folder that the patterns lead to, level by level.
+
+    `view_of` opens a folder by its path below the root. `map_level` may visit the folders of one
+    level at the same time.
+    """
+
+    def visit(item: tuple[str, Patterns]) -> tuple[Match, dict[str, Patterns]]:
+        prefix, own = item
+        view = view_of(prefix[:-1])
+        files, folders = view.match(*own.names) if own.names else ([], [])
+        return Match(prefix, files, folders), own.below(view.subfolders)
+
+    level = [("", Patterns(patterns))]
+    while level:
+        visited, level = map_level(visit, level), []
+        for match, below in visited:
+            yield match
+            level += [(f"{match.prefix}{name}/", own) for name, own in below.items()]
