@@ -20,9 +20,7 @@ from shardloader.prep.encode.classes import Labels, clean, in_order
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import FieldPlan, plan_field
 from shardloader.prep.encode.scan import InputScan
-from shardloader.prep.encode.text_encoder import TextEncoder, load_text_encoder, word_encoder
-from shardloader.prep.encode.tokenizers import Pretrained
-from shardloader.prep.encode.words import Words
+from shardloader.prep.encode.text_encoder import load_text_encoder, word_encoder
 from shardloader.prep.read.chunk import TEXT, InputRows, listing
 from shardloader.prep.read.csv.cells import CellTypes, number_counts
 from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
@@ -30,6 +28,7 @@ from shardloader.prep.read.media import LABEL, MediaFiles, find_media
 from shardloader.prep.read.transform import TransformedRows, find_transform
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.result import Prepared
+from shardloader.prep.saved import SavedSettings
 from shardloader.prep.settings import (
     EncodeSettings,
     ReadSettings,
@@ -66,7 +65,7 @@ class Pipeline:
         out, like, transform = arguments["out"], arguments["like"], arguments["transform"]
         if "://" in os.fspath(out) or not os.fspath(out):
             raise ConfigError(f"--out must be a local folder, not {out!r}; upload it afterwards")
-        self.inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
+        inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
         reading = from_arguments(ReadSettings, arguments)
         function, described = (None, None) if transform is None else find_transform(transform)
@@ -74,39 +73,37 @@ class Pipeline:
         asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
         self.layout = from_arguments(WriteSettings, arguments)
         earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
-        self.media = find_media(self.inputs, reading.input_format, self.out)  # replaces `inputs`
+        self.media = find_media(inputs, reading.input_format, self.out)  # replaces `inputs`
         label = LABEL if self.media and self.media.classes else None
         self.request = PrepRequest(reading, asked, earlier, bool(self.layout.split), label)
         check_count("--workers", arguments["workers"], 1)
         self.threads = Threads(arguments["workers"])
+        self.groups = [] if self.media else list_inputs(inputs)
+        self.names = [name for group in self.groups for name in group.values()]
+        self.splits = list(self.layout.split) or [""]
+        self.text_encoder = load_text_encoder(self.request)  # for "words", the first pass sets it
+        self.work = WorkFolder(self.out)
 
     def run(self) -> Prepared:
-        groups, ready = (
-            [] if self.media else list_inputs(self.inputs),
-            load_text_encoder(self.request),
-        )
-        names = [name for group in groups for name in group.values()]
-        splits = list(self.layout.split) or [""]
-        with self.threads, WorkFolder(self.out) as work, ExitStack() as stack:
-            finished = work.recover()
-            if finished and finished == self._identity(groups, names, ready):
-                return self._result(ready, {})
-            work.check_free(splits, self._saved_names(ready), names, self.overwrite)
-            inputs = self.media or open_inputs(
-                groups, self.request.reading.input_format, work.scratch, stack
-            )
+        with self.threads, self.work as work, ExitStack() as stack:
+            job = self._identity()
+            if work.recover() == job:
+                return self._result({}, 0)
+            work.check_free(self.splits, self._saved_names(), self.names, self.overwrite)
+            given_format = self.request.reading.input_format
+            inputs = self.media or open_inputs(self.groups, given_format, work.scratch, stack)
             # A shuffled shard takes rows from the whole input, so none of that work can be kept.
-            work.begin(self._identity(groups, names, ready), splits, not self.layout.shuffle)
-            transformed = self._transformed(inputs, work.scratch)
-            truncated = self._build(transformed or inputs, ready, work)
-            work.publish(splits)
-        return self._result(ready, truncated, transformed.dropped if transformed else 0)
+            work.begin(job, self.splits, resume=not self.layout.shuffle)
+            transformed = self._transformed(inputs)
+            truncated = self._build(transformed or inputs)
+            work.publish(self.splits)
+        return self._result(truncated, transformed.dropped if transformed else 0)
 
-    def _transformed(self, inputs: Inputs | MediaFiles, scratch: Path) -> TransformedRows | None:
+    def _transformed(self, inputs: Inputs | MediaFiles) -> TransformedRows | None:
         if self.transform is None:
             return None
         request = self.request
-        rows = TransformedRows(inputs, request.reading, scratch / "transformed")
+        rows = TransformedRows(inputs, request.reading, self.work.scratch / "transformed")
         with self._bar("transforming", inputs.nbytes) as bar:
             cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
             texts = request.encoded | set(map(fold, request.reading.as_text))
@@ -115,9 +112,7 @@ class Pipeline:
             rows.make(self.transform, map(types.typed, originals))
         return rows
 
-    def _build(
-        self, inputs: InputRows, text_encoder: TextEncoder | None, work: WorkFolder
-    ) -> dict[str, int]:
+    def _build(self, inputs: InputRows) -> dict[str, int]:
         request, like = self.request, self.request.like
         scan, is_whole = self._scan(inputs)
         all_cells = number_counts(each.cells for each in scan.summaries.values() if each.cells)
@@ -126,7 +121,7 @@ class Pipeline:
             for key in request.in_order(scan.summaries)
         }
         if request.counts_words:
-            text_encoder = word_encoder(request, scan.words)
+            self.text_encoder = word_encoder(request, scan.words)
         known = {fold(name): names for name, names in like.classes.items()} if like else {}
         if self.media and not self.transform:
             known.setdefault(LABEL, self.media.classes)
@@ -135,16 +130,16 @@ class Pipeline:
             for key, plan in plans.items()
             if plan.is_class
         }
-        encoder = Encoder(plans, request, text_encoder, classes)
+        encoder = Encoder(plans, request, self.text_encoder, classes)
         groups, strata = (
             _codes(plans[fold(name)], scan, classes) if name and self.layout.split else None
             for name in (request.encoding.group, request.encoding.stratify)
         )
         splitter = Splitter(self.layout.split, scan.rows, self.layout.seed, groups, strata)
-        writer = CorpusWriter(work.corpus, self.layout, splitter)
+        writer = CorpusWriter(self.work.corpus, self.layout, splitter)
         if writer.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
-        self._write(inputs, encoder, writer, work.scratch)
+        self._write(inputs, encoder, writer)
         if is_whole and writer.rows != scan.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
@@ -156,18 +151,16 @@ class Pipeline:
                 counted(writer.unanswered, "row"),
             )
         writer.finish()
-        self._saved(plans, text_encoder, classes).write(work.corpus, list(self.layout.split))
+        self._saved(plans, classes).write(self.work.corpus, list(self.layout.split))
         return dict(writer.truncated)
 
-    def _write(
-        self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter, scratch: Path
-    ) -> None:
+    def _write(self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter) -> None:
         with ExitStack() as stack:
             bar = stack.enter_context(self._bar("writing", inputs.nbytes))
             chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
             tables = writer.encode(chunks, encoder, self.threads)
             if self.layout.shuffle:
-                tables = shuffled(tables, self.layout.seed, scratch)
+                tables = shuffled(tables, self.layout.seed, self.work.scratch)
             for number, table in enumerate(tables):
                 writer.write(table)
                 if self.layout.shuffle:
@@ -206,59 +199,44 @@ class Pipeline:
     def _bar(self, label: str, total: int, unit: str = "B") -> Any:
         return progress_bar(label, total, unit, self.progress)
 
-    def _saved_names(self, text_encoder: TextEncoder | None) -> list[str]:
-        tokenizer = text_encoder and text_encoder.tokenizer
+    def _saved_names(self) -> list[str]:
+        """The files that this run will write beside the shards."""
+        encoder = self.text_encoder
         is_written = {
             saved.RECORD: True,
-            saved.VOCABULARY: self.request.counts_words or isinstance(tokenizer, Words),
-            saved.TOKENIZER: isinstance(tokenizer, Pretrained),
-            saved.CLASSES: bool(self.request.classes),
+            saved.VOCABULARY: self.request.counts_words or (encoder and encoder.vocabulary),
+            saved.TOKENIZER: encoder and encoder.json,
+            saved.CLASSES: self.request.classes,
         }
         return [name for name in is_written if is_written[name]]
 
-    def _saved(
-        self,
-        plans: dict[str, FieldPlan],
-        text_encoder: TextEncoder | None,
-        classes: dict[str, list[str]],
-    ) -> saved.SavedSettings:
-        encoding, tokenizer = self.request.encoding, text_encoder and text_encoder.tokenizer
+    def _saved(self, plans: dict[str, FieldPlan], classes: dict[str, list[str]]) -> SavedSettings:
         types = {plan.name: _type_name(plan) for plan in plans.values() if not plan.is_class}
-        return saved.SavedSettings(
-            replace(
-                encoding,
-                tokenizer=(encoding.tokenizer or "words") if tokenizer else None,
-                types={name: kind for name, kind in types.items() if kind},
-                eos=text_encoder.end if text_encoder else None,
-            ),
-            tokenizer.vocabulary if isinstance(tokenizer, Words) else None,
-            classes,
-            tokenizer.json if isinstance(tokenizer, Pretrained) else None,
-            text_encoder.template if text_encoder else None,
-        )
+        known = {name: kind for name, kind in types.items() if kind}
+        encoding = replace(self.request.encoding, types=known, tokenizer=None, eos=None)
+        if (encoder := self.text_encoder) is None:
+            return SavedSettings(encoding, classes=classes)
+        encoding = replace(encoding, tokenizer=encoder.name, eos=encoder.end)
+        return SavedSettings(encoding, encoder.vocabulary, classes, encoder.json, encoder.template)
 
-    def _identity(self, groups: Any, names: list[str], ready: TextEncoder | None) -> str:
-        """Equal for two runs that would write the same corpus."""
-        request, pretrained = self.request, getattr(ready and ready.tokenizer, "json", None)
-        job = groups, list(map(stamp, names)), request.reading, request.encoding, request.like
-        text = ascii((job, self.layout, pretrained)) + (self.media.identity() if self.media else "")
+    def _identity(self) -> str:
+        """A hash that is equal for two runs that would write the same corpus."""
+        request, encoder, stamps = self.request, self.text_encoder, list(map(stamp, self.names))
+        job = self.groups, stamps, request.reading, request.encoding, request.like
+        text = ascii((job, self.layout, encoder and encoder.json))
+        text += self.media.identity() if self.media else ""
         if added := request.encoding.by_version()[1]:
             # Nothing tells whether a function is still the same.
             unique = self.transform and uuid4()
-            text += ascii((added, ready and (ready.end, ready.template), unique))
+            text += ascii((added, encoder and (encoder.end, encoder.template), unique))
         for name, stored in _STORED_NAMES.items():
             text = text.replace(name, stored)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _result(
-        self, ready: TextEncoder | None, truncated: dict[str, int], dropped: int = 0
-    ) -> Prepared:
-        manifests = {
-            name: list((read_manifest(self.out / name) or {}).values())
-            for name in self.layout.split or [""]
-        }
-        rows = {name: sum(info.rows for info in infos) for name, infos in manifests.items()}
-        shards = [info for infos in manifests.values() for info in infos]
+    def _result(self, truncated: dict[str, int], dropped: int) -> Prepared:
+        manifests = {name: read_manifest(self.out / name) or {} for name in self.splits}
+        rows = {name: sum(i.rows for i in infos.values()) for name, infos in manifests.items()}
+        shards = [info for infos in manifests.values() for info in infos.values()]
         record = saved.read_saved(self.out)
         words = record.vocabulary and max(len(record.vocabulary), int(record.encoding.eos or 0) + 1)
         return Prepared(
@@ -268,7 +246,7 @@ class Pipeline:
             nbytes=sum(info.file_bytes for info in shards),
             fields={name: str(kind) for name, kind in shards[0].schema.items()},
             splits=rows if self.layout.split else {},
-            vocab_size=ready.size if ready else words or None,
+            vocab_size=self.text_encoder.size if self.text_encoder else words or None,
             classes=record.classes,
             truncated=truncated,
             dropped=dropped,

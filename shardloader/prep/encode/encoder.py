@@ -15,7 +15,7 @@ from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
 from shardloader.prep.encode.packed_rows import pack
 from shardloader.prep.encode.text_encoder import TextEncoder
-from shardloader.prep.encode.token_rows import append, join_prompts
+from shardloader.prep.encode.token_rows import append, join_prompts, truncate
 from shardloader.prep.read.chunk import Chunk, first_failure
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
@@ -54,11 +54,7 @@ class Encoder:
         self._outputs: list[_OutputFields] = []
         if text_encoder and request.masked:
             sources = [plans[key] for key in request.masked]
-            make = (
-                partial(_chat, text_encoder, sources, request.encoding.max_length)
-                if text_encoder.chats
-                else partial(_prompt, text_encoder, sources)
-            )
+            make = partial(_ids_and_mask, text_encoder, sources, self._max_length)
             self._outputs.append(_OutputFields((IDS, LOSS_MASK), make, text_encoder.closing_masked))
         self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
@@ -97,7 +93,7 @@ class Encoder:
                 if self._max_length and isinstance(column, RaggedColumn):
                     truncated[name] = int((column.lengths() > self._max_length).sum())
                     if truncated[name]:
-                        columns[name] = _truncate(column, self._max_length, output.closing)
+                        columns[name] = truncate(column, self._max_length, output.closing)
         schema = {name: column.type for name, column in columns.items()}
         if self._max_length and not truncated.keys():
             raise ConfigError(
@@ -108,20 +104,14 @@ class Encoder:
         return EncodedChunk(pack(columns), schema, truncated, unanswered, chunk.locate)
 
 
-def _prompt(
-    text_encoder: TextEncoder, sources: list[FieldPlan], chunk: Chunk
-) -> tuple[RaggedColumn, RaggedColumn]:
-    prompt, completion = sources
-    prompts = _converted(prompt, text_encoder.tokenizer.encode, chunk)
-    return join_prompts(
-        text_encoder.tokenizer, prompts, _converted(completion, text_encoder.encode, chunk)
-    )
-
-
-def _chat(
+def _ids_and_mask(
     text_encoder: TextEncoder, sources: list[FieldPlan], limit: int | None, chunk: Chunk
 ) -> tuple[RaggedColumn, RaggedColumn]:
-    assert text_encoder.chats
+    """`sources` are the fields of the prompt and the completion, or the field of the chat."""
+    if not text_encoder.chats:
+        prompts = _converted(sources[0], text_encoder.tokenizer.encode, chunk)
+        completions = _converted(sources[1], text_encoder.encode, chunk)
+        return join_prompts(text_encoder.tokenizer, prompts, completions)
     ids, mask = _converted(sources[0], text_encoder.chats.encode, chunk)
     if text_encoder.end is None:
         return ids, mask
@@ -146,14 +136,3 @@ def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
 
 def _unanswered(mask: Any, closing: int) -> int:
     return int((np.diff(offsets_of(mask.values)[mask.offsets]) <= closing).sum())
-
-
-def _truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:
-    """Keep the start of each long row, and its last `closing` items."""
-    lengths = np.minimum(column.lengths(), limit)
-    offsets = offsets_of(lengths)
-    picks = np.arange(offsets[-1]) + np.repeat(column.offsets[:-1] - offsets[:-1], lengths)
-    cut = np.flatnonzero(lengths < column.lengths()) + 1
-    for back in range(1, min(closing, limit) + 1):
-        picks[offsets[cut] - back] = column.offsets[cut] - back
-    return RaggedColumn(column.values[picks], offsets)

@@ -1,7 +1,6 @@
 """A run's tokenizer, with the end token and the chat template that were asked for."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,31 +24,32 @@ _SETTINGS = [
 ]
 
 
-@dataclass(frozen=True)
 class TextEncoder:
-    tokenizer: Tokenizer
-    end: int | None
-    template: ChatTemplate | None = None
-    chats: ChatEncoder | None = None
-
-    @property
-    def size(self) -> int:
-        """Ids are below this."""
-        return max(self.tokenizer.size, (self.end or 0) + 1)
-
-    @property
-    def closing(self) -> int:
-        """How many special tokens end each row that `encode` gives."""
-        return len(self.tokenizer.closing) + self._appends
-
-    @property
-    def closing_masked(self) -> int:
-        """The same for rows with a loss mask. A chat has the special tokens of its template."""
-        return int(self.end is not None) if self.chats else self.closing
-
-    @property
-    def _appends(self) -> bool:
-        return self.end is not None and self.tokenizer.closing[-1:] != [self.end]
+    def __init__(
+        self, request: PrepRequest, tokenizer: Tokenizer, template: ChatTemplate | None = None
+    ) -> None:
+        encoding = request.encoding
+        self.tokenizer, self.template, self.chats = tokenizer, template, None
+        if encoding.chat and template and isinstance(tokenizer, Pretrained):
+            self.chats = ChatEncoder(tokenizer, template)
+        self.name = encoding.tokenizer or "words"
+        # What is saved beside the shards.
+        self.vocabulary = tokenizer.vocabulary if isinstance(tokenizer, Words) else None
+        self.json = tokenizer.json if isinstance(tokenizer, Pretrained) else None
+        self.end = None if encoding.eos is None else _end_id(tokenizer, self.name, encoding.eos)
+        self._appends = self.end is not None and tokenizer.closing[-1:] != [self.end]
+        #: Ids are below this.
+        self.size = max(tokenizer.size, (self.end or 0) + 1)
+        #: How many special tokens end each row that `encode` gives.
+        self.closing = len(tokenizer.closing) + int(self._appends)
+        #: The same for rows with a loss mask. A chat has the special tokens of its template.
+        self.closing_masked = int(self.end is not None) if self.chats else self.closing
+        specials = tokenizer.opening + self.closing
+        if encoding.max_length and encoding.max_length <= specials:
+            raise ConfigError(
+                f"--max-length {encoding.max_length} leaves no room beside the tokenizer's "
+                f"{specials} special tokens; raise it"
+            )
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
         ids = self.tokenizer.encode(texts)
@@ -62,39 +62,21 @@ def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
     if not request.encoded or request.counts_words:
         return None
     if like and like.vocabulary:
-        return _checked(request, Words(like.vocabulary))
+        return TextEncoder(request, Words(like.vocabulary))
     if encoding.tokenizer == "bytes":
-        return _checked(request, Bytes())
+        return TextEncoder(request, Bytes())
     name = str(encoding.tokenizer)
     content, template = (like.tokenizer, like.template) if like else (None, None)
     if encoding.chat and not template:
         content, template = load_chat_tokenizer(name)
-    return _checked(request, Pretrained(name, content), template)
+    return TextEncoder(request, Pretrained(name, content), template)
 
 
 def word_encoder(request: PrepRequest, counts: WordCounts) -> TextEncoder:
     """The commonest words. An end token that is given by name is among them in any case."""
     eos = request.encoding.eos
     kept = [END] if eos is True else [eos] if isinstance(eos, str) else []
-    return _checked(request, Words(counts.vocabulary(kept)))
-
-
-def _checked(
-    request: PrepRequest, tokenizer: Tokenizer, template: ChatTemplate | None = None
-) -> TextEncoder:
-    encoding, chats = request.encoding, None
-    if encoding.chat and template and isinstance(tokenizer, Pretrained):
-        chats = ChatEncoder(tokenizer, template)
-    name = encoding.tokenizer or "words"
-    end = None if encoding.eos is None else _end_id(tokenizer, name, encoding.eos)
-    text_encoder = TextEncoder(tokenizer, end, template, chats)
-    specials = tokenizer.opening + text_encoder.closing
-    if encoding.max_length and encoding.max_length <= specials:
-        raise ConfigError(
-            f"--max-length {encoding.max_length} leaves no room beside the tokenizer's "
-            f"{specials} special tokens; raise it"
-        )
-    return text_encoder
+    return TextEncoder(request, Words(counts.vocabulary(kept)))
 
 
 def _end_id(tokenizer: Tokenizer, name: str, eos: bool | str | int) -> int:

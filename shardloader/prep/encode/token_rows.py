@@ -30,6 +30,17 @@ def append(column: RaggedColumn, value: int, rows: Any = slice(None)) -> RaggedC
     return RaggedColumn(values, column.offsets + offsets_of(added))
 
 
+def truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:
+    """Keep the start of each long row, and its last `closing` items."""
+    lengths = np.minimum(column.lengths(), limit)
+    offsets = offsets_of(lengths)
+    picks = np.arange(offsets[-1]) + np.repeat(column.offsets[:-1] - offsets[:-1], lengths)
+    cut = np.flatnonzero(lengths < column.lengths()) + 1
+    for back in range(1, min(closing, limit) + 1):
+        picks[offsets[cut] - back] = column.offsets[cut] - back
+    return RaggedColumn(column.values[picks], offsets)
+
+
 def _without(column: RaggedColumn, first: int, last: int) -> RaggedColumn:
     """Each row without so many items at its start and at its end."""
     if not first + last:

@@ -24,7 +24,6 @@ from shardloader.prep.read.text import (
     check_size,
     read_blocks,
     read_text,
-    skip_lines,
 )
 from shardloader.prep.settings import ReadSettings, fold
 
@@ -45,7 +44,7 @@ _LOOKAHEAD = 1 << 16
 def read_records(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
     head = next(read_text(source, reading.encoding, int), "")
     if reading.skip_lines or _is_json_lines(head, source.format == "jsonl"):
-        for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
+        for block in read_blocks(source, reading, advance):
             yield partial(_parse, source, reading, block, None)
     else:
         for data, lines in _split_records(source, read_text(source, reading.encoding, advance)):

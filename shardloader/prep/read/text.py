@@ -107,8 +107,18 @@ def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iter
         ) from None
 
 
-def read_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[LineBlock]:
-    """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
+def read_blocks(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[LineBlock]:
+    """Blocks of whole lines, from below those that --skip-lines leaves out."""
+    for block in _all_blocks(source, reading.encoding, advance):
+        left = (reading.skip_lines or 0) - block.line + 1
+        if left > 0:
+            block = block.after(len(block.data) - len(block.data.split(b"\n", left)[-1]))
+        if block.data:
+            yield block
+
+
+def _all_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[LineBlock]:
+    """A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
     for text in read_text(source, encoding, advance):
         rest += text.encode()
@@ -170,17 +180,8 @@ def _clean(data: bytes, end: bytes) -> bytes:
 
 
 def read_lines(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
-    for block in skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines):
+    for block in read_blocks(source, reading, advance):
         yield partial(_parse_lines, source, block, reading.keep_blank)
-
-
-def skip_lines(blocks: Iterator[LineBlock], count: int | None) -> Iterator[LineBlock]:
-    for block in blocks:
-        left = (count or 0) - block.line + 1
-        if left > 0:
-            block = block.after(len(block.data) - len(block.data.split(b"\n", left)[-1]))
-        if block.data:
-            yield block
 
 
 def _parse_lines(source: InputFile, block: LineBlock, keep_blank: bool) -> Chunk:

@@ -15,14 +15,7 @@ from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
 from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
 from shardloader.prep.read.csv.header import find_header
-from shardloader.prep.read.text import (
-    InputFile,
-    LineBlock,
-    arrow_buffer,
-    check_size,
-    read_blocks,
-    skip_lines,
-)
+from shardloader.prep.read.text import InputFile, LineBlock, arrow_buffer, check_size, read_blocks
 from shardloader.prep.settings import ReadSettings, fold
 
 _QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
@@ -30,7 +23,7 @@ _TOTALS = re.compile(r"\s*((grand )?totals?|sum):? *\t[\s.,-]*\d[\s\d.,-]*", re.
 
 
 def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
-    blocks = skip_lines(read_blocks(source, reading.encoding, advance), reading.skip_lines)
+    blocks = read_blocks(source, reading, advance)
     blocks = (replace(block, data=block.data.replace(b"\r", b"\n")) for block in blocks)
     head = _head(blocks)
     delimiter = reading.delimiter
