@@ -10,17 +10,16 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardloader.columns import Column, FieldType, Ints, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ShardInfo, check_rows, even_blocks
+from shardloader.formats.info import ShardInfo, check_rows, even_blocks, histogram_of
 from shardloader.formats.numpy.stored_array import spare_bytes_warning
 from shardloader.formats.reader import overlaps
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.blaming import CHANGED
 from shardloader.formats.storage.content import Content
-from shardloader.formats.tokens import check_megatron_index, token_layout
+from shardloader.formats.tokens import check_megatron_index, token_layout, view_tokens
 
 # Small enough for the comparison's result to stay in the processor's cache.
 _SEARCHED_TOKENS = 1 << 20
@@ -53,10 +52,9 @@ def describe_flat(path: str, form: TokenFormat) -> ShardInfo:
             _check_eos(form.eos, stored)
             lengths = np.diff(_search(content, offset, count, stored, form.eos))
             rows = check_rows(len(lengths))
-            for start, stop in pairwise(offsets_of(even_blocks(rows, nbytes)).tolist()):
-                values, counts = np.unique(lengths[start:stop], return_counts=True)
-                histograms.append((values, counts.astype(np.int64)))
-            if rows == 1 and _tokens(content, offset, count - 1, count, stored)[0] != form.eos:
+            bounds = offsets_of(even_blocks(rows, nbytes)).tolist()
+            histograms = [histogram_of(lengths[start:stop]) for start, stop in pairwise(bounds)]
+            if rows == 1 and view_tokens(content, offset, count - 1, count, stored)[0] != form.eos:
                 unread = f"the token {form.eos} is not in it, so it is one document; check eos"
         if spare := content.size - offset - nbytes:
             unread = spare_bytes_warning(spare, "the array")
@@ -101,7 +99,7 @@ def read_documents(
                 raise DataError(f"its documents are not where they were; {CHANGED}")
             bounds.append(first + found[skip : skip + rows + 1])
         offsets = np.unique(np.concatenate(bounds or [np.zeros(1, np.int64)]))
-        tokens = _tokens(content, offset, int(offsets[0]), int(offsets[-1]), stored)
+        tokens = view_tokens(content, offset, int(offsets[0]), int(offsets[-1]), stored)
         return RaggedColumn(content.keep(tokens), offsets - offsets[0])
 
 
@@ -111,19 +109,12 @@ def _search(
     """The bounds of the documents. Unless `ended`, what follows the last end token is one too."""
     bounds = [np.zeros(1, np.int64)]
     for start in range(0, count, _READ_TOKENS):
-        tokens = _tokens(content, offset, start, min(start + _READ_TOKENS, count), dtype)
+        tokens = view_tokens(content, offset, start, min(start + _READ_TOKENS, count), dtype)
         for at in range(0, len(tokens), _SEARCHED_TOKENS):
             ends = np.flatnonzero(tokens[at : at + _SEARCHED_TOKENS] == dtype.type(eos))
             bounds.append(ends + (start + at + 1))
     found = np.concatenate(bounds)
     return found if ended or found[-1] == count else np.append(found, count)
-
-
-def _tokens(
-    content: Content, offset: int, start: int, stop: int, dtype: np.dtype[Any]
-) -> NDArray[Any]:
-    size = dtype.itemsize
-    return content.view(offset + start * size, (stop - start) * size, "the tokens").view(dtype)
 
 
 def _check_eos(eos: int, dtype: np.dtype[Any]) -> None:

@@ -110,6 +110,11 @@ class ShardFile:
         return cls(path, name, entry, partitioned)
 
 
+def histogram_of(lengths: NDArray[np.int64]) -> Histogram:
+    values, counts = np.unique(lengths, return_counts=True)
+    return values.astype(np.int64), counts.astype(np.int64)
+
+
 def even_blocks(rows: int, data_bytes: int) -> tuple[int, ...]:
     """Cut a sliceable shard into blocks that differ by one row at most."""
     if rows == 0:

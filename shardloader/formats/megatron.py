@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from shardloader.columns import Column, FieldType, Ints, RaggedColumn, cast_colu
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
 from shardloader.formats.reader import Reader
-from shardloader.formats.storage.content import Content
+from shardloader.formats.storage.content import Content, open_content
+from shardloader.formats.storage.download import Download
+from shardloader.formats.storage.places import is_url, locate
 
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
@@ -24,6 +27,30 @@ _BIN = re.compile(r"\.bin(?=$|\?|::)")
 def index_path(path: str) -> str | None:
     """Where the .idx of a .bin would be."""
     return _BIN.sub(".idx", path, 1) if _BIN.search(path) else None
+
+
+def open_index(
+    path: str, expected: ShardInfo | None, held: ExitStack
+) -> tuple[Content, str] | None:
+    """The open .idx beside a .bin, and its name."""
+    if (index := index_path(path)) is None:
+        return None
+    place, listed = locate(index)[0], expected and expected.index_file
+    name = place.split(index)[1]
+    try:
+        if is_url(index):
+            known = ShardInfo(0, listed[0], 0, {}, (), True, checksum=listed[1]) if listed else None
+            content = held.enter_context(Download(index, known).content(headers_only=False))
+        else:
+            content = held.enter_context(open_content(index))
+    except (FileNotFoundError, PermissionError) as error:
+        if listed or (isinstance(error, PermissionError) and not is_url(index)):
+            raise DataError(
+                f"its index {name} is missing or may not be read; put it back"
+            ) from None
+        return None
+    start = content.read(0, min(content.size, len(MAGIC)), name)
+    return (content, name) if MAGIC.startswith(start) else None
 
 
 class MegatronReader(Reader):

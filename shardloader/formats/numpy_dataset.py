@@ -48,9 +48,9 @@ class NumpyDataset(ArrayDataset):
         _, self._path = locate(filename)
         options = ReadOptions(allow_pickle=allow_pickle)
         with opened(self._path) as content:
-            reader = reader_for(content, options, split_records=False)
-            if not isinstance(reader, NumpyReader):
+            if reader_for(content) is not NumpyReader:
                 raise DataError("NumpyDataset reads .npy and .npz files; use sl.load for this one")
+            reader = NumpyReader(content, options, split_records=False)
             columns = reader.read(0, reader.rows)
             self._metadata = reader.metadata()
             if unread := reader.unread():

@@ -1,26 +1,52 @@
 """Describe or read a shard of any format, and put its path on whatever goes wrong."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-
-import numpy as np
 
 from shardloader.columns import Column
 from shardloader.errors import DataError
 from shardloader.formats import megatron
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
-from shardloader.formats.info import Histogram, ReadOptions, ShardInfo
+from shardloader.formats.info import Histogram, ReadOptions, ShardInfo, histogram_of
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.blaming import CHANGED, blaming
 from shardloader.formats.storage.content import Content, damaged, open_content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.naming import is_tar_name
-from shardloader.formats.storage.places import locate
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import is_url
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
+
+
+# These two are imported late, so that workers that read NumPy files start without pyarrow.
+def _parquet_reader(content: Content, options: ReadOptions) -> Reader:
+    from shardloader.formats.arrow.parquet import ParquetReader
+
+    return ParquetReader(content, options)
+
+
+def _ipc_reader(content: Content, options: ReadOptions) -> Reader:
+    from shardloader.formats.arrow.ipc import IpcReader
+
+    return IpcReader(content, options)
+
+
+_READERS: dict[bytes, Callable[[Content, ReadOptions], Reader]] = {
+    b"\x93N": NumpyReader,
+    b"PK": NumpyReader,
+    b"PAR1": _parquet_reader,
+    FILE_MAGIC: _ipc_reader,
+    STREAM_MAGIC: _ipc_reader,
+}
+_NO_SHARDS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+    megatron.MAGIC: "a Megatron index, and the .bin of that name is missing; put it back",
+}
+# A tar begins with a member's name, which may be like any magic string that is printable.
+_UNPRINTABLE_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
+_TAR_MAGIC_AT = slice(257, 262)
 
 
 def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
@@ -50,37 +76,18 @@ def open_reader(
     path: str, options: ReadOptions, expected: ShardInfo | None = None, headers_only: bool = False
 ) -> Iterator[Reader]:
     with opened(path, expected, headers_only) as content, ExitStack() as held:
-        # Tokens, or the name of a tar's first member, may be like another format's first bytes.
-        if index := _megatron_index(path, expected, held):
+        # The tokens in a .bin may be like any format's first bytes, so its index is asked first.
+        if ".bin" in path and (index := megatron.open_index(path, expected, held)):
             yield megatron.MegatronReader(content, *index, options)
-        elif is_tar(content, is_tar_name(path)):
+        elif _may_be_tar(content) and is_tar(content, is_tar_name(path)):
             yield TarReader(path, content, options, expected, held)
         else:
-            yield reader_for(content, options)
+            yield reader_for(content)(content, options)
 
 
-def _megatron_index(
-    path: str, expected: ShardInfo | None, held: ExitStack
-) -> tuple[Content, str] | None:
-    """The open .idx beside a .bin, and its name."""
-    if (index := megatron.index_path(path)) is None:
-        return None
-    place, listed = locate(index)[0], expected and expected.index_file
-    name = place.split(index)[1]
-    try:
-        if is_url(index):
-            known = ShardInfo(0, listed[0], 0, {}, (), True, checksum=listed[1]) if listed else None
-            content = held.enter_context(Download(index, known).content(headers_only=False))
-        else:
-            content = held.enter_context(open_content(index))
-    except (FileNotFoundError, PermissionError) as error:
-        if listed or (isinstance(error, PermissionError) and not is_url(index)):
-            raise DataError(
-                f"its index {name} is missing or may not be read; put it back"
-            ) from None
-        return None
-    start = content.read(0, min(content.size, len(megatron.MAGIC)), name)
-    return (content, name) if megatron.MAGIC.startswith(start) else None
+def _may_be_tar(content: Content) -> bool:
+    start = content.head(_TAR_MAGIC_AT.stop)
+    return start[_TAR_MAGIC_AT] == b"ustar" or not start.startswith(_UNPRINTABLE_MAGIC)
 
 
 def check_range(start: int, stop: int, count: int) -> None:
@@ -118,26 +125,17 @@ def opened(
         yield content
 
 
-def reader_for(content: Content, options: ReadOptions, split_records: bool = True) -> Reader:
-    """Tell the format by the first bytes, since names mislead."""
-    start = content.read(0, min(content.size, 32), "the header")
+def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:
+    """The reader of a file's format, which its first bytes tell, since names mislead."""
+    start = content.head(32)
+    for magic, reader in _READERS.items():
+        if start.startswith(magic):
+            return reader
+    for magic, what in _NO_SHARDS.items():
+        if start.startswith(magic):
+            raise DataError(f"it is {what}")
     if not start:
         raise damaged("the file is empty (0 bytes)")
-    if start.startswith((b"\x93N", b"PK")):
-        return NumpyReader(content, options, split_records)
-    # Imported late, so that workers that read NumPy files start without pyarrow.
-    if start.startswith(b"PAR1"):
-        from shardloader.formats.arrow.parquet import ParquetReader
-
-        return ParquetReader(content, options)
-    if start.startswith((FILE_MAGIC, STREAM_MAGIC)):
-        from shardloader.formats.arrow.ipc import IpcReader
-
-        return IpcReader(content, options)
-    if start.startswith(b"version https://git-lfs"):
-        raise DataError("it is a Git LFS pointer, not the data; run `git lfs pull`")
-    if start.startswith(megatron.MAGIC):
-        raise DataError("it is a Megatron index, and the .bin of that name is missing; put it back")
     if len(start) < 8:
         raise damaged(f"the header is cut short (the file has {len(start)} bytes)")
     raise DataError(
@@ -154,7 +152,6 @@ def _histograms(reader: Reader, info: ShardInfo) -> dict[str, list[Histogram]]:
     start = 0
     for rows in info.blocks if names else ():
         for name, lengths in zip(names, reader.lengths(names, start, start + rows), strict=True):
-            values, counts = np.unique(lengths, return_counts=True)
-            histograms[name].append((values.astype(np.int64), counts.astype(np.int64)))
+            histograms[name].append(histogram_of(lengths))
         start += rows
     return histograms

@@ -15,7 +15,7 @@ from shardloader.formats.numpy.header import MAGIC
 from shardloader.formats.numpy.stored_array import StoredArray, spare_bytes_warning
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import Content
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import is_url
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 """For `list_shards`."""
@@ -57,9 +57,15 @@ def read_tokens(
     with opened(path) as content:
         offset, count, stored = token_layout(path, content, dtype, header_bytes)
         check_range(start, stop, count)
-        size = stored.itemsize
-        raw = content.view(offset + start * size, (stop - start) * size, "the tokens")
-        return content.keep(raw.view(stored)).astype(stored.newbyteorder("="), copy=False)
+        tokens = content.keep(view_tokens(content, offset, start, stop, stored))
+        return tokens.astype(stored.newbyteorder("="), copy=False)
+
+
+def view_tokens(
+    content: Content, offset: int, start: int, stop: int, dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    size = dtype.itemsize
+    return content.view(offset + start * size, (stop - start) * size, "the tokens").view(dtype)
 
 
 def token_layout(
@@ -67,7 +73,7 @@ def token_layout(
 ) -> tuple[int, int, np.dtype[Any]]:
     """Where the tokens begin, how many there are, and their dtype as stored."""
     given = None if dtype is None else np.dtype(dtype)
-    start = content.read(0, min(content.size, 32), "the header")
+    start = content.head(32)
     # OLMo calls its raw token files .npy. One that is cut inside the magic string is not raw.
     if start.startswith(MAGIC) or (
         path.endswith(".npy") and (given is None or MAGIC.startswith(start))
@@ -113,7 +119,7 @@ def token_layout(
 
 def has_llm_c_header(path: str) -> bool:
     with opened(path, headers_only=True) as content:
-        return _llm_c_dtype(content.read(0, min(content.size, 32), "the header")) is not None
+        return _llm_c_dtype(content.head(32)) is not None
 
 
 def _llm_c_dtype(start: bytes) -> str | None:

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from shardloader.columns import DenseColumn, RaggedColumn, as_column, chain
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.listing import list_shards
-from shardloader.formats.tables import columns_from_arrow, write_parquet
 from shardloader.formats.write.npz import write_npz
+from shardloader.formats.write.parquet import write_parquet
 from shardloader.memory import file_origin
 
 FORMS = ["parquet", "file", "stream", "file-zstd", "stream-lz4"]

@@ -16,9 +16,9 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, local_copy, read
 from shardloader.formats.storage.listing import INCOMPLETE, list_shards
-from shardloader.formats.tables import write_parquet
 from shardloader.formats.tokens import describe_tokens, read_tokens
 from shardloader.formats.write.npz import write_npz
+from shardloader.formats.write.parquet import write_parquet
 from shardloader.formats.write.writer import ShardWriter
 from shardloader.memory import file_origin, recording_files
 from shardloader.prep.manifests import verify

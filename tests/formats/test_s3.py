@@ -14,7 +14,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.listing import list_shards
-from shardloader.formats.tables import write_parquet
+from shardloader.formats.write.parquet import write_parquet
 from shardloader.formats.write.writer import ShardWriter
 
 pytestmark = pytest.mark.extras

@@ -18,7 +18,7 @@ from shardloader.columns import ObjectColumn
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.arrow.columns import arrow_errors
 from shardloader.formats.storage.blaming import blaming
-from shardloader.formats.tables import write_parquet
+from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.manifests import index
 
 SUFFIXES = pytest.mark.parametrize("suffix", ["parquet", "arrow", "arrows"])

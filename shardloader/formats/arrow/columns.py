@@ -60,11 +60,11 @@ def arrow_errors(what: str) -> Iterator[None]:
         raise damaged(f"{what} is damaged or cut short ({str(error).strip()})") from error
 
 
-def table_columns(table: Any, fill: Mapping[str, Any]) -> dict[str, Column]:
-    return {
-        name: flatten(columns_of(table, name, field, ReadOptions(fill=fill)))
-        for name, field in choose_fields(table.schema, ReadOptions(fill=fill)).items()
-    }
+def columns_from_arrow(table: Any, fill: Mapping[str, Any] | None = None) -> dict[str, Column]:
+    """A table's or record batch's fields, each in one piece. `fill` replaces nulls, by field."""
+    options = ReadOptions(fill=fill or {})
+    fields = choose_fields(table.schema, options)
+    return {name: flatten(columns_of(table, name, own, options)) for name, own in fields.items()}
 
 
 def columns_of(

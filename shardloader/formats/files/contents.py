@@ -14,8 +14,8 @@ from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.blaming import CHANGED, blaming
-from shardloader.formats.storage.places import locate
-from shardloader.formats.storage.remote import details, is_url, request
+from shardloader.formats.storage.places import is_url, locate
+from shardloader.formats.storage.remote import details, fetch
 
 _SAMPLED_FILES = 16
 # Asking for the memory budget costs more than reading a small file.
@@ -74,7 +74,7 @@ class FileColumn(FetchedColumn):
     def head(self, row: int, count: int) -> bytes:
         with blaming(path := self.origin(row)):
             if self.remote:
-                return bytes(request(path, lambda system, inner: system.cat_file(inner, 0, count)))
+                return fetch(path, 0, count)
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
                 return file.read(count) or b""
 
@@ -98,7 +98,7 @@ class FileColumn(FetchedColumn):
 
 def read_file(path: str, max_bytes: int | None = None) -> bytes:
     if is_url(path):
-        return bytes(request(path, lambda system, inner: system.cat_file(inner)))
+        return fetch(path)
     # A named pipe among the files would block an ordinary open for ever.
     file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

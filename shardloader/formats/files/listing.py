@@ -15,8 +15,7 @@ from shardloader.formats.files.tree import EVERY_FILE, Tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.braces import expand_braces
 from shardloader.formats.storage.listing import PathLike, source_list
-from shardloader.formats.storage.places import Place, locate
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import Place, is_url, locate
 from shardloader.formats.storage.walk import has_wildcard, split_pattern
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")

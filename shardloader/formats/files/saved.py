@@ -11,8 +11,7 @@ from shardloader.columns import TextColumn
 from shardloader.formats.files.tree import EVERY_FILE, Tree, walk_tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.places import Place
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import Place, is_url
 from shardloader.formats.storage.saved_arrays import (
     INDEX_FOLDER,
     MAX_SAVED_BYTES,

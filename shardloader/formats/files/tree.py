@@ -11,8 +11,7 @@ import numpy as np
 from shardloader.columns import Ints, TextColumn, offsets_of
 from shardloader.columns.fetched import map_requests
 from shardloader.formats.storage.folders import FileFolder, name_test
-from shardloader.formats.storage.places import Place
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import Place, is_url
 from shardloader.formats.storage.walk import Patterns, walk
 
 EVERY_FILE = "**/*"

@@ -53,7 +53,7 @@ class NumpyReader(Reader):
     def __init__(self, content: Content, options: ReadOptions, split_records: bool = True) -> None:
         self._size = content.size
         self._options = options
-        self.bare = content.read(0, min(content.size, 2), "the header") == MAGIC[:2]
+        self.bare = content.head(2) == MAGIC[:2]
         arrays, self._others = (
             ({"data": StoredArray(content)}, []) if self.bare else _members(content)
         )

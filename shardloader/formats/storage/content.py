@@ -46,6 +46,10 @@ class Content(ABC):
             raise damaged(f"{what} was shortened while it was being read")
         return data
 
+    def head(self, count: int) -> bytes:
+        """The first bytes, which are fewer than `count` if the file is shorter."""
+        return self.read(0, min(self.size, count), "the header")
+
     def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
         """A range for use while the file is open. Pass what must last longer through `keep`."""
         return np.frombuffer(self.read(offset, count, what), np.uint8)

@@ -113,5 +113,4 @@ class Download:
 
 def _is_arrow(content: Content) -> bool:
     """Arrow's metadata are spread all over the file, which pyarrow wants whole."""
-    start = content.read(0, min(content.size, len(FILE_MAGIC)), "the header")
-    return start.startswith((FILE_MAGIC, STREAM_MAGIC))
+    return content.head(len(FILE_MAGIC)).startswith((FILE_MAGIC, STREAM_MAGIC))

@@ -16,8 +16,7 @@ from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo, warn
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
 from shardloader.formats.storage import delta
-from shardloader.formats.storage.places import MANIFEST, Place
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import MANIFEST, Place, is_url
 from shardloader.formats.storage.walk import has_wildcard
 
 _UNFINISHED = "_temporary"

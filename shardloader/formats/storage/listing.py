@@ -11,8 +11,7 @@ from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
 from shardloader.formats.storage import naming
 from shardloader.formats.storage.braces import expand_braces
 from shardloader.formats.storage.folders import ShardFolder
-from shardloader.formats.storage.places import MANIFEST, Place, locate
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import MANIFEST, Place, is_url, locate
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
@@ -36,7 +35,7 @@ def list_shards(
     for item in source_list(source):
         place, whole = locate(item)
         try:
-            paths = expand_braces(place, whole)
+            paths = expand_braces(place, whole) if "{" in whole else [whole]
             for path in paths:
                 shards += lister.source(place, path, one_of_many=len(paths) > 1)
         except OSError as error:
@@ -88,7 +87,7 @@ class _Lister:
         if kind in ("file", "prefix"):
             return [self._file(place, path, kind == "prefix")]
         folder, pattern = (path, "*") if kind else split_pattern(place, path)
-        if not has_wildcard(pattern):
+        if not kind and not has_wildcard(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
         root, self._passed = self._root(place, folder), []
         names = self._of_folder(root) if kind else self._of_glob(root, pattern)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 from shardloader.formats.info import some_of
-from shardloader.formats.storage.remote import is_http
+from shardloader.formats.storage.places import is_http
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _ZEROS = str.maketrans("123456789", "0" * 9)

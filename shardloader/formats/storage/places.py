@@ -4,20 +4,25 @@ import functools
 import logging
 import os
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from shardloader.errors import DataError, redacted
-from shardloader.formats.storage.remote import (
-    begin_listing,
-    details,
-    is_http,
-    is_url,
-    request,
-)
+from shardloader.formats.storage.remote import begin_listing, details, fetch, request
 
 MANIFEST = "manifest.json"
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 class Place(ABC):
@@ -114,7 +119,7 @@ class RemotePlace(Place):
                 _warn_unchecked(redacted(path))
             return None
         _check_size(path, size or 0, limit)
-        return bytes(request(path, lambda system, inner: system.cat_file(inner)))
+        return fetch(path)
 
     def join(self, folder: str, name: str) -> str:
         head, mark, tail = self._cut(folder)

@@ -24,7 +24,7 @@ _LONGEST_DELAY_SECONDS = 30
 _SILENCE_SECONDS = 60
 _LONGEST_READ_AHEAD = 16 << 20
 _HUB_LISTING_SECONDS = 300
-_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+_HTTP = re.compile(r"(?:^|::)(https?)://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
 _CONTENT_KEYS = ("blob_id", "xet_hash", "CRC")  # the Hugging Face Hub's, and a zip member's
 _SIGNATURE = re.compile(
@@ -46,14 +46,6 @@ class RemoteFile(NamedTuple):
     size: int | None
     identity: str
     """The URL, with whatever the server says that changes when the file does."""
-
-
-def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
-
-
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def request(url: str, action: Callable[[Any, str], T]) -> T:
@@ -87,7 +79,7 @@ def _file_system(url: str) -> tuple[Any, str]:
         if url.startswith("hf://"):
             period = int(time.monotonic() // _HUB_LISTING_SECONDS)
             return _hub(os.getpid(), period), url.removeprefix("hf://")
-        http = re.search(r"(?:^|::)(https?)://", url)
+        http = _HTTP.search(url)
         options = {http[1]: _http_options(url)} if http else {}
         system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
@@ -147,7 +139,7 @@ def _retries() -> int:
 
 def _real_cause(url: str, error: Exception) -> BaseException:
     # Over HTTP, fsspec reports every failure to get a file's size as a missing file.
-    hidden = is_http(url.rpartition("::")[2]) or is_http(url)
+    hidden = _HTTP.search(url)
     return (error.__cause__ or error) if hidden and isinstance(error, FileNotFoundError) else error
 
 
@@ -169,6 +161,11 @@ def _raise_if_final(error: BaseException) -> None:
 
 def details(url: str) -> dict[str, Any]:
     return dict(request(url, lambda system, path: system.info(path)))
+
+
+def fetch(url: str, *byte_range: int) -> bytes:
+    """A file's bytes: all of them, or those from a start to a stop."""
+    return bytes(request(url, lambda system, path: system.cat_file(path, *byte_range)))
 
 
 def stat(url: str) -> RemoteFile:

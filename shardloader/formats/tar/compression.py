@@ -15,7 +15,7 @@ _NO_DAMAGE = (DataError, MemoryError, ImportError)
 
 def is_tar(content: Content, named_so: bool) -> bool:
     """`named_so` decides for a file that is empty of members, or too damaged to tell."""
-    start = _start(content)
+    start = content.head(tarfile.BLOCKSIZE)
     if opener := _opener(start):
         try:
             with opener(ContentFile(content)) as stream:
@@ -29,12 +29,12 @@ def is_tar(content: Content, named_so: bool) -> bool:
 
 
 def is_compressed(content: Content) -> bool:
-    return _opener(_start(content)) is not None
+    return _opener(content.head(tarfile.BLOCKSIZE)) is not None
 
 
 def decoded(content: Content, options: ReadOptions) -> Content:
     """The plain tar: the file itself, or all of it in memory if it is compressed."""
-    if not (opener := _opener(_start(content))):
+    if not (opener := _opener(content.head(tarfile.BLOCKSIZE))):
         return content
     data = bytearray()
     try:
@@ -52,10 +52,6 @@ def decoded(content: Content, options: ReadOptions) -> Content:
 def check_budget(nbytes: int, options: ReadOptions) -> None:
     remedy = "decompress it, since a plain tar is read by offset, or pass a larger memory_budget"
     options.check_budget("the compressed tar, or its beginning alone,", nbytes, remedy)
-
-
-def _start(content: Content) -> bytes:
-    return content.read(0, min(content.size, tarfile.BLOCKSIZE), "the header")
 
 
 def _opener(start: bytes) -> Callable[[Any], Any] | None:

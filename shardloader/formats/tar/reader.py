@@ -30,8 +30,7 @@ from shardloader.formats.reader import Reader
 from shardloader.formats.storage.cache import DownloadCache
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.formats.storage.download import Download
-from shardloader.formats.storage.places import locate
-from shardloader.formats.storage.remote import is_url
+from shardloader.formats.storage.places import is_url, locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYTES, VERSION
 from shardloader.formats.tar import compression
 from shardloader.formats.tar.index import FIELD, KEY, OFFSET, ROW, SIZE, TarIndex, scan

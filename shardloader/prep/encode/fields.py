@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, cast
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.tables import columns_from_arrow
+from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.scan import FieldSummary
 from shardloader.prep.read.chunk import TEXT, is_blank, no_value, shown

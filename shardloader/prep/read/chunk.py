@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns import Column
 from shardloader.errors import DataError
-from shardloader.formats.tables import columns_from_arrow
+from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.settings import ReadSettings, fold
 
 TEXT = pa.large_string()

@@ -15,8 +15,7 @@ from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.shards import local_copy
 from shardloader.formats.storage.folders import InputFolder
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards, natural_key
-from shardloader.formats.storage.places import MANIFEST, LocalPlace, Place, locate
-from shardloader.formats.storage.remote import is_http, is_url
+from shardloader.formats.storage.places import MANIFEST, LocalPlace, Place, is_http, is_url, locate
 from shardloader.formats.storage.walk import split_pattern, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Parse, listing

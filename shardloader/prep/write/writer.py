@@ -13,8 +13,8 @@ from shardloader.columns import FieldType, Ints
 from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import write_manifest
-from shardloader.formats.tables import write_parquet
 from shardloader.formats.write.npz import describe_written, write_npz
+from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.encode.encoder import EncodedChunk, Encoder
 from shardloader.prep.encode.packed_rows import row_bytes, unpack
 from shardloader.prep.read.chunk import Chunk
