@@ -12,7 +12,7 @@ from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
 from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.collate.rows import Made, RowBatch
-from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
+from shardloader.collate.runs import Run, RunRequest, Window, skipped, some_rows
 from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS
 from shardloader.errors import ConfigError, DataError
@@ -79,23 +79,23 @@ class FileWindow(Window):
     def _locate(self, rows: Ints) -> str:
         return f"{self._label}, {some_rows(rows.tolist())}"
 
-    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
+    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         if not self.loaded.mapped:
             return self._make(context, wanted, allocator)
 
-        def make(changed: Mapping[str, DataError], look: bool) -> tuple[Run, None]:
+        def make(changed: Mapping[str, DataError], look: bool) -> tuple[list[Run], None]:
             if not changed:
                 return self._make(context, wanted, allocator), None
             # A dataset does not tell which rows come from which file, so all are lost.
             path, error = next(iter(changed.items()))
             steps = range(wanted.first, wanted.last)
             rows = sum(len(self._step(step).rows) for step in steps)
-            return Run.skipped(len(steps), Problem(str(error), rows, path)), None
+            return skipped(len(steps), Problem(str(error), rows, path)), None
 
         first = current_task().remote or not self.loaded.guarded
         return with_unchanged_files(make, self._watch, {}, skip=context.skip, check_first=first)
 
-    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
+    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         first, last, repeat, _ = wanted
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
@@ -110,7 +110,7 @@ class FileWindow(Window):
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]
         return self._batches.run(first, last)
 
-    def _by_kernel(self, gather: Gather, wanted: RunRequest, allocator: Allocator) -> Run:
+    def _by_kernel(self, gather: Gather, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         first, last, _, most_bytes = wanted
         every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
@@ -121,7 +121,7 @@ class FileWindow(Window):
             steps = [slice(*step) for step in pairwise((bounds - bounds[0]).tolist())]
             made = list(map(list(batches).__getitem__, steps))
             tally = np.array([tally[step].sum(axis=0) for step in steps])
-        return Run([Stretch(made, tally)], on_kernel=True)
+        return [Run(made, tally, on_kernel=True)]
 
     def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> Made:
         plan, made = self._step(step), []

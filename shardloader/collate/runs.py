@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,32 +21,34 @@ from shardloader.execution import (
     mark,
 )
 from shardloader.ordering import derive_seed
+from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem
 
 NO_TALLY = np.empty((0, TALLY_COLUMNS), np.int64)
 
 
-class Stretch(NamedTuple):
-    """Batches that follow each other, then `gap` that were skipped whole. Each of `problems`
-    counts once that many of the batches have been delivered."""
+class Run(NamedTuple):
+    """Batches that follow each other, then `gap` that were skipped whole, and then perhaps one that
+    failed. Each of `problems` counts once that many of the batches have been delivered."""
 
-    batches: Any = ()  # as `Gather` gives them
+    batches: Any = ()  # as the allocator gives them, or a list
     tally: Ints = NO_TALLY
     gap: int = 0
     problems: tuple[tuple[int, Problem], ...] = ()
-
-
-@dataclass
-class Run:
-    """A `failure` belongs to the batch after the stretches."""
-
-    stretches: list[Stretch] = field(default_factory=list)
     failure: Failure | None = None
     on_kernel: bool = False
+    # The prefetcher fills in the rest.
+    repeated: bool = False
+    #: Where windows are not counted, the (window, batch) at its start and after its end.
+    at: tuple[int, int] | None = None
+    then: tuple[int, int] | None = None
+    dropped_rows: int = 0
+    ending: Ending | None = None
+    by_source: Ints | None = None
 
-    @classmethod
-    def skipped(cls, batches: int, *problems: Problem) -> "Run":
-        return cls([Stretch(gap=batches, problems=tuple((0, problem) for problem in problems))])
+
+def skipped(batches: int, *problems: Problem) -> list[Run]:
+    return [Run(gap=batches, problems=tuple((0, problem) for problem in problems))]
 
 
 class RunRequest(NamedTuple):
@@ -66,8 +67,8 @@ class Window(ABC):
     seed: int
 
     @abstractmethod
-    def make(self, context: Any, wanted: RunRequest, allocator: Allocator) -> Run:
-        """Those batches, in the allocator's memory."""
+    def make(self, context: Any, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+        """Those batches, in the allocator's memory. A batch that is skipped ends a run."""
 
     @abstractmethod
     def describe(self, batch: int, row: int = -1) -> str:
@@ -83,16 +84,18 @@ class Window(ABC):
         numbers: range,
         repeat: int | None,
         seeded: bool = True,
-    ) -> Run:
+        on_kernel: bool = False,
+    ) -> list[Run]:
         """The slow path. `make` gives a batch and its tally, or None if it was skipped. Only for
         users' functions are the global generators `seeded`, since threads share them."""
-        run = Run()
+        runs: list[Run] = []
         made: list[tuple[Any, Ints]] = []
         problems: list[tuple[int, Problem]] = []
 
-        def close_stretch(gap: int) -> None:
+        def end_run(gap: int = 0, failure: Failure | None = None) -> None:
             tally = np.array([line for _, line in made], np.int64).reshape(-1, TALLY_COLUMNS)
-            run.stretches.append(Stretch([batch for batch, _ in made], tally, gap, tuple(problems)))
+            batches = [batch for batch, _ in made]
+            runs.append(Run(batches, tally, gap, tuple(problems), failure, on_kernel))
             made.clear()
             problems.clear()
 
@@ -109,25 +112,25 @@ class Window(ABC):
                 except (Exception, SystemExit) as error:
                     if isinstance(error, WorkerError):  # it cannot be pickled
                         error.add_note(f"in the batch of {self.describe(number)}")
-                    run.failure = Failure.capture(error)
+                    end_run(failure=Failure.capture(error))
                     break
                 problems += [(len(made), problem) for problem in met]
                 if result is None:
-                    close_stretch(1)
+                    end_run(gap=1)
         if made:
-            close_stretch(0)
-        return run
+            end_run()
+        return runs
 
 
 def make_run(
     context: Any, window: SharedValue[Window], wanted: RunRequest, allocator: Allocator
-) -> Run:
+) -> list[Run]:
     return window.get().make(context, wanted, allocator)
 
 
 def make_packed_run(
     context: Any, window: SharedValue[Window], wanted: RunRequest, widening: Widening
-) -> Run:
+) -> list[Run]:
     """For a worker process, which writes to its arena."""
     empty = current_task().empty
     assert empty

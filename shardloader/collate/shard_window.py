@@ -15,7 +15,7 @@ from shardloader.collate.item_batch import ItemBatch
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.planned_batch import PlannedBatch, WindowRows
 from shardloader.collate.rows import Made
-from shardloader.collate.runs import Run, RunRequest, Stretch, Window, some_rows
+from shardloader.collate.runs import Run, RunRequest, Window, some_rows
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns import Allocator, Column, Gather, Ints, Selection, chain, offsets_of
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
@@ -160,10 +160,12 @@ class ShardWindow(Window):
         shown = [f"{path}, {some_rows(sorted(own))}" for path, own in list(by_path.items())[:4]]
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
-    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> Run:
+    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         prepared = self.prepared(context)
 
-        def make(changed: Mapping[str, DataError], look: bool) -> tuple[Run, list[int] | None]:
+        def make(
+            changed: Mapping[str, DataError], look: bool
+        ) -> tuple[list[Run], list[int] | None]:
             if not (context.calls_user or prepared.decoder or prepared.lost or changed):
                 # After an error the row path makes the batches before it, and names its row.
                 with suppress(DataError):
@@ -183,18 +185,18 @@ class ShardWindow(Window):
 
     def _by_kernel(
         self, prepared: _Prepared, wanted: RunRequest, allocator: Allocator, look: bool
-    ) -> tuple[Run, list[int] | None]:
+    ) -> tuple[list[Run], list[int] | None]:
         """With `look`, the kernel also reads the versions of the files."""
         first, last, repeat, most_bytes = wanted
         selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
         batches, tally, versions = prepared.gather(selection, allocator, look)
         if prepared.truncated is not None:
             tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][: len(tally)]
-        return Run([Stretch(batches, tally)], on_kernel=True), versions
+        return [Run(batches, tally, on_kernel=True)], versions
 
     def _by_rows(
         self, context: Context, wanted: RunRequest, allocator: Allocator, lost: dict[int, str]
-    ) -> Run:
+    ) -> list[Run]:
         prepared, repeat = self.prepared(context), wanted.repeat
         sources = self._sources if context.form.source else None
         window = WindowRows(context, self.locate, self._numbers, sources, self._cut)
@@ -211,9 +213,9 @@ class ShardWindow(Window):
             batch = start(window, plan, number, problems, seed, repeat is not None)
             return batch.make(context.transform, context.batch_transform)
 
-        run = self.one_by_one(make, range(wanted.first, wanted.last), repeat, context.calls_user)
-        run.on_kernel = not (context.transform or context.datasets)
-        return run
+        numbers = range(wanted.first, wanted.last)
+        on_kernel = not (context.transform or context.datasets)
+        return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel)
 
     def _numbers(self, rows: Ints) -> Ints:
         """Each row's number in the source."""

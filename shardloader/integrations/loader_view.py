@@ -72,10 +72,10 @@ class LoaderView:
         flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
         remade = bool(flat) and self._cursor.spec.context.batch_transform is not None
         for batch in batches:
-            delivery = stream.current.delivery
-            rows = lines or int(delivery.stretch.tally[stream.current.taken - 1, ROWS])
+            run = stream.current.run
+            rows = lines or int(run.tally[stream.current.taken - 1, ROWS])
             last = self._loader.epoch != stream.epoch or stream.finished
-            size, repeated = full_size or rows, delivery.repeated
+            size, repeated = full_size or rows, run.repeated
             yield Step(batch, rows, size, repeated, last, flat, remade, line)
 
     def length_from(self, start: Position) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardloader.collate.runs import Run, RunRequest, Stretch, Window, make_packed_run, make_run
-from shardloader.columns import Allocator, Ints
+from shardloader.collate.runs import Run, RunRequest, Window, make_packed_run, make_run, skipped
+from shardloader.columns import Allocator
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
@@ -15,28 +15,14 @@ from shardloader.loader.spec import Opened, WindowReader
 from shardloader.loader.workers import BATCH, SEND, Workers
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.outputs.framework import Output
-from shardloader.plan.schedule import Assignment, Ending
+from shardloader.plan.schedule import Assignment
 from shardloader.sources.problems import Problem, skippable
 
 _RUNS_A_WORKER = 2
 _NO_WINDOW = Opened(None, 0, 0, "")
 
 
-class Delivery(NamedTuple):
-    """A stretch of batches for the trainer. Where windows are not counted, `at` and `then` are the
-    (window, batch) at its start and after its end."""
-
-    stretch: Stretch = Stretch()
-    on_kernel: bool = False
-    repeated: bool = False
-    at: tuple[int, int] | None = None
-    then: tuple[int, int] | None = None
-    dropped_rows: int = 0
-    ending: Ending | None = None
-    by_source: Ints | None = None
-
-
-class _Order(NamedTuple):
+class _Task(NamedTuple):
     """Batches `first` to `last` of an assignment, which end it if they are `final`."""
 
     assignment: Assignment
@@ -49,24 +35,24 @@ class _Order(NamedTuple):
 class _Crash(NamedTuple):
     """A run whose worker died or timed out, at these `marks`."""
 
-    order: _Order
+    task: _Task
     accident: str
     marks: tuple[int, int]
 
 
-# A run that passes its byte limit stops early, and an order for the rest of it is queued.
-_Entry = Delivery | BaseException | _Order
+# A run that passes its byte limit stops early, and a task for the rest of it is queued.
+_Entry = Run | BaseException | _Task
 _Outcome = list[_Entry] | _Crash
 
 
 class Prefetcher:
-    """Iterates over the deliveries of `assignments`, which begin in `epoch`.
+    """Iterates over the runs of `assignments`, which begin in `epoch`.
 
     One dispatcher opens windows on the dataset tier, and another cuts them into runs for the batch
     tier. Each has a thread, unless the dataset tier is inline or `threaded` is false. After an
     error it cannot be used again; the caller makes a new one.
 
-    If the allocator is an `Output`, a delivery's batches are an `OutputRun`, and the next few are
+    If the allocator is an `Output`, a run's batches are an `OutputRun`, and the next few are
     sent to the device ahead of the trainer.
     """
 
@@ -122,7 +108,7 @@ class Prefetcher:
         self._threads = threads if threaded else None
 
     def start(self) -> None:
-        """Take the dispatchers' threads. Whoever will close the queue must have it by now, as a
+        """Take the dispatchers' threads. Whoever will close it must have it by now, as a
         Ctrl-C may come at any moment."""
         if self._threads:
             self._windows.draw_on(self._threads, "windows")
@@ -131,15 +117,15 @@ class Prefetcher:
     def __iter__(self) -> "Prefetcher":
         return self
 
-    def __next__(self) -> Delivery:
-        while not self._ready or isinstance(self._ready[0], _Order):
+    def __next__(self) -> Run:
+        while not self._ready or isinstance(self._ready[0], _Task):
             self._ready.extendleft(reversed(self._next_outcome()))
         if isinstance(self._ready[0], BaseException):
             raise self._ready.popleft()  # type: ignore[misc]
-        delivery: Delivery = self._ready.popleft()  # type: ignore[assignment]
-        if delivery.ending:
+        run: Run = self._ready.popleft()  # type: ignore[assignment]
+        if run.ending:
             self._epoch, self._wants_next_epoch = self._epoch + 1, False
-        return delivery
+        return run
 
     def _next_outcome(self) -> list[_Entry]:
         if self._ready:
@@ -209,14 +195,12 @@ class Prefetcher:
             room = max(self._workers.window_budget // largest - 1, 0)
             self._windows.depth = min(self._most_windows, room)
             self._windows.wake()
-            first, end = (
-                assignment.first,
-                opened.batches if assignment.last is None else assignment.last,
-            )
+            first = assignment.first
+            end = opened.batches if assignment.last is None else assignment.last
             while (last := min(first + self._sizer.size, end)) < end and opened.window:
-                yield self._start(_Order(assignment, opened, first, last, False))
+                yield self._start(_Task(assignment, opened, first, last, False))
                 first = last
-            yield self._start(_Order(assignment, opened, first, max(end, first), True))
+            yield self._start(_Task(assignment, opened, first, max(end, first), True))
             del opened  # or it would be held while the next is opened
 
     def _checked(self, assignment: Assignment, opened: Opened) -> Opened:
@@ -226,86 +210,78 @@ class Prefetcher:
             opened.check_count(assignment.batches)
         return opened
 
-    def _start(self, order: _Order) -> Future[_Outcome]:
-        assignment, opened, first, last, _ = order
+    def _start(self, task: _Task) -> Future[_Outcome]:
+        assignment, opened, first, last, _ = task
         if opened.window is None or first == last:
-            return Future.of(self._deliveries(order, Run.skipped(last - first)))
-        make, memory = (
-            (make_packed_run, self._allocator.widening)
-            if self._remote
-            else (make_run, self._allocator)
-        )
+            return Future.of(self._placed(task, skipped(last - first)))
+        request = RunRequest(first, last, assignment.repeat, self._most_bytes)
+        # A worker process has an allocator of its own.
+        make = make_packed_run if self._remote else make_run
         arguments = (
             opened.window,
-            RunRequest(first, last, assignment.repeat, self._most_bytes),
-            memory,
+            request,
+            self._allocator.widening if self._remote else self._allocator,
         )
-        then = partial(self._finished, order)
+        then = partial(self._finished, task)
         return self._executor.submit(BATCH, make, *arguments, label=opened.label, then=then)
 
-    def _finished(self, order: _Order, future: Future[Run]) -> _Outcome:
+    def _finished(self, task: _Task, future: Future[list[Run]]) -> _Outcome:
         if future.accident:
-            return _Crash(order, future.accident, future.marks)
-        count = order.last - order.first
+            return _Crash(task, future.accident, future.marks)
         try:
-            run = future.outcome()
-        except DataError as error:  # not a row's, which comes inside the run: the window is lost
+            runs = future.outcome()
+        except DataError as error:  # not a row's, which comes inside a run: the window is lost
             if not skippable(error, self._workers.options.on_error == "skip"):
                 raise
-            run = Run.skipped(count, Problem(str(error), shard=order.opened.label))
-        nbytes = future.nbytes or sum(int(s.tally[:, BYTES].sum()) for s in run.stretches)
-        count = sum(len(stretch.tally) + stretch.gap for stretch in run.stretches)
+            runs = skipped(task.last - task.first, Problem(str(error), shard=task.opened.label))
+        nbytes = future.nbytes or sum(int(run.tally[:, BYTES].sum()) for run in runs)
+        count = sum(len(run.tally) + run.gap for run in runs)
         # An assignment may be very short, and then tells nothing of how long a run may be.
-        if not (order.final and 8 * count < self._sizer.size):
+        if not (task.final and 8 * count < self._sizer.size):
             self._sizer.record(count, future.seconds, nbytes)
         # Where even one batch is more than a run's share of the budget, fewer runs are made ahead.
         self._runs.depth = min(self._depth, max(self._budget * count // max(nbytes, 1), 2))
-        return self._deliveries(order, run)
+        return self._placed(task, runs)
 
-    def _deliveries(self, order: _Order, run: Run) -> list[_Entry]:
-        assignment, opened, first, last, final = order
-        made: list[_Entry] = []
-        # What a window drops is known from the schedule, unless its batches were not counted.
-        dropped = opened.dropped_rows if assignment.last is None else assignment.dropped_rows
-        for batches, tally, gap, problems in run.stretches:
-            if self._output:
-                batches = self._output.stage(batches)
-            causes = [problem for _, problem in problems] or opened.problems
-            if refusal := self._workers.lost_step(causes) if gap else None:
-                gap, run.failure = 0, Failure(refusal)
-            after = first + len(tally) + gap
-            closes = final and after >= last
-            if closes:
-                problems += tuple((len(tally), problem) for problem in opened.problems)
-            at = then = None
-            if (window := assignment.anchor) is not None:
-                at, then = (window, first), (window + 1, 0) if closes else (window, after)
-            delivery = Delivery(
-                stretch=Stretch(batches, tally, gap, problems),
-                on_kernel=run.on_kernel,
+    def _placed(self, task: _Task, runs: list[Run]) -> list[_Entry]:
+        """The runs with their places in the stream, and then an error or what is left to do."""
+        assignment, opened, first, last, final = task
+        entries: list[_Entry] = []
+        for run in runs:
+            causes = [problem for _, problem in run.problems] or opened.problems
+            if refusal := self._workers.lost_step(causes) if run.gap else None:
+                run = run._replace(gap=0, failure=Failure(refusal))
+            after, window = first + len(run.tally) + run.gap, assignment.anchor
+            run = run._replace(
+                batches=self._output.stage(run.batches) if self._output else run.batches,
                 repeated=assignment.repeat is not None,
-                at=at,
-                then=then,
-                dropped_rows=dropped if closes else 0,
-                ending=assignment.ending if closes else None,
+                at=None if window is None else (window, first),
+                then=None if window is None else (window, after),
                 by_source=None if opened.by_source is None else opened.by_source[first:after],
             )
-            made.append(delivery)
+            if final and after >= last:
+                counted = assignment.last is not None
+                run = run._replace(
+                    problems=run.problems + tuple((len(run.tally), p) for p in opened.problems),
+                    then=None if window is None else (window + 1, 0),
+                    dropped_rows=assignment.dropped_rows if counted else opened.dropped_rows,
+                    ending=assignment.ending,
+                )
+            if run.failure:
+                before = [run._replace(failure=None)] if len(run.tally) or run.problems else []
+                return [*entries, *before, run.failure.rebuild()]
+            entries.append(run)
             first = after
-            if refusal:
-                break
-        if run.failure:
-            return [*made, run.failure.rebuild()]
-        return [*made, order._replace(first=first)] if first < last else made
+        return [*entries, task._replace(first=first)] if first < last else entries
 
     def _recover(self, crash: _Crash) -> list[_Entry]:
         """Name the rows that the worker died on, and deliver the run's batches before them."""
-        order, (batch, row) = crash.order, crash.marks
-        window: SharedValue[Window] | Any = order.opened.window
-        where = window.get().describe(batch, row) if batch >= 0 else order.opened.label
+        task, (batch, row) = crash.task, crash.marks
+        window: SharedValue[Window] | Any = task.opened.window
+        where = window.get().describe(batch, row) if batch >= 0 else task.opened.label
         before: _Outcome = []
-        if batch > order.first:
-            before = self._start(order._replace(last=batch, final=False)).result()
+        if batch > task.first:
+            before = self._start(task._replace(last=batch, final=False)).result()
         if isinstance(before, _Crash):
             return self._recover(before)
         return [*before, WorkerError(f"{where}: making the batch {crash.accident}")]
@@ -314,6 +290,6 @@ class Prefetcher:
 def _send(context: object, made: Future[_Outcome]) -> _Outcome:
     outcome = made.result()
     for entry in () if isinstance(outcome, _Crash) else outcome:
-        if isinstance(entry, Delivery):
-            entry.stretch.batches.send()
+        if isinstance(entry, Run):
+            entry.batches.send()
     return outcome

@@ -8,11 +8,12 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
+from shardloader.collate.runs import Run
 from shardloader.columns import Allocator
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.execution.failures import explain_shortage
 from shardloader.execution.folding import fold
-from shardloader.loader.prefetch import Delivery, Prefetcher
+from shardloader.loader.prefetch import Prefetcher
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import Counters, Handed, LoaderStats
 from shardloader.loader.workers import Workers
@@ -49,22 +50,22 @@ def _close(prefetchers: Iterable[Prefetcher], workers: Workers) -> None:
     workers.close()
 
 
-class _Current:
-    """The delivery that is being handed out, of which the first `offered` batches have been put
+class _Progress:
+    """The run that is being handed out, of which the first `offered` batches have been put
     in `ready`. The position follows from how many of those are left, so taking one moves it, in a
     single step of C that no signal handler or other thread can see half done."""
 
-    __slots__ = ("delivery", "offered", "ready", "start", "take", "world_size")
+    __slots__ = ("offered", "ready", "run", "start", "take", "world_size")
 
     def __init__(
         self,
         start: Position,
-        delivery: Delivery = Delivery(),  # noqa: B008
+        run: Run = Run(),  # noqa: B008
         world_size: int = 1,
         ready: Any = (),
         offered: int = 0,
     ) -> None:
-        self.start, self.delivery, self.world_size = start, delivery, world_size
+        self.start, self.run, self.world_size = start, run, world_size
         self.ready, self.offered = ready, offered
         self.take = taker(self.ready)
 
@@ -74,13 +75,13 @@ class _Current:
 
     @property
     def position(self) -> Position:
-        delivery, taken = self.delivery, self.taken
-        if taken < len(delivery.stretch.tally):
-            at = delivery.at and (delivery.at[0], delivery.at[1] + taken)
-        elif delivery.ending:
+        run, taken = self.run, self.taken
+        if taken < len(run.tally):
+            at = run.at and (run.at[0], run.at[1] + taken)
+        elif run.ending:
             return Position(self.start.epoch + 1)
         else:
-            taken, at = taken + delivery.stretch.gap, delivery.then
+            taken, at = taken + run.gap, run.then
         return self.start.advanced(self.world_size, taken, at) if taken or at else self.start
 
 
@@ -100,7 +101,7 @@ class BatchStream:
         warn: Callable[[str], None] | None = None,
     ) -> None:
         self.spec, self._schedule, self._warn = spec, schedule, warn
-        self.current = _Current(position)
+        self.current = _Progress(position)
         self.epoch = position.epoch  # the one that is being read
         self._find_rank = None if isinstance(engine, Engine) else engine
         self._engine = engine if isinstance(engine, Engine) else None
@@ -146,12 +147,12 @@ class BatchStream:
             self._thread = threading.get_ident()
             self._exclusively(lambda: self._offer(before()))
 
-    def next_run(self, allocator: Allocator) -> Delivery:
+    def next_run(self, allocator: Allocator) -> Run:
         """For a reader that takes whole runs, as that allocator makes them."""
-        delivery = self._next_delivery(lambda: allocator)
+        run = self._draw(lambda: allocator)
         start, world_size = self.current.start, self.current.world_size
-        self.current = _Current(start, delivery, world_size, offered=len(delivery.stretch.tally))
-        return delivery
+        self.current = _Progress(start, run, world_size, offered=len(run.tally))
+        return run
 
     def settled_position(self) -> Position:
         """The position, past whatever comes next that turns out to hold no batch: only so is it
@@ -177,9 +178,9 @@ class BatchStream:
         """What is prefetched is kept if the stream is there already."""
         if position != self.position:
             self.stop()
-            self.current = _Current(position)
+            self.current = _Progress(position)
         elif self.finished:
-            self._replace(_Current(position))
+            self._replace(_Progress(position))
         self.epoch, self._delivered = position.epoch, bool(position.splits)
 
     def convert_with(self, converter: Converter) -> None:
@@ -215,7 +216,7 @@ class BatchStream:
         """Drop what is prefetched."""
         # With the prefetcher gone first, a signal handler that saves the state cannot draw from it.
         prefetcher, self._prefetcher, self._output = self._prefetcher, None, None
-        self._replace(_Current(self.position))
+        self._replace(_Progress(self.position))
         if prefetcher is not None:
             prefetcher.close()
 
@@ -268,17 +269,17 @@ class BatchStream:
         self.convert_with(self._converter)
         self._advance()
         now = self.current
-        if not now.ready and now.offered < len(now.delivery.stretch.tally):
-            ready = now.delivery.stretch.batches.take(only_one)
+        if not now.ready and now.offered < len(now.run.tally):
+            ready = now.run.batches.take(only_one)
             offered = now.offered + len(ready)
-            self.current = _Current(now.start, now.delivery, now.world_size, ready, offered)
+            self.current = _Progress(now.start, now.run, now.world_size, ready, offered)
 
     def _advance(self) -> None:
         """Go on to a run that has a batch left."""
-        if self.current.taken < len(self.current.delivery.stretch.tally):
+        if self.current.taken < len(self.current.run.tally):
             return
         asked = perf_counter()
-        while not len(self._next_delivery(self._open_output).stretch.tally):
+        while not len(self._draw(self._open_output).tally):
             pass
         if self._converter.locks_arena:
             self._started_engine().workers.report()
@@ -288,10 +289,10 @@ class BatchStream:
         self._output = self._converter.open(self._started_engine().workers.pool)
         return self._output
 
-    def _next_delivery(self, allocator: Callable[[], Allocator]) -> Delivery:
+    def _draw(self, allocator: Callable[[], Allocator]) -> Run:
         position = self.position
         if self.finished:
-            self._replace(_Current(position))
+            self._replace(_Progress(position))
             self.counters.latest = perf_counter()
             raise StopIteration
         engine = self._started_engine()
@@ -308,34 +309,34 @@ class BatchStream:
             )
             engine.prefetchers.add(self._prefetcher)
             self._prefetcher.start()
-        delivery = next(self._prefetcher)
-        self._inspect(delivery)
-        self._replace(_Current(position, delivery, workers.rank.world_size))
-        return delivery
+        run = next(self._prefetcher)
+        self._inspect(run)
+        self._replace(_Progress(position, run, workers.rank.world_size))
+        return run
 
-    def _inspect(self, delivery: Delivery) -> None:
+    def _inspect(self, run: Run) -> None:
         """Log and refuse here, on the trainer's thread."""
-        stretch, ending, counters = delivery.stretch, delivery.ending, self.counters
-        self._delivered |= len(stretch.tally) > 0
-        if stretch.problems:
-            counters.log(problem for _, problem in stretch.problems)
+        ending, counters = run.ending, self.counters
+        self._delivered |= len(run.tally) > 0
+        if run.problems:
+            counters.log(problem for _, problem in run.problems)
         if ending and not self._delivered and counters.problems:
             raise DataError('nothing is left of this epoch: on_error="skip" has skipped all of it')
         if ending and ending.shortage and self._warn:
             self._warn(ending.shortage)
 
-    def _replace(self, current: _Current) -> None:
+    def _replace(self, current: _Progress) -> None:
         before, self.current = self.current, current
         self.counters.add(_handed(before))
 
 
-def _handed(current: _Current) -> Handed:
-    delivery, taken = current.delivery, current.taken
-    _, tally, _, problems = delivery.stretch
+def _handed(current: _Progress) -> Handed:
+    run, taken = current.run, current.taken
+    tally, problems = run.tally, run.problems
     skipped = sum(problem.rows for due, problem in problems if due <= taken) if problems else 0
     dropped = 0, 0
     if taken == len(tally):
-        ending = delivery.ending or Ending()
-        dropped = delivery.dropped_rows + ending.dropped_rows, ending.dropped_batches
-    marks = delivery.on_kernel, delivery.repeated
-    return Handed(tally, taken, delivery.by_source, *marks, skipped, *dropped)
+        ending = run.ending or Ending()
+        dropped = run.dropped_rows + ending.dropped_rows, ending.dropped_batches
+    flags = run.on_kernel, run.repeated
+    return Handed(tally, taken, run.by_source, *flags, skipped, *dropped)

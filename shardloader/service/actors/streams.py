@@ -86,12 +86,12 @@ class LoaderStream(Stream):
         self._batches = batches
 
     def _make(self, writer: PayloadWriter) -> tuple[int, int]:
-        stretch = self._batches.next_run(Packer(lambda size: np.empty(size, np.uint8))).stretch
+        run = self._batches.next_run(Packer(lambda size: np.empty(size, np.uint8)))
         try:
-            writer.add(stretch.batches, copy=False)
+            writer.add(run.batches, copy=False)
         except Exception as error:
             raise unsendable(error) from error
-        return len(stretch.tally), stretch.gap
+        return len(run.tally), run.gap
 
     def close(self) -> None:
         self._batches.stop()
