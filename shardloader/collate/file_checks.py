@@ -1,4 +1,4 @@
-"""Makes a run again if a mapped file has changed while its rows were read."""
+"""Notices that a file has changed while its rows were read, and reads them again if that helps."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar

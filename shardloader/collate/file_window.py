@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,9 +147,9 @@ class _DatasetBatch(RowBatch):
         self._dataset, self.tally = dataset, np.zeros(TALLY_COLUMNS, np.int64)
 
     def fetch(self) -> None:
-        dataset, rows = self._dataset, self.rows.tolist()
+        rows = self.row_list[self.part.start : self.part.stop]
         with section("dataset[row]"):
-            self.each("the dataset", lambda place: dataset[rows[place]], self.part)
+            self.apply("the dataset", partial(getitem, self._dataset), self.part, rows)
 
     def collate(self, places: Sequence[int]) -> Made:
         if len(places) == len(self.rows):

@@ -12,6 +12,7 @@ import numpy as np
 from shardloader.collate.assembly import Form
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.fields import Field, casts, column_key, column_type, stored_names
+from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.columns import (
     Column,
     DenseColumn,
@@ -27,7 +28,7 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
-from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead, stamps
+from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead
 from shardloader.memory.mapping import extent
 from shardloader.plan.choices import Subset
 from shardloader.sources.items import Datasets
@@ -126,18 +127,20 @@ def read_parts(
 ) -> Keep[Bundle]:
     """Each range has the bounds of parts that follow each other, and is read at once. Its subset
     has the rows that may be taken. The summary is the bytes read and the number of mappings."""
-    bundle, replaced = [], stamps.replaced
-    for shard, bounds, files, subset in ranges:
-        taken = subset and (bounds[0], subset.most(0, subset.stored))
-        options = replace(context.options, taken=taken) if taken else context.options
-        whole = guard.guarded(_read_part, context, options, shard, bounds[0], bounds[-1], files)
-        for start, stop in pairwise(bound - bounds[0] for bound in bounds):
-            own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
-            bundle.append(whole._replace(columns=own))
-    for file in {file for _, _, files, _ in ranges for file in files}:
-        stamps.verify(file)  # or other rows than the first would be cached
-    if replaced != stamps.replaced:
-        return read_parts(context, ranges)
+
+    def read(*_: object) -> tuple[Bundle, None]:
+        bundle = []
+        for shard, bounds, files, subset in ranges:
+            taken = subset and (bounds[0], subset.most(0, subset.stored))
+            options = replace(context.options, taken=taken) if taken else context.options
+            whole = guard.guarded(_read_part, context, options, shard, bounds[0], bounds[-1], files)
+            for start, stop in pairwise(bound - bounds[0] for bound in bounds):
+                own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
+                bundle.append(whole._replace(columns=own))
+        return bundle, None
+
+    watch = FileWatch(file for _, _, files, _ in ranges for file in files)
+    bundle = with_unchanged_files(read, watch, {}, skip=False, check_first=False)
     columns = [column for part in bundle for column in part.columns.values()]
     nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
     mappings = sum(len(part.columns) for part in bundle if part.mapped)

@@ -42,10 +42,11 @@ class RowBatch(ABC):
         problems: list[Problem],
     ) -> None:
         self.rows, self.number, self.locate = rows, number, locate
+        self.row_list: list[int] = rows.tolist()
         self._skip, self._problems = skip, problems
         #: The places of the rows that have not failed.
         self.kept: Sequence[int] = range(len(rows))
-        #: For each place, its row as the last call of `each` left it.
+        #: For each place, its row as the last stage left it.
         self.values: list[Any] = [None] * len(rows)
 
     @abstractmethod
@@ -79,15 +80,19 @@ class RowBatch(ABC):
             self.fail(error, self.kept, name or "batch_transform")
             return None
 
-    def each(
-        self, stage: str, step: Callable[[int], Any], places: Sequence[int] | None = None
+    def each(self, stage: str, step: Callable[[int], Any]) -> None:
+        """Set the value of each place that is kept to `step(place)`."""
+        self.apply(stage, step, self.kept, self.kept)
+
+    def apply(
+        self, stage: str, step: Callable[[int], Any], places: Sequence[int], given: Sequence[int]
     ) -> None:
-        """Set the value of each place, by default of each that is kept, to `step(place)`."""
-        number, rows, values = self.number, self.rows.tolist(), self.values
-        for place in self.kept if places is None else places:
+        """Set the value of each of `places` to what `step` makes of its number in `given`."""
+        number, rows, values = self.number, self.row_list, self.values
+        for place, argument in zip(places, given, strict=True):
             mark(number, rows[place])
             try:
-                values[place] = step(place)
+                values[place] = step(argument)
             except Exception as error:
                 self.fail(error, [place], stage)
         mark(number)
