@@ -82,7 +82,7 @@ def _type_and_nulls(field: dict[str, Any]) -> str:
 
 
 def _histogram(lengths: dict[str, Any]) -> list[tuple[str, str]]:
-    """Even bins up to the 99th percentile and one for the tail, which would flatten the rest."""
+    """The lines of a histogram: even bins up to the 99th percentile, and one for the rest."""
     low, high = lengths["min"], lengths["max"]
     step = (lengths["p99"] - low) // _BINS + 1
     starts = list(range(low, min(lengths["p99"] + step, high) + 1, step))

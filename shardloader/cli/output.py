@@ -6,7 +6,7 @@ from shardloader.wording import counted
 
 
 def printable(text: str) -> str:
-    """Text from a file or a file name, with what would steer the terminal written out."""
+    """The text with its control characters escaped, since they could steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -150,7 +150,7 @@ def _shares(text: str) -> dict[str, float]:
 
 
 def _inputs(entries: list[str]) -> list[str] | dict[str, list[str]]:
-    """Paths, or paths by name. A file that exists is a path, whatever signs its name has."""
+    """The inputs as paths, or by name for NAME=FILE. An existing file is always a path."""
     named: dict[str, list[str]] = {}
     for entry in entries:
         match = None if os.path.exists(entry) else re.fullmatch(r"([\w.-]+)=(.+)", entry)

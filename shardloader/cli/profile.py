@@ -137,7 +137,7 @@ def _from_function(module: str, name: str, args: argparse.Namespace) -> Any:
 
 
 def _call(function: Any, name: str, args: argparse.Namespace) -> Any:
-    """A function that takes `batch_size` is given it, and the flag is then used up."""
+    """Call the user's function. If it takes `batch_size`, pass that, and clear the flag."""
     from inspect import signature
 
     wanted, given = signature(function), {}

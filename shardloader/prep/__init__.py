@@ -1,5 +1,6 @@
-"""Text, JSON, CSV, Parquet and arrays into shards; and inspecting, verifying and indexing them.
+"""Turns text, tables, arrays and media into shards, and inspects, verifies and indexes those.
 
-`api.prepare` checks the settings, and `pipeline` takes the rows through `read`, `encode` and
-`write`. `checking` and `inspection` work on shards that exist already.
+`api.prepare` is the entry point. `pipeline` checks its arguments, and takes the rows through
+`read`, `encode` and `write`. `manifests`, `listed_files` and `inspection` work on data that exists
+already.
 """

@@ -1,4 +1,4 @@
-"""`prepare`: the one entrance for Python, the command and the script."""
+"""`prepare`, which the command and the script call too."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -111,7 +111,7 @@ def inspect(
 
 
 def _to_load(given: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
-    """The splits of one folder are inspected together, but loaded apart."""
+    """The sources for the suggested call. Of a folder with splits, that is one split."""
     if len(given) == 1 and len(sources) > 1:
         return [min(sources, key=lambda source: not source.endswith("train"))]
     return sources
@@ -120,7 +120,7 @@ def _to_load(given: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
 def _of_files(
     given: Sequence[str], sources: Sequence[str], fields: Sequence[str] | None, batch_size: int
 ) -> dict[str, Any]:
-    """Without a saved listing, the bytes are an estimate from a few files."""
+    """The report on a folder of files. Without a saved listing, its bytes are an estimate."""
     files = Files(sources)
     listings, classes = files._listings, Counter[str]()
     for listing in listings:
@@ -155,7 +155,7 @@ def _about(field: FieldType) -> dict[str, Any]:
 
 
 def _common_schema(shards: list[_Described], fields: Sequence[str] | None) -> dict[str, FieldType]:
-    """A field of nothing but nulls takes the type that it has in the other shards."""
+    """The schema that the shards share. A field that has only nulls in a shard fits any type."""
     schema, model = {}, shards[0][1].schema
     ReadOptions(tuple(fields or ())).choose(model)
     for name in fields or model:
@@ -230,7 +230,10 @@ def _summary(values: Ints, counts: Ints) -> dict[str, Any]:
 def _padding(
     values: Ints, counts: Ints, batch_size: int, tokens: int | None, length: int | None
 ) -> dict[str, float]:
-    """By default the budget and the packed length are round numbers that fit the longest row."""
+    """The share of padding with each recipe.
+
+    By default, the budget and the packed length are round numbers that fit the longest row.
+    """
     longest = int(values[-1])
     fits = 1 << max(longest - 1, 0).bit_length()
     tokens, length = tokens or max(4096, fits), length or max(512, fits)

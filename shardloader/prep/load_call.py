@@ -12,7 +12,7 @@ _LINE_LENGTH = 100
 
 
 def load_call(source: str, batches: str, **keywords: str | None) -> str:
-    """Each argument is Python code already."""
+    """The text of the call, from arguments that are already Python code."""
     given = (f"{name}={code}" for name, code in keywords.items() if code)
     arguments = [source, batches, "shuffle=True", *given]
     call = f"sl.load({', '.join(arguments)})"
@@ -26,7 +26,7 @@ def paths_code(sources: Sequence[str]) -> str:
 
 
 def tokens_code(sources: Sequence[str], form: TokenFormat, length: int) -> str:
-    """`length` is that of a row, where no token ends one."""
+    """The code of a source of token files. Without an end token, rows have `length` tokens."""
     arguments = [paths_code(sources), str(length) if form.eos is None else f"eos={form.eos}"]
     if form.dtype is not None:
         arguments.append(f"dtype={str(form.dtype)!r}")
@@ -36,7 +36,7 @@ def tokens_code(sources: Sequence[str], form: TokenFormat, length: int) -> str:
 
 
 def batches_code(schema: Mapping[str, FieldType], batch_size: int, line: int) -> str:
-    """Tokens with nothing beside them are for pretraining, in lines of `line` tokens."""
+    """The code of a recipe. A lone field of tokens is concatenated into rows of `line` tokens."""
     if list(schema) == ["tokens"] and schema["tokens"].kind == "ragged":
         return f"sl.Concat({line}, 8)"
     ragged = [name for name, field in schema.items() if field.kind == "ragged"]
@@ -46,7 +46,10 @@ def batches_code(schema: Mapping[str, FieldType], batch_size: int, line: int) ->
 
 
 def fields_code(schema: Mapping[str, FieldType], filled: Sequence[str], named: bool) -> str | None:
-    """The fields in `filled` need a fill. Unless they must be `named`, None stands for all."""
+    """The code of `fields=`, with a fill for each field in `filled`.
+
+    None if the default of all fields will do, unless `named` asks for their names.
+    """
     # A ragged field brings its own lengths under that name.
     taken = {f"{name}_length" for name, field in schema.items() if field.kind == "ragged"}
     if not (filled or taken & schema.keys()):
@@ -63,7 +66,7 @@ def fields_code(schema: Mapping[str, FieldType], filled: Sequence[str], named: b
 
 
 def decoding_hint(fields: Mapping[str, str]) -> str | None:
-    """`fields` gives, for each field of bytes, the name or suffix of one of its files."""
+    """The code that decodes media. `fields` maps each binary field to one of its file names."""
     entries = [
         f"{kind!r}: sl.{_DECODERS[kind]}({name!r})"
         for kind, name in {medium(file): name for name, file in fields.items()}.items()

@@ -42,7 +42,7 @@ from shardloader.prep.write.work_folder import is_shard
 @dataclass(frozen=True)
 class Verification:
     shards: int
-    problems: list[str]  # one a bad shard, starting with its path
+    problems: list[str]  # one for each bad shard, starting with its path
     unit: str = "shard"
 
 
@@ -92,7 +92,7 @@ def _difference(path: str, expected_size: int, expected_checksum: str) -> str | 
 def _measure(path: str) -> tuple[int, str]:
     if not is_url(path):
         return os.path.getsize(path), checksum(path)
-    # Past the download cache, which would vouch for its own copy instead of the server's.
+    # This bypasses the download cache, or the cached copy would be checked and not the server's.
     with NamedTemporaryFile() as copy:
         request(path, lambda system, inner: system.get_file(inner, copy.name))
         return _measure(copy.name)
@@ -133,7 +133,7 @@ def index(
 
 
 def _is_foreign(folder: Path) -> bool:
-    """Whether the manifest is another program's. A newer one of ours is an error."""
+    """Whether another program wrote the manifest. Raises for one of ours that must be kept."""
     try:
         return read_manifest(folder) is None
     except DataError:

@@ -57,6 +57,8 @@ _STORED_NAMES = {
 
 
 class Pipeline:
+    """Scans the input to settle its types, then reads it again to encode and write it."""
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Checks the arguments of `prepare`, which are given by name."""
         for name in ("types", "fill", "split"):
@@ -226,7 +228,7 @@ class Pipeline:
         text = ascii((job, self.layout, encoder and encoder.json))
         text += self.media.identity() if self.media else ""
         if added := request.encoding.by_version()[1]:
-            # Nothing tells whether a function is still the same.
+            # A transform may have been edited, so a run with one never matches an earlier run.
             unique = self.transform and uuid4()
             text += ascii((added, encoder and (encoder.end, encoder.template), unique))
         for name, stored in _STORED_NAMES.items():
@@ -258,7 +260,7 @@ def _classes(plan: FieldPlan, seen: set[str]) -> list[str]:
 
 
 def _codes(plan: FieldPlan, scan: InputScan, classes: dict[str, list[str]]) -> Ints:
-    """A number for each row's value of a field that --stratify or --group names."""
+    """A number for each row's value in the field that --stratify or --group names."""
     convert = Labels(classes[plan.name]).encode if plan.is_class else plan.column
     try:
         parts = [convert(plan.typed(values)) for values in scan.kept[fold(plan.name)]]

@@ -1,4 +1,4 @@
-"""The fields that the user named, joined with those of `--like`, under names of any letter case."""
+"""What the user asked for each field, merged with the settings of `--like`."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class PrepRequest:
-    """Its mappings and sets are keyed by folded names."""
+    """The settings that apply to a run.
+
+    Field names match in any letter case, so the mappings and sets are keyed by `fold(name)`.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,7 @@ class PrepRequest:
         splits: bool,
         label: str | None,
     ) -> None:
-        """`label` is a field that the input itself says is one of classes."""
+        """`label` names a field of classes that comes with the input, as from its folders."""
         encoding = _joined(asked, like.encoding) if like else asked
         named = (*encoding.classes, *encoding.types, *encoding.tokenize, *encoding.masked)
         if label and label not in map(fold, named):
@@ -63,7 +66,7 @@ class PrepRequest:
         return self._spelling.get(fold(name), name)
 
     def in_order(self, keys: Iterable[str]) -> list[str]:
-        """The order of `--fields`, else that of the earlier corpus, else that of the file."""
+        """Sort fields as `--fields` does, else as the earlier corpus did, else as they come."""
         order = [*map(fold, self.reading.fields), *self._like_order]
         return sorted(keys, key=lambda key: order.index(key) if key in order else len(order))
 
@@ -72,7 +75,7 @@ class PrepRequest:
         return key in self.encoded or key in self.classes or self.types.get(key) == "text"
 
     def check_names(self, chunk: Chunk) -> None:
-        """Refuse at the first chunk a name that the input does not have."""
+        """Raise if the user named a field that the first chunk does not have."""
         real = [fold(name) + "." for name in (*chunk.names, *chunk.columns)]
         for name in self._named:
             key = fold(name)

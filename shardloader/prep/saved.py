@@ -22,7 +22,7 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class SavedSettings:
-    """`encoding.types` holds every field's type, so that a test set gets the same ones."""
+    """What `--like` reuses. `encoding.types` has every field's type, not only the chosen ones."""
 
     encoding: EncodeSettings
     vocabulary: list[str] | None = None
@@ -48,7 +48,7 @@ class SavedSettings:
 
 
 def read_saved(like: Path) -> SavedSettings:
-    """From a prepared folder, or from one of its splits."""
+    """Read the saved settings of a prepared folder, given that folder or one of its splits."""
     folder = like if (like / RECORD).is_file() or not like.is_dir() else like.resolve().parent
     if not (folder / RECORD).is_file():
         raise ConfigError(
@@ -76,7 +76,7 @@ def read_saved(like: Path) -> SavedSettings:
 
 
 def owned_names(folder: Path) -> list[str]:
-    """The record in a folder, and the files and split folders that it lists."""
+    """The names of prep.json and of the files and splits that it lists. Empty without it."""
     try:
         record = json.loads((folder / RECORD).read_bytes())
         listed = [name for name in record["splits"] + record["files"] if Path(name).stem]

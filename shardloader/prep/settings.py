@@ -23,7 +23,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 
 def fold(name: str) -> str:
-    """The form in which two spellings of a name are equal."""
+    """A name in a form that ignores letter case, outer spaces and Unicode composition."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
@@ -37,7 +37,7 @@ def from_arguments(kind: type[T], arguments: Mapping[str, Any]) -> T:
 
 
 def _as_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
-    """A string may join names with commas. A comma before a space is part of a name."""
+    """Names from a list, or from a string with commas. A comma before a space is in a name."""
     return tuple(re.split(r",(?=\S)", names) if isinstance(names, str) else names or ())
 
 
@@ -123,7 +123,7 @@ class ReadSettings:
         return self.wants(key) and (self.needed is None or key in self.needed)
 
     def wants(self, name: str) -> bool:
-        """Whether a field is to be read. `a` stands for `a.b` too, and `a.b` needs `a` read."""
+        """Whether to read a field. Choosing `a` reads `a.b`, and choosing `a.b` reads `a`."""
         dotted = fold(name) + "."
         chosen = [fold(wanted) + "." for wanted in self.fields]
         return not chosen or any(dotted.startswith(c) or c.startswith(dotted) for c in chosen)

@@ -25,7 +25,7 @@ from shardloader.prep.saved import owned_names
 
 @dataclass(frozen=True)
 class SourceKind:
-    """`shards` is empty if listing them fails. Whoever needs them lists them again."""
+    """How a command reads its sources. `shards` is empty if they are yet to be listed."""
 
     kind: Literal["shards", "tokens", "files"]
     shards: list[ShardFile] = field(default_factory=list)
@@ -35,7 +35,7 @@ class SourceKind:
 def recognize(
     sources: Sequence[str], form: TokenFormat | None = None, files: bool = False
 ) -> SourceKind:
-    """`form` and `files` are what the user has said, if anything."""
+    """Find the kind of the sources. `form` and `files` come from flags, and decide it if set."""
     if files and form:
         raise ConfigError("--files takes each file as it is; leave out the flags for tokens")
     if files:
@@ -61,7 +61,7 @@ def recognize(
 
 
 def with_splits(sources: Sequence[str]) -> list[str]:
-    """The sources, with a folder that was prepared in splits standing for those."""
+    """The sources, with each folder that was prepared with --split replaced by its splits."""
     found = []
     for source in sources:
         inside = [Path(source, name) for name in owned_names(Path(source))]
@@ -79,7 +79,7 @@ def listed_shards(sources: Sequence[str], found: SourceKind) -> list[ShardFile]:
 
 
 def with_split_folders(sources: Sequence[str]) -> list[str]:
-    """Sources of files, with a local folder of `train/` and `val/` standing for those."""
+    """The sources, with each local folder of `train/`, `val/` and the like replaced by those."""
     found: list[str] = []
     for source in sources:
         inside = (

@@ -1,4 +1,4 @@
-"""Class names into int64 labels."""
+"""Turns class names into int64 labels."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ def clean(name: str) -> str:
 
 
 def _encoded(values: pa.Array) -> tuple[list[str], pa.Array]:
-    """The distinct names among values or lists of values, and which each value is."""
+    """The distinct names in a column of values or lists, and each value's index among them."""
     flat = values.flatten() if is_list(values.type) else values
     encoded = flat.cast(pa.large_string()).dictionary_encode()
     return [clean(name) for name in encoded.dictionary.to_pylist()], encoded.indices
@@ -39,7 +39,10 @@ def names_in(values: pa.Array) -> set[str]:
 
 
 def in_order(field: str, names: Iterable[str]) -> list[str]:
-    """Sorted, so that labels do not depend on the order of rows; whole numbers by their value."""
+    """The class names, sorted so that labels do not depend on the order of rows.
+
+    Names that are all whole numbers are sorted by their value.
+    """
     ordered = sorted(names)
     spelling: dict[str, str] = {}
     for name in ordered:

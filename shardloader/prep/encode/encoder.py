@@ -43,6 +43,8 @@ class _OutputFields:
 
 
 class Encoder:
+    """Turns parsed chunks into the fields that are stored."""
+
     def __init__(
         self,
         plans: dict[str, FieldPlan],
@@ -85,7 +87,7 @@ class Encoder:
         )
 
     def encode(self, chunk: Chunk) -> EncodedChunk:
-        """Runs in any thread."""
+        """Encode one chunk. Several threads may call this at once."""
         columns, truncated = {}, Counter[str]()
         for output in self._outputs:
             for name, column in zip(output.names, output.make(chunk), strict=True):
@@ -107,7 +109,7 @@ class Encoder:
 def _ids_and_mask(
     text_encoder: TextEncoder, sources: list[FieldPlan], limit: int | None, chunk: Chunk
 ) -> tuple[RaggedColumn, RaggedColumn]:
-    """`sources` are the fields of the prompt and the completion, or the field of the chat."""
+    """The ids and the loss mask, from the fields of a prompt and a completion, or of a chat."""
     if not text_encoder.chats:
         prompts = _converted(sources[0], text_encoder.tokenizer.encode, chunk)
         completions = _converted(sources[1], text_encoder.encode, chunk)
@@ -125,7 +127,7 @@ def _ids_and_mask(
 
 
 def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
-    """A field's typed values, converted; or an error with the place of the first row at fault."""
+    """Convert one field of a chunk. An error names the first row at fault."""
     values = chunk.values_of(fold(plan.name))
     try:
         return convert(plan.typed(values))

@@ -1,4 +1,4 @@
-"""From the survey to a plan for each field, and from a chunk's values to that field's column."""
+"""Chooses each field's type from the first pass, and converts values to that type."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from shardloader.prep.request import PrepRequest
 
 @dataclass(frozen=True)
 class FieldPlan:
+    """How the values of one input field are converted to a stored column."""
+
     name: str
     type: Any  # what every chunk is brought to: an Arrow type, a FieldType, or None for "as it is"
     dtype: np.dtype[Any] | None = None  # the user's choice of number type

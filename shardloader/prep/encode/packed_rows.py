@@ -1,4 +1,4 @@
-"""Finished rows as bytes, so that one kind of table can be split, shuffled and cut for any type."""
+"""Encoded rows as bytes, so that splitting, shuffling and sharding need not know their types."""
 
 import math
 from typing import Any

@@ -76,7 +76,7 @@ class FieldSummary:
 
 @dataclass(frozen=True)
 class ChunkSummary:
-    """What one chunk adds to the survey."""
+    """What one chunk adds to the scan."""
 
     chunk: Chunk
     summaries: dict[str, FieldSummary]
@@ -84,6 +84,8 @@ class ChunkSummary:
 
 
 class InputScan:
+    """Collects what the first pass finds in the chunks."""
+
     def __init__(self, request: PrepRequest) -> None:
         self._request = request
         self.rows = 0
@@ -95,7 +97,7 @@ class InputScan:
         self._warned: set[str] = set()
 
     def summarize(self, parse: Parse) -> ChunkSummary:
-        """Runs in any thread."""
+        """Parse and summarize one chunk. Several threads may call this at once."""
         chunk, request = parse(), self._request
         found = ChunkSummary(chunk, {}, [])
         for name, values in chunk.columns.items():
@@ -121,7 +123,7 @@ class InputScan:
         return found
 
     def add(self, found: ChunkSummary) -> None:
-        """Runs for each chunk in order."""
+        """Check a chunk's summary, and add it. The chunks must come in order."""
         chunk = found.chunk
         for warning in chunk.warnings:
             if warning not in self._warned:

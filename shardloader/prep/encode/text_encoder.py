@@ -25,6 +25,8 @@ _SETTINGS = [
 
 
 class TextEncoder:
+    """Tokenizes text, and appends the end token if one was asked for."""
+
     def __init__(
         self, request: PrepRequest, tokenizer: Tokenizer, template: ChatTemplate | None = None
     ) -> None:
@@ -57,7 +59,7 @@ class TextEncoder:
 
 
 def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
-    """None if nothing is tokenized, or if the vocabulary is to be built from the corpus."""
+    """The run's encoder. None if nothing is tokenized, or if the words must be counted first."""
     encoding, like = request.encoding, request.like
     if not request.encoded or request.counts_words:
         return None
@@ -73,14 +75,14 @@ def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
 
 
 def word_encoder(request: PrepRequest, counts: WordCounts) -> TextEncoder:
-    """The commonest words. An end token that is given by name is among them in any case."""
+    """An encoder for the commonest words. Its vocabulary always has a named end token."""
     eos = request.encoding.eos
     kept = [END] if eos is True else [eos] if isinstance(eos, str) else []
     return TextEncoder(request, Words(counts.vocabulary(kept)))
 
 
 def _end_id(tokenizer: Tokenizer, name: str, eos: bool | str | int) -> int:
-    """The id of a token or of an id, or with True, that of the tokenizer's own end token."""
+    """The id that `--eos` stands for: a token, an id, or True for the tokenizer's end token."""
     token = _own_end_token(tokenizer, name) if eos is True else eos
     found = token if isinstance(token, int) else tokenizer.id_of(token)
     if found is None and isinstance(tokenizer, Words):

@@ -1,4 +1,4 @@
-"""Rows of tokens joined end to end: a prompt with its completion, and a row with an end token."""
+"""Joins, extends and truncates ragged rows of tokens."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def join_prompts(
 
 
 def append(column: RaggedColumn, value: int, rows: Any = slice(None)) -> RaggedColumn:
-    """With one more item at the end of each row, or of the rows that a mask picks."""
+    """Append `value` to each row, or to the rows that a mask picks."""
     added = np.zeros(len(column), np.int64)
     added[rows] = 1
     values = np.insert(column.values, column.offsets[1:][rows], value)
@@ -42,7 +42,7 @@ def truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:
 
 
 def _without(column: RaggedColumn, first: int, last: int) -> RaggedColumn:
-    """Each row without so many items at its start and at its end."""
+    """Each row without its `first` first items and its `last` last ones."""
     if not first + last:
         return column
     starts, stops = column.offsets[:-1, None], column.offsets[1:, None]

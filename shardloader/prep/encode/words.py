@@ -65,7 +65,7 @@ class WordCounts:
             self._merge()
 
     def vocabulary(self, kept: list[str]) -> list[str]:
-        """The reserved words, then those to be kept in any case, then the commonest."""
+        """The reserved words, then the words in `kept`, then the commonest ones."""
         commonest = self._ranked(self._merge())["word"][: self._size].to_pylist()
         return list(dict.fromkeys(RESERVED + kept + commonest))[: len(RESERVED) + self._size]
 

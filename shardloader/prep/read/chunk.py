@@ -14,8 +14,8 @@ from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.settings import ReadSettings, fold
 
 TEXT = pa.large_string()
-CHUNK_BYTES = 1 << 20  # enough to hide Python's cost a call, and small beside a shard
-LIST_DEPTH = 31  # with the rows, as many dimensions as any NumPy allows an array
+CHUNK_BYTES = 1 << 20  # makes Python's cost for each call negligible, and is far below a shard
+LIST_DEPTH = 31  # one more dimension, for the rows, makes the 32 that every NumPy allows
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Chunk:
     records: list[Any] | None = None  # in place of columns, for JSON that goes to a transform
 
     def values_of(self, key: str) -> Any:
-        """The field of this folded name; nulls if no row here has it."""
+        """The values of the field whose folded name is `key`, or nulls if the chunk has none."""
         found = [values for name, values in self.columns.items() if fold(name) == key]
         return found[0] if found else pa.nulls(self.rows)
 
@@ -43,7 +43,7 @@ class InputRows(Protocol):
 
     @property
     def names(self) -> list[str]:
-        """What the user calls it."""
+        """The names of the input, for messages."""
 
     @property
     def nbytes(self) -> int: ...
@@ -96,7 +96,7 @@ def _list_depth(kind: pa.DataType) -> int:
 
 
 def _tensor(table: pa.Table, locate: Callable[[int], str]) -> Column:
-    """An extension type, whose shape is in its schema and would not survive a cast."""
+    """Convert a field of an extension type, whose shape a cast would lose."""
     try:
         return next(iter(columns_from_arrow(table).values()))
     except DataError as error:
@@ -170,5 +170,5 @@ def listing(names: Iterable[str]) -> str:
 
 
 def part(column: Any, start: int, stop: int) -> Any:
-    """Some rows of either kind of value in `Chunk.columns`."""
+    """Rows `start` to `stop` of an Arrow array, a `Column` or a list."""
     return column.slice(start, stop) if isinstance(column, Column) else column[start:stop]

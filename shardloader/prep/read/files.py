@@ -41,7 +41,7 @@ def read_file(source: InputFile, reading: ReadSettings, advance: Advance) -> Ite
 def read_aligned(
     files: dict[str, InputFile], reading: ReadSettings, advance: Advance
 ) -> Iterator[Parse]:
-    """One field a file. A line that is blank in every file is left out; no other is."""
+    """Read files side by side, each as one field. Lines that are blank in all are left out."""
     whole = replace(reading, keep_blank=True, fields=())
     sides = {name: _PairedFile(source, whole, advance) for name, source in files.items()}
     drop_blank = not reading.keep_blank and all(s.format == "text" for s in files.values())

@@ -72,7 +72,7 @@ def _parse(
 
 
 def _needs_dumping(kind: pa.DataType, as_text: set[str], name: str = "") -> bool:
-    """Whether a field that is to be text, or a part of this one that is, holds something else."""
+    """Whether a field that must be stored as text, at or below `name`, holds other values."""
     if name and fold(name) in as_text:
         return kind not in (pa.string(), pa.null())
     members = kind if pa.types.is_struct(kind) else ()
@@ -108,7 +108,10 @@ def _parse_fast(data: bytes, reading: ReadSettings) -> pa.Table | None:
 
 
 def _decode(text: bytes) -> Any:
-    """Raises RecursionError past the limit, which Python's own differs from version to version."""
+    """Parse one record. Raises RecursionError if it is nested deeper than `RECORD_DEPTH`.
+
+    Python's own limit differs from version to version.
+    """
     record = json.loads(text.decode())
     if text.count(b"[") + text.count(b"{") <= RECORD_DEPTH or isinstance(record, str):
         return record
@@ -134,7 +137,10 @@ def _load(source: InputFile, line: int, text: bytes) -> dict[str, Any]:
 
 
 def _is_json_lines(head: str, by_name: bool) -> bool:
-    """Whether a file that starts like this has one record a line. `by_name`: it is a .jsonl."""
+    """Whether a file that starts with `head` has one record a line.
+
+    `by_name` says that the file is named like JSON lines.
+    """
     first, _, rest = head.strip().partition("\n")
     if re.match(r"\[\s*\{|\{\s*\n|\[\s*\n", head.lstrip()):
         return False

@@ -35,7 +35,7 @@ logger = logging.getLogger("shardloader")
 
 
 def find_media(inputs: Any, input_format: str | None, out: Path) -> "MediaFiles | None":
-    """None unless the inputs are such files, or folders that hold them and no data file."""
+    """The inputs as media, if they are images or sound, or folders with those and no data file."""
     if isinstance(inputs, Files) or input_format == "files":
         return MediaFiles(inputs, out)
     entries = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -70,9 +70,9 @@ def _kind(path: str) -> str | None:
 
 
 class MediaFiles:
-    """The fields are `data`, `path`, `label` if the files are in folders, and `seconds` for sound.
+    """Image or sound files as rows, in the order and with the classes of `sl.Files`.
 
-    The order and the classes are those of `sl.Files`.
+    The fields are `data`, `path`, `label` if the files are in folders, and `seconds` for sound.
     """
 
     is_lines = has_cells = False
@@ -106,7 +106,7 @@ class MediaFiles:
         return sum(files.mean_bytes * len(rows) for files, rows in self._parts)
 
     def identity(self) -> str:
-        """Changes when a file does."""
+        """A hash of the classes, and of each file's path, size and time."""
         digest = hashlib.sha256(ascii(self.classes).encode())
         for files, rows in self._parts:
             for row in rows.tolist():

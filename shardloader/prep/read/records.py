@@ -19,7 +19,10 @@ CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 def chunk_of_records(
     nested: list[Any], locate: Callable[[int], str], reading: ReadSettings, nbytes: int
 ) -> Chunk:
-    """Nested objects get dotted names. The table is bounded by `nbytes`, the input's size."""
+    """A chunk of these records, in which nested objects get dotted names.
+
+    `nbytes` is the size of their input, and limits how many cells the table may have.
+    """
     as_text = {key: reading.needs(key) for key in map(fold, reading.as_text)}
     records = [dict(_flatten(record, "", as_text)) for record in nested]
     names = Counter(name for record in records for name in record)
@@ -69,7 +72,10 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
 def _flatten(
     record: Mapping[str, Any], prefix: str, as_text: dict[str, bool]
 ) -> Iterator[tuple[str, Any]]:
-    """`as_text` has the fields that are kept as JSON, and whether each one's text is needed."""
+    """The record's values by dotted name.
+
+    `as_text` maps the fields that are kept as JSON to whether this pass needs their text.
+    """
     for key, value in record.items():
         name = f"{prefix}{key}"
         if as_text and fold(name) in as_text and not isinstance(value, str | None):

@@ -55,7 +55,7 @@ class LineBlock:
 
 
 def arrow_buffer(data: bytes) -> pa.Buffer:
-    """A copy that Arrow owns. Its threads would need the GIL, perhaps at exit, to free ours."""
+    """A copy that Arrow owns. To free Python's bytes, its threads would need the GIL at exit."""
     return pa.scalar(data, pa.large_binary()).as_buffer()
 
 
@@ -87,7 +87,7 @@ def read_bytes(source: InputFile, advance: Advance = int) -> Iterator[bytes]:
 
 
 def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[str]:
-    """The text in pieces that end anywhere."""
+    """The decoded text, in pieces that may end in the middle of a line."""
     pieces = read_bytes(source, advance)
     head = next(pieces, b"")
     encoding, line = _encoding_of(source, head, encoding), 1
@@ -118,7 +118,7 @@ def read_blocks(source: InputFile, reading: ReadSettings, advance: Advance) -> I
 
 
 def _all_blocks(source: InputFile, encoding: str | None, advance: Advance) -> Iterator[LineBlock]:
-    """A lone CR ends a line only in a file that has no LF."""
+    """Blocks of whole lines. A lone CR ends a line only in a file that has no LF."""
     line, rest, end = 1, b"", b""
     for text in read_text(source, encoding, advance):
         rest += text.encode()

@@ -55,7 +55,7 @@ def find_transform(transform: Transform | str) -> tuple[Transform, str]:
 
 
 class TransformedRows:
-    """The rows that the function made of other rows."""
+    """The results of a transform, kept in a file so that they can be read twice."""
 
     is_lines = False
 
@@ -92,7 +92,7 @@ class TransformedRows:
                 yield partial(Chunk, columns, len(kept), locate, names, None, warnings)
 
     def _locate(self, number: int, kept: Any, row: int) -> str:
-        """Reads the input again, which only an error needs."""
+        """The place of a result in the input. It reads the input again, so only errors use it."""
         parse = next(islice(self.originals(int), number, None))
         return parse().locate(int(kept[row]))
 
@@ -155,14 +155,14 @@ def _chunk_of_results(results: dict[int, Record], original: Chunk, reading: Read
 
 
 def _array_column(arrays: list[Any], before: Any) -> Any:
-    """Ragged, like lists, unless the input's field of that name had one shape too."""
+    """A column of arrays. It is ragged unless they, and the input's field, have one shape."""
     if isinstance(before, DenseColumn) and len({array.shape for array in arrays}) == 1:
         return DenseColumn(np.stack(arrays))
     return as_arrow(as_column(arrays))
 
 
 def _narrowed(values: Any, before: Any) -> Any:
-    """In the type of the input's field of that name, if Python's numbers only widened it."""
+    """The values in the type of the input's field, if they only came back from Python wider."""
     if not isinstance(before, pa.Array) or values.type == before.type:
         return values
     try:

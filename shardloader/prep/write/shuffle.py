@@ -1,7 +1,7 @@
 """Shuffle more rows than fit in memory, by sorting them on a random key.
 
-Rows are dealt into files by the top bits of their keys. A file that is still too large to sort
-is dealt again by the next bits, so memory and open files are bounded for any size of corpus.
+Rows are partitioned into files by the top bits of their keys. A file that is still too large to
+sort is partitioned by the next bits, so memory and open files are bounded for any size of corpus.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ import pyarrow.ipc
 from shardloader.ordering import derive_seed
 
 MEMORY_BYTES = 16 << 20
-_PARTITION_BYTES = 4 << 20  # dealt at once, so that each file gets a piece worth a write
+_PARTITION_BYTES = 4 << 20  # partitioned at once, so that no write to a file is tiny
 _BITS = 7  # 128 files are open at once
 
 

@@ -1,4 +1,4 @@
-"""Which split each row goes to. It is the choice of `sl.split`, however the input is cut."""
+"""Assigns rows to splits as `sl.split` does, whatever the size of the chunks."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from shardloader.wording import counted
 
 
 class Splitter:
-    """With no shares, there is one split, named ""."""
+    """Gives each row's split, in order. Without shares, there is one split, named ""."""
 
     def __init__(
         self,

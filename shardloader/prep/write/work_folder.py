@@ -1,4 +1,4 @@
-"""Build a corpus out of sight, and put it in place only when it is whole.
+"""Builds a corpus in a hidden folder, and moves it into place only when it is complete.
 
 The work goes on in a hidden folder inside the destination, which may be a mount point. While the
 destination holds no whole corpus, it has the marker that makes `load` refuse it. Once the new
@@ -25,7 +25,11 @@ _VERSION = 1
 
 
 class WorkFolder:
-    """Holds the destination's lock. A mistake in the input removes the work; a mishap keeps it."""
+    """The hidden folder in which a corpus is built. While open, it locks the destination.
+
+    An error in the input or the settings removes the work. After any other failure, such as a full
+    disk, the work is kept for the next run.
+    """
 
     def __init__(self, out: Path) -> None:
         self.out = out
@@ -65,7 +69,7 @@ class WorkFolder:
             os.close(self._lock)
 
     def recover(self) -> str | None:
-        """Finish putting an earlier run's whole corpus in place. Returns that run's job."""
+        """Finish moving an earlier run's corpus into place, and return that run's identity."""
         if not self._moves.exists():
             return None
         moves = json.loads(self._moves.read_bytes())
@@ -111,7 +115,7 @@ class WorkFolder:
         self.scratch.mkdir(parents=True)
 
     def begin(self, job: str, splits: list[str], resume: bool) -> None:
-        """Keep the shards of an interrupted run only if it was the same job."""
+        """Start a run. The shards of an interrupted one are kept only if its `job` was the same."""
         self._begun = True
         if not self._corpus_files(splits, []):
             _mark(self.out)

@@ -24,6 +24,8 @@ from shardloader.prep.write.splitter import Splitter
 
 
 class CorpusWriter:
+    """Encodes chunks, and hands each row to the writer of its split."""
+
     def __init__(self, folder: Path, layout: WriteSettings, splitter: Splitter) -> None:
         self._splitter = splitter
         self._shards = [_SplitWriter(folder / name, layout) for name in splitter.names]
@@ -85,7 +87,10 @@ def _encode(
 
 
 class _SplitWriter:
-    """Where a shard ends depends only on its rows, so a resumed run writes the same files."""
+    """Cuts the rows of one split into shard files.
+
+    Where a shard ends depends only on its rows, so a resumed run writes the same files.
+    """
 
     def __init__(self, folder: Path, layout: WriteSettings) -> None:
         self._folder, self._format = folder, layout.format

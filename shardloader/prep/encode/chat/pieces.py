@@ -1,8 +1,10 @@
 """A faster way to the same ids, for the byte-level tokenizers of the GPT family.
 
 Most of a tokenizer's time goes to words that it has met before. These tokenizers never let a token
-span the end of a word and the space after it, nor go on past a single line end. So texts can be
-cut into pieces there, and each distinct piece is tokenized once.
+span the end of a word and the space after it, nor go on past a single line end. So texts can be cut
+into pieces there, and each distinct piece is tokenized once.
+
+On the data of the `chat` benchmark, this about halves the CPU time of a whole run.
 """
 
 import re

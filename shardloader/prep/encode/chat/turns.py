@@ -77,7 +77,7 @@ class TurnFinder:
         return outlined.split(mark)
 
     def _wrapped(self, messages: Messages, text: str) -> Spans:
-        """The spans with no second rendering, if the template put fixed text round each content."""
+        """The spans without a second rendering. Empty unless the template kept each content."""
         frame = self._frame(tuple([message["role"] for message in messages]))
         if len(frame) != len(messages) + 1:
             return []
@@ -106,7 +106,7 @@ class TurnFinder:
         ]
 
     def _end_of(self, gap: str) -> str:
-        """What ends the turn before this text."""
+        """The end-of-turn text with which `gap` starts, or "" if there is none."""
         return next((end for end in self._ends if gap.startswith(end)), "")
 
     def _match(self, messages: Messages, text: str, outline: list[str]) -> Spans:
@@ -136,7 +136,7 @@ class TurnFinder:
         return spans
 
     def _find(self, text: str, others: str, position: int) -> tuple[int, int]:
-        """Where the text before a turn starts, and where the turn does."""
+        """Search for `others`, the text before a turn. Returns its start, and the turn's."""
         whole = others.removesuffix(self._lead)
         least = min(whole, others.removesuffix(self._unreasoned), key=len)
         # The space after a header may be missing, as before a tool call.
@@ -147,7 +147,10 @@ class TurnFinder:
 
 
 def _possible_ends(closing: str, tokens: list[str]) -> list[str]:
-    """The text after a last message up to its first added token, and up to its first space."""
+    """The prefixes of `closing`, the text after a last message, that could end a turn.
+
+    One reaches to the first added token, and the other to the first space.
+    """
     found = [(closing.find(token), -len(token)) for token in tokens if token in closing]
     at, minus_length = min(found, default=(0, 0))
     stop = at - minus_length

@@ -61,7 +61,7 @@ class CellCounts:
         return cells
 
     def _count_marks(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
-        """Count decimal points or commas, and apart from them those that leave no doubt."""
+        """Count the cells with a decimal point or comma, and those where it cannot group."""
         mark, name = (".", "point") if kind == "float" else (",", "comma")
         found = pc.and_(found, pc.match_substring(values, mark))
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
@@ -176,12 +176,12 @@ def _example(locate: Callable[[int], str], row: int, value: str) -> tuple[str, s
 
 
 class CellTypes:
-    """Each column's type, settled over all the chunks. A missing number becomes a null."""
+    """Converts CSV cells for a transform, with each column's type chosen from all chunks."""
 
     def __init__(
         self, chunks: Iterable[Chunk], texts: set[str], classes: set[str], decimal: str | None
     ) -> None:
-        """`texts` are text in any case, and `classes` unless they are all whole numbers."""
+        """The columns in `texts` stay text, as do those in `classes` unless they are integers."""
         columns: dict[str, CellCounts] = {}
         for chunk in chunks:
             for name, values in chunk.columns.items():

@@ -55,7 +55,7 @@ def _is_title(record: CsvRecord) -> bool:
 def _below_two_part_title(
     source: InputFile, header: CsvRecord, records: list[CsvRecord]
 ) -> CsvRecord:
-    """A title with a comma has the width of a narrow table; the blank line below gives it away."""
+    """The real header, if `header` is a title with a comma and has a blank line below it."""
     below = records[records.index(header) + 1 :]
     after = next((record for record in below if record.filled), None)
     if after is None or after is below[0] or len(after.cells) != len(header.cells):

@@ -193,7 +193,7 @@ class _TableParser:
         return [column.combine_chunks() for column in table.columns]
 
     def _fitted(self, record: CsvRecord) -> list[str]:
-        """The cells of a record of another width, if only trailing delimiters make it so."""
+        """Fit a record to the table's width. Raises unless only empty cells make it differ."""
         width, cells = len(self.names), record.cells
         if any(cell.strip() for cell in cells[width:]) or any(self.names[len(cells) :]):
             raise DataError(
