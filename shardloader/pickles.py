@@ -69,7 +69,7 @@ HOMES = {
     "Problem": "sources.problems:Problem",
     "ShardInfo": "formats.info:ShardInfo",
     "ReadOptions": "formats.info:ReadOptions",
-    "PackedHistograms": "formats.histograms:PackedHistograms",
+    "PackedHistograms": "formats.manifest:PackedHistograms",
     "damaged manifest": "formats.manifest:_damaged",
     "FieldType": "columns.column:FieldType",
     "MXNet mode": "gluon.mode:_adopt",

@@ -17,8 +17,7 @@ from shardloader.formats.info import ShardInfo, check_rows, even_blocks, histogr
 from shardloader.formats.numpy.stored_array import spare_bytes_warning
 from shardloader.formats.reader import overlaps
 from shardloader.formats.shards import check_range, opened
-from shardloader.formats.storage.blaming import CHANGED
-from shardloader.formats.storage.content import Content
+from shardloader.formats.storage.content import CHANGED, Content
 from shardloader.formats.tokens import check_megatron_index, token_layout, view_tokens
 
 # Small enough for the comparison's result to stay in the processor's cache.

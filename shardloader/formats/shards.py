@@ -11,10 +11,9 @@ from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo, histogram_of
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
-from shardloader.formats.storage.blaming import CHANGED, blaming
-from shardloader.formats.storage.content import Content, damaged, open_content
+from shardloader.formats.storage.content import CHANGED, Content, blaming, damaged, open_content
 from shardloader.formats.storage.download import Download
-from shardloader.formats.storage.naming import is_tar_name
+from shardloader.formats.storage.folders import is_tar_name
 from shardloader.formats.storage.places import is_url
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader

@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import megatron
 from shardloader.formats.info import warn
-from shardloader.formats.numpy.header import MAGIC
-from shardloader.formats.numpy.stored_array import StoredArray, spare_bytes_warning
+from shardloader.formats.numpy.stored_array import MAGIC, StoredArray, spare_bytes_warning
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import Content
 from shardloader.formats.storage.places import is_url

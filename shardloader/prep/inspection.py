@@ -14,7 +14,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.shards import describe, open_reader
-from shardloader.formats.storage.naming import is_tar_name, partitions
+from shardloader.formats.storage.folders import is_tar_name, partitions_of
 from shardloader.ordering import histogram
 from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
 from shardloader.prep.load_call import (
@@ -88,7 +88,8 @@ def inspect(
     needs_fill = [name for name in nulls if tars or schema[name].kind != "object"]
     # A partition's folder may be a null too.
     named = any(
-        i.schema.keys() != schema.keys() or None in partitions(s.name).values() for s, i in filled
+        i.schema.keys() != schema.keys() or None in partitions_of(s.name).values()
+        for s, i in filled
     )
     call = load_call(
         tokens_code(sources, found.form, row_length) if flat else paths_code(sources),

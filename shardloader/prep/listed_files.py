@@ -12,7 +12,7 @@ from shardloader.formats.files.contents import read_file
 from shardloader.formats.files.listing import list_files
 from shardloader.formats.files.saved import folder_times, read_listing, write_listing
 from shardloader.formats.files.tree import EVERY_FILE, walk_tree
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
 from shardloader.formats.storage.places import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
 from shardloader.prep.threads import map_with_progress

@@ -15,8 +15,8 @@ from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
+from shardloader.formats.storage.folders import are_splits, is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
-from shardloader.formats.storage.naming import are_splits, is_tar_name
 from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium

@@ -10,7 +10,7 @@ from shardloader.arguments import whole_number
 from shardloader.columns import Column, FieldType, cast_column
 from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
 from shardloader.formats.info import ReadOptions, ShardInfo
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.sources.kinds import Paths, checked_dtype

@@ -14,8 +14,8 @@ from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.tree import EVERY_FILE
 from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
-from shardloader.formats.storage.blaming import blaming
-from shardloader.formats.storage.naming import are_splits
+from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.folders import are_splits
 from shardloader.sources.kinds import Paths
 from shardloader.sources.shard import Shard
 from shardloader.sources.source import Contents, Source

@@ -18,8 +18,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps
-from shardloader.formats.storage.blaming import blaming
-from shardloader.formats.storage.content import SMALL_BYTES
+from shardloader.formats.storage.content import SMALL_BYTES, blaming
 from shardloader.formats.write.flat import flatten
 from shardloader.sources.shard import Shard
 

@@ -16,7 +16,7 @@ from shardloader.columns import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.in_memory import InMemory, MemoryShard, instance_of, sampled_rows
 from shardloader.sources.source import Contents, Source

@@ -13,8 +13,8 @@ import numpy as np
 from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution import Future
-from shardloader.formats.histograms import unpack_small
 from shardloader.formats.info import ReadOptions, collector_paused
+from shardloader.formats.manifest import unpack_small
 from shardloader.memory import guard
 from shardloader.ordering import derive_seed, histogram
 from shardloader.plan import choices, windows

@@ -9,8 +9,8 @@ from shardloader.columns import Column, FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of, warn
 from shardloader.formats.shards import describe, read
-from shardloader.formats.storage import naming
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.folders import first_mismatch, partitions_of
 from shardloader.formats.storage.listing import list_shards
 from shardloader.memory import FileStamp
 from shardloader.sources.conversions import partition_column
@@ -77,15 +77,15 @@ class FileShard(Shard):
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         if self.info:
             return self
-        if found := naming.partitions(self.path):
+        if found := partitions_of(self.path):
             options = replace(options, optional=(*options.optional, *found))
         return replace(self, info=describe(self.path, options, lengths))
 
     def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
-        if not (found := naming.partitions(self.path)):
+        if not (found := partitions_of(self.path)):
             return found
         if fields is None:
-            fields = naming.partitions(self.name) if self.partitioned else ()
+            fields = partitions_of(self.name) if self.partitioned else ()
         stored = self.info.schema if self.info else ()
         return {name: found[name] for name in fields if name in found and name not in stored}
 
@@ -187,7 +187,7 @@ def file_shards(source: object) -> list[Shard]:
         counts = ", ".join(f"{source[name]} matches {len(files)}" for name, files in lists.items())
         raise ConfigError(f"paired fields need the same number of files, but {counts}")
     paths = [[file.path for file in files] for files in lists.values()]
-    if (place := naming.first_mismatch(paths)) is not None:
+    if (place := first_mismatch(paths)) is not None:
         warn(
             paths[0][place],
             f"it is paired with {some_of([own[place].name for own in lists.values()][1:])}, though "

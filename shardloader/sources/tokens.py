@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.columns import Column, DenseColumn, FieldType, cast
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.sources.kinds import Paths, checked_dtype

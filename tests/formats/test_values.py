@@ -17,7 +17,7 @@ import shardloader as sl
 from shardloader.columns import ObjectColumn
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.arrow.columns import arrow_errors
-from shardloader.formats.storage.blaming import blaming
+from shardloader.formats.storage.content import blaming
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.manifests import index
 

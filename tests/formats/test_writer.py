@@ -10,7 +10,7 @@ from shardloader.columns import FieldType, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import checksum
-from shardloader.formats.numpy.archive import read_directory
+from shardloader.formats.numpy.stored_array import read_directory
 from shardloader.formats.shards import describe
 from shardloader.formats.storage.content import MemoryContent
 from shardloader.formats.storage.listing import list_shards

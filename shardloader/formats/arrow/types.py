@@ -15,7 +15,7 @@ from pyarrow import types
 from shardloader.columns import FieldType
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.numpy.header import check_dimensions
+from shardloader.formats.numpy.stored_array import check_dimensions
 from shardloader.formats.storage.content import damaged
 
 _DATASETS_ARRAY = re.compile(rb"datasets\..*\.Array\dDExtensionType")

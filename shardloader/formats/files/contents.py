@@ -13,7 +13,7 @@ from shardloader.columns import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.storage.blaming import CHANGED, blaming
+from shardloader.formats.storage.content import CHANGED, blaming
 from shardloader.formats.storage.places import is_url, locate
 from shardloader.formats.storage.remote import details, fetch
 

@@ -21,9 +21,12 @@ from shardloader.columns import (
 from shardloader.columns.dtypes import is_numeric
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks, some_of
-from shardloader.formats.numpy.archive import read_directory
-from shardloader.formats.numpy.header import MAGIC
-from shardloader.formats.numpy.stored_array import StoredArray, spare_bytes_warning
+from shardloader.formats.numpy.stored_array import (
+    MAGIC,
+    StoredArray,
+    read_directory,
+    spare_bytes_warning,
+)
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.content import Content, damaged
 

@@ -8,9 +8,14 @@ from collections.abc import Collection, Iterable
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
-from shardloader.formats.storage import naming
 from shardloader.formats.storage.braces import expand_braces
-from shardloader.formats.storage.folders import ShardFolder
+from shardloader.formats.storage.folders import (
+    ShardFolder,
+    doubts,
+    is_tar_name,
+    like_shards,
+    shapes,
+)
 from shardloader.formats.storage.places import MANIFEST, Place, is_url, locate
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 
@@ -65,7 +70,7 @@ def _is_path(source: object) -> bool:
 
 def _in_natural_order(names: Collection[str]) -> list[str]:
     # Names that differ only in their digits need no key, which is most of the cost.
-    return sorted(names, key=None if len(naming.shapes(names)) == 1 else natural_key)
+    return sorted(names, key=None if len(shapes(names)) == 1 else natural_key)
 
 
 class _Lister:
@@ -81,7 +86,7 @@ class _Lister:
 
     def source(self, place: Place, path: str, one_of_many: bool = False) -> list[ShardFile]:
         # Asking a server about each tar of a brace list could take minutes.
-        unasked = one_of_many and is_url(path) and naming.is_tar_name(path) and "*" not in path
+        unasked = one_of_many and is_url(path) and is_tar_name(path) and "*" not in path
         # A name that exists is no pattern, whatever brackets it has.
         kind = "file" if unasked else self._kind(place, path)
         if kind in ("file", "prefix"):
@@ -99,7 +104,7 @@ class _Lister:
                 f"passing over {some_of(sorted(self._passed), 5)}, which may hold data too; to "
                 "read that, name it in a list of sources, or choose the files with a narrower glob",
             )
-        for doubt in naming.doubts(names, pattern):
+        for doubt in doubts(names, pattern):
             warn(path, doubt)
         return self._files(root, names, partitioned=bool(kind))
 
@@ -171,7 +176,7 @@ class _Lister:
         lacks its partner is taken too, to be named in an error."""
         if not self._for_load:
             return set()
-        if tars := set(filter(naming.is_tar_name, files)):
+        if tars := set(filter(is_tar_name, files)):
             return tars
         stems = [name.removesuffix(".idx") for name in files if name.endswith(".idx")]
         present = set(folder.match("*")[0]) if stems else set()
@@ -248,7 +253,7 @@ class _Lister:
         """Remember what was not taken of these, and yet looks like shards."""
         if others := [name for name in files if prefix + name not in taken]:
             shards = [name for name in files if prefix + name in taken]
-            self._passed += [prefix + n for n in naming.like_shards(others, shards, self._suffixes)]
+            self._passed += [prefix + n for n in like_shards(others, shards, self._suffixes)]
         for name in sorted(folders)[:_FOLDERS_SEARCHED]:
             inside = f"{prefix}{name}/"
             if inside not in taken and self._may_hold_shards(folder.below(name)):
@@ -263,7 +268,7 @@ class _Lister:
 
 def _is_first_choice(name: str) -> bool:
     """Tars and Megatron pairs count only where there is no other shard."""
-    return not (naming.is_tar_name(name) or name.endswith((".bin", ".idx")))
+    return not (is_tar_name(name) or name.endswith((".bin", ".idx")))
 
 
 def _has_file(place: Place, prefix: str, suffix: str) -> bool:

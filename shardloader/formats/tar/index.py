@@ -12,7 +12,7 @@ import numpy as np
 from shardloader.columns import FieldType, Ints, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.manifest import dump_schema, load_schema
-from shardloader.formats.numpy.header import read_header
+from shardloader.formats.numpy.stored_array import read_header
 from shardloader.formats.storage.content import SMALL_BYTES, Content, ContentFile, damaged
 from shardloader.formats.storage.saved_arrays import damaged_index, read_arrays, write_arrays
 

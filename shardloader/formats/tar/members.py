@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from shardloader.columns import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn
 from shardloader.errors import DataError
-from shardloader.formats.numpy.header import read_header
-from shardloader.formats.storage.blaming import CHANGED, blaming
-from shardloader.formats.storage.content import MemoryContent
+from shardloader.formats.numpy.stored_array import read_header
+from shardloader.formats.storage.content import CHANGED, MemoryContent, blaming
 from shardloader.formats.storage.download import Download
 from shardloader.formats.tar.index import format_of
 

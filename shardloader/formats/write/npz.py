@@ -14,13 +14,13 @@ from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.manifest import checksum
-from shardloader.formats.numpy.header import check_dimensions
 from shardloader.formats.numpy.reader import (
     OFFSETS_SUFFIX,
     SHARD_VERSION,
     VALUE_SUFFIXES,
     VERSION_MARK,
 )
+from shardloader.formats.numpy.stored_array import check_dimensions
 from shardloader.formats.shards import describe
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.flat import flatten

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn, cast
 from shardloader.columns.dtypes import as_array, is_numeric
 from shardloader.errors import DataError
-from shardloader.formats.numpy.header import MAX_DIMENSIONS, check_dimensions
+from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensions
 
 _OFFSET_BYTES = 8
 
