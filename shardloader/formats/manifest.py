@@ -24,7 +24,7 @@ from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
 from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.places import MANIFEST, locate
+from shardloader.formats.storage.file_systems import MANIFEST, locate
 
 MANIFEST_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
@@ -55,10 +55,10 @@ def write_manifest(folder: str | os.PathLike[str], shards: Mapping[str, ShardInf
 
 def read_manifest(folder: str | os.PathLike[str]) -> dict[str, ShardInfo] | None:
     """Each shard's entry by name, or None if the folder has no manifest of ours."""
-    place, folder = locate(folder)
-    path = place.join(folder, MANIFEST)
+    fs, folder = locate(folder)
+    path = fs.join(folder, MANIFEST)
     try:
-        text = place.load(path, MAX_MANIFEST_BYTES)
+        text = fs.load(path, MAX_MANIFEST_BYTES)
     except OSError as error:
         raise DataError(f"{path}: the manifest cannot be read ({error})") from error
     return None if text is None else parse_manifest(path, text)

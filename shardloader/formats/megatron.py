@@ -15,7 +15,7 @@ from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_bl
 from shardloader.formats.reader import Reader
 from shardloader.formats.storage.content import Content, open_content
 from shardloader.formats.storage.download import Download
-from shardloader.formats.storage.places import is_url, locate
+from shardloader.formats.storage.file_systems import is_url, locate
 
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
@@ -35,8 +35,8 @@ def open_index(
     """The open .idx beside a .bin, and its name."""
     if (index := index_path(path)) is None:
         return None
-    place, listed = locate(index)[0], expected and expected.index_file
-    name = place.split(index)[1]
+    fs, listed = locate(index)[0], expected and expected.index_file
+    name = fs.split(index)[1]
     try:
         if is_url(index):
             known = ShardInfo(0, listed[0], 0, {}, (), True, checksum=listed[1]) if listed else None

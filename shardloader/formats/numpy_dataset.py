@@ -11,7 +11,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, some_of, warn
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.shards import opened, reader_for
-from shardloader.formats.storage.places import locate
+from shardloader.formats.storage.file_systems import locate
 
 # Files are always mapped where they can be, and Python 2 pickles and long headers always load.
 _NEEDLESS = ("mmap_mode", "fix_imports", "encoding", "max_header_size")

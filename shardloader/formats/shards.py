@@ -11,10 +11,16 @@ from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo, histogram_of
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
-from shardloader.formats.storage.content import CHANGED, Content, blaming, damaged, open_content
+from shardloader.formats.storage.content import (
+    CHANGED,
+    Content,
+    damaged,
+    errors_with_path,
+    open_content,
+)
 from shardloader.formats.storage.download import Download
+from shardloader.formats.storage.file_systems import is_url
 from shardloader.formats.storage.folders import is_tar_name
-from shardloader.formats.storage.places import is_url
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
 
@@ -99,7 +105,7 @@ def local_copy(path: str, expected: ShardInfo | None = None) -> Iterator[str]:
     """A local path to a file's bytes. A URL is downloaded, and stays cached at least this long."""
     with ExitStack() as held:
         if is_url(path):
-            with blaming(path):
+            with errors_with_path(path):
                 path = held.enter_context(Download(path, expected).local())
         yield path
 
@@ -110,7 +116,7 @@ def opened(
 ) -> Iterator[Content]:
     """The bytes of a shard. Errors raised in the block come out beginning with its path."""
     with (
-        blaming(path),
+        errors_with_path(path),
         Download(path, expected).content(headers_only)
         if is_url(path)
         else open_content(path) as content,

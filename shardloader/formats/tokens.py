@@ -14,7 +14,7 @@ from shardloader.formats.info import warn
 from shardloader.formats.numpy.stored_array import MAGIC, StoredArray, spare_bytes_warning
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import Content
-from shardloader.formats.storage.places import is_url
+from shardloader.formats.storage.file_systems import is_url
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 """For `list_shards`."""

@@ -12,8 +12,8 @@ from shardloader.formats.files.contents import read_file
 from shardloader.formats.files.listing import list_files
 from shardloader.formats.files.saved import folder_times, read_listing, write_listing
 from shardloader.formats.files.tree import EVERY_FILE, walk_tree
-from shardloader.formats.storage.content import blaming
-from shardloader.formats.storage.places import locate
+from shardloader.formats.storage.content import errors_with_path
+from shardloader.formats.storage.file_systems import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
 from shardloader.prep.threads import map_with_progress
 
@@ -22,9 +22,9 @@ _FILES_A_TASK = 256
 
 def index_files(folder: str) -> int:
     """Save the name, size and checksum of each file of a local folder. Returns their number."""
-    place, root = locate(folder)
+    fs, root = locate(folder)
     os.makedirs(os.path.join(root, INDEX_FOLDER), exist_ok=True)  # before its parent's time is read
-    tree = walk_tree(place, root, [EVERY_FILE])
+    tree = walk_tree(fs, root, [EVERY_FILE])
     times = folder_times(root, tree.folders)
     if not len(tree.paths):
         raise ConfigError(f"{folder}: there is no file in this folder or below it")
@@ -39,8 +39,8 @@ def verify_files(sources: Sequence[str]) -> list[str | None]:
     """What is wrong with each file, or None."""
     checks: list[tuple[str, tuple[int, bytes] | None]] = []
     for listing in list_files(sources):
-        place, root = locate(listing.root)
-        if not (found := read_listing(place, root, digests=True)):
+        fs, root = locate(listing.root)
+        if not (found := read_listing(fs, root, digests=True)):
             raise ConfigError(
                 f"{root}: there is no listing with checksums to verify against; "
                 "write one with `shardloader index --files` while the files are known to be good"
@@ -49,7 +49,7 @@ def verify_files(sources: Sequence[str]) -> list[str | None]:
         entries = zip(np.asarray(saved.sizes).tolist(), map(bytes, digests), strict=True)
         known = dict(zip(saved.paths.tolist(), entries, strict=True))
         names = dict.fromkeys([*(known if listing.whole else ()), *listing.tree.paths.tolist()])
-        checks += [(place.join(root, name), known.get(name)) for name in names]
+        checks += [(fs.join(root, name), known.get(name)) for name in names]
     return map_with_progress("verifying", _problem, checks, "files", _FILES_A_TASK)
 
 
@@ -68,6 +68,6 @@ def _problem(check: tuple[str, tuple[int, bytes] | None]) -> str | None:
 
 
 def _measure(path: str) -> tuple[int, bytes]:
-    with blaming(path):
+    with errors_with_path(path):
         data = read_file(path)
     return len(data), hashlib.sha256(data).digest()

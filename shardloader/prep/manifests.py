@@ -21,9 +21,9 @@ from shardloader.formats.manifest import (
 )
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
+from shardloader.formats.storage.file_systems import MANIFEST, is_url
 from shardloader.formats.storage.folders import is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
-from shardloader.formats.storage.places import MANIFEST, is_url
 from shardloader.formats.storage.remote import request
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES

@@ -15,9 +15,9 @@ from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
+from shardloader.formats.storage.file_systems import MANIFEST, locate
 from shardloader.formats.storage.folders import are_splits, is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
-from shardloader.formats.storage.places import MANIFEST, locate
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium
 from shardloader.prep.saved import owned_names
@@ -112,9 +112,9 @@ def _without_shards(sources: Sequence[str]) -> SourceKind:
 
 
 def _indexed_as_files(source: str) -> bool:
-    place, path = locate(source)
+    fs, path = locate(source)
     with suppress(OSError):
-        kinds = (place.kind(place.join(path, name)) for name in (LISTING, MANIFEST))
+        kinds = (fs.kind(fs.join(path, name)) for name in (LISTING, MANIFEST))
         return next(kinds) == "file" and next(kinds) is None
     return False
 

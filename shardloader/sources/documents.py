@@ -10,7 +10,7 @@ from shardloader.arguments import whole_number
 from shardloader.columns import Column, FieldType, cast_column
 from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
 from shardloader.formats.info import ReadOptions, ShardInfo
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.sources.kinds import Paths, checked_dtype
@@ -80,7 +80,7 @@ class DocumentShard(Shard):
         assert self.info
         column = read_documents(self.path, start, stop, self.form, self.info, self.starts)
         if self.cast_to is not None:
-            with blaming(self.path):
+            with errors_with_path(self.path):
                 column = cast_column(column, self.cast_to, "tokens")
         return {"tokens": column}
 

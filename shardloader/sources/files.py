@@ -14,7 +14,7 @@ from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.tree import EVERY_FILE
 from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.folders import are_splits
 from shardloader.sources.kinds import Paths
 from shardloader.sources.shard import Shard
@@ -145,7 +145,7 @@ class FilesShard(Shard):
         columns: dict[str, Column] = {"data": files, "path": files.paths}
         if self.labels is not None:
             columns["label"] = DenseColumn(self.labels[start:stop])
-        with blaming(self.path):
+        with errors_with_path(self.path):
             return {name: columns[name] for name in options.choose(columns)}
 
     def identity(self) -> list[object]:

@@ -18,7 +18,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps
-from shardloader.formats.storage.content import SMALL_BYTES, blaming
+from shardloader.formats.storage.content import SMALL_BYTES, errors_with_path
 from shardloader.formats.write.flat import flatten
 from shardloader.sources.shard import Shard
 
@@ -157,7 +157,7 @@ class MemoryShard(Shard):
     @classmethod
     def of(cls, data: Any) -> Self:
         memory, path = InMemory(data), f"the {type(data).__name__}"
-        with blaming(path):
+        with errors_with_path(path):
             return cls(path, "in memory", memory.info, memory)
 
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
@@ -166,7 +166,7 @@ class MemoryShard(Shard):
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         holders, columns = self.memory.holders, dict[str, Column]()
         names, types = options.choose(self.types or holders), self.types or {}
-        with blaming(self.path):
+        with errors_with_path(self.path):
             for holder in dict.fromkeys(holders[name] for name in names):
                 own = tuple(name for name in names if holders[name] is holder)
                 changed = {n: types[n] for n in own if types and types[n] != holder.schema[n]}

@@ -16,7 +16,7 @@ from shardloader.columns import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.in_memory import InMemory, MemoryShard, instance_of, sampled_rows
 from shardloader.sources.source import Contents, Source
@@ -63,7 +63,7 @@ class Items(Source):
     def _contents(self) -> Contents:
         rows, kind = len(self.dataset), type(self.dataset).__name__
         memory = InMemory(self.columns)
-        with blaming(f"the {kind}"):
+        with errors_with_path(f"the {kind}"):
             schema = memory.info.schema if self.columns else {}
         # Checkpoints hold these sizes and this checksum, so they depend on the length alone.
         checksum = hashlib.sha256(bytes(len(sampled_rows(rows)))).hexdigest()[:16]

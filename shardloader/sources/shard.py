@@ -9,7 +9,7 @@ from shardloader.columns import Column, FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of, warn
 from shardloader.formats.shards import describe, read
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.folders import first_mismatch, partitions_of
 from shardloader.formats.storage.listing import list_shards
 from shardloader.memory import FileStamp
@@ -101,7 +101,7 @@ class FileShard(Shard):
         changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
         own = replace(options, fields=stored, types=changed)
         columns = read(self.path, start, stop, own, self.info)
-        with blaming(self.path):
+        with errors_with_path(self.path):
             for name, text in constants.items():
                 fill = options.fill.get(name)
                 columns[name] = partition_column(name, text, wanted[name], fill, stop - start)

@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.columns import Column, DenseColumn, FieldType, cast
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.sources.kinds import Paths, checked_dtype
@@ -88,7 +88,7 @@ class TokenShard(Shard):
         end = (stop - 1) * stride + tokens.length
         run = read_tokens(self.path, start * stride, end, tokens.dtype, tokens.header_bytes)
         if self.cast_to is not None:
-            with blaming(self.path):
+            with errors_with_path(self.path):
                 run = cast(run, self.cast_to, "tokens")
         rows = np.lib.stride_tricks.sliding_window_view(run, tokens.length)[::stride]
         return {"tokens": DenseColumn(rows)}

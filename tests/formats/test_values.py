@@ -17,7 +17,7 @@ import shardloader as sl
 from shardloader.columns import ObjectColumn
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.arrow.columns import arrow_errors
-from shardloader.formats.storage.content import blaming
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.manifests import index
 
@@ -297,7 +297,7 @@ def test_running_out_of_something_is_no_damage_to_the_shard(tmp_path, run_script
 )
 def test_a_shortage_inside_pyarrow_is_not_called_damage(error, what):
     refused = pytest.raises(RefusedError, match=f"a.parquet: reading it ran out of {what}")
-    with refused, blaming("a.parquet"), arrow_errors("the data"):
+    with refused, errors_with_path("a.parquet"), arrow_errors("the data"):
         raise error
 
 

@@ -211,7 +211,7 @@ def _has_value(array: Any) -> bool:
 
 
 def _is_dictionary_of_strings(chunk: Any) -> bool:
-    """And not mostly of plain strings, which writers turn to once a dictionary is full."""
+    """Whether a chunk is mostly dictionary indices. Writers store strings once that is full."""
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.num_values:
         return False
     kinds = " ".join(chunk.encodings)

@@ -13,8 +13,8 @@ from shardloader.columns import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.storage.content import CHANGED, blaming
-from shardloader.formats.storage.places import is_url, locate
+from shardloader.formats.storage.content import CHANGED, errors_with_path
+from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.remote import details, fetch
 
 _SAMPLED_FILES = 16
@@ -67,12 +67,12 @@ class FileColumn(FetchedColumn):
                     f"{self.sizes[row]:,}; {CHANGED}"
                 )
         except (DataError, OSError, MemoryError):
-            with blaming(path):
+            with errors_with_path(path):
                 raise
         return data
 
     def head(self, row: int, count: int) -> bytes:
-        with blaming(path := self.origin(row)):
+        with errors_with_path(path := self.origin(row)):
             if self.remote:
                 return fetch(path, 0, count)
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
@@ -86,7 +86,7 @@ class FileColumn(FetchedColumn):
         return sum(self._ask_sizes(rows)) // len(rows)
 
     def lengths(self) -> Ints:
-        """In bytes. A file that has gone has none."""
+        """The size of each file in bytes, or 0 if it no longer exists."""
         if self.sizes is not None:
             return self.sizes
         return np.array(self._ask_sizes(range(len(self))), np.int64)

@@ -14,8 +14,8 @@ from shardloader.formats.files.saved import current_tree
 from shardloader.formats.files.tree import EVERY_FILE, Tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.braces import expand_braces
+from shardloader.formats.storage.file_systems import FileSystem, is_url, locate
 from shardloader.formats.storage.listing import PathLike, source_list
-from shardloader.formats.storage.places import Place, is_url, locate
 from shardloader.formats.storage.walk import has_wildcard, split_pattern
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")
@@ -45,43 +45,43 @@ def list_files(source: PathLike | Iterable[PathLike]) -> list[Listing]:
 def _parts(items: list[PathLike]) -> Iterator[Listing | tuple[str, str]]:
     """A single file comes as its folder and name."""
     for item in items:
-        place, whole = locate(item)
+        fs, whole = locate(item)
         try:
             globs: dict[str, list[str]] = {}
-            paths = expand_braces(place, whole)
+            paths = expand_braces(fs, whole)
             for path in paths:
-                folder, name = place.split(path)
+                folder, name = fs.split(path)
                 # Asking a server about each of a long list of files would take hours.
                 listed = is_url(path) and len(items) + len(paths) > 2 and _SUFFIX.search(name)
-                plain = listed and not has_wildcard(split_pattern(place, path)[1])
-                kind = "file" if plain else place.kind(path)
+                plain = listed and not has_wildcard(split_pattern(fs, path)[1])
+                kind = "file" if plain else fs.kind(path)
                 if kind:
-                    yield (folder, name) if kind == "file" else _of_folder(place, path)
+                    yield (folder, name) if kind == "file" else _of_folder(fs, path)
                     continue
-                root, pattern = split_pattern(place, path)
+                root, pattern = split_pattern(fs, path)
                 if not has_wildcard(pattern):
                     raise ConfigError(f"{path}: there is no such file or folder")
                 globs.setdefault(root, []).append(pattern)
             for root, patterns in globs.items():
-                yield _of_globs(place, root, patterns)
+                yield _of_globs(fs, root, patterns)
         except OSError as error:
             raise DataError(f"{whole}: it cannot be listed ({error})") from error
 
 
-def _of_folder(place: Place, root: str) -> Listing:
-    tree = current_tree(place, root, [EVERY_FILE])
+def _of_folder(fs: FileSystem, root: str) -> Listing:
+    tree = current_tree(fs, root, [EVERY_FILE])
     if not len(tree.paths):
         raise ConfigError(f"{root}: there is no file in this folder or below it")
     return Listing(root, tree, whole=True)
 
 
-def _of_globs(place: Place, root: str, patterns: list[str]) -> Listing:
+def _of_globs(fs: FileSystem, root: str, patterns: list[str]) -> Listing:
     """The files that match; failing that, those below the folders that match."""
-    whole, deeper = place.join(root, patterns[0]), [f"{p}/{EVERY_FILE}" for p in patterns]
+    whole, deeper = fs.join(root, patterns[0]), [f"{p}/{EVERY_FILE}" for p in patterns]
     with suppress(FileNotFoundError, NotADirectoryError):
-        tree = current_tree(place, root, patterns)
+        tree = current_tree(fs, root, patterns)
         if len(tree.paths) <= _STRAY_FILES:
-            below = current_tree(place, root, deeper)
+            below = current_tree(fs, root, deeper)
             if not len(tree.paths):
                 tree = below
             elif len(below.paths):
@@ -113,9 +113,9 @@ def _of_files(files: list[tuple[str, str]]) -> Iterator[Listing]:
 
 def _steps(folder: str) -> list[tuple[str, str]]:
     """The path and name of each folder from the top of its file system down to this one."""
-    place, steps = locate(folder)[0], []
+    fs, steps = locate(folder)[0], []
     while True:
-        parent, name = place.split(folder)
+        parent, name = fs.split(folder)
         steps.append((folder, name))
         if not name or re.search(r"://($|\?|::)", parent):
             return steps[::-1]

@@ -11,7 +11,7 @@ from shardloader.columns import TextColumn
 from shardloader.formats.files.tree import EVERY_FILE, Tree, walk_tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.places import Place, is_url
+from shardloader.formats.storage.file_systems import FileSystem, is_url
 from shardloader.formats.storage.saved_arrays import (
     INDEX_FOLDER,
     MAX_SAVED_BYTES,
@@ -42,11 +42,11 @@ def write_listing(root: str, tree: Tree, times: list[int], digests: bytes) -> No
 
 
 def read_listing(
-    place: Place, root: str, digests: bool = False
+    fs: FileSystem, root: str, digests: bool = False
 ) -> tuple[Tree, list[int], list[NDArray[np.uint8]]] | None:
     """The saved tree, the times of its folders, and if asked for, the array of its digests."""
-    path = place.join(root, LISTING)
-    source = place.load(path, MAX_SAVED_BYTES) if is_url(root) else os.path.isfile(path) and path
+    path = fs.join(root, LISTING)
+    source = fs.load(path, MAX_SAVED_BYTES) if is_url(root) else os.path.isfile(path) and path
     if not source:
         return None
     names = ["counts", "paths", "offsets", "sizes", *["sha256"] * digests]
@@ -67,17 +67,17 @@ def _check(tree: Tree) -> None:
         raise ValueError("its numbers are not counts")
 
 
-def current_tree(place: Place, root: str, patterns: list[str]) -> Tree:
+def current_tree(fs: FileSystem, root: str, patterns: list[str]) -> Tree:
     """From the saved listing, unless a local folder shows that it may be out of date."""
-    if not (found := read_listing(place, root)):
-        return walk_tree(place, root, patterns)
+    if not (found := read_listing(fs, root)):
+        return walk_tree(fs, root, patterns)
     tree, times, _ = found
     try:
         unchanged = is_url(root) or folder_times(root, tree.folders) == times
     except (FileNotFoundError, NotADirectoryError):
         unchanged = False
     if not unchanged:
-        now = walk_tree(place, root, [EVERY_FILE])
+        now = walk_tree(fs, root, [EVERY_FILE])
         same = all(map(np.array_equal, now.paths.buffers(), tree.paths.buffers()))
         if not same:
             warn(

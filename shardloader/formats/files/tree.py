@@ -10,8 +10,8 @@ import numpy as np
 
 from shardloader.columns import Ints, TextColumn, offsets_of
 from shardloader.columns.fetched import map_requests
+from shardloader.formats.storage.file_systems import FileSystem, is_url
 from shardloader.formats.storage.folders import FileFolder, name_test
-from shardloader.formats.storage.places import Place, is_url
 from shardloader.formats.storage.walk import Patterns, walk
 
 EVERY_FILE = "**/*"
@@ -58,11 +58,11 @@ class Tree:
         return Tree(self.folders, counts, paths, None if self.sizes is None else self.sizes[keep])
 
 
-def walk_tree(place: Place, root: str, patterns: Iterable[str]) -> Tree:
+def walk_tree(fs: FileSystem, root: str, patterns: Iterable[str]) -> Tree:
     """Files and folders are in the order of torchvision's `ImageFolder`. Links are followed."""
 
     def view_of(folder: str) -> FileFolder:
-        return FileFolder(place, place.join(root, folder) if folder else root)
+        return FileFolder(fs, fs.join(root, folder) if folder else root)
 
     found = {
         prefix[:-1]: TextColumn.of([prefix + name for name in sorted(files)])

@@ -209,7 +209,7 @@ class StoredArray:
         return _typed(raw, dtype, (stop - start, *shape[1:]), fortran=False)
 
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
-        """A part of a view, fit to outlive the open file."""
+        """A part of a view as an array that stays valid after the file is closed."""
         return self._content.keep(part) if self.mappable else np.ascontiguousarray(part)
 
     def whole(self) -> NDArray[Any]:
@@ -299,7 +299,7 @@ def spare_bytes_warning(count: int, what: str) -> str:
 
 @cache
 def _zlib() -> Any:
-    """ISA-L's twin of zlib where it is installed: inflating is most of a compressed read."""
+    """ISA-L's faster zlib if it is installed, since inflating is most of a compressed read."""
     try:
         return importlib.import_module("isal.isal_zlib")
     except ImportError:

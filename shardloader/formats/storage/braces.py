@@ -7,20 +7,20 @@ from contextlib import suppress
 from itertools import product
 
 from shardloader.errors import ConfigError
-from shardloader.formats.storage.places import Place
+from shardloader.formats.storage.file_systems import FileSystem
 
 MAX_EXPANDED = 1_000_000
 
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{},]*,[^{}]*)\}")
 
 
-def expand_braces(place: Place, path: str) -> list[str]:
+def expand_braces(fs: FileSystem, path: str) -> list[str]:
     """The paths that a path stands for, in order. Braces in a name that exists are no list."""
     first = _BRACES.search(path.partition("?")[0] if path.startswith("http") else path)
     if first is None:
         return [path]
     with suppress(PermissionError):  # Some stores say this of a name that is not there.
-        if place.kind(path[: first.end()] + path[first.end() :].partition("/")[0]):
+        if fs.kind(path[: first.end()] + path[first.end() :].partition("/")[0]):
             return [path]
     parts = _BRACES.split(path)
     choices = [_choices(path, part) if i % 2 else [part] for i, part in enumerate(parts)]

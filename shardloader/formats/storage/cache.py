@@ -28,7 +28,7 @@ _opening = threading.RLock()  # held across a fork, so that the child's set is e
 
 
 def cache_folder() -> Path:
-    """Where shardloader keeps what it can get again. The folder may not exist yet."""
+    """The folder for downloads and other files that can be made again. It may not exist yet."""
     if chosen := os.environ.get("SHARDLOADER_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardloader").expanduser()
@@ -63,7 +63,7 @@ class DownloadCache:
     def _download(
         self, held: ExitStack, path: Path, size: int | None, download: Callable[[str], None]
     ) -> bool:
-        """Lock the new file for reading in `held`. False after waiting for another's turn."""
+        """Download the file and lock it in `held`. False means that another caller came first."""
         part = path.with_name(f"{path.name}.{size or 0}.part")
         file = held.enter_context(_open(part, "a+b"))
         if not _lock(file, exclusive=True, wait=False):

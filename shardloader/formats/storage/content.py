@@ -68,7 +68,7 @@ class Content(ABC):
         return np.frombuffer(self.read(offset, count, what), np.uint8)
 
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
-        """A part of a view, C-ordered and fit to outlive the open file."""
+        """A part of a view as a C-ordered array that stays valid after the file is closed."""
         return np.ascontiguousarray(part)
 
 
@@ -165,8 +165,8 @@ def open_content(path: str, transient: bool = False) -> Iterator[Content]:
 
 
 @contextmanager
-def blaming(path: str) -> Iterator[None]:
-    """Errors raised in the block come out as ours, and beginning with the path."""
+def errors_with_path(path: str) -> Iterator[None]:
+    """Turn file errors in the block into shardloader's, with the path before their message."""
     try:
         with _shortages():
             yield
@@ -184,7 +184,7 @@ def blaming(path: str) -> Iterator[None]:
 
 @contextmanager
 def _shortages() -> Iterator[None]:
-    """What this machine lacks is no damage to the file, whatever error it was reported as."""
+    """Report a lack of memory, disk or descriptors as such, and never as a damaged file."""
     try:
         yield
     except RefusedError:

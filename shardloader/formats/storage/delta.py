@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from shardloader.errors import DataError
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES
-from shardloader.formats.storage.places import Place
+from shardloader.formats.storage.file_systems import FileSystem
 
 LOG = "_delta_log"
 
@@ -17,12 +17,12 @@ _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet"
 _OUTSIDE = re.compile(r"^/|^[\w+.-]+:|(^|/)\.\.(/|$)")
 
 
-def current_files(place: Place, table: str) -> list[str]:
-    """Their paths below the table's folder."""
+def current_files(fs: FileSystem, table: str) -> list[str]:
+    """The paths of the table's current files, relative to its folder."""
     files: dict[str, Any] = {}
     mapping = "none"
     try:
-        for action in _actions(place, place.join(table, LOG)):
+        for action in _actions(fs, fs.join(table, LOG)):
             if added := action.get("add"):
                 files[added["path"]] = added.get("deletionVector")
             elif removed := action.get("remove"):
@@ -48,9 +48,9 @@ def current_files(place: Place, table: str) -> list[str]:
     return list(map(unquote, files))
 
 
-def _actions(place: Place, log: str) -> Iterator[dict[str, Any]]:
-    """Those of the last whole checkpoint, and of each commit after it."""
-    names = sorted(place.entries(log))
+def _actions(fs: FileSystem, log: str) -> Iterator[dict[str, Any]]:
+    """The actions of the last whole checkpoint, and of each commit after it."""
+    names = sorted(fs.entries(log))
     checkpoints: dict[tuple[int, int], list[str]] = {}
     for found in filter(None, map(_CHECKPOINT.fullmatch, names)):
         checkpoints.setdefault((int(found[1]), int(found[2] or 1)), []).append(found[0])
@@ -60,7 +60,7 @@ def _actions(place: Place, log: str) -> Iterator[dict[str, Any]]:
     if commits and int(commits[-1][:20]) != version + len(commits):
         raise ValueError("its log lacks some commits")
     for name in parts + commits:
-        data = place.load(place.join(log, name), MAX_MANIFEST_BYTES) or b""
+        data = fs.load(fs.join(log, name), MAX_MANIFEST_BYTES) or b""
         if name.endswith(".json"):
             yield from map(json.loads, filter(bytes.strip, data.splitlines()))
         else:

@@ -24,11 +24,11 @@ _SUFFIXES = re.compile(r"(\.\w{1,8}){1,2}$")
 
 
 class BadDownload(Exception):
-    """What arrived is not the file. Another try may go better."""
+    """The download has the wrong size or checksum, and is tried again."""
 
 
 class Download:
-    """A URL's place in the cache. Its name there changes whenever the remote file does."""
+    """A URL's entry in the cache. Its name changes whenever the remote file does."""
 
     def __init__(self, url: str, expected: ShardInfo | None) -> None:
         self._url = url

@@ -18,7 +18,7 @@ from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo, some_of, warn
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
 from shardloader.formats.storage import delta
-from shardloader.formats.storage.places import MANIFEST, Place, is_http, is_url
+from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_http, is_url
 from shardloader.formats.storage.walk import has_wildcard
 
 _UNFINISHED = "_temporary"
@@ -41,10 +41,10 @@ _TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)($|\?|::)")
 class FileFolder:
     """A folder of files that are a row each. Hidden names never match, and links are followed."""
 
-    def __init__(self, place: Place, path: str) -> None:
+    def __init__(self, fs: FileSystem, path: str) -> None:
         if not is_url(path) and os.path.islink(path):
             _refuse_circle(path)
-        entries = place.entries(path)
+        entries = fs.entries(path)
         names = [name for name in entries if name[0] != "." and name != "__MACOSX"]
         self._files = [name for name in names if not entries[name]]
         self._folders = [name for name in names if entries[name]]
@@ -84,8 +84,8 @@ class InputFolder:
     """A folder as a shell sees it. A hidden name matches only a segment that begins with a dot,
     and a local folder that may not be read is empty."""
 
-    def __init__(self, place: Place, path: str) -> None:
-        self._place, self._path = place, path
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        self._fs, self._path = fs, path
 
     def match(self, *segments: str) -> tuple[list[str], list[str]]:
         (segment,) = segments
@@ -100,7 +100,7 @@ class InputFolder:
     @cached_property
     def _entries(self) -> dict[str, bool]:
         try:
-            return self._place.entries(self._path or os.curdir)
+            return self._fs.entries(self._path or os.curdir)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except PermissionError:
@@ -115,8 +115,8 @@ class ShardFolder:
     It asks the file system for each thing once, and only when it is needed.
     """
 
-    def __init__(self, place: Place, path: str, parent: "ShardFolder | None" = None) -> None:
-        self.place, self.path, self._parent = place, path, parent
+    def __init__(self, fs: FileSystem, path: str, parent: "ShardFolder | None" = None) -> None:
+        self.fs, self.path, self._parent = fs, path, parent
         self._children: dict[str, ShardFolder] = {}
         self._warned = False
 
@@ -125,13 +125,13 @@ class ShardFolder:
         if not name:
             return self
         if name not in self._children:
-            self._children[name] = ShardFolder(self.place, self.place.join(self.path, name), self)
+            self._children[name] = ShardFolder(self.fs, self.fs.join(self.path, name), self)
         return self._children[name].below(rest)
 
     def load(self, name: str) -> bytes | None:
         if not self._may_have(name):
             return None
-        return self.place.load(self.place.join(self.path, name), MAX_MANIFEST_BYTES)
+        return self.fs.load(self.fs.join(self.path, name), MAX_MANIFEST_BYTES)
 
     @cached_property
     def manifest(self) -> dict[str, ShardInfo]:
@@ -185,23 +185,23 @@ class ShardFolder:
     @cached_property
     def _found(self) -> dict[str, bool]:
         try:
-            return self.place.entries(self.path)
+            return self.fs.entries(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     @cached_property
     def _above(self) -> "ShardFolder | None":
         """The parent, also of a source that is one partition of a table."""
-        path, name = self.place.split(self.path)
-        return self._parent or (ShardFolder(self.place, path) if "=" in name else None)
+        path, name = self.fs.split(self.path)
+        return self._parent or (ShardFolder(self.fs, path) if "=" in name else None)
 
     @cached_property
     def _promised(self) -> dict[str, list[str]]:
         """The files that must be here or below: under each name, the rest of their paths."""
         if delta.LOG in self.names_if_readable():
-            paths = delta.current_files(self.place, self.path)
+            paths = delta.current_files(self.fs, self.path)
         elif (above := self._above) and (self._parent or above.logged):
-            paths = above._promised.get(self.place.split(self.path)[1], [])
+            paths = above._promised.get(self.fs.split(self.path)[1], [])
         else:
             paths = []
         promised: dict[str, list[str]] = {}
@@ -235,12 +235,10 @@ class ShardFolder:
 
     def _check_table_format(self) -> None:
         """Hudi and Iceberg keep replaced files too, but their logs are not read."""
-        path, name = self.place.split(self.path)
+        path, name = self.fs.split(self.path)
         local_data = name == "data" and not is_url(path)
         metadata = (
-            ShardFolder(self.place, path).below("metadata").names_if_readable()
-            if local_data
-            else ()
+            ShardFolder(self.fs, path).below("metadata").names_if_readable() if local_data else ()
         )
         iceberg = any(name.endswith(".metadata.json") for name in metadata)
         if iceberg or ".hoodie" in self._found:
@@ -274,14 +272,14 @@ def _partitions(folder: str) -> Mapping[str, str | None]:
 
 
 def shapes(names: Collection[str]) -> set[str]:
-    """The distinct names, once every digit is 0."""
+    """The distinct names that are left when every digit is replaced by 0."""
     return set("\0".join(names).translate(_ZEROS).split("\0"))
 
 
 def like_shards(
     others: Collection[str], shards: Collection[str], suffixes: tuple[str, ...]
 ) -> list[str]:
-    """Those of a folder's other files that are named like shards, or numbered like these."""
+    """The files among `others` that have a shard's suffix, or are numbered like `shards`."""
     stems = {name.partition(".")[0] for name in shards}
     numbered = {shape for shape in shapes(stems) if "0" in shape}
     return [
@@ -331,10 +329,10 @@ def _absent(names: Collection[str], pattern: str) -> list[str]:
 
 
 def first_mismatch(lists: Sequence[Sequence[str]]) -> int | None:
-    """The first place at which equally long lists of paths have different running numbers."""
+    """The first position at which equally long lists of paths have different running numbers."""
     numbers = [own for own in map(_running_numbers, lists) if own]
-    places = enumerate(zip(*numbers, strict=True))
-    return next((place for place, own in places if len(set(own)) > 1), None)
+    positions = enumerate(zip(*numbers, strict=True))
+    return next((at for at, own in positions if len(set(own)) > 1), None)
 
 
 def _running_numbers(paths: Sequence[str]) -> list[tuple[int, ...]]:

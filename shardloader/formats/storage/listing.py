@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
 from shardloader.formats.storage.braces import expand_braces
+from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_url, locate
 from shardloader.formats.storage.folders import (
     ShardFolder,
     doubts,
@@ -16,7 +17,6 @@ from shardloader.formats.storage.folders import (
     like_shards,
     shapes,
 )
-from shardloader.formats.storage.places import MANIFEST, Place, is_url, locate
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
@@ -38,11 +38,11 @@ def list_shards(
     lister = _Lister(suffixes)
     shards = []
     for item in source_list(source):
-        place, whole = locate(item)
+        fs, whole = locate(item)
         try:
-            paths = expand_braces(place, whole) if "{" in whole else [whole]
+            paths = expand_braces(fs, whole) if "{" in whole else [whole]
             for path in paths:
-                shards += lister.source(place, path, one_of_many=len(paths) > 1)
+                shards += lister.source(fs, path, one_of_many=len(paths) > 1)
         except OSError as error:
             raise DataError(f"{os.fspath(item)}: it cannot be listed ({error})") from error
     return lister.each_pair_once(shards)
@@ -84,17 +84,17 @@ class _Lister:
         self._for_load = suffixes == SUFFIXES  # Else tars and Megatron pairs are no shards.
         self._named_by_index: list[ShardFile] = []
 
-    def source(self, place: Place, path: str, one_of_many: bool = False) -> list[ShardFile]:
+    def source(self, fs: FileSystem, path: str, one_of_many: bool = False) -> list[ShardFile]:
         # Asking a server about each tar of a brace list could take minutes.
         unasked = one_of_many and is_url(path) and is_tar_name(path) and "*" not in path
         # A name that exists is no pattern, whatever brackets it has.
-        kind = "file" if unasked else self._kind(place, path)
+        kind = "file" if unasked else self._kind(fs, path)
         if kind in ("file", "prefix"):
-            return [self._file(place, path, kind == "prefix")]
-        folder, pattern = (path, "*") if kind else split_pattern(place, path)
+            return [self._file(fs, path, kind == "prefix")]
+        folder, pattern = (path, "*") if kind else split_pattern(fs, path)
         if not kind and not has_wildcard(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
-        root, self._passed = self._root(place, folder), []
+        root, self._passed = self._root(fs, folder), []
         names = self._of_folder(root) if kind else self._of_glob(root, pattern)
         if not names:
             raise ConfigError(f"{path}: no files match this pattern")
@@ -109,40 +109,38 @@ class _Lister:
         return self._files(root, names, partitioned=bool(kind))
 
     def each_pair_once(self, shards: list[ShardFile]) -> list[ShardFile]:
-        """A shell expands `data/*` to both files of a Megatron pair."""
+        """List a Megatron pair once if both of its files were named, as by a shell's `data/*`."""
         if not self._named_by_index:
             return shards
         by_index = set(map(id, self._named_by_index))
         named = {shard.path for shard in shards if id(shard) not in by_index}
         return [shard for shard in shards if id(shard) not in by_index or shard.path not in named]
 
-    def _kind(self, place: Place, path: str) -> str | None:
-        """As `Place.kind`, or "prefix" for the common beginning of a Megatron pair."""
+    def _kind(self, fs: FileSystem, path: str) -> str | None:
+        """As `FileSystem.kind`, or "prefix" for the common beginning of a Megatron pair."""
         try:
-            kind = place.kind(path)
+            kind = fs.kind(path)
         except PermissionError:  # Some stores say this of a name that is not there.
-            if self._for_load and _has_file(place, path, ".idx"):
+            if self._for_load and _has_file(fs, path, ".idx"):
                 return "prefix"
             raise
-        prefix = not kind and self._for_load and "*" not in path and _has_file(place, path, ".idx")
+        prefix = not kind and self._for_load and "*" not in path and _has_file(fs, path, ".idx")
         return "prefix" if prefix else kind
 
-    def _file(self, place: Place, path: str, prefix: bool) -> ShardFile:
-        folder, name = place.split(path)
+    def _file(self, fs: FileSystem, path: str, prefix: bool) -> ShardFile:
+        folder, name = fs.split(path)
         stem = name.removesuffix(".idx")
-        by_index = (
-            self._for_load and stem != name and _has_file(place, place.join(folder, stem), ".bin")
-        )
-        if prefix or by_index:  # Else it stays as it is: a signed URL might be quoted otherwise.
+        by_index = self._for_load and stem != name and _has_file(fs, fs.join(folder, stem), ".bin")
+        if prefix or by_index:  # Joining other paths again could break a signed URL.
             name = f"{name if prefix else stem}.bin"
-            path = place.join(folder, name)
-        shard = ShardFile.listed(path, name, self._root(place, folder).manifest.get(name))
+            path = fs.join(folder, name)
+        shard = ShardFile.listed(path, name, self._root(fs, folder).manifest.get(name))
         self._named_by_index += [shard] * by_index
         return shard
 
-    def _root(self, place: Place, path: str) -> ShardFolder:
+    def _root(self, fs: FileSystem, path: str) -> ShardFolder:
         if path not in self._roots:
-            self._roots[path] = self._checked(ShardFolder(place, path))
+            self._roots[path] = self._checked(ShardFolder(fs, path))
         return self._roots[path]
 
     def _checked(self, folder: ShardFolder) -> ShardFolder:
@@ -158,13 +156,13 @@ class _Lister:
         self, root: ShardFolder, names: Collection[str], partitioned: bool
     ) -> list[ShardFile]:
         shards, last, own = [], "", root.manifest
-        local, start = not is_url(root.path), root.place.join(root.path, "")  # join is slow
+        local, start = not is_url(root.path), root.fs.join(root.path, "")  # join is slow
         for name in _in_natural_order(names):
             parent, _, base = name.rpartition("/")
             if parent != last:
                 last, own = parent, self._checked(root.below(parent)).manifest
             info = own.get(base) or root.manifest.get(name)
-            path = start + name if local else root.place.join(root.path, name)
+            path = start + name if local else root.fs.join(root.path, name)
             shards.append(ShardFile.listed(path, name, info, partitioned))
         return shards
 
@@ -193,7 +191,7 @@ class _Lister:
             raise ConfigError(
                 f"{folder.path}: it has no shards of its own, but the folders "
                 f"{some_of(folders, 10)}; load one, such as {folder.below(folders[0]).path}, or "
-                f"all of them with {folder.place.join(folder.path, '*')}; for one file a row, "
+                f"all of them with {folder.fs.join(folder.path, '*')}; for one file a row, "
                 "such as images, use sl.Files"
             )
         holds = f"only {some_of(files, 5)}" if files else "nothing"
@@ -250,7 +248,7 @@ class _Lister:
         folders: list[str],
         taken: set[str],
     ) -> None:
-        """Remember what was not taken of these, and yet looks like shards."""
+        """Remember the files and folders that look like shards but are left out, for a warning."""
         if others := [name for name in files if prefix + name not in taken]:
             shards = [name for name in files if prefix + name in taken]
             self._passed += [prefix + n for n in like_shards(others, shards, self._suffixes)]
@@ -271,10 +269,10 @@ def _is_first_choice(name: str) -> bool:
     return not (is_tar_name(name) or name.endswith((".bin", ".idx")))
 
 
-def _has_file(place: Place, prefix: str, suffix: str) -> bool:
-    folder, name = place.split(prefix)
+def _has_file(fs: FileSystem, prefix: str, suffix: str) -> bool:
+    folder, name = fs.split(prefix)
     try:
-        return place.kind(place.join(folder, name + suffix)) == "file"
+        return fs.kind(fs.join(folder, name + suffix)) == "file"
     except PermissionError:
         return False
 

@@ -192,7 +192,7 @@ class RemoteContent(Content):
             file.close()
 
     def serves_ranges(self) -> bool:
-        """Find out by asking for the end, where most formats keep their directory."""
+        """Whether the server sends ranges. This asks for the end, where most directories are."""
         start = max(self.size - 2 * SMALL_BYTES, 1)
 
         def attempt() -> bytes:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from shardloader.formats.storage.places import Place
+from shardloader.formats.storage.file_systems import FileSystem
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -17,11 +17,11 @@ def has_wildcard(pattern: str) -> bool:
     return bool(_WILDCARD.search(pattern))
 
 
-def split_pattern(place: Place, path: str) -> tuple[str, str]:
+def split_pattern(fs: FileSystem, path: str) -> tuple[str, str]:
     """The folder in which a glob starts, and the pattern below it."""
-    root, pattern = place.split(path)
-    while has_wildcard(root) and place.kind(root) is None:
-        root, parent = place.split(root)
+    root, pattern = fs.split(path)
+    while has_wildcard(root) and fs.kind(root) is None:
+        root, parent = fs.split(root)
         pattern = f"{parent}/{pattern}"
     return root, pattern
 

@@ -16,7 +16,7 @@ from shardloader.columns import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import read_header
-from shardloader.formats.storage.content import CHANGED, MemoryContent, blaming
+from shardloader.formats.storage.content import CHANGED, MemoryContent, errors_with_path
 from shardloader.formats.storage.download import Download
 from shardloader.formats.tar.index import format_of
 
@@ -51,7 +51,7 @@ class MemberColumn(FetchedColumn):
         return int(self.lengths().sum())
 
     def lengths(self) -> Ints:
-        """In bytes. A lacking member has none, whatever it is filled with."""
+        """The size of each member in bytes, or 0 if it is missing, whatever its fill."""
         return self.places[:, 1].clip(0)
 
     def origin(self, row: int) -> str:
@@ -65,7 +65,7 @@ class MemberColumn(FetchedColumn):
 
     def _row(self, row: int) -> Any:
         if self.download:
-            with blaming(self.path):
+            with errors_with_path(self.path):
                 return self.parsed(row, self.download.read)
         try:
             file = os.open(self.path, os.O_RDONLY)
@@ -74,7 +74,7 @@ class MemberColumn(FetchedColumn):
             finally:
                 os.close(file)
         except OSError:
-            with blaming(self.path):
+            with errors_with_path(self.path):
                 raise
 
     def head(self, row: int, count: int) -> bytes:

@@ -30,7 +30,7 @@ from shardloader.formats.reader import Reader
 from shardloader.formats.storage.cache import DownloadCache
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.formats.storage.download import Download
-from shardloader.formats.storage.places import is_url, locate
+from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYTES, VERSION
 from shardloader.formats.tar import compression
 from shardloader.formats.tar.index import FIELD, KEY, OFFSET, ROW, SIZE, TarIndex, scan
@@ -129,11 +129,11 @@ class TarReader(Reader):
         return compression.decoded(self._held.enter_context(whole), self._options)
 
     def _find_index(self) -> TarIndex:
-        """The one that `shardloader index` saved for a tar of this checksum, or else a new one."""
+        """The index that `shardloader index` saved for this checksum, or else a new one."""
         if self._checksum:
-            place, path = locate(self._path)
-            path = place.join(place.split(path)[0], saved_index_name(self._checksum))
-            if saved := place.load(path, MAX_SAVED_BYTES):
+            fs, path = locate(self._path)
+            path = fs.join(fs.split(path)[0], saved_index_name(self._checksum))
+            if saved := fs.load(path, MAX_SAVED_BYTES):
                 return TarIndex.read(path, saved)
         return scan(self._plain)
 

@@ -11,8 +11,8 @@ import numpy as np
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardInfo, some_of
 from shardloader.formats.manifest import write_manifest
+from shardloader.formats.storage.file_systems import MANIFEST, is_url
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
-from shardloader.formats.storage.places import MANIFEST, is_url
 from shardloader.formats.write.npz import check_equal_rows, check_names, write_npz
 from shardloader.formats.write.pending import Pending, Piece, piece_of_batch, piece_of_value
 

@@ -13,9 +13,16 @@ from typing import Any
 
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.shards import local_copy
+from shardloader.formats.storage.file_systems import (
+    MANIFEST,
+    FileSystem,
+    LocalFileSystem,
+    is_http,
+    is_url,
+    locate,
+)
 from shardloader.formats.storage.folders import InputFolder
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards, natural_key
-from shardloader.formats.storage.places import MANIFEST, LocalPlace, Place, is_http, is_url, locate
 from shardloader.formats.storage.walk import split_pattern, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Parse, listing
@@ -139,9 +146,9 @@ def _expand(entry: Any, warn: bool) -> list[str]:
     if name == "-" or is_http(name):
         return [name]
     # A local name stays as the user wrote it, since messages and the record show it.
-    place, path = locate(name) if "://" in name else (LocalPlace(), name)
+    fs, path = locate(name) if "://" in name else (LocalFileSystem(), name)
     try:
-        found = _files_of(place, path, warn)
+        found = _files_of(fs, path, warn)
     except OSError as error:
         raise DataError(f"{name}: it cannot be listed ({error})") from error
     if not found:
@@ -149,15 +156,15 @@ def _expand(entry: Any, warn: bool) -> list[str]:
     return sorted(found, key=natural_key)
 
 
-def _files_of(place: Place, path: str, warn: bool) -> list[str]:
+def _files_of(fs: FileSystem, path: str, warn: bool) -> list[str]:
     remote = is_url(path)
-    if (kind := place.kind(path)) == "file":
+    if (kind := fs.kind(path)) == "file":
         return [path] if remote or os.path.exists(path) else []
-    root, pattern = (path, "*") if kind else split_pattern(place, path)
+    root, pattern = (path, "*") if kind else split_pattern(fs, path)
     if not os.path.basename(pattern):  # With a closing slash it matches only folders.
         return []
-    matches = walk(lambda folder: InputFolder(place, place.join(root, folder)), [pattern])
-    names = {place.join(root, m.prefix + name): name for m in matches for name in m.files}
+    matches = walk(lambda folder: InputFolder(fs, fs.join(root, folder)), [pattern])
+    names = {fs.join(root, m.prefix + name): name for m in matches for name in m.files}
     if not remote:  # Pipes and broken links are no inputs.
         names = {file: name for file, name in names.items() if os.path.isfile(file)}
     return _in_folder(path, names, warn) if kind else _of_glob(path, names)

@@ -16,8 +16,8 @@ from typing import Self
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
+from shardloader.formats.storage.file_systems import MANIFEST
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
-from shardloader.formats.storage.places import MANIFEST
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
 

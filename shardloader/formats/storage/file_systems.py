@@ -25,12 +25,12 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-class Place(ABC):
+class FileSystem(ABC):
     """A file system. Paths are absolute, and a remote one's are whole URLs."""
 
     @abstractmethod
     def kind(self, path: str) -> str | None:
-        """What is there: "file", "folder" or None."""
+        """Whether the path is a "file" or a "folder", or None if it does not exist."""
 
     @abstractmethod
     def entries(self, folder: str) -> dict[str, bool]:
@@ -47,7 +47,7 @@ class Place(ABC):
     def split(self, path: str) -> tuple[str, str]: ...
 
 
-class LocalPlace(Place):
+class LocalFileSystem(FileSystem):
     def kind(self, path: str) -> str | None:
         return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
 
@@ -70,11 +70,11 @@ class LocalPlace(Place):
         return os.path.split(path)
 
 
-class RemotePlace(Place):
+class RemoteFileSystem(FileSystem):
     """Anything that fsspec opens."""
 
     tail_mark = "::"
-    """What follows it in a URL belongs to every file of the folder: here, an outer URL."""
+    """The part of a URL after this mark, here an outer URL, is the same for every file in it."""
 
     def kind(self, path: str) -> str | None:
         begin_listing(path)
@@ -102,7 +102,7 @@ class RemotePlace(Place):
             return request(folder, names)
         except PermissionError:
             if self._has_manifest(folder):
-                return {}  # It names the shards.
+                return {}  # The manifest names the shards.
             raise
 
     def load(self, path: str, limit: int) -> bytes | None:
@@ -152,7 +152,7 @@ class RemotePlace(Place):
         )
 
 
-class HttpPlace(RemotePlace):
+class HttpFileSystem(RemoteFileSystem):
     """HTTP has no folders. An index page stands for one, and so does a manifest."""
 
     tail_mark = "?"
@@ -211,11 +211,11 @@ def _check_size(path: str, size: int, limit: int) -> None:
         )
 
 
-def locate(source: str | os.PathLike[str]) -> tuple[Place, str]:
+def locate(source: str | os.PathLike[str]) -> tuple[FileSystem, str]:
     """The file system of a path or URL, and its absolute form there."""
     path = os.fspath(source)
     if path.startswith("file://"):
         path = path.removeprefix("file://")
     elif is_url(path):
-        return HttpPlace() if is_http(path) else RemotePlace(), path
-    return LocalPlace(), os.path.abspath(os.path.expanduser(path))
+        return HttpFileSystem() if is_http(path) else RemoteFileSystem(), path
+    return LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
