@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from shardloader.collate.causal import CausalLM
     from shardloader.collate.decoders.audio import Audio
     from shardloader.collate.decoders.image import Image
-    from shardloader.collate.fields import Field
+    from shardloader.collate.spec import Field
     from shardloader.columns import ArrayDataset, SimpleDataset
     from shardloader.errors import (
         CheckpointError,
@@ -47,11 +47,11 @@ if TYPE_CHECKING:
         SortedSampler,
         SplitSampler,
     )
-    from shardloader.sources.choosing import Select, Weighted, split
     from shardloader.sources.documents import Documents
     from shardloader.sources.files import Files
     from shardloader.sources.items import Items
     from shardloader.sources.mix import Mix
+    from shardloader.sources.select import Select, Weighted, split
     from shardloader.sources.tokens import Tokens
 
 __version__ = "0.2.0"
@@ -113,7 +113,7 @@ _HOMES = {
     "collate.causal": "CausalLM",
     "collate.decoders.audio": "Audio",
     "collate.decoders.image": "Image",
-    "collate.fields": "Field",
+    "collate.spec": "Field",
     "columns": "ArrayDataset SimpleDataset",
     "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",
     "formats.numpy_dataset": "NumpyDataset",
@@ -124,7 +124,7 @@ _HOMES = {
     "plan.recipes": "Buckets Budget Concat Packed Rows",
     "plan.steps": "Steps",
     "prep.api": "prepare",
-    "sources.choosing": "Select Weighted split",
+    "sources.select": "Select Weighted split",
     "sources.items": "Items",
     "sources.documents": "Documents",
     "sources.files": "Files",

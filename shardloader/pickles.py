@@ -63,7 +63,7 @@ HOMES = {
     "ItemShard": "sources.items:ItemShard",
     "Datasets": "sources.items:Datasets",
     "Fetcher": "legacy.items:fetcher_record",
-    "worked-out by": "loader.bind:WorkedOut",
+    "worked-out by": "loader.bind:MeasuredBy",
     "Subset": "plan.choices:Subset",
     "Draws": "plan.choices:Draws",
     "Problem": "sources.problems:Problem",

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.fields import Field
 from shardloader.columns import Arrangement, FieldType, Kind, Take
 from shardloader.columns.casting import as_flags
 from shardloader.columns.layout import IGNORED
@@ -89,12 +88,6 @@ class CausalLM:
         elif f"{name}_segment" not in batch:
             made["attention_mask"] = real.astype(np.int64)
         return complete(made | {key: batch[key] for key in _KEPT if key in batch})
-
-    def _implies_mask(self, fields: Mapping[str, Field]) -> bool:
-        """Whether the source's loss mask is to be read although `fields` leaves it out. Otherwise
-        a `fields` that only renames the tokens would train on the prompts too."""
-        named = LOSS_MASK in fields or any(f.stored_name == LOSS_MASK for f in fields.values())
-        return bool(fields) and self.loss_mask is None and not named
 
     def _choose(
         self, types: Mapping[str, FieldType], by: Collection[str], renamed: Mapping[str, str]

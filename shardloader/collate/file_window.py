@@ -12,7 +12,7 @@ import numpy as np
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
 from shardloader.collate.file_checks import with_unchanged_files
-from shardloader.collate.rows import Made, RowBatch
+from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.runs import Run, RunRequest, Window, skipped, some_rows
 from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
 from shardloader.columns.layout import ROWS, TALLY_COLUMNS
@@ -124,7 +124,7 @@ class FileWindow(Window):
             tally = np.array([tally[step].sum(axis=0) for step in steps])
         return [Run(made, tally, on_kernel=True)]
 
-    def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> Made:
+    def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> BatchResult:
         plan, made = self._step(step), []
         batch = _DatasetBatch(self._dataset, plan.rows, step, self._locate, context.skip, problems)
         for start, stop in pairwise(plan.bounds.tolist()):
@@ -151,7 +151,7 @@ class _DatasetBatch(RowBatch):
         with section("dataset[row]"):
             self.apply("the dataset", partial(getitem, self._dataset), self.part, rows)
 
-    def collate(self, places: Sequence[int]) -> Made:
+    def collate(self, places: Sequence[int]) -> BatchResult:
         if len(places) == len(self.rows):
             rows = self.values[self.part.start : self.part.stop]
         else:

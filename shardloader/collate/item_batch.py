@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.assembly import INDEX, SOURCE
 from shardloader.collate.causal import mask_left_out
 from shardloader.collate.decoders.batch import decode_item
-from shardloader.collate.fields import Field, stored_names
-from shardloader.collate.planned_batch import PlannedBatch, form_after
+from shardloader.collate.planned_batch import PlannedBatch, spec_after
+from shardloader.collate.spec import INDEX, SOURCE, Field, implies_mask, stored_names
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
 from shardloader.columns import FieldType, Ints, cast
 from shardloader.columns.layout import COUNT, FIRST
@@ -37,7 +36,7 @@ class ItemBatch(PlannedBatch):
     def fetch(self) -> None:
         with section(self._datasets.label):
             self._fetch(self.window.numbers(self.rows).tolist())
-            if self.form.by and self.kept:
+            if self.spec.by and self.kept:
                 self._find_followers()
                 self._cut_to_room()
 
@@ -45,8 +44,8 @@ class ItemBatch(PlannedBatch):
         return transform(copy_of(self.values[place]))
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
-        form, items = self.form, [self.values[place] for place in places]
-        if not isinstance(items[0], Mapping) and (form.index or form.fields or form.causal):
+        spec, items = self.spec, [self.values[place] for place in places]
+        if not isinstance(items[0], Mapping) and (spec.index or spec.fields or spec.causal):
             raise ConfigError(
                 f"`fields`, `index` and CausalLM need items that are dicts, and these are of type "
                 f"{type(items[0]).__name__}; name their parts, as in "
@@ -57,14 +56,14 @@ class ItemBatch(PlannedBatch):
             name: column_of(name, values, lambda name: self._is_ragged(name, leaves))
             for name, values in leaves.values.items()
         }
-        form = form_after(form, columns, {name: c.type for name, c in columns.items()}, {})
-        form.check_room(columns, plan)
-        batch, tally = self.gather(form, columns, plan.already_cut())
-        if form.causal:
+        spec = spec_after(spec, columns, {name: c.type for name, c in columns.items()}, {})
+        spec.check_room(columns, plan)
+        batch, tally = self.gather(spec, columns, plan.already_cut())
+        if spec.causal:
             return batch, tally
         extra = {key: batch[key] for key in (INDEX, SOURCE) if key in batch}
         shaped = leaves.rebuild(
-            batch, lambda n: [key for key, _ in form.companions(n, columns[n].type.kind)]
+            batch, lambda n: [key for key, _ in spec.companions(n, columns[n].type.kind)]
         )
         return (shaped | extra if extra else shaped), tally
 
@@ -90,13 +89,13 @@ class ItemBatch(PlannedBatch):
     def _chosen(self, item: Any, seed: int = 0, place: int | None = None) -> Any:
         """An item's `fields`, decoded and under their new names. It may lack those that the
         transform is to make. A probed item has no `place`."""
-        form = self.context.form
-        if not ((form.fields or form.by) and isinstance(item, Mapping)):
+        spec = self.context.batch_spec
+        if not ((spec.fields or spec.by) and isinstance(item, Mapping)):
             return item
-        chosen = {} if form.fields else dict(item)
-        for name, field in form.fields.items():
+        chosen = {} if spec.fields else dict(item)
+        for name, field in spec.fields.items():
             if lacking := [stored for stored in stored_names(field) if stored not in item]:
-                if name not in (form.made or ()):
+                if name not in (spec.made or ()):
                     raise DataError(f"the item has no field {lacking[0]!r}, only {some_of(item)}")
             else:
                 chosen[name] = _value_of(item, name, field)
@@ -113,11 +112,11 @@ class ItemBatch(PlannedBatch):
 
     @cached_property
     def _implies_mask(self) -> bool:
-        form = self.context.form
-        return form.causal is not None and form.causal._implies_mask(form.fields)
+        spec = self.context.batch_spec
+        return implies_mask(spec.fields, spec.causal)
 
     def _find_followers(self) -> None:
-        """Add the fields that follow the tokens to this batch's form."""
+        """Add the fields that follow the tokens to this batch's spec."""
 
         def as_long(name: str, tokens: str) -> bool:
             probed = self._probe().lengths
@@ -129,10 +128,10 @@ class ItemBatch(PlannedBatch):
                     self.fail(_unlike_length(item, name, tokens), [place])
             return True
 
-        form, first = self.form, self.values[self.kept[0]]
+        spec, first = self.spec, self.values[self.kept[0]]
         types = {name: _ANY_RAGGED for name, value in first.items() if is_sequence(value)}
-        named = replace(form, fields={n: replace(form.field(n), stored_name=n) for n in types})
-        self.form = form.going_along(named.with_along(types, as_long).along)
+        named = replace(spec, fields={n: replace(spec.field(n), stored_name=n) for n in types})
+        self.spec = spec.following(named.with_followers(types, as_long).follows)
 
     def _cut_to_room(self) -> None:
         """Leave each row the part of it that the plan has put in this batch."""
@@ -145,10 +144,10 @@ class ItemBatch(PlannedBatch):
 
     def _is_ragged(self, name: str, leaves: Leaves) -> bool:
         """For a field whose rows are equally long in this batch, though they may not be in all."""
-        form, field = self.form, self.form.field(name)
+        spec, field = self.spec, self.spec.field(name)
         if (decoder := self.context.decoders.get(name)) and not self.context.transform:
             return decoder._type.kind == "ragged"
-        if name in form.by or field.mask or field.flat or field.pad_side == "left" or form.causal:
+        if name in spec.by or field.mask or field.flat or field.pad_side == "left" or spec.causal:
             return True
         return name in leaves.in_dicts and name in self._probe().varying
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.assembly import Form
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.fields import Field, casts, column_key, column_type, stored_names
 from shardloader.collate.file_checks import with_unchanged_files
+from shardloader.collate.spec import BatchSpec, Field, casts, column_key, column_type, stored_names
 from shardloader.columns import (
     Column,
     DenseColumn,
@@ -39,7 +38,7 @@ from shardloader.sources.shard import Shard
 class Context:
     """What every worker of `load` is given. `by` and `schema` have stored names."""
 
-    form: Form
+    batch_spec: BatchSpec
     by: tuple[str, ...]
     schema: Mapping[str, FieldType]
     options: ReadOptions
@@ -58,7 +57,7 @@ class Context:
     @property
     def stored_fields(self) -> Mapping[str, Field]:
         """The fields that are read from shards: none for `Items`."""
-        return {} if self.datasets else self.form.fields
+        return {} if self.datasets else self.batch_spec.fields
 
     @cached_property
     def column_types(self) -> dict[str, FieldType]:

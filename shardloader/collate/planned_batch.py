@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.assembly import Form
 from shardloader.collate.decoders.on_device import defer
-from shardloader.collate.fields import Field
 from shardloader.collate.parts import Context
-from shardloader.collate.rows import Made, RowBatch
+from shardloader.collate.rows import BatchResult, RowBatch
+from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns import UNPOOLED, Column, FieldType, Ints, Pool, pad_value
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
@@ -49,7 +48,7 @@ class PlannedBatch(RowBatch):
     ) -> None:
         super().__init__(plan.rows, number, window.locate, window.context.skip, problems)
         self.window, self.context, self.plan = window, window.context, plan
-        self.form, self.seed, self.repeated = window.context.form, seed, repeated
+        self.spec, self.seed, self.repeated = window.context.batch_spec, seed, repeated
         #: The items that each row loses, to the plan and then to decoders.
         self.cut = np.zeros_like(plan.rows) if window.cut is None else window.cut[plan.rows]
 
@@ -57,7 +56,7 @@ class PlannedBatch(RowBatch):
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         """The batch of these rows, of which there is at least one. `plan` has only them."""
 
-    def collate(self, places: Sequence[int]) -> Made:
+    def collate(self, places: Sequence[int]) -> BatchResult:
         if not places:
             return None
         plan, cut = self.plan, self.cut
@@ -71,52 +70,52 @@ class PlannedBatch(RowBatch):
 
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""
-        form, widths = self.form, self.plan.widths
-        fields = max(form.by.values(), default=-1) + 1
-        limit = form.recipe._limit(fields) if widths is None else widths[0]
-        return {} if limit is None else {name: limit[place] for name, place in form.by.items()}
+        spec, widths = self.spec, self.plan.widths
+        fields = max(spec.by.values(), default=-1) + 1
+        limit = spec.recipe._limit(fields) if widths is None else widths[0]
+        return {} if limit is None else {name: limit[place] for name, place in spec.by.items()}
 
     def gather(
-        self, form: Form, columns: Mapping[str, Column], plan: Batches, pool: Pool = UNPOOLED
+        self, spec: BatchSpec, columns: Mapping[str, Column], plan: Batches, pool: Pool = UNPOOLED
     ) -> tuple[Any, Ints]:
         """Pad or pack `columns`, which hold the rows of `plan` in order."""
         window, places = self.window, np.arange(len(plan.rows))
         spans = places, places if self.repeated else window.numbers(plan.rows) - places
         sources = None if window.sources is None else window.sources[plan.rows]
-        gather = form.gather(columns, spans, one_batch=True, sources=sources)
-        selection = form.select(replace(plan, rows=places), self.repeated)
+        gather = spec.gather(columns, spans, one_batch=True, sources=sources)
+        selection = spec.select(replace(plan, rows=places), self.repeated)
         (batch,), (tally,), _ = gather(selection, pool)
         defer(batch, tally, self.context.decoders, columns, plan.rows, self.locate)
         return batch, tally
 
 
-def form_after(
-    form: Form,
+def spec_after(
+    spec: BatchSpec,
     columns: Mapping[str, Column],
     stored: Mapping[str, FieldType],
     renamed: Mapping[str, str],
-) -> Form:
+) -> BatchSpec:
     """A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
     place of that one, or if `fields` declares it."""
-    made = form.made or {}
+    made = spec.made or {}
     if missing := [name for name in made if name not in columns]:
         raise ConfigError(
             f"there is no field {missing[0]!r}, which `fields` names: it is not stored, and the "
             f"transform gave {some_of(columns)}"
         )
     ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
-    by = {name: place for name, place in form.by.items() if name in ragged}
-    new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*form.by.values()}
+    by = {name: place for name, place in spec.by.items() if name in ragged}
+    new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*spec.by.values()}
     for name in new:
-        twins = [other for other in form.by if np.array_equal(ragged.get(other, ()), ragged[name])]
+        twins = [other for other in spec.by if np.array_equal(ragged.get(other, ()), ragged[name])]
         if twins:
-            by[name] = form.by[twins[0]]
-        elif form.by and (name in made or (replaced and isinstance(form.recipe, Budget))):
-            by[name] = form.by.get(renamed.get(name, ""), 0)
-    if form.by and not by and len(ragged) == 1:  # renamed
+            by[name] = spec.by[twins[0]]
+        elif spec.by and (name in made or (replaced and isinstance(spec.recipe, Budget))):
+            by[name] = spec.by.get(renamed.get(name, ""), 0)
+    if spec.by and not by and len(ragged) == 1:  # renamed
         by = dict.fromkeys(ragged, 0)
-    if isinstance(form.recipe, Lines) and not by:
-        raise ConfigError(f"the transform must keep {some_of(form.by)}, which is to be packed")
+    if isinstance(spec.recipe, Lines) and not by:
+        raise ConfigError(f"the transform must keep {some_of(spec.by)}, which is to be packed")
     had = [name for name, field in stored.items() if field.kind == "ragged"]
     if len(had) == len(ragged) == len(new) == 1:
         renamed = {**renamed, **dict.fromkeys(new, had[0])}
@@ -124,17 +123,17 @@ def form_after(
     for name, old in renamed.items():
         if name not in stored and (dtype := columns[name].type.dtype) is not None:
             with suppress(ConfigError):  # the transform has given it a type that cannot hold that
-                pad_value(form.field(old).pad, dtype, name)
-                padded[name] = Field(name, pad=form.field(old).pad)
+                pad_value(spec.field(old).pad, dtype, name)
+                padded[name] = Field(name, pad=spec.field(old).pad)
                 if name in ragged:
-                    was = form.field(old)
+                    was = spec.field(old)
                     padded[name] = replace(padded[name], flat=was.flat, pad_side=was.pad_side)
     texts = {name for name, field in stored.items() if field.dtype is None}
     coded = {  # the transform was given their codes
-        name: replace(form.field(name), classes=None)
+        name: replace(spec.field(name), classes=None)
         for name, column in columns.items()
-        if name in texts and form.field(name).classes and column.type.dtype is not None
+        if name in texts and spec.field(name).classes and column.type.dtype is not None
     }
-    after = replace(form, by=by, fields={**form.fields, **coded, **padded, **made})
+    after = replace(spec, by=by, fields={**spec.fields, **coded, **padded, **made})
     after.check({name: column.type for name, column in columns.items()})
     return after

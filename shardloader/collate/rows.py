@@ -18,7 +18,7 @@ from shardloader.execution import mark, section
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.
-Made = tuple[Any, Ints] | None
+BatchResult = tuple[Any, Ints] | None
 
 
 class Outgrown(DataError):
@@ -58,10 +58,10 @@ class RowBatch(ABC):
         return transform(self.values[place])
 
     @abstractmethod
-    def collate(self, places: Sequence[int]) -> Made:
+    def collate(self, places: Sequence[int]) -> BatchResult:
         """The batch of these rows. After a DataError, it is called again with fewer."""
 
-    def make(self, transform: Any, batch_transform: Any, name: str | None = None) -> Made:
+    def make(self, transform: Any, batch_transform: Any, name: str | None = None) -> BatchResult:
         """`name` is what errors and profiles call the batch transform, if not by its own name."""
         self.fetch()
         if transform and self.kept:
@@ -110,7 +110,7 @@ class RowBatch(ABC):
         failed = set(places)
         self.kept = [place for place in self.kept if place not in failed]
 
-    def _without_faulty_rows(self) -> Made:
+    def _without_faulty_rows(self) -> BatchResult:
         """Collate each row alone to find those at fault. If none is, they fail together."""
         for place in self.kept:
             try:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.decoders.batch import BatchDecoder
-from shardloader.collate.fields import casts, column_key
 from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.collate.item_batch import ItemBatch
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.planned_batch import PlannedBatch, WindowRows
-from shardloader.collate.rows import Made
+from shardloader.collate.rows import BatchResult
 from shardloader.collate.runs import Run, RunRequest, Window, some_rows
+from shardloader.collate.spec import casts, column_key
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns import Allocator, Column, Gather, Ints, Selection, chain, offsets_of
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
@@ -198,16 +198,18 @@ class ShardWindow(Window):
         self, context: Context, wanted: RunRequest, allocator: Allocator, lost: dict[int, str]
     ) -> list[Run]:
         prepared, repeat = self.prepared(context), wanted.repeat
-        sources = self._sources if context.form.source else None
+        sources = self._sources if context.batch_spec.source else None
         window = WindowRows(context, self.locate, self._numbers, sources, self._cut)
         start: Callable[..., PlannedBatch]
         if context.datasets:
             start = partial(ItemBatch, context.datasets)
         else:
-            stored = StoredRows(context.form, prepared.columns, prepared.gather, prepared.decoder)
+            stored = StoredRows(
+                context.batch_spec, prepared.columns, prepared.gather, prepared.decoder
+            )
             start = partial(StoredBatch, stored, allocator.pool)
 
-        def make(number: int, problems: list[Problem]) -> Made:
+        def make(number: int, problems: list[Problem]) -> BatchResult:
             plan = self._without(lost, self.batches.run(number, number + 1), problems)
             seed = self.batch_seed(number, repeat)
             batch = start(window, plan, number, problems, seed, repeat is not None)
@@ -253,19 +255,19 @@ class ShardWindow(Window):
                 lost[number] = str(error)
                 tables.append({key: blank(field, span.rows) for key, field in types.items()})
         views = [view for table in tables for column in table.values() for view in column.buffers()]
-        for name, dtype in casts(context.form.fields).items():
+        for name, dtype in casts(context.batch_spec.fields).items():
             if name in types and len({table[name].type for table in tables}) > 1:
                 for table, span in zip(tables, self.spans, strict=True):
                     table[name] = cast_whole(table[name], dtype, name, span.path)
         stored = {key: chain([table[key] for table in tables]) for key in types}
-        form, watch = context.form, FileWatch(mapped, views)
+        spec, watch = context.batch_spec, FileWatch(mapped, views)
         columns = {n: stored[column_key(n, field)] for n, field in context.stored_fields.items()}
-        spans, sources = (self._starts[:-1], self._shifts), self._sources if form.source else None
-        gather = form.gather(columns, spans, watch.paths, False, sources)
+        spans, sources = (self._starts[:-1], self._shifts), self._sources if spec.source else None
+        gather = spec.gather(columns, spans, watch.paths, False, sources)
         decodes = context.decoders and columns
         decoder = BatchDecoder(context.decoders, columns, stored) if decodes else None
         return _Prepared(
-            columns, gather, form.select(self.batches), watch, lost, {}, self._truncated(), decoder
+            columns, gather, spec.select(self.batches), watch, lost, {}, self._truncated(), decoder
         )
 
     def _truncated(self) -> Ints | None:

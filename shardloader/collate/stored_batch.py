@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.assembly import Form
 from shardloader.collate.decoders.batch import BatchDecoder, Decoded
-from shardloader.collate.planned_batch import PlannedBatch, form_after
+from shardloader.collate.planned_batch import PlannedBatch, spec_after
+from shardloader.collate.spec import BatchSpec
 from shardloader.columns import (
     UNPOOLED,
     Classes,
@@ -71,22 +71,22 @@ class StoredBatch(PlannedBatch):
         pool = self._pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         if self.context.transform:
             columns = columns_of([self.values[place] for place in places], stored.types)
-            form = form_after(self.form, columns, stored.types, self._renamed or {})
-            form.check_room(columns, plan)
-            return self.gather(form, columns, plan.already_cut(), pool)
+            spec = spec_after(self.spec, columns, stored.types, self._renamed or {})
+            spec.check_room(columns, plan)
+            return self.gather(spec, columns, plan.already_cut(), pool)
         if decoded and stored.decoder:
             columns = stored.decoder.columns(decoded, plan.rows, np.array(places))
-            return self.gather(self.form, columns, plan, pool)
-        (batch,), (tally,), _ = stored.gather(self.form.select(plan, self.repeated))
+            return self.gather(self.spec, columns, plan, pool)
+        (batch,), (tally,), _ = stored.gather(self.spec.select(plan, self.repeated))
         return batch, tally
 
     def _check_planned(self, decoded: Decoded) -> None:
         """A sound that is longer than it was planned for would be cut to its room in silence."""
-        form = self.form
-        if self.plan.cuts is not None or form.recipe.too_long == "truncate":
+        spec = self.spec
+        if self.plan.cuts is not None or spec.recipe.too_long == "truncate":
             return
-        for name in decoded.columns.keys() & form.by.keys():
-            if (room := form.recipe._room(self.plan, form.by[name])) is not None:
+        for name in decoded.columns.keys() & spec.by.keys():
+            if (room := spec.recipe._room(self.plan, spec.by[name])) is not None:
                 for place in np.flatnonzero(decoded.columns[name].lengths() > room[0]).tolist():
                     decoded.errors[place] = DataError(
                         f"field {name!r}: the sound is longer than when its header was read; "
@@ -99,12 +99,12 @@ class StoredRows:
 
     def __init__(
         self,
-        form: Form,
+        spec: BatchSpec,
         columns: Mapping[str, Column],
         gather: Gather,
         decoder: BatchDecoder | None,
     ) -> None:
-        self._form, self._columns, self.gather, self.decoder = form, columns, gather, decoder
+        self._spec, self._columns, self.gather, self.decoder = spec, columns, gather, decoder
         self.types = {name: column.type for name, column in columns.items()}
         self.types |= {n: each._type for n, each in decoder.decoders.items()} if decoder else {}
 
@@ -134,9 +134,9 @@ class StoredRows:
                     most = room.get(name, len(values))
                     views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
                 read = views.__getitem__
-            elif classes := self._form.field(name)._lookup:
+            elif classes := self._spec.field(name)._lookup:
                 read = partial(_code, classes, read, name)
-            dtype = self._form.field(name).dtype
+            dtype = self._spec.field(name).dtype
             fields.append(
                 (name, read, None if dtype is None or dtype == column.type.dtype else dtype)
             )

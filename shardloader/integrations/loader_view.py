@@ -64,7 +64,7 @@ class LoaderView:
         if converter.output in ("numpy", "torch") and converter.device is None:
             converter = _to_torch(converter.pin_memory, device)
         batches = self._loader._iterate(converter, start)
-        form = getattr(self._cursor.spec.context, "form", None)
+        form = getattr(self._cursor.spec.context, "batch_spec", None)
         recipe, fields = (form.recipe, form.fields) if form else (None, {})
         # A batch of `Concat` may lie within one document, so its lines count as its rows.
         lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)

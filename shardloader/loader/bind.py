@@ -5,21 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from shardloader import pickles
-from shardloader.collate.assembly import Form
 from shardloader.collate.causal import CausalLM, mask_left_out
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.decoders.lengths import measure_sounds
 from shardloader.collate.decoders.on_device import check_on_device
-from shardloader.collate.fields import (
+from shardloader.collate.decoders.sound_lengths import measure_sounds
+from shardloader.collate.parts import Context
+from shardloader.collate.spec import (
+    BatchSpec,
     Field,
     Fields,
     casts,
     checked_fields,
     column_type,
     fills,
+    implies_mask,
     stored_names,
 )
-from shardloader.collate.parts import Context
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
 from shardloader.outputs import Converter
@@ -63,7 +64,7 @@ def bind(
     if sources.datasets:  # their fields show only once a worker fetches items
         corpus = sources.open(replace(reading, fields=()), {}, seed)
     else:
-        mask = [LOSS_MASK] if causal and causal._implies_mask(chosen) else []
+        mask = [LOSS_MASK] if implies_mask(chosen, causal) else []
         found = _find_optional(sources, chosen, decoders, [*made, *mask], reading)
         decoders = {name: decoder._bound(found) for name, decoder in decoders.items()}
         made = {name: field for name, field in made.items() if name not in found}
@@ -82,15 +83,15 @@ def bind(
     keys = {name: name if name in decoders else f.stored_name for name, f in named.items()}
     places = {name: by.index(key) for name, key in keys.items() if key in by}
     has_source = bool(index and corpus.mix and corpus.mix.names)
-    form = Form(chosen, places, recipe, index, made, source=has_source, causal=causal)
+    spec = BatchSpec(chosen, places, recipe, index, made, source=has_source, causal=causal)
     if not sources.datasets:
         types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
         types |= {name: each._checked_type(name, corpus.schema) for name, each in decoders.items()}
-        form = form.with_along(types, corpus.equally_long)
+        spec = spec.with_followers(types, corpus.equally_long)
         if transform is None:  # otherwise it is the transform's rows that must fit
-            form.check(types)
+            spec.check(types)
     context = Context(
-        form,
+        spec,
         by=() if corpus.sized_by else by,
         schema=dict(corpus.schema),
         options=corpus.options,
@@ -143,7 +144,7 @@ def _bind_recipe(
         return recipe, ()
     if callable(recipe.by):
         sources.measure({"by": values_of(recipe.by)})
-        return replace(recipe, by=WorkedOut()), ()
+        return replace(recipe, by=MeasuredBy()), ()
     names = [recipe.by] if isinstance(recipe.by, str) else recipe.by
     stored = names and [str(fields[n].stored_name) if n in fields else n for n in names]
     if sources.datasets:
@@ -162,7 +163,7 @@ def _bind_recipe(
     if stored and len(stored) == 1 and stored[0] not in ragged and _is_number(stored[0], sources):
         recipe._refuse_measure(f"the numeric field {stored[0]!r}")
         sources.measure({stored[0]: values_of(stored[0])})
-        return replace(recipe, by=WorkedOut()), ()
+        return replace(recipe, by=MeasuredBy()), ()
     by = choose_by(stored, ragged if names else _likely_tokens(ragged, fields, causal))
     if names and len(by) != len(names):
         raise ConfigError(f"by={recipe.by!r} names one stored field twice; once is enough")
@@ -194,7 +195,7 @@ def _likely_tokens(
     return [name for name in ragged if name not in masks] or ragged
 
 
-class WorkedOut:
+class MeasuredBy:
     """Takes the place of a `by` whose values the corpus holds, so that it need not pickle."""
 
     def __call__(self, columns: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Which loaders can be joined into JAX arrays that span processes. JAX does not compare the ranks'
 shapes, and with unlike ones each process would silently have another array."""
 
-from shardloader.collate.assembly import INDEX
+from shardloader.collate.spec import INDEX
 from shardloader.errors import ConfigError
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
@@ -33,7 +33,7 @@ def _unlike_shapes(job: LoaderSpec) -> str | None:
     if job.options.ranks.tail == "uneven":
         return 'tail="uneven" leaves some without a last one; use "repeat" or "drop"'
     context = job.context
-    recipe = context.form.recipe if isinstance(job, ShardSpec) else context.batch_sampler_fn
+    recipe = context.batch_spec.recipe if isinstance(job, ShardSpec) else context.batch_sampler_fn
     if not isinstance(recipe, Recipe):
         return None  # the converter refuses a shape that changes
     full = recipe.last == "drop" and job.options.on_error != "skip"
@@ -43,26 +43,26 @@ def _unlike_shapes(job: LoaderSpec) -> str | None:
         return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
     if not isinstance(job, ShardSpec) or context.batch_transform:
         return None
-    if context.form.causal and context.form.causal.flatten:
+    if context.batch_spec.causal and context.batch_spec.causal.flatten:
         return "CausalLM(flatten=True) makes lines of any length; leave flatten out"
     open_segments = isinstance(recipe, Lines) and recipe.max_segments is None
-    fields = context.form.fields
-    if context.form.causal and context.form.by:  # it leaves the other fields out
-        fields = {name: field for name, field in fields.items() if name in context.form.by}
+    fields = context.batch_spec.fields
+    if context.batch_spec.causal and context.batch_spec.by:  # it leaves the other fields out
+        fields = {name: field for name, field in fields.items() if name in context.batch_spec.by}
     names = {name: field.stored_name for name, field in fields.items()}
-    for name, stored_name in (names | ({INDEX: None} if context.form.index else {})).items():
+    for name, stored_name in (names | ({INDEX: None} if context.batch_spec.index else {})).items():
         stored = context.schema.get(stored_name)
         varies = stored is not None and stored.kind == "ragged"
-        field = context.form.field(name)
+        field = context.batch_spec.field(name)
         numeric = stored is None or stored.dtype is not None or field.classes
         if field.flat:
             return f"field {name!r} is flat, and so of any length; pad it to one width"
-        if name not in context.form.by and numeric and open_segments and not varies:
+        if name not in context.batch_spec.by and numeric and open_segments and not varies:
             return (
                 f"{recipe!r} leaves the width of field {name!r} open; leave the field out, or give "
                 "the recipe max_segments"
             )
-        if name not in context.form.by and varies:
+        if name not in context.batch_spec.by and varies:
             return (
                 f"{recipe!r} leaves the width of field {name!r} open; leave the field out, "
                 "fix its width with Buckets(size, widths=[width], by=...), or pad it in a "

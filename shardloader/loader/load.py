@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from shardloader.arguments import whole_number
-from shardloader.collate.fields import (
+from shardloader.collate.spec import (
     Fields,
 )
 from shardloader.columns.kernel import NATIVE

@@ -9,8 +9,8 @@ from typing import Any
 
 from shardloader import pickles
 from shardloader.collate import file_window, parts
-from shardloader.collate.assembly import Form
 from shardloader.collate.file_dataset import open_numpy_files
+from shardloader.collate.spec import BatchSpec
 from shardloader.columns.kernel import NATIVE
 from shardloader.legacy.items import upgraded_items
 from shardloader.loader.file_reader import FileSpec
@@ -32,12 +32,12 @@ class SavedJob:
         learned: dict[str, Any] = {"converter": options.converter}
         arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads", "steps")}
         if isinstance(job, ShardSpec):
-            form, scan = context.form, job.scans.get(None)
+            form, scan = context.batch_spec, job.scans.get(None)
             arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
             arguments |= {"made": form.made} if form.made else {}
             arguments |= {"decoders": context.decoders} if context.decoders else {}
             arguments |= {"datasets": context.datasets} if context.datasets else {}
-            arguments |= {"causal": form.causal, "along": form.along, "places": form.by}
+            arguments |= {"causal": form.causal, "along": form.follows, "places": form.by}
             arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
             arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
             learned |= {"corpus": job.corpus, "schema": context.schema}
@@ -82,9 +82,11 @@ def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, A
     corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
     places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
     places = arguments.get("places", places)
-    form = Form(fields, places, arguments["batches"], arguments["index"], arguments.get("made"))
+    form = BatchSpec(
+        fields, places, arguments["batches"], arguments["index"], arguments.get("made")
+    )
     form = replace(form, source=bool(form.index and corpus.mix and corpus.mix.names))
-    form = replace(form, causal=arguments.get("causal")).going_along(arguments.get("along"))
+    form = replace(form, causal=arguments.get("causal")).following(arguments.get("along"))
     transforms = (arguments[name] for name in _TRANSFORMS)
     context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
     context = replace(

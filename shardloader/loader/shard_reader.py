@@ -15,8 +15,8 @@ from shardloader.columns import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.execution import Future
 from shardloader.loader.cache import BlockCache, FileVersions
+from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
-from shardloader.loader.shards.labels import batch_label, source_label
 from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed
@@ -52,7 +52,7 @@ class ShardSpec(LoaderSpec):
         self._identities: list[SourceIdentity] = []
         self.schedule = EpochSchedule()
         if steps := self.options.steps:
-            recipe, seed = self.context.form.recipe, self.options.seed
+            recipe, seed = self.context.batch_spec.recipe, self.options.seed
             self.schedule = StepSchedule(steps, recipe, self.shares, seed, self.shuffle)
 
     @property
@@ -66,7 +66,7 @@ class ShardSpec(LoaderSpec):
         if corpus.fingerprint and self.options.steps and not self._identities:
             self._identities = [source_identity(corpus, *own) for own in enumerate(shares.names)]
         settings = {
-            "batches": repr(self.context.form.recipe),
+            "batches": repr(self.context.batch_spec.recipe),
             "by": list(self.context.by),
             "shuffle": self.shuffle,
             "seed": self.options.seed,
@@ -102,7 +102,7 @@ class ShardSpec(LoaderSpec):
         return [
             ("plan", f"shuffle={self.shuffle}, seed={self.options.seed}{steps}"),
             ("load", source_label(self.corpus)),
-            ("sample", repr(self.context.form.recipe)),
+            ("sample", repr(self.context.batch_spec.recipe)),
             ("batch", batch_label(self.context)),
         ]
 
@@ -113,7 +113,7 @@ class ShardSpec(LoaderSpec):
                 "a schedule of weights needs one stream of numbered steps; pass "
                 "steps=sl.Steps(batches_per_step, total=...) to sl.load"
             )
-        by_length, tokens = self.context.form.recipe._by_length, None
+        by_length, tokens = self.context.batch_spec.recipe._by_length, None
         if not by_length:
             ragged = [n for n, own in types.items() if own.kind == "ragged" and n != LOSS_MASK]
             if "tokens" in ragged or ("tokens" in types and types["tokens"].shape):
@@ -179,7 +179,7 @@ class ShardReader(WindowReader):
         assert steps
         self.identify()
         self._refuse_unknown_sizes()
-        recipe, in_tokens = spec.context.form.recipe, spec.shares.in_tokens
+        recipe, in_tokens = spec.context.batch_spec.recipe, spec.shares.in_tokens
         source = cache(self._source)
         return Mixture(source, recipe, steps, in_tokens, spec.options.seed, spec.shuffle)
 
@@ -288,7 +288,7 @@ class ShardReader(WindowReader):
                 if source not in spec.scans:
                     counts_tokens = source is not None and shares.in_tokens
                     by = (shares.tokens,) if shares.tokens and counts_tokens else spec.context.by
-                    settings = spec.context.form.recipe, by, spec.window
+                    settings = spec.context.batch_spec.recipe, by, spec.window
                     scan = LengthScan.take(spec.corpus, *settings, self._workers, source)
                     if spec.shuffle:
                         spec.corpus.warn_if_unmixed(scan.window)

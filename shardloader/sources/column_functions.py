@@ -25,7 +25,7 @@ _LENGTH = "_length"
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowRange:
     """`count` rows of a shard from `start`, which is row `first` of the source. If `mask` is not
     None, only those that it marks count."""
 
@@ -79,7 +79,7 @@ class StoredFields:
             self._corpora[name] = corpus
         return self._corpora[name]
 
-    def ranges(self, choice: Choice | None) -> Iterator[Rows]:
+    def ranges(self, choice: Choice | None) -> Iterator[RowRange]:
         """All rows that `choice` may take, some blocks at a time."""
         for shard, info in enumerate(self._infos):
             most = min(_MOST_ROWS, _MOST_BYTES * info.rows // max(info.data_bytes, 1))
@@ -91,9 +91,9 @@ class StoredFields:
                 times = None if choice is None else choice.most(first, first + stop - start)
                 mask = None if times is None else times.astype(bool, copy=False)
                 if mask is None or mask.any():
-                    yield Rows(shard, start, stop - start, first, mask)
+                    yield RowRange(shard, start, stop - start, first, mask)
 
-    def column(self, name: str, rows: Rows) -> Column:
+    def column(self, name: str, rows: RowRange) -> Column:
         if (corpus := self.corpus(name)) is None:
             raise self._listed[0].missing_field(name, self.names)
         options = corpus.options
@@ -103,7 +103,7 @@ class StoredFields:
             options = replace(options, taken=(rows.start, rows.mask))
         return corpus.shards[rows.shard].read(rows.start, rows.start + rows.count, options)[name]
 
-    def read(self, name: str, rows: Rows) -> NDArray[Any]:
+    def read(self, name: str, rows: RowRange) -> NDArray[Any]:
         """Text and ragged rows come as an array of objects."""
         stem = name.removesuffix(_LENGTH)
         sized = stem != name and not self.corpus(name) and self.corpus(stem)
@@ -121,7 +121,7 @@ class StoredFields:
 
     def evaluate(
         self, function: str | ColumnFunction, choice: Choice | None, what: str
-    ) -> Iterator[tuple[Rows, NDArray[Any]]]:
+    ) -> Iterator[tuple[RowRange, NDArray[Any]]]:
         """A field's or a function's value for each row. `what` is its name in errors."""
         tried = isinstance(function, str)
         for rows in self.ranges(choice):
@@ -129,19 +129,19 @@ class StoredFields:
             yield rows, guard.guarded(self._values, function, rows, what, halves)
             tried |= halves
 
-    def locate(self, rows: Rows, place: int | np.integer[Any]) -> str:
+    def locate(self, rows: RowRange, place: int | np.integer[Any]) -> str:
         """One of the rows that count, for an error."""
         row = place if rows.mask is None else np.flatnonzero(rows.mask)[place]
         return f"{self._listed[rows.shard].path}, row {rows.start + int(row):,}"
 
     def numbers(
         self, function: str | ColumnFunction, choice: Choice | None, what: str
-    ) -> Iterator[tuple[Rows, NDArray[Any]]]:
+    ) -> Iterator[tuple[RowRange, NDArray[Any]]]:
         """The same as `evaluate`, for values that must be numbers of 0 or more."""
         for rows, values in self.evaluate(function, choice, what):
             yield rows, self.checked_numbers(values, rows, what)
 
-    def checked_numbers(self, values: NDArray[Any], rows: Rows, what: str) -> NDArray[Any]:
+    def checked_numbers(self, values: NDArray[Any], rows: RowRange, what: str) -> NDArray[Any]:
         if values.dtype.kind not in "biuf":
             raise ConfigError(f"{what} must give numbers, not {values[:3].tolist()!r:.60}")
         if not (good := (values >= 0) & (values < np.inf)).all():
@@ -163,7 +163,7 @@ class StoredFields:
         return np.fromiter(map(places.__getitem__, values), np.int64, len(values))
 
     def _values(
-        self, function: str | ColumnFunction, rows: Rows, what: str, halves: bool
+        self, function: str | ColumnFunction, rows: RowRange, what: str, halves: bool
     ) -> NDArray[Any]:
         read: dict[str, NDArray[Any]] = {}
 
@@ -189,7 +189,7 @@ class StoredFields:
 
 
 #: Gives a number for each row of a source that the choice may take.
-Measure = Callable[[StoredFields, Choice | None], Iterator[tuple[Rows, NDArray[Any]]]]
+Measure = Callable[[StoredFields, Choice | None], Iterator[tuple[RowRange, NDArray[Any]]]]
 
 
 def values_of(function: str | ColumnFunction) -> Measure:
@@ -224,7 +224,7 @@ class _Block(Mapping[str, NDArray[Any]]):
     """What a column function is given. It reads a column when that is first asked for."""
 
     def __init__(
-        self, fields: StoredFields, rows: Rows, read: dict[str, NDArray[Any]], part: slice
+        self, fields: StoredFields, rows: RowRange, read: dict[str, NDArray[Any]], part: slice
     ) -> None:
         self._fields, self._rows, self._read, self._part = fields, rows, read, part
 

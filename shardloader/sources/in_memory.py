@@ -25,7 +25,7 @@ from shardloader.sources.shard import Shard
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
 
 
-class Stored(ABC):
+class _Holder(ABC):
     """One field or more, as the user holds them."""
 
     rows: int
@@ -37,7 +37,7 @@ class Stored(ABC):
         """The `fields` of the options, which are all among its own."""
 
 
-class _OneField(Stored):
+class _OneField(_Holder):
     """A column, or anything that gives a NumPy array when it is sliced."""
 
     def __init__(self, name: str, values: Any) -> None:
@@ -57,7 +57,7 @@ class _OneField(Stored):
         return string_column(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
 
 
-class _ArrowTable(Stored):
+class _ArrowTable(_Holder):
     """`order` has the table's row for each of ours, as a Hugging Face dataset keeps it."""
 
     def __init__(self, table: Any, order: Any = None) -> None:
@@ -113,8 +113,8 @@ class InMemory:
         return pickles.reduced("InMemory", self.data)
 
     @cached_property
-    def holders(self) -> dict[str, Stored]:
-        holders: dict[str, Stored] = {}
+    def holders(self) -> dict[str, _Holder]:
+        holders: dict[str, _Holder] = {}
         for holder in _holders(self.data):
             if twice := holders.keys() & holder.schema.keys():
                 raise DataError(f"two of its fields are both called {twice.pop()!r}; rename one")
@@ -197,7 +197,7 @@ def is_array(data: Any) -> bool:
     return typed and hasattr(data, "__array__") and isinstance(data, Sized)
 
 
-def _holders(data: Any) -> Iterator[Stored]:
+def _holders(data: Any) -> Iterator[_Holder]:
     if instance_of(data, "datasets.Dataset"):
         shown = data.format["columns"]
         table = data.data.table
@@ -227,7 +227,7 @@ def _holders(data: Any) -> Iterator[Stored]:
         yield from _field("data", data)
 
 
-def _field(name: str, values: Any) -> Iterator[Stored]:
+def _field(name: str, values: Any) -> Iterator[_Holder]:
     if isinstance(values, Mapping):
         yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
         return
@@ -267,7 +267,7 @@ def _listed(values: Any) -> Column:
     return as_column([as_array(v) if instance_of(v, "torch.Tensor") else v for v in values])
 
 
-def _through_arrow(name: str, values: Any) -> Stored | None:
+def _through_arrow(name: str, values: Any) -> _Holder | None:
     """None for values that Arrow has no type for, which stay Python objects."""
     import pyarrow as pa
 

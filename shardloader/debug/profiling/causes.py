@@ -10,8 +10,8 @@ from shardloader.columns.kernel import NATIVE
 from shardloader.debug.profiling.measurements import Cause, Work
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
+from shardloader.loader.labels import name_of
 from shardloader.loader.shard_reader import ShardSpec
-from shardloader.loader.shards.labels import name_of
 from shardloader.memory import default_budget
 from shardloader.sources.files import FilesShard
 from shardloader.sources.shard import Shard

@@ -163,7 +163,7 @@ class _ShardSetup(Setup):
         return f"workers={tuple(counts.get(pool.name, pool.workers) for pool in self.pools)}"
 
     def less_padding(self) -> str:
-        recipe = self._spec.context.form.recipe
+        recipe = self._spec.context.batch_spec.recipe
         if isinstance(recipe, Rows):
             buckets = f"batch rows of like length together with `sl.Buckets({recipe.size})`"
             if self._spec.context.datasets:

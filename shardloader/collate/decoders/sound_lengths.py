@@ -10,14 +10,14 @@ from shardloader.collate.decoders.audio import Audio
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.batch import file_at
 from shardloader.collate.decoders.sound_files import HEAD_BYTES, read_header, stated_header
-from shardloader.collate.fields import Field
+from shardloader.collate.spec import Field
 from shardloader.columns import Ints
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import ConfigError, DataError
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice
 from shardloader.plan.recipes.sampling import choose_by
-from shardloader.sources.column_functions import Measure, Rows, StoredFields, values_of
+from shardloader.sources.column_functions import Measure, RowRange, StoredFields, values_of
 from shardloader.sources.listing import LoaderSources
 from shardloader.sources.problems import skippable
 
@@ -60,7 +60,9 @@ class SoundLengths:
     audio: Audio
     skip: bool
 
-    def __call__(self, fields: StoredFields, choice: Choice | None) -> Iterator[tuple[Rows, Ints]]:
+    def __call__(
+        self, fields: StoredFields, choice: Choice | None
+    ) -> Iterator[tuple[RowRange, Ints]]:
         """The samples of each row that counts, from its file's header."""
         for rows in fields.ranges(choice):
             try:
@@ -70,7 +72,7 @@ class SoundLengths:
                     raise
                 yield rows, np.full(rows.chosen, _REFUSED)
 
-    def _lengths(self, fields: StoredFields, rows: Rows) -> Ints:
+    def _lengths(self, fields: StoredFields, rows: RowRange) -> Ints:
         files, name = fields.column(str(self.audio.stored_name), rows), self.audio._path_name
         paths = fields.column(name, rows) if name and fields.corpus(name) else None
 

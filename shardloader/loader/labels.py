@@ -25,7 +25,7 @@ def batch_label(context: Context) -> str:
         context.datasets and context.datasets.label,
         *dict.fromkeys(decoder._label for decoder in context.decoders.values()),
         context.transform,
-        context.form.causal,
+        context.batch_spec.causal,
         context.batch_transform,
     ]
     return ", ".join(name_of(step) for step in steps if step) or "kernel"

@@ -17,7 +17,7 @@ from shardloader.formats.info import ReadOptions
 from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
-from shardloader.sources.column_functions import ColumnFunction, Rows, StoredFields
+from shardloader.sources.column_functions import ColumnFunction, RowRange, StoredFields
 from shardloader.sources.in_memory import instance_of
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
@@ -183,7 +183,7 @@ def _rows_of(contents: Contents, fields: StoredFields, seed: int) -> tuple[Choic
 
 def _masks(
     where: str | ColumnFunction | Any, fields: StoredFields, within: Choice | None, rows: int
-) -> Iterator[tuple[Rows, Mask]]:
+) -> Iterator[tuple[RowRange, Mask]]:
     if not (callable(where) or isinstance(where, str)):
         yield from _in_ranges(_mask_reader(where, rows, fields.skipped), fields, within)
         return
@@ -198,7 +198,7 @@ def _masks(
 
 def _weights(
     weight: Any, fields: StoredFields, within: Choice | None, rows: int
-) -> Iterator[tuple[Rows, NDArray[Any]]]:
+) -> Iterator[tuple[RowRange, NDArray[Any]]]:
     if callable(weight) or isinstance(weight, str):
         return fields.numbers(weight, within, "the weight")
     if (array := as_array(weight)).shape != (rows,):
@@ -212,7 +212,7 @@ def _weights(
 
 def _in_ranges(
     read: Callable[[int, int], NDArray[Any]], fields: StoredFields, within: Choice | None
-) -> Iterator[tuple[Rows, NDArray[Any]]]:
+) -> Iterator[tuple[RowRange, NDArray[Any]]]:
     """Values that are given for the rows of `within`, range by range of the stored rows."""
     start = 0
     for own in fields.ranges(within):

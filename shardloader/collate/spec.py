@@ -1,0 +1,438 @@
+"""What a batch of `load` holds: each `Field`, and the `BatchSpec` that is made of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import KW_ONLY, astuple, dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.causal import CausalLM, complete
+from shardloader.collate.decoders.base import Decoder
+from shardloader.collate.rows import Outgrown
+from shardloader.columns import (
+    LARGE_BYTES,
+    Arrangement,
+    Classes,
+    Column,
+    DenseColumn,
+    FieldType,
+    Gather,
+    Ints,
+    Kind,
+    Selection,
+    Take,
+    cast,
+    offsets_of,
+    pad_value,
+)
+from shardloader.columns.dtypes import kind_of
+from shardloader.columns.layout import CASTABLE
+from shardloader.errors import ConfigError, DataError
+from shardloader.plan.recipes import Batches, Concat, Lines, Recipe
+from shardloader.plan.recipes.base import one_of
+from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.sources.kinds import checked_dtype
+
+INDEX, SOURCE = "_index", "_source"
+_NO_CLASS = "\0null"
+
+
+@dataclass(frozen=True)
+class Field:
+    """An array of each batch, as a value in the `fields` of `sl.load`.
+
+    Args:
+        stored_name: The stored field to read; by default the one of the same name. A list of
+            scalar fields gives them side by side, as `(rows, columns)`.
+        dtype: The type to cast to, before padding. Floats may round; any other loss is an error.
+            By default the stored type, or for a list the type that NumPy would promote them to.
+        pad: The value of padding.
+        mask: Names an array of 1 for items and 0 for padding, which takes the place of the length.
+        fill: The value that replaces nulls. With `classes`, the code of nulls and of other text.
+        flat: Whether a ragged field comes unpadded, with `<field>_offsets` of `rows + 1` values.
+        pad_side: `"left"` puts a ragged field's padding in front, for generation.
+        classes: Names, in whose list text is looked up. The field holds its place there, as int64.
+
+    Raises:
+        ConfigError: A name is not a string, `dtype` is not a type of numbers, a class is listed
+            twice, or a flat field is given a `mask` or a `pad_side`.
+
+    Example:
+        >>> fields = {"x": sl.Field(["age", "income"], dtype="float32"), "y": "label"}
+        >>> fields = {"ids": sl.Field(flat=True), "lang": sl.Field(classes=["de", "fr"])}
+    """
+
+    stored_name: str | Sequence[str] | None = None
+    _: KW_ONLY
+    dtype: Any = None
+    pad: Any = 0
+    mask: str | None = None
+    fill: Any = None
+    flat: bool = False
+    pad_side: Literal["right", "left"] = "right"
+    classes: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mask, str | None):
+            raise ConfigError(f"a Field's mask must be a string, not {self.mask!r}")
+        if not isinstance(given := self.stored_name, str | None):
+            if not (names := _strings(given)):
+                raise ConfigError(
+                    f"a Field's stored_name must be a string, or a list of them, not {given!r:.80}"
+                )
+            object.__setattr__(self, "stored_name", names)
+        dtype = None if self.dtype is None else checked_dtype(self.dtype)
+        if dtype is not None and dtype.kind in "OSU":
+            raise ConfigError(f"a Field is cast to numbers, not to {dtype}; use a transform")
+        object.__setattr__(self, "dtype", None if dtype is None else dtype.newbyteorder("="))
+        one_of(self.pad_side, "pad_side", ("right", "left"))
+        if self.flat and (self.mask or self.pad_side == "left"):
+            raise ConfigError("a flat Field has no padding, so it takes no mask and no pad_side")
+        if self.classes is not None:
+            self._check_classes()
+
+    def _check_classes(self) -> None:
+        # A mapping may mean other codes than its order would give.
+        if isinstance(self.classes, Mapping) or not (names := _strings(self.classes)):
+            raise ConfigError(
+                f"a Field's classes must be a list of strings, in the order of their codes, not "
+                f"{self.classes!r:.80}"
+            )
+        object.__setattr__(self, "classes", names)
+        if len(set(names)) < len(names):
+            twice = Counter(names).most_common(1)[0][0]
+            raise ConfigError(f"the class {twice!r} is listed twice; a class has one code")
+        if isinstance(self.stored_name, tuple):
+            raise ConfigError("a Field with classes reads one stored field, not a list of them")
+        if not isinstance(self.fill, int | np.integer | None):
+            raise ConfigError(f"with classes, fill is a code such as -1, not {self.fill!r}")
+        if self.dtype is not None and self.dtype not in CASTABLE:
+            raise ConfigError(
+                f"the codes of classes cannot be {self.dtype}; choose an integer type"
+            )
+        for code in (len(names) - 1, self.fill or 0):
+            try:
+                cast(np.array([code]), np.int64 if self.dtype is None else self.dtype, "")
+            except DataError:
+                raise ConfigError(f"the dtype cannot hold the code {code}; widen it") from None
+
+    @cached_property
+    def _lookup(self) -> Classes | None:
+        return None if self.classes is None else Classes.of(self.classes, self.fill)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold the arguments alone."""
+        return {name: value for name, value in vars(self).items() if name != "_lookup"}
+
+
+def _strings(given: Any) -> tuple[str, ...]:
+    """Nothing, unless it is a list of strings. A set has no order that all ranks agree on."""
+    listed = isinstance(given, Iterable) and not isinstance(given, str | Set)
+    names = tuple(given) if listed else ()
+    return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
+
+
+_PLAIN = Field()
+Fields: TypeAlias = Sequence[str] | Mapping[str, str | Field | Decoder] | None
+
+
+def checked_fields(fields: Any) -> tuple[dict[str, Field], dict[str, Decoder]]:
+    """The `fields` of `load` and the decoders among them, by output name, with their stored names
+    filled in. The Field of a decoder reads its stored bytes."""
+    if fields is None:
+        return {}, {}
+    listed = [fields] if isinstance(fields, str) else fields
+    names = list(listed) if isinstance(listed, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"fields must be a list or a dict of one name or more, not {fields!r}")
+    chosen, decoders = {}, {}
+    for name in names:
+        field = fields[name] if isinstance(fields, Mapping) else name
+        if isinstance(field, type) and issubclass(field, Decoder):
+            raise ConfigError(f"fields[{name!r}] is a class; write sl.{field.__name__}()")
+        if isinstance(field, Decoder):
+            field._check_installed()
+            decoders[name] = replace(field, stored_name=field.stored_name or name)
+            field = decoders[name].stored_name
+        field = Field(field) if isinstance(field, str) else field
+        if not isinstance(field, Field):
+            raise ConfigError(f"fields[{name!r}] must be a name or an sl.Field, not {field!r}")
+        chosen[name] = replace(field, stored_name=name) if field.stored_name is None else field
+    return chosen, decoders
+
+
+def stored_names(field: Field) -> tuple[str, ...]:
+    return (
+        (field.stored_name,)
+        if isinstance(field.stored_name, str)
+        else (*(field.stored_name or ()),)
+    )
+
+
+def column_key(name: str, field: Field) -> str:
+    """What a loaded part calls the field's column. A matrix is stacked once, as it is read."""
+    return field.stored_name if isinstance(field.stored_name, str) else f"\0{name}"
+
+
+def column_type(name: str, field: Field, schema: Mapping[str, FieldType]) -> FieldType:
+    if isinstance(field.stored_name, str):
+        return schema[field.stored_name]
+    dtypes = []
+    for stored in stored_names(field):
+        kind, dtype, shape = astuple(schema[stored])
+        if kind != "dense" or shape or kind_of(dtype) not in "biufc":
+            raise ConfigError(
+                f"field {name!r} puts numbers side by side, one from each column, but "
+                f"{stored!r} is {schema[stored]}; give that a field of its own"
+            )
+        dtypes.append(dtype)
+    dtype = np.result_type(*set(dtypes)) if field.dtype is None else field.dtype
+    return FieldType("dense", dtype, (len(dtypes),))
+
+
+def casts(fields: Mapping[str, Field]) -> dict[str, Any]:
+    """The dtype of each stored field that is always cast, and always to the same."""
+    wanted: dict[str, set[Any]] = {}
+    for field in fields.values():
+        for stored in stored_names(field):
+            wanted.setdefault(stored, set()).add(None if field.classes else field.dtype)
+    return {name: one for name, (one, *more) in wanted.items() if one is not None and not more}
+
+
+def fills(fields: Mapping[str, Field]) -> dict[str, Any]:
+    """What replaces nulls, by stored name. A field is read once, so it can have only one."""
+    found: dict[str, Any] = {}
+    plain = [field for field in fields.values() if field.classes is None]
+    for field, stored in ((f, name) for f in plain for name in stored_names(f)):
+        if repr(found.setdefault(stored, field.fill)) != repr(field.fill):
+            raise ConfigError(
+                f"field {stored!r} is read with fill={found[stored]!r} and with "
+                f"fill={field.fill!r}; give it the same one everywhere"
+            )
+    for field in fields.values():
+        if field.classes:  # a null becomes text that is no class, and so gets the code `fill`
+            found.setdefault(stored_names(field)[0], None if field.fill is None else _NO_CLASS)
+    return {stored: fill for stored, fill in found.items() if fill is not None}
+
+
+def implies_mask(fields: Mapping[str, Field], causal: CausalLM | None) -> bool:
+    """Whether the source's loss mask is to be read although `fields` leaves it out. Otherwise a
+    `fields` that only renames the tokens would train on the prompts too."""
+    named = LOSS_MASK in fields or any(f.stored_name == LOSS_MASK for f in fields.values())
+    return bool(fields and causal and causal.loss_mask is None and not named)
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """What a batch looks like. `by` gives, for each field whose length counts, its place in the
+    recipe's table of lengths. `made` are the fields that the transform is to make. `follows` has
+    the fields that are laid out as another is, and must be as long, each with that other's name."""
+
+    fields: Mapping[str, Field]
+    by: Mapping[str, int]
+    recipe: Recipe
+    index: bool
+    made: Mapping[str, Field] | None = None
+    source: bool = False
+    causal: CausalLM | None = None
+    follows: Mapping[str, str] | None = None
+
+    def field(self, name: str) -> Field:
+        return self.fields.get(name, _PLAIN)
+
+    def with_followers(
+        self, types: Mapping[str, FieldType], as_long: Callable[[str, str], bool]
+    ) -> "BatchSpec":
+        """This spec, with the fields that go along with the tokens: a loss mask, and for `Concat`
+        any that is as long. `as_long` tells that from the data, given two stored names."""
+        ragged = [name for name, stored in types.items() if stored.kind == "ragged"]
+        if not (tokens := next((name for name in ragged if self.by.get(name) == 0), None)):
+            return self
+        follows, concat = {}, isinstance(self.recipe, Concat)
+        for name in (name for name in ragged if self.by.get(name) != 0):
+            stored, like = str(self.field(name).stored_name), str(self.field(tokens).stored_name)
+            is_mask = LOSS_MASK in (name, stored) and (concat or self.recipe.by is None)
+            could = concat and not self.field(name).flat
+            if is_mask or (could and (name in self.by or as_long(stored, like))):
+                follows[name] = tokens
+        if names := self.following(follows)._for_causal(types):
+            tokens, mask = names
+            follows |= {mask: tokens} if mask and mask in ragged and tokens in self.by else {}
+        return self.following(follows)
+
+    def following(self, follows: Mapping[str, str] | None) -> "BatchSpec":
+        places = {name: self.by.get(other, 0) for name, other in (follows or {}).items()}
+        return replace(self, by=places | dict(self.by), follows=follows)
+
+    def companions(self, name: str, kind: str) -> list[tuple[str, Kind]]:
+        """The arrays that come with a field."""
+        if kind != "ragged":
+            return []
+        field = self.field(name)
+        if field.flat:
+            return [(f"{name}_offsets", Kind.OFFSETS)]
+        mask = [(field.mask, Kind.MASK)] if field.mask else []
+        if self._packs(name):
+            return [(f"{name}_segment", Kind.SEGMENTS), (f"{name}_position", Kind.POSITIONS), *mask]
+        # One mask speaks for every copy of a stored field, such as a model's inputs and labels.
+        copies = (f for f in self.fields.values() if f.stored_name == field.stored_name)
+        masked = any(f.mask and f.pad_side == field.pad_side for f in copies)
+        return mask if masked else [(f"{name}_length", Kind.LENGTHS)]
+
+    def check(self, types: Mapping[str, FieldType]) -> None:
+        owners = {INDEX: "index=True"} if self.index else {}
+        owners |= {SOURCE: "index=True"} if self.source else {}
+        for name, stored in types.items():
+            field = self.field(name)
+            for key in (name, *(key for key, _ in self.companions(name, stored.kind))):
+                if key in owners:
+                    raise ConfigError(
+                        f"a batch would have {key!r} twice, for {owners[key]} and for field "
+                        f"{name!r}; rename one, or leave it out, with fields={{...}}"
+                    )
+                owners[key] = f"field {name!r}"
+            self._check_field(name, field, stored)
+        if self.causal:
+            tokens, _ = self._choose(self.causal, types)
+            if isinstance(self.recipe, Lines) and tokens not in self.by:
+                raise ConfigError(
+                    f"CausalLM takes its tokens from field {tokens!r}, which {self.recipe!r} does "
+                    f"not lay out in lines; give the recipe by={tokens!r}"
+                )
+
+    def _check_field(self, name: str, field: Field, stored: FieldType) -> None:
+        if field.mask and stored.kind != "ragged":
+            raise ConfigError(f"field {name!r} is {stored}, and only a ragged one has a mask")
+        if field.flat or field.pad_side == "left":
+            setting = "flat=True" if field.flat else 'pad_side="left"'
+            if stored.kind != "ragged":
+                raise ConfigError(f"field {name!r} is {stored}, and {setting} needs a ragged one")
+            if self._packs(name):
+                raise ConfigError(
+                    f"field {name!r} is laid out in lines by {self.recipe!r}, so it cannot have "
+                    f"{setting}; use Rows, Buckets or Budget"
+                )
+        dtype = stored.dtype
+        if field.classes:
+            if stored.kind not in ("text", "binary"):
+                raise ConfigError(f"field {name!r} is {stored}, and only text has classes")
+            dtype = np.dtype(np.int64)
+        if dtype is not None:
+            pad_value(field.pad, dtype if field.dtype is None else field.dtype, name)
+        elif field.dtype is not None:
+            raise ConfigError(f"field {name!r} is {stored}, and cannot be cast to {field.dtype}")
+
+    def gather(
+        self,
+        columns: Mapping[str, Column],
+        spans: tuple[Ints, Ints],
+        paths: tuple[bytes, ...] = (),
+        one_batch: bool = False,
+        sources: Ints | None = None,
+    ) -> Gather:
+        """`spans` number the rows for `_index`, and `sources` has each row's `_source`. With
+        `one_batch`, the columns are a batch's own rows, in order, and need not outlive it."""
+        takes = {name: self._take(name, columns, one_batch) for name in columns}
+        wanted, finish = list(takes.values()), None
+        if self.causal and (names := self._for_causal({n: c.type for n, c in columns.items()})):
+            tokens, mask = names
+            wanted = [self.causal._take(takes[tokens], takes[mask] if mask else None)]
+            finish = complete
+        if sources is not None:
+            wanted.append(Take(SOURCE, DenseColumn(sources), SOURCE, pad=-1))
+        index = (INDEX, *spans) if self.index else None
+        segments = self.recipe.max_segments if isinstance(self.recipe, Lines) else None
+        return Gather(wanted, self.recipe._full_size() or 0, index, paths, finish, segments or 0)
+
+    def select(self, batches: Batches, repeated: bool = False) -> Selection:
+        places = range(max(self.by.values(), default=-1) + 1)
+        rooms = [room for n in places if (room := self.recipe._room(batches, n)) is not None]
+        table = np.stack(rooms, axis=1) if rooms else None
+        rows = batches.rows, batches.starts, batches.sizes, batches.lines
+        return Selection(*rows, table, repeated, cuts=batches.cuts)
+
+    def check_room(self, columns: Mapping[str, Column], batch: Batches) -> None:
+        """A stored row that has no room is cut, but one that a transform has made is an error."""
+        for name, place in self.by.items():
+            if (room := self.recipe._room(batch, place)) is None:
+                continue
+            used = lengths = columns[name].lengths()
+            if batch.lines is not None:
+                used = np.diff(offsets_of(used)[offsets_of(np.bincount(batch.lines))])
+            if used.max() > room[0]:
+                error = Outgrown(
+                    f"the transform made field {name!r} outgrow its room in {self.recipe!r} "
+                    f"({used.max():,} items where {room[0]:,} fit); batches are planned from "
+                    "stored lengths, so lengthen rows when the shards are prepared"
+                )
+                error.fit = self._fitting(lengths, batch, place)
+                raise error
+
+    def _fitting(self, lengths: Ints, batch: Batches, place: int) -> NDArray[np.bool_]:
+        """The most rows that the batch has room for: its shortest, or those of each line."""
+        lines = np.zeros(len(lengths), np.int64) if batch.lines is None else batch.lines
+        order = np.lexsort((lengths, lines))
+        used = lengths[order]
+        if batch.lines is not None:
+            ends = offsets_of(used)
+            used = ends[1:] - ends[lines.searchsorted(lines)]
+        sizes = np.arange(1, len(lengths) + 1)  # a budget has more room for each of fewer rows
+        room: Any = self.recipe._room(replace(batch.pick(0 * sizes), sizes=sizes), place)
+        fit = np.empty(len(lengths), bool)
+        fit[order] = used <= room
+        return fit
+
+    def _packs(self, name: str) -> bool:
+        return isinstance(self.recipe, Lines) and name in self.by
+
+    def _for_causal(self, types: Mapping[str, FieldType]) -> tuple[str, str | None] | None:
+        """The fields of its tokens and loss mask, or None if a transform has yet to make them.
+        `check` sees the final fields, and raises the error."""
+        with suppress(ConfigError):
+            return self._choose(self.causal, types) if self.causal else None
+        return None
+
+    def _choose(self, causal: CausalLM, types: Mapping[str, FieldType]) -> tuple[str, str | None]:
+        renamed = {str(field.stored_name): name for name, field in reversed([*self.fields.items()])}
+        # A stored field may be in a batch twice, and the first copy stands for both.
+        copies = {name for name in self.fields if name not in renamed.values()}
+        by = self.by.keys() - (self.follows or {}).keys() - copies
+        # A transform may have added fields that are as long, such as labels.
+        return causal._choose(types, by & self.fields.keys() or by, renamed)
+
+    def _arrangement(self, name: str) -> Arrangement:
+        if self._packs(name):
+            return Arrangement.PACKED
+        if self.field(name).flat:
+            return Arrangement.FLAT
+        return Arrangement.LEFT if self.field(name).pad_side == "left" else Arrangement.PADDED
+
+    def _take(self, name: str, columns: Mapping[str, Column], one_batch: bool) -> Take:
+        column = columns[name]
+        field, recipe, kind = self.field(name), self.recipe, column.type.kind
+        filled = not isinstance(recipe, Lines) and (recipe._full_size() or 0) <= len(column)
+        as_it_is = one_batch and kind == "dense" and field.dtype is None and filled
+        if as_it_is and column.nbytes >= LARGE_BYTES:
+            return Take(name, column, lister=lambda _: column.buffers())
+        shaped = name in self.by
+        has_room = shaped and recipe._limit(1) is not None
+        like = (self.follows or {}).get(name)
+        return Take(
+            key=name,
+            column=column,
+            name=name,
+            dtype=field.dtype,
+            pad=field.pad,
+            arrangement=self._arrangement(name),
+            round_to=recipe.round_to if shaped or callable(recipe.by) else 1,
+            room=self.by[name] if has_room else -1,
+            fixed=has_room and recipe._fills_room,
+            companions=dict(self.companions(name, kind)),
+            cut=shaped,
+            like=like if shaped and like in self.by else None,
+            classes=field._lookup if kind in ("text", "binary") else None,
+        )
