@@ -36,7 +36,8 @@ from shardloader.sources.shard import Shard
 
 @dataclass(frozen=True)
 class Context:
-    """What every worker of `load` is given. `by` and `schema` have stored names."""
+    """What every worker of `load` is given. `schema` is by stored name, and `by` has the stored
+    fields whose lengths the recipe plans from."""
 
     batch_spec: BatchSpec
     by: tuple[str, ...]
@@ -69,9 +70,11 @@ class Context:
 
 
 class Part(NamedTuple):
+    """The columns of some rows of one shard, as they are cached."""
+
     columns: dict[str, Column]
-    files: list[FileStamp]  # all that it was read from
-    mapped: set[FileStamp]  # those that it still needs
+    files: list[FileStamp]  # the files that it was read from
+    mapped: set[FileStamp]  # the files that its columns are views of
 
 
 Bundle = list[Part]
@@ -124,8 +127,10 @@ def _rows(column: Column, start: int, stop: int) -> Column:
 def read_parts(
     context: Context, ranges: list[tuple[Shard, list[int], list[FileStamp], Subset | None]]
 ) -> Keep[Bundle]:
-    """Each range has the bounds of parts that follow each other, and is read at once. Its subset
-    has the rows that may be taken. The summary is the bytes read and the number of mappings."""
+    """Read ranges of shards, and cut each range into parts at its bounds.
+
+    A range's subset marks the rows that may be taken. The result's summary is the bytes that were
+    read and the number of mappings."""
 
     def read(*_: object) -> tuple[Bundle, None]:
         bundle = []
@@ -195,7 +200,7 @@ def cast_whole(column: Column, dtype: Any, name: str, path: str) -> Column:
 
 
 def blank(field: FieldType, rows: int) -> Column:
-    """Stands in for rows that were lost, and are never gathered."""
+    """An empty column in the place of rows that could not be read. They are never gathered."""
     offsets: Ints = np.zeros(rows + 1, np.int64)
     if field.kind == "dense":
         zero = np.zeros(field.shape, field.dtype)

@@ -95,7 +95,9 @@ def spec_after(
     stored: Mapping[str, FieldType],
     renamed: Mapping[str, str],
 ) -> BatchSpec:
-    """A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
+    """The spec for the columns that a transform gave.
+
+    A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
     place of that one, or if `fields` declares it."""
     made = spec.made or {}
     if missing := [name for name in made if name not in columns]:

@@ -138,7 +138,8 @@ class _Prepared(NamedTuple):
 
 
 class ShardWindow(Window):
-    """`cut` has the items that each row loses to truncation, if any does."""
+    """Rows of shards and their batches. `cut` has the items that each row loses to truncation,
+    if any row does."""
 
     def __init__(self, spans: list[Span], batches: Batches, seed: int, cut: Ints | None) -> None:
         self.spans, self.batches, self.seed, self._cut = spans, batches, seed, cut

@@ -130,7 +130,7 @@ class Field:
 
 
 def _strings(given: Any) -> tuple[str, ...]:
-    """Nothing, unless it is a list of strings. A set has no order that all ranks agree on."""
+    """The strings of a list, or none for another value. A set has no order that ranks agree on."""
     listed = isinstance(given, Iterable) and not isinstance(given, str | Set)
     names = tuple(given) if listed else ()
     return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
@@ -174,7 +174,7 @@ def stored_names(field: Field) -> tuple[str, ...]:
 
 
 def column_key(name: str, field: Field) -> str:
-    """What a loaded part calls the field's column. A matrix is stacked once, as it is read."""
+    """The key of the field's column in a part. Columns that are stacked get a key of their own."""
     return field.stored_name if isinstance(field.stored_name, str) else f"\0{name}"
 
 
@@ -228,17 +228,20 @@ def implies_mask(fields: Mapping[str, Field], causal: CausalLM | None) -> bool:
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """What a batch looks like. `by` gives, for each field whose length counts, its place in the
-    recipe's table of lengths. `made` are the fields that the transform is to make. `follows` has
-    the fields that are laid out as another is, and must be as long, each with that other's name."""
+    """The arrays that each batch has, and how the kernel is asked for them."""
 
+    #: The fields by their names in a batch.
     fields: Mapping[str, Field]
+    #: For each field whose length counts, its column in the recipe's table of lengths.
     by: Mapping[str, int]
     recipe: Recipe
     index: bool
+    #: Fields that are not stored, and that the transform is to make.
     made: Mapping[str, Field] | None = None
+    #: Whether a batch has `_source`.
     source: bool = False
     causal: CausalLM | None = None
+    #: For each field that is cut and laid out like the tokens, the name of the tokens' field.
     follows: Mapping[str, str] | None = None
 
     def field(self, name: str) -> Field:
@@ -247,7 +250,7 @@ class BatchSpec:
     def with_followers(
         self, types: Mapping[str, FieldType], as_long: Callable[[str, str], bool]
     ) -> "BatchSpec":
-        """This spec, with the fields that go along with the tokens: a loss mask, and for `Concat`
+        """This spec, with the fields that follow the tokens: a loss mask, and for `Concat`
         any that is as long. `as_long` tells that from the data, given two stored names."""
         ragged = [name for name, stored in types.items() if stored.kind == "ragged"]
         if not (tokens := next((name for name in ragged if self.by.get(name) == 0), None)):
@@ -269,7 +272,7 @@ class BatchSpec:
         return replace(self, by=places | dict(self.by), follows=follows)
 
     def companions(self, name: str, kind: str) -> list[tuple[str, Kind]]:
-        """The arrays that come with a field."""
+        """The arrays that come with a field, such as its lengths, and the kind of each."""
         if kind != "ragged":
             return []
         field = self.field(name)
@@ -356,7 +359,7 @@ class BatchSpec:
         return Selection(*rows, table, repeated, cuts=batches.cuts)
 
     def check_room(self, columns: Mapping[str, Column], batch: Batches) -> None:
-        """A stored row that has no room is cut, but one that a transform has made is an error."""
+        """Refuse rows that a transform has made too long for their batch."""
         for name, place in self.by.items():
             if (room := self.recipe._room(batch, place)) is None:
                 continue
@@ -373,7 +376,7 @@ class BatchSpec:
                 raise error
 
     def _fitting(self, lengths: Ints, batch: Batches, place: int) -> NDArray[np.bool_]:
-        """The most rows that the batch has room for: its shortest, or those of each line."""
+        """Marks the rows that fit in the batch, or in each line, if the shortest are kept."""
         lines = np.zeros(len(lengths), np.int64) if batch.lines is None else batch.lines
         order = np.lexsort((lengths, lines))
         used = lengths[order]
@@ -390,7 +393,7 @@ class BatchSpec:
         return isinstance(self.recipe, Lines) and name in self.by
 
     def _for_causal(self, types: Mapping[str, FieldType]) -> tuple[str, str | None] | None:
-        """The fields of its tokens and loss mask, or None if a transform has yet to make them.
+        """CausalLM's fields of tokens and loss mask, or None if a transform has yet to make them.
         `check` sees the final fields, and raises the error."""
         with suppress(ConfigError):
             return self._choose(self.causal, types) if self.causal else None

@@ -81,7 +81,7 @@ class StoredBatch(PlannedBatch):
         return batch, tally
 
     def _check_planned(self, decoded: Decoded) -> None:
-        """A sound that is longer than it was planned for would be cut to its room in silence."""
+        """Fail each sound that is longer than was planned, which would be cut unnoticed."""
         spec = self.spec
         if self.plan.cuts is not None or spec.recipe.too_long == "truncate":
             return
@@ -124,7 +124,7 @@ class StoredRows:
             if name in decoded:
                 compact, picks = Compact(decoded[name]), np.arange(len(rows))
             elif is_fetched(column):  # remote rows are requested together
-                # Alone, each row shows whether it can be read.
+                # After an error the rows are read one by one, to find the one at fault.
                 with suppress(DataError), section(READING):
                     read = fetch(column, rows.tolist()).__getitem__
             if compact:  # one copy, of which rows are views
@@ -177,7 +177,8 @@ def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str
 
 
 def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool) -> Column:
-    """Whether a field is ragged must not depend on the rows that happen to share a batch."""
+    """A transform's values as a column. Its kind follows from the stored field, or from whether
+    any stored field `varies` in length, so that it is the same in every batch."""
     first = values[0]
     if isinstance(first, str | bytes):
         return as_column(values)

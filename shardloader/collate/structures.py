@@ -19,10 +19,11 @@ Builder = Callable[[Mapping[str, Any], Companions], Any]
 
 
 class Leaves:
-    """`values` has the items' values of each field. Nested fields have dotted names.
+    """A batch's items, taken apart into fields. Nested fields have dotted names.
 
-    `rebuild(arrays, companions)` gives dicts and tuples as the items have them. Fields that are
-    `in_dicts` bring their companions, such as lengths, and those in tuples do not."""
+    `values` has each field's value in every item. `rebuild(arrays, companions)` puts a batch's
+    arrays into dicts and tuples like those of an item. Only the fields that are `in_dicts` are
+    joined by their companions, such as lengths."""
 
     def __init__(self, items: Sequence[Any]) -> None:
         self.values: dict[str, Sequence[Any]] = {}
@@ -88,7 +89,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def column_of(name: str, values: Sequence[Any], is_ragged: Callable[[str], bool]) -> Column:
-    """Rows of unlike length are ragged, and `is_ragged` decides for those of one length."""
+    """A field's values as a column. If they are all equally long, `is_ragged` decides its kind."""
     if all(isinstance(value, list) for value in values):
         column = as_column(values)
     elif isinstance(values[0], str | bytes):

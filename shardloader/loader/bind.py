@@ -196,7 +196,7 @@ def _likely_tokens(
 
 
 class MeasuredBy:
-    """Takes the place of a `by` whose values the corpus holds, so that it need not pickle."""
+    """Replaces a recipe's `by` once the corpus holds its values, since `by` may not pickle."""
 
     def __call__(self, columns: Mapping[str, Any]) -> Any:
         raise ConfigError("this recipe belongs to a loader; make a new one")

@@ -32,5 +32,5 @@ def batch_label(context: Context) -> str:
 
 
 def name_of(step: object) -> str:
-    """As `section` names it."""
+    """The name under which a profile lists a function."""
     return step if isinstance(step, str) else getattr(step, "__name__", type(step).__name__)

@@ -22,7 +22,7 @@ from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.shard import Shard
 from shardloader.wording import counted
 
-# So few headers are read at once, for errors to come early. More are left to the dataset workers.
+# Up to this many headers are read by `load`, so that errors come early. Workers read any more.
 _DESCRIBED_AT_ONCE = 64
 _DESCRIBING_THREADS = 16
 _ROWS_COMPARED = 1024
@@ -32,12 +32,13 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class Corpus:
-    """`schema` is final once the corpus is made: a shard that is described later must fit it."""
+    """All shards of a loader, and the schema of the chosen fields. That is final once the corpus
+    is made, so a shard that is described later must fit it."""
 
     _guessed: frozenset[str] = frozenset()  # fields in which no shard so far has a value
     _partition_types: Mapping[str, FieldType] = {}
     _warned = False
-    #: Of each source, if any takes only some of its rows.
+    #: The rows that each source takes. It is empty if all take each row once.
     choices: Sequence[Choice | None] = ()
     #: A table of lengths for all stored rows, where `by` is no stored ragged field, and its names.
     sizes: Ints
@@ -84,7 +85,8 @@ class Corpus:
         return [shard.info.rows if shard.info else 0 for shard in self.shards]
 
     def infos(self, source: int | None = None) -> list[ShardInfo | None]:
-        """Of all shards. With `source`, those of the other sources are None."""
+        """Each shard's info, by its number. With `source`, the list ends with that source's shards,
+        and those before them are None."""
         own = range(len(self.shards)) if source is None else self.sources[source]
         infos = [self.shards[number].info for number in own]
         return [None] * own.start + infos
@@ -269,7 +271,8 @@ class Corpus:
         return next(filled)
 
     def _type_to_read(self, shard: Shard, name: str, stored: FieldType) -> FieldType:
-        """Most casts are left to the batch workers, but some cannot wait until after reading."""
+        """The type to read a field as. Batch workers do most casts, but objects, dates and fields
+        whose type cannot hold their fill are cast as they are read."""
         dtype = self._casts.get(name)
         if dtype is None:
             return stored
@@ -283,7 +286,7 @@ class Corpus:
         return stored
 
     def _objects(self, shard: Shard, name: str) -> Iterator[Any]:
-        """A field's rows, read in ever larger steps, since the first mostly tells enough."""
+        """A field's rows, read in growing steps, since the first row mostly shows the type."""
         assert shard.info
         options, start = replace(self.options, fields=(name,), fill={}), 0
         while start < shard.info.rows:

@@ -94,7 +94,7 @@ class Files(Source):
 
 
 def _in_folders(listing: Listing) -> Listing:
-    """Without the files at the top, such as a README, which have no label."""
+    """The listing without the files at its top, such as a README, which have no label."""
     tree = listing.tree
     loose = [start for start, folder in zip(tree.bounds, tree.folders, strict=False) if not folder]
     kept = tree.matching([f"*/{EVERY_FILE}"])
@@ -137,7 +137,7 @@ class FilesShard(Shard):
     files: FileColumn
     labels: Ints | None
 
-    in_memory = True  # its listing is, and would otherwise be sent with every task
+    in_memory = True  # or its listing would be sent with every task
     row_noun = "file"
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:

@@ -135,7 +135,7 @@ class InMemory:
         return ShardInfo(rows, nbytes, nbytes, schema, blocks, True, checksum=checksum)
 
     def _checksum(self, rows: int) -> str:
-        """Of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
+        """A hash of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
         digest = hashlib.sha256()
         for name, holder in self.holders.items():
             for row in sampled_rows(rows):
@@ -186,7 +186,7 @@ def instance_of(value: Any, name: str) -> bool:
 
 
 def is_table(data: Any) -> bool:
-    """Series and Arrow arrays offer a stream too, but have no columns."""
+    """Whether it has columns. Series and Arrow arrays have none, though they offer a stream."""
     if instance_of(data, "pandas.DataFrame") or instance_of(data, "datasets.Dataset"):
         return True
     return hasattr(data, "__arrow_c_stream__") and not is_array(data)
@@ -268,7 +268,7 @@ def _listed(values: Any) -> Column:
 
 
 def _through_arrow(name: str, values: Any) -> _Holder | None:
-    """None for values that Arrow has no type for, which stay Python objects."""
+    """The values as an Arrow table, or None if Arrow has no type for them."""
     import pyarrow as pa
 
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):

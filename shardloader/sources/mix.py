@@ -76,7 +76,7 @@ class Mix:
 
 
 def _checked_schedule(label: str, weight: Any) -> Schedule:
-    """From step 0 on, and with only the steps at which the weight changes."""
+    """A weight as (step, weight) pairs: one for step 0, and one for each change."""
     weights = {0: 0.0}
     for step, value in (weight if isinstance(weight, Mapping) and weight else {0: weight}).items():
         if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:

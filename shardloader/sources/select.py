@@ -220,7 +220,7 @@ def _in_ranges(
 
 
 def _mask_reader(where: Any, rows: int, skipped: list[str]) -> Callable[[int, int], Mask]:
-    """A function from a range of rows to their mask, which is never all in memory unless given."""
+    """A function from a range of rows to their mask, so that no mask of all rows is made."""
     if isinstance(where, Subset):
         if where.stored != rows:
             raise ConfigError(
@@ -274,7 +274,7 @@ def _mask_reader(where: Any, rows: int, skipped: list[str]) -> Callable[[int, in
 
 
 def _check_labels(source: Any, values: Any, what: str) -> None:
-    """pandas would match these to a DataFrame's rows by label, where we go by position."""
+    """Refuse values that pandas would match to a DataFrame's rows by label, not by position."""
     if not instance_of(source, "pandas.DataFrame"):
         return
     labels = instance_of(values, "pandas.Index") and values.dtype != bool

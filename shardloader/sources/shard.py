@@ -1,4 +1,4 @@
-"""A shard as `load` sees it: what every kind has, a file, and a set of paired files."""
+"""The interface of a shard, and its two plain kinds: a file, and a set of paired files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
@@ -18,7 +18,8 @@ from shardloader.sources.conversions import partition_column
 
 @dataclass(frozen=True)
 class Shard(ABC):
-    """`info` is None until it is described. Its schema may hold more than the chosen fields."""
+    """Rows that are stored together. `info` has their schema and blocks, and is None until the
+    shard is described. That schema may hold more than the chosen fields."""
 
     path: str
     name: str
@@ -64,7 +65,7 @@ class Shard(ABC):
         return [FileStamp(self.path, self.info.file_bytes, checksum=self.info.checksum or "")]
 
     def light(self) -> Self:
-        """Without its histograms, which a worker does not need."""
+        """A copy without its histograms, which a worker does not need."""
         return replace(self, info=self.info and replace(self.info, lengths={}))
 
 
@@ -161,7 +162,7 @@ class PairedShard(Shard):
 
 
 def _described_member(name: str, member: FileShard, options: ReadOptions) -> FileShard:
-    """Described, with its one field as its whole schema."""
+    """A paired file with its header read, and with its one field as its whole schema."""
     try:
         info = member.info or describe(member.path, replace(options, fields=(name,), optional=()))
     except ConfigError:

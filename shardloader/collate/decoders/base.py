@@ -20,7 +20,7 @@ OR_SKIP = ', or pass on_error="skip"'
 
 @dataclass(frozen=True)
 class Decoder(ABC):
-    """Only the constructors are public."""
+    """A field that is stored as files. Only the constructors of its subclasses are public."""
 
     stored_name: str | None = None
 
@@ -115,7 +115,7 @@ def damaged(what: str, cause: object) -> DataError:
 
 @contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """Turn a library's complaints into ours. On a damaged file they can be of any type."""
+    """Turn a library's exceptions into a DataError. On a damaged file they can be of any type."""
     try:
         yield
     except Exception as error:

@@ -37,7 +37,7 @@ _SCRATCH_BYTES = 30 << 20
 
 
 class Decoded(NamedTuple):
-    """Each has a row for each place in the batch. A place with an error has no value."""
+    """A batch's decoded fields, by place in the batch. A place with an error has no value."""
 
     columns: dict[str, Column]
     cut: Ints  # the items that decoding has cut from the row
@@ -91,7 +91,7 @@ class BatchDecoder:
         try:
             with section(READING):
                 files = copier.items(rows)
-        except DataError:  # alone, each row shows whether it can be read
+        except DataError:  # the rows are read one by one, to find the one at fault
             files = None
         for place, row in enumerate(rows.tolist()):
             mark(number, row)
@@ -125,7 +125,7 @@ def _keep_scratch_memory() -> None:
 
 
 def _room_for(decoder: Decoder, rows: int, pool: Pool | None) -> NDArray[Any]:
-    """The array that dense rows are decoded into. For other rows its own are empty."""
+    """The array that dense rows are decoded into. For other decoders, its rows are empty."""
     row = decoder._type
     shape = row.shape if row.kind == "dense" and not is_on_device(decoder) else (0,)
     dtype = np.dtype(row.dtype)
@@ -136,7 +136,7 @@ def _room_for(decoder: Decoder, rows: int, pool: Pool | None) -> NDArray[Any]:
 
 
 def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) -> tuple[Any, int]:
-    """The same for a field of a dataset's item: its row, and the items that were cut from it."""
+    """Decode a field of a dataset's item. Returns its row, and how many items were cut."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
     if not isinstance(data, bytes | bytearray | memoryview | None):
         raise RefusedError(
