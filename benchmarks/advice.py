@@ -34,7 +34,7 @@ import shardloader as sl
 from benchmarks.settings import rounds, scaled
 from benchmarks.storage import kept
 from shardloader import debug
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 
 BATCH = 32
 LATENCY = scaled(0.15, 0.01)  # of each request to the server

@@ -16,7 +16,7 @@ from benchmarks.figures import with_spread
 from benchmarks.settings import scaled
 from benchmarks.timing import interleaved
 from benchmarks.workloads import NOVELS
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = scaled(20_000, 50)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardloader.collate.decoders.audio import Audio
     from shardloader.collate.decoders.image import Image
     from shardloader.collate.spec import Field
-    from shardloader.columns import ArrayDataset, SimpleDataset
+    from shardloader.columns.datasets import ArrayDataset, SimpleDataset
     from shardloader.errors import (
         CheckpointError,
         ConfigError,
@@ -28,8 +28,12 @@ if TYPE_CHECKING:
     from shardloader.loader.dataset_loader import DatasetLoader
     from shardloader.loader.load import load
     from shardloader.plan.ranks import Ranks
-    from shardloader.plan.recipes import Buckets, Budget, Concat, Packed, Rows
-    from shardloader.plan.steps import Steps
+    from shardloader.plan.recipes.buckets import Buckets
+    from shardloader.plan.recipes.budget import Budget
+    from shardloader.plan.recipes.concat import Concat
+    from shardloader.plan.recipes.packed import Packed
+    from shardloader.plan.recipes.rows import Rows
+    from shardloader.plan.steps.settings import Steps
     from shardloader.prep.api import prepare
     from shardloader.samplers import (
         BoundedBudgetSampler,
@@ -54,7 +58,7 @@ if TYPE_CHECKING:
     from shardloader.sources.select import Select, Weighted, split
     from shardloader.sources.tokens import Tokens
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "ArrayDataset",
     "Audio",
@@ -114,15 +118,19 @@ _HOMES = {
     "collate.decoders.audio": "Audio",
     "collate.decoders.image": "Image",
     "collate.spec": "Field",
-    "columns": "ArrayDataset SimpleDataset",
+    "columns.datasets": "ArrayDataset SimpleDataset",
     "errors": "CheckpointError ConfigError DataError ShardloaderError WorkerError",
     "formats.numpy_dataset": "NumpyDataset",
     "formats.write.writer": "ShardWriter",
     "loader.dataset_loader": "DatasetLoader",
     "loader.load": "load",
     "plan.ranks": "Ranks",
-    "plan.recipes": "Buckets Budget Concat Packed Rows",
-    "plan.steps": "Steps",
+    "plan.recipes.buckets": "Buckets",
+    "plan.recipes.budget": "Budget",
+    "plan.recipes.concat": "Concat",
+    "plan.recipes.packed": "Packed",
+    "plan.recipes.rows": "Rows",
+    "plan.steps.settings": "Steps",
     "prep.api": "prepare",
     "sources.select": "Select Weighted split",
     "sources.items": "Items",

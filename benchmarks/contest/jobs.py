@@ -14,7 +14,7 @@ from benchmarks.entrants.job import TRANSFORM_SECONDS, Job
 from benchmarks.entrants.table import Table
 from benchmarks.probes import read_afresh
 from benchmarks.storage import kept
-from shardloader.columns import DenseColumn, RaggedColumn
+from shardloader.columns.column import DenseColumn, RaggedColumn
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.manifests import index
 from shardloader.samplers.buckets import optimal_keys

@@ -10,7 +10,10 @@ import numpy as np
 from benchmarks.conditions import cores
 from benchmarks.entrants.job import Job
 from benchmarks.entrants.table import Table
-from shardloader.columns import DenseColumn, Gather, Pool, RaggedColumn, Selection, Take
+from shardloader.columns.allocator import Pool
+from shardloader.columns.column import DenseColumn, RaggedColumn
+from shardloader.columns.gather import Gather, Take
+from shardloader.columns.layout import Selection
 
 # One call's output stays in the core's cache, unless a single batch is larger.
 _CALL_BYTES = 512 << 10

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
-from shardloader.columns import cast, pad_value
+from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.dtypes import as_array, kind_of
 from shardloader.errors import ConfigError, DataError
 

@@ -13,7 +13,9 @@ from shardloader.arguments import Ints
 from shardloader.batchify.arrays import Pad, Stack
 from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
-from shardloader.columns import Column, Dataset, Gather, Take
+from shardloader.columns.column import Column
+from shardloader.columns.datasets import Dataset
+from shardloader.columns.gather import Gather, Take
 
 
 def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:

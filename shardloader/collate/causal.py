@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Arrangement, FieldType, Kind, Take
-from shardloader.columns.casting import as_flags
-from shardloader.columns.layout import IGNORED
+from shardloader.columns.casts import as_flags
+from shardloader.columns.column import FieldType
+from shardloader.columns.gather import Take
+from shardloader.columns.layout import IGNORED, Arrangement, Kind
 from shardloader.errors import ConfigError, DataError
-from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.plan.recipes.sampler import LOSS_MASK
 
 Batch = dict[str, Any]
 Flags = NDArray[np.bool_]

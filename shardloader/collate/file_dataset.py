@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.file_window import Context, FileWindow, Loaded
-from shardloader.columns import ArrayDataset, Dataset, Ints, chain, offsets_of
+from shardloader.columns.column import Ints, chain, offsets_of
+from shardloader.columns.datasets import ArrayDataset, Dataset
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Keep, SharedValue, call_seeded, generators_kept, section
+from shardloader.execution.context import section
+from shardloader.execution.future import Keep, SharedValue
+from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.formats.numpy_dataset import NumpyDataset
-from shardloader.memory import FileWatch, file_origin, guard, read_ahead, recording_files, stamps
-from shardloader.memory.mapping import watched_mappings
+from shardloader.memory import guard, stamps
+from shardloader.memory.mapping import file_origin, read_ahead, recording_files, watched_mappings
+from shardloader.memory.stamps import FileWatch
 from shardloader.ordering import derive_seed
-from shardloader.plan.recipes import Batches
-from shardloader.plan.recipes.sampling import PlannedBatches
+from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.sampler import PlannedBatches
 from shardloader.samplers import BatchSampler
 from shardloader.sources.problems import Problem, skippable, summary_of
 

@@ -11,16 +11,19 @@ import numpy as np
 
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
-from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.runs import Run, RunRequest, Window, skipped, some_rows
-from shardloader.columns import Allocator, ArrayDataset, Gather, Ints, Selection
-from shardloader.columns.layout import ROWS, TALLY_COLUMNS
+from shardloader.columns.allocator import Allocator
+from shardloader.columns.column import Ints
+from shardloader.columns.datasets import ArrayDataset
+from shardloader.columns.gather import Gather
+from shardloader.columns.layout import ROWS, TALLY_COLUMNS, Selection
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import SharedValue, current_task, section
-from shardloader.memory import FileStamp, FileWatch
-from shardloader.memory.mapping import watched_mappings
-from shardloader.plan.recipes import Batches
+from shardloader.execution.context import current_task, section
+from shardloader.execution.future import SharedValue
+from shardloader.memory.mapping import FileStamp, watched_mappings
+from shardloader.memory.stamps import FileWatch, with_unchanged_files
+from shardloader.plan.recipes.batches import Batches
 from shardloader.sources.problems import Problem
 
 

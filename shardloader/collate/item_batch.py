@@ -13,14 +13,15 @@ from shardloader.collate.decoders.batch import decode_item
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
 from shardloader.collate.spec import INDEX, SOURCE, Field, implies_mask, stored_names
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
-from shardloader.columns import FieldType, Ints, cast
+from shardloader.columns.casts import cast
+from shardloader.columns.column import FieldType, Ints
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import call_seeded, section
-from shardloader.execution.seeding import generators_put_back
+from shardloader.execution.context import section
+from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Batches
-from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.items import Datasets, Probe
 
 _ANY_RAGGED = FieldType("ragged", np.dtype(np.int64))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.collate.spec import BatchSpec, Field, casts, column_key, column_type, stored_names
-from shardloader.columns import (
+from shardloader.columns.casts import cast_column
+from shardloader.columns.column import (
     Column,
     DenseColumn,
     FieldType,
@@ -20,15 +20,15 @@ from shardloader.columns import (
     ObjectColumn,
     RaggedColumn,
     TextColumn,
-    cast_column,
     chain,
 )
 from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
-from shardloader.execution import Keep, SharedValue
+from shardloader.execution.future import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
-from shardloader.memory import FileStamp, FileWatch, file_origin, guard, read_ahead
-from shardloader.memory.mapping import extent
+from shardloader.memory import guard
+from shardloader.memory.mapping import FileStamp, extent, file_origin, read_ahead
+from shardloader.memory.stamps import FileWatch, with_unchanged_files
 from shardloader.plan.choices import Subset
 from shardloader.sources.items import Datasets
 from shardloader.sources.shard import Shard

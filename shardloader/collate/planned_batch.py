@@ -12,11 +12,15 @@ from shardloader.collate.decoders.on_device import defer
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.spec import BatchSpec, Field
-from shardloader.columns import UNPOOLED, Column, FieldType, Ints, Pool, pad_value
+from shardloader.columns.allocator import UNPOOLED, Pool
+from shardloader.columns.casts import pad_value
+from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Batches, Budget, Lines
+from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.budget import Budget
+from shardloader.plan.recipes.lines import Lines
 from shardloader.sources.problems import Problem
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.errors import DataError
-from shardloader.execution import mark, section
+from shardloader.execution.context import mark, section
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.

@@ -7,19 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Allocator, Ints
-from shardloader.columns.allocator import Packer, Widening
+from shardloader.columns.allocator import Allocator, Packer, Widening
+from shardloader.columns.column import Ints
 from shardloader.columns.layout import TALLY_COLUMNS
 from shardloader.errors import WorkerError
-from shardloader.execution import (
-    Failure,
-    SharedValue,
-    call_seeded,
-    current_task,
-    freeze,
-    generators_kept,
-    mark,
-)
+from shardloader.execution.context import current_task, freeze, mark
+from shardloader.execution.failures import Failure
+from shardloader.execution.future import SharedValue
+from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem

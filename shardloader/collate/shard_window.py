@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.decoders.batch import BatchDecoder
-from shardloader.collate.file_checks import with_unchanged_files
 from shardloader.collate.item_batch import ItemBatch
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.planned_batch import PlannedBatch, WindowRows
@@ -17,14 +16,19 @@ from shardloader.collate.rows import BatchResult
 from shardloader.collate.runs import Run, RunRequest, Window, some_rows
 from shardloader.collate.spec import casts, column_key
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
-from shardloader.columns import Allocator, Column, Gather, Ints, Selection, chain, offsets_of
-from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
+from shardloader.columns.allocator import Allocator
+from shardloader.columns.column import Column, Ints, chain, offsets_of
+from shardloader.columns.gather import Gather
+from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS, Selection
 from shardloader.errors import DataError
-from shardloader.execution import Keep, current_task
-from shardloader.memory import FileStamp, FileWatch, guard, stamps
-from shardloader.plan.recipes import Batches
+from shardloader.execution.context import current_task
+from shardloader.execution.future import Keep
+from shardloader.memory import guard, stamps
+from shardloader.memory.mapping import FileStamp
+from shardloader.memory.stamps import FileWatch, with_unchanged_files
+from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.requests import Cutting
-from shardloader.plan.steps import cutting as measuring
+from shardloader.plan.steps.costs import costs_of, cut_lane, rows_by_source
 from shardloader.sources.problems import Problem
 
 
@@ -47,8 +51,8 @@ def plan_window(
     if cutting.sources:
         sources = np.array([span.source for span in spans], np.min_scalar_type(cutting.sources))
         sources = np.repeat(sources, [span.taken for span in spans])
-        by_source = measuring.by_source(recipe, batches, lengths, sources, cutting.sources)
-    costs = measuring.costs_of(recipe, batches, lengths) if cutting.costs else None
+        by_source = rows_by_source(recipe, batches, lengths, sources, cutting.sources)
+    costs = costs_of(recipe, batches, lengths) if cutting.costs else None
     if not (cutting.joined or current_task().remote):  # batch workers will use this very object
         window.prepared(context)
     return Keep(window, (len(batches), tuple(problems), by_source, costs))
@@ -66,7 +70,7 @@ def cut_window(
     if name is not None and not ragged:
         lengths = np.broadcast_to(context.schema[name].shape[0], (len(lengths), 1))
     if cutting.in_lane:
-        return lengths, measuring.cut(cutting.recipe, lengths, cutting.order, cutting.members)
+        return lengths, cut_lane(cutting.recipe, lengths, cutting.order, cutting.members)
     return lengths, cutting.recipe._cut(lengths, cutting.order)
 
 

@@ -13,28 +13,19 @@ from numpy.typing import NDArray
 from shardloader.collate.causal import CausalLM, complete
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.rows import Outgrown
-from shardloader.columns import (
-    LARGE_BYTES,
-    Arrangement,
-    Classes,
-    Column,
-    DenseColumn,
-    FieldType,
-    Gather,
-    Ints,
-    Kind,
-    Selection,
-    Take,
-    cast,
-    offsets_of,
-    pad_value,
-)
+from shardloader.columns.allocator import LARGE_BYTES
+from shardloader.columns.casts import cast, pad_value
+from shardloader.columns.classes import Classes
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
 from shardloader.columns.dtypes import kind_of
-from shardloader.columns.layout import CASTABLE
+from shardloader.columns.gather import Gather, Take
+from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError
-from shardloader.plan.recipes import Batches, Concat, Lines, Recipe
-from shardloader.plan.recipes.base import one_of
-from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.plan.recipes.base import Recipe, one_of
+from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.concat import Concat
+from shardloader.plan.recipes.lines import Lines
+from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.kinds import checked_dtype
 
 INDEX, SOURCE = "_index", "_source"

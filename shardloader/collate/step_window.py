@@ -7,12 +7,13 @@ import numpy as np
 
 from shardloader.collate.parts import Context, Span
 from shardloader.collate.shard_window import ShardWindow, cut_window
-from shardloader.columns import Ints, offsets_of
-from shardloader.execution import Keep, SharedValue, current_task
+from shardloader.columns.column import Ints, offsets_of
+from shardloader.execution.context import current_task
+from shardloader.execution.future import Keep, SharedValue
 from shardloader.ordering import derive_seed
-from shardloader.plan.recipes import Batches
+from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.requests import Cutting
-from shardloader.plan.steps.cutting import undelivered
+from shardloader.plan.steps.costs import undelivered
 from shardloader.plan.steps.supply import Returned
 
 

@@ -11,26 +11,17 @@ import numpy as np
 from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
 from shardloader.collate.spec import BatchSpec
-from shardloader.columns import (
-    UNPOOLED,
-    Classes,
-    Column,
-    Compact,
-    DenseColumn,
-    FieldType,
-    Gather,
-    Ints,
-    ObjectColumn,
-    Pool,
-    as_column,
-    cast,
-)
+from shardloader.columns.allocator import UNPOOLED, Pool
+from shardloader.columns.casts import cast
+from shardloader.columns.classes import Classes
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, ObjectColumn, as_column
 from shardloader.columns.dtypes import as_array
 from shardloader.columns.fetched import READING, fetch, is_fetched
+from shardloader.columns.gather import Compact, Gather
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import section
+from shardloader.execution.context import section
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes import Batches
+from shardloader.plan.recipes.batches import Batches
 
 Row = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
+from shardloader.columns.column import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import DataError
 from shardloader.formats.info import some_of

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns.build import as_column
-from shardloader.columns.column import Column, ObjectColumn
+from shardloader.columns.column import Column, ObjectColumn, as_column
 from shardloader.errors import DataError
 
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns import twin
 from shardloader.columns.allocator import UNPOOLED, Allocator, Completion, Pool, RunWriter, Widening
-from shardloader.columns.build import chain
-from shardloader.columns.casting import pad_value
+from shardloader.columns.casts import pad_value
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import (
     Column,
@@ -22,6 +21,7 @@ from shardloader.columns.column import (
     Ints,
     RaggedColumn,
     TextColumn,
+    chain,
     offsets_of,
 )
 from shardloader.columns.fetched import fetch, is_fetched

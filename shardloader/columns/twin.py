@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casting import as_flags, cast
+from shardloader.columns.casts import as_flags, cast
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.layout import (
     BEGINS,

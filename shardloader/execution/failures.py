@@ -7,8 +7,8 @@ from typing import Any
 from shardloader import pickles
 from shardloader.errors import ShardloaderError, WorkerError, ran_out
 from shardloader.execution.context import current_task
-from shardloader.execution.folding import fold
 from shardloader.execution.pickling import dump, thaw
+from shardloader.execution.tracebacks import fold
 
 
 class Failure:

@@ -15,9 +15,8 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import LARGE_BYTES
-from shardloader.memory import FileStamp, file_origin, map_file
-from shardloader.memory.mapping import extent, spanned_bytes
+from shardloader.columns.allocator import LARGE_BYTES
+from shardloader.memory.mapping import FileStamp, extent, file_origin, map_file, spanned_bytes
 
 Bytes = NDArray[np.uint8]
 # A mapping of its own is not worth it for less.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import Column, FieldType, Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import Column, FieldType, Ints, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardInfo, check_rows, even_blocks, histogram_of
 from shardloader.formats.numpy.stored_array import spare_bytes_warning

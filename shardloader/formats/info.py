@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
-from shardloader.memory import default_budget
+from shardloader.memory.host import default_budget
 
 # Blocks decide the order of an epoch, so changing these two changes every user's stream.
 BLOCK_ROWS = 65_536

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import FieldType, offsets_of
+from shardloader.columns.column import FieldType, offsets_of
 from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
 from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo

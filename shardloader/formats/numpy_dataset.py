@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import ArrayDataset, DenseColumn
+from shardloader.columns.column import DenseColumn
+from shardloader.columns.datasets import ArrayDataset
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, some_of, warn
 from shardloader.formats.numpy.reader import NumpyReader

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Column
+from shardloader.columns.column import Column
 from shardloader.formats.info import ShardInfo
 
 

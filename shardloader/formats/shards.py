@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from shardloader.columns import Column
+from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats import megatron
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC

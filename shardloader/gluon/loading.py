@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from shardloader import legacy, pickles
 from shardloader.collate.file_window import Context
-from shardloader.columns import ArrayDataset, SimpleDataset
+from shardloader.columns.datasets import ArrayDataset, SimpleDataset
 from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.gluon.mode import NumpyMode
 from shardloader.gluon.twins import numpy_twin

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from shardloader.columns.layout import ROWS
 from shardloader.errors import ConfigError
 from shardloader.loader.dataset_loader import DatasetLoader
-from shardloader.outputs import Converter
+from shardloader.outputs.converter import Converter
 from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, Tail, find_place
-from shardloader.plan.recipes import Concat
+from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.steps.checkpoint import at_step, step_of
 
 

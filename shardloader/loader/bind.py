@@ -23,9 +23,9 @@ from shardloader.collate.spec import (
 )
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
-from shardloader.outputs import Converter
-from shardloader.plan.recipes import Recipe
-from shardloader.plan.recipes.sampling import LOSS_MASK, choose_by
+from shardloader.outputs.converter import Converter
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.sampler import LOSS_MASK, choose_by
 from shardloader.sources.column_functions import values_of
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.items import Datasets

@@ -9,9 +9,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardloader.collate.parts import Bundle, read_parts
 from shardloader.errors import DataError
-from shardloader.execution import Future, Gauge, SharedValue
+from shardloader.execution.future import Future, SharedValue
+from shardloader.execution.gauge import Gauge
 from shardloader.loader.workers import DATASET, HERE, Workers
-from shardloader.memory import FileStamp, guard, stamps
+from shardloader.memory import guard, stamps
+from shardloader.memory.mapping import FileStamp
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.lengths import label
 from shardloader.sources.problems import skippable

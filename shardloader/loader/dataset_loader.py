@@ -1,6 +1,7 @@
 """DatasetLoader: the handle that a training loop iterates."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from shardloader.arguments import whole_number
 from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.file_window import Context
-from shardloader.columns.kernel import warn_if_slow
+from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.bare_in_lightning import warn_of_lightning
@@ -21,12 +22,12 @@ from shardloader.loader.pickling import SavedJob
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import LoaderStats
-from shardloader.outputs import Converter
+from shardloader.outputs.converter import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
-from shardloader.plan.recipes import Recipe
-from shardloader.plan.steps import Steps
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.steps.checkpoint import at_step, step_of
+from shardloader.plan.steps.settings import Steps
 from shardloader.samplers import RandomSampler, SequentialSampler
 
 if TYPE_CHECKING:
@@ -145,8 +146,15 @@ class DatasetLoader:
         self._start(FileSpec(options, context, files, sampler, circle_length, most_cached))
 
     def _start(self, spec: LoaderSpec, position: Position | None = None) -> None:
-        warn_if_slow()
-        check_joining(spec)
+        if not NATIVE:
+            warnings.warn(
+                "shardloader's C kernel is not built, so batches are made by slower NumPy code; "
+                "install a C compiler and reinstall shardloader",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        if spec.options.converter.output == "jax":
+            check_joining(spec)
         self._cursor = LoaderCursor(spec, position or Position())
         self._spec, self._stream = spec, self._cursor.stream
         self._restored = position

@@ -16,7 +16,9 @@ import numpy as np
 from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_window
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Future, SharedValue, call_seeded, generators_kept, ordered_map
+from shardloader.execution.dispatch import ordered_map
+from shardloader.execution.future import Future, SharedValue
+from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.formats.manifest import read_manifest
 from shardloader.loader.cache import Cache
 from shardloader.loader.options import Options
@@ -24,7 +26,7 @@ from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import Workers
 from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
-from shardloader.plan.recipes import Recipe
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
 from shardloader.sources.problems import Problem, skippable

@@ -7,7 +7,9 @@ from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.to_jax import row_parts
 from shardloader.plan.ranks import Ranks, find_place
-from shardloader.plan.recipes import Buckets, Lines, Recipe
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.buckets import Buckets
+from shardloader.plan.recipes.lines import Lines
 
 
 def check_joining(job: LoaderSpec) -> None:

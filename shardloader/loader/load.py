@@ -10,17 +10,18 @@ from shardloader.collate.spec import (
 )
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
-from shardloader.execution import can_start_workers
+from shardloader.execution.processes.executor import can_start_workers
 from shardloader.formats.info import ReadOptions
 from shardloader.loader.bind import bind
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.options import OnError, Options
 from shardloader.loader.shard_reader import ShardSpec
-from shardloader.memory import available_cores
-from shardloader.outputs import Converter
+from shardloader.memory.host import available_cores
+from shardloader.outputs.converter import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
-from shardloader.plan.recipes import Recipe, Rows
-from shardloader.plan.steps import Steps
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.rows import Rows
+from shardloader.plan.steps.settings import Steps
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.kinds import SourceLike
 

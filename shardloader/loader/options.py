@@ -7,10 +7,10 @@ from typing import Literal
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import resolve_seed
-from shardloader.outputs import Converter
+from shardloader.outputs.converter import Converter
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.base import one_of
-from shardloader.plan.steps import Steps
+from shardloader.plan.steps.settings import Steps
 
 OnError = Literal["raise", "skip"]
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from shardloader import pipes
-from shardloader.execution import BufferStats
+from shardloader.execution.gauge import BufferStats
 from shardloader.loader.cursor import LoaderCursor
 from shardloader.loader.pickling import SavedJob
 from shardloader.loader.spec import LoaderSpec

@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Run, RunRequest, Window, make_packed_run, make_run, skipped
-from shardloader.columns import Allocator
+from shardloader.columns.allocator import Allocator
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
-from shardloader.execution import Failure, Future, OrderedDispatcher, RunSizer, SharedValue
+from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import closed_error
+from shardloader.execution.failures import Failure
+from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.spec import Opened, WindowReader
 from shardloader.loader.workers import BATCH, SEND, Workers
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
-from shardloader.outputs.framework import Output
+from shardloader.outputs.output import Output
 from shardloader.plan.schedule import Assignment
 from shardloader.sources.problems import Problem, skippable
 

@@ -11,9 +11,9 @@ import numpy as np
 from shardloader.collate.parts import Context, Span
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.execution import Future
+from shardloader.execution.future import Future
 from shardloader.loader.cache import BlockCache, FileVersions
 from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
@@ -22,8 +22,8 @@ from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed
 from shardloader.plan.position import Fingerprint, Position, SourceIdentity
 from shardloader.plan.ranks import Place
-from shardloader.plan.recipes import Order
-from shardloader.plan.recipes.sampling import LOSS_MASK
+from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.endless import Mixture
@@ -127,13 +127,15 @@ class ShardSpec(LoaderSpec):
                 "with fields=[...], or use sl.Buckets(size, by=...)"
             )
         weights = [weight for _, weight in mix.sources] if mix else [1.0]
+        lengths_vary = types[tokens].kind == "ragged" if tokens else by_length
         return Shares(
             names=(mix and mix.names) or tuple(map(str, range(len(weights)))),
             named=bool(mix and mix.names),
             schedules=(mix and mix.schedules) or tuple(((0, weight),) for weight in weights),
             unit=mix.unit if mix else "rows",
             tokens=tokens,
-            lengths_vary=types[tokens].kind == "ragged" if tokens else by_length,
+            lengths_vary=lengths_vary,
+            in_tokens=lengths_vary and mix is not None and mix.unit == "tokens",
         )
 
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Window
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.errors import DataError
-from shardloader.execution import Future, SharedValue
+from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
 from shardloader.plan.position import Fingerprint

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
-from shardloader.execution import BufferStats, Future, Gauge
+from shardloader.execution.future import Future
+from shardloader.execution.gauge import BufferStats, Gauge
 from shardloader.loader.options import Options
 from shardloader.sources.problems import Problem
 

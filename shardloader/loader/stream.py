@@ -9,17 +9,16 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from shardloader.collate.runs import Run
-from shardloader.columns import Allocator
+from shardloader.columns.allocator import Allocator
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.execution.failures import explain_shortage
-from shardloader.execution.folding import fold
+from shardloader.execution.tracebacks import fold
 from shardloader.loader.prefetch import Prefetcher
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import Counters, Handed, LoaderStats
 from shardloader.loader.workers import Workers
-from shardloader.outputs import Converter
-from shardloader.outputs.framework import Output
-from shardloader.outputs.run import taker
+from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Output, taker
 from shardloader.plan.position import UNKNOWN, Position
 from shardloader.plan.ranks import Place
 from shardloader.plan.schedule import Ending, Schedule

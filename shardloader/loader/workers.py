@@ -5,19 +5,15 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from shardloader.columns import Pool
+from shardloader.columns.allocator import Pool
 from shardloader.errors import DataError
-from shardloader.execution import (
-    Executor,
-    Future,
-    InlineExecutor,
-    ProcessExecutor,
-    ThreadExecutor,
-    ordered_map,
-)
+from shardloader.execution.dispatch import ordered_map
+from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor
+from shardloader.execution.future import Future
+from shardloader.execution.processes.executor import ProcessExecutor
 from shardloader.loader.options import Options
 from shardloader.loader.stats import Counters
-from shardloader.memory import default_budget
+from shardloader.memory.host import default_budget
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.plan.ranks import Place
 from shardloader.sources.problems import Problem

@@ -9,14 +9,18 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
-from typing import NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
 
 from shardloader.errors import DataError, ran_out
-from shardloader.memory.mapping import FileStamp, remap, version_of
+from shardloader.memory import guard
+from shardloader.memory.mapping import FileStamp, Mapping, damaged_file, remap, version_of
 
 # Files without a manifest's checksum are summed whole if together they are this small. Reading
 # more would delay the first batch, so larger ones are sampled.
@@ -123,3 +127,82 @@ def _after_fork() -> None:
 
 with suppress(AttributeError):  # Windows has no fork
     os.register_at_fork(after_in_child=_after_fork)
+
+
+# With more files than this, checks are spaced to take a tenth of the time at most.
+_FEW_FILES = 128
+_SECONDS_A_FILE = 2e-5
+
+
+class FileWatch:
+    """`arrays` are the views or mappings of the files, which the guard may have marked."""
+
+    def __init__(
+        self, files: Iterable[FileStamp], arrays: Sequence[NDArray[Any] | Mapping] = ()
+    ) -> None:
+        self._files, self._arrays = sorted(set(files)), arrays
+        self.paths = tuple(os.fsencode(file.path) for file in self._files)
+        self._versions = [file.version for file in self._files]
+        self._due, self._faults = 0.0, 0
+
+    def due(self) -> bool:
+        """Whether to look at the files now."""
+        if len(self._files) > _FEW_FILES:
+            if (now := perf_counter()) < self._due:
+                return False
+            self._due = now + _SECONDS_A_FILE * len(self._files)
+        return True
+
+    def changed(self, look: bool = True, versions: list[int] | None = None) -> dict[str, DataError]:
+        """The error of each file that has changed. The caller may have just seen `versions`."""
+        errors: dict[str, DataError] = {}
+        if (faults := guard.faults()) != self._faults:
+            for file in filter(None, map(damaged_file, self._arrays)):
+                errors[file.path] = file.error("was cut short")
+        if errors or (look and versions != self._versions):
+            for number, file in enumerate(self._files):
+                try:
+                    self._versions[number] = verify(file)
+                except DataError as error:
+                    errors[file.path] = error
+        if errors:
+            self._due = 0.0
+        else:
+            self._faults = faults
+        return errors
+
+
+T = TypeVar("T")
+
+
+def with_unchanged_files(
+    make: Callable[[dict[str, DataError], bool], tuple[T, list[int] | None]],
+    watch: FileWatch,
+    changed: dict[str, DataError],
+    *,
+    skip: bool,
+    check_first: bool,
+) -> T:
+    """The result of a call of `make` during which no file changed.
+
+    Only a check after the rows are read shows that they were whole. `check_first` adds one before,
+    for when the guard does not watch the files, or a user's function would see damaged rows.
+
+    A change is raised, or with `skip` recorded in `changed` by path. `make` gets those errors, and
+    whether the files are due for a check. It may return their versions, if it has read them."""
+    guard.arm()
+    look = watch.due()
+
+    def record(errors: dict[str, DataError]) -> None:
+        if errors and not skip:
+            raise next(iter(errors.values()))
+        changed.update(errors)
+
+    if check_first:
+        record(watch.changed(look))
+    while True:
+        known, before = dict(changed), replaced
+        result, versions = make(known, look)
+        record(watch.changed(look, versions))
+        if len(changed) == len(known) and before == replaced:
+            return result

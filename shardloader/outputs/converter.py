@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
-from shardloader.columns import UNPOOLED, Pool
+from shardloader.columns.allocator import UNPOOLED, Pool
 from shardloader.errors import ConfigError
-from shardloader.outputs.framework import Output
+from shardloader.outputs.output import Output
 from shardloader.outputs.to_jax import ToJax
 from shardloader.outputs.to_mxnet import ToMXNet
 from shardloader.outputs.to_torch_device import torch_output

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 
 Shape = tuple[int, ...]
 #: Gives a new tensor on the host, and an array of the same memory through which to fill it.

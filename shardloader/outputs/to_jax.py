@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.framework import Framework, is_numeric, require
-from shardloader.outputs.run import OutputRun, Sent, each
+from shardloader.outputs.output import OutputRun, Sent, each
 from shardloader.outputs.trees import array_bytes, map_leaves
 
 # JAX holds the GIL for most of a smaller batch's transfer, so a thread would only get in the way.

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Kind
 from shardloader.columns.allocator import RunWriter
 from shardloader.columns.kernel import NATIVE, kernel
-from shardloader.outputs.framework import Framework, removable, require
-from shardloader.outputs.run import OutputRun, Sent, each
+from shardloader.columns.layout import Kind
+from shardloader.outputs.framework import Framework, require
+from shardloader.outputs.output import OutputRun, Sent, each, removable
 from shardloader.outputs.trees import map_leaves
 
 _SAME = "bool int8 uint8 int16 int32 int64 float16 float32 float64 complex64 complex128"

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, Kind, Pool
-from shardloader.columns.allocator import RunWriter
+from shardloader.columns.allocator import Pool, RunWriter
+from shardloader.columns.column import Ints
 from shardloader.columns.kernel import kernel
-from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMNS
+from shardloader.columns.layout import BUFFER, NBYTES, RANK, SHAPE, TABLE_COLUMNS, Kind
 from shardloader.errors import ConfigError
 from shardloader.outputs.accelerator import Accelerator, current_device, in_use
 from shardloader.outputs.deferred import Deferred
-from shardloader.outputs.framework import is_numeric, removable, require
-from shardloader.outputs.run import OutputRun, Sent, each
+from shardloader.outputs.framework import is_numeric, require
+from shardloader.outputs.output import OutputRun, Sent, each, removable
 from shardloader.outputs.staging import SHARED_BYTES, UNSHARED, Shape, Staging
 from shardloader.outputs.to_torch import READY, ToTorch
 from shardloader.outputs.trees import Verbatim, map_leaves

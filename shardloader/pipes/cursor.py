@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardloader import legacy, pickles
 from shardloader.errors import CheckpointError
-from shardloader.execution import BufferStats, Gauge
+from shardloader.execution.gauge import BufferStats, Gauge
 from shardloader.legacy.pipes import upgraded_state
 from shardloader.memory.launch import process_group
 from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable

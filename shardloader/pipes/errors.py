@@ -5,9 +5,8 @@ from typing import Any
 
 from shardloader import pickles
 from shardloader.errors import ShardloaderError
-from shardloader.execution import Failure
-from shardloader.execution.failures import _arrive
-from shardloader.execution.folding import fold
+from shardloader.execution.failures import Failure, _arrive
+from shardloader.execution.tracebacks import fold
 
 _OPENING = "Raised in stage "
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.execution.folding import fold
+from shardloader.execution.tracebacks import fold
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec
 from shardloader.pipes.graphs.graph import traverse

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
-from shardloader.execution.folding import PACKAGE
+from shardloader.execution.tracebacks import PACKAGE
 from shardloader.pipes.cloudpickled import Cloudpickled
 from shardloader.pipes.errors import note_stage
 from shardloader.pipes.scope import current_scope

@@ -9,22 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.execution import (
-    Executor,
-    Future,
-    InlineExecutor,
-    OrderedDispatcher,
-    ProcessExecutor,
-    RunSizer,
-    ThreadExecutor,
-    call_seeded,
-    can_start_workers,
-    freeze,
-    generators_kept,
-)
-from shardloader.execution.executor import closed_error
-from shardloader.execution.folding import fold
-from shardloader.memory import available_cores
+from shardloader.execution.context import freeze
+from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
+from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor, closed_error
+from shardloader.execution.future import Future
+from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.execution.processes.executor import ProcessExecutor, can_start_workers
+from shardloader.execution.tracebacks import fold
+from shardloader.memory.host import available_cores
 from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import BufferFullError, Raised, stray_stop

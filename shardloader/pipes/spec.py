@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import generators_kept
+from shardloader.execution.generators import generators_kept
 from shardloader.pipes.nested import is_nested, like, map_leaves, parts
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.scope import Scope

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader import pickles
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.windows import Pieces

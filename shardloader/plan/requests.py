@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardloader.columns import Ints
-from shardloader.plan.recipes import Order, Recipe
+from shardloader.columns.column import Ints
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.batches import Order
 from shardloader.plan.windows import Layout
 
 
@@ -20,11 +21,8 @@ class Shares(NamedTuple):
     #: The stored field whose items count as tokens, if the recipe goes by no length.
     tokens: str | None
     lengths_vary: bool
-
-    @property
-    def in_tokens(self) -> bool:
-        """Rows of one length have the same shares in either unit."""
-        return self.unit == "tokens" and self.lengths_vary
+    #: Whether the shares are of tokens. Rows of one length have the same in either unit.
+    in_tokens: bool
 
 
 class Members(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Interval, Place, Split

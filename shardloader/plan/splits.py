@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.ordering import derive_seed, permutation, random_bits
 
 _DEALT_TOGETHER = 1 << 16

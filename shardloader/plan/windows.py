@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed, permutation, stable_order
 

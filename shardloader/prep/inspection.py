@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import FieldType, Ints, offsets_of
+from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.folders import is_tar_name, partitions_of
 from shardloader.ordering import histogram
-from shardloader.plan.recipes import Buckets, Budget, Packed, Rows, padding_share
+from shardloader.plan.recipes.base import padding_share
+from shardloader.plan.recipes.buckets import Buckets
+from shardloader.plan.recipes.budget import Budget
+from shardloader.plan.recipes.packed import Packed
+from shardloader.plan.recipes.rows import Rows
 from shardloader.prep.load_call import (
     batches_code,
     decoding_hint,

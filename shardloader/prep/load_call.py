@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.formats.documents import TokenFormat
 from shardloader.prep.media_types import medium
 

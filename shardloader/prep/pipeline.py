@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import pyarrow as pa
 
-from shardloader.columns import FieldType, Ints
+from shardloader.columns.column import FieldType, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.manifest import read_manifest
 from shardloader.prep import saved

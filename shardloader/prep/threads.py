@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 
 T = TypeVar("T")
 

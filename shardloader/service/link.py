@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
-from shardloader.execution import ProcessExecutor
+from shardloader.execution.processes.executor import ProcessExecutor
 from shardloader.service.driver.entry import Connection, perform
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening

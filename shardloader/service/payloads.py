@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader import pickles
-from shardloader.columns import LARGE_BYTES
+from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import Bytes, dump, thaw
 

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from shardloader.errors import DataError
-from shardloader.execution import Gauge
+from shardloader.execution.gauge import Gauge
 from shardloader.pipes.errors import deliver
 from shardloader.service.link import Link, ask, link_to
 from shardloader.service.messages import Piece, Progress, Reply, Request, Run

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Column, Ints, TextColumn, offsets_of
+from shardloader.columns.column import Column, Ints, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions, ShardInfo

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import FieldType, Ints, offsets_of
+from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, some_of, warn
 from shardloader.memory import guard

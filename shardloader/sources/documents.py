@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Column, FieldType, cast_column
+from shardloader.columns.casts import cast_column
+from shardloader.columns.column import Column, FieldType
 from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.storage.content import errors_with_path

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardloader.columns import Column, DenseColumn, FieldType, Ints
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
 from shardloader.errors import ConfigError
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files

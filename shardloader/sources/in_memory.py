@@ -12,7 +12,14 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader import pickles
-from shardloader.columns import Column, DenseColumn, FieldType, ObjectColumn, as_column, chain
+from shardloader.columns.column import (
+    Column,
+    DenseColumn,
+    FieldType,
+    ObjectColumn,
+    as_column,
+    chain,
+)
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader import pickles
-from shardloader.columns import Column, Ints
+from shardloader.columns.column import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks

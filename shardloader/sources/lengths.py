@@ -10,16 +10,17 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import Future
+from shardloader.execution.future import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.memory import guard
 from shardloader.ordering import derive_seed, histogram
 from shardloader.plan import choices, windows
 from shardloader.plan.choices import ChosenPieces, Draws
-from shardloader.plan.recipes import Recipe, Rows
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.schedule import Counts
 from shardloader.plan.steps.chain import Division, Spans
 from shardloader.plan.windows import Layout, MixedLayout, Pieces

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from shardloader.columns import Column, FieldType
+from shardloader.columns.column import Column, FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of, warn
 from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.folders import first_mismatch, partitions_of
 from shardloader.formats.storage.listing import list_shards
-from shardloader.memory import FileStamp
+from shardloader.memory.mapping import FileStamp
 from shardloader.sources.conversions import partition_column
 
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Column, DenseColumn, FieldType, cast
+from shardloader.columns.casts import cast
+from shardloader.columns.column import Column, DenseColumn, FieldType
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from shardloader.batchify import List, Pad, Stack, Tuple
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
-from shardloader.columns import ArrayDataset, Selection, SimpleDataset
 from shardloader.columns.allocator import Packer
+from shardloader.columns.datasets import ArrayDataset, SimpleDataset
+from shardloader.columns.layout import Selection
 from shardloader.errors import ConfigError
 
 ROWS = 12

@@ -2,13 +2,8 @@ import numpy as np
 import pytest
 
 import shardloader as sl
-from shardloader.columns import (
-    RaggedColumn,
-    as_column,
-    cast,
-    chain,
-    pad_value,
-)
+from shardloader.columns.casts import cast, pad_value
+from shardloader.columns.column import RaggedColumn, as_column, chain
 
 
 @pytest.mark.parametrize(

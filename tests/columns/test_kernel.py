@@ -13,28 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardloader as sl
-from shardloader.columns import (
-    LARGE_BYTES,
-    UNPOOLED,
-    Arrangement,
-    Classes,
-    Compact,
-    DenseColumn,
-    Gather,
-    Kind,
-    Pool,
-    RaggedColumn,
-    Selection,
-    Take,
-    TextColumn,
-    as_column,
-    cast,
-    chain,
-    twin,
-)
-from shardloader.columns.allocator import Packer
+from shardloader.columns import twin
+from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Packer, Pool
+from shardloader.columns.casts import cast
+from shardloader.columns.classes import Classes
+from shardloader.columns.column import DenseColumn, RaggedColumn, TextColumn, as_column, chain
+from shardloader.columns.gather import Compact, Gather, Take
 from shardloader.columns.kernel import kernel
-from shardloader.columns.layout import CASTABLE
+from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 
 
 def ints(values):

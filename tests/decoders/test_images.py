@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 
 pytestmark = pytest.mark.extras
 

@@ -7,14 +7,10 @@ from functools import partial
 import pytest
 
 import shardloader as sl
-from shardloader.execution import (
-    InlineExecutor,
-    Keep,
-    OrderedDispatcher,
-    ProcessExecutor,
-    ThreadExecutor,
-    ordered_map,
-)
+from shardloader.execution.dispatch import OrderedDispatcher, ordered_map
+from shardloader.execution.executor import InlineExecutor, ThreadExecutor
+from shardloader.execution.future import Keep
+from shardloader.execution.processes.executor import ProcessExecutor
 
 
 @pytest.fixture(

@@ -7,7 +7,10 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution import Keep, ProcessExecutor, RunSizer, freeze, mark
+from shardloader.execution.context import freeze, mark
+from shardloader.execution.dispatch import RunSizer
+from shardloader.execution.future import Keep
+from shardloader.execution.processes.executor import ProcessExecutor
 
 
 @pytest.fixture(scope="module")

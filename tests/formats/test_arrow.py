@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardloader.columns import DenseColumn, RaggedColumn, as_column, chain
+from shardloader.columns.column import DenseColumn, RaggedColumn, as_column, chain
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.formats.info import ReadOptions
@@ -18,7 +18,7 @@ from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.write.npz import write_npz
 from shardloader.formats.write.parquet import write_parquet
-from shardloader.memory import file_origin
+from shardloader.memory.mapping import file_origin
 
 FORMS = ["parquet", "file", "stream", "file-zstd", "stream-lz4"]
 

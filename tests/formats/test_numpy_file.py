@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read

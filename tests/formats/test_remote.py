@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardloader.columns import DenseColumn
+from shardloader.columns.column import DenseColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, local_copy, read
@@ -20,7 +20,7 @@ from shardloader.formats.tokens import describe_tokens, read_tokens
 from shardloader.formats.write.npz import write_npz
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.formats.write.writer import ShardWriter
-from shardloader.memory import file_origin, recording_files
+from shardloader.memory.mapping import file_origin, recording_files
 from shardloader.prep.manifests import verify
 
 VALUES = np.arange(40_000)

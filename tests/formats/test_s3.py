@@ -9,7 +9,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.cli import main
-from shardloader.columns import DenseColumn
+from shardloader.columns.column import DenseColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.shards import describe, read

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
-from shardloader.columns import ObjectColumn
+from shardloader.columns.column import ObjectColumn
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.arrow.columns import arrow_errors
 from shardloader.formats.storage.content import errors_with_path

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardloader.columns import FieldType, as_column
+from shardloader.columns.column import FieldType, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import checksum

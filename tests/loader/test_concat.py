@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.ordering import histogram
-from shardloader.plan.recipes import Order, padding_share
+from shardloader.plan.recipes.base import padding_share
+from shardloader.plan.recipes.batches import Order
 
 some_lengths = st.lists(st.integers(0, 4) | st.integers(0, 40), max_size=30)
 seeds = st.none() | st.integers(0, 9)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.ordering import histogram
-from shardloader.plan.recipes import Order, padding_share
+from shardloader.plan.recipes.base import padding_share
+from shardloader.plan.recipes.batches import Order
 
 sizes, lasts = st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"])
 cuts = st.sampled_from(["truncate", "drop"])

@@ -186,7 +186,7 @@ def test_a_transform_that_imports_torch_is_called_once_a_row(corpus, run_script)
         first = epoch()
         assert calls == list(range(500)) and epoch() == first
         import torch
-        from shardloader.execution.seeding import _torch_import
+        from shardloader.execution.generators import _torch_import
         assert torch.get_rng_state().equal(_torch_import.unseeded)
         """,
         corpus,

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 
 NO_FORK_WARNING = {**os.environ, "PYTHONWARNINGS": "ignore::DeprecationWarning"}
 

@@ -6,7 +6,10 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.memory import Arena, Lessor, file_origin, host, map_file
+from shardloader.memory import host
+from shardloader.memory.arena import Arena
+from shardloader.memory.leases import Lessor
+from shardloader.memory.mapping import file_origin, map_file
 
 MIB = 1 << 20
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
-from shardloader.outputs import Converter, accelerator
+from shardloader.outputs import accelerator
+from shardloader.outputs.converter import Converter
 
 pytestmark = pytest.mark.extras
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs import Converter
+from shardloader.outputs.converter import Converter
 
 pytestmark = pytest.mark.extras
 

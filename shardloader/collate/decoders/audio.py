@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardloader.arguments import whole_number
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.sound_files import Header, check_samples, read_header, read_mono
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError
 
 # How far past a cut a file is decoded, in samples of the lower rate, so that the resampler's filter

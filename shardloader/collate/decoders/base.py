@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import LARGE_BYTES, UNPOOLED, FieldType, Pool
+from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
+from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out
-from shardloader.execution import current_task
+from shardloader.execution.context import current_task
 from shardloader.wording import install_hint
 
 OR_SKIP = ', or pass on_error="skip"'

@@ -11,23 +11,21 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder, batch_memory, undecodable
 from shardloader.collate.decoders.on_device import is_on_device
-from shardloader.columns import (
+from shardloader.columns.allocator import Pool
+from shardloader.columns.column import (
     Column,
-    Compact,
     DenseColumn,
-    Gather,
     Ints,
     ObjectColumn,
-    Pool,
     RaggedColumn,
-    Selection,
-    Take,
     TextColumn,
     offsets_of,
 )
 from shardloader.columns.fetched import READING, origin
+from shardloader.columns.gather import Compact, Gather, Take
+from shardloader.columns.layout import Selection
 from shardloader.errors import DataError, RefusedError, ran_out
-from shardloader.execution import mark, section
+from shardloader.execution.context import mark, section
 from shardloader.ordering import derive_seed
 
 #: The largest file that is read by the path in a Hugging Face column.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import OR_SKIP, batch_memory
 from shardloader.collate.decoders.device_resize import resize_all
 from shardloader.collate.decoders.image import EncodedRow, Image
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.outputs.deferred import Deferred
 

@@ -12,7 +12,7 @@ from shardloader.arguments import whole_number
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.crops import Box, center_box, random_box
 from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError
 
 # A JPEG is decoded at a smaller scale only while the crop stays this many times as large as the

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.encoded_images import EncodedImages
 from shardloader.collate.decoders.image import Image
-from shardloader.columns import Column, Ints
+from shardloader.columns.column import Column, Ints
 from shardloader.columns.layout import BYTES
 from shardloader.errors import ConfigError
 from shardloader.wording import install_hint

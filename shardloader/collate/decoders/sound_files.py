@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
-from shardloader.memory import shared_file
+from shardloader.memory.arena import shared_file
 
 Samples = NDArray[np.float32]
 

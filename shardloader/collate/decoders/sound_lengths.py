@@ -11,12 +11,12 @@ from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.batch import file_at
 from shardloader.collate.decoders.sound_files import HEAD_BYTES, read_header, stated_header
 from shardloader.collate.spec import Field
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import ConfigError, DataError
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice
-from shardloader.plan.recipes.sampling import choose_by
+from shardloader.plan.recipes.sampler import choose_by
 from shardloader.sources.column_functions import Measure, RowRange, StoredFields, values_of
 from shardloader.sources.listing import LoaderSources
 from shardloader.sources.problems import skippable

@@ -12,7 +12,7 @@ from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
 from shardloader.loader.labels import name_of
 from shardloader.loader.shard_reader import ShardSpec
-from shardloader.memory import default_budget
+from shardloader.memory.host import default_budget
 from shardloader.sources.files import FilesShard
 from shardloader.sources.shard import Shard
 

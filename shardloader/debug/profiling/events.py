@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardloader.execution import BufferStats
+from shardloader.execution.gauge import BufferStats
 
 #: Shorter spans are counted but not kept: keeping one would cost more than it took.
 SHORTEST_SPAN = 2e-4

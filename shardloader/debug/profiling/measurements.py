@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 
 
 class Share(NamedTuple):

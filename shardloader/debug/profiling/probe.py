@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.collate.parts import read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import join_windows
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.debug.profiling.causes import (
     CONVERTING,
     HANDING_OVER,
@@ -18,14 +18,15 @@ from shardloader.debug.profiling.causes import (
     find_cause,
 )
 from shardloader.debug.profiling.measurements import Cause, Lengths, Pool, Share, Work
-from shardloader.execution import Future
+from shardloader.execution.future import Future
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import LoaderStats
 from shardloader.loader.stream import BatchStream
 from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram
-from shardloader.plan.recipes import Buckets, Rows
+from shardloader.plan.recipes.buckets import Buckets
+from shardloader.plan.recipes.rows import Rows
 
 
 class LoaderProbe:

@@ -17,9 +17,9 @@ from shardloader.debug.profiling.report import Report, Stage
 from shardloader.debug.profiling.text import as_text
 from shardloader.debug.profiling.trace import chrome_trace
 from shardloader.errors import ConfigError
-from shardloader.execution.folding import fold
+from shardloader.execution.tracebacks import fold
 from shardloader.loader.dataset_loader import DatasetLoader
-from shardloader.memory import available_cores
+from shardloader.memory.host import available_cores
 from shardloader.pipes import Cursor
 from shardloader.pipes.kinds import as_iter
 

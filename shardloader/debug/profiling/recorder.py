@@ -16,8 +16,8 @@ from shardloader.debug.profiling.probe import LoaderProbe
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
-from shardloader.execution import BufferStats
-from shardloader.execution.folding import fold
+from shardloader.execution.gauge import BufferStats
+from shardloader.execution.tracebacks import fold
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.pipes import IterPipe, traverse
 from shardloader.pipes.scope import watching

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardloader.debug.profiling.report import ratio
-from shardloader.execution import Future
+from shardloader.execution.future import Future
 
 # The scheduler's counters move in ticks, so a shorter stretch says little.
 _LEAST_NANOSECONDS = 20_000_000

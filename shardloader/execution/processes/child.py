@@ -24,8 +24,8 @@ from shardloader.execution.processes.messages import (
     encode,
 )
 from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
-from shardloader.memory import Arena, Mapping, Region
-from shardloader.memory.arena import HEADER_BYTES
+from shardloader.memory.arena import HEADER_BYTES, Arena, Region
+from shardloader.memory.mapping import Mapping
 
 _PARENT_CHECK_SECONDS = 0.5
 _MOST_CACHED_MAPPINGS = 64

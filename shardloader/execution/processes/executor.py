@@ -25,8 +25,8 @@ from shardloader.execution.processes.handle import Assignment, WorkerHandle
 from shardloader.execution.processes.messages import TRAINER_ARENA, Reply, Start
 from shardloader.execution.processes.payloads import Stored
 from shardloader.execution.processes.trainer_arena import TrainerArena
-from shardloader.memory import Lease
 from shardloader.memory.arena import IDLE_BYTES
+from shardloader.memory.leases import Lease
 
 # A dead worker's socket stays open if a child of its own inherited it.
 _CHECK_SECONDS = 0.25

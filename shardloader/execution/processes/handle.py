@@ -9,7 +9,7 @@ from shardloader.execution.future import Future
 from shardloader.execution.processes.messages import Request, Start
 from shardloader.execution.processes.payloads import Payload
 from shardloader.execution.processes.process import Process
-from shardloader.memory import Lessor
+from shardloader.memory.leases import Lessor
 
 _log = logging.getLogger("shardloader")
 _TRIES = 3

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.execution.pickling import Bytes, Names, dump, load
-from shardloader.memory import Arena, Region
+from shardloader.memory.arena import Arena, Region
 
 _INLINE_BYTES = 8 << 10
 _ALIGNMENT = 64

@@ -11,7 +11,8 @@ from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.pickling import Names
 from shardloader.execution.processes.messages import TRAINER_ARENA
 from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
-from shardloader.memory import Arena, Lease, shared_file
+from shardloader.memory.arena import Arena, shared_file
+from shardloader.memory.leases import Lease
 
 T = TypeVar("T")
 

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns import (
+from shardloader.columns.casts import cast
+from shardloader.columns.column import (
     Column,
     DenseColumn,
     Ints,
     ObjectColumn,
     RaggedColumn,
     TextColumn,
-    cast,
     offsets_of,
 )
 from shardloader.errors import ConfigError, DataError

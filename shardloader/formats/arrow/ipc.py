@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns import Column, Ints, chain
+from shardloader.columns.column import Column, Ints, chain
 from shardloader.formats.arrow.columns import (
     arrow_errors,
     check_dictionaries,

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardloader.columns import Column, Ints, chain
+from shardloader.columns.column import Column, Ints, chain
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import (
     arrow_errors,

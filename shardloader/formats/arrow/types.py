@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from shardloader.columns import FieldType
+from shardloader.columns.column import FieldType
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.numpy.stored_array import check_dimensions

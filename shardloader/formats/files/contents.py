@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import FieldType, Ints, TextColumn
+from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions

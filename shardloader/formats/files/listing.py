@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from shardloader.columns import TextColumn
+from shardloader.columns.column import TextColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.saved import current_tree
 from shardloader.formats.files.tree import EVERY_FILE, Tree

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import TextColumn
+from shardloader.columns.column import TextColumn
 from shardloader.formats.files.tree import EVERY_FILE, Tree, walk_tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.atomic import atomic_file

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardloader.columns import Ints, TextColumn, offsets_of
+from shardloader.columns.column import Ints, TextColumn, offsets_of
 from shardloader.columns.fetched import map_requests
 from shardloader.formats.storage.file_systems import FileSystem, is_url
 from shardloader.formats.storage.folders import FileFolder, name_test

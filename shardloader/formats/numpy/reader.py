@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import (
+from shardloader.columns.casts import cast_column
+from shardloader.columns.column import (
     Column,
     DenseColumn,
     FieldType,
@@ -16,7 +17,6 @@ from shardloader.columns import (
     RaggedColumn,
     TextColumn,
     as_column,
-    cast_column,
 )
 from shardloader.columns.dtypes import is_numeric
 from shardloader.errors import ConfigError, DataError, RefusedError

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
-from shardloader.memory import map_file, recording_files
+from shardloader.memory.mapping import map_file, recording_files
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10

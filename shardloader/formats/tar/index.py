@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from shardloader.columns import FieldType, Ints, TextColumn
+from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.manifest import dump_schema, load_schema
 from shardloader.formats.numpy.stored_array import read_header

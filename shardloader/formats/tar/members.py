@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import FieldType, Ints, TextColumn
+from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import read_header

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import (
+from shardloader.columns.casts import cast, cast_column
+from shardloader.columns.column import (
     Column,
     DenseColumn,
     FieldType,
@@ -20,8 +21,6 @@ from shardloader.columns import (
     RaggedColumn,
     TextColumn,
     as_column,
-    cast,
-    cast_column,
     offsets_of,
 )
 from shardloader.errors import ConfigError, DataError

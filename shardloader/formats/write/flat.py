@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardloader.columns import (
+from shardloader.columns.column import (
     Column,
     DenseColumn,
     ObjectColumn,

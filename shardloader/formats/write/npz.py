@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.manifest import checksum

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError
 from shardloader.formats.arrow.types import members_of
 from shardloader.formats.info import MAX_NESTING, ShardInfo, even_blocks

@@ -7,11 +7,11 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from shardloader import outputs
-from shardloader.columns import Pool
-from shardloader.execution import Future, ThreadExecutor
-from shardloader.outputs.framework import Output
-from shardloader.outputs.run import OutputRun
+from shardloader.columns.allocator import Pool
+from shardloader.execution.executor import ThreadExecutor
+from shardloader.execution.future import Future
+from shardloader.outputs import converter as conversion
+from shardloader.outputs.output import Output, OutputRun
 from shardloader.outputs.trees import array_bytes
 from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe
@@ -44,7 +44,7 @@ def _send(output: Output, items: list[Any]) -> OutputRun:
 class Converter(OneToOne):
     def __init__(self, source: IterPipe[Any], output: str, pin_memory: bool, device: Any) -> None:
         self.source = source
-        self.converter = outputs.Converter(output, pin_memory, device)
+        self.converter = conversion.Converter(output, pin_memory, device)
 
     def extra_repr(self) -> str:
         converter = self.converter

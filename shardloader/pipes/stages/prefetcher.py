@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from shardloader.arguments import whole_number
-from shardloader.execution import Gauge
+from shardloader.execution.gauge import Gauge
 from shardloader.outputs.accelerator import inherit_devices
 from shardloader.pipes import cursor
 from shardloader.pipes.cursor import capture, restore

@@ -11,12 +11,13 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, round_up
+from shardloader.columns.column import Ints
+from shardloader.columns.gather import round_up
 from shardloader.columns.layout import COUNT
 from shardloader.errors import ConfigError, DataError
 from shardloader.ordering import resolve_seed
 from shardloader.plan.recipes.batches import Batches, Order
-from shardloader.plan.recipes.sampling import PlannedBatches, dataset_lengths
+from shardloader.plan.recipes.sampler import PlannedBatches, dataset_lengths
 
 Names = str | Sequence[str] | None
 By = Names | Callable[[Mapping[str, Any]], Any]
@@ -208,3 +209,20 @@ def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
         widths = round_up(np.maximum.reduceat(used, batches.starts), fitted.round_to)
     cells = int((widths * (fitted._full_size() or batches.sizes)).sum())
     return 1 - int(used.sum()) / cells if cells else 0.0
+
+
+def tally_groups(counts: Ints, size: int, last: Last) -> tuple[int, int]:
+    """The batches and rows of `cut_groups`."""
+    if last == "drop":
+        batches = int((counts // size).sum())
+        return batches, batches * size
+    return int((-(-counts // size)).sum()), int(counts.sum())
+
+
+def cut_groups(counts: Ints, size: int, last: Last) -> tuple[Ints, Ints, Ints]:
+    """Cut consecutive groups of rows into batches: each batch's start, size and group."""
+    batches = counts // size if last == "drop" else -(-counts // size)
+    group = np.repeat(np.arange(len(counts)), batches)
+    within = (np.arange(len(group)) - (np.cumsum(batches) - batches)[group]) * size
+    starts = (np.cumsum(counts) - counts)[group] + within
+    return starts, np.minimum(counts[group] - within, size), group

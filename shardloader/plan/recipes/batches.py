@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.ordering import derive_seed, random_bits, stable_order

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Ints
+from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import By, Last, Recipe, TooLong
+from shardloader.plan.recipes.base import By, Last, Recipe, TooLong, cut_groups, tally_groups
 from shardloader.plan.recipes.batches import Batches, Order
-from shardloader.plan.recipes.rows import cut_groups, tally_groups
 from shardloader.samplers.buckets import assign_buckets, optimal_keys
 
 

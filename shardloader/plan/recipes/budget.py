@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Ints, round_up
+from shardloader.columns.column import Ints
+from shardloader.columns.gather import round_up
 from shardloader.errors import ConfigError
 from shardloader.ordering import dense_ranks, histogram
 from shardloader.plan.recipes.base import By, Recipe, TooLong

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import Names
 from shardloader.plan.recipes.batches import Batches, Order

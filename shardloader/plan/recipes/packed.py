@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.ordering import histogram, stable_order
 from shardloader.plan.recipes.base import Names, TooLong
 from shardloader.plan.recipes.batches import Batches, Order

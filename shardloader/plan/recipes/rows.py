@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns import Ints
-from shardloader.plan.recipes.base import Last, Recipe
+from shardloader.columns.column import Ints
+from shardloader.plan.recipes.base import Last, Recipe, cut_groups, tally_groups
 from shardloader.plan.recipes.batches import Batches, Order
 
 
@@ -49,20 +49,3 @@ class Rows(Recipe):
 
     def _full_size(self) -> int | None:
         return self.size if self.last == "pad" else None
-
-
-def tally_groups(counts: Ints, size: int, last: Last) -> tuple[int, int]:
-    """The batches and rows of `cut_groups`."""
-    if last == "drop":
-        batches = int((counts // size).sum())
-        return batches, batches * size
-    return int((-(-counts // size)).sum()), int(counts.sum())
-
-
-def cut_groups(counts: Ints, size: int, last: Last) -> tuple[Ints, Ints, Ints]:
-    """Cut consecutive groups of rows into batches: each batch's start, size and group."""
-    batches = counts // size if last == "drop" else -(-counts // size)
-    group = np.repeat(np.arange(len(counts)), batches)
-    within = (np.arange(len(group)) - (np.cumsum(batches) - batches)[group]) * size
-    starts = (np.cumsum(counts) - counts)[group] + within
-    return starts, np.minimum(counts[group] - within, size), group

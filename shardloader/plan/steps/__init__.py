@@ -3,7 +3,3 @@
 A step has a slot for each of its batches. Each lane fills an equal part of the slots from its own
 windows, and each rank takes an equal part of them. Neither depends on the other's number.
 """
-
-from shardloader.plan.steps.settings import Steps
-
-__all__ = ["Steps"]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.ordering import stable_order
 
 # 2**64 over the golden ratio. Its multiples, from any start, spread evenly over any run of them.

@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed
-from shardloader.plan.recipes import Recipe
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.windows import Layout, Pieces
 
 #: A table of lengths, and a count for each of its lines.

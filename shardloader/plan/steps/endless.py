@@ -11,7 +11,9 @@ import numpy as np
 
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed, histogram
-from shardloader.plan.recipes import Order, Recipe, Rows
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.requests import Cutting, Members, WindowRequest
 from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
 from shardloader.plan.steps.lanes import Part

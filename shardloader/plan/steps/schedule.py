@@ -7,12 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.ordering import derive_seed
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Place
-from shardloader.plan.recipes import Concat, Lines, Recipe
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.concat import Concat
+from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
 from shardloader.plan.steps import checkpoint

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of
-from shardloader.plan.recipes import Recipe
+from shardloader.columns.column import Ints, offsets_of
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.steps.chain import Chain, Histogram, Spans, items_of
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Column, DenseColumn, RaggedColumn, offsets_of
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn, offsets_of
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import listing, shown
 from shardloader.prep.settings import fold

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shardloader.columns import Column, FieldType, RaggedColumn, offsets_of
+from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Column, DenseColumn, FieldType, RaggedColumn, cast
+from shardloader.columns.casts import cast
+from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.encode.classes import is_list

@@ -8,7 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardloader.columns import Column, DenseColumn, FieldType, Ints, RaggedColumn, TextColumn
+from shardloader.columns.column import (
+    Column,
+    DenseColumn,
+    FieldType,
+    Ints,
+    RaggedColumn,
+    TextColumn,
+)
 
 
 def pack(columns: dict[str, Column]) -> pa.Table:

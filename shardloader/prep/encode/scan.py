@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardloader.columns import Column, FieldType
+from shardloader.columns.column import Column, FieldType
 from shardloader.errors import DataError
 from shardloader.prep.encode import classes
 from shardloader.prep.encode.words import WordCounts, count_words

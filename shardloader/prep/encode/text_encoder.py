@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardloader.columns import RaggedColumn
+from shardloader.columns.column import RaggedColumn
 from shardloader.errors import ConfigError
 from shardloader.prep.encode.chat.encoder import ChatEncoder
 from shardloader.prep.encode.chat.template import load_chat_tokenizer

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import RaggedColumn, offsets_of
+from shardloader.columns.column import RaggedColumn, offsets_of
 from shardloader.prep.encode.tokenizers import Tokenizer
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import RaggedColumn, offsets_of
+from shardloader.columns.column import RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.wording import install_hint
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 
 RESERVED = ["<pad>", "<unk>"]
 END = "<eos>"  # no text has this word, since punctuation is split off

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.ipc
 import pyarrow.parquet
 
-from shardloader.columns import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.formats.arrow.parquet import first_int96_overflow
 from shardloader.formats.info import ReadOptions

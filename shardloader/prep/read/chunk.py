@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Column
+from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.settings import ReadSettings, fold

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Column
+from shardloader.columns.column import Column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read.arrays import read_numpy, read_table
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank, listing, part

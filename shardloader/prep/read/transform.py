@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.columns import Column, DenseColumn, as_column
+from shardloader.columns.column import Column, DenseColumn, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read import chunk as chunks
 from shardloader.prep.read.arrays import as_arrow

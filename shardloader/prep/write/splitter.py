@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns import Column, Ints
+from shardloader.columns.column import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.plan import splits
 from shardloader.prep.encode.packed_rows import pack

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns import FieldType, Ints
+from shardloader.columns.column import FieldType, Ints
 from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import write_manifest

@@ -12,9 +12,9 @@ from shardloader.collate.decoders.on_device import is_on_device
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.pipe import Loader
 from shardloader.loader.stream import BatchStream, Engine
-from shardloader.memory import available_cores, default_budget
+from shardloader.memory.host import available_cores, default_budget
 from shardloader.ordering import derive_seed
-from shardloader.outputs import Converter
+from shardloader.outputs.converter import Converter
 from shardloader.pipes import IterPipe
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.spec import ANYTHING

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import ray
 
 from shardloader.errors import WorkerError
-from shardloader.execution import Failure
+from shardloader.execution.failures import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
 from shardloader.service.messages import Dataset, Piece, Request, Run

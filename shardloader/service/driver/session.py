@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from shardloader.errors import ShardloaderError, WorkerError
-from shardloader.execution import Failure
+from shardloader.execution.failures import Failure
 from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.driver.handles import (
     MOST_DEATHS,

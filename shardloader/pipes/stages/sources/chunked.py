@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution import call_seeded, generators_kept
+from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.execution import call_seeded, generators_kept
+from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.columns import RaggedColumn
+from shardloader.columns.column import RaggedColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.chat.pieces import PieceTokenizer, can_cut
 from shardloader.prep.encode.chat.template import Messages, Renderer

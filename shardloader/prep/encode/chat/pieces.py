@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns import Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 from shardloader.prep.encode.chat.turns import Spans
 from shardloader.prep.encode.tokenizers import Pretrained
 

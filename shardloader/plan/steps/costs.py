@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardloader.columns import Ints, offsets_of, round_up
+from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.gather import round_up
 from shardloader.columns.layout import BEGINS, COUNT, FIRST
 from shardloader.ordering import stable_order
-from shardloader.plan.recipes import Batches, Concat, Order, Recipe
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.requests import Members
 from shardloader.plan.steps.chain import items_of
 from shardloader.plan.steps.supply import Returned
@@ -35,7 +38,7 @@ class _ByItems(Order):
         return np.concatenate(rows)[np.argsort(due, kind="stable")]
 
 
-def cut(recipe: Recipe, lengths: Ints, order: Order, members: Members | None) -> Batches:
+def cut_lane(recipe: Recipe, lengths: Ints, order: Order, members: Members | None) -> Batches:
     """The batches of a lane's window. Their rows count those of its spans, members or not."""
     if members:
         lengths = lengths[members.rows] - members.skips[:, None]
@@ -76,7 +79,9 @@ def _longest(batches: Batches, lengths: Ints) -> Ints:
     return longest
 
 
-def by_source(recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints, count: int) -> Ints:
+def rows_by_source(
+    recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints, count: int
+) -> Ints:
     """[batches, sources, 2]: the rows that begin in each batch, and its items. `sources` has the
     source of each row, of which there are `count`."""
     batches = batches.run(0, len(batches))

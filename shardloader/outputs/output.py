@@ -1,9 +1,12 @@
-"""A run of batches on the last part of its way to the training loop."""
+"""`Output`: the last part of a run's way to the training loop."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from shardloader.columns.allocator import Allocator, Pool, RunWriter
 
 
 class Sent(NamedTuple):
@@ -54,6 +57,62 @@ class OutputRun:
             left = taker(ready)
             while ready:
                 yield next(left)
+
+
+class Output(Allocator):
+    """The allocator of one stream of batches, and their way to the trainer. This one gives NumPy
+    arrays. A run takes three steps:
+
+    1. `stage`, on the thread that made it, leaves it in the host memory from which it is sent.
+    2. `OutputRun.send` starts its copy to the device, a few runs ahead of the trainer.
+    3. `OutputRun.take`, on the trainer's thread, hands it over.
+    """
+
+    #: Whether batches pass through an accelerator's pinned memory.
+    pins = False
+    #: Whether sending is work for other threads than the trainer's.
+    sends_ahead = False
+    #: A run's objects are all made at once, and the trainer may have to wait for that.
+    most_batches = 4096
+    _joins: bool
+    _settings: Any
+
+    def __init__(self, pin_memory: bool, device: Any) -> None:
+        """Checks the arguments. It touches no device until it is opened."""
+
+    def opened(self, pool: Pool, joins: bool) -> Self:
+        """A copy that has this thread's settings, such as its current device."""
+        output = copy.copy(self)
+        output.pool, output._joins, output._settings = pool, joins, self._thread_settings()
+        return output
+
+    @property
+    def outdated(self) -> bool:
+        """Whether this thread's settings have changed, so that what was sent is of no use."""
+        return bool(self._settings != self._thread_settings())
+
+    def make(self, run: RunWriter) -> Any:
+        return self.pool.make(run)
+
+    def stage(self, batches: Any) -> OutputRun:
+        """Takes what `make` gave, a run that another process packed, or a list of batches."""
+        if isinstance(batches, RunWriter):
+            batches = self.make(batches)
+        if isinstance(batches, OutputRun):
+            return batches
+        return self._stage(removable(batches))
+
+    def _stage(self, batches: Any) -> OutputRun:
+        return OutputRun(Sent(batches))
+
+    def _thread_settings(self) -> Any:
+        return None
+
+
+def removable(batches: Any) -> Any:
+    """The batches in a form from which they can be removed, so that each is freed when it is
+    dropped."""
+    return deque(batches) if isinstance(batches, list | tuple) else batches
 
 
 def taker(batches: Any) -> Iterator[Any]:

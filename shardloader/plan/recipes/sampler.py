@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns import Column, Ints, as_column
+from shardloader.columns.column import Column, Ints, as_column
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.batches import Batches
 
