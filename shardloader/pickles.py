@@ -1,8 +1,8 @@
 """The names that pickles hold in place of inner ones, so that inner modules can move.
 
-Pickles name this module, `rebuild` and `find`, so those must stay. A name in `HOMES` stays too, and
-so do the arguments or attributes of what it stands for, unless `VERSION` is raised and `legacy`
-converts them.
+Pickles name this module, `rebuild` and `find`, so those must stay. They are given a public name
+such as "shardloader.Rows", or one of `HOMES`. Such a name stays too, and so do the arguments or
+attributes of what it stands for, unless `VERSION` is raised and `legacy` converts them.
 """
 
 import copyreg
@@ -18,7 +18,7 @@ import cloudpickle
 
 from shardloader.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
 #: Where each name is defined today.
 HOMES = {
     "instance": "pickles:blank_instance",
@@ -35,73 +35,42 @@ HOMES = {
     "Parallelism": "pipes.runs:Parallelism",
     "Converter": "outputs.converter:Converter",
     # What a user's own stage refers to, when its class is pickled by value.
-    "IterPipe": "pipes.kinds:IterPipe",
-    "MapPipe": "pipes.kinds:MapPipe",
-    "Cursor": "pipes.cursor:Cursor",
     "note_stage": "pipes.errors:note_stage",
     "current_scope": "pipes.scope:current_scope",
     # Stages that importing `pipes` does not define.
     "iter.Loader": "loader.pipe:Loader",
     "iter.Part": "loader.pipe:Part",
     "iter.Remote": "service.remote:Remote",
-    # A loader, and what it knows of its files.
-    "loader job": "loader.pickling:rebuild_job",
-    "default dataset_fn": "collate.file_dataset:open_numpy_files",
-    "Slice": "plan.schedule:Slice",
-    "Portion": "legacy.loaders:_Portion",
-    "Corpus": "sources.corpus:Corpus",
-    "FileShard": "sources.shard:FileShard",
-    "PairedShard": "sources.shard:PairedShard",
-    "TokenShard": "sources.tokens:TokenShard",
-    "DocumentShard": "sources.documents:DocumentShard",
-    "TokenFormat": "formats.documents:TokenFormat",
-    "FilesShard": "sources.files:FilesShard",
-    "FileColumn": "formats.files.contents:FileColumn",
-    "TextColumn": "columns.column:TextColumn",
-    "MemoryShard": "sources.in_memory:MemoryShard",
-    "InMemory": "sources.in_memory:InMemory",
-    "ItemShard": "sources.items:ItemShard",
-    "Datasets": "sources.items:Datasets",
-    "Fetcher": "legacy.items:fetcher_record",
-    "worked-out by": "loader.bind:MeasuredBy",
+    # What `split` gives, and what the GluonNLP loader wraps around its arguments.
     "Subset": "plan.choices:Subset",
-    "Draws": "plan.choices:Draws",
-    "Problem": "sources.problems:Problem",
-    "ShardInfo": "formats.info:ShardInfo",
-    "ReadOptions": "formats.info:ReadOptions",
-    "PackedHistograms": "formats.manifest:PackedHistograms",
-    "damaged manifest": "formats.manifest:_damaged",
-    "FieldType": "columns.column:FieldType",
     "MXNet mode": "gluon.mode:_adopt",
     "given bare path": "gluon.loading:_GivenBarePath",
     "marked": "gluon.twins:_Marked",
     "marked list": "gluon.twins:_MarkedList",
-    # The records of a service.
-    "Fingerprint": "plan.position:Fingerprint",
-    "Place": "plan.ranks:Place",
-    "Target": "service.target:Target",
-    "Payload": "service.payloads:Payload",
-    "Dataset": "service.messages:Dataset",
-    "Description": "service.messages:Description",
-    "Piece": "service.messages:Piece",
-    "Plan": "service.messages:Plan",
-    "Job": "service.actors.jobs:ServiceJob",
-    "JobState": "service.actors.jobs:JobState",
 }
 _NAMES = {f"shardloader.{home}": name for name, home in HOMES.items()}
 
 
 def find(name: str, version: int = VERSION) -> Any:
     """The class or function that a pickle of this format version means by `name`."""
-    module, _, attribute = name.rpartition(".")
-    if version <= VERSION and name in HOMES:
-        module, attribute = f"shardloader.{HOMES[name]}".split(":")
-    elif version > VERSION or not name.startswith("shardloader."):
+    check_version("the pickle", version, VERSION)
+    if version < VERSION:
+        return importlib.import_module("shardloader.legacy.version_1").find(name)
+    path = f"shardloader.{HOMES[name]}".replace(":", ".") if name in HOMES else name
+    module, _, attribute = path.rpartition(".")
+    if module and hasattr(home := importlib.import_module(module), attribute):
+        return getattr(home, attribute)
+    raise CheckpointError(
+        f"the pickle is from a newer shardloader: it holds {name!r}; upgrade shardloader"
+    )
+
+
+def check_version(what: str, version: int, newest: int) -> None:
+    if version > newest:
         raise CheckpointError(
-            f"the pickle is from a newer shardloader: it holds {name!r} in format version "
-            f"{version}, and this one reads version {VERSION}; upgrade shardloader"
+            f"{what} is from a newer shardloader: it has format version {version}, and this one "
+            f"reads up to version {newest}; upgrade shardloader"
         )
-    return getattr(importlib.import_module(module), attribute)
 
 
 def rebuild(name: str, version: int, *args: Any) -> Any:
@@ -125,6 +94,17 @@ def publish(module: str, values: Iterable[Any]) -> None:
         elif isinstance(value, type) and _home(value) not in _NAMES:
             _NAMES[_home(value)] = f"{module}.{value.__name__}"
             copyreg.pickle(value, _reduce_public)
+
+
+def by_public_name(value: Any) -> Any:
+    """`value`, or for a public class, what any pickler stores as that class's public name."""
+    name = isinstance(value, type) and _NAMES.get(_home(value))
+    return _Name(name) if name else value
+
+
+class _Name(str):
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return find, (str(self), VERSION)
 
 
 def _home(value: Any) -> str:

@@ -4,20 +4,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardloader import legacy, pickles
+import shardloader
+from shardloader import ArrayDataset, NumpyDataset, SimpleDataset, legacy, pickles
 from shardloader.collate.file_window import Context
-from shardloader.columns.datasets import ArrayDataset, SimpleDataset
-from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.gluon.mode import NumpyMode
 from shardloader.gluon.twins import numpy_twin
-from shardloader.loader import dataset_loader
 from shardloader.loader.spec import LoaderSpec
 from shardloader.plan.position import Position
 
 __all__ = ["ArrayDataset", "DatasetLoader", "NumpyDataset", "SimpleDataset"]
 
 
-class DatasetLoader(dataset_loader.DatasetLoader):
+class DatasetLoader(shardloader.DatasetLoader):
     """GluonNLP's `DatasetLoader`, for programs that were written for it.
 
     It has the methods of `shardloader.DatasetLoader`, and differs from it only in the default
@@ -105,7 +103,7 @@ class _GivenBarePath:
         return getattr(self.fn, "__name__", None) or str(self.fn)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduced("given bare path", self.fn)
+        return pickles.reduced("given bare path", pickles.by_public_name(self.fn))
 
 
 class _ContextInMode(Context):

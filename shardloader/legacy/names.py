@@ -1,4 +1,7 @@
-"""What each name in a released pickle stands for today."""
+"""What the inner modules and names in released pickles stand for today.
+
+Most are from release 0.1.0, whose pickles named every class by its module.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -6,32 +9,8 @@ from functools import partial
 from typing import Any
 
 from shardloader import pickles
-from shardloader.legacy.loaders import Record, upgraded_job
-
-
-def _upgraded(value: Any, upgrade: Callable[[dict[str, Any]], None]) -> Any:
-    """`value`, which will have the attributes that the pickle sets on it changed by `upgrade`."""
-
-    def set_state(state: dict[str, Any]) -> None:
-        del value.__setstate__
-        upgrade(state)
-        vars(value).update(state)
-
-    value.__setstate__ = set_state
-    return value
-
-
-class _Job:
-    def __new__(cls) -> Any:
-        job = object.__new__(pickles.find("Job"))
-        return _upgraded(job, lambda state: state.update(state=state.pop("standing")))
-
-
-def _blank(cls: type) -> Any:
-    pipe = pickles.rebuild("pipe", 1, cls)
-    if cls.__name__ == "Loader" and cls is pickles.find("iter.Loader"):
-        return _upgraded(pipe, lambda state: state.update(job=upgraded_job(state["job"])))
-    return pipe
+from shardloader.legacy import stand_ins, version_1
+from shardloader.legacy.stand_ins import Attributes, same
 
 
 def _public(package: str, name: str) -> Any:
@@ -42,40 +21,34 @@ def _stage(kind: str, name: str) -> Any:
     return type(pickles.rebuild("pipe", 1, f"{kind}.{name}"))
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
 # For each module: the names that it held, and the function from such a name to today's object.
 _top = partial(_public, "shardloader")
+_stats = partial(_public, "shardloader.loader.stats")
 _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "batchify.arrays": ("Pad Stack", partial(_public, "shardloader.batchify")),
     "batchify.structures": ("Dict List NamedTuple Tuple", partial(_public, "shardloader.batchify")),
-    "columns.column": ("FieldType", pickles.find),
+    "columns.column": ("FieldType", version_1.find),
     "columns.datasets": ("ArrayDataset SimpleDataset", _top),
-    "formats.histograms": ("PackedHistograms", pickles.find),
-    "formats.info": ("ReadOptions ShardInfo", pickles.find),
+    "formats.histograms": ("PackedHistograms", version_1.find),
+    "formats.info": ("ReadOptions ShardInfo", version_1.find),
     "formats.numpy_dataset": ("NumpyDataset", _top),
     "loader.dataset_loader": ("DatasetLoader", _top),
-    "loader.engine.feed": ("Portion", pickles.find),
-    "loader.engine.runs": ("Problem", pickles.find),
-    "loader.engine.stats": (
-        "LoaderStats SourceStats",
-        partial(_public, "shardloader.loader.stats"),
-    ),
+    "loader.engine.feed": ("Portion", version_1.find),
+    "loader.engine.runs": ("Problem", version_1.find),
+    "loader.engine.stats": ("LoaderStats SourceStats", _stats),
     "loader.fields": ("Field", _top),
     "loader.pipe": ("Loader Part", partial(_stage, "iter")),
-    "loader.plan.position": ("Fingerprint", pickles.find),
+    "loader.plan.position": ("Fingerprint", version_1.find),
     "loader.plan.ranks": ("Ranks", _top),
     "loader.recipes.buckets": ("Buckets", _top),
     "loader.recipes.budget": ("Budget", _top),
     "loader.recipes.packed": ("Packed", _top),
     "loader.recipes.rows": ("Rows", _top),
-    "loader.shards.corpus": ("Corpus", pickles.find),
-    "loader.shards.shard": ("FileShard PairedShard TokenShard", pickles.find),
+    "loader.shards.corpus": ("Corpus", version_1.find),
+    "loader.shards.shard": ("FileShard PairedShard TokenShard", version_1.find),
     "loader.sources": ("Mix Tokens", _top),
     "pipes.blame": ("BufferFullError", partial(_public, "shardloader.pipes")),
-    "pipes.runs": ("Parallelism", pickles.find),
+    "pipes.runs": ("Parallelism", version_1.find),
     "pipes.stages.batching": ("Batcher Bucketer", partial(_stage, "iter")),
     "pipes.stages.combining": ("Concater Multiplexer Zipper", partial(_stage, "iter")),
     "pipes.stages.flattening": ("FlatMapper Unbatcher", partial(_stage, "iter")),
@@ -90,7 +63,7 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "service.policy": ("ShardingPolicy", partial(_public, "shardloader.service")),
     "service.reading": ("Remote", partial(_stage, "iter")),
 }
-# Their names in `pickles.HOMES`.
+# Their names in version 1 of `pickles`.
 _RENAMED = {
     "formats.manifest._damaged": "damaged manifest",
     "gluon.loading._GivenBarePath": "given bare path",
@@ -102,6 +75,7 @@ _RENAMED = {
     "pipes.blame.blame": "note_stage",
     "pipes.cursor._restore": "cursor",
     "pipes.packing._unpack": "packed",
+    "pipes.pipe._blank": "pipe",
     "pipes.pipe._empty_cache": "empty cache",
     "pipes.stages.batching.stack": "stack",
     "pipes.stages.flattening.rows_of": "rows_of",
@@ -114,18 +88,17 @@ _RENAMED = {
 }
 _CONVERTED: dict[str, Any] = {
     "gluon.loading._after": lambda mode, context: context,
-    "loader.engine.job.Options": Record,
-    "loader.files.planner.FileJob": Record,
-    "loader.files.window.Context": Record,
-    "loader.plan.position.Position": Record,
-    "loader.plan.windows.Pieces": Record,
-    "loader.shards.assembly.Form": Record,
-    "loader.shards.census.Census": Record,
-    "loader.shards.loading.Context": Record,
-    "loader.shards.planner.ShardJob": Record,
-    "pipes.pipe._blank": _blank,
-    "pipes.blame._revive": _same,
-    "service.actors.jobs.Job": _Job,
+    "loader.engine.job.Options": Attributes,
+    "loader.files.planner.FileJob": Attributes,
+    "loader.files.window.Context": Attributes,
+    "loader.plan.position.Position": Attributes,
+    "loader.plan.windows.Pieces": Attributes,
+    "loader.shards.assembly.Form": Attributes,
+    "loader.shards.census.Census": Attributes,
+    "loader.shards.loading.Context": Attributes,
+    "loader.shards.planner.ShardJob": Attributes,
+    "pipes.blame._revive": same,
+    "service.actors.jobs.Job": stand_ins.Job,
 }
 
 
@@ -138,8 +111,8 @@ def was_module(module: str) -> bool:
 def today(module: str, name: str) -> Any:
     """The class or function, or None if released pickles hold no such name."""
     module = module.removeprefix("shardloader.")
-    names, lookup = _KEPT.get(module, ("", _same))
+    names, lookup = _KEPT.get(module, ("", same))
     if name in names.split():
         return lookup(name)
     path = f"{module}.{name}"
-    return pickles.find(_RENAMED[path]) if path in _RENAMED else _CONVERTED.get(path)
+    return version_1.find(_RENAMED[path]) if path in _RENAMED else _CONVERTED.get(path)

@@ -1,5 +1,6 @@
-"""Converts the states of pipes from format version 1, which release 0.1.0 wrote."""
+"""Converts the states of pipes that earlier releases wrote."""
 
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -13,3 +14,8 @@ def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
 def upgraded_replay(values: dict[str, Any]) -> dict[str, Any]:
     """The values of a `pipes.iterable` that is read again. Version 1 had nothing to check it by."""
     return {"drawn": {}, "generators": None, "checksum": None, **values}
+
+
+def upgraded_slices(slices: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """The slices of a loader's split. Up to release 0.2.0 each had a seventh field, always None."""
+    return [tuple(fields[:6]) for fields in slices]

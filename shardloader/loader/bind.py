@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardloader import pickles
 from shardloader.collate.causal import CausalLM, mask_left_out
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.on_device import check_on_device
@@ -200,6 +199,3 @@ class MeasuredBy:
 
     def __call__(self, columns: Mapping[str, Any]) -> Any:
         raise ConfigError("this recipe belongs to a loader; make a new one")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduced("worked-out by")

@@ -12,13 +12,12 @@ from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError, ShardloaderError
-from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.bare_in_lightning import warn_of_lightning
 from shardloader.loader.cursor import LoaderCursor
 from shardloader.loader.file_reader import FileSpec, find_files
 from shardloader.loader.global_arrays import check_joining
 from shardloader.loader.options import OnError, Options
-from shardloader.loader.pickling import SavedJob
+from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import LoaderStats
@@ -367,14 +366,10 @@ class DatasetLoader:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"job": SavedJob(self._spec), **vars(self._stream.position)}
+        return saved_loader(self._spec, self._stream.position)
 
     def __setstate__(self, state: Any) -> None:
-        state = state if isinstance(state, dict) else upgraded_loader(*state)
-        self._start(
-            state["job"],
-            Position(state["epoch"], state["splits"], state["window"], state.get("history", ())),
-        )
+        self._start(*restored_loader(state))
 
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._spec.tiers())

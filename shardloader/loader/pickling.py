@@ -1,8 +1,12 @@
-"""A loader's job in a pickle: its arguments, and what it has learned about its files.
+"""A loader in a pickle: its public arguments, and one versioned record of plain data.
 
-The second part lets it go on exactly though its folder has gained files, and spares it the scans.
+The record has what the loader has learned of its files, and its position. So it goes on exactly
+though its folder has gained files, and repeats no scan. It holds only dicts, lists, tuples,
+numbers, strings, bytes and NumPy arrays. To add a key, raise `VERSION`, and give the key its value
+for older records in `legacy/loaders.py`.
 """
 
+import copy
 import pickle
 from dataclasses import replace
 from typing import Any
@@ -12,104 +16,148 @@ from shardloader.collate import file_window, parts
 from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.spec import BatchSpec
 from shardloader.columns.kernel import NATIVE
-from shardloader.legacy.items import upgraded_items
+from shardloader.formats.info import collector_paused
+from shardloader.legacy.loaders import upgraded_loader
+from shardloader.loader.bind import MeasuredBy
 from shardloader.loader.file_reader import FileSpec
 from shardloader.loader.options import Options
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
+from shardloader.outputs.converter import Converter
+from shardloader.plan.position import Position
+from shardloader.sources.items import Datasets
 from shardloader.sources.lengths import LengthScan
+from shardloader.sources.records import Record, RecordReader, RecordWriter
 
-
-class SavedJob:
-    """Unpickles as a copy of the job. The user's functions are left to the user's pickler."""
-
-    def __init__(self, job: LoaderSpec) -> None:
-        self._job = job
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        job, options, context = self._job, self._job.options, self._job.context
-        # A converter goes as it is, since making one imports its framework.
-        learned: dict[str, Any] = {"converter": options.converter}
-        arguments = {name: getattr(options, name) for name in (*_OPTIONS, "threads", "steps")}
-        if isinstance(job, ShardSpec):
-            form, scan = context.batch_spec, job.scans.get(None)
-            arguments |= {"batches": form.recipe, "fields": form.fields, "index": form.index}
-            arguments |= {"made": form.made} if form.made else {}
-            arguments |= {"decoders": context.decoders} if context.decoders else {}
-            arguments |= {"datasets": context.datasets} if context.datasets else {}
-            arguments |= {"causal": form.causal, "along": form.follows, "places": form.by}
-            arguments |= {"shuffle": job.shuffle, "window": job.window, "cache": job.cache}
-            arguments |= {name: getattr(context, name) for name in ("by", *_TRANSFORMS)}
-            learned |= {"corpus": job.corpus, "schema": context.schema}
-            learned["scan"] = scan and (scan.recipe, scan.histograms)
-        else:
-            assert isinstance(job, FileSpec)
-            arguments |= {name: getattr(context, name) for name in _FUNCTIONS}
-            arguments |= {"file_sampler": job.file_sampler, "circle_length": job.circle_length}
-            arguments["num_max_dataset_cached"] = job.most_cached
-            if context.dataset_fn is open_numpy_files:
-                arguments["dataset_fn"] = None
-            learned |= {"files": job.files, "sizes": job.sizes}
-            learned |= {"orders": job._orders, "passes": job._passes}
-        first = getattr(context, "unpickled_first", None)
-        return pickles.reduced("loader job", first, arguments, pickles.dumps(learned))
-
-
+VERSION = 2
+Arguments = dict[str, Any]
 _OPTIONS = (
-    *("seed", "ranks", "on_error", "timeout", "workers"),
+    *("seed", "ranks", "steps", "on_error", "timeout", "workers"),
     *("dataset_prefetch", "batch_prefetch", "memory_budget"),
 )
-_TRANSFORMS = ("transform", "batch_transform")
 _FUNCTIONS = (
     *("dataset_fn", "dataset_params"),
     *("batch_sampler_fn", "batch_sampler_params", "batchify_fn"),
 )
+_POSITION = "epoch", "splits", "window", "history"
 
 
-def rebuild_job(first: object, arguments: dict[str, Any], records: bytes) -> LoaderSpec:
-    learned = pickle.loads(records)
+@collector_paused()
+def saved_loader(spec: LoaderSpec, position: Position) -> dict[str, Any]:
+    """The state for a pickle. The arguments, with the user's functions, go to the user's pickler.
+    The record is pickled here, since other picklers call Python for each of its many values."""
+    options = spec.options
+    if isinstance(spec, ShardSpec):
+        arguments, record = _saved_shards(spec)
+    else:
+        assert isinstance(spec, FileSpec)
+        arguments, record = _saved_files(spec)
+    arguments |= {name: getattr(options, name) for name in _OPTIONS}
+    arguments["converter"] = options.converter.__getstate__()
+    record |= {"version": VERSION, "threads": options.threads}
+    record["position"] = {name: getattr(position, name) for name in _POSITION}
+    return {
+        "first": getattr(spec.context, "unpickled_first", None),
+        "arguments": {name: pickles.by_public_name(value) for name, value in arguments.items()},
+        "record": pickle.dumps(record, 5),
+    }
+
+
+@collector_paused()
+def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
+    """It opens no file of a source, and imports no framework."""
+    arguments, record = upgraded_loader(state)
+    pickles.check_version("the loader's record", record["version"], VERSION)
+    converter = Converter.__new__(Converter)  # its constructor would import the framework
+    converter.__setstate__(arguments["converter"])
     options = Options(
-        converter=learned["converter"],
-        steps=arguments.get("steps"),
-        threads=arguments["threads"] and NATIVE,
+        converter=converter,
+        threads=record["threads"] and NATIVE,
         **{name: arguments[name] for name in _OPTIONS},
     )
-    return (_shard_job if "corpus" in learned else _file_job)(options, arguments, learned)
+    restore = _restored_shards if "corpus" in record else _restored_files
+    return restore(options, arguments, record), Position(**record["position"])
 
 
-def _shard_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> LoaderSpec:
-    arguments = upgraded_items(arguments, learned["corpus"])
-    corpus, fields, by = learned["corpus"], arguments["fields"], arguments["by"]
-    places = {name: by.index(f.stored_name) for name, f in fields.items() if f.stored_name in by}
-    places = arguments.get("places", places)
-    form = BatchSpec(
-        fields, places, arguments["batches"], arguments["index"], arguments.get("made")
+def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
+    context, writer, scan = spec.context, RecordWriter(), spec.scans.get(None)
+    batch, datasets = context.batch_spec, context.datasets
+    recipe: Any = batch.recipe
+    measured = isinstance(getattr(recipe, "by", None), MeasuredBy)
+    record = {
+        "corpus": writer.corpus(spec.corpus),
+        "schema": writer.schema(context.schema),
+        "by": context.by,
+        "by_is_measured": measured,
+        "places": batch.by,
+        "follows": batch.follows,
+        "items": datasets and (datasets.lengths, datasets.probed),
+        "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
+    }
+    arguments = {
+        "data": writer.data,
+        "datasets": datasets and datasets.datasets,
+        "batches": replace(recipe, by=None) if measured else recipe,
+        "fill": spec.corpus.options.fill,
+        **{name: getattr(batch, name) for name in ("fields", "made", "causal", "index")},
+        **{name: getattr(context, name) for name in ("decoders", "transform", "batch_transform")},
+        **{name: getattr(spec, name) for name in ("shuffle", "window", "cache")},
+    }
+    return arguments, record
+
+
+def _restored_shards(options: Options, arguments: Arguments, record: Record) -> LoaderSpec:
+    reader, recipe = RecordReader(arguments["data"]), arguments["batches"]
+    corpus = reader.corpus(record["corpus"], arguments["fill"], options.on_error == "skip")
+    if record["by_is_measured"]:
+        recipe = replace(recipe, by=MeasuredBy())
+    batch = BatchSpec(
+        recipe=recipe,
+        by=record["places"],
+        follows=record["follows"],
+        source=bool(arguments["index"] and corpus.mix and corpus.mix.names),
+        **{name: arguments[name] for name in ("fields", "made", "causal", "index")},
     )
-    form = replace(form, source=bool(form.index and corpus.mix and corpus.mix.names))
-    form = replace(form, causal=arguments.get("causal")).following(arguments.get("along"))
-    transforms = (arguments[name] for name in _TRANSFORMS)
-    context = parts.Context(form, by, learned["schema"], corpus.options, corpus.skip, *transforms)
-    context = replace(
-        context, decoders=arguments.get("decoders", {}), datasets=arguments.get("datasets")
+    context = parts.Context(
+        batch,
+        by=record["by"],
+        schema=reader.schema(record["schema"]),
+        options=corpus.options,
+        skip=corpus.skip,
+        datasets=record["items"] and Datasets(arguments["datasets"], *record["items"]),
+        **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
-    window = arguments["window"]
-    job = ShardSpec(options, context, corpus, arguments["shuffle"], window, arguments["cache"])
-    if learned["scan"]:
-        job.scans[None] = scan = LengthScan(corpus, form.recipe, by, window)
-        scan.recipe, scan.histograms = learned["scan"]
-    return job
+    settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
+    spec = ShardSpec(options, context, corpus, **settings)
+    if record["scan"]:
+        spec.scans[None] = scan = LengthScan(corpus, recipe, context.by, spec.window)
+        bucket_keys, scan.histograms = record["scan"]
+        if bucket_keys is not None:
+            scan.recipe = copy.copy(recipe)
+            object.__setattr__(scan.recipe, "_keys", bucket_keys)
+    return spec
 
 
-def _file_job(options: Options, arguments: dict[str, Any], learned: dict[str, Any]) -> LoaderSpec:
+def _saved_files(spec: FileSpec) -> tuple[Arguments, Record]:
+    arguments = {name: getattr(spec.context, name) for name in _FUNCTIONS}
+    if arguments["dataset_fn"] is open_numpy_files:
+        arguments["dataset_fn"] = None
+    arguments |= {"file_sampler": spec.file_sampler, "circle_length": spec.circle_length}
+    arguments["num_max_dataset_cached"] = spec.most_cached
+    record = {"files": spec.files, "sizes": spec.sizes}
+    return arguments, {**record, "orders": spec._orders, "passes": spec._passes}
+
+
+def _restored_files(options: Options, arguments: Arguments, record: Record) -> LoaderSpec:
     functions = {name: arguments[name] for name in _FUNCTIONS}
     functions["dataset_fn"] = functions["dataset_fn"] or open_numpy_files
-    job = FileSpec(
+    spec = FileSpec(
         options,
         file_window.Context(**functions, skip=options.on_error == "skip"),
-        learned["files"],
+        record["files"],
         arguments["file_sampler"],
         arguments["circle_length"],
         arguments["num_max_dataset_cached"],
     )
-    job.sizes, job._orders, job._passes = learned["sizes"], learned["orders"], learned["passes"]
-    return job
+    spec.sizes, spec._orders, spec._passes = record["sizes"], record["orders"], record["passes"]
+    return spec

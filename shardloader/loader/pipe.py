@@ -6,8 +6,9 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.execution.gauge import BufferStats
+from shardloader.legacy.pipes import upgraded_slices
 from shardloader.loader.cursor import LoaderCursor
-from shardloader.loader.pickling import SavedJob
+from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.plan.position import Position
@@ -26,7 +27,10 @@ class Loader(pipes.IterPipe[Any]):
         return ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "job": SavedJob(self.job)}
+        return {**super().__getstate__(), "job": saved_loader(self.job, Position())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, job=restored_loader(state["job"])[0])
 
     @property
     def _seeds_inline(self) -> bool:
@@ -117,6 +121,12 @@ class Part(pipes.IterPipe[Any]):
     def __init__(self, loader: Loader, portions: Sequence[Slice]) -> None:
         self.loader, self.portions = loader, tuple(portions)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "portions": list(map(tuple, self.portions))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, portions=_slices(state["portions"]))
+
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
 
@@ -155,7 +165,11 @@ class Part(pipes.IterPipe[Any]):
             return {"left": [tuple(part) for part in left]}
 
         def set_state(self, state: dict[str, Any]) -> None:
-            self.schedule = SliceSchedule([Slice(*part[:6]) for part in state["left"]])
+            self.schedule = SliceSchedule(_slices(state["left"]))
+
+
+def _slices(stored: Sequence[Any]) -> tuple[Slice, ...]:
+    return tuple(Slice(*fields) for fields in upgraded_slices(stored))
 
 
 def _release_engine(loader: Loader, engine: Engine, stream: BatchStream) -> None:

@@ -1,5 +1,6 @@
 """The data service: batches prepared on a Ray cluster, each delivered exactly once."""
 
+from shardloader.pickles import publish
 from shardloader.service.cluster import Cluster, start, status
 from shardloader.service.datasets import distribute, from_dataset_id, register_dataset
 from shardloader.service.remote import ShardingPolicy
@@ -15,3 +16,4 @@ __all__ = [
     "start",
     "status",
 ]
+publish(__name__, map(globals().get, __all__))

@@ -14,6 +14,7 @@ from shardloader.plan.ranks import Place, Ranks, find_place
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
 from shardloader.service.receiver import Receiver
+from shardloader.service.records import read_description, record_of
 from shardloader.service.target import Target
 
 _ALONE = Place(0, 1, "repeat")
@@ -62,6 +63,14 @@ class Remote(pipes.IterPipe[Any]):
     ) -> None:
         self.mode, self.target, self.dataset_id = policy.value, target, dataset_id
         self.description, self.spec, self.job_name, self.ranks = description, spec, job_name, ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        records = {"target": tuple(self.target), "description": record_of(self.description)}
+        return {**super().__getstate__(), **records}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        description = read_description(state["description"])
+        vars(self).update(state, target=Target(*state["target"]), description=description)
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()

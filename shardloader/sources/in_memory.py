@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardloader import pickles
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -117,7 +116,7 @@ class InMemory:
         self.data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduced("InMemory", self.data)
+        return InMemory, (self.data,)
 
     @cached_property
     def holders(self) -> dict[str, _Holder]:

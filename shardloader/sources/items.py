@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader import pickles
 from shardloader.columns.column import Column, Ints
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
@@ -133,7 +132,7 @@ class Datasets:
         return cls(datasets, lengths, probed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduced("Datasets", self.datasets, self.lengths, self.probed)
+        return Datasets, (self.datasets, self.lengths, self.probed)
 
     @cached_property
     def _starts(self) -> list[int]:

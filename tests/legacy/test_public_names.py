@@ -6,7 +6,9 @@ import pickle
 import pickletools
 import sqlite3
 from contextlib import closing
+from dataclasses import fields
 
+import cases_0_2_0
 import cloudpickle
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import released_cases as cases
 
 import shardloader as sl
 from shardloader import pickles, pipes
+from shardloader.loader import pickling
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Place
 from shardloader.service import ShardingPolicy
@@ -49,6 +52,72 @@ def inner_names(*data):
         public |= {(module, name) for name in importlib.import_module(module).__all__}
     found = {name for one in data for name in names_in(one)}
     return {name for name in found if name[0].startswith("shardloader")} - public
+
+
+def is_plain(value):
+    if type(value) is dict:
+        return is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+@pytest.fixture
+def lasting_names(monkeypatch):
+    """A function from a pickle to the names of `pickles.HOMES` that opening it asks for."""
+
+    def names_of(data):
+        asked, find = set(), pickles.find
+        with monkeypatch.context() as patch:
+            patch.setattr(pickles, "find", lambda name, *rest: asked.add(name) or find(name, *rest))
+            pickle.loads(data)
+        return {name for name in asked if not name.startswith("shardloader.")}
+
+    return names_of
+
+
+def every_loader():
+    for release, module in [("released", cases), ("released_0_2_0", cases_0_2_0)]:
+        for name in module.loaders(""):
+            if "mxnet" not in name and name not in cases_0_2_0.NOT_PICKLED:
+                marks = [pytest.mark.extras] * cases_0_2_0.needs_extras(name)
+                yield pytest.param(release, module, name, marks=marks, id=f"{release}-{name}")
+
+
+@pytest.mark.parametrize(("release", "module", "name"), list(every_loader()))
+def test_a_loader_is_public_arguments_and_one_plain_record(
+    release, module, name, request, lasting_names
+):
+    allowed = {"instance", *["MXNet mode", "given bare path"] * (name == "gluon")}
+    with module.loaders(request.getfixturevalue(release).folder)[name]() as loader:
+        for _ in ("fresh", "under way"):
+            data = cloudpickle.dumps(loader)
+            assert not inner_names(data)
+            assert lasting_names(data) <= allowed
+            record = pickle.loads(loader.__getstate__()["record"])
+            assert record["version"] == pickling.VERSION
+            assert is_plain(record)
+            next(iter(loader))
+        for pipe in {loader.pipe, loader.pipe.split(3)[-1]}:
+            assert not inner_names(data := pickle.dumps(pipe))
+            assert lasting_names(data) <= allowed | {"pipe", "packed"}
+
+
+@pytest.mark.parametrize(("release", "module", "name"), list(every_loader()))
+def test_the_record_keeps_all_that_a_loader_knows_of_its_shards(release, module, name, request):
+    """It fails if a class has gained an attribute that `sources/records.py` leaves out."""
+    with module.loaders(request.getfixturevalue(release).folder)[name]() as loader:
+        next(iter(loader))
+        specs = loader.pipe.job, pickle.loads(cloudpickle.dumps(loader.pipe)).job
+    if hasattr(specs[0], "corpus"):
+        old, new = (spec.corpus for spec in specs)
+        assert vars(old).keys() - {"_first_rows"} <= vars(new).keys()
+        for one, other in zip(old.shards, new.shards, strict=True):
+            own = {field.name for field in fields(one)} - {"tokens", "memory", "files", "labels"}
+            assert type(one) is type(other)
+            assert all(getattr(one, name) == getattr(other, name) for name in own)
 
 
 def test_the_walk_finds_inner_names_in_nested_pickles(released):
@@ -97,10 +166,21 @@ def test_loaders(released, name):
         assert twin.stats().executor == loader.stats().executor
 
 
-def test_a_process_that_named_no_class_pickles_public_names_too(released, run_script, tmp_path):
-    program = """
-        import pathlib, pickle, sys, shardloader as sl
-        pathlib.Path("loader").write_bytes(pickle.dumps(sl.load(sys.argv[1], 8)))
+@pytest.mark.parametrize(
+    "making",
+    [
+        "from shardloader import load; loader = load(sys.argv[1], 8)",
+        "from shardloader.gluon.loading import DatasetLoader, NumpyDataset; "
+        "loader = DatasetLoader(sys.argv[1] + '/*', 'random', NumpyDataset, len, output='numpy')",
+    ],
+)
+def test_a_process_that_named_no_class_pickles_public_names_too(
+    making, released, run_script, tmp_path
+):
+    program = f"""
+        import pathlib, pickle, sys
+        {making}
+        pathlib.Path("loader").write_bytes(pickle.dumps(loader))
     """
     run_script(program, released.folder / "shards")
     assert not inner_names((tmp_path / "loader").read_bytes())
@@ -142,7 +222,7 @@ def test_pipes_cursors_and_states(released):
 
 
 @pytest.mark.parametrize("name", ["loader", "full", "pipe"])
-def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path):
+def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path, lasting_names):
     request = Request(name, Position(), Place(0, 1, "repeat"))
     payload = stored_payload(cases.served(released.folder)[name])
     with closing(Journal(tmp_path / "state")) as journal, closing(serve(payload)) as served:
@@ -155,6 +235,8 @@ def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_pat
         stored = [value for (value,) in db.execute("SELECT value FROM entries")]
     remote = Remote(ShardingPolicy.DYNAMIC, Target("a:1", "b"), name, about, None, None, sl.Ranks())
     assert len(stored) == 3
+    assert is_plain(list(map(pickle.loads, stored)))
+    assert lasting_names(pickle.dumps(remote)) <= {"instance", "pipe", "packed"}
     assert not inner_names(*stored, cloudpickle.dumps(remote))
 
 
@@ -164,3 +246,29 @@ def test_a_pickle_of_a_newer_format_is_refused(monkeypatch):
         data = pickle.dumps(pipes.iterable([1]))
     with pytest.raises(sl.CheckpointError, match="upgrade shardloader"):
         pickle.loads(data)
+
+
+def test_a_newer_record_of_a_loader_is_refused(monkeypatch):
+    with monkeypatch.context() as patch, sl.load(np.arange(4), 2) as loader:
+        patch.setattr(pickling, "VERSION", pickling.VERSION + 1)
+        data = pickle.dumps(loader)
+    with pytest.raises(sl.CheckpointError, match="record is from a newer .* upgrade shardloader"):
+        pickle.loads(data)
+
+
+@pytest.mark.parametrize("name", ["Later", "shardloader.Later"])
+def test_a_name_of_a_later_release_is_refused(name):
+    with pytest.raises(sl.CheckpointError, match=f"holds '{name}'; upgrade shardloader"):
+        pickles.find(name)
+
+
+@pytest.mark.extras
+def test_opening_a_pickled_loader_imports_no_framework(run_script, tmp_path):
+    with sl.load(np.arange(4), 2, output="torch", device="cpu") as loader:
+        (tmp_path / "loader").write_bytes(pickle.dumps([loader, loader.pipe]))
+    program = """
+        import pathlib, pickle, sys
+        loader, _ = pickle.loads(pathlib.Path("loader").read_bytes())
+        print("torch" in sys.modules, type(next(iter(loader))["data"]).__name__)
+    """
+    assert run_script(program) == "False Tensor"

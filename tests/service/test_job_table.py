@@ -76,8 +76,8 @@ def test_one_name_cannot_stand_for_two_datasets():
 
 def test_a_journal_that_is_newer_damaged_or_in_use_is_refused(tmp_path, monkeypatch):
     with closing(sqlite3.connect(tmp_path / "newer")) as db:
-        db.execute("PRAGMA user_version = 3")
-    with pytest.raises(CheckpointError, match="version 3, newer"):
+        db.execute(f"PRAGMA user_version = {journal.VERSION + 1}")
+    with pytest.raises(CheckpointError, match=f"version {journal.VERSION + 1}, newer"):
         Journal(tmp_path / "newer")
     (tmp_path / "damaged").write_text("not SQLite" * 100)
     with pytest.raises(CheckpointError, match="damaged: file is not a database"):

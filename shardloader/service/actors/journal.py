@@ -5,16 +5,17 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from shardloader import pickles
 from shardloader.errors import CheckpointError
+from shardloader.service.records import read_dataset, read_job, read_job_state, record_of
 
-VERSION = 2  # earlier versions differ only in their pickles, which `legacy` opens
+VERSION = 3  # earlier versions differ only in their pickles, which `legacy` opens
 # The process of a dispatcher that Ray restarts may take this long to let go of the file.
 _LOCK_SECONDS = 5
+_READERS = {"dataset": read_dataset, "job": read_job, "standing": read_job_state}
 
 
 class Journal:
-    """Values by kind and key. Without a path it keeps nothing."""
+    """Values by kind and key, stored as plain data. Without a path it keeps nothing."""
 
     def __init__(self, path: Path | None) -> None:
         self._db: sqlite3.Connection | None = None
@@ -51,13 +52,13 @@ class Journal:
         if self._db is None:
             return {}
         rows = self._db.execute("SELECT key, value FROM entries WHERE kind = ?", [kind])
-        return {key: pickle.loads(value) for key, value in rows}
+        return {key: _READERS[kind](pickle.loads(value)) for key, value in rows}
 
     def write(self, key: str, **values: Any) -> None:
         """Store a value of each kind, all or none."""
         if self._db is not None:
             with self._db:
-                rows = [(kind, key, pickles.dumps(value)) for kind, value in values.items()]
+                rows = [(kind, key, pickle.dumps(record_of(v), 5)) for kind, v in values.items()]
                 self._db.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
 
     def delete(self, key: str, *kinds: str) -> None:
