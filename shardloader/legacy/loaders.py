@@ -23,7 +23,15 @@ _INFO = {"valueless": (), "unread": None, "index_file": None, "flat": None, "lis
 def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
     """The arguments and the record. A record that is newer than this release stays as it is."""
     if isinstance(state, dict) and "record" in state:
-        return state["arguments"], pickle.loads(state["record"])
+        arguments, record = state["arguments"], pickle.loads(state["record"])
+    else:
+        arguments, record = _from_objects(state)
+    # A later version of the record gives its new keys their values for older records here.
+    return arguments, record
+
+
+def _from_objects(state: Any) -> tuple[dict[str, Any], Record]:
+    """The arguments, and a record of version 2, from the state of 0.1.0 or 0.2.0."""
     if isinstance(state, dict):  # a loader of 0.2.0
         job, position = state["job"], state
     elif isinstance(state, tuple):  # a loader of 0.1.0
