@@ -66,7 +66,8 @@ class _Marked:
 
 
 class _MarkedList(batchify.List):
-    """Still a `List`, so that the fields beside it keep the kernel's path."""
+    """A `List` whose result is not converted. As a subclass, it leaves the other fields of a
+    `Tuple` on the kernel's path."""
 
     def _batch(self, rows: Sequence[Any], name: str) -> Verbatim:
         return Verbatim(list(rows))

@@ -27,7 +27,7 @@ class BufferFullError(ShardloaderError, BufferError):
 
 
 def note_stage(error: BaseException, pipe: Any, where: Callable[[], str], method: Any) -> None:
-    """Note the first stage that `error` leaves, which it has just done through `method`."""
+    """Add a note that names the stage whose `method` raised `error`, unless it has such a note."""
     passing = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
     if not passing:
         note = f"{_OPENING}{pipe!r} {where()}; the stage was built at {pipe.built_at}"
@@ -38,7 +38,7 @@ def note_stage(error: BaseException, pipe: Any, where: Callable[[], str], method
 
 
 def _join_notes(error: BaseException) -> None:
-    """Make one note of ours and a worker's traceback."""
+    """Join the note that names the stage and the one with a worker's traceback."""
     notes = getattr(error, "__notes__", [])
     ours = [note for note in notes if note.startswith(_OPENING)]
     remote = [note for note in notes if note.startswith("In the worker:")]
@@ -74,14 +74,14 @@ def revive(*pickled: Any) -> Raised:
 
 
 def deliver(item: Any) -> Any:
-    """The item that was waiting, or raise the error that was."""
+    """Return an item from a buffer, or raise its error if it is a `Raised`."""
     if type(item) is Raised:
         raise item.error
     return item
 
 
 def pull(cursor: Any) -> Any:
-    """The next item, or its error as a `Raised`. The end and a full buffer are not items."""
+    """The next item, or its error as a `Raised`. StopIteration and BufferFullError are raised."""
     try:
         return next(cursor)
     except (StopIteration, BufferFullError):

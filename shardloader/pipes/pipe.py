@@ -159,7 +159,8 @@ class Pipe:
 
 
 class _InputsFirst:
-    """Has a pickler meet stages from the source onwards, and unpickles as an empty cache."""
+    """Makes a long chain pickle from its source onwards, so that the pickler does not recurse
+    through all of it. It unpickles as an empty `_cache`."""
 
     def __init__(self, stages: list[Pipe]) -> None:
         self.stages = stages

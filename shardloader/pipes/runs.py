@@ -125,8 +125,8 @@ class Runs:
 
     @property
     def _depth(self) -> int:
-        """One run at work and one waiting, for each worker. Threads are not let go, so only the
-        runs in flight keep their number down."""
+        """How many runs are in flight: two for each worker. A thread pool never shrinks, so with
+        `workers="auto"` it gets one run a worker, which limits the threads that are busy."""
         return self.workers if self._threads and self._scaler else 2 * self.workers
 
     def take(self, results: deque[Any]) -> None:

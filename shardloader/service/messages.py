@@ -94,7 +94,7 @@ class Reply(NamedTuple):
     copies: list[Piece] | None
 
 
-#: What a reader has yet to deliver of the pieces with these tickets. None is nothing.
+#: For each ticket, the part of its piece that the reader has yet to deliver, or None if it is done.
 Progress = dict[int, Piece | None]
 
 

@@ -51,7 +51,7 @@ class Payload(NamedTuple):
 
 
 class PayloadWriter:
-    """Takes each value as it is now: a generator may fill the same array again."""
+    """Builds a payload. It copies each value at once, as a generator may refill its array."""
 
     def __init__(self) -> None:
         self._pickles: list[tuple[bytes, int]] = []
@@ -76,7 +76,7 @@ def payload_of(*values: Any) -> Payload:
 
 
 def stored_payload(value: Any) -> Payload:
-    """One that later releases can open too, for the work folder."""
+    """A payload that later releases can open too, for the work folder."""
     buffers: list[Bytes] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:

@@ -15,7 +15,8 @@ from shardloader.service.target import SessionLost, Target
 
 
 class Receiver:
-    """After an error, asking again begins a new session from the element that was next."""
+    """Gets runs from the service and yields their elements. After an error, the next call
+    begins a new session at the element that was due."""
 
     def __init__(self, target: Target, request: Request, level: Gauge) -> None:
         self._target, self._level = target, level
@@ -31,7 +32,7 @@ class Receiver:
 
     @property
     def request(self) -> Request:
-        """What asks for the elements after the last that was handed out."""
+        """The request that would resume after the last element that was handed out."""
         return self._request if self._run is None else _moved(self._request, *self._reached())
 
     def next(self) -> Any:

@@ -20,7 +20,7 @@ _IMMUTABLE = (int, float, complex, str, bytes, type(None), np.number, np.bool_)
 
 
 class Hub(Transform):
-    """What the children read together. One cursor over it serves a whole `SharedPass`."""
+    """The stage that the children of a fork or demux read. A `SharedPass` has one cursor on it."""
 
     settings = ("n",)
     splittable = False

@@ -71,7 +71,8 @@ class Prefetcher(OneToOne):
 
 
 class _ReadAhead:
-    """Owns the input's cursor. It knows nothing of the reader's, so that one can be dropped."""
+    """The thread and its queue. It owns the input's cursor, and holds no reference to the
+    stage's own cursor, which can therefore be garbage collected."""
 
     def __init__(self, source: cursor.Cursor[Any], capacity: int, level: Gauge) -> None:
         self.source = source

@@ -32,7 +32,7 @@ class SharedPass:
         return self._moved.get(child, self)
 
     def hand_over(self, newer: "SharedPass", restarting: int) -> None:
-        """Send along those that only joined because `restarting` had been here, and read nothing.
+        """Move to `newer` the children that joined after `restarting` and have read nothing yet.
 
         After a peek at b, `zip(a, b)` opens a in the old pass, and b then starts a new one.
         """

@@ -19,7 +19,7 @@ _SWEEP_SECONDS = 0.5
 
 
 class Dispatcher:
-    """It runs none of the user's code, and no element passes through it."""
+    """The Ray actor around a `JobTable`. It runs no code of the user's, and sees no element."""
 
     def __init__(self, name: str, journal: Path | None, reader_timeout: float) -> None:
         self._reader_timeout = reader_timeout

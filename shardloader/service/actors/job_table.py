@@ -10,7 +10,7 @@ from shardloader.service.target import SessionLost
 
 
 class JobTable:
-    """Every change is in the journal before it is answered."""
+    """The datasets and jobs. Each change is written to the journal before its method returns."""
 
     def __init__(self, journal: Journal, now: float) -> None:
         self._journal = journal

@@ -22,7 +22,8 @@ class JobState:
 
 @dataclass
 class ServiceJob:
-    """Any call may be made twice, as Ray repeats those that a restart has interrupted."""
+    """One pass and its readers. Each method is safe to call twice, since Ray repeats the calls
+    that a restart has interrupted."""
 
     dataset_id: str
     name: str | None

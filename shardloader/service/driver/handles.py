@@ -46,7 +46,8 @@ class DispatcherHandle:
 
 
 class WorkerHandles:
-    """The workers that answer. One that fails is greeted until Ray has restarted it."""
+    """Tracks which workers are ready. One that fails is asked for its status, which is called a
+    greeting here, until Ray has restarted it."""
 
     def __init__(self, dispatch: DispatcherHandle) -> None:
         self._dispatch = dispatch

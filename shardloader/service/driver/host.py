@@ -1,4 +1,4 @@
-"""The owner of a service's actors. Ray ends them when it ends, however that comes about."""
+"""The owner of a service's actors. Ray ends them when this process ends for any reason."""
 
 import os
 from pathlib import Path

@@ -74,7 +74,7 @@ class _Claim:
 
 
 class Session:
-    """A thread of its own does all the talking, so it goes on while the trainer computes."""
+    """One reader's pass. A thread makes all calls to Ray, so they go on while the trainer works."""
 
     def __init__(self, dispatch: DispatcherHandle, request: Request) -> None:
         self._dispatch, self._request = dispatch, request

@@ -24,7 +24,8 @@ def skip(
     pipe: Pipe,
     check: Callable[[Any], Any] = id,
 ) -> Iterator[Any]:
-    """What follows a saved position. The places in `failed` held errors, which may not recur."""
+    """Read past `count` elements. Those at the positions in `failed` raised errors the first
+    time, and may be missing now."""
     errors = set(failed)
     held: list[Any] = []
     for position in range(count):
@@ -64,7 +65,7 @@ def checksum(value: Any, running: int) -> int:
 
 
 def generator_states() -> dict[str, Any]:
-    """Those of the global generators, as plain values that compare with `==`."""
+    """The states of the global generators, as plain values that compare with `==`."""
     numpy = np.random.get_state(legacy=False)
     inner = {name: np.asarray(part).tolist() for name, part in numpy["state"].items()}
     states = {"python": random.getstate(), "numpy": {**numpy, "state": inner}}

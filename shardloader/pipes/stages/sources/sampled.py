@@ -82,7 +82,7 @@ class Reader(IterPipe[Any]):
 
 
 class Lookup(OneToOne):
-    """For indices that come as a stream, which may be endless."""
+    """Reads a map pipe at indices that come as a stream, which may be endless."""
 
     def __init__(self, indices: Any, table: MapPipe[Any]) -> None:
         self.source, self.table = iterable(indices), table
