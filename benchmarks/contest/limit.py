@@ -12,7 +12,7 @@ from benchmarks.entrants.job import Job
 from benchmarks.entrants.table import Table
 from shardloader.columns.allocator import Pool
 from shardloader.columns.column import DenseColumn, RaggedColumn
-from shardloader.columns.gather import Gather, Take
+from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import Selection
 
 # One call's output stays in the core's cache, unless a single batch is larger.
@@ -55,7 +55,7 @@ def _gathering(job: Job, core: int) -> Callable[[], int]:
     sizes = np.array([len(batch) for batch in planned])
     every = Selection(np.concatenate(planned), np.cumsum(sizes) - sizes, sizes)
     column = RaggedColumn(table.values, table.offsets) if job.ragged else DenseColumn(table.values)
-    gather, pool = Gather([Take(job.field, column)]), Pool(_POOL_BYTES)
+    gather, pool = Gather([FieldSpec(job.field, column)]), Pool(_POOL_BYTES)
     step = max(_CALL_BYTES * job.rows // (table.values.nbytes * int(sizes.mean())), 1)
     runs = [every.part(first, first + step) for first in range(0, len(sizes), step)]
 

@@ -15,7 +15,7 @@ from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
 from shardloader.columns.column import Column
 from shardloader.columns.datasets import Dataset
-from shardloader.columns.gather import Gather, Take
+from shardloader.columns.gather import FieldSpec, Gather
 
 
 def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:
@@ -43,11 +43,11 @@ def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:
     return Gather(takes, finish=finish) if len(takes) == len(columns) else None
 
 
-def _on_column(key: int, fn: Any, column: Column, name: str) -> Take | None:
+def _on_column(key: int, fn: Any, column: Column, name: str) -> FieldSpec | None:
     if not is_built_in(fn):
         return None
     field, fn = column.type, Stack() if fn is default_batchify else fn
-    listed = Take(key, column, lister=partial(_listed, fn, column))
+    listed = FieldSpec(key, column, lister=partial(_listed, fn, column))
     if isinstance(fn, List):
         return listed
     if not isinstance(fn, Stack | Pad):
@@ -58,14 +58,14 @@ def _on_column(key: int, fn: Any, column: Column, name: str) -> Take | None:
         return None
 
     if isinstance(fn, Stack):
-        return Take(key, column, name, fn.dtype) if field.kind == "dense" else None
+        return FieldSpec(key, column, name, fn.dtype) if field.kind == "dense" else None
     step = fn.round_to or 1
     if field.kind == "ragged":
         fits = fn.axis in (0, -len(field.shape) - 1)
     else:  # dense rows need no padding, unless it is to round them up
         has_axis = field.kind == "dense" and -len(field.shape) <= fn.axis < len(field.shape)
         fits, step = has_axis and field.shape[fn.axis] % step == 0, 1
-    return Take(key, column, name, fn.dtype, fn.val, round_to=step) if fits else None
+    return FieldSpec(key, column, name, fn.dtype, fn.val, round_to=step) if fits else None
 
 
 def _listed(fn: Callable[[list[Any]], Any], column: Column, batches: list[Ints]) -> list[Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.casts import as_flags
 from shardloader.columns.column import FieldType
-from shardloader.columns.gather import Take
+from shardloader.columns.gather import FieldSpec
 from shardloader.columns.layout import IGNORED, Arrangement, Kind
 from shardloader.errors import ConfigError, DataError
 from shardloader.plan.recipes.sampler import LOSS_MASK
@@ -142,7 +142,7 @@ class CausalLM:
                 types[name] = FieldType("dense", array.dtype, array.shape[1:])
         return self._choose(types, [name for name in types if f"{name}_segment" in batch], {})
 
-    def _take(self, tokens: Take, mask: Take | None) -> Take:
+    def _take(self, tokens: FieldSpec, mask: FieldSpec | None) -> FieldSpec:
         """What the kernel is asked for, in place of the plain take of the tokens."""
         arrangement = Arrangement.FLAT if self.flatten else tokens.arrangement
         companions = {"position_ids": Kind.POSITIONS}

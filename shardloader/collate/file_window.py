@@ -17,7 +17,7 @@ from shardloader.columns.allocator import Allocator
 from shardloader.columns.column import Ints
 from shardloader.columns.datasets import ArrayDataset
 from shardloader.columns.gather import Gather
-from shardloader.columns.layout import ROWS, TALLY_COLUMNS, Selection
+from shardloader.columns.layout import ROWS, STAT_COLUMNS, Selection
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.context import current_task, section
 from shardloader.execution.future import SharedValue
@@ -118,14 +118,14 @@ class FileWindow(Window):
         first, last, _, most_bytes = wanted
         every = Selection(self._batches.rows, self._batches.starts, self._batches.sizes)
         if self._devices is None:
-            made, tally, _ = gather(every.part(first, last, False, most_bytes), allocator)
+            made, batch_stats, _ = gather(every.part(first, last, False, most_bytes), allocator)
         else:  # each step is a list of batches
             bounds = self._devices[first : last + 1]
-            batches, tally, _ = gather(every.part(bounds[0], bounds[-1]))
+            batches, batch_stats, _ = gather(every.part(bounds[0], bounds[-1]))
             steps = [slice(*step) for step in pairwise((bounds - bounds[0]).tolist())]
             made = list(map(list(batches).__getitem__, steps))
-            tally = np.array([tally[step].sum(axis=0) for step in steps])
-        return [Run(made, tally, on_kernel=True)]
+            batch_stats = np.array([batch_stats[step].sum(axis=0) for step in steps])
+        return [Run(made, batch_stats, on_kernel=True)]
 
     def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> BatchResult:
         plan, made = self._step(step), []
@@ -136,7 +136,7 @@ class FileWindow(Window):
             if part is None:
                 return None
             made.append(part[0])
-        return (made[0] if self._devices is None else made), batch.tally
+        return (made[0] if self._devices is None else made), batch.batch_stats
 
 
 class _DatasetBatch(RowBatch):
@@ -147,7 +147,7 @@ class _DatasetBatch(RowBatch):
 
     def __init__(self, dataset: Any, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._dataset, self.tally = dataset, np.zeros(TALLY_COLUMNS, np.int64)
+        self._dataset, self.batch_stats = dataset, np.zeros(STAT_COLUMNS, np.int64)
 
     def fetch(self) -> None:
         rows = self.row_list[self.part.start : self.part.stop]
@@ -159,5 +159,5 @@ class _DatasetBatch(RowBatch):
             rows = self.values[self.part.start : self.part.stop]
         else:
             rows = [self.values[place] for place in places if place in self.part]
-        self.tally[ROWS] = len(places)
-        return (rows, self.tally) if rows or not self.part else None
+        self.batch_stats[ROWS] = len(places)
+        return (rows, self.batch_stats) if rows or not self.part else None

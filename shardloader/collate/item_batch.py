@@ -59,14 +59,14 @@ class ItemBatch(PlannedBatch):
         }
         spec = spec_after(spec, columns, {name: c.type for name, c in columns.items()}, {})
         spec.check_room(columns, plan)
-        batch, tally = self.gather(spec, columns, plan.already_cut())
+        batch, batch_stats = self.gather(spec, columns, plan.already_cut())
         if spec.causal:
-            return batch, tally
+            return batch, batch_stats
         extra = {key: batch[key] for key in (INDEX, SOURCE) if key in batch}
         shaped = leaves.rebuild(
             batch, lambda n: [key for key, _ in spec.companions(n, columns[n].type.kind)]
         )
-        return (shaped | extra if extra else shaped), tally
+        return (shaped | extra if extra else shaped), batch_stats
 
     def _fetch(self, rows: list[int]) -> None:
         datasets = self._datasets

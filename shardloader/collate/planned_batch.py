@@ -67,10 +67,10 @@ class PlannedBatch(RowBatch):
         if len(places) < len(self.rows):
             keep = np.isin(np.arange(len(self.rows)), places)
             plan, cut = plan.keeping(keep), cut[keep]
-        batch, tally = self.assemble(places, plan)
+        batch, batch_stats = self.assemble(places, plan)
         if cut.any():
-            tally[[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
-        return batch, tally
+            batch_stats[[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
+        return batch, batch_stats
 
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""
@@ -88,9 +88,9 @@ class PlannedBatch(RowBatch):
         sources = None if window.sources is None else window.sources[plan.rows]
         gather = spec.gather(columns, spans, one_batch=True, sources=sources)
         selection = spec.select(replace(plan, rows=places), self.repeated)
-        (batch,), (tally,), _ = gather(selection, pool)
-        defer(batch, tally, self.context.decoders, columns, plan.rows, self.locate)
-        return batch, tally
+        (batch,), (batch_stats,), _ = gather(selection, pool)
+        defer(batch, batch_stats, self.context.decoders, columns, plan.rows, self.locate)
+        return batch, batch_stats
 
 
 def spec_after(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints
 from shardloader.errors import DataError
-from shardloader.execution.context import mark, section
+from shardloader.execution.context import report_progress, section
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.
@@ -90,12 +90,12 @@ class RowBatch(ABC):
         """Set the value of each of `places` to what `step` makes of its number in `given`."""
         number, rows, values = self.number, self.row_list, self.values
         for place, argument in zip(places, given, strict=True):
-            mark(number, rows[place])
+            report_progress(number, rows[place])
             try:
                 values[place] = step(argument)
             except Exception as error:
                 self.fail(error, [place], stage)
-        mark(number)
+        report_progress(number)
 
     def fail(self, error: Exception, places: Sequence[int], stage: str = "") -> None:
         """Say where the error arose; then raise it, or leave its rows out."""

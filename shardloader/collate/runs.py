@@ -9,9 +9,9 @@ import numpy as np
 
 from shardloader.columns.allocator import Allocator, Packer, Widening
 from shardloader.columns.column import Ints
-from shardloader.columns.layout import TALLY_COLUMNS
+from shardloader.columns.layout import STAT_COLUMNS
 from shardloader.errors import WorkerError
-from shardloader.execution.context import current_task, freeze, mark
+from shardloader.execution.context import current_task, freeze, report_progress
 from shardloader.execution.failures import Failure
 from shardloader.execution.future import SharedValue
 from shardloader.execution.generators import call_seeded, generators_kept
@@ -19,7 +19,7 @@ from shardloader.ordering import derive_seed
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem
 
-NO_TALLY = np.empty((0, TALLY_COLUMNS), np.int64)
+NO_STATS = np.empty((0, STAT_COLUMNS), np.int64)
 
 
 class Run(NamedTuple):
@@ -27,7 +27,7 @@ class Run(NamedTuple):
     failed. Each of `problems` counts once that many of the batches have been delivered."""
 
     batches: Any = ()  # as the allocator gives them, or a list
-    tally: Ints = NO_TALLY
+    batch_stats: Ints = NO_STATS
     gap: int = 0
     problems: tuple[tuple[int, Problem], ...] = ()
     failure: Failure | None = None
@@ -81,22 +81,22 @@ class Window(ABC):
         seeded: bool = True,
         on_kernel: bool = False,
     ) -> list[Run]:
-        """The slow path. `make` gives a batch and its tally, or None if it was skipped. Only for
+        """The slow path. `make` gives a batch and its stats, or None if it was skipped. Only for
         users' functions are the global generators `seeded`, since threads share them."""
         runs: list[Run] = []
         made: list[tuple[Any, Ints]] = []
         problems: list[tuple[int, Problem]] = []
 
         def end_run(gap: int = 0, failure: Failure | None = None) -> None:
-            tally = np.array([line for _, line in made], np.int64).reshape(-1, TALLY_COLUMNS)
+            batch_stats = np.array([line for _, line in made], np.int64).reshape(-1, STAT_COLUMNS)
             batches = [batch for batch, _ in made]
-            runs.append(Run(batches, tally, gap, tuple(problems), failure, on_kernel))
+            runs.append(Run(batches, batch_stats, gap, tuple(problems), failure, on_kernel))
             made.clear()
             problems.clear()
 
         with generators_kept() if seeded else nullcontext():
             for number in numbers:
-                mark(number)
+                report_progress(number)
                 seed = self.batch_seed(number, repeat)
                 met: list[Problem] = []
                 try:

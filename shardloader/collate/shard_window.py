@@ -194,10 +194,12 @@ class ShardWindow(Window):
         """With `look`, the kernel also reads the versions of the files."""
         first, last, repeat, most_bytes = wanted
         selection = prepared.selection.part(first, last, repeat is not None, most_bytes)
-        batches, tally, versions = prepared.gather(selection, allocator, look)
+        batches, batch_stats, versions = prepared.gather(selection, allocator, look)
         if prepared.truncated is not None:
-            tally[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][: len(tally)]
-        return [Run(batches, tally, on_kernel=True)], versions
+            batch_stats[:, CUT_ROWS : CUT_ITEMS + 1] = prepared.truncated[first:][
+                : len(batch_stats)
+            ]
+        return [Run(batches, batch_stats, on_kernel=True)], versions
 
     def _by_rows(
         self, context: Context, wanted: RunRequest, allocator: Allocator, lost: dict[int, str]

@@ -18,7 +18,7 @@ from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
 from shardloader.columns.dtypes import kind_of
-from shardloader.columns.gather import Gather, Take
+from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError
 from shardloader.plan.recipes.base import Recipe, one_of
@@ -337,7 +337,7 @@ class BatchSpec:
             wanted = [self.causal._take(takes[tokens], takes[mask] if mask else None)]
             finish = complete
         if sources is not None:
-            wanted.append(Take(SOURCE, DenseColumn(sources), SOURCE, pad=-1))
+            wanted.append(FieldSpec(SOURCE, DenseColumn(sources), SOURCE, pad=-1))
         index = (INDEX, *spans) if self.index else None
         segments = self.recipe.max_segments if isinstance(self.recipe, Lines) else None
         return Gather(wanted, self.recipe._full_size() or 0, index, paths, finish, segments or 0)
@@ -405,17 +405,17 @@ class BatchSpec:
             return Arrangement.FLAT
         return Arrangement.LEFT if self.field(name).pad_side == "left" else Arrangement.PADDED
 
-    def _take(self, name: str, columns: Mapping[str, Column], one_batch: bool) -> Take:
+    def _take(self, name: str, columns: Mapping[str, Column], one_batch: bool) -> FieldSpec:
         column = columns[name]
         field, recipe, kind = self.field(name), self.recipe, column.type.kind
         filled = not isinstance(recipe, Lines) and (recipe._full_size() or 0) <= len(column)
         as_it_is = one_batch and kind == "dense" and field.dtype is None and filled
         if as_it_is and column.nbytes >= LARGE_BYTES:
-            return Take(name, column, lister=lambda _: column.buffers())
+            return FieldSpec(name, column, lister=lambda _: column.buffers())
         shaped = name in self.by
         has_room = shaped and recipe._limit(1) is not None
         like = (self.follows or {}).get(name)
-        return Take(
+        return FieldSpec(
             key=name,
             column=column,
             name=name,

@@ -68,8 +68,8 @@ class StoredBatch(PlannedBatch):
         if decoded and stored.decoder:
             columns = stored.decoder.columns(decoded, plan.rows, np.array(places))
             return self.gather(self.spec, columns, plan, pool)
-        (batch,), (tally,), _ = stored.gather(self.spec.select(plan, self.repeated))
-        return batch, tally
+        (batch,), (batch_stats,), _ = stored.gather(self.spec.select(plan, self.repeated))
+        return batch, batch_stats
 
     def _check_planned(self, decoded: Decoded) -> None:
         """Fail each sound that is longer than was planned, which would be cut unnoticed."""

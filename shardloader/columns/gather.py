@@ -31,8 +31,8 @@ from shardloader.columns.layout import (
     CASTABLE,
     IGNORED,
     ROWS,
+    STAT_COLUMNS,
     TABLE_COLUMNS,
-    TALLY_COLUMNS,
     Arrangement,
     Input,
     Kind,
@@ -50,7 +50,7 @@ _ONE_SPAN = np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
-class Take:
+class FieldSpec:
     """One column's part of a batch: its values under `key`, and then its `companions`.
 
     `layout.Input` explains the settings of ragged rows. Text and objects become lists,
@@ -71,7 +71,9 @@ class Take:
     like: Hashable = None  # the key of the take in which each row must be as long
     classes: Classes | None = None
     wide: bool = False  # whether masks, segments and positions are int64, and not int32
-    loss_mask: "Take | None" = None  # says which of its labels count, and gives no array itself
+    loss_mask: "FieldSpec | None" = (
+        None  # says which of its labels count, and gives no array itself
+    )
     as_ragged: bool = False  # whether dense rows are read as ragged ones, all of one length
 
     @property
@@ -84,7 +86,7 @@ class Take:
 
 class Gathered(NamedTuple):
     batches: Any  # as the allocator gives them, or a list
-    tally: Ints
+    batch_stats: Ints
     versions: list[int] | None  # as they were after the rows had been read
 
 
@@ -98,7 +100,7 @@ class Gather:
 
     def __init__(
         self,
-        takes: Sequence[Take],
+        takes: Sequence[FieldSpec],
         full_size: int = 0,
         index: tuple[str, Ints, Ints] | None = None,
         paths: tuple[bytes, ...] = (),
@@ -152,15 +154,17 @@ class Gather:
         run = _KernelRun(self._widened(allocator.widening), selection, complete, stat)
         made = self._make(run, allocator)
         if lists:
-            run.tally[:, BYTES] += run.tally[:, ROWS] * self._listed_row_bytes
-        return Gathered(made, run.tally, None if run.versions is None else run.versions.tolist())
+            run.batch_stats[:, BYTES] += run.batch_stats[:, ROWS] * self._listed_row_bytes
+        return Gathered(
+            made, run.batch_stats, None if run.versions is None else run.versions.tolist()
+        )
 
     def _make(self, run: "_KernelRun", allocator: Allocator) -> Any:
         if run.native is not None:
             with suppress(ArithmeticError):
                 return allocator.make(run)
         # After the kernel's error, this raises one that names the cause.
-        batches = twin.batches(run.spec, run.selection, run.tally, self._names)
+        batches = twin.batches(run.spec, run.selection, run.batch_stats, self._names)
         if run.native is not None:
             raise DataError("the rows changed while they were read")
         return run.complete(batches)
@@ -183,25 +187,25 @@ class _Compiled(NamedTuple):
 
 
 class _KernelRun(RunWriter):
-    """The kernel may stop before the end of the selection. `tally` has the batches it made."""
+    """The kernel may stop early: `batch_stats` has a line for each batch that it made."""
 
     def __init__(
         self, compiled: _Compiled, selection: Selection, complete: Completion, stat: bool = False
     ) -> None:
         self.spec, self.native = compiled
         self.outputs, self.selection, self.complete = self.spec.outputs, selection, complete
-        self.tally = np.empty((len(selection.sizes), TALLY_COLUMNS), np.int64)
+        self.batch_stats = np.empty((len(selection.sizes), STAT_COLUMNS), np.int64)
         self.versions = np.empty(len(self.spec.paths), np.int64) if stat and self.native else None
 
     def in_pool(self, pool: Pool) -> Any:
         batches = self._gather(self.versions, None, pool.handle)
-        self.tally = self.tally[: len(batches)]
+        self.batch_stats = self.batch_stats[: len(batches)]
         return batches
 
     def measure(self) -> Ints:
-        table = np.zeros((len(self.tally), len(self.outputs), TABLE_COLUMNS), np.int64)
+        table = np.zeros((len(self.batch_stats), len(self.outputs), TABLE_COLUMNS), np.int64)
         count = self._gather(None, table, None)
-        self.tally = self.tally[:count]
+        self.batch_stats = self.batch_stats[:count]
         self.selection = self.selection.part(0, count, self.selection.repeated)
         return table[:count]
 
@@ -209,7 +213,7 @@ class _KernelRun(RunWriter):
         self._gather(self.versions, table, buffers)
 
     def _gather(self, versions: Ints | None, table: Ints | None, memory: object) -> Any:
-        return kernel.gather(self.native, self.selection, self.tally, versions, table, memory)
+        return kernel.gather(self.native, self.selection, self.batch_stats, versions, table, memory)
 
 
 def _widened(output: Output, spec: Spec, wider: Mapping[Any, np.dtype[Any]]) -> Output:
@@ -227,17 +231,17 @@ def _pattern(pad: bytes) -> bytes:
     return pad if len(set(pad)) > 1 else pad[:1] or b"\0"
 
 
-def _is_text(take: Take) -> bool:
+def _is_text(take: FieldSpec) -> bool:
     return not (take.lister or take.classes) and take.column.type.kind in ("text", "binary")
 
 
-def _is_listed(take: Take) -> bool:
+def _is_listed(take: FieldSpec) -> bool:
     if take.classes is not None:
         return is_fetched(take.column)  # the kernel can look up only text that is in memory
     return bool(take.lister) or take.column.type.dtype is None
 
 
-def _input(take: Take, numbers: Mapping[Hashable, int]) -> Input:
+def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Input:
     """`numbers` has the place of each take's input. Text is read as ragged bytes."""
     stored = take.type
     dtype = np.dtype(np.uint8) if stored.dtype is None else stored.dtype
@@ -257,7 +261,7 @@ def _input(take: Take, numbers: Mapping[Hashable, int]) -> Input:
     )
 
 
-def _outputs(take: Take, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
+def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
     """Its values, and then its companions."""
     number, stored = numbers[take.key], take.type
 
@@ -281,7 +285,7 @@ class Compact:
 
     def __init__(self, column: Column) -> None:
         companions = {"lengths": Kind.LENGTHS} if column.type.kind == "ragged" else {}
-        take = Take("values", column, arrangement=Arrangement.FLAT, companions=companions)
+        take = FieldSpec("values", column, arrangement=Arrangement.FLAT, companions=companions)
         self._gather = Gather([replace(take, cut=True)])
 
     def __call__(self, rows: Ints, cuts: Ints | None = None) -> Column:
@@ -292,7 +296,7 @@ class Compact:
         return RaggedColumn(batch["values"], offsets_of(batch["lengths"]))
 
 
-def _lister_of(take: Take) -> Lister:
+def _lister_of(take: FieldSpec) -> Lister:
     if (classes := take.classes) is None:
         return _lister(take.column)
 

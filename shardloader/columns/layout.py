@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Ints
 
-#: The columns of a tally, which has a line for each batch. Items and cells are of ragged fields.
+#: The columns of `batch_stats`, a line a batch. Items and cells are of ragged fields.
 #: The kernel leaves the two of truncation at 0, for whoever has the plan.
-ROWS, ITEMS, CELLS, BYTES, CUT_ROWS, CUT_ITEMS, TALLY_COLUMNS = range(7)
+ROWS, ITEMS, CELLS, BYTES, CUT_ROWS, CUT_ITEMS, STAT_COLUMNS = range(7)
 #: The columns of a table, which has a line for each array of each batch: the number of its leading
 #: dimensions and up to three of them, its bytes, and the buffer and offset at which it lies.
 RANK, SHAPE, NBYTES, BUFFER, OFFSET, TABLE_COLUMNS = 0, 1, 4, 5, 6, 7

@@ -37,25 +37,27 @@ from shardloader.errors import DataError
 Batch = dict[Any, Any]
 
 
-def batches(spec: Spec, selection: Selection, tally: Ints, names: Sequence[str]) -> list[Batch]:
-    """The selected batches, and their `tally`. Errors call the inputs by `names`."""
+def batches(
+    spec: Spec, selection: Selection, batch_stats: Ints, names: Sequence[str]
+) -> list[Batch]:
+    """The selected batches, and their `batch_stats`. Errors call the inputs by `names`."""
     places = list(_places(spec, selection))
     made: list[Batch] = [{} for _ in places]
-    tally[:] = 0
-    tally[:, ROWS] = selection.sizes
+    batch_stats[:] = 0
+    batch_stats[:, ROWS] = selection.sizes
     if not places:
         return made
     run = _Run(spec, selection, places, names)
     if selection.cuts is not None:
-        tally[:, ROWS] = [np.count_nonzero(selection.cuts[p[p >= 0], BEGINS]) for p in places]
+        batch_stats[:, ROWS] = [np.count_nonzero(selection.cuts[p[p >= 0], BEGINS]) for p in places]
     for output in spec.outputs:
         if output.kind < Kind.INDEX:
-            arrays: Any = _of_column(run, output, tally)
+            arrays: Any = _of_column(run, output, batch_stats)
         else:
             arrays = [_of_rows(spec, output.kind, rows, selection.repeated) for rows in run.slots]
         for number, array in enumerate(arrays):
             made[number][output.key] = array
-            tally[number, BYTES] += 0 if array is None else array.nbytes
+            batch_stats[number, BYTES] += 0 if array is None else array.nbytes
     return made
 
 
@@ -122,7 +124,7 @@ def _of_rows(spec: Spec, kind: Kind, rows: Ints, repeated: bool) -> Ints | None:
     return np.where((rows < 0) | repeated, -1, rows + shifts)
 
 
-def _of_column(run: _Run, output: Output, tally: Ints) -> Iterator[NDArray[Any]]:
+def _of_column(run: _Run, output: Output, batch_stats: Ints) -> Iterator[NDArray[Any]]:
     source, name = run.spec.inputs[output.input], run.names[output.input]
     segment, first, lengths = run.locate(output.input)
     ends, bounds = offsets_of(lengths), offsets_of([rows.size for rows in run.slots])
@@ -155,7 +157,7 @@ def _of_column(run: _Run, output: Output, tally: Ints) -> Iterator[NDArray[Any]]
             continue
         filled = _filled(source, own, room[number] if room is not None and source.fixed else None)
         if source.ragged and output.kind == Kind.VALUES:
-            tally[number, [ITEMS, CELLS]] += own.sum(), filled.size
+            batch_stats[number, [ITEMS, CELLS]] += own.sum(), filled.size
         array = np.full(filled.shape + output.trailing, pad, output.dtype)
         if output.kind == Kind.SEGMENTS and source.arrangement == Arrangement.PACKED:
             array[filled] = (row[part] - bounds[number]) % max(rows.shape[1], 1) + 1

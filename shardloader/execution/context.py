@@ -19,7 +19,7 @@ class TaskContext:
     empty: Callable[[int], Bytes] | None = None
     sections: dict[str, float] = field(default_factory=dict)
     #: Only in a worker process: the numbers in shared memory by which a crash is traced.
-    marks: memoryview | None = None
+    progress: memoryview | None = None
     #: The classes that the trainer knows by number.
     known: list[type] = field(default_factory=list)
     #: Not empty if the result holds objects that only the thread that reads it may unpickle.
@@ -27,17 +27,17 @@ class TaskContext:
 
     @property
     def remote(self) -> bool:
-        return self.marks is not None
+        return self.progress is not None
 
 
 running: ContextVar[TaskContext] = ContextVar("task", default=TaskContext())  # noqa: B039
 current_task = running.get
 
 
-def mark(first: int, second: int = -1) -> None:
-    """Record how far the task is. If it crashes or times out, these are its `marks`."""
-    if (marks := current_task().marks) is not None:
-        marks[1], marks[2] = first, second
+def report_progress(first: int, second: int = -1) -> None:
+    """Record how far the task is. If it crashes or times out, this is its `progress`."""
+    if (progress := current_task().progress) is not None:
+        progress[1], progress[2] = first, second
 
 
 @contextmanager

@@ -14,8 +14,8 @@ class Future(Generic[T]):
     """A call of `fn(context, *args)` that an executor has been asked for.
 
     Once it is done, `pid`, `thread`, `started` and `seconds` say where and when it ran, and
-    `nbytes` how much of its result travelled. If its worker crashed or timed out, `accident` and
-    `marks` say how and where. Unlike the standard library's, it takes no lock that a Ctrl-C in
+    `nbytes` how much of its result travelled. If its worker crashed or timed out, `crash` and
+    `progress` say how and where. Unlike the standard library's, it takes no lock that a Ctrl-C in
     the waiting thread could leave held against the worker.
     """
 
@@ -36,8 +36,8 @@ class Future(Generic[T]):
         self.started = self.seconds = 0.0
         self.cpu_seconds = 0.0  # the part of `seconds` in which it ran on a core
         self.sections: dict[str, float] = {}
-        self.accident: str | None = None
-        self.marks = (-1, -1)
+        self.crash: str | None = None
+        self.progress = (-1, -1)
         self._then = then
         self._value: Any = None
         self._error: BaseException | None = None

@@ -11,7 +11,7 @@ from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.outputs.converter import Converter
 from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Ranks, Tail, find_place
+from shardloader.plan.ranks import Ranks, Tail, find_rank
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.steps.checkpoint import at_step, step_of
 
@@ -49,7 +49,7 @@ class LoaderView:
 
     def check_a_batch_each(self) -> None:
         """For evaluation in Lightning, which hangs on a rank without one."""
-        world_size = find_place(self.ranks, counting=True).world_size
+        world_size = find_rank(self.ranks, counting=True).world_size
         if world_size > 1 and (total := self._cursor.total(0)[1]) < world_size:
             raise ConfigError(
                 f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
@@ -73,7 +73,7 @@ class LoaderView:
         remade = bool(flat) and self._cursor.spec.context.batch_transform is not None
         for batch in batches:
             run = stream.current.run
-            rows = lines or int(run.tally[stream.current.taken - 1, ROWS])
+            rows = lines or int(run.batch_stats[stream.current.taken - 1, ROWS])
             last = self._loader.epoch != stream.epoch or stream.finished
             size, repeated = full_size or rows, run.repeated
             yield Step(batch, rows, size, repeated, last, flat, remade, line)
@@ -172,7 +172,7 @@ def without_filling(step: Step) -> Step:
 
 
 def _check_world_size(ranks: Ranks, world_size: int) -> None:
-    if (own := find_place(ranks).world_size) == world_size:
+    if (own := find_rank(ranks).world_size) == world_size:
         return
     text = (
         f"the loader is split among {own} ranks, but the framework expects {world_size} that "

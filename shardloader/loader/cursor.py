@@ -11,7 +11,7 @@ from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.launch import process_group
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Place, find_place, warn_of_whole_tasks
+from shardloader.plan.ranks import RankInfo, find_rank, warn_of_whole_tasks
 from shardloader.plan.schedule import NO_BATCHES
 
 # A program often looks at a few batches before it makes its process group. So the group is looked
@@ -24,8 +24,8 @@ _log = logging.getLogger("shardloader")
 class LoaderCursor:
     def __init__(self, spec: LoaderSpec, position: Position) -> None:
         self.spec, self._ranks = spec, spec.options.ranks
-        find_rank = partial(find_place, self._ranks, counting=True)
-        self.stream = BatchStream(spec, spec.schedule, position, find_rank, warn=_warn_of_shortage)
+        rank = partial(find_rank, self._ranks, counting=True)
+        self.stream = BatchStream(spec, spec.schedule, position, rank, warn=_warn_of_shortage)
         self._expects_main = threading.current_thread() is threading.main_thread()
         self._origin = position  # where this pass began
         self._awaits_group = self._ranks._automatic
@@ -45,7 +45,7 @@ class LoaderCursor:
             return
         if self._streamed and rank.world_size > 1 and not process_group():
             return  # a group that has ended leaves the split as it is
-        if rank != find_place(self._ranks, counting=True):
+        if rank != find_rank(self._ranks, counting=True):
             stream.close()
             if not stream.finished and stream.position != self._origin:
                 stream.move_to(self._origin)
@@ -70,10 +70,10 @@ class LoaderCursor:
         position = position or self.stream.position
         return self.stream.ask(partial(self.spec.schedule.length, position), position.epoch)
 
-    def total(self, epoch: int) -> tuple[Place, int]:
+    def total(self, epoch: int) -> tuple[RankInfo, int]:
         """This rank, and the epoch's batches over all ranks."""
 
-        def question(rank: Place, reader: Any) -> tuple[Place, int]:
+        def question(rank: RankInfo, reader: Any) -> tuple[RankInfo, int]:
             if self.spec.options.steps:
                 return rank, rank.world_size * self.spec.schedule.length(
                     Position(epoch), rank, reader
@@ -104,7 +104,7 @@ class LoaderCursor:
         return self._watched >= 0
 
     def _before_start(self) -> None:
-        find_place(self._ranks)  # refuses a rank that was only guessed, for len()
+        find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
         elsewhere = threading.current_thread() is not threading.main_thread()
         if self._expects_main and elsewhere and self.spec.seeds_inline:
             self._expects_main = False

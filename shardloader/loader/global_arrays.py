@@ -6,7 +6,7 @@ from shardloader.errors import ConfigError
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.to_jax import row_parts
-from shardloader.plan.ranks import Ranks, find_place
+from shardloader.plan.ranks import Ranks, find_rank
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.buckets import Buckets
 from shardloader.plan.recipes.lines import Lines
@@ -19,7 +19,7 @@ def check_joining(job: LoaderSpec) -> None:
     if ranks == Ranks(0, 1):
         converter.joins = False  # every process has the whole batch, and JAX checks that
         return
-    if (parts := row_parts(converter.device)) != (world_size := find_place(ranks).world_size):
+    if (parts := row_parts(converter.device)) != (world_size := find_rank(ranks).world_size):
         raise ConfigError(
             f"the sharding gives its processes {parts} different parts of a batch's rows, but the "
             f"loader has {world_size} ranks; shard the first axis over the processes, or give "

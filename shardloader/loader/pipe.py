@@ -12,7 +12,7 @@ from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import find_place
+from shardloader.plan.ranks import find_rank
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 
 
@@ -72,7 +72,7 @@ class Loader(pipes.IterPipe[Any]):
     def _engine(self) -> Engine:
         spare: Engine | None = self._cache.pop("engine", None)
         if spare is None or spare.workers.closed:
-            return Engine(self.job, find_place(self.job.options.ranks))
+            return Engine(self.job, find_rank(self.job.options.ranks))
         return spare
 
     def _keep(self, engine: Engine) -> None:

@@ -35,11 +35,11 @@ class _Task(NamedTuple):
 
 
 class _Crash(NamedTuple):
-    """A run whose worker died or timed out, at these `marks`."""
+    """A run whose worker died or timed out, and how far it had come."""
 
     task: _Task
-    accident: str
-    marks: tuple[int, int]
+    cause: str
+    progress: tuple[int, int]
 
 
 # A run that passes its byte limit stops early, and a task for the rest of it is queued.
@@ -228,16 +228,16 @@ class Prefetcher:
         return self._executor.submit(BATCH, make, *arguments, label=opened.label, then=then)
 
     def _finished(self, task: _Task, future: Future[list[Run]]) -> _Outcome:
-        if future.accident:
-            return _Crash(task, future.accident, future.marks)
+        if future.crash:
+            return _Crash(task, future.crash, future.progress)
         try:
             runs = future.outcome()
         except DataError as error:  # not a row's, which comes inside a run: the window is lost
             if not skippable(error, self._workers.options.on_error == "skip"):
                 raise
             runs = skipped(task.last - task.first, Problem(str(error), shard=task.opened.label))
-        nbytes = future.nbytes or sum(int(run.tally[:, BYTES].sum()) for run in runs)
-        count = sum(len(run.tally) + run.gap for run in runs)
+        nbytes = future.nbytes or sum(int(run.batch_stats[:, BYTES].sum()) for run in runs)
+        count = sum(len(run.batch_stats) + run.gap for run in runs)
         # An assignment may be very short, and then tells nothing of how long a run may be.
         if not (task.final and 8 * count < self._sizer.size):
             self._sizer.record(count, future.seconds, nbytes)
@@ -253,7 +253,7 @@ class Prefetcher:
             causes = [problem for _, problem in run.problems] or opened.problems
             if refusal := self._workers.lost_step(causes) if run.gap else None:
                 run = run._replace(gap=0, failure=Failure(refusal))
-            after, window = first + len(run.tally) + run.gap, assignment.anchor
+            after, window = first + len(run.batch_stats) + run.gap, assignment.anchor
             run = run._replace(
                 batches=self._output.stage(run.batches) if self._output else run.batches,
                 repeated=assignment.repeat is not None,
@@ -264,13 +264,16 @@ class Prefetcher:
             if final and after >= last:
                 counted = assignment.last is not None
                 run = run._replace(
-                    problems=run.problems + tuple((len(run.tally), p) for p in opened.problems),
+                    problems=run.problems
+                    + tuple((len(run.batch_stats), p) for p in opened.problems),
                     then=None if window is None else (window + 1, 0),
                     dropped_rows=assignment.dropped_rows if counted else opened.dropped_rows,
                     ending=assignment.ending,
                 )
             if run.failure:
-                before = [run._replace(failure=None)] if len(run.tally) or run.problems else []
+                before = (
+                    [run._replace(failure=None)] if len(run.batch_stats) or run.problems else []
+                )
                 return [*entries, *before, run.failure.rebuild()]
             entries.append(run)
             first = after
@@ -278,7 +281,7 @@ class Prefetcher:
 
     def _recover(self, crash: _Crash) -> list[_Entry]:
         """Name the rows that the worker died on, and deliver the run's batches before them."""
-        task, (batch, row) = crash.task, crash.marks
+        task, (batch, row) = crash.task, crash.progress
         window: SharedValue[Window] | Any = task.opened.window
         where = window.get().describe(batch, row) if batch >= 0 else task.opened.label
         before: _Outcome = []
@@ -286,7 +289,7 @@ class Prefetcher:
             before = self._start(task._replace(last=batch, final=False)).result()
         if isinstance(before, _Crash):
             return self._recover(before)
-        return [*before, WorkerError(f"{where}: making the batch {crash.accident}")]
+        return [*before, WorkerError(f"{where}: making the batch {crash.cause}")]
 
 
 def _send(context: object, made: Future[_Outcome]) -> _Outcome:

@@ -21,7 +21,7 @@ from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed
 from shardloader.plan.position import Fingerprint, Position, SourceIdentity
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.batches import Order
 from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
@@ -86,7 +86,7 @@ class ShardSpec(LoaderSpec):
     def reader(self, workers: Workers) -> WindowReader:
         return ShardReader(self, workers)
 
-    def trace(self, position: Position, step: int, rank: Place, reader: Any) -> dict[str, Any]:
+    def trace(self, position: Position, step: int, rank: RankInfo, reader: Any) -> dict[str, Any]:
         """The rows of all ranks at a step."""
         assert isinstance(self.schedule, StepSchedule)
         found = []

@@ -110,10 +110,10 @@ class LoaderStats:
         return "\n".join([*table, *(f"{'buffer':<10} {buffer}" for buffer in self.buffers)])
 
 
-class Handed(NamedTuple):
-    """The first `taken` batches of a tally have been delivered, and these rows passed over."""
+class Delivered(NamedTuple):
+    """The first `taken` batches of a run have been delivered, and these rows passed over."""
 
-    tally: Ints
+    batch_stats: Ints
     taken: int
     by_source: Ints | None
     on_kernel: bool
@@ -137,12 +137,12 @@ class Counters:
         self.windows, self.runs = Gauge("windows"), Gauge("runs")
         self.cache, self.arena = Gauge("cache bytes"), Gauge("arena bytes")
         self.observers: list[Callable[[Future[Any]], None]] = []  # each sees every finished task
-        self._totals: tuple[Counter[Any], list[Handed]] = Counter(), []
+        self._totals: tuple[Counter[Any], list[Delivered]] = Counter(), []
 
-    def add(self, handed: Handed) -> None:
+    def add(self, delivered: Delivered) -> None:
         """Summing many at once costs the training loop far less than one at a time."""
         summed, unsummed = self._totals
-        unsummed.append(handed)
+        unsummed.append(delivered)
         if len(unsummed) >= _MOST_UNSUMMED:
             self._totals = summed + _summed(unsummed), []
 
@@ -164,7 +164,9 @@ class Counters:
             if self.problems == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 
-    def stats(self, current: Handed, options: Options, sources: Mapping[str, int]) -> LoaderStats:
+    def stats(
+        self, current: Delivered, options: Options, sources: Mapping[str, int]
+    ) -> LoaderStats:
         summed, unsummed = self._totals
         totals = summed + _summed([*unsummed, current])
         return LoaderStats(
@@ -197,19 +199,19 @@ class Counters:
         )
 
 
-def _summed(handed: list[Handed]) -> Counter[Any]:
+def _summed(delivered: list[Delivered]) -> Counter[Any]:
     """By name, and for a named mix also by (source, 0 for rows or 1 for tokens)."""
-    tallies, counts, by_source, on_kernel, repeated, *passed_over = zip(*handed, strict=True)
-    tallies = tuple(tally[:count] for tally, count in zip(tallies, counts, strict=True))
-    sums = np.einsum("ij->j", np.concatenate(tallies)).tolist()
-    tables = [own[:n] for own, n in zip(by_source, counts, strict=True) if own is not None]
-    cells = np.ndenumerate(np.concatenate(tables).sum(axis=0)) if tables else ()
+    tables, counts, by_source, on_kernel, repeated, *passed_over = zip(*delivered, strict=True)
+    tables = tuple(table[:count] for table, count in zip(tables, counts, strict=True))
+    sums = np.einsum("ij->j", np.concatenate(tables)).tolist()
+    named = [own[:n] for own, n in zip(by_source, counts, strict=True) if own is not None]
+    cells = np.ndenumerate(np.concatenate(named).sum(axis=0)) if named else ()
     totals: Counter[Any] = Counter({place: int(count) for place, count in cells})
     totals.update(
-        **dict(zip(Handed._fields[5:], map(sum, passed_over), strict=True)),
+        **dict(zip(Delivered._fields[5:], map(sum, passed_over), strict=True)),
         batches=sum(counts),
         kernel_batches=sum(compress(counts, on_kernel)),
-        repeated_rows=sum(int(tally[:, ROWS].sum()) for tally in compress(tallies, repeated)),
+        repeated_rows=sum(int(table[:, ROWS].sum()) for table in compress(tables, repeated)),
         rows=sums[ROWS],
         items=sums[ITEMS],
         cells=sums[CELLS],

@@ -15,12 +15,12 @@ from shardloader.execution.failures import explain_shortage
 from shardloader.execution.tracebacks import fold
 from shardloader.loader.prefetch import Prefetcher
 from shardloader.loader.spec import LoaderSpec
-from shardloader.loader.stats import Counters, Handed, LoaderStats
+from shardloader.loader.stats import Counters, Delivered, LoaderStats
 from shardloader.loader.workers import Workers
 from shardloader.outputs.converter import Converter
 from shardloader.outputs.output import Output, taker
 from shardloader.plan.position import UNKNOWN, Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.plan.schedule import Ending, Schedule
 
 T = TypeVar("T")
@@ -30,13 +30,13 @@ class Engine:
     """A loader's workers and its reader. No thread refers to it, so they end as soon as it is
     dropped. Streams that are read one after another may share one."""
 
-    def __init__(self, spec: LoaderSpec, rank: Place, counters: Counters | None = None) -> None:
+    def __init__(self, spec: LoaderSpec, rank: RankInfo, counters: Counters | None = None) -> None:
         self.workers = Workers(spec.options, spec.context, counters or Counters(), rank)
         self.reader = spec.reader(self.workers)
         self.prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self.close = weakref.finalize(self, _close, self.prefetchers, self.workers)
 
-    def ask(self, question: Callable[[Place, Any], T], epoch: int | None = None) -> T:
+    def ask(self, question: Callable[[RankInfo, Any], T], epoch: int | None = None) -> T:
         """Call a method of a schedule, about this epoch, with the rank and the windows."""
         if epoch is not None:
             self.reader.prepare(epoch)
@@ -75,7 +75,7 @@ class _Progress:
     @property
     def position(self) -> Position:
         run, taken = self.run, self.taken
-        if taken < len(run.tally):
+        if taken < len(run.batch_stats):
             at = run.at and (run.at[0], run.at[1] + taken)
         elif run.ending:
             return Position(self.start.epoch + 1)
@@ -96,7 +96,7 @@ class BatchStream:
         spec: LoaderSpec,
         schedule: Schedule,
         position: Position,
-        engine: Engine | Callable[[], Place],
+        engine: Engine | Callable[[], RankInfo],
         warn: Callable[[str], None] | None = None,
     ) -> None:
         self.spec, self._schedule, self._warn = spec, schedule, warn
@@ -126,7 +126,7 @@ class BatchStream:
         return self._prefetcher is not None
 
     @property
-    def rank_in_use(self) -> Place | None:
+    def rank_in_use(self) -> RankInfo | None:
         return engine.workers.rank if (engine := self._engine) else None
 
     def next(self, before: Callable[[], bool] = bool) -> Any:
@@ -150,7 +150,7 @@ class BatchStream:
         """For a reader that takes whole runs, as that allocator makes them."""
         run = self._draw(lambda: allocator)
         start, world_size = self.current.start, self.current.world_size
-        self.current = _Progress(start, run, world_size, offered=len(run.tally))
+        self.current = _Progress(start, run, world_size, offered=len(run.batch_stats))
         return run
 
     def settled_position(self) -> Position:
@@ -188,7 +188,7 @@ class BatchStream:
             self.stop()
             self._converter = converter
 
-    def ask(self, question: Callable[[Place, Any], T], epoch: int | None = None) -> T:
+    def ask(self, question: Callable[[RankInfo, Any], T], epoch: int | None = None) -> T:
         """As `Engine.ask`. The position stays as it is."""
         with self._lock:
             busy = self._busy
@@ -209,7 +209,7 @@ class BatchStream:
         if prefetcher := self._prefetcher:
             prefetcher.report()
         spec = self.spec
-        return self.counters.stats(_handed(self.current), spec.options, spec.source_rows())
+        return self.counters.stats(_delivered_of(self.current), spec.options, spec.source_rows())
 
     def stop(self) -> None:
         """Drop what is prefetched."""
@@ -224,7 +224,7 @@ class BatchStream:
         self.stop()
         engine, self._engine = self._engine, None
         if engine is not None:
-            self._find_rank = self._find_rank or partial(Place, *engine.workers.rank)
+            self._find_rank = self._find_rank or partial(RankInfo, *engine.workers.rank)
             engine.close()
             engine.workers.report()
 
@@ -268,17 +268,17 @@ class BatchStream:
         self.convert_with(self._converter)
         self._advance()
         now = self.current
-        if not now.ready and now.offered < len(now.run.tally):
+        if not now.ready and now.offered < len(now.run.batch_stats):
             ready = now.run.batches.take(only_one)
             offered = now.offered + len(ready)
             self.current = _Progress(now.start, now.run, now.world_size, ready, offered)
 
     def _advance(self) -> None:
         """Go on to a run that has a batch left."""
-        if self.current.taken < len(self.current.run.tally):
+        if self.current.taken < len(self.current.run.batch_stats):
             return
         asked = perf_counter()
-        while not len(self._draw(self._open_output).tally):
+        while not len(self._draw(self._open_output).batch_stats):
             pass
         if self._converter.locks_arena:
             self._started_engine().workers.report()
@@ -316,7 +316,7 @@ class BatchStream:
     def _inspect(self, run: Run) -> None:
         """Log and refuse here, on the trainer's thread."""
         ending, counters = run.ending, self.counters
-        self._delivered |= len(run.tally) > 0
+        self._delivered |= len(run.batch_stats) > 0
         if run.problems:
             counters.log(problem for _, problem in run.problems)
         if ending and not self._delivered and counters.problems:
@@ -326,16 +326,16 @@ class BatchStream:
 
     def _replace(self, current: _Progress) -> None:
         before, self.current = self.current, current
-        self.counters.add(_handed(before))
+        self.counters.add(_delivered_of(before))
 
 
-def _handed(current: _Progress) -> Handed:
+def _delivered_of(current: _Progress) -> Delivered:
     run, taken = current.run, current.taken
-    tally, problems = run.tally, run.problems
+    batch_stats, problems = run.batch_stats, run.problems
     skipped = sum(problem.rows for due, problem in problems if due <= taken) if problems else 0
     dropped = 0, 0
-    if taken == len(tally):
+    if taken == len(batch_stats):
         ending = run.ending or Ending()
         dropped = run.dropped_rows + ending.dropped_rows, ending.dropped_batches
     flags = run.on_kernel, run.repeated
-    return Handed(tally, taken, run.by_source, *flags, skipped, *dropped)
+    return Delivered(batch_stats, taken, run.by_source, *flags, skipped, *dropped)

@@ -15,7 +15,7 @@ from shardloader.loader.options import Options
 from shardloader.loader.stats import Counters
 from shardloader.memory.host import default_budget
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.sources.problems import Problem
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _MOST_IDLE_BYTES = 512 << 20
 class Workers:
     """Nothing starts until the first task."""
 
-    def __init__(self, options: Options, context: Any, counters: Counters, rank: Place) -> None:
+    def __init__(self, options: Options, context: Any, counters: Counters, rank: RankInfo) -> None:
         self.options, self.counters, self._context = options, counters, context
         self.rank = rank
         self._latest_start = threading.Event()

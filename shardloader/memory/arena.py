@@ -18,7 +18,7 @@ from shardloader.errors import WorkerError
 from shardloader.memory import libc
 from shardloader.memory.mapping import Mapping
 
-# The first page holds the writer's progress marks.
+# The first page holds the writer's progress.
 HEADER_BYTES = mmap.ALLOCATIONGRANULARITY
 # Fresh pages cost more than the copy into them, so this much idle memory is kept by default. More
 # is given back once it has lain idle for a while, or to make up for a new region.

@@ -15,7 +15,7 @@ Tail = Literal["repeat", "drop", "uneven"]
 Interval = tuple[int, int]
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
     tail: Tail
@@ -68,7 +68,7 @@ def checked_ranks(ranks: object) -> Ranks:
     return Ranks()
 
 
-def find_place(ranks: Ranks, counting: bool = False) -> Place:
+def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
     """For `counting` steps, a guess will do for a rank that Lightning's launch leaves open."""
     rank, world_size = ranks.rank, ranks.world_size
     if ranks._automatic:
@@ -81,7 +81,7 @@ def find_place(ranks: Ranks, counting: bool = False) -> Place:
             "group first, set RANK, or pass ranks=sl.Ranks(rank, world_size)"
         )
     world_size = 1 if world_size is None else world_size
-    return Place(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
+    return RankInfo(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
 
 
 def warn_of_whole_tasks(ranks: Ranks) -> None:
@@ -121,7 +121,7 @@ class Split:
     tail: Tail
 
     @classmethod
-    def after(cls, total: int, history: Sequence[tuple[int, int]], place: Place) -> "Split":
+    def after(cls, total: int, history: Sequence[tuple[int, int]], place: RankInfo) -> "Split":
         """What is left of `total` batches once each (world size, steps) of `history` has run."""
         split = cls([(0, total)], place.world_size, place.tail)
         for world_size, steps in history:

@@ -14,7 +14,7 @@ import numpy as np
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.plan.position import Fingerprint, Position, restore, save
-from shardloader.plan.ranks import Interval, Place, Split
+from shardloader.plan.ranks import Interval, RankInfo, Split
 
 NO_BATCHES = "an epoch has no batches: the recipe drops every row"
 
@@ -81,7 +81,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def assignments(
-        self, position: Position, rank: Place, windows: Any
+        self, position: Position, rank: RankInfo, windows: Any
     ) -> Iterator[Assignment | None]:
         """All from `position` on, epoch after epoch. It gives None while an epoch is not ready."""
 
@@ -94,11 +94,11 @@ class LoaderSchedule(Schedule):
     """The schedule of a whole loader, whose positions can be saved."""
 
     @abstractmethod
-    def length(self, position: Position, rank: Place, windows: Any) -> int:
+    def length(self, position: Position, rank: RankInfo, windows: Any) -> int:
         """This rank's batches in the epoch, those before the position included."""
 
     @abstractmethod
-    def check(self, position: Position, rank: Place) -> None:
+    def check(self, position: Position, rank: RankInfo) -> None:
         """Refuse a restored position that this rank cannot go on from."""
 
     @abstractmethod
@@ -118,7 +118,7 @@ class EpochSchedule(LoaderSchedule):
     opaque: bool = False
 
     def assignments(
-        self, position: Position, rank: Place, windows: Windows
+        self, position: Position, rank: RankInfo, windows: Windows
     ) -> Iterator[Assignment | None]:
         later = map(Position, itertools.count(position.epoch + 1))
         for start in itertools.chain([position], later):
@@ -130,7 +130,9 @@ class EpochSchedule(LoaderSchedule):
             if not slices:
                 yield Assignment(ending=ending)
 
-    def rest(self, position: Position, rank: Place, windows: Windows) -> tuple[list[Slice], Ending]:
+    def rest(
+        self, position: Position, rank: RankInfo, windows: Windows
+    ) -> tuple[list[Slice], Ending]:
         """What is left of the epoch for this rank."""
         epoch = position.epoch
         if self._uncounted(position, rank):
@@ -146,7 +148,7 @@ class EpochSchedule(LoaderSchedule):
             slices += _slices(epoch, starts, [(again, again + 1)], rank.rank)
         return slices, Ending(counts.dropped_rows, split.dropped, shortage)
 
-    def length(self, position: Position, rank: Place, windows: Windows) -> int:
+    def length(self, position: Position, rank: RankInfo, windows: Windows) -> int:
         if self.opaque and self._uncounted(position, rank):
             raise TypeError(
                 "this loader has no len(): only running dataset_fn and batch_sampler_fn tells "
@@ -156,7 +158,7 @@ class EpochSchedule(LoaderSchedule):
         earlier = sum(steps for _, steps in position.under(rank.world_size)[0])
         return earlier + split.steps(rank.rank)
 
-    def check(self, position: Position, rank: Place) -> None:
+    def check(self, position: Position, rank: RankInfo) -> None:
         if rank.tail == "uneven" and (history := position.under(rank.world_size)[0]):
             raise CheckpointError(
                 f"the checkpoint is from a world size of {history[-1][0]}, not {rank.world_size}, "
@@ -169,11 +171,11 @@ class EpochSchedule(LoaderSchedule):
     def restore(self, state: Any, fingerprint: Fingerprint, allow_changes: bool) -> Position:
         return restore(state, fingerprint, allow_changes)
 
-    def _uncounted(self, position: Position, rank: Place) -> bool:
+    def _uncounted(self, position: Position, rank: RankInfo) -> bool:
         anchored = not position.splits or position.window is not None
         return self.counts_by_opening and rank.world_size == 1 and anchored
 
-    def _split(self, position: Position, rank: Place, counts: Counts) -> Split:
+    def _split(self, position: Position, rank: RankInfo, counts: Counts) -> Split:
         self.check(position, rank)
         return Split.after(int(counts.batches.sum()), position.under(rank.world_size)[0], rank)
 
@@ -188,7 +190,7 @@ class SliceSchedule(Schedule):
     reads_ahead = False
 
     def assignments(
-        self, position: Position, rank: Place, windows: Windows
+        self, position: Position, rank: RankInfo, windows: Windows
     ) -> Iterator[Assignment]:
         return _assigned(self.rest(position), windows)
 
@@ -229,7 +231,7 @@ def _slices(
             start = after
 
 
-def _shortage(split: Split, rank: Place) -> str | None:
+def _shortage(split: Split, rank: RankInfo) -> str | None:
     if split.steps(rank.rank):
         return None
     cause = f"an epoch has {split.total} batches for {rank.world_size} ranks"

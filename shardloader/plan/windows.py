@@ -125,7 +125,7 @@ class Layout:
         spans = self.piece[here], self.start[here], self.stop[here], self.source[here]
         return Layout(*spans, np.array([0, len(spans[0])]), self.turn[here])
 
-    def tallied(self) -> tuple["Layout", Ints]:
+    def distinct(self) -> tuple["Layout", Ints]:
         """Each window's spans in any order, and how often the window has each."""
         return self, np.ones(len(self.piece), np.int64)
 
@@ -187,8 +187,8 @@ class MixedLayout:
     def window(self, number: int) -> Layout:
         return _join([chain.window(number) for chain in self._chains], 1)
 
-    def tallied(self) -> tuple[Layout, Ints]:
-        parts = [part for chain in self._chains for part in chain.tallied()]
+    def distinct(self) -> tuple[Layout, Ints]:
+        parts = [part for chain in self._chains for part in chain.distinct()]
         *spans, repeats = map(np.concatenate, zip(*parts, strict=True))
         return _join([tuple(spans)], len(self)), repeats[stable_order(spans[-1])]
 
@@ -217,7 +217,7 @@ class _Chain:
         order = np.concatenate([self._pass(t) for t in range(first, stop // self._rows + 1)])
         return _divide(self._pieces, order, [skipped, skipped + stop - start], first, self._rows)
 
-    def tallied(self) -> Iterator[tuple[Ints, ...]]:
+    def distinct(self) -> Iterator[tuple[Ints, ...]]:
         """What `_divide` gives, and the repeats of each span. Only passes that are cut need to be
         put in order, and have their own turn."""
         pieces, rows, cuts = self._pieces, self._rows, self._cuts

@@ -72,7 +72,7 @@ class Link:
         try:
             result = task.result()
         except ShardloaderError as error:
-            if isinstance(error, WorkerError) and task.accident:
+            if isinstance(error, WorkerError) and task.crash:
                 raise ServiceError(f"{self._label} is lost: Ray ended the connection") from error
             error.__notes__ = []  # the helper's traceback says nothing that the message does not
             raise

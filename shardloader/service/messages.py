@@ -6,7 +6,7 @@ Whatever holds the user's code or data travels in a `Payload`, which only reader
 from typing import NamedTuple
 
 from shardloader.plan.position import Fingerprint, Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.service.payloads import Payload
 
 
@@ -19,7 +19,7 @@ class Description(NamedTuple):
     fingerprint: Fingerprint
     is_loader: bool
     #: The rank that a loader was built for, if it was given one.
-    place: Place | None
+    place: RankInfo | None
 
 
 class Dataset(NamedTuple):
@@ -49,7 +49,7 @@ class Request(NamedTuple):
 
     dataset_id: str
     position: Position
-    place: Place
+    place: RankInfo
     #: Whether each worker sends the whole dataset.
     copies: bool = False
     #: What is left of each copy, after a restore.

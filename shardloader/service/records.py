@@ -8,7 +8,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from shardloader.plan.position import Fingerprint
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.service.actors.jobs import JobState, ServiceJob
 from shardloader.service.messages import Dataset, Description, Piece, Plan
 from shardloader.service.payloads import Payload
@@ -30,7 +30,7 @@ def read_description(record: Any) -> Description:
     return about._replace(
         element_spec=Payload(*record[1]),
         fingerprint=Fingerprint(**record[3]),
-        place=about.place and Place(*about.place),
+        place=about.place and RankInfo(*about.place),
     )
 
 

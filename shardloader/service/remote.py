@@ -10,14 +10,14 @@ from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes.cursor import opened_state
 from shardloader.pipes.spec import check_element
 from shardloader.plan.position import Fingerprint, Position, restore, save
-from shardloader.plan.ranks import Place, Ranks, find_place
+from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
 from shardloader.service.receiver import Receiver
 from shardloader.service.records import read_description, record_of
 from shardloader.service.target import Target
 
-_ALONE = Place(0, 1, "repeat")
+_ALONE = RankInfo(0, 1, "repeat")
 
 
 class ShardingPolicy(enum.Enum):
@@ -96,11 +96,11 @@ class Remote(pipes.IterPipe[Any]):
             shared = self.job_name, self._rounds().get(epoch, 0)
         return Request(self.dataset_id, Position(epoch), place, copies, shared=shared)
 
-    def _place(self) -> Place:
+    def _place(self) -> RankInfo:
         built = self.description.place or _ALONE
         if self.ranks is None:
             return built
-        place = find_place(self.ranks)
+        place = find_rank(self.ranks)
         if built.world_size > 1 and place[:2] != built[:2]:
             raise ConfigError(
                 f"the loader was built for rank {built.rank} of {built.world_size}, so ranks would "

@@ -149,7 +149,7 @@ class LengthScan:
             parts = (self.span_histograms(layout.window(w), workers) for w in range(len(layout)))
             counts = [recipe._count(*self.joined(part)) for part in parts]
         elif self.by:
-            spans, repeats = layout.tallied()
+            spans, repeats = layout.distinct()
             found, bounds = self.span_histograms(spans, workers), spans.bounds.tolist()
             for place in np.flatnonzero(repeats > 1).tolist():
                 found[place] = found[place][0], found[place][1] * repeats[place]

@@ -18,7 +18,7 @@ from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Packer, Pool
 from shardloader.columns.casts import cast
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import DenseColumn, RaggedColumn, TextColumn, as_column, chain
-from shardloader.columns.gather import Compact, Gather, Take
+from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 
@@ -57,7 +57,7 @@ def every_way(takes, selection, *others):
     sent = pickle.loads(pickle.dumps(packed.batches))
     oracle, batches = twin_of(takes, *others)(selection), list(made.batches)
     assert described(batches) == described(sent) == described(oracle.batches)
-    assert made.tally.tolist() == packed.tally.tolist() == oracle.tally.tolist()
+    assert made.batch_stats.tolist() == packed.batch_stats.tolist() == oracle.batch_stats.tolist()
     unpacked = twin.unpack(sent.outputs, sent.table, sent.buffers, None)
     assert described(unpacked) == described(
         kernel.unpack(sent.outputs, sent.table, sent.buffers, UNPOOLED.handle)
@@ -100,7 +100,7 @@ def test_dense_rows_come_with_filler_and_their_index(data, column, full_size, re
     (column, rows), index = column, ("i", ints([0, 2]), ints([100, 1000]))
     picked = batches_of(data.draw, rows)
     selection = selection_of(picked, repeated=repeated)
-    made = every_way([Take("x", column, pad=7)], selection, full_size, index)
+    made = every_way([FieldSpec("x", column, pad=7)], selection, full_size, index)
     for batch, own in zip(made, picked, strict=True):
         filler = max(full_size - len(own), 0)
         expected = [rows[row] for row in own] + [np.full_like(rows[0], 7)] * filler
@@ -114,7 +114,7 @@ def test_ragged_rows_are_cut_to_their_room_and_padded(data, column, round_to, ro
     (column, rows), fixed = column, fixed and room >= 0
     picked = batches_of(data.draw, rows)
     companions = {"n": Kind.LENGTHS, "m": Kind.MASK}
-    take = Take(
+    take = FieldSpec(
         "x", column, "x", None, 100, Arrangement.PADDED, round_to, min(room, 0), fixed, companions
     )
     made = every_way([take], selection_of(picked, rooms=np.full((len(picked), 1), room)))
@@ -136,11 +136,11 @@ def test_packed_lines_hold_rows_end_to_end_with_a_value_for_each(data, column):
     selection = selection_of([[*itertools.chain(*lines)]], lines=places, rooms=ints([[30]]))
     companions = {"s": Kind.SEGMENTS, "p": Kind.POSITIONS}
     takes = [
-        Take(
+        FieldSpec(
             "x", column, arrangement=Arrangement.PACKED, room=0, fixed=True, companions=companions
         ),
-        Take("label", DenseColumn(np.arange(len(rows))), pad=-1),
-        Take("text", TextColumn.of(map(str, range(len(rows))))),
+        FieldSpec("label", DenseColumn(np.arange(len(rows))), pad=-1),
+        FieldSpec("text", TextColumn.of(map(str, range(len(rows))))),
     ]
     (batch,), most = every_way(takes, selection, len(lines)), max(map(len, lines))
     for number, line in enumerate(lines):
@@ -158,8 +158,8 @@ def test_rows_come_flat_with_offsets_or_padded_in_front(data, column, round_to, 
     column, rows = column
     picked, companions = batches_of(data.draw, rows), {"m": Kind.MASK, "p": Kind.POSITIONS}
     takes = [
-        Take("flat", column, arrangement=Arrangement.FLAT, companions={"o": Kind.OFFSETS}),
-        Take("x", column, "x", None, 100, Arrangement.LEFT, round_to, -1, False, companions),
+        FieldSpec("flat", column, arrangement=Arrangement.FLAT, companions={"o": Kind.OFFSETS}),
+        FieldSpec("x", column, "x", None, 100, Arrangement.LEFT, round_to, -1, False, companions),
     ]
     takes[1] = dataclasses.replace(takes[1], wide=wide)
     for batch, own in zip(every_way(takes, selection_of(picked), full_size), picked, strict=True):
@@ -185,7 +185,9 @@ word = st.text("ab\0é", max_size=3)
 )
 def test_text_gets_the_code_of_its_class(data, names, segments, other, dtype):
     texts, classes = [*itertools.chain(*segments)], Classes.of(names, other)
-    take = Take("x", chain([*map(TextColumn.of, segments)]), "lang", dtype, -7, classes=classes)
+    take = FieldSpec(
+        "x", chain([*map(TextColumn.of, segments)]), "lang", dtype, -7, classes=classes
+    )
     picked = batches_of(data.draw, texts, most=4)
     codes = [
         [names.index(texts[row]) if texts[row] in names else other for row in own] for own in picked
@@ -226,7 +228,7 @@ def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
         rooms=ints([[21]]),
         cuts=parts[:, 1:].copy(),
     )
-    take = Take("x", column_of(tokens), "x", None, 0, arrangement, 1, 0, packed)
+    take = FieldSpec("x", column_of(tokens), "x", None, 0, arrangement, 1, 0, packed)
     take = dataclasses.replace(take, cut=True, as_ragged=True)
     flags = column_of((tokens % 3 > 0).astype(mask_type))
     mask = mask_type and dataclasses.replace(take, key="m", column=flags, like="x")
@@ -237,7 +239,7 @@ def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
     real = batch["x"] > 0
     assert batch["x"][real].tolist() == [*itertools.chain(*taken)]
     assert batch["y"][real].tolist() == labels and (batch["y"][~real] == -100).all()
-    assert Gather([take], 2)(selection).tally[0, 0] == parts[:, 3].sum()
+    assert Gather([take], 2)(selection).batch_stats[0, 0] == parts[:, 3].sum()
 
 
 @pytest.mark.parametrize("make", [Gather, twin_of])
@@ -246,8 +248,10 @@ def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
     [([1] * 2999, "has 2,999 items where 'x' has"), ([1] * 2999 + [2], "holds 2")],
 )
 def test_a_loss_mask_of_another_length_or_with_other_values_is_an_error(make, flags, message):
-    mask = Take("m", as_column([flags]), "m", like="x")
-    take = Take("x", as_column([[5] * 3000]), "x", companions={"y": Kind.LABELS}, loss_mask=mask)
+    mask = FieldSpec("m", as_column([flags]), "m", like="x")
+    take = FieldSpec(
+        "x", as_column([[5] * 3000]), "x", companions={"y": Kind.LABELS}, loss_mask=mask
+    )
     with pytest.raises(sl.DataError, match=f"field 'm' {message}"):
         make([take])(selection_of([[0]]))
 
@@ -266,7 +270,7 @@ def test_the_kernel_casts_or_refuses_each_value_as_numpy_does(stored):
             values.append(np.array([value], stored))
     values = np.concatenate(values)
     for target in CASTABLE:
-        gather = Gather([Take("x", DenseColumn(values), "x", target)])
+        gather = Gather([FieldSpec("x", DenseColumn(values), "x", target)])
         for row in range(len(values)):
             try:
                 expected = cast(values[row : row + 1], target, "x")
@@ -283,13 +287,13 @@ def test_every_half_float_is_read_and_rounded_as_in_numpy():
     finite = np.sort(halves[np.isfinite(halves)].astype(np.float64))
     between = np.concatenate([finite, *(finite[:-1] + np.diff(finite) * f for f in (0.5, 0.51))])
     for values, target in [(halves, "f4"), (between, "f2"), (between.astype("f4"), "f2")]:
-        gather = Gather([Take("x", DenseColumn(values), "x", target)])
+        gather = Gather([FieldSpec("x", DenseColumn(values), "x", target)])
         (batch,) = gather(selection_of([range(len(values))])).batches
         assert np.array_equal(batch["x"], cast(values, target, "x"), equal_nan=True)
 
 
 def test_a_cast_that_the_kernel_lacks_is_made_by_the_twin():
-    gather = Gather([Take("x", as_column([[1], [2, 3]]), "x", "c8", pad=1j)])
+    gather = Gather([FieldSpec("x", as_column([[1], [2, 3]]), "x", "c8", pad=1j)])
     assert next(iter(gather(selection_of([[0, 1]])).batches))["x"].tolist() == [[1, 1j], [2, 3]]
 
 
@@ -306,7 +310,7 @@ def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(seed):
     rng = np.random.default_rng(seed)
     offsets = ints(np.cumsum([0, *rng.integers(2_000, 2_300, 20)]))
     column = RaggedColumn(misaligned(rng.integers(0, 256, offsets[-1], np.uint8), seed), offsets)
-    (batch,) = every_way([Take("x", column, pad=5)], selection_of([rng.integers(-1, 20, 500)]))
+    (batch,) = every_way([FieldSpec("x", column, pad=5)], selection_of([rng.integers(-1, 20, 500)]))
     assert batch["x"].nbytes > 1 << 20
 
 
@@ -321,7 +325,7 @@ def test_strided_and_fortran_rows_gather_like_numpy():
 @pytest.mark.parametrize("memory", [Pool(1 << 24), in_buffers], ids=["pool", "buffers"])
 def test_an_array_keeps_at_most_twice_its_own_bytes(memory):
     rows = [np.full(n, n, np.int32) for n in (300, 400, LARGE_BYTES, 500, LARGE_BYTES + 1)]
-    gather = Gather([Take("x", as_column(rows))])
+    gather = Gather([FieldSpec("x", as_column(rows))])
     for _ in range(2):
         batches = gather(selection_of([[n] for n in range(5)]), memory).batches
         for batch, row in zip(batches, rows, strict=True):
@@ -331,7 +335,10 @@ def test_an_array_keeps_at_most_twice_its_own_bytes(memory):
 
 
 def test_memory_is_used_again_only_after_the_last_view_has_died():
-    pool, gather = Pool(1 << 20), Gather([Take("x", DenseColumn(np.arange(4000).reshape(4, -1)))])
+    pool, gather = (
+        Pool(1 << 20),
+        Gather([FieldSpec("x", DenseColumn(np.arange(4000).reshape(4, -1)))]),
+    )
 
     def made(row):
         return next(gather(selection_of([[row]]), pool).batches)["x"]
@@ -349,7 +356,7 @@ def test_memory_is_used_again_only_after_the_last_view_has_died():
 
 def test_threads_share_a_pool_and_drop_each_others_batches():
     values = np.arange(64 * 300).reshape(64, 300)
-    pool, gather, kept = Pool(1 << 20), Gather([Take("x", DenseColumn(values))]), [None] * 3
+    pool, gather, kept = Pool(1 << 20), Gather([FieldSpec("x", DenseColumn(values))]), [None] * 3
 
     def work(seed):
         rng = np.random.default_rng(seed)
@@ -400,14 +407,14 @@ def test_offsets_that_go_bad_under_a_column_are_an_error(make, offsets):
     column = RaggedColumn(np.zeros(4, np.int32), ints([0, 4]))
     column.offsets[:] = offsets
     with pytest.raises(sl.DataError, match="field 'ids': the offsets of row 0"):
-        make([Take("x", column, "ids")])(selection_of([[0]]))
+        make([FieldSpec("x", column, "ids")])(selection_of([[0]]))
 
 
 @pytest.mark.parametrize("make", [Gather, twin_of])
 @pytest.mark.parametrize("row", [-2, 2, 2**62])
 def test_a_row_out_of_range_is_an_error(make, row):
     with pytest.raises(IndexError, match=str(row)):
-        make([Take("x", DenseColumn(np.zeros(2)))])(selection_of([[row]]))
+        make([FieldSpec("x", DenseColumn(np.zeros(2)))])(selection_of([[row]]))
 
 
 number = st.one_of(st.integers(-2, 4), st.sampled_from([-(2**63), 2**62, 2**63 - 1]))
@@ -426,8 +433,8 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
         return fences[-1][16:-16]
 
     companions = {"p": Kind.POSITIONS, "o": Kind.OFFSETS, "y": Kind.LABELS}
-    column, mask = as_column([[1, 2], [], [3, 4, 5]]), Take("m", as_column([[1], [0] * 9, []]))
-    take = Take("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions, cut=True)
+    column, mask = as_column([[1, 2], [], [3, 4, 5]]), FieldSpec("m", as_column([[1], [0] * 9, []]))
+    take = FieldSpec("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions, cut=True)
     selection = Selection(rows, starts, sizes, lines, rooms.reshape(2, 1), cuts=cuts)
     for own in (take, dataclasses.replace(take, loss_mask=mask)):
         with contextlib.suppress(ValueError, IndexError, MemoryError):

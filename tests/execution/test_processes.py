@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution.context import freeze, mark
+from shardloader.execution.context import freeze, report_progress
 from shardloader.execution.dispatch import RunSizer
 from shardloader.execution.future import Keep
 from shardloader.execution.processes.executor import ProcessExecutor
@@ -107,7 +107,7 @@ def test_a_worker_killed_mid_message_is_replaced(tmp_path):
 
 def test_only_the_task_that_crashes_is_given_up():
     def crash(_):
-        mark(3, 4)
+        report_progress(3, 4)
         os.kill(os.getpid(), signal.SIGSEGV)
 
     with ProcessExecutor(None, {"tier": 1}) as executor:
@@ -117,7 +117,7 @@ def test_only_the_task_that_crashes_is_given_up():
         )
         with pytest.raises(sl.WorkerError, match=r"the bad one killed 3 workers \(SIGSEGV\)"):
             bad.result()
-        assert (bad.marks, good.result(), executor.restarts) == ((3, 4), False, 3)
+        assert (bad.progress, good.result(), executor.restarts) == ((3, 4), False, 3)
 
 
 def test_workers_that_cannot_start_are_an_error_not_a_loop():

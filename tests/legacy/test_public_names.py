@@ -18,7 +18,7 @@ import shardloader as sl
 from shardloader import pickles, pipes
 from shardloader.loader import pickling
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.service import ShardingPolicy
 from shardloader.service.actors.job_table import JobTable
 from shardloader.service.actors.jobs import ServiceJob
@@ -223,7 +223,7 @@ def test_pipes_cursors_and_states(released):
 
 @pytest.mark.parametrize("name", ["loader", "full", "pipe"])
 def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path, lasting_names):
-    request = Request(name, Position(), Place(0, 1, "repeat"))
+    request = Request(name, Position(), RankInfo(0, 1, "repeat"))
     payload = stored_payload(cases.served(released.folder)[name])
     with closing(Journal(tmp_path / "state")) as journal, closing(serve(payload)) as served:
         table, about = JobTable(journal, 0), served.describe(None)

@@ -12,7 +12,7 @@ import released_cases as cases
 
 from shardloader import service
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.service.actors.job_table import JobTable
 from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
@@ -45,7 +45,7 @@ def test_a_job_in_a_work_folder_goes_on_where_its_reader_was(release, name, tmp_
         table.leave(name, {})
         table.join(key, job, "next", 0)
         pieces = table.claim("next", {}, range(99), 99, 0).values()
-    request, found = Request(name, Position(), Place(0, 1, "repeat")), []
+    request, found = Request(name, Position(), RankInfo(0, 1, "repeat")), []
     with closing(serve(table.dataset(name).pipe)) as served:
         served.attend(request)
         for piece in pieces:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
-from shardloader.plan.ranks import Place, Split
+from shardloader.plan.ranks import RankInfo, Split
 
 worlds = st.integers(1, 5)
 
@@ -22,7 +22,7 @@ worlds = st.integers(1, 5)
 def test_any_chain_of_splits_gives_equal_steps_and_each_batch_once(total, chain, last, tail):
     history, taken = [], []
     for world_size, steps in [*chain, (last, total)]:
-        split = Split.after(total, history, Place(0, world_size, tail))
+        split = Split.after(total, history, RankInfo(0, world_size, tail))
         for rank in range(world_size):
             own = [batch for interval in split.own(rank) for batch in range(*interval)]
             assert len(own) + (split.repeat(rank) is not None) == split.steps(0)

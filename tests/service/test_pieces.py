@@ -6,7 +6,7 @@ import pytest
 import shardloader as sl
 from shardloader import pipes
 from shardloader.plan.position import Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.service.actors import streams
 from shardloader.service.actors.served import serve
 from shardloader.service.messages import Request
@@ -16,7 +16,7 @@ from shardloader.testing import check_pipe
 
 def read(pipe, rank=0, world_size=1, tail="repeat"):
     """Every run is made by a new worker."""
-    payload, request = payload_of(pipe), Request("id", Position(), Place(rank, world_size, tail))
+    payload, request = payload_of(pipe), Request("id", Position(), RankInfo(rank, world_size, tail))
 
     def worker():
         served = serve(payload)

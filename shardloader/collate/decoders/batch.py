@@ -22,10 +22,10 @@ from shardloader.columns.column import (
     offsets_of,
 )
 from shardloader.columns.fetched import READING, origin
-from shardloader.columns.gather import Compact, Gather, Take
+from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.layout import Selection
 from shardloader.errors import DataError, RefusedError, ran_out
-from shardloader.execution.context import mark, section
+from shardloader.execution.context import report_progress, section
 from shardloader.ordering import derive_seed
 
 #: The largest file that is read by the path in a Hugging Face column.
@@ -65,7 +65,7 @@ class BatchDecoder:
             with section(decoder._label):
                 out = _room_for(decoder, len(rows), pool)
                 decoded.columns[name] = self._column(name, rows, number, seed, decoded, out)
-        mark(number)
+        report_progress(number)
         return decoded
 
     def columns(self, decoded: Decoded, rows: Ints, places: Ints) -> dict[str, Column]:
@@ -92,7 +92,7 @@ class BatchDecoder:
         except DataError:  # the rows are read one by one, to find the one at fault
             files = None
         for place, row in enumerate(rows.tolist()):
-            mark(number, row)
+            report_progress(number, row)
             data = path = None
             try:
                 data = files[place] if files else copier.source[row]
@@ -156,7 +156,7 @@ class _Copier:
     def __init__(self, source: Column) -> None:
         self.source = source
         if source.type.dtype is None:
-            self._gather = Gather([Take("items", source)])
+            self._gather = Gather([FieldSpec("items", source)])
         else:
             self._compact = Compact(source)
 

@@ -44,7 +44,7 @@ def check_on_device(
 
 def defer(
     batch: dict[str, Any],
-    tally: Ints,
+    batch_stats: Ints,
     decoders: Mapping[str, Decoder],
     columns: Mapping[str, Column],
     rows: Ints,
@@ -57,4 +57,4 @@ def defer(
             for place, row in enumerate(columns[name]):
                 row.name = f"{locate(rows[place : place + 1])}: {row.name}"
             batch[name] = EncodedImages(decoder, batch[name])
-            tally[BYTES] += batch[name].nbytes
+            batch_stats[BYTES] += batch[name].nbytes

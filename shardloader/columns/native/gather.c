@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-enum { TALLY_ROWS, TALLY_ITEMS, TALLY_CELLS, TALLY_BYTES, TALLY_COLUMNS = 6 };
+enum { STAT_ROWS, STAT_ITEMS, STAT_CELLS, STAT_BYTES, STAT_COLUMNS = 6 };
 
 typedef struct {
     const Spec *spec;
@@ -12,7 +12,7 @@ typedef struct {
     int64_t row_count, batches, room_columns;
     int repeated;
     unsigned long long most_bytes;
-    int64_t *tally, *versions;
+    int64_t *batch_stats, *versions;
     Entry *entries;
     /* Arrays go to `made` and its pool, or to the places in `data`. Else they are only measured. */
     Batches *made;
@@ -86,11 +86,11 @@ static Status find_rows(Run *run, int64_t number, const Input *input) {
 static Status make_batch(Run *run, int64_t number) {
     const Spec *spec = run->spec;
     Batch *batch = &run->batch;
-    int64_t *tally = run->tally + TALLY_COLUMNS * number;
+    int64_t *batch_stats = run->batch_stats + STAT_COLUMNS * number;
     const Input *located = NULL;
     Status status = lay_out(run, number);
-    memset(tally, 0, 8 * TALLY_COLUMNS);
-    if (status == OK) tally[TALLY_ROWS] = rows_begun(run, number);
+    memset(batch_stats, 0, 8 * STAT_COLUMNS);
+    if (status == OK) batch_stats[STAT_ROWS] = rows_begun(run, number);
     for (Py_ssize_t i = 0; status == OK && i < spec->output_count; i++) {
         const Output *output = &spec->outputs[i];
         const Input *input = output->kind < INDEX ? &spec->inputs[output->input] : NULL;
@@ -98,14 +98,14 @@ static Status make_batch(Run *run, int64_t number) {
             (status = find_rows(run, number, located = input)) != OK)
             break;
         if (output->kind == VALUES && input->ragged) {
-            tally[TALLY_ITEMS] += (uint64_t)batch->items;
-            tally[TALLY_CELLS] += (uint64_t)batch->lines * batch->width;
+            batch_stats[STAT_ITEMS] += (uint64_t)batch->items;
+            batch_stats[STAT_CELLS] += (uint64_t)batch->lines * batch->width;
         }
         const int64_t at = number * spec->output_count + i;
         Entry *entry = &run->entries[at];
         const int64_t expected = entry->bytes;
         if ((status = shape_of(batch, input, output, entry)) != OK) break;
-        tally[TALLY_BYTES] += (uint64_t)entry->bytes;
+        batch_stats[STAT_BYTES] += (uint64_t)entry->bytes;
         if (!(run->made || run->data) || output->kind == NOTHING) continue;
         if (run->data && entry->bytes != expected) return BAD_OFFSETS; /* since it was measured */
         char *out = run->data ? run->data[at] : allocate(run->made, at, run->pool);
@@ -141,7 +141,7 @@ static Status make_run(Run *run) {
     int64_t number = 0;
     for (uint64_t bytes = 0; status == OK && number < run->batches && bytes <= run->most_bytes;) {
         status = make_batch(run, number);
-        bytes += run->tally[TALLY_COLUMNS * number++ + TALLY_BYTES];
+        bytes += run->batch_stats[STAT_COLUMNS * number++ + STAT_BYTES];
     }
     run->batches = number;
     finish_stores();
@@ -164,11 +164,12 @@ static int read_ints(PyObject *array, int optional, int64_t count, void *numbers
 }
 
 PyObject *kernel_gather(PyObject *module, PyObject *args) {
-    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *cuts, *tally, *versions, *table, *memory;
+    PyObject *spec, *rows, *starts, *sizes, *lines, *rooms, *cuts, *batch_stats;
+    PyObject *versions, *table, *memory;
     Run run = {0};
     int64_t room_count = 0;
     if (!PyArg_ParseTuple(args, "O(OOOOOpKO)OOOO", &spec, &rows, &starts, &sizes, &lines, &rooms,
-                          &run.repeated, &run.most_bytes, &cuts, &tally, &versions, &table,
+                          &run.repeated, &run.most_bytes, &cuts, &batch_stats, &versions, &table,
                           &memory) ||
         !(run.spec = spec_of(spec)) || !read_ints(rows, 0, -1, &run.rows, &run.row_count) ||
         !read_ints(starts, 0, -1, &run.starts, &run.batches) ||
@@ -176,7 +177,7 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
         !read_ints(lines, 1, run.row_count, &run.lines, NULL) ||
         !read_ints(cuts, 1, run.row_count * (int64_t)(sizeof(Cut) / 8), &run.cuts, NULL) ||
         !read_ints(rooms, 1, -1, &run.rooms, &room_count) ||
-        !read_ints(tally, 0, TALLY_COLUMNS * run.batches, &run.tally, NULL) ||
+        !read_ints(batch_stats, 0, STAT_COLUMNS * run.batches, &run.batch_stats, NULL) ||
         !read_ints(versions, 1, run.spec->path_count, &run.versions, NULL))
         return NULL;
     const int64_t arrays = run.batches * run.spec->output_count;

@@ -222,7 +222,7 @@ class ProcessExecutor(Executor):
         given_up = worker.vacate(timeout)
         for future, call, _ in given_up:
             self._arena.free(call)
-            self._finish(future, None, WorkerError(f"{future.label} {future.accident}"))
+            self._finish(future, None, WorkerError(f"{future.label} {future.crash}"))
         if worker.queue or not given_up:
             self._start_process(worker)
 

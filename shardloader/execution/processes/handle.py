@@ -61,7 +61,7 @@ class WorkerHandle:
         self.process.send(Request(task.future.number, task.call, free, forget))
 
     def overdue(self, timeout: float) -> bool:
-        """The clock starts again with each item that a task marks."""
+        """The clock starts again with each item that a task reports."""
         if (progress := self.lessor.header[:2].tolist()) != self._progress:
             self._progress, self.heard = progress, monotonic()
         waited = monotonic() - self.heard
@@ -74,14 +74,14 @@ class WorkerHandle:
         the rest of the queue waits for the next worker."""
         assert self.process
         pid, how = self.process.pid, self.process.end()
-        running, *marks = self.lessor.header[:3].tolist()
+        running, *progress = self.lessor.header[:3].tolist()
         self.process = None
         self.lessor.writer_gone()
-        count, accident = self._culprits(how, running, timeout)
+        count, crash = self._culprits(how, running, timeout)
         given_up = [self.queue.popleft() for _ in range(min(count, len(self.queue)))]
         for future, _, _ in given_up:
-            future.accident = accident
-            future.marks = (marks[0], marks[1]) if future.number == running else (-1, -1)
+            future.crash = crash
+            future.progress = (progress[0], progress[1]) if future.number == running else (-1, -1)
         given_up += [task for task in self.queue if task.future.cancelled]
         self.queue = deque(task for task in self.queue if task not in given_up)
         cause = how if timeout is None else f"no answer in {timeout:g} s"

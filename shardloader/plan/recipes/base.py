@@ -52,7 +52,7 @@ class Recipe(ABC):
         return None if limit is None else np.asarray((lengths > limit).any(axis=1))
 
     @abstractmethod
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         """The batches that rows which fit make, and how many of the rows they hold."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Recipe(ABC):
     def _count(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         """The batches of a window with this histogram, and its rows that are dropped."""
         fitting, kept = self._fitting(lengths)
-        batches, rows = self._tally(fitting, counts if kept is None else counts[kept])
+        batches, rows = self._count_batches(fitting, counts if kept is None else counts[kept])
         return batches, int(counts.sum()) - rows
 
     def _cut(self, lengths: Ints, order: Order) -> Batches:
@@ -211,7 +211,7 @@ def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
     return 1 - int(used.sum()) / cells if cells else 0.0
 
 
-def tally_groups(counts: Ints, size: int, last: Last) -> tuple[int, int]:
+def count_groups(counts: Ints, size: int, last: Last) -> tuple[int, int]:
     """The batches and rows of `cut_groups`."""
     if last == "drop":
         batches = int((counts // size).sum())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import By, Last, Recipe, TooLong, cut_groups, tally_groups
+from shardloader.plan.recipes.base import By, Last, Recipe, TooLong, count_groups, cut_groups
 from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.samplers.buckets import assign_buckets, optimal_keys
 
@@ -108,9 +108,9 @@ class Buckets(Recipe):
         # A row fits no key only if its shard changed after it was measured.
         return np.minimum(len(self._keys) - 1 - buckets, len(self._keys) - 1)
 
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         sizes = np.bincount(self._groups(lengths), counts).astype(np.int64)
-        return tally_groups(sizes, self.size, self.last)
+        return count_groups(sizes, self.size, self.last)
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
         groups = self._groups(lengths)

@@ -72,7 +72,7 @@ class Budget(Recipe):
                 placed += size * repeats[-1]
         return sizes, repeats
 
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         widths, counts = histogram(self._cost(lengths)[:, None], counts)
         return sum(self._stretches(widths[::-1, 0], counts[::-1])[1]), int(counts.sum())
 

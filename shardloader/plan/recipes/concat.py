@@ -83,7 +83,7 @@ class Concat(Lines):
     def _lines(self, tokens: int) -> int:
         return max(-((self.overlap - tokens) // (self.length - self.overlap)), min(tokens, 1))
 
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         lines = self._lines(int(lengths[:, 0] @ counts))
         return -(-lines // self.rows), int(counts[lengths[:, 0] > 0].sum())
 

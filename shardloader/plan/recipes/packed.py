@@ -43,7 +43,7 @@ class Packed(Lines):
     too_long: TooLong = "error"
     max_segments: int | None = None
 
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         sizes, counts = histogram(_room_taken(lengths)[:, None], counts)
         lines, _ = _best_fit(sizes[::-1, 0], counts[::-1], self.length, self.max_segments)
         return -(-lines // self.rows), int(counts.sum())

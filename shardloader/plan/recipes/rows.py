@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
-from shardloader.plan.recipes.base import Last, Recipe, cut_groups, tally_groups
+from shardloader.plan.recipes.base import Last, Recipe, count_groups, cut_groups
 from shardloader.plan.recipes.batches import Batches, Order
 
 
@@ -40,8 +40,8 @@ class Rows(Recipe):
         object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
         self._check_choices()
 
-    def _tally(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
-        return tally_groups(counts.sum(keepdims=True), self.size, self.last)
+    def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
+        return count_groups(counts.sum(keepdims=True), self.size, self.last)
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
         starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)

@@ -11,7 +11,7 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.ordering import derive_seed
 from shardloader.plan.position import Fingerprint, Position
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
@@ -61,7 +61,7 @@ class StepSchedule(LoaderSchedule):
     shuffle: bool
 
     def assignments(
-        self, position: Position, rank: Place, windows: LaneWindows
+        self, position: Position, rank: RankInfo, windows: LaneWindows
     ) -> Iterator[Assignment]:
         self.check(position, rank)
         slots, parts = self.steps._slots(rank.rank, rank.world_size), dict[Part, _OpenPart]()
@@ -98,7 +98,7 @@ class StepSchedule(LoaderSchedule):
             position, parts = Position(position.epoch + 1), {}
 
     def of_step(
-        self, position: Position, step: int, rank: Place, windows: LaneWindows
+        self, position: Position, step: int, rank: RankInfo, windows: LaneWindows
     ) -> Iterator[JoinRequest]:
         """The batches of all ranks at a step, lane by lane, so that only one window is held."""
         per_lane = self.steps._per_lane
@@ -108,7 +108,7 @@ class StepSchedule(LoaderSchedule):
             segment = segment_at(lanes, per_lane, slots, step, step + 1)
             yield self._joined(segment, 0, slots, self._opened(segment, 0, windows, {}))
 
-    def length(self, position: Position, rank: Place, windows: LaneWindows) -> int:
+    def length(self, position: Position, rank: RankInfo, windows: LaneWindows) -> int:
         slots = self.steps._slots(rank.rank, rank.world_size)
         return len(slots) * self._step_count(position.epoch, rank, windows)
 
@@ -116,7 +116,7 @@ class StepSchedule(LoaderSchedule):
         total = self.steps.total
         return total is not None and step_of(position, self.steps)[0] >= total
 
-    def check(self, position: Position, rank: Place) -> None:
+    def check(self, position: Position, rank: RankInfo) -> None:
         slots = self.steps._slots(rank.rank, rank.world_size)
         step, within = step_of(position, self.steps)
         if within and len(slots) * position.splits[-1][0] != self.steps.batches_per_step:
@@ -148,7 +148,7 @@ class StepSchedule(LoaderSchedule):
         settings.setdefault("rows", None)  # a source may later become the first of a mix
         return RunIdentity(steps, settings, known.sources, shares.schedules)
 
-    def _step_count(self, epoch: int, rank: Place, windows: Windows) -> int:
+    def _step_count(self, epoch: int, rank: RankInfo, windows: Windows) -> int:
         if self.steps.total is not None:
             return self.steps.total
         return steps_in_epoch(int(windows.counts(epoch).batches.sum()), self.steps, rank.tail)
@@ -174,7 +174,7 @@ class StepSchedule(LoaderSchedule):
         return sum(part.dropped_rows for part in segment.ended_parts)
 
     def _lanes(
-        self, position: Position, rank: Place, windows: LaneWindows
+        self, position: Position, rank: RankInfo, windows: LaneWindows
     ) -> Callable[[int], Lane]:
         if self.steps.total is None:
             counts = windows.counts(position.epoch).batches

@@ -22,7 +22,7 @@ from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
-from shardloader.plan.ranks import Place, Ranks, Split
+from shardloader.plan.ranks import RankInfo, Ranks, Split
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.stride import Stride
@@ -124,9 +124,9 @@ class ServedLoader(ServedPipe):
     def attend(self, request: Request) -> None:
         self._engine.workers.rank = request.place
 
-    def _own_place(self) -> Place:
+    def _own_place(self) -> RankInfo:
         ranks = self._spec.options.ranks
-        return Place(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
+        return RankInfo(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
 
     def _fingerprint(self) -> Fingerprint:
         self._engine.reader.identify()
@@ -215,7 +215,7 @@ def _check_world(position: Position, world_size: int, sized: bool) -> None:
         )
 
 
-def _share(sizes: list[int], position: Position, place: Place) -> list[Piece]:
+def _share(sizes: list[int], position: Position, place: RankInfo) -> list[Piece]:
     """A rank's contiguous part of the splits, as a loader's ranks take theirs."""
     history, done = position.under(place.world_size)
     split = Split.after(sum(sizes), history, place)

@@ -92,7 +92,7 @@ class LoaderStream(Stream):
             writer.add(run.batches, copy=False)
         except Exception as error:
             raise unsendable(error) from error
-        return len(run.tally), run.gap
+        return len(run.batch_stats), run.gap
 
     def close(self) -> None:
         self._batches.stop()

@@ -5,13 +5,13 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.pipes.errors import deliver, pull
-from shardloader.plan.ranks import Place
+from shardloader.plan.ranks import RankInfo
 
 
 class Stride(pipes.IterPipe[Any]):
     """This rank's element of each `world_size`. Its state is the same on every rank."""
 
-    def __init__(self, source: pipes.IterPipe[Any], place: Place) -> None:
+    def __init__(self, source: pipes.IterPipe[Any], place: RankInfo) -> None:
         self.source, self.place = source, place
 
     class Cursor(pipes.Cursor[Any]):

@@ -166,9 +166,9 @@ def test_the_files_count_as_the_bytes_of_their_batch(shard, monkeypatch):
 
     counted, defer = [], planned_batch.defer
 
-    def watched(batch, tally, *others):
-        defer(batch, tally, *others)
-        counted.append(tally[BYTES])
+    def watched(batch, batch_stats, *others):
+        defer(batch, batch_stats, *others)
+        counted.append(batch_stats[BYTES])
 
     monkeypatch.setattr(planned_batch, "defer", watched)
     list(sl.load(shard([data := saved(300, 400)] * 4), 4, fields=fields(), workers=0, **ON_CPU))
