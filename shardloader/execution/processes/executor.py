@@ -66,6 +66,7 @@ class ProcessExecutor(Executor):
         # Large results are unpickled, and copied by their `then`, side by side and with no lock.
         self._readers = ThreadExecutor(None, {_RESULTS: max(tiers.values(), default=0) or 1})
         self._sleeping = False
+        self._threads: list[WorkerThread] = []
         self._alarm: tuple[socket.socket, ...] = ()
         try:
             self._alarm = socket.socketpair()
@@ -74,7 +75,7 @@ class ProcessExecutor(Executor):
             for tier, count in tiers.items():
                 self._add_workers(tier, count)
             self._start_vacant()
-            self._thread = WorkerThread(self, "supervisor", self._supervise)
+            self._threads.append(WorkerThread(self, "supervisor", self._supervise))
         except BaseException as error:
             with self._lock:  # after a Ctrl-C, the supervisor may have started
                 self._closed = True
@@ -102,7 +103,7 @@ class ProcessExecutor(Executor):
             self._release(None)
         else:
             self._wake()
-            wait_for([self._thread], _CLOSE_SECONDS)
+            wait_for(self._threads, _CLOSE_SECONDS)
             self._readers.close()
 
     def resize(self, tier: str, count: int) -> None:
