@@ -13,6 +13,7 @@ from shardloader.errors import DataError, redacted
 from shardloader.formats.storage.remote import begin_listing, details, fetch, request
 
 MANIFEST = "manifest.json"
+ROW_LENGTHS = "manifest.lengths"
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
 
