@@ -16,6 +16,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardInfo, check_rows, even_blocks, histogram_of
 from shardloader.formats.numpy.stored_array import spare_bytes_warning
 from shardloader.formats.reader import overlaps
+from shardloader.formats.row_lengths import RowLengths, narrowed
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import CHANGED, Content
 from shardloader.formats.tokens import check_megatron_index, token_layout, view_tokens
@@ -41,8 +42,8 @@ class TokenFormat:
         return eos == self.eos and same_dtype and self.header_bytes in (0, header_bytes)
 
 
-def describe_flat(path: str, form: TokenFormat) -> ShardInfo:
-    """With an end token this reads the whole file, and gives the histograms too."""
+def describe_flat(path: str, form: TokenFormat, by_row: RowLengths | None = None) -> ShardInfo:
+    """With an end token this reads the whole file, adds the histograms, and fills `by_row`."""
     with opened(path, headers_only=form.eos is None) as content:
         offset, count, stored = token_layout(path, content, form.dtype, form.header_bytes)
         check_megatron_index(path, stored)
@@ -53,6 +54,8 @@ def describe_flat(path: str, form: TokenFormat) -> ShardInfo:
             rows = check_rows(len(lengths))
             bounds = offsets_of(even_blocks(rows, nbytes)).tolist()
             histograms = [histogram_of(lengths[start:stop]) for start, stop in pairwise(bounds)]
+            if by_row is not None:
+                by_row["tokens"] = narrowed(lengths)
             if rows == 1 and view_tokens(content, offset, count - 1, count, stored)[0] != form.eos:
                 unread = f"the token {form.eos} is not in it, so it is one document; check eos"
         if spare := content.size - offset - nbytes:

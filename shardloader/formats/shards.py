@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats import megatron
@@ -11,6 +13,7 @@ from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import Histogram, ReadOptions, ShardInfo, histogram_of
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.reader import Reader
+from shardloader.formats.row_lengths import RowLengths, narrowed
 from shardloader.formats.storage.content import (
     CHANGED,
     Content,
@@ -54,13 +57,21 @@ _UNPRINTABLE_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
 _TAR_MAGIC_AT = slice(257, 262)
 
 
-def describe(path: str, options: ReadOptions, lengths: bool = False) -> ShardInfo:
-    """A shard's layout, from headers where they tell it. `lengths` adds the histograms."""
+def describe(
+    path: str, options: ReadOptions, lengths: bool = False, by_row: RowLengths | None = None
+) -> ShardInfo:
+    """A shard's layout, from headers where they tell it.
+
+    `lengths` adds the histograms, and for a sliceable shard puts each row's length in `by_row`.
+    """
     with open_reader(path, options, headers_only=True) as reader:
         info = reader.describe()
         # Later, lengths are found by reading rows, which would fetch a remote .bin for nothing.
         lengths = lengths or (isinstance(reader, megatron.MegatronReader) and is_url(path))
-        return dataclasses.replace(info, lengths=_histograms(reader, info)) if lengths else info
+        if not lengths:
+            return info
+        histograms = _histograms(reader, info, by_row if info.sliceable else None)
+        return dataclasses.replace(info, lengths=histograms)
 
 
 def read(
@@ -151,12 +162,19 @@ def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:
     )
 
 
-def _histograms(reader: Reader, info: ShardInfo) -> dict[str, list[Histogram]]:
+def _histograms(
+    reader: Reader, info: ShardInfo, by_row: RowLengths | None
+) -> dict[str, list[Histogram]]:
     names = [name for name, type_ in info.schema.items() if type_.kind == "ragged"]
     histograms: dict[str, list[Histogram]] = {name: [] for name in names}
+    kept = {name: [np.zeros(0, np.uint8)] for name in names}
     start = 0
     for rows in info.blocks if names else ():
         for name, lengths in zip(names, reader.lengths(names, start, start + rows), strict=True):
             histograms[name].append(histogram_of(lengths))
+            if by_row is not None:
+                kept[name].append(narrowed(lengths))
         start += rows
+    if by_row is not None:
+        by_row.update({name: np.concatenate(blocks) for name, blocks in kept.items()})
     return histograms

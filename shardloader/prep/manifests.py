@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from shardloader.formats.manifest import (
     read_manifest,
     write_manifest,
 )
+from shardloader.formats.row_lengths import LengthsWriter, RowLengths
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.file_systems import MANIFEST, is_url
@@ -108,7 +110,7 @@ def local_folder(folder: str) -> Path:
 def index(
     folder: str, allow_pickle: bool = False, found: SourceKind | None = None
 ) -> dict[str, ShardInfo]:
-    """Write the manifest of a local folder from its files as they are now.
+    """Write the manifest and the row lengths of a local folder from its files as they are now.
 
     It describes every field, since a loader takes a field that it leaves out for missing.
     """
@@ -120,10 +122,12 @@ def index(
             f"{path / MANIFEST}: belongs to another program; rename it, and index again"
         )
     names = _shard_names(path, found)
-    describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
-    if found.kind == "tokens":
-        describe = partial(_token_entry, found.form)
-    entries = map_with_progress("indexing", describe, [str(path / name) for name in names])
+    with closing(LengthsWriter(path)) as lengths:
+        describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle), lengths)
+        if found.kind == "tokens":
+            describe = partial(_token_entry, found.form, lengths)
+        entries = map_with_progress("indexing", describe, [str(path / name) for name in names])
+        lengths.write(entries)
     infos = dict(zip(names, entries, strict=True))
     write_manifest(path, infos)
     current = {path / saved_index_name(info.checksum) for info in entries if info.checksum}
@@ -169,12 +173,16 @@ def _shard_names(folder: Path, found: SourceKind) -> list[str]:
         raise
 
 
-def _token_entry(form: TokenFormat, path: str) -> ShardInfo:
-    return replace(describe_flat(path, form), checksum=checksum(path))
+def _token_entry(form: TokenFormat, lengths: LengthsWriter, path: str) -> ShardInfo:
+    by_row: RowLengths = {}
+    info = replace(describe_flat(path, form, by_row), checksum=checksum(path))
+    lengths.add(info, by_row)
+    return info
 
 
-def _entry(options: ReadOptions, path: str) -> ShardInfo:
-    info = describe(path, options, lengths=True)
+def _entry(options: ReadOptions, lengths: LengthsWriter, path: str) -> ShardInfo:
+    by_row: RowLengths = {}
+    info = describe(path, options, lengths=True, by_row=by_row)
     digest, index_file = checksum(path), None
     if not path.lower().endswith(SUFFIXES):
         with open_reader(path, options) as reader:
@@ -185,4 +193,6 @@ def _entry(options: ReadOptions, path: str) -> ShardInfo:
                 saved.parent.mkdir(exist_ok=True)
                 with atomic_file(saved) as file:
                     reader.index.write(file)
-    return replace(info, checksum=digest, index_file=index_file)
+    info = replace(info, checksum=digest, index_file=index_file)
+    lengths.add(info, by_row)
+    return info

@@ -14,6 +14,7 @@ from shardloader.formats.storage.remote import begin_listing, details, fetch, re
 
 MANIFEST = "manifest.json"
 ROW_LENGTHS = "manifest.lengths"
+MANIFEST_FILES = (MANIFEST, ROW_LENGTHS)
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
 

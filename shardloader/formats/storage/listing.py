@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
 from shardloader.formats.storage.braces import expand_braces
-from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_url, locate
+from shardloader.formats.storage.file_systems import MANIFEST_FILES, FileSystem, is_url, locate
 from shardloader.formats.storage.folders import (
     ShardFolder,
     doubts,
@@ -234,7 +234,8 @@ class _Lister:
         if others:
             names = set(filter(_is_first_choice, names)) or names | others
         # Shards need no suffix when a pattern picks them out.
-        names = names or {n for n in files if posixpath.basename(n) not in (MANIFEST, INCOMPLETE)}
+        ours = (*MANIFEST_FILES, INCOMPLETE)
+        names = names or {name for name in files if posixpath.basename(name) not in ours}
         taken = _with_folders(names)
         for match in matches:
             self._note_passed(*match, taken)

@@ -21,6 +21,7 @@ from shardloader.formats.numpy.reader import (
     VERSION_MARK,
 )
 from shardloader.formats.numpy.stored_array import check_dimensions
+from shardloader.formats.row_lengths import LengthsWriter, RowLengths
 from shardloader.formats.shards import describe
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.flat import flatten
@@ -31,7 +32,11 @@ _HEADER_BYTES = 30 + 20 + 4
 _PADDING_RECORD = 0xD935
 
 
-def write_npz(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> ShardInfo:
+def write_npz(
+    path: str | os.PathLike[str],
+    columns: Mapping[str, Column],
+    lengths: LengthsWriter | None = None,
+) -> ShardInfo:
     """Write a shard atomically. The same columns give the same bytes."""
     check_columns(columns)
     for name, column in columns.items():
@@ -46,13 +51,22 @@ def write_npz(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> Sh
                 entry.extra = struct.pack("<HH", _PADDING_RECORD, padding) + bytes(padding)
                 with archive.open(entry, "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
-    return describe_written(path)
+    return describe_written(path, lengths)
 
 
-def describe_written(path: str | os.PathLike[str]) -> ShardInfo:
-    """The manifest entry of a new file, read back so that it cannot differ from a scan's."""
-    info = describe(os.fspath(path), ReadOptions(max_bytes=1 << 62), lengths=True)
-    return dataclasses.replace(info, checksum=checksum(path))
+def describe_written(
+    path: str | os.PathLike[str], lengths: LengthsWriter | None = None
+) -> ShardInfo:
+    """The manifest entry of a new file, read back so that it cannot differ from a scan's.
+
+    The lengths of its rows are added to `lengths`.
+    """
+    by_row: RowLengths = {}
+    info = describe(os.fspath(path), ReadOptions(max_bytes=1 << 62), lengths=True, by_row=by_row)
+    info = dataclasses.replace(info, checksum=checksum(path))
+    if lengths:
+        lengths.add(info, by_row)
+    return info
 
 
 def check_columns(columns: Mapping[str, Column]) -> None:

@@ -14,12 +14,17 @@ from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextCo
 from shardloader.errors import DataError
 from shardloader.formats.arrow.types import members_of
 from shardloader.formats.info import MAX_NESTING, ShardInfo, even_blocks
+from shardloader.formats.row_lengths import LengthsWriter
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.flat import flatten
 from shardloader.formats.write.npz import check_columns, describe_written
 
 
-def write_parquet(path: str | os.PathLike[str], columns: Mapping[str, Column]) -> ShardInfo:
+def write_parquet(
+    path: str | os.PathLike[str],
+    columns: Mapping[str, Column],
+    lengths: LengthsWriter | None = None,
+) -> ShardInfo:
     """Write a zstd Parquet shard atomically. With one pyarrow, the bytes are always the same."""
     check_columns(columns)
     arrays = {}
@@ -43,7 +48,7 @@ def write_parquet(path: str | os.PathLike[str], columns: Mapping[str, Column]) -
             pq.write_table(table, file, row_group_size=group_rows, compression="zstd")
         except pa.ArrowNotImplementedError as error:
             raise DataError(f"{path}: a field cannot be stored as Parquet ({error})") from error
-    return describe_written(path)
+    return describe_written(path, lengths)
 
 
 def _depth(type_: Any) -> int:

@@ -11,7 +11,8 @@ import numpy as np
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ShardInfo, some_of
 from shardloader.formats.manifest import write_manifest
-from shardloader.formats.storage.file_systems import MANIFEST, is_url
+from shardloader.formats.row_lengths import LengthsWriter
+from shardloader.formats.storage.file_systems import MANIFEST_FILES, is_url
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
 from shardloader.formats.write.npz import check_equal_rows, check_names, write_npz
 from shardloader.formats.write.pending import Pending, Piece, piece_of_batch, piece_of_value
@@ -65,6 +66,7 @@ class ShardWriter:
         self._written = self._rows = self._bytes = 0
         self._closed = False
         self._claim_folder()
+        self._lengths = LengthsWriter(self._folder)
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Add one row.
@@ -135,8 +137,10 @@ class ShardWriter:
         """
         if not self._closed:
             self._flush()
+            self._lengths.write(self._shards.values())
             write_manifest(self._folder, self._shards)
             (self._folder / INCOMPLETE).unlink()
+            self._lengths.close()
             self._closed = True
 
     def __enter__(self) -> Self:
@@ -150,6 +154,7 @@ class ShardWriter:
     ) -> None:
         if kind is None:
             self.close()
+        self._lengths.close()
         self._closed = True
 
     def _claim_folder(self) -> None:
@@ -163,7 +168,7 @@ class ShardWriter:
         names = os.listdir(self._folder)
         if INCOMPLETE in names:
             raise busy
-        if taken := sorted(n for n in names if n == MANIFEST or n.lower().endswith(SUFFIXES)):
+        if taken := sorted(n for n in names if n in MANIFEST_FILES or n.lower().endswith(SUFFIXES)):
             raise ConfigError(
                 f"{self._folder} already holds {some_of(taken, 3)}, and nothing is overwritten; "
                 "delete the folder, or choose another"
@@ -210,7 +215,7 @@ class ShardWriter:
             return
         name = f"shard-{len(self._shards):05d}.npz"
         columns = {field: pending.column() for field, pending in self._fields.items()}
-        self._shards[name] = write_npz(self._folder / name, columns)
+        self._shards[name] = write_npz(self._folder / name, columns, self._lengths)
         for pending in self._fields.values():
             pending.clear()
         self._written += self._rows

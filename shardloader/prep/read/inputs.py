@@ -15,6 +15,7 @@ from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.shards import local_copy
 from shardloader.formats.storage.file_systems import (
     MANIFEST,
+    ROW_LENGTHS,
     FileSystem,
     LocalFileSystem,
     is_http,
@@ -57,7 +58,7 @@ _MARKS_OF_A_CORPUS = frozenset(
     {MANIFEST, INCOMPLETE, saved.RECORD, "dataset_info.json", "dataset_dict.json"}
 )
 _BESIDE_SHARDS = _MARKS_OF_A_CORPUS.union(
-    {saved.VOCABULARY, saved.CLASSES, saved.TOKENIZER, "state.json"}
+    {ROW_LENGTHS, saved.VOCABULARY, saved.CLASSES, saved.TOKENIZER, "state.json"}
 )
 _ABOUT = re.compile(r"(?i)[._]|readme|licen[cs]e")
 

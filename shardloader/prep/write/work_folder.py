@@ -16,7 +16,7 @@ from typing import Self
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.file_systems import MANIFEST
+from shardloader.formats.storage.file_systems import MANIFEST_FILES
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
@@ -148,7 +148,9 @@ class WorkFolder:
         found = []
         for path in (self.out / name for name in names):
             if path.is_dir():
-                found += sorted(p for p in path.iterdir() if is_shard(p) or p.name == MANIFEST)
+                found += sorted(
+                    p for p in path.iterdir() if is_shard(p) or p.name in MANIFEST_FILES
+                )
             elif path.exists():
                 found.append(path)
         return [str(path.relative_to(self.out)) for path in found]

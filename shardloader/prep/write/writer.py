@@ -13,6 +13,7 @@ from shardloader.columns.column import FieldType, Ints
 from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import write_manifest
+from shardloader.formats.row_lengths import LengthsWriter
 from shardloader.formats.write.npz import describe_written, write_npz
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.encode.encoder import EncodedChunk, Encoder
@@ -97,9 +98,10 @@ class _SplitWriter:
         self._limit, self._in_bytes = layout.shard_limit()
         self._held: list[pa.Table] = []
         self._size = 0
+        self._lengths = LengthsWriter(folder)
         self.written: dict[str, ShardInfo] = {}
         while (path := self._next_path()).exists():  # from an interrupted run
-            self.written[path.name] = describe_written(path)
+            self.written[path.name] = describe_written(path, self._lengths)
 
     @property
     def rows(self) -> int:
@@ -124,6 +126,8 @@ class _SplitWriter:
     def finish(self, schema: dict[str, FieldType]) -> None:
         if self._held:
             self._flush(schema)
+        self._lengths.write(self.written.values())
+        self._lengths.close()
         write_manifest(self._folder, self.written)
 
     def _next_path(self) -> Path:
@@ -135,4 +139,4 @@ class _SplitWriter:
         pa.default_memory_pool().release_unused()  # or the pool creeps up over many shards
         write = write_parquet if self._format == "parquet" else write_npz
         path = self._next_path()
-        self.written[path.name] = write(path, columns)
+        self.written[path.name] = write(path, columns, self._lengths)
