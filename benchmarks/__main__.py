@@ -17,7 +17,8 @@ SETTINGS = {
     "text": "a text file, one paragraph a line, from which the sentences are drawn",
     "workloads": "for `peers`: only these, with commas between",
     "peers": "for `peers`: only these beside shardloader, with commas between",
-    "parts": "for `device`: only these of outputs,rates,jpeg,steps,resnet,jax",
+    "parts": "for `device`: only these of outputs,rates,jpeg,steps,resnet,jax; "
+    "for `shuffle`: of labels,accuracy,speed,memory",
     "rounds": "how often each figure is measured; default: 3",
 }
 

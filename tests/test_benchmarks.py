@@ -150,3 +150,21 @@ def test_every_peer_of_the_device_topic_delivers_an_epoch_of_the_stored_rows(scr
     process = script(source, tmp_path, env=os.environ | settings)
     _, errors = process.communicate()
     assert process.returncode == 0, errors
+
+
+def test_the_shuffle_topic_gives_figures_for_each_part(tmp_path):
+    done = benchmark("shuffle")
+
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "quick" / "benchmarks.md").read_text("utf-8")
+    table = page[page.index("<!-- begin shuffle -->") : page.index("<!-- end shuffle -->")]
+    for line in (
+        r"labels: a tar for each class.* \| `Rows` \d\.\d\d, .* `Concat` \d\.\d\d \|",
+        r"accuracy: one file \| 0\.\d+ .* points \|",
+        r"speed: images in 20 shards, the default window \| cold \d.*; warm \d.* \|",
+        r"memory: a window over .* \| \d+ MiB anonymous, \d+ MiB resident \|",
+    ):
+        assert re.search(line, table), line
+    # These rows are one window, which is a true shuffle.
+    share = re.search(r"labels: the default window.* \| `Rows` (\S+) \|", table)[1]
+    assert float(share) == pytest.approx(1, abs=0.02)
