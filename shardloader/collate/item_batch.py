@@ -36,7 +36,7 @@ class ItemBatch(PlannedBatch):
 
     def fetch(self) -> None:
         with section(self._datasets.label):
-            self._fetch(self.window.numbers(self.rows).tolist())
+            self._fetch(self.window.table.numbers(self.rows).tolist())
             if self.spec.by and self.kept:
                 self._find_followers()
                 self._cut_to_room()

@@ -1,13 +1,14 @@
 """Reads parts of shards into the columns that batches are gathered from."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.spec import BatchSpec, Field, casts, column_key, column_type, stored_names
@@ -81,11 +82,10 @@ Bundle = list[Part]
 
 
 class Span(NamedTuple):
-    """Rows of a window. They begin at row `first` of their shard, at `source_row` of the source,
-    and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why.
+    """Rows that a window draws on. They begin at row `first` of their shard, at `source_row` of the
+    source, and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why.
 
-    `source` is its place in a mix. Until the window is planned, `picks` are the rows that it takes,
-    if not all, and `lengths` are theirs, if they are no stored field's."""
+    `source` is its place in a mix."""
 
     path: str
     rows: int
@@ -96,12 +96,6 @@ class Span(NamedTuple):
     offset: int
     problem: str | None = None
     source: int = 0
-    picks: Ints | None = None
-    lengths: Ints | None = None
-
-    @property
-    def taken(self) -> int:
-        return self.rows if self.picks is None else len(self.picks)
 
     def part(self) -> Part:
         if self.bundle is None:
@@ -124,13 +118,21 @@ def _rows(column: Column, start: int, stop: int) -> Column:
     return column if len(column) == stop - start else column.slice(start, stop)
 
 
+class BundleSize(NamedTuple):
+    nbytes: int
+    mapped_bytes: int  # of those
+    mappings: int
+
+
 def read_parts(
-    context: Context, ranges: list[tuple[Shard, list[int], list[FileStamp], Subset | None]]
+    context: Context,
+    ranges: list[tuple[Shard, list[int], list[FileStamp], Subset | None]],
+    ahead: bool,
 ) -> Keep[Bundle]:
     """Read ranges of shards, and cut each range into parts at its bounds.
 
-    A range's subset marks the rows that may be taken. The result's summary is the bytes that were
-    read and the number of mappings."""
+    A range's subset marks the rows that may be taken. What is mapped is read from its file
+    only with `ahead`. The result's summary is a `BundleSize`."""
 
     def read(*_: object) -> tuple[Bundle, None]:
         bundle = []
@@ -138,6 +140,8 @@ def read_parts(
             taken = subset and (bounds[0], subset.most(0, subset.stored))
             options = replace(context.options, taken=taken) if taken else context.options
             whole = guard.guarded(_read_part, context, options, shard, bounds[0], bounds[-1], files)
+            for buffer in _buffers([whole]) if ahead else ():
+                read_ahead(buffer)
             for start, stop in pairwise(bound - bounds[0] for bound in bounds):
                 own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
                 bundle.append(whole._replace(columns=own))
@@ -147,8 +151,36 @@ def read_parts(
     bundle = with_unchanged_files(read, watch, {}, skip=False, check_first=False)
     columns = [column for part in bundle for column in part.columns.values()]
     nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
-    mappings = sum(len(part.columns) for part in bundle if part.mapped)
-    return Keep(bundle, (nbytes, mappings))
+    mapped = [buffer for buffer in _buffers(bundle) if file_origin(buffer)]
+    return Keep(bundle, BundleSize(nbytes, sum(map(extent, mapped)), len(mapped)))
+
+
+def cost_of_reading(
+    context: Context, shard: Shard, files: list[FileStamp], shares_memory: bool
+) -> tuple[float, int]:
+    """The bytes that reading a row copies, and the mappings that reading a shard makes, as its
+    first block shows. With `shares_memory`, views of data in memory are no copies."""
+    assert shard.info
+    rows = shard.info.blocks[0]
+    arguments = context, replace(context.options, taken=(0, np.zeros(rows, bool))), shard, 0, rows
+    part = guard.guarded(_read_part, *arguments, files)
+    again = guard.guarded(_read_part, *arguments, files) if shares_memory else None
+    viewed = {buffer.ctypes.data for buffer in _buffers([again] if again else [])}
+    copied, mappings = 0.0, 0
+    for segment in (segment for column in part.columns.values() for segment in column.segments):
+        copied += 0 if segment.buffers() else segment.nbytes
+        for place, buffer in enumerate(segment.buffers()):
+            mappings += (mapped := file_origin(buffer) is not None)
+            if not (mapped or buffer.ctypes.data in viewed):
+                copied += buffer.nbytes
+            elif place:  # Offsets are checked, which takes less time than a copy and no memory.
+                copied += buffer.nbytes / 4
+    return copied / rows, mappings
+
+
+def _buffers(parts: Iterable[Part]) -> Iterator[NDArray[Any]]:
+    columns = (column for part in parts for column in part.columns.values())
+    return (buffer for column in columns for buffer in column.buffers())
 
 
 def _read_part(
@@ -176,7 +208,6 @@ def _read_part(
     columns, mapped = {key: columns[key] for key in context.column_types}, set()
     for buffer in (buffer for column in columns.values() for buffer in column.buffers()):
         if origin := file_origin(buffer):
-            read_ahead(buffer)
             mapped.add(next((file for file in files if file.path == origin[0].path), origin[0]))
     return Part(columns, files, mapped)
 

@@ -11,10 +11,11 @@ import numpy as np
 from shardloader.collate.decoders.on_device import defer
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
+from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns.allocator import UNPOOLED, Pool
 from shardloader.columns.casts import pad_value
-from shardloader.columns.column import Column, FieldType, Ints
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
@@ -29,12 +30,8 @@ class WindowRows(NamedTuple):
 
     context: Context
     locate: Callable[[Ints], str]
-    #: Gives the rows' numbers in the source.
-    numbers: Callable[[Ints], Ints]
-    #: The `_source` of each row, if batches have it.
-    sources: Ints | None
-    #: The items that each row loses to truncation, if any row does.
-    cut: Ints | None
+    table: SpanTable
+    truncation: Truncation | None
 
 
 class PlannedBatch(RowBatch):
@@ -54,7 +51,7 @@ class PlannedBatch(RowBatch):
         self.window, self.context, self.plan = window, window.context, plan
         self.spec, self.seed, self.repeated = window.context.batch_spec, seed, repeated
         #: The items that each row loses, to the plan and then to decoders.
-        self.cut = np.zeros_like(plan.rows) if window.cut is None else window.cut[plan.rows]
+        self.cut = window.truncation.of(plan.rows) if window.truncation else 0 * plan.rows
 
     @abstractmethod
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
@@ -84,8 +81,8 @@ class PlannedBatch(RowBatch):
     ) -> tuple[Any, Ints]:
         """Pad or pack `columns`, which hold the rows of `plan` in order."""
         window, places = self.window, np.arange(len(plan.rows))
-        spans = places, places if self.repeated else window.numbers(plan.rows) - places
-        sources = None if window.sources is None else window.sources[plan.rows]
+        spans = places, places if self.repeated else window.table.numbers(plan.rows) - places
+        sources = DenseColumn(window.table.sources(plan.rows)) if spec.source else None
         gather = spec.gather(columns, spans, one_batch=True, sources=sources)
         selection = spec.select(replace(plan, rows=places), self.repeated)
         (batch,), (batch_stats,), _ = gather(selection, pool)

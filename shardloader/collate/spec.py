@@ -16,7 +16,7 @@ from shardloader.collate.rows import Outgrown
 from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.classes import Classes
-from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
+from shardloader.columns.column import Column, FieldType, Ints, offsets_of
 from shardloader.columns.dtypes import kind_of
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
@@ -326,7 +326,7 @@ class BatchSpec:
         spans: tuple[Ints, Ints],
         paths: tuple[bytes, ...] = (),
         one_batch: bool = False,
-        sources: Ints | None = None,
+        sources: Column | None = None,
     ) -> Gather:
         """`spans` number the rows for `_index`, and `sources` has each row's `_source`. With
         `one_batch`, the columns are a batch's own rows, in order, and need not outlive it."""
@@ -337,7 +337,7 @@ class BatchSpec:
             wanted = [self.causal._take(takes[tokens], takes[mask] if mask else None)]
             finish = complete
         if sources is not None:
-            wanted.append(FieldSpec(SOURCE, DenseColumn(sources), SOURCE, pad=-1))
+            wanted.append(FieldSpec(SOURCE, sources, SOURCE, pad=-1))
         index = (INDEX, *spans) if self.index else None
         segments = self.recipe.max_segments if isinstance(self.recipe, Lines) else None
         return Gather(wanted, self.recipe._full_size() or 0, index, paths, finish, segments or 0)

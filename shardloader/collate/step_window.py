@@ -1,12 +1,12 @@
 """The dataset workers' tasks for steps: joining windows, and asking about their batches."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shardloader.collate.parts import Context, Span
+from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import ShardWindow, cut_window
+from shardloader.collate.spans import SpanTable, TakenRows, Truncation
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.execution.context import current_task
 from shardloader.execution.future import Keep, SharedValue
@@ -18,13 +18,9 @@ from shardloader.plan.steps.supply import Returned
 
 
 def find_undelivered(
-    context: Context,
-    cutting: Cutting,
-    spans: list[Span],
-    expected: Mapping[int, Ints],
-    delivered: Ints,
+    context: Context, cutting: Cutting, taken: TakenRows, delivered: Ints
 ) -> Returned:
-    lengths, batches = cut_window(context, cutting, spans, expected)
+    _, lengths, batches = cut_window(context, cutting, taken._replace(unread=False), taken.rows())
     return undelivered(batches, delivered, lengths, cutting.members)
 
 
@@ -53,37 +49,46 @@ def join_windows(
     """Batch b of the result is `batch[b]` of window `which[b]`."""
     windows = [each.get() for each in shared]
     if len(windows) == 1:
-        batches, cut = windows[0].batches.pick(batch), windows[0]._cut
+        table, batches, cut = (
+            windows[0].table,
+            windows[0].batches.pick(batch),
+            windows[0].truncation,
+        )
     else:
-        batches, cut = _joined(windows, which, batch)
-    window = StepWindow(numbers, [s for each in windows for s in each.spans], batches, seed, cut)
+        table, batches, cut = _joined(windows, which, batch)
+    window = StepWindow(numbers, table, batches, seed, cut)
     if not current_task().remote:  # its batch workers will use this very object
         window.prepared(context)
     return Keep(window)
 
 
-def _joined(windows: list[ShardWindow], which: Ints, batch: Ints) -> tuple[Batches, Ints | None]:
-    starts = offsets_of([sum(span.rows for span in window.spans) for window in windows])
+def _joined(
+    windows: list[ShardWindow], which: Ints, batch: Ints
+) -> tuple[SpanTable, Batches, Truncation | None]:
+    tables = list(dict.fromkeys(window.table for window in windows))
+    starts = dict(zip(tables, offsets_of([own.starts[-1] for own in tables]), strict=False))
     places = [np.flatnonzero(which == number) for number in range(len(windows))]
-    parts, cut = [], None
-    for number, (window, own) in enumerate(zip(windows, places, strict=True)):
-        part = window.batches.pick(batch[own]).run(0, len(own))
-        parts.append((part.rows + starts[number], part.sizes, part.widths, part.lines, part.cuts))
-        if window._cut is not None:
-            cut = np.zeros(starts[-1], np.int64) if cut is None else cut
-            cut[parts[-1][0]] = window._cut[part.rows]
+    parts, cuts = [], []
+    for window, own in zip(windows, places, strict=True):
+        part, start = window.batches.pick(batch[own]).run(0, len(own)), starts[window.table]
+        parts.append((part.rows + start, part.sizes, part.widths, part.lines, part.cuts))
+        if window.truncation:
+            cuts.append((window.truncation.rows + start, window.truncation.items))
     columns: Any = (None if c[0] is None else np.concatenate(c) for c in zip(*parts, strict=True))
-    return Batches.consecutive(*columns).pick(np.argsort(np.concatenate(places))), cut
+    return (
+        tables[0] if len(tables) == 1 else SpanTable([s for own in tables for s in own.spans]),
+        Batches.consecutive(*columns).pick(np.argsort(np.concatenate(places))),
+        Truncation(*map(np.concatenate, zip(*cuts, strict=True))) if cuts else None,
+    )
 
 
 def trace_batches(context: Context, shared: SharedValue[ShardWindow]) -> list[Any]:
     """For each row of a window: its batch's number, and its source, file, row in
     the file and `_index`."""
     window = shared.get()
-    batches, spans = window.batches.run(0, len(window.batches)), window.spans
-    starts = offsets_of([span.rows for span in spans])
-    span = starts.searchsorted(batches.rows, "right") - 1
-    within = batches.rows - starts[span]
+    batches, spans = window.batches.run(0, len(window.batches)), window.table.spans
+    span = window.table.span_of(batches.rows)
+    within = batches.rows - window.table.starts[span]
     described = ((s.source, s.path, s.first, s.source_row) for s in spans)
     source, path, first, index = (np.array(column)[span] for column in zip(*described, strict=True))
     place = np.repeat(np.arange(len(batches)), batches.sizes)

@@ -184,6 +184,14 @@ def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> Ints:
     return offsets
 
 
+def ranges_of(starts: Ints, counts: Ints) -> Ints:
+    """The ranges that begin at `starts` and have `counts` numbers, end to end."""
+    ends = offsets_of(counts)
+    numbers: Ints = np.repeat(starts - ends[:-1], counts)
+    numbers += np.arange(ends[-1])
+    return numbers
+
+
 class TextColumn(Column):
     """Strings stored end to end as UTF-8, or with `binary`, bytes."""
 

@@ -33,6 +33,7 @@ from shardloader.columns.layout import (
     Spec,
 )
 from shardloader.errors import DataError
+from shardloader.memory import libc
 
 Batch = dict[Any, Any]
 
@@ -268,6 +269,25 @@ def deal(groups: Ints | None, bits: NDArray[np.uint32], starts: Ints, out: Ints)
         hand[-1], hand[place] = hand[place], row
     for start, hand in zip(starts.tolist(), hands, strict=True):
         out[start : start + len(hand)] = hand
+
+
+def extents(
+    offsets: tuple[Ints, ...], starts: Ints, rows: Ints, firsts: Ints | None, lengths: Ints
+) -> None:
+    """Set the length of each ragged row, and its first item within its segment. Segment s has
+    `offsets[s]`, and begins at row `starts[s]`."""
+    segments = starts[: len(offsets)].searchsorted(rows, "right") - 1
+    for segment in np.unique(segments).tolist():
+        places = rows[own := segments == segment] - starts[segment]
+        lengths[own] = offsets[segment][places + 1] - offsets[segment][places]
+        if firsts is not None:
+            firsts[own] = offsets[segment][places]
+
+
+def advise(bounds: Ints, advice: int) -> None:
+    """Call `madvise` on each range of addresses."""
+    for start, stop in bounds.tolist():
+        libc.madvise(start, stop - start, advice)
 
 
 def stack(columns: tuple[NDArray[Any], ...], out: NDArray[Any]) -> None:

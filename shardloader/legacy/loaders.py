@@ -1,7 +1,8 @@
 """Converts the pickled state of a loader from any release into today's arguments and record.
 
 Release 0.1.0 pickled its engine's own objects. Release 0.2.0 pickled its arguments and the objects
-that described its files, which counts as version 1 of the record. Version 2 is plain data.
+that described its files, which counts as version 1 of the record. Version 2 is plain data, and
+version 3 also says how each source is shuffled.
 """
 
 import pickle
@@ -26,7 +27,8 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
         arguments, record = state["arguments"], pickle.loads(state["record"])
     else:
         arguments, record = _from_objects(state)
-    # A later version of the record gives its new keys their values for older records here.
+    if record["version"] < 3 and "corpus" in record:
+        record["order"] = ("grouped",) * len(record["corpus"]["sources"])
     return arguments, record
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from shardloader.memory.mapping import FileStamp
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.lengths import label
 from shardloader.sources.problems import skippable
+from shardloader.sources.shard import Shard
 
 T = TypeVar("T")
 PartKey = tuple[int, int, int]  # shard, start, stop
@@ -26,8 +27,10 @@ _BUNDLE_BYTES, _BUNDLE_PARTS = 2 << 20, 256
 _RANGE_BYTES = 32 << 20
 # The Python objects of a cached part, in each worker.
 _PART_OVERHEAD = 8 << 10
-# The cache stays well within the 65,530 mappings that Linux allows a process.
-_MOST_MAPPINGS = 16_384
+# To map a whole shard takes about as long as to read this much.
+_WHOLE_SHARD_BYTES = 128 << 10
+#: The cache stays well within the 65,530 mappings that Linux allows a process.
+MOST_MAPPINGS = 16_384
 # With more shards than this, a rank looks only at those that it reads, if a manifest lists them.
 _STAMPED_AT_ONCE = 1024
 _STAMPS_A_TASK = 256
@@ -121,22 +124,27 @@ Found = tuple[SharedValue[Bundle] | None, int, str | None]
 
 
 class BlockCache:
-    """Reads parts of shards on the dataset workers, and keeps them if `keeps` is set."""
+    """Reads parts of shards on the dataset workers, and keeps what the cache's gauge allows."""
 
-    def __init__(self, versions: FileVersions, skip: bool, keeps: bool, workers: Workers) -> None:
+    def __init__(self, versions: FileVersions, skip: bool, workers: Workers) -> None:
         self._versions, self._corpus = versions, versions.corpus
         self._skip, self._workers = skip, workers
-        workers.counters.cache.capacity = workers.window_budget if keeps else 0
         self._cache: Cache[Future[_Loaded]] = Cache(workers.counters.cache)
         self._faults = guard.faults()
         self._reading: dict[PartKey, Future[_Loaded]] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
         self._carried: dict[tuple[Hashable, PartKey], Future[_Loaded]] = {}
-        self._caching = threading.RLock()  # over those two and the cache
+        self._whole: set[PartKey] = set()
+        self._caching = threading.RLock()  # over those three and the cache
 
-    def read(self, keys: list[PartKey], carry: Hashable) -> Callable[[], list[Found]]:
+    def read(
+        self, keys: list[PartKey], whole: Set[PartKey], ahead: bool, carry: Hashable
+    ) -> Callable[[], list[Found]]:
         """Start to read the parts that are neither cached nor being read for another window. The
-        result waits for them all. The last is kept for the next call with the same `carry`."""
+        result waits for them all. The last is kept for the next call with the same `carry`.
+
+        Mapped parts are read from their files with `ahead`, except those in `whole`: they are
+        shards of which a window takes little, so they count only with what they copy."""
         counters, distinct = self._workers.counters, dict.fromkeys(keys)
         with self._caching:
             if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
@@ -146,11 +154,16 @@ class BlockCache:
             found = {key: hit for key in distinct if (hit := self._find(carry, key))}
             missing = sorted(distinct.keys() - found.keys())
             self._versions.record((key[0] for key in missing), self._workers)
+            self._whole |= whole
             self._cache.make_room(sum(map(self._estimate, [*self._reading, *missing])))
-            for bundle in self._bundles(missing):
-                if (future := self._start(bundle)).inline:  # it cannot be shared before it has run
-                    future.result()
-                self._reading.update(dict.fromkeys(bundle, future))
+            for are_whole in (False, True):
+                for bundle in self._bundles(
+                    [key for key in missing if (key in whole) == are_whole]
+                ):
+                    future = self._start(bundle, ahead and not are_whole)
+                    if future.inline:  # it cannot be shared before it has run
+                        future.result()
+                    self._reading.update(dict.fromkeys(bundle, future))
             found.update((key, self._reading[key]) for key in missing)
             counters.cache_hits += len(distinct) - len(missing)
             counters.cache_misses += len(missing)
@@ -163,6 +176,26 @@ class BlockCache:
             return [(loaded[k].bundle, loaded[k].places[k], loaded[k].problem) for k in keys]
 
         return wait
+
+    def forget_whole(self) -> None:
+        with self._caching:
+            for key in self._whole:
+                self._cache.remove(key)
+            self._whole, self._carried = set(), {}
+
+    def ask(self, question: Callable[..., T], number: int) -> T:
+        """Call a function where a shard would be read, with the shard, its files, and whether
+        batch workers share its memory."""
+        self._versions.record([number], self._workers)
+        shard, executor = self._corpus.shards[number].light(), self._workers.executor
+        shares_memory = shard.in_memory and executor.kind != "processes"
+        arguments = shard, self._versions.of_shard[number], shares_memory
+        future = executor.submit(self._tier(shard), question, *arguments, label=shard.path)
+        return future.result()  # type: ignore[no-any-return]
+
+    def _tier(self, shard: Shard) -> str:
+        # Read here, data in memory is shared with worker processes once, and not sent to each.
+        return HERE if shard.in_memory and not self._workers.options.threads else DATASET
 
     def _find(self, carry: Hashable, key: PartKey) -> Future[_Loaded] | None:
         return self._cache.get(key) or self._reading.get(key) or self._carried.get((carry, key))
@@ -178,15 +211,18 @@ class BlockCache:
                 self._carried = {}
                 continue
             if bundle:
-                nbytes, mappings = bundle.summary
+                nbytes, mapped_bytes, mappings = bundle.summary
                 self._workers.counters.bytes_read += nbytes
-                least = self._workers.window_budget * (mappings + 1) // _MOST_MAPPINGS
+                nbytes -= mapped_bytes * (next(iter(places)) in self._whole)
+                least = self._workers.window_budget * (mappings + 1) // MOST_MAPPINGS
                 cost = max(nbytes + _PART_OVERHEAD * len(places), least)
                 self._cache.put(list(places), future, cost)
 
     def _estimate(self, key: PartKey) -> int:
         info = self._corpus.shards[key[0]].info
         assert info
+        if key in self._whole:
+            return _WHOLE_SHARD_BYTES
         return info.data_bytes * (key[2] - key[1]) // info.rows
 
     def _bundles(self, keys: list[PartKey]) -> Iterator[list[PartKey]]:
@@ -213,7 +249,7 @@ class BlockCache:
         mapped = shard.info is not None and shard.info.sliceable and not shard.remote
         return mapped and (before[0], before[2]) == key[:2]
 
-    def _start(self, keys: list[PartKey]) -> Future[_Loaded]:
+    def _start(self, keys: list[PartKey], ahead: bool) -> Future[_Loaded]:
         ranges: list[tuple[int, list[int]]] = []
         for before, key in zip([None, *keys], keys, strict=False):
             if not (before and self._follows(before, key)):
@@ -240,8 +276,6 @@ class BlockCache:
                     raise
                 return _Loaded(None, places, str(error))
 
-        # Read here, data in memory is shared with worker processes once, and not sent to each.
-        tier = HERE if shards[0].in_memory and not self._workers.options.threads else DATASET
         return self._workers.executor.submit(
-            tier, read_parts, wanted, label=label(shards), then=loaded
+            self._tier(shards[0]), read_parts, wanted, ahead, label=label(shards), then=loaded
         )

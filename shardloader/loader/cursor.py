@@ -10,7 +10,7 @@ from shardloader.errors import ShardloaderError
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.launch import process_group
-from shardloader.plan.position import Position
+from shardloader.plan.position import Position, saved_order
 from shardloader.plan.ranks import RankInfo, find_rank, warn_of_whole_tasks
 from shardloader.plan.schedule import NO_BATCHES
 
@@ -60,10 +60,17 @@ class LoaderCursor:
     def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
         self.find_rank_again()
         self.stream.identify()
-        schedule = self.spec.schedule
-        position = schedule.restore(state, self.spec.fingerprint(), allow_changes)
+        spec, schedule = self.spec.in_order(saved_order(state)), self.spec.schedule
+        position = schedule.restore(state, spec.fingerprint(), allow_changes)
         self.stream.ask(lambda rank, _: schedule.check(position, rank))
+        self.use(spec)
         self.move_to(position)
+
+    def use(self, spec: LoaderSpec) -> None:
+        """Go on with the same settings in another order."""
+        if spec is not self.spec:
+            self.stream.close()
+            self.spec = self.stream.spec = spec
 
     def length(self, position: Position | None = None) -> int:
         self.stream.if_idle(self.find_rank_again)

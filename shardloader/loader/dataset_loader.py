@@ -155,12 +155,16 @@ class DatasetLoader:
         if spec.options.converter.output == "jax":
             check_joining(spec)
         self._cursor = LoaderCursor(spec, position or Position())
-        self._spec, self._stream = spec, self._cursor.stream
+        self._stream = self._cursor.stream
         self._restored = position
         self._pass = _PassState()
         self._pipe: Loader | None = None
         self._copies: dict[Ranks, DatasetLoader] = {}
         self._closed = False
+
+    @property
+    def _spec(self) -> LoaderSpec:
+        return self._cursor.spec
 
     @classmethod
     def _of(cls, spec: LoaderSpec) -> Self:
@@ -311,6 +315,8 @@ class DatasetLoader:
         self._end_finished_pass()
         self._cursor.load_state_dict(state, allow_changes)
         self._restored = self._stream.position
+        if self._pipe is not None:
+            self._pipe._use_order(self._spec.saved_order())
 
     def stats(self) -> LoaderStats:
         """Report what this rank has been given since the loader was made, and how fast.

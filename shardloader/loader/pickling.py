@@ -1,7 +1,7 @@
 """A loader in a pickle: its public arguments, and one versioned record of plain data.
 
 The record has what the loader has learned of its files, and its position. So it goes on exactly
-though its folder has gained files, and repeats no scan. It holds only dicts, lists, tuples,
+though its folder has gained files, and reads no header again. It holds only dicts, lists, tuples,
 numbers, strings, bytes and NumPy arrays. To add a key, raise `VERSION`, and give the key its value
 for older records in `legacy/loaders.py`.
 """
@@ -26,10 +26,9 @@ from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.converter import Converter
 from shardloader.plan.position import Position
 from shardloader.sources.items import Datasets
-from shardloader.sources.lengths import LengthScan
 from shardloader.sources.records import Record, RecordReader, RecordWriter
 
-VERSION = 2
+VERSION = 3
 Arguments = dict[str, Any]
 _OPTIONS = (
     *("seed", "ranks", "steps", "on_error", "timeout", "workers"),
@@ -92,7 +91,9 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "places": batch.by,
         "follows": batch.follows,
         "items": datasets and (datasets.lengths, datasets.probed),
-        "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
+        "order": spec.order,
+        # A table of all lengths is large, and soon read again.
+        "scan": scan and not scan.tables and (getattr(scan.recipe, "_keys", None), scan.histograms),
     }
     arguments = {
         "data": writer.data,
@@ -128,9 +129,9 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
     settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
-    spec = ShardSpec(options, context, corpus, **settings)
+    spec = ShardSpec(options, context, corpus, order=record["order"], **settings)
     if record["scan"]:
-        spec.scans[None] = scan = LengthScan(corpus, recipe, context.by, spec.window)
+        spec.scans[None] = scan = spec.scan(context.by, None)
         bucket_keys, scan.histograms = record["scan"]
         if bucket_keys is not None:
             scan.recipe = copy.copy(recipe)

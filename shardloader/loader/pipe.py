@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from shardloader import pipes
+from shardloader.errors import CheckpointError
 from shardloader.execution.gauge import BufferStats
 from shardloader.legacy.pipes import upgraded_slices
 from shardloader.loader.cursor import LoaderCursor
@@ -52,13 +53,17 @@ class Loader(pipes.IterPipe[Any]):
             reader.stream.close()
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[pipes.IterPipe[Any]]:
+        groups = self._groups(count, epoch, multiple)
+        parts = [Part(self, own, (n, count, epoch, multiple)) for n, own in enumerate(groups)]
+        return parts if len(parts) > 1 else [self]
+
+    def _groups(self, count: int, epoch: int, multiple: int) -> list[list[Slice]]:
         if not isinstance(schedule := self.job.schedule, EpochSchedule):
-            return [self]  # the order of steps is all that they are for
+            return []  # the order of steps is all that they are for
         engine = self._engine()
         slices, _ = engine.ask(partial(schedule.rest, Position(epoch)), epoch)
-        groups = _cut(slices, count, multiple) if slices else []
         self._keep(engine)
-        return [Part(self, portions) for portions in groups] if len(groups) > 1 else [self]
+        return _cut(slices, count, multiple) if slices else []
 
     def _close_spares(self) -> None:
         spares = [
@@ -69,9 +74,17 @@ class Loader(pipes.IterPipe[Any]):
         for spare in filter(None, spares):
             spare.close()
 
+    def _saved_order(self) -> bool | str:
+        return self.job.saved_order()
+
+    def _use_order(self, order: object) -> None:
+        if (spec := self.job.in_order(order)) is not self.job:
+            self._close_spares()
+            self.job = spec
+
     def _engine(self) -> Engine:
         spare: Engine | None = self._cache.pop("engine", None)
-        if spare is None or spare.workers.closed:
+        if spare is None or spare.workers.closed or spare.spec is not self.job:
             return Engine(self.job, find_rank(self.job.options.ranks))
         return spare
 
@@ -83,6 +96,7 @@ class Loader(pipes.IterPipe[Any]):
     def _reader(self, epoch: int) -> LoaderCursor:
         spare: list[LoaderCursor] = self._cache.setdefault("spare", [])
         reader = spare.pop() if spare else LoaderCursor(self.job, Position(epoch))
+        reader.use(self.job)
         reader.move_to(Position(epoch))
         return reader
 
@@ -118,17 +132,36 @@ def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:
 class Part(pipes.IterPipe[Any]):
     """A split of a loader: some portions of one epoch."""
 
-    def __init__(self, loader: Loader, portions: Sequence[Slice]) -> None:
-        self.loader, self.portions = loader, tuple(portions)
+    def __init__(self, loader: Loader, portions: Sequence[Slice], origin: tuple[int, ...]) -> None:
+        """`origin` is its place among the splits, and the arguments of `split`."""
+        self.loader, self._portions = loader, tuple(portions)
+        self._origin, self._order = origin, loader._saved_order()
+
+    @property
+    def portions(self) -> tuple[Slice, ...]:
+        """They are cut again once a state has given the loader another order."""
+        if self._origin and self._order != (order := self.loader._saved_order()):
+            place, *arguments = self._origin
+            if place >= len(groups := self.loader._groups(*arguments)):
+                raise CheckpointError(f"in the state's order there is no split number {place}")
+            self._portions, self._order = tuple(groups[place]), order
+        return self._portions
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "portions": list(map(tuple, self.portions))}
+        portions = list(map(tuple, self.portions))
+        return {**super().__getstate__(), "_portions": None, "portions": portions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, portions=_slices(state["portions"]))
+        vars(self).update({"_origin": (), **state, "_portions": _slices(state["portions"])})
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
+
+    def _saved_order(self) -> bool | str:
+        return self.loader._saved_order()
+
+    def _use_order(self, order: object) -> None:
+        self.loader._use_order(order)
 
     def _describe_settings(self) -> str:
         """Saved states hold this text."""

@@ -1,5 +1,6 @@
 """The settings of `load`, and its reader of windows."""
 
+import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.parts import Context, Span
+from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.execution.future import Future
-from shardloader.loader.cache import BlockCache, FileVersions
+from shardloader.formats.info import collector_paused
+from shardloader.loader.cache import FileVersions
 from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
+from shardloader.loader.span_reader import Loaded, SpanReader
 from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed
-from shardloader.plan.position import Fingerprint, Position, SourceIdentity
+from shardloader.plan.position import UNKNOWN, Fingerprint, Position, SourceIdentity
 from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.batches import Order
 from shardloader.plan.recipes.sampler import LOSS_MASK
@@ -29,10 +32,11 @@ from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.endless import Mixture
 from shardloader.plan.steps.schedule import StepSchedule
 from shardloader.plan.steps.supply import Returned
-from shardloader.plan.windows import Layout, MixedLayout
+from shardloader.plan.windows import GROUPED, SHARDS_TOGETHER, Layout, MixedLayout
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
-from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all, label
+from shardloader.sources.lengths import LengthScan, ScannedSource, StoredRanges, describe_all
+from shardloader.sources.order import default_order
 
 
 @dataclass(eq=False)
@@ -43,6 +47,8 @@ class ShardSpec(LoaderSpec):
     shuffle: bool
     window: int | None
     cache: bool
+    #: How each source is shuffled: as a checkpoint or pickle says, or else by default.
+    order: tuple[str, ...] | None = None
     #: Of all sources together under None, and of each that has been needed on its own.
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
 
@@ -65,10 +71,10 @@ class ShardSpec(LoaderSpec):
             corpus.fingerprint = data_fingerprint(corpus)
         if corpus.fingerprint and self.options.steps and not self._identities:
             self._identities = [source_identity(corpus, *own) for own in enumerate(shares.names)]
-        settings = {
+        settings: dict[str, Any] = {
             "batches": repr(self.context.batch_spec.recipe),
             "by": list(self.context.by),
-            "shuffle": self.shuffle,
+            "shuffle": self.saved_order(),
             "seed": self.options.seed,
             "window": self.window,
             "tail": self.options.ranks.tail,
@@ -78,6 +84,48 @@ class ShardSpec(LoaderSpec):
         if shares.unit == "tokens":
             settings |= {"unit": shares.unit, "tokens": shares.tokens}
         return Fingerprint(corpus.fingerprint or {}, settings, self._identities)
+
+    def known_order(self) -> tuple[str, ...]:
+        """The default depends on all shards, so they must have been described."""
+        if self.order is None and not self.shuffle:
+            self.order = (GROUPED,) * len(self.corpus.sources)
+        elif self.order is None:
+            context, steps = self.context, self.options.steps
+            epochs = not (steps and steps.total)
+            by_length = bool(context.by) or (self.shares.in_tokens and not epochs)
+            settings = self.corpus, context.batch_spec.recipe, self.window
+            self.order = default_order(*settings, by_length=by_length, epochs=epochs)
+        return self.order
+
+    def saved_order(self) -> bool | str:
+        if not self.shuffle:
+            return False
+        if self.corpus.unknown and self.order is None:
+            return UNKNOWN
+        order = self.known_order()
+        return True if set(order) == {GROUPED} else " ".join(order)
+
+    def in_order(self, saved: object) -> "ShardSpec":
+        sources = len(self.corpus.sources)
+        order = (GROUPED,) * sources if saved is True else tuple(str(saved).split())
+        if not (self.shuffle and 0 < len(order) <= sources and {*order} <= {*SHARDS_TOGETHER}):
+            return self
+        if len(order) < sources:  # the mix has gained some
+            order += self.known_order()[len(order) :]
+        if order == (self.order if self.corpus.unknown else self.known_order()):
+            return self
+        spec = copy.copy(self)
+        spec.order, spec.scans = order, {}
+        return spec
+
+    def scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
+        """It is not taken yet."""
+        recipe, steps = self.context.batch_spec.recipe, self.options.steps
+        lanes = steps.lanes if steps and source is not None else 1
+        with collector_paused():
+            return LengthScan(
+                self.corpus, recipe, by, self.window, self.known_order(), source, lanes
+            )
 
     def source_rows(self) -> dict[str, int]:
         names = self.shares.names if self.shares.named else ()
@@ -143,7 +191,7 @@ class ShardReader(WindowReader):
     def __init__(self, spec: ShardSpec, workers: Workers) -> None:
         super().__init__(workers)
         self._spec = spec
-        self._blocks = BlockCache(spec.versions, spec.context.skip, spec.cache, workers)
+        workers.counters.cache.capacity = workers.window_budget if spec.cache else 0
         self._scanning = threading.RLock()  # the trainer and the prefetcher may ask at once
         self._arranging = threading.Lock()
         self._layouts: dict[int, Layout | MixedLayout] = {}
@@ -187,8 +235,8 @@ class ShardReader(WindowReader):
 
     def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
         batches = delivered(self.open(request).result())
-        spans, expected, name, _ = self._spans(self._read(request))
-        arguments = request.cutting, spans, expected, batches
+        rows, name, _ = self._read(request)()
+        arguments = request.cutting, rows, batches
         return self._workers.submit(find_undelivered, *arguments, label=name).result()  # type: ignore[no-any-return]
 
     def trace(self, request: JoinRequest) -> list[Any]:
@@ -199,50 +247,31 @@ class ShardReader(WindowReader):
     def _count(self, epoch: int) -> Counts:
         return self._scan(None).counts(self._layout(epoch), self._workers)
 
-    def _read(self, request: WindowRequest) -> list[Any]:
-        """Start to read a window's rows."""
-        started = []
-        for source, layout in request.layouts.items():
-            scan = self._scan(source)
-            ranges = list(scan.ranges(layout))
-            parts = [(rows.shard, *rows.part) for rows in ranges]
-            wait = self._blocks.read(parts, (request.epoch, source))
-            started.append((scan, layout, ranges, wait))
-        return started
+    def _read(self, request: WindowRequest) -> Callable[[], Loaded]:
+        """Start to read a window's rows. The result waits for them."""
+        context = self._spec.context
+        layouts = [(self._scan(source), layout) for source, layout in request.layouts.items()]
+        ranges = StoredRanges.joined([scan.stored(layout) for scan, layout in layouts])
+        wait = self._spans.read(ranges, request.epoch)
 
-    def _spans(self, started: list[Any]) -> tuple[list[Span], dict[int, Ints], str, int]:
-        """Wait for a window's rows: their spans, the histograms that those are expected to have if
-        one may be lost, a label and their bytes."""
-        corpus, context = self._spec.corpus, self._spec.context
-        spans: list[Span] = []
-        expected, names = dict[int, Ints](), []
-        for scan, layout, ranges, wait in started:
+        def loaded() -> Loaded:
+            lengths, expected = layouts[0][0].sizes(ranges), None
             if context.skip and context.by:
-                found = enumerate(scan.range_histograms(ranges, layout, self._workers), len(spans))
-                expected |= {number: np.column_stack(scan.joined([own])) for number, own in found}
-            for rows, (bundle, place, problem) in zip(ranges, wait(), strict=True):
-                spans.append(
-                    Span(
-                        path=corpus.shards[rows.shard].path,
-                        rows=rows.stop - rows.start,
-                        first=rows.start,
-                        source_row=int(scan.first_rows[rows.shard]) + rows.start,
-                        bundle=bundle,
-                        place=place,
-                        offset=rows.start - rows.part[0],
-                        problem=problem,
-                        source=corpus.source_of(rows.shard),
-                        picks=rows.picks,
-                        lengths=scan.sizes(rows),
-                    )
-                )
-            names.append(label([corpus.shards[rows.shard] for rows in ranges]))
-        nbytes = sum(bundle.summary[0] for bundle in {span.bundle for span in spans} if bundle)
-        return spans, expected, ", ".join(names), nbytes
+                each = [scan.expected(layout, self._workers) for scan, layout in layouts]
+                expected = np.concatenate(each)
+            found = wait()
+            return found._replace(rows=found.rows._replace(lengths=lengths, expected=expected))
 
-    def _plan(self, request: WindowRequest, started: list[Any]) -> Opened:
-        spans, expected, name, nbytes = self._spans(started)
-        future = self._workers.submit(plan_window, request.cutting, spans, expected, label=name)
+        return loaded
+
+    @cached_property
+    def _spans(self) -> SpanReader:
+        spec = self._spec
+        return SpanReader(spec.versions, spec.context, spec.known_order(), self._workers)
+
+    def _plan(self, request: WindowRequest, wait: Callable[[], Loaded]) -> Opened:
+        rows, name, nbytes = wait()
+        future = self._workers.submit(plan_window, request.cutting, rows, label=name)
         batches, problems, by_source, costs = (window := future.result()).summary
         nbytes += future.nbytes or 8 * sum(request.cutting.order.shares)
         return Opened(window, batches, nbytes, name, 0, problems, by_source, costs)
@@ -290,8 +319,9 @@ class ShardReader(WindowReader):
                 if source not in spec.scans:
                     counts_tokens = source is not None and shares.in_tokens
                     by = (shares.tokens,) if shares.tokens and counts_tokens else spec.context.by
-                    settings = spec.context.batch_spec.recipe, by, spec.window
-                    scan = LengthScan.take(spec.corpus, *settings, self._workers, source)
+                    describe_all(spec.corpus, len(by) == 1, self._workers)
+                    scan = spec.scan(by, source)
+                    scan.take(self._workers)
                     if spec.shuffle:
                         spec.corpus.warn_if_unmixed(scan.window)
                     spec.scans[source] = scan

@@ -112,6 +112,15 @@ class LoaderSpec(ABC):
     def fingerprint(self) -> Fingerprint:
         """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
 
+    def saved_order(self) -> bool | str:
+        """How its sources are shuffled, as a checkpoint says it under `shuffle`. True is the only
+        order that releases up to 0.2.0 had."""
+        return False
+
+    def in_order(self, saved: object) -> "LoaderSpec":
+        """These settings with the `saved_order` of a checkpoint, if they can have it."""
+        return self
+
     def source_rows(self) -> dict[str, int]:
         """The rows of each source of a named mix, as far as they are known."""
         return {}

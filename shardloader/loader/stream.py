@@ -31,6 +31,7 @@ class Engine:
     dropped. Streams that are read one after another may share one."""
 
     def __init__(self, spec: LoaderSpec, rank: RankInfo, counters: Counters | None = None) -> None:
+        self.spec = spec
         self.workers = Workers(spec.options, spec.context, counters or Counters(), rank)
         self.reader = spec.reader(self.workers)
         self.prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()

@@ -16,13 +16,13 @@ from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.nested import like, parts
-from shardloader.pipes.pipe import Pipe, upstream
+from shardloader.pipes.pipe import Pipe, upstream, use_orders
 from shardloader.pipes.scope import Scope, current_scope
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 State = dict[str, Any]
-VERSION = 2  # of a state
+VERSION = 3  # of a state
 
 #: The cursor whose `start` is running: it adopts those that plain `iter()` opens meanwhile.
 starting: ContextVar["Cursor[Any] | None"] = ContextVar("shardloader_starting", default=None)
@@ -270,7 +270,8 @@ class Cursor(Generic[T_co]):
         # torch.distributed.checkpoint loads dicts into the shape of a fresh state, but a tuple
         # whole. And it keeps one rank's value of a key that several have.
         key = "rank {} of {}".format(*process_group() or (0, 1))
-        return {"version": VERSION, key: (_stages(self.pipe), capture(self))}
+        captured = capture(self) | {"orders": _orders(self.pipe)}
+        return {"version": VERSION, key: (_stages(self.pipe), captured)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way.
@@ -289,9 +290,13 @@ class Cursor(Generic[T_co]):
             ['b', 'c']
         """
         stages, captured = opened_state(state)
+        before = _orders(self.pipe)
+        if len(stages) == len(before):  # first, since a loader's splits depend on its order
+            use_orders(self.pipe, captured.get("orders"))
         saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
         for theirs, ours in zip(saved, here, strict=False):
             if theirs != ours:
+                use_orders(self.pipe, before)
                 raise CheckpointError(
                     f"the state belongs to another pipe: it has {theirs} where this pipe has {ours}"
                 )
@@ -433,6 +438,10 @@ def _unusable(cursor: Cursor[Any]) -> Any:
 
 def _stages(pipe: Pipe) -> list[str]:
     return [f"{p.kind}.{type(p).__name__}({p._describe_settings()})" for p in upstream([pipe])]
+
+
+def _orders(pipe: Pipe) -> tuple[Any, ...]:
+    return tuple(stage._saved_order() for stage in upstream([pipe]))
 
 
 def capture(cursor: Cursor[Any]) -> State:

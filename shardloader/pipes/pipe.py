@@ -103,6 +103,13 @@ class Pipe:
         """
         return fn(self)
 
+    def _saved_order(self) -> Any:
+        """For a stage that reads a loader, how that shuffles. A state holds it from the start."""
+        return None
+
+    def _use_order(self, order: Any) -> None:
+        """Shuffle as a state says, in all later passes. True is the order of release 0.2.0."""
+
     def _describe_settings(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
 
@@ -171,6 +178,12 @@ class _InputsFirst:
 
 def empty_cache(stages: list[Pipe]) -> dict[str, Any]:
     return {}
+
+
+def use_orders(pipe: Pipe, orders: Sequence[Any] | None) -> None:
+    """Give each stage its `_saved_order`. States of releases up to 0.2.0 have none."""
+    for place, stage in enumerate(upstream([pipe])):
+        stage._use_order(orders[place] if orders else True)
 
 
 def upstream(roots: Sequence[Pipe]) -> list[Pipe]:

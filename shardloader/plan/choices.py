@@ -11,19 +11,22 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader import pickles
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed, permutation
-from shardloader.plan.windows import Pieces
+from shardloader.plan.windows import BLOCKS, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
 
 Mask = NDArray[np.bool_]
 _SUMMED_TOGETHER = 4096
+_ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+# Draws come from rows that are shuffled within a stored piece, so it has at least this many.
+_LEAST_DRAWN_PIECE = 64
 
 
 def digest_of(values: NDArray[Any]) -> str:
@@ -81,8 +84,19 @@ class Subset(Choice):
         return np.unpackbits(self.bits[first:], count=slack + stop - start)[slack:].view(bool)
 
     def positions(self, edges: Ints) -> Ints:
-        masks = (self.most(*pair) for pair in pairwise(edges.tolist()))
-        return offsets_of([int(np.count_nonzero(mask)) for mask in masks])
+        byte, bit = np.divmod(edges, 8)
+        firsts, place = np.unique(np.minimum(byte, len(self.bits)), return_inverse=True)
+        ones = np.append(_ONES[self.bits], np.uint8(0))
+        before = offsets_of(np.add.reduceat(ones, firsts, dtype=np.int64))[place]
+        return np.asarray(before + _ONES[self.bits.take(byte, mode="clip") >> (8 - bit)])
+
+    def rows_from(self, starts: Ints, stops: Ints, skips: Ints, counts: Ints) -> Ints:
+        """From each range of stored rows, `counts` of the chosen ones after the first `skips`."""
+        first, sizes = starts // 8, -(-stops // 8) - starts // 8
+        chosen = np.flatnonzero(np.unpackbits(self.bits.take(ranges_of(first, sizes))).view(bool))
+        shift = 8 * (first - offsets_of(sizes)[:-1])  # from a bit of those bytes to its row
+        wanted = ranges_of(chosen.searchsorted(starts - shift) + skips, counts)
+        return np.asarray(chosen.take(wanted) + np.repeat(shift, counts))
 
 
 class Draws(Choice):
@@ -122,17 +136,17 @@ class Draws(Choice):
     def positions(self, edges: Ints) -> Ints:
         return -(-self.ends(edges) // self.scale)
 
-    def draw(self, positions: Ints, edges: Ints, ends: Ints, turn: int) -> Ints:
-        """Rows are shuffled between each two `edges`, or neighbours would never come together."""
-        points = positions * self.scale + derive_seed(self.seed, turn) % self.scale
-        cuts, rows = points.searchsorted(ends), []
-        for place in np.flatnonzero(np.diff(cuts)).tolist():
-            start, stop = edges[place : place + 2].tolist()
-            order = permutation(derive_seed(self.seed, turn, start), stop - start) + start
-            own = points[cuts[place] : cuts[place + 1]] - ends[place]
-            drawn = order[self.units[order].cumsum().searchsorted(own, "right")]
-            rows.append(np.sort(drawn))
-        return np.concatenate(rows)
+    def draw(self, points: Ints, starts: Ints, sizes: Ints, turn: int, keys: Ints) -> Ints:
+        """The rows at these points of some ranges of rows, laid end to end.
+
+        Each range is shuffled first, or neighbours would never be drawn together. Those with one
+        key have one size, and are shuffled alike."""
+        distinct, first, kind = np.unique(keys, return_index=True, return_inverse=True)
+        pairs = zip(distinct.tolist(), sizes[first].tolist(), strict=True)
+        shuffles = [permutation(derive_seed(self.seed, turn, key), size) for key, size in pairs]
+        order = np.concatenate(shuffles).take(ranges_of(offsets_of(sizes[first])[kind], sizes))
+        order += np.repeat(starts, sizes)
+        return np.asarray(order.take(self.units.take(order).cumsum().searchsorted(points, "right")))
 
 
 def density(choice: Choice | None, infos: Iterable[ShardInfo | None]) -> Fraction:
@@ -147,46 +161,98 @@ def density(choice: Choice | None, infos: Iterable[ShardInfo | None]) -> Fractio
 class ChosenPieces:
     """One source's `pieces`, whose rows are positions, and the way back to its `stored` pieces.
 
-    `edges` has the source's row at which each stored piece begins."""
+    `edges` has the source's row at which each stored piece begins. A window has `window`
+    positions, and pieces are cut as for one of `mixed` positions."""
 
-    def __init__(self, choice: Choice, stored: Pieces, window: int) -> None:
-        self.choice, self.stored = choice, stored
+    def __init__(
+        self,
+        choice: Choice,
+        infos: Sequence[ShardInfo | None],
+        order: str,
+        window: int,
+        mixed: int,
+        by_length: bool,
+    ) -> None:
+        self.choice, self._scattered = choice, order == SCATTERED
+        share, drawn = density(choice, infos), isinstance(choice, Draws)
+        size = piece_rows(order, int(mixed / share), choice.stored, by_length)
+        size = max(size, _LEAST_DRAWN_PIECE) if drawn and self._scattered else size
+        self.stored = stored = Pieces.of(infos, order, int(window / share), size)
         sizes = stored.stop - stored.start
         self.edges = offsets_of(sizes)
         self._before = choice.positions(self.edges)
-        counts, most = np.diff(self._before), np.full(len(sizes), window)
-        if isinstance(choice, Draws):  # the repeats of a heavy piece are spread over the pass
+        if isinstance(choice, Draws):
             self._ends = choice.ends(self.edges)
+        # A piece with many positions is cut, so that the repeats of a heavy one are spread out.
+        most: Any = window
+        if self._scattered:
+            most = min(2 * piece_rows(order, mixed, choice.rows, by_length), window)
+        elif drawn:
             most = np.minimum(np.maximum(sizes + 1, window // 64), window)
+        counts = np.diff(self._before)
         self._cuts = -(-counts // most)
         self._origin = origin = np.repeat(np.arange(len(sizes)), self._cuts)
-        self._cut = np.arange(len(origin)) - offsets_of(self._cuts)[origin]
+        self._cut = ranges_of(0 * self._cuts, self._cuts)
         rows = (counts[origin] - self._cut - 1) // self._cuts[origin] + 1
         self._first = offsets_of(rows)
-        scattered = isinstance(choice, Draws) and bool((self._cuts > 1).any())
+        heavy = drawn and not self._scattered and bool((self._cuts > 1).any())
         self.pieces = Pieces(
-            stored.shard[origin],
-            stored.block[origin],
-            np.zeros_like(rows),
-            rows,
-            stored.part[origin],
-            np.arange(len(rows)) if scattered else stored.unit[origin],
-            np.full(len(rows), scattered),
+            shard=stored.shard[origin],
+            block=stored.block[origin],
+            start=np.zeros_like(rows),
+            stop=rows,
+            part=stored.part[origin],
+            unit=np.arange(len(rows)) if heavy or self._scattered else stored.unit[origin],
+            together=np.full(len(rows), SHARDS_TOGETHER[BLOCKS if heavy else order]),
         )
 
-    def rows(self, piece: int, start: int, stop: int, turn: int) -> Sequence[tuple[int, Ints]]:
-        """Some positions of a piece, as stored pieces and their rising rows, counted from the
-        piece's start. A draw at the very end of a piece may fall into one that follows."""
-        origin, choice = int(self._origin[piece]), self.choice
-        if not isinstance(choice, Draws):
-            skipped = int(self._first[piece] - self._before[origin])
-            picks = np.flatnonzero(choice.most(*self.edges[origin : origin + 2].tolist()))
-            return [(origin, picks[skipped + start : skipped + stop])]
-        first, last = self._before[origin : origin + 2]
-        positions = np.arange(first + self._cut[piece], last, self._cuts[origin])
-        rows = choice.draw(positions, self.edges, self._ends, turn)[start:stop]
-        cuts = rows.searchsorted(self.edges)
-        return [
-            (place, rows[cuts[place] : cuts[place + 1]] - self.edges[place])
-            for place in np.flatnonzero(np.diff(cuts)).tolist()
-        ]
+    def stored_rows(self, pieces: Ints) -> Ints:
+        """How many stored rows each of these pieces chooses from."""
+        origin = self._origin[pieces]
+        return np.asarray(self.edges[origin + 1] - self.edges[origin])
+
+    def rows(self, piece: Ints, start: Ints, stop: Ints, turn: Ints) -> "ChosenRows":
+        """The stored rows at some positions of each of these pieces."""
+        origin, counts = self._origin[piece], stop - start
+        if isinstance(self.choice, Subset):
+            skips = self._first[piece] - self._before[origin] + start
+            rows = self.choice.rows_from(self.edges[origin], self.edges[origin + 1], skips, counts)
+            return ChosenRows(np.arange(len(piece)), origin, counts, rows)
+        edges = [0, *(np.flatnonzero(np.diff(turn)) + 1).tolist(), len(turn)]
+        passes = [self._drawn(piece[a:b], int(turn[a])) for a, b in pairwise(edges)]
+        rows, stored = map(np.concatenate, zip(*passes, strict=True))
+        wanted = ranges_of(offsets_of(self.pieces.stop[piece])[:-1] + start, counts)
+        rows, stored, bounds = rows.take(wanted), stored.take(wanted), offsets_of(counts)
+        # A draw at the very end of a piece may fall into a stored piece that follows.
+        cuts = np.union1d(np.flatnonzero(np.diff(stored)) + 1, bounds)
+        span = bounds.searchsorted(cuts[:-1], "right") - 1
+        return ChosenRows(span, stored[cuts[:-1]], np.diff(cuts), rows)
+
+    def _drawn(self, piece: Ints, turn: int) -> tuple[Ints, Ints]:
+        """All rows of each piece in a pass, rising, and the stored piece of each."""
+        draws, origin, counts = self.choice, self._origin[piece], self.pieces.stop[piece]
+        assert isinstance(draws, Draws)
+        positions = ranges_of(0 * counts, counts) * np.repeat(self._cuts[origin], counts)
+        positions += np.repeat(self._before[origin] + self._cut[piece], counts)
+        points = positions * draws.scale + derive_seed(draws.seed, turn) % draws.scale
+        stored = np.repeat(origin, counts)
+        beyond = np.flatnonzero(points >= self._ends[stored + 1])
+        stored[beyond] = self._ends.searchsorted(points[beyond], "right") - 1
+        used = np.union1d(origin, stored[beyond])
+        shift = np.zeros(len(self._ends), np.int64)
+        shift[used] = offsets_of(self._ends[used + 1] - self._ends[used])[:-1] - self._ends[used]
+        starts, sizes = self.edges[used], self.edges[used + 1] - self.edges[used]
+        keys = sizes if self._scattered else starts  # a shuffle for each of thousands is too slow
+        rows = draws.draw(points + shift[stored], starts, sizes, turn, keys)
+        apart = np.repeat(np.arange(len(piece)) * draws.stored, counts)
+        return np.sort(rows + apart) - apart, stored
+
+
+class ChosenRows(NamedTuple):
+    """Line i stands for the next `counts[i]` of `rows`, which are numbers in the source. They lie
+    in stored piece `stored[i]`, and belong to the span at place `span[i]`."""
+
+    span: Ints
+    stored: Ints
+    counts: Ints
+    rows: Ints

@@ -105,6 +105,12 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
     return Position(state["epoch"], splits, state["window"] and tuple(state["window"]))
 
 
+def saved_order(state: Any) -> Any:
+    """What a state has under `shuffle`, or None. It has not been checked yet."""
+    settings = state.get("settings") if isinstance(state, Mapping) else None
+    return settings.get("shuffle") if isinstance(settings, Mapping) else None
+
+
 def check_same(part: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     differences = [
         f"{name}: {saved.get(name)!r} in the checkpoint, {own.get(name)!r} here"

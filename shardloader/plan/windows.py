@@ -6,26 +6,35 @@ Every constant here decides users' streams, and so the meaning of their checkpoi
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of
-from shardloader.formats.info import ShardInfo
+from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.formats.info import MAX_ROWS, ShardInfo
 from shardloader.ordering import derive_seed, permutation, stable_order
+
+#: How a source is shuffled. Checkpoints hold these words.
+#: SCATTERED: a window has thousands of small pieces, from all shards.
+#: BLOCKS: it has whole blocks, or a few large pieces, from all shards.
+#: GROUPED: it has the same from a few shards at a time. No source of release 0.2.0 had another.
+SCATTERED, BLOCKS, GROUPED = "scattered", "blocks", "grouped"
 
 _WINDOW_BYTES, _WINDOW_ROWS = 512 << 20, 1 << 20
 # Files and datasets are listed class by class, so they are best shuffled all at once.
 _LISTED_WINDOW_ROWS = 1 << 22
 # Opening a shard costs about as much as reading this, which also bounds the shards in a window.
 _LEAST_SHARD_BYTES = 128 << 10
-# Pieces a window. Recipes by length take fewer, so that the manifest's histograms mostly serve.
-_PIECES, _PIECES_BY_LENGTH = 64, 8
+# A window of blocks that are decoded whole grows to hold this many, up to this size. Planning a
+# row takes memory too.
+_BLOCKS_A_WINDOW, _GROWN_WINDOW_BYTES, _LEAST_ROW_BYTES = 8, 2 << 30, 32
+# Pieces a window. With 4,096, data that is stored class by class trains as it does in a true
+# shuffle. Otherwise recipes by length take few, so that the manifest's histograms mostly serve.
+_SCATTERED_PIECES, _PIECES, _PIECES_BY_LENGTH = 4096, 64, 8
 _SMALL_BLOCK_BYTES, _LEAST_PIECE_BYTES = 1 << 20, 64 << 10
 _MOST_PIECES = 1 << 20
-# Shards whose pieces are shuffled together. More would have each rank touch more shards.
-_SHARDS_TOGETHER = 16
+#: The shards whose pieces are shuffled together. More would have each rank open more shards.
+SHARDS_TOGETHER = {SCATTERED: 1024, BLOCKS: 1 << 30, GROUPED: 16}
 
 
 def default_window(infos: Sequence[ShardInfo | None], density: Fraction = Fraction(1)) -> int:
@@ -37,6 +46,23 @@ def default_window(infos: Sequence[ShardInfo | None], density: Fraction = Fracti
     return max(min(_WINDOW_BYTES * rows * density // max(cost, 1), most), 1)
 
 
+def window_for_blocks(infos: Sequence[ShardInfo | None]) -> tuple[int, int]:
+    """The rows of the largest block that is decoded whole, and of a window that mixes several."""
+    decoded = [info for info in infos if info and info.rows and not info.sliceable]
+    largest = max((max(info.blocks) for info in decoded), default=0)
+    rows = sum(info.rows for info in decoded)
+    nbytes = max(sum(info.data_bytes for info in decoded), _LEAST_ROW_BYTES * rows, 1)
+    return largest, min(_BLOCKS_A_WINDOW * largest, _GROWN_WINDOW_BYTES * rows // nbytes)
+
+
+def piece_rows(order: str, window: int, rows: int, by_length: bool) -> int:
+    """The size of the pieces that `rows` are cut into, unless blocks or the window are smaller."""
+    few = _PIECES_BY_LENGTH if by_length else _PIECES
+    return max(
+        window // (_SCATTERED_PIECES if order == SCATTERED else few), rows // _MOST_PIECES, 1
+    )
+
+
 @dataclass(frozen=True)
 class Pieces:
     """Ranges of rows, in source order, that are the same in every epoch."""
@@ -45,43 +71,43 @@ class Pieces:
     block: Ints  # within its shard
     start: Ints
     stop: Ints
-    part: Ints  # [pieces, 2]: the range of rows that is read and cached to get the piece
+    part: Ints  # [pieces, 2]: the least range of rows that is read and cached to get the piece
     unit: Ints  # pieces that must be decoded together are shuffled as one unit
-    scattered: NDArray[np.bool_]  # whether it is shuffled among those of all shards
+    together: Ints  # as in `SHARDS_TOGETHER`
 
     @classmethod
-    def of(cls, infos: Sequence[ShardInfo | None], window: int, by_length: bool) -> "Pieces":
-        rows = sum(info.rows for info in infos if info)
-        finest = max(window // (_PIECES_BY_LENGTH if by_length else _PIECES), rows // _MOST_PIECES)
-        table: list[tuple[int, ...]] = []
-        unit = 0
-        for shard, info in enumerate(infos):
-            first = 0
-            for block, count in enumerate(info.blocks if info else ()):
-                assert info
-                nbytes = max(info.data_bytes * count // info.rows, 1)
-                whole = not info.sliceable or nbytes <= _SMALL_BLOCK_BYTES
-                if whole and count <= window:  # a short cut, for corpora of many small shards
-                    unit += 1
-                    table.append((shard, block, first, first + count, first, first + count, unit))
-                    first += count
-                    continue
-                least = min(window // 4, _LEAST_PIECE_BYTES * count // nbytes)
-                size = min(max(finest, least, 1), window)
-                cuts = -(-count // size)
-                for cut in range(cuts):
-                    start, stop = first + count * cut // cuts, first + count * (cut + 1) // cuts
-                    part = (first, first + count) if whole else (start, stop)
-                    unit += info.sliceable or cut == 0
-                    table.append((shard, block, start, stop, *part, unit))
-                first += count
-        columns = np.array(table, np.int64).reshape(-1, 7)
-        shards, blocks, starts, stops = np.ascontiguousarray(columns[:, :4].T)
-        scattered = np.zeros(len(table), bool)
-        return cls(shards, blocks, starts, stops, columns[:, 4:6], columns[:, 6], scattered)
+    def of(cls, infos: Sequence[ShardInfo | None], order: str, window: int, size: int) -> "Pieces":
+        """`size` is from `piece_rows`. A shard without its info has none."""
+        blocks = [
+            (shard, block, stop - rows, rows, info.data_bytes * rows // info.rows, info.sliceable)
+            for shard, info in enumerate(infos)
+            if info
+            for block, (rows, stop) in enumerate(
+                zip(info.blocks, accumulate(info.blocks), strict=True)
+            )
+        ]
+        shard, block, first, rows, nbytes, sliceable = np.array(blocks, np.int64).reshape(-1, 6).T
+        window, size = min(window, 4 * MAX_ROWS), min(size, MAX_ROWS)
+        whole, least = sliceable == 0, 0 * rows
+        if order != SCATTERED:
+            whole |= nbytes <= _SMALL_BLOCK_BYTES
+            least = np.minimum(window // 4, _LEAST_PIECE_BYTES * rows // np.maximum(nbytes, 1))
+        cuts = -(-rows // np.minimum(np.maximum(size, least), window))
+        cuts[whole & (rows <= window)] = 1
+
+        # From here on, each array has a line for each piece.
+        cut = ranges_of(0 * cuts, cuts)
+        columns = shard, block, first, rows, sliceable, whole, cuts
+        shard, block, first, rows, sliceable, whole, cuts = (np.repeat(c, cuts) for c in columns)
+        start, stop = first + rows * cut // cuts, first + rows * (cut + 1) // cuts
+        part = np.stack([np.where(whole, first, start), np.where(whole, first + rows, stop)], 1)
+        unit = np.cumsum((sliceable > 0) | (cut == 0))
+        return cls(shard, block, start, stop, part, unit, np.full(len(cut), SHARDS_TOGETHER[order]))
 
     @classmethod
     def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
+        if len(parts) == 1:
+            return parts[0]
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
@@ -90,14 +116,19 @@ class Pieces:
     def order(self, shards: range, seed: int | None) -> Ints:
         """The pieces of these shards, in the order of one pass over them."""
         pieces = np.arange(*np.searchsorted(self.shard, [shards.start, shards.stop]).tolist())
-        if seed is None or not len(pieces):
-            return pieces
-        shard = np.unique(self.shard[pieces], return_inverse=True)[1]
-        unit = self.unit[pieces] - self.unit[pieces[0]]
-        group = permutation(derive_seed(seed, "shards"), shard[-1] + 1) // _SHARDS_TOGETHER
-        group *= not self.scattered[pieces[0]]
+        return pieces if seed is None or not len(pieces) else pieces[self.shuffle(pieces, seed)]
+
+    def shuffle(self, pieces: Ints, seed: int) -> Ints:
+        """The order in which to take some pieces of one source, whose numbers rise."""
+        shard, unit = (offsets_of(np.diff(of[pieces]) > 0) for of in (self.shard, self.unit))
+        shards, together = int(shard[-1]) + 1, int(self.together[pieces[0]])
+        place = permutation(derive_seed(seed, "shards"), shards)
+        if together == SHARDS_TOGETHER[GROUPED]:
+            group, unit = place // together, self.unit[pieces] - self.unit[pieces[0]]
+        else:  # in even groups, since a small last one would be poorly mixed
+            group = place * -(-shards // together) // shards
         turn = permutation(derive_seed(seed, "units"), unit[-1] + 1)
-        return np.asarray(pieces[stable_order(group[shard] * len(turn) + turn[unit])])
+        return stable_order(group[shard] * len(turn) + turn[unit])
 
 
 @dataclass(frozen=True)
@@ -202,7 +233,7 @@ class _Chain:
         self._pieces, self._shards, self._cuts = pieces, shards, cuts
         self._plain = pieces.order(shards, None)
         self._rows = max(int((pieces.stop - pieces.start)[self._plain].sum()), 1)
-        self._seeds = seeds if len(np.unique(pieces.unit[self._plain])) > 1 else None
+        self._seeds = seeds if np.diff(pieces.unit[self._plain]).any() else None
         self._latest = -1, self._plain
 
     def _pass(self, turn: int) -> Ints:

@@ -3,7 +3,7 @@
 Whatever holds the user's code or data travels in a `Payload`, which only readers and workers open.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import RankInfo
@@ -57,6 +57,8 @@ class Request(NamedTuple):
     #: The name and the round under which readers share the pass.
     shared: tuple[str, int] | None = None
     bookmark: bytes | None = None
+    #: After a restore, what `use_orders` is given for the dataset. None leaves it as registered.
+    orders: tuple[Any, ...] | None = None
 
 
 class Plan(NamedTuple):

@@ -9,7 +9,7 @@ from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes.cursor import opened_state
 from shardloader.pipes.spec import check_element
-from shardloader.plan.position import Fingerprint, Position, restore, save
+from shardloader.plan.position import Fingerprint, Position, restore, save, saved_order
 from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
@@ -94,7 +94,16 @@ class Remote(pipes.IterPipe[Any]):
         # Ranks need no name to share a pass: each works out its own part.
         if self.job_name is not None and place.world_size == 1:
             shared = self.job_name, self._rounds().get(epoch, 0)
-        return Request(self.dataset_id, Position(epoch), place, copies, shared=shared)
+        orders = self._saved_order()
+        return Request(
+            self.dataset_id, Position(epoch), place, copies, shared=shared, orders=orders
+        )
+
+    def _saved_order(self) -> Any:
+        return self._cache.get("orders")
+
+    def _use_order(self, order: Any) -> None:
+        self._cache["orders"] = () if order is True else order
 
     def _place(self) -> RankInfo:
         built = self.description.place or _ALONE
@@ -151,7 +160,11 @@ class Remote(pipes.IterPipe[Any]):
 
         def set_state(self, state: dict[str, Any]) -> None:
             copies = state["copies"]
+            about, order = self.pipe.description, saved_order(state["position"])
+            if about.is_loader and (own := about.fingerprint.settings.get("shuffle")) and order:
+                self.pipe._use_order(None if order == own else (order,))
             request = self.receiver.request._replace(
+                orders=self.pipe._saved_order(),
                 position=restore(state["position"], self._fingerprint()),
                 bookmark=state["bookmark"],
                 copies_left=None if copies is None else tuple(Piece(*piece) for piece in copies),
@@ -169,7 +182,7 @@ class Remote(pipes.IterPipe[Any]):
             """Go to a saved position: of this pipe, or of the loader that was registered."""
             if isinstance(state, dict) and "splits" in state:
                 self._check_loader()
-                position = restore(state, self._fingerprint())
+                position = restore(state, self._fingerprint(saved_order(state)))
                 with self.pipe.cursor(position.epoch) as fresh:
                     own = fresh.state_dict()
                 opened_state(own)[1]["values"]["position"] = state
@@ -183,8 +196,12 @@ class Remote(pipes.IterPipe[Any]):
                     'only a loader that is read with "distributed_epoch" has a loader\'s checkpoint'
                 )
 
-        def _fingerprint(self) -> Fingerprint:
+        def _fingerprint(self, order: object = None) -> Fingerprint:
+            """With a loader's `order`, or else with the one that it is read in."""
             known, tail = self.pipe.description.fingerprint, self.receiver.request.place.tail
+            order = order or (self.pipe._saved_order() or [None])[0]
+            if order and known.settings.get("shuffle"):
+                known = replace(known, settings={**known.settings, "shuffle": order})
             if self.pipe.description.is_loader and "tail" not in known.settings:
                 return known
             return replace(known, settings={**known.settings, "tail": tail})

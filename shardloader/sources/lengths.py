@@ -5,34 +5,38 @@ Lengths come from the manifest where it has them, else from a scan."""
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, groupby, islice, pairwise
+from itertools import accumulate, chain, groupby, islice, pairwise, repeat
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.future import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
+from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory import guard
 from shardloader.ordering import derive_seed, histogram
-from shardloader.plan import choices, windows
+from shardloader.plan import windows
 from shardloader.plan.choices import ChosenPieces, Draws
 from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.schedule import Counts
 from shardloader.plan.steps.chain import Division, Spans
-from shardloader.plan.windows import Layout, MixedLayout, Pieces
+from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout, Pieces
 from shardloader.sources.corpus import Corpus, describe_shards
+from shardloader.sources.order import epoch_shares, window_rows
 from shardloader.sources.problems import skippable
-from shardloader.sources.shard import Shard
+from shardloader.sources.shard import FileShard, Shard
 
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
 Histogram = tuple[Ints, Ints]
 # The chosen rows of this many blocks are listed at once for one task.
 _CHOSEN_BLOCKS_A_TASK = 16
 _SHARDS_A_TASK = 256
+# Rows are chosen from about this many stored ones at once.
+_CHOSEN_FROM = 1 << 23
 T = TypeVar("T")
 
 
@@ -53,22 +57,57 @@ class Tasks(Protocol):
 
 
 class Range(NamedTuple):
-    """Stored rows of one block, for span `place` of a layout. `part` is the range that is read to
-    get them. If `picks` is not None, only those of them are taken, counted from `start`."""
+    """Stored rows of one block, for span `place` of a layout. If `picks` is not None, only those of
+    them are taken, counted from `start`."""
 
     place: int
     shard: int
     block: int
-    part: tuple[int, int]
     start: int
     stop: int
     picks: Ints | None = None
 
 
+class StoredRanges(NamedTuple):
+    """Such ranges as arrays. `part` has the rows that are read to get each. Of range i, `counts[i]`
+    rows are taken: all of them, or else the next of `picks`."""
+
+    place: Ints
+    shard: Ints
+    block: Ints
+    part: Ints
+    start: Ints
+    stop: Ints
+    counts: Ints
+    picks: Ints | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["StoredRanges"]) -> "StoredRanges":
+        if len(parts) == 1:
+            return parts[0]
+        columns = map(np.concatenate, zip(*(part[:-1] for part in parts), strict=True))
+        if all(part.picks is None for part in parts):
+            return cls(*columns)
+        return cls(*columns, np.concatenate([part.rows(-part.start) for part in parts]))  # type: ignore[call-arg]
+
+    def rows(self, shifts: Ints) -> Ints:
+        """The number of each taken row in its shard, plus the shift of its range."""
+        if self.picks is None:
+            return ranges_of(self.start + shifts, self.counts)
+        return np.asarray(self.picks + np.repeat(self.start + shifts, self.counts))
+
+    def each(self) -> Iterator[Range]:
+        picks = repeat(None) if self.picks is None else np.split(self.picks, self.counts.cumsum())
+        columns = self.place, self.shard, self.block, self.start, self.stop
+        for *line, own in zip(*(column.tolist() for column in columns), picks, strict=False):
+            yield Range(*line, own)  # type: ignore[call-arg]
+
+
 class LengthScan:
     """All that plans are made from. It is taken once, and kept with the job.
 
-    With `source`, it covers only that one source of a mix, as if it stood alone."""
+    `order` says how each source is shuffled. With `source`, it covers only that one source of a
+    mix, as if it stood alone and were divided into `lanes`."""
 
     #: Once it is taken, the histogram of all rows that a pass may have.
     possible: tuple[Ints, Ints]
@@ -79,60 +118,70 @@ class LengthScan:
         recipe: Recipe,
         by: tuple[str, ...],
         window: int | None,
+        order: Sequence[str],
         source: int | None = None,
+        lanes: int = 1,
     ) -> None:
         self.corpus, self.recipe, self.by = corpus, recipe, corpus.sized_by or by
-        self.unfitted = recipe  # as the user gave it
+        self.unfitted, self.order = recipe, order  # the recipe as the user gave it
         self.sources = list(range(len(corpus.sources))) if source is None else [source]
         self.first_rows = offsets_of(corpus.rows)
-        densities = {n: choices.density(corpus.choice(n), corpus.infos(n)) for n in self.sources}
-        infos = corpus.infos(source)
-        self.window = window or windows.default_window(infos, min(densities.values()))
-        if isinstance(recipe, Rows):  # whole batches, so that only the last can be short
-            self.window = max(self.window // recipe.size, 1) * recipe.size
-        #: For each source with a choice of rows, the number of its first piece, and its pieces.
-        self._chosen: dict[int, tuple[int, ChosenPieces]] = {}
-        if any(map(corpus.choice, self.sources)):
-            parts: list[Pieces] = []
-            for n in self.sources:
-                own = Pieces.of(corpus.infos(n), int(self.window / densities[n]), bool(self.by))
-                if choice := corpus.choice(n):
-                    self._chosen[n] = sum(map(len, parts)), ChosenPieces(choice, own, self.window)
-                parts.append(self._chosen[n][1].pieces if choice else own)
-            self.pieces = Pieces.joined(parts)
-        else:
-            self.pieces = Pieces.of(infos, self.window, bool(self.by))
-        #: Of each piece, or None where every pass draws other rows.
+        self.window = window_rows(corpus, self.sources, recipe, window, order)
+        self.shares = epoch_shares(corpus) if source is None and corpus.mix else []
+        rows = sum(self.shares) or corpus.pass_rows(self.sources[0]) // lanes
+        #: For each source with a choice of rows, the way back from its pieces.
+        self._chosen: dict[int, ChosenPieces] = {}
+        parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
+        self.pieces, self._first_pieces = Pieces.joined(parts), offsets_of(list(map(len, parts)))
+        #: Of each piece. It is None where every pass draws other rows, or `tables` has the lengths.
         self.histograms: list[Histogram | None] = []
-        self.shares: list[int] = []
-        if source is None and (mix := corpus.mix):
-            weights = [weight for _, weight in mix.sources]
-            weighted = sum(corpus.pass_rows(n) for n in self.sources if weights[n])
-            self.shares = windows.quotas(weights, mix.rows or weighted)
+        #: The lengths of all stored rows of each scattered source, whose pieces are too many.
+        self.tables: dict[int, NDArray[Any]] = {}
 
-    @classmethod
-    def take(
-        cls,
-        corpus: Corpus,
-        recipe: Recipe,
-        by: tuple[str, ...],
-        window: int | None,
-        workers: Tasks,
-        source: int | None = None,
-    ) -> "LengthScan":
-        describe_all(corpus, len(by) == 1, workers)
-        with collector_paused():
-            scan = cls(corpus, recipe, by, window, source)
-            if len(by) == 1:
-                unpack_small((info and info.lengths for info in corpus.infos(source)), by[0])
-        if scan.by:
-            scan._fit(workers)
-        return scan
+    def _cut(self, source: int, filled: int) -> Pieces:
+        """`filled` is the rows that a window has in fact."""
+        corpus, order, by_length = self.corpus, self.order[source], bool(self.by)
+        infos, mixed = corpus.infos(source), filled if order == SCATTERED else self.window
+        if choice := corpus.choice(source):
+            self._chosen[source] = ChosenPieces(choice, infos, order, self.window, mixed, by_length)
+            return self._chosen[source].pieces
+        alone = len(self.sources) == 1 or any(map(corpus.choice, self.sources))
+        rows = corpus.pass_rows(source) if alone else int(self.first_rows[-1])
+        return Pieces.of(
+            infos, order, self.window, windows.piece_rows(order, mixed, rows, by_length)
+        )
+
+    def take(self, workers: Tasks) -> None:
+        """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
+        if not self.by:
+            return
+        if len(self.by) == 1:
+            infos = (info for source in self.sources for info in self.corpus.infos(source))
+            with collector_paused():
+                unpack_small((info and info.lengths for info in infos), self.by[0])
+        used: dict[int, list[Histogram]] = {}
+        for source, pieces in zip(self.sources, np.diff(self._first_pieces).tolist(), strict=True):
+            if scattered := self.order[source] == SCATTERED:
+                self.tables[source] = self._tabulate(source, workers)
+            found = self._measure(self._possible(source), pieces, workers)
+            drawn = isinstance(self.corpus.choice(source), Draws)
+            self.histograms += [None] * pieces if drawn or scattered else found
+            if not self.shares or self.shares[source]:
+                used[source] = found
+        lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
+        self.possible = lengths, counts
+        self.recipe = recipe = self.recipe._fitted(lengths, counts)
+        over = recipe._exceeds(lengths)
+        if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
+            for source, found in used.items():
+                for rows, own in zip(self._possible(source), found, strict=True):
+                    if np.any(recipe._exceeds(self.joined([own])[0])):
+                        self._refuse_long(rows, workers)
 
     @property
     def redraws(self) -> bool:
         """Whether a piece has other rows in each pass."""
-        return any(isinstance(own.choice, Draws) for _, own in self._chosen.values())
+        return any(isinstance(own.choice, Draws) for own in self._chosen.values())
 
     def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
         sources = self.corpus.sources
@@ -146,14 +195,12 @@ class LengthScan:
         """The batches of each window, from histograms of lengths alone."""
         recipe = self.recipe
         if self.by and self.redraws:
-            parts = (self.span_histograms(layout.window(w), workers) for w in range(len(layout)))
-            counts = [recipe._count(*self.joined(part)) for part in parts]
+            each = (
+                self._histograms(*layout.window(w).distinct(), workers) for w in range(len(layout))
+            )
+            counts = [recipe._count(*found) for found in chain.from_iterable(each)]
         elif self.by:
-            spans, repeats = layout.distinct()
-            found, bounds = self.span_histograms(spans, workers), spans.bounds.tolist()
-            for place in np.flatnonzero(repeats > 1).tolist():
-                found[place] = found[place][0], found[place][1] * repeats[place]
-            counts = [recipe._count(*self.joined(found[a:b])) for a, b in pairwise(bounds)]
+            counts = [recipe._count(*own) for own in self._histograms(*layout.distinct(), workers)]
         else:
             rows, table = layout.sizes.tolist(), np.empty((1, 0), np.int64)
             known = {count: recipe._count(table, np.array([count])) for count in set(rows)}
@@ -169,53 +216,116 @@ class LengthScan:
         ]
         self.shares = windows.quotas(weights, sum(self.shares))
 
-    def ranges(self, layout: Layout, places: Ints | None = None) -> Iterator[Range]:
+    def stored(self, layout: Layout, places: Ints | None = None) -> StoredRanges:
         """The stored rows of a layout's spans, or of those at `places`."""
         places = np.arange(len(layout.piece)) if places is None else places
-        pieces, own = self.pieces, layout.piece[places]
-        spans = (places, own, pieces.shard[own], pieces.block[own], pieces.part[own])
-        spans += (layout.start[places], layout.stop[places], layout.turn[places])  # type: ignore[assignment]
-        for place, piece, shard, block, part, start, stop, turn in zip(
-            *(column.tolist() for column in spans), strict=True
-        ):
-            if found := self._chosen and self._chosen.get(self.corpus.source_of(shard)):
-                for stored, picks in found[1].rows(piece - found[0], start, stop, turn):
-                    yield _picked(place, found[1].stored, stored, picks)
-            else:
-                yield Range(place, shard, block, tuple(part), start, stop)
+        found = []
+        for source, first, own in self._by_source(layout, places):
+            piece, start, stop = layout.piece[own], layout.start[own], layout.stop[own]
+            if (chosen := self._chosen.get(source)) is None:
+                where = self.pieces.shard[piece], self.pieces.block[piece], self.pieces.part[piece]
+                found.append(StoredRanges(own, *where, start, stop, stop - start))
+                continue
+            share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
+            for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
+                span, kept, counts, rows = chosen.rows(
+                    piece[some] - first, start[some], stop[some], layout.turn[own[some]]
+                )
+                stored, picks = chosen.stored, rows - np.repeat(chosen.edges[kept], counts)
+                where = stored.shard[kept], stored.block[kept], stored.part[kept]
+                bounds = stored.start[kept], stored.stop[kept]
+                found.append(StoredRanges(own[some][span], *where, *bounds, counts, picks))
+        return StoredRanges.joined(found)
 
-    def sizes(self, rows: Range) -> Ints | None:
+    def sizes(self, ranges: StoredRanges) -> Ints | None:
         """The lengths of those rows, if they were worked out when the loader was made."""
         if not self.corpus.sized_by:
             return None
-        first = self.first_rows[rows.shard]
-        return _taken(self.corpus.sizes[first + rows.start : first + rows.stop], rows.picks)
+        rows = ranges.rows(self.first_rows[ranges.shard])
+        return self.corpus.sizes.take(rows, axis=0).astype(np.int64, copy=False)
 
-    def lengths(self, layout: Layout, workers: Tasks) -> Ints:
-        """The lengths of all rows of a layout, in its order."""
-        ranges = list(self.ranges(layout))
-        return np.concatenate(self._measure(ranges, len(ranges), workers, raw=True), dtype=np.int64)
+    def lengths(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
+        """The lengths of the rows of a layout's spans, or of those at `places`."""
+        found = []
+        places = np.arange(len(layout.piece)) if places is None else places
+        for source, _, own in self._by_source(layout, places):
+            ranges = self.stored(layout, own)
+            if source in self.tables:
+                first = self.first_rows[self.corpus.sources[source].start]
+                rows = ranges.rows(self.first_rows[ranges.shard] - first)
+                found.append(self.tables[source].take(rows, axis=0))
+            else:
+                found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
+        return np.concatenate(found, dtype=np.int64)
 
-    def span_histograms(self, layout: Layout, workers: Tasks) -> list[Histogram]:
-        """A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
-        piece = layout.piece
-        found: list[Any] = [self.histograms[number] for number in piece.tolist()]
-        cut = layout.stop - layout.start != (self.pieces.stop - self.pieces.start)[piece]
-        wanted = np.flatnonzero(cut | np.array([own is None for own in found], bool))
-        wanted = wanted[np.argsort(piece[wanted], kind="stable")]
-        places: list[int] = []
-        ranges = (places.append(rows.place) or rows for rows in self.ranges(layout, wanted))  # type: ignore[func-returns-value]
-        measured = zip(self._measure(ranges, len(wanted), workers), places, strict=True)
+    def expected(self, layout: Layout, workers: Tasks) -> Ints:
+        """The same, but where a histogram tells them, a span's lengths are in rising order."""
+        found = []
+        for source, _, own in self._by_source(layout, np.arange(len(layout.piece))):
+            if source in self.tables or isinstance(self.corpus.choice(source), Draws):
+                found.append(self.lengths(layout, workers, own))
+            else:
+                histograms = self.span_histograms(layout, own, workers).values()
+                found.append(np.repeat(*self.joined([*histograms]), axis=0))
+        return np.concatenate(found)
+
+    def span_histograms(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
+        """By place. A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
+        piece = layout.piece[places]
+        found: Any = dict(
+            zip(places.tolist(), map(self.histograms.__getitem__, piece.tolist()), strict=True)
+        )
+        cut = (layout.stop - layout.start)[places] != self.pieces.stop[piece] - self.pieces.start[
+            piece
+        ]
+        wanted = places[cut | np.array([own is None for own in found.values()], bool)]
+        wanted = wanted[np.argsort(layout.piece[wanted], kind="stable")]
+        spans: list[int] = []
+        ranges = (spans.append(rows.place) or rows for rows in self._ranges(layout, wanted))  # type: ignore[func-returns-value]
+        measured = zip(self._measure(ranges, len(wanted), workers), spans, strict=True)
         for place, group in groupby(measured, lambda pair: pair[1]):
             lengths, counts = self.joined([own for own, _ in group])
             found[place] = lengths.reshape(-1), counts
-        return found
+        return found  # type: ignore[no-any-return]
 
-    def range_histograms(self, ranges: Sequence[Range], layout: Layout, workers: Tasks) -> Any:
-        """The same for the `ranges` of a layout. Only a drawn span can have several."""
-        if self.redraws:
-            return self._measure(ranges, len(ranges), workers)
-        return self.span_histograms(layout, workers)
+    def _histograms(
+        self, spans: Layout, repeats: Ints, workers: Tasks
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """Of each window, which has each of its spans `repeats` times."""
+        tabulated = np.isin(self.sources, list(self.tables))[self._source_places(spans.piece)]
+        found = self.span_histograms(spans, np.flatnonzero(~tabulated), workers)
+        for start, stop in pairwise(spans.bounds.tolist()):
+            places, in_table = np.arange(start, stop), tabulated[start:stop]
+            own = [(found[at][0], found[at][1] * repeats[at]) for at in places[~in_table].tolist()]
+            for times in np.unique(repeats[places[in_table]]).tolist():
+                alike = places[in_table & (repeats[start:stop] == times)]
+                lengths, counts = histogram(self.lengths(spans, workers, alike))
+                own.append((lengths.reshape(-1), counts * times))
+            yield self.joined(own)
+
+    def _source_places(self, pieces: Ints) -> Ints:
+        """For each piece, the place of its source in `sources`."""
+        return self._first_pieces.searchsorted(pieces, "right") - 1
+
+    def _by_source(self, layout: Layout, places: Ints) -> Iterator[tuple[int, int, Ints]]:
+        """Each stretch of `places` that has one source: that, its first piece, and the places."""
+        source = self._source_places(layout.piece[places])
+        cuts = np.flatnonzero(np.diff(source, prepend=-1, append=-1)).tolist()
+        for start, stop in pairwise(cuts):
+            own = source[start]
+            yield self.sources[own], int(self._first_pieces[own]), places[start:stop]
+
+    def _ranges(self, layout: Layout, places: Ints) -> Iterator[Range]:
+        step = _CHOSEN_BLOCKS_A_TASK if self._chosen else len(places) + 1
+        for start in range(0, len(places), step):
+            for _, _, own in self._by_source(layout, places[start : start + step]):
+                yield from self.stored(layout, own).each()
+
+    def known_histograms(self) -> list[Histogram]:
+        """Together they are of all rows whose lengths are known."""
+        if self.tables:
+            return [(self.possible[0].reshape(-1), self.possible[1])]
+        return [own for own in self.histograms if own]
 
     def joined(self, histograms: Sequence[Histogram]) -> tuple[Ints, Ints]:
         lengths = np.concatenate([lengths for lengths, _ in histograms])
@@ -249,49 +359,65 @@ class LengthScan:
 
     def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
         """What `_measure` gives, if that needs no worker."""
-        shard, lengths = self.corpus.shards[rows.shard], self.sizes(rows)
-        if lengths is None and shard.in_memory:
-            read = guard.guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
-            lengths = _taken(read, rows.picks)
-        if lengths is not None:
-            return _measured(lengths.astype(np.int64), raw)
+        corpus, first = self.corpus, self.first_rows[rows.shard]
+        shard, source = corpus.shards[rows.shard], corpus.source_of(rows.shard)
         assert shard.info
-        whole = rows.picks is None and rows.stop - rows.start == shard.info.blocks[rows.block]
-        listed = whole and not raw and len(self.by) == 1 and shard.info.lengths.get(self.by[0])
-        return listed[rows.block] if listed else None
+        if corpus.sized_by:
+            lengths = corpus.sizes[first:][rows.start : rows.stop]
+        elif source in self.tables:
+            first -= self.first_rows[corpus.sources[source].start]
+            lengths = self.tables[source][first:][rows.start : rows.stop]
+        elif shard.in_memory:
+            lengths = guard.guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
+        else:
+            whole = rows.picks is None and rows.stop - rows.start == shard.info.blocks[rows.block]
+            listed = whole and not raw and len(self.by) == 1 and shard.info.lengths.get(self.by[0])
+            return listed[rows.block] if listed else None
+        return _measured(_taken(lengths, rows.picks), raw)
 
     def _possible(self, source: int) -> Iterator[Range]:
-        """All rows that a pass over the source may take: piece by piece, unless they are drawn."""
-        if (chosen := self._chosen.get(source)) and isinstance(chosen[1].choice, Draws):
-            for piece, edges in enumerate(pairwise(chosen[1].edges.tolist())):
-                if len(picks := np.flatnonzero(chosen[1].choice.most(*edges))):
-                    yield _picked(0, chosen[1].stored, piece, picks)
-        else:
-            pieces = self.pieces.order(self.corpus.sources[source], None)
-            spans = pieces, self.pieces.start[pieces], self.pieces.stop[pieces]
-            yield from self.ranges(
-                Layout(*spans, 0 * pieces, np.array([0, len(pieces)]), 0 * pieces)
-            )
+        """All rows that a pass over the source may take. Where pieces have histograms, a range is
+        a piece, and otherwise a block."""
+        corpus, choice, first = self.corpus, self.corpus.choice(source), 0
+        if self.order[source] != SCATTERED and not isinstance(choice, Draws):
+            pieces = self.pieces.order(corpus.sources[source], None)
+            yield from self._ranges(Spans.whole(self.pieces, pieces).layout, np.arange(len(pieces)))
+            return
+        for shard in corpus.sources[source]:
+            info = corpus.shards[shard].info
+            for block, (start, stop) in enumerate(
+                pairwise(accumulate(info.blocks if info else (), initial=0))
+            ):
+                picks = np.flatnonzero(choice.most(first + start, first + stop)) if choice else None
+                if picks is None or len(picks):
+                    yield Range(0, shard, block, start, stop, picks)
+            first += info.rows if info else 0
 
-    def _fit(self, workers: Tasks) -> None:
-        """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
-        used: dict[int, list[Histogram]] = {}
-        for source in self.sources:
-            pieces = len(self.pieces.order(self.corpus.sources[source], None))
-            found = self._measure(self._possible(source), pieces, workers)
-            drawn = isinstance(self.corpus.choice(source), Draws)
-            self.histograms += [None] * pieces if drawn else found
-            if not self.shares or self.shares[source]:
-                used[source] = found
-        lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
-        self.possible = lengths, counts
-        self.recipe = recipe = self.recipe._fitted(lengths, counts)
-        over = recipe._exceeds(lengths)
-        if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
-            for source, found in used.items():
-                for rows, own in zip(self._possible(source), found, strict=True):
-                    if np.any(recipe._exceeds(self.joined([own])[0])):
-                        self._refuse_long(rows, workers)
+    def _tabulate(self, source: int, workers: Tasks) -> NDArray[Any]:
+        """From the file beside a manifest, as far as that has them, and else from the shards."""
+        corpus, numbers = self.corpus, self.corpus.sources[source]
+        first, last = self.first_rows[[numbers.start, numbers.stop]]
+        if corpus.sized_by:
+            return corpus.sizes[first:last]
+        shards = {number: corpus.shards[number] for number in numbers}
+        listed = {
+            n: (s.path, s.info) for n, s in shards.items() if isinstance(s, FileShard) and s.info
+        }
+        saved = zip(
+            listed, *(saved_lengths([*listed.values()], name) for name in self.by), strict=True
+        )
+        known = {n: fields for n, *fields in saved if all(own is not None for own in fields)}
+        unknown = [rows for rows in self._possible(source) if rows.shard not in known]
+        read = self._measure(unknown, len(unknown), workers, raw=True)
+        dtypes = {own.dtype for own in chain(read, *known.values())}
+        table = np.zeros((last - first, len(self.by)), np.result_type(np.uint8, *dtypes))
+        for number, fields in known.items():
+            for place, own in enumerate(fields):
+                table[self.first_rows[number] - first :][: len(own), place] = own
+        for rows, own in zip(unknown, read, strict=True):
+            stored = table[self.first_rows[rows.shard] - first :][rows.start : rows.stop]
+            stored[slice(None) if rows.picks is None else rows.picks] = own
+        return table
 
     def _refuse_long(self, rows: Range, workers: Tasks) -> None:
         lengths = np.zeros((rows.stop - rows.start, len(self.by)), np.int64)
@@ -309,6 +435,7 @@ class ScannedSource:
     def __init__(self, name: str, scan: LengthScan, workers: Tasks) -> None:
         self.name, self.scan, self._workers = name, scan, workers
         self.pieces, self.window, self.resampled = scan.pieces, scan.window, scan.redraws
+        self.interleaved, self.tabulated = scan.order[scan.sources[0]] != GROUPED, bool(scan.tables)
 
     @property
     def possible(self) -> Histogram:
@@ -316,13 +443,13 @@ class ScannedSource:
 
     @cached_property
     def histograms(self) -> Sequence[Histogram]:
-        found = self.scan.span_histograms(
-            self._whole(np.arange(len(self.pieces)), 0), self._workers
-        )
+        places = np.arange(len(self.pieces))
+        layout = Spans.whole(self.pieces, places).layout
+        found = self.scan.span_histograms(layout, places, self._workers).values()
         return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
 
-    def lengths(self, piece: int, turn: int) -> Ints:
-        return self.scan.lengths(self._whole(np.array([piece]), turn), self._workers)
+    def lengths(self, spans: Spans) -> Ints:
+        return self.scan.lengths(spans.layout, self._workers)
 
     def mean_length(self) -> float:
         division = Division(self, self.scan.unfitted, 1, False)
@@ -332,10 +459,6 @@ class ScannedSource:
                 "set its weight to 0"
             )
         return int(division.items.sum()) / division.rows
-
-    def _whole(self, pieces: Ints, turn: int) -> Layout:
-        rows = self.pieces.start[pieces], self.pieces.stop[pieces]
-        return Spans(pieces, *rows, np.full(len(pieces), turn)).layout
 
 
 def describe_all(corpus: Corpus, lengths: bool, workers: Tasks) -> None:
@@ -368,21 +491,14 @@ def task_size(shards: int, workers: Tasks) -> int:
     return min(max(shards // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)
 
 
-def _picked(place: int, stored: Pieces, piece: int, picks: Ints) -> Range:
-    shard, block, start, stop = (
-        int(column[piece]) for column in (stored.shard, stored.block, stored.start, stored.stop)
-    )
-    return Range(place, shard, block, tuple(stored.part[piece].tolist()), start, stop, picks)
-
-
 def _taken(lengths: Ints, picks: Ints | None) -> Ints:
     return lengths if picks is None else lengths.take(picks, axis=0)
 
 
 def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
     if raw:
-        return lengths
-    distinct, counts = histogram(lengths)
+        return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
+    distinct, counts = histogram(lengths.astype(np.int64, copy=False))
     return distinct.reshape(-1), counts
 
 

@@ -39,10 +39,12 @@ def follows(point):
 
 
 @pytest.mark.parametrize("name", marked(FRESH))
-def test_a_fresh_loader_gives_the_released_stream(released_0_2_0, name):
+def test_a_fresh_loader_gives_the_released_stream_unless_it_is_scattered(released_0_2_0, name):
     start = released_0_2_0.expected["loaders"][name]["start"]
     with with_workers(released_0_2_0.folder, name) as loader:
-        assert cases.two_loops(loader) == follows(start)
+        scattered = "scattered" in str(loader.state_dict()["settings"].get("shuffle"))
+        assert scattered or cases.two_loops(loader) == follows(start)
+    assert not (scattered and name.endswith(", default window"))
 
 
 @pytest.mark.parametrize("name", marked(LOADERS))
@@ -68,7 +70,7 @@ def test_a_pickled_loader_goes_on_and_pickles_again(released_0_2_0, name):
                 assert cases.two_loops(loader) == follows(point), (where, times)
 
 
-@pytest.mark.parametrize("name", marked(PIPES))
+@pytest.mark.parametrize("name", marked(n for n in PIPES if not n.startswith("loader")))
 def test_a_fresh_pipe_gives_the_released_stream(released_0_2_0, name):
     with iter(cases.all_pipes(released_0_2_0.folder)[name]()) as cursor:
         assert cases.digests(cursor, cases.MOST) == released_0_2_0.expected["pipes"][name]

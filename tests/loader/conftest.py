@@ -6,6 +6,7 @@ import shardloader as sl
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import write_manifest
 from shardloader.formats.shards import describe
+from shardloader.plan.position import digest
 
 
 @pytest.fixture(scope="session")
@@ -66,3 +67,16 @@ def workers():
     """The processes started since the test began, oldest first."""
     before = set(psutil.Process().children())
     return lambda: sorted(set(psutil.Process().children()) - before, key=lambda child: child.pid)
+
+
+@pytest.fixture
+def in_grouped_order():
+    """Load into a fresh, shuffled loader the state that release 0.2.0 would have saved for it."""
+
+    def restored(loader):
+        state = {key: value for key, value in loader.state_dict().items() if key != "check"}
+        state["settings"]["shuffle"] = True
+        loader.load_state_dict({**state, "check": digest(state)})
+        return loader
+
+    return restored

@@ -9,7 +9,7 @@ import pytest
 
 import shardloader as sl
 from shardloader.formats.info import ShardInfo, even_blocks
-from shardloader.plan.windows import Pieces, default_window, single
+from shardloader.plan.windows import GROUPED, Pieces, default_window, piece_rows, single
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -186,9 +186,9 @@ def test_the_default_windows_of_large_corpora_stay_as_they_are():
         infos = [ShardInfo(rows, nbytes, nbytes, {}, even_blocks(rows, nbytes), True)] * 40
         for by_length in (False, True):
             window = default_window(infos)
-            layout = single(
-                Pieces.of(infos, window, by_length), range(40), window, not by_length, 7
-            )
+            size = piece_rows(GROUPED, window, 40 * rows, by_length)
+            pieces = Pieces.of(infos, GROUPED, window, size)
+            layout = single(pieces, range(40), window, not by_length, 7)
             text = json.dumps([layout.piece.tolist(), layout.stop.tolist(), layout.bounds.tolist()])
             digests[f"{name}, {by_length}"] = hashlib.sha256(text.encode()).hexdigest()
     assert digests == json.loads((FORMAT_1 / "layouts.json").read_text())

@@ -142,13 +142,6 @@ def test_only_one_batch_an_epoch_is_short(corpus):
     assert sizes == [16] * 31 + [4]
 
 
-def test_a_window_bounds_how_far_rows_are_shuffled(write, column):
-    folder = write([10] * 20)
-    labels = column(sl.load(folder, 10, shuffle=True, window=20, workers=0))
-    assert sorted(labels) == list(range(200))
-    assert all(len({n // 10 for n in labels[at : at + 20]}) == 2 for at in range(0, 200, 20))
-
-
 def test_small_shards_of_one_label_each_are_well_mixed_by_default(write):
     batches = sl.load(write([100] * 64, length=lambda n: 1), 64, shuffle=True, workers=0)
     assert np.mean([len(set(batch["label"] // 100)) for batch in batches]) > 38

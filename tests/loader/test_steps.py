@@ -494,9 +494,10 @@ def test_a_damaged_shard_is_skipped_alike_on_every_world_size(write):
     assert set(indexes(batches)) == {*range(60), *range(63, 123)}
 
 
-def test_the_stream_that_checkpoints_of_version_2_stand_for_stays(data):
+def test_the_stream_that_checkpoints_of_version_2_stand_for_stays(data, in_grouped_order):
     source, found = mix(data, "tokens", a=2, b={0: 1, 3: 4}, c={5: 1}), []
     for recipe, lanes in zip(RECIPES, [1, 2] * 3, strict=True):
-        found += indexes(load(source, recipe, sl.Steps(2, total=9, lanes=lanes), window=30))
-        found += indexes(load(data["a"], recipe, sl.Steps(2, lanes=lanes), window=30))
+        for own, total in [(source, 9), (data["a"], None)]:
+            loader = load(own, recipe, sl.Steps(2, total=total, lanes=lanes), window=30)
+            found += indexes(in_grouped_order(loader))
     assert zlib.crc32(str(found).encode()) == 2766607775

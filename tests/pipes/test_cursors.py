@@ -116,7 +116,7 @@ def test_a_state_of_something_else_is_refused_and_changes_nothing():
     for state, message in [
         (iter(source.batch(3)).state_dict(), r"has iter.Batcher\(size=3.*size=2"),
         (iter(source).state_dict(), "it has nothing where"),
-        ({**cursor.state_dict(), "version": 3}, "version 3.*upgrade"),
+        ({**cursor.state_dict(), "version": 4}, "version 4.*upgrade"),
         ({}, "not the state of a pipe"),
     ]:
         with pytest.raises(CheckpointError, match=message):

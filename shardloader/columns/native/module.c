@@ -22,6 +22,8 @@ static PyMethodDef methods[] = {
     {"of_tensors", kernel_of_tensors, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"deal", kernel_deal, METH_VARARGS, NULL},
+    {"extents", kernel_extents, METH_VARARGS, NULL},
+    {"advise", kernel_advise, METH_VARARGS, NULL},
     {"stack", kernel_stack, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},
     {"pool_block", kernel_pool_block, METH_VARARGS, NULL},

@@ -12,12 +12,14 @@ import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, histogram
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.windows import Layout, Pieces
 
 #: A table of lengths, and a count for each of its lines.
 Histogram = tuple[Ints, Ints]
+# The lengths of about this many rows are looked at together.
+_ROWS_AT_ONCE = 1 << 20
 
 
 class SourceLengths(Protocol):
@@ -29,17 +31,21 @@ class SourceLengths(Protocol):
     window: int
     #: Whether a piece has other rows in each pass, so that its histogram is only typical.
     resampled: bool
+    #: Whether each lane takes pieces from all over it, and not from one stretch.
+    interleaved: bool
+    #: Whether the lengths of all its rows are in memory, in place of a histogram for each piece.
+    tabulated: bool
 
     @property
     def histograms(self) -> Sequence[Histogram]:
-        """Of each piece, if lengths count."""
+        """Of each piece, if lengths count and it is not `tabulated`."""
 
     @property
     def possible(self) -> Histogram:
         """Of all rows that a pass may have."""
 
-    def lengths(self, piece: int, turn: int) -> Ints:
-        """The table of a piece's rows in a pass. This reads the shard."""
+    def lengths(self, spans: "Spans") -> Ints:
+        """The table of those rows. Unless it is `tabulated`, this reads their shards."""
 
 
 class Spans(NamedTuple):
@@ -55,6 +61,12 @@ class Spans(NamedTuple):
         """The same as one window."""
         piece, start, stop, turn = self
         return Layout(piece, start, stop, np.zeros_like(piece), np.array([0, len(piece)]), turn)
+
+    @classmethod
+    def whole(cls, pieces: Pieces, numbers: Ints, turn: int = 0) -> "Spans":
+        return cls(
+            numbers, pieces.start[numbers], pieces.stop[numbers], np.full(len(numbers), turn)
+        )
 
 
 def items_of(recipe: Recipe, lengths: Ints) -> Ints:
@@ -73,12 +85,19 @@ def joined(histograms: Sequence[Histogram]) -> Histogram:
 
 
 class Division:
-    """A source cut into lanes: equal in items where they decide the batches, or else in rows."""
+    """A source cut into lanes: equal in items where they decide the batches, or else in rows.
 
-    def __init__(self, source: SourceLengths, recipe: Recipe, lanes: int, by_items: bool) -> None:
+    Lanes are stretches of `pieces`. A piece's place in that list is what the rest goes by."""
+
+    def __init__(
+        self, source: SourceLengths, recipe: Recipe, lanes: int, by_items: bool, seed: int = 0
+    ) -> None:
         self.source, self.recipe, self._lanes = source, recipe, lanes
-        #: The source's rows before each piece.
-        self.firsts = offsets_of(source.pieces.stop - source.pieces.start)
+        self.pieces = np.arange(len(source.pieces))
+        if source.interleaved and lanes > 1:
+            self.pieces = source.pieces.shuffle(self.pieces, derive_seed(seed, source.name))
+        #: The rows before each place.
+        self.firsts = offsets_of((source.pieces.stop - source.pieces.start)[self.pieces])
         self.rows = int(self.firsts[-1])
         if self.rows < lanes:
             raise ConfigError(
@@ -88,15 +107,25 @@ class Division:
         self._by_items = by_items and lanes > 1 and self.items.any()
 
     @cached_property
-    def histogram(self) -> Histogram:
-        return joined(self.source.histograms)
-
-    @cached_property
     def items(self) -> Ints:
-        """Of each piece."""
-        lengths, counts = self.histogram
-        bounds = offsets_of([len(counts) for _, counts in self.source.histograms])
-        return np.diff(offsets_of(items_of(self.recipe, lengths) * counts)[bounds])
+        """At each place."""
+        source = self.source
+        if not source.tabulated:
+            lengths, counts = joined(source.histograms)
+            bounds = offsets_of([len(counts) for _, counts in source.histograms])
+            return np.diff(offsets_of(items_of(self.recipe, lengths) * counts)[bounds])[self.pieces]
+        found = []
+        for numbers in np.array_split(
+            self.pieces, min(-(-self.rows // _ROWS_AT_ONCE), len(self.pieces))
+        ):
+            spans = Spans.whole(source.pieces, numbers)
+            firsts = offsets_of(spans.stop - spans.start)[:-1]
+            found.append(np.add.reduceat(items_of(self.recipe, source.lengths(spans)), firsts))
+        return np.concatenate(found)
+
+    def lengths(self, place: int, turn: int) -> Ints:
+        """The table of a piece's rows in a pass."""
+        return self.source.lengths(Spans.whole(self.source.pieces, self.pieces[[place]], turn))
 
     def items_before(self, piece: int, lengths: Ints) -> Ints:
         """Before each of a piece's rows and after the last, scaled to the piece's `items`."""
@@ -109,7 +138,7 @@ class Division:
     def rows_of(self, lane: int) -> range:
         if not self._by_items:
             return range(*(self.rows * n // self._lanes for n in (lane, lane + 1)))
-        longest = int(items_of(self.recipe, self.histogram[0]).max())
+        longest = int(items_of(self.recipe, self.source.possible[0]).max())
         if longest <= self.items.sum() // self._lanes and not self.source.resampled:
             return range(self._bound(lane), self._bound(lane + 1))
         return range(*self._bounds_apart[lane : lane + 2])
@@ -128,7 +157,7 @@ class Division:
         ends = offsets_of(self.items)
         wanted = int(ends[-1]) * lane // self._lanes
         piece = int(ends.searchsorted(wanted, "right")) - 1
-        before = self.items_before(piece, self.source.lengths(piece, 0))
+        before = self.items_before(piece, self.lengths(piece, 0))
         return int(self.firsts[piece] + before.searchsorted(wanted - ends[piece]))
 
 
@@ -140,6 +169,7 @@ class Chain:
         own, firsts = division.rows_of(lane), division.firsts
         self.rows = len(own)
         first = int(firsts.searchsorted(own.start, "right")) - 1
+        # The places of its pieces in the division.
         self._pieces = np.arange(first, firsts.searchsorted(own.stop))
         # The lane's rows of each of its pieces, counted within the piece.
         self._low = np.maximum(own.start - firsts[self._pieces], 0)
@@ -147,7 +177,7 @@ class Chain:
         self._seed = seed if seed is None else derive_seed(seed, self._source.name, lane)
         self._latest: tuple[int, Ints, Ints] | None = None
         # Windows begin and end in the same few pieces that were read to find their bounds.
-        self._read = lru_cache(4)(self._source.lengths)
+        self._read = lru_cache(4)(division.lengths)
 
     @property
     def resampled(self) -> bool:
@@ -156,8 +186,9 @@ class Chain:
     def spans(self, start: int, stop: int) -> Spans:
         """Those of the rows from one position to another."""
         place, low, high, turn = map(np.concatenate, zip(*self._between(start, stop), strict=True))
-        base = self._source.pieces.start[self._pieces[place]]
-        return Spans(self._pieces[place], base + low, base + high, turn)
+        piece = self._division.pieces[self._pieces[place]]
+        base = self._source.pieces.start[piece]
+        return Spans(piece, base + low, base + high, turn)
 
     def histograms(self, start: int, stop: int) -> list[Histogram]:
         """Of the rows from one position to another."""
@@ -221,11 +252,13 @@ class Chain:
         return bool(high - low == firsts[piece + 1] - firsts[piece])
 
     def _histograms(self, start: int, stop: int) -> list[Histogram]:
-        found = []
+        if self._source.tabulated and start < stop:
+            return [histogram(self._source.lengths(self.spans(start, stop)))]
+        found, pieces = [], self._division.pieces
         for spans in self._between(start, stop):
             for place, low, high, turn in zip(*(column.tolist() for column in spans), strict=True):
                 if self._is_whole(place, low, high) and not self.resampled:
-                    found.append(self._source.histograms[self._pieces[place]])
+                    found.append(self._source.histograms[pieces[self._pieces[place]]])
                 else:
                     found.append((self._lengths(place, turn)[low:high], np.ones(high - low, int)))
         return found
@@ -247,9 +280,15 @@ class Chain:
         if self._latest is None or self._latest[0] != turn:
             order = np.arange(len(self._pieces))
             if self._seed is not None and turn >= 0:
-                pieces, (first, last) = self._source.pieces, self._pieces[[0, -1]]
-                shards = range(pieces.shard[first], pieces.shard[last] + 1)
-                order = pieces.order(shards, derive_seed(self._seed, turn))
-                order = order[(order >= first) & (order <= last)] - first
+                order = self._shuffled(derive_seed(self._seed, turn))
             self._latest = turn, order, offsets_of((self._high - self._low)[order])
         return self._latest[1:]
+
+    def _shuffled(self, seed: int) -> Ints:
+        pieces, own = self._source.pieces, self._division.pieces[self._pieces]
+        if self._source.interleaved:
+            rising = np.argsort(own)
+            return rising[pieces.shuffle(own[rising], seed)]
+        first, last = own[[0, -1]]
+        order = pieces.order(range(pieces.shard[first], pieces.shard[last] + 1), seed)
+        return np.asarray(order[(order >= first) & (order <= last)] - first)

@@ -49,7 +49,7 @@ class Mixture:
         self.recipe, self.steps, self.in_tokens = recipe, steps, in_tokens
         self.seed, self.shuffle = seed, shuffle
         by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
-        self.division = cache(lambda n: Division(source(n), recipe, steps.lanes, by_items))
+        self.division = cache(lambda n: Division(source(n), recipe, steps.lanes, by_items, seed))
         self._fits: dict[tuple[int, ...], Fit] = {}
 
     def fit(self, sources: tuple[int, ...]) -> Fit:

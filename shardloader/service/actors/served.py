@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from shardloader.memory.host import available_cores, default_budget
 from shardloader.ordering import derive_seed
 from shardloader.outputs.converter import Converter
 from shardloader.pipes import IterPipe
-from shardloader.pipes.pipe import upstream
+from shardloader.pipes.pipe import upstream, use_orders
 from shardloader.pipes.spec import ANYTHING
 from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
@@ -38,8 +39,9 @@ _FEWEST_COSTLY_SPLITS, _COSTLY_SPLIT_ELEMENTS = 8, 4096
 class ServedPipe:
     """Its windows are the pipe's splits."""
 
-    def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
-        self._payload, self.pipe = payload, pipe
+    def __init__(self, load: Callable[[], IterPipe[Any]], pipe: IterPipe[Any]) -> None:
+        """`load` gives another copy of the pipe."""
+        self._load, self.pipe = load, pipe
         self._splits: dict[int, list[IterPipe[Any]]] = {}
 
     def describe(self, compression: str | None) -> Description:
@@ -77,9 +79,9 @@ class ServedPipe:
     def stream(self, request: Request, piece: Piece) -> Stream:
         epoch = request.position.epoch
         if request.copies:
-            pipe = _load(self._payload)  # forks would share their pass among the copies
+            pipe = self._load()  # forks would share their pass among the copies
         elif request.place.world_size > 1 and piece.last is None:
-            pipe = Stride(_load(self._payload), request.place)
+            pipe = Stride(self._load(), request.place)
         else:
             pipe = self._windows(epoch)[piece.window]
         seed = derive_seed("service", epoch, piece.window)
@@ -105,8 +107,8 @@ class ServedPipe:
 class ServedLoader(ServedPipe):
     """Its windows are the loader's own, and any stretch of one can be made alone."""
 
-    def __init__(self, payload: Payload, pipe: IterPipe[Any]) -> None:
-        super().__init__(payload, pipe)
+    def __init__(self, load: Callable[[], IterPipe[Any]], pipe: IterPipe[Any]) -> None:
+        super().__init__(load, pipe)
         assert isinstance(pipe, Loader)
         if not isinstance(schedule := pipe.job.schedule, EpochSchedule):
             raise ConfigError(
@@ -153,13 +155,15 @@ class ServedLoader(ServedPipe):
         self._engine.close()
 
 
-def serve(payload: Payload) -> ServedPipe:
-    pipe = _load(payload)
-    return (ServedLoader if isinstance(pipe, Loader) else ServedPipe)(payload, pipe)
+def serve(payload: Payload, orders: tuple[Any, ...] | None = None) -> ServedPipe:
+    pipe = (load := partial(_load, payload, orders))()
+    return (ServedLoader if isinstance(pipe, Loader) else ServedPipe)(load, pipe)
 
 
-def _load(payload: Payload) -> IterPipe[Any]:
+def _load(payload: Payload, orders: tuple[Any, ...] | None) -> IterPipe[Any]:
     pipe: IterPipe[Any] = payload.value()
+    if orders is not None:
+        use_orders(pipe, orders)
     for stage in upstream([pipe]):
         if isinstance(stage, Loader):
             _fit_to_worker(stage, converts=stage is not pipe)

@@ -5,7 +5,7 @@ A run belongs to the reader that asked, so a worker holds no elements: only open
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import ray
@@ -30,8 +30,9 @@ class Worker:
         for name, value in environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        self._datasets: dict[str, tuple[ServedPipe, str | None]] = {}  # least recently used first
-        self._streams: dict[tuple[str, int], tuple[str, Stream]] = {}
+        # By their id and the order of their loaders, the least recently used first.
+        self._datasets: dict[Hashable, tuple[ServedPipe, str | None]] = {}
+        self._streams: dict[tuple[str, int], tuple[Hashable, Stream]] = {}
         self._elements = 0
 
     def status(self) -> dict[str, Any]:
@@ -73,7 +74,7 @@ class Worker:
             if run.after is None or run.failure:
                 stream.close()
             else:
-                self._streams[reader, ticket] = request.dataset_id, stream
+                self._streams[reader, ticket] = (request.dataset_id, request.orders), stream
             return run
 
         return _or_failure(work)
@@ -83,11 +84,11 @@ class Worker:
             self._streams.pop(key)[1].close()
 
     def _served(self, request: Request) -> tuple[ServedPipe, str | None]:
-        key = request.dataset_id
+        key = request.dataset_id, request.orders
         if (known := self._datasets.pop(key, None)) is None:
-            description, pipe, path = ray.get(ray.get_actor(self._service).dataset.remote(key))
-            known = _serve(pipe, path), description.compression
-        read = {dataset_id for dataset_id, _ in self._streams.values()}
+            description, pipe, path = ray.get(ray.get_actor(self._service).dataset.remote(key[0]))
+            known = _serve(pipe, path, request.orders), description.compression
+        read = {dataset for dataset, _ in self._streams.values()}
         for idle in [other for other in self._datasets if other not in read][:-_MOST_IDLE_DATASETS]:
             self._datasets.pop(idle)[0].close()
         self._datasets[key] = known
@@ -95,10 +96,10 @@ class Worker:
         return known
 
 
-def _serve(pipe: Payload, path: list[str]) -> ServedPipe:
+def _serve(pipe: Payload, path: list[str], orders: tuple[Any, ...] | None = None) -> ServedPipe:
     sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
     try:
-        return serve(pipe)
+        return serve(pipe, orders)
     except ImportError as error:
         raise WorkerError(
             f"a worker cannot load the dataset: {error}; install that module on every node"

@@ -1,0 +1,187 @@
+"""Turns the stored ranges of a window into the spans that its batches are gathered from."""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.collate.parts import Context, Span, cost_of_reading
+from shardloader.collate.spans import SpanTable, TakenRows
+from shardloader.columns.column import Ints, offsets_of
+from shardloader.errors import DataError
+from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions
+from shardloader.loader.workers import Workers
+from shardloader.memory import guard
+from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
+from shardloader.sources.lengths import StoredRanges, label
+
+# A window that is larger than this, or than the budget, is read as its rows are needed.
+_MOST_READ_AHEAD = 1 << 30
+# Shards are opened whole only if that copies less than this, and than half of the budget.
+_MOST_COPIED = 1 << 30
+_TOGETHER = SHARDS_TOGETHER[SCATTERED]
+
+
+class Loaded(NamedTuple):
+    rows: TakenRows
+    label: str
+    nbytes: int
+
+
+class _Spans(NamedTuple):
+    table: SpanTable
+    label: str
+    held_bytes: int
+
+
+class SpanReader:
+    """A scattered window has thousands of ranges. So where reading a shard only maps it, each
+    shard is one span and stays mapped from window to window. Other ranges are read one by one."""
+
+    def __init__(
+        self,
+        versions: FileVersions,
+        context: Context,
+        order: tuple[str, ...],
+        workers: Workers,
+    ) -> None:
+        corpus = self._corpus = versions.corpus
+        self._order, self._workers = order, workers
+        self._blocks = BlockCache(versions, context.skip, workers)
+        self._first_rows = offsets_of(corpus.rows)
+        self._rows = np.diff(self._first_rows)
+        self._source = np.repeat(np.arange(len(order)), [len(own) for own in corpus.sources])
+        sizes = [shard.info.data_bytes if shard.info else 0 for shard in corpus.shards]
+        self._row_bytes = np.array(sizes) / np.maximum(self._rows, 1)
+        on_disk = [not shard.in_memory for shard in corpus.shards]
+        self._on_disk, self._all_fits = np.array(on_disk), sum(sizes) <= workers.window_budget
+        self._lock = threading.RLock()
+        self._whole: dict[int, bool] = {}  # for each source, whether its shards are opened whole
+        # The latest shards that were all opened whole, what waits for them, and the guard's faults.
+        self._mapped: tuple[Ints, Callable[[], _Spans], int] | None = None
+        self._touched = 0.0  # bytes of those mappings
+
+    def read(self, ranges: StoredRanges, carry: Hashable) -> Callable[[], Loaded]:
+        """Start to read. The result waits. `carry` is as in `BlockCache.read`."""
+        shard, budget = ranges.shard, self._workers.window_budget
+        sizes = self._row_bytes[shard] * (ranges.stop - ranges.start)
+        fits = sizes.sum() <= min(budget, _MOST_READ_AHEAD)
+        with self._lock:
+            whole = self._opened_whole(shard)
+            scattered_bytes = float(sizes[whole].sum())
+            self._release_touched(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
+            if whole.all():
+                shards, wait = self._map(shard, carry)
+                span, first = shards.searchsorted(shard), 0 * shards
+            else:
+                span, first, wait = self._read_parts(ranges, whole, fits, carry)
+
+        def loaded() -> Loaded:
+            try:
+                table, name, held = wait()
+            except BaseException:
+                self._mapped = None
+                raise
+            starts = table.starts[span] + ranges.start - first[span]
+            stops, unread = starts + ranges.stop - ranges.start, bool(fits and mapped_bytes)
+            rows = TakenRows(table, starts, stops, ranges.counts, ranges.picks, unread)
+            return Loaded(rows, name, held + int(scattered_bytes))
+
+        return loaded
+
+    def _opened_whole(self, shard: Ints) -> NDArray[np.bool_]:
+        source = self._source[shard]
+        firsts = np.flatnonzero(np.diff(source, prepend=-1))
+        for number, first in zip(source[firsts].tolist(), shard[firsts].tolist(), strict=True):
+            if number not in self._whole:
+                self._whole[number] = self._order[number] == SCATTERED and self._is_cheap(first)
+        return np.array([self._whole.get(number, False) for number in range(len(self._order))])[
+            source
+        ]
+
+    def _is_cheap(self, shard: int) -> bool:
+        """Whether to open whole the shards of this one's source. It does not change the order."""
+        rows = self._rows[self._corpus.sources[self._source[shard]]]
+        shards = min(int(np.count_nonzero(rows)), _TOGETHER)
+        try:
+            copied, mappings = self._blocks.ask(cost_of_reading, shard)
+        except DataError:  # It is reported when its rows are read.
+            copied, mappings = self._row_bytes[shard], 1
+        most = min(self._workers.window_budget // 2, _MOST_COPIED)
+        few_copies = copied * rows.sum() * shards / np.count_nonzero(rows) <= most
+        return bool(few_copies and mappings * shards <= MOST_MAPPINGS)
+
+    def _release_touched(self, nbytes: float) -> None:
+        """Pages that were read stay in a process for as long as their mapping does."""
+        self._touched += nbytes
+        if nbytes and self._touched > self._workers.window_budget and not self._all_fits:
+            self._mapped, self._touched = None, nbytes
+            self._blocks.forget_whole()
+
+    def _map(self, needed: Ints, carry: Hashable) -> tuple[Ints, Callable[[], _Spans]]:
+        shards = np.unique(needed)
+        if self._mapped and self._mapped[2] == guard.faults():
+            known, wait, _ = self._mapped
+            if len(both := np.union1d(known, shards)) == len(known):
+                self._workers.counters.cache_hits += len(shards)
+                return known, wait
+            if len(both) <= max(_TOGETHER, len(shards) * 5 // 4):
+                shards = both
+        parts = np.stack([shards, 0 * shards, self._rows[shards]], axis=1)
+        wait = self._spans(parts, parts[:, 1:], np.ones(len(parts), bool), False, carry)
+        self._mapped = shards, wait, guard.faults()
+        return shards, wait
+
+    def _read_parts(
+        self, ranges: StoredRanges, whole: NDArray[np.bool_], fits: bool, carry: Hashable
+    ) -> tuple[Ints, Ints, Callable[[], _Spans]]:
+        """A span for each part, as they first come. Returns each range's span and each span's first
+        row."""
+        parts = np.column_stack([ranges.shard, ranges.part])
+        parts[whole, 1], parts[whole, 2] = 0, self._rows[ranges.shard[whole]]
+        keys = self._first_rows[ranges.shard] + parts[:, 1]
+        _, first, span = np.unique(keys, return_index=True, return_inverse=True)
+        span, first = np.argsort(np.argsort(first))[span], np.sort(first)
+        parts, whole = parts[first], whole[first]
+        bounds = np.where(whole[:, None], parts[:, 1:], parts[:, :0:-1])
+        np.minimum.at(bounds[:, 0], span, ranges.start)
+        np.maximum.at(bounds[:, 1], span, ranges.stop)
+        return span, bounds[:, 0], self._spans(parts, bounds, whole, fits, carry)
+
+    def _spans(
+        self, parts: Ints, bounds: Ints, whole: NDArray[np.bool_], fits: bool, carry: Hashable
+    ) -> Callable[[], _Spans]:
+        """Start to read parts, of which the spans have the rows within `bounds`."""
+        keys = list(map(tuple, parts.tolist()))
+        wait = self._blocks.read(keys, set(compress(keys, whole)), fits, carry)
+
+        @cache
+        def spans() -> _Spans:
+            shards, found = self._corpus.shards, wait()
+            made = [
+                Span(
+                    path=shards[shard].path,
+                    rows=stop - start,
+                    first=start,
+                    source_row=int(self._first_rows[shard]) + start,
+                    bundle=bundle,
+                    place=place,
+                    offset=start - first,
+                    problem=problem,
+                    source=int(self._source[shard]),
+                )
+                for (shard, first, _), (start, stop), (bundle, place, problem) in zip(
+                    keys, bounds.tolist(), found, strict=True
+                )
+            ]
+            if any(span.problem for span in made):
+                self._mapped = None  # so that the next window tries again
+            held = {span.bundle for span in compress(made, ~whole)}
+            nbytes = sum(bundle.summary.nbytes for bundle in held if bundle)
+            return _Spans(SpanTable(made), label([shards[key[0]] for key in keys]), nbytes)
+
+        return spans
