@@ -161,7 +161,7 @@ def test_the_shuffle_topic_gives_figures_for_each_part(tmp_path):
     for line in (
         r"labels: a tar for each class.* \| `Rows` \d\.\d\d, .* `Concat` \d\.\d\d \|",
         r"accuracy: one file \| 0\.\d+ .* points \|",
-        r"speed: images in 20 shards, the default window \| cold \d.*; warm \d.* \|",
+        r"speed: 160 images in 20 shards, the default window \| cold \d.*; warm \d.* \|",
         r"memory: a window over .* \| \d+ MiB anonymous, \d+ MiB resident \|",
     ):
         assert re.search(line, table), line

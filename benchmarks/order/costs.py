@@ -52,17 +52,18 @@ def corpus(work: Path, workload: Callable, rows: int, shards: int) -> Path:
 
 def speed(work: Path) -> Iterator[tuple[str, str]]:
     cases = [
-        (sentences, SENTENCES, sl.Buckets(64), "ids", SMALL_SENTENCE_WINDOW),
+        (sentences, SENTENCES, sl.Buckets(64), "ids", None),
+        (sentences, SENTENCES // 4, sl.Buckets(64), "ids", SMALL_SENTENCE_WINDOW),
+        (images, IMAGES, 64, "image", None),
         (images, IMAGES, 64, "image", SMALL_IMAGE_WINDOW),
     ]
-    for workload, rows, recipe, field, small_window in cases:
+    for workload, rows, recipe, field, window in cases:
+        setting = f"`window={window}`" if window else "the default window"
         for shards in SHARD_COUNTS:
             folder = corpus(work, workload, rows, shards)
-            for window in None, small_window:
-                setting = f"`window={window}`" if window else "the default window"
-                label = f"speed: {workload.__name__} in {shards} shards, {setting}"
-                make = partial(sl.load, folder, recipe, shuffle=True, window=window)
-                yield label, over_earlier_order(make, files_of(folder), field)
+            label = f"speed: {rows:,} {workload.__name__} in {shards} shards, {setting}"
+            make = partial(sl.load, folder, recipe, shuffle=True, window=window)
+            yield label, over_earlier_order(make, files_of(folder), field)
 
 
 def in_earlier_order(state: dict) -> dict:
@@ -73,20 +74,22 @@ def in_earlier_order(state: dict) -> dict:
 
 
 def over_earlier_order(make_loader: Callable, files: list[Path], field: str) -> str:
-    def two_epochs(state: dict) -> tuple[float, float]:
+    def cold_and_warm(state: dict) -> tuple[float, float]:
         gc.collect()  # Pages that an earlier loader still maps could not be evicted.
         evict(files)
         start = perf_counter()
         with make_loader() as loader:
             loader.load_state_dict(state)
-            rows = consume(loader, field)
-            middle = perf_counter()
-            return rows / (middle - start), consume(loader, field) / (perf_counter() - middle)
+            cold = consume(loader, field) / (perf_counter() - start)
+            start, rows = perf_counter(), 0
+            while perf_counter() - start < scaled(0.5, 0.01):
+                rows += consume(loader, field)
+            return cold, rows / (perf_counter() - start)
 
     with make_loader() as loader:
         state = loader.state_dict()
     states = {"default": state, "earlier": in_earlier_order(state)}
-    rates = interleaved({name: partial(two_epochs, each) for name, each in states.items()})
+    rates = interleaved({name: partial(cold_and_warm, each) for name, each in states.items()})
     default, earlier = np.transpose(rates["default"]), np.transpose(rates["earlier"])
     return "; ".join(
         f"{cache} {with_spread(new / old, 'times')} {compact(median(old))} rows/s"
