@@ -41,6 +41,8 @@ from shardloader.sources.order import default_order
 
 @dataclass(eq=False)
 class ShardSpec(LoaderSpec):
+    """The settings of `load`, and what the loader has learned of its shards."""
+
     options: Options
     context: Context
     corpus: Corpus
@@ -86,7 +88,7 @@ class ShardSpec(LoaderSpec):
         return Fingerprint(corpus.fingerprint or {}, settings, self._identities)
 
     def known_order(self) -> tuple[str, ...]:
-        """The default depends on all shards, so they must have been described."""
+        """How each source is shuffled. Call it only once the headers of all shards are read."""
         if self.order is None and not self.shuffle:
             self.order = (GROUPED,) * len(self.corpus.sources)
         elif self.order is None:
@@ -119,7 +121,7 @@ class ShardSpec(LoaderSpec):
         return spec
 
     def scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
-        """It is not taken yet."""
+        """A new scan of one source, or with None of all. It has no lengths until its `take`."""
         recipe, steps = self.context.batch_spec.recipe, self.options.steps
         lanes = steps.lanes if steps and source is not None else 1
         with collector_paused():
@@ -188,6 +190,8 @@ class ShardSpec(LoaderSpec):
 
 
 class ShardReader(WindowReader):
+    """Lays out and counts the windows of `load`, and opens them on the dataset workers."""
+
     def __init__(self, spec: ShardSpec, workers: Workers) -> None:
         super().__init__(workers)
         self._spec = spec

@@ -38,7 +38,7 @@ SHARDS_TOGETHER = {SCATTERED: 1024, BLOCKS: 1 << 30, GROUPED: 16}
 
 
 def default_window(infos: Sequence[ShardInfo | None], density: Fraction = Fraction(1)) -> int:
-    """`density` is the share that is chosen of the rows that are read."""
+    """The rows of a default window. `density` is the share of rows that a selection keeps."""
     filled = [info for info in infos if info and info.rows]
     rows = sum(info.rows for info in filled)
     cost = sum(max(info.data_bytes, _LEAST_SHARD_BYTES) for info in filled)
@@ -77,7 +77,7 @@ class Pieces:
 
     @classmethod
     def of(cls, infos: Sequence[ShardInfo | None], order: str, window: int, size: int) -> "Pieces":
-        """`size` is from `piece_rows`. A shard without its info has none."""
+        """Cut shards into pieces of about `size` rows. A shard whose info is None gives none."""
         blocks = [
             (shard, block, stop - rows, rows, info.data_bytes * rows // info.rows, info.sliceable)
             for shard, info in enumerate(infos)
