@@ -66,9 +66,12 @@ def load(
         fields: The names to read, or a dict from a batch's names to stored names, or to a `Field`,
             an `Image` or an `Audio`.
         index: Whether to add each row's number as `_index`.
-        shuffle: Whether each epoch has an order of its own.
+        shuffle: Whether each epoch has an order of its own. Rows are shuffled within windows, each
+            of small pieces from all over the source. Compressed blocks stay whole, and remote
+            shards are mixed 16 at a time.
         seed: Decides that order, and the draws in transforms. All ranks need the same.
-        window: How many rows are shuffled together; by default about 512 MiB of them.
+        window: How many rows are shuffled together; by default about 512 MiB of them, or up to
+            2 GiB to hold eight row groups.
         steps: Groups the batches into steps that are the same on every world size.
         transform: A function from a row's dict to another.
         batch_transform: A function from a batch to anything, or a `CausalLM`.
