@@ -35,8 +35,9 @@ from shardloader.plan.steps.supply import Returned
 from shardloader.plan.windows import GROUPED, SHARDS_TOGETHER, Layout, MixedLayout
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
-from shardloader.sources.lengths import LengthScan, ScannedSource, StoredRanges, describe_all
+from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all
 from shardloader.sources.order import default_order
+from shardloader.sources.ranges import CutCorpus, StoredRanges
 
 
 @dataclass(eq=False)
@@ -125,9 +126,16 @@ class ShardSpec(LoaderSpec):
         recipe, steps = self.context.batch_spec.recipe, self.options.steps
         lanes = steps.lanes if steps and source is not None else 1
         with collector_paused():
-            return LengthScan(
-                self.corpus, recipe, by, self.window, self.known_order(), source, lanes
+            cut = CutCorpus(
+                self.corpus,
+                recipe,
+                self.known_order(),
+                window=self.window,
+                by_length=bool(self.corpus.sized_by or by),
+                source=source,
+                lanes=lanes,
             )
+        return LengthScan(cut, recipe, by)
 
     def source_rows(self) -> dict[str, int]:
         names = self.shares.names if self.shares.named else ()
@@ -255,7 +263,7 @@ class ShardReader(WindowReader):
         """Start to read a window's rows. The result waits for them."""
         context = self._spec.context
         layouts = [(self._scan(source), layout) for source, layout in request.layouts.items()]
-        ranges = StoredRanges.joined([scan.stored(layout) for scan, layout in layouts])
+        ranges = StoredRanges.joined([scan.cut.stored(layout) for scan, layout in layouts])
         wait = self._spans.read(ranges, request.epoch)
 
         def loaded() -> Loaded:
@@ -309,7 +317,7 @@ class ShardReader(WindowReader):
             self._refuse_unknown_sizes()
             if spec.shares.in_tokens and not self._layouts:
                 scan.share_by_tokens(self._source)
-            layout = scan.layout(epoch, spec.options.seed if spec.shuffle else None)
+            layout = scan.cut.layout(epoch, spec.options.seed if spec.shuffle else None)
             self._layouts = near(self._layouts, epoch, layout, 2)
         return layout
 
@@ -327,7 +335,7 @@ class ShardReader(WindowReader):
                     scan = spec.scan(by, source)
                     scan.take(self._workers)
                     if spec.shuffle:
-                        spec.corpus.warn_if_unmixed(scan.window)
+                        spec.corpus.warn_if_unmixed(scan.cut.window)
                     spec.scans[source] = scan
         return spec.scans[source]
 

@@ -17,7 +17,8 @@ from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions
 from shardloader.loader.workers import Workers
 from shardloader.memory import guard
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
-from shardloader.sources.lengths import StoredRanges, label
+from shardloader.sources.lengths import label
+from shardloader.sources.ranges import StoredRanges
 
 # A window that is larger than this, or than the budget, is read as its rows are needed.
 _MOST_READ_AHEAD = 1 << 30

@@ -270,8 +270,7 @@ class Cursor(Generic[T_co]):
         # torch.distributed.checkpoint loads dicts into the shape of a fresh state, but a tuple
         # whole. And it keeps one rank's value of a key that several have.
         key = "rank {} of {}".format(*process_group() or (0, 1))
-        captured = capture(self) | {"orders": _orders(self.pipe)}
-        return {"version": VERSION, key: (_stages(self.pipe), captured)}
+        return {"version": VERSION, key: ([*_stages(self.pipe), _orders(self.pipe)], capture(self))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way.
@@ -289,10 +288,10 @@ class Cursor(Generic[T_co]):
             >>> list(cursor)
             ['b', 'c']
         """
-        stages, captured = opened_state(state)
+        stages, captured, orders = opened_state(state)
         before = _orders(self.pipe)
         if len(stages) == len(before):  # first, since a loader's splits depend on its order
-            use_orders(self.pipe, captured.get("orders"))
+            use_orders(self.pipe, orders)
         saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
         for theirs, ours in zip(saved, here, strict=False):
             if theirs != ours:
@@ -411,8 +410,8 @@ def _stop(cursor: Cursor[Any]) -> Any:
     raise StopIteration
 
 
-def opened_state(state: Any) -> tuple[list[str], State]:
-    """The stages' descriptions and the captured cursor, from what `state_dict` gave."""
+def opened_state(state: Any) -> tuple[list[str], State, tuple[Any, ...] | None]:
+    """The stages' descriptions, the captured cursor and any orders, from what `state_dict` gave."""
     state = upgraded_state(state if isinstance(state, dict) else {})
     if state.get("version", VERSION) not in range(1, VERSION + 1):
         raise CheckpointError(
@@ -423,7 +422,9 @@ def opened_state(state: Any) -> tuple[list[str], State]:
     if "version" not in state or len(found) != 1:
         raise CheckpointError("this is not the state of a pipe: pass what cursor.state_dict() gave")
     stages, captured = found[0]
-    return stages, captured
+    if stages and not isinstance(stages[-1], str):  # Version 3 has the orders after the stages.
+        return stages[:-1], captured, stages[-1]
+    return stages, captured, None
 
 
 def reopen(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:

@@ -1,33 +1,33 @@
-"""One source's or one mix's pieces, and the lengths of their rows.
+"""The lengths of rows, from which batches are counted before any window is read.
 
 Lengths come from the manifest where it has them, else from a scan."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, chain, groupby, islice, pairwise, repeat
-from typing import Any, NamedTuple, Protocol, TypeVar
+from itertools import accumulate, chain, groupby, islice, pairwise
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.future import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory import guard
-from shardloader.ordering import derive_seed, histogram
+from shardloader.ordering import histogram
 from shardloader.plan import windows
-from shardloader.plan.choices import ChosenPieces, Draws
+from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
 from shardloader.plan.steps.chain import Division, Spans
-from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout, Pieces
+from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout
 from shardloader.sources.corpus import Corpus, describe_shards
-from shardloader.sources.order import epoch_shares, window_rows
 from shardloader.sources.problems import skippable
+from shardloader.sources.ranges import CutCorpus, Range, StoredRanges
 from shardloader.sources.shard import FileShard, Shard
 
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
@@ -35,8 +35,6 @@ Histogram = tuple[Ints, Ints]
 # The chosen rows of this many blocks are listed at once for one task.
 _CHOSEN_BLOCKS_A_TASK = 16
 _SHARDS_A_TASK = 256
-# Rows are chosen from about this many stored ones at once.
-_CHOSEN_FROM = 1 << 23
 T = TypeVar("T")
 
 
@@ -56,117 +54,38 @@ class Tasks(Protocol):
     def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]: ...
 
 
-class Range(NamedTuple):
-    """Stored rows of one block, for span `place` of a layout. If `picks` is not None, only those of
-    them are taken, counted from `start`."""
-
-    place: int
-    shard: int
-    block: int
-    start: int
-    stop: int
-    picks: Ints | None = None
-
-
-class StoredRanges(NamedTuple):
-    """Such ranges as arrays. `part` has the rows that are read to get each. Of range i, `counts[i]`
-    rows are taken: all of them, or else the next of `picks`."""
-
-    place: Ints
-    shard: Ints
-    block: Ints
-    part: Ints
-    start: Ints
-    stop: Ints
-    counts: Ints
-    picks: Ints | None = None
-
-    @classmethod
-    def joined(cls, parts: Sequence["StoredRanges"]) -> "StoredRanges":
-        if len(parts) == 1:
-            return parts[0]
-        columns = map(np.concatenate, zip(*(part[:-1] for part in parts), strict=True))
-        if all(part.picks is None for part in parts):
-            return cls(*columns)
-        return cls(*columns, np.concatenate([part.rows(-part.start) for part in parts]))  # type: ignore[call-arg]
-
-    def rows(self, shifts: Ints) -> Ints:
-        """The number of each taken row in its shard, plus the shift of its range."""
-        if self.picks is None:
-            return ranges_of(self.start + shifts, self.counts)
-        return np.asarray(self.picks + np.repeat(self.start + shifts, self.counts))
-
-    def each(self) -> Iterator[Range]:
-        picks = repeat(None) if self.picks is None else np.split(self.picks, self.counts.cumsum())
-        columns = self.place, self.shard, self.block, self.start, self.stop
-        for *line, own in zip(*(column.tolist() for column in columns), picks, strict=False):
-            yield Range(*line, own)  # type: ignore[call-arg]
-
-
 class LengthScan:
-    """All that plans are made from. It is taken once, and kept with the job.
-
-    `order` says how each source is shuffled. With `source`, it covers only that one source of a
-    mix, as if it stood alone and were divided into `lanes`."""
+    """The lengths that a recipe goes by, of the rows of some pieces. It is taken once, and kept."""
 
     #: Once it is taken, the histogram of all rows that a pass may have.
     possible: tuple[Ints, Ints]
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        recipe: Recipe,
-        by: tuple[str, ...],
-        window: int | None,
-        order: Sequence[str],
-        source: int | None = None,
-        lanes: int = 1,
-    ) -> None:
-        self.corpus, self.recipe, self.by = corpus, recipe, corpus.sized_by or by
-        self.unfitted, self.order = recipe, order  # the recipe as the user gave it
-        self.sources = list(range(len(corpus.sources))) if source is None else [source]
-        self.first_rows = offsets_of(corpus.rows)
-        self.window = window_rows(corpus, self.sources, recipe, window, order)
-        self.shares = epoch_shares(corpus) if source is None and corpus.mix else []
-        rows = sum(self.shares) or corpus.pass_rows(self.sources[0]) // lanes
-        #: For each source with a choice of rows, the way back from its pieces.
-        self._chosen: dict[int, ChosenPieces] = {}
-        parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
-        self.pieces, self._first_pieces = Pieces.joined(parts), offsets_of(list(map(len, parts)))
+    def __init__(self, cut: CutCorpus, recipe: Recipe, by: tuple[str, ...]) -> None:
+        self.cut, self.corpus, self.by = cut, cut.corpus, cut.corpus.sized_by or by
+        self.recipe = self.unfitted = recipe  # The second stays as the user gave it.
         #: Of each piece. It is None where every pass draws other rows, or `tables` has the lengths.
         self.histograms: list[Histogram | None] = []
         #: The lengths of all stored rows of each scattered source, whose pieces are too many.
         self.tables: dict[int, NDArray[Any]] = {}
-
-    def _cut(self, source: int, filled: int) -> Pieces:
-        """`filled` is the rows that a window has in fact."""
-        corpus, order, by_length = self.corpus, self.order[source], bool(self.by)
-        infos, mixed = corpus.infos(source), filled if order == SCATTERED else self.window
-        if choice := corpus.choice(source):
-            self._chosen[source] = ChosenPieces(choice, infos, order, self.window, mixed, by_length)
-            return self._chosen[source].pieces
-        alone = len(self.sources) == 1 or any(map(corpus.choice, self.sources))
-        rows = corpus.pass_rows(source) if alone else int(self.first_rows[-1])
-        return Pieces.of(
-            infos, order, self.window, windows.piece_rows(order, mixed, rows, by_length)
-        )
 
     def take(self, workers: Tasks) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
         if not self.by:
             return
         if len(self.by) == 1:
-            infos = (info for source in self.sources for info in self.corpus.infos(source))
+            infos = (info for source in self.cut.sources for info in self.corpus.infos(source))
             with collector_paused():
                 unpack_small((info and info.lengths for info in infos), self.by[0])
         used: dict[int, list[Histogram]] = {}
-        for source, pieces in zip(self.sources, np.diff(self._first_pieces).tolist(), strict=True):
-            if scattered := self.order[source] == SCATTERED:
+        for source, pieces in zip(
+            self.cut.sources, np.diff(self.cut.first_pieces).tolist(), strict=True
+        ):
+            if scattered := self.cut.order[source] == SCATTERED:
                 self.tables[source] = self._tabulate(source, workers)
             found = self._measure(self._possible(source), pieces, workers)
             drawn = isinstance(self.corpus.choice(source), Draws)
             self.histograms += [None] * pieces if drawn or scattered else found
-            if not self.shares or self.shares[source]:
+            if not self.cut.shares or self.cut.shares[source]:
                 used[source] = found
         lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
         self.possible = lengths, counts
@@ -178,23 +97,10 @@ class LengthScan:
                     if np.any(recipe._exceeds(self.joined([own])[0])):
                         self._refuse_long(rows, workers)
 
-    @property
-    def redraws(self) -> bool:
-        """Whether a piece has other rows in each pass."""
-        return any(isinstance(own.choice, Draws) for own in self._chosen.values())
-
-    def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
-        sources = self.corpus.sources
-        if self.shares:
-            return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
-        seed = None if seed is None else derive_seed(seed, epoch, "layout")
-        shards = sources[self.sources[0]]
-        return windows.single(self.pieces, shards, self.window, not self.by, seed, epoch)
-
     def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> Counts:
         """The batches of each window, from histograms of lengths alone."""
         recipe = self.recipe
-        if self.by and self.redraws:
+        if self.by and self.cut.redraws:
             each = (
                 self._histograms(*layout.window(w).distinct(), workers) for w in range(len(layout))
             )
@@ -214,45 +120,24 @@ class LengthScan:
         weights = [
             w and w / source(n).mean_length() for n, (_, w) in enumerate(self.corpus.mix.sources)
         ]
-        self.shares = windows.quotas(weights, sum(self.shares))
-
-    def stored(self, layout: Layout, places: Ints | None = None) -> StoredRanges:
-        """The stored rows of a layout's spans, or of those at `places`."""
-        places = np.arange(len(layout.piece)) if places is None else places
-        found = []
-        for source, first, own in self._by_source(layout, places):
-            piece, start, stop = layout.piece[own], layout.start[own], layout.stop[own]
-            if (chosen := self._chosen.get(source)) is None:
-                where = self.pieces.shard[piece], self.pieces.block[piece], self.pieces.part[piece]
-                found.append(StoredRanges(own, *where, start, stop, stop - start))
-                continue
-            share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
-            for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
-                span, kept, counts, rows = chosen.rows(
-                    piece[some] - first, start[some], stop[some], layout.turn[own[some]]
-                )
-                stored, picks = chosen.stored, rows - np.repeat(chosen.edges[kept], counts)
-                where = stored.shard[kept], stored.block[kept], stored.part[kept]
-                bounds = stored.start[kept], stored.stop[kept]
-                found.append(StoredRanges(own[some][span], *where, *bounds, counts, picks))
-        return StoredRanges.joined(found)
+        self.cut.shares = windows.quotas(weights, sum(self.cut.shares))
 
     def sizes(self, ranges: StoredRanges) -> Ints | None:
         """The lengths of those rows, if they were worked out when the loader was made."""
         if not self.corpus.sized_by:
             return None
-        rows = ranges.rows(self.first_rows[ranges.shard])
+        rows = ranges.rows(self.cut.first_rows[ranges.shard])
         return self.corpus.sizes.take(rows, axis=0).astype(np.int64, copy=False)
 
     def lengths(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
         """The lengths of the rows of a layout's spans, or of those at `places`."""
         found = []
         places = np.arange(len(layout.piece)) if places is None else places
-        for source, _, own in self._by_source(layout, places):
-            ranges = self.stored(layout, own)
+        for source, _, own in self.cut.by_source(layout, places):
+            ranges = self.cut.stored(layout, own)
             if source in self.tables:
-                first = self.first_rows[self.corpus.sources[source].start]
-                rows = ranges.rows(self.first_rows[ranges.shard] - first)
+                first = self.cut.first_rows[self.corpus.sources[source].start]
+                rows = ranges.rows(self.cut.first_rows[ranges.shard] - first)
                 found.append(self.tables[source].take(rows, axis=0))
             else:
                 found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
@@ -261,7 +146,7 @@ class LengthScan:
     def expected(self, layout: Layout, workers: Tasks) -> Ints:
         """The same, but where a histogram tells them, a span's lengths are in rising order."""
         found = []
-        for source, _, own in self._by_source(layout, np.arange(len(layout.piece))):
+        for source, _, own in self.cut.by_source(layout, np.arange(len(layout.piece))):
             if source in self.tables or isinstance(self.corpus.choice(source), Draws):
                 found.append(self.lengths(layout, workers, own))
             else:
@@ -275,13 +160,12 @@ class LengthScan:
         found: Any = dict(
             zip(places.tolist(), map(self.histograms.__getitem__, piece.tolist()), strict=True)
         )
-        cut = (layout.stop - layout.start)[places] != self.pieces.stop[piece] - self.pieces.start[
-            piece
-        ]
+        pieces = self.cut.pieces
+        cut = (layout.stop - layout.start)[places] != pieces.stop[piece] - pieces.start[piece]
         wanted = places[cut | np.array([own is None for own in found.values()], bool)]
         wanted = wanted[np.argsort(layout.piece[wanted], kind="stable")]
         spans: list[int] = []
-        ranges = (spans.append(rows.place) or rows for rows in self._ranges(layout, wanted))  # type: ignore[func-returns-value]
+        ranges = (spans.append(rows.place) or rows for rows in self.cut.ranges(layout, wanted))  # type: ignore[func-returns-value]
         measured = zip(self._measure(ranges, len(wanted), workers), spans, strict=True)
         for place, group in groupby(measured, lambda pair: pair[1]):
             lengths, counts = self.joined([own for own, _ in group])
@@ -292,7 +176,9 @@ class LengthScan:
         self, spans: Layout, repeats: Ints, workers: Tasks
     ) -> Iterator[tuple[Ints, Ints]]:
         """Of each window, which has each of its spans `repeats` times."""
-        tabulated = np.isin(self.sources, list(self.tables))[self._source_places(spans.piece)]
+        tabulated = np.isin(self.cut.sources, list(self.tables))[
+            self.cut.source_places(spans.piece)
+        ]
         found = self.span_histograms(spans, np.flatnonzero(~tabulated), workers)
         for start, stop in pairwise(spans.bounds.tolist()):
             places, in_table = np.arange(start, stop), tabulated[start:stop]
@@ -302,24 +188,6 @@ class LengthScan:
                 lengths, counts = histogram(self.lengths(spans, workers, alike))
                 own.append((lengths.reshape(-1), counts * times))
             yield self.joined(own)
-
-    def _source_places(self, pieces: Ints) -> Ints:
-        """For each piece, the place of its source in `sources`."""
-        return self._first_pieces.searchsorted(pieces, "right") - 1
-
-    def _by_source(self, layout: Layout, places: Ints) -> Iterator[tuple[int, int, Ints]]:
-        """Each stretch of `places` that has one source: that, its first piece, and the places."""
-        source = self._source_places(layout.piece[places])
-        cuts = np.flatnonzero(np.diff(source, prepend=-1, append=-1)).tolist()
-        for start, stop in pairwise(cuts):
-            own = source[start]
-            yield self.sources[own], int(self._first_pieces[own]), places[start:stop]
-
-    def _ranges(self, layout: Layout, places: Ints) -> Iterator[Range]:
-        step = _CHOSEN_BLOCKS_A_TASK if self._chosen else len(places) + 1
-        for start in range(0, len(places), step):
-            for _, _, own in self._by_source(layout, places[start : start + step]):
-                yield from self.stored(layout, own).each()
 
     def known_histograms(self) -> list[Histogram]:
         """Together they are of all rows whose lengths are known."""
@@ -351,7 +219,7 @@ class LengthScan:
 
         groups = groupby(missing(), lambda rows: (rows.shard, rows.block))
         blocks = ((shards[shard].light(), list(group)) for (shard, _), group in groups)
-        size = min(task_size(about, workers), _CHOSEN_BLOCKS_A_TASK if self._chosen else about)
+        size = min(task_size(about, workers), _CHOSEN_BLOCKS_A_TASK if self.cut.chosen else about)
         for scanned in workers.map(start, iter(lambda: list(islice(blocks, size or 1)), [])):
             for place, value in scanned.items():
                 found[place] = value
@@ -359,13 +227,13 @@ class LengthScan:
 
     def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
         """What `_measure` gives, if that needs no worker."""
-        corpus, first = self.corpus, self.first_rows[rows.shard]
+        corpus, first = self.corpus, self.cut.first_rows[rows.shard]
         shard, source = corpus.shards[rows.shard], corpus.source_of(rows.shard)
         assert shard.info
         if corpus.sized_by:
             lengths = corpus.sizes[first:][rows.start : rows.stop]
         elif source in self.tables:
-            first -= self.first_rows[corpus.sources[source].start]
+            first -= self.cut.first_rows[corpus.sources[source].start]
             lengths = self.tables[source][first:][rows.start : rows.stop]
         elif shard.in_memory:
             lengths = guard.guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
@@ -379,9 +247,11 @@ class LengthScan:
         """All rows that a pass over the source may take. Where pieces have histograms, a range is
         a piece, and otherwise a block."""
         corpus, choice, first = self.corpus, self.corpus.choice(source), 0
-        if self.order[source] != SCATTERED and not isinstance(choice, Draws):
-            pieces = self.pieces.order(corpus.sources[source], None)
-            yield from self._ranges(Spans.whole(self.pieces, pieces).layout, np.arange(len(pieces)))
+        if self.cut.order[source] != SCATTERED and not isinstance(choice, Draws):
+            pieces = self.cut.pieces.order(corpus.sources[source], None)
+            yield from self.cut.ranges(
+                Spans.whole(self.cut.pieces, pieces).layout, np.arange(len(pieces))
+            )
             return
         for shard in corpus.sources[source]:
             info = corpus.shards[shard].info
@@ -396,7 +266,7 @@ class LengthScan:
     def _tabulate(self, source: int, workers: Tasks) -> NDArray[Any]:
         """From the file beside a manifest, as far as that has them, and else from the shards."""
         corpus, numbers = self.corpus, self.corpus.sources[source]
-        first, last = self.first_rows[[numbers.start, numbers.stop]]
+        first, last = self.cut.first_rows[[numbers.start, numbers.stop]]
         if corpus.sized_by:
             return corpus.sizes[first:last]
         shards = {number: corpus.shards[number] for number in numbers}
@@ -408,14 +278,22 @@ class LengthScan:
         )
         known = {n: fields for n, *fields in saved if all(own is not None for own in fields)}
         unknown = [rows for rows in self._possible(source) if rows.shard not in known]
-        read = self._measure(unknown, len(unknown), workers, raw=True)
+        try:
+            read = self._measure(unknown, len(unknown), workers, raw=True)
+        except DataError as error:
+            if skippable(error, corpus.skip):
+                error.add_note(
+                    "Ranks count their batches from the lengths of all rows, so they can skip a "
+                    "shard only if those are saved: run `shardloader index` on the folder."
+                )
+            raise
         dtypes = {own.dtype for own in chain(read, *known.values())}
         table = np.zeros((last - first, len(self.by)), np.result_type(np.uint8, *dtypes))
         for number, fields in known.items():
             for place, own in enumerate(fields):
-                table[self.first_rows[number] - first :][: len(own), place] = own
+                table[self.cut.first_rows[number] - first :][: len(own), place] = own
         for rows, own in zip(unknown, read, strict=True):
-            stored = table[self.first_rows[rows.shard] - first :][rows.start : rows.stop]
+            stored = table[self.cut.first_rows[rows.shard] - first :][rows.start : rows.stop]
             stored[slice(None) if rows.picks is None else rows.picks] = own
         return table
 
@@ -434,8 +312,15 @@ class ScannedSource:
 
     def __init__(self, name: str, scan: LengthScan, workers: Tasks) -> None:
         self.name, self.scan, self._workers = name, scan, workers
-        self.pieces, self.window, self.resampled = scan.pieces, scan.window, scan.redraws
-        self.interleaved, self.tabulated = scan.order[scan.sources[0]] != GROUPED, bool(scan.tables)
+        self.pieces, self.window, self.resampled = (
+            scan.cut.pieces,
+            scan.cut.window,
+            scan.cut.redraws,
+        )
+        self.interleaved, self.tabulated = (
+            scan.cut.order[scan.cut.sources[0]] != GROUPED,
+            bool(scan.tables),
+        )
 
     @property
     def possible(self) -> Histogram:

@@ -1,0 +1,159 @@
+"""A corpus cut into pieces, and the way back from a window's pieces to ranges of stored rows."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.ordering import derive_seed
+from shardloader.plan import windows
+from shardloader.plan.choices import ChosenPieces, Draws
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.windows import SCATTERED, Layout, MixedLayout, Pieces
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.order import epoch_shares, window_rows
+
+# To bound memory, rows are chosen from about this many stored ones, or pieces, at once.
+_CHOSEN_FROM, _CHOSEN_AT_ONCE = 1 << 23, 16
+
+
+class Range(NamedTuple):
+    """Stored rows of one block, for span `place` of a layout. If `picks` is not None, only those of
+    them are taken, counted from `start`."""
+
+    place: int
+    shard: int
+    block: int
+    start: int
+    stop: int
+    picks: Ints | None = None
+
+
+class StoredRanges(NamedTuple):
+    """Such ranges as arrays. `part` has the rows that are read to get each. Of range i, `counts[i]`
+    rows are taken: all of them, or else the next of `picks`."""
+
+    place: Ints
+    shard: Ints
+    block: Ints
+    part: Ints
+    start: Ints
+    stop: Ints
+    counts: Ints
+    picks: Ints | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["StoredRanges"]) -> "StoredRanges":
+        if len(parts) == 1:
+            return parts[0]
+        columns = map(np.concatenate, zip(*(part[:-1] for part in parts), strict=True))
+        if all(part.picks is None for part in parts):
+            return cls(*columns)
+        return cls(*columns, np.concatenate([part.rows(-part.start) for part in parts]))  # type: ignore[call-arg]
+
+    def rows(self, shifts: Ints) -> Ints:
+        """The number of each taken row in its shard, plus the shift of its range."""
+        if self.picks is None:
+            return ranges_of(self.start + shifts, self.counts)
+        return np.asarray(self.picks + np.repeat(self.start + shifts, self.counts))
+
+    def each(self) -> Iterator[Range]:
+        picks = repeat(None) if self.picks is None else np.split(self.picks, self.counts.cumsum())
+        columns = self.place, self.shard, self.block, self.start, self.stop
+        for *line, own in zip(*(column.tolist() for column in columns), picks, strict=False):
+            yield Range(*line, own)  # type: ignore[call-arg]
+
+
+class CutCorpus:
+    """`order` says how each source is shuffled. With `source`, it covers only that one source of a
+    mix, as if it stood alone and were divided into `lanes`."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        recipe: Recipe,
+        order: Sequence[str],
+        *,
+        window: int | None,
+        by_length: bool,
+        source: int | None = None,
+        lanes: int = 1,
+    ) -> None:
+        self.corpus, self.order, self._by_length = corpus, order, by_length
+        self.sources = list(range(len(corpus.sources))) if source is None else [source]
+        self.first_rows = offsets_of(corpus.rows)
+        self.window = window_rows(corpus, self.sources, recipe, window, order)
+        #: The rows that each source of a mix has in an epoch.
+        self.shares = epoch_shares(corpus) if source is None and corpus.mix else []
+        rows = sum(self.shares) or corpus.pass_rows(self.sources[0]) // lanes
+        #: For each source with a choice of rows, the way back from its pieces.
+        self.chosen: dict[int, ChosenPieces] = {}
+        parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
+        self.pieces, self.first_pieces = Pieces.joined(parts), offsets_of(list(map(len, parts)))
+
+    def _cut(self, source: int, filled: int) -> Pieces:
+        """`filled` is the rows that a window has in fact."""
+        corpus, order, by_length = self.corpus, self.order[source], self._by_length
+        infos, mixed = corpus.infos(source), filled if order == SCATTERED else self.window
+        if choice := corpus.choice(source):
+            self.chosen[source] = ChosenPieces(choice, infos, order, self.window, mixed, by_length)
+            return self.chosen[source].pieces
+        alone = len(self.sources) == 1 or any(map(corpus.choice, self.sources))
+        rows = corpus.pass_rows(source) if alone else int(self.first_rows[-1])
+        return Pieces.of(
+            infos, order, self.window, windows.piece_rows(order, mixed, rows, by_length)
+        )
+
+    @property
+    def redraws(self) -> bool:
+        """Whether a piece has other rows in each pass."""
+        return any(isinstance(own.choice, Draws) for own in self.chosen.values())
+
+    def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
+        sources = self.corpus.sources
+        if self.shares:
+            return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
+        seed = None if seed is None else derive_seed(seed, epoch, "layout")
+        shards = sources[self.sources[0]]
+        return windows.single(self.pieces, shards, self.window, not self._by_length, seed, epoch)
+
+    def stored(self, layout: Layout, places: Ints | None = None) -> StoredRanges:
+        """The stored rows of a layout's spans, or of those at `places`."""
+        places = np.arange(len(layout.piece)) if places is None else places
+        found = []
+        for source, first, own in self.by_source(layout, places):
+            piece, start, stop = layout.piece[own], layout.start[own], layout.stop[own]
+            if (chosen := self.chosen.get(source)) is None:
+                where = self.pieces.shard[piece], self.pieces.block[piece], self.pieces.part[piece]
+                found.append(StoredRanges(own, *where, start, stop, stop - start))
+                continue
+            share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
+            for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
+                span, kept, counts, rows = chosen.rows(
+                    piece[some] - first, start[some], stop[some], layout.turn[own[some]]
+                )
+                stored, picks = chosen.stored, rows - np.repeat(chosen.edges[kept], counts)
+                where = stored.shard[kept], stored.block[kept], stored.part[kept]
+                bounds = stored.start[kept], stored.stop[kept]
+                found.append(StoredRanges(own[some][span], *where, *bounds, counts, picks))
+        return StoredRanges.joined(found)
+
+    def source_places(self, pieces: Ints) -> Ints:
+        """For each piece, the place of its source in `sources`."""
+        return self.first_pieces.searchsorted(pieces, "right") - 1
+
+    def by_source(self, layout: Layout, places: Ints) -> Iterator[tuple[int, int, Ints]]:
+        """Each stretch of `places` that has one source: that, its first piece, and the places."""
+        source = self.source_places(layout.piece[places])
+        cuts = np.flatnonzero(np.diff(source, prepend=-1, append=-1)).tolist()
+        for start, stop in pairwise(cuts):
+            own = source[start]
+            yield self.sources[own], int(self.first_pieces[own]), places[start:stop]
+
+    def ranges(self, layout: Layout, places: Ints) -> Iterator[Range]:
+        step = _CHOSEN_AT_ONCE if self.chosen else len(places) + 1
+        for start in range(0, len(places), step):
+            for _, _, own in self.by_source(layout, places[start : start + step]):
+                yield from self.stored(layout, own).each()
