@@ -73,7 +73,10 @@ def save(position: Position, run: RunIdentity) -> dict[str, Any]:
 
 def restore(state: Any, run: RunIdentity, allow_changes: bool) -> Position:
     check_whole(state, STEPS_VERSION, _KEYS)
-    check_same("settings", state["settings"], run.settings)
+    settings, order = dict(run.settings), state["settings"].get("shuffle")
+    if order and settings.get("shuffle") and len(state["sources"]) != len(run.sources):
+        settings["shuffle"] = order  # It has a word for each source, and those are compared next.
+    check_same("settings", state["settings"], settings)
     changes = _changes(state, run)
     if changes and run.steps.total is None and not all(c.startswith("the shards") for c in changes):
         raise CheckpointError(
