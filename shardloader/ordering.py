@@ -84,6 +84,12 @@ def stable_order(keys: NDArray[Any]) -> Ints:
     return packed & ((1 << index_bits) - 1)
 
 
+def distinct(*arrays: Any) -> Ints:
+    """The integers that are in any of them, rising. `np.unique` hashes, and takes far longer."""
+    values: Ints = np.sort(np.concatenate(arrays))
+    return values[np.diff(values, prepend=values[:1] - 1) > 0]
+
+
 def dense_ranks(table: NDArray[Any]) -> Ints:
     """Number the distinct rows of [rows, fields] from 0, in order of field after field."""
     ranks = np.zeros(len(table), np.int64)
@@ -111,9 +117,9 @@ def histogram(table: Ints, counts: Ints | None = None) -> tuple[Ints, Ints]:
         return present[:, None], totals[present]
     ranks = dense_ranks(table)
     totals = np.bincount(ranks, counts).astype(np.int64)
-    distinct = np.empty((len(totals), table.shape[1]), np.int64)
-    distinct[ranks] = table
-    return distinct, totals
+    lines = np.empty((len(totals), table.shape[1]), np.int64)
+    lines[ranks] = table
+    return lines, totals
 
 
 def reorder_batches(rows: Ints, bounds: Ints, order: Ints) -> tuple[Ints, Ints]:

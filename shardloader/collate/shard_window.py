@@ -32,42 +32,37 @@ from shardloader.sources.problems import Problem
 
 def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["ShardWindow"]:
     """The summary is the number of batches, the problems, and what else `cutting` asks for."""
-    recipe, members, rows = cutting.recipe, cutting.members, taken.rows()
-    table, lengths, batches = cut_window(context, cutting, taken, rows)
-
-    def in_table(places: Ints) -> Ints:
-        return places if rows is None else rows.take(places)
-
+    recipe, members, in_table = cutting.recipe, cutting.members, taken.in_table
+    table, lengths, batches = cut_window(context, cutting, taken)
     truncation = None
     if (cut := recipe._truncated(lengths, batches)) is not None:
         truncation = Truncation(in_table(np.flatnonzero(cut)), cut[cut > 0])
-    window = ShardWindow(
-        table, replace(batches, rows=in_table(batches.rows)), cutting.seed, truncation
-    )
     problems, by_source = [], None
-    over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
-    if over is not None and over.any():
-        long = in_table(members.rows[over[members.rows]] if members else np.flatnonzero(over))
-        if long.size:
-            problems.append(Problem(f"{window.locate(long)}: too long for {recipe!r}", len(long)))
     if cutting.sources:
         sources = table.sources(taken.starts).astype(np.min_scalar_type(cutting.sources))
         sources = np.repeat(sources, taken.counts)
         by_source = rows_by_source(recipe, batches, lengths, sources, cutting.sources)
     costs = costs_of(recipe, batches, lengths) if cutting.costs else None
+    batches = replace(batches, rows=in_table(batches.rows))
+    window = ShardWindow(table, batches, cutting.seed, truncation)
+    over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
+    if over is not None and over.any():
+        long = in_table(members.rows[over[members.rows]] if members else np.flatnonzero(over))
+        if long.size:
+            problems.append(Problem(f"{window.locate(long)}: too long for {recipe!r}", len(long)))
     if not (cutting.joined or current_task().remote):  # batch workers will use this very object
         window.prepared(context)
     return Keep(window, (len(batches), tuple(problems), by_source, costs))
 
 
 def cut_window(
-    context: Context, cutting: Cutting, taken: TakenRows, rows: Ints | None
+    context: Context, cutting: Cutting, taken: TakenRows
 ) -> tuple[SpanTable, Ints, Batches]:
-    """The table with its lost spans marked, the lengths of the taken `rows`, and their batches."""
+    """The table with its lost spans marked, the lengths of the taken rows, and their batches."""
     name = cutting.tokens
     if ragged := name is not None and context.schema[name].kind == "ragged":
         taken = taken._replace(expected=np.zeros((1, 1), np.int64))
-    table, lengths = _lengths(context, (str(name),) if ragged else context.by, taken, rows)
+    table, lengths = _lengths(context, (str(name),) if ragged else context.by, taken)
     if name is not None and not ragged:
         lengths = np.broadcast_to(context.schema[name].shape[0], (len(lengths), 1))
     if cutting.in_lane:
@@ -75,9 +70,7 @@ def cut_window(
     return table, lengths, cutting.recipe._cut(lengths, cutting.order)
 
 
-def _lengths(
-    context: Context, by: tuple[str, ...], taken: TakenRows, rows: Ints | None
-) -> tuple[SpanTable, Ints]:
+def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[SpanTable, Ints]:
     """The rows of a span that is lost keep their places, with the lengths that were expected."""
     guard.arm()
     table = taken.table.checked(context)
@@ -88,6 +81,7 @@ def _lengths(
     if not by:
         none = np.empty((int(taken.counts.sum()), 0), np.int64)
         return table, none if taken.lengths is None else taken.lengths
+    rows = None if taken.takes_all else taken.in_table()
     fields = [table.finder(context, name).lengths(rows) for name in by]
     lengths = fields[0][:, None] if len(by) == 1 else np.stack(fields, axis=1)
     if guard.faults():  # a file may have been cut short under that read

@@ -9,8 +9,9 @@ import numpy as np
 from shardloader.collate.decoders.batch import BatchDecoder
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.spec import casts, column_key
-from shardloader.columns.column import Column, DenseColumn, Ints, chain, offsets_of, ranges_of
+from shardloader.columns.column import Column, DenseColumn, Ints, chain, offsets_of
 from shardloader.columns.gather import Gather
+from shardloader.columns.kernel import kernel
 from shardloader.columns.scattered import RowFinder
 from shardloader.errors import DataError
 from shardloader.memory import guard, stamps
@@ -110,7 +111,7 @@ class SpanTable:
         if not all(span.bundle for span in self.spans):
             return None
         try:
-            return FileWatch(file for span in self.spans for file in span.part().files)
+            return FileWatch((file for span in self.spans for file in span.part().files), rarity=10)
         except DataError:
             return None
 
@@ -162,14 +163,24 @@ class TakenRows(NamedTuple):
     #: With `skip`, the lengths that lost rows are given, so that the batches stay as counted.
     expected: Ints | None = None
 
-    def rows(self) -> Ints | None:
-        """Their places in the table; None if they are all of it, in order."""
+    def in_table(self, places: Ints | None = None) -> Ints:
+        """The table's rows at these places among the taken ones, or at all."""
         if self.picks is not None:
-            return self.picks + np.repeat(self.starts, self.counts)
-        whole = np.array_equal(
-            np.append(self.starts, self.table.starts[-1]), offsets_of(self.counts)
-        )
-        return None if whole else ranges_of(self.starts, self.counts)
+            rows: Ints = self.picks + np.repeat(self.starts, self.counts)
+            return rows if places is None else rows.take(places)
+        if places is not None and self.takes_all:
+            return places
+        ends = offsets_of(self.counts)
+        rows = np.empty(ends[-1] if places is None else len(places), np.int64)
+        places = None if places is None else np.ascontiguousarray(places, np.int64)
+        kernel.look_up(self.starts, ends, places, rows)
+        return rows
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether they are all of the table's rows, in order."""
+        bounds = np.append(self.starts, self.table.starts[-1])
+        return self.picks is None and np.array_equal(bounds, offsets_of(self.counts))
 
 
 class Truncation:

@@ -20,7 +20,7 @@ from shardloader.plan.steps.supply import Returned
 def find_undelivered(
     context: Context, cutting: Cutting, taken: TakenRows, delivered: Ints
 ) -> Returned:
-    _, lengths, batches = cut_window(context, cutting, taken._replace(unread=False), taken.rows())
+    _, lengths, batches = cut_window(context, cutting, taken._replace(unread=False))
     return undelivered(batches, delivered, lengths, cutting.members)
 
 

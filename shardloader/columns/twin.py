@@ -284,6 +284,19 @@ def extents(
             firsts[own] = offsets[segment][places]
 
 
+def look_up(starts: Ints, ends: Ints, places: Ints | None, out: Ints) -> None:
+    """The numbers at some places, or at all, among ranges that lie end to end. Range r has the
+    places from `ends[r]` to `ends[r + 1]`, and the numbers from `starts[r]` on."""
+    places = np.arange(len(out)) if places is None else places
+    out[:] = places + (starts - ends[:-1])[ends.searchsorted(places, "right") - 1]
+
+
+def count(values: NDArray[Any], bounds: Ints, totals: Ints) -> None:
+    """Add to `totals` how often ranges of uint8 or uint16 values have each possible one."""
+    for start, stop in bounds.tolist():
+        np.add.at(totals, values[start:stop], 1)
+
+
 def advise(bounds: Ints, advice: int) -> None:
     """Call `madvise` on each range of addresses."""
     for start, stop in bounds.tolist():

@@ -16,6 +16,7 @@ from shardloader.errors import DataError
 from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions
 from shardloader.loader.workers import Workers
 from shardloader.memory import guard
+from shardloader.ordering import distinct
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
 from shardloader.sources.lengths import label
 from shardloader.sources.ranges import StoredRanges
@@ -124,10 +125,10 @@ class SpanReader:
             self._blocks.forget_whole()
 
     def _map(self, needed: Ints, carry: Hashable) -> tuple[Ints, Callable[[], _Spans]]:
-        shards = np.unique(needed)
+        shards = distinct(needed)
         if self._mapped and self._mapped[2] == guard.faults():
             known, wait, _ = self._mapped
-            if len(both := np.union1d(known, shards)) == len(known):
+            if len(both := distinct(known, shards)) == len(known):
                 self._workers.counters.cache_hits += len(shards)
                 return known, wait
             if len(both) <= max(_TOGETHER, len(shards) * 5 // 4):

@@ -135,22 +135,27 @@ _SECONDS_A_FILE = 2e-5
 
 
 class FileWatch:
-    """`arrays` are the views or mappings of the files, which the guard may have marked."""
+    """`arrays` are the views or mappings of the files, which the guard may have marked. Many files
+    are due `rarity` times less often than usual."""
 
     def __init__(
-        self, files: Iterable[FileStamp], arrays: Sequence[NDArray[Any] | Mapping] = ()
+        self,
+        files: Iterable[FileStamp],
+        arrays: Sequence[NDArray[Any] | Mapping] = (),
+        rarity: int = 1,
     ) -> None:
         self._files, self._arrays = sorted(set(files)), arrays
         self.paths = tuple(os.fsencode(file.path) for file in self._files)
         self._versions = [file.version for file in self._files]
         self._due, self._faults = 0.0, 0
+        self._interval = _SECONDS_A_FILE * len(self._files) * rarity
 
     def due(self) -> bool:
         """Whether to look at the files now."""
         if len(self._files) > _FEW_FILES:
             if (now := perf_counter()) < self._due:
                 return False
-            self._due = now + _SECONDS_A_FILE * len(self._files)
+            self._due = now + self._interval
         return True
 
     def changed(self, look: bool = True, versions: list[int] | None = None) -> dict[str, DataError]:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from shardloader import pickles
 from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.formats.info import ShardInfo
-from shardloader.ordering import derive_seed, permutation
+from shardloader.ordering import derive_seed, distinct, permutation
 from shardloader.plan.windows import BLOCKS, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
 
 Mask = NDArray[np.bool_]
@@ -141,8 +141,8 @@ class Draws(Choice):
 
         Each range is shuffled first, or neighbours would never be drawn together. Those with one
         key have one size, and are shuffled alike."""
-        distinct, first, kind = np.unique(keys, return_index=True, return_inverse=True)
-        pairs = zip(distinct.tolist(), sizes[first].tolist(), strict=True)
+        kinds, first, kind = np.unique(keys, return_index=True, return_inverse=True)
+        pairs = zip(kinds.tolist(), sizes[first].tolist(), strict=True)
         shuffles = [permutation(derive_seed(self.seed, turn, key), size) for key, size in pairs]
         order = np.concatenate(shuffles).take(ranges_of(offsets_of(sizes[first])[kind], sizes))
         order += np.repeat(starts, sizes)
@@ -224,7 +224,7 @@ class ChosenPieces:
         wanted = ranges_of(offsets_of(self.pieces.stop[piece])[:-1] + start, counts)
         rows, stored, bounds = rows.take(wanted), stored.take(wanted), offsets_of(counts)
         # A draw at the very end of a piece may fall into a stored piece that follows.
-        cuts = np.union1d(np.flatnonzero(np.diff(stored)) + 1, bounds)
+        cuts = distinct(np.flatnonzero(np.diff(stored)) + 1, bounds)
         span = bounds.searchsorted(cuts[:-1], "right") - 1
         return ChosenRows(span, stored[cuts[:-1]], np.diff(cuts), rows)
 
@@ -238,7 +238,7 @@ class ChosenPieces:
         stored = np.repeat(origin, counts)
         beyond = np.flatnonzero(points >= self._ends[stored + 1])
         stored[beyond] = self._ends.searchsorted(points[beyond], "right") - 1
-        used = np.union1d(origin, stored[beyond])
+        used = distinct(origin, stored[beyond])
         shift = np.zeros(len(self._ends), np.int64)
         shift[used] = offsets_of(self._ends[used + 1] - self._ends[used])[:-1] - self._ends[used]
         starts, sizes = self.edges[used], self.edges[used + 1] - self.edges[used]

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.formats.info import MAX_ROWS, ShardInfo
-from shardloader.ordering import derive_seed, permutation, stable_order
+from shardloader.ordering import derive_seed, distinct, permutation, stable_order
 
 #: How a source is shuffled. Checkpoints hold these words.
 #: SCATTERED: a window has thousands of small pieces, from all shards.
@@ -271,7 +271,7 @@ def _divide(
     """Lay pieces end to end and cut them: each span's piece, start, stop, turn and window. They
     are one pass, or several of `pass_rows` each."""
     ends = offsets_of((pieces.stop - pieces.start)[order])
-    marks = np.union1d(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
+    marks = distinct(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
     place = ends.searchsorted(marks[:-1], "right") - 1
     start = pieces.start[order[place]] + marks[:-1] - ends[place]
     window = np.searchsorted(cuts, marks[:-1], "right") - 1

@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints
+from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.future import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory import guard
-from shardloader.ordering import histogram
+from shardloader.ordering import distinct, histogram
 from shardloader.plan import windows
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
@@ -136,8 +137,7 @@ class LengthScan:
         for source, _, own in self.cut.by_source(layout, places):
             ranges = self.cut.stored(layout, own)
             if source in self.tables:
-                first = self.cut.first_rows[self.corpus.sources[source].start]
-                rows = ranges.rows(self.cut.first_rows[ranges.shard] - first)
+                rows = ranges.rows(self._shifts(source, ranges))
                 found.append(self.tables[source].take(rows, axis=0))
             else:
                 found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
@@ -183,11 +183,32 @@ class LengthScan:
         for start, stop in pairwise(spans.bounds.tolist()):
             places, in_table = np.arange(start, stop), tabulated[start:stop]
             own = [(found[at][0], found[at][1] * repeats[at]) for at in places[~in_table].tolist()]
-            for times in np.unique(repeats[places[in_table]]).tolist():
+            for times in distinct(repeats[places[in_table]]).tolist():
                 alike = places[in_table & (repeats[start:stop] == times)]
-                lengths, counts = histogram(self.lengths(spans, workers, alike))
-                own.append((lengths.reshape(-1), counts * times))
+                own += [(lines, counts * times) for lines, counts in self.counted(spans, alike)]
             yield self.joined(own)
+
+    def counted(self, layout: Layout, places: Ints) -> Iterator[Histogram]:
+        """Histograms that together are of those spans, whose sources have `tables`."""
+        for source, _, own in self.cut.by_source(layout, places):
+            table, ranges = self.tables[source], self.cut.stored(layout, own)
+            shifts = self._shifts(source, ranges)
+            if (
+                ranges.picks is None
+                and table.shape[1] == 1
+                and table.dtype in (np.uint8, np.uint16)
+            ):
+                totals = np.zeros(1 << 8 * table.itemsize, np.int64)
+                bounds = np.stack([ranges.start + shifts, ranges.stop + shifts], axis=1)
+                kernel.count(np.ascontiguousarray(table), bounds, totals)
+                yield (lengths := np.flatnonzero(totals)), totals[lengths]
+            else:
+                yield _histogram(table.take(ranges.rows(shifts), axis=0))
+
+    def _shifts(self, source: int, ranges: StoredRanges) -> Ints:
+        """The line of the source's table at which each range's shard begins."""
+        first_rows = self.cut.first_rows
+        return np.asarray(first_rows[ranges.shard] - first_rows[self.corpus.sources[source].start])
 
     def known_histograms(self) -> list[Histogram]:
         """Together they are of all rows whose lengths are known."""
@@ -336,6 +357,10 @@ class ScannedSource:
     def lengths(self, spans: Spans) -> Ints:
         return self.scan.lengths(spans.layout, self._workers)
 
+    def counted(self, spans: Spans) -> Histogram:
+        found = self.scan.counted(spans.layout, np.arange(len(spans.piece)))
+        return self.scan.joined(list(found))
+
     def mean_length(self) -> float:
         division = Division(self, self.scan.unfitted, 1, False)
         if not division.items.any():
@@ -383,8 +408,12 @@ def _taken(lengths: Ints, picks: Ints | None) -> Ints:
 def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
     if raw:
         return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
-    distinct, counts = histogram(lengths.astype(np.int64, copy=False))
-    return distinct.reshape(-1), counts
+    return _histogram(lengths)
+
+
+def _histogram(lengths: Ints) -> Histogram:
+    lines, counts = histogram(lengths.astype(np.int64, copy=False))
+    return lines.reshape(-1), counts
 
 
 def _lengths(

@@ -158,6 +158,8 @@ PyObject *kernel_hide(PyObject *module, PyObject *tensors);
 PyObject *kernel_copy(PyObject *module, PyObject *args);
 PyObject *kernel_deal(PyObject *module, PyObject *args);
 PyObject *kernel_extents(PyObject *module, PyObject *args);
+PyObject *kernel_look_up(PyObject *module, PyObject *args);
+PyObject *kernel_count(PyObject *module, PyObject *args);
 PyObject *kernel_advise(PyObject *module, PyObject *args);
 PyObject *kernel_stack(PyObject *module, PyObject *args);
 PyObject *kernel_pool(PyObject *module, PyObject *args);

@@ -23,6 +23,8 @@ static PyMethodDef methods[] = {
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"deal", kernel_deal, METH_VARARGS, NULL},
     {"extents", kernel_extents, METH_VARARGS, NULL},
+    {"look_up", kernel_look_up, METH_VARARGS, NULL},
+    {"count", kernel_count, METH_VARARGS, NULL},
     {"advise", kernel_advise, METH_VARARGS, NULL},
     {"stack", kernel_stack, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.ordering import derive_seed, histogram
+from shardloader.ordering import derive_seed
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.windows import Layout, Pieces
 
@@ -46,6 +46,9 @@ class SourceLengths(Protocol):
 
     def lengths(self, spans: "Spans") -> Ints:
         """The table of those rows. Unless it is `tabulated`, this reads their shards."""
+
+    def counted(self, spans: "Spans") -> Histogram:
+        """Of those rows, if it is `tabulated`."""
 
 
 class Spans(NamedTuple):
@@ -253,7 +256,7 @@ class Chain:
 
     def _histograms(self, start: int, stop: int) -> list[Histogram]:
         if self._source.tabulated and start < stop:
-            return [histogram(self._source.lengths(self.spans(start, stop)))]
+            return [self._source.counted(self.spans(start, stop))]
         found, pieces = [], self._division.pieces
         for spans in self._between(start, stop):
             for place, low, high, turn in zip(*(column.tolist() for column in spans), strict=True):
