@@ -163,9 +163,14 @@ class Remote(pipes.IterPipe[Any]):
             about, order = self.pipe.description, saved_order(state["position"])
             if about.is_loader and (own := about.fingerprint.settings.get("shuffle")) and order:
                 self.pipe._use_order(None if order == own else (order,))
+            orders, known = self.pipe._saved_order(), self._fingerprint()
+            other_length = known.data.get("elements") and known.data != state["position"]["data"]
+            if other_length and orders is not None:  # A loader's batches vary with its order.
+                alone = Request(self.pipe.dataset_id, Position(), _ALONE, False, orders=orders)
+                known = replace(known, data={"elements": ask(self.pipe.target, "length", alone)})
             request = self.receiver.request._replace(
-                orders=self.pipe._saved_order(),
-                position=restore(state["position"], self._fingerprint()),
+                orders=orders,
+                position=restore(state["position"], known),
                 bookmark=state["bookmark"],
                 copies_left=None if copies is None else tuple(Piece(*piece) for piece in copies),
             )
