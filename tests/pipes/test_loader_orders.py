@@ -26,7 +26,7 @@ def rows_of(batches):
 
 def as_version_2(state):
     ((key, (stages, captured)),) = (item for item in state.items() if item[0] != "version")
-    return {"version": 2, key: (stages, {k: v for k, v in captured.items() if k != "orders"})}
+    return {"version": 2, key: (stages[:-1], captured)}  # It had no orders after the stages.
 
 
 BUILDS = {

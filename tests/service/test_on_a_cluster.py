@@ -20,6 +20,7 @@ from shardloader import pipes, service
 from shardloader.cli import main
 from shardloader.errors import CheckpointError, ConfigError, DataError, WorkerError
 from shardloader.pipes import ArraySpec
+from shardloader.plan.position import digest
 from shardloader.service import ServiceError, ShardingPolicy
 
 pytestmark = pytest.mark.extras
@@ -49,6 +50,14 @@ def workers(cluster, until):
 
 def load(shards, **settings):
     return sl.load(shards, sl.Buckets(16), shuffle=True, window=1000, workers=0, **settings)
+
+
+def in_grouped_order(loader):
+    """Load the state that release 0.2.0 would have saved for a fresh loader."""
+    state = {key: value for key, value in loader.state_dict().items() if key != "check"}
+    state["settings"]["shuffle"] = True
+    loader.load_state_dict({**state, "check": digest(state)})
+    return loader
 
 
 def reader(target, dataset_id, code, **settings):
@@ -142,6 +151,33 @@ class TestCheckpoints:
             found += plain(islice(cursor, 30))
             local.load_state_dict(json.loads(json.dumps(cursor.loader_state_dict())))
         assert found + plain(local) == whole
+
+    def test_a_loaders_checkpoint_keeps_the_earlier_order(self, through, shards, plain):
+        old, local = in_grouped_order(load(shards)), load(shards)
+        epochs = [plain(old.pipe.cursor(epoch)) for epoch in range(2)]
+        remote, found = through(load(shards)), plain(islice(old, 7))
+        assert plain(remote.cursor(0)) == plain(local.pipe) != epochs[0]
+        with remote.cursor(0) as cursor:
+            cursor.load_state_dict(old.state_dict())
+            found += plain(islice(cursor, 100))
+            local.load_state_dict(cursor.loader_state_dict())
+            assert found + plain(cursor) == found + plain(local) == epochs[0]
+        assert plain(remote.cursor(1)) == epochs[1]
+
+    @pytest.mark.parametrize(("mapped", "version"), [(False, 2), (False, 3), (True, 2)])
+    def test_a_pipes_state_keeps_the_earlier_order(self, through, shards, plain, mapped, version):
+        old, new, later = (
+            through(loader.pipe.map(dict) if mapped else loader).repeat(2)
+            for loader in (in_grouped_order(load(shards)), load(shards), load(shards))
+        )
+        with iter(old) as first, iter(new) as second, iter(later) as third:
+            assert plain(islice(first, 7)) != plain(islice(second, 7))
+            state = first.state_dict() | {"version": version}
+            if version == 2:
+                state["rank 0 of 1"][0].pop()  # It had no orders after the stages.
+            second.load_state_dict(state)
+            third.load_state_dict(second.state_dict())
+            assert plain(third) == plain(second) == plain(first)
 
     @pytest.mark.parametrize("mode", [DYNAMIC, OFF])
     @pytest.mark.parametrize("data", [range(200), lambda: range(200)], ids=["split", "whole"])
