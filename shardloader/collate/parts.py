@@ -157,25 +157,26 @@ def read_parts(
 
 def cost_of_reading(
     context: Context, shard: Shard, files: list[FileStamp], shares_memory: bool
-) -> tuple[float, int]:
-    """The bytes that reading a row copies, and the mappings that reading a shard makes, as its
-    first block shows. With `shares_memory`, views of data in memory are no copies."""
+) -> tuple[float, float, int]:
+    """The bytes that reading a row copies, those of its offsets that are checked in place, and the
+    mappings that reading a shard makes, as its first block shows. With `shares_memory`, views of
+    data in memory are no copies."""
     assert shard.info
     rows = shard.info.blocks[0]
     arguments = context, replace(context.options, taken=(0, np.zeros(rows, bool))), shard, 0, rows
     part = guard.guarded(_read_part, *arguments, files)
     again = guard.guarded(_read_part, *arguments, files) if shares_memory else None
     viewed = {buffer.ctypes.data for buffer in _buffers([again] if again else [])}
-    copied, mappings = 0.0, 0
+    copied = checked = mappings = 0
     for segment in (segment for column in part.columns.values() for segment in column.segments):
         copied += 0 if segment.buffers() else segment.nbytes
         for place, buffer in enumerate(segment.buffers()):
             mappings += (mapped := file_origin(buffer) is not None)
             if not (mapped or buffer.ctypes.data in viewed):
                 copied += buffer.nbytes
-            elif place:  # Offsets are checked, which takes less time than a copy and no memory.
-                copied += buffer.nbytes / 4
-    return copied / rows, mappings
+            elif place:
+                checked += buffer.nbytes
+    return copied / rows, checked / rows, mappings
 
 
 def _buffers(parts: Iterable[Part]) -> Iterator[NDArray[Any]]:

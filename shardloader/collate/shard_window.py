@@ -86,7 +86,7 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
     lengths = fields[0][:, None] if len(by) == 1 else np.stack(fields, axis=1)
     if guard.faults():  # a file may have been cut short under that read
         table = table.checked(context)
-    if taken.expected is not None and table is not taken.table:
+    if taken.expected is not None and table.has_lost:
         lost = np.array([span.bundle is None for span in table.spans])
         lost = np.repeat(lost[table.span_of(taken.starts)], taken.counts)
         lengths[lost] = np.broadcast_to(taken.expected, lengths.shape)[lost]

@@ -38,6 +38,7 @@ class SpanTable:
     def __init__(self, spans: list[Span]) -> None:
         self.spans, self.starts = spans, offsets_of([span.rows for span in spans])
         self._shifts = np.array([span.source_row for span in spans], np.int64) - self.starts[:-1]
+        self.has_lost = not all(span.bundle for span in spans)
         self._prepared: Prepared | None = None
         self._finders: dict[str, RowFinder] = {}
 
@@ -63,6 +64,17 @@ class SpanTable:
             for file in (span.part().mapped if span.bundle else ())
             if file.path in changed
         }
+
+    def without(self, errors: Mapping[str, str]) -> "SpanTable":
+        """These spans, of which those are lost whose path has an error."""
+        return SpanTable(
+            [
+                span._replace(bundle=None, problem=errors[span.path])
+                if span.path in errors
+                else span
+                for span in self.spans
+            ]
+        )
 
     def checked(self, context: Context) -> "SpanTable":
         """These spans, of which with `skip` those have no bundle whose files have changed."""
@@ -108,7 +120,7 @@ class SpanTable:
     @cached_property
     def _watch(self) -> FileWatch | None:
         """Of all files that the spans were read from, unless one could not be."""
-        if not all(span.bundle for span in self.spans):
+        if self.has_lost:
             return None
         try:
             return FileWatch((file for span in self.spans for file in span.part().files), rarity=10)

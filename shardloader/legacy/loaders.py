@@ -28,7 +28,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
     else:
         arguments, record = _from_objects(state)
     if record["version"] < 3 and "corpus" in record:
-        record["order"] = ("grouped",) * len(record["corpus"]["sources"])
+        record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
     return arguments, record
 
 

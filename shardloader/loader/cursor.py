@@ -6,11 +6,12 @@ import warnings
 from functools import partial
 from typing import Any
 
-from shardloader.errors import ShardloaderError
+from shardloader.errors import CheckpointError, ShardloaderError
+from shardloader.formats.info import some_of
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.launch import process_group
-from shardloader.plan.position import Position, saved_order
+from shardloader.plan.position import Position, saved_order, saved_unmeasured
 from shardloader.plan.ranks import RankInfo, find_rank, warn_of_whole_tasks
 from shardloader.plan.schedule import NO_BATCHES
 
@@ -55,15 +56,25 @@ class LoaderCursor:
         self.stream.if_idle(self.find_rank_again)
         self.stream.if_idle(self.stream.identify)
         position = position or self.stream.settled_position()
-        return self.spec.schedule.save(position, self.spec.fingerprint())
+        unmeasured = self.spec.unmeasured() if position.splits else []
+        return self.spec.schedule.save(position, self.spec.fingerprint().without(unmeasured))
 
     def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
         self.find_rank_again()
         self.stream.identify()
-        spec, schedule = self.spec.in_order(saved_order(state)), self.spec.schedule
-        position = schedule.restore(state, spec.fingerprint(), allow_changes)
+        before, schedule, then = self.spec, self.spec.schedule, saved_unmeasured(state)
+        spec = before.in_order(saved_order(state))
+        position = schedule.restore(state, spec.fingerprint().without(then), allow_changes)
         self.stream.ask(lambda rank, _: schedule.check(position, rank))
         self.use(spec)
+        if position.splits and (now := self.stream.ask(lambda _, r: spec.unmeasured(r))) != then:
+            self.use(before)
+            raise CheckpointError(
+                f"the lengths of the rows in {some_of(sorted({*now} ^ {*then}))} could be read "
+                "either now or when the checkpoint was saved, but not both times, so the rest of "
+                "the epoch has other batches; put the files back as they were, or start the epoch "
+                "afresh with set_epoch. After `shardloader index`, a bad shard loses only its rows"
+            )
         self.move_to(position)
 
     def use(self, spec: LoaderSpec) -> None:

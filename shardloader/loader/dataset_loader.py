@@ -111,15 +111,15 @@ class DatasetLoader:
             whole_number(num_batch_workers, "num_batch_workers", 0),
         )
         options = Options(
-            seed,
-            checked_ranks(ranks),
-            Converter(output, pin_memory, device),
-            on_error,
-            timeout,
-            workers,
-            workers[0] if dataset_prefetch is None else dataset_prefetch,
-            batch_prefetch,
-            memory_budget,
+            seed=seed,
+            ranks=checked_ranks(ranks),
+            converter=Converter(output, pin_memory, device),
+            on_error=on_error,
+            timeout=timeout,
+            workers=workers,
+            dataset_prefetch=workers[0] if dataset_prefetch is None else dataset_prefetch,
+            batch_prefetch=batch_prefetch,
+            memory_budget=memory_budget,
         )
         if batch_sampler_fn is None:
             raise ConfigError(

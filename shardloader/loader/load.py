@@ -106,15 +106,15 @@ def load(
     converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
     cores = min(available_cores(), _MOST_WORKERS)
     options = Options(
-        seed,
-        checked_ranks(ranks),
-        converter,
-        on_error,
-        timeout,
-        (0, 0),
-        max(_WINDOWS_AHEAD, cores // 4),
-        None,
-        memory_budget,
+        seed=seed,
+        ranks=checked_ranks(ranks),
+        converter=converter,
+        on_error=on_error,
+        timeout=timeout,
+        workers=(0, 0),
+        dataset_prefetch=max(_WINDOWS_AHEAD, cores // 4),
+        batch_prefetch=None,
+        memory_budget=memory_budget,
         steps=steps,
     )
 

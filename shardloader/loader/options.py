@@ -15,7 +15,7 @@ from shardloader.plan.steps.settings import Steps
 OnError = Literal["raise", "skip"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """`workers` is (dataset workers, batch workers), which are processes unless `threads` is set.
     Without `batch_prefetch`, each batch worker is kept two runs ahead."""

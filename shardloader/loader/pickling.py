@@ -81,6 +81,8 @@ def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
 def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
     context, writer, scan = spec.context, RecordWriter(), spec.scans.get(None)
     batch, datasets = context.batch_spec, context.datasets
+    if scan and scan.tables and not context.skip:
+        scan = None  # They are large. Reading them again gives the same, or an error.
     recipe: Any = batch.recipe
     measured = isinstance(getattr(recipe, "by", None), MeasuredBy)
     record = {
@@ -92,8 +94,8 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "follows": batch.follows,
         "items": datasets and (datasets.lengths, datasets.probed),
         "order": spec.order,
-        # A table of all lengths is large, and soon read again.
-        "scan": scan and not scan.tables and (getattr(scan.recipe, "_keys", None), scan.histograms),
+        "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
+        "tables": scan and scan.tables and (scan.tables, scan.possible, scan.unmeasured),
     }
     arguments = {
         "data": writer.data,
@@ -131,8 +133,10 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
     settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
     spec = ShardSpec(options, context, corpus, order=record["order"], **settings)
     if record["scan"]:
-        spec.scans[None] = scan = spec.scan(context.by, None)
+        spec.scans[None] = scan = spec.new_scan(context.by, None)
         bucket_keys, scan.histograms = record["scan"]
+        if record["tables"]:
+            scan.tables, scan.possible, scan.unmeasured = record["tables"]
         if bucket_keys is not None:
             scan.recipe = copy.copy(recipe)
             object.__setattr__(scan.recipe, "_keys", bucket_keys)

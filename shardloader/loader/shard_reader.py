@@ -32,7 +32,7 @@ from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.endless import Mixture
 from shardloader.plan.steps.schedule import StepSchedule
 from shardloader.plan.steps.supply import Returned
-from shardloader.plan.windows import GROUPED, SHARDS_TOGETHER, Layout, MixedLayout
+from shardloader.plan.windows import GROUPED, SCATTERED, SHARDS_TOGETHER, Layout, MixedLayout
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
 from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all
@@ -106,7 +106,16 @@ class ShardSpec(LoaderSpec):
         if self.corpus.unknown and self.order is None:
             return UNKNOWN
         order = self.known_order()
-        return True if set(order) == {GROUPED} else " ".join(order)
+        # A run with a total may gain sources, to which True would apply as well.
+        may_grow = self.options.steps and self.options.steps.total
+        return True if set(order) == {GROUPED} and not may_grow else " ".join(order)
+
+    def unmeasured(self, reader: Any = None) -> list[str]:
+        tabulates = self.context.by and SCATTERED in (self.order or ())
+        if not (self.context.skip and tabulates) or self.options.steps:
+            return []
+        scan = reader.scan(None) if reader else self.scans.get(None)
+        return sorted(self.corpus.shards[n].name for n in scan.unmeasured) if scan else []
 
     def in_order(self, saved: object) -> "ShardSpec":
         sources = len(self.corpus.sources)
@@ -121,7 +130,7 @@ class ShardSpec(LoaderSpec):
         spec.order, spec.scans = order, {}
         return spec
 
-    def scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
+    def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
         """A new scan of one source, or with None of all. It has no lengths until its `take`."""
         recipe, steps = self.context.batch_spec.recipe, self.options.steps
         lanes = steps.lanes if steps and source is not None else 1
@@ -230,7 +239,7 @@ class ShardReader(WindowReader):
         seed = derive_seed(spec.options.seed, epoch, window)
         rows = np.bincount(layout.source, layout.stop - layout.start).astype(np.int64).tolist()
         order = Order(seed if spec.shuffle else None, tuple(rows))
-        cutting = Cutting(self._scan(None).recipe, order, seed)
+        cutting = Cutting(self.scan(None).recipe, order, seed)
         if spec.shares.named:
             cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
         return WindowRequest({None: layout}, cutting, epoch)
@@ -257,14 +266,14 @@ class ShardReader(WindowReader):
         return list(self._workers.submit(trace_batches, opened.window, label=opened.label).result())
 
     def _count(self, epoch: int) -> Counts:
-        return self._scan(None).counts(self._layout(epoch), self._workers)
+        return self.scan(None).counts(self._layout(epoch), self._workers)
 
     def _read(self, request: WindowRequest) -> Callable[[], Loaded]:
         """Start to read a window's rows. The result waits for them."""
         context = self._spec.context
-        layouts = [(self._scan(source), layout) for source, layout in request.layouts.items()]
+        layouts = [(self.scan(source), layout) for source, layout in request.layouts.items()]
         ranges = StoredRanges.joined([scan.cut.stored(layout) for scan, layout in layouts])
-        wait = self._spans.read(ranges, request.epoch)
+        wait = self._spans.read(ranges, request.epoch, layouts[0][0].unmeasured)
 
         def loaded() -> Loaded:
             lengths, expected = layouts[0][0].sizes(ranges), None
@@ -312,7 +321,7 @@ class ShardReader(WindowReader):
         return Opened(future.result(), len(batch), nbytes, name, 0, problems, by_source)
 
     def _layout(self, epoch: int) -> Layout | MixedLayout:
-        spec, scan = self._spec, self._scan(None)
+        spec, scan = self._spec, self.scan(None)
         if (layout := self._layouts.get(epoch)) is None:
             self._refuse_unknown_sizes()
             if spec.shares.in_tokens and not self._layouts:
@@ -322,9 +331,9 @@ class ShardReader(WindowReader):
         return layout
 
     def _source(self, number: int) -> ScannedSource:
-        return ScannedSource(self._spec.shares.names[number], self._scan(number), self._workers)
+        return ScannedSource(self._spec.shares.names[number], self.scan(number), self._workers)
 
-    def _scan(self, source: int | None) -> LengthScan:
+    def scan(self, source: int | None) -> LengthScan:
         spec, shares = self._spec, self._spec.shares
         if source not in spec.scans:
             with self._scanning:
@@ -332,7 +341,7 @@ class ShardReader(WindowReader):
                     counts_tokens = source is not None and shares.in_tokens
                     by = (shares.tokens,) if shares.tokens and counts_tokens else spec.context.by
                     describe_all(spec.corpus, len(by) == 1, self._workers)
-                    scan = spec.scan(by, source)
+                    scan = spec.new_scan(by, source)
                     scan.take(self._workers)
                     if spec.shuffle:
                         spec.corpus.warn_if_unmixed(scan.cut.window)

@@ -1,7 +1,7 @@
 """Turns the stored ranges of a window into the spans that its batches are gathered from."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from itertools import compress
 from typing import NamedTuple
@@ -25,6 +25,8 @@ from shardloader.sources.ranges import StoredRanges
 _MOST_READ_AHEAD = 1 << 30
 # Shards are opened whole only if that copies less than this, and than half of the budget.
 _MOST_COPIED = 1 << 30
+# Nor if it has to check more offsets than this, which takes about a second.
+_MOST_CHECKED = 4 << 30
 _TOGETHER = SHARDS_TOGETHER[SCATTERED]
 
 
@@ -65,10 +67,14 @@ class SpanReader:
         self._whole: dict[int, bool] = {}  # for each source, whether its shards are opened whole
         # The latest shards that were all opened whole, what waits for them, and the guard's faults.
         self._mapped: tuple[Ints, Callable[[], _Spans], int] | None = None
-        self._touched = 0.0  # bytes of those mappings
+        # The bytes read through those mappings, and after how many they are made anew.
+        self._touched, self._most_touched = 0.0, float(workers.window_budget)
 
-    def read(self, ranges: StoredRanges, carry: Hashable) -> Callable[[], Loaded]:
-        """Start to read. The result waits. `carry` is as in `BlockCache.read`."""
+    def read(
+        self, ranges: StoredRanges, carry: Hashable, lost: Mapping[int, str]
+    ) -> Callable[[], Loaded]:
+        """Start to read. The result waits. `carry` is as in `BlockCache.read`, and `lost` has the
+        errors of shards whose rows are skipped even if they can be read."""
         shard, budget = ranges.shard, self._workers.window_budget
         sizes = self._row_bytes[shard] * (ranges.stop - ranges.start)
         fits = sizes.sum() <= min(budget, _MOST_READ_AHEAD)
@@ -88,6 +94,8 @@ class SpanReader:
             except BaseException:
                 self._mapped = None
                 raise
+            if lost:
+                table = table.without({self._corpus.shards[n].path: why for n, why in lost.items()})
             starts = table.starts[span] + ranges.start - first[span]
             stops, unread = starts + ranges.stop - ranges.start, bool(fits and mapped_bytes)
             rows = TakenRows(table, starts, stops, ranges.counts, ranges.picks, unread)
@@ -110,17 +118,21 @@ class SpanReader:
         rows = self._rows[self._corpus.sources[self._source[shard]]]
         shards = min(int(np.count_nonzero(rows)), _TOGETHER)
         try:
-            copied, mappings = self._blocks.ask(cost_of_reading, shard)
+            copied, checked, mappings = self._blocks.ask(cost_of_reading, shard)
         except DataError:  # It is reported when its rows are read.
-            copied, mappings = self._row_bytes[shard], 1
-        most = min(self._workers.window_budget // 2, _MOST_COPIED)
-        few_copies = copied * rows.sum() * shards / np.count_nonzero(rows) <= most
-        return bool(few_copies and mappings * shards <= MOST_MAPPINGS)
+            copied, checked, mappings = self._row_bytes[shard], 0, 1
+        opened = rows.sum() * shards / np.count_nonzero(rows)
+        few_copies = copied * opened <= min(self._workers.window_budget // 2, _MOST_COPIED)
+        cheap = (
+            few_copies and checked * opened <= _MOST_CHECKED and mappings * shards <= MOST_MAPPINGS
+        )
+        self._most_touched = max(self._most_touched, 2 * checked * opened * cheap)
+        return bool(cheap)
 
     def _release_touched(self, nbytes: float) -> None:
         """Pages that were read stay in a process for as long as their mapping does."""
         self._touched += nbytes
-        if nbytes and self._touched > self._workers.window_budget and not self._all_fits:
+        if nbytes and self._touched > self._most_touched and not self._all_fits:
             self._mapped, self._touched = None, nbytes
             self._blocks.forget_whole()
 

@@ -117,6 +117,11 @@ class LoaderSpec(ABC):
         order that releases up to 0.2.0 had."""
         return False
 
+    def unmeasured(self, reader: Any = None) -> list[str]:
+        """The skipped shards whose lengths are unknown, which changes the batches of all others.
+        Without a `reader`, as far as that has been found out."""
+        return []
+
     def in_order(self, saved: object) -> "LoaderSpec":
         """These settings with the `saved_order` of a checkpoint, if they can have it."""
         return self

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from shardloader.errors import CheckpointError
@@ -58,6 +58,13 @@ class Fingerprint:
     #: With steps, each source of the data on its own.
     sources: Sequence[SourceIdentity] = ()
 
+    def without(self, unmeasured: list[str]) -> "Fingerprint":
+        """For a plan that was made without the lengths of those shards. They follow the fields of
+        `by`, since torch.distributed.checkpoint allows no further key."""
+        if not unmeasured or "by" not in self.settings:
+            return self
+        return replace(self, settings=self.settings | {"by": [*self.settings["by"], unmeasured]})
+
 
 def digest(value: Any) -> str:
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
@@ -106,9 +113,20 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
 
 
 def saved_order(state: Any) -> Any:
-    """What a state has under `shuffle`, or None. It has not been checked yet."""
+    """What a state has under `shuffle`, or None."""
+    return _setting(state, "shuffle")
+
+
+def saved_unmeasured(state: Any) -> list[str]:
+    """What `Fingerprint.without` has put into a state."""
+    by = _setting(state, "by")
+    return by[-1] if by and isinstance(by, list) and isinstance(by[-1], list) else []
+
+
+def _setting(state: Any, name: str) -> Any:
+    """The state has not been checked yet."""
     settings = state.get("settings") if isinstance(state, Mapping) else None
-    return settings.get("shuffle") if isinstance(settings, Mapping) else None
+    return settings.get(name) if isinstance(settings, Mapping) else None
 
 
 def check_same(part: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:

@@ -68,6 +68,9 @@ class LengthScan:
         self.histograms: list[Histogram | None] = []
         #: The lengths of all stored rows of each scattered source, whose pieces are too many.
         self.tables: dict[int, NDArray[Any]] = {}
+        #: The error of each shard whose lengths could not be read for those. Its rows are counted
+        #: as empty, so they stay skipped even if it is put back.
+        self.unmeasured: dict[int, str] = {}
 
     def take(self, workers: Tasks) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
@@ -234,16 +237,21 @@ class LengthScan:
                 if found[-1] is None:
                     yield rows._replace(place=len(found) - 1)
 
-        def start(chunk: list[tuple[Shard, list[Range]]]) -> Future[dict[int, Any]]:
+        def start(chunk: list[tuple[Shard, list[Range]]]) -> Future[Any]:
             name = label([shard for shard, _ in chunk])
             return workers.submit(guarded_task, _scan, chunk, options, lenient, raw, label=name)
 
         groups = groupby(missing(), lambda rows: (rows.shard, rows.block))
         blocks = ((shards[shard].light(), list(group)) for (shard, _), group in groups)
         size = min(task_size(about, workers), _CHOSEN_BLOCKS_A_TASK if self.cut.chosen else about)
-        for scanned in workers.map(start, iter(lambda: list(islice(blocks, size or 1)), [])):
+        for scanned, errors in workers.map(
+            start, iter(lambda: list(islice(blocks, size or 1)), [])
+        ):
             for place, value in scanned.items():
                 found[place] = value
+            for shard, error in errors.items():
+                if self.cut.order[self.corpus.source_of(shard)] == SCATTERED:
+                    self.unmeasured[shard] = error
         return found
 
     def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
@@ -434,8 +442,9 @@ def _scan(
     options: ReadOptions,
     lenient: bool,
     raw: bool,
-) -> dict[int, Any]:
-    found = {}
+) -> tuple[dict[int, Any], dict[int, str]]:
+    """What is found by the place of each range, and the error of each shard that is skipped."""
+    found, errors = {}, {}
     for shard, ranges in blocks:
         first, last = min(rows.start for rows in ranges), max(rows.stop for rows in ranges)
         try:
@@ -444,8 +453,9 @@ def _scan(
             if not skippable(error, lenient):
                 raise
             # It is reported, and its rows left out, when its window is opened.
+            errors[ranges[0].shard] = str(error)
             lengths = np.zeros((last - first, len(options.fields or ())), np.int64)
         for rows in ranges:
             own = lengths[rows.start - first : rows.stop - first]
             found[rows.place] = _measured(_taken(own, rows.picks), raw)
-    return found
+    return found, errors

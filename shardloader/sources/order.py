@@ -1,6 +1,7 @@
 """Chooses how each source is shuffled, and the size of a window."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from shardloader.errors import ConfigError
 from shardloader.plan import choices, windows
@@ -16,21 +17,24 @@ _MOST_TABULATED_ROWS = 1 << 27
 def default_order(
     corpus: Corpus, recipe: Recipe, window: int | None, *, by_length: bool, epochs: bool
 ) -> tuple[str, ...]:
-    """For each source of a shuffled loader, one of the orders in `plan/windows.py`."""
+    """For each source of a shuffled loader, one of the orders in `plan/windows.py`. Without
+    `epochs`, a source's order does not depend on the others, which may join the run later."""
     sources = range(len(corpus.sources))
-    window = window_rows(corpus, sources, recipe, window, (GROUPED,) * len(sources))
-    rows = [corpus.pass_rows(source) for source in sources]
-    shares = epoch_shares(corpus) if epochs and corpus.mix else rows
-    window = min(window, total := sum(shares))
-    one_window = sum(own for own, share in zip(rows, shares, strict=True) if share) <= window
+    grouped, rows = (GROUPED,) * len(sources), [corpus.pass_rows(source) for source in sources]
+    if epochs and corpus.mix:
+        shares = epoch_shares(corpus)
+        size = min(window_rows(corpus, sources, recipe, window, grouped), total := sum(shares))
+        one_window = sum(compress(rows, shares)) <= size
+        in_full = [one_window or shares[n] * size >= rows[n] * total for n in sources]
+    else:
+        in_full = [rows[n] <= window_rows(corpus, [n], recipe, window, grouped) for n in sources]
 
     def order_of(source: int) -> str:
         shards = [corpus.shards[number] for number in corpus.sources[source]]
         infos = [shard.info for shard in shards if shard.info and shard.info.rows]
-        # A source that each window has in full is mixed as well as it can be. Remote shards are
+        # A source that a window has in full is mixed as well as it can be. Remote shards are
         # downloaded whole, so a window draws on few.
-        in_full = one_window or shares[source] * window >= rows[source] * total
-        if in_full or any(shard.remote for shard in shards):
+        if in_full[source] or any(shard.remote for shard in shards):
             return GROUPED
         measured = by_length and not corpus.sized_by
         too_many = measured and sum(info.rows for info in infos) > _MOST_TABULATED_ROWS

@@ -8,6 +8,7 @@ import shutil
 import struct
 import tarfile
 from collections import Counter
+from functools import partial
 from itertools import islice, pairwise
 
 import fsspec
@@ -573,6 +574,40 @@ class TestSkipping:
             shutil.copy(small / "s3.npz", folder)
             assert sorted(flat(loader)) == list(range(SMALL))
 
+    def test_without_saved_lengths_a_position_needs_the_same_bad_shards(self, small, folder):
+        (folder / "manifest.lengths").unlink()
+        make = partial(load, folder, sl.Budget(64), on_error="skip")
+        with make() as loader:
+            at_start, before = loader.state_dict(), flat(islice(loader, 15))
+            midway, pickled = loader.state_dict(), pickle.dumps(loader)
+        (folder / "s3.npz").unlink()
+        rows = before + flat(pickle.loads(pickled))
+        assert len(rows) == len(set(rows)) and set(rows) >= set(self.KEPT)
+        with make() as loader:
+            with pytest.raises(sl.CheckpointError, match=r"s3\.npz.*put the files back"):
+                loader.load_state_dict(midway)
+            loader.load_state_dict(at_start)
+            before, midway = flat(islice(loader, 15)), loader.state_dict()
+        with make() as loader:
+            loader.load_state_dict(midway)
+            shutil.copy(small / "s3.npz", folder)
+            assert sorted(before + flat(loader)) == sorted(flat(loader)) == list(self.KEPT)
+        with pytest.raises(sl.CheckpointError, match=r"s3\.npz"):
+            make().load_state_dict(midway)
+
+
+def test_with_a_total_a_source_is_shuffled_alike_whatever_joins_later(small, tmp_path):
+    later = {"b": (stored(tmp_path / "b", write_npz, 900, 5), {5: 1})}
+
+    def run(**others):
+        mix = sl.Mix({"a": (small, 1), **others})
+        return load(mix, 8, steps=sl.Steps(2, total=30), window=SMALL + 100)
+
+    alone, whole, resumed = run(), rows_of(run(**later)), run(**later)
+    first = rows_of(islice(alone, 10))
+    resumed.load_state_dict(alone.state_dict(), allow_changes=True)
+    assert first + rows_of(resumed) == whole and order_of(resumed) == "grouped scattered"
+
 
 @pytest.mark.parametrize("recipe", RECIPES[1:], ids=repr)
 def test_saved_lengths_count_the_batches_with_no_shard(small, tmp_path, recipe):
@@ -643,7 +678,7 @@ class TestOrdersNeverChange:
             ("select", "16f7feba 3538f419 d183d516 b85a320d"),
             ("weighted", "b8aaeb36 13e038b2 c77108a7 570cf878"),
             ("weighted blocks", "bf7ee3ab 1e5db553 bf2bec69 1eca190f"),
-            ("mix", "3f4a5459 840f2cb5 1244a72a f1297745"),
+            ("mix", "3f4a5459 840f2cb5 a54d3b1f 58c22514"),
         ],
     )
     def test_by_rows_by_length_and_in_lanes(self, small, row_groups, name, wanted):

@@ -74,7 +74,9 @@ def save(position: Position, run: RunIdentity) -> dict[str, Any]:
 def restore(state: Any, run: RunIdentity, allow_changes: bool) -> Position:
     check_whole(state, STEPS_VERSION, _KEYS)
     settings, order = dict(run.settings), state["settings"].get("shuffle")
-    if order and settings.get("shuffle") and len(state["sources"]) != len(run.sources):
+    if settings.get("shuffle") and (
+        order is True or (order and len(state["sources"]) != len(run.sources))
+    ):
         settings["shuffle"] = order  # It has a word for each source, and those are compared next.
     check_same("settings", state["settings"], settings)
     changes = _changes(state, run)
