@@ -574,13 +574,15 @@ class TestSkipping:
             shutil.copy(small / "s3.npz", folder)
             assert sorted(flat(loader)) == list(range(SMALL))
 
-    def test_without_saved_lengths_a_position_needs_the_same_bad_shards(self, small, folder):
+    def test_without_saved_lengths_a_position_needs_the_same_bad_shards(
+        self, small, folder, damage
+    ):
         (folder / "manifest.lengths").unlink()
         make = partial(load, folder, sl.Budget(64), on_error="skip")
         with make() as loader:
             at_start, before = loader.state_dict(), flat(islice(loader, 15))
             midway, pickled = loader.state_dict(), pickle.dumps(loader)
-        (folder / "s3.npz").unlink()
+        damage(folder / "s3.npz")
         rows = before + flat(pickle.loads(pickled))
         assert len(rows) == len(set(rows)) and set(rows) >= set(self.KEPT)
         with make() as loader:

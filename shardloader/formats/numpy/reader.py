@@ -193,7 +193,7 @@ class NumpyReader(Reader):
     def _offsets(self, name: str, start: int, stop: int) -> NDArray[np.int64]:
         field = self._fields[name]
         assert field.offsets
-        offsets = field.offsets.view(start, stop + 1).astype(np.int64)
+        offsets = field.offsets.view(start, stop + 1).astype(np.int64, copy=False)
         count = field.array.header.shape[0]
         if offsets[0] < 0 or offsets[-1] > count or (offsets[1:] < offsets[:-1]).any():
             raise damaged(
@@ -207,7 +207,8 @@ class NumpyReader(Reader):
         if field.offsets:
             offsets = self._offsets(name, start, stop)
             values = array.keep(array.view(int(offsets[0]), int(offsets[-1])))
-            offsets -= offsets[0]
+            # Those of a whole shard stay mapped, so that opening it takes no memory.
+            offsets = offsets - offsets[0] if offsets[0] else field.offsets.keep(offsets)
             if field.kind == "ragged":
                 return RaggedColumn(values, offsets)
             return TextColumn(values, offsets, binary=field.kind == "binary")
