@@ -15,6 +15,7 @@ import shardloader as sl
 from benchmarks.settings import PUBLIC_TEXT, home, scaled, setting
 from benchmarks.storage import kept
 from shardloader.formats.manifest import read_manifest, write_manifest
+from shardloader.formats.storage.file_systems import ROW_LENGTHS
 
 SHARDS = 8
 SENTENCE_ROWS = scaled(50_000, 1_000)
@@ -76,6 +77,8 @@ def copies(work: Path, source: Path, count: int, link: bool = False) -> Path:
             original, infos[name] = originals[number % len(originals)]
             copy(source / original, folder / name)
         write_manifest(folder, infos)
+        if (source / ROW_LENGTHS).exists():  # It goes by the shards' checksums, not their names.
+            shutil.copy(source / ROW_LENGTHS, folder)
 
     return kept(work, f"{count}-{'links' if link else 'copies'}-of-{source.name}", build)
 

@@ -63,6 +63,7 @@ class SpanReader:
         self._row_bytes = np.array(sizes) / np.maximum(self._rows, 1)
         on_disk = [not shard.in_memory for shard in corpus.shards]
         self._on_disk, self._all_fits = np.array(on_disk), sum(sizes) <= workers.window_budget
+        self._damaged = np.zeros(len(sizes), bool)  # those that could not be opened whole
         self._lock = threading.RLock()
         self._whole: dict[int, bool] = {}  # for each source, whether its shards are opened whole
         # The latest shards that were all opened whole, what waits for them, and the guard's faults.
@@ -79,7 +80,7 @@ class SpanReader:
         sizes = self._row_bytes[shard] * (ranges.stop - ranges.start)
         fits = sizes.sum() <= min(budget, _MOST_READ_AHEAD)
         with self._lock:
-            whole = self._opened_whole(shard)
+            whole = self._opened_whole(shard) & ~self._damaged[shard]
             scattered_bytes = float(sizes[whole].sum())
             self._release_touched(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
             if whole.all():
@@ -94,6 +95,11 @@ class SpanReader:
             except BaseException:
                 self._mapped = None
                 raise
+            if table.has_lost:
+                failed = whole & np.array([own.bundle is None for own in table.spans])[span]
+                if failed.any():  # A bad row must not cost all the others of its shard.
+                    self._damaged[shard[failed]] = True
+                    return self.read(ranges, carry, lost)()
             if lost:
                 table = table.without({self._corpus.shards[n].path: why for n, why in lost.items()})
             starts = table.starts[span] + ranges.start - first[span]

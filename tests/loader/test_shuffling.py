@@ -598,6 +598,18 @@ class TestSkipping:
             make().load_state_dict(midway)
 
 
+@pytest.mark.parametrize("workers", [0, "auto"])
+def test_a_bad_row_does_not_cost_its_whole_shard(tmp_path, workers):
+    table = pa.table({"x": [None if row == 700 else row for row in range(1200)]})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    settings = {"shuffle": True, "window": 600, "on_error": "skip", "workers": workers}
+    with sl.load(tmp_path, 100, **settings) as loader:
+        rows = np.concatenate([batch["x"] for batch in loader])
+        assert len(np.unique(rows)) == len(rows) == 1200 - loader.stats().skipped_rows
+    assert 900 < len(rows) < 1200
+
+
 def test_with_a_total_a_source_is_shuffled_alike_whatever_joins_later(small, tmp_path):
     later = {"b": (stored(tmp_path / "b", write_npz, 900, 5), {5: 1})}
 
