@@ -11,7 +11,7 @@ from pathlib import Path
 
 import shardloader as sl
 
-RECIPES = {"rows": sl.Rows(18), "buckets": sl.Buckets(16, 3), "budget": sl.Budget(270)}
+RECIPES = {"rows": sl.Rows(18), "buckets": sl.Buckets(16, 3), "budget": sl.Budget(285)}
 EPOCHS = 3
 
 
