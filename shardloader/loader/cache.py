@@ -212,8 +212,8 @@ class BlockCache:
                 continue
             if bundle:
                 nbytes, mapped_bytes, mappings = bundle.summary
-                self._workers.counters.bytes_read += nbytes
                 nbytes -= mapped_bytes * (next(iter(places)) in self._whole)
+                self._workers.counters.bytes_read += nbytes
                 least = self._workers.window_budget * (mappings + 1) // MOST_MAPPINGS
                 cost = max(nbytes + _PART_OVERHEAD * len(places), least)
                 self._cache.put(list(places), future, cost)

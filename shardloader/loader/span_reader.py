@@ -62,7 +62,7 @@ class SpanReader:
         sizes = [shard.info.data_bytes if shard.info else 0 for shard in corpus.shards]
         self._row_bytes = np.array(sizes) / np.maximum(self._rows, 1)
         on_disk = [not shard.in_memory for shard in corpus.shards]
-        self._on_disk, self._all_fits = np.array(on_disk), sum(sizes) <= workers.window_budget
+        self._on_disk, self._bytes = np.array(on_disk), sum(sizes)
         self._damaged = np.zeros(len(sizes), bool)  # those that could not be opened whole
         self._lock = threading.RLock()
         self._whole: dict[int, bool] = {}  # for each source, whether its shards are opened whole
@@ -82,7 +82,7 @@ class SpanReader:
         with self._lock:
             whole = self._opened_whole(shard) & ~self._damaged[shard]
             scattered_bytes = float(sizes[whole].sum())
-            self._release_touched(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
+            self._touch(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
             if whole.all():
                 shards, wait = self._map(shard, carry)
                 span, first = shards.searchsorted(shard), 0 * shards
@@ -135,12 +135,14 @@ class SpanReader:
         self._most_touched = max(self._most_touched, 2 * checked * opened * cheap)
         return bool(cheap)
 
-    def _release_touched(self, nbytes: float) -> None:
-        """Pages that were read stay in a process for as long as their mapping does."""
-        self._touched += nbytes
-        if nbytes and self._touched > self._most_touched and not self._all_fits:
-            self._mapped, self._touched = None, nbytes
+    def _touch(self, nbytes: float) -> None:
+        """Count bytes that are read through mappings. Their pages stay in a process for as long
+        as the mappings do, so those are made anew before they outgrow the budget."""
+        if nbytes and self._touched + nbytes > self._most_touched < self._bytes:
+            self._mapped, self._touched = None, 0
             self._blocks.forget_whole()
+        self._workers.counters.bytes_read += int(min(nbytes, max(self._bytes - self._touched, 0)))
+        self._touched += nbytes
 
     def _map(self, needed: Ints, carry: Hashable) -> tuple[Ints, Callable[[], _Spans]]:
         shards = distinct(needed)

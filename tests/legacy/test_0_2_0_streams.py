@@ -70,7 +70,9 @@ def test_a_pickled_loader_goes_on_and_pickles_again(released_0_2_0, name):
                 assert cases.two_loops(loader) == follows(point), (where, times)
 
 
-@pytest.mark.parametrize("name", marked(n for n in PIPES if not n.startswith(("loader", "torch loader"))))
+@pytest.mark.parametrize(
+    "name", marked(n for n in PIPES if not n.startswith(("loader", "torch loader")))
+)
 def test_a_fresh_pipe_gives_the_released_stream(released_0_2_0, name):
     with iter(cases.all_pipes(released_0_2_0.folder)[name]()) as cursor:
         assert cases.digests(cursor, cases.MOST) == released_0_2_0.expected["pipes"][name]
