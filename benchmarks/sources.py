@@ -35,7 +35,6 @@ def measure(work: Path) -> Rows:
     half = sl.Select(shards, np.random.default_rng(0).random(len(table)) < 0.5)
     sources = {"in mapped files": shards, "in an Arrow table": table, "a `Select` of half": half}
     makers = {name: partial(ours, source) for name, source in sources.items()}
-    makers['the files with `output="torch"`'] = partial(ours, shards, output="torch")
     return [
         *compared("sentences", makers, lambda batch: len(batch["label"])),
         *data_frame(),

@@ -139,10 +139,8 @@ def seeks(work: Path) -> list[tuple[str, str]]:
             loader.seek(total * 9 // 10)
             next(iter(loader))
             seconds = perf_counter() - start
-        shards = [int(Path(path).stem) for path in list(opened) if path.endswith(".npy")]
-        lane, size = 517 * lanes // 1024, LARGE_SHARDS / lanes
-        foreign = sum(not lane * size - 1 < shard < (lane + 1) * size for shard in shards)
-        figure = f"{seconds:.2f} s; {len(shards)} shards opened, {foreign} of other lanes"
+        shards = sum(path.endswith(".npy") for path in list(opened))
+        figure = f"{seconds:.2f} s; {shards} shards opened"
         label = f"rank 517 of 1,024, a trillion tokens, `lanes={lanes}`: `seek` to 90%, first batch"
         rows.append((label, figure))
     return rows
