@@ -2,12 +2,11 @@
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.ordering import derive_seed, random_bits, stable_order
@@ -50,12 +49,10 @@ class Batches:
     def run(self, first: int, last: int) -> "Batches":
         """Those batches, consecutive."""
         part = self.pick(slice(first, last))
-        bounds = part.bounds
-        places: Any = np.repeat(part.starts - bounds[:-1], part.sizes)
-        places += np.arange(len(places))
+        places = ranges_of(part.starts, part.sizes)
         lines = None if self.lines is None else self.lines[places]
         cuts = None if self.cuts is None else self.cuts[places]
-        return Batches(self.rows.take(places), bounds[:-1], part.sizes, part.widths, lines, cuts)
+        return Batches.consecutive(self.rows.take(places), part.sizes, part.widths, lines, cuts)
 
     def keeping(self, keep: NDArray[np.bool_]) -> "Batches":
         """Consecutive batches without some of their rows. A batch may become empty."""

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, ranges_of
 from shardloader.ordering import histogram, stable_order
 from shardloader.plan.recipes.base import Names, TooLong
 from shardloader.plan.recipes.batches import Batches, Order
@@ -54,7 +54,7 @@ class Packed(Lines):
         first, count, each = np.array(placements, np.int64).reshape(-1, 3).T
         # A slot is one line of one placement: `each` rows that are neighbours in `rows`.
         rows = order.grouped(groups, counts)
-        slot_line = np.repeat(first - offsets_of(count)[:-1], count) + np.arange(count.sum())
+        slot_line = ranges_of(first, count)
         slot_line = order.of("lines", total)[slot_line]
         slots = Batches.consecutive(rows, np.repeat(each, count))
         by_line = stable_order(slot_line)
