@@ -105,7 +105,10 @@ def test_a_state_may_be_saved_at_any_moment_by_a_handler_and_a_thread(folder, fo
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # a file or socket that was just opened
 @pytest.mark.parametrize("form", FORMS)
-def test_the_epoch_goes_on_after_interrupts_at_random_moments(folder, form, request):
+def test_the_epoch_goes_on_after_interrupts_at_random_moments(folder, form, request, monkeypatch):
+    # Python drops an interrupt that hits a callback of the garbage collector, or a generator that
+    # is being closed. The hook is a builtin, since one written in Python could be hit in turn.
+    monkeypatch.setattr(sys, "unraisablehook", (dropped := []).append)
     expected = labels(make(folder, "full inline" if "full" in form else "inline"))
     delivered, left = [], [first := 3 if "processes" in form else 12]
 
@@ -114,7 +117,7 @@ def test_the_epoch_goes_on_after_interrupts_at_random_moments(folder, form, requ
         while frame.f_code.co_name != request.node.originalname:
             names.append(frame.f_code.co_qualname)
             frame = frame.f_back
-        # Python drops what a finalizer raises, and the test's own lines are not under test.
+        # Finalizers and the test's own lines are not under test.
         ours = "_Pass.__next__" in names and not re.search("__del__|remove|cb|finalize", str(names))
         if left[0] and ours and random.random() < (0.3 if delivered or left[0] == first else 0.02):
             left[0] -= 1
@@ -130,6 +133,7 @@ def test_the_epoch_goes_on_after_interrupts_at_random_moments(folder, form, requ
                     break
             assert labels(delivered) == expected
     gc.collect()
+    assert not [each for each in dropped if each.exc_type is not KeyboardInterrupt]
 
 
 @pytest.mark.parametrize("form", FORMS)
