@@ -5,9 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shardloader.columns.column import Column, DenseColumn, RaggedColumn
+from shardloader.columns.column import Column, DenseColumn, Ints, RaggedColumn, offsets_of
 from shardloader.columns.dtypes import kind_of
 from shardloader.errors import ConfigError, DataError
+
+#: Rows of a shard whose values cannot be read, in groups with the reason of each.
+BadRows = list[tuple[Ints, str]]
+
+
+class LossyCastError(DataError):
+    """A value does not fit a dtype, though others of its field may."""
 
 
 def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
@@ -22,7 +29,7 @@ def cast(array: NDArray[Any], dtype: DTypeLike, name: str) -> NDArray[Any]:
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"field {name!r} cannot be cast to {target}: {error}") from None
     if lost is not None and lost.any():
-        raise DataError(
+        raise LossyCastError(
             f"field {name!r} holds {array[lost].flat[0]}, which {target} cannot hold; "
             "choose a wider dtype"
         )
@@ -40,10 +47,22 @@ def as_flags(array: NDArray[Any], name: str) -> NDArray[np.bool_]:
     return flags
 
 
-def cast_column(column: Column, dtype: Any, name: str) -> Column:
-    """One dense or ragged segment as `dtype`."""
+def cast_column(
+    column: Column, dtype: Any, name: str, bad_rows: BadRows | None = None, first_row: int = 0
+) -> Column:
+    """One dense or ragged segment as `dtype`. With `bad_rows`, the rows that would change are
+    added to that list, and their values mean nothing."""
     values, *offsets = column.buffers()
-    values = cast(values, dtype, name)
+    try:
+        values = cast(values, dtype, name)
+    except LossyCastError as error:
+        if bad_rows is None:
+            raise
+        with np.errstate(all="ignore"):
+            before, values = values, _converted(values, np.dtype(dtype))
+            lost = _lost(before, values).reshape(len(values), -1).any(axis=1)
+        rows = np.diff(offsets_of(lost)[offsets[0]]) if offsets else lost
+        bad_rows.append((first_row + np.flatnonzero(rows), str(error)))
     return RaggedColumn(values, offsets[0]) if offsets else DenseColumn(values)
 
 
