@@ -55,6 +55,8 @@ class WindowRequest:
     layouts: dict[int | None, Layout]
     cutting: Cutting
     epoch: int | None = None  # a lane has none
+    #: The skipped rows of the epoch that no window's plan would tell of, to count with this one.
+    problems: tuple[Any, ...] = ()
 
     @property
     def key(self) -> int:

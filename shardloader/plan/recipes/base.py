@@ -73,10 +73,12 @@ class Recipe(ABC):
         return None
 
     def _count(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
-        """The batches of a window with this histogram, and its rows that are dropped."""
+        """The batches of a window with this histogram, and its rows that are dropped. Rows that
+        are too long and skipped are counted as such instead."""
         fitting, kept = self._fitting(lengths)
-        batches, rows = self._count_batches(fitting, counts if kept is None else counts[kept])
-        return batches, int(counts.sum()) - rows
+        own = counts if kept is None else counts[kept]
+        batches, rows = self._count_batches(fitting, own)
+        return batches, int((own if self.too_long == "error" else counts).sum()) - rows
 
     def _cut(self, lengths: Ints, order: Order) -> Batches:
         """The batches of a window. Whoever wants an error for long rows must check first."""
