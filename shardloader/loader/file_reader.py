@@ -24,6 +24,7 @@ from shardloader.loader.cache import Cache
 from shardloader.loader.options import Options
 from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import Workers
+from shardloader.memory.launch import processes, refuse_copies
 from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes.base import Recipe
@@ -74,6 +75,14 @@ class FileSpec(LoaderSpec):
     @property
     def seeds_inline(self) -> bool:
         return not (all(self.options.workers) and self._plain_sampler)
+
+    @property
+    def divides_files(self) -> bool:
+        """Whether the file sampler gives this process a part of its own."""
+        sampler = self.file_sampler
+        if isinstance(sampler, Sequence | np.ndarray):
+            return len(set(self.order(0))) < len(self.files)
+        return getattr(sampler, "num_parts", getattr(sampler, "num_replicas", 1)) != 1
 
     @property
     def _plain_sampler(self) -> bool:
@@ -164,6 +173,12 @@ class _Request(NamedTuple):
 
 class FileReader(WindowReader):
     def __init__(self, spec: FileSpec, workers: Workers) -> None:
+        if spec.options.ranks._assumed and processes() > 1 and not spec.divides_files:
+            refuse_copies(
+                "the loader",
+                'to divide it, pass ranks="auto"; if each process is to read all that its '
+                "arguments name, pass ranks=None",
+            )
         super().__init__(workers)
         self._spec = spec
         self.concurrency = max(workers.dataset_workers, 1)

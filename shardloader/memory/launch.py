@@ -3,6 +3,18 @@
 import os
 import re
 import sys
+from contextlib import suppress
+
+from shardloader.errors import ConfigError
+
+# The variables that hold the number of tasks and this task's number. mpirun may run under srun.
+_TASKS = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+}
+_MPI_LOCAL_SIZES = "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
 
 
 def process_group() -> tuple[int, int] | None:
@@ -23,6 +35,29 @@ def count(name: str) -> int:
     return int(value) if value.isdecimal() else 0
 
 
+def task_variables() -> tuple[str, str] | None:
+    """Under `srun` or `mpirun`, the names of the variables with the rank and the world size. An
+    `sbatch` script has the job's SLURM_NTASKS too, though it is one process."""
+    return next(((rank, size) for size, rank in _TASKS.items() if count(size)), None)
+
+
+def processes() -> int:
+    """How many processes this job has, by any launcher."""
+    if group := process_group():
+        return group[1]
+    names = task_variables()
+    return count("WORLD_SIZE") or (count(names[1]) if names else 1)
+
+
+def refuse_copies(reader: str, advice: str) -> None:
+    """Call this where the user has not said how the data is divided, and nothing divides it."""
+    if (total := processes()) > 1:
+        raise ConfigError(
+            f"this job has {total} processes, and {reader} would give each of them the same data; "
+            f"{advice}"
+        )
+
+
 def lightning_host_sizes() -> list[int]:
     """Under Lightning's own launch, each number of ranks a host that fits its variables. It gives
     the world size, the host's number and the rank on that host, and no more."""
@@ -34,28 +69,39 @@ def lightning_host_sizes() -> list[int]:
     return [size for size in sizes if world_size % size == 0 and given in (0, size)]
 
 
-def srun_tasks() -> int:
-    """The tasks of this `srun` on all hosts. An `sbatch` script has the job's SLURM_NTASKS too,
-    though it is one process."""
-    return count("SLURM_STEP_NUM_TASKS")
-
-
 def forked_ranks() -> int:
-    """This host's ranks under torchrun or Lightning, which inherit one affinity; else 0."""
-    if given := count("LOCAL_WORLD_SIZE"):
+    """This host's ranks under a launcher whose processes inherit one affinity; else 0."""
+    if given := count("LOCAL_WORLD_SIZE") or count("LOCAL_SIZE"):  # torchrun's, and DeepSpeed's
         return given
     sizes = lightning_host_sizes()
     if sizes and os.environ.get("MASTER_ADDR", "localhost") not in ("localhost", "127.0.0.1"):
         gpus = cuda.device_count() if (cuda := sys.modules.get("torch.cuda")) else 0
         sizes = [size for size in sizes if size <= gpus] or sizes  # there may be other hosts
-    return max(sizes, default=0)
+    return max(sizes, default=0) or _spawned_ranks()
+
+
+def _spawned_ranks() -> int:
+    """`mp.spawn` and Lightning's `ddp_spawn` set no variable, so this counts the processes that
+    `multiprocessing` has started beside this one. Their command lines end alike."""
+    module = sys.modules.get("multiprocessing")
+    if not (module and module.parent_process()):
+        return 0
+    import psutil
+
+    alike, group = 0, process_group()
+    with suppress(psutil.Error):
+        own = psutil.Process().cmdline()[-1:]
+        for sibling in psutil.Process(os.getppid()).children():
+            with suppress(psutil.Error):  # it has ended
+                alike += sibling.cmdline()[-1:] == own
+    return min(alike, group[1]) if group else alike
 
 
 def bound_ranks() -> int:
     """This host's ranks under Open MPI, MPICH or `srun`, which bind each to cores; else 0."""
-    if given := count("OMPI_COMM_WORLD_LOCAL_SIZE") or count("MPI_LOCALNRANKS"):
+    if given := next(filter(None, map(count, _MPI_LOCAL_SIZES)), 0):
         return given
-    if not srun_tasks():
+    if not count("SLURM_STEP_NUM_TASKS"):
         return 0
     # "2(x3),1" is three hosts with two tasks, and then one with one.
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))

@@ -1,10 +1,10 @@
 """Which rank this is, and which batches of an epoch are its own."""
 
+import copy
 import os
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from shardloader.arguments import place_among
 from shardloader.errors import ConfigError
@@ -47,6 +47,8 @@ class Ranks:
     rank: int | None = None
     world_size: int | None = None
     tail: Tail = "repeat"
+    #: Whether it is a lone rank only because the user has left `ranks` out.
+    _assumed: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         one_of(self.tail, "tail", ("repeat", "drop", "uneven"))
@@ -57,10 +59,14 @@ class Ranks:
     def _automatic(self) -> bool:
         return self.rank is None or self.world_size is None
 
+    def _with(self, **attributes: Any) -> "Ranks":
+        vars(twin := copy.copy(self)).update(attributes)
+        return twin
+
 
 def checked_ranks(ranks: object) -> Ranks:
-    if ranks is None:
-        return Ranks(0, 1)
+    if ranks is None or ranks is ...:
+        return Ranks(0, 1)._with(_assumed=ranks is ...)
     if isinstance(ranks, Ranks):
         return ranks
     if ranks != "auto":
@@ -69,7 +75,7 @@ def checked_ranks(ranks: object) -> Ranks:
 
 
 def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
-    """For `counting` steps, a guess will do for a rank that Lightning's launch leaves open."""
+    """For `counting` steps, a guess will do for a rank that the launcher leaves open."""
     rank, world_size = ranks.rank, ranks.world_size
     if ranks._automatic:
         found_rank, found_size = launch.process_group() or _from_launcher(counting)
@@ -80,19 +86,24 @@ def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
             f"the world size is {world_size}, but this process has no rank; make the process "
             "group first, set RANK, or pass ranks=sl.Ranks(rank, world_size)"
         )
+    if world_size is None and not counting:
+        _refuse_whole_tasks()
     world_size = 1 if world_size is None else world_size
     return RankInfo(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
 
 
 def warn_of_whole_tasks(ranks: Ranks) -> None:
-    """The tasks of a plain `srun` may be separate runs of a sweep, so they are not split."""
-    tasks = launch.srun_tasks() if ranks.world_size is None else 0
-    if tasks > 1 and not (launch.process_group() or os.environ.get("WORLD_SIZE")):
-        warnings.warn(
-            f"each of srun's {tasks} tasks gets all the data; a process group, or RANK and "
-            "WORLD_SIZE, would split it among them. If they are separate runs, pass ranks=None",
-            RuntimeWarning,
-            stacklevel=2,
+    """`find_rank` refuses such tasks."""
+
+
+def _refuse_whole_tasks() -> None:
+    """The tasks of `srun` or `mpirun` may be ranks, or the separate runs of a sweep."""
+    if names := launch.task_variables():
+        rank, size = (f'int(os.environ["{name}"])' for name in names)
+        launch.refuse_copies(
+            "the loader",
+            "to divide it, make the process group before the first batch, or pass "
+            f"ranks=sl.Ranks({rank}, {size}); if they are separate runs, pass ranks=None",
         )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardloader.arguments import Ints, place_among, whole_number
 from shardloader.errors import ConfigError
+from shardloader.memory.launch import refuse_copies
 from shardloader.ordering import permutation, random_bits
 from shardloader.samplers.base import IndexSampler
 
@@ -119,9 +120,21 @@ class RandomSampler(_RangeSampler):
 
 class _DistributedSampler(_RangeSampler):
     def __init__(
-        self, size: int | Sized, num_replicas: int, rank: int, allow_duplicates: bool, seed: int
+        self,
+        size: int | Sized,
+        num_replicas: int | None,
+        rank: int | None,
+        allow_duplicates: bool,
+        seed: int,
     ) -> None:
-        self.part_index, self.num_parts = place_among(rank, num_replicas, "rank", "num_replicas")
+        if num_replicas is None or (rank is None and num_replicas != 1):
+            refuse_copies(
+                type(self).__name__,
+                "to divide it, pass num_replicas= and rank=; if each process is to have all of it, "
+                "pass num_replicas=1",
+            )
+        place = 0 if rank is None else rank, 1 if num_replicas is None else num_replicas
+        self.part_index, self.num_parts = place_among(*place, "rank", "num_replicas")
         self.allow_duplicates = bool(allow_duplicates)
         super().__init__(size, seed)
 
@@ -157,14 +170,14 @@ class DistributedSequentialSampler(_DistributedSampler):
 
     Args:
         size: The number of indices, or a dataset of that length.
-        num_replicas: The number of ranks.
-        rank: This rank, from 0.
+        num_replicas: The number of ranks. A job of one process may leave it out.
+        rank: This rank, from 0. A job of one process may leave it out.
         allow_duplicates: Whether parts are made equal by going on from index 0 again. Otherwise
             the last indices are left out.
 
     Raises:
-        ConfigError: `rank` is not below `num_replicas`, or every part would be empty because
-            indices are left out.
+        ConfigError: `rank` is not below `num_replicas`, a job of several processes leaves them
+            out, or every part would be empty because indices are left out.
 
     Example:
         >>> [list(sl.DistributedSequentialSampler(5, 2, rank)) for rank in range(2)]
@@ -172,7 +185,11 @@ class DistributedSequentialSampler(_DistributedSampler):
     """
 
     def __init__(
-        self, size: int | Sized, num_replicas: int = 1, rank: int = 0, allow_duplicates: bool = True
+        self,
+        size: int | Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        allow_duplicates: bool = True,
     ) -> None:
         super().__init__(size, num_replicas, rank, allow_duplicates, 0)
 
@@ -185,16 +202,16 @@ class DistributedRandomSampler(_DistributedSampler):
 
     Args:
         size: The number of indices, or a dataset of that length.
-        num_replicas: The number of ranks.
-        rank: This rank, from 0.
+        num_replicas: The number of ranks. A job of one process may leave it out.
+        rank: This rank, from 0. A job of one process may leave it out.
         allow_duplicates: Whether parts are made equal by repeating the shuffle's first indices.
             Otherwise its last are left out.
         seed: Decides each epoch's shuffle, so all ranks need the same. With None, a loader
             supplies one, or else it is 0.
 
     Raises:
-        ConfigError: `rank` is not below `num_replicas`, or every part would be empty because
-            indices are left out.
+        ConfigError: `rank` is not below `num_replicas`, a job of several processes leaves them
+            out, or every part would be empty because indices are left out.
 
     Example:
         >>> first, second = (list(sl.DistributedRandomSampler(6, 2, rank)) for rank in range(2))
@@ -205,8 +222,8 @@ class DistributedRandomSampler(_DistributedSampler):
     def __init__(
         self,
         size: int | Sized,
-        num_replicas: int = 1,
-        rank: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
         allow_duplicates: bool = True,
         seed: int | None = 0,
     ) -> None:

@@ -178,7 +178,7 @@ def _fit_to_worker(loader: Loader, converts: bool) -> None:
             "or read this loader in the training processes"
         )
     options = loader.job.options
-    known = options.ranks.rank is not None and options.ranks.world_size is not None
+    known = not (options.ranks._automatic or options.ranks._assumed)
     loader.job = copy.copy(loader.job)
     loader.job.options = replace(
         options,
