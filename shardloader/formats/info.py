@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.columns.casts import BadRows
 from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
 from shardloader.memory.host import default_budget
@@ -40,6 +41,9 @@ class ReadOptions:
     """Fields that are read as another type than they are stored in."""
     taken: tuple[int, NDArray[np.bool_]] | None = None
     """The first row that is read, and which rows from there will be used. Others may be null."""
+    bad_rows: BadRows | None = None
+    """If it is a list, a row with a bad value is added to it, and is no error. Its place in the
+    column holds anything of its stored length."""
 
     def choose(self, stored: Collection[str]) -> list[str]:
         """The names to read out of those that a file has."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import cast_column
+from shardloader.columns.casts import BadRows, cast_column
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -106,7 +106,7 @@ class NumpyReader(Reader):
     def read(self, start: int, stop: int) -> dict[str, Column]:
         columns = {name: self._column(name, start, stop) for name in self._fields}
         for name, wanted in (self._options.types or {}).items():
-            columns[name] = converted(name, columns[name], wanted)
+            columns[name] = converted(name, columns[name], wanted, self._options.bad_rows, start)
         return columns
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[NDArray[np.int64]]:
@@ -266,11 +266,13 @@ def _check_pair(name: str, kind: str, values: StoredArray, offsets: StoredArray)
         raise damaged(f"the values of {kind} field {name!r} cannot be {dtype} of shape {shape}")
 
 
-def converted(name: str, column: Column, wanted: FieldType) -> Column:
+def converted(
+    name: str, column: Column, wanted: FieldType, bad_rows: BadRows | None = None, start: int = 0
+) -> Column:
     if column.type.kind == wanted.kind == "ragged" and not column.lengths().any():
         return RaggedColumn(np.empty((0, *wanted.shape), wanted.dtype), column.buffers()[1])
     if column.type.differs_in_dtype(wanted):
-        return cast_column(column, wanted.dtype, name)
+        return cast_column(column, wanted.dtype, name, bad_rows, start)
     raise DataError(f"field {name!r} is {column.type}, and cannot be read as {wanted}")
 
 
