@@ -131,5 +131,5 @@ PyObject *kernel_advise(PyObject *module, PyObject *args) {
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&bounds);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
