@@ -23,8 +23,8 @@ NO_STATS = np.empty((0, STAT_COLUMNS), np.int64)
 
 
 class Run(NamedTuple):
-    """Batches that follow each other, then `gap` that were skipped whole, and then perhaps one that
-    failed. Each of `problems` counts once that many of the batches have been delivered."""
+    """Batches that follow each other, or a `gap` of some that were skipped whole, and then perhaps
+    one that failed. Each of `problems` counts once that many batches have been delivered."""
 
     batches: Any = ()  # as the allocator gives them, or a list
     batch_stats: Ints = NO_STATS
@@ -109,6 +109,8 @@ class Window(ABC):
                         error.add_note(f"in the batch of {self.describe(number)}")
                     end_run(failure=Failure.capture(error))
                     break
+                if result is None and made:
+                    end_run()
                 problems += [(len(made), problem) for problem in met]
                 if result is None:
                     end_run(gap=1)
