@@ -12,7 +12,7 @@ from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.launch import process_group
 from shardloader.plan.position import Position, saved_order, saved_unmeasured
-from shardloader.plan.ranks import RankInfo, find_rank, warn_of_whole_tasks
+from shardloader.plan.ranks import RankInfo, find_rank
 from shardloader.plan.schedule import NO_BATCHES
 
 # A program often looks at a few batches before it makes its process group. So the group is looked
@@ -122,7 +122,9 @@ class LoaderCursor:
         return self._watched >= 0
 
     def _before_start(self) -> None:
-        find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
+        if not self._streamed:
+            find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
+            self._streamed = True
         elsewhere = threading.current_thread() is not threading.main_thread()
         if self._expects_main and elsewhere and self.spec.seeds_inline:
             self._expects_main = False
@@ -131,9 +133,6 @@ class LoaderCursor:
                 "than the one that made it, which upsets the draws of both; give each tier a "
                 "worker, or read it through loader.pipe.prefetch()"
             )
-        if not self._streamed:
-            self._streamed = True
-            warn_of_whole_tasks(self._ranks)
 
 
 def _warn_of_shortage(shortage: str) -> None:

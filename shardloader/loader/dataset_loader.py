@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from shardloader.arguments import whole_number
@@ -59,8 +60,9 @@ class DatasetLoader:
         dataset_cached: Whether to keep loaded datasets for later epochs.
         num_max_dataset_cached: The most datasets to keep. `dataset_cached` needs at least 1.
         seed: Decides the order, and the draws in your functions. All ranks need the same.
-        ranks: This process among several, or `"auto"` to find that from the launcher. By default
-            this loader gives every batch.
+        ranks: This process among several, or `"auto"` to find that from the launcher. With None
+            this loader gives every batch. A job of several processes must pass it, unless
+            `file_sampler` divides the files.
         output: `"numpy"`, `"torch"`, `"jax"` or `"mxnet"`.
         device: Where to move the batches.
         on_error: `"skip"` leaves out, logs and counts what cannot be read.
@@ -98,7 +100,7 @@ class DatasetLoader:
         num_max_dataset_cached: int = 0,
         *,
         seed: int = 0,
-        ranks: Ranks | Literal["auto"] | None = None,
+        ranks: Ranks | Literal["auto"] | EllipsisType | None = ...,
         output: str = "numpy",
         device: Any = None,
         on_error: OnError = "raise",

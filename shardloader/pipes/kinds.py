@@ -9,7 +9,7 @@ from shardloader.execution.tracebacks import fold
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec
 from shardloader.pipes.graphs.graph import traverse
-from shardloader.pipes.pipe import STAGES, Pipe, as_pipe, upstream
+from shardloader.pipes.pipe import STAGES, Pipe, as_pipe, check_divided, upstream
 from shardloader.pipes.scope import Scope, current_scope
 
 T_co = TypeVar("T_co", covariant=True)
@@ -61,6 +61,7 @@ class Readable(Pipe, Generic[T_co]):
             >>> list(pipe.cursor(0)) == list(pipe.cursor(1))
             False
         """
+        check_divided(self)
         try:
             return self._open(whole_number(epoch, "epoch", 0), current_scope())
         except RecursionError:

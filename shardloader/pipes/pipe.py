@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import PACKAGE
+from shardloader.memory.launch import refuse_copies
 from shardloader.pipes.cloudpickled import Cloudpickled
 from shardloader.pipes.errors import note_stage
 from shardloader.pipes.scope import current_scope
@@ -184,6 +185,25 @@ def use_orders(pipe: Pipe, orders: Sequence[Any] | None) -> None:
     """Give each stage its `_saved_order`. States of releases up to 0.2.0 have none."""
     for place, stage in enumerate(upstream([pipe])):
         stage._use_order(orders[place] if orders else True)
+
+
+def check_divided(root: Pipe) -> None:
+    """Refuse a stream that reaches all processes alike, unless the user has said that it should."""
+    stack, seen = [root], set()
+    while stack:
+        if (pipe := stack.pop())._cache.get("undivided"):
+            refuse_copies(
+                f"pipes.iterable at {pipe.built_at}",
+                "to divide it, add .shard(world_size, rank); if each process is to read all of "
+                "it, pass ranks=None to pipes.iterable",
+            )
+        if (
+            id(pipe) not in seen
+            and pipe.kind == "iter"
+            and type(pipe) is not STAGES["iter.Sharder"]
+        ):
+            seen.add(id(pipe))
+            stack += pipe.inputs()
 
 
 def upstream(roots: Sequence[Pipe]) -> list[Pipe]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes.kinds import Batchify, IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function, function_name
+from shardloader.pipes.scope import current_scope
 from shardloader.pipes.stages.batcher import Batching
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ class Table(MapPipe[T]):
 
     def _table(self) -> Any:
         if "table" not in self._cache:
-            with self.source.cursor() as items:
+            with self.source._open(0, current_scope()) as items:
                 self._cache["table"] = list(items) if self.key_fn is None else self._keyed(items)
         return self._cache["table"]
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +24,9 @@ SLICEABLE = (list, tuple, range, str, bytes, np.ndarray)
 _CHECKED = 16
 
 
-def iterable(data: Iterable[T] | Callable[[], Iterable[T]]) -> IterPipe[T]:
+def iterable(
+    data: Iterable[T] | Callable[[], Iterable[T]], *, ranks: EllipsisType | None = ...
+) -> IterPipe[T]:
     """Make a pipe of anything that can be iterated. It may be endless.
 
     A running generator can be read only once and cannot be saved, so pass its function instead.
@@ -31,12 +34,14 @@ def iterable(data: Iterable[T] | Callable[[], Iterable[T]]) -> IterPipe[T]:
     Args:
         data: An iterable, or a function that returns a new one for each pass. A set is read in
             sorted order.
+        ranks: None says that each process is to read all of `data`, as when it has its own. A job
+            of several processes must pass that, or divide the pipe with `shard`.
 
     Returns:
         An `IterPipe` of its elements.
 
     Raises:
-        ConfigError: `data` is neither iterable nor callable.
+        ConfigError: `data` is neither iterable nor callable, or `ranks` is not None.
 
     Example:
         >>> def lines():
@@ -44,9 +49,16 @@ def iterable(data: Iterable[T] | Callable[[], Iterable[T]]) -> IterPipe[T]:
         >>> list(pipes.iterable(lines).map(len))
         [5, 6]
     """
+    if ranks is not None and ranks is not ...:
+        raise ConfigError(f"ranks must be None, not {ranks!r}; divide the pipe with shard()")
     if isinstance(data, Pipe) or isinstance(getattr(data, "pipe", None), Pipe):
         return as_iter(data)
-    return Source(data)
+    source = Source[T](data)
+    sampler = getattr(data, "sampler", data)  # a torch DataLoader has one
+    divided = hasattr(sampler, "num_parts") or hasattr(sampler, "num_replicas")
+    # Copies that go to workers are not marked, though those may inherit a launcher's variables.
+    source._cache["undivided"] = ranks is ... and not divided
+    return source
 
 
 def spans(length: int, count: int, multiple: int) -> list[slice]:
