@@ -62,7 +62,7 @@ def describe(
 ) -> ShardInfo:
     """A shard's layout, from headers where they tell it.
 
-    `lengths` adds the histograms, and for a sliceable shard puts each row's length in `by_row`.
+    `lengths` adds the histograms, and puts each row's length in `by_row`.
     """
     with open_reader(path, options, headers_only=True) as reader:
         info = reader.describe()
@@ -70,7 +70,7 @@ def describe(
         lengths = lengths or (isinstance(reader, megatron.MegatronReader) and is_url(path))
         if not lengths:
             return info
-        histograms = _histograms(reader, info, by_row if info.sliceable else None)
+        histograms = _histograms(reader, info, by_row)
         return dataclasses.replace(info, lengths=histograms)
 
 
