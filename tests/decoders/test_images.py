@@ -214,7 +214,7 @@ FAULTS = {
     "cut header": (lambda: saved(picture())[:100], "cut short|damaged header"),
     "cut png": (lambda: saved(picture(), "PNG")[:-300], "cut short"),
     "cut webp": (lambda: saved(picture(), "WEBP")[:-100], "cut short"),
-    "corrupt jpeg": (lambda: spoiled(saved(picture(), quality=95)), "damaged"),
+    "corrupt jpeg": (lambda: (d := saved(picture()))[:-600] + d[-300:], "damaged"),
     "corrupt png": (lambda: spoiled(saved(picture(), "PNG")), "damaged"),
     "a web page": (lambda: b"<html>404</html>", "begins with b'<html>"),
     "postscript": (lambda: saved(picture(), "EPS"), "is not a JPEG"),

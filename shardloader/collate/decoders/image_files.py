@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.crops import Box
 from shardloader.collate.decoders.jpeg_headers import JPEG, jpeg_header
-from shardloader.errors import DataError
+from shardloader.errors import DataError, ran_out
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -29,10 +29,10 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
-# libjpeg's warnings that mean wrong pixels. Its others are about oddities of a header.
+# libjpeg's warnings that mean wrong pixels. Its others are about oddities of a header, and about
+# spare bytes, which many cameras write.
 _LOST_DATA = re.compile(
     "[Pp]remature end|bad Huffman|bad arithmetic|instead of RST|Inconsistent progression"
-    "|(?P<extra>[0-9]+) extraneous bytes before marker 0xd[0-79]"
 )
 
 
@@ -56,8 +56,9 @@ class ImageFile:
             if image := self._image:
                 if image.format == "PNG":  # decoding it would not compare its checksums
                     _opened(data).verify()
+                    image.load()  # its EXIF may follow the pixels
                 if image.format != "TIFF":  # which Pillow turns by itself
-                    self._turn = _TURNS.get(image.getexif().get(_ORIENTATION), _UPRIGHT)
+                    self._turn = _turn_of(image)
         self._size = size
         self.width, self.height = size[::-1] if self._turn[0] else size
 
@@ -86,14 +87,15 @@ class ImageFile:
         import simplejpeg
 
         data, cmyk = self._data, self._image and self._image.mode == "CMYK"
+        if header := self._header:
+            data = header.ended(data)
         width, height = (-(-side // shrink) for side in self._size)
         least = {"min_height": height, "min_width": width} if shrink > 1 else {}
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(data, "CMYK" if cmyk else "RGB", **least)
         except (ValueError, KeyError) as error:
-            lost = _LOST_DATA.search(str(error))
-            # Some cameras pad with zeros before the end marker.
-            if lost and not (lost["extra"] and b"\0\0\xff\xd9" in data[-64:]):
+            blank = "extraneous" in str(error) and header and header.has_blank_sector(data)
+            if blank or _LOST_DATA.search(str(error)):
                 raise damaged("image", error) from error
             return None
         if pixels.shape[:2] != (height, width):  # a tiny image can be shrunk further
@@ -115,6 +117,16 @@ def _opened(data: bytes) -> Any:
             f"the file, which begins with {data[:16]!r}, has a damaged header or is not a JPEG, "
             "PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 or AVIF image"
         ) from None
+
+
+def _turn_of(image: Any) -> tuple[bool, int, int]:
+    """EXIF that cannot be parsed turns nothing, as in a browser."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION), _UPRIGHT)
+    except Exception as error:
+        if ran_out(error):
+            raise
+        return _UPRIGHT
 
 
 def _too_large() -> DataError:
