@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from random import Random
 from typing import Any, Literal
 
@@ -68,7 +71,7 @@ class Image(Decoder):
     on_device: bool = False
 
     _extra = "image"
-    _libraries = ("PIL.Image", "simplejpeg", "cykooz_resizer")
+    _libraries = ("PIL.Image", "simplejpeg")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,17 +139,27 @@ class Image(Decoder):
 
 def _resized(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
     """What Pillow's bilinear `resize` makes of the box, to within rounding."""
-    import cykooz_resizer as resizing
-
     rows, top, height = _reach(box.top, box.height, size[0], pixels.shape[0])
     columns, left, width = _reach(box.left, box.width, size[1], pixels.shape[1])
-    part, rgb = pixels[rows, columns], resizing.PixelType.U8x3
+    part = pixels[rows, columns]
+    if not (resizing := _fast_resizer()):
+        import PIL.Image
+
+        region, smooth = (left, top, left + width, top + height), PIL.Image.Resampling.BILINEAR
+        return np.asarray(PIL.Image.fromarray(part).resize(size[::-1], smooth, region))
+    rgb = resizing.PixelType.U8x3
     source = resizing.ImageData(part.shape[1], part.shape[0], rgb, part.tobytes())
     result = resizing.ImageData(size[1], size[0], rgb)
     bilinear = resizing.ResizeAlg.convolution(resizing.FilterType.bilinear)
     options = resizing.ResizeOptions(bilinear, crop_box=resizing.CropBox(left, top, width, height))
     resizing.Resizer().resize(source, result, options)
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(*size, 3)
+
+
+@cache
+def _fast_resizer() -> Any:
+    """None where it is not installed, as on Linux on ARM, for which it has no wheel."""
+    return import_module("cykooz_resizer") if find_spec("cykooz_resizer") else None
 
 
 def _reach(start: float, length: float, size: int, whole: int) -> tuple[slice, float, float]:
