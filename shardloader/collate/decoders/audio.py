@@ -10,9 +10,15 @@ from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.decoders.sound_files import Header, check_samples, read_header, read_mono
+from shardloader.collate.decoders.sound_files import (
+    Header,
+    check_samples,
+    mended,
+    read_header,
+    read_mono,
+)
 from shardloader.columns.column import FieldType
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, RefusedError
 
 # How far past a cut a file is decoded, in samples of the lower rate, so that the resampler's filter
 # does not see an end there.
@@ -29,8 +35,8 @@ class Audio(Decoder):
     Args:
         stored_name: The field of bytes, or the Hugging Face `Audio` column, to read; by default
             the one of the same name.
-        rate: The samples a second to resample to. By default each file keeps its own rate, so set
-            this unless all have the same.
+        rate: The samples a second to resample to. By default it is the `sampling_rate` of a
+            Hugging Face column. Without either, all files must have the same rate.
         max_seconds: Keeps only so much of each file's start. `stats()` counts what is cut.
 
     Raises:
@@ -61,9 +67,25 @@ class Audio(Decoder):
     def _type(self) -> FieldType:
         return FieldType("ragged", np.dtype(np.float32))
 
+    @property
+    def _compares_rows(self) -> bool:
+        return self.rate is None
+
+    def _rate_for(self, stored: int) -> int:
+        """The rate of a file's row. Each loader has its own copy of the field, which without
+        `rate` remembers that of the first file."""
+        if self.rate:
+            return self.rate
+        if (first := vars(self).setdefault("_first_rate", stored)) != stored:
+            raise RefusedError(
+                f"the sound has {stored:,} samples a second, and another has {first:,}; resample "
+                f"all to one rate, as in sl.Audio(..., rate={min(first, stored)})"
+            )
+        return stored
+
     def _samples(self, header: Header) -> tuple[int, int]:
         """How many are kept, and how many the whole file has at the new rate."""
-        rate = self.rate or header.rate
+        rate = self._rate_for(header.rate)
         whole = (2 * header.frames * rate + header.rate) // (2 * header.rate)
         kept = whole if self.max_seconds is None else min(whole, round(self.max_seconds * rate))
         check_samples(kept)
@@ -72,8 +94,8 @@ class Audio(Decoder):
     def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
         import soxr
 
-        header = read_header(data)
-        (kept, whole), rate = self._samples(header), self.rate or header.rate
+        header = read_header(data := mended(data))
+        (kept, whole), rate = self._samples(header), self._rate_for(header.rate)
         if rate == header.rate:
             return read_mono(data, header, kept), whole - kept
         frames = min(header.frames, (kept + _FILTER_REACH) * header.rate // rate + _FILTER_REACH)

@@ -52,6 +52,11 @@ class Decoder(ABC):
         return f"sl.{type(self).__name__}"
 
     @property
+    def _compares_rows(self) -> bool:
+        """Whether rows must agree with the first that it saw, which all workers must then see."""
+        return False
+
+    @property
     def _path_name(self) -> str | None:
         """The stored field with the files' paths, if it reads a Hugging Face column."""
         column, _, member = str(self.stored_name).rpartition(".")

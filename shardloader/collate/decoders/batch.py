@@ -147,7 +147,7 @@ def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) 
             return decoder._encoded(file, draws, f"field {name!r}"), 0
         return decoder._decode(file, draws, np.empty(decoder._type.shape, decoder._type.dtype))
     except DataError as error:
-        raise DataError(f"field {name!r}: {error}") from None
+        raise type(error)(f"field {name!r}: {error}") from None
 
 
 class _Copier:

@@ -1,13 +1,14 @@
 """Reads a sound file: FLAC and MP3 with miniaudio, and the rest with libsndfile.
 
-miniaudio decodes FLAC twice as fast, and libsndfile stops early in an MP3 of variable bit rate that
-does not state its length. Both take most files that are cut short for shorter ones, so that is
-checked here.
+miniaudio decodes FLAC nearly twice as fast, to the same samples. libsndfile never gets an MP3: it
+stops early in one of variable bit rate that does not state its length. Both take most files that
+are cut short for shorter ones, so that is checked here.
 """
 
 import io
 import os
 import re
+import struct
 import wave
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
+from shardloader.collate.decoders.mp3_frames import info_frame
 from shardloader.memory.arena import shared_file
 
 Samples = NDArray[np.float32]
@@ -27,8 +29,13 @@ MAX_SAMPLES = 1 << 28
 HEAD_BYTES = 4096
 # Encoders disagree by one frame of the format on how long an MP3 is.
 _MP3_SLACK = 1152
-# What libsndfile logs of a WAV, AIFF, AU, CAF, W64 or RF64 file that is shorter than it says.
+# What libsndfile logs of an AU, CAF, W64 or RF64 file that is shorter than it says.
 _SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
+# Its log has 2 KiB, which a file's tags can fill.
+_FULL_LOG = 1800
+# For WAV and AIFF, by their first bytes: the byte order, and the chunk that has the samples.
+_CHUNKED = {b"RIFF": ("<", b"data"), b"RIFX": (">", b"data"), b"FORM": (">", b"SSND")}
+_SPHERE_COUNT = re.compile(rb"\ANIST_1A\n.{,1024}?sample_count -i (\d{1,18})", re.DOTALL)
 # A program that writes to a pipe cannot know the size, and states one of these.
 _UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000)
 _OGG_PAGE, _OGG_FIRST_PAGE, _OGG_END_FLAG = b"OggS\0", b"OggS\0\2", 4
@@ -45,8 +52,14 @@ class Header(NamedTuple):
 
 def duration(data: bytes) -> float:
     """The seconds of a sound file, from its header. A damaged header is a `DataError`."""
-    header = read_header(data)
+    header = read_header(mended(data))
     return header.frames / header.rate
+
+
+def mended(data: bytes) -> bytes:
+    """The file as its decoder is to get it."""
+    frame = _compressed_format(data) == "MP3" and info_frame(data, _after_tags(data))
+    return frame.mended(data) if frame else data
 
 
 def read_header(data: bytes) -> Header:
@@ -56,9 +69,14 @@ def read_header(data: bytes) -> Header:
         with _opened(data) as file:
             header = Header(file.format, file.frames, file.samplerate, file.channels)
             log = file.extra_info
-    for stated, found in (map(int, sizes) for sizes in _SHORTER.findall(log)):
+    for stated, found in _chunk_sizes(data) or (map(int, own) for own in _SHORTER.findall(log)):
         if stated > found + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES):
             raise damaged("sound", f"its header states {stated:,} bytes, and it has {found:,}")
+    count = int(sphere[1]) if (sphere := _SPHERE_COUNT.match(data)) else 0
+    if header.frames < count != header.frames * header.channels:  # some count all channels
+        raise damaged("sound", f"it has {header.frames:,} of its {count:,} samples")
+    if header.format == "VOC" and "truncated" in log:
+        raise damaged("sound", "its last block is not whole")
     if header.format == "OGG":
         _check_ogg(data)
     if not header.frames and len(data) > HEAD_BYTES:
@@ -91,8 +109,12 @@ def read_mono(data: bytes, header: Header, frames: int) -> Samples:
                 samples = np.frombuffer(next(blocks, b""), np.float32)
         else:
             with _opened(data) as file:
-                samples = file.read(frames, "float32").reshape(-1)
-                if "reports a hole" in file.extra_info:
+                # If the log has no room to report a hole, that shows only at the file's end.
+                blind = header.format == "OGG" and len(file.extra_info.encode()) > _FULL_LOG
+                wanted = min(header.frames, MAX_SAMPLES // header.channels) if blind else frames
+                read = file.read(wanted, "float32")
+                samples = read[:frames].reshape(-1)
+                if "reports a hole" in file.extra_info or (blind and len(read) < wanted):
                     raise damaged("sound", "a page of it is missing")
     channels = samples.reshape(-1, header.channels).T
     if (found := channels.shape[1]) < frames - _MP3_SLACK * (header.format == "MP3"):
@@ -109,12 +131,28 @@ def check_samples(samples: int) -> None:
         )
 
 
-def _compressed_format(data: bytes) -> str | None:
+def _chunk_sizes(data: bytes) -> list[tuple[int, int]]:
+    """For a WAV or AIFF file, the bytes of samples that it states, and those that it has."""
+    order, wanted = _CHUNKED.get(data[:4], ("", b""))
+    place = 12
+    while order and place + 8 <= len(data):
+        name, size = struct.unpack_from(f"{order}4sI", data, place)
+        if name == wanted:
+            return [(size, len(data) - place - 8)]
+        place += 8 + size + size % 2
+    return []
+
+
+def _after_tags(data: bytes) -> int:
     start = 0
     while data.startswith(b"ID3", start):  # a tag, whose size has seven bits to a byte
         size = data[start + 6 : start + 10]
         start += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(size)))
-    if data.startswith(b"fLaC", start):
+    return start
+
+
+def _compressed_format(data: bytes) -> str | None:
+    if data.startswith(b"fLaC", start := _after_tags(data)):
         return "FLAC"
     tagged = start and not data.startswith((b"RIFF", b"FORM", _OGG_PAGE), start)
     return "MP3" if tagged or re.match(rb"\0*\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]", data) else None

@@ -1,8 +1,7 @@
 """The lengths that the rows of an `Audio` field will have, for a recipe that goes by it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from shardloader.collate.decoders.batch import file_at
 from shardloader.collate.decoders.sound_files import HEAD_BYTES, read_header, stated_header
 from shardloader.collate.spec import Field
 from shardloader.columns.column import Ints
-from shardloader.columns.fetched import FetchedColumn, map_requests
-from shardloader.errors import ConfigError, DataError
+from shardloader.columns.fetched import FetchedColumn, map_requests, origin
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice
 from shardloader.plan.recipes.sampler import choose_by
@@ -84,12 +83,20 @@ class SoundLengths:
                 if not skippable(error, self.skip):
                     raise
                 return _REFUSED
-            with suppress(DataError):
+            try:
                 if not header:
                     data = data or file_at(None if paths is None else paths[row])
                     header = stated_header(data[:HEAD_BYTES]) or read_header(data)
+                # An MP3 is not mended here. That could only shorten it by two of its frames, and
+                # would change the batches that stored checkpoints refer to.
                 return self.audio._samples(header)[0]
-            return _REFUSED
+            except RefusedError as error:
+                where = origin(files, row) or self.audio.stored_name
+                raise RefusedError(
+                    f"{fields.locate(replace(rows, mask=None), row)} ({where}): {error}"
+                ) from None
+            except DataError:
+                return _REFUSED
 
         picks = list(range(rows.count)) if rows.mask is None else np.flatnonzero(rows.mask).tolist()
         remote = any(getattr(segment, "remote", False) for segment in files.segments)
