@@ -1,6 +1,7 @@
 """The flags that several commands share, and the naming of flags in error messages."""
 
 import argparse
+import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -37,7 +38,9 @@ def errors_reworded(terms: dict[str, str]) -> Iterator[None]:
 
 
 def comma_list(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+    """Names between commas. As in CSV, one that holds a comma has double quotes."""
+    cells = next(csv.reader([text.replace("\n", " ")], skipinitialspace=True))
+    return [name.strip() for name in cells or [""]]
 
 
 def add_field_choice(parser: argparse.ArgumentParser) -> None:

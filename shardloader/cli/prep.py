@@ -8,6 +8,7 @@ from typing import Any
 from shardloader.cli import flags
 from shardloader.cli.output import print_pairs, printable, totals
 from shardloader.errors import ConfigError
+from shardloader.prep.advice import IN_COMMAND
 from shardloader.prep.result import Prepared
 from shardloader.wording import counted
 
@@ -81,6 +82,7 @@ def _add_fields(group: Any) -> None:
     add("--vocab-size", type=int, metavar="N", help="most ids for words (default: 50000)")
     add("--keep-text", action="store_true", help="store the text beside its tokens")
     add("--classes", **names, metavar="FIELD", help="store these names as int64 labels")
+    add("--class-spellings", metavar="HOW", help="keep or join classes such as Spam and spam")
     add("--like", metavar="DIR", help="reuse the vocabulary, classes and types of this corpus")
     add("--max-length", type=int, metavar="N", help="cut rows of tokens and other lists to N")
     pairs = {"type": _pair, "action": "append"}
@@ -90,6 +92,12 @@ def _add_fields(group: Any) -> None:
         "--transform",
         metavar="MODULE:FUNCTION",
         help="first make each record into another, or into None to drop it",
+    )
+    add(
+        "--no-transform",
+        dest="transform",
+        action="store_false",
+        help="with --like: this input does not need the transform of that corpus",
     )
     flags.add_field_choice(group)
 
@@ -112,7 +120,7 @@ def _add_reading(group: Any) -> None:
         metavar="FORMAT",
         help="text, csv, tsv, json, jsonl, or files (images, sound)",
     )
-    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8 or UTF-16)")
+    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8); a byte-order mark overrides it")
     add("--delimiter", metavar="CHAR", help="between values: ',', ';', tab, ...")
     add(
         "--quotes", action=argparse.BooleanOptionalAction, help="quotes enclose values, or are text"
@@ -125,14 +133,16 @@ def _add_reading(group: Any) -> None:
         help="the columns of a table with no header",
     )
     add("--decimal", metavar="CHAR", help="the decimal mark, '.' or ','")
+    add("--totals", metavar="HOW", help="keep or drop a last row that looks like totals")
     add("--keep-blank", action="store_true", help="keep blank lines of text as empty rows")
 
 
 def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
+    """The two sides of NAME=VALUE. A name has a backslash before each `=` of its own."""
+    parts = re.split(r"(?<!\\)=", text, maxsplit=1)
+    if len(parts) < 2 or not parts[0]:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    return name.strip(), value
+    return parts[0].replace(r"\=", "=").strip(), parts[1]
 
 
 def _token(text: str) -> str | int:
@@ -168,7 +178,11 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name, value in vars(args).items() if name != "command"}
     options |= {name: dict(options[name]) for name in ("types", "fill") if name in options}
     quiet = options.pop("quiet", False)
-    prepared = prepare(_inputs(options.pop("inputs")), **options, progress=not quiet)
+    before = IN_COMMAND.set(True)
+    try:
+        prepared = prepare(_inputs(options.pop("inputs")), **options, progress=not quiet)
+    finally:
+        IN_COMMAND.reset(before)
     if not quiet:
         _print_summary(prepared)
 

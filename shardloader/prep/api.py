@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from shardloader.errors import ShardloaderError
 from shardloader.prep.result import Prepared
 from shardloader.prep.settings import Transform
 from shardloader.sources.files import Files
@@ -25,9 +26,10 @@ def prepare(
     vocab_size: int | None = None,
     keep_text: bool = False,
     classes: str | Iterable[str] | None = None,
+    class_spellings: str | None = None,
     like: PathLike | None = None,
     max_length: int | None = None,
-    transform: Transform | str | None = None,
+    transform: Transform | str | Literal[False] | None = None,
     fields: str | Iterable[str] | None = None,
     types: Mapping[str, Any] | None = None,
     fill: Mapping[str, Any] | None = None,
@@ -46,6 +48,7 @@ def prepare(
     skip_lines: int | None = None,
     names: Iterable[str] | None = None,
     decimal: str | None = None,
+    totals: str | None = None,
     keep_blank: bool = False,
     allow_pickle: bool = False,
     workers: int | None = None,
@@ -53,8 +56,8 @@ def prepare(
 ) -> Prepared:
     """Turn text, tables, arrays, or a folder of image or sound files into a folder of shards.
 
-    Each keyword is a flag of `shardloader prep --help`, and errors name it as that flag. An
-    interrupted run leaves nothing that `load` accepts, and the same call finishes it.
+    Each keyword is a flag of `shardloader prep --help`. An interrupted run leaves nothing that
+    `load` accepts, and the same call finishes it.
 
     Args:
         inputs: A file, folder, glob or URL, or a list of them; or `{"src": ..., "tgt": ...}` for
@@ -72,11 +75,13 @@ def prepare(
         vocab_size: The most ids that "words" uses; 50,000 by default.
         keep_text: Whether to store the text beside its tokens.
         classes: Fields of names to store as int64 labels.
+        class_spellings: For names such as "Spam" and "spam": "join" makes them one class, and
+            "keep" makes a class of every spelling, and of "NA" too.
         like: An earlier corpus whose tokenizer, classes, types and other settings to reuse.
         max_length: The length to cut ragged rows to. An end token is kept.
         transform: A function, or its name as "module:function", from a record to a record, or to
             None to drop it. It is called once for each, in order, and the other keywords apply to
-            its results.
+            its results. False says that the input does not need the transform of `like`.
         fields: The only fields to store, apart from those that other keywords use.
         types: "text" or a NumPy number type, by field.
         fill: What stands for a missing value, by field.
@@ -90,12 +95,13 @@ def prepare(
         overwrite: Whether to replace a corpus that is in `out`.
         input_format: The format of the inputs, where their names do not tell it. "files" packs
             the images or sound in a folder that also holds data files.
-        encoding: The encoding of text files that are not UTF-8 or UTF-16.
+        encoding: The encoding of text files that are not UTF-8 and have no byte-order mark.
         delimiter: The character between a table's values.
         quotes: Whether quotes in a table enclose values, or are text.
         skip_lines: The lines above the header, or above the rows.
         names: The columns of a table with no header.
         decimal: The decimal mark, "." or ",".
+        totals: Whether to "keep" or "drop" a table's last row if it looks like totals.
         keep_blank: Whether blank lines of text are rows.
         allow_pickle: Whether to read NumPy object arrays, which can run code.
         workers: The number of threads; by default, one a core.
@@ -119,4 +125,7 @@ def prepare(
         return Pipeline(arguments).run()
     except OSError as error:
         error.add_note(f"nothing in {out} was lost; put that right and run it again")
+        raise
+    except ShardloaderError as error:
+        error.add_note("Each flag is a keyword of prepare: --max-length is max_length=, and so on.")
         raise

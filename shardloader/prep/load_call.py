@@ -16,9 +16,9 @@ def load_call(source: str, batches: str, **keywords: str | None) -> str:
     given = (f"{name}={code}" for name, code in keywords.items() if code)
     arguments = [source, batches, "shuffle=True", *given]
     call = f"sl.load({', '.join(arguments)})"
-    if len(call) <= _LINE_LENGTH:
-        return call
-    return "sl.load(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+    if len(call) > _LINE_LENGTH:
+        call = "sl.load(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+    return call + "  # replace each VALUE with what a null is to become" * ("=VALUE)" in call)
 
 
 def paths_code(sources: Sequence[str]) -> str:
@@ -78,4 +78,4 @@ def decoding_hint(fields: Mapping[str, str]) -> str | None:
 def _fill(field: FieldType) -> str:
     if field.dtype is None:
         return _FILLS[field.kind]
-    return {"b": "False", "M": '"NaT"', "m": '"NaT"'}.get(field.dtype.kind, "0")
+    return '"NaT"' if field.dtype.kind in "Mm" else "VALUE"  # any number could pass for data

@@ -12,11 +12,12 @@ from uuid import uuid4
 
 import pyarrow as pa
 
+from shardloader.prep.advice import flag
 from shardloader.columns.column import FieldType, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.manifest import read_manifest
 from shardloader.prep import saved
-from shardloader.prep.encode.classes import Labels, clean, in_order
+from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import FieldPlan, plan_field
 from shardloader.prep.encode.scan import InputScan
@@ -70,11 +71,17 @@ class Pipeline:
         inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
         reading = from_arguments(ReadSettings, arguments)
-        function, described = (None, None) if transform is None else find_transform(transform)
+        function, described = (None, None) if transform in (None, False) else find_transform(transform)
         self.transform = function
         asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
         self.layout = from_arguments(WriteSettings, arguments)
         earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
+        if earlier and earlier.encoding.transform and transform is None:
+            raise ConfigError(  # a data folder must not choose what code runs
+                f"--like {like}: it was made with the transform {earlier.encoding.transform!r}; "
+                f"give that again with --transform, or pass {flag('transform', False)} if this "
+                "input does not need it"
+            )
         self.media = find_media(inputs, reading.input_format, self.out)  # replaces `inputs`
         label = LABEL if self.media and self.media.classes else None
         self.request = PrepRequest(reading, asked, earlier, bool(self.layout.split), label)
@@ -90,16 +97,17 @@ class Pipeline:
         with self.threads, self.work as work, ExitStack() as stack:
             job = self._identity()
             if work.recover() == job:
-                return self._result({}, 0)
+                return self._result({}, 0, 0)
             work.check_free(self.splits, self._saved_names(), self.names, self.overwrite)
             given_format = self.request.reading.input_format
             inputs = self.media or open_inputs(self.groups, given_format, work.scratch, stack)
             # A shuffled shard takes rows from the whole input, so none of that work can be kept.
             work.begin(job, self.splits, resume=not self.layout.shuffle)
             transformed = self._transformed(inputs)
-            truncated = self._build(transformed or inputs)
+            writer = self._build(transformed or inputs, job)
             work.publish(self.splits)
-        return self._result(truncated, transformed.dropped if transformed else 0)
+        dropped = transformed.dropped if transformed else 0
+        return self._result(dict(writer.truncated), dropped, writer.unanswered)
 
     def _transformed(self, inputs: Inputs | MediaFiles) -> TransformedRows | None:
         if self.transform is None:
@@ -114,8 +122,8 @@ class Pipeline:
             rows.make(self.transform, map(types.typed, originals))
         return rows
 
-    def _build(self, inputs: InputRows) -> dict[str, int]:
-        request, like = self.request, self.request.like
+    def _build(self, inputs: InputRows, job: str) -> CorpusWriter:
+        request = self.request
         scan, is_whole = self._scan(inputs)
         all_cells = number_counts(each.cells for each in scan.summaries.values() if each.cells)
         plans = {
@@ -124,17 +132,14 @@ class Pipeline:
         }
         if request.counts_words:
             self.text_encoder = word_encoder(request, scan.words)
-        known = {fold(name): names for name, names in like.classes.items()} if like else {}
-        if self.media and not self.transform:
-            known.setdefault(LABEL, self.media.classes)
-        classes = {
-            plan.name: known.get(key) or _classes(plan, scan.summaries[key].classes)
-            for key, plan in plans.items()
-            if plan.is_class
-        }
-        encoder = Encoder(plans, request, self.text_encoder, classes)
+        labels = self._labels(plans, scan)
+        encoder = Encoder(plans, request, self.text_encoder, labels)
+        # Releases up to 0.2.0 made a class of every spelling, and passed over a line of "".
+        is_lone_gap = len(plans) == 1 and any(each.gap for each in scan.summaries.values())
+        if is_lone_gap or any(each.has_joined for each in labels.values()):
+            self.work.begin(job, self.splits, resume=False)
         groups, strata = (
-            _codes(plans[fold(name)], scan, classes) if name and self.layout.split else None
+            _codes(plans[fold(name)], scan, labels) if name and self.layout.split else None
             for name in (request.encoding.group, request.encoding.stratify)
         )
         splitter = Splitter(self.layout.split, scan.rows, self.layout.seed, groups, strata)
@@ -146,15 +151,26 @@ class Pipeline:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
             )
-        if writer.unanswered:
-            logger.warning(
-                "in %s, no token of an answer counts towards the loss, since it is empty or "
-                "--max-length cut it off; raise that, or drop such records with --transform",
-                counted(writer.unanswered, "row"),
-            )
         writer.finish()
+        if writer.unanswered:
+            rows = counted(writer.unanswered, "row")
+            logger.warning("left out %s whose answer is empty or cut off by --max-length", rows)
+        classes = {name: each.names for name, each in labels.items()}
         self._saved(plans, classes).write(self.work.corpus, list(self.layout.split))
-        return dict(writer.truncated)
+        return writer
+
+    def _labels(self, plans: dict[str, FieldPlan], scan: InputScan) -> dict[str, Labels]:
+        like, spellings = self.request.like, self.request.reading.class_spellings
+        known = {fold(name): names for name, names in like.classes.items()} if like else {}
+        if self.media and not self.transform:
+            known.setdefault(LABEL, self.media.classes)
+        return {
+            plan.name: Labels(
+                plan.name, scan.summaries[key].classes, known.get(key), plan.fill, spellings
+            )
+            for key, plan in plans.items()
+            if plan.is_class
+        }
 
     def _write(self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter) -> None:
         with ExitStack() as stack:
@@ -196,6 +212,7 @@ class Pipeline:
                 f"there are no rows of data in {names}; check that it is the right file"
             )
         request.check_found(scan.summaries)
+        scan.finish()
         return scan, is_whole
 
     def _bar(self, label: str, total: int, unit: str = "B") -> Any:
@@ -227,6 +244,9 @@ class Pipeline:
         job = self.groups, stamps, request.reading, request.encoding, request.like
         text = ascii((job, self.layout, encoder and encoder.json))
         text += self.media.identity() if self.media else ""
+        reading = request.reading
+        if reading.totals or reading.class_spellings:
+            text += ascii((reading.totals, reading.class_spellings))
         if added := request.encoding.by_version()[1]:
             # A transform may have been edited, so a run with one never matches an earlier run.
             unique = self.transform and uuid4()
@@ -235,7 +255,7 @@ class Pipeline:
             text = text.replace(name, stored)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _result(self, truncated: dict[str, int], dropped: int) -> Prepared:
+    def _result(self, truncated: dict[str, int], dropped: int, unanswered: int) -> Prepared:
         manifests = {name: read_manifest(self.out / name) or {} for name in self.splits}
         rows = {name: sum(i.rows for i in infos.values()) for name, infos in manifests.items()}
         shards = [info for infos in manifests.values() for info in infos.values()]
@@ -252,16 +272,13 @@ class Pipeline:
             classes=record.classes,
             truncated=truncated,
             dropped=dropped,
+            unanswered=unanswered,
         )
 
 
-def _classes(plan: FieldPlan, seen: set[str]) -> list[str]:
-    return in_order(plan.name, seen if plan.fill is None else seen | {clean(str(plan.fill))})
-
-
-def _codes(plan: FieldPlan, scan: InputScan, classes: dict[str, list[str]]) -> Ints:
+def _codes(plan: FieldPlan, scan: InputScan, labels: dict[str, Labels]) -> Ints:
     """A number for each row's value in the field that --stratify or --group names."""
-    convert = Labels(classes[plan.name]).encode if plan.is_class else plan.column
+    convert = labels[plan.name].encode if plan.is_class else plan.column
     try:
         parts = [convert(plan.typed(values)) for values in scan.kept[fold(plan.name)]]
     except DataError as error:

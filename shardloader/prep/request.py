@@ -1,6 +1,5 @@
 """What the user asked for each field, merged with the settings of `--like`."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
@@ -74,6 +73,10 @@ class PrepRequest:
         """Whether CSV cells of this field are text whatever they look like."""
         return key in self.encoded or key in self.classes or self.types.get(key) == "text"
 
+    def is_named(self, key: str) -> bool:
+        """Whether the user or the earlier corpus asks for this field."""
+        return key in self._spelling
+
     def check_names(self, chunk: Chunk) -> None:
         """Raise if the user named a field that the first chunk does not have."""
         real = [fold(name) + "." for name in (*chunk.names, *chunk.columns)]
@@ -125,13 +128,6 @@ def _joined(asked: EncodeSettings, saved: EncodeSettings) -> EncodeSettings:
         raise ConfigError(
             f"--like reuses the tokenizer {saved.tokenizer!r} and its vocabulary; "
             "leave out --tokenizer and --vocab-size"
-        )
-    if saved.transform and not asked.transform:
-        # A data file must not choose what code runs.
-        logging.getLogger("shardloader").warning(
-            "--like does not run the earlier corpus's transform, %r; if this input needs it too, "
-            "give it again with --transform",
-            saved.transform,
         )
     # These go together, so one that is given replaces the whole of the earlier choice.
     texts = asked if asked.tokenize or asked.masked else saved

@@ -24,6 +24,8 @@ class Prepared:
     """For each field, how many rows this run cut to `max_length`."""
     dropped: int = 0
     """How many records the transform dropped in this run."""
+    unanswered: int = 0
+    """How many prompts or chats were left out, since no token of an answer would count."""
 
     def __fspath__(self) -> str:
         return str(self.folder)

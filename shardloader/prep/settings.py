@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import ConfigError
+from shardloader.prep.advice import type_flag
 
 INPUT_FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "npy", "npz")
 OUTPUT_FORMATS = ("npz", "parquet")
@@ -23,8 +24,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 
 def fold(name: str) -> str:
-    """A name in a form that ignores letter case, outer spaces and Unicode composition."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    """A name in a form that ignores letter case, spacing and Unicode composition."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def from_arguments(kind: type[T], arguments: Mapping[str, Any]) -> T:
@@ -64,7 +65,7 @@ def _as_types(types: Mapping[str, Any] | None) -> dict[str, str]:
             dtype = np.dtype(object)
         if dtype.kind != "U" and not (dtype.kind in "biuf" and dtype.itemsize <= 8):
             raise ConfigError(
-                f"--type {name}={kind}: use text, bool, or a number type like int32 or float32"
+                f"{type_flag(name, str(kind))}: use text, bool, or a number type like int32"
             )
         named[name] = "text" if dtype.kind == "U" else dtype.name
     return named
@@ -97,6 +98,8 @@ class ReadSettings:
     fields: tuple[str, ...] = ()
     as_text: tuple[str, ...] = ()
     filled: tuple[str, ...] = field(default=(), repr=False)  # the repr identifies a work folder
+    totals: str | None = field(default=None, repr=False)
+    class_spellings: str | None = field(default=None, repr=False)
     as_records: bool = field(default=False, repr=False)  # for a transform: objects stay nested
     # If set, only the types of the other fields are looked at, so a reader may leave them empty.
     needed: frozenset[str] | None = field(default=None, repr=False)
@@ -104,6 +107,8 @@ class ReadSettings:
     def __post_init__(self) -> None:
         _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS, "files"))
         _check_choice("--decimal", self.decimal, (None, ".", ","))
+        _check_choice("--totals", self.totals, (None, "keep", "drop"))
+        _check_choice("--class-spellings", self.class_spellings, (None, "keep", "join"))
         check_count("--skip-lines", self.skip_lines, 0)
         if self.delimiter is not None:
             mark = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)

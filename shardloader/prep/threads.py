@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -36,7 +37,7 @@ class Threads:
     def _submit(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[Future[T]]:
         try:
             for item in items:
-                yield self._pool.submit(fn, item)
+                yield self._pool.submit(copy_context().run, fn, item)
         except Exception as error:
             failed: Future[T] = Future()
             failed.set_exception(error)

@@ -49,7 +49,7 @@ def tar_of(files):
 
 
 def suggested_batches(out):
-    names = {}
+    names = {"VALUE": 0}  # what the user is asked to choose
     exec(out[out.index("import shardloader") :], names)
     with names["loader"] as loader:
         return list(loader)
@@ -186,6 +186,7 @@ def test_nulls_are_counted_and_the_suggested_call_fills_them(run, write, suffix)
     out = run("inspect", folder)[1]
     assert "int64[*], null in 3 rows" in out
     assert "\x1b" not in out
+    assert "'ids': sl.Field(fill=VALUE)" in out
     assert sorted(text for batch in suggested_batches(out) for text in batch[odd]) == [
         "",
         "",

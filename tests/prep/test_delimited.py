@@ -156,11 +156,6 @@ def test_a_chosen_type_refuses_to_lose_a_value(rows_of):
             rows_of("a.csv", f"n\n1\n{cell}\n2\n", types={"n": "int8"})
 
 
-def test_a_row_of_totals_gets_a_warning(rows_of, caplog):
-    rows_of("a.csv", "item,n\na,1\nb,2\nTotal,3\n")
-    assert "line 4: looks like a row of totals" in caplog.text
-
-
 def test_an_unknown_field_lists_the_real_ones(rows_of):
     with pytest.raises(ConfigError, match="no field 'txt'; the fields are 'text', 'code'"):
         rows_of("a.csv", saved(), tokenize="txt")
@@ -179,43 +174,26 @@ def test_a_whole_number_among_floats_is_rounded_only_on_request(rows_of):
     assert rows_of("a.csv", table, types={"n": "float64"}) == {"n": [0.5, 2.0**53]}
 
 
-def test_a_mark_that_may_group_thousands_is_judged_by_the_whole_input(
-    rows_of, small_chunks, caplog
-):
+def test_a_mark_that_may_group_thousands_is_judged_by_the_whole_input(rows_of, small_chunks):
     assert rows_of("a.csv", "p;n\n0.25;1.500\n") == {"p": [0.25], "n": [1.5]}
     assert rows_of("a.csv", "p;n\n0,25;1,500\n") == {"p": [0.25], "n": [1.5]}
     assert rows_of("a.csv", "p;n\n0,25;52.5201\n") == {"p": [0.25], "n": [52.5201]}
     assert rows_of("a.csv", "p,n\nx,1.500\n")["n"] == [1.5]
-    assert not caplog.text
-    assert rows_of("a.csv", "p;n\nx;1.500\n")["n"] == [1.5]
-    assert "if the point groups thousands, pass --decimal ','" in caplog.text
     with pytest.raises(DataError, match=r"line 2: field 'n' is '1\.000'.*--decimal"):
         rows_of("a.csv", "p;n\n" + "1;1.000\n" * 200 + "0,5;7\n", types={"n": "int32"})
 
 
-def test_lone_quotes_in_a_tsv_swallow_no_rows(rows_of, small_chunks, caplog):
+def test_lone_quotes_in_a_tsv_swallow_no_rows(rows_of, small_chunks):
     content = "n\tt\n" + "0\tplain\n" * 900 + '1\t"open\n2\tb\n3\t5"\n'
     with pytest.raises(DataError, match="line 902: quotes enclose 3 lines.*--quotes.*--no-quotes"):
         rows_of("a.tsv", content)
     assert rows_of("a.tsv", content, quotes=False)["t"][900:] == ['"open', "b", '5"']
     assert rows_of("a.tsv", content, quotes=True)["t"][900:] == ["open\n2\tb\n3\t5"]
-    assert rows_of("a.tsv", 't\n"a\nb"\n') == {"t": ["a\nb"]}
-    assert "quotes join several lines" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("content", "warning"),
-    [
-        (",n\n" + "good,1\n" * 99, "column 1 has no name and is left out"),
-        (",n\n" + "5,1\n" * 99, "column 1 has no name and is left out"),
-        ("Sales\nt,n\n" + "a,1\n" * 99, "line 2 is taken for the header"),
-        (",n\n" + "".join(f"{-row % 99},1\n" for row in range(99)), None),
-    ],
-    ids=["text", "labels", "title", "row numbers"],
-)
-def test_what_is_left_out_gets_one_warning(rows_of, small_chunks, caplog, content, warning):
-    assert rows_of("a.csv", content)["n"] == [1] * 99
-    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+def test_shuffled_row_numbers_are_left_out(rows_of):
+    content = ",n\n" + "".join(f"{-row % 99},1\n" for row in range(99))
+    assert rows_of("a.csv", content) == {"n": [1] * 99}
 
 
 def test_names_may_be_joined_by_commas(rows_of):

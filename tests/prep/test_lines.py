@@ -24,10 +24,8 @@ CLEAN = "\n".join(LINES) + "\n"
         pytest.param(CLEAN.replace("\n", "\r"), id="CR"),
         pytest.param("\n" + CLEAN.replace("\n", "\n \t\n\n"), id="blank lines"),
         pytest.param("\ufeff" + CLEAN.replace("\n", "\n\ufeff", 1), id="marks of joined files"),
-        *(
-            pytest.param(CLEAN.encode(e), id=e)
-            for e in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        *(pytest.param(CLEAN.encode(e), id=e) for e in ("utf-16", "utf-32")),
+        pytest.param(f"\ufeff{CLEAN}".encode("utf-16-be"), id="utf-16-be"),
         pytest.param(
             gzip.compress(CLEAN[:3].encode()) + gzip.compress(CLEAN[3:].encode()), id="gz"
         ),
@@ -125,25 +123,20 @@ def test_pairs_of_unlike_length_give_both_counts(write, tmp_path, small_chunks):
         prepare(files, tmp_path / "out")
 
 
-@pytest.mark.parametrize("lines", [["abc\0def", "ghi\0jkl"] * 3, ["a\0b\0c"], ["ab\0cd\0\0e", "f"]])
+@pytest.mark.parametrize("lines", [["abc\0def", "ghi\0jkl"], ["ab\0", "cd\0"], ["ab\0cd\0\0e", "f"]])
 def test_nul_characters_never_turn_utf8_into_utf16(rows_of, lines):
-    content = "\n".join([*lines, ""])
-    assert rows_of("a.txt", content, encoding="utf-8") == {"text": lines}
-    if len(lines) == 2:  # the zeros are at no regular places
-        assert rows_of("a.txt", content) == {"text": lines}
-    else:
-        with pytest.raises(DataError, match="NUL characters; pass --encoding"):
-            rows_of("a.txt", content)
+    assert rows_of("a.txt", "\n".join([*lines * 9, ""])) == {"text": lines * 9}
 
 
-@pytest.mark.parametrize("lines", [["one line"], ["да и нет", "я и ты", "он и мы"]])
-def test_utf16_needs_no_mark(rows_of, lines):
-    assert rows_of("a.txt", "\n".join(lines).encode("utf-16-le")) == {"text": lines}
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("lines", [["one line"], ["да", "нет", "мы"]])
+def test_utf16_without_a_mark_needs_the_flag(rows_of, lines, encoding):
+    content = "\n".join(lines).encode(encoding)
+    with pytest.raises(DataError, match="zero bytes.*--encoding"):
+        rows_of("a.txt", content)
+    assert rows_of("a.txt", content, encoding=encoding) == {"text": lines}
 
 
-def test_a_given_encoding_holds_against_a_mark(rows_of, caplog):
-    for given in ("utf-16", "utf-16-le"):
-        assert rows_of("a.txt", b"\xff\xfea\0", encoding=given) == {"text": ["a"]}
-    assert not caplog.text
-    assert rows_of("a.txt", b"\xff\xfeab", encoding="latin-1") == {"text": ["ÿþab"]}
-    assert "byte-order mark of utf-16-le" in caplog.text
+def test_the_given_encoding_is_for_the_files_without_a_mark(write, tmp_path, stored):
+    files = [write(f"{e}.txt", "café".encode(e)) for e in ("cp1252", "utf-8-sig", "utf-16")]
+    assert stored(prepare(files, tmp_path / "out", encoding="cp1252")) == {"text": ["café"] * 3}

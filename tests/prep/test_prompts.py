@@ -40,11 +40,18 @@ def test_the_end_token_is_appended_and_outlasts_the_cut(write, tmp_path, stored,
     assert stored(out) == {"text": [[*b"a.", end], [*b"abc", end]]}
 
 
-def test_rows_whose_answer_is_cut_off_are_reported(rows_of, caplog):
-    rows = rows_of("a.csv", PAIRS, **BYTES, eos=0, max_length=4)
-    assert rows["ids"] == [[*b"abc", 0], [*b"de", 0], [*b"fgh", 0]]
-    assert rows["loss_mask"] == [[0, 0, 1, 1], [1, 1, 1], [0, 0, 0, 1]]
-    assert "in 1 row, no token of an answer counts" in caplog.text
+def test_rows_whose_answer_is_cut_off_are_left_out_and_counted(write, tmp_path, stored):
+    corpus = prepare(write("a.csv", PAIRS), tmp_path / "out", **BYTES, eos=0, max_length=4)
+    assert stored(corpus)["ids"] == [[*b"abc", 0], [*b"de", 0]]
+    assert stored(corpus)["loss_mask"] == [[0, 0, 1, 1], [1, 1, 1]]
+    assert (corpus.rows, corpus.unanswered, corpus.truncated) == (2, 1, {})
+
+
+def test_an_empty_answer_is_kept_only_if_an_end_token_counts(rows_of):
+    assert rows_of("a.csv", "q,a\nx,\ny,z\n", **BYTES)["loss_mask"] == [[0, 1]]
+    assert rows_of("a.csv", "q,a\nx,\n", **BYTES, eos=0)["loss_mask"] == [[0, 1]]
+    with pytest.raises(DataError, match="1 of the 1 rows have no answer"):
+        rows_of("a.csv", "q,a\nx,\n", **BYTES)
 
 
 def test_like_repeats_the_fields_and_the_end_token(write, tmp_path, rows_of):

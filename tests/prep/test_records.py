@@ -141,7 +141,7 @@ print(pyarrow.default_memory_pool().max_memory() >> 20)
 def test_ever_new_keys_take_little_memory(write, run_script, shape, options, outcome):
     write("a.jsonl", "".join(f'{{"t": "a", "v": {shape % n}}}\n' for n in range(6000)))
     said, mebibytes = run_script(MEASURE, options).split("\n")
-    assert said.endswith(outcome) or f"{outcome}," in said
+    assert said == outcome or f"{outcome} " in said
     assert int(mebibytes) < 30
 
 

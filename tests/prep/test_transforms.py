@@ -115,7 +115,7 @@ def test_a_function_that_returns_nothing_is_told_so(rows_of):
 
 @pytest.mark.parametrize("name", ["shouting:shout", "./shouting.py:shout"])
 def test_the_command_finds_it_by_name_and_like_does_not_run_it(
-    write, tmp_path, stored, monkeypatch, capsys, caplog, name
+    write, tmp_path, stored, monkeypatch, capsys, name
 ):
     write(
         "shouting.py", "shout = lambda r: {'text': r['text'].upper()} if r['text'] > 'a' else None"
@@ -126,8 +126,10 @@ def test_the_command_finds_it_by_name_and_like_does_not_run_it(
     del sys.modules["shouting"]
     assert stored("train") == {"text": ["B"]}
     assert "dropped by the transform: 1 record" in capsys.readouterr().out
-    assert stored(prepare("a.txt", "test", like="train")) == {"text": ["a", "b"]}
-    assert "give it again with --transform" in caplog.text
+    with pytest.raises(ConfigError, match=r"--transform, or pass --no-transform \(transform=False"):
+        prepare("a.txt", "test", like="train")
+    assert main(["prep", "a.txt", "--out", "test", "--like", "train", "--no-transform"]) == 0
+    assert stored("test") == {"text": ["a", "b"]}
     assert "shouting" not in sys.modules
 
 

@@ -1,20 +1,23 @@
 """Turns class names into int64 labels."""
 
-import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardloader.prep.advice import fill_flag, flag
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, offsets_of
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import listing, shown
 from shardloader.prep.settings import fold
 
 LIMIT = 1_000_000
+# What R, pandas, databases and spreadsheets write for a missing value. "None" is a common class.
+_MISSING = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
+_WHOLE = re.compile(r"(-?[0-9]{1,18})(\.0)?")
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -38,30 +41,69 @@ def names_in(values: pa.Array) -> set[str]:
     return set(_encoded(values)[0]) - {""}
 
 
-def in_order(field: str, names: Iterable[str]) -> list[str]:
+def _in_order(field: str, seen: set[str], fill: str | None, spellings: str | None) -> list[str]:
     """The class names, sorted so that labels do not depend on the order of rows.
 
     Names that are all whole numbers are sorted by their value.
     """
-    ordered = sorted(names)
-    spelling: dict[str, str] = {}
-    for name in ordered:
-        if (other := spelling.setdefault(fold(name), name)) != name:
-            logging.getLogger("shardloader").warning(
-                "field %r: %r and %r differ only in letter case, and are two classes",
-                *(field, other, name),
+    names = set(seen)
+    if spellings != "keep":
+        if fill is None and (missing := min(names & _MISSING, default=None)):
+            raise DataError(
+                f"field {field!r} has the class {missing!r}, which usually marks a missing value; "
+                f"name a class for those rows with {fill_flag(field)} or keep this one with "
+                + flag("class_spellings", "keep")
             )
-            break
-    if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in ordered):
-        ordered.sort(key=int)
-    return ordered
+        names -= _MISSING
+    names |= set() if fill is None else {fill}
+    if spellings != "keep":
+        names = _one_spelling(field, names, join=spellings == "join")
+    if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
+        return sorted(sorted(names), key=int)
+    return sorted(names)
+
+
+def _one_spelling(field: str, names: set[str], join: bool) -> set[str]:
+    """A name for each class. 1 and 1.0 are one; Spam and spam, or 1.1 and 1.10, only if `join`."""
+    if len(plain := set(map(_plain, names))) < len(names):
+        names = plain
+    first: dict[object, str] = {}
+    for name in sorted(names):
+        if (other := first.setdefault(_meaning(name), name)) != name and not join:
+            raise DataError(
+                f"field {field!r} has the classes {shown(other)} and {shown(name)}, which differ "
+                "only in letter case or spelling; make them one with "
+                f"{flag('class_spellings', 'join')} or two with {flag('class_spellings', 'keep')}"
+            )
+    return set(first.values())
+
+
+def _plain(name: str) -> str:
+    return match[1] if (match := _WHOLE.fullmatch(name)) else name
+
+
+def _meaning(name: str) -> object:
+    """What the spellings of one class have in common."""
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
+        return Decimal(name)
+    return re.sub(r"(?<=\w)\.$", "", fold(name))
 
 
 class Labels:
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
+    """Finds a class by its name, or else by another spelling that fits no second class."""
+
+    def __init__(
+        self, field: str, seen: set[str], known: list[str] | None, fill: object, spellings: str | None
+    ) -> None:
+        """The classes are those that are `known` beforehand, or else those `seen` in the input."""
+        self._fill = None if fill is None else clean(str(fill))
+        self.names = names = known or _in_order(field, seen, self._fill, spellings)
+        self.has_joined = not (known or seen.issubset(names))
+        self._key = _meaning if spellings == "join" else lambda name: fold(_plain(name))
         self._exact = {name: label for label, name in enumerate(names)}
-        self._folded = {fold(name): label for label, name in enumerate(names)}
+        self._similar: dict[object, int | None] = {}
+        for label, key in enumerate(map(self._key, names)):
+            self._similar[key] = None if key in self._similar else label
 
     def encode(self, values: pa.Array) -> Column:
         """One label a row, or for lists of names (tags), a ragged row of labels."""
@@ -74,10 +116,13 @@ class Labels:
         return DenseColumn(labels)
 
     def _label(self, name: str) -> int:
-        label = self._exact.get(name, self._folded.get(fold(name)))
+        if name in _MISSING and name not in self._exact:
+            name = self._fill or name
+        similar = None if name in _MISSING else self._similar.get(self._key(name))
+        label = self._exact.get(name, similar)
         if label is None:
             raise DataError(
-                f"{shown(name)} is not among the saved classes ({listing(self._names)}); mend it, "
+                f"{shown(name)} is not among the saved classes ({listing(self.names)}); mend it, "
                 "or prepare all the files together with --split"
             )
         return label

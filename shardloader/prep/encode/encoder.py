@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
+from shardloader.columns.column import Column, FieldType, Ints, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
@@ -29,7 +30,7 @@ class EncodedChunk:
     table: pa.Table  # packed
     schema: dict[str, FieldType]
     truncated: Counter[str]
-    unanswered: int  # rows whose loss mask holds nothing but closing tokens
+    unanswered: NDArray[np.bool_]  # for each row, whether it has no answer and is to be left out
     locate: Callable[[int], str]
 
 
@@ -50,7 +51,7 @@ class Encoder:
         plans: dict[str, FieldPlan],
         request: PrepRequest,
         text_encoder: TextEncoder | None,
-        classes: dict[str, list[str]],
+        labels: dict[str, Labels],
     ) -> None:
         self._max_length = request.encoding.max_length
         self._outputs: list[_OutputFields] = []
@@ -61,7 +62,7 @@ class Encoder:
         self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
             if plan.is_class:
-                self._add(plan.name, plan, Labels(classes[plan.name]).encode)
+                self._add(plan.name, plan, labels[plan.name].encode)
             elif key not in request.encoded or request.encoding.keep_text:
                 self._add(plan.name, plan, plan.column)
             if text_encoder and key in request.tokenize:
@@ -88,21 +89,26 @@ class Encoder:
 
     def encode(self, chunk: Chunk) -> EncodedChunk:
         """Encode one chunk. Several threads may call this at once."""
-        columns, truncated = {}, Counter[str]()
+        columns, cut = {}, {}
         for output in self._outputs:
             for name, column in zip(output.names, output.make(chunk), strict=True):
                 columns[name] = column
                 if self._max_length and isinstance(column, RaggedColumn):
-                    truncated[name] = int((column.lengths() > self._max_length).sum())
-                    if truncated[name]:
+                    cut[name] = column.lengths() > self._max_length
+                    if cut[name].any():
                         columns[name] = truncate(column, self._max_length, output.closing)
         schema = {name: column.type for name, column in columns.items()}
-        if self._max_length and not truncated.keys():
+        if self._max_length and not cut:
             raise ConfigError(
                 "--max-length cuts rows of tokens or other lists, and there are none; add "
                 "--tokenize FIELD, or leave it out"
             )
-        unanswered = _unanswered(columns[LOSS_MASK], self._masked.closing) if self._masked else 0
+        unanswered = np.zeros(chunk.rows, bool)
+        if self._masked:
+            # The closing tokens alone are an empty answer, but not one that was cut off.
+            closing = self._masked.closing * cut.get(LOSS_MASK, 0)
+            unanswered = _row_sums(columns[LOSS_MASK]) <= closing
+        truncated = Counter({name: int((rows & ~unanswered).sum()) for name, rows in cut.items()})
         return EncodedChunk(pack(columns), schema, truncated, unanswered, chunk.locate)
 
 
@@ -136,5 +142,5 @@ def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
         raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause or error}") from None
 
 
-def _unanswered(mask: Any, closing: int) -> int:
-    return int((np.diff(offsets_of(mask.values)[mask.offsets]) <= closing).sum())
+def _row_sums(mask: Any) -> Ints:
+    return np.diff(offsets_of(mask.values)[mask.offsets])

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn
 from shardloader.errors import ConfigError, DataError
@@ -55,7 +56,7 @@ class FieldPlan:
             value = values[len(values) - 1].as_py()
             raise DataError(
                 f"{shown(value)} cannot be stored as {self.dtype or self.type}; mend it, give the "
-                f"decimal mark with --decimal, or choose a type with --type {self.name}=TYPE"
+                f"decimal mark with --decimal, or choose a type with {type_flag(self.name, 'TYPE')}"
             ) from None
         if self.is_class and values.type == TEXT:
             # On a copy: pyarrow 14's if_else garbles a slice of strings.
@@ -73,7 +74,7 @@ class FieldPlan:
         if column.type.kind == "object":
             raise DataError(
                 "a shard stores numbers, even arrays of them and text, and this is none of those; "
-                f"store it as text with --type {self.name}=text, or choose others with --fields"
+                f"store it as text with {type_flag(self.name)} or choose others with --fields"
             )
         if self.dtype is None:
             return column
@@ -81,7 +82,7 @@ class FieldPlan:
             return DenseColumn(cast(column.array, self.dtype, self.name))
         if isinstance(column, RaggedColumn):
             return RaggedColumn(cast(column.values, self.dtype, self.name), column.offsets)
-        raise DataError(f"it is {column.type}, not numbers; leave out --type {self.name}=...")
+        raise DataError(f"it is {column.type}, not numbers; leave out its --type")
 
     def _with_even_items(self, lists: pa.Array) -> pa.Array:
         """Lists of lists of one length, such as (frames, 80), with that length in their type."""
@@ -115,8 +116,8 @@ class FieldPlan:
             return pa.scalar(self.fill).cast(kind).as_py()
         except pa.ArrowException:
             raise ConfigError(
-                f"--fill {self.name}={self.fill}: the field is {kind}, which cannot hold that; "
-                f"give another value, or another type with --type {self.name}=float32"
+                f"{fill_flag(self.name, str(self.fill))}: the field is {kind}, which cannot hold "
+                f"that; give another value, or another type with {type_flag(self.name, 'float32')}"
             ) from None
 
 
@@ -142,7 +143,7 @@ def plan_field(
     if key in request.encoded and not (isinstance(kind, pa.DataType) and kind == TEXT):
         raise ConfigError(
             f"{summary.first()}: field {name!r} is {kind}, and only text can be tokenized; "
-            f"choose another field, or pass --type {name}=text"
+            f"choose another field, or pass {type_flag(name)}"
         )
     if key in request.classes and isinstance(kind, FieldType):
         raise ConfigError(f"field {name!r} is {kind}, and --classes takes names or numbers")

@@ -5,6 +5,7 @@ also finds bad lines before any time is spent on tokenizing.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.columns.column import Column, FieldType
 from shardloader.errors import DataError
 from shardloader.prep.encode import classes
@@ -23,6 +25,7 @@ from shardloader.prep.read.chunk import (
     case_clash,
     first_true,
     is_blank,
+    listing,
     no_value,
 )
 from shardloader.prep.read.csv.cells import CellCounts
@@ -30,6 +33,7 @@ from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
 
 LazyLocation = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
+_MOST_FIELDS = 10_000  # or records with ever new keys would fill the memory
 
 
 @dataclass
@@ -42,6 +46,7 @@ class FieldSummary:
     cells: CellCounts | None = None
     gap: LazyLocation | None = None  # the first null
     classes: set[str] = field(default_factory=set)
+    records: float = math.inf  # how many have this key, if it is one of JSON
 
     def add(self, later: "FieldSummary", forced: bool) -> None:
         if not forced:
@@ -50,6 +55,7 @@ class FieldSummary:
             self.cells.add(later.cells)
         self.cells, self.gap = self.cells or later.cells, self.gap or later.gap
         self.classes |= later.classes
+        self.records += later.records
         if len(self.classes) > classes.LIMIT:
             raise DataError(
                 f"{later.first()}: field {self.name!r} has more than {classes.LIMIT:,} classes by "
@@ -69,8 +75,8 @@ class FieldSummary:
                 pass
         raise DataError(
             f"{place()}: field {self.name!r} is {_plain(other)} from here, but "
-            f"{_plain(self.type)} from {self.first()}; mend it, give it one type with --type "
-            f"{self.name}=TYPE, or choose other fields with --fields"
+            f"{_plain(self.type)} from {self.first()}; mend it, give it one type with "
+            f"{type_flag(self.name, 'TYPE')} or choose other fields with --fields"
         )
 
 
@@ -94,7 +100,6 @@ class InputScan:
         # The values of the fields that --stratify and --group name, chunk by chunk.
         self.kept: dict[str, list[Any]] = {key: [] for key in request.split_by}
         self._first: LazyLocation | None = None
-        self._warned: set[str] = set()
 
     def summarize(self, parse: Parse) -> ChunkSummary:
         """Parse and summarize one chunk. Several threads may call this at once."""
@@ -109,6 +114,7 @@ class InputScan:
             )
             if isinstance(values, Column):
                 continue
+            summary.records = (chunk.key_counts or {}).get(key, math.inf)
             empty = values.is_null()
             if chunk.delimiter and not request.is_text(key):
                 summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values)
@@ -125,10 +131,6 @@ class InputScan:
     def add(self, found: ChunkSummary) -> None:
         """Check a chunk's summary, and add it. The chunks must come in order."""
         chunk = found.chunk
-        for warning in chunk.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                logging.getLogger("shardloader").warning("%s", warning)
         if not chunk.rows:
             return
         if self._first is None:
@@ -141,17 +143,40 @@ class InputScan:
             else:
                 summary.gap = self._first or summary.gap
                 self.summaries[key] = summary
-        # Now and not at the end, or records with ever new keys would fill the memory.
         for key, summary in self.summaries.items():
-            if summary.gap and key not in self._request.fill:
-                name = self._request.spelled(summary.name)
-                raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
+            may_be_rare = summary.records < math.inf and not self._request.is_named(key)
+            if not may_be_rare or len(self.summaries) > _MOST_FIELDS:
+                self._check_gap(key)
         for key, kept in self.kept.items():
             kept.append(chunk.values_of(key))
         for counts in found.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)
         self.rows += chunk.rows
+
+    def finish(self) -> None:
+        """Leave out the JSON keys that few records have, and refuse any other gap."""
+        few = max(self.rows // 10, 1) if self.rows > 1 else 0
+        rare = {
+            key: summary
+            for key, summary in self.summaries.items()
+            if summary.gap and summary.records <= few and not self._request.is_named(key)
+        }
+        if rare and len(rare) < len(self.summaries):
+            self.summaries = {key: s for key, s in self.summaries.items() if key not in rare}
+            names = [summary.name for summary in rare.values()]
+            logging.getLogger("shardloader").warning(
+                "keys that few records have are not stored: %s; to store one, pass a flag like %s",
+                *(listing(names), fill_flag(names[0])),
+            )
+        for key in self.summaries:
+            self._check_gap(key)
+
+    def _check_gap(self, key: str) -> None:
+        summary = self.summaries[key]
+        if summary.gap and key not in self._request.fill:
+            name = self._request.spelled(summary.name)
+            raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
 
 
 def _class_names(chunk: Chunk, name: str, values: pa.Array) -> set[str]:

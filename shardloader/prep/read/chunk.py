@@ -1,13 +1,14 @@
 """A chunk: the rows that one thread parses and encodes at a time."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardloader.prep.advice import fill_flag
 from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
@@ -25,7 +26,7 @@ class Chunk:
     locate: Callable[[int], str]  # a row's place, for messages: "a.csv: line 7"
     names: tuple[str, ...]  # every field that the file offers, chosen or not
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
-    warnings: tuple[str, ...] = ()  # each is logged once a run
+    key_counts: Mapping[str, int] | None = None  # for JSON: how many records have each folded name
     records: list[Any] | None = None  # in place of columns, for JSON that goes to a transform
 
     def values_of(self, key: str) -> Any:
@@ -123,7 +124,7 @@ def case_clash(place: str, names: Iterable[str]) -> DataError:
 
 def no_value(name: str) -> str:
     return (
-        f"the value is missing; mend it, give one with --fill {name}=VALUE, or choose other "
+        f"the value is missing; mend it, give one with {fill_flag(name)} or choose other "
         "fields with --fields"
     )
 

@@ -6,6 +6,7 @@ JSON that is not one record a line is first cut into records, without holding th
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from shardloader.prep.advice import flag
 from shardloader.errors import DataError
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of, shown
@@ -64,7 +66,11 @@ def _parse(
         return f"{source.name}: line {records[min(row, len(records) - 1)][0]}"
 
     if not reading.as_records and (table := _parse_fast(block.data, reading)) is not None:
-        return chunk_of(table, locate, reading)
+        found, filled = chunk_of(table, locate, reading), set(map(fold, reading.filled))
+        columns = {fold(name): values for name, values in found.columns.items()}
+        # pyarrow does not tell a null from an absent key.
+        if not any(values.null_count for key, values in columns.items() if key not in filled):
+            return replace(found, key_counts=dict.fromkeys(columns, found.rows))
     records = [_load(source, line, text) for line, text in numbered()]
     if reading.as_records:
         return Chunk({}, len(records), locate, (), records=records)
@@ -246,7 +252,7 @@ def _records(scanner: _Scanner) -> Iterator[tuple[int, str]]:
             raise DataError(
                 f"{scanner.source.name}: line {scanner.line}: more follows the first list of "
                 "records, so it is unclear what the rows are; save that list as a file of its "
-                "own, or pass --input-format jsonl if each line is a row"
+                f"own, or pass {flag('input_format', 'jsonl')} if each line is a row"
             )
     alone = scanner.source.format == "json"
     while scanner.peek():
@@ -258,7 +264,7 @@ def _records(scanner: _Scanner) -> Iterator[tuple[int, str]]:
             raise DataError(
                 f"{scanner.source.name}: is one object of lists or objects, which could be one row "
                 "or the columns of a table; save a list of records (orient='records' in pandas), "
-                "or pass --input-format jsonl if it is one row"
+                f"or pass {flag('input_format', 'jsonl')} if it is one row"
             )
         alone = False
         yield line, text

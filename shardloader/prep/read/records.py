@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardloader.prep.advice import type_flag
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Chunk, chunk_of, first_failure, no_value, shown
 from shardloader.prep.settings import ReadSettings, fold
@@ -37,7 +38,10 @@ def chunk_of_records(
         name: _column(name, [record.get(name) for record in records], locate) for name in wanted
     }
     chunk = chunk_of(pa.table(columns), locate, reading)
-    return Chunk(chunk.columns, len(records), locate, tuple(names))
+    counts = Counter[str]()
+    for name in wanted:
+        counts[fold(name)] += names[name]
+    return Chunk(chunk.columns, len(records), locate, tuple(names), key_counts=counts)
 
 
 def _check_gaps(
@@ -54,7 +58,7 @@ def _check_gaps(
             parent = name.rpartition(".")[0]
             raise DataError(
                 f"{locate(row)}: field {name!r}, one of {len(counts):,} keys: {no_value(name)}"
-                + (f", or keep the object as JSON with --type {parent}=text" if parent else "")
+                + (f", or keep the object as JSON with {type_flag(parent)}" if parent else "")
             )
 
 
@@ -92,7 +96,7 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
         if type(value) is list and _holds_records(value):
             raise DataError(
                 f"{locate(row)}: field {name!r} is a list of records, which a shard cannot "
-                f"store; keep it as JSON with --type {name}=text, or choose other fields "
+                f"store; keep it as JSON with {type_flag(name)} or choose other fields "
                 "with --fields"
             )
     try:
@@ -110,7 +114,7 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
     )
     raise DataError(
         f"{locate(row)}: field {name!r} is {shown(value)}, {clash}; mend it, keep the field as "
-        f"text with --type {name}=text, or choose other fields with --fields"
+        f"text with {type_flag(name)} or choose other fields with --fields"
     )
 
 

@@ -1,8 +1,8 @@
 """Text files of any encoding as blocks of whole lines in UTF-8, and as one row a line."""
 
 import codecs
-import logging
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardloader.prep.advice import flag
 from shardloader.errors import DataError
 from shardloader.formats.compression import MAGIC_BYTES, decompressor
 from shardloader.prep.read import chunk
@@ -29,6 +30,9 @@ _MARKS = {  # longest first: UTF-32's mark starts with UTF-16's
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+# Most UTF-16 is also valid UTF-8, but with a zero or a control character in every other byte.
+_WIDE = re.compile(rb"\0[^\0][\0-\x08]|\n\0\0\0")
+_COLUMN_NAMES = re.compile(r"([^\W\d][^\t,.?!]{0,30})?(\t[^\W\d][^\t,.?!]{0,30})+\t*")
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,14 @@ def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iter
     """The decoded text, in pieces that may end in the middle of a line."""
     pieces = read_bytes(source, advance)
     head = next(pieces, b"")
-    encoding, line = _encoding_of(source, head, encoding), 1
+    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    if not (marked or encoding) and _WIDE.search(head, 0, 4096):
+        raise DataError(
+            f"{source.name}: has zero bytes and no byte-order mark; pass "
+            f"{flag('encoding', 'utf-16-le')} or utf-16-be for UTF-16, or "
+            f"{flag('encoding', 'utf-8')} if they are NUL characters"
+        )
+    encoding, line = marked or encoding or "utf-8", 1
     try:
         for number, text in enumerate(codecs.iterdecode(chain([head], pieces), encoding)):
             line += text.count("\n") or text.count("\r")
@@ -101,10 +112,12 @@ def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iter
             before = error.object[: error.start].decode(encoding, "replace")
             line += before.count("\n") or before.count("\r")
             problem = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
-        raise DataError(
-            f"{source.name}: line {line}: {problem}; name the file's encoding with --encoding "
-            "(cp1252 is usual for Windows in the West)"
-        ) from None
+        advice = (
+            "its byte-order mark names that encoding, so mend the line or remove the mark"
+            if marked
+            else f"name the file's encoding, such as {flag('encoding', 'cp1252')} for Windows"
+        )
+        raise DataError(f"{source.name}: line {line}: {problem}; {advice}") from None
 
 
 def read_blocks(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[LineBlock]:
@@ -142,32 +155,6 @@ def check_size(source: InputFile, line: int, size: int, advice: str) -> None:
         )
 
 
-def _encoding_of(source: InputFile, head: bytes, given: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if given and marked and not (marked.startswith(given) or given.startswith(marked)):
-        logging.getLogger("shardloader").warning(
-            "%s: starts with the byte-order mark of %s, but is read as %s, as --encoding says",
-            *(source.name, marked, given),
-        )
-    if known := given or marked:
-        return known
-    # In UTF-16, spaces, digits and line ends leave a zero in every other byte.
-    start = head[:4096]
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) <= max(len(start) // 20, 4 * min(even, odd), 1):
-        return "utf-8"
-    encoding = "utf-16-be" if even > odd else "utf-16-le"
-    # NUL characters at regular places do too, but they do not pair up with the line ends.
-    text = head.decode(encoding, "replace")
-    is_one_line = b"\n" not in head and max(even, odd) > len(start) // 4
-    if "\n" in text or "\r" in text or is_one_line:
-        return encoding
-    raise DataError(
-        f"{source.name}: has zero bytes, and could be UTF-16 or text with NUL characters; "
-        f"pass --encoding {encoding} or --encoding utf-8"
-    )
-
-
 def _clean(data: bytes, end: bytes) -> bytes:
     if end == b"\r":
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -180,8 +167,22 @@ def _clean(data: bytes, end: bytes) -> bytes:
 
 
 def read_lines(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
-    for block in read_blocks(source, reading, advance):
+    for number, block in enumerate(read_blocks(source, reading, advance)):
+        if not (number or reading.input_format or reading.as_records) and _is_table(block):
+            raise DataError(
+                f"{source.name}: looks like a table with tabs and a header, as spreadsheets save "
+                f"text; pass {flag('input_format', 'tsv')} or, if each line is one text, "
+                + flag("input_format", "text")
+            )
         yield partial(_parse_lines, source, block, reading.keep_blank)
+
+
+def _is_table(block: LineBlock) -> bool:
+    """Whether one of the first lines has short names between tabs, and most have as many tabs."""
+    lines = [line for line in block.data[:16384].decode(errors="ignore").split("\n") if line]
+    header = next(filter(_COLUMN_NAMES.fullmatch, lines[:5]), "")
+    even = sum(line.count("\t") == header.count("\t") for line in lines)
+    return "\t" in header.strip() and even > max(len(lines) // 2, 1)
 
 
 def _parse_lines(source: InputFile, block: LineBlock, keep_blank: bool) -> Chunk:

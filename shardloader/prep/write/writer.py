@@ -1,5 +1,6 @@
 """The second pass: encodes the chunks, and cuts each split's rows into shard files."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import write_manifest
 from shardloader.formats.row_lengths import LengthsWriter
+from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.npz import describe_written, write_npz
 from shardloader.formats.write.parquet import write_parquet
 from shardloader.prep.encode.encoder import EncodedChunk, Encoder
@@ -28,11 +30,15 @@ class CorpusWriter:
     """Encodes chunks, and hands each row to the writer of its split."""
 
     def __init__(self, folder: Path, layout: WriteSettings, splitter: Splitter) -> None:
-        self._splitter = splitter
+        self._folder, self._splitter = folder, splitter
         self._shards = [_SplitWriter(folder / name, layout) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
-        self.rows = self.unanswered = 0
+        self.rows = 0
+        # The input rows that were left out. A resumed run must not count them as written.
+        saved = (json.loads(path.read_bytes()) for path in folder.glob(".unanswered-*"))
+        self._left_out = np.array(sorted(row for rows in saved for row in rows), np.int64)
+        self.unanswered = len(self._left_out)
         self.truncated = Counter[str]()
 
     def encode(
@@ -40,7 +46,7 @@ class CorpusWriter:
     ) -> Iterator[pa.Table]:
         """The rows that are still to be written, packed, with each one's split as a last column."""
         calls = (partial(_encode, encoder, *work) for work in self._unwritten(chunks))
-        for encoded, table in threads.run(calls):
+        for encoded, table, left_out in threads.run(calls):
             self._schema = self._schema or encoded.schema
             for name, kind in encoded.schema.items():
                 if kind != self._schema[name]:
@@ -49,7 +55,10 @@ class CorpusWriter:
                         f"{self._schema[name]} before; give its rows one shape and type"
                     )
             self.truncated += encoded.truncated
-            self.unanswered += encoded.unanswered
+            if left_out:
+                self.unanswered += len(left_out)
+                with atomic_file(self._folder / f".unanswered-{left_out[0]}") as file:
+                    file.write(json.dumps(left_out).encode())
             yield table
 
     def write(self, table: pa.Table) -> None:
@@ -61,30 +70,39 @@ class CorpusWriter:
     def finish(self) -> None:
         for shards in self._shards:
             shards.finish(self._schema)
+        if self.unanswered and not all(shards.rows for shards in self._shards):
+            raise DataError(
+                f"{self.unanswered:,} of the {self.rows:,} rows have no answer within "
+                "--max-length, which leaves the corpus or a split empty; raise that, or check "
+                "that the answers are not empty"
+            )
 
     def _unwritten(
         self, chunks: Iterable[Chunk]
-    ) -> Iterator[tuple[Chunk, Ints, NDArray[np.bool_]]]:
-        """Chunks with their rows' splits, and which rows an interrupted run did not write."""
+    ) -> Iterator[tuple[Chunk, int, Ints, NDArray[np.bool_]]]:
+        """Chunks, each with its first row's number, its rows' splits, and the rows to write."""
         done = [shards.rows for shards in self._shards]
         for chunk in chunks:
-            self.rows += chunk.rows
+            start, self.rows = self.rows, self.rows + chunk.rows
             splits = self._splitter.take(chunk.rows)
             wanted = np.ones(chunk.rows, bool)
+            first, stop = self._left_out.searchsorted([start, self.rows])
+            wanted[self._left_out[first:stop] - start] = False
             for number in np.flatnonzero(done):
-                written = np.flatnonzero(splits == number)[: done[number]]
+                written = np.flatnonzero(wanted & (splits == number))[: done[number]]
                 wanted[written] = False
                 done[number] -= len(written)
             if wanted.any():
-                yield chunk, splits, wanted
+                yield chunk, start, splits, wanted
 
 
 def _encode(
-    encoder: Encoder, chunk: Chunk, splits: Ints, wanted: NDArray[np.bool_]
-) -> tuple[EncodedChunk, pa.Table]:
+    encoder: Encoder, chunk: Chunk, start: int, splits: Ints, wanted: NDArray[np.bool_]
+) -> tuple[EncodedChunk, pa.Table, list[int]]:
     encoded = encoder.encode(chunk)
     table = encoded.table.append_column("", pa.array(splits.astype(np.int32)))
-    return encoded, table if wanted.all() else table.filter(wanted)
+    kept, left_out = wanted & ~encoded.unanswered, np.flatnonzero(wanted & encoded.unanswered)
+    return encoded, table if kept.all() else table.filter(kept), (start + left_out).tolist()
 
 
 class _SplitWriter:

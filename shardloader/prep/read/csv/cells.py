@@ -1,6 +1,5 @@
 """Decide from all its cells whether a CSV column holds numbers or text, and convert it."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardloader.prep.advice import flag, type_flag
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Chunk, first_failure, first_true, shown
 from shardloader.prep.settings import fold
@@ -32,6 +32,10 @@ _KINDS = {
     "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
 }
 _GROUPED = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
+_UNIT = r"[\s\x{a0}\x{202f}]*[\p{Sc}%][\s\x{a0}\x{202f}]*"  # a currency sign or a per cent sign
+_DIGITS = rf"-?[\d.,{_SPACES}]*\d"
+_AMOUNT = rf"^(-?{_UNIT}{_DIGITS}|{_DIGITS}{_UNIT})$"
+_matches = pc.match_substring_regex
 
 Example = Callable[[], tuple[str, str]]  # a place and a value; finding the place is slow
 
@@ -49,29 +53,57 @@ class CellCounts:
         values = _trimmed(array)
         left = pc.is_valid(values)
         for kind, pattern in [*_KINDS.items(), ("text", "")]:
-            found = pc.and_(left, pc.match_substring_regex(values, pattern))
+            found = pc.and_(left, _matches(values, pattern))
+            if not found.true_count:
+                continue
+            if kind == "text" and (amounts := cls._of_amounts(chunk, values, found)):
+                cells.add(amounts)
+                break
             cells._count(kind, found, chunk, values)
-            if kind in ("float", "marked") and found.true_count:
+            if kind in ("float", "marked"):
                 cells._count_marks(kind, found, chunk, values)
-            if kind == "integer" and found.true_count:
+            if kind == "integer":
                 cells._count("inexact", _past_float(values, found), chunk, values)
             left = pc.and_not(left, found)
             if not left.true_count:
                 break
         return cells
 
+    @classmethod
+    def _of_amounts(cls, chunk: Chunk, values: pa.Array, texts: pa.Array) -> "CellCounts | None":
+        """If some of the texts are like $12.5 or 40%, their counts with those as numbers."""
+        amounts = pc.and_(texts, _matches(values, _AMOUNT))
+        if not amounts.true_count:
+            return None
+        bare = pc.if_else(amounts, pc.replace_substring_regex(values, _UNIT, ""), values)
+        cells = cls.of(chunk, pc.if_else(texts, bare, None))
+        cells._count("amount", amounts, chunk, values)
+        return cells
+
     def _count_marks(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
-        """Count the cells with a decimal point or comma, and those where it cannot group."""
-        mark, name = (".", "point") if kind == "float" else (",", "comma")
-        found = pc.and_(found, pc.match_substring(values, mark))
+        """Count the cells with a decimal point or comma, and those that are sure to have it."""
+
+        def count(key: str, pattern: str, unless: str | None = None) -> None:
+            cells = pc.and_(found, _matches(values, pattern))
+            cells = pc.and_not(cells, _matches(values, unless)) if unless else cells
+            self._count(key, cells, chunk, values)
+
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
-        if chunk.delimiter == ";":
-            sure = pc.and_not(found, pc.match_substring_regex(values, _GROUPED))
-            self._count(name, found, chunk, values)
-            self._count(f"sure {name}", sure, chunk, values)
-        else:
-            for key in ("point", "sure point") if mark == "." else ("comma elsewhere",):
-                self._count(key, found, chunk, values)
+        usual_mark = "," if chunk.delimiter == ";" else "."
+        if kind == "float":
+            count("point", r"\.")
+            count("sure point", r"\.", unless=_GROUPED)
+            if usual_mark == ",":
+                count("unusual point", r"\.")
+            return
+        count("inexact", r"^-?\d+(\D\d{3}){5,}$")
+        count("sure point", r"[.,]", unless=_WITH_MARK[","])  # 1,300.25 or 1,234,567
+        count("no point", "", unless=_WITH_MARK["."])
+        count("sure comma", ",", unless=_WITH_MARK["."])
+        count("comma", ",")
+        count("grouped comma", r"\d\D\d{3},", unless=_WITH_MARK["."])  # 1.300,25
+        if usual_mark == ".":
+            count("unusual comma", ",")  # 8,20 may also be a list
 
     def _count(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
         if (row := first_true(found)) is not None:
@@ -98,7 +130,13 @@ class CellCounts:
             place, value = self.examples["text" if counts["text"] else "bool"]()
             raise DataError(
                 f"{place}: field {name!r} is {shown(value)}, but holds numbers in other rows; "
-                f"mend it, or keep the field as text with --type {name}=text"
+                f"mend it, or keep the field as text with {type_flag(name)}"
+            )
+        if counts["amount"]:
+            place, value = self.examples["amount"]()
+            raise DataError(
+                f"{place}: field {name!r} is {shown(value)}, a number with a unit; store the bare "
+                f"number with {type_flag(name, 'float64')} or the text with {type_flag(name)}"
             )
         if not counts["float"] + counts["marked"]:
             return pa.int64()
@@ -106,7 +144,7 @@ class CellCounts:
             place, value = self.examples["inexact"]()
             raise DataError(
                 f"{place}: field {name!r} is {value}, which would be rounded, as other rows make "
-                f"the field float64; choose with --type {name}=text or --type {name}=float64"
+                f"the field float64; choose with {type_flag(name)} or {type_flag(name, 'float64')}"
             )
         return pa.float64()
 
@@ -116,25 +154,22 @@ class CellCounts:
         `all_cells` counts the cells of every column of numbers: `1.500` is unclear beside `12,5`.
         """
         counts = self.counts
-        if not counts["marked"] and (counts["sure point"] or not counts["point"]):
+        if counts["marked"]:
+            if counts["sure point"] and not counts["no point"]:
+                return "."
+            elsewhere = counts["comma"] and all_cells["sure comma"] and not all_cells["sure point"]
+            is_comma = (counts["sure comma"] or elsewhere) and not counts["unusual comma"]
+            if (is_comma or counts["grouped comma"]) and not counts["point"] + counts["sure point"]:
+                return ","
+        elif counts["sure point"] or not counts["point"]:
+            return None
+        elif not all_cells["no point"] and (all_cells["sure point"] or not counts["unusual point"]):
             return None
         place, value = self.examples["marked" if counts["marked"] else "point"]()
-        against = counts["point"] or counts["comma elsewhere"]
-        if not against and value.rfind(",") > value.rfind("."):
-            if counts["sure comma"] or not all_cells["sure point"]:
-                return ","
-        elif not counts["marked"] and not all_cells["comma"]:
-            if not all_cells["sure point"]:
-                logging.getLogger("shardloader").warning(
-                    "%s: field %r is %r, and is read with a decimal point; if the point groups "
-                    "thousands, pass --decimal ','",
-                    *(place, name, value),
-                )
-            return None
         raise DataError(
             f"{place}: field {name!r} is {shown(value)}, which can be read in more than one way; "
-            "give the decimal mark with --decimal '.' or --decimal ',', or keep the field as text "
-            f"with --type {name}=text"
+            f"give the decimal mark with {flag('decimal', '.')} or {flag('decimal', ',')} or keep "
+            f"the field as text with {type_flag(name)}"
         )
 
 
@@ -146,9 +181,17 @@ def number_counts(columns: Iterable[CellCounts]) -> Counter[str]:
 def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
     """Text as numbers or booleans, with nulls for "no value". Raises ArrowInvalid."""
     values = _trimmed(array)
-    values = pc.if_else(pc.match_substring_regex(values, _MISSING), None, values)
+    try:
+        return _parse_bare(values, kind, decimal)
+    except pa.ArrowInvalid:  # a unit gets this far only if the user chose the type
+        bare = pc.replace_substring_regex(values, _UNIT, "")
+        return _parse_bare(pc.if_else(_matches(values, _AMOUNT), bare, values), kind, decimal)
+
+
+def _parse_bare(values: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
+    values = pc.if_else(_matches(values, _MISSING), None, values)
     if decimal:
-        marked = pc.match_substring_regex(values, _WITH_MARK[decimal])
+        marked = _matches(values, _WITH_MARK[decimal])
         if decimal == "," and pc.and_not(pc.match_substring(values, "."), marked).true_count:
             raise pa.ArrowInvalid("a point, where the decimal mark is a comma")
         plain = pc.replace_substring_regex(values, rf"[^-+\deE{decimal}]", "")
@@ -192,7 +235,7 @@ class CellTypes:
             key: (kind, decimal or cells.decimal_mark(key, every))
             for key, cells in columns.items()
             if key not in classes or cells.counts.keys() <= {"integer", "inexact", "missing"}
-            if (kind := cells.type(key)) != pa.large_string()
+            if not cells.counts["amount"] and (kind := cells.type(key)) != pa.large_string()
         }
 
     def typed(self, chunk: Chunk) -> Chunk:
@@ -212,5 +255,5 @@ class CellTypes:
             row, _ = first_failure(parse, cells, pa.ArrowException)
         raise DataError(
             f"{chunk.locate(row)}: field {name!r}: {shown(cells[row].as_py())} is no number; mend "
-            f"it, give the decimal mark with --decimal, or pass --type {name}=text"
+            f"it, give the decimal mark with --decimal, or pass {type_flag(name)}"
         )

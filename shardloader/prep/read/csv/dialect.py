@@ -28,6 +28,7 @@ class CsvRecord:
     line: int
     end: int  # the position after it in its block
     cells: list[str]
+    is_lone_empty: bool  # it is `""`, which is how a table of one column marks a missing value
 
     @cached_property
     def filled(self) -> int:
@@ -82,7 +83,7 @@ class Dialect:
                 cell = cell.strip(" ")[1:-1].replace('""', '"')
             cells.append(cell)
             if match[2] == b"\n":
-                yield CsvRecord(line, position, cells)
+                yield CsvRecord(line, position, cells, cells == [""] and bool(match[1]))
                 line += block.data.count(b"\n", start, position)
                 start, cells = position, []
 

@@ -2,6 +2,7 @@
 
 import re
 
+from shardloader.prep.advice import flag
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import shown
 from shardloader.prep.read.csv.dialect import CsvRecord, usual_width
@@ -20,7 +21,10 @@ def find_header(source: InputFile, records: list[CsvRecord]) -> CsvRecord:
     header = _below_two_part_title(source, header, records)
 
     blank = max((r.line for r in records if not r.filled and r.line < header.line), default=0)
-    for above in rows[: rows.index(header)]:
+    preamble = rows[: rows.index(header)]
+    if len(others := [above for above in preamble if not _is_title(above)]) > 1 and blank:
+        raise _two_headers(source, others[0], header)  # perhaps two tables
+    for above in preamble:
         is_spaced = header.cells[-1].startswith(" ")
         if is_spaced and above.is_names and len(above.cells) == 1 and above.line > blank:
             raise _two_headers(source, above, header)  # perhaps one column of prose
@@ -72,8 +76,8 @@ def _below_two_part_title(
 def _two_headers(source: InputFile, upper: CsvRecord, lower: CsvRecord) -> DataError:
     return DataError(
         f"{source.name}: the header could be line {upper.line} ({shown(upper.cells)}) or line "
-        f"{lower.line} ({shown(lower.cells)}); pass --skip-lines {upper.line - 1} or "
-        f"--skip-lines {lower.line - 1}"
+        f"{lower.line} ({shown(lower.cells)}); pass {flag('skip_lines', upper.line - 1)} or "
+        + flag("skip_lines", lower.line - 1)
     )
 
 
@@ -89,5 +93,5 @@ def _check_is_not_data(source: InputFile, header: CsvRecord, body: list[CsvRecor
             raise DataError(
                 f"{source.name}: line {header.line} looks like data, not a header, because of "
                 f"{shown(cell)}; name the columns with --names A,B,..., or pass "
-                f"--skip-lines {header.line - 1} if it is the header"
+                f"{flag('skip_lines', header.line - 1)} if it is the header"
             )

@@ -2,15 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from shardloader.prep.advice import flag, names_flag
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
 from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
@@ -18,8 +19,10 @@ from shardloader.prep.read.csv.header import find_header
 from shardloader.prep.read.text import InputFile, LineBlock, arrow_buffer, check_size, read_blocks
 from shardloader.prep.settings import ReadSettings, fold
 
-_QUOTE_ADVICE = 'write a quote inside a value as "", or pass --no-quotes if quotes are only text'
-_TOTALS = re.compile(r"\s*((grand )?totals?|sum):? *\t[\s.,-]*\d[\s\d.,-]*", re.IGNORECASE)
+# A row as its cells between tabs: the word, with only numbers or nothing in the other cells.
+_TOTALS = re.compile(
+    r"(?i)\s*((grand )?total[es]?|sum(me)?|gesamt(ergebnis)?|итого|合[计計]):? *\t\W*\d[\W\d]*"
+)
 
 
 def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
@@ -40,22 +43,18 @@ def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -
         records = dialect.sample(first)
         if not any(record.filled for record in records):
             return
-    warnings = []
     if reading.names:
-        header = list(reading.names)
+        header, header_line = list(reading.names), reading.skip_lines or 0
     else:
         stated = reading.skip_lines is not None
         found = next(r for r in records if r.filled) if stated else find_header(source, records)
-        header, first = found.cells, first.after(found.end)
-        if title := next((r for r in records if r.filled and r.line < found.line), None):
-            warnings.append(
-                f"{source.name}: line {found.line} is taken for the header, and what is above it "
-                f"({shown(title.cells)}) is left out; say where the header is with --skip-lines"
-            )
-    table = _TableParser(source, reading, dialect, header, _field_names(source, header), warnings)
-    for block in chain([first], whole):
-        if block.data:
-            yield partial(table.parse, block)
+        header, header_line, first = found.cells, found.line, first.after(found.end)
+    names = _field_names(source, header, header_line)
+    table = _TableParser(source, reading, dialect, header, header_line, names)
+    blank = f" \t\n{dialect.delimiter}".encode()
+    filled = (block for block in chain([first], whole) if block.data.lstrip(blank))
+    for block, following in pairwise(chain(filled, [None])):
+        yield partial(table.parse, block, is_last=following is None)
 
 
 def _head(blocks: Iterator[LineBlock]) -> LineBlock:
@@ -79,7 +78,7 @@ def _whole_records(
         if rest is not None and not dialect.is_open(rest.data):
             raise DataError(
                 f"{source.name}: line {rest.line}: a quoted value does not end at a delimiter; "
-                + _QUOTE_ADVICE
+                + _quote_advice()
             )
         if cut:
             yield LineBlock(block.data[:cut], block.line)
@@ -87,18 +86,22 @@ def _whole_records(
             check_size(source, rest.line, len(rest.data), "look for a quote that is never closed")
     if rest is not None:
         raise DataError(
-            f"{source.name}: line {rest.line}: a quote is never closed; {_QUOTE_ADVICE}"
+            f"{source.name}: line {rest.line}: a quote is never closed; {_quote_advice()}"
         )
 
 
-def _field_names(source: InputFile, header: list[str]) -> list[str]:
+def _quote_advice() -> str:
+    return f'write a quote inside a value as "", or pass {flag("quotes", False)} if quotes are text'
+
+
+def _field_names(source: InputFile, header: list[str], line: int) -> list[str]:
     names = [unicodedata.normalize("NFC", cell).strip() for cell in header]
     seen: dict[str, int] = {}
     for column, name in enumerate(names, 1):
         if name and seen.setdefault(fold(name), column) != column:
             raise DataError(
                 f"{source.name}: columns {seen[fold(name)]} and {column} are both named {name!r}; "
-                "rename one, or pass --names A,B,... with --skip-lines 1"
+                f"rename one, or pass --names A,B,... with {flag('skip_lines', line)}"
             )
     return names
 
@@ -115,61 +118,70 @@ class _TableParser:
     reading: ReadSettings
     dialect: Dialect
     header: list[str]
+    header_line: int
     names: list[str]
-    warnings: list[str]
 
-    def parse(self, block: LineBlock) -> Chunk:
-        arrays, warnings = self._cells(block), list(self.warnings)
+    def parse(self, block: LineBlock, is_last: bool) -> Chunk:
+        arrays, locate = self._cells(block), partial(self._locate, block)
         if self.dialect.delimiter == "\t" and self.dialect.quotes and self.reading.quotes is None:
-            warnings += self._check_lone_quotes(block, arrays)
-        dropped = reduce(pc.and_, map(is_blank, arrays))
+            self._check_lone_quotes(block, arrays)
+        if len(arrays) == 1:  # pyarrow passes over empty lines, so an empty cell had quotes
+            arrays = [pc.if_else(pc.equal(arrays[0], ""), None, arrays[0])]
+        dropped = reduce(pc.and_, map(is_blank, arrays)).fill_null(False)
         if len(arrays) > 1:  # files joined with `cat` repeat their header
             header = (pc.equal(a, cell) for a, cell in zip(arrays, self.header, strict=True))
             dropped = pc.or_(dropped, reduce(pc.and_, header))
         arrays = [array.filter(pc.invert(dropped)) for array in arrays]
-        locate = partial(self._locate, block)
+        if is_last and self.reading.totals != "keep":
+            arrays = self._without_totals(arrays, locate)
         columns = {}
-        for column, (name, array) in enumerate(zip(self.names, arrays, strict=True), 1):
+        for column, (name, array) in enumerate(zip(self.names, arrays, strict=True)):
             if name and self.reading.wants(name):
                 columns[name] = array
-            elif name or self.reading.fields:
-                continue
-            elif column == 1:
-                if not _may_number_rows(array):
-                    warnings.append(
-                        f"{self.source.name}: column 1 has no name and is left out, but does not "
-                        "hold row numbers; to keep it, name it in the file or with --names"
-                    )
-            else:  # only a trailing delimiter is harmless
-                row = first_true(pc.invert(is_blank(array)))
-                if row is not None:
-                    raise DataError(
-                        f"{locate(row)}: column {column} holds {shown(array[row].as_py())} but has "
-                        "no name; name it, or choose the other columns with --fields"
-                    )
-        names, rows = tuple(name for name in self.names if name), len(arrays[0])
-        last = "\t".join(array[-1].as_py() for array in arrays) if rows else ""
-        if _TOTALS.fullmatch(last):
-            warnings.append(f"{locate(rows - 1)}: looks like a row of totals, and is kept as data")
-        return Chunk(columns, rows, locate, names, self.dialect.delimiter, tuple(warnings))
+            elif not (name or self.reading.fields or (column == 0 and _may_number_rows(array))):
+                self._check_unnamed(column, array, locate)
+        names = tuple(name for name in self.names if name)
+        return Chunk(columns, len(arrays[0]), locate, names, self.dialect.delimiter)
 
-    def _check_lone_quotes(self, block: LineBlock, arrays: list[pa.Array]) -> list[str]:
+    def _without_totals(
+        self, arrays: list[pa.Array], locate: Callable[[int], str]
+    ) -> list[pa.Array]:
+        rows = len(arrays[0])
+        if not rows or not _TOTALS.fullmatch("\t".join(str(array[-1]) for array in arrays)):
+            return arrays
+        if self.reading.totals is None:
+            raise DataError(
+                f"{locate(rows - 1)}: looks like a row of totals; pass {flag('totals', 'drop')} "
+                f"or, if it is data, {flag('totals', 'keep')}"
+            )
+        return [array[:-1] for array in arrays]
+
+    def _check_unnamed(self, column: int, cells: pa.Array, locate: Callable[[int], str]) -> None:
+        """Raise unless the column is empty, as after a trailing delimiter."""
+        if (row := first_true(pc.invert(is_blank(cells)))) is None:
+            return
+        names = [name or f"column{number}" for number, name in enumerate(self.names, 1)]
+        others = f" or leave it out with {names_flag('fields', filter(None, self.names))}"
+        raise DataError(
+            f"{locate(row)}: column {column + 1} holds {shown(cells[row].as_py())} but has no name; "
+            f"keep it with {names_flag('names', names)} {flag('skip_lines', self.header_line)}"
+            + ("" if self.reading.as_records else others)  # a transform is given every column
+        )
+
+    def _check_lone_quotes(self, block: LineBlock, arrays: list[pa.Array]) -> None:
         """Many TSV writers never quote, so two lone quotes may enclose what are whole rows."""
         if not any(pc.match_substring(array, "\n").true_count for array in arrays):
-            return []
+            return
         start = 0
         for record in self.dialect.records(block):
             lines, start = block.data[start : record.end].splitlines(), record.end
             tabs = [line.count(b"\t") for line in lines if line.strip()]
             if len(tabs) > 1 and set(tabs) == {len(self.names) - 1}:
-                flags = "pass --quotes, or --no-quotes if quotes are only text"
-                if len(self.names) == 1:  # any quoted line end looks like this
-                    return [f"{self.source.name}: quotes join several lines into one row; {flags}"]
                 raise DataError(
                     f"{self.source.name}: line {record.line}: quotes enclose {len(lines)} lines "
-                    f"that could each be a row; {flags}"
+                    f"that could each be a row; pass {flag('quotes', True)} or, if quotes are "
+                    f"only text, {flag('quotes', False)}"
                 )
-        return []
 
     def _cells(self, block: LineBlock) -> list[pa.Array]:
         data = self.dialect.without_spaces(block.data) if self.dialect.spaced else block.data
@@ -188,7 +200,7 @@ class _TableParser:
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
             )
         except pa.ArrowInvalid:
-            rows = [self._fitted(record) for record in self.dialect.records(block) if record.filled]
+            rows = [self._fitted(record) for record in self._rows(block)]
             return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
         return [column.combine_chunks() for column in table.columns]
 
@@ -200,15 +212,15 @@ class _TableParser:
                 f"{self.source.name}: line {record.line}: the table has {width} columns and this "
                 f"line {len(cells)}, {shown(cells)}; mend or remove it (a value that holds "
                 f"{self.dialect.delimiter!r} needs quotes), or set --delimiter, --skip-lines or "
-                "--no-quotes"
+                + flag("quotes", False)
             )
         return (cells + [""] * width)[:width]
 
+    def _rows(self, block: LineBlock) -> Iterator[CsvRecord]:
+        records = self.dialect.records(block)
+        return (r for r in records if r.filled or (r.is_lone_empty and len(self.names) == 1))
+
     def _locate(self, block: LineBlock, row: int) -> str:
-        records = (
-            record
-            for record in self.dialect.records(block)
-            if record.filled and (len(self.header) == 1 or record.cells != self.header)
-        )
+        records = (r for r in self._rows(block) if len(self.header) == 1 or r.cells != self.header)
         record = next(islice(records, row, None), None)
         return f"{self.source.name}: line {record.line if record else block.line}"
