@@ -236,7 +236,9 @@ class Pipeline:
         if (encoder := self.text_encoder) is None:
             return SavedSettings(encoding, classes=classes)
         encoding = replace(encoding, tokenizer=encoder.name, eos=encoder.end)
-        return SavedSettings(encoding, encoder.vocabulary, classes, encoder.json, encoder.template)
+        return SavedSettings(
+            encoding, encoder.vocabulary, classes, encoder.json, encoder.template, encoder.pad
+        )
 
     def _identity(self) -> str:
         """A hash that is equal for two runs that would write the same corpus."""

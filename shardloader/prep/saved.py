@@ -1,5 +1,6 @@
 """The files beside the shards that say how they were made, and that `--like` reads back."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ class SavedSettings:
     classes: dict[str, list[str]] = field(default_factory=dict)
     tokenizer: str | None = None  # the content of a tokenizer.json
     template: ChatTemplate | None = field(default=None, repr=False)
+    pad: int | None = field(default=None, repr=False)  # of the tokenizer.json; `load` pads with it
 
     def write(self, folder: Path, splits: list[str]) -> None:
         files = []
@@ -42,6 +44,9 @@ class SavedSettings:
             files.append(TOKENIZER)
         first, added = self.encoding.by_version()
         record: dict[str, Any] = {"encoding": first | added, "splits": splits, "files": files}
+        if self.tokenizer is not None:  # `load` compares digests before it reads vocabularies
+            digest = hashlib.sha256(self.tokenizer.encode()).hexdigest()
+            record |= {"pad": self.pad, "tokenizer_digest": digest}
         if self.template:
             record["chat_template"] = vars(self.template)
         _write(folder / RECORD, VERSION if added else 1, **record)
@@ -63,6 +68,7 @@ def read_saved(like: Path) -> SavedSettings:
             _read(folder / CLASSES)["classes"] if CLASSES in files else {},
             (folder / TOKENIZER).read_text("utf-8") if TOKENIZER in files else None,
             ChatTemplate(**record["chat_template"]) if "chat_template" in record else None,
+            record.get("pad"),
         )
         for names in saved.classes.values():
             _strings(names)

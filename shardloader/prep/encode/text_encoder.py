@@ -1,6 +1,7 @@
 """A run's tokenizer, with the end token and the chat template that were asked for."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from shardloader.columns.column import RaggedColumn
 from shardloader.errors import ConfigError
+from shardloader.legacy.prepared import PAD_TOKENS
 from shardloader.prep.encode.chat.encoder import ChatEncoder
 from shardloader.prep.encode.chat.template import load_chat_tokenizer
 from shardloader.prep.encode.token_rows import append
@@ -16,11 +18,11 @@ from shardloader.prep.encode.words import END, WordCounts, Words
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.saved import ChatTemplate
 
-# Where Hugging Face models name their end token, in the order in which transformers looks.
+# Where Hugging Face models name their special tokens, in the order in which transformers looks.
 _SETTINGS = [
-    ("tokenizer_config.json", "eos_token"),
-    ("special_tokens_map.json", "eos_token"),
-    ("config.json", "eos_token_id"),
+    ("tokenizer_config.json", "{}_token"),
+    ("special_tokens_map.json", "{}_token"),
+    ("config.json", "{}_token_id"),
 ]
 
 
@@ -39,6 +41,11 @@ class TextEncoder:
         self.vocabulary = tokenizer.vocabulary if isinstance(tokenizer, Words) else None
         self.json = tokenizer.json if isinstance(tokenizer, Pretrained) else None
         self.end = None if encoding.eos is None else _end_id(tokenizer, self.name, encoding.eos)
+        self.pad = None
+        if isinstance(tokenizer, Pretrained):
+            tokens = _pad_tokens(request, tokenizer, template)
+            ids = (tokenizer.id_of(token) if isinstance(token, str) else token for token in tokens)
+            self.pad = next((n for n in ids if n is not None and 0 <= n < tokenizer.size), None)
         self._appends = self.end is not None and tokenizer.closing[-1:] != [self.end]
         #: Ids are below this.
         self.size = max(tokenizer.size, (self.end or 0) + 1)
@@ -102,20 +109,40 @@ def _end_id(tokenizer: Tokenizer, name: str, eos: bool | str | int) -> int:
 def _own_end_token(tokenizer: Tokenizer, name: str) -> str | int:
     if not isinstance(tokenizer, Pretrained):
         return END if isinstance(tokenizer, Words) else tokenizer.size
+    if (token := _named_token(name, "eos", "give --eos the token or its id")) is None:
+        raise ConfigError(
+            f"--eos: the tokenizer {name} names no end token; give a token or an id, as in "
+            "--eos '</s>'"
+        )
+    return token
+
+
+def _pad_tokens(
+    request: PrepRequest, tokenizer: Pretrained, template: ChatTemplate | None
+) -> Iterator[str | int | None]:
+    """The tokens or ids that may be the tokenizer's padding. The first that it has counts."""
+    if request.like and request.like.tokenizer:  # the tokenizer's own folder may be gone
+        yield request.like.pad
+    elif not template:
+        yield _named_token(str(request.encoding.tokenizer), "pad", "mend it, or try again")
+    yield template.special_tokens.get("pad_token") if template else None
+    yield tokenizer.pad
+    yield from PAD_TOKENS
+
+
+def _named_token(name: str, kind: str, remedy: str) -> str | int | None:
+    """The "eos" or "pad" token, or its id, as the files beside a tokenizer give it."""
     for file, key in _SETTINGS:
         try:
-            token = _settings(name, file).get(key)
+            token = _settings(name, file).get(key.format(kind))
         except Exception as error:  # the Hub's client raises many unrelated types
             raise ConfigError(
-                f"--eos: {file} of the tokenizer {name} cannot be read ({reason_of(error)}); give "
-                "the token or its id"
+                f"{file} of the tokenizer {name} cannot be read ({reason_of(error)}); {remedy}"
             ) from None
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str | int):
             return token
-    raise ConfigError(
-        f"--eos: the tokenizer {name} names no end token; give a token or an id, as in --eos '</s>'"
-    )
+    return None
 
 
 def _settings(name: str, file: str) -> Any:

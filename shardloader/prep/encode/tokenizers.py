@@ -46,6 +46,11 @@ class Pretrained:
 
     def __init__(self, name: str, saved: str | None = None) -> None:
         tokenizer = _load(name, saved)
+        padding = tokenizer.padding
+        #: The id with which the file itself would pad.
+        self.pad: int | None = (
+            padding["pad_id"] if isinstance(padding, dict) else getattr(padding, "pad_id", None)
+        )
         # Padding and truncation that the file asks for would change rows without a word.
         if hasattr(tokenizer, "compile"):  # tokenizers 1.x
             tokenizer.padding = tokenizer.truncation = None
