@@ -120,7 +120,11 @@ def _add_reading(group: Any) -> None:
         metavar="FORMAT",
         help="text, csv, tsv, json, jsonl, or files (images, sound)",
     )
-    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8); a byte-order mark overrides it")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="such as cp1252 (default: UTF-8); a byte-order mark overrides it",
+    )
     add("--delimiter", metavar="CHAR", help="between values: ',', ';', tab, ...")
     add(
         "--quotes", action=argparse.BooleanOptionalAction, help="quotes enclose values, or are text"

@@ -12,11 +12,11 @@ from uuid import uuid4
 
 import pyarrow as pa
 
-from shardloader.prep.advice import flag
 from shardloader.columns.column import FieldType, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.manifest import read_manifest
 from shardloader.prep import saved
+from shardloader.prep.advice import flag
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import FieldPlan, plan_field
@@ -71,7 +71,9 @@ class Pipeline:
         inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
         reading = from_arguments(ReadSettings, arguments)
-        function, described = (None, None) if transform in (None, False) else find_transform(transform)
+        function, described = (
+            (None, None) if transform in (None, False) else find_transform(transform)
+        )
         self.transform = function
         asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
         self.layout = from_arguments(WriteSettings, arguments)

@@ -108,7 +108,9 @@ def test_a_spreadsheets_text_file_is_not_read_as_lines(rows_of, encoding):
     assert rows_of("a.txt", content, input_format="text") == {"text": TABS.splitlines()}
 
 
-@pytest.mark.parametrize("content", ["\tif x\n\tpass\n", "Go.\tGeh.\nHi.\tHallo.\n", "a\tb\nc\nd\n"])
+@pytest.mark.parametrize(
+    "content", ["\tif x\n\tpass\n", "Go.\tGeh.\nHi.\tHallo.\n", "a\tb\nc\nd\n"]
+)
 def test_other_lines_with_tabs_are_text(rows_of, content):
     assert rows_of("a.txt", content) == {"text": content.splitlines()}
 
@@ -154,10 +156,14 @@ def test_like_does_not_choose_between_two_spellings(write, tmp_path, rows_of):
 
 @pytest.mark.parametrize("at", [0, 59])
 def test_a_key_that_few_records_have_is_stored_only_on_request(rows_of, small_chunks, caplog, at):
-    lines = "".join(json.dumps({"n": n} | {"note": "x"} if n == at else {"n": n}) for n in range(60))
+    lines = "".join(
+        json.dumps({"n": n} | {"note": "x"} if n == at else {"n": n}) for n in range(60)
+    )
     assert rows_of("a.json", lines) == {"n": list(range(60))}
     assert "not stored: 'note'" in caplog.text
-    assert rows_of("a.json", lines, fill={"note": ""})["note"] == ["x" * (n == at) for n in range(60)]
+    assert rows_of("a.json", lines, fill={"note": ""})["note"] == [
+        "x" * (n == at) for n in range(60)
+    ]
 
 
 def test_a_key_that_many_records_have_or_that_is_asked_for_is_never_left_out(rows_of):
@@ -173,7 +179,11 @@ def test_a_run_that_left_out_rows_resumes(write, tmp_path, stored, small_chunks,
     source = write("a.csv", "q,a\n" + "".join(f"{'?' * (n % 3 * 3)},{n}\n" for n in range(150)))
     options = {"prompt": "q", "completion": "a", "tokenizer": "bytes", "max_length": 6}
     options |= {"split": {"a": 0.5, "b": 0.5}, "shard_size": 10, "workers": 1}
-    whole, out, write_npz = prepare(source, tmp_path / "whole", **options), tmp_path / "out", writer.write_npz
+    whole, out, write_npz = (
+        prepare(source, tmp_path / "whole", **options),
+        tmp_path / "out",
+        writer.write_npz,
+    )
 
     def until_full(path, *rest):
         if path.name == "shard-00003.npz":

@@ -123,7 +123,9 @@ def test_pairs_of_unlike_length_give_both_counts(write, tmp_path, small_chunks):
         prepare(files, tmp_path / "out")
 
 
-@pytest.mark.parametrize("lines", [["abc\0def", "ghi\0jkl"], ["ab\0", "cd\0"], ["ab\0cd\0\0e", "f"]])
+@pytest.mark.parametrize(
+    "lines", [["abc\0def", "ghi\0jkl"], ["ab\0", "cd\0"], ["ab\0cd\0\0e", "f"]]
+)
 def test_nul_characters_never_turn_utf8_into_utf16(rows_of, lines):
     assert rows_of("a.txt", "\n".join([*lines * 9, ""])) == {"text": lines * 9}
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.advice import fill_flag, flag
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, offsets_of
 from shardloader.errors import DataError
+from shardloader.prep.advice import fill_flag, flag
 from shardloader.prep.read.chunk import listing, shown
 from shardloader.prep.settings import fold
 
@@ -93,7 +93,12 @@ class Labels:
     """Finds a class by its name, or else by another spelling that fits no second class."""
 
     def __init__(
-        self, field: str, seen: set[str], known: list[str] | None, fill: object, spellings: str | None
+        self,
+        field: str,
+        seen: set[str],
+        known: list[str] | None,
+        fill: object,
+        spellings: str | None,
     ) -> None:
         """The classes are those that are `known` beforehand, or else those `seen` in the input."""
         self._fill = None if fill is None else clean(str(fill))

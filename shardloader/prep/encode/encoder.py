@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, FieldType, Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
@@ -142,5 +142,5 @@ def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
         raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause or error}") from None
 
 
-def _row_sums(mask: Any) -> Ints:
+def _row_sums(mask: Any) -> Any:
     return np.diff(offsets_of(mask.values)[mask.offsets])

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
+from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.scan import FieldSummary
 from shardloader.prep.read.chunk import TEXT, is_blank, no_value, shown

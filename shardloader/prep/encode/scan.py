@@ -13,9 +13,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.columns.column import Column, FieldType
 from shardloader.errors import DataError
+from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.prep.encode import classes
 from shardloader.prep.encode.words import WordCounts, count_words
 from shardloader.prep.read.chunk import (

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.advice import fill_flag
 from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
+from shardloader.prep.advice import fill_flag
 from shardloader.prep.settings import ReadSettings, fold
 
 TEXT = pa.large_string()

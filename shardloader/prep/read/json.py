@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardloader.prep.advice import flag
 from shardloader.errors import DataError
+from shardloader.prep.advice import flag
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of, shown
 from shardloader.prep.read.records import CELLS_A_BYTE, CONVERSION_ERRORS, chunk_of_records

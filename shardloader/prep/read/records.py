@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.prep.advice import type_flag
 from shardloader.errors import DataError
+from shardloader.prep.advice import type_flag
 from shardloader.prep.read.chunk import Chunk, chunk_of, first_failure, no_value, shown
 from shardloader.prep.settings import ReadSettings, fold
 

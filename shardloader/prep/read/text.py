@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.advice import flag
 from shardloader.errors import DataError
 from shardloader.formats.compression import MAGIC_BYTES, decompressor
+from shardloader.prep.advice import flag
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, is_blank
 from shardloader.prep.settings import ReadSettings

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.prep.advice import flag, type_flag
 from shardloader.errors import DataError
+from shardloader.prep.advice import flag, type_flag
 from shardloader.prep.read.chunk import Chunk, first_failure, first_true, shown
 from shardloader.prep.settings import fold
 
@@ -161,9 +161,14 @@ class CellCounts:
             is_comma = (counts["sure comma"] or elsewhere) and not counts["unusual comma"]
             if (is_comma or counts["grouped comma"]) and not counts["point"] + counts["sure point"]:
                 return ","
-        elif counts["sure point"] or not counts["point"]:
-            return None
-        elif not all_cells["no point"] and (all_cells["sure point"] or not counts["unusual point"]):
+        elif (
+            counts["sure point"]
+            or not counts["point"]
+            or (
+                not all_cells["no point"]
+                and (all_cells["sure point"] or not counts["unusual point"])
+            )
+        ):
             return None
         place, value = self.examples["marked" if counts["marked"] else "point"]()
         raise DataError(

@@ -2,8 +2,8 @@
 
 import re
 
-from shardloader.prep.advice import flag
 from shardloader.errors import DataError
+from shardloader.prep.advice import flag
 from shardloader.prep.read.chunk import shown
 from shardloader.prep.read.csv.dialect import CsvRecord, usual_width
 from shardloader.prep.read.text import InputFile

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from shardloader.prep.advice import flag, names_flag
 from shardloader.errors import DataError
+from shardloader.prep.advice import flag, names_flag
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
 from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
 from shardloader.prep.read.csv.header import find_header
@@ -54,6 +54,7 @@ def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -
     blank = f" \t\n{dialect.delimiter}".encode()
     filled = (block for block in chain([first], whole) if block.data.lstrip(blank))
     for block, following in pairwise(chain(filled, [None])):
+        assert block is not None
         yield partial(table.parse, block, is_last=following is None)
 
 
@@ -163,8 +164,9 @@ class _TableParser:
         names = [name or f"column{number}" for number, name in enumerate(self.names, 1)]
         others = f" or leave it out with {names_flag('fields', filter(None, self.names))}"
         raise DataError(
-            f"{locate(row)}: column {column + 1} holds {shown(cells[row].as_py())} but has no name; "
-            f"keep it with {names_flag('names', names)} {flag('skip_lines', self.header_line)}"
+            f"{locate(row)}: column {column + 1} holds {shown(cells[row].as_py())} but has no "
+            f"name; keep it with {names_flag('names', names)} "
+            + flag("skip_lines", self.header_line)
             + ("" if self.reading.as_records else others)  # a transform is given every column
         )
 
