@@ -24,7 +24,7 @@ from shardloader.sources.problems import Problem, skippable, summary_of
 
 
 class Summary(NamedTuple):
-    batches: int
+    sizes: Ints  # into how many parts each step could be divided
     dropped_rows: int
     nbytes: int
     problems: tuple[Problem, ...]
@@ -48,6 +48,7 @@ def open_window(
     paths: list[str],
     cached: SharedValue[FileWindow] | None,
     seeds: tuple[int, int],
+    boundaries: tuple[int, ...],
 ) -> Keep[FileWindow]:
     """`seeds` are the dataset's and the window's. The dataset of `cached` is used again."""
     label = ", ".join(paths)
@@ -62,11 +63,14 @@ def open_window(
         except Exception as error:
             error.add_note(f"in batch_sampler_fn, on {label}")
             raise
+    batches = batches.divided(boundaries)
     window = FileWindow(cached or loaded, label, batches, devices, seeds[1])
-    steps = len(batches) if devices is None else len(devices) - 1
+    sizes = batches.sizes if devices is None else np.ones(len(devices) - 1, np.int64)
+    if getattr(context.batch_sampler_fn, "last", None) == "drop":  # a part could not be padded
+        sizes = np.ones_like(sizes)
     columns = loaded.dataset.columns if isinstance(loaded.dataset, Dataset) else None
     nbytes = sum(c.nbytes for c in columns or ()) or sum(file.size for file in loaded.mapped)
-    return Keep(window, Summary(steps, dropped, nbytes, loaded.problems))
+    return Keep(window, Summary(sizes, dropped, nbytes, loaded.problems))
 
 
 class Unreadable(DataError):

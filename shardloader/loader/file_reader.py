@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from shardloader.memory.launch import processes, refuse_copies
 from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
 from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.batches import Sizes
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
 from shardloader.sources.problems import Problem, skippable
@@ -64,6 +65,8 @@ class FileSpec(LoaderSpec):
     calls_user = True
 
     def __post_init__(self) -> None:
+        ranks = self.options.ranks._by_default("repeat")
+        self.options = replace(self.options, ranks=ranks)
         ours = self.context.dataset_fn is open_numpy_files
         opaque = not (ours and isinstance(self.context.batch_sampler_fn, Recipe))
         self.schedule = EpochSchedule(counts_by_opening=True, opaque=opaque)
@@ -168,7 +171,16 @@ class FileSpec(LoaderSpec):
 
 
 class _Request(NamedTuple):
-    key: tuple[int, int]  # the epoch, and the window's number in it
+    epoch: int
+    window: int
+    boundaries: tuple[int, ...] = ()
+
+    @property
+    def key(self) -> object:
+        return self
+
+    def divided(self, boundaries: tuple[int, ...]) -> "_Request":
+        return self._replace(boundaries=boundaries)
 
 
 class FileReader(WindowReader):
@@ -211,7 +223,10 @@ class FileReader(WindowReader):
         return -(-len(self._order(epoch)) // self._spec.circle_length)
 
     def request(self, epoch: int, window: int) -> _Request:
-        return _Request((epoch, window))
+        return _Request(epoch, window)
+
+    def sizes(self, epoch: int, window: int) -> Sizes:
+        return Sizes(self.open(self.request(epoch, window)).result().costs)
 
     def _count(self, epoch: int) -> Counts:
         batches, dropped = [], 0
@@ -225,22 +240,22 @@ class FileReader(WindowReader):
         return Counts(np.array(batches, np.int64), dropped)
 
     def open(self, request: _Request) -> Future[Opened]:
-        spec, (epoch, window) = self._spec, request.key
+        spec, (epoch, window, _) = self._spec, request
         key = tuple(
             self._order(epoch)[window * spec.circle_length : (window + 1) * spec.circle_length]
         )
         if (loading := self._loading.get(key)) is None or loading.done:
-            return self._start(key, epoch, window)
+            return self._start(key, request)
 
         def when_cached(loading: Future[Opened]) -> Opened:
             with suppress(Exception):  # its own window reports it; this one tries for itself
                 loading.result()
-            return self._start(key, epoch, window).result()
+            return self._start(key, request).result()
 
         return self._workers.later(lambda: loading, when_cached)
 
-    def _start(self, key: tuple[int, ...], epoch: int, window: int) -> Future[Opened]:
-        spec, counters = self._spec, self._workers.counters
+    def _start(self, key: tuple[int, ...], request: _Request) -> Future[Opened]:
+        spec, counters, (epoch, window, boundaries) = self._spec, self._workers.counters, request
         paths, names = [spec.files[i] for i in key], [spec.names[i] for i in key]
         with self._lock:
             cached = self._cache.get(key)
@@ -251,7 +266,7 @@ class FileReader(WindowReader):
         seeds = derive_seed(spec.options.seed, *names) if spec.most_cached else seed, seed
         then = partial(self._opened, key, paths, bool(cached))
         future = self._workers.submit(
-            open_window, paths, cached, seeds, label=", ".join(paths), then=then
+            open_window, paths, cached, seeds, boundaries, label=", ".join(paths), then=then
         )
         if spec.most_cached and not cached:
             self._loading = {k: f for k, f in self._loading.items() if not f.done} | {key: future}
@@ -275,14 +290,14 @@ class FileReader(WindowReader):
                 raise
             problems = tuple(Problem(str(error), shard=path) for path in paths)
             return Opened(None, 0, 0, future.label, problems=problems)
-        batches, dropped, nbytes, problems = window.summary
+        sizes, dropped, nbytes, problems = window.summary
         nbytes = max(nbytes, future.nbytes)
         if not cached:
             with self._lock:
                 self._workers.counters.bytes_read += nbytes
                 if self._spec.most_cached:
                     self._cache.put([key], window, nbytes)
-        return Opened(window, batches, nbytes, future.label, dropped, problems)
+        return Opened(window, len(sizes), nbytes, future.label, dropped, problems, costs=sizes)
 
 
 def _setting(value: Any) -> str:

@@ -6,7 +6,7 @@ from shardloader.errors import ConfigError
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.to_jax import row_parts
-from shardloader.plan.ranks import Ranks, find_rank
+from shardloader.plan.ranks import find_rank
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.buckets import Buckets
 from shardloader.plan.recipes.lines import Lines
@@ -16,7 +16,7 @@ def check_joining(job: LoaderSpec) -> None:
     ranks, converter = job.options.ranks, job.options.converter
     if getattr(converter.device, "is_fully_addressable", True):
         return
-    if ranks == Ranks(0, 1):
+    if (ranks.rank, ranks.world_size) == (0, 1):
         converter.joins = False  # every process has the whole batch, and JAX checks that
         return
     if (parts := row_parts(converter.device)) != (world_size := find_rank(ranks).world_size):
@@ -33,7 +33,7 @@ def check_joining(job: LoaderSpec) -> None:
 
 def _unlike_shapes(job: LoaderSpec) -> str | None:
     if job.options.ranks.tail == "uneven":
-        return 'tail="uneven" leaves some without a last one; use "repeat" or "drop"'
+        return 'tail="uneven" leaves some without a last one; use "split", "repeat" or "drop"'
     context = job.context
     recipe = context.batch_spec.recipe if isinstance(job, ShardSpec) else context.batch_sampler_fn
     if not isinstance(recipe, Recipe):

@@ -107,7 +107,7 @@ def load(
     cores = min(available_cores(), _MOST_WORKERS)
     options = Options(
         seed=seed,
-        ranks=checked_ranks(ranks),
+        ranks=_ranks(ranks, recipe, shuffle, steps, index),
         converter=converter,
         on_error=on_error,
         timeout=timeout,
@@ -148,6 +148,16 @@ def load(
     return DatasetLoader._of(
         ShardSpec(options, context, corpus, bool(shuffle), window, bool(cache))
     )
+
+
+def _ranks(given: object, recipe: Recipe, shuffle: bool, steps: object, index: bool) -> Ranks:
+    ranks = checked_ranks(given)
+    if steps is not None and ranks.tail == "split":
+        raise ConfigError(
+            'with steps a batch is the same on every world size, so tail="split" cannot divide it; '
+            'use "repeat" or "drop"'
+        )
+    return ranks._by_default("repeat")
 
 
 def _checked_workers(workers: Any) -> tuple[int, int] | None:

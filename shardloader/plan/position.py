@@ -117,6 +117,10 @@ def saved_order(state: Any) -> Any:
     return _setting(state, "shuffle")
 
 
+def saved_tail(state: Any) -> Any:
+    return _setting(state, "tail")
+
+
 def saved_unmeasured(state: Any) -> list[str]:
     """What `Fingerprint.without` has put into a state."""
     by = _setting(state, "by")

@@ -2,16 +2,16 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from shardloader.arguments import place_among
 from shardloader.errors import ConfigError
 from shardloader.memory import launch
 from shardloader.plan.recipes.base import one_of
 
-Tail = Literal["repeat", "drop", "uneven"]
+Tail = Literal["split", "repeat", "drop", "uneven"]
 Interval = tuple[int, int]
 
 
@@ -19,6 +19,8 @@ class RankInfo(NamedTuple):
     rank: int
     world_size: int
     tail: Tail
+    #: With "split", whether to repeat batches where none can be divided, instead of refusing.
+    may_repeat: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,27 +33,33 @@ class Ranks:
     Args:
         rank: This process's number, from 0.
         world_size: The number of processes.
-        tail: What happens when the batches do not divide evenly. With `"repeat"`, a rank with too
-            few repeats one; `"drop"` leaves out the surplus; and with `"uneven"`, which is for
-            evaluation, some ranks take one step fewer.
+        tail: What happens when the batches do not divide evenly. `"split"` divides the last ones,
+            so that no row is repeated; with `"repeat"`, a rank with too few repeats one; `"drop"`
+            leaves out the surplus; and with `"uneven"`, some ranks take one step fewer. The
+            default is `"repeat"` for a loader with `shuffle` or `steps`, and else `"split"`.
 
     Raises:
         ConfigError: `rank` is not below `world_size`, or `tail` is unknown.
 
     Example:
-        >>> data = {"x": np.arange(10)}
-        >>> [len(sl.load(data, 2, ranks=sl.Ranks(rank, 2, "uneven"))) for rank in range(2)]
-        [3, 2]
+        >>> for rank in range(2):
+        ...     loader = sl.load({"x": np.arange(6)}, 2, ranks=sl.Ranks(rank, 2))
+        ...     print([batch["x"].tolist() for batch in loader])
+        [[0, 1], [2, 3]]
+        [[4], [5]]
     """
 
     rank: int | None = None
     world_size: int | None = None
-    tail: Tail = "repeat"
+    tail: Tail | None = None
     #: Whether it is a lone rank only because the user has left `ranks` out.
     _assumed: bool = field(default=False, init=False, repr=False, compare=False)
+    _tail_left_out: bool = field(default=False, init=False, repr=False, compare=False)
+    _may_repeat: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        one_of(self.tail, "tail", ("repeat", "drop", "uneven"))
+        if self.tail is not None:
+            one_of(self.tail, "tail", get_args(Tail))
         if self.rank is not None and self.world_size is not None:
             place_among(self.rank, self.world_size, "rank", "world_size")
 
@@ -62,6 +70,19 @@ class Ranks:
     def _with(self, **attributes: Any) -> "Ranks":
         vars(twin := copy.copy(self)).update(attributes)
         return twin
+
+    def _by_default(self, tail: Tail) -> "Ranks":
+        return self if self.tail else self._with(tail=tail, _tail_left_out=True)
+
+    def _resumed(self, saved: object) -> "Ranks":
+        """The ranks that go on from a state with the tail `saved`. Up to release 0.2.0 the default
+        was "repeat". And whoever finds on a new world size that nothing can be divided may ask for
+        "repeat", though earlier steps of the epoch had divided batches."""
+        if saved == "repeat" != self.tail and self._tail_left_out:
+            return self._with(tail="repeat")
+        if (saved, self.tail) == ("split", "repeat"):
+            return self._with(tail="split", _may_repeat=True)
+        return self
 
 
 def checked_ranks(ranks: object) -> Ranks:
@@ -89,11 +110,8 @@ def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
     if world_size is None and not counting:
         _refuse_whole_tasks()
     world_size = 1 if world_size is None else world_size
-    return RankInfo(*place_among(rank or 0, world_size, "rank", "world_size"), ranks.tail)
-
-
-def warn_of_whole_tasks(ranks: Ranks) -> None:
-    """`find_rank` refuses such tasks."""
+    place = place_among(rank or 0, world_size, "rank", "world_size")
+    return RankInfo(*place, ranks.tail or "repeat", ranks._may_repeat)
 
 
 def _refuse_whole_tasks() -> None:
@@ -132,11 +150,20 @@ class Split:
     tail: Tail
 
     @classmethod
-    def after(cls, total: int, history: Sequence[tuple[int, int]], place: RankInfo) -> "Split":
-        """What is left of `total` batches once each (world size, steps) of `history` has run."""
+    def after(
+        cls,
+        total: int,
+        history: Sequence[tuple[int, int]],
+        place: RankInfo,
+        divide: Callable[["Split"], "Split"] = lambda split: split,
+    ) -> "Split":
+        """What is left of `total` batches once each (world size, steps) of `history` has run.
+        `divide` is applied to what each of those began with."""
         split = cls([(0, total)], place.world_size, place.tail)
         for world_size, steps in history:
-            split = replace(split, intervals=replace(split, world_size=world_size)._left(steps))
+            split = replace(
+                split, intervals=divide(replace(split, world_size=world_size))._left(steps)
+            )
         return split
 
     @property
@@ -147,8 +174,13 @@ class Split:
     def dropped(self) -> int:
         return self.total % self.world_size if self.tail == "drop" else 0
 
+    @property
+    def missing(self) -> int:
+        """How many more batches the ranks need, to take equal steps."""
+        return -self.total % self.world_size if self.tail in ("split", "repeat") else 0
+
     def steps(self, rank: int) -> int:
-        if self.tail == "repeat":
+        if self.missing:
             return -(-self.total // self.world_size)
         start, stop = self._part(rank, self.total)
         return stop - start

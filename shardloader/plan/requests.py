@@ -1,7 +1,7 @@
 """What a schedule asks a reader of shards for: a window, or batches joined from several."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardloader.columns.column import Ints
@@ -59,9 +59,13 @@ class WindowRequest:
     problems: tuple[Any, ...] = ()
 
     @property
-    def key(self) -> int:
+    def key(self) -> object:
         """Tells it from the other windows of a loader's epochs."""
-        return self.cutting.seed
+        return self.cutting.seed, self.cutting.order.boundaries
+
+    def divided(self, boundaries: tuple[int, ...]) -> "WindowRequest":
+        order = replace(self.cutting.order, boundaries=boundaries)
+        return replace(self, cutting=self.cutting._replace(order=order))
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,8 @@ class Piece(NamedTuple):
     repeat: int | None = None
     #: A state of the window's cursor from `first` or earlier, which saves reading up to there.
     bookmark: bytes | None = None
+    #: Those of a loader's `Slice`.
+    boundaries: tuple[int, ...] = ()
 
 
 class Request(NamedTuple):

@@ -9,7 +9,7 @@ from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes.cursor import opened_state
 from shardloader.pipes.spec import check_element
-from shardloader.plan.position import Fingerprint, Position, restore, save, saved_order
+from shardloader.plan.position import Fingerprint, Position, restore, save, saved_order, saved_tail
 from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
@@ -104,18 +104,35 @@ class Remote(pipes.IterPipe[Any]):
 
     def _use_order(self, order: Any) -> None:
         self._cache["orders"] = () if order is True else order
+        if order is True and (self.description.place or _ALONE).tail == "split":
+            self._use_tail("repeat")
+
+    def _use_tail(self, saved: object) -> None:
+        """Up to release 0.2.0 the default was "repeat", and such a state goes on with it."""
+        self._cache["repeats"] = saved == "repeat" and self.description.is_loader
 
     def _place(self) -> RankInfo:
-        built = self.description.place or _ALONE
-        if self.ranks is None:
+        built, ranks = self.description.place or _ALONE, self.ranks
+        if self._cache.get("repeats"):
+            built = built._replace(tail="repeat")
+        if ranks is None:
             return built
-        place = find_rank(self.ranks)
+        if ranks.tail == "split" and not self.description.is_loader:
+            raise ConfigError(
+                'tail="split" divides a loader\'s batches, and cannot divide the elements of a '
+                'pipe; use "repeat", "drop" or "uneven"'
+            )
+        place = find_rank(ranks)
         if built.world_size > 1 and place[:2] != built[:2]:
             raise ConfigError(
                 f"the loader was built for rank {built.rank} of {built.world_size}, so ranks would "
                 "split it twice; register it with ranks=None"
             )
-        return place._replace(tail=built.tail) if self.ranks == Ranks() else place
+        if built.tail == "split":
+            return place._replace(tail=ranks.tail or built.tail)
+        # Up to release 0.2.0, "auto" was stored with the tail "repeat".
+        automatic = ranks in (Ranks(), Ranks(tail="repeat"))
+        return place._replace(tail=built.tail) if automatic else place
 
     def _rounds(self) -> dict[int, int]:
         """How often each pass of a named job has been read to its end through this pipe."""
@@ -163,12 +180,14 @@ class Remote(pipes.IterPipe[Any]):
             about, order = self.pipe.description, saved_order(state["position"])
             if about.is_loader and (own := about.fingerprint.settings.get("shuffle")) and order:
                 self.pipe._use_order(None if order == own else (order,))
+            self.pipe._use_tail(saved_tail(state["position"]))
             orders, known = self.pipe._saved_order(), self._fingerprint()
             other_length = known.data.get("elements") and known.data != state["position"]["data"]
             if other_length and orders is not None:  # A loader's batches vary with its order.
                 alone = Request(self.pipe.dataset_id, Position(), _ALONE, False, orders=orders)
                 known = replace(known, data={"elements": ask(self.pipe.target, "length", alone)})
             request = self.receiver.request._replace(
+                place=self.pipe._place(),
                 orders=orders,
                 position=restore(state["position"], known),
                 bookmark=state["bookmark"],
@@ -187,6 +206,7 @@ class Remote(pipes.IterPipe[Any]):
             """Go to a saved position: of this pipe, or of the loader that was registered."""
             if isinstance(state, dict) and "splits" in state:
                 self._check_loader()
+                self.pipe._use_tail(saved_tail(state))
                 position = restore(state, self._fingerprint(saved_order(state)))
                 with self.pipe.cursor(position.epoch) as fresh:
                     own = fresh.state_dict()
@@ -203,7 +223,7 @@ class Remote(pipes.IterPipe[Any]):
 
         def _fingerprint(self, order: object = None) -> Fingerprint:
             """With a loader's `order`, or else with the one that it is read in."""
-            known, tail = self.pipe.description.fingerprint, self.receiver.request.place.tail
+            known, tail = self.pipe.description.fingerprint, self.pipe._place().tail
             order = order or (self.pipe._saved_order() or [None])[0]
             if order and known.settings.get("shuffle"):
                 known = replace(known, settings={**known.settings, "shuffle": order})

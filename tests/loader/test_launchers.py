@@ -1,8 +1,13 @@
 import os
+import pickle
+import re
+import subprocess
+import sys
 
 import pytest
 
 import shardloader as sl
+from shardloader import pipes
 from shardloader.memory import host
 
 SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_NTASKS_PER_NODE=4"
@@ -10,6 +15,26 @@ SRUN = (
     "SLURM_PROCID=1 SLURM_NTASKS=13 SLURM_STEP_NUM_TASKS=13 SLURM_STEP_TASKS_PER_NODE=4(x3),1 "
     "SLURM_NODEID=2"
 )
+MPIRUN = "OMPI_COMM_WORLD_SIZE=13 OMPI_COMM_WORLD_RANK=1 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0"
+SPAWNED = """
+import multiprocessing, os
+
+def report(barrier):
+    from shardloader.memory.host import local_ranks
+
+    barrier.wait()
+    os.write(1, b"%d " % local_ranks())
+    barrier.wait()
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(2)
+    ranks = [context.Process(target=report, args=[barrier]) for _ in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+"""
 
 
 @pytest.fixture
@@ -43,13 +68,62 @@ def test_a_rank_that_lightning_leaves_open_has_a_length_but_no_batches(write, la
         list(loader)
 
 
-def test_the_tasks_of_a_plain_srun_stay_whole_with_one_warning(write, column, launched):
-    launched(SRUN)
-    loader = sl.load(folder := write([12]), 1, workers=0)
-    with pytest.warns(RuntimeWarning, match="process group, or RANK and WORLD_SIZE") as caught:
-        assert column(loader) == column(loader) == list(range(12))
-    assert len(caught) == 1
-    assert len(list(sl.load(folder, 1, workers=0, ranks=None))) == 12
+@pytest.mark.parametrize("variables", [SRUN, MPIRUN, "PMI_SIZE=13 PMI_RANK=1"])
+def test_tasks_without_a_process_group_must_be_given_ranks(write, column, launched, variables):
+    launched(variables)
+    folder = write([13])
+    with pytest.raises(sl.ConfigError, match=r"13 processes.*ranks=None") as caught:
+        list(sl.load(folder, 1, workers=0))
+    advised = eval(re.search(r"ranks=(.*);", str(caught.value))[1])
+    assert column(sl.load(folder, 1, workers=0, ranks=advised)) == [1]
+    assert column(sl.load(folder, 1, workers=0, ranks=None)) == list(range(13))
+
+
+@pytest.mark.parametrize("variables", ["RANK=1 WORLD_SIZE=2", MPIRUN])
+def test_the_full_form_must_be_told_how_processes_share_the_data(write, launched, variables):
+    def batches(sampler, **ranks):
+        loader = sl.DatasetLoader(files, sampler, None, sl.Rows(2), batchify_fn=len, **ranks)
+        return len(list(pickle.loads(pickle.dumps(loader))))
+
+    files = f"{write([4, 4])}/*.npz"
+    launched(variables)
+    for sampler in "random", [1, 0], sl.SplitSampler(2):
+        with pytest.raises(sl.ConfigError, match=r'ranks="auto".*ranks=None'):
+            batches(sampler)
+    assert batches("random", ranks=None) == 4
+    assert batches([1]) == batches(sl.SplitSampler(2, 2, 1)) == 2
+    launched("RANK=1 WORLD_SIZE=2")
+    assert batches("random", ranks="auto") == 2
+
+
+@pytest.mark.parametrize("kind", [sl.DistributedRandomSampler, sl.DistributedSequentialSampler])
+def test_distributed_samplers_must_be_given_their_part(launched, kind):
+    launched("RANK=1 WORLD_SIZE=2")
+    for arguments in (6,), (6, 2):
+        with pytest.raises(sl.ConfigError, match="num_replicas= and rank="):
+            kind(*arguments)
+    assert (len(kind(6, 2, 1)), len(kind(6, 1))) == (3, 6)
+
+
+def test_a_stream_must_be_divided_or_declared_whole(launched):
+    launched("RANK=1 WORLD_SIZE=2")
+    numbers = pipes.iterable(range(4))
+    for pipe in numbers.map(abs), pipes.concat(numbers.shard(2, 1), numbers):
+        with pytest.raises(sl.ConfigError, match=r"shard\(world_size, rank\).*ranks=None"):
+            list(pipe)
+    assert list(numbers.map(abs).shard(2, 1)) == [1, 3]
+    assert list(pipes.iterable(range(4), ranks=None)) == [0, 1, 2, 3]
+    assert list(pipes.iterable(sl.DistributedSequentialSampler(4, 2, 1))) == [2, 3]
+    assert numbers.to_map()[2] == 2
+
+
+def test_spawned_processes_count_each_other(tmp_path):
+    (tmp_path / "job.py").write_text(SPAWNED)
+    root = os.path.dirname(os.path.dirname(sl.__file__))
+    output = subprocess.check_output(
+        [sys.executable, tmp_path / "job.py"], env={**os.environ, "PYTHONPATH": root}
+    )
+    assert output.split() == [b"2", b"2"]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +137,7 @@ def test_the_tasks_of_a_plain_srun_stay_whole_with_one_warning(write, column, la
         ("OMPI_COMM_WORLD_LOCAL_SIZE=2", 32, 64, 2, 32),
         ("MPI_LOCALNRANKS=2", 64, 64, 2, 32),
         ("LOCAL_WORLD_SIZE=8", 8, 64, 8, 8),
+        ("LOCAL_SIZE=8 RANK=3 WORLD_SIZE=16", 64, 64, 8, 8),
         ("NODE_RANK=0 LOCAL_RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.1", 64, 64, 4, 16),
         ("NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=4", 64, 64, 2, 32),
     ],

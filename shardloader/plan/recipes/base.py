@@ -3,6 +3,7 @@
 A histogram is such a table with a count for each line; lines may repeat.
 """
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from shardloader.columns.gather import round_up
 from shardloader.columns.layout import COUNT
 from shardloader.errors import ConfigError, DataError
 from shardloader.ordering import resolve_seed
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.batches import Batches, Order, Sizes
 from shardloader.plan.recipes.sampler import PlannedBatches, dataset_lengths
 
 Names = str | Sequence[str] | None
@@ -33,6 +34,8 @@ class Recipe(ABC):
     _fills_room: ClassVar[bool] = True
     #: Whether a row may go on in the next batch.
     _splits_rows: ClassVar[bool] = False
+    #: Whether short batches are padded in spite of `last="drop"`.
+    _keeps_shape = False
     round_to: int
     by: By
     last: Last
@@ -72,6 +75,12 @@ class Recipe(ABC):
         """The rows that every batch is filled up to."""
         return None
 
+    def _keeping_shape(self) -> Self:
+        """With `last="drop"` all batches are full, and so must be the parts that `tail="split"`
+        makes of some."""
+        vars(twin := copy.copy(self))["_keeps_shape"] = True
+        return twin
+
     def _count(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         """The batches of a window with this histogram, and its rows that are dropped. Rows that
         are too long and skipped are counted as such instead."""
@@ -84,10 +93,14 @@ class Recipe(ABC):
         """The batches of a window. Whoever wants an error for long rows must check first."""
         fitting, kept = self._fitting(lengths)
         if kept is None:
-            return self._arrange(fitting, order)
+            return self._arrange(fitting, order).divided(order.boundaries)
         shares = np.diff(np.searchsorted(kept, np.cumsum([0, *order.shares])))
         batches = self._arrange(fitting, Order(order.seed, tuple(shares.tolist())))
-        return dataclasses.replace(batches, rows=kept[batches.rows])
+        return dataclasses.replace(batches, rows=kept[batches.rows]).divided(order.boundaries)
+
+    def _sizes(self, lengths: Ints, seed: int | None) -> Sizes:
+        """Of a window's batches, which do not depend on the order of `lengths`."""
+        return Sizes(self._cut(lengths, Order(seed)).sizes)
 
     def _truncated(self, lengths: Ints, batches: Batches) -> Ints | None:
         """How many items each row loses to `too_long="truncate"`; None if no row loses any."""

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,14 @@ from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.ordering import derive_seed, random_bits, stable_order
+
+
+class Sizes(NamedTuple):
+    """Into how many parts each batch of a window can be divided: its rows, or with `Concat` its
+    tokens, of which `line` fill a line."""
+
+    units: Ints
+    line: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,19 @@ class Batches:
         cuts = None if self.cuts is None else self.cuts[places]
         return Batches.consecutive(self.rows.take(places), part.sizes, part.widths, lines, cuts)
 
+    def divided(self, boundaries: tuple[int, ...]) -> "Batches":
+        """These batches, with a new one from each of those places in their rows on."""
+        if not boundaries:
+            return self
+        whole = self.run(0, len(self))
+        # Only if a shard has changed is one outside. The window's batches are then too few.
+        inside = [place for place in boundaries if place < len(whole.rows)]
+        starts = np.sort(np.array([*whole.starts, *inside], np.int64))
+        parts = whole.pick(whole.starts.searchsorted(starts, "right") - 1)
+        sizes = np.diff(starts, append=len(whole.rows))
+        lines = None if whole.lines is None else whole.lines - np.repeat(whole.lines[starts], sizes)
+        return replace(parts, starts=starts, sizes=sizes, lines=lines)
+
     def keeping(self, keep: NDArray[np.bool_]) -> "Batches":
         """Consecutive batches without some of their rows. A batch may become empty."""
         sizes = np.diff(offsets_of(keep)[self.bounds])
@@ -72,10 +94,12 @@ class Batches:
 @dataclass(frozen=True)
 class Order:
     """Without a seed nothing is shuffled. With several `shares`, the window's rows come from that
-    many sources, one after another, and are spread evenly among each other."""
+    many sources, one after another, and are spread evenly among each other. `boundaries` divide
+    its batches; see plan/division.py."""
 
     seed: int | None = None
     shares: tuple[int, ...] = ()
+    boundaries: tuple[int, ...] = ()
 
     def of(self, what: str, count: int) -> Ints:
         if self.seed is None:

@@ -125,4 +125,4 @@ class Buckets(Recipe):
         return None if batches.widths is None else batches.widths[:, field]
 
     def _full_size(self) -> int | None:
-        return self.size if self.last == "pad" else None
+        return self.size if self.last == "pad" or self._keeps_shape else None

@@ -9,7 +9,7 @@ from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import Names
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.batches import Batches, Order, Sizes
 from shardloader.plan.recipes.lines import Lines
 
 
@@ -87,6 +87,16 @@ class Concat(Lines):
         lines = self._lines(int(lengths[:, 0] @ counts))
         return -(-lines // self.rows), int(counts[lengths[:, 0] > 0].sum())
 
+    def _sizes(self, lengths: Ints, seed: int | None) -> Sizes:
+        """A line's last `overlap` tokens count for the next."""
+        tokens, step = int(lengths[:, 0].sum()), self.length - self.overlap
+        end = max(tokens - self.overlap, min(tokens, 1))
+        return Sizes(np.diff(np.arange(0, end, step * self.rows), append=end), step)
+
+    def _cut(self, lengths: Ints, order: Order) -> Batches:
+        """No row is too long, and `_arrange` applies the boundaries, which count tokens."""
+        return self._arrange(lengths, order)
+
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
         documents = order.rows(len(lengths))
         sizes = lengths[:, 0].take(documents)
@@ -95,7 +105,10 @@ class Concat(Lines):
         # Places count tokens from the start of the window: document d has bounds[d]:bounds[d + 1].
         bounds = offsets_of(sizes)
         starts = np.arange(self._lines(int(bounds[-1]))) * (self.length - self.overlap)
-        stops = np.minimum(starts + self.length, bounds[-1])
+        batches = starts[:: self.rows]
+        if added := [place for place in order.boundaries if place < bounds[-1] - self.overlap]:
+            starts, batches = np.union1d(starts, added), np.union1d(batches, added)
+        stops = np.append(starts + self.overlap, bounds[-1])[1:]
         first = bounds.searchsorted(starts, "right") - 1
         segments = bounds.searchsorted(stops) - first
         self._check_segments(int(segments.max(initial=0)))
@@ -106,5 +119,7 @@ class Concat(Lines):
         start = np.maximum(begin, starts[line])
         begins = (begin >= starts[line] + self.overlap) | (line == 0)
         cuts = np.stack([start - begin, end - start, begins], axis=1)
-        per_batch = np.diff(edges[np.r_[0 : len(starts) : self.rows, len(starts)]])
-        return Batches.consecutive(documents[document], per_batch, None, line % self.rows, cuts)
+        first_lines = starts.searchsorted(batches)
+        per_batch = np.diff(edges[first_lines], append=edges[-1])
+        line -= np.repeat(first_lines, per_batch)
+        return Batches.consecutive(documents[document], per_batch, None, line, cuts)

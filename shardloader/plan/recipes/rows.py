@@ -48,4 +48,4 @@ class Rows(Recipe):
         return Batches(order.rows(len(lengths)), starts, sizes)
 
     def _full_size(self) -> int | None:
-        return self.size if self.last == "pad" else None
+        return self.size if self.last == "pad" or self._keeps_shape else None

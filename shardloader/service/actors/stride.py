@@ -19,7 +19,7 @@ class Stride(pipes.IterPipe[Any]):
             self.source = self.open(self.pipe.source)
 
         def next(self) -> Any:
-            rank, world_size, tail = self.pipe.place
+            rank, world_size, tail, _ = self.pipe.place
             row: list[Any] = []
             with suppress(StopIteration):
                 while len(row) < world_size:
