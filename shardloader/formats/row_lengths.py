@@ -47,7 +47,7 @@ def saved_lengths(shards: Sequence[tuple[str, ShardInfo]], field: str) -> list[N
     found: list[NDArray[Any] | None] = [None] * len(shards)
     waiting = defaultdict(list)
     for number, (path, info) in enumerate(shards):
-        if info.checksum and info.sliceable and field in info.lengths and not is_url(path):
+        if info.checksum and field in info.lengths and not is_url(path):
             waiting[os.path.dirname(os.path.abspath(path))].append(number)
     while waiting:
         above: defaultdict[str, list[int]] = defaultdict(list)
