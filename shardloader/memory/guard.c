@@ -60,14 +60,14 @@ static PyObject *arm(PyObject *module, PyObject *unused) {
     struct sigaction now, ours = {.sa_sigaction = on_sigbus};
     ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK;
     sigemptyset(&ours.sa_mask);
-    if (atomic_flag_test_and_set(&arming)) Py_RETURN_NONE;
+    if (atomic_flag_test_and_set(&arming)) return Py_NewRef(Py_None);
     if (!sigaction(SIGBUS, NULL, &now) && now.sa_sigaction != on_sigbus) {
         page = sysconf(_SC_PAGESIZE);
         previous = now;
         sigaction(SIGBUS, &ours, NULL);
     }
     atomic_flag_clear(&arming);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *watch(PyObject *module, PyObject *args) {
@@ -89,7 +89,7 @@ static PyObject *unwatch(PyObject *module, PyObject *slot) {
     if (PyErr_Occurred()) return NULL;
     slots[i].end = 0;
     slots[i].start = 0;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *damaged(PyObject *module, PyObject *slot) {

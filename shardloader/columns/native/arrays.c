@@ -164,7 +164,7 @@ PyObject *kernel_wrap(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O", batches_type, &self, &wrap)) return NULL;
     if (self->wrap) return raise_status(BAD_LAYOUT, 0);
     self->wrap = Py_NewRef(wrap);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 /* Hides a tuple's new tensors from the collector until their batches are handed over. Thousands of

@@ -232,5 +232,5 @@ PyObject *kernel_pool_close(PyObject *module, PyObject *capsule) {
     Pool *pool = pool_of(capsule);
     if (!pool) return NULL;
     stop_keeping(pool);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
