@@ -1,7 +1,10 @@
 """The errors that shardloader raises of its own."""
 
 import errno
+import logging
 import re
+from dataclasses import fields
+from typing import Any
 
 _SHORTAGES = {
     errno.EMFILE: "file descriptors",
@@ -10,12 +13,35 @@ _SHORTAGES = {
     errno.ENOSPC: "disk space",
     errno.EDQUOT: "disk space",
 }
+# A password may have any character. Digits after the colon are a port, and an @ then is the path's.
+_PASSWORD = r"""(?<=://)(?:[^/?:@\[\s]*:(?!\d*[/'",:;]|\d+\?)[^@\s]*|[^/?@\s]+)(?:@[^/?@\s]*)*@"""
+_CUT_PASSWORD = r"(?<=://)[\w.%-]+:[\w%]*[A-Za-z][^/@\s]*(?!\S)"  # a message may shorten its URL
+# Outside HTTP, a question mark may be a wildcard.
+_QUERY = r"""(https?://[^?\n]*\?|://[^?\s]*\?(?=[\w-]+=))[^\s'"]*[^\s'":;,)]"""
 
 
 def redacted(text: str) -> str:
-    """The text without the passwords and query strings of its URLs."""
-    text = re.sub(r"(?<=://)[^/?@\s]+@", "***@", text)
-    return re.sub(r"""(https?://[^?\n]*\?)[^\s'"]*[^\s'":;,)]""", r"\1***", text)
+    """The text without the passwords and query strings of its URLs. Whatever shows a path to the
+    user passes through here."""
+    if "://" not in text:
+        return text
+    text = re.sub(_CUT_PASSWORD, "***", re.sub(_PASSWORD, "***@", text))
+    return re.sub(_QUERY, r"\1***", text)
+
+
+def redacted_repr(self: Any) -> str:
+    """The `__repr__` of a dataclass that may hold URLs."""
+    shown = (f"{field.name}={getattr(self, field.name)!r}" for field in fields(self) if field.repr)
+    return redacted(f"{type(self).__qualname__}({', '.join(shown)})")
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    if (shown := redacted(message := record.getMessage())) != message:
+        record.msg, record.args = shown, ()
+    return True
+
+
+logging.getLogger("shardloader").addFilter(_redact_record)
 
 
 def ran_out(error: BaseException | None) -> str | None:
@@ -78,8 +104,8 @@ class DataError(ShardloaderError, ValueError):
 
 
 class RefusedError(DataError):
-    """A file may be sound, but needs more memory or trust than was given. It is never skipped, or
-    the stream would depend on the machine."""
+    """A file may be sound, but cannot be reached, or needs more memory or trust than was given.
+    It is never skipped, or the stream would depend on the machine and the moment."""
 
 
 class CheckpointError(ShardloaderError, ValueError):

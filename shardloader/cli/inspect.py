@@ -7,6 +7,7 @@ from typing import Any
 
 from shardloader.cli import flags
 from shardloader.cli.output import byte_size, print_pairs, printable, totals
+from shardloader.errors import redacted
 from shardloader.wording import counted
 
 _BINS, _BAR = 12, 40
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
     keywords = ("fields", "batch_size", "tokens", "length", "allow_pickle", "files")
     given = {name: getattr(args, name) for name in keywords}
     report = inspect(args.sources, form=flags.token_format(args), every_shard=args.all, **given)
+    report["load"] = redacted(report["load"])
     if args.json:
         print(json.dumps(report))
         return

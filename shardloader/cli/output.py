@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from shardloader.errors import redacted
 from shardloader.wording import counted
 
 
 def printable(text: str) -> str:
-    """The text with its control characters escaped, since they could steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """The text with its control characters escaped, since they could steer the terminal, and
+    without the secrets in its URLs."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in redacted(text))
 
 
 def byte_size(nbytes: int) -> str:

@@ -3,12 +3,17 @@
 import os
 from types import CodeType, TracebackType
 
+from shardloader.errors import redacted
+
 FULL_TRACEBACKS = "SHARDLOADER_FULL_TRACEBACKS"
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def fold(error: BaseException, bystander: CodeType | None = None) -> None:
-    """Drop this package's frames, and that of a method that only let the error through."""
+    """Drop this package's frames, and that of a method that only let the error through. The
+    notes that say where it arose lose the secrets in their URLs."""
+    if isinstance(notes := getattr(error, "__notes__", None), list):
+        notes[:] = [redacted(note) if isinstance(note, str) else note for note in notes]
     if os.environ.get(FULL_TRACEBACKS, "0") not in ("", "0"):
         return
     kept = []

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shardloader.errors import redacted_repr
 from shardloader.plan.choices import Choice
 from shardloader.sources.column_functions import StoredFields
 from shardloader.sources.shard import Shard
@@ -24,6 +25,10 @@ class Contents:
 
 class Source(ABC):
     """A class that `load` takes as its source. Paths and data in memory need no class."""
+
+    def __init_subclass__(cls) -> None:
+        if "__repr__" not in vars(cls):  # `dataclass` then leaves this one in place
+            cls.__repr__ = redacted_repr  # type: ignore[method-assign]
 
     @abstractmethod
     def _contents(self) -> Contents:
