@@ -98,6 +98,11 @@ class Handler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
+    def end_headers(self):
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
+        super().end_headers()
+
     def list_directory(self, path):
         return super().list_directory(path) if self.server.index_pages else self.send_error(403)
 
@@ -143,6 +148,7 @@ def web(tmp_path, downloads):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.url = root, f"http://127.0.0.1:{server.server_port}"
         server.faults, server.head_faults, server.served = [], 0, []
+        server.retry_after = None
         server.ranges = server.index_pages = True
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()

@@ -1,4 +1,4 @@
-"""The download cache: one folder, capped in size, shared by the threads and processes of a host.
+"""The download cache: one folder, capped in size, shared by a user's threads and processes.
 
 File locks do all the coordination, because the kernel frees them when a process is killed. A
 reader holds a shared lock on its file, a downloader an exclusive lock on its `.part` file, and
@@ -38,12 +38,12 @@ class DownloadCache:
     def __init__(self) -> None:
         self._folder = cache_folder() / "downloads"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder = _private(self._folder)
             open(self._folder / _TALLY, "ab").close()
         except OSError as error:
             raise ConfigError(
-                f"the download cache {self._folder} cannot be written ({error.strerror}); "
-                "set SHARDLOADER_CACHE to a folder that can"
+                f"the download cache {self._folder} cannot be written, or kept from other users "
+                f"({error.strerror}); set SHARDLOADER_CACHE to a folder of your own"
             ) from error
         self.capacity = _capacity(self._folder)
 
@@ -117,6 +117,17 @@ class DownloadCache:
         return used
 
 
+def _private(folder: Path) -> Path:
+    """Make a folder that only this user may enter: this one, or if it is another's, a sibling."""
+    with suppress(FileNotFoundError, AttributeError):  # Windows has no user numbers
+        if folder.stat().st_uid != os.geteuid():
+            folder = folder.with_name(f"{folder.name}-{os.geteuid()}")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def _capacity(folder: Path) -> int:
     text = os.environ.get("SHARDLOADER_CACHE_BYTES")
     if not text:
@@ -158,12 +169,13 @@ def _open(path: Path, mode: Literal["rb", "r+b", "a+b"]) -> Iterator[BinaryIO]:
 def _close_in_child() -> None:
     while _open_files:
         _open_files.pop().close()
-    _opening.release()
 
 
 if sys.platform != "win32":
     os.register_at_fork(
-        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_in_child
+        before=lambda: _opening.acquire(),  # by name, since a fork gets a new lock
+        after_in_parent=lambda: _opening.release(),
+        after_in_child=_close_in_child,
     )
 
 

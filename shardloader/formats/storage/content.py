@@ -29,6 +29,11 @@ _SHORTAGES = {
     errno.ENOSPC: _NO_DISK,
     errno.EDQUOT: _NO_DISK,
 }
+# These say that the storage cannot be reached, as when a mount has gone, and nothing of the file.
+_OUTAGES = (
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNABORTED),
+    *(errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH),
+)
 
 
 def damaged(cause: str) -> DataError:
@@ -168,7 +173,7 @@ def open_content(path: str, transient: bool = False) -> Iterator[Content]:
 def errors_with_path(path: str) -> Iterator[None]:
     """Turn file errors in the block into shardloader's, with the path before their message."""
     try:
-        with _shortages():
+        with _refusals():
             yield
     except (ConfigError, DataError) as error:
         if not str(error).startswith(redacted(f"{path}: ")):
@@ -183,8 +188,8 @@ def errors_with_path(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def _shortages() -> Iterator[None]:
-    """Report a lack of memory, disk or descriptors as such, and never as a damaged file."""
+def _refusals() -> Iterator[None]:
+    """Report a shortage, an outage or a lack of permission as such, and never as a damaged file."""
     try:
         yield
     except RefusedError:
@@ -197,5 +202,8 @@ def _shortages() -> Iterator[None]:
                 what, remedy = _SHORTAGES[code]
                 detail = getattr(cause, "strerror", None) or str(cause) or "an allocation failed"
                 raise RefusedError(f"reading it ran out of {what} ({detail}); {remedy}") from error
+            if code in _OUTAGES or isinstance(cause, PermissionError):
+                detail = getattr(cause, "strerror", None) or str(cause)
+                raise RefusedError(f"the file cannot be read ({detail})") from error
             cause = cause.__cause__
         raise

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,11 @@ from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import checksum
 from shardloader.formats.storage.cache import DownloadCache, cache_folder
 from shardloader.formats.storage.content import Content, open_content
-from shardloader.formats.storage.remote import RemoteContent, request, stat
+from shardloader.formats.storage.remote import BadDownload, RemoteContent, request, stat
 
 # Up to this size, one request for the whole file beats several for its headers.
 _ONE_REQUEST_BYTES = 1 << 20
 _SUFFIXES = re.compile(r"(\.\w{1,8}){1,2}$")
-
-
-class BadDownload(Exception):
-    """The download has the wrong size or checksum, and is tried again."""
 
 
 class Download:
@@ -48,7 +44,7 @@ class Download:
         size = self._size or 0
         by_range = size > self._cache.capacity or (headers_only and size > _ONE_REQUEST_BYTES)
         if by_range and not self._cache.has(self.name):
-            with closing(RemoteContent(self._url, size)) as remote:
+            with RemoteContent(self._url, size) as remote:
                 if remote.serves_ranges() and not _is_arrow(remote):
                     yield remote
                     return
@@ -59,9 +55,7 @@ class Download:
         """One range of a file that `content` has opened before."""
         size = self._size or 0
         by_range = size > self._cache.capacity and not self._cache.has(self.name)
-        with (
-            closing(RemoteContent(self._url, size)) if by_range else self.content(False) as content
-        ):
+        with RemoteContent(self._url, size) if by_range else self.content(False) as content:
             return content.read(offset, count, "a member")
 
     @contextmanager
@@ -96,11 +90,15 @@ class Download:
         if system.async_impl:  # These fetch several pieces at once, or keep one connection.
             system.get_file(path, target, callback=Callback(hooks={"limit": self._watch}))
         else:
-            with system.open(path, "rb") as source, open(target, "wb") as file:
+            # Without blocks, the Hub sends a file in one request. It limits their number.
+            options = {"block_size": 0} if self._url.startswith("hf://") else {}
+            with system.open(path, "rb", **options) as source, open(target, "wb") as file:
                 shutil.copyfileobj(source, file, 1 << 20)
         size = os.path.getsize(target)
         if self._size is not None and size != self._size:
-            raise BadDownload(f"{size:,} bytes arrived where {self._size:,} were expected")
+            dropped = system.info(path).get("size") != size
+            kind = ConnectionError if dropped else BadDownload
+            raise kind(f"{size:,} bytes arrived where {self._size:,} were expected")
         if self._checksum and checksum(target) != self._checksum:
             raise BadDownload("its checksum is not the manifest's")
 

@@ -7,7 +7,7 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardloader.errors import DataError, redacted
 from shardloader.formats.storage.remote import begin_listing, details, fetch, request
@@ -17,6 +17,7 @@ ROW_LENGTHS = "manifest.lengths"
 MANIFEST_FILES = (MANIFEST, ROW_LENGTHS)
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
+_LINK = re.compile(r"""(?i)<a\s(?:[^>]*?\s)?href=(?:"([^"]*)"|'([^']*)')""")
 
 
 def is_url(path: str) -> bool:
@@ -180,9 +181,13 @@ class HttpFileSystem(RemoteFileSystem):
     def entries(self, folder: str) -> dict[str, bool]:
         page = self.join(folder, "")
         try:
-            links = request(page, lambda system, _: system.ls(page, detail=False))
-        except (FileNotFoundError, PermissionError):
+            links = request(page, lambda system, _: _links(system, page))
+        except FileNotFoundError:
             return {}
+        except PermissionError:
+            if self._has_manifest(folder):
+                return {}
+            raise
         inside = urlsplit(page).path
         paths = {unquote(urlsplit(link).path).removeprefix(unquote(inside)) for link in links}
         names = {path.removeprefix("./").removesuffix("/"): path.endswith("/") for path in paths}
@@ -194,6 +199,17 @@ class HttpFileSystem(RemoteFileSystem):
     def split(self, path: str) -> tuple[str, str]:
         folder, name = super().split(path)
         return folder, unquote(name)
+
+
+def _links(system: Any, page: str) -> list[str]:
+    import html
+
+    if "?" not in page:
+        return list(system.ls(page, detail=False))
+    # fsspec would add each link to the end of the URL, and so to its query.
+    found = _LINK.findall(system.cat_file(page).decode(errors="ignore"))
+    links = (urljoin(page, html.unescape("".join(link))) for link in found)
+    return [link for link in links if urlsplit(link).hostname == urlsplit(page).hostname]
 
 
 @functools.cache

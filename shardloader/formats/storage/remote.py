@@ -2,25 +2,28 @@
 
 import errno
 import functools
-import logging
 import os
 import random
 import re
-import time
 from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, sleep, time
 from typing import Any, NamedTuple, TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import ConfigError, DataError, redacted
-from shardloader.formats.info import ReadOptions
+from shardloader.errors import ConfigError, DataError, RefusedError, redacted
+from shardloader.formats.info import ReadOptions, warn
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.wording import install_hint
 
 DEFAULT_RETRIES = 5
 FIRST_DELAY_SECONDS = 0.25
 _LONGEST_DELAY_SECONDS = 30
+# Twice the period over which the Hugging Face Hub counts requests.
+_LONGEST_ASKED_SECONDS = 600
 _SILENCE_SECONDS = 60
 _LONGEST_READ_AHEAD = 16 << 20
 _HUB_LISTING_SECONDS = 300
@@ -40,6 +43,10 @@ _connected: dict[int, Any] = {}
 _hub_sources: set[str] = set()
 
 T = TypeVar("T")
+
+
+class BadDownload(Exception):
+    """The whole file arrived, with the wrong size or checksum. If that repeats, it is damaged."""
 
 
 class RemoteFile(NamedTuple):
@@ -77,7 +84,7 @@ def _file_system(url: str) -> tuple[Any, str]:
     protocol = url.rpartition("::")[2].partition(":")[0]
     try:
         if url.startswith("hf://"):
-            period = int(time.monotonic() // _HUB_LISTING_SECONDS)
+            period = int(monotonic() // _HUB_LISTING_SECONDS)
             return _hub(os.getpid(), period), url.removeprefix("hf://")
         http = _HTTP.search(url)
         options = {http[1]: _http_options(url)} if http else {}
@@ -106,7 +113,8 @@ def _http_options(url: str) -> dict[str, Any]:
 
 
 def _retrying(url: str, attempt: Callable[[], T]) -> T:
-    """A missing or forbidden file, or a shortage on this machine, raises its OSError at once."""
+    """A missing or forbidden file, or a shortage on this machine, raises its OSError at once.
+    After the last try, a damaged file raises DataError, and an outage RefusedError."""
     retries = _retries()
     done = 0
     while True:
@@ -118,16 +126,35 @@ def _retrying(url: str, attempt: Callable[[], T]) -> T:
             error = _real_cause(url, caught)
         # Raised outside the handler, since a traceback would show the URLs in the first error.
         _raise_if_final(error)
-        cause = redacted(f"{type(error).__name__}: {error}")
+        cause = f"{type(error).__name__}: {error}"
         if done == retries:
-            raise DataError(
+            raise (DataError if isinstance(error, BadDownload | BadZipFile) else RefusedError)(
                 f"{url}: the transfer failed {done + 1} times ({cause}); check the file "
                 "and the connection, or raise SHARDLOADER_RETRIES"
             )
+        if (asked := _retry_after(error)) > _LONGEST_ASKED_SECONDS:
+            raise RefusedError(
+                f"{url}: the server asks for a wait of {asked:,.0f} s ({cause}); try again then"
+            )
         delay = min(FIRST_DELAY_SECONDS * 2 ** min(done, 20), _LONGEST_DELAY_SECONDS)
-        logging.getLogger("shardloader").warning("%s: trying again after %s", redacted(url), cause)
-        time.sleep(delay * _jitter.uniform(0.5, 1))
+        delay = asked + delay * _jitter.uniform(0.5, 1)
+        warn(url, f"trying again in {delay:.1f} s after {cause}")
+        sleep(delay)
         done += 1
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that the server asks to be left alone for, as a number or as a date."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    text = headers.get("Retry-After", "").strip()
+    if text.isdecimal():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(text):
+            return max(mktime_tz(date) - time(), 0)
+    return 0
 
 
 def _retries() -> int:
@@ -138,14 +165,19 @@ def _retries() -> int:
 
 
 def _real_cause(url: str, error: Exception) -> BaseException:
-    # Over HTTP, fsspec reports every failure to get a file's size as a missing file.
-    hidden = _HTTP.search(url)
+    # Over HTTP, fsspec reports every failure to get a file's size as a missing file. The Hub's
+    # file system does so for a token that is refused.
+    hidden = _HTTP.search(url) or _status(error.__cause__)
     return (error.__cause__ or error) if hidden and isinstance(error, FileNotFoundError) else error
 
 
-def _raise_if_final(error: BaseException) -> None:
+def _status(error: BaseException | None) -> object:
     response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    return getattr(error, "status", None) or getattr(response, "status_code", None)
+
+
+def _raise_if_final(error: BaseException) -> None:
+    status = _status(error)
     if isinstance(status, int) and 400 <= status < 500 and status not in (408, 429):
         if status in (404, 410):
             raise FileNotFoundError(errno.ENOENT, f"HTTP status {status}")
@@ -185,8 +217,18 @@ class RemoteContent(Content):
         self.size = size
         self._file: Any = None
         self._held_at, self._held = 0, b""
+        self._failure: Exception | None = None
 
-    def close(self) -> None:
+    def __enter__(self) -> "RemoteContent":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """A failed read is raised again, since a format's parser may have taken it for damage."""
+        self._close()
+        if self._failure:
+            raise self._failure from None
+
+    def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()
@@ -219,7 +261,11 @@ class RemoteContent(Content):
         # Ask for more each time while reads follow one another.
         ahead = 2 * len(self._held) if 0 <= skip <= len(self._held) else SMALL_BYTES
         wanted = min(max(count, min(ahead, _LONGEST_READ_AHEAD)), self.size - offset)
-        self._held = _retrying(self._url, lambda: self._fetch(offset, wanted))
+        try:
+            self._held = _retrying(self._url, lambda: self._fetch(offset, wanted))
+        except (DataError, OSError) as error:
+            self._failure = error
+            raise
         self._held_at = offset
         return self._held[:count]
 
@@ -233,6 +279,6 @@ class RemoteContent(Content):
             if len(data) != count:
                 raise ConnectionError(f"{len(data):,} of {count:,} bytes arrived")
         except Exception:
-            self.close()  # After a failed read, a member of an archive has lost its place.
+            self._close()  # After a failed read, a member of an archive has lost its place.
             raise
         return data
