@@ -3,9 +3,9 @@
 Versions 1 to 3 of the format are read. An array that is not compressed is mapped where it lies.
 """
 
-import ast
 import importlib
 import io
+import json
 import math
 import pickle
 import re
@@ -42,6 +42,12 @@ _ENCRYPTED = 0x1
 # Small enough that a piece is still in the CPU's cache when it is summed and put in its place.
 _PIECE_BYTES = 256 << 10
 _BEST_DEFLATE_RATIO = 1032
+# Where a header differs from JSON: text, Python 2's 3L, a last comma, tuples and constants.
+_TOKEN = re.compile(
+    r"""u?(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?P<number>\d)L|,(?=\s*+[]})])"""
+    r"|[()]|True|False|None"
+)
+_JSON_OF = {"(": '{"": [', ")": "]}", "True": "true", "False": "false", "None": "null"}
 
 
 class Header(NamedTuple):
@@ -76,7 +82,7 @@ def read_header(first_bytes: Callable[[int], bytes], what: str) -> Header:
     text = first_bytes(text_at + length)[text_at:]
     try:
         return Header(*_parse(text, version), size=text_at + length)
-    except Exception as error:  # literal_eval and np.dtype raise a dozen kinds between them
+    except Exception as error:  # the parser and np.dtype raise a dozen kinds between them
         raise damaged(f"the header of {what} cannot be parsed ({str(error)[:200]})") from error
 
 
@@ -90,12 +96,7 @@ def check_dimensions(name: str, dimensions: int) -> None:
 
 @lru_cache(maxsize=64)  # Shards of one corpus mostly share their headers.
 def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
-    text = raw.decode("utf-8" if version == 3 else "latin-1")
-    try:
-        entries = ast.literal_eval(text)
-    except SyntaxError:
-        # Python 2 wrote long integers as 3L.
-        entries = ast.literal_eval(re.sub(r"(?<=\d)L(?=\s*[,)])", "", text))
+    entries = _literal(raw.decode("utf-8" if version == 3 else "latin-1"))
     if not isinstance(entries, dict) or entries.keys() != {"descr", "shape", "fortran_order"}:
         raise ValueError("it must have the keys descr, fortran_order and shape")
     shape, fortran = entries["shape"], entries["fortran_order"]
@@ -110,6 +111,22 @@ def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bo
     if 0 in shape and math.prod(n or 1 for n in shape) > MAX_EMPTY_ITEMS:
         raise ValueError(f"the shape {shape} is too large for an array without data")
     return dtype, shape, fortran
+
+
+def _literal(text: str) -> Any:
+    """The value of a Python literal, by way of JSON. `ast.literal_eval` cannot be used: on
+    Python 3.11, it can break any parse that another thread is in, or be broken by it."""
+
+    def as_json(token: re.Match[str]) -> str:
+        if quoted := token["text"]:
+            escaped = quoted[1:-1].encode("latin-1", "backslashreplace")
+            return json.dumps(escaped.decode("unicode_escape"))
+        return token["number"] or _JSON_OF.get(token[0], "")
+
+    def as_tuple(entries: dict[str, Any]) -> Any:
+        return tuple(entries[""]) if entries.keys() == {""} else entries
+
+    return json.loads(_TOKEN.sub(as_json, text), object_hook=as_tuple)
 
 
 def _check_dtype(dtype: np.dtype[Any], dimensions: int) -> None:
