@@ -26,6 +26,7 @@ class FileStamp(NamedTuple):
     version: int = 0
     inode: int = 0
     checksum: str = ""
+    modified: int = 0
 
     def check(self) -> os.stat_result:
         """Raise if the file has gone or changed size; reading a mapping past its end is fatal."""

@@ -4,13 +4,11 @@ A file is watched by its `version`, which one `stat` gives. Only when that moves
 """
 
 import hashlib
-import logging
 import os
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
 from time import perf_counter
@@ -26,13 +24,16 @@ from shardloader.memory.mapping import FileStamp, Mapping, damaged_file, remap, 
 # more would delay the first batch, so larger ones are sampled.
 WHOLE_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
-_REMEDY = "put it back, or make a new loader if it was changed on purpose"
+_DIFFERS = "its checksum differs; put it back, or make a new loader if it was changed on purpose"
+_UNKNOWN = (
+    "it has no checksum to show whether its content is the same; make a new loader, and to allow "
+    "equal copies in future, run `shardloader index` on its folder first"
+)
 
 
 class _Seen(NamedTuple):
     version: int
-    inode: int  # of the last file that had the right content
-    right: bool
+    problem: str = ""
 
 
 _seen: dict[FileStamp, _Seen] = {}  # only files whose version has moved
@@ -52,7 +53,9 @@ def _stamp(file: FileStamp, whole: bool, since: int) -> FileStamp:
         status = file.check()
         known = not file.checksum or status.st_ctime_ns <= since
         file = file._replace(version=version_of(status) * known, inode=status.st_ino)
-        return file if file.checksum else _summed(file, "whole" if whole else "sample")
+        if file.checksum:
+            return file
+        return _summed(file._replace(modified=status.st_mtime_ns), "whole" if whole else "sample")
     except (DataError, OSError) as error:
         if ran_out(error):
             raise
@@ -85,48 +88,35 @@ def verify(file: FileStamp) -> int:
     if not file.checksum or (version == file.version and file not in _seen):
         return version
     with _lock:
-        seen = _seen.get(file) or _Seen(file.version, file.inode, True)
+        seen = _seen.get(file) or _Seen(file.version)
         if seen.version != version:
-            _seen[file] = seen = _read_again(file, seen.inode)
-    if not seen.right:
+            _seen[file] = seen = _read_again(file)
+    if seen.problem:
         raise DataError(
-            f"{file.path}: the file was overwritten or replaced while in use, and its checksum "
-            f"differs; {_REMEDY}"
+            f"{file.path}: the file was overwritten or replaced while in use, and {seen.problem}"
         )
     return seen.version
 
 
-def _read_again(file: FileStamp, inode: int) -> _Seen:
+def _read_again(file: FileStamp) -> _Seen:
     global replaced
     kind = file.checksum.partition(":")[0]
     try:
         with open(file.path, "rb", buffering=0) as stream:
             now = os.fstat(stream.fileno())
+            # `touch` sets the time of access too, and a write does not.
+            written = now.st_mtime_ns != file.modified and now.st_atime_ns < now.st_mtime_ns
+            if kind == "sample" and written:
+                return _Seen(version_of(now), _UNKNOWN)
             if _checksum(stream, file.size, kind) != file.checksum or now.st_size != file.size:
-                return _Seen(version_of(now), inode, False)
+                return _Seen(version_of(now), _DIFFERS)
             # The file that it replaced may have been damaged first.
             replaced += remap(file, stream.fileno(), now.st_ino)
     except OSError as error:
         if ran_out(error):
             raise
         raise file.error(f"became unreadable ({error.strerror})") from error
-    # `touch` sets the time of access too, and a write does not.
-    if kind == "sample" and now.st_ino == inode and now.st_atime < now.st_mtime == now.st_ctime:
-        logging.getLogger("shardloader").warning(
-            "%s: the file was written to while in use. Samples of it are unchanged, but only with "
-            "a manifest (`shardloader index`) can all of it be checked",
-            file.path,
-        )
-    return _Seen(version_of(now), now.st_ino, True)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-with suppress(AttributeError):  # Windows has no fork
-    os.register_at_fork(after_in_child=_after_fork)
+    return _Seen(version_of(now))
 
 
 # With more files than this, checks are spaced to take a tenth of the time at most.

@@ -130,21 +130,32 @@ def test_a_shard_that_is_cut_and_put_back_gives_its_old_rows(tmp_path, form):
         assert [*seen, *rows(batches)] == list(range(2 * ROWS))
 
 
-def test_a_large_shard_without_a_manifest_is_checked_by_samples(tmp_path, monkeypatch, caplog):
+def test_a_large_shard_without_a_manifest_is_checked_by_samples(tmp_path, monkeypatch):
     monkeypatch.setattr(stamps, "WHOLE_BYTES", 0)
     (shard, _), (other, _) = write(tmp_path / "a", 0, False), write(tmp_path / "b", 7, False)
     batches = iter(make(tmp_path / "a", "transform"))
     next(batches), shard.touch(), next(batches)
-    assert not caplog.records
-    content = shard.read_bytes()
-    os.utime(shard, (1, 1))
-    with open(shard, "r+b") as file:
-        file.write(content)
-    next(batches)
-    assert "was written to while in use" in caplog.text
-    overwrite(shard, other)
-    with pytest.raises(sl.DataError, match="overwritten"):
+    overwrite_keeping_times(shard, other)
+    with pytest.raises(sl.DataError, match="checksum differs"):
         next(batches)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_write_between_the_samples_is_an_error(tmp_path, monkeypatch, in_place):
+    monkeypatch.setattr(stamps, "WHOLE_BYTES", 0)
+    shard, _ = write(tmp_path / "a", 0, False)
+    os.utime(shard, (1, 1))
+    kept = shutil.copy2(shard, tmp_path / "kept")
+    batches = iter(make(tmp_path / "a", "transform"))
+    seen = list(rows([next(batches)]))
+    written = shard if in_place else shutil.copy2(shard, tmp_path / "new")
+    os.utime(written, (1, 1))  # as it was read long ago
+    change_one_value(written, None)
+    os.replace(written, shard)
+    with pytest.raises(sl.DataError, match="overwritten.*shardloader index"):
+        next(batches)
+    os.replace(kept, shard)
+    assert [*seen, *rows(batches)] == list(range(2 * ROWS))
 
 
 def test_a_memmap_that_dataset_fn_returns_is_watched_too(tmp_path):
