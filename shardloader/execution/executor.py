@@ -1,5 +1,6 @@
 """The executor interface, and the two kinds that stay in this process."""
 
+import _thread
 import atexit
 import itertools
 import os
@@ -157,7 +158,32 @@ class WorkerThread(threading.Thread):
     def __init__(self, executor: Executor, name: str, target: Callable[[], None]) -> None:
         super().__init__(target=target, name=f"shardloader-{name}", daemon=True)
         self.executor = weakref.ref(executor)
-        self.start()
+        uninterrupted(self.start)
+
+
+def uninterrupted(start: Callable[[], object]) -> None:
+    """Start threads or processes on a thread that runs no signal handler. A Ctrl-C in the middle
+    would leave a lock of `threading` in the wrong state, or a process that nobody reaps."""
+    if threading.get_ident() != threading.main_thread().ident:
+        start()
+        return
+    future: Future[object] = Future(0, "", bool, (), "", None)
+
+    def run() -> None:
+        try:
+            future.finish(start(), None)
+        except BaseException as error:
+            future.finish(None, error)
+
+    try:
+        _thread.start_new_thread(run, ())
+    except (RuntimeError, MemoryError) as error:
+        future.finish(None, error)
+    finally:
+        try:
+            future.result()
+        finally:
+            future.result()  # A Ctrl-C is raised only once the start is complete.
 
 
 def wait_for(threads: list[WorkerThread], seconds: float | None) -> None:

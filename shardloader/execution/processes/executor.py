@@ -18,6 +18,7 @@ from shardloader.execution.executor import (
     ThreadExecutor,
     WorkerThread,
     closed_error,
+    uninterrupted,
     wait_for,
 )
 from shardloader.execution.future import Future, Keep, SharedValue
@@ -149,7 +150,7 @@ class ProcessExecutor(Executor):
     def _start_vacant(self) -> bool:
         vacant = [worker for worker in self._workers if worker.process is None]
         for worker in vacant:
-            self._start_process(worker)
+            uninterrupted(partial(self._start_process, worker))
         return bool(vacant)
 
     def _start_process(self, worker: WorkerHandle) -> None:
