@@ -9,7 +9,7 @@ PACKAGES = {
     "device-image": "torchcodec>=1.0",
     "http": "fsspec[http]",
     "hub": "huggingface_hub",
-    "image": "pillow>=11.3 simplejpeg>=1.9 cykooz.resizer>=4.0.1,<5",
+    "image": "pillow>=11.3 simplejpeg>=1.9 cykooz.resizer>=4.0.1,<5;platform_machine!='aarch64'",
     "jax": "jax>=0.4.35",
     "mxnet": "mxnet==1.9.1 numpy<1.24 pyarrow<26",
     "ray": "ray>=2.61",
