@@ -1,21 +1,20 @@
-"""Warnings for a loader that Lightning is given without `shardloader.lightning.DataModule`."""
+"""Refusals for a loader that Lightning is given without `shardloader.lightning.DataModule`."""
 
 import sys
-import warnings
 from typing import Any
 
+from shardloader.errors import ConfigError
 from shardloader.loader.cursor import LoaderCursor
 
 
-def warn_of_lightning(cursor: LoaderCursor) -> None:
+def check_lightning(cursor: LoaderCursor) -> None:
     """Call this from `sampler.set_epoch`. Lightning tells a loader nothing else, so its trainer is
     looked for among the callers."""
     frame: Any = sys._getframe(2)
     while frame and frame.f_globals.get("__name__", "").startswith(("lightning.", "pytorch_light")):
         if hasattr(trainer := frame.f_locals.get("trainer"), "fit_loop"):
             if fault := _fault(cursor, trainer):
-                advice = "give the loader to shardloader.lightning.DataModule"
-                warnings.warn(f"{fault}; {advice}", RuntimeWarning, stacklevel=3)
+                raise ConfigError(f"{fault}; give the loader to shardloader.lightning.DataModule")
             return
         frame = frame.f_back
 
@@ -24,7 +23,7 @@ def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
     if trainer.training and trainer.fit_loop.restarting and not cursor.stream.position.splits:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.current.processed and not progress.is_last_batch:
-            return "Lightning has not restored the loader, and will replay the start of the epoch"
+            return "Lightning has not restored the loader, and would replay the start of the epoch"
     try:
         length = cursor.length()
     except TypeError:
@@ -36,14 +35,17 @@ def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
     else:
         rank, total = cursor.total(cursor.stream.epoch)
         if rank.tail == "repeat" and total % rank.world_size:
-            return "the ranks repeat a batch to stay level, and Lightning will count its rows twice"
+            return "the ranks repeat a batch to stay level, and Lightning would count its rows twice"
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return None
         expected, limit = trainer.num_val_batches, trainer.limit_val_batches
     wanted = min(length, limit) if isinstance(limit, int) else int(length * limit)
     if wanted not in expected and (isinstance(limit, int) or limit == 1 or length < min(expected)):
         return (
-            "the loader's epochs differ in length and Lightning reads len() once, so it will cut "
+            "the loader's epochs differ in length and Lightning reads len() once, so it would cut "
             "longer ones short and not validate after shorter ones"
         )
     return None
+
+
+warn_of_lightning = check_lightning
