@@ -71,10 +71,18 @@ def digest(value: Any) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def checksums(of_shards: list[str | None]) -> dict[str, str]:
-    """The part of a fingerprint's data that tells the content, as far as manifests give it."""
+def checksums(of_shards: list[str | None], contents: Sequence[int | None] = ()) -> dict[str, str]:
+    """The part of a fingerprint's data that tells the content, as far as manifests give it.
+    `contents` are the checksums of data in memory, which earlier releases did not save."""
     known = [checksum for checksum in of_shards if checksum]
-    return {"checksums": f"{len(known)} {digest(known)}"} if known else {}
+    words = [str(len(known)), digest(known), *([digest(contents)] if any(contents) else [])]
+    return {"checksums": " ".join(words)} if known else {}
+
+
+def checksums_differ(then: str, now: str) -> bool:
+    """A manifest may have been written or removed since, so both must cover as many shards."""
+    pairs = list(zip(then.split(), now.split(), strict=False))
+    return bool(pairs) and pairs[0][0] == pairs[0][1] and any(a != b for a, b in pairs)
 
 
 def save(position: Position, fingerprint: Fingerprint) -> dict[str, Any]:
@@ -100,9 +108,8 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
         data[_FILES], _, data["checksums"] = data[_FILES].partition(" ")
     check_same("data", data, fingerprint.data)
     check_same("settings", state["settings"], fingerprint.settings)
-    # A manifest may have been written or removed since, so both must cover as many shards.
-    then, now = (each.get("checksums", "").split() for each in (data, fingerprint.data))
-    if then[:1] == now[:1] and then != now and not allow_changes:
+    then, now = (each.get("checksums", "") for each in (data, fingerprint.data))
+    if checksums_differ(then, now) and not allow_changes:
         raise CheckpointError(
             "the checkpoint is from other data (the shards have the same names and sizes, but "
             "other checksums in their manifests); to go on from that position all the same, pass "
