@@ -2,11 +2,13 @@
 
 import hashlib
 import sys
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -26,9 +28,12 @@ from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps
 from shardloader.formats.storage.content import SMALL_BYTES, errors_with_path
 from shardloader.formats.write.flat import flatten
+from shardloader.sources.kinds import checked_dtype
 from shardloader.sources.shard import Shard
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
+# Checkpoints cover all values of data up to this size, which takes some milliseconds.
+_HASHED_BYTES = 32 << 20
 
 
 class _Holder(ABC):
@@ -47,14 +52,16 @@ class _OneField(_Holder):
     """A column, or anything that gives a NumPy array when it is sliced."""
 
     def __init__(self, name: str, values: Any) -> None:
-        self._name, self._values, self.rows = name, values, len(values)
+        self._name, self._values, self.rows = name, values, rows_of(values)
         self.schema = {name: self._column(0, 0).type}
         sized = isinstance(values, Column | np.ndarray)
         self.nbytes = values.nbytes if sized else self._column(0, 1).nbytes * self.rows
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         column, wanted = self._column(start, stop), (options.types or {}).get(self._name)
-        return {self._name: converted(self._name, column, wanted) if wanted else column}
+        if wanted:
+            column = converted(self._name, column, wanted, options.bad_rows, start)
+        return {self._name: column}
 
     def _column(self, start: int, stop: int) -> Column:
         if isinstance(self._values, Column):
@@ -74,7 +81,11 @@ class _ArrowTable(_Holder):
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._ends = np.cumsum([0, *(batch.num_rows for batch in self._batches)])
         self.rows = table.num_rows if order is None else len(order)
-        self.nbytes = table.nbytes * self.rows // max(table.num_rows, 1)
+        try:
+            nbytes = table.nbytes
+        except TypeError:  # Before version 24, pyarrow cannot measure the strings of polars.
+            nbytes = table.get_total_buffer_size()
+        self.nbytes = nbytes * self.rows // max(table.num_rows, 1)
 
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
         from shardloader.formats.arrow.columns import columns_of
@@ -135,10 +146,27 @@ class InMemory:
     @cached_property
     def info(self) -> ShardInfo:
         holders = dict.fromkeys(self.holders.values())
+        _check_indexes(self.data)
         rows, nbytes = next(iter(holders)).rows, sum(holder.nbytes for holder in holders)
         schema = {name: holder.schema[name] for name, holder in self.holders.items()}
+        schema |= _formatted(self.data, schema)
         blocks, checksum = even_blocks(rows, nbytes), self._checksum(rows)
         return ShardInfo(rows, nbytes, nbytes, schema, blocks, True, checksum=checksum)
+
+    @cached_property
+    def content(self) -> int | None:
+        """A checksum of all rows, or None for large data. It leaves out objects and fields with
+        nulls, and does not depend on how a table is divided into chunks."""
+        if self.info.data_bytes > _HASHED_BYTES:
+            return None
+        of_values = of_lengths = 0
+        for name, holder in self.holders.items():
+            with suppress(DataError):
+                column = holder.read(0, holder.rows, ReadOptions((name,)))[name]
+                for values, *offsets in filter(None, (s.buffers() for s in column.segments)):
+                    of_values = zlib.crc32(values.tobytes(), of_values)
+                    of_lengths = zlib.crc32(np.diff(offsets).tobytes(), of_lengths)
+        return of_values << 32 | of_lengths
 
     def _checksum(self, rows: int) -> str:
         """A hash of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
@@ -164,7 +192,7 @@ class MemoryShard(Shard):
     def of(cls, data: Any) -> Self:
         memory, path = InMemory(data), f"the {type(data).__name__}"
         with errors_with_path(path):
-            return cls(path, "in memory", memory.info, memory)
+            return cls(path, "in memory", memory.info, memory, memory.info.schema)
 
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
@@ -200,7 +228,14 @@ def is_table(data: Any) -> bool:
 
 def is_array(data: Any) -> bool:
     typed = hasattr(data, "dtype") or hasattr(data, "type")
-    return typed and hasattr(data, "__array__") and isinstance(data, Sized)
+    return typed and hasattr(data, "__array__") and rows_of(data) is not None
+
+
+def rows_of(values: Any) -> Any:
+    """The length, or None if there is none. A Zarr array has only a shape."""
+    if (shape := getattr(values, "shape", None)) is not None:
+        return shape[0] if len(shape) else None
+    return len(values) if isinstance(values, Sized) else None
 
 
 def _holders(data: Any) -> Iterator[_Holder]:
@@ -218,6 +253,8 @@ def _holders(data: Any) -> Iterator[_Holder]:
                 yield from _field(str(name), data.index.get_level_values(level).to_series())
         for name, series in data.items():
             yield from _field(str(name), series)
+    elif instance_of(data, "polars.DataFrame") and any(map(_lacks_arrow_type, data.dtypes)):
+        yield from _holders(data.to_dict())
     elif is_table(data):
         import pyarrow as pa
 
@@ -237,12 +274,15 @@ def _field(name: str, values: Any) -> Iterator[_Holder]:
     if isinstance(values, Mapping):
         yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
         return
-    no_rows = isinstance(values, str | bytes | set | frozenset) or _is_scalar(values)
-    if no_rows or not hasattr(values, "__len__"):
+    if isinstance(values, str | bytes | set | frozenset) or rows_of(values) is None:
         raise ConfigError(
             f"field {name!r} must be an array or a list with a value for each row, not "
             f"{values!r:.60}; a dict of paired files has nothing but paths"
         )
+    if instance_of(getattr(values, "dtype", None), "pandas.api.extensions.ExtensionDtype"):
+        values = sys.modules["pandas"].Series(values)  # it may be an Index, or a Series' array
+    if instance_of(values, "polars.Series") and _lacks_arrow_type(values.dtype):
+        values = values.to_list()
     if isinstance(values, np.ndarray) and values.dtype.names:
         yield from _holders({f"{name}.{inner}": values[inner] for inner in values.dtype.names})
     elif np.ma.is_masked(values) and values.ndim > 1:
@@ -265,8 +305,48 @@ def _field(name: str, values: Any) -> Iterator[_Holder]:
         yield mixed or _OneField(name, column)
 
 
-def _is_scalar(values: Any) -> bool:
-    return getattr(values, "ndim", None) == 0
+def _lacks_arrow_type(dtype: Any) -> bool:
+    """For a type of polars, which would export objects as their addresses."""
+    inner = [field.dtype for field in getattr(dtype, "fields", ())]
+    inner += [dtype.inner] if hasattr(dtype, "inner") else []
+    return str(dtype) in ("Object", "Int128", "UInt128") or any(map(_lacks_arrow_type, inner))
+
+
+def _formatted(data: Any, schema: Mapping[str, FieldType]) -> dict[str, FieldType]:
+    """The fields of numbers to which a Hugging Face dataset's `with_format` gives a dtype."""
+    if not instance_of(data, "datasets.Dataset"):
+        return {}
+    if (dtype := data.format["format_kwargs"].get("dtype")) is None:
+        return {}
+    dtype = checked_dtype(
+        str(dtype).removeprefix("torch.") if instance_of(dtype, "torch.dtype") else dtype
+    )
+    columns = data.format["columns"]
+    return {
+        name: replace(field, dtype=dtype)
+        for name, field in schema.items()
+        if field.dtype is not None and field.dtype.kind in "biuf"
+        if name in columns or name.partition(".")[0] in columns
+    }
+
+
+def _check_indexes(data: Any) -> None:
+    """Refuse pandas objects in a dict if a label is at other places in two of them."""
+    for (name, one), (other_name, other) in combinations(_indexes(data, ""), 2):
+        if not one.equals(other) and not set(one).isdisjoint(other):
+            raise ConfigError(
+                f"the index of {name!r} differs from that of {other_name!r}, and rows are paired "
+                "by position; pair them by label with pandas.concat(..., axis=1), or by position "
+                "with the .to_numpy() of each"
+            )
+
+
+def _indexes(data: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if instance_of(data, "pandas.Series") or instance_of(data, "pandas.DataFrame"):
+        yield name, data.index
+    elif isinstance(data, dict):
+        for key, values in data.items():
+            yield from _indexes(values, f"{name}.{key}" if name else key)
 
 
 def _listed(values: Any) -> Column:
