@@ -36,6 +36,8 @@ class ItemBatch(PlannedBatch):
 
     def fetch(self) -> None:
         with section(self._datasets.label):
+            if any(decoder._compares_rows for decoder in self.context.decoders.values()):
+                self._probe()
             self._fetch(self.window.table.numbers(self.rows).tolist())
             if self.spec.by and self.kept:
                 self._find_followers()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import KW_ONLY, astuple, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -41,12 +41,13 @@ class Field:
             scalar fields gives them side by side, as `(rows, columns)`.
         dtype: The type to cast to, before padding. Floats may round; any other loss is an error.
             By default the stored type, or for a list the type that NumPy would promote them to.
-        pad: The value of padding.
+        pad: The value of padding. By default the pad id that `prepare` recorded, or else 0.
         mask: Names an array of 1 for items and 0 for padding, which takes the place of the length.
         fill: The value that replaces nulls. With `classes`, the code of nulls and of other text.
         flat: Whether a ragged field comes unpadded, with `<field>_offsets` of `rows + 1` values.
         pad_side: `"left"` puts a ragged field's padding in front, for generation.
         classes: Names, in whose list text is looked up. The field holds its place there, as int64.
+            `False` joins stored numbers although their sources give them other meanings.
 
     Raises:
         ConfigError: A name is not a string, `dtype` is not a type of numbers, a class is listed
@@ -60,12 +61,12 @@ class Field:
     stored_name: str | Sequence[str] | None = None
     _: KW_ONLY
     dtype: Any = None
-    pad: Any = 0
+    pad: Any = None
     mask: str | None = None
     fill: Any = None
     flat: bool = False
     pad_side: Literal["right", "left"] = "right"
-    classes: Sequence[str] | None = None
+    classes: Sequence[str] | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.mask, str | None):
@@ -83,7 +84,7 @@ class Field:
         one_of(self.pad_side, "pad_side", ("right", "left"))
         if self.flat and (self.mask or self.pad_side == "left"):
             raise ConfigError("a flat Field has no padding, so it takes no mask and no pad_side")
-        if self.classes is not None:
+        if self.classes is not None and self.classes is not False:
             self._check_classes()
 
     def _check_classes(self) -> None:
@@ -113,7 +114,11 @@ class Field:
 
     @cached_property
     def _lookup(self) -> Classes | None:
-        return None if self.classes is None else Classes.of(self.classes, self.fill)
+        return Classes.of(self.classes, self.fill) if self.classes else None
+
+    @property
+    def _pad(self) -> Any:
+        return 0 if self.pad is None else self.pad
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold the arguments alone."""
@@ -174,11 +179,11 @@ def column_type(name: str, field: Field, schema: Mapping[str, FieldType]) -> Fie
         return schema[field.stored_name]
     dtypes = []
     for stored in stored_names(field):
-        kind, dtype, shape = astuple(schema[stored])
-        if kind != "dense" or shape or kind_of(dtype) not in "biufc":
+        own, dtype = schema[stored], schema[stored].dtype
+        if own.kind != "dense" or own.shape or dtype is None or kind_of(dtype) not in "biufc":
             raise ConfigError(
                 f"field {name!r} puts numbers side by side, one from each column, but "
-                f"{stored!r} is {schema[stored]}; give that a field of its own"
+                f"{stored!r} is {own}; give that a field of its own"
             )
         dtypes.append(dtype)
     dtype = np.result_type(*set(dtypes)) if field.dtype is None else field.dtype
@@ -197,7 +202,7 @@ def casts(fields: Mapping[str, Field]) -> dict[str, Any]:
 def fills(fields: Mapping[str, Field]) -> dict[str, Any]:
     """What replaces nulls, by stored name. A field is read once, so it can have only one."""
     found: dict[str, Any] = {}
-    plain = [field for field in fields.values() if field.classes is None]
+    plain = [field for field in fields.values() if not field.classes]
     for field, stored in ((f, name) for f in plain for name in stored_names(f)):
         if repr(found.setdefault(stored, field.fill)) != repr(field.fill):
             raise ConfigError(
@@ -316,7 +321,7 @@ class BatchSpec:
                 raise ConfigError(f"field {name!r} is {stored}, and only text has classes")
             dtype = np.dtype(np.int64)
         if dtype is not None:
-            pad_value(field.pad, dtype if field.dtype is None else field.dtype, name)
+            pad_value(field._pad, dtype if field.dtype is None else field.dtype, name)
         elif field.dtype is not None:
             raise ConfigError(f"field {name!r} is {stored}, and cannot be cast to {field.dtype}")
 
@@ -420,7 +425,7 @@ class BatchSpec:
             column=column,
             name=name,
             dtype=field.dtype,
-            pad=field.pad,
+            pad=field._pad,
             arrangement=self._arrangement(name),
             round_to=recipe.round_to if shaped or callable(recipe.by) else 1,
             room=self.by[name] if has_room else -1,

@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise, starmap
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ class FieldType:
     kind: Literal["dense", "ragged", "text", "binary", "object"]
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] = ()
+    #: The name of each label, where the source tells them.
+    classes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def differs_in_dtype(self, other: "FieldType") -> bool:
         """And in nothing else."""

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,8 @@ MAX_MANIFEST_BYTES = 1 << 30
 
 _FORMAT = "shardloader-manifest"
 _CHECKSUM = re.compile(r"sha256:[0-9a-f]{64}")
+_PREPARED_NAME = re.compile(r"shard-\d+\.(npz|parquet)")
+_NO_FOLDER = re.compile(r"[^:]+://($|\?)")  # what lies above a host or a bucket
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")  # Quicker to tell than the next.
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)|\x00|^$")
 # Far above any real length or count, and low enough that sums of them cannot wrap around.
@@ -84,6 +86,35 @@ def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
     )
 
 
+class PrepRecord(NamedTuple):
+    """The prep.json that `prepare` writes beside a manifest, or above those of its splits."""
+
+    folder: str
+    content: dict[str, Any]
+    #: The fields that a loader knows under other names, as it does those of paired files.
+    renamed: Mapping[str, str]
+
+
+def find_prep_record(shard: str, renamed: Mapping[str, str]) -> PrepRecord | None:
+    """The record of the corpus that a shard belongs to, if `prepare` wrote that shard."""
+    fs, path = locate(shard)
+    folder, name = fs.split(path)
+    above, split = fs.split(folder)
+    if not _PREPARED_NAME.fullmatch(name):
+        return None
+    for place in (folder,) if _NO_FOLDER.match(above) else (folder, above):
+        path = fs.join(place, "prep.json")
+        try:
+            text = fs.load(path, MAX_MANIFEST_BYTES)
+            if text and b'"shardloader-prep"' in text:  # other tools may use the name too
+                content = json.loads(text)
+                if place == folder or split in content["splits"]:
+                    return PrepRecord(place, content, renamed)
+        except (OSError, ValueError, KeyError) as error:
+            raise DataError(f"{path}: it cannot be read ({error}); copy it again") from error
+    return None
+
+
 def _damaged(path: str, cause: str) -> DataError:
     return DataError(
         f"{path}: the manifest is damaged ({cause[:200]}); "
@@ -96,6 +127,7 @@ def dump_schema(schema: Mapping[str, FieldType]) -> dict[str, Any]:
         name: {"kind": type_.kind}
         if type_.dtype is None
         else {"kind": type_.kind, "dtype": type_.dtype.str, "shape": list(type_.shape)}
+        | ({"classes": list(type_.classes)} if type_.classes else {})
         for name, type_ in schema.items()
     }
 
@@ -108,7 +140,8 @@ def load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
             schema[name] = FieldType(kind)
         elif kind in ("dense", "ragged") and re.fullmatch(r"[<>|][biufcmMV].*", entry["dtype"]):
             dtype = dtype_of(entry["dtype"]).newbyteorder("=")
-            schema[name] = FieldType(kind, dtype, tuple(map(_count, entry["shape"])))
+            shape, classes = map(_count, entry["shape"]), map(str, entry.get("classes", ()))
+            schema[name] = FieldType(kind, dtype, tuple(shape), tuple(classes))
         else:
             raise ValueError(f"field {name!r} has an unknown type")
     return schema
@@ -133,7 +166,9 @@ def _dump_shard(name: str, info: ShardInfo, schema: Mapping[str, FieldType]) -> 
         entry["index_file"] = dict(zip(("bytes", "checksum"), info.index_file, strict=True))
     if info.flat:
         entry["flat"] = dict(zip(("dtype", "header_bytes", "eos"), info.flat, strict=True))
-    if list(info.schema.items()) != list(schema.items()):
+    if info.schema is not schema and [*dump_schema(info.schema).items()] != [
+        *dump_schema(schema).items()
+    ]:
         entry["schema"] = dump_schema(info.schema)
     return entry
 

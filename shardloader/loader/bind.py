@@ -1,13 +1,12 @@
 """Binds the fields and the recipe of `load` to the source's schema, once for the loader's life."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardloader.collate.causal import CausalLM, mask_left_out
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.on_device import check_on_device
-from shardloader.collate.decoders.sound_lengths import measure_sounds
 from shardloader.collate.parts import Context
 from shardloader.collate.spec import (
     BatchSpec,
@@ -22,6 +21,7 @@ from shardloader.collate.spec import (
 )
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
+from shardloader.formats.manifest import PrepRecord, find_prep_record
 from shardloader.outputs.converter import Converter
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.sampler import LOSS_MASK, choose_by
@@ -30,6 +30,7 @@ from shardloader.sources.corpus import Corpus
 from shardloader.sources.items import Datasets
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import LoaderSources
+from shardloader.sources.shard import PairedShard, Shard
 
 _LENGTH = "_length"
 
@@ -76,6 +77,11 @@ def bind(
         plain = {name: field for name, field in chosen.items() if name not in decoders}
         corpus = sources.open(_read_options(plain, decoders, found, reading), casts(plain), seed)
         chosen = chosen or {name: Field(name) for name in corpus.schema}
+        chosen = with_meanings(chosen, corpus, check=True)
+        if decoders:
+            from shardloader.collate.decoders.sound_rates import with_rates
+
+            decoders = with_rates(decoders, corpus)
 
     recipe, by = _bind_recipe(recipe, chosen, decoders, causal, sources)
     named = chosen or {name: Field(name) for name in by}
@@ -101,6 +107,42 @@ def bind(
         datasets=Datasets.of(sources.datasets, corpus, bool(by)) if sources.datasets else None,
     )
     return context, corpus
+
+
+def with_meanings(fields: dict[str, Field], corpus: Corpus, check: bool) -> dict[str, Field]:
+    """The fields, with the pad id that `prepare` recorded for those that have no `pad`. With
+    `check`, sources are refused if their classes or vocabularies differ."""
+    types = {name: corpus.schema.get(str(field.stored_name)) for name, field in fields.items()}
+    numbers = {name: own for name, own in types.items() if own and own.dtype is not None}
+    padded = [n for n, own in numbers.items() if own.kind == "ragged" and fields[n].pad is None]
+    folders = {shard.path.rpartition("/")[0]: shard for shard in reversed(corpus.shards)}
+    check = check and len(corpus.shards) > 1 and bool(numbers)
+    joins = check and (len(folders) > 1 or len(corpus.sources) > 1)
+    records = _prep_records(reversed(folders.values())) if padded or joins else []
+    has_pad = any("tokenizer.json" in record.content["files"] for record in records)
+    schemas = {id(s.info.schema): s.info.schema for s in corpus.shards if check and s.info}
+    has_classes = any(field.classes for schema in schemas.values() for field in schema.values())
+    if not (has_pad or has_classes or len(records) > 1):
+        return fields
+    from shardloader.sources import meanings
+
+    if check:
+        strict = [str(fields[n].stored_name) for n in numbers if fields[n].classes is not False]
+        meanings.check_agreement(corpus, records, dict.fromkeys(strict), has_classes)
+    pads = {name: meanings.pad_id(records, str(fields[name].stored_name)) for name in padded}
+    return fields | {name: replace(fields[name], pad=pad) for name, pad in pads.items()}
+
+
+def _prep_records(shards: Iterable[Shard]) -> list[PrepRecord]:
+    records = []
+    for shard in shards:
+        members = shard.members if isinstance(shard, PairedShard) else {None: shard}
+        for name, own in members.items():
+            # A server is asked only if it has given a manifest.
+            if not own.in_memory and (not own.remote or (own.info and own.info.checksum)):
+                renamed = dict.fromkeys(own.info.schema, name) if name and own.info else {}
+                records.append(find_prep_record(own.path, renamed))
+    return list(filter(None, records))
 
 
 def _find_optional(
@@ -157,8 +199,11 @@ def _bind_recipe(
             )
     else:
         ragged = [name for name, field in sources.corpus.schema.items() if field.kind == "ragged"]
-    if decoders and (by := measure_sounds(names or stored, ragged, fields, decoders, sources)):
-        return recipe, by
+    if decoders:
+        from shardloader.collate.decoders.sound_lengths import measure_sounds
+
+        if by := measure_sounds(names or stored, ragged, fields, decoders, sources):
+            return recipe, by
     if stored and len(stored) == 1 and stored[0] not in ragged and _is_number(stored[0], sources):
         recipe._refuse_measure(f"the numeric field {stored[0]!r}")
         sources.measure({stored[0]: values_of(stored[0])})

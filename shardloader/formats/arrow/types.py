@@ -6,6 +6,8 @@ import pickle
 import pickletools
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +47,9 @@ def fields_of(schema: Any) -> dict[str, ArrowField]:
             raise _twice(name)
     if not fields:
         raise DataError("it has no columns")
+    for name, classes in _class_labels((schema.metadata or {}).get(b"huggingface", b"")).items():
+        if name in fields and classes:
+            fields[name] = fields[name]._replace(type=replace(fields[name].type, classes=classes))
     return fields
 
 
@@ -102,6 +107,27 @@ def _leaves(columns: Any, above: tuple[str, ...]) -> Iterator[ArrowField]:
             yield from _leaves(type_, path)
         else:
             yield _classify(column, path)._replace(optional=media)
+
+
+@lru_cache(16)
+def _class_labels(metadata: bytes) -> dict[str, tuple[str, ...]]:
+    """The names of each Hugging Face `ClassLabel`, or list of them, by field."""
+
+    def found(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+        if isinstance(feature, list):
+            yield from found(feature[0], path)
+        elif feature.get("_type") == "ClassLabel":
+            yield ".".join(path), tuple(map(str, feature.get("names") or ()))
+        elif isinstance(feature.get("_type"), str):
+            yield from found(feature.get("feature", {}), path)
+        else:
+            for name, member in feature.items():
+                yield from found(member, (*path, name))
+
+    try:
+        return dict(found(json.loads(metadata)["info"]["features"], ()))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return {}
 
 
 def _twice(name: str) -> DataError:
