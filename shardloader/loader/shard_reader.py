@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed
 from shardloader.plan.position import UNKNOWN, Fingerprint, Position, SourceIdentity
 from shardloader.plan.ranks import RankInfo
-from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.batches import Order, Sizes
 from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import Counts, EpochSchedule, near
@@ -56,6 +56,10 @@ class ShardSpec(LoaderSpec):
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
+        batch = self.context.batch_spec
+        if batch.recipe.last == "drop" and not self.context.skip:  # skipped rows are not replaced
+            batch = replace(batch, recipe=batch.recipe._keeping_shape())
+            self.context = replace(self.context, batch_spec=batch)
         self.calls_user = self.context.calls_user
         self.versions, self.shares = FileVersions(self.corpus), self._shares()
         self._identities: list[SourceIdentity] = []
@@ -243,6 +247,14 @@ class ShardReader(WindowReader):
         if spec.shares.named:
             cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
         return WindowRequest({None: layout}, cutting, epoch)
+
+    def sizes(self, epoch: int, window: int) -> Sizes:
+        scan, request = self.scan(None), self.request(epoch, window)
+        order = request.cutting.order
+        lengths = np.empty((sum(order.shares), 0), np.int64)
+        if scan.by:
+            lengths = scan.expected(request.layouts[None], self._workers)
+        return scan.recipe._sizes(lengths, order.seed)
 
     @cached_property
     def mixture(self) -> Mixture:

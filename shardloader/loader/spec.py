@@ -1,7 +1,9 @@
 """What the stream needs from either kind of loader: its settings, and a reader of windows."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Window
@@ -11,6 +13,8 @@ from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
 from shardloader.plan.position import Fingerprint
+from shardloader.plan.ranks import Ranks
+from shardloader.plan.recipes.batches import Sizes
 from shardloader.plan.schedule import Counts, LoaderSchedule, near
 from shardloader.sources.problems import Problem
 
@@ -82,6 +86,9 @@ class WindowReader(ABC):
     @abstractmethod
     def request(self, epoch: int, window: int) -> Any: ...
 
+    @abstractmethod
+    def sizes(self, epoch: int, window: int) -> Sizes: ...
+
     def counts(self, epoch: int) -> Counts:
         if (counts := self._counts.get(epoch)) is None:
             with self._counting:
@@ -125,6 +132,17 @@ class LoaderSpec(ABC):
     def in_order(self, saved: object) -> "LoaderSpec":
         """These settings with the `saved_order` of a checkpoint, if they can have it."""
         return self
+
+    def on_ranks(self, ranks: Ranks) -> "LoaderSpec":
+        if ranks is self.options.ranks:
+            return self
+        spec = copy.copy(self)
+        spec.options = replace(self.options, ranks=ranks)
+        return spec
+
+    def with_tail(self, saved: object) -> "LoaderSpec":
+        """These settings with the tail of a checkpoint, if they can have it."""
+        return self.on_ranks(self.options.ranks._resumed(saved))
 
     def source_rows(self) -> dict[str, int]:
         """The rows of each source of a named mix, as far as they are known."""
