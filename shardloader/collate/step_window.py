@@ -8,6 +8,7 @@ from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import ShardWindow, cut_window
 from shardloader.collate.spans import SpanTable, TakenRows, Truncation
 from shardloader.columns.column import Ints, offsets_of
+from shardloader.errors import redacted
 from shardloader.execution.context import current_task
 from shardloader.execution.future import Keep, SharedValue
 from shardloader.ordering import derive_seed
@@ -89,7 +90,7 @@ def trace_batches(context: Context, shared: SharedValue[ShardWindow]) -> list[An
     batches, spans = window.batches.run(0, len(window.batches)), window.table.spans
     span = window.table.span_of(batches.rows)
     within = batches.rows - window.table.starts[span]
-    described = ((s.source, s.path, s.first, s.source_row) for s in spans)
+    described = ((s.source, redacted(s.path), s.first, s.source_row) for s in spans)
     source, path, first, index = (np.array(column)[span] for column in zip(*described, strict=True))
     place = np.repeat(np.arange(len(batches)), batches.sizes)
     return [place, source, path, first + within, index + within]

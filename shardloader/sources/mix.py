@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardloader.arguments import whole_number
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, redacted_repr
 from shardloader.sources.kinds import SourceLike
 
 Weight = float | Mapping[int, float]
@@ -41,6 +41,8 @@ class Mix:
     names: tuple[str, ...] = ()
     #: Each source's (from step, weight) pairs, if any weight changes.
     schedules: tuple[Schedule, ...] = ()
+
+    __repr__ = redacted_repr
 
     def __init__(
         self,
