@@ -29,6 +29,11 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
         arguments, record = _from_objects(state)
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
+        record["find_pads"] = True
+        for key in ("fields", "made"):  # 0 was the default pad, which is now None
+            for name, field in (arguments[key] or {}).items():
+                if type(field.pad) is int and field.pad == 0:
+                    arguments[key][name] = replace(field, pad=None)
     return arguments, record
 
 

@@ -8,6 +8,7 @@ for older records in `legacy/loaders.py`.
 
 import copy
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,10 @@ from shardloader.collate import file_window, parts
 from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.spec import BatchSpec
 from shardloader.columns.kernel import NATIVE
+from shardloader.errors import ShardloaderError
 from shardloader.formats.info import collector_paused
 from shardloader.legacy.loaders import upgraded_loader
-from shardloader.loader.bind import MeasuredBy
+from shardloader.loader.bind import MeasuredBy, with_meanings
 from shardloader.loader.file_reader import FileSpec
 from shardloader.loader.options import Options
 from shardloader.loader.shard_reader import ShardSpec
@@ -64,7 +66,7 @@ def saved_loader(spec: LoaderSpec, position: Position) -> dict[str, Any]:
 
 @collector_paused()
 def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
-    """It opens no file of a source, and imports no framework."""
+    """It opens no shard, and imports no framework."""
     arguments, record = upgraded_loader(state)
     pickles.check_version("the loader's record", record["version"], VERSION)
     converter = Converter.__new__(Converter)  # its constructor would import the framework
@@ -114,6 +116,9 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
     corpus = reader.corpus(record["corpus"], arguments["fill"], options.on_error == "skip")
     if record["by_is_measured"]:
         recipe = replace(recipe, by=MeasuredBy())
+    if record.get("find_pads"):  # an earlier release padded all tokens with 0
+        with suppress(ShardloaderError):  # the loader must go on
+            arguments["fields"] = with_meanings(arguments["fields"], corpus, check=False)
     batch = BatchSpec(
         recipe=recipe,
         by=record["places"],
