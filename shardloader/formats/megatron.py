@@ -1,4 +1,7 @@
-"""Megatron's pair of files: tokens end to end in a .bin, and where its documents are in an .idx."""
+"""Megatron's pair of files: tokens end to end in a .bin, and where its documents are in an .idx.
+
+fairseq writes the same pair with no documents, so there each sequence is a row.
+"""
 
 import re
 import struct
@@ -21,7 +24,10 @@ from shardloader.formats.storage.file_systems import is_url, locate
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document bounds
+_FAIRSEQ_DTYPES = DTYPES | {6: "<f4", 7: "<f8", 9: "<u4", 10: "<u8"}
+
+# The magic, version, dtype code and sequences. Only Megatron then has a count of document bounds.
+_HEADER = struct.Struct("<9sQBQ")
 _BIN = re.compile(r"\.bin(?=$|\?|::)")
 
 
@@ -61,15 +67,19 @@ class MegatronReader(Reader):
     def __init__(self, data: Content, index: Content, name: str, options: ReadOptions) -> None:
         self._data, self._index, self._name, self._options = data, index, name, options
         header = index.read(0, _HEADER.size, f"the header of {name}")
-        _, version, code, sequences, bounds = _HEADER.unpack(header)
-        if version != 1 or code not in DTYPES:
+        _, version, code, sequences = _HEADER.unpack(header)
+        dtypes, bounds, self._lengths_at = _FAIRSEQ_DTYPES, 0, _HEADER.size
+        if index.size != _HEADER.size + 12 * sequences:  # which is all that fairseq writes
+            dtypes, self._lengths_at = DTYPES, _HEADER.size + 8
+            bounds = int.from_bytes(index.read(_HEADER.size, 8, f"the header of {name}"), "little")
+        if version != 1 or code not in dtypes:
             raise DataError(
                 f"{name} has format version {version} and dtype code {code}, and version 1 with "
-                "codes 1 to 8 is known; copy it again, or upgrade shardloader"
+                f"codes 1 to {len(dtypes)} is known; copy it again, or upgrade shardloader"
             )
-        self._dtype = np.dtype(DTYPES[code])
+        self._dtype = np.dtype(dtypes[code])
         self._sequences, self._bounds = sequences, bounds
-        self._starts_at = _HEADER.size + 4 * sequences
+        self._starts_at = self._lengths_at + 4 * sequences
         self._bounds_at = self._starts_at + 8 * sequences
         size = self._bounds_at + 8 * bounds
         index.require(0, size, name)
@@ -107,7 +117,7 @@ class MegatronReader(Reader):
         starts = self._numbers(self._starts_at, "<i8", first, min(last + 1, self._sequences))
         if last == self._sequences:
             starts = np.append(starts, self._data.size)
-        lengths, size = self._numbers(_HEADER.size, "<i4", first, last), self._dtype.itemsize
+        lengths, size = self._numbers(self._lengths_at, "<i4", first, last), self._dtype.itemsize
         wrong = (np.diff(starts) != lengths * size) | (lengths < 0)
         if wrong.any() or starts[0] % size:
             raise self._disagree(
@@ -125,7 +135,7 @@ class MegatronReader(Reader):
         count, first, end = self._sequences, 0, 0
         if count:
             (first,) = self._numbers(self._starts_at, "<i8", 0, 1)
-            (length,) = self._numbers(_HEADER.size, "<i4", count - 1, count)
+            (length,) = self._numbers(self._lengths_at, "<i4", count - 1, count)
             (end,) = self._numbers(self._starts_at, "<i8", count - 1, count)
             end += length * self._dtype.itemsize
         if first or end != self._data.size:
