@@ -2,10 +2,7 @@
 
 import mimetypes
 
-_IMAGES = "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm pbm jp2 avif"
-_SOUNDS = "wav flac ogg oga opus mp3 aif aiff au caf w64 sph"
-DECODABLE = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_SOUNDS.split(), "audio")
-"""The medium of each suffix that `sl.Image` or `sl.Audio` decodes."""
+from shardloader.formats.decodable import DECODABLE as DECODABLE
 
 _TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own, which are the same on every host
 _MEDIA = {suffix[1:]: kind.partition("/")[0] for suffix, kind in _TYPES.items()}

@@ -21,7 +21,7 @@ from shardloader.columns.column import (
     TextColumn,
     offsets_of,
 )
-from shardloader.columns.fetched import READING, origin
+from shardloader.columns.fetched import READING, fetched_row, origin
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.layout import Selection
 from shardloader.errors import DataError, RefusedError, ran_out
@@ -97,6 +97,8 @@ class BatchDecoder:
             try:
                 data = files[place] if files else copier.source[row]
                 path = None if paths is None else paths[row]
+                if not data and (member := fetched_row(copier.source, row)):
+                    member[0].check_empty(member[1])
                 file, draws = data or file_at(path), derive_seed(seed, name, place)
                 if is_on_device(decoder):
                     values[place] = decoder._encoded(file, draws, field(row, path))

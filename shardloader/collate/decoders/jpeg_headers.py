@@ -64,7 +64,7 @@ class JpegHeader(NamedTuple):
 
     def _looks_whole(self, data: bytes, restarts: bool) -> bool:
         """What shows without decoding: the scan has no markers but restarts in their order and the
-        end, and no sector of zeros. A GPU's decoder reports none of this."""
+        end, and no sector of zeros. A GPU's decoder need not report any of this."""
         start = self.scan + 2 + int.from_bytes(data[self.scan + 2 : self.scan + 4])
         if not (start <= len(data) - 2 and data.endswith(_END)):
             return False

@@ -1,4 +1,4 @@
-"""The members of one extension as a column, each read by its offset and parsed."""
+"""The members of one field as a column, each read by its offset and parsed."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn
-from shardloader.errors import DataError
+from shardloader.errors import DataError, RefusedError
 from shardloader.formats.numpy.stored_array import read_header
 from shardloader.formats.storage.content import CHANGED, MemoryContent, errors_with_path
 from shardloader.formats.storage.download import Download
@@ -24,13 +24,19 @@ from shardloader.formats.tar.index import format_of
 ReadRange = Callable[[int, int], bytes]
 
 
+class BadMemberError(DataError):
+    """One member is lacking or cannot be parsed, and the rest of its tar may be whole."""
+
+
 @dataclass(eq=False)
 class MemberColumn(FetchedColumn):
-    """`places` has each row's offset, size and header CRC, and a size of -1 where it is lacking."""
+    """`places` has each row's number in `extensions`, offset, size and header CRC. Where the member
+    is lacking its size is -1, and the number is that of the file in another format, or -1."""
 
     path: str
     download: Download | None
-    extension: str
+    name: str
+    extensions: list[str]
     kind: FieldType
     fill: Any
     keys: TextColumn
@@ -52,10 +58,16 @@ class MemberColumn(FetchedColumn):
 
     def lengths(self) -> Ints:
         """The size of each member in bytes, or 0 if it is missing, whatever its fill."""
-        return self.places[:, 1].clip(0)
+        return self.places[:, 2].clip(0)
 
     def origin(self, row: int) -> str:
-        return f"{self.keys[row]}.{self.extension}"
+        number, _, size, _ = self.places[row]
+        return f"{self.keys[row]}.{self.name if size < 0 else self.extensions[number]}"
+
+    def check_empty(self, row: int) -> None:
+        number, _, size, _ = self.places[row]
+        if size < 0 <= number:
+            raise other_format(f"the key {self.keys[row]!r}", self.name, self.extensions[number])
 
     def slice(self, start: int, stop: int) -> "MemberColumn":
         return replace(self, keys=self.keys.slice(start, stop), places=self.places[start:stop])
@@ -78,16 +90,17 @@ class MemberColumn(FetchedColumn):
                 raise
 
     def head(self, row: int, count: int) -> bytes:
-        places = np.minimum(self.places[row : row + 1], [1 << 62, count, 1 << 62])
+        places = np.minimum(self.places[row : row + 1], [1 << 62, 1 << 62, count, 1 << 62])
         return replace(self.slice(row, row + 1), places=places)[0]  # type: ignore[no-any-return]
 
     def parsed(self, row: int, read: ReadRange) -> Any:
-        offset, size, check = self.places[row].tolist()
+        number, offset, size, check = self.places[row].tolist()
         if size < 0:
             if self.fill is not None:
                 return self.fill
-            raise DataError(
-                f"the key {self.keys[row]!r} has no member {self.extension!r}; say what replaces "
+            self.check_empty(row)
+            raise BadMemberError(
+                f"the key {self.keys[row]!r} has no member {self.name!r}; say what replaces "
                 "it with sl.Field(fill=...), or leave the field out with fields=[...]"
             )
         block = read(offset - BLOCKSIZE, BLOCKSIZE + size)
@@ -96,15 +109,22 @@ class MemberColumn(FetchedColumn):
                 f"the member {self.origin(row)!r} is not where it was when the tar was indexed, "
                 f"so the file has changed or was cut short; {CHANGED}"
             )
-        parse, what = _PARSERS.get(format_of(self.extension), (bytes, ""))
+        parse, what = _PARSERS.get(format_of(self.extensions[number]), (bytes, ""))
         try:
             return parse(block[BLOCKSIZE:])
         except (ValueError, OverflowError, RecursionError) as error:
             cause = str(error).partition("; ")[0][:200]
-            raise DataError(
+            raise BadMemberError(
                 f"the member {self.origin(row)!r} is not {what} ({cause}); "
                 "write it again, or leave the field out with fields=[...]"
             ) from None
+
+
+def other_format(what: str, name: str, other: str) -> RefusedError:
+    return RefusedError(
+        f"{what} has no member {name!r}, but has {other!r}; to read whichever a row has, give "
+        f'"{name};{other}" as the stored name in `fields`'
+    )
 
 
 def _array(data: bytes) -> NDArray[Any]:

@@ -3,15 +3,15 @@
 import hashlib
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from shardloader.columns.casts import cast, cast_column
+from shardloader.columns.casts import BadRows, cast, cast_column
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -30,10 +30,21 @@ from shardloader.formats.storage.cache import DownloadCache
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.file_systems import is_url, locate
+from shardloader.formats.storage.folders import is_tar_name
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYTES, VERSION
 from shardloader.formats.tar import compression
-from shardloader.formats.tar.index import FIELD, KEY, OFFSET, ROW, SIZE, TarIndex, scan
-from shardloader.formats.tar.members import MemberColumn
+from shardloader.formats.tar.index import (
+    FIELD,
+    KEY,
+    ROW,
+    SIZE,
+    TarIndex,
+    extensions_of,
+    scan,
+    stands_in,
+    type_of_field,
+)
+from shardloader.formats.tar.members import BadMemberError, MemberColumn, other_format
 from shardloader.memory.mapping import version_of
 
 
@@ -52,14 +63,12 @@ class TarReader(Reader):
         self._download = Download(path, expected) if is_url(path) else None
         self._checksum = expected.checksum if expected else None
         self._compressed = compression.is_compressed(content)
-        if self._download:
-            self.index = self._cached_index(self._download.name)
-        elif content.size >= SMALL_BYTES:
-            self.index = self._cached_index((path, version_of(os.stat(path)), self._checksum))
-        else:
-            self.index = self._find_index()
+        self.index = self._index(hidden_folders=False)
+        if expected and len(self.index.keys) < expected.rows:  # it was described `as_is`
+            self.index = self._index(hidden_folders=True)
         self.rows = len(self.index.keys)
         stored = {KEY: FieldType("text"), **dict(sorted(self.index.fields.items()))}
+        stored |= expected.schema if expected else {}  # which has what `with_fields` added
         self._schema = {name: stored[name] for name in options.choose(stored)} if self.rows else {}
         if self._compressed:
             compression.check_budget(self.index.size, options)
@@ -68,50 +77,66 @@ class TarReader(Reader):
         index, plain = self.index, not self._compressed
         nbytes = int(index.members[:, SIZE].sum()) + index.keys.nbytes
         blocks = even_blocks(self.rows, nbytes) if plain or not self.rows else (self.rows,)
-        size = self._content.size
-        return ShardInfo(self.rows, size, nbytes, self._schema, blocks, plain, unread=index.unread)
+        info = ShardInfo(self.rows, self._content.size, nbytes, self._schema, blocks, plain)
+        return replace(info, valueless=frozenset(index.valueless), unread=index.unread)
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
         return {name: self._column(name, start, stop) for name in self._schema}
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[Ints]:
-        # A key that lacks the member counts as empty, whether or not it will be filled.
-        self._options = replace(self._options, fill=dict.fromkeys(names, 0))
+        # A member that is lacking or bad counts as empty. Its error comes when it is read.
+        self._options = replace(self._options, bad_rows=[])
         return [self._column(name, start, stop).lengths() for name in names]
 
     def nulls(self, start: int, stop: int) -> dict[str, int]:
         names = (name for name in self._schema if name != KEY)
-        return {name: stop - start - len(self._members(name, start, stop)) for name in names}
+        return {name: int((self._places(name, start, stop)[:, 2] < 0).sum()) for name in names}
 
-    def _members(self, name: str, start: int, stop: int) -> Ints:
-        members = self.index.members
-        first, last = (bisect_left(members[:, ROW], row) for row in (start, stop))
-        own = members[first:last, FIELD] == list(self.index.fields).index(name)
-        return members[first:last].compress(own, axis=0)
+    def _places(self, name: str, start: int, stop: int) -> Ints:
+        """The `places` of a MemberColumn. Of several extensions, a row gets the first it has."""
+        table, stored = self.index.members, list(self.index.fields)
+        first, last = (bisect_left(table[:, ROW], row) for row in (start, stop))
+        members, places = table[first:last], np.full((stop - start, 4), -1, np.int64)
+        numbers = [stored.index(extension) for extension in extensions_of(name, stored)]
+        for number in reversed(numbers):
+            own = members.compress(members[:, FIELD] == number, axis=0)
+            places[own[:, ROW] - start] = own[:, FIELD:]
+        for number, other in enumerate(stored) if (places[:, 0] < 0).any() else ():
+            if number not in numbers and stands_in(other, name):
+                rows = members[members[:, FIELD] == number, ROW] - start
+                # One that comes beside the field is something else, such as an image's mask.
+                has = table[np.isin(table[:, FIELD], numbers), ROW]
+                if not np.isin(table[table[:, FIELD] == number, ROW], has).any():
+                    places[rows, 0] = number
+        return places
 
     def _column(self, name: str, start: int, stop: int) -> Column:
         keys, field = self.index.keys.slice(start, stop), self._schema[name]
         if name == KEY:
             return keys
-        members = self._members(name, start, stop)
-        places = np.full((stop - start, 3), -1, np.int64)
-        places[members[:, ROW] - start] = members[:, OFFSET:]
         wanted = (self._options.types or {}).get(name, field)
         fill = _checked_fill(name, wanted, self._options.fill.get(name))
-        column = MemberColumn(self._path, self._download, name, field, fill, keys, places)
+        stored, places = list(self.index.fields), self._places(name, start, stop)
+        column = MemberColumn(self._path, self._download, name, stored, field, fill, keys, places)
         if wanted.kind in ("binary", "object") and not self._compressed:
             return column
         self._options.check_budget(f"field {name!r}", column.nbytes, "pass a larger memory_budget")
         rows = [self._parsed(column, row, start, wanted) for row in range(len(column))]
-        return _column_of(name, rows, wanted)
+        return _column_of(name, rows, wanted, self._options.bad_rows, start)
 
     def _parsed(self, column: MemberColumn, row: int, start: int, field: FieldType) -> Any:
-        """A member may be lacking or bad in a row that the source leaves out."""
-        try:
-            return column.parsed(row, self._read)
-        except DataError:
-            if not (taken := self._options.taken) or taken[1][start + row - taken[0]]:
-                raise
+        """A member may be lacking or bad in a row that is left out or skipped."""
+        taken, bad_rows = self._options.taken, self._options.bad_rows
+        if not taken or taken[1][start + row - taken[0]]:
+            try:
+                return column.parsed(row, self._read)
+            except BadMemberError as error:
+                if bad_rows is None:
+                    raise
+                bad_rows.append((np.array([start + row]), str(error)))
+        else:  # The length of an array counts all the same.
+            with suppress(DataError):
+                return column.parsed(row, self._read)
         if field.dtype is None:
             return b"" if field.kind == "binary" else ""
         return np.zeros((0, *field.shape) if field.kind == "ragged" else field.shape, field.dtype)
@@ -127,22 +152,45 @@ class TarReader(Reader):
         )
         return compression.decoded(self._held.enter_context(whole), self._options)
 
-    def _find_index(self) -> TarIndex:
+    def _index(self, hidden_folders: bool) -> TarIndex:
+        """The cache's locks let one process of a host scan the tar while the others wait."""
+        version: object
+        if self._download:
+            version = self._download.name
+        elif self._content.size >= SMALL_BYTES:
+            version = self._path, version_of(os.stat(self._path)), self._checksum
+        else:
+            return self._find_index(hidden_folders)
+        digest = hashlib.sha256(repr((VERSION, version, hidden_folders)).encode())
+        if not (slot := _recent_index(name := digest.hexdigest()[:40] + ".tar-index")):
+            slot.append(_through_cache(name, partial(self._find_index, hidden_folders)))
+        return slot[0]
+
+    def _find_index(self, hidden_folders: bool) -> TarIndex:
         """The index that `shardloader index` saved for this checksum, or else a new one."""
         if self._checksum:
             fs, path = locate(self._path)
             path = fs.join(fs.split(path)[0], saved_index_name(self._checksum))
             if saved := fs.load(path, MAX_SAVED_BYTES):
                 return TarIndex.read(path, saved)
-        return scan(self._plain)
+        return scan(self._plain, hidden_folders)
 
-    def _cached_index(self, version: object) -> TarIndex:
-        """The cache's locks let one process of a host scan the tar while the others wait."""
-        name = hashlib.sha256(repr((VERSION, version)).encode()).hexdigest()[:40] + ".tar-index"
-        slot = _recent_index(name)
-        if not slot:
-            slot.append(_through_cache(name, self._find_index))
-        return slot[0]
+
+def with_fields(
+    path: str, info: ShardInfo, names: Iterable[str], elsewhere: Callable[[str], FieldType | None]
+) -> ShardInfo:
+    """A tar's `info`, with those of `names` that mean several of its extensions, and those for
+    which it has no member at all, if `elsewhere` gives them a type."""
+    added: dict[str, FieldType] = {}
+    names = list(names) if info.rows and is_tar_name(path) else []
+    for name in (name for name in names if name not in info.schema):
+        if not (found := type_of_field(name, info.schema)) and (found := elsewhere(name)):
+            chosen = {each for own in names for each in extensions_of(own, info.schema)}
+            for other in sorted(info.schema.keys() - chosen):
+                if stands_in(other, name):
+                    raise other_format(f"{path}: it", name, other)
+        added |= {name: found} if found else {}
+    return replace(info, schema=info.schema | added) if added else info
 
 
 def saved_index_name(checksum: str) -> str:
@@ -180,7 +228,9 @@ def _checked_fill(name: str, field: FieldType, fill: Any) -> Any:
     return fill if field.dtype is None else cast(np.array([fill]), field.dtype, name)[0]
 
 
-def _column_of(name: str, rows: list[Any], field: FieldType) -> Column:
+def _column_of(
+    name: str, rows: list[Any], field: FieldType, bad_rows: BadRows | None, start: int
+) -> Column:
     if field.kind == "object":
         return ObjectColumn(rows, copy=True)
     if field.dtype is None:
@@ -191,4 +241,4 @@ def _column_of(name: str, rows: list[Any], field: FieldType) -> Column:
     column = as_column(rows) if field.kind == "ragged" else as_column(np.array(rows))
     if column.type.dtype is None:
         raise ConfigError(f"not all members {name!r} are {field}; leave its dtype out")
-    return cast_column(column, field.dtype, name)
+    return cast_column(column, field.dtype, name, bad_rows, start)
