@@ -14,6 +14,8 @@ _KEYS = {"version", "data", "settings", "epoch", "splits", "window"}
 _FILES = "names and sizes"
 #: Stands for a setting that a loader had not worked out yet, when it was asked for its state.
 UNKNOWN = "not known yet"
+#: Begins the saved order of a loader that does not shuffle, if there is more to say than False.
+UNSHUFFLED = "unshuffled"
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,11 @@ def saved_order(state: Any) -> Any:
 
 def saved_tail(state: Any) -> Any:
     return _setting(state, "tail")
+
+
+def shuffles(order: Any) -> bool:
+    """Whether a saved order is that of a shuffled loader."""
+    return bool(order) and not str(order).startswith(UNSHUFFLED)
 
 
 def saved_unmeasured(state: Any) -> list[str]:

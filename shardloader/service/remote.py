@@ -9,7 +9,15 @@ from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes.cursor import opened_state
 from shardloader.pipes.spec import check_element
-from shardloader.plan.position import Fingerprint, Position, restore, save, saved_order, saved_tail
+from shardloader.plan.position import (
+    Fingerprint,
+    Position,
+    restore,
+    save,
+    saved_order,
+    saved_tail,
+    shuffles,
+)
 from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
 from shardloader.service.messages import Description, Piece, Request
@@ -178,7 +186,8 @@ class Remote(pipes.IterPipe[Any]):
         def set_state(self, state: dict[str, Any]) -> None:
             copies = state["copies"]
             about, order = self.pipe.description, saved_order(state["position"])
-            if about.is_loader and (own := about.fingerprint.settings.get("shuffle")) and order:
+            own = about.fingerprint.settings.get("shuffle")
+            if about.is_loader and own and shuffles(own) == shuffles(order):
                 self.pipe._use_order(None if order == own else (order,))
             self.pipe._use_tail(saved_tail(state["position"]))
             orders, known = self.pipe._saved_order(), self._fingerprint()
@@ -224,8 +233,9 @@ class Remote(pipes.IterPipe[Any]):
         def _fingerprint(self, order: object = None) -> Fingerprint:
             """With a loader's `order`, or else with the one that it is read in."""
             known, tail = self.pipe.description.fingerprint, self.pipe._place().tail
-            order = order or (self.pipe._saved_order() or [None])[0]
-            if order and known.settings.get("shuffle"):
+            order = (self.pipe._saved_order() or [None])[0] if order is None else order
+            own = known.settings.get("shuffle")
+            if own and order is not None and shuffles(own) == shuffles(order):
                 known = replace(known, settings={**known.settings, "shuffle": order})
             if self.pipe.description.is_loader and "tail" not in known.settings:
                 return known
