@@ -1,5 +1,7 @@
 """Checks of numbers and lengths that users pass as arguments."""
 
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -9,18 +11,33 @@ from numpy.typing import NDArray
 from shardloader.errors import ConfigError
 
 Ints = NDArray[np.int64]
-Number = (int, float, np.integer, np.floating)
+LARGEST = 2**63 - 1
+#: Of rows in an epoch. Sums of these must not overflow.
+MOST_ROWS = 2**44
+#: Of things that are an object each, such as buckets.
+MOST_PARTS = 2**20
+MOST_WORKERS = 4096
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    """`value` as an int, if it is one and is at least `least`."""
+def whole_number(value: Any, name: str, least: int = 1, most: float = LARGEST) -> int:
+    """`value` as an int, if it is one from `least` to `most`."""
     try:
         number = operator.index(value)
     except TypeError:
         raise ConfigError(f"{name} must be an integer, not {value!r}") from None
     if number < least:
         raise ConfigError(f"{name} must be at least {least}, not {number}")
+    if number > most:
+        raise ConfigError(f"{name} must be at most {most:,}, not {number:,}")
     return number
+
+
+def is_finite(value: Any) -> bool:
+    """Whether it is a real number that a float can hold."""
+    try:
+        return isinstance(value, numbers.Real) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def place_among(index: Any, count: Any, index_name: str, count_name: str) -> tuple[int, int]:
@@ -52,15 +69,17 @@ def length_table(lengths: Any, name: str = "lengths") -> tuple[Ints, bool]:
     try:
         # Asking for a dtype makes old NumPy refuse uneven tuples too, rather than warn.
         given = rows if isinstance(rows, np.ndarray) else np.array(rows, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ConfigError(f"{rule} ({error})") from None
     if given.dtype.kind not in "iuf" or given.ndim > 2 or given.shape[1:] == (0,):
         raise ConfigError(f"{rule}, not {given.dtype} of shape {given.shape}")
     table = given if given.ndim == 2 else given[:, None]
-    bad = table < 0
+    bad = (table < 0) | (table > np.float64(2**62))
     if table.dtype.kind == "f":
         bad |= ~np.isfinite(table) | (table != np.floor(table))
     if bad.any():
         row = int(bad.any(axis=1).argmax())
-        raise ConfigError(f"{name}[{row}] is {rows[row]}, but a length is a whole number from 0")
+        raise ConfigError(
+            f"{name}[{row}] is {rows[row]}, but a length is a whole number from 0 to 2**62"
+        )
     return table.astype(np.int64), given.ndim == 2

@@ -1,10 +1,9 @@
 """The settings that both kinds of loader have."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import is_finite, whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import resolve_seed
 from shardloader.outputs.converter import Converter
@@ -38,9 +37,7 @@ class Options:
         object.__setattr__(self, "seed", resolve_seed(self.seed))
         one_of(self.on_error, "on_error", ("raise", "skip"))
         timeout = self.timeout
-        if timeout is not None and not (
-            isinstance(timeout, int | float) and 0 < timeout < math.inf
-        ):
+        if timeout is not None and not (is_finite(timeout) and timeout > 0):
             raise ConfigError(f"timeout must be a number of seconds above 0, or None: {timeout!r}")
         whole_number(self.dataset_prefetch, "dataset_prefetch", 0)
         if self.batch_prefetch is not None:

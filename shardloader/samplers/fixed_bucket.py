@@ -1,12 +1,11 @@
 """Batches of rows of like length, from buckets with fixed keys."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import Ints, Number, length_table, whole_number
+from shardloader.arguments import MOST_PARTS, Ints, is_finite, length_table, whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed, permutation, reorder_batches, stable_order
 from shardloader.samplers.base import BatchSampler
@@ -59,12 +58,12 @@ class FixedBucketSampler(BatchSampler[list[int]]):
     ) -> None:
         super().__init__(seed)
         batch_size = whole_number(batch_size, "batch_size")
-        if not isinstance(ratio, Number) or not 0 <= ratio < math.inf:
+        if not is_finite(ratio) or ratio < 0:
             raise ConfigError(f"ratio must be a number of 0 or more, not {ratio!r}")
         self.shuffle = bool(shuffle)
         table, self._tuples = length_table(lengths)
         if bucket_keys is None:
-            count = whole_number(num_buckets, "num_buckets")
+            count = whole_number(num_buckets, "num_buckets", most=MOST_PARTS)
             bucket_keys = self._keys_from(bucket_scheme, table, count)
         keys, buckets = _sort_into_buckets(table, bucket_keys)
 

@@ -1,13 +1,12 @@
 """The schemes by which a `FixedBucketSampler` chooses its keys. The first three are GluonNLP's."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import Number, length_table, whole_number
+from shardloader.arguments import MOST_PARTS, is_finite, length_table, whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import histogram
 from shardloader.samplers.buckets import optimal_keys
@@ -20,7 +19,7 @@ class RangeScheme(ABC):
 
     def __call__(self, max_lengths: Any, min_lengths: Any, num_buckets: int) -> list[Key]:
         """`num_buckets` keys: ints for one length a row, else tuples with one int a field."""
-        count = whole_number(num_buckets, "num_buckets")
+        count = whole_number(num_buckets, "num_buckets", most=MOST_PARTS)
         if np.ndim(max_lengths) == 0:
             return list(self._keys(int(min_lengths), int(max_lengths), count))
         ranges = zip(min_lengths, max_lengths, strict=True)
@@ -79,7 +78,7 @@ class ExpWidthBucket(RangeScheme):
 
     def __post_init__(self) -> None:
         step = self.bucket_len_step
-        if not isinstance(step, Number) or not 0 < step < math.inf or step == 1:
+        if not is_finite(step) or step <= 0 or step == 1:
             raise ConfigError(
                 f"bucket_len_step must be a positive number other than 1, not {step!r}; "
                 "for equal widths use ConstWidthBucket()"

@@ -1,12 +1,11 @@
 """Samplers that sort rows by a key."""
 
-import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import Ints, Number, one_per_row, whole_number
+from shardloader.arguments import Ints, is_finite, one_per_row, whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import (
     dense_ranks,
@@ -77,7 +76,7 @@ class SortedBucketSampler(BatchSampler[list[int]]):
     ) -> None:
         super().__init__(seed)
         self.batch_size = whole_number(batch_size, "batch_size")
-        if not isinstance(mult, Number) or not 1 <= mult < math.inf:
+        if not is_finite(mult) or mult < 1:
             raise ConfigError(f"mult must be a number of 1 or more, not {mult!r}")
         self.shuffle = bool(shuffle)
         self._ranks = _ranks(sort_keys, reverse)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import Ints, place_among, whole_number
+from shardloader.arguments import MOST_PARTS, MOST_ROWS, Ints, place_among, whole_number
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed, permutation
 from shardloader.samplers.base import IndexSampler, Sampler
@@ -65,7 +65,7 @@ class SplitSampler(IndexSampler):
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        self.length = whole_number(length, "length")
+        self.length = whole_number(length, "length", most=MOST_ROWS)
         self.part_index, self.num_parts = place_among(
             part_index, num_parts, "part_index", "num_parts"
         )
@@ -75,7 +75,7 @@ class SplitSampler(IndexSampler):
                 "use fewer parts, or more files"
             )
         self.even_size, self.shuffle = bool(even_size), bool(shuffle)
-        self.repeat = whole_number(repeat, "repeat")
+        self.repeat = whole_number(repeat, "repeat", most=MOST_PARTS)
 
     @property
     def _part(self) -> _Part:

@@ -1,6 +1,5 @@
 """Starting a service, and looking at one."""
 
-import math
 import os
 import re
 import secrets
@@ -13,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import MOST_WORKERS, is_finite, whole_number
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.service.driver.host import Host, Settings
 from shardloader.service.link import Link, ask, unlink
@@ -125,14 +124,14 @@ def start(
         ...     remote = service.distribute("distributed_epoch", cluster.target)
         ...     batches = list(sl.load("shards", 64).pipe.apply(remote))
     """
-    workers = whole_number(workers, "workers", 0)
+    workers = whole_number(workers, "workers", 0, MOST_WORKERS)
     if fault_tolerant_mode and work_dir is None:
         raise ConfigError("fault_tolerant_mode needs a work_dir to keep the dispatcher's state in")
     if address is not None and not isinstance(address, str):
         raise ConfigError(f'address must be HOST:PORT, "auto" or None, not {address!r:.80}')
     if name is not None and not (isinstance(name, str) and re.fullmatch(NAME, name)):
         raise ConfigError(f"name must be up to 64 letters, digits, '.', '_' and '-', not {name!r}")
-    if not (isinstance(reader_timeout, int | float) and 2 <= reader_timeout < math.inf):
+    if not (is_finite(reader_timeout) and reader_timeout >= 2):
         raise ConfigError(f"reader_timeout must be 2 seconds or more, not {reader_timeout!r}")
     journal = None
     if fault_tolerant_mode and work_dir is not None:

@@ -12,6 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from shardloader.arguments import MOST_WORKERS, whole_number
 from shardloader.errors import WorkerError, ran_out
 from shardloader.execution.executor import (
     Executor,
@@ -115,7 +116,7 @@ class ProcessExecutor(Executor):
             workers, self.tiers[tier] = self._working(tier), count
             for worker in workers[count:]:
                 worker.retiring = True
-            self._add_workers(tier, count - len(workers))
+            self._add_workers(tier, max(count - len(workers), 0))
             self._start_vacant()
         self._wake()
 
@@ -143,7 +144,7 @@ class ProcessExecutor(Executor):
         return [worker for worker in self._workers if worker.tier == tier and not worker.retiring]
 
     def _add_workers(self, tier: str, count: int) -> None:
-        for _ in range(count):
+        for _ in range(whole_number(count, "a number of workers", 0, MOST_WORKERS)):
             number = next(self._arena_numbers)
             self._workers.append(WorkerHandle(tier, number, tier == self._locked_tier))
 
