@@ -32,16 +32,29 @@ def add_parser(subparsers: Any) -> None:
 
 @flags.errors_reworded(_TERMS)
 def run(args: argparse.Namespace) -> None:
-    from shardloader.prep.listed_files import index_files
-    from shardloader.prep.manifests import index, local_folder
-    from shardloader.prep.source_kinds import recognize, with_split_folders, with_splits
+    from shardloader.formats.storage.doubts import AmbiguousError
+    from shardloader.prep.source_kinds import with_splits
 
     for folder in with_splits(args.folders):
-        found = recognize([str(local_folder(folder))], flags.token_format(args), args.files)
-        if found.kind == "files":
-            for own in with_split_folders([folder]):
-                print(f"{printable(own)}: indexed {counted(index_files(own), 'file')}")
-            continue
-        infos = index(folder, args.allow_pickle, found=found).values()
-        rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
-        print(f"{printable(folder)}: indexed {totals(rows, len(infos), nbytes)}")
+        try:
+            _index(folder, args)
+        except AmbiguousError as error:
+            raise AmbiguousError(f"{error}. Of these, `index` takes only whole folders") from None
+
+
+def _index(given: str, args: argparse.Namespace) -> None:
+    from shardloader.formats.storage.braces import unbraced
+    from shardloader.formats.storage.file_systems import LocalFileSystem
+    from shardloader.prep.listed_files import index_files
+    from shardloader.prep.manifests import index, local_folder
+    from shardloader.prep.source_kinds import recognize, with_split_folders
+
+    folder, as_is = unbraced(LocalFileSystem(), given)
+    found = recognize([str(local_folder(folder))], flags.token_format(args), args.files, as_is)
+    if found.kind == "files":
+        for own in [folder] if as_is else with_split_folders([folder]):
+            print(f"{printable(own)}: indexed {counted(index_files(own), 'file')}")
+        return
+    infos = index(folder, args.allow_pickle, found, as_is).values()
+    rows, nbytes = sum(info.rows for info in infos), sum(info.file_bytes for info in infos)
+    print(f"{printable(folder)}: indexed {totals(rows, len(infos), nbytes)}")

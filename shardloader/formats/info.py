@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +26,10 @@ MAX_NESTING = 49
 
 Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The distinct lengths in a block, ascending, and how many rows have each."""
+# What `ShardInfo.unread`, also in older manifests, says of parts that hold no rows.
+_NO_ROWS_LOST = re.compile(
+    r"its members |members with no extension, such as|the token |.*too few for"
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class ShardInfo:
     valueless: frozenset[str] = frozenset()
     """Fields of nothing but nulls and empty lists, whose type is only the writer's guess."""
     unread: str | None = None
-    """A warning about a part of the file that looks like data and is not read."""
+    """What to say of a part of the file that looks like data and is not read."""
     index_file: tuple[int, str] | None = None
     """In a manifest, the size and checksum of the .idx that belongs to a Megatron .bin."""
     flat: tuple[str, int, int | None] | None = None
@@ -104,6 +109,12 @@ class ShardFile:
     """Whether the `key=value` folders in `name` are fields even when nobody names them."""
     as_tokens: ShardInfo | None = None
     """The manifest's entry in place of `info`, if it describes the file as flat tokens."""
+    as_is: bool = False
+    """Whether its source is in braces, which lets a part of the file go unread."""
+    logged: Mapping[str, str | None] | None = None
+    """For a file of a Delta table, the partition values that its path does not give."""
+    table_columns: tuple[str, ...] = ()
+    """The columns of that table which are null if the file lacks them."""
 
     @classmethod
     def listed(
@@ -150,6 +161,12 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def check_unread(path: str, unread: str | None, remedy: str = "") -> None:
+    """Refuse a file of which some rows would not be read."""
+    if unread and not _NO_ROWS_LOST.match(unread):
+        raise RefusedError(f"{path}: {unread}{remedy}")
 
 
 def warn(path: str, message: str) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import DenseColumn
 from shardloader.columns.datasets import ArrayDataset
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ReadOptions, some_of, warn
+from shardloader.formats.info import ReadOptions, check_unread, some_of
 from shardloader.formats.numpy.reader import NumpyReader
 from shardloader.formats.shards import opened, reader_for
 from shardloader.formats.storage.file_systems import locate
@@ -54,8 +54,7 @@ class NumpyDataset(ArrayDataset):
             reader = NumpyReader(content, options, split_records=False)
             columns = reader.read(0, reader.rows)
             self._metadata = reader.metadata()
-            if unread := reader.unread():
-                warn(self._path, unread)
+        check_unread(self._path, reader.unread())
         self._by_key = {key: columns[key] for key in sorted(columns)}
         super().__init__(*self._by_key.values())
         self.names = None if reader.bare else tuple(self._by_key)

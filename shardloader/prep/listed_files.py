@@ -38,7 +38,7 @@ def index_files(folder: str) -> int:
 def verify_files(sources: Sequence[str]) -> list[str | None]:
     """What is wrong with each file, or None."""
     checks: list[tuple[str, tuple[int, bytes] | None]] = []
-    for listing in list_files(sources):
+    for listing in list_files(sources, as_is=True):
         fs, root = locate(listing.root)
         if not (found := read_listing(fs, root, digests=True)):
             raise ConfigError(
@@ -48,7 +48,9 @@ def verify_files(sources: Sequence[str]) -> list[str | None]:
         saved, _, (digests,) = found
         entries = zip(np.asarray(saved.sizes).tolist(), map(bytes, digests), strict=True)
         known = dict(zip(saved.paths.tolist(), entries, strict=True))
-        names = dict.fromkeys([*(known if listing.whole else ()), *listing.tree.paths.tolist()])
+        names = dict.fromkeys(
+            [*(saved.without_junk().paths if listing.whole else ()), *listing.tree.paths.tolist()]
+        )
         checks += [(fs.join(root, name), known.get(name)) for name in names]
     return map_with_progress("verifying", _problem, checks, "files", _FILES_A_TASK)
 

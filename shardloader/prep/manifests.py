@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats import megatron
 from shardloader.formats.documents import TokenFormat, describe_flat
-from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo
+from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo, some_of
 from shardloader.formats.manifest import (
     MANIFEST_VERSION,
     MAX_MANIFEST_BYTES,
@@ -51,11 +51,11 @@ class Verification:
 def verify(sources: Sequence[str]) -> Verification:
     shards, files = [], []
     for source in with_splits(sources):
-        found = recognize([source])
+        found = recognize([source], as_is=True)
         if found.kind == "files":
             files += verify_files(with_split_folders([source]))
             continue
-        listed = listed_shards([source], found)
+        listed = listed_shards([source], found, as_is=True)
         if not any(shard.info or shard.as_tokens for shard in listed):
             raise ConfigError(
                 f"{source}: there is no manifest with checksums to verify against; "
@@ -108,7 +108,7 @@ def local_folder(folder: str) -> Path:
 
 
 def index(
-    folder: str, allow_pickle: bool = False, found: SourceKind | None = None
+    folder: str, allow_pickle: bool = False, found: SourceKind | None = None, as_is: bool = False
 ) -> dict[str, ShardInfo]:
     """Write the manifest and the row lengths of a local folder from its files as they are now.
 
@@ -121,7 +121,7 @@ def index(
         raise ConfigError(
             f"{path / MANIFEST}: belongs to another program; rename it, and index again"
         )
-    names = _shard_names(path, found)
+    names = _shard_names(path, found, as_is)
     with closing(LengthsWriter(path)) as lengths:
         describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle), lengths)
         if found.kind == "tokens":
@@ -157,11 +157,9 @@ def _is_damaged(manifest: Path) -> bool:
     return not (isinstance(version, int) and version > MANIFEST_VERSION)
 
 
-def _shard_names(folder: Path, found: SourceKind) -> list[str]:
-    """The shards that are there, whatever an old manifest lists."""
+def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     try:
-        shards = listed_shards([str(folder)], found)
-        return [shard.name for shard in shards if os.path.exists(shard.path)]
+        shards = listed_shards([str(folder)], found, as_is)
     except DataError:  # such as a damaged manifest
         files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
         choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in TOKEN_SUFFIXES]
@@ -171,6 +169,13 @@ def _shard_names(folder: Path, found: SourceKind) -> list[str]:
             if names := [path.name for path in files if wanted(path)]:
                 return sorted(names, key=natural_key)
         raise
+    if missing := [shard.name for shard in shards if not os.path.exists(shard.path)]:
+        listed = f", or if they were removed on purpose, delete {folder / MANIFEST} and index again"
+        raise DataError(
+            f"{folder}: it lacks {some_of(missing, 5)}; put the files back"
+            + listed * (folder / MANIFEST).exists()
+        )
+    return [shard.name for shard in shards]
 
 
 def _token_entry(form: TokenFormat, lengths: LengthsWriter, path: str) -> ShardInfo:

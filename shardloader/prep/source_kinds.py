@@ -15,8 +15,9 @@ from shardloader.formats.documents import TokenFormat
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
+from shardloader.formats.storage.doubts import AmbiguousError, are_splits, split_of
 from shardloader.formats.storage.file_systems import MANIFEST, locate
-from shardloader.formats.storage.folders import are_splits, is_tar_name
+from shardloader.formats.storage.folders import JUNK, is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium
@@ -33,9 +34,15 @@ class SourceKind:
 
 
 def recognize(
-    sources: Sequence[str], form: TokenFormat | None = None, files: bool = False
+    sources: Sequence[str],
+    form: TokenFormat | None = None,
+    files: bool = False,
+    as_is: bool = False,
 ) -> SourceKind:
-    """Find the kind of the sources. `form` and `files` come from flags, and decide it if set."""
+    """Find the kind of the sources. `form` and `files` come from flags, and decide it if set.
+
+    With `as_is`, a folder or glob that is in doubt is not refused.
+    """
     if files and form:
         raise ConfigError("--files takes each file as it is; leave out the flags for tokens")
     if files:
@@ -45,7 +52,9 @@ def recognize(
     if all(map(_indexed_as_files, sources)):
         return SourceKind("files")
     try:
-        shards = list_shards(sources)
+        shards = list_shards(sources, as_is=as_is)
+    except AmbiguousError:
+        raise
     except ConfigError:
         return _without_shards(sources)
     except DataError:
@@ -70,12 +79,14 @@ def with_splits(sources: Sequence[str]) -> list[str]:
     return found
 
 
-def listed_shards(sources: Sequence[str], found: SourceKind) -> list[ShardFile]:
+def listed_shards(
+    sources: Sequence[str], found: SourceKind, as_is: bool = False
+) -> list[ShardFile]:
     if found.kind != "tokens":
-        return found.shards or list_shards(sources)
+        return found.shards or list_shards(sources, as_is=as_is)
     # As a folder of shards, it would have had only those token files that its manifest lists.
     known = found.shards and not any(shard.as_tokens for shard in found.shards)
-    return found.shards if known else list_shards(sources, TOKEN_SUFFIXES)
+    return found.shards if known else list_shards(sources, TOKEN_SUFFIXES, as_is=as_is)
 
 
 def with_split_folders(sources: Sequence[str]) -> list[str]:
@@ -87,7 +98,9 @@ def with_split_folders(sources: Sequence[str]) -> list[str]:
             if os.path.isdir(source)
             else []
         )
-        found += map(str, inside) if are_splits([path.name for path in inside]) else [source]
+        names = [path.name for path in inside if not JUNK.fullmatch(path.name)]
+        only_splits = are_splits(names) and all(map(split_of, names))
+        found += [str(Path(source, name)) for name in names] if only_splits else [source]
     return found
 
 
@@ -98,11 +111,10 @@ def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:
 
 def _without_shards(sources: Sequence[str]) -> SourceKind:
     with suppress(ConfigError, DataError):
-        shards = list_shards(sources, TOKEN_SUFFIXES)
-        if _is_llm_c(shards[0]):
-            return SourceKind("tokens", shards)
+        if _is_llm_c(list_shards(sources, TOKEN_SUFFIXES, as_is=True)[0]):
+            return SourceKind("tokens")
     with suppress(ConfigError, DataError):
-        listings = list_files(sources)
+        listings = list_files(sources, as_is=True)
         suffixes = suffix_counts(listings)
         nested = any(listing.tree.counts[1:].any() for listing in listings)
         holds_shards = any(s in (*SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)

@@ -13,13 +13,14 @@ import numpy as np
 
 from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ReadOptions, ShardInfo, some_of, warn
+from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
+from shardloader.formats.storage.braces import braced
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
-from shardloader.sources.shard import Shard
+from shardloader.sources.shard import FileShard, Shard
 from shardloader.wording import counted
 
 # Up to this many headers are read by `load`, so that errors come early. Workers read any more.
@@ -164,6 +165,12 @@ class Corpus:
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
         elif info := outcome.info:
+            if info.unread and not outcome.as_is:
+                remedy = (
+                    ". To read only the rest, put the last name of the source in braces, as in "
+                    f"{braced(outcome.path)!r}"
+                )
+                check_unread(outcome.path, info.unread, remedy * isinstance(outcome, FileShard))
             if info.unread and not self._warned:
                 self._warned = True
                 warn(outcome.path, info.unread)
@@ -247,8 +254,7 @@ class Corpus:
             else:
                 raise DataError(
                     f"{shard.path}: field {name!r} is {found}, but {expected} in "
-                    f"{self._first_with_values(name).path}; cast it with sl.Field(dtype=...), "
-                    "or leave it out of `fields`"
+                    f"{self._first_with_values(name).path}; {_remedy(found, expected)}"
                 )
         self._guessed &= valueless
 
@@ -306,6 +312,15 @@ def _can_be_cast(found: FieldType, expected: FieldType) -> bool:
     """Whether objects are numbers of that shape shows only when they are read."""
     return found.differs_in_dtype(expected) or (
         found.kind == "object" and expected.dtype is not None
+    )
+
+
+def _remedy(found: FieldType, expected: FieldType) -> str:
+    if _can_be_cast(found, expected) or _can_be_cast(expected, found):
+        return "cast it with sl.Field(dtype=...), or leave it out of `fields`"
+    return (
+        'leave it out of `fields`. If the files are different fields, pair them, as in {"x": '
+        '"x.npy", "y": "y.npy"}; if each is one row, use sl.Files with a transform that reads it'
     )
 
 

@@ -1,8 +1,8 @@
 """A folder tree as a source, with one file a row."""
 
 import zlib
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,12 +10,11 @@ import numpy as np
 
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
 from shardloader.errors import ConfigError
+from shardloader.formats.files.classes import folders_of, in_folders, training_classes
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
-from shardloader.formats.files.tree import EVERY_FILE
-from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of, warn
+from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of
 from shardloader.formats.storage.content import errors_with_path
-from shardloader.formats.storage.folders import are_splits
 from shardloader.sources.kinds import Paths
 from shardloader.sources.shard import Shard
 from shardloader.sources.source import Contents, Source
@@ -25,7 +24,7 @@ from shardloader.sources.source import Contents, Source
 _MOST_BLOCKS, _LEAST_BLOCK_ROWS = 1024, 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Files(Source):
     """Files as a source, one a row, with the fields `data` (its bytes) and `path`.
 
@@ -38,10 +37,13 @@ class Files(Source):
             is relative to the folder, or to where the glob's wildcards begin.
         label: `"folder"` adds the field `label`: the place in `classes` of the first folder in
             `path`, as in torchvision's `ImageFolder`.
+        classes: The names of the labels, in order, such as `train.classes` for a validation
+            split. By default they are the folders, sorted.
 
     Raises:
-        ConfigError: `label` is something else. Once listed: no file matches, or none is in a
-            folder that could be its label.
+        ConfigError: `label` is something else. Once listed: no file matches, the files belong to
+            several splits, a folder is not in `classes`, or without `classes`, the labels would
+            differ from those of the training split beside this one.
 
     Example:
         >>> photos = sl.Files("photos/*/*.jpg", label="folder")
@@ -51,72 +53,76 @@ class Files(Source):
     """
 
     source: Paths
-    _: KW_ONLY
     label: Literal["folder"] | None = None
+    _classes: tuple[str, ...] | None = field(default=None, repr=False)
 
-    def __post_init__(self) -> None:
-        if self.label not in (None, "folder"):
-            raise ConfigError(f'label must be "folder" or None, not {self.label!r:.80}')
-        if isinstance(self.source, Iterator):  # such as that of Path.glob, which has no order
-            object.__setattr__(self, "source", sorted(self.source))
+    def __init__(
+        self,
+        source: Paths,
+        *,
+        label: Literal["folder"] | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        if label is not None and not (isinstance(label, str) and label == "folder"):
+            raise ConfigError(
+                f'label must be "folder" or None, not {label!r:.80}; for other labels, look them '
+                "up by the field `path` in a transform"
+            )
+        if classes is not None and not label:
+            raise ConfigError('classes are the names of folders, and need label="folder"')
+        if isinstance(source, Iterator):  # such as that of Path.glob, which has no order
+            source = sorted(source)  # type: ignore[type-var]
+        names = None if classes is None else _class_names(classes)
+        vars(self).update(source=source, label=label, _classes=names)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"source": self.source, "label": self.label}
+        return {"source": self.source, "label": self.label, "_classes": self._classes}
 
     @property
     def classes(self) -> list[str]:
-        """The names of the labels: the folders, sorted. It needs `label="folder"`."""
+        """The names of the labels: those given, or the folders, sorted. It needs `label`."""
         if not self.label:
             raise ConfigError('only sl.Files(..., label="folder") has classes')
-        # As in torchvision an empty folder counts, so that all splits number their classes alike.
-        names = {
-            folder.partition("/")[0]
-            for listing in self._listings
-            for folder, count in zip(listing.tree.folders, listing.tree.counts, strict=True)
-            if folder and (count or listing.whole)
-        }
-        return sorted(names)
+        return list(self._classes or folders_of(self._listings))
 
     @cached_property
     def _listings(self) -> list[Listing]:
         listings = list_files(self.source)
-        return list(map(_in_folders, listings)) if self.label else listings
+        return list(map(in_folders, listings)) if self.label else listings
 
     def _contents(self) -> Contents:
         numbers = {name: n for n, name in enumerate(self.classes)} if self.label else None
-        if numbers and are_splits(numbers):
-            warn(
-                self._listings[0].root,
-                f"its classes are {some_of(numbers)}, which seem to be splits; "
-                "give the folder of one of them",
-            )
+        if numbers:
+            self._check_classes()
         return Contents([_shard(listing, numbers) for listing in self._listings])
 
+    def _check_classes(self) -> None:
+        if self._classes is None:
+            if other := training_classes(self._listings, self.classes):
+                raise ConfigError(
+                    f"{other.cause}; pass classes=sl.Files({other.source}, label='folder').classes"
+                    f", or keep these numbers with the source {other.as_is!r}"
+                )
+        elif unknown := sorted({*folders_of(self._listings, empty=False)} - {*self._classes}):
+            raise ConfigError(
+                f"{self._listings[0].root}: its folders {some_of(unknown, 5)} are not among the "
+                "classes; add them to the end of classes=, or leave them out with a glob"
+            )
 
-def _in_folders(listing: Listing) -> Listing:
-    """The listing without the files at its top, such as a README, which have no label."""
-    tree = listing.tree
-    loose = [start for start, folder in zip(tree.bounds, tree.folders, strict=False) if not folder]
-    kept = tree.matching([f"*/{EVERY_FILE}"])
-    if not len(kept.paths):
-        raise ConfigError(
-            f'{listing.root}: label="folder" needs a folder for each class, and {tree.paths[0]!r} '
-            "and the other files are in none; give the folder above, or leave label out"
-        )
-    if count := len(tree.paths) - len(kept.paths):
-        warn(
-            listing.root,
-            f"passing over files that are in no folder and so have no label ({count:,} in all), "
-            f"such as {tree.paths[loose[0]]!r}",
-        )
-    return replace(listing, tree=kept)
+
+def _class_names(classes: Any) -> tuple[str, ...]:
+    is_ordered = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
+    names = tuple(classes) if is_ordered else ()
+    if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
+        raise ConfigError(f"classes must be a list of distinct names, not {classes!r:.80}")
+    return tuple(map(str, names))
 
 
 def _shard(listing: Listing, numbers: dict[str, int] | None) -> "FilesShard":
     tree, labels = listing.tree, None
     schema = {"data": FieldType("binary"), "path": FieldType("text")}
     if numbers is not None:
-        schema["label"] = FieldType("dense", np.dtype(np.int64))
+        schema["label"] = FieldType("dense", np.dtype(np.int64), classes=tuple(numbers))
         of_folders = [numbers.get(folder.partition("/")[0], -1) for folder in tree.folders]
         labels = np.array(of_folders, np.int64).repeat(tree.counts)
     files = FileColumn(listing.root, tree.paths, tree.sizes, 0)

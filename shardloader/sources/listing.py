@@ -10,7 +10,7 @@ from shardloader.formats.info import ReadOptions, collector_paused, some_of
 from shardloader.ordering import derive_seed
 from shardloader.sources.column_functions import Measure, StoredFields, row_sizes
 from shardloader.sources.corpus import Corpus, find_fields
-from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table
+from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table, rows_of
 from shardloader.sources.items import Items, is_dataset, is_stream, no_length
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.mix import Mix
@@ -106,9 +106,10 @@ def reusable(source: SourceLike) -> SourceLike:
 
 
 @collector_paused()
-def list_source(source: SourceLike) -> Contents:
+def list_source(source: SourceLike, selected: bool = False) -> Contents:
+    """`selected` is for `Select`, which can choose among splits that are partitions."""
     if _is_path(source):
-        return Contents(file_shards(source))
+        return Contents(file_shards(source, selected))
     if isinstance(source, Source):
         return source._contents()
     source = reusable(source)
@@ -123,13 +124,13 @@ def list_source(source: SourceLike) -> Contents:
     if isinstance(source, Mapping):
         source = dict(source)  # an .npz file would be read again at each look
         files = all(map(_names_files, source.values()))
-        return Contents(file_shards(source) if files else [MemoryShard.of(source)])
+        return Contents(file_shards(source, selected) if files else [MemoryShard.of(source)])
     if _names_files(source):
-        return Contents(file_shards(source))
+        return Contents(file_shards(source, selected))
     if is_array(source):
         return Contents([MemoryShard.of(source)])
     if isinstance(source, list | tuple) and _is_path(source[0]):
-        return Contents(file_shards(source))  # which says what is no path
+        return Contents(file_shards(source, selected))  # which says what is no path
     if isinstance(source, list | tuple) and _is_source(source[0]):
         raise ConfigError(
             f"this {type(source).__name__} holds whole sources, such as a "
@@ -168,6 +169,8 @@ def _is_source(value: Any) -> bool:
 def _names_files(source: Any) -> bool:
     if _is_path(source) or isinstance(source, bytes):
         return True
-    if is_array(source) and (getattr(source, "ndim", 1) != 1 or not len(source)):
+    if isinstance(source, Mapping):
+        return False
+    if is_array(source) and (getattr(source, "ndim", 1) != 1 or not rows_of(source)):
         return False
     return isinstance(source, Iterable) and all(map(_is_path, source))

@@ -33,6 +33,8 @@ _INFO = (
     *("rows", "file_bytes", "data_bytes", "blocks", "sliceable"),
     *("checksum", "unread", "index_file", "flat", "listing_only"),
 )
+# Those of a FileShard, with their values in records that lack them.
+_FILE: Record = {"partitioned": False, "logged": None, "nullable": (), "as_is": True}
 
 
 class RecordWriter:
@@ -79,8 +81,8 @@ class RecordWriter:
         layout: tuple[Any, ...]
         match shard:
             case FileShard():
-                types = self.schema(shard.types)
-                return {"kind": "file", "partitioned": shard.partitioned, "types": types}
+                plain = {name: getattr(shard, name) for name in _FILE}
+                return {"kind": "file", "types": self.schema(shard.types), **plain}
             case PairedShard():
                 members = {name: self._shard(member) for name, member in shard.members.items()}
                 return {"kind": "paired", "members": members}
@@ -152,7 +154,8 @@ class RecordReader:
         common = record["path"], record["name"], record["info"] and self._info(record["info"])
         match record["kind"]:
             case "file":
-                return FileShard(*common, record["partitioned"], self.schema(record["types"]))
+                plain: Record = {name: record.get(name, old) for name, old in _FILE.items()}
+                return FileShard(*common, types=self.schema(record["types"]), **plain)
             case "paired":
                 members = {name: self._shard(own) for name, own in record["members"].items()}
                 return PairedShard(*common, members)

@@ -2,18 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
+
+import numpy as np
 
 from shardloader.columns.column import Column, FieldType
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of, warn
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of
 from shardloader.formats.shards import describe, read
 from shardloader.formats.storage.content import errors_with_path
-from shardloader.formats.storage.folders import first_mismatch, partitions_of
+from shardloader.formats.storage.doubts import check_pairs
+from shardloader.formats.storage.folders import partitions_of
 from shardloader.formats.storage.listing import list_shards
 from shardloader.memory.mapping import FileStamp
 from shardloader.sources.conversions import partition_column
+
+_NO_VALUES = FieldType("dense", np.dtype(np.int64))  # The other shards tell the real type.
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Shard(ABC):
     in_memory: ClassVar[bool] = False
     #: What labels call its rows. Without a noun, they count shards and not rows.
     row_noun: ClassVar[str | None] = None
+    #: Whether its source says that a part of it may go unread.
+    as_is: bool = field(default=False, kw_only=True)
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         """This shard with its `info`: its schema and blocks, and with `lengths` its histograms.
@@ -74,19 +81,33 @@ class FileShard(Shard):
     partitioned: bool = False
     types: Mapping[str, FieldType] | None = None
     """The corpus's schema, if it is not the file's."""
+    logged: Mapping[str, str | None] | None = None
+    """In a Delta table, the partition values that only its log has."""
+    nullable: tuple[str, ...] = ()
+    """The table's columns that are null if the file lacks them. Once described, those it lacks."""
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         if self.info:
             return self
-        if found := partitions_of(self.path):
-            options = replace(options, optional=(*options.optional, *found))
-        return replace(self, info=describe(self.path, options, lengths))
+        if optional := (*partitions_of(self.path), *(self.logged or ()), *self.nullable):
+            options = replace(options, optional=(*options.optional, *optional))
+        info = describe(self.path, options, lengths)
+        chosen = self.nullable if options.fields is None else options.fields
+        absent = tuple(name for name in self.nullable if name in chosen and name not in info.schema)
+        if absent:
+            schema = info.schema | dict.fromkeys(absent, _NO_VALUES)
+            info = replace(info, schema=schema, valueless=info.valueless.union(absent))
+        return replace(self, info=info, nullable=absent, types=info.schema if absent else None)
 
     def partitions(self, fields: Iterable[str] | None) -> Mapping[str, str | None]:
-        if not (found := partitions_of(self.path)):
+        found = partitions_of(self.path)
+        if self.logged:
+            found = {**found, **self.logged}
+        if not found:
             return found
         if fields is None:
-            fields = partitions_of(self.name) if self.partitioned else ()
+            above = partitions_of(self.path).keys() - partitions_of(self.name).keys()
+            fields = [name for name in found if self.partitioned and name not in above]
         stored = self.info.schema if self.info else ()
         return {name: found[name] for name in fields if name in found and name not in stored}
 
@@ -97,7 +118,7 @@ class FileShard(Shard):
         if not (self.types and self.info):
             return read(self.path, start, stop, options, self.info)
         wanted = {name: self.types[name] for name in options.choose(self.types)}
-        constants = self.partitions(wanted)
+        constants = {**self.partitions(wanted), **{n: None for n in self.nullable if n in wanted}}
         stored = tuple(name for name in wanted if name not in constants)
         changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
         own = replace(options, fields=stored, types=changed)
@@ -105,6 +126,11 @@ class FileShard(Shard):
         with errors_with_path(self.path):
             for name, text in constants.items():
                 fill = options.fill.get(name)
+                if fill is None and name in self.nullable:
+                    raise DataError(
+                        f"field {name!r} is null, since the table gained it later; say what "
+                        "replaces nulls with sl.Field(fill=...), or leave it out with fields=[...]"
+                    )
                 columns[name] = partition_column(name, text, wanted[name], fill, stop - start)
         return {name: columns[name] for name in wanted}
 
@@ -136,7 +162,8 @@ class PairedShard(Shard):
             ),
             unread=next((info.unread for info in infos.values() if info.unread), None),
         )
-        return replace(self, info=info, members=members)
+        as_is = all(member.as_is for member in members.values())
+        return replace(self, info=info, members=members, as_is=as_is)
 
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         members = {
@@ -177,23 +204,17 @@ def _described_member(name: str, member: FileShard, options: ReadOptions) -> Fil
     return replace(member, info=replace(info, schema={stored: schema[stored]}, lengths={}))
 
 
-def file_shards(source: object) -> list[Shard]:
-    """The shards of paths, or of a dict of them."""
+def file_shards(source: object, selected: bool = False) -> list[Shard]:
+    """The shards of paths, or of a dict of them. `selected` is as for `list_shards`."""
     if not isinstance(source, Mapping):
-        return list(_files(source))
+        return list(_files(source, selected))
     if not source or not all(isinstance(name, str) for name in source):
         raise ConfigError(f"paired files are given as {{field name: files}}, not {source!r:.80}")
-    lists = {name: _files(files) for name, files in source.items()}
+    lists = {name: _files(files, selected) for name, files in source.items()}
     if len(set(map(len, lists.values()))) > 1:
         counts = ", ".join(f"{source[name]} matches {len(files)}" for name, files in lists.items())
         raise ConfigError(f"paired fields need the same number of files, but {counts}")
-    paths = [[file.path for file in files] for files in lists.values()]
-    if (place := first_mismatch(paths)) is not None:
-        warn(
-            paths[0][place],
-            f"it is paired with {some_of([own[place].name for own in lists.values()][1:])}, though "
-            "their numbers differ; files are paired in order, so look for a missing or extra one",
-        )
+    check_pairs(source, {name: [file.path for file in files] for name, files in lists.items()})
     return [
         PairedShard(
             " + ".join(member.path for member in members),
@@ -205,6 +226,16 @@ def file_shards(source: object) -> list[Shard]:
     ]
 
 
-def _files(source: object) -> list[FileShard]:
-    files = list_shards(source)  # type: ignore[arg-type]
-    return [FileShard(file.path, file.name, file.info, file.partitioned) for file in files]
+def _files(source: object, selected: bool) -> list[FileShard]:
+    return [
+        FileShard(
+            file.path,
+            file.name,
+            file.info,
+            file.partitioned,
+            logged=file.logged,
+            nullable=() if file.info else file.table_columns,
+            as_is=file.as_is,
+        )
+        for file in list_shards(source, selected=selected)  # type: ignore[arg-type]
+    ]

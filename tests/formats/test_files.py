@@ -52,19 +52,14 @@ def test_a_glob_matches_its_suffix_in_any_case(photos, loaded, pattern, chosen):
     assert loaded(sl.Files(photos / pattern)) == rows([NAMES[n] for n in chosen])
 
 
-def test_a_stray_file_that_hides_the_matching_folders_is_reported(photos, loaded, caplog):
-    assert loaded(sl.Files(photos / "*")) == rows(NAMES)
-    assert not caplog.text
+def test_a_stray_file_does_not_hide_the_matching_folders(photos, loaded):
     write_tree(photos, ["README.md"])
-    assert loaded(sl.Files(photos / "*")) == rows(["README.md"])
-    assert "such as 'README.md', so the 6 in the folders" in caplog.text
-
-
-def test_a_list_of_files_keeps_its_order(photos, loaded):
-    names = [NAMES[n] for n in (5, 2, 4, 0)]
-    files = sl.Files([photos / name for name in names], label="folder")
-    assert loaded(files) == rows(names, label=[1, 0, 1, 0])
-    assert loaded(sl.Files(photos / NAMES[0]))["path"] == ["1.jpg"]
+    assert loaded(sl.Files(photos / "*")) == rows(NAMES)
+    assert loaded(sl.Files(photos / "{*}")) == rows(["README.md"])
+    write_tree(photos, ["cover.jpg"])
+    with pytest.raises(sl.ConfigError, match=r"such as 'cover.jpg'.*/\*/\*\*/\*'"):
+        loaded(sl.Files(photos / "*"))
+    assert loaded(sl.Files(photos / "*/**/*")) == rows(NAMES)
 
 
 def test_classes_are_numbered_across_folders_and_include_empty_ones(photos, loaded, caplog):
@@ -73,7 +68,7 @@ def test_classes_are_numbered_across_folders_and_include_empty_ones(photos, load
     files = sl.Files([photos, more], label="folder")
     assert files.classes == ["ant", "cat", "cat-2", "dog"]
     assert loaded(files) == rows([*NAMES, "dog/\udcff.jpg"], label=[1, 1, 1, 2, 3, 3, 3])
-    assert "such as 'README.md'" in caplog.text
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Which files, and which parts of them, a source stands for."""
 
-import json
-import shutil
 import zipfile
 
 import numpy as np
@@ -80,8 +78,6 @@ def test_what_spark_leaves_beside_the_data_is_passed_over(tmp_path, write, loade
     write("job/_temporary/0/a.parquet", x=[3])
     write("job/_mine/a.parquet", x=[4])
     assert loaded(tmp_path / "job/**/*.parquet") == {"x": [4, 2]}
-    (warning,) = caplog.messages
-    assert "_temporary, the files of a job that has not finished" in warning
     assert loaded(tmp_path / "*/_temp*/*/*.parquet") == {"x": [3]}
 
 
@@ -108,114 +104,32 @@ def test_a_glob_does_not_hide_a_shard_that_the_manifest_lists(tmp_path, loaded, 
     assert loaded(tmp_path / "[b-z]/*0.npz") == {"x": [1]}
 
 
-def commit(table, version, *actions):
-    (table / "_delta_log").mkdir(exist_ok=True)
-    (table / f"_delta_log/{version:020}.json").write_text("\n".join(map(json.dumps, actions)))
+@pytest.mark.parametrize("name", ["appended.npy", "pickled.npy", "streams.arrows"])
+def test_a_file_that_goes_on_after_its_end_is_refused(tmp_path, write, loaded, name):
+    path = write(f"d/{name}", data=[1])
+    if path.suffix == ".npy":
+        np.save(path, np.array([1], object if name == "pickled.npy" else int))
+    path.write_bytes(path.read_bytes() * 2)
+    for _ in ("from its header", "from the manifest"):
+        with pytest.raises(DataError, match=f"{name}: .* bytes after the end"):
+            loaded(path.parent, allow_pickle=True, on_error="skip")
+        assert loaded(tmp_path / "{d}", allow_pickle=True) == {"data": [1]}
+        index(str(path.parent), allow_pickle=True)
+    if path.suffix == ".npy":
+        with pytest.raises(DataError, match="bytes after the end"):
+            sl.prepare(path, tmp_path / "out", allow_pickle=True)
+        with pytest.raises(DataError, match="bytes after the end"):
+            sl.NumpyDataset(path, allow_pickle=True)
+    else:
+        assert sl.prepare(path, tmp_path / "out").rows == 2
 
 
-def test_a_delta_table_has_the_files_that_its_log_says(tmp_path, write, loaded, caplog):
-    for number, name in enumerate(["k=1/a", "k=1/b c", "k=2/a", "k=3/uncommitted"]):
-        write(f"{name}.parquet", x=[number])
-    commit(tmp_path, 0, {"add": {"path": "k=1/a.parquet"}}, {"add": {"path": "k=2/a.parquet"}})
-    commit(
-        tmp_path, 1, {"add": {"path": "k=1/b%20c.parquet"}}, {"remove": {"path": "k=1/a.parquet"}}
-    )
-    assert loaded(tmp_path) == {"x": [1, 2], "k": [1, 2]}
-    assert loaded(tmp_path / "**/*.parquet") == {"x": [1, 2]}
-    assert loaded(tmp_path / "k=1") == loaded(tmp_path / "k=1/*") == {"x": [1]}
-
-    added = [{"path": "k=1/b%20c.parquet"}, {"path": "k=2/a.parquet"}, None]
-    write(f"_delta_log/{1:020}.checkpoint.parquet", add=added, txn=[None, None, 1])
-    (tmp_path / f"_delta_log/{0:020}.json").unlink()
-    commit(tmp_path, 2, {"remove": {"path": "k=1/b%20c.parquet"}})
-    assert loaded(tmp_path) == {"x": [2], "k": [2]}
-    assert not caplog.messages
-    shutil.rmtree(tmp_path / "k=2")
-    with pytest.raises(DataError, match="k=2/a.parquet: the file is missing"):
-        loaded(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("version", "action", "cause"),
-    [
-        (1, {"add": {"path": "a.parquet", "deletionVector": {"cardinality": 1}}}, "deletion vec"),
-        (1, {"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "renames"),
-        (1, {"add": {"path": "../a.parquet"}}, "outside its folder"),
-        (2, {"commitInfo": {}}, "lacks some commits"),
-    ],
-)
-def test_a_delta_table_that_its_files_do_not_tell_is_refused(
-    tmp_path, write, version, action, cause
-):
-    write("a.parquet", x=[1])
-    commit(tmp_path, 0, {"add": {"path": "a.parquet"}})
-    commit(tmp_path, version, action)
-    with pytest.raises(DataError, match=f"Delta table .*{cause}"):
-        sl.load(tmp_path, 1)
-
-
-@pytest.mark.parametrize(
-    ("names", "source", "rows", "words"),
-    [
-        (["train-0.parquet", "test-0.parquet"], "", 2, "splits ('test', 'train')"),
-        (["train/0.parquet", "validation/0.parquet"], "**/*.parquet", 2, "splits ('train', 'val')"),
-        (["a-00000-of-00003.pq", "a-00002-of-00003.pq"], "*.pq", 2, "lacks 'a-00001-of-00003.pq'"),
-        (["a.parquet", "more/b.parquet"], "", 1, "passing over 'more/'"),
-        (["a.parquet", "b.parquet/part-0.parquet"], "*.parquet", 1, "passing over 'b.parquet/'"),
-        (["a.parquet", "k=1/b.parquet"], "", 1, "passing over 'k=1/'"),
-        (["a.parquet", "b.parquet.gzip"], "*", 1, "passing over 'b.parquet.gzip'"),
-        (["part-0.parquet", "part-1"], "", 1, "passing over 'part-1'"),
-        (["a.parquet", ".hoodie/x"], "", 1, "Hudi"),
-        (["data/a.parquet", "metadata/v1.metadata.json"], "data", 1, "Iceberg"),
-    ],
-)
-def test_a_doubtful_source_loads_with_one_warning(
-    tmp_path, write, caplog, names, source, rows, words
-):
-    for name in names:
-        write(name, x=[1])
-    with sl.load(tmp_path / source, 1, workers=0) as loader:
-        assert [len(list(loader)) for _ in range(2)] == [rows, rows]
-    (warning,) = caplog.messages
-    assert words in warning
-
-
-@pytest.mark.parametrize(
-    ("names", "source"),
-    [
-        (["train-0.parquet", "test-0.parquet"], "train-*"),
-        (["latest.parquet", "interval.parquet", "train.parquet"], ""),
-        (["a-00000-of-00003.parquet", "a-00001-of-00003.parquet"], "a-0000[01]-*"),
-        (["a-00001-of-00002.parquet", "a-00002-of-00002.parquet"], ""),
-        (["s0.parquet", "s0.csv", "s0.parquet.md5", "README.md", "plots/loss.png"], ""),
-    ],
-)
-def test_an_ordinary_source_loads_without_a_word(tmp_path, write, loaded, caplog, names, source):
-    for name in names:
-        write(name, x=[1])
-    assert loaded(tmp_path / source)["x"]
-    assert not caplog.messages
-
-
-def test_parts_of_a_file_that_are_not_read_are_mentioned(tmp_path, write, loaded, caplog):
-    for name, first in (("appended", np.array([1])), ("pickled", np.array([1], object))):
-        (tmp_path / name).mkdir()
-        with open(tmp_path / name / "a.npy", "wb") as file:
-            np.save(file, first)
-            np.save(file, [2])
-    stream = write("streams/a.arrows", data=[1])
-    stream.write_bytes(stream.read_bytes() * 2)
-    (tmp_path / "archive").mkdir()
-    np.savez(tmp_path / "archive/a.npz", data=[1])
-    with zipfile.ZipFile(tmp_path / "archive/a.npz", "a") as archive:
-        archive.writestr("labels.csv", "1")
-    for folder in tmp_path.iterdir():
-        for _ in ("from its header", "from the manifest"):
-            caplog.clear()
-            assert loaded(folder, allow_pickle=True) == {"data": [1]}
-            (warning,) = caplog.messages
-            assert warning.startswith(f"{folder}/a.") and "are not read" in warning
-            index(str(folder), allow_pickle=True)
+def test_a_member_that_is_no_array_is_mentioned(tmp_path, loaded, caplog):
+    np.savez(tmp_path / "a.npz", data=[1])
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr("notes.txt", "1")
+    assert loaded(tmp_path) == {"data": [1]}
+    assert "'notes.txt' are not read" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.npz"])
@@ -227,24 +141,6 @@ def test_files_that_were_joined_end_to_end_are_refused(tmp_path, write, loaded, 
     path.write_bytes(b"".join(parts))
     with pytest.raises(DataError, match=f"{name}: it is several files joined"):
         loaded(path)
-
-
-@pytest.mark.parametrize(
-    ("images", "labels", "odd"),
-    [
-        (["x_0", "x_1", "x_3"], ["y_0", "y_1", "y_2"], "x_3"),
-        (["x224_8", "x224_9", "x224_10"], ["y_008_v2", "y_009_v2", "y_010_v2"], None),
-        (["x_224"], ["y_1"], None),
-    ],
-)
-def test_paired_files_should_agree_in_their_numbers(tmp_path, loaded, caplog, images, labels, odd):
-    for names in (images, labels):
-        for number, name in enumerate(names):
-            np.save(tmp_path / name, [number])
-    rows = loaded({"x": tmp_path / "x*", "y": tmp_path / "y*"})
-    assert rows["x"] == rows["y"] == list(range(len(images)))
-    expected = [f"{tmp_path}/{odd}.npy"] if odd else []
-    assert [message.partition(": it is paired")[0] for message in caplog.messages] == expected
 
 
 def test_row_groups_that_fill_a_window_bring_a_warning(tmp_path, caplog):

@@ -16,7 +16,7 @@ def corpus(tmp_path, write):
     return prepare(lines, tmp_path / "corpus", **options).folder
 
 
-@pytest.mark.parametrize("pattern", ["*", "*/*", "**/*", "*/*.npz"])
+@pytest.mark.parametrize("pattern", ["{*}", "*/{*}", "**/{*}", "*/{*.npz}"])
 def test_a_glob_over_a_corpus_takes_its_shards_only(tmp_path, corpus, stored, pattern):
     assert sorted(stored(prepare(corpus / pattern, tmp_path / "out"))["text"]) == LINES
     (corpus / "val" / INCOMPLETE).touch()
@@ -29,7 +29,7 @@ def test_a_folder_of_splits_is_an_error_that_names_them(tmp_path, corpus):
         prepare(corpus, tmp_path / "out")
 
 
-@pytest.mark.parametrize(("inside", "rows"), [("val", 2), ("val/", 2), ("*/*", 4)])
+@pytest.mark.parametrize(("inside", "rows"), [("val", 2), ("val/", 2), ("*/{*}", 4)])
 def test_a_url_may_be_a_folder_or_a_glob(tmp_path, corpus, monkeypatch, inside, rows):
     monkeypatch.setenv("SHARDLOADER_CACHE", str(tmp_path / "cache"))
     archive = shutil.make_archive(str(corpus), "zip", corpus)
@@ -38,11 +38,11 @@ def test_a_url_may_be_a_folder_or_a_glob(tmp_path, corpus, monkeypatch, inside, 
 
 def test_a_folder_says_which_files_it_passes_over(tmp_path, write, stored, caplog):
     (tmp_path / "in").mkdir()
-    for name in ("a.txt", "part-0001", "README.md"):
+    for name in ("a.txt", "paper.pdf", "README.md"):
         write(f"in/{name}", name)
     write("in/manifest.json", '{"made by": "another program"}')
     assert stored(prepare(tmp_path / "in", tmp_path / "out")) == {"text": ["a.txt"]}
-    assert "passing over 'part-0001', of no known format" in caplog.text
+    assert "passing over 'paper.pdf', of no known format" in caplog.text
 
 
 @pytest.mark.parametrize("scheme", ["", "file://", "zip://"])

@@ -87,19 +87,22 @@ def test_a_transform_can_add_a_caption(photos, tmp_path, stored):
     assert (corpus.rows, list(corpus.fields), corpus.classes) == (2, ["data", "ids"], {})
 
 
-def test_a_data_file_at_the_top_is_read_unless_the_flag_says_otherwise(photos, tmp_path, caplog):
-    (photos / "list.csv").write_text("name,n\nx,1\n")
-    assert sl.prepare(photos, tmp_path / "table").rows == 1
-    assert "pass --input-format files" in caplog.text
-    assert sl.prepare(photos, tmp_path / "out", input_format="files").rows == 4
-    assert "neither images nor sound (1 in all)" in caplog.text
+def test_a_data_file_beside_images_is_refused(photos, tmp_path, stored):
+    (photos / "labels.csv").write_text("name,label\na,1\n")
+    with pytest.raises(sl.ConfigError, match=r"give '.*/\*\.csv'.*--input-format files"):
+        sl.prepare(photos, tmp_path / "out")
+    assert sl.prepare(photos / "*.csv", tmp_path / "table").rows == 1
+    assert stored(sl.prepare(photos, tmp_path / "images", input_format="files"))["path"] == PATHS
 
 
-def test_files_outside_the_folders_are_kept_and_nothing_is_labelled(photos, tmp_path, caplog):
-    (photos / "2" / "c.jpg").rename(photos / "c.jpg")
-    corpus = sl.prepare(photos, tmp_path / "out")
-    assert (corpus.rows, corpus.classes) == (4, {})
-    assert "there are no labels" in caplog.text
+def test_one_image_outside_the_folders_is_passed_over(photos, tmp_path, stored):
+    (photos / "cover.jpg").write_bytes((photos / "2/c.jpg").read_bytes())
+    (photos / "2/Thumbs.db").touch()
+    rows = stored(sl.prepare(photos, tmp_path / "out"))
+    assert (rows["path"], rows["label"]) == (PATHS, [1, 1, 2, 2])
+    (photos / "2/e.heic").touch()
+    with pytest.raises(sl.ConfigError, match=r"'2/e\.heic', whose format is not decoded"):
+        sl.prepare(photos, tmp_path / "again")
 
 
 def test_a_damaged_file_and_a_mix_of_kinds_are_errors_that_name_a_file(photos, tmp_path):

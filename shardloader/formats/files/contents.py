@@ -115,6 +115,7 @@ def read_file(path: str, max_bytes: int | None = None) -> bytes:
 
 
 def _size(path: str) -> int:
-    with suppress(OSError, DataError):  # Whoever reads the file says what is wrong with it.
+    # Whoever reads a missing file says so. An outage must not pass for a length of 0.
+    with errors_with_path(path), suppress(FileNotFoundError, NotADirectoryError):
         return int(details(path).get("size") or 0) if is_url(path) else os.path.getsize(path)
     return 0

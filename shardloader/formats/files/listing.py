@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -12,42 +12,53 @@ from shardloader.columns.column import TextColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.saved import current_tree
 from shardloader.formats.files.tree import EVERY_FILE, Tree
-from shardloader.formats.info import warn
-from shardloader.formats.storage.braces import expand_braces
-from shardloader.formats.storage.file_systems import FileSystem, is_url, locate
+from shardloader.formats.storage.braces import expand_braces, unbraced
+from shardloader.formats.storage.doubts import Doubt, Given, split_doubts
+from shardloader.formats.storage.file_systems import is_url, locate
+from shardloader.formats.storage.folders import ABOUT
 from shardloader.formats.storage.listing import PathLike, source_list
 from shardloader.formats.storage.walk import has_wildcard, split_pattern
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")
 # So few matches may be a README and the like, beside the folders that were meant.
-_STRAY_FILES = 16
+STRAY_FILES = 16
+# So many files, and the first of so many folders, show whether there are several splits.
+_SAMPLED = 1024
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The paths of `tree` are relative to `root`. `whole` is whether that folder was the source."""
+    """The paths of `tree` are relative to `root`. `whole` is whether that folder was the source.
+
+    `given` is the source, unless that named single files or is to be taken as it is.
+    """
 
     root: str
     tree: Tree
     whole: bool = False
+    given: Given | None = None
 
 
-def list_files(source: PathLike | Iterable[PathLike]) -> list[Listing]:
-    """A listing for each folder or glob, and one for each run of files that are named singly."""
+def list_files(source: PathLike | Iterable[PathLike], as_is: bool = False) -> list[Listing]:
+    """A listing for each folder or glob, and one for each run of files that are named singly.
+
+    A folder or glob that is in doubt is refused, unless it is taken `as_is`.
+    """
     items = source_list(source)
     listings: list[Listing] = []
-    for single, group in groupby(_parts(items), lambda part: isinstance(part, tuple)):
+    for single, group in groupby(_parts(items, as_is), lambda part: isinstance(part, tuple)):
         parts = list(group)
         listings += _of_files(parts) if single else parts  # type: ignore[arg-type]
     return listings
 
 
-def _parts(items: list[PathLike]) -> Iterator[Listing | tuple[str, str]]:
+def _parts(items: list[PathLike], as_is: bool) -> Iterator[Listing | tuple[str, str]]:
     """A single file comes as its folder and name."""
     for item in items:
         fs, whole = locate(item)
         try:
             globs: dict[str, list[str]] = {}
+            whole, in_braces = unbraced(fs, whole)
             paths = expand_braces(fs, whole)
             for path in paths:
                 folder, name = fs.split(path)
@@ -55,44 +66,62 @@ def _parts(items: list[PathLike]) -> Iterator[Listing | tuple[str, str]]:
                 listed = is_url(path) and len(items) + len(paths) > 2 and _SUFFIX.search(name)
                 plain = listed and not has_wildcard(split_pattern(fs, path)[1])
                 kind = "file" if plain else fs.kind(path)
-                if kind:
-                    yield (folder, name) if kind == "file" else _of_folder(fs, path)
-                    continue
-                root, pattern = split_pattern(fs, path)
-                if not has_wildcard(pattern):
-                    raise ConfigError(f"{path}: there is no such file or folder")
-                globs.setdefault(root, []).append(pattern)
+                if kind == "file":
+                    yield folder, name
+                elif kind:
+                    yield _checked(_of_folder(Given(fs, path, path), in_braces), as_is or in_braces)
+                else:
+                    root, pattern = split_pattern(fs, path)
+                    if not has_wildcard(pattern):
+                        raise ConfigError(f"{path}: there is no such file or folder")
+                    globs.setdefault(root, []).append(pattern)
             for root, patterns in globs.items():
-                yield _of_globs(fs, root, patterns)
+                # The pattern with its braces, if they do not span folders above it.
+                own, pattern = split_pattern(fs, whole)
+                given = Given(fs, whole, root, pattern if own == root else patterns[0])
+                yield _checked(_of_globs(given, patterns, in_braces, as_is), as_is or in_braces)
         except OSError as error:
             raise DataError(f"{whole}: it cannot be listed ({error})") from error
 
 
-def _of_folder(fs: FileSystem, root: str) -> Listing:
-    tree = current_tree(fs, root, [EVERY_FILE])
+def _checked(listing: Listing, as_is: bool) -> Listing:
+    if as_is or not listing.given:
+        return replace(listing, given=None)
+    doubts = split_doubts(listing.given, listing.tree.sample(_SAMPLED))
+    listing.given.refuse(doubts, len(listing.tree.paths))
+    return listing
+
+
+def _tree(given: Given, patterns: list[str], with_junk: bool) -> Tree:
+    tree = current_tree(given.fs, given.root, patterns)
+    return tree if with_junk else tree.without_junk()
+
+
+def _of_folder(given: Given, in_braces: bool) -> Listing:
+    tree = _tree(given, [EVERY_FILE], in_braces)
     if not len(tree.paths):
-        raise ConfigError(f"{root}: there is no file in this folder or below it")
-    return Listing(root, tree, whole=True)
+        raise ConfigError(f"{given.root}: there is no file in this folder or below it")
+    return Listing(given.root, tree, True, given)
 
 
-def _of_globs(fs: FileSystem, root: str, patterns: list[str]) -> Listing:
-    """The files that match; failing that, those below the folders that match."""
-    whole, deeper = fs.join(root, patterns[0]), [f"{p}/{EVERY_FILE}" for p in patterns]
+def _of_globs(given: Given, patterns: list[str], in_braces: bool, as_is: bool) -> Listing:
+    """The files that match; but if those are only a README and the like, the files below the
+    folders that match."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        tree = current_tree(fs, root, patterns)
-        if len(tree.paths) <= _STRAY_FILES:
-            below = current_tree(fs, root, deeper)
-            if not len(tree.paths):
-                tree = below
-            elif len(below.paths):
-                warn(
-                    whole,
-                    f"it matches files, such as {tree.paths[0]!r}, so the {len(below.paths):,} "
-                    "in the folders that it matches are left out; add /* to the pattern for those",
-                )
+        tree = _tree(given, patterns, in_braces)
+        if len(tree.paths) <= (0 if in_braces else STRAY_FILES):
+            below = _tree(given, [f"{pattern}/{EVERY_FILE}" for pattern in patterns], in_braces)
+            matched = tree.paths.tolist()
+            if any(path not in matched for path in below.paths):
+                strays = [path for path in matched if not ABOUT.fullmatch(path.split("/")[-1])]
+                if strays and not as_is:
+                    cause = f"it matches files, such as {strays[0]!r}, and also folders with files"
+                    inside = given.source([f"{given.pattern}/{EVERY_FILE}"])
+                    given.refuse([Doubt(cause, {"those in the folders": inside})], len(matched))
+                tree = tree if strays else below
         if len(tree.paths):
-            return Listing(root, tree)
-    raise ConfigError(f"{whole}: no files match this pattern")
+            return Listing(given.root, tree, False, given)
+    raise ConfigError(f"{given.path}: no files match this pattern")
 
 
 def _of_files(files: list[tuple[str, str]]) -> Iterator[Listing]:

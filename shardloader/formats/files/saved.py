@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import TextColumn
+from shardloader.errors import DataError
 from shardloader.formats.files.tree import EVERY_FILE, Tree, walk_tree
 from shardloader.formats.info import warn
 from shardloader.formats.storage.atomic import atomic_file
@@ -68,12 +69,14 @@ def _check(tree: Tree) -> None:
 
 
 def current_tree(fs: FileSystem, root: str, patterns: list[str]) -> Tree:
-    """From the saved listing, unless a local folder shows that it may be out of date."""
+    """From the saved listing, unless the folder shows that it is out of date."""
     if not (found := read_listing(fs, root)):
         return walk_tree(fs, root, patterns)
     tree, times, _ = found
+    if is_url(root):
+        return _with_added_files(fs, root, tree).matching(patterns)
     try:
-        unchanged = is_url(root) or folder_times(root, tree.folders) == times
+        unchanged = folder_times(root, tree.folders) == times
     except (FileNotFoundError, NotADirectoryError):
         unchanged = False
     if not unchanged:
@@ -87,3 +90,24 @@ def current_tree(fs: FileSystem, root: str, patterns: list[str]) -> Tree:
             )
         tree = replace(now, sizes=tree.sizes if same else None)
     return tree.matching(patterns)
+
+
+def _with_added_files(fs: FileSystem, root: str, saved: Tree) -> Tree:
+    """Remote folders have no times, so only listing them shows what was added. A file that has
+    gone is an error when it is read."""
+    if os.environ.get("SHARDLOADER_TRUST_LISTING") == "1":
+        return saved
+    try:
+        now = walk_tree(fs, root, [EVERY_FILE])
+    except PermissionError:  # The saved listing stands in for a folder that may not be listed.
+        return saved
+    before, present = set(saved.paths.tolist()), set(now.paths.tolist())
+    if present <= before:
+        return saved
+    if before <= present:
+        return now
+    raise DataError(
+        f"{root}: it has files that its saved listing lacks, such as {min(present - before)!r}, "
+        f"and does not show others, such as {min(before - present)!r}; run `shardloader index "
+        "--files` again and upload the result, or set SHARDLOADER_TRUST_LISTING=1"
+    )

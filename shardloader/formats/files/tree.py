@@ -1,20 +1,22 @@
 """The files below a folder that match some patterns, found by walking it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, TextColumn, offsets_of
 from shardloader.columns.fetched import map_requests
 from shardloader.formats.storage.file_systems import FileSystem, is_url
-from shardloader.formats.storage.folders import FileFolder, name_test
+from shardloader.formats.storage.folders import JUNK, FileFolder, name_test
 from shardloader.formats.storage.walk import Patterns, walk
 
 EVERY_FILE = "**/*"
+_JUNK_ENDINGS = np.frombuffer(b"dbniern-", ">u2")  # two bytes each, with the bit of lower case set
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,28 @@ class Tree:
                 test = name_test(frozenset(segments))
                 own = self.paths.slice(start, stop).tolist()
                 keep[start:stop] = [bool(test(path[skip:])) for path in own]
+        return self._where(keep)
+
+    def without_junk(self) -> "Tree":
+        """Without the files and folders that a system has added, such as Thumbs.db."""
+        is_junk = np.array([any(map(JUNK.fullmatch, f.split("/"))) for f in self.folders], bool)
+        keep, ends = ~is_junk.repeat(self.counts), self.paths.offsets[1:]
+        # Few names end as those of junk do, and only they are looked at.
+        endings = self.paths.utf8[ends - 2].astype(np.uint16) << 8 | self.paths.utf8[ends - 1]
+        for row in np.flatnonzero(np.isin(endings | 0x2020, _JUNK_ENDINGS)).tolist():
+            keep[row] &= not JUNK.fullmatch(self.paths[row].rpartition("/")[2])
+        tree = self._where(keep)
+        folders = [folder for folder, junk in zip(self.folders, is_junk, strict=True) if not junk]
+        return replace(tree, folders=folders, counts=tree.counts[~is_junk])
+
+    def sample(self, count: int) -> list[str]:
+        """Up to `count` paths from all over the tree, and the first of as many folders."""
+        firsts = offsets_of(self.counts)[:-1][self.counts > 0]
+        rows = {*firsts[:: len(firsts) // count + 1].tolist()}
+        rows.update(range(0, len(self.paths), len(self.paths) // count + 1))
+        return [self.paths[row] for row in rows]
+
+    def _where(self, keep: NDArray[np.bool_]) -> "Tree":
         if keep.all():
             return self
         lengths = self.paths.lengths()

@@ -1,47 +1,70 @@
-"""Brace lists in paths, such as `s-{000..127}.tar` and `*.{jpg,png}`."""
+"""Braces in paths: lists such as `s-{000..127}.tar`, and a last name in braces, as in `data/{d}`.
 
-import math
+A last name in braces means what it would without them, and nothing about its files is doubted.
+"""
+
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import product
 
 from shardloader.errors import ConfigError
-from shardloader.formats.storage.file_systems import FileSystem
+from shardloader.formats.storage.file_systems import FileSystem, is_http, is_url
 
 MAX_EXPANDED = 1_000_000
-
-_BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{},]*,[^{}]*)\}")
 
 
 def expand_braces(fs: FileSystem, path: str) -> list[str]:
     """The paths that a path stands for, in order. Braces in a name that exists are no list."""
-    first = _BRACES.search(path.partition("?")[0] if path.startswith("http") else path)
-    if first is None:
+    if "{" not in path:
         return [path]
+    head = path.partition("?")[0] if is_http(path) else path
+    start = 0
+    for found in re.finditer(r"[^/{]*\{[^/]*", head):
+        if not _exists(fs, path[: found.end()]):
+            break
+        start = found.end()
+    else:
+        return [path]
+    return [path[:start] + rest for rest in _expanded(path[start:], path)]
+
+
+def braced(path: str) -> str:
+    folder, name, tail = _around_last_name(path)
+    return f"{folder}{{{name}}}{tail}"
+
+
+def unbraced(fs: FileSystem, path: str) -> tuple[str, bool]:
+    """The path without the braces around its last name, and whether it had them."""
+    if "{" not in path:
+        return path, False
+    folder, name, tail = _around_last_name(path)
+    end = tail.lstrip("/")  # Over HTTP, any name with a closing slash is a folder.
+    if len(name) > 2 and name[0] + name[-1] == "{}" and not _exists(fs, folder + name + end):
+        is_list = not all(own[:1] == "{" for own in _expanded(name, path))
+        if not is_list or _exists(fs, folder + name[1:-1] + end):
+            return folder + name[1:-1] + tail, True
+    return path, False
+
+
+def _around_last_name(path: str) -> tuple[str, str, str]:
+    head = path.partition("?" if is_http(path) else "::")[0] if is_url(path) else path
+    head = head.rstrip("/")
+    start = head.rfind("/") + 1
+    return path[:start], head[start:], path[len(head) :]
+
+
+def _exists(fs: FileSystem, path: str) -> bool:
     with suppress(PermissionError):  # Some stores say this of a name that is not there.
-        if fs.kind(path[: first.end()] + path[first.end() :].partition("/")[0]):
-            return [path]
-    parts = _BRACES.split(path)
-    choices = [_choices(path, part) if i % 2 else [part] for i, part in enumerate(parts)]
-    _check_count(path, math.prod(map(len, choices)))
-    return list(map("".join, product(*choices)))
+        return bool(fs.kind(path))
+    return False
 
 
-def _choices(path: str, text: str) -> Sequence[str]:
-    if "," in text:
-        return text.split(",")
-    ends = text.split("..")
-    first, last = map(int, ends)
-    _check_count(path, abs(last - first) + 1)
-    width = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 1
-    step = 1 if first <= last else -1
-    return [f"{number:0{width}}" for number in range(first, last + step, step)]
+def _expanded(text: str, path: str) -> list[str]:
+    import bracex
 
-
-def _check_count(path: str, count: int) -> None:
-    if count > MAX_EXPANDED:
+    try:
+        return list(bracex.iexpand(re.sub(r"[\\$]", r"\\\g<0>", text), limit=MAX_EXPANDED))
+    except bracex.ExpansionLimitException:
         raise ConfigError(
-            f"{path}: its braces stand for {count:,} names, and the limit is {MAX_EXPANDED:,}; "
+            f"{path}: its braces stand for more names than the limit of {MAX_EXPANDED:,}; "
             "give the folder or a glob"
-        )
+        ) from None

@@ -2,70 +2,93 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES
-from shardloader.formats.storage.file_systems import FileSystem
+from shardloader.formats.storage.file_systems import FileSystem, is_url
+from shardloader.wording import install_hint
 
-LOG = "_delta_log"
-
-_COMMIT = re.compile(r"\d{20}\.json")
-_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
+# The features that leave the rows of a table as its Parquet files have them, or are checked below.
+_FEATURES = {
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
+    *("columnMapping", "deletionVectors"),
+}
 _OUTSIDE = re.compile(r"^/|^[\w+.-]+:|(^|/)\.\.(/|$)")
 
 
-def current_files(fs: FileSystem, table: str) -> list[str]:
-    """The paths of the table's current files, relative to its folder."""
-    files: dict[str, Any] = {}
-    mapping = "none"
+class Table(NamedTuple):
+    #: The partition values of each file, by its path below the table's folder. None is a null.
+    files: dict[str, Mapping[str, str | None]]
+    #: The other columns with one value a row. A file lacks those that were added after it.
+    columns: tuple[str, ...]
+
+
+def read_table(fs: FileSystem, folder: str, log: str) -> Table:
     try:
-        for action in _actions(fs, fs.join(table, LOG)):
-            if added := action.get("add"):
-                files[added["path"]] = added.get("deletionVector")
-            elif removed := action.get("remove"):
-                # A file whose deleted rows change is added and removed in one commit.
-                if files.get(removed["path"]) == removed.get("deletionVector"):
-                    files.pop(removed["path"], None)
-            elif metadata := action.get("metaData"):
-                settings = dict(metadata.get("configuration") or {})
-                mapping = settings.get("delta.columnMapping.mode", "none")
-            elif action.get("sidecar"):
-                raise ValueError("its checkpoint has sidecar files")
-        if any(files.values()):
+        import deltalake
+    except ImportError:
+        raise ConfigError(
+            f"{folder}: this is a Delta table, and reading its log needs a package; "
+            f"{install_hint('delta')}"
+        ) from None
+    with ExitStack() as stack:
+        local = folder
+        if is_url(folder):  # deltalake knows fewer stores than fsspec, and has other credentials.
+            local = stack.enter_context(tempfile.TemporaryDirectory())
+            _download(fs, fs.join(folder, log), Path(local, log))
+        try:
+            return _current(deltalake.DeltaTable(Path(local).as_uri()))
+        except Exception as error:  # deltalake raises plain exceptions too.
+            cause = str(error).partition("\n")[0]
+            raise DataError(
+                f"{folder}: the rows of this Delta table cannot be told from its files ({cause}); "
+                "export it to plain Parquet, or give a list of the files to read"
+            ) from error
+
+
+def _current(table: Any) -> Table:
+    import pyarrow as pa
+
+    metadata = table.metadata()
+    if unknown := set(table.protocol().reader_features or ()) - _FEATURES:
+        raise ValueError(f"it needs the reader feature {min(unknown)}")
+    if metadata.configuration.get("delta.columnMapping.mode", "none") != "none":
+        raise ValueError("it renames its columns")
+    actions = pa.table(table.get_add_actions())
+    wanted = {"path", "partition", "deletion_vector"}.intersection(actions.column_names)
+    files: dict[str, Mapping[str, str | None]] = {}
+    for action in actions.select(list(wanted)).to_pylist():
+        if (action.get("deletion_vector") or {}).get("cardinality"):
             raise ValueError("it deletes rows with deletion vectors")
-        if mapping != "none":
-            raise ValueError("it renames its columns")
-        if any(map(_OUTSIDE.search, files)):
+        if _OUTSIDE.search(action["path"]):
             raise ValueError("it has files outside its folder")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(
-            f"{table}: the rows of this Delta table cannot be told from its files ({error}); "
-            "export it to plain Parquet, or give a list of the files to read"
-        ) from error
-    return list(map(unquote, files))
+        values = action.get("partition") or {}
+        files[unquote(action["path"])] = {name: _text(value) for name, value in values.items()}
+    fields = json.loads(table.schema().to_json())["fields"]
+    plain = (field["name"] for field in fields if isinstance(field["type"], str))
+    return Table(files, tuple(name for name in plain if name not in metadata.partition_columns))
 
 
-def _actions(fs: FileSystem, log: str) -> Iterator[dict[str, Any]]:
-    """The actions of the last whole checkpoint, and of each commit after it."""
-    names = sorted(fs.entries(log))
-    checkpoints: dict[tuple[int, int], list[str]] = {}
-    for found in filter(None, map(_CHECKPOINT.fullmatch, names)):
-        checkpoints.setdefault((int(found[1]), int(found[2] or 1)), []).append(found[0])
-    whole = [(version, own) for (version, parts), own in checkpoints.items() if len(own) == parts]
-    version, parts = max(whole, default=(-1, []))
-    commits = [name for name in names if _COMMIT.fullmatch(name) and int(name[:20]) > version]
-    if commits and int(commits[-1][:20]) != version + len(commits):
-        raise ValueError("its log lacks some commits")
-    for name in parts + commits:
-        data = fs.load(fs.join(log, name), MAX_MANIFEST_BYTES) or b""
-        if name.endswith(".json"):
-            yield from map(json.loads, filter(bytes.strip, data.splitlines()))
-        else:
-            import pyarrow as pa
-            import pyarrow.parquet as pq
+def _text(value: Any) -> str | None:
+    """A partition's value as the name of a folder would have it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return None if value is None else str(value).removesuffix("+00:00" * (type(value) is not str))
 
-            columns = ["add.path", "add.deletionVector", "metaData.configuration", "sidecar"]
-            yield from pq.ParquetFile(pa.BufferReader(data)).read(columns).to_pylist()
+
+def _download(fs: FileSystem, log: str, copy: Path) -> None:
+    """Copy a log from its last checkpoint on."""
+    copy.mkdir()
+    pointer = fs.load(fs.join(log, "_last_checkpoint"), MAX_MANIFEST_BYTES) or b""
+    found = re.search(rb'"version"\s*:\s*(\d+)', pointer)
+    for name, is_folder in fs.entries(log).items():
+        if is_folder and name == "_sidecars":
+            _download(fs, fs.join(log, name), copy / name)
+        elif not is_folder and not (found and name < f"{int(found[1]):020}"):
+            (copy / name).write_bytes(fs.load(fs.join(log, name), MAX_MANIFEST_BYTES) or b"")

@@ -2,7 +2,7 @@
 
 The three classes are the views that callers give to the walker in `walk.py`. `ShardFolder` serves
 `load`, `Tokens`, `Documents` and the commands, `FileFolder` serves `Files`, and `InputFolder`
-serves `prepare`. The functions read splits, partitions and numbered series from names.
+serves `prepare`. `doubts.py` judges the names that they give.
 """
 
 import fnmatch
@@ -10,32 +10,46 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import islice
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from shardloader.errors import DataError
-from shardloader.formats.info import ShardInfo, some_of, warn
+from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
-from shardloader.formats.storage import delta
+from shardloader.formats.storage.doubts import Doubt, shapes
 from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_http, is_url
 from shardloader.formats.storage.walk import has_wildcard
 
-_UNFINISHED = "_temporary"
-# What Spark, Hadoop, Delta Lake, Dask and macOS leave beside the data.
-_LEFTOVERS = re.compile(
+if TYPE_CHECKING:
+    from shardloader.formats.storage.delta import Table
+
+DELTA_LOG = "_delta_log"
+#: What Windows, macOS, Linux and file servers put into folders unasked.
+JUNK = re.compile(
+    r"(?i:(eh)?thumbs\.db|desktop\.ini|Icon\r|.*:Zone\.Identifier|@eaDir|#recycle|@Recycle"
+    r"|\$RECYCLE\.BIN|System Volume Information|lost\+found)"
+)
+#: That, and what Spark, Hadoop, Delta Lake and Dask leave beside the data.
+LEFTOVERS = re.compile(
     r"\..*|_(temporary|SUCCESS|(common_|spark_)?metadata|delta_log|change_data|_MACOSX"
-    r"|(started|committed)_.*|symlink_format_manifest)"
+    rf"|(started|committed)_.*|symlink_format_manifest)|{JUNK.pattern}"
+)
+#: Files that tell about the data.
+ABOUT = re.compile(
+    r"((?i:readme|licen[cs]e)|(README|LICEN[CS]E)[-_.][\w-]+|CHANGELOG|CITATION|COPYING|NOTICE)"
+    r"(?i:\.(txt|md|rst|html|pdf|cff))?"
 )
 _DATASETS_STATE = "state.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_ZEROS = str.maketrans("123456789", "0" * 9)
-_SPLITS = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
-_ONE_OF = re.compile(r"(.*-)(\d+)(-of-(\d+)).*?(\.\w+)?")
-_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
 _ABOUT_A_FILE = (".crc", ".json", ".md5", ".sha1", ".sha256", ".lock", ".metadata", ".idx", ".dvc")
-_MOST_NUMBERED = 1_000_000
 _TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)($|\?|::)")
+_ICEBERG_NAME = re.compile(r"=|^\d{5}-\d+-[0-9a-f]{8}-")
+# How many folders that a source leaves out are searched for data, on a disk and on a server.
+_SEARCHED, _SEARCHED_REMOTELY = 256, 16
 
 
 class FileFolder:
@@ -44,7 +58,12 @@ class FileFolder:
     def __init__(self, fs: FileSystem, path: str) -> None:
         if not is_url(path) and os.path.islink(path):
             _refuse_circle(path)
-        entries = fs.entries(path)
+        try:
+            entries = fs.entries(path)
+        except PermissionError:
+            if not JUNK.fullmatch(fs.split(path)[1]):
+                raise
+            entries = {}
         names = [name for name in entries if name[0] != "." and name != "__MACOSX"]
         self._files = [name for name in names if not entries[name]]
         self._folders = [name for name in names if entries[name]]
@@ -81,8 +100,8 @@ def _refuse_circle(link: str) -> None:
 
 
 class InputFolder:
-    """A folder as a shell sees it. A hidden name matches only a segment that begins with a dot,
-    and a local folder that may not be read is empty."""
+    """A folder as a shell sees it. A hidden name matches only a segment that begins with a dot.
+    Leftovers must be asked for by name too."""
 
     def __init__(self, fs: FileSystem, path: str) -> None:
         self._fs, self._path = fs, path
@@ -90,7 +109,8 @@ class InputFolder:
     def match(self, *segments: str) -> tuple[list[str], list[str]]:
         (segment,) = segments
         entries = self._entries
-        names = [n for n in fnmatch.filter(entries, segment) if n[0] != "." or segment[0] == "."]
+        names = fnmatch.filter(entries, segment)
+        names = [name for name in names if name[0] == segment[0] or not LEFTOVERS.fullmatch(name)]
         return [n for n in names if not entries[n]], [n for n in names if entries[n]]
 
     def subfolders(self, segment: str) -> list[str]:
@@ -103,10 +123,6 @@ class InputFolder:
             return self._fs.entries(self._path or os.curdir)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        except PermissionError:
-            if is_url(self._path):
-                raise
-            return {}
 
 
 class ShardFolder:
@@ -118,7 +134,8 @@ class ShardFolder:
     def __init__(self, fs: FileSystem, path: str, parent: "ShardFolder | None" = None) -> None:
         self.fs, self.path, self._parent = fs, path, parent
         self._children: dict[str, ShardFolder] = {}
-        self._warned = False
+        #: What speaks against the folders that were matched in, here or below.
+        self.doubts: list[Doubt] = parent.doubts if parent else []
 
     def below(self, path: str) -> "ShardFolder":
         name, _, rest = path.partition("/")
@@ -149,10 +166,31 @@ class ShardFolder:
             return set()  # Another program's state.json.
 
     @cached_property
-    def logged(self) -> bool:
-        """Whether this is part of a Delta table, whose log alone says which files count."""
-        above = self._above
-        return delta.LOG in self.names_if_readable() or bool(above and above.logged)
+    def logged(self) -> "tuple[Table, str] | None":
+        """The Delta table of which this is a part, and this folder's path in it with a closing
+        slash. Its log alone says which files count."""
+        if DELTA_LOG in self.names_if_readable():
+            from shardloader.formats.storage.delta import read_table
+
+            return read_table(self.fs, self.path, DELTA_LOG), ""
+        above = self._above and self._above.logged
+        return (above[0], f"{above[1]}{self.fs.split(self.path)[1]}/") if above else None
+
+    @cached_property
+    def unread_table(self) -> str | None:
+        """The format of the table of which this is a part, if that keeps replaced files too but
+        its log is not read."""
+        names, (path, name) = self.names_if_readable(), self.fs.split(self.path)
+        if ".hoodie" in names:
+            return "Apache Hudi"
+        if "_versions" in names and self.below("_versions")._has(".manifest"):
+            return "Lance"
+        if "metadata" in names and self.below("metadata")._has(".metadata.json"):
+            return "Apache Iceberg"
+        if name == "data" and (not is_url(path) or any(map(_ICEBERG_NAME.search, names))):
+            beside = ShardFolder(self.fs, path).below("metadata")
+            return "Apache Iceberg" if beside._has(".metadata.json") else None
+        return self._above.unread_table if self._above else None
 
     def match(self, *segments: str) -> tuple[list[str], list[str]]:
         """The files and the folders whose names match. Leftovers must be asked for by name."""
@@ -160,9 +198,6 @@ class ShardFolder:
         entries = self._entries
         names = entries if pattern == "*" else fnmatch.filter(entries, pattern)
         unwanted = {name for name in self._leftovers if name[0] != pattern[0]}
-        if _UNFINISHED in unwanted.intersection(names) and not self._warned:
-            self._warned = True
-            warn(self.path, f"passing over {_UNFINISHED}, the files of a job that has not finished")
         files = [n for n in names if not entries[n] and n not in unwanted and n[0] != "."]
         return files, [name for name in names if entries[name] and name not in unwanted]
 
@@ -176,6 +211,9 @@ class ShardFolder:
             return self._found
         except PermissionError:
             return ()
+
+    def _has(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.names_if_readable())
 
     def _may_have(self, name: str) -> bool:
         # A web server may list nothing, and a reader may be allowed to read but not to list.
@@ -198,8 +236,8 @@ class ShardFolder:
     @cached_property
     def _promised(self) -> dict[str, list[str]]:
         """The files that must be here or below: under each name, the rest of their paths."""
-        if delta.LOG in self.names_if_readable():
-            paths = delta.current_files(self.fs, self.path)
+        if self.logged and not self.logged[1]:
+            paths = list(self.logged[0].files)
         elif (above := self._above) and (self._parent or above.logged):
             paths = above._promised.get(self.fs.split(self.path)[1], [])
         else:
@@ -220,42 +258,28 @@ class ShardFolder:
         except PermissionError:
             if is_url(self.path) or not self._parent:
                 raise
-            warn(self.path, "passing over this folder, which may not be read")
+            self.doubts.append(Doubt(f"its folder {self.path} may not be read; allow reading it"))
             return {}
-        self._check_table_format()
+        if kind := self.unread_table:
+            doubt = Doubt(
+                f"this is a table of {kind}, whose files hold rows that it has replaced or deleted "
+                "too; export it to plain Parquet"
+            )
+            self.doubts += [doubt] * (doubt not in self.doubts)
         promised = {name: bool(rests[0]) for name, rests in self._promised.items()}
         return promised if self.logged else promised | found
 
     @cached_property
     def _leftovers(self) -> list[str]:
-        names = [name for name in self._entries if name[0] in "._" and _LEFTOVERS.fullmatch(name)]
+        entries = self._entries
+        names = [n for n in entries if (entries[n] or n[0] in "._T") and LEFTOVERS.fullmatch(n)]
         if _DATASETS_STATE in self._entries or "dataset_info.json" in self._entries:
             names += fnmatch.filter(self._entries, "cache-*.arrow")
         return names
 
-    def _check_table_format(self) -> None:
-        """Hudi and Iceberg keep replaced files too, but their logs are not read."""
-        path, name = self.fs.split(self.path)
-        local_data = name == "data" and not is_url(path)
-        metadata = (
-            ShardFolder(self.fs, path).below("metadata").names_if_readable() if local_data else ()
-        )
-        iceberg = any(name.endswith(".metadata.json") for name in metadata)
-        if iceberg or ".hoodie" in self._found:
-            warn(
-                self.path,
-                f"these are the files of an Apache {'Iceberg' if iceberg else 'Hudi'} table, and "
-                "rows that it has replaced or deleted are read too; export it to plain Parquet",
-            )
-
 
 def is_tar_name(path: str) -> bool:
     return bool(_TAR.search(path))
-
-
-def are_splits(folders: Collection[str]) -> bool:
-    """Whether these are named like `train` and `val`, and so hardly like classes."""
-    return len(folders) > 1 and all(_SPLITS.fullmatch(name.lower()) for name in folders)
 
 
 def partitions_of(path: str) -> Mapping[str, str | None]:
@@ -271,72 +295,39 @@ def _partitions(folder: str) -> Mapping[str, str | None]:
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
 
 
-def shapes(names: Collection[str]) -> set[str]:
-    """The distinct names that are left when every digit is replaced by 0."""
-    return set("\0".join(names).translate(_ZEROS).split("\0"))
-
-
-def like_shards(
-    others: Collection[str], shards: Collection[str], suffixes: tuple[str, ...]
+def like_data(
+    others: Collection[str], taken: Collection[str], suffixes: Iterable[str]
 ) -> list[str]:
-    """The files among `others` that have a shard's suffix, or are numbered like `shards`."""
-    stems = {name.partition(".")[0] for name in shards}
-    numbered = {shape for shape in shapes(stems) if "0" in shape}
-    return [
-        name
-        for name in others
-        if not name.endswith(_ABOUT_A_FILE)
-        and (
-            any(f"{suffix}." in f"{name.lower()}." for suffix in (*suffixes, ".parq"))
-            or (
-                (stem := name.partition(".")[0]) not in stems and stem.translate(_ZEROS) in numbered
-            )
-        )
-    ]
+    """The files among `others` that seem to be data like the `taken` files beside them: they have
+    one of the suffixes before their own, as `b.parquet.gzip` has, or a number and no suffix."""
+    own, stems = set(taken), {name.partition(".")[0] for name in taken}
+    numbered, inner = {shape for shape in shapes(stems) if "0" in shape}, "|".join(suffixes)
+    has_suffix = re.compile(rf"(?i)\.({inner.replace('.', '')})(\.|$)").search
+
+    def is_data(name: str) -> bool:
+        stem, dot, last = name.rpartition(".")
+        if not dot:
+            return name not in stems and shapes([name]) <= numbered
+        is_copy = stem in own and not last.isdecimal()  # such as a.npy.bak, but not a.jsonl.1
+        return bool(has_suffix(name)) and not (is_copy or name.endswith(_ABOUT_A_FILE))
+
+    return list(filter(is_data, others))
 
 
-def doubts(names: Collection[str], pattern: str) -> Iterator[str]:
-    """Warnings about the files that one folder or pattern gave."""
-    distinct = shapes(names)
-    splits = {frozenset(_SPLITS.findall(shape.lower())) for shape in distinct} - {frozenset()}
-    if len(splits) > 1:
-        words = sorted(frozenset.union(*splits) - frozenset.intersection(*splits))
-        yield (
-            f"its files seem to belong to different splits ({some_of(words)}), and all are loaded "
-            f'together; choose one with a glob such as "*{words[-1]}*", or give a list of sources'
-        )
-    if any("-of-0" in shape for shape in distinct) and (absent := _absent(names, pattern)):
-        yield (
-            f"by the numbers in its files' names it lacks {some_of(absent, 3)}; "
-            "fetch what is missing, or give a list of the files to read"
-        )
+def data_below(
+    root: ShardFolder, folders: Iterable[str], find: Callable[[Collection[str]], Iterable[str]]
+) -> dict[str, str]:
+    """For each of these folders that holds data at any depth, the name of such a file.
 
-
-def _absent(names: Collection[str], pattern: str) -> list[str]:
-    """What is missing from series like train-00003-of-00008, unless the pattern leaves it out."""
-    series: dict[tuple[str, int, str, int], set[int]] = {}
-    for found in filter(None, map(_ONE_OF.fullmatch, names)):
-        key = found[1], len(found[2]), found[3] + (found[5] or ""), int(found[4])
-        series.setdefault(key, set()).add(int(found[2]))
-    absent = []
-    for (head, width, tail, count), numbers in series.items():
-        if len(numbers) < count <= _MOST_NUMBERED:
-            first = int(count in numbers)
-            lacking = sorted(set(range(first, first + count)) - numbers)
-            absent += [f"{head}{number:0{width}}{tail}" for number in lacking]
-    last = pattern.rpartition("/")[2]
-    return sorted(name for name in absent if fnmatch.fnmatch(name.rpartition("/")[2], last))
-
-
-def first_mismatch(lists: Sequence[Sequence[str]]) -> int | None:
-    """The first position at which equally long lists of paths have different running numbers."""
-    numbers = [own for own in map(_running_numbers, lists) if own]
-    positions = enumerate(zip(*numbers, strict=True))
-    return next((at for at, own in positions if len(set(own)) > 1), None)
-
-
-def _running_numbers(paths: Sequence[str]) -> list[tuple[int, ...]]:
-    """Each path's numbers, without those that all of them have, such as the 224 of img224_7."""
-    bare = (_HASH.sub("", path.partition("?")[0]) for path in paths)
-    columns = zip(*(map(int, re.findall("[0-9]+", path)) for path in bare), strict=False)
-    return list(zip(*(column for column in columns if len(set(column)) > 1), strict=True))
+    `find` picks the data among the names in one folder.
+    """
+    found: dict[str, str] = {}
+    queue = [(folder, folder) for folder in sorted(folders)]
+    for top, path in islice(queue, _SEARCHED_REMOTELY if is_url(root.path) else _SEARCHED):
+        with suppress(OSError):
+            entries = {} if top in found else root.below(path)._found
+            names = [name for name in entries if not LEFTOVERS.fullmatch(name)]
+            if name := min(find([name for name in names if not entries[name]]), default=None):
+                found[top] = name
+            queue += [(top, f"{path}/{name}") for name in sorted(names) if entries[name]]
+    return found

@@ -5,17 +5,27 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
-from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ShardFile, collector_paused, some_of, warn
-from shardloader.formats.storage.braces import expand_braces
+from shardloader.errors import ConfigError, DataError, ShardloaderError
+from shardloader.formats.info import ReadOptions, ShardFile, collector_paused, some_of
+from shardloader.formats.shards import describe
+from shardloader.formats.storage.braces import expand_braces, unbraced
+from shardloader.formats.storage.doubts import (
+    Given,
+    are_splits,
+    doubts_of_names,
+    passed_over,
+    shapes,
+    split_of,
+)
 from shardloader.formats.storage.file_systems import MANIFEST_FILES, FileSystem, is_url, locate
 from shardloader.formats.storage.folders import (
     ShardFolder,
-    doubts,
+    data_below,
     is_tar_name,
-    like_shards,
-    shapes,
+    like_data,
+    partitions_of,
 )
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 
@@ -24,25 +34,33 @@ INCOMPLETE = "_INCOMPLETE"
 """The marker that stands in a folder for as long as its corpus is not whole."""
 
 _DIGITS = re.compile(r"([0-9]+)")
-# Sub-folders that are looked into, to say whether they hold shards.
-_FOLDERS_SEARCHED = 16
 
 PathLike = str | os.PathLike[str]
 
 
 @collector_paused()
 def list_shards(
-    source: PathLike | Iterable[PathLike], suffixes: tuple[str, ...] = SUFFIXES
+    source: PathLike | Iterable[PathLike],
+    suffixes: tuple[str, ...] = SUFFIXES,
+    *,
+    as_is: bool = False,
+    selected: bool = False,
 ) -> list[ShardFile]:
-    """The shards of each source in turn, in natural order. No shard is opened."""
-    lister = _Lister(suffixes)
+    """The shards of each source in turn, in natural order.
+
+    A folder or glob that is in doubt is refused, unless it is taken `as_is`. If its rows are to be
+    `selected`, splits that are partitions are no cause.
+    """
+    lister = _Lister(suffixes, selected)
     shards = []
     for item in source_list(source):
         fs, whole = locate(item)
         try:
-            paths = expand_braces(fs, whole) if "{" in whole else [whole]
+            whole, in_braces = unbraced(fs, whole)
+            paths = expand_braces(fs, whole)
             for path in paths:
-                shards += lister.source(fs, path, one_of_many=len(paths) > 1)
+                found = lister.source(fs, path, len(paths) > 1, as_is or in_braces)
+                shards += [replace(shard, as_is=True) for shard in found] if in_braces else found
         except OSError as error:
             raise DataError(f"{os.fspath(item)}: it cannot be listed ({error})") from error
     return lister.each_pair_once(shards)
@@ -56,6 +74,14 @@ def source_list(source: PathLike | Iterable[PathLike]) -> list[PathLike]:
         if not isinstance(item, str | os.PathLike) or not os.fspath(item):
             raise ConfigError(f"a source must be a folder, file, glob or URL, not {item!r:.80}")
     return sources  # type: ignore[return-value]
+
+
+def rows_of(path: str) -> int | None:
+    """The rows of an .npy file. Those of other files cannot be told so cheaply."""
+    try:
+        return describe(path, ReadOptions()).rows if path.endswith(".npy") else None
+    except ShardloaderError:
+        return None
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -76,15 +102,17 @@ def _in_natural_order(names: Collection[str]) -> list[str]:
 class _Lister:
     """Looks at each folder's marker and manifest once, however many of its files are named."""
 
-    def __init__(self, suffixes: tuple[str, ...]) -> None:
-        self._suffixes = suffixes
+    def __init__(self, suffixes: tuple[str, ...], selected: bool) -> None:
+        self._suffixes, self._selected = suffixes, selected
         self._roots: dict[str, ShardFolder] = {}
         self._whole: set[ShardFolder] = set()
+        # What the source that is being listed leaves out: files that look like data, and folders.
         self._passed: list[str] = []
+        self._passed_folders: list[str] = []
         self._for_load = suffixes == SUFFIXES  # Else tars and Megatron pairs are no shards.
         self._named_by_index: list[ShardFile] = []
 
-    def source(self, fs: FileSystem, path: str, one_of_many: bool = False) -> list[ShardFile]:
+    def source(self, fs: FileSystem, path: str, one_of_many: bool, as_is: bool) -> list[ShardFile]:
         # Asking a server about each tar of a brace list could take minutes.
         unasked = one_of_many and is_url(path) and is_tar_name(path) and "*" not in path
         # A name that exists is no pattern, whatever brackets it has.
@@ -94,18 +122,24 @@ class _Lister:
         folder, pattern = (path, "*") if kind else split_pattern(fs, path)
         if not kind and not has_wildcard(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
-        root, self._passed = self._root(fs, folder), []
-        names = self._of_folder(root) if kind else self._of_glob(root, pattern)
+        root, self._passed, self._passed_folders = self._root(fs, folder), [], []
+        given = Given(fs, path, folder, "" if kind else pattern)
+        try:
+            names = self._of_folder(root) if kind else self._of_glob(root, pattern)
+        except ConfigError:
+            given.refuse(root.doubts, 0)
+            raise
         if not names:
+            given.refuse(root.doubts, 0)
             raise ConfigError(f"{path}: no files match this pattern")
-        if self._passed:
-            warn(
-                path,
-                f"passing over {some_of(sorted(self._passed), 5)}, which may hold data too; to "
-                "read that, name it in a list of sources, or choose the files with a narrower glob",
-            )
-        for doubt in doubts(names, pattern):
-            warn(path, doubt)
+        if not as_is:
+            inside = data_below(root, self._passed_folders, self._data_among)
+            doubts = [
+                *root.doubts,
+                *doubts_of_names(given, names, rows_of, self._selected),
+                *passed_over(given, names, self._passed, inside),
+            ]
+            given.refuse(doubts, len(names))
         return self._files(root, names, partitioned=bool(kind))
 
     def each_pair_once(self, shards: list[ShardFile]) -> list[ShardFile]:
@@ -155,19 +189,29 @@ class _Lister:
     def _files(
         self, root: ShardFolder, names: Collection[str], partitioned: bool
     ) -> list[ShardFile]:
-        shards, last, own = [], "", root.manifest
+        shards, last, folder = [], "", root
         local, start = not is_url(root.path), root.fs.join(root.path, "")  # join is slow
         for name in _in_natural_order(names):
             parent, _, base = name.rpartition("/")
             if parent != last:
-                last, own = parent, self._checked(root.below(parent)).manifest
-            info = own.get(base) or root.manifest.get(name)
+                last, folder = parent, self._checked(root.below(parent))
+            info = folder.manifest.get(base) or root.manifest.get(name)
             path = start + name if local else root.fs.join(root.path, name)
-            shards.append(ShardFile.listed(path, name, info, partitioned))
+            shard = ShardFile.listed(path, name, info, partitioned)
+            shards.append(_with_log(shard, folder, base) if folder.logged else shard)
         return shards
 
     def _shards_among(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if name.lower().endswith(self._suffixes)}
+
+    def _data_among(self, files: Collection[str]) -> set[str]:
+        """The shards among the files of one folder, of any choice."""
+        found = self._shards_among(files)
+        if self._for_load:
+            found.update(filter(is_tar_name, files))
+            pairs = {f"{name.removesuffix('.idx')}.bin" for name in files if name.endswith(".idx")}
+            found.update(pairs.intersection(files))
+        return found
 
     def _second_choice(self, folder: ShardFolder, files: Collection[str]) -> set[str]:
         """The tars among a folder's files, or else the .bin of each Megatron pair. A file that
@@ -188,11 +232,15 @@ class _Lister:
             return names
         files, folders = map(sorted, folder.match("*"))
         if folders:
+            advice = "for one file a row, such as images, use sl.Files"
+            if filled := sorted(data_below(folder, folders, self._data_among)):
+                given = Given(folder.fs, folder.path, folder.path)
+                one = next((name for name in filled if split_of(name) == "train"), filled[0])
+                every = given.source(filled if are_splits(folders) or filled != folders else ["*"])
+                advice = f"load one, such as {given.source([one])}, or all of them with {every}"
             raise ConfigError(
                 f"{folder.path}: it has no shards of its own, but the folders "
-                f"{some_of(folders, 10)}; load one, such as {folder.below(folders[0]).path}, or "
-                f"all of them with {folder.fs.join(folder.path, '*')}; for one file a row, "
-                "such as images, use sl.Files"
+                f"{some_of(folders, 10)}; {advice}"
             )
         holds = f"only {some_of(files, 5)}" if files else "nothing"
         raise ConfigError(
@@ -213,9 +261,7 @@ class _Lister:
                 names |= self._inside(folder.below(name), f"{prefix}{name}/", partition=True)
         if not partition and not any(map(_is_first_choice, names)):
             names |= {prefix + name for name in self._second_choice(folder, files)}
-        self._note_passed(
-            folder, prefix, files, folders, _with_folders(names) if folders else names
-        )
+        self._note_passed(prefix, files, folders, _with_folders(names) if folders else names)
         return names
 
     def _of_glob(self, root: ShardFolder, pattern: str) -> set[str]:
@@ -238,31 +284,29 @@ class _Lister:
         names = names or {name for name in files if posixpath.basename(name) not in ours}
         taken = _with_folders(names)
         for match in matches:
-            self._note_passed(*match, taken)
+            self._note_passed(*match[1:], taken)
         return names or set(fnmatch.filter(root.manifest, pattern))
 
     def _note_passed(
-        self,
-        folder: ShardFolder,
-        prefix: str,
-        files: list[str],
-        folders: list[str],
-        taken: set[str],
+        self, prefix: str, files: list[str], folders: list[str], taken: set[str]
     ) -> None:
-        """Remember the files and folders that look like shards but are left out, for a warning."""
+        """Remember the files that look like data but are left out, and the folders that are."""
         if others := [name for name in files if prefix + name not in taken]:
             shards = [name for name in files if prefix + name in taken]
-            self._passed += [prefix + n for n in like_shards(others, shards, self._suffixes)]
-        for name in sorted(folders)[:_FOLDERS_SEARCHED]:
-            inside = f"{prefix}{name}/"
-            if inside not in taken and self._may_hold_shards(folder.below(name)):
-                self._passed.append(inside)
+            passed = {*like_data(others, shards, (*self._suffixes, ".parq"))}
+            passed |= self._data_among(files).intersection(others)
+            self._passed += [prefix + name for name in passed]
+        self._passed_folders += [prefix + n for n in folders if f"{prefix}{n}/" not in taken]
 
-    def _may_hold_shards(self, folder: ShardFolder) -> bool:
-        if is_url(folder.path):  # Listing it could take minutes.
-            return True
-        names = folder.names_if_readable()
-        return bool(self._shards_among(names)) or any("=" in name for name in names)
+
+def _with_log(shard: ShardFile, folder: ShardFolder, base: str) -> ShardFile:
+    """The file of a Delta table, with what the log says of it."""
+    assert folder.logged
+    table, prefix = folder.logged
+    values, in_path = table.files.get(prefix + base, {}), partitions_of(shard.path)
+    # A folder's own spelling of a value is kept. Writers need not put the values in the path.
+    others = {name: value for name, value in values.items() if not (value and name in in_path)}
+    return replace(shard, logged=others, table_columns=table.columns)
 
 
 def _is_first_choice(name: str) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.parquet
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.formats.arrow.parquet import first_int96_overflow
-from shardloader.formats.info import ReadOptions
+from shardloader.formats.info import ReadOptions, check_unread
 from shardloader.formats.shards import describe, read
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
@@ -64,16 +64,25 @@ def _check_int96(file: BinaryIO, parquet: Any, reading: ReadSettings) -> None:
 def _arrow_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
+    batches: Iterator[Any]
     if is_file:
         reader = pyarrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        batches = pyarrow.ipc.open_stream(file)
+        batches = _streams(file)
     position = 0
     for batch in batches:
         advance(max(file.tell() - position, 0))
         position = file.tell()
         yield batch
+
+
+def _streams(file: BinaryIO) -> Iterator[Any]:
+    """The batches of every stream, as several may have been written to one file."""
+    while True:
+        yield from pyarrow.ipc.open_stream(file)
+        if file.tell() >= os.fstat(file.fileno()).st_size:
+            return
 
 
 def _read_batches(
@@ -123,6 +132,7 @@ def read_numpy(source: InputFile, reading: ReadSettings, advance: Advance) -> It
         names = reading.fields  # the members that were not chosen may be at fault
     options = replace(options, fields=tuple(filter(reading.wants, names)))
     info = describe(source.path, options)
+    check_unread(source.name, info.unread)
     step = _rows_a_chunk(info.rows, info.data_bytes)
     for first, last in pairwise([0, *accumulate(info.blocks)]):
         block = read(source.path, first, last, options)

@@ -1,8 +1,8 @@
 """A folder of image or sound files: one row a file, which stays encoded."""
 
 import hashlib
-import logging
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from glob import iglob
@@ -14,14 +14,19 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.collate.decoders.audio import Audio
+from shardloader.collate.decoders.base import OR_SKIP
 from shardloader.collate.decoders.image import Image
 from shardloader.collate.decoders.image_files import ImageFile
 from shardloader.collate.decoders.sound_files import duration
 from shardloader.columns.fetched import fetch
 from shardloader.errors import ConfigError, DataError, redacted
+from shardloader.formats.files.classes import folders_of, in_folders, training_classes
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
-from shardloader.prep.media_types import DECODABLE
+from shardloader.formats.info import warn
+from shardloader.formats.storage.doubts import AmbiguousError, Doubt
+from shardloader.formats.storage.folders import ABOUT
+from shardloader.prep.media_types import DECODABLE, medium
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse
 from shardloader.prep.read.inputs import list_inputs, stamp
@@ -30,8 +35,7 @@ from shardloader.sources.files import Files
 
 LABEL = "label"
 _SAMPLED_NAMES = 1000
-
-logger = logging.getLogger("shardloader")
+_LABELS = re.compile(r"(?i)labels?|metadata|annotations?|classes|captions?")
 
 
 def find_media(inputs: Any, input_format: str | None, out: Path) -> "MediaFiles | None":
@@ -44,24 +48,34 @@ def find_media(inputs: Any, input_format: str | None, out: Path) -> "MediaFiles 
     if entries and all(_kind(os.fspath(entry)) for entry in entries):
         return MediaFiles(entries, out)
     try:
-        names = [group[""] for group in list_inputs(entries, warn=False)]
+        names = [group[""] for group in list_inputs(entries, as_is=True)]
     except ConfigError:
         try:
-            listings = list_files(entries)
+            listings = list_files(entries, as_is=True)
         except ConfigError:
             return None  # the caller gives the first error
         has_any = any(_kind(path) for listing in listings for path in listing.tree.paths)
-        return MediaFiles(entries, out, listings) if has_any else None
+        return MediaFiles(entries, out) if has_any else None
     if any(map(_kind, names)):
         return MediaFiles(entries, out)
     for folder in filter(os.path.isdir, entries):
-        if any(map(_kind, islice(iglob("**", root_dir=folder, recursive=True), _SAMPLED_NAMES))):
-            logger.warning(
-                "%s: reading its data files, such as %r; to pack its image or sound files "
-                "instead, pass --input-format files",
-                *(folder, os.path.basename(names[0])),
-            )
+        _refuse_both(os.fspath(folder), names)
     return None
+
+
+def _refuse_both(folder: str, data: list[str]) -> None:
+    """Refuse a folder whose data files seem to tell about its media. A plot beside them is fine."""
+    sample = list(islice(iglob("**", root_dir=folder, recursive=True), _SAMPLED_NAMES))
+    own = {os.path.basename(path) for path in data}.intersection(sample)
+    media = [name for name in sample if _kind(name)]
+    about_media = any(_LABELS.fullmatch(name.partition(".")[0]) for name in own)
+    if media and (about_media or len(media) >= max(2, 0.8 * len(own))):
+        glob = os.path.join(folder, f"*{os.path.splitext(data[0])[1]}")
+        raise AmbiguousError(
+            f"{folder}: it holds both data files, such as {os.path.basename(data[0])!r}, and image "
+            f"or sound files, such as {media[0]!r}; for the data files, give {glob!r}; for the "
+            "others, pass --input-format files"
+        )
 
 
 def _kind(path: str) -> str | None:
@@ -77,9 +91,16 @@ class MediaFiles:
 
     is_lines = has_cells = False
 
-    def __init__(self, inputs: Any, out: Path, listings: list[Listing] | None = None) -> None:
+    def __init__(self, inputs: Any, out: Path) -> None:
         source = inputs.source if isinstance(inputs, Files) else inputs
-        listings = listings or list_files(source)
+        listings = list_files(source)
+        is_labelled = not isinstance(inputs, Files) or inputs.label
+        if is_labelled and all(map(_has_classes, listings)):
+            listings = list(map(in_folders, listings))
+        self._listings, self._given = (
+            listings,
+            inputs._classes if isinstance(inputs, Files) else None,
+        )
         self.names = [redacted(listing.root) for listing in listings]
         self._parts: list[tuple[FileColumn, Any]] = []  # each listing, and its rows that are kept
         examples: dict[str | None, str] = {}
@@ -92,13 +113,22 @@ class MediaFiles:
         self._is_sound = _one_kind(examples, self.names[0]) == "audio"
         (Audio if self._is_sound else Image)._check_installed()
         if None in examples:
-            logger.warning(
-                "passing over files that are neither images nor sound (%s in all), such as %s",
-                f"{sum(len(files) - len(rows) for files, rows in self._parts):,}",
-                redacted(examples[None]),
+            self._check_others()
+        if self._given:
+            inputs._check_classes()
+        self.classes = list(self._given or self._find_classes(out)) if is_labelled else []
+
+    def check_labels(self) -> None:
+        """Refuse labels that mean something else in the training split beside this one."""
+        if (
+            self.classes
+            and not self._given
+            and (other := training_classes(self._listings, self.classes))
+        ):
+            raise ConfigError(
+                f"{other.cause}; prepare that first and name its corpus with --like, or keep "
+                f"these numbers with the input {other.as_is!r}"
             )
-        is_unlabelled = isinstance(inputs, Files) and not inputs.label
-        self.classes = [] if is_unlabelled else self._find_classes(source, out)
 
     @property
     def nbytes(self) -> int:
@@ -121,22 +151,38 @@ class MediaFiles:
                 advance(files.mean_bytes * len(own))
                 yield partial(self._parse, files, own, reading)
 
-    def _find_classes(self, source: Any, out: Path) -> list[str]:
+    def _check_others(self) -> None:
+        """Files of this medium that cannot be decoded are refused. Others are passed over."""
+        for listing in self._listings:
+            paths = listing.tree.paths.tolist()
+            others = [p for p in paths if not (_kind(p) or ABOUT.fullmatch(p.rpartition("/")[2]))]
+            kind = "audio" if self._is_sound else "image"
+            lost = [p for p in others if medium(p) == kind and not p.endswith((".svg", ".ico"))]
+            if lost and (given := listing.given):
+                cause = f"it holds {lost[0]!r}, whose format is not decoded; convert such files"
+                given.refuse([Doubt(cause)], len(paths) - len(others))
+            if others:
+                warn(
+                    listing.root,
+                    f"passing over files that are neither images nor sound ({len(others):,} in "
+                    f"all), such as {others[0]}",
+                )
+
+    def _find_classes(self, out: Path) -> list[str]:
         folders = {
             _folder(files.paths[row]) for files, rows in self._parts for row in rows.tolist()
         }
         if "" in folders:
             if len(folders) > 1:
-                logger.warning(
-                    "%s: some files are in no folder, so there are no labels; for labels, give a "
-                    "glob like '*/*.jpg'",
-                    self.names[0],
+                raise ConfigError(
+                    f"{self.names[0]}: some inputs have a folder for each class, and some have "
+                    "none; prepare them one by one, or pass sl.Files(inputs) for no labels"
                 )
             return []
         roots = [Path(files.root).resolve() for files, _ in self._parts]
         return [
             name
-            for name in Files(source, label="folder").classes
+            for name in folders_of(self._listings)
             if name in folders or not any(out.resolve().is_relative_to(r / name) for r in roots)
         ]
 
@@ -170,10 +216,12 @@ class MediaFiles:
                 return duration(data)
             ImageFile(data)
         except DataError as error:
-            raise DataError(
-                f"{path}: {error}".replace('pass on_error="skip"', "remove it")
-            ) from None
+            raise DataError(f"{path}: {str(error).removesuffix(OR_SKIP)}, or remove it") from None
         return 0.0
+
+
+def _has_classes(listing: Listing) -> bool:
+    return any("/" in path and _kind(path) for path in listing.tree.paths)
 
 
 def _one_kind(examples: dict[str | None, str], name: str) -> str:
