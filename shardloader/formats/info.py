@@ -27,9 +27,7 @@ MAX_NESTING = 49
 Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The distinct lengths in a block, ascending, and how many rows have each."""
 # What `ShardInfo.unread`, also in older manifests, says of parts that hold no rows.
-_NO_ROWS_LOST = re.compile(
-    r"its members |members with no extension, such as|the token |.*too few for"
-)
+_NO_ROWS_LOST = re.compile(r"its members |members with no extension, such as|the token ")
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class ReadOptions:
     bad_rows: BadRows | None = None
     """If it is a list, a row with a bad value is added to it, and is no error. Its place in the
     column holds anything of its stored length."""
+    as_is: bool = False
+    """Whether the source is in braces, which makes rows of a tar's hidden folders too."""
 
     def choose(self, stored: Collection[str]) -> list[str]:
         """The names to read out of those that a file has."""

@@ -15,18 +15,22 @@ from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
 from shardloader.formats.storage.braces import braced
+from shardloader.formats.tar.index import type_of_field
+from shardloader.formats.tar.reader import with_fields
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
-from shardloader.sources.shard import FileShard, Shard
+from shardloader.sources.shard import PairedShard, Shard
 from shardloader.wording import counted
 
 # Up to this many headers are read by `load`, so that errors come early. Workers read any more.
 _DESCRIBED_AT_ONCE = 64
 _DESCRIBING_THREADS = 16
 _ROWS_COMPARED = 1024
+# A misspelt name must not cost the reading of every tar.
+_SEARCHED_FOR_A_FIELD = 16
 UNREAD = ShardInfo(0, 0, 0, {}, (), True)
 # pandas stores its index only where that is not a plain range, so some shards may lack it.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -164,13 +168,18 @@ class Corpus:
                 raise outcome
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
-        elif info := outcome.info:
+        elif outcome.info:
+            names = self.options.fields or self.schema
+            info = with_fields(outcome.path, outcome.info, names, self._type_elsewhere)
+            outcome = outcome if info is outcome.info else replace(outcome, info=info)
             if info.unread and not outcome.as_is:
                 remedy = (
                     ". To read only the rest, put the last name of the source in braces, as in "
                     f"{braced(outcome.path)!r}"
                 )
-                check_unread(outcome.path, info.unread, remedy * isinstance(outcome, FileShard))
+                check_unread(
+                    outcome.path, info.unread, remedy * (not isinstance(outcome, PairedShard))
+                )
             if info.unread and not self._warned:
                 self._warned = True
                 warn(outcome.path, info.unread)
@@ -179,6 +188,24 @@ class Corpus:
                 self._compare(outcome, info)
                 self._agreed = None if info.valueless else info.schema  # shared in a manifest
         self.shards[number] = outcome
+
+    def _type_elsewhere(self, name: str) -> FieldType | None:
+        """The type of a field that a tar lacks, if its rows will be filled or skipped."""
+        if not (self.skip or name in self.options.fill):
+            return None
+        if self._model:
+            return self.schema[name]
+        for source in self.sources:
+            for place, shard in enumerate(self.shards[source.start : source.stop]):
+                known = self._described(shard) if place < _SEARCHED_FOR_A_FIELD else shard
+                info = None if isinstance(known, DataError) else known.info
+                if (
+                    info
+                    and name not in info.valueless
+                    and (found := type_of_field(name, info.schema))
+                ):
+                    return found
+        return None
 
     def _find_partitions(self) -> dict[str, FieldType]:
         values: dict[str, set[str | None]] = {}
@@ -336,13 +363,14 @@ def find_fields(shard: Shard, names: Sequence[str], options: ReadOptions) -> tup
 
     Only these fields are looked at, since another may need `allow_pickle` or be unreadable."""
     names = (*(options.fields or ()), *names)
-    (outcome,) = describe_shards(
-        None, [shard], replace(options, fields=names, optional=names), False
-    )
+    looked = (*names, *(part for name in names if ";" in name for part in name.split(";")))
+    options = replace(options, fields=looked, optional=looked)
+    (outcome,) = describe_shards(None, [shard], options, False)
     if isinstance(outcome, DataError):
         raise outcome
     assert outcome.info
-    return outcome, {*outcome.info.schema, *outcome.partitions(names)}.intersection(names)
+    info = with_fields(outcome.path, outcome.info, names, lambda name: None)
+    return outcome, {*info.schema, *outcome.partitions(names)}.intersection(names)
 
 
 def describe_shards(

@@ -91,7 +91,7 @@ class FileShard(Shard):
             return self
         if optional := (*partitions_of(self.path), *(self.logged or ()), *self.nullable):
             options = replace(options, optional=(*options.optional, *optional))
-        info = describe(self.path, options, lengths)
+        info = describe(self.path, replace(options, as_is=self.as_is), lengths)
         chosen = self.nullable if options.fields is None else options.fields
         absent = tuple(name for name in self.nullable if name in chosen and name not in info.schema)
         if absent:
