@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import Ints, place_among, whole_number
+from shardloader.arguments import MOST_ROWS, Ints, place_among, whole_number
 from shardloader.errors import ConfigError
 from shardloader.memory.launch import refuse_copies
 from shardloader.ordering import permutation, random_bits
@@ -42,7 +42,7 @@ class _RangeSampler(IndexSampler):
 
     def _checked_size(self, size: int | Sized) -> int:
         is_dataset = isinstance(size, Sized) and not isinstance(size, str)
-        return whole_number(len(size) if is_dataset else size, "size", 0)  # type: ignore[arg-type]
+        return whole_number(len(size) if is_dataset else size, "size", 0, MOST_ROWS)  # type: ignore[arg-type]
 
     def _settings(self) -> dict[str, Any]:
         return {"size": self.size}
@@ -95,7 +95,9 @@ class RandomSampler(_RangeSampler):
         seed: int | None = None,
     ) -> None:
         self.replacement = bool(replacement)
-        self.num_samples = None if num_samples is None else whole_number(num_samples, "num_samples")
+        if num_samples is not None:  # A pass is drawn at once, and takes 8 bytes a sample.
+            num_samples = whole_number(num_samples, "num_samples", most=2**34)
+        self.num_samples = num_samples
         super().__init__(size, seed)
 
     def __len__(self) -> int:
