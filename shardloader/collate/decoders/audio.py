@@ -1,14 +1,12 @@
 """`Audio`: decodes, mixes down, resamples and cuts."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import is_finite, whole_number
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.sound_files import (
     Header,
@@ -59,7 +57,7 @@ class Audio(Decoder):
         if self.rate is not None:
             object.__setattr__(self, "rate", whole_number(self.rate, "rate"))
         if (seconds := self.max_seconds) is not None:
-            if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+            if not (is_finite(seconds) and seconds > 0):
                 raise ConfigError(f"max_seconds must be a number above 0, not {seconds!r}")
             object.__setattr__(self, "max_seconds", float(seconds))
 
