@@ -33,6 +33,8 @@ _BLOCKS_A_WINDOW, _GROWN_WINDOW_BYTES, _LEAST_ROW_BYTES = 8, 2 << 30, 32
 _SCATTERED_PIECES, _PIECES, _PIECES_BY_LENGTH = 4096, 64, 8
 _SMALL_BLOCK_BYTES, _LEAST_PIECE_BYTES = 1 << 20, 64 << 10
 _MOST_PIECES = 1 << 20
+#: The decimals of a share that count. Later ones come from weights such as 0.3, which no float is.
+SHARE_DIGITS = 9
 #: The shards whose pieces are shuffled together. More would have each rank open more shards.
 SHARDS_TOGETHER = {SCATTERED: 1024, BLOCKS: 1 << 30, GROUPED: 16}
 
@@ -179,13 +181,32 @@ def single(
 
 def quotas(weights: Sequence[float], rows: int) -> list[int]:
     """Whole numbers in these shares that add up to `rows`, by largest remainder."""
-    total = sum(map(Fraction, weights))
-    exact = [Fraction(weight) * rows / total for weight in weights]
+    exact = exact_shares(weights, rows)
     counts = [int(share) for share in exact]
     by_remainder = sorted(range(len(counts)), key=lambda s: counts[s] - exact[s])
     for source in by_remainder[: rows - sum(counts)]:
         counts[source] += 1
     return counts
+
+
+def exact_shares(weights: Sequence[float], rows: int) -> list[Fraction]:
+    total = sum(map(Fraction, weights))
+    return [Fraction(weight) * rows / total for weight in weights]
+
+
+def rows_before(shares: Sequence[Fraction | int], epoch: int) -> list[int]:
+    """The rows that each source has had before an epoch. In every epoch they have their whole
+    sum, and each has its share rounded up or down. Over n epochs, each is within about log2(n)
+    rows of n shares.
+
+    The shares lie end to end, and an epoch rounds their ends after it has shifted them by its term
+    of van der Corput's sequence. A block of 2**k terms is evenly spaced, so its sum is one step."""
+    ends = [round(end + Fraction(1, 2), SHARE_DIGITS) for end in accumulate(shares, initial=0)]
+    sums, shift = [0] * len(ends), Fraction(0)
+    for bit in (bit for bit in reversed(range(epoch.bit_length())) if epoch >> bit & 1):
+        sums = [own + (end - shift) * 2**bit // 1 for own, end in zip(sums, ends, strict=True)]
+        shift += Fraction(1, 2 << bit)
+    return [after - before for before, after in pairwise(sums)]
 
 
 class MixedLayout:
@@ -196,11 +217,13 @@ class MixedLayout:
         self,
         pieces: Pieces,
         sources: Sequence[range],
-        shares: Sequence[int],
+        exact: Sequence[Fraction | int],
         window: int,
         epoch: int,
         seed: int | None,
     ) -> None:
+        firsts, lasts = rows_before(exact, epoch), rows_before(exact, epoch + 1)
+        shares = [last - first for first, last in zip(firsts, lasts, strict=True)]
         rest = sum(shares)
         cuts = [*range(0, rest, window), rest]
         self.sizes: Ints = np.diff(cuts)
@@ -210,7 +233,7 @@ class MixedLayout:
             own = [cut * share // max(rest, 1) for cut in cuts]
             cuts, rest = [cut - taken for cut, taken in zip(cuts, own, strict=True)], rest - share
             seeds = None if seed is None else (seed, number)
-            self._chains.append(_Chain(pieces, shards, [epoch * share + c for c in own], seeds))
+            self._chains.append(_Chain(pieces, shards, [firsts[number] + c for c in own], seeds))
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -1,6 +1,7 @@
 """A corpus cut into pieces, and the way back from a window's pieces to ranges of stored rows."""
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from itertools import pairwise, repeat
 from typing import NamedTuple
 
@@ -85,9 +86,10 @@ class CutCorpus:
         self.sources = list(range(len(corpus.sources))) if source is None else [source]
         self.first_rows = offsets_of(corpus.rows)
         self.window = window_rows(corpus, self.sources, recipe, window, order)
-        #: The rows that each source of a mix has in an epoch.
+        #: The rows that each source of a mix has in an epoch, on average.
+        self.shares: Sequence[Fraction | int]
         self.shares = epoch_shares(corpus) if source is None and corpus.mix else []
-        rows = sum(self.shares) or corpus.pass_rows(self.sources[0]) // lanes
+        rows = int(sum(self.shares)) or corpus.pass_rows(self.sources[0]) // lanes
         #: For each source with a choice of rows, the way back from its pieces.
         self.chosen: dict[int, ChosenPieces] = {}
         parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
