@@ -56,8 +56,6 @@ def describe_flat(path: str, form: TokenFormat, by_row: RowLengths | None = None
             histograms = [histogram_of(lengths[start:stop]) for start, stop in pairwise(bounds)]
             if by_row is not None:
                 by_row["tokens"] = narrowed(lengths)
-            if rows == 1 and view_tokens(content, offset, count - 1, count, stored)[0] != form.eos:
-                unread = f"the token {form.eos} is not in it, so it is one document; check eos"
         if spare := content.size - offset - nbytes:
             unread = spare_bytes_warning(spare, "the array")
         field = FieldType("dense" if form.eos is None else "ragged", stored.newbyteorder("="))
@@ -71,6 +69,19 @@ def describe_flat(path: str, form: TokenFormat, by_row: RowLengths | None = None
             lengths={} if form.eos is None else {"tokens": histograms},
             unread=unread,
             flat=(stored.str, offset, form.eos),
+        )
+
+
+def has_eos(path: str, form: TokenFormat) -> bool:
+    """This reads only as far as the first end token."""
+    assert form.eos is not None
+    with opened(path) as content:
+        offset, count, stored = token_layout(path, content, form.dtype, form.header_bytes)
+        check_megatron_index(path, stored)
+        _check_eos(form.eos, stored)
+        return any(
+            form.eos in view_tokens(content, offset, at, min(at + _SEARCHED_TOKENS, count), stored)
+            for at in range(0, count, _SEARCHED_TOKENS)
         )
 
 

@@ -10,8 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats import megatron
-from shardloader.formats.info import warn
-from shardloader.formats.numpy.stored_array import MAGIC, StoredArray, spare_bytes_warning
+from shardloader.formats.numpy.stored_array import MAGIC, StoredArray
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import Content
 from shardloader.formats.storage.file_systems import is_url
@@ -42,10 +41,8 @@ def describe_tokens(
 ) -> tuple[int, np.dtype[Any], int]:
     """The number of tokens, their dtype in native byte order, and the file's size."""
     with opened(path, headers_only=True) as content:
-        offset, count, stored = token_layout(path, content, dtype, header_bytes)
+        _, count, stored = token_layout(path, content, dtype, header_bytes)
         check_megatron_index(path, stored)
-        if spare := content.size - offset - count * stored.itemsize:
-            warn(path, spare_bytes_warning(spare, "the array"))
         return count, stored.newbyteorder("="), content.size
 
 

@@ -9,14 +9,24 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.columns.casts import cast_column
 from shardloader.columns.column import Column, FieldType
-from shardloader.formats.documents import TokenFormat, block_starts, describe_flat, read_documents
+from shardloader.errors import ConfigError, DataError
+from shardloader.formats.documents import (
+    TokenFormat,
+    block_starts,
+    describe_flat,
+    has_eos,
+    read_documents,
+)
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
+from shardloader.memory import guard
 from shardloader.sources.kinds import Paths, checked_dtype
+from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
 from shardloader.sources.source import Contents, Source
+from shardloader.sources.tokens import advice_of_braces
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Documents(Source):
 
     Raises:
         ConfigError: `eos` or `header_bytes` is not a whole number, or `dtype` is not a type.
+            A loader raises it if no file has `eos`.
 
     Example:
         >>> documents = sl.Documents("fineweb/*.bin", eos=50256)
@@ -55,11 +66,17 @@ class Documents(Source):
 
     def _contents(self) -> Contents:
         form = TokenFormat(self.eos, self.dtype, self.header_bytes)
-        shards: list[Shard] = []
+        shards = []
         for file in list_shards(self.source, TOKEN_SUFFIXES):
-            shard, entry = DocumentShard(file.path, file.name, None, form), file.as_tokens
+            shard = DocumentShard(file.path, file.name, None, form, as_is=file.as_is)
+            entry = file.as_tokens
             shards.append(shard.knowing(entry) if entry and form.agrees_with(entry) else shard)
-        return Contents(shards)
+        if not any(shard.as_is or shard.may_have_eos() for shard in shards):
+            raise ConfigError(
+                f"{shards[0].path}: eos={self.eos} is in no file of the source; check it and the "
+                f"dtype. If each file is one document, {advice_of_braces(self.source)}"
+            )
+        return Contents(list(shards))
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,16 @@ class DocumentShard(Shard):
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         return self if self.info else self.knowing(describe_flat(self.path, self.form))
+
+    def may_have_eos(self) -> bool:
+        try:
+            return bool(self.info and self.info.rows > 1) or guard.guarded(
+                has_eos, self.path, self.form
+            )
+        except DataError as error:
+            if not skippable(error, True):
+                raise
+            return True  # The damage is reported when the file is described.
 
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, cast_to=schema["tokens"].dtype)

@@ -63,7 +63,7 @@ class TarReader(Reader):
         self._download = Download(path, expected) if is_url(path) else None
         self._checksum = expected.checksum if expected else None
         self._compressed = compression.is_compressed(content)
-        self.index = self._index(hidden_folders=False)
+        self.index = self._index(hidden_folders=options.as_is)
         if expected and len(self.index.keys) < expected.rows:  # it was described `as_is`
             self.index = self._index(hidden_folders=True)
         self.rows = len(self.index.keys)
