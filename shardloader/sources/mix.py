@@ -1,12 +1,10 @@
 """Several sources, drawn from in shares."""
 
-import math
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import MOST_ROWS, is_finite, whole_number
 from shardloader.errors import ConfigError, redacted_repr
 from shardloader.sources.kinds import SourceLike
 
@@ -70,7 +68,7 @@ class Mix:
         greatest = (max(weight for _, weight in schedule) for schedule in schedules)
         vars(self).update(
             sources=tuple(zip((source for source, _ in pairs), greatest, strict=True)),
-            rows=None if rows is None else whole_number(rows, "rows"),
+            rows=None if rows is None else whole_number(rows, "rows", most=MOST_ROWS),
             unit=unit,
             names=names,
             schedules=schedules if any(len(schedule) > 1 for schedule in schedules) else (),
@@ -81,7 +79,7 @@ def _checked_schedule(label: str, weight: Any) -> Schedule:
     """A weight as (step, weight) pairs: one for step 0, and one for each change."""
     weights = {0: 0.0}
     for step, value in (weight if isinstance(weight, Mapping) and weight else {0: weight}).items():
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        if not is_finite(value) or value < 0:
             raise ConfigError(f"the weight of {label} must be 0 or more, not {value!r}")
         weights[whole_number(step, f"a step in the schedule of {label}", 0)] = float(value)
     pairs = sorted(weights.items())

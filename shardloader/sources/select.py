@@ -1,7 +1,6 @@
 """`Select`, `Weighted` and `split`: some of a source's rows, with nothing copied."""
 
 import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import MOST_ROWS, is_finite, whole_number
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
@@ -54,7 +53,7 @@ class Select(Source):
         _check_labels(self.source, self.where, "Select's `where`")
 
     def _contents(self) -> Contents:
-        inner = list_source(self.source)
+        inner = list_source(self.source, selected=True)
         return replace(inner, choose=partial(self._choose, inner))
 
     def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
@@ -100,7 +99,7 @@ class Weighted(Source):
         object.__setattr__(self, "source", _without_repeats(self.source, "Weighted"))
         _check_labels(self.source, self.weight, "the weight")
         if self.rows is not None:
-            object.__setattr__(self, "rows", whole_number(self.rows, "rows"))
+            object.__setattr__(self, "rows", whole_number(self.rows, "rows", most=MOST_ROWS))
 
     def _contents(self) -> Contents:
         inner = list_source(self.source)
@@ -146,7 +145,7 @@ def split(
         >>> train = sl.load(parts["train"], 256, shuffle=True)
     """
     source, values = _without_repeats(source, "split"), _checked_shares(shares)
-    seed = whole_number(seed, "seed", -(1 << 64))
+    seed = whole_number(seed, "seed", -(1 << 64), np.inf)
     for argument, name in (("group", group), ("stratify", stratify)):
         if not (name is None or isinstance(name, str) or callable(name)):
             raise ConfigError(
@@ -302,7 +301,7 @@ def _without_repeats(source: SourceLike, who: str) -> SourceLike:
 
 def _checked_shares(shares: Any) -> list[float]:
     values = list(shares.values()) if isinstance(shares, Mapping) else []
-    numeric = all(isinstance(value, numbers.Real) and float(value) > 0 for value in values)
+    numeric = all(is_finite(value) and value > 0 for value in values)
     if not (numeric and math.isclose(sum(values), 1, abs_tol=1e-6)):
         raise ConfigError(
             "split takes shares above 0 that add up to 1, such as "

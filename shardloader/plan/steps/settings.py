@@ -3,7 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import LARGEST, MOST_PARTS, whole_number
 from shardloader.errors import ConfigError
 
 
@@ -39,7 +39,8 @@ class Steps:
 
     def __post_init__(self) -> None:
         for name in ("batches_per_step", "lanes", *(["total"] if self.total is not None else [])):
-            object.__setattr__(self, name, whole_number(getattr(self, name), name))
+            most = MOST_PARTS if name == "batches_per_step" else LARGEST
+            object.__setattr__(self, name, whole_number(getattr(self, name), name, most=most))
         if self.balance not in (True, False):
             raise ConfigError(f"balance must be True or False, not {self.balance!r}")
         object.__setattr__(self, "balance", bool(self.balance))
