@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.spec import BatchSpec, Field, casts, column_key, column_type, stored_names
-from shardloader.columns.casts import cast_column
+from shardloader.columns.casts import BadRows, cast_column
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -22,6 +22,7 @@ from shardloader.columns.column import (
     RaggedColumn,
     TextColumn,
     chain,
+    offsets_of,
 )
 from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
@@ -76,6 +77,7 @@ class Part(NamedTuple):
     columns: dict[str, Column]
     files: list[FileStamp]  # the files that it was read from
     mapped: set[FileStamp]  # the files that its columns are views of
+    bad_rows: BadRows  # with `skip`, by their numbers in the shard
 
 
 Bundle = list[Part]
@@ -192,7 +194,9 @@ def _read_part(
     stop: int,
     files: list[FileStamp],
 ) -> Part:
+    options = replace(options, bad_rows=[]) if context.skip else options
     columns, castable = shard.read(start, stop, options), casts(context.stored_fields)
+    cast = partial(cast_whole, path=shard.path, bad_rows=options.bad_rows, first_row=start)
     for name, column in columns.items():
         if column.type == context.schema[name]:
             continue
@@ -201,32 +205,42 @@ def _read_part(
                 f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
                 "was expected; run `shardloader index` if the file was changed on purpose"
             )
-        columns[name] = cast_whole(column, castable[name], name, shard.path)
+        columns[name] = cast(column, castable[name], name)
     for name, field in context.stored_fields.items():
         if (key := column_key(name, field)) not in columns:
-            scalars = [(stored, columns[stored]) for stored in stored_names(field)]
-            columns[key] = _side_by_side(scalars, context.column_types[key].dtype, shard.path)
+            dtype = context.column_types[key].dtype
+            scalars = [cast(columns[stored], dtype, stored) for stored in stored_names(field)]
+            columns[key] = _side_by_side(scalars, dtype)
     columns, mapped = {key: columns[key] for key in context.column_types}, set()
     for buffer in (buffer for column in columns.values() for buffer in column.buffers()):
         if origin := file_origin(buffer):
             mapped.add(next((file for file in files if file.path == origin[0].path), origin[0]))
-    return Part(columns, files, mapped)
+    return Part(columns, files, mapped, options.bad_rows or [])
 
 
-def _side_by_side(scalars: list[tuple[str, Column]], dtype: Any, path: str) -> Column:
-    parts = [cast_whole(column, dtype, name, path).buffers() for name, column in scalars]
+def _side_by_side(scalars: list[Column], dtype: Any) -> Column:
+    parts = [column.buffers() for column in scalars]
     arrays = [np.ascontiguousarray(p[0]) if len(p) == 1 else np.concatenate(p) for p in parts]
     matrix = np.empty((len(arrays[0]), len(arrays)), dtype)
     kernel.stack(tuple(arrays), matrix)
     return DenseColumn(matrix)
 
 
-def cast_whole(column: Column, dtype: Any, name: str, path: str) -> Column:
+def cast_whole(
+    column: Column,
+    dtype: Any,
+    name: str,
+    path: str,
+    bad_rows: BadRows | None = None,
+    first_row: int = 0,
+) -> Column:
     """Columns of several dtypes must be of one before they can be gathered together."""
     if column.type.dtype == dtype:
         return column
+    firsts = first_row + offsets_of([len(part) for part in column.segments])
+    parts = zip(column.segments, firsts.tolist(), strict=False)
     try:
-        return chain([cast_column(part, dtype, name) for part in column.segments])
+        return chain([cast_column(part, dtype, name, bad_rows, first) for part, first in parts])
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.item_batch import ItemBatch
 from shardloader.collate.parts import Context
@@ -17,7 +18,7 @@ from shardloader.collate.spans import Prepared, SpanTable, TakenRows, Truncation
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns.allocator import Allocator
 from shardloader.columns.column import Ints, offsets_of
-from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS, Selection
+from shardloader.columns.layout import BEGINS, CUT_ITEMS, CUT_ROWS, Selection
 from shardloader.columns.scattered import read_ahead
 from shardloader.errors import DataError
 from shardloader.execution.context import current_task
@@ -28,6 +29,10 @@ from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.requests import Cutting
 from shardloader.plan.steps.costs import costs_of, cut_lane, rows_by_source
 from shardloader.sources.problems import Problem
+
+
+class LengthsNeededError(Exception):
+    """A window has rows that cannot be read, and was given no `expected` lengths to plan them."""
 
 
 def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["ShardWindow"]:
@@ -41,7 +46,7 @@ def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["S
     if cutting.sources:
         sources = table.sources(taken.starts).astype(np.min_scalar_type(cutting.sources))
         sources = np.repeat(sources, taken.counts)
-        by_source = rows_by_source(recipe, batches, lengths, sources, cutting.sources)
+        by_source = rows_by_source(recipe, batches, lengths, sources)
     costs = costs_of(recipe, batches, lengths) if cutting.costs else None
     batches = replace(batches, rows=in_table(batches.rows))
     window = ShardWindow(table, batches, cutting.seed, truncation)
@@ -86,7 +91,9 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
     lengths = fields[0][:, None] if len(by) == 1 else np.stack(fields, axis=1)
     if guard.faults():  # a file may have been cut short under that read
         table = table.checked(context)
-    if taken.expected is not None and table.has_lost:
+    if table.has_lost:
+        if taken.expected is None:
+            raise LengthsNeededError
         lost = np.array([span.bundle is None for span in table.spans])
         lost = np.repeat(lost[table.span_of(taken.starts)], taken.counts)
         lengths[lost] = np.broadcast_to(taken.expected, lengths.shape)[lost]
@@ -103,6 +110,7 @@ class ShardWindow(Window):
         self._selection: Selection | None = None
         #: For each batch, its rows that are cut and the items that they lose.
         self._truncated: Ints | None = None
+        self._readable: Ints | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardWindow, (self.table, self.batches, self.seed, self.truncation)
@@ -125,7 +133,8 @@ class ShardWindow(Window):
         def make(
             changed: Mapping[str, DataError], look: bool
         ) -> tuple[list[Run], list[int] | None]:
-            if not (context.calls_user or prepared.decoder or prepared.lost or changed):
+            faulty = prepared.lost or changed or (context.skip and self._bad_rows[2])
+            if not (context.calls_user or prepared.decoder or faulty):
                 # After an error the row path makes the batches before it, and names its row.
                 with suppress(DataError):
                     return self._by_kernel(prepared, wanted, allocator, look)
@@ -174,7 +183,8 @@ class ShardWindow(Window):
             start = partial(StoredBatch, stored, allocator.pool)
 
         def make(number: int, problems: list[Problem]) -> BatchResult:
-            plan = self._without(lost, self.batches.run(number, number + 1), problems)
+            plan = self.batches.run(number, number + 1)
+            plan = self._without(lost, plan, problems) if context.skip else plan
             seed = self.batch_seed(number, repeat)
             batch = start(window, plan, number, problems, seed, repeat is not None)
             return batch.make(context.transform, context.batch_transform)
@@ -183,11 +193,50 @@ class ShardWindow(Window):
         on_kernel = not (context.transform or context.datasets)
         return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel)
 
+    def readable(self, context: Context) -> Ints:
+        """The batches that have a row which is not known to be lost or bad."""
+        if self._readable is None:
+            batches, lost = self.batches.run(0, len(self.batches)), [*self.prepared(context).lost]
+            bad = self._reasons(batches.rows) >= 0
+            bad |= np.isin(self.table.span_of(batches.rows), lost)
+            self._readable = np.flatnonzero(batches.keeping(~bad).sizes)
+        return self._readable
+
+    @cached_property
+    def _bad_rows(self) -> tuple[Ints, Ints, list[str]]:
+        """The table's rows that have a bad value, rising; the number of each one's reason; and the
+        reasons. A last line stands for all rows after those."""
+        rows, numbers, reasons = [self.table.starts[-1:]], [[-1]], list[str]()
+        for start, span in zip(self.table.starts, self.table.spans, strict=False):
+            for own, reason in span.part().bad_rows if span.bundle else ():
+                if (own := own[(own >= span.first) & (own < span.first + span.rows)]).size:
+                    rows.append(start + own - span.first)
+                    numbers.append([len(reasons)] * len(own))
+                    reasons.append(reason)
+        every, first = np.unique(np.concatenate(rows), return_index=True)
+        return every, np.concatenate(numbers)[first], reasons
+
+    def _reasons(self, rows: Ints) -> Ints:
+        """For each of these rows, the number of the reason why it is bad, or else -1."""
+        bad, numbers, _ = self._bad_rows
+        place = bad.searchsorted(rows)
+        return np.where(bad[place] == rows, numbers[place], -1)
+
     def _without(self, lost: dict[int, str], batch: Batches, problems: list[Problem]) -> Batches:
-        if not lost:
+        """Leave out the rows of `lost` spans, and those with a bad value."""
+        if not (lost or self._bad_rows[2]):
             return batch
-        spans = self.table.span_of(batch.rows)
+
+        def count(rows: NDArray[np.bool_]) -> int:  # a document that is cut counts where it begins
+            return int(rows.sum() if batch.cuts is None else batch.cuts[rows, BEGINS].sum())
+
+        spans, reasons = self.table.span_of(batch.rows), self._reasons(batch.rows)
+        keep = reasons < 0
         for number in sorted(lost.keys() & spans.tolist()):
-            rows = int((spans == number).sum())
-            problems.append(Problem(lost[number], rows, self.table.spans[number].path))
-        return batch.keeping(~np.isin(spans, list(lost)))
+            rows = spans == number
+            problems.append(Problem(lost[number], count(rows), self.table.spans[number].path))
+            keep[rows], reasons[rows] = False, -1
+        for number in np.unique(reasons[reasons >= 0]).tolist():
+            where, reason = self.locate(batch.rows[reasons == number]), self._bad_rows[2][number]
+            problems.append(Problem(f"{where}: {reason}", count(reasons == number)))
+        return batch if keep.all() else batch.keeping(keep)

@@ -34,6 +34,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
             for name, field in (arguments[key] or {}).items():
                 if type(field.pad) is int and field.pad == 0:
                     arguments[key][name] = replace(field, pad=None)
+        record |= {"unmeasured": {}, "carries": False}
     return arguments, record
 
 

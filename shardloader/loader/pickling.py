@@ -96,8 +96,10 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "follows": batch.follows,
         "items": datasets and (datasets.lengths, datasets.probed),
         "order": spec.order,
+        "carries": spec.carries,
         "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
-        "tables": scan and scan.tables and (scan.tables, scan.possible, scan.unmeasured),
+        "tables": scan and scan.tables and (scan.tables, scan.possible),
+        "unmeasured": scan.unmeasured if scan else {},
     }
     arguments = {
         "data": writer.data,
@@ -136,12 +138,15 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
     settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
-    spec = ShardSpec(options, context, corpus, order=record["order"], **settings)
+    spec = ShardSpec(
+        options, context, corpus, order=record["order"], carries=record["carries"], **settings
+    )
     if record["scan"]:
         spec.scans[None] = scan = spec.new_scan(context.by, None)
         bucket_keys, scan.histograms = record["scan"]
+        scan.unmeasured = record["unmeasured"]
         if record["tables"]:
-            scan.tables, scan.possible, scan.unmeasured = record["tables"]
+            scan.tables, scan.possible = record["tables"]
         if bucket_keys is not None:
             scan.recipe = copy.copy(recipe)
             object.__setattr__(scan.recipe, "_keys", bucket_keys)

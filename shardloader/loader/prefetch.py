@@ -11,7 +11,6 @@ from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import closed_error
-from shardloader.execution.failures import Failure
 from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.spec import Opened, WindowReader
 from shardloader.loader.workers import BATCH, SEND, Workers
@@ -42,8 +41,17 @@ class _Crash(NamedTuple):
     progress: tuple[int, int]
 
 
+class _Lost(NamedTuple):
+    """A run that is a gap at this batch of a task, where other ranks take a step."""
+
+    task: _Task
+    batch: int
+    run: Run
+    refusal: DataError
+
+
 # A run that passes its byte limit stops early, and a task for the rest of it is queued.
-_Entry = Run | BaseException | _Task
+_Entry = Run | BaseException | _Task | _Lost
 _Outcome = list[_Entry] | _Crash
 
 
@@ -71,9 +79,11 @@ class Prefetcher:
         self._workers, self._reader, self._epoch = workers, reader, epoch
         # What belongs to the trainer's thread is read here: its rank, and the functions to send.
         self._alone, self._executor = workers.alone, workers.executor
-        self._allocator = allocator
         self._output = output = allocator if isinstance(allocator, Output) else None
-        self._remote = self._executor.kind == "processes" and workers.batch_workers > 0
+        # A worker process has an allocator of its own.
+        remote = self._executor.kind == "processes" and workers.batch_workers > 0
+        self._make: Any = make_packed_run if remote else make_run
+        self._memory = allocator.widening if remote else allocator
         self._sends_ahead = output is not None and output.sends_ahead and workers.batch_workers > 0
         self._sending: dict[Future[_Outcome], Future[_Outcome]] = {}
         self._ready: deque[_Entry] = deque()
@@ -120,7 +130,7 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Run:
-        while not self._ready or isinstance(self._ready[0], _Task):
+        while not self._ready or isinstance(self._ready[0], _Task | _Lost):
             self._ready.extendleft(reversed(self._next_outcome()))
         if isinstance(self._ready[0], BaseException):
             raise self._ready.popleft()  # type: ignore[misc]
@@ -130,6 +140,9 @@ class Prefetcher:
         return run
 
     def _next_outcome(self) -> list[_Entry]:
+        if self._ready and isinstance(lost := self._ready[0], _Lost):
+            self._ready.popleft()
+            return [self._substitute(lost)]
         if self._ready:
             rest: Any = self._ready.popleft()
             future: Future[_Outcome] | None = self._start(rest)
@@ -217,15 +230,9 @@ class Prefetcher:
         if opened.window is None or first == last:
             return Future.of(self._placed(task, skipped(last - first)))
         request = RunRequest(first, last, assignment.repeat, self._most_bytes)
-        # A worker process has an allocator of its own.
-        make = make_packed_run if self._remote else make_run
-        arguments = (
-            opened.window,
-            request,
-            self._allocator.widening if self._remote else self._allocator,
-        )
+        arguments = opened.window, request, self._memory
         then = partial(self._finished, task)
-        return self._executor.submit(BATCH, make, *arguments, label=opened.label, then=then)
+        return self._executor.submit(BATCH, self._make, *arguments, label=opened.label, then=then)
 
     def _finished(self, task: _Task, future: Future[list[Run]]) -> _Outcome:
         if future.crash:
@@ -250,22 +257,24 @@ class Prefetcher:
         assignment, opened, first, last, final = task
         entries: list[_Entry] = []
         for run in runs:
-            causes = [problem for _, problem in run.problems] or opened.problems
-            if refusal := self._workers.lost_step(causes) if run.gap else None:
-                run = run._replace(gap=0, failure=Failure(refusal))
+            causes, refusal = [problem for _, problem in run.problems] or opened.problems, None
+            if run.gap and self._workers.rank.tail != "uneven":
+                refusal = self._workers.lost_step(causes)
+            if refusal and (run.gap > 1 or opened.window is None):
+                return [*entries, refusal]
             after, window = first + len(run.batch_stats) + run.gap, assignment.anchor
+            if run.problems or opened.problems:
+                run = run._replace(problems=self._counted(run, assignment, opened, first))
             run = run._replace(
                 batches=self._output.stage(run.batches) if self._output else run.batches,
                 repeated=assignment.repeat is not None,
                 at=None if window is None else (window, first),
                 then=None if window is None else (window, after),
-                by_source=None if opened.by_source is None else opened.by_source[first:after],
+                by_source=opened.by_source and opened.by_source.run(first, after),
             )
             if final and after >= last:
                 counted = assignment.last is not None
                 run = run._replace(
-                    problems=run.problems
-                    + tuple((len(run.batch_stats), p) for p in opened.problems),
                     then=None if window is None else (window + 1, 0),
                     dropped_rows=assignment.dropped_rows if counted else opened.dropped_rows,
                     ending=assignment.ending,
@@ -275,9 +284,45 @@ class Prefetcher:
                     [run._replace(failure=None)] if len(run.batch_stats) or run.problems else []
                 )
                 return [*entries, *before, run.failure.rebuild()]
-            entries.append(run)
+            entries.append(_Lost(task, first, run, refusal) if refusal else run)
             first = after
         return [*entries, task._replace(first=first)] if first < last else entries
+
+    def _counted(
+        self, run: Run, assignment: Assignment, opened: Opened, first: int
+    ) -> tuple[tuple[int, Problem], ...]:
+        """The problems of a run that begins at batch `first`. Each row counts once over all ranks:
+        not again in a repeat, and with its window's first batch if it is in no batch."""
+        problems, repeats = run.problems, assignment.repeat is not None
+        if repeats:
+            problems = tuple((due, problem._replace(rows=0)) for due, problem in problems)
+        made = len(run.batch_stats)
+        # With steps, the schedule has given a window's problems to one rank.
+        if first or (repeats and not self._workers.options.steps) or (run.failure and not made):
+            return problems
+        return (*problems, *((min(made, 1), problem) for problem in opened.problems))
+
+    def _substitute(self, lost: _Lost) -> Run | BaseException:
+        """The gap, filled with another batch as a repeat."""
+        from shardloader.collate.substitutes import make_substitute
+
+        (assignment, opened, *_), batch, gap, refusal = lost
+        request = RunRequest(batch, batch + 1, assignment.repeat, self._most_bytes)
+        for spare in self._reader.spares(assignment.request, opened, batch):
+            wanted = self._make, opened.window, request, spare.window, spare.batches, self._memory
+            run = self._executor.submit(BATCH, make_substitute, *wanted, label=spare.label).result()
+            if run is None:
+                continue
+            if run.failure:
+                return run.failure.rebuild()  # type: ignore[no-any-return]
+            return gap._replace(
+                batches=self._output.stage(run.batches) if self._output else run.batches,
+                batch_stats=run.batch_stats,
+                gap=0,
+                problems=tuple((1, problem) for _, problem in gap.problems),
+                repeated=True,
+            )
+        return refusal
 
     def _recover(self, crash: _Crash) -> list[_Entry]:
         """Name the rows that the worker died on, and deliver the run's batches before them."""

@@ -2,15 +2,16 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from shardloader.collate.parts import Context
-from shardloader.collate.shard_window import plan_window
+from shardloader.collate.shard_window import LengthsNeededError, plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
@@ -20,10 +21,10 @@ from shardloader.loader.cache import FileVersions
 from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
 from shardloader.loader.span_reader import Loaded, SpanReader
-from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
+from shardloader.loader.spec import EPOCHS_COUNTED, LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
-from shardloader.ordering import derive_seed
-from shardloader.plan.position import UNKNOWN, Fingerprint, Position, SourceIdentity
+from shardloader.ordering import derive_seed, permutation
+from shardloader.plan.position import UNKNOWN, UNSHUFFLED, Fingerprint, Position, SourceIdentity
 from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.batches import Order, Sizes
 from shardloader.plan.recipes.sampler import LOSS_MASK
@@ -31,13 +32,30 @@ from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowReques
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.endless import Mixture
 from shardloader.plan.steps.schedule import StepSchedule
+from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.plan.steps.supply import Returned
-from shardloader.plan.windows import GROUPED, SCATTERED, SHARDS_TOGETHER, Layout, MixedLayout
+from shardloader.plan.windows import (
+    GROUPED,
+    SCATTERED,
+    SHARDS_TOGETHER,
+    SHARE_DIGITS,
+    Layout,
+    MixedLayout,
+    exact_shares,
+    quotas,
+    single,
+)
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
 from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all
-from shardloader.sources.order import default_order
+from shardloader.sources.order import default_order, epoch_shares
+from shardloader.sources.problems import Problem
 from shardloader.sources.ranges import CutCorpus, StoredRanges
+
+# The most other windows that are opened to find a substitute for a batch.
+_MOST_SPARES = 32
+#: The last word of a saved order, for a mix that `carries`.
+_CARRY = "carry"
 
 
 @dataclass(eq=False)
@@ -52,6 +70,8 @@ class ShardSpec(LoaderSpec):
     cache: bool
     #: How each source is shuffled: as a checkpoint or pickle says, or else by default.
     order: tuple[str, ...] | None = None
+    #: Whether a mix carries fractions of rows from epoch to epoch. It is known with `order`.
+    carries: bool = False
     #: Of all sources together under None, and of each that has been needed on its own.
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
 
@@ -94,44 +114,62 @@ class ShardSpec(LoaderSpec):
 
     def known_order(self) -> tuple[str, ...]:
         """How each source is shuffled. Call it only once the headers of all shards are read."""
-        if self.order is None and not self.shuffle:
-            self.order = (GROUPED,) * len(self.corpus.sources)
-        elif self.order is None:
-            context, steps = self.context, self.options.steps
-            epochs = not (steps and steps.total)
-            by_length = bool(context.by) or (self.shares.in_tokens and not epochs)
-            settings = self.corpus, context.batch_spec.recipe, self.window
-            self.order = default_order(*settings, by_length=by_length, epochs=epochs)
+        if self.order is None:
+            context, steps, corpus = self.context, self.options.steps, self.corpus
+            epochs, order = not (steps and steps.total), (GROUPED,) * len(corpus.sources)
+            if self.shuffle:
+                by_length = bool(context.by) or (self.shares.in_tokens and not epochs)
+                settings = corpus, context.batch_spec.recipe, self.window
+                order = default_order(*settings, by_length=by_length, epochs=epochs)
+            if corpus.mix and epochs:
+                weights = [weight for _, weight in corpus.mix.sources]
+                exact = exact_shares(weights, sum(epoch_shares(corpus)))
+                fractions = (round(share, SHARE_DIGITS) % 1 for share in exact)
+                self.carries = self.shares.in_tokens or any(fractions)
+            self.order = order
         return self.order
 
+    def mix_shares(self, weights: Sequence[float] | None = None) -> Sequence[Fraction | int]:
+        """The rows that each source of the mix has in an epoch, on average. Unless it `carries`,
+        they are rounded alike in every epoch, as they were up to release 0.2.0."""
+        mix: Any = self.corpus.mix
+        weights = weights or [weight for _, weight in mix.sources]
+        rows = sum(epoch_shares(self.corpus))
+        return exact_shares(weights, rows) if self.carries else quotas(weights, rows)
+
     def saved_order(self) -> bool | str:
-        if not self.shuffle:
+        if not (self.shuffle or self.corpus.mix):
             return False
         if self.corpus.unknown and self.order is None:
             return UNKNOWN
         order = self.known_order()
+        if self.carries:
+            return " ".join([*(order if self.shuffle else [UNSHUFFLED]), _CARRY])
         # A run with a total may gain sources, to which True would apply as well.
         may_grow = self.options.steps and self.options.steps.total
-        return True if set(order) == {GROUPED} and not may_grow else " ".join(order)
+        return self.shuffle and ((set(order) == {GROUPED} and not may_grow) or " ".join(order))
 
     def unmeasured(self, reader: Any = None) -> list[str]:
         tabulates = self.context.by and SCATTERED in (self.order or ())
         if not (self.context.skip and tabulates) or self.options.steps:
             return []
         scan = reader.scan(None) if reader else self.scans.get(None)
-        return sorted(self.corpus.shards[n].name for n in scan.unmeasured) if scan else []
+        return sorted(self.corpus.shards[n].name for n in scan.lost) if scan else []
 
     def in_order(self, saved: object) -> "ShardSpec":
-        sources = len(self.corpus.sources)
-        order = (GROUPED,) * sources if saved is True else tuple(str(saved).split())
-        if not (self.shuffle and 0 < len(order) <= sources and {*order} <= {*SHARDS_TOGETHER}):
+        sources, words = len(self.corpus.sources), str(saved).removesuffix(f" {_CARRY}")
+        order, carries = tuple(words.split()), words != str(saved)
+        if saved is True or (not self.shuffle and (saved is False or words == UNSHUFFLED)):
+            order = (GROUPED,) * sources
+        elif not (self.shuffle and 0 < len(order) <= sources and {*order} <= {*SHARDS_TOGETHER}):
             return self
         if len(order) < sources:  # the mix has gained some
             order += self.known_order()[len(order) :]
-        if order == (self.order if self.corpus.unknown else self.known_order()):
+        known = self.order if self.corpus.unknown else self.known_order()
+        if (order, carries) == (known, self.carries) or not (self.shuffle or self.corpus.mix):
             return self
         spec = copy.copy(self)
-        spec.order, spec.scans = order, {}
+        spec.order, spec.carries, spec.scans = order, carries, {}
         return spec
 
     def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
@@ -148,7 +186,12 @@ class ShardSpec(LoaderSpec):
                 source=source,
                 lanes=lanes,
             )
+        if cut.shares:
+            cut.shares = self.mix_shares()
         return LengthScan(cut, recipe, by)
+
+    def unused_tokens(self) -> int:
+        return sum(getattr(shard, "unused_tokens", 0) for shard in self.corpus.shards)
 
     def source_rows(self) -> dict[str, int]:
         names = self.shares.names if self.shares.named else ()
@@ -221,6 +264,9 @@ class ShardReader(WindowReader):
         self._arranging = threading.Lock()
         self._layouts: dict[int, Layout | MixedLayout] = {}
         self._joined: dict[WindowRequest, Future[Opened]] = {}  # those of the latest join
+        #: For each epoch, the skipped rows that no window's plan tells of.
+        self._unplanned: dict[int, list[Problem]] = {}
+        self._spare: tuple[WindowRequest, int, Opened] | None = None  # the latest, and its turn
 
     def open(self, request: WindowRequest | JoinRequest) -> Future[Opened]:
         if isinstance(request, WindowRequest):
@@ -246,7 +292,30 @@ class ShardReader(WindowReader):
         cutting = Cutting(self.scan(None).recipe, order, seed)
         if spec.shares.named:
             cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
-        return WindowRequest({None: layout}, cutting, epoch)
+        first = spec.context.skip and window == (self.counts(epoch).batches > 0).argmax()
+        problems = tuple(self._unplanned.get(epoch, ())) if first else ()
+        return WindowRequest({None: layout}, cutting, epoch, problems)
+
+    def spares(self, request: Any, opened: Opened, batch: int) -> Iterator[Opened]:
+        """The batch's own window, and then other stretches of that window's first source. With
+        steps they are the same on every world size."""
+        if isinstance(request, JoinRequest):
+            number = request.which[batch]
+            request, opened = request.windows[number], opened.joined[number]
+        yield opened
+        source, layout = next(iter(request.layouts.items()))
+        cut, cutting = self.scan(source).cut, request.cutting
+        shards = cut.corpus.sources[cut.sources[cut.source_places(layout.piece)[0]]]
+        others = single(cut.pieces, shards, cut.window, True, None)
+        numbers = permutation(cutting.seed, len(others))[:_MOST_SPARES].tolist()
+        latest = self._spare if self._spare and self._spare[0] is request else None
+        if latest:
+            yield latest[2]
+        for turn in range(latest[1] + 1 if latest else 0, len(numbers)):
+            plain = Cutting(cutting.recipe, Order(cutting.order.seed), cutting.seed)
+            spare = self.open(WindowRequest({source: others.window(numbers[turn])}, plain)).result()
+            self._spare = request, turn, spare
+            yield spare
 
     def sizes(self, epoch: int, window: int) -> Sizes:
         scan, request = self.scan(None), self.request(epoch, window)
@@ -268,9 +337,7 @@ class ShardReader(WindowReader):
 
     def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
         batches = delivered(self.open(request).result())
-        rows, name, _ = self._read(request)()
-        arguments = request.cutting, rows, batches
-        return self._workers.submit(find_undelivered, *arguments, label=name).result()  # type: ignore[no-any-return]
+        return self._cut(find_undelivered, request, self._read(request)(), batches).result()  # type: ignore[no-any-return]
 
     def trace(self, request: JoinRequest) -> list[Any]:
         """What `trace_batches` says of the batches of a join."""
@@ -278,24 +345,34 @@ class ShardReader(WindowReader):
         return list(self._workers.submit(trace_batches, opened.window, label=opened.label).result())
 
     def _count(self, epoch: int) -> Counts:
-        return self.scan(None).counts(self._layout(epoch), self._workers)
+        counts, problems = self.scan(None).counts(self._layout(epoch), self._workers)
+        self._unplanned = near(self._unplanned, epoch, problems, EPOCHS_COUNTED)
+        if not counts.batches.any():  # so that the stream can say why
+            self._workers.counters.log(problems)
+        return counts
 
     def _read(self, request: WindowRequest) -> Callable[[], Loaded]:
         """Start to read a window's rows. The result waits for them."""
-        context = self._spec.context
         layouts = [(self.scan(source), layout) for source, layout in request.layouts.items()]
         ranges = StoredRanges.joined([scan.cut.stored(layout) for scan, layout in layouts])
-        wait = self._spans.read(ranges, request.epoch, layouts[0][0].unmeasured)
+        wait = self._spans.read(ranges, request.epoch, layouts[0][0].lost)
 
         def loaded() -> Loaded:
-            lengths, expected = layouts[0][0].sizes(ranges), None
-            if context.skip and context.by:
-                each = [scan.expected(layout, self._workers) for scan, layout in layouts]
-                expected = np.concatenate(each)
             found = wait()
-            return found._replace(rows=found.rows._replace(lengths=lengths, expected=expected))
+            return found._replace(rows=found.rows._replace(lengths=layouts[0][0].sizes(ranges)))
 
         return loaded
+
+    def _cut(self, task: Any, request: WindowRequest, loaded: Loaded, *more: Any) -> Future[Any]:
+        """A finished task that has cut the window's rows into batches."""
+        submit = partial(self._workers.submit, task, request.cutting, label=loaded.label)
+        try:
+            (future := submit(loaded.rows, *more)).result()
+        except LengthsNeededError:
+            layouts = request.layouts.items()
+            each = [self.scan(source).expected(own, self._workers) for source, own in layouts]
+            (future := submit(loaded.rows._replace(expected=np.concatenate(each)), *more)).result()
+        return future
 
     @cached_property
     def _spans(self) -> SpanReader:
@@ -303,11 +380,11 @@ class ShardReader(WindowReader):
         return SpanReader(spec.versions, spec.context, spec.known_order(), self._workers)
 
     def _plan(self, request: WindowRequest, wait: Callable[[], Loaded]) -> Opened:
-        rows, name, nbytes = wait()
-        future = self._workers.submit(plan_window, request.cutting, rows, label=name)
+        future = self._cut(plan_window, request, loaded := wait())
         batches, problems, by_source, costs = (window := future.result()).summary
-        nbytes += future.nbytes or 8 * sum(request.cutting.order.shares)
-        return Opened(window, batches, nbytes, name, 0, problems, by_source, costs)
+        nbytes = loaded.nbytes + (future.nbytes or 8 * sum(request.cutting.order.shares))
+        problems += request.problems
+        return Opened(window, batches, nbytes, loaded.label, 0, problems, by_source, costs)
 
     def _join(self, request: JoinRequest, plans: Any) -> Opened:
         windows: list[Opened] = [plan.result() for plan in plans]
@@ -318,8 +395,8 @@ class ShardReader(WindowReader):
         by_source = None
         if request.by_source:
             tables: Any = [opened.by_source for opened in windows]
-            starts = offsets_of(list(map(len, tables)))
-            by_source = np.concatenate(tables)[starts[request.which] + batch]
+            starts = offsets_of([opened.batches for opened in windows])
+            by_source = SourceCounts.joined(tables).pick(starts[request.which] + batch)
         name = windows[0].label + " and more" * (len(windows) > 1)
         arguments = [opened.window for opened in windows], request.which, batch
         # On threads it is too little work to be worth waiting behind the reading of other windows.
@@ -330,17 +407,23 @@ class ShardReader(WindowReader):
         # A window that ends here is soon let go, so it does not count against those ahead.
         nbytes = sum(sorted(opened.nbytes for opened in windows)[-request.held :])
         problems = tuple(own for number in request.reported for own in windows[number].problems)
-        return Opened(future.result(), len(batch), nbytes, name, 0, problems, by_source)
+        kept = tuple(windows) if self._spec.context.skip else ()
+        return Opened(future.result(), len(batch), nbytes, name, 0, problems, by_source, None, kept)
 
     def _layout(self, epoch: int) -> Layout | MixedLayout:
         spec, scan = self._spec, self.scan(None)
         if (layout := self._layouts.get(epoch)) is None:
             self._refuse_unknown_sizes()
             if spec.shares.in_tokens and not self._layouts:
-                scan.share_by_tokens(self._source)
+                scan.cut.shares = spec.mix_shares(self._weights_of_rows())
             layout = scan.cut.layout(epoch, spec.options.seed if spec.shuffle else None)
             self._layouts = near(self._layouts, epoch, layout, 2)
         return layout
+
+    def _weights_of_rows(self) -> list[float]:
+        """For a mix whose weights are of tokens, from the mean length of each source's rows."""
+        mix: Any = self._spec.corpus.mix
+        return [w and w / self._source(n).mean_length() for n, (_, w) in enumerate(mix.sources)]
 
     def _source(self, number: int) -> ScannedSource:
         return ScannedSource(self._spec.shares.names[number], self.scan(number), self._workers)
@@ -364,6 +447,9 @@ class ShardReader(WindowReader):
         """Ranks plan without talking, so they cannot agree to leave out a shard of unknown size."""
         problems = self._spec.corpus.problems
         if problems and (refusal := self._workers.lost_step(problems)):
-            refusal.add_note("With a manifest (`shardloader index`), only its rows are lost.")
+            refusal.add_note(
+                "Leave the file out. A shard that is damaged after `shardloader index` has listed "
+                "it costs only its own rows."
+            )
             raise refusal
         self._workers.counters.log(problems)

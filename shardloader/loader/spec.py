@@ -3,11 +3,11 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Window
-from shardloader.columns.column import Ints
 from shardloader.errors import DataError
 from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.options import Options
@@ -16,9 +16,10 @@ from shardloader.plan.position import Fingerprint
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.batches import Sizes
 from shardloader.plan.schedule import Counts, LoaderSchedule, near
+from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
 
-_EPOCHS_COUNTED = 8
+EPOCHS_COUNTED = 8
 
 
 class Opened(NamedTuple):
@@ -30,10 +31,11 @@ class Opened(NamedTuple):
     label: str
     dropped_rows: int = 0
     problems: tuple[Problem, ...] = ()
-    #: If they were asked for: [batches, sources, 2], the rows that begin in each batch and its
-    #: tokens; and the cost of each batch.
-    by_source: Ints | None = None
+    #: If they were asked for: what each batch has from each source, and its cost.
+    by_source: SourceCounts | None = None
     costs: Any = None
+    #: With `skip`, the windows that a join takes its batches from.
+    joined: tuple[Any, ...] = ()
 
     def check_count(self, counted: int) -> None:
         if self.batches != counted:
@@ -68,6 +70,10 @@ class WindowReader(ABC):
             self._latest = {request.key: opening}
         return opening
 
+    def spares(self, request: Any, opened: Opened, batch: int) -> Iterator[Opened]:
+        """The windows in which to look for a substitute for a batch that has no row left."""
+        yield opened
+
     @abstractmethod
     def identify(self) -> None:
         """Find out all that the loader's fingerprint holds."""
@@ -93,7 +99,7 @@ class WindowReader(ABC):
         if (counts := self._counts.get(epoch)) is None:
             with self._counting:
                 counts = self._counts.get(epoch) or self._count(epoch)
-                self._counts = near(self._counts, epoch, counts, _EPOCHS_COUNTED)
+                self._counts = near(self._counts, epoch, counts, EPOCHS_COUNTED)
         return counts
 
     @abstractmethod
@@ -120,8 +126,8 @@ class LoaderSpec(ABC):
         """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
 
     def saved_order(self) -> bool | str:
-        """How its sources are shuffled, as a checkpoint says it under `shuffle`. True is the only
-        order that releases up to 0.2.0 had."""
+        """How its sources are shuffled, as a checkpoint says it under `shuffle`. It also says how a
+        mix is rounded. Releases up to 0.2.0 had only True and False."""
         return False
 
     def unmeasured(self, reader: Any = None) -> list[str]:
@@ -143,6 +149,9 @@ class LoaderSpec(ABC):
     def with_tail(self, saved: object) -> "LoaderSpec":
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
+
+    def unused_tokens(self) -> int:
+        return 0
 
     def source_rows(self) -> dict[str, int]:
         """The rows of each source of a named mix, as far as they are known."""

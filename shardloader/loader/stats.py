@@ -15,6 +15,7 @@ from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
 from shardloader.execution.future import Future
 from shardloader.execution.gauge import BufferStats, Gauge
 from shardloader.loader.options import Options
+from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
 
 _log = logging.getLogger("shardloader")
@@ -74,6 +75,8 @@ class LoaderStats:
     """What those rows lost, in all the fields that the recipe goes by."""
     sources: Mapping[str, SourceStats] = field(default_factory=dict, hash=False)
     """By name, for a named mix. Rows are counted as planned, so skipped ones are among them."""
+    unused_tokens: int = 0
+    """At the ends of the files of `sl.Tokens`, which fill no row. Each pass leaves out the same."""
 
     @property
     def rows_per_second(self) -> float:
@@ -101,6 +104,8 @@ class LoaderStats:
             f"{self.restarts:,} restarts",
             "memory": f"{self.memory_bytes / 2**20:,.1f} MiB, pinning {self.pinning}",
         }
+        if self.unused_tokens:
+            lines["unused"] = f"{self.unused_tokens:,} tokens at the ends of files"
         table = [f"{name:<10} {text}" for name, text in lines.items()]
         table += [
             f"{'source':<10} {name}: {own.rows:,} rows, {own.tokens:,} tokens, "
@@ -115,7 +120,7 @@ class Delivered(NamedTuple):
 
     batch_stats: Ints
     taken: int
-    by_source: Ints | None
+    by_source: SourceCounts | None
     on_kernel: bool
     repeated: bool
     skipped_rows: int
@@ -204,9 +209,11 @@ def _summed(delivered: list[Delivered]) -> Counter[Any]:
     tables, counts, by_source, on_kernel, repeated, *passed_over = zip(*delivered, strict=True)
     tables = tuple(table[:count] for table, count in zip(tables, counts, strict=True))
     sums = np.einsum("ij->j", np.concatenate(tables)).tolist()
-    named = [own[:n] for own, n in zip(by_source, counts, strict=True) if own is not None]
-    cells = np.ndenumerate(np.concatenate(named).sum(axis=0)) if named else ()
-    totals: Counter[Any] = Counter({place: int(count) for place, count in cells})
+    totals: Counter[Any] = Counter()
+    if named := [own.run(0, n).lines() for own, n in zip(by_source, counts, strict=True) if own]:
+        source, amounts = map(np.concatenate, zip(*named, strict=True))
+        cells = np.ndenumerate(np.column_stack([np.bincount(source, own) for own in amounts.T]))
+        totals.update({place: int(count) for place, count in cells})
     totals.update(
         **dict(zip(Delivered._fields[5:], map(sum, passed_over), strict=True)),
         batches=sum(counts),

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -210,7 +211,8 @@ class BatchStream:
         if prefetcher := self._prefetcher:
             prefetcher.report()
         spec = self.spec
-        return self.counters.stats(_delivered_of(self.current), spec.options, spec.source_rows())
+        stats = self.counters.stats(_delivered_of(self.current), spec.options, spec.source_rows())
+        return replace(stats, unused_tokens=spec.unused_tokens())
 
     def stop(self) -> None:
         """Drop what is prefetched."""

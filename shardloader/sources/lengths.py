@@ -2,6 +2,7 @@
 
 Lengths come from the manifest where it has them, else from a scan."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.future import Future
@@ -20,16 +21,16 @@ from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory import guard
 from shardloader.ordering import distinct, histogram
-from shardloader.plan import windows
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
 from shardloader.plan.steps.chain import Division, Spans
 from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout
 from shardloader.sources.corpus import Corpus, describe_shards
-from shardloader.sources.problems import skippable
+from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.ranges import CutCorpus, Range, StoredRanges
 from shardloader.sources.shard import FileShard, Shard
+from shardloader.wording import counted
 
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
 Histogram = tuple[Ints, Ints]
@@ -68,9 +69,14 @@ class LengthScan:
         self.histograms: list[Histogram | None] = []
         #: The lengths of all stored rows of each scattered source, whose pieces are too many.
         self.tables: dict[int, NDArray[Any]] = {}
-        #: The error of each shard whose lengths could not be read for those. Its rows are counted
-        #: as empty, so they stay skipped even if it is put back.
+        #: The error of each shard whose lengths could not be found, so that they count as 0.
         self.unmeasured: dict[int, str] = {}
+
+    @property
+    def lost(self) -> dict[int, str]:
+        """The `unmeasured` shards in `tables`. They stay skipped even if they are put back."""
+        unmeasured = list(self.unmeasured.items())
+        return {n: error for n, error in unmeasured if self.corpus.source_of(n) in self.tables}
 
     def take(self, workers: Tasks) -> None:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
@@ -101,8 +107,9 @@ class LengthScan:
                     if np.any(recipe._exceeds(self.joined([own])[0])):
                         self._refuse_long(rows, workers)
 
-    def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> Counts:
-        """The batches of each window, from histograms of lengths alone."""
+    def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> tuple[Counts, list[Problem]]:
+        """The batches of each window, from histograms of lengths alone; and the skipped rows that
+        would not be met in a window that is opened."""
         recipe = self.recipe
         if self.by and self.cut.redraws:
             each = (
@@ -116,15 +123,26 @@ class LengthScan:
             known = {count: recipe._count(table, np.array([count])) for count in set(rows)}
             counts = [known[count] for count in rows]
         batches, dropped = np.array(counts, np.int64).T
-        return Counts(batches, int(dropped.sum()) if recipe._drops_rows else 0)
+        problems = self._taken_for_empty(layout, workers) if recipe._splits_rows else []
+        found = Counts(batches, int(dropped.sum()) - sum(problem.rows for problem in problems))
+        if long := int((layout.sizes - dropped)[batches == 0].sum()):
+            problems.append(Problem(f"{counted(long, 'row')}: too long for {recipe!r}", long))
+        return found, problems
 
-    def share_by_tokens(self, source: Callable[[int], "ScannedSource"]) -> None:
-        """Set the rows that each source of the mix has in an epoch from its rows' mean length."""
-        assert self.corpus.mix
-        weights = [
-            w and w / source(n).mean_length() for n, (_, w) in enumerate(self.corpus.mix.sources)
-        ]
-        self.cut.shares = windows.quotas(weights, sum(self.cut.shares))
+    def _taken_for_empty(self, layout: Layout | MixedLayout, workers: Tasks) -> list[Problem]:
+        """The rows of `unmeasured` shards that a recipe drops because their lengths count as 0."""
+        shards, rows = list(self.unmeasured), Counter[int]()
+        for window in map(layout.window, range(len(layout)) if shards else ()):
+            if (
+                places := np.flatnonzero(np.isin(self.cut.pieces.shard[window.piece], shards))
+            ).size:
+                ranges, lengths = (
+                    self.cut.stored(window, places),
+                    self.expected(window, workers, places),
+                )
+                rows.update(np.repeat(ranges.shard, ranges.counts)[lengths[:, 0] == 0].tolist())
+        paths = {n: self.corpus.shards[n].path for n in shards if rows[n]}
+        return [Problem(self.unmeasured[n], rows[n], path) for n, path in paths.items()]
 
     def sizes(self, ranges: StoredRanges) -> Ints | None:
         """The lengths of those rows, if they were worked out when the loader was made."""
@@ -146,15 +164,23 @@ class LengthScan:
                 found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
         return np.concatenate(found, dtype=np.int64)
 
-    def expected(self, layout: Layout, workers: Tasks) -> Ints:
-        """The same, but where a histogram tells them, a span's lengths are in rising order."""
+    def expected(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
+        """The same, for a window with a shard that cannot be read. Where only a histogram tells
+        them, a span's lengths are in rising order, which makes as many batches."""
         found = []
-        for source, _, own in self.cut.by_source(layout, np.arange(len(layout.piece))):
+        places = np.arange(len(layout.piece)) if places is None else places
+        for source, _, own in self.cut.by_source(layout, places):
             if source in self.tables or isinstance(self.corpus.choice(source), Draws):
                 found.append(self.lengths(layout, workers, own))
-            else:
-                histograms = self.span_histograms(layout, own, workers).values()
-                found.append(np.repeat(*self.joined([*histograms]), axis=0))
+                continue
+            histograms = self.span_histograms(layout, own, workers).values()
+            found.append(np.repeat(*self.joined([*histograms]), axis=0))
+            ranges = self.cut.stored(layout, own)
+            saved = self._saved({*ranges.shard.tolist()} - self.unmeasured.keys())
+            for rows, first in zip(ranges.each(), offsets_of(ranges.counts), strict=False):
+                if rows.shard in saved:
+                    lengths = _rows_of(saved[rows.shard], rows)
+                    found[-1][first : first + len(lengths)] = lengths
         return np.concatenate(found)
 
     def span_histograms(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
@@ -227,9 +253,10 @@ class LengthScan:
         self, ranges: Iterable[Range], about: int, workers: Tasks, raw: bool = False
     ) -> list[Any]:
         """The histogram of each of `about` that many ranges, or with `raw` its lengths."""
-        shards, options = self.corpus.shards, replace(self.corpus.options, fields=self.by)
-        lenient = self.corpus.skip and workers.alone
+        shards, skip = self.corpus.shards, self.corpus.skip
+        options = replace(self.corpus.options, fields=self.by, bad_rows=[] if skip else None)
         found: list[Any] = []
+        failed: list[tuple[Range, DataError]] = []
 
         def missing() -> Iterator[Range]:
             for rows in ranges:
@@ -239,7 +266,7 @@ class LengthScan:
 
         def start(chunk: list[tuple[Shard, list[Range]]]) -> Future[Any]:
             name = label([shard for shard, _ in chunk])
-            return workers.submit(guarded_task, _scan, chunk, options, lenient, raw, label=name)
+            return workers.submit(guarded_task, _scan, chunk, options, skip, raw, label=name)
 
         groups = groupby(missing(), lambda rows: (rows.shard, rows.block))
         blocks = ((shards[shard].light(), list(group)) for (shard, _), group in groups)
@@ -249,10 +276,36 @@ class LengthScan:
         ):
             for place, value in scanned.items():
                 found[place] = value
-            for shard, error in errors.items():
-                if self.cut.order[self.corpus.source_of(shard)] == SCATTERED:
-                    self.unmeasured[shard] = error
+            failed += errors
+        saved = self._saved({rows.shard for rows, _ in failed})
+        for rows, error in failed:
+            if rows.shard not in saved:
+                self._do_without(rows.shard, error, workers)
+            fields = saved.get(rows.shard) or [np.broadcast_to(0, rows.stop)] * len(self.by)
+            found[rows.place] = _measured(_rows_of(fields, rows), raw)
         return found
+
+    def _do_without(self, shard: int, error: DataError, workers: Tasks) -> None:
+        """Another rank may have been able to read those lengths, and would count other batches."""
+        if not workers.alone:
+            error.add_note(
+                "Ranks count their batches from the lengths of all rows, so they can skip a shard "
+                "only if those are saved in a local folder. Repair or delete the file, and then "
+                "run `shardloader index` on the folder."
+            )
+            raise error
+        self.unmeasured[shard] = str(error)
+
+    def _saved(self, numbers: Iterable[int]) -> dict[int, list[NDArray[Any]]]:
+        """The lengths in each field of `by`, for those shards that have them beside a manifest."""
+        shards = {number: self.corpus.shards[number] for number in numbers}
+        listed = {
+            n: (s.path, s.info) for n, s in shards.items() if isinstance(s, FileShard) and s.info
+        }
+        saved = zip(
+            listed, *(saved_lengths([*listed.values()], name) for name in self.by), strict=True
+        )
+        return {n: fields for n, *fields in saved if all(own is not None for own in fields)}
 
     def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
         """What `_measure` gives, if that needs no worker."""
@@ -298,24 +351,9 @@ class LengthScan:
         first, last = self.cut.first_rows[[numbers.start, numbers.stop]]
         if corpus.sized_by:
             return corpus.sizes[first:last]
-        shards = {number: corpus.shards[number] for number in numbers}
-        listed = {
-            n: (s.path, s.info) for n, s in shards.items() if isinstance(s, FileShard) and s.info
-        }
-        saved = zip(
-            listed, *(saved_lengths([*listed.values()], name) for name in self.by), strict=True
-        )
-        known = {n: fields for n, *fields in saved if all(own is not None for own in fields)}
+        known = self._saved(numbers)
         unknown = [rows for rows in self._possible(source) if rows.shard not in known]
-        try:
-            read = self._measure(unknown, len(unknown), workers, raw=True)
-        except DataError as error:
-            if skippable(error, corpus.skip):
-                error.add_note(
-                    "Ranks count their batches from the lengths of all rows, so they can skip a "
-                    "shard only if those are saved: run `shardloader index` on the folder."
-                )
-            raise
+        read = self._measure(unknown, len(unknown), workers, raw=True)
         dtypes = {own.dtype for own in chain(read, *known.values())}
         table = np.zeros((last - first, len(self.by)), np.result_type(np.uint8, *dtypes))
         for number, fields in known.items():
@@ -413,6 +451,11 @@ def _taken(lengths: Ints, picks: Ints | None) -> Ints:
     return lengths if picks is None else lengths.take(picks, axis=0)
 
 
+def _rows_of(fields: Sequence[NDArray[Any]], rows: Range) -> Ints:
+    """The table of a range's rows, given the lengths of its shard's rows in each field."""
+    return _taken(np.stack([own[rows.start : rows.stop] for own in fields], axis=1), rows.picks)
+
+
 def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
     if raw:
         return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
@@ -440,22 +483,21 @@ def _scan(
     context: object,
     blocks: list[tuple[Shard, list[Range]]],
     options: ReadOptions,
-    lenient: bool,
+    skip: bool,
     raw: bool,
-) -> tuple[dict[int, Any], dict[int, str]]:
-    """What is found by the place of each range, and the error of each shard that is skipped."""
-    found, errors = {}, {}
+) -> tuple[dict[int, Any], list[tuple[Range, DataError]]]:
+    """What is found by the place of each range, and with `skip` the ranges that cannot be read."""
+    found, failed = {}, []
     for shard, ranges in blocks:
         first, last = min(rows.start for rows in ranges), max(rows.stop for rows in ranges)
         try:
             lengths = _lengths(shard, first, last, ranges, options)
         except DataError as error:
-            if not skippable(error, lenient):
+            if not skippable(error, skip):
                 raise
-            # It is reported, and its rows left out, when its window is opened.
-            errors[ranges[0].shard] = str(error)
-            lengths = np.zeros((last - first, len(options.fields or ())), np.int64)
+            failed += [(rows, DataError(str(error))) for rows in ranges]
+            continue
         for rows in ranges:
             own = lengths[rows.start - first : rows.stop - first]
             found[rows.place] = _measured(_taken(own, rows.picks), raw)
-    return found, errors
+    return found, failed

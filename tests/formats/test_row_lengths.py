@@ -128,13 +128,13 @@ def test_the_documented_format_is_read_if_version_and_rows_fit(tmp_path, rows, v
     assert saved(tmp_path) == [expected]
 
 
-def test_without_a_sliceable_ragged_field_there_is_no_file(tmp_path):
+def test_without_a_ragged_field_there_is_no_file(tmp_path):
     with sl.ShardWriter(tmp_path / "dense") as writer:
         writer.write({"label": 1, "text": "a"})
     assert not (tmp_path / "dense" / NAME).exists()
     folder = write(tmp_path / "replaced", [1])
     (folder / "shard-00000.npz").unlink()
-    pq.write_table(pa.table({"ids": [[1], [2, 3]]}), folder / "a.parquet")
+    pq.write_table(pa.table({"label": [1, 2]}), folder / "a.parquet")
     index(folder)
     assert not (folder / NAME).exists()
 
@@ -164,7 +164,7 @@ def test_the_file_is_not_taken_for_data(tmp_path, caplog):
     assert not caplog.records
 
 
-def test_plain_tars_are_saved_and_compressed_ones_are_not(tmp_path):
+def test_plain_and_compressed_tars_are_saved(tmp_path):
     for name, mode in (("a.tar", "w"), ("b.tar.gz", "w:gz")):
         with tarfile.open(tmp_path / name, mode) as tar:
             for length in (3, 1, 2):
@@ -173,4 +173,4 @@ def test_plain_tars_are_saved_and_compressed_ones_are_not(tmp_path):
                 entry.size = member.tell()
                 tar.addfile(entry, io.BytesIO(member.getvalue()))
     index(tmp_path)
-    assert saved(tmp_path, "npy") == [[3, 1, 2], None]
+    assert saved(tmp_path, "npy") == [[3, 1, 2]] * 2

@@ -39,11 +39,12 @@ def follows(point):
 
 
 @pytest.mark.parametrize("name", marked(FRESH))
-def test_a_fresh_loader_gives_the_released_stream_unless_it_is_scattered(released_0_2_0, name):
+def test_a_fresh_loader_gives_the_released_stream_unless_its_order_is_new(released_0_2_0, name):
     start = released_0_2_0.expected["loaders"][name]["start"]
     with with_workers(released_0_2_0.folder, name) as loader:
-        scattered = "scattered" in str(loader.state_dict()["settings"].get("shuffle"))
-        assert scattered or cases.two_loops(loader) == follows(start)
+        order = str(loader.state_dict()["settings"].get("shuffle")).split()
+        scattered = "scattered" in order
+        assert scattered or "carry" in order or cases.two_loops(loader) == follows(start)
     assert not (scattered and name.endswith(", default window"))
 
 

@@ -160,7 +160,7 @@ def test_skipping_everything_is_an_error(corpus):
     )
 
 
-def test_a_skip_that_would_cost_a_rank_a_step_raises(corpus, column):
+def test_a_skip_that_would_cost_a_rank_a_step_raises_if_no_batch_can_be_repeated(corpus, column):
     def make(bad):
         def transform(row):
             return row if row["label"] not in bad else None
@@ -170,7 +170,8 @@ def test_a_skip_that_would_cost_a_rank_a_step_raises(corpus, column):
         )
 
     assert len(column(make(range(20, 29)))) == 241
-    assert len(until_error(make(range(20, 30)), sl.DataError, "cost rank 0 a step")[0]) == 2
+    assert len(list(make(range(20, 30)))) == 25
+    assert not until_error(make(range(500)), sl.DataError, "cost rank 0 a step")[0]
 
 
 @pytest.mark.parametrize("manifest", [True, False])

@@ -470,8 +470,9 @@ def test_skipping_may_not_cost_a_step_even_on_one_rank(data):
         return load(data["a"], 4, sl.Steps(2), shuffle=False, on_error="skip", **options)
 
     assert len(indexes(make({1, 9}))) == 78
-    with pytest.raises(sl.DataError, match="cannot pass over"):
-        list(make({4, 5, 6, 7}))
+    loader = make({4, 5, 6, 7})
+    assert len(list(loader)) == len(loader)
+    assert (loader.stats().skipped_rows, loader.stats().repeated_rows) == (4, 4)
 
 
 def test_rows_that_the_recipe_drops_are_counted_in_a_run_with_a_total(data):

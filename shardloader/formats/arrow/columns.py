@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import cast
+from shardloader.columns.casts import BadRows, LossyCastError, cast
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -42,6 +42,12 @@ class _BadRow(Exception):
         remedy: str = "say what replaces nulls with sl.Field(fill=...)",
     ) -> None:
         self.place, self.fault, self.remedy = place, fault, remedy
+
+    def message(self, name: str, where: str = "") -> str:
+        return (
+            f"field {name!r} has {self.fault}{where}; {self.remedy}, "
+            "or leave the field out with fields=[...]"
+        )
 
 
 @contextmanager
@@ -76,45 +82,73 @@ def columns_of(
     keep: Keep = np.asarray,
 ) -> list[Column]:
     """One field of a table, as a column for each of its chunks."""
-    columns = []
+    columns, fill = [], options.fill.get(name)
+    convert = partial(_column, name=name, field=field, fill=fill, keep=np.asarray)
     for array in _chunks(table, field):
         try:
-            convert = partial(_column, name=name, field=field, fill=options.fill.get(name))
             try:
                 columns.append(convert(array, keep=keep))
-            except _BadRow:
-                if options.taken is None:
+            except (_BadRow, LossyCastError):
+                if options.taken is None and options.bad_rows is None:
                     raise
-                taken = options.taken[1][first_row - options.taken[0] :][: len(array)]
-                columns.append(_only(taken, array, partial(convert, keep=np.asarray)))
+                taken = np.ones(len(array), bool)
+                if options.taken is not None:
+                    taken &= options.taken[1][first_row - options.taken[0] :][: len(array)]
+                if options.bad_rows is not None:
+                    for rows, reason in _bad_rows(_plain(array), name, field, fill):
+                        options.bad_rows.append((first_row + rows, reason))
+                        taken[rows] = False
+                columns.append(_only(taken, array, convert))
         except _BadRow as bad:
-            raise DataError(
-                f"field {name!r} has {bad.fault} in row {first_row + bad.place:,}; {bad.remedy}, "
-                "or leave the field out with fields=[...]"
-            ) from None
+            raise DataError(bad.message(name, f" in row {first_row + bad.place:,}")) from None
         first_row += len(array)
     return columns
 
 
-def _only(taken: NDArray[np.bool_], array: Any, convert: Callable[[Any], Column]) -> Column:
-    """The column of an array, with zeros or empty rows in place of those that are not taken."""
+def _bad_rows(array: Any, name: str, field: ArrowField, fill: Any) -> BadRows:
+    """Nulls are found at once. Other faults are rare, and are found by halving the rest."""
+    nulls = _has_null(array, field.type.dtype is not None) & (fill is None)
+    found = [(np.flatnonzero(nulls), _BadRow(0).message(name))]
+    rest = np.flatnonzero(~nulls)
+    waiting = [(rest, _filtered(array, ~nulls))]
+    while waiting:
+        rows, part = waiting.pop()
+        try:
+            _column(part, name, field, fill, np.asarray)
+        except (_BadRow, LossyCastError) as error:
+            if half := len(rows) // 2:
+                waiting += [(rows[half:], part[half:]), (rows[:half], part[:half])]
+            else:
+                reason = error.message(name) if isinstance(error, _BadRow) else str(error)
+                found.append((rows, reason))
+    return found
+
+
+def _filtered(array: Any, taken: NDArray[np.bool_]) -> Any:
     array.validate(full=True)
     if str(array.type) in ("string_view", "binary_view"):  # pyarrow cannot filter these
         array = _large(array, "binary" in str(array.type))
+    return _plain(array).filter(pa.array(taken))
+
+
+def _only(taken: NDArray[np.bool_], array: Any, convert: Callable[[Any], Column]) -> Column:
+    """The column of an array, with zeros or empty text in place of the rows that are not taken.
+    A ragged row keeps its length, since batches may have been counted from that."""
     try:
-        column = convert(_plain(array).filter(pa.array(taken)))
+        column = convert(_filtered(array, taken))
     except _BadRow as bad:
         bad.place = int(np.flatnonzero(taken)[bad.place])
         raise
     values, *offsets = column.buffers()
-    if not offsets:
-        every = np.zeros((len(taken), *values.shape[1:]), values.dtype)
-        every[taken] = values
-        return DenseColumn(every)
-    ends = offsets[0][offsets_of(taken)]
     if isinstance(column, TextColumn):
-        return TextColumn(values, ends, column.binary)
-    return RaggedColumn(values, ends)
+        return TextColumn(values, offsets[0][offsets_of(taken)], column.binary)
+    if offsets and array.null_count == len(array):  # It may be stored as any type.
+        return RaggedColumn(values, np.zeros(len(array) + 1, np.int64))
+    ends = _lists(_plain(array))[1] if offsets else None
+    filled = taken if ends is None else np.repeat(taken, np.diff(ends))
+    every = np.zeros((len(filled), *values.shape[1:]), values.dtype)
+    every[filled] = values
+    return DenseColumn(every) if ends is None else RaggedColumn(every, ends)
 
 
 def lengths_of(table: Any, field: ArrowField) -> Ints:
@@ -324,7 +358,7 @@ def _of_decimals(array: Any, name: str, dtype: np.dtype[Any]) -> Any:
         # pyarrow's direct cast does not always give the nearest float.
         return array.cast(pa.string()).cast(pa.float64())
     except pa.ArrowInvalid as error:
-        raise DataError(
+        raise LossyCastError(
             f"field {name!r} cannot be cast to {dtype} ({error}); use a float"
         ) from None
 

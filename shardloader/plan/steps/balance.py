@@ -1,23 +1,40 @@
 """Puts a window's batches in an order in which each step has batches of like cost."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.ordering import stable_order
+from shardloader.plan.steps.source_counts import SourceCounts
 
 # 2**64 over the golden ratio. Its multiples, from any start, spread evenly over any run of them.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
+class Amounts(NamedTuple):
+    """What is to be kept level: a `column` of the counts, for the `sources` that have any."""
+
+    counts: SourceCounts
+    column: int
+    sources: Ints
+
+    @classmethod
+    def of(cls, counts: SourceCounts, column: int) -> "Amounts | None":
+        """None if there are not two such sources."""
+        sources = np.flatnonzero(counts.totals(column))
+        return cls(counts, column, sources) if len(sources) > 1 else None
+
+
 def balanced(
-    cells: Ints, widths: Ints, offset: int, per_step: int, seed: int, amounts: Ints | None = None
+    cells: Ints, widths: Ints, offset: int, per_step: int, seed: int, amounts: Amounts | None = None
 ) -> Ints:
     """The order of batches that fill a lane from place `offset` on, `per_step` to a step.
 
     Sorted by cost, the batches go to the steps in the order of a quantile that each step has from
     its number and the seed. So other lanes and windows give that step batches of like cost.
-    With `amounts` [batches, sources], whole steps then change places to keep the shares level.
+    With `amounts`, whole steps then change places to keep the shares level.
     """
     if (cells == cells[0]).all() and (widths == widths[0]).all():
         return np.arange(len(cells))
@@ -27,12 +44,13 @@ def balanced(
     step = np.empty(len(cells), np.int64)
     step[_by_cost(cells, widths)] = np.repeat(by_quantile, counts[by_quantile])
     order = stable_order(step)
-    if amounts is None or amounts.shape[1] < 2:
-        return order
     whole = by_quantile[counts[by_quantile] == per_step]
-    totals = np.add.reduceat(amounts[order], offsets_of(counts)[:-1])
+    if amounts is None or not len(whole):
+        return order
+    batches = amounts.counts.pick(order)
+    steps = batches._replace(bounds=batches.bounds[offsets_of(counts)]).pick(whole)
     moved = np.arange(len(counts))
-    moved[whole[leveled(totals[whole], seed)]] = np.sort(whole)
+    moved[whole[leveled(amounts._replace(counts=steps), seed)]] = np.sort(whole)
     return stable_order(moved[step])
 
 
@@ -52,18 +70,23 @@ def _narrow(keys: Ints) -> Ints:
     return keys.astype(np.min_scalar_type(keys.max()))
 
 
-def leveled(totals: Ints, seed: int) -> Ints:
-    """An order of steps or batches in which no source runs far ahead of its share. `totals` is
-    [steps, sources], and its neighbours are kept apart.
+def leveled(amounts: Amounts, seed: int) -> Ints:
+    """An order of steps or batches in which no source runs far ahead of its share. Neighbours are
+    kept apart.
 
     They are grouped by the source that they have most in surplus, and the groups are merged so
     that each one's surplus is used up at the same pace."""
-    shares = totals.sum(axis=0) / max(totals.sum(), 1)
-    surplus = totals - totals.sum(axis=1)[:, None] * shares
-    group, amounts = surplus.argmax(axis=1), np.ceil(surplus.max(axis=1)).astype(np.int64) + 1
-    due = np.zeros(len(totals))
+    counts, column, sources = amounts
+    totals = sum(table.sum(axis=0) for table in counts.tables(column, sources))
+    shares, groups, most = totals / max(np.sum(totals), 1), [], []
+    for table in counts.tables(column, sources):
+        surplus = table - table.sum(axis=1)[:, None] * shares
+        groups.append(surplus.argmax(axis=1))
+        most.append(surplus.max(axis=1))
+    group, sizes = np.concatenate(groups), np.ceil(np.concatenate(most)).astype(np.int64) + 1
+    due = np.zeros(len(group))
     for number in np.unique(group):
         own = np.flatnonzero(group == number)
         own = own[np.argsort(np.argsort(_quantiles(seed, 0, len(own))))]
-        due[own] = (np.cumsum(amounts[own]) - amounts[own] / 2) / amounts[own].sum()
+        due[own] = (np.cumsum(sizes[own]) - sizes[own] / 2) / sizes[own].sum()
     return np.argsort(due, kind="stable")

@@ -11,6 +11,7 @@ from shardloader.plan.position import (
     SourceIdentity,
     check_same,
     check_whole,
+    checksums_differ,
     digest,
 )
 from shardloader.plan.steps.settings import Steps
@@ -120,8 +121,7 @@ def _changes(state: Any, run: RunIdentity) -> list[str]:
                 f"{own.rows:,} now, or other shards); put it back as it was, and add new data to "
                 "the mix as a source with a new name"
             )
-        # A manifest may have been written or removed since, so both must cover as many shards.
-        if checksums != own.checksums and checksums.split()[:1] == own.checksums.split()[:1]:
+        if checksums_differ(checksums, own.checksums):
             changes.append(f"the shards of source {name!r} have other checksums")
         if weights != digest(schedule):
             changes.append(f"source {name!r} has another weight")

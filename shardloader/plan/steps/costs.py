@@ -14,6 +14,7 @@ from shardloader.plan.recipes.batches import Batches, Order
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.requests import Members
 from shardloader.plan.steps.chain import items_of
+from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.plan.steps.supply import Returned
 
 
@@ -79,20 +80,15 @@ def _longest(batches: Batches, lengths: Ints) -> Ints:
     return longest
 
 
-def rows_by_source(
-    recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints, count: int
-) -> Ints:
-    """[batches, sources, 2]: the rows that begin in each batch, and its items. `sources` has the
-    source of each row, of which there are `count`."""
+def rows_by_source(recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints) -> SourceCounts:
+    """The rows that begin in each batch, and its items. `sources` has the source of each row."""
     batches = batches.run(0, len(batches))
-    keys = np.repeat(np.arange(len(batches)) * count, batches.sizes) + sources.take(batches.rows)
     if batches.cuts is not None:
         begins, items = batches.cuts[:, BEGINS], _new_items(batches.rows, batches.cuts)
     else:
         each = items_of(recipe, lengths) if lengths.shape[1] else np.zeros(len(lengths), np.int64)
         begins, items = None, each.take(batches.rows)
-    sums = [np.bincount(keys, values, len(batches) * count) for values in (begins, items)]
-    return np.stack(sums, axis=1).astype(np.int64).reshape(len(batches), count, 2)
+    return SourceCounts.of(batches.sizes, sources.take(batches.rows), begins, items)
 
 
 def _new_items(rows: Ints, cuts: Ints) -> Ints:

@@ -18,7 +18,7 @@ from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
 from shardloader.plan.steps import checkpoint
-from shardloader.plan.steps.balance import balanced, leveled
+from shardloader.plan.steps.balance import Amounts, balanced, leveled
 from shardloader.plan.steps.checkpoint import RunIdentity, history_of, step_of
 from shardloader.plan.steps.endless import EndlessLane, LaneWindow, Mixture
 from shardloader.plan.steps.lanes import EpochLane, Lane, Part, Segment, segment_at, steps_in_epoch
@@ -167,9 +167,8 @@ class StepSchedule(LoaderSchedule):
         return Ending(counts.dropped_rows, dropped, None if batches else NO_BATCHES)
 
     def _dropped(self, segment: Segment) -> int:
-        """A run with a total has no end of an epoch at which to count these. Rows that are too
-        long and skipped are counted as such instead."""
-        if self.steps.total is None or not self.recipe._drops_rows:
+        """A run with a total has no end of an epoch at which to count these."""
+        if self.steps.total is None:
             return 0
         return sum(part.dropped_rows for part in segment.ended_parts)
 
@@ -240,7 +239,8 @@ class StepSchedule(LoaderSchedule):
             return segment.batches([part.order(opened[places[part.request]]) for part in own])
 
         # Several parts may share a window, and the one that has its first batch speaks for it.
-        firsts = (p for p in segment.ended_parts if not (p.chosen.start or p.borrowed))
+        begun = (segment.parts[number] for number in segment.part[segment.place == 0].tolist())
+        firsts = (part for part in begun if not (part.chosen.start or part.borrowed))
         return JoinRequest(
             windows=list(counts),
             counts=list(counts.values()),
@@ -257,13 +257,12 @@ class StepSchedule(LoaderSchedule):
         """The numbers of a part's batches in their window, in the order of the lane."""
         first, own, amounts = part.chosen.start, slice(part.chosen.start, part.chosen.stop), None
         if opened.by_source is not None and self._levels_shares:
-            amounts = opened.by_source[own, :, int(self.shares.in_tokens)]
-            amounts = amounts[:, amounts.any(axis=0)]
+            amounts = Amounts.of(opened.by_source.run(first, own.stop), int(self.shares.in_tokens))
         seed = derive_seed(self.seed, epoch, "steps")
         if (costs := opened.costs) is not None:
             cells, widths, per_step = costs.cells[own], costs.widths[own], self.steps._per_lane
             return first + balanced(cells, widths, part.offset, per_step, seed, amounts)
-        if amounts is not None and amounts.shape[1] > 1:
+        if amounts is not None:
             return first + leveled(amounts, seed)
         return np.arange(first, part.chosen.stop)
 
