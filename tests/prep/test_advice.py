@@ -24,7 +24,7 @@ REFUSED = {
     "commas in thousands": ("t;n\na;1,500\n", "", {"--decimal '.'": {"n": [1500]}}),
     "both marks": ('t,n\na,"1,5"\nb,2.5\n', "", {"--type n=text": {"n": ["1,5", "2.5"]}}),
     "points beside decimal commas": (
-        "p\tn\n1.300,25\t1.500\n",
+        "p;n\n1300,25;1.500\n",
         "",
         {"--decimal ','": {"p": [1300.25], "n": [1500]}},
     ),
@@ -128,6 +128,11 @@ def test_other_lines_with_tabs_are_text(rows_of, content):
 def test_numbers_with_one_reading_need_no_flag(rows_of, cells, numbers, delimiter):
     content = f"t{delimiter}n\n" + "".join(f'a{delimiter}"{cell}"\n' for cell in cells)
     assert rows_of("a.csv", content)["n"] == numbers
+
+
+@pytest.mark.parametrize("row", ["1,300.25\t1,500", "1.300,25\t1.500", "1 300,25\t1\xa0500"])
+def test_the_grouping_of_one_column_settles_another(rows_of, row):
+    assert rows_of("a.tsv", f"p\tn\n{row}\n") == {"p": [1300.25], "n": [1500]}
 
 
 def test_amounts_stay_text_among_words_and_for_a_transform(rows_of):

@@ -32,6 +32,20 @@ _KINDS = {
     "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
 }
 _GROUPED = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
+# For each kind: a name for the cells that match the first pattern and not the second.
+_EVIDENCE = {
+    "float": [("point", r"\.", ""), ("sure point", r"\.", _GROUPED), ("unusual point", r"\.", "")],
+    "marked": [
+        ("comma", ",", ""),
+        ("unusual comma", ",", ""),  # 8,20 may also be a list
+        ("sure comma", ",", _WITH_MARK["."]),  # 12,5
+        ("grouped comma", r"\d\D\d{3},", _WITH_MARK["."]),  # 1.300,25
+        ("grouped point", "[.,]", _WITH_MARK[","]),  # 1,300.25 or 1,234,567
+        ("no point", "", _WITH_MARK["."]),
+        ("unclear", "[., ]", ""),  # all but 1'300, or the same with a no-break space
+        ("inexact", r"^-?\d+(\D\d{3}){5,}$", ""),
+    ],
+}
 _UNIT = r"[\s\x{a0}\x{202f}]*[\p{Sc}%][\s\x{a0}\x{202f}]*"  # a currency sign or a per cent sign
 _DIGITS = rf"-?[\d.,{_SPACES}]*\d"
 _AMOUNT = rf"^(-?{_UNIT}{_DIGITS}|{_DIGITS}{_UNIT})$"
@@ -53,14 +67,14 @@ class CellCounts:
         values = _trimmed(array)
         left = pc.is_valid(values)
         for kind, pattern in [*_KINDS.items(), ("text", "")]:
-            found = pc.and_(left, _matches(values, pattern))
+            found = pc.and_(left, _matches(values, pattern)) if pattern else left
             if not found.true_count:
                 continue
             if kind == "text" and (amounts := cls._of_amounts(chunk, values, found)):
                 cells.add(amounts)
                 break
             cells._count(kind, found, chunk, values)
-            if kind in ("float", "marked"):
+            if kind in _EVIDENCE:
                 cells._count_marks(kind, found, chunk, values)
             if kind == "integer":
                 cells._count("inexact", _past_float(values, found), chunk, values)
@@ -81,29 +95,18 @@ class CellCounts:
         return cells
 
     def _count_marks(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
-        """Count the cells with a decimal point or comma, and those that are sure to have it."""
-
-        def count(key: str, pattern: str, unless: str | None = None) -> None:
-            cells = pc.and_(found, _matches(values, pattern))
-            cells = pc.and_not(cells, _matches(values, unless)) if unless else cells
-            self._count(key, cells, chunk, values)
-
+        """Note the cells that speak for a decimal point or for a decimal comma."""
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
-        usual_mark = "," if chunk.delimiter == ";" else "."
-        if kind == "float":
-            count("point", r"\.")
-            count("sure point", r"\.", unless=_GROUPED)
-            if usual_mark == ",":
-                count("unusual point", r"\.")
-            return
-        count("inexact", r"^-?\d+(\D\d{3}){5,}$")
-        count("sure point", r"[.,]", unless=_WITH_MARK[","])  # 1,300.25 or 1,234,567
-        count("no point", "", unless=_WITH_MARK["."])
-        count("sure comma", ",", unless=_WITH_MARK["."])
-        count("comma", ",")
-        count("grouped comma", r"\d\D\d{3},", unless=_WITH_MARK["."])  # 1.300,25
-        if usual_mark == ".":
-            count("unusual comma", ",")  # 8,20 may also be a list
+        unusual = "unusual point" if chunk.delimiter == ";" else "unusual comma"
+        for key, pattern, unless in _EVIDENCE[kind]:
+            if key.startswith("unusual") and key != unusual:
+                continue
+            for rows in (100, len(values)):  # one such cell is enough, and is usually near the top
+                cells = pc.and_(found[:rows], _matches(values[:rows], pattern))
+                cells = pc.and_not(cells, _matches(values[:rows], unless)) if unless else cells
+                self._count(key, cells, chunk, values)
+                if key in self.counts:
+                    break
 
     def _count(self, kind: str, found: pa.Array, chunk: Chunk, values: pa.Array) -> None:
         if (row := first_true(found)) is not None:
@@ -154,22 +157,23 @@ class CellCounts:
         `all_cells` counts the cells of every column of numbers: `1.500` is unclear beside `12,5`.
         """
         counts = self.counts
-        if counts["marked"]:
-            if counts["sure point"] and not counts["no point"]:
-                return "."
-            elsewhere = counts["comma"] and all_cells["sure comma"] and not all_cells["sure point"]
-            is_comma = (counts["sure comma"] or elsewhere) and not counts["unusual comma"]
-            if (is_comma or counts["grouped comma"]) and not counts["point"] + counts["sure point"]:
+        has_point = counts["sure point"] or counts["grouped point"]
+        any_point = all_cells["sure point"] or all_cells["grouped point"]
+        if not counts["unclear"]:
+            is_usual = not all_cells["no point"] and (any_point or not counts["unusual point"])
+            if has_point or is_usual or not counts["point"]:
+                return "." if counts["marked"] else None
+        elif not counts["no point"] and has_point:
+            return "."
+        # How thousands are grouped in one column holds for the others.
+        if counts["comma"] and all_cells["grouped point"] and not all_cells["no point"]:
+            return "."
+        if (counts["comma"] or counts["point"]) and all_cells["grouped comma"] and not any_point:
+            return ","
+        if counts["comma"] and not (has_point or counts["point"]):
+            is_sure = counts["sure comma"] or (all_cells["sure comma"] and not any_point)
+            if counts["grouped comma"] or (is_sure and not counts["unusual comma"]):
                 return ","
-        elif (
-            counts["sure point"]
-            or not counts["point"]
-            or (
-                not all_cells["no point"]
-                and (all_cells["sure point"] or not counts["unusual point"])
-            )
-        ):
-            return None
         place, value = self.examples["marked" if counts["marked"] else "point"]()
         raise DataError(
             f"{place}: field {name!r} is {shown(value)}, which can be read in more than one way; "
