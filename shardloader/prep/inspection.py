@@ -111,7 +111,9 @@ def inspect(
         "fields": report,
         "shards_not_searched_for_nulls": 0 if flat else len(_sample(filled, True)) - len(counted),
         "load": call,
-        "decoding": decoding_hint({n: n for n, field in schema.items() if field.kind == "binary"}),
+        "decoding": decoding_hint(
+            {n: n for n, field in schema.items() if field.kind == "binary"}, tars
+        ),
     }
 
 
@@ -161,7 +163,10 @@ def _about(field: FieldType) -> dict[str, Any]:
 
 def _common_schema(shards: list[_Described], fields: Sequence[str] | None) -> dict[str, FieldType]:
     """The schema that the shards share. A field that has only nulls in a shard fits any type."""
-    schema, model = {}, shards[0][1].schema
+    schema, model = {}, dict(shards[0][1].schema)
+    tars = [info for shard, info in shards if is_tar_name(shard.name)]
+    for info in tars:  # what a tar lacks counts as null
+        model |= {name: field for name, field in info.schema.items() if name not in model}
     ReadOptions(tuple(fields or ())).choose(model)
     for name in fields or model:
         telling = [(s, info) for s, info in shards if name not in info.valueless] or shards[:1]
@@ -170,7 +175,8 @@ def _common_schema(shards: list[_Described], fields: Sequence[str] | None) -> di
             (shards[0][0], model[name]),
         )
         for shard, info in telling:
-            if (other := info.schema.get(name, "missing")) != schema[name]:
+            other = info.schema.get(name, schema[name] if tars else "missing")
+            if other != schema[name]:
                 raise DataError(
                     f"{shard.path}: field {name!r} is {other}, but {schema[name]} in {first.path}; "
                     "inspect them apart, or choose other fields with --fields"
@@ -187,9 +193,10 @@ def _sample(shards: list[_Described], every_shard: bool) -> list[_Described]:
 
 def _nulls(options: ReadOptions, described: _Described) -> Counter[str]:
     shard, info = described
-    with open_reader(shard.path, options, shard.info) as reader:
+    lacking = dict.fromkeys(set(options.fields or ()) - info.schema.keys(), info.rows)
+    with open_reader(shard.path, replace(options, optional=lacking), shard.info) as reader:
         blocks = pairwise(offsets_of(info.blocks).tolist())
-        return sum((Counter(reader.nulls(*block)) for block in blocks), Counter[str]())
+        return sum((Counter(reader.nulls(*block)) for block in blocks), Counter(lacking))
 
 
 def _describe_flat(form: TokenFormat, shard: ShardFile) -> ShardInfo:

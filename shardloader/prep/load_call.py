@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from shardloader.columns.column import FieldType
 from shardloader.formats.documents import TokenFormat
+from shardloader.formats.tar.index import stands_in
 from shardloader.prep.media_types import medium
 
 _FILLS = {"text": '""', "binary": 'b""', "object": "{}"}
-_DECODERS = {"image": "Image", "audio": "Audio"}
+_DECODERS = {"image": "sl.Image({!r})", "audio": "sl.Audio({!r}, rate=16_000)"}
 _LINE_LENGTH = 100
 
 
@@ -65,13 +66,13 @@ def fields_code(schema: Mapping[str, FieldType], filled: Sequence[str], named: b
     return "{" + ", ".join(entries) + "}"
 
 
-def decoding_hint(fields: Mapping[str, str]) -> str | None:
+def decoding_hint(fields: Mapping[str, str], tars: bool = False) -> str | None:
     """The code that decodes media. `fields` maps each binary field to one of its file names."""
-    entries = [
-        f"{kind!r}: sl.{_DECODERS[kind]}({name!r})"
-        for kind, name in {medium(file): name for name, file in fields.items()}.items()
-        if kind in _DECODERS
-    ]
+    entries = []
+    for kind, call in _DECODERS.items():
+        if names := [name for name, file in fields.items() if medium(file) == kind]:
+            others = [name for name in names[1:] if tars and stands_in(name, names[0])]
+            entries.append(f"{kind!r}: " + call.format(";".join([names[0], *others])))
     return "fields={" + ", ".join(entries) + ", ...}" if entries else None
 
 
