@@ -165,6 +165,8 @@ class Pipeline:
         like, spellings = self.request.like, self.request.reading.class_spellings
         known = {fold(name): names for name, names in like.classes.items()} if like else {}
         if self.media and not self.transform:
+            if LABEL not in known:
+                self.media.check_labels()
             known.setdefault(LABEL, self.media.classes)
         return {
             plan.name: Labels(

@@ -102,8 +102,8 @@ def test_splits_of_files_are_not_taken_for_classes(run, loaded, caplog):
     (batch,) = suggested_batches(run("inspect data --fields label")[1])
     assert {name: sorted(values) for name, values in batch.items()} == {"label": [0, 0, 1]}
     assert not caplog.messages
-    loaded(sl.Files("data", label="folder"))
-    assert "'train', 'val', which seem to be splits" in caplog.text
+    with pytest.raises(sl.ConfigError, match="different splits"):
+        loaded(sl.Files("data", label="folder"))
 
 
 def test_mistakes_name_the_flags(run):
