@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.prep.advice import type_flag
 
@@ -109,7 +110,7 @@ class ReadSettings:
         _check_choice("--decimal", self.decimal, (None, ".", ","))
         _check_choice("--totals", self.totals, (None, "keep", "drop"))
         _check_choice("--class-spellings", self.class_spellings, (None, "keep", "join"))
-        check_count("--skip-lines", self.skip_lines, 0)
+        whole_number(self.skip_lines or 0, "--skip-lines", 0)
         if self.delimiter is not None:
             mark = _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
             if len(mark.encode()) != 1 or mark in '"\r\n':

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
+from shardloader.arguments import MOST_WORKERS, whole_number
 from shardloader.memory.host import available_cores
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class Threads:
     """A `ThreadPoolExecutor` whose `map` reads only a few items ahead, which bounds the memory."""
 
     def __init__(self, count: int | None = None) -> None:
-        self._count = count or available_cores()
+        self._count = whole_number(count or available_cores(), "workers", most=MOST_WORKERS)
         self._pool = ThreadPoolExecutor(self._count, "shardloader-prep")
 
     def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
