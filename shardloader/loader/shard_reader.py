@@ -76,8 +76,9 @@ class ShardSpec(LoaderSpec):
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        batch = self.context.batch_spec
-        if batch.recipe.last == "drop" and not self.context.skip:  # skipped rows are not replaced
+        batch, divides = self.context.batch_spec, self.options.ranks.tail == "split"
+        # Rows that are skipped are not replaced, so with those the batches have no one shape.
+        if divides and batch.recipe.last == "drop" and not self.context.skip:
             batch = replace(batch, recipe=batch.recipe._keeping_shape())
             self.context = replace(self.context, batch_spec=batch)
         self.calls_user = self.context.calls_user
