@@ -27,7 +27,7 @@ def write_shards(folder):
 def loss_of(weights, batch):
     lengths = batch["mask"].sum(axis=1)
     predicted = (weights[batch["ids"]] * batch["mask"]).sum(axis=1) / jnp.maximum(lengths, 1)
-    real = lengths > 0  # last="pad" fills short batches with empty rows
+    real = batch["_valid"]  # last="pad" fills short batches with empty rows
     return jnp.mean((predicted - batch["target"]) ** 2, where=real)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
 from shardloader.columns.casts import cast, pad_value
-from shardloader.columns.dtypes import as_array, kind_of
+from shardloader.columns.dtypes import as_array, kind_of, unrounded
 from shardloader.errors import ConfigError, DataError
 
 
@@ -138,12 +138,13 @@ def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:
 
 def _as_array(row: Any, name: str) -> NDArray[Any]:
     try:
-        return as_array(row.asnumpy() if hasattr(row, "asnumpy") else row)
+        array = as_array(row.asnumpy() if hasattr(row, "asnumpy") else row)
     except ValueError as error:
         raise DataError(
             f"field {name!r} has a row that is not one array ({error}); "
             "for rows with several fields use Tuple or Dict"
         ) from None
+    return unrounded(array, [row], name) if isinstance(row, list | tuple) else array
 
 
 def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:
@@ -159,6 +160,7 @@ def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:
     common = np.result_type(*sorted(dtypes, key=str)).newbyteorder("=")
     if common.kind == "f" and "f" not in kinds:  # int64 and uint64, which a float would round
         common = np.dtype(np.int64 if any((a < 0).any() for a in arrays) else np.uint64)
+    if len(dtypes) > 1 and kinds & set("iu"):  # or beside a float
         for array in arrays:
             cast(array, common, name)
     return common

@@ -11,12 +11,21 @@ import numpy as np
 from shardloader.collate.causal import mask_left_out
 from shardloader.collate.decoders.batch import decode_item
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
-from shardloader.collate.spec import INDEX, SOURCE, Field, implies_mask, stored_names
+from shardloader.collate.spec import (
+    INDEX,
+    SOURCE,
+    VALID,
+    BatchSpec,
+    Field,
+    implies_mask,
+    stored_names,
+)
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
 from shardloader.columns.casts import cast
-from shardloader.columns.column import FieldType, Ints
+from shardloader.columns.column import Column, FieldType, Ints
+from shardloader.columns.dtypes import unrounded
 from shardloader.columns.layout import COUNT, FIRST
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.context import section
 from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.formats.info import some_of
@@ -25,6 +34,8 @@ from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.items import Datasets, Probe
 
 _ANY_RAGGED = FieldType("ragged", np.dtype(np.int64))
+_CHANNELS = {1, 3, 4}  # of grey, colour and transparent images
+_AS_DICT = 'transform=lambda item: {"x": item[0], "y": item[1]}'
 
 
 class ItemBatch(PlannedBatch):
@@ -33,6 +44,7 @@ class ItemBatch(PlannedBatch):
     def __init__(self, datasets: Datasets, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._datasets = datasets
+        self._given: set[str] = set()  # the keys of the items that the transform was given
 
     def fetch(self) -> None:
         with section(self._datasets.label):
@@ -44,27 +56,38 @@ class ItemBatch(PlannedBatch):
                 self._cut_to_room()
 
     def transformed(self, transform: Callable[[Any], Any], place: int) -> Any:
-        return transform(copy_of(self.values[place]))
+        if isinstance(item := self.values[place], Mapping):
+            self._given.update(item)
+        return transform(copy_of(item))
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         spec, items = self.spec, [self.values[place] for place in places]
-        if not isinstance(items[0], Mapping) and (spec.index or spec.fields or spec.causal):
+        needs_dicts = spec.index or spec.fields or spec.causal or spec.recipe.last == "pad"
+        if needs_dicts and not isinstance(items[0], Mapping):
             raise ConfigError(
-                f"`fields`, `index` and CausalLM need items that are dicts, and these are of type "
-                f"{type(items[0]).__name__}; name their parts, as in "
-                'transform=lambda item: {"x": item[0], "y": item[1]}'
+                '`fields`, `index`, last="pad" and CausalLM need items that are dicts, and these '
+                f"are of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
         leaves = Leaves(items)
         columns = {
             name: column_of(name, values, lambda name: self._is_ragged(name, leaves))
             for name, values in leaves.values.items()
         }
-        spec = spec_after(spec, columns, {name: c.type for name, c in columns.items()}, {})
+        new = columns.keys() - self._given if self._given else ()
+        kept = {name: column.type for name, column in columns.items() if name not in new}
+        spec = spec_after(spec, columns, kept, {})
+        for name, column in columns.items():
+            if column.type.kind == "ragged":
+                self._check_padded(name, column, spec, leaves)
         spec.check_room(columns, plan)
         batch, batch_stats = self.gather(spec, columns, plan.already_cut())
         if spec.causal:
             return batch, batch_stats
-        extra = {key: batch[key] for key in (INDEX, SOURCE) if key in batch}
+        extra = {
+            key: batch[key]
+            for key in (INDEX, SOURCE, VALID)
+            if key in batch and isinstance(items[0], Mapping)
+        }
         shaped = leaves.rebuild(
             batch, lambda n: [key for key, _ in spec.companions(n, columns[n].type.kind)]
         )
@@ -123,18 +146,17 @@ class ItemBatch(PlannedBatch):
 
         def as_long(name: str, tokens: str) -> bool:
             probed = self._probe().lengths
-            if not (probed and all(each.get(name) == each.get(tokens) for each in probed)):
-                return False
-            for place in self.kept:  # cutting would hide a difference
-                item = self.values[place]
-                if name in item and len(item[name]) != len(item[tokens]):
-                    self.fail(_unlike_length(item, name, tokens), [place])
-            return True
+            return bool(probed) and all(each.get(name) == each.get(tokens) for each in probed)
 
         spec, first = self.spec, self.values[self.kept[0]]
         types = {name: _ANY_RAGGED for name, value in first.items() if is_sequence(value)}
         named = replace(spec, fields={n: replace(spec.field(n), stored_name=n) for n in types})
         self.spec = spec.following(named.with_followers(types, as_long).follows)
+        for name, tokens in (self.spec.follows or {}).items():
+            for place in self.kept:  # cutting would hide a difference
+                item = self.values[place]
+                if name in item and len(item[name]) != len(item[tokens]):
+                    self.fail(_unlike_length(item, name, tokens), [place])
 
     def _cut_to_room(self) -> None:
         """Leave each row the part of it that the plan has put in this batch."""
@@ -150,9 +172,30 @@ class ItemBatch(PlannedBatch):
         spec, field = self.spec, self.spec.field(name)
         if (decoder := self.context.decoders.get(name)) and not self.context.transform:
             return decoder._type.kind == "ragged"
-        if name in spec.by or field.mask or field.flat or field.pad_side == "left" or spec.causal:
+        if name in spec.by or field._needs_ragged or spec.causal:
             return True
-        return name in leaves.in_dicts and name in self._probe().varying
+        return (name in leaves.in_dicts or bool(spec.by)) and len(
+            self._probe().seen.get(name, ())
+        ) > 1
+
+    def _check_padded(self, name: str, column: Column, spec: BatchSpec, leaves: Leaves) -> None:
+        """Refuse padding that nothing would tell from data, and the padding of colour channels."""
+        lengths, field = set(column.lengths().tolist()), spec.field(name)
+        declared = name in spec.by or field.pad is not None or field._needs_ragged
+        if len(column.type.shape) == 2 and lengths <= _CHANNELS and not declared:
+            seen = lengths | self._probe().seen.get(name, set())
+            if len(seen) > 1 and seen <= _CHANNELS:
+                raise RefusedError(
+                    f"field {name!r} has a first dimension of {min(seen)} and of {max(seen)}, as "
+                    'images with other channels have; convert them, as with image.convert("RGB"), '
+                    "or to have it padded, return dicts and give it as sl.Field(pad=0)"
+                )
+        if name in leaves.in_tuples and (len(lengths) > 1 or name in spec.by):
+            raise RefusedError(
+                f"part {name} of the items differs in length, and a tuple has no place for the "
+                "lengths that tell padding from data; return dicts, whose padded fields come with "
+                f"<field>_length, as with {_AS_DICT}"
+            )
 
     def _probe(self) -> Probe:
         """Every worker fetches the same items with the same seed, and so decides alike."""
@@ -171,14 +214,13 @@ class ItemBatch(PlannedBatch):
                 leaves = Leaves([transform(copy_of(item)) if transform else item])
                 for name, (value,) in leaves.values.items():
                     after.setdefault(name, set()).add(len(value) if is_sequence(value) else 0)
-        return Probe(before, {name for name, lengths in after.items() if len(lengths) > 1})
+        return Probe(before, after)
 
 
 def _unlike_length(item: Mapping[str, Any], name: str, tokens: str) -> DataError:
     return DataError(
         f"field {name!r} has {len(item[name]):,} items and {tokens!r} has {len(item[tokens]):,}, "
-        "but they are cut together, since they are equally long in the items that were probed; "
-        f"correct the item, or leave {name!r} out of `fields`"
+        f"but it follows those tokens; correct the item, or leave {name!r} out of `fields`"
     )
 
 
@@ -191,7 +233,7 @@ def _value_of(item: Mapping[str, Any], name: str, field: Field) -> Any:
     if row.dtype.kind == "f" and field.dtype is not None and np.dtype(field.dtype).kind in "iu":
         # Beside a float, a large integer has been rounded.
         return np.concatenate([cast(np.array([value]), field.dtype, name) for value in values])
-    return row
+    return unrounded(row, values, name)
 
 
 def _check_length(item: Any, name: str, declared: int) -> None:

@@ -6,11 +6,8 @@ the items of datasets and the full form differ only in how they fetch and collat
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import compress
+from contextlib import suppress
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints
 from shardloader.errors import DataError
@@ -19,12 +16,6 @@ from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.
 BatchResult = tuple[Any, Ints] | None
-
-
-class Outgrown(DataError):
-    """A transform's rows are too long for their batch. It has room for those that `fit`."""
-
-    fit: NDArray[np.bool_]
 
 
 class RowBatch(ABC):
@@ -111,16 +102,21 @@ class RowBatch(ABC):
         self.kept = [place for place in self.kept if place not in failed]
 
     def _without_faulty_rows(self) -> BatchResult:
-        """Collate each row alone to find those at fault. If none is, they fail together."""
+        """Collate each row alone to find those at fault. If none is, they do not fit together,
+        as with unlike shapes. Only one odd row among several counts as damage."""
         for place in self.kept:
             try:
                 self.collate([place])
             except DataError as error:
                 self.fail(error, [place])
-        while True:
-            try:
-                return self.collate(self.kept)
-            except Outgrown as error:
-                self.fail(error, list(compress(self.kept, ~error.fit)))
-            except DataError as error:
-                self.fail(error, self.kept)
+        try:
+            return self.collate(self.kept)
+        except DataError as error:
+            several = len(self.kept) > 2 and skippable(error, self._skip)
+            for place in self.kept if several else ():
+                with suppress(DataError):
+                    made = self.collate([other for other in self.kept if other != place])
+                    self.fail(error, [place])
+                    return made
+            error.args = (f"{self.locate(self.rows[list(self.kept)])}: {error}",)
+            raise error from None

@@ -8,19 +8,17 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardloader.collate.causal import CausalLM, complete
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.rows import Outgrown
 from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.classes import Classes
-from shardloader.columns.column import Column, FieldType, Ints, offsets_of
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
 from shardloader.columns.dtypes import kind_of
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.plan.recipes.base import Recipe, one_of
 from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.recipes.concat import Concat
@@ -28,7 +26,7 @@ from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.kinds import checked_dtype
 
-INDEX, SOURCE = "_index", "_source"
+INDEX, SOURCE, VALID = "_index", "_source", "_valid"
 _NO_CLASS = "\0null"
 
 
@@ -119,6 +117,10 @@ class Field:
     @property
     def _pad(self) -> Any:
         return 0 if self.pad is None else self.pad
+
+    @property
+    def _needs_ragged(self) -> bool:
+        return bool(self.mask) or self.flat or self.pad_side == "left"
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold the arguments alone."""
@@ -243,6 +245,11 @@ class BatchSpec:
     def field(self, name: str) -> Field:
         return self.fields.get(name, _PLAIN)
 
+    @property
+    def marks_filler(self) -> bool:
+        """Whether a batch has `_valid`. The filler of CausalLM has no token that counts."""
+        return self.recipe.last == "pad" and not self.causal
+
     def with_followers(
         self, types: Mapping[str, FieldType], as_long: Callable[[str, str], bool]
     ) -> "BatchSpec":
@@ -285,6 +292,7 @@ class BatchSpec:
     def check(self, types: Mapping[str, FieldType]) -> None:
         owners = {INDEX: "index=True"} if self.index else {}
         owners |= {SOURCE: "index=True"} if self.source else {}
+        owners |= {VALID: 'last="pad"'} if self.marks_filler else {}
         for name, stored in types.items():
             field = self.field(name)
             for key in (name, *(key for key, _ in self.companions(name, stored.kind))):
@@ -343,6 +351,9 @@ class BatchSpec:
             finish = complete
         if sources is not None:
             wanted.append(FieldSpec(SOURCE, sources, SOURCE, pad=-1))
+        if self.marks_filler:
+            real = np.broadcast_to(True, max(map(len, columns.values()), default=0))
+            wanted.append(FieldSpec(VALID, DenseColumn(real), VALID))
         index = (INDEX, *spans) if self.index else None
         segments = self.recipe.max_segments if isinstance(self.recipe, Lines) else None
         return Gather(wanted, self.recipe._full_size() or 0, index, paths, finish, segments or 0)
@@ -355,35 +366,21 @@ class BatchSpec:
         return Selection(*rows, table, repeated, cuts=batches.cuts)
 
     def check_room(self, columns: Mapping[str, Column], batch: Batches) -> None:
-        """Refuse rows that a transform has made too long for their batch."""
+        """Refuse rows that a transform has made too long for their batch. They are not damaged,
+        and skipping them would lose a share of all rows."""
         for name, place in self.by.items():
             if (room := self.recipe._room(batch, place)) is None:
                 continue
-            used = lengths = columns[name].lengths()
+            used = columns[name].lengths()
             if batch.lines is not None:
                 used = np.diff(offsets_of(used)[offsets_of(np.bincount(batch.lines))])
             if used.max() > room[0]:
-                error = Outgrown(
+                raise RefusedError(
                     f"the transform made field {name!r} outgrow its room in {self.recipe!r} "
-                    f"({used.max():,} items where {room[0]:,} fit); batches are planned from "
-                    "stored lengths, so lengthen rows when the shards are prepared"
+                    f"({used.max():,} items where {room[0]:,} fit); batches are planned before it "
+                    "runs, so store the rows at their final length, as with `shardloader prep "
+                    "--eos`, or use sl.Buckets without widths"
                 )
-                error.fit = self._fitting(lengths, batch, place)
-                raise error
-
-    def _fitting(self, lengths: Ints, batch: Batches, place: int) -> NDArray[np.bool_]:
-        """Marks the rows that fit in the batch, or in each line, if the shortest are kept."""
-        lines = np.zeros(len(lengths), np.int64) if batch.lines is None else batch.lines
-        order = np.lexsort((lengths, lines))
-        used = lengths[order]
-        if batch.lines is not None:
-            ends = offsets_of(used)
-            used = ends[1:] - ends[lines.searchsorted(lines)]
-        sizes = np.arange(1, len(lengths) + 1)  # a budget has more room for each of fewer rows
-        room: Any = self.recipe._room(replace(batch.pick(0 * sizes), sizes=sizes), place)
-        fit = np.empty(len(lengths), bool)
-        fit[order] = used <= room
-        return fit
 
     def _packs(self, name: str) -> bool:
         return isinstance(self.recipe, Lines) and name in self.by

@@ -2,14 +2,14 @@
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from shardloader.columns.column import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
-from shardloader.columns.dtypes import as_array
+from shardloader.columns.dtypes import as_array, unrounded
 from shardloader.errors import DataError
 from shardloader.formats.info import some_of
 from shardloader.sources.in_memory import instance_of
@@ -28,6 +28,7 @@ class Leaves:
     def __init__(self, items: Sequence[Any]) -> None:
         self.values: dict[str, Sequence[Any]] = {}
         self.in_dicts: set[str] = set()
+        self.in_tuples: set[str] = set()
         if isinstance(items[0], list) and not all(isinstance(v, Number) for v in items[0]):
             items = [tuple(item) if isinstance(item, list) else item for item in items]
         self.rebuild = self._take_apart(items, "")
@@ -57,6 +58,7 @@ class Leaves:
                     raise _unlike(name, first, value)
             columns = enumerate(zip(*values, strict=True))
             members = [self._take_apart(own, f"{prefix}{place}") for place, own in columns]
+            self.in_tuples |= self.values.keys() & {f"{prefix}{n}" for n in range(len(first))}
             make = getattr(first, "_make", tuple)
             return lambda *batch: make(member(*batch) for member in members)
         if (name := name or "data") in self.values:
@@ -123,23 +125,37 @@ def _of_arrays(name: str, values: Sequence[Any]) -> Column:
         raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
     if kinds == {True}:
         return ObjectColumn(values)
-    dtypes = {array.dtype for array in arrays}
-    if {dtype.kind for dtype in dtypes} == {"i", "u"} and np.dtype(np.uint64) in dtypes:
-        # NumPy would round them all to float64. Python's integers are uint64 from 2**63 on.
-        if any((array < 0).any() for array in arrays):
-            raise DataError(
-                f"field {name!r} is uint64 in one item and negative in another, and no integer "
-                "type holds both; give all items one type"
-            )
-        arrays = [array.astype(np.uint64) for array in arrays]
-    if len(shapes := {array.shape for array in arrays}) == 1:
-        return DenseColumn(np.array(arrays, order="C"))
-    if () in shapes or (column := as_column(arrays)).type.kind != "ragged":
-        raise DataError(
-            f"field {name!r} has the shapes {min(shapes)} and {max(shapes)}, and only a first "
-            "dimension can be padded; resize them in __getitem__, or put that dimension first"
-        )
-    return column
+    if len({array.shape for array in arrays}) == 1:
+        return stacked(name, arrays)
+    return padded(name, arrays)
+
+
+def stacked(name: str, arrays: Sequence[Any]) -> Column:
+    """Arrays of one shape as a column."""
+    return DenseColumn(unrounded(np.array(arrays, order="C"), arrays, name))
+
+
+def padded(name: str, arrays: Sequence[Any]) -> Column:
+    """Arrays as a ragged column."""
+    shapes = sorted({array.shape for array in arrays})
+    if shapes[0] and (column := as_column(arrays)).type.kind == "ragged":
+        return column
+    if shapes[0] and len({shape[1:] for shape in shapes}) == 1 and arrays[0].dtype.kind in "biufc":
+        unrounded(np.concatenate(arrays), arrays, name)  # which says why they have no one dtype
+    raise unlike_shapes(name, shapes)
+
+
+def unlike_shapes(name: str, shapes: Collection[tuple[int, ...]]) -> DataError:
+    """The error for arrays that are not padded. It advises only what would pad them."""
+    axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    one = min(shapes)
+    other = max(shapes, key=lambda shape: (shape[1:] != one[1:], shape))
+    remedy = "only a first dimension of numbers can be padded; give them one shape"
+    if len(axes) == 1 and len(set(map(len, shapes))) == 1:
+        declared = "name it in `fields` as sl.Field(pad=0) to have it padded"
+        moved = f"only a first dimension can be padded; move axis {axes[0]} there, and {declared}"
+        remedy = f"{moved if axes[0] else declared}, or give them one shape"
+    return DataError(f"field {name!r} has the shapes {one} and {other}: {remedy}")
 
 
 def _unlike(name: str, first: Any, other: Any) -> DataError:

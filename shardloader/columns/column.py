@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.dtypes import kind_of
+from shardloader.columns.dtypes import kind_of, unrounded
 from shardloader.errors import DataError
 
 Ints = NDArray[np.int64]
@@ -340,7 +340,7 @@ def _ragged(items: list[Any], lists: bool) -> RaggedColumn | None:
         # An empty list has no dtype or trailing shape of its own.
         rows = [_numbers(item) for item in items if len(item)]
         rows = rows or [np.zeros(0, np.int64) if lists else np.asarray(items[0])]
-        values = np.concatenate(rows)
+        values = unrounded(np.concatenate(rows), items, "")
     except (TypeError, ValueError):
         return None
     if kind_of(values.dtype) not in _NUMBERS:

@@ -147,3 +147,14 @@ def _column(data: Any) -> Column:
     if not isinstance(data, np.ndarray | Column) and column.type.kind == "object":
         return ObjectColumn(data)
     return column
+
+
+def batch_getter(dataset: Any) -> Any:
+    """The dataset's `__getitems__`, unless that would pass over its `__getitem__`: one that a
+    subclass overrides, or that of a wrapper which hands on unknown attributes."""
+    for own in (getattr(dataset, "__dict__", {}), *map(vars, type(dataset).__mro__)):
+        if "__getitems__" in own:
+            return dataset.__getitems__
+        if "__getitem__" in own:
+            break
+    return None

@@ -1,13 +1,14 @@
-"""bfloat16, which NumPy has only through the package ml_dtypes."""
+"""What NumPy's dtypes lack: bfloat16, and a promotion of integers that does not round them."""
 
 import importlib.util
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, DataError
 from shardloader.wording import install_hint
 
 
@@ -43,3 +44,38 @@ def as_array(value: Any) -> NDArray[Any]:
     if torch and isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
         return np.asarray(value.view(torch.int16)).view(bfloat16())
     return np.asarray(value)
+
+
+def unrounded(joined: NDArray[Any], parts: Sequence[Any], name: str) -> NDArray[Any]:
+    """`joined`, which NumPy made of the values of `parts`, with their integers as they were.
+
+    NumPy makes floats of integers that are beside a float, and of int64 beside uint64. Python's
+    integers are uint64 from 2**63 on."""
+    if joined.dtype.char not in "dD" or not joined.size:
+        return joined
+    kinds = {part.dtype.kind if isinstance(part, np.ndarray) else "?" for part in parts}
+    if kinds != {"i", "u"}:
+        sizes = np.abs(joined) if kinds - {"f", "c"} else np.zeros(0)
+        if not ((sizes >= 2**53) & (sizes < np.inf)).any():
+            return joined
+    values = list(_numbers_in(parts))
+    integers = [value for value in values if isinstance(value, int)]
+    if len(integers) == len(values) and (min(integers) >= 0 or max(integers) < 2**63):
+        return np.array(values, np.uint64 if min(integers) >= 0 else np.int64).reshape(joined.shape)
+    if rounded := [value for value in integers if float(value) != value]:
+        others = "floats" if len(integers) < len(values) else "negative numbers"
+        raise DataError(
+            f"field {name!r} holds {rounded[0]} beside {others}, and no dtype holds both; give all "
+            "its values one type"
+        )
+    return joined
+
+
+def _numbers_in(values: Any) -> Iterator[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, list | tuple):
+        for value in values:
+            yield from _numbers_in(value)
+    else:
+        yield values

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Column, Ints
+from shardloader.columns.datasets import batch_getter
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
@@ -32,7 +33,7 @@ class Items(Source):
 
     Args:
         dataset: Anything with `__len__` and `__getitem__` that pickles. Its `__getitems__` is used
-            if it has one.
+            if it has one that is not inherited from above its `__getitem__`.
         **columns: A value for each row that is known without fetching it, for `by`, `where`,
             `weight`, `group` and `stratify`. `<field>_length` gives the lengths of an item's field.
 
@@ -94,8 +95,8 @@ class Probe(NamedTuple):
 
     #: For each item, the length of each field that is a sequence, before the transform.
     lengths: list[dict[str, int]]
-    #: The fields whose length varies after the transform.
-    varying: set[str]
+    #: The lengths that each field has after the transform.
+    seen: dict[str, set[int]]
 
 
 class Datasets:
@@ -124,9 +125,11 @@ class Datasets:
             rows: Ints | range = np.flatnonzero(choice.most(0, count)) if choice else range(count)
             places = np.linspace(0, len(rows) - 1, min(len(rows), _PROBED_ITEMS)).astype(int)
             extremes = []
-            for own in lengths.values() if count else ():  # so that rows of unlike length are seen
-                own = own[first : first + count][rows if choice else slice(None)]
-                extremes += [own.argmin(), own.argmax()]
+            known = corpus.shards[corpus.sources[source].start].memory.data  # type: ignore[attr-defined]
+            for name in known if len(rows) else ():
+                if name.endswith("_length"):  # so that rows of unlike length are seen
+                    own = np.asarray(known[name])[rows if choice else slice(None)]
+                    extremes += [own.argmin(), own.argmax()]
             probed += [first + int(rows[place]) for place in dict.fromkeys([*places, *extremes])]
             first += count
         return cls(datasets, lengths, probed)
@@ -144,8 +147,7 @@ class Datasets:
 
     def items(self, rows: list[int]) -> list[Any] | None:
         """The items from one call of `__getitems__`, or None unless a lone dataset offers that."""
-        fetch = len(self.datasets) == 1 and getattr(self.datasets[0], "__getitems__", None)
-        if not fetch:
+        if not (fetch := len(self.datasets) == 1 and batch_getter(self.datasets[0])):
             return None
         if not isinstance(items := fetch(rows), list | tuple) or len(items) != len(rows):
             raise ConfigError(

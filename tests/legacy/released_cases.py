@@ -30,7 +30,8 @@ def plain(value):
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.name, value.shape, value.tolist()
     if isinstance(value, dict):
-        return {key: plain(part) for key, part in value.items()}
+        # The releases had no mark on the filler of last="pad".
+        return {key: plain(part) for key, part in value.items() if key != "_valid"}
     if isinstance(value, list | tuple):
         return type(value).__name__, [plain(part) for part in value]
     return value

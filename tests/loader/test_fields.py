@@ -43,6 +43,7 @@ def test_fields_come_flat_padded_in_front_and_as_codes(table, plain, options):
         "seen": [[1, 1, 1], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 0, 0]],
         "lang": [1, 3, 2, 0, -100],
         "guess": [1, -1, -1, 0, 0],
+        "_valid": [True, True, True, True, False],
     }
     assert [batch[key].dtype for key in ("bag_offsets", "lang", "guess")] == ["i8", "i8", "i1"]
 

@@ -38,7 +38,7 @@ def sentence(row):
     [
         (lambda n: n / 2, [0, 0.5]),
         (lambda n: (np.full(2, n), str(n), n > 0), [[[0, 0], [1, 1]], ["0", "1"], [False, True]]),
-        (lambda n: [np.arange(n + 1), n], [[[0, 0], [0, 1]], [0, 1]]),
+        (lambda n: [np.arange(2) * n, n], [[[0, 0], [0, 1]], [0, 1]]),
         (lambda n: {"x": [n, n], 3: None}, {"x": [[0, 0], [1, 1]], 3: [None, None]}),
         (lambda n: {"a": {"b": [5] * n}}, {"a": {"b": [[0], [5]], "b_length": [0, 1]}}),
     ],
@@ -196,7 +196,7 @@ def test_large_hashes_are_not_rounded():
     fields = {"both": sl.Field(["a", "b"], dtype="int64")}
     (batch,) = sl.load([{"a": 2**60 + 1, "b": 1.0}], 1, fields=fields, workers=0)
     assert batch["both"].tolist() == [[2**60 + 1, 1]]
-    with pytest.raises(sl.DataError, match="no integer type holds both"):
+    with pytest.raises(sl.DataError, match="no dtype holds both"):
         list(sl.load([2**63 + 1, -1], 2, workers=0))
 
 

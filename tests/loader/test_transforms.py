@@ -23,18 +23,17 @@ def add_end(row):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "recipe", "kept"),
+    ("lengths", "recipe"),
     [
-        ([8, 7, 7, 7, 7, 7, 7, 7], sl.Budget(64), [1, 2, 3, 4, 5, 6, 7]),
-        ([4] * 8, sl.Budget(32), [0, 1, 2, 3, 4, 5]),
-        ([4, 3, 4], sl.Buckets(3, widths=[4]), [1]),
-        ([6, 2, 5], sl.Packed(8, 2), [1, 2]),
+        ([8, 7, 7, 7, 7, 7, 7, 7], sl.Budget(64)),
+        ([4, 3, 4], sl.Buckets(3, widths=[4])),
+        ([6, 2, 5], sl.Packed(8, 2)),
     ],
 )
-def test_skip_drops_only_the_rows_that_a_batch_has_no_room_for(load, column, lengths, recipe, kept):
-    loader = load(lengths, recipe, transform=add_end, on_error="skip", index=True)
-    assert sorted(column(loader, "_index")) == kept
-    assert loader.stats().skipped_rows == len(lengths) - len(kept)
+def test_skip_does_not_hide_that_a_transform_outgrows_the_recipe(load, column, lengths, recipe):
+    with pytest.raises(sl.DataError, match="outgrow.*Buckets without widths"):
+        list(load(lengths, recipe, transform=add_end, on_error="skip"))
+    assert sorted(column(load(lengths, sl.Buckets(3), transform=add_end))) == [*range(len(lengths))]
 
 
 @pytest.mark.parametrize("workers", [0, (1, 1)])
@@ -93,8 +92,6 @@ def test_fields_that_are_declared_or_replace_the_budgeted_one_keep_to_it(load, f
     settings = {"fields": fields, "transform": transform}
     with pytest.raises(sl.DataError, match="outgrow"):
         list(load([4] * 4, sl.Budget(16), **settings))
-    (batch,) = load([4] * 4, sl.Budget(16), on_error="skip", **settings)
-    assert batch["a"].shape == (2, 8)
 
 
 def test_a_renamed_field_keeps_its_pad(load):
