@@ -62,11 +62,12 @@ class ItemBatch(PlannedBatch):
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         spec, items = self.spec, [self.values[place] for place in places]
-        needs_dicts = spec.index or spec.fields or spec.causal or spec.recipe.last == "pad"
+        needs_dicts = spec.index or spec.fields or spec.causal or spec.marks_filler
         if needs_dicts and not isinstance(items[0], Mapping):
             raise ConfigError(
-                '`fields`, `index`, last="pad" and CausalLM need items that are dicts, and these '
-                f"are of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
+                '`fields`, `index`, CausalLM and filler rows (last="pad", or "drop" with '
+                'tail="split") need items that are dicts, and these are '
+                f"of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
         leaves = Leaves(items)
         columns = {
@@ -83,11 +84,7 @@ class ItemBatch(PlannedBatch):
         batch, batch_stats = self.gather(spec, columns, plan.already_cut())
         if spec.causal:
             return batch, batch_stats
-        extra = {
-            key: batch[key]
-            for key in (INDEX, SOURCE, VALID)
-            if key in batch and isinstance(items[0], Mapping)
-        }
+        extra = {key: batch[key] for key in (INDEX, SOURCE, VALID) if key in batch}
         shaped = leaves.rebuild(
             batch, lambda n: [key for key, _ in spec.companions(n, columns[n].type.kind)]
         )

@@ -248,7 +248,8 @@ class BatchSpec:
     @property
     def marks_filler(self) -> bool:
         """Whether a batch has `_valid`. The filler of CausalLM has no token that counts."""
-        return self.recipe.last == "pad" and not self.causal
+        fills = self.recipe.last == "pad" or (self.recipe._keeps_shape and not self.index)
+        return fills and not self.causal
 
     def with_followers(
         self, types: Mapping[str, FieldType], as_long: Callable[[str, str], bool]
