@@ -490,7 +490,7 @@ class TestTheEarlierOrder:
     ):
         loader = load(small, sl.Budget(64))
         if used_before:
-            assert rows_of(loader.pipe) != epochs[0]
+            assert rows_of(loader.pipe.cursor()) != epochs[0]
         pipe = in_grouped_order(loader).pipe
         assert rows_of(pipe.repeat(3)) == [rows for epoch in epochs for rows in epoch]
         splits = pipe.split(3, 1)
