@@ -56,6 +56,7 @@ nav:
       - Steps: steps.md
       - Frameworks: frameworks.md
       - Formats and limits: formats.md
+      - Stored formats: stored-formats.md
       - Remote shards: remote.md
       - Failures and memory: failures.md
       - Profiling: profiling.md

@@ -1,5 +1,6 @@
 """Folders of image and sound files."""
 
+import shutil
 import wave
 
 import fsspec
@@ -103,6 +104,20 @@ def test_one_image_outside_the_folders_is_passed_over(photos, tmp_path, stored):
     (photos / "2/e.heic").touch()
     with pytest.raises(sl.ConfigError, match=r"'2/e\.heic', whose format is not decoded"):
         sl.prepare(photos, tmp_path / "again")
+
+
+def test_splits_of_images_keep_apart_and_keep_their_labels(photos, tmp_path, stored):
+    train, val = tmp_path / "d/train", tmp_path / "d/val"
+    shutil.copytree(photos, train)
+    shutil.copytree(photos / "2", val / "2")
+    with pytest.raises(sl.ConfigError, match="different splits"):
+        sl.prepare(tmp_path / "d", tmp_path / "out")
+    with pytest.raises(sl.ConfigError, match="other classes .* --like"):
+        sl.prepare(val, tmp_path / "out")
+    first = sl.prepare(train, tmp_path / "first")
+    assert stored(sl.prepare(val, tmp_path / "like", like=first))["label"] == [2, 2]
+    files = sl.Files(val, label="folder", classes=["x", "2"])
+    assert stored(sl.prepare(files, tmp_path / "given"))["label"] == [1, 1]
 
 
 def test_a_damaged_file_and_a_mix_of_kinds_are_errors_that_name_a_file(photos, tmp_path):

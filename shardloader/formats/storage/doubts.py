@@ -10,8 +10,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
+from itertools import islice, pairwise
 from typing import NamedTuple, TypeVar
 
 from shardloader.errors import ConfigError
@@ -31,7 +31,7 @@ _FIELDS = _OUTPUTS.union(
     ("x", "z", "input", "inputs", "ids", "data", "features", "image", "images", "tokens", "src")
 )
 _MOST_FIELDS = 8
-_ONE_OF = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))([^/]*)")
+_ONE_OF = re.compile(r"(.*\D|)(\d+)([-_]of[-_](\d+))([^/]*)")
 _MOST_NUMBERED = 1_000_000
 _FORMAT = re.compile(
     r"(?i)(\.(np[yz]|parquet|pq|arrows?|feather|ipc|[ct]sv|jsonl?|txt|tar|tgz|bin))"
@@ -163,6 +163,8 @@ def _field_doubts(
     if not any(word in text for word in _OUTPUTS):
         return
     for level, segments in enumerate(_levels(names)):
+        if len(set(map(_words, islice(segments, 100)))) > _MOST_FIELDS:  # This saves the rest.
+            continue
         groups = _grouped(segments, _words)
         if not 1 < len(groups) <= _MOST_FIELDS:
             continue
@@ -198,21 +200,22 @@ def _field_doubts(
 
 def _series_doubts(given: Given, names: Collection[str]) -> Iterator[Doubt]:
     """Series such as train-00003-of-00008 that are there twice, or lack a file."""
-    found = filter(None, map(_ONE_OF.fullmatch, sorted(names)))
+    found = filter(None, map(_ONE_OF.fullmatch, names))
+    without_hash = cache(partial(re.compile(rf"-?(?:{_HASH.pattern})").sub, ""))
     series: dict[tuple[str, str], list[re.Match[str]]] = {}
     for file in found:
-        series.setdefault((file[1], re.sub(rf"-?({_HASH.pattern})", "", file[5])), []).append(file)
+        series.setdefault((file[1], without_hash(file[5])), []).append(file)
     absent = []
-    for (head, tail), files in series.items():
+    for (head, tail), files in sorted(series.items()):
         numbers, count = {int(file[2]) for file in files}, int(files[0][4])
-        if any(int(file[4]) != count for file in files):
+        if len({file[4] for file in files}) > 1:
             exports = _grouped((file[0] for file in files), partial(_ONE_OF.sub, r"\4"))
             yield _exports(given, list(exports.values()), names)
             return
         if len(numbers) < len(files):
             twins = next(
                 (a[0], b[0])
-                for a, b in pairwise(sorted(files, key=lambda file: int(file[2])))
+                for a, b in pairwise(sorted(files, key=lambda file: (int(file[2]), file[0])))
                 if int(a[2]) == int(b[2])
             )
             yield Doubt(f"it holds several exports of a series ({some_of(twins)}); remove one")
