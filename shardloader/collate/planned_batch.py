@@ -20,7 +20,6 @@ from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.batches import Batches
-from shardloader.plan.recipes.budget import Budget
 from shardloader.plan.recipes.lines import Lines
 from shardloader.sources.problems import Problem
 
@@ -99,7 +98,7 @@ def spec_after(
     """The spec for the columns that a transform gave.
 
     A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
-    place of that one, or if `fields` declares it."""
+    place of that one, or if `fields` declares it and it is not flat."""
     made = spec.made or {}
     if missing := [name for name in made if name not in columns]:
         raise ConfigError(
@@ -109,12 +108,15 @@ def spec_after(
     ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
     by = {name: place for name, place in spec.by.items() if name in ragged}
     new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*spec.by.values()}
-    for name in new:
-        twins = [other for other in spec.by if np.array_equal(ragged.get(other, ()), ragged[name])]
-        if twins:
-            by[name] = spec.by[twins[0]]
-        elif spec.by and (name in made or (replaced and isinstance(spec.recipe, Budget))):
-            by[name] = spec.by.get(renamed.get(name, ""), 0)
+    by |= {name: spec.by[old] for name, old in renamed.items() if old in spec.by and name in new}
+    known, replaced = dict(by), replaced and not isinstance(spec.recipe, Lines)
+    for name in new - known.keys():
+        if name in made and made[name].flat and not replaced:
+            continue
+        if twins := [other for other in known if np.array_equal(ragged[other], ragged[name])]:
+            by[name] = known[twins[0]]
+        elif spec.by and (name in made or replaced):
+            by[name] = min({*spec.by.values()} - {*known.values()}, default=0)
     if spec.by and not by and len(ragged) == 1:  # renamed
         by = dict.fromkeys(ragged, 0)
     if isinstance(spec.recipe, Lines) and not by:
@@ -126,7 +128,7 @@ def spec_after(
     for name, old in renamed.items():
         if name not in stored and (dtype := columns[name].type.dtype) is not None:
             with suppress(ConfigError):  # the transform has given it a type that cannot hold that
-                pad_value(spec.field(old).pad, dtype, name)
+                pad_value(spec.field(old)._pad, dtype, name)
                 padded[name] = Field(name, pad=spec.field(old).pad)
                 if name in ragged:
                     was = spec.field(old)

@@ -10,11 +10,12 @@ import numpy as np
 
 from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
-from shardloader.collate.spec import BatchSpec
+from shardloader.collate.spec import BatchSpec, Field
+from shardloader.collate.structures import padded, stacked, unlike_shapes
 from shardloader.columns.allocator import UNPOOLED, Pool
 from shardloader.columns.casts import cast
 from shardloader.columns.classes import Classes
-from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, ObjectColumn, as_column
+from shardloader.columns.column import Column, FieldType, Ints, ObjectColumn, as_column
 from shardloader.columns.dtypes import as_array
 from shardloader.columns.fetched import READING, fetch, is_fetched
 from shardloader.columns.gather import Compact, Gather
@@ -61,7 +62,8 @@ class StoredBatch(PlannedBatch):
         stored, decoded = self._stored, self._decoded
         pool = self._pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         if self.context.transform:
-            columns = columns_of([self.values[place] for place in places], stored.types)
+            rows = [self.values[place] for place in places]
+            columns = columns_of(rows, stored.types, self.spec.made or {})
             spec = spec_after(self.spec, columns, stored.types, self._renamed or {})
             spec.check_room(columns, plan)
             return self.gather(spec, columns, plan.already_cut(), pool)
@@ -151,7 +153,9 @@ def _cast(value: Any, dtype: Any, name: str) -> Any:
     return cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
 
 
-def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str, Column]:
+def columns_of(
+    rows: Sequence[Row], stored: Mapping[str, FieldType], made: Mapping[str, Field]
+) -> dict[str, Column]:
     if not rows[0]:
         raise DataError("the transform gave a row with no fields")
     for row in rows:
@@ -162,14 +166,17 @@ def columns_of(rows: Sequence[Row], stored: Mapping[str, FieldType]) -> dict[str
             )
     varies = any(field.kind != "dense" for field in stored.values())
     return {
-        name: _column(name, [row[name] for row in rows], stored.get(name), varies)
+        name: _column(name, [row[name] for row in rows], stored.get(name), made.get(name), varies)
         for name in rows[0]
     }
 
 
-def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool) -> Column:
-    """A transform's values as a column. Its kind follows from the stored field, or from whether
-    any stored field `varies` in length, so that it is the same in every batch."""
+def _column(
+    name: str, values: list[Any], stored: FieldType | None, made: Field | None, varies: bool
+) -> Column:
+    """A transform's values as a column. Its kind follows from the stored field, from the Field that
+    declares it, or from whether any stored field `varies` in length, so that it is the same in
+    every batch."""
     first = values[0]
     if isinstance(first, str | bytes):
         return as_column(values)
@@ -178,33 +185,25 @@ def _column(name: str, values: list[Any], stored: FieldType | None, varies: bool
     if isinstance(first, list) and stored and stored.kind == "object":
         return ObjectColumn(values)
     if isinstance(first, list):
-        return _ragged(name, values)
+        return as_column(values)
     arrays = [as_array(value) for value in values]
     if any(array.dtype.hasobject for array in arrays):
         return ObjectColumn(values)
     if stored is not None and stored.dtype is not None:
         ragged = stored.kind == "ragged" and arrays[0].ndim > 0
     else:  # made by the transform: a sequence if the source has any, but an image is none
-        ragged = varies and arrays[0].ndim in (1, 2)
+        declared = made is not None and (made.pad is not None or made._needs_ragged)
+        ragged = arrays[0].ndim > 0 if declared else varies and arrays[0].ndim in (1, 2)
     if ragged:
-        return _ragged(name, arrays)
-    if len(shapes := {array.shape for array in arrays}) > 1:
+        return padded(name, arrays)
+    if len(shapes := {array.shape for array in arrays}) == 1:
+        return stacked(name, arrays)
+    if stored is not None and stored.dtype is not None:
         raise DataError(
-            f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}; "
-            "give it one shape, or return a list to have it padded"
+            f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}, but "
+            f"it is stored as {stored}; give it one shape, or another name"
         )
-    return DenseColumn(np.array(arrays, order="C"))
-
-
-def _ragged(name: str, values: list[Any]) -> Column:
-    column = as_column(values)
-    if column.type.kind == "object" and not isinstance(values[0], list):
-        shapes = sorted({np.shape(value) for value in values})
-        raise DataError(
-            f"the transform gave field {name!r} the shapes {shapes[0]} and {shapes[-1]}, "
-            "and only a first dimension of numbers can be padded"
-        )
-    return column
+    raise unlike_shapes(name, shapes)
 
 
 def renamings(given: Row, result: Mapping[str, Any]) -> dict[str, str]:
