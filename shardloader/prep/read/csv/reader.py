@@ -19,7 +19,7 @@ from shardloader.prep.read.csv.header import find_header
 from shardloader.prep.read.text import InputFile, LineBlock, arrow_buffer, check_size, read_blocks
 from shardloader.prep.settings import ReadSettings, fold
 
-# A row as its cells between tabs: the word, with only numbers or nothing in the other cells.
+# A row as its cells between tabs: the word comes first, and only numbers follow it.
 _TOTALS = re.compile(
     r"(?i)\s*((grand )?total[es]?|sum(me)?|gesamt(ergebnis)?|итого|合[计計]):? *\t\W*\d[\W\d]*"
 )
