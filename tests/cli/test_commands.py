@@ -207,6 +207,8 @@ def test_index_writes_the_manifest_that_prep_would(run, shards):
     assert run("index shards")[0] == 0
     assert manifest.read_bytes() == original
     (shards / "shard-00004.npz").unlink()
+    assert "shard-00004.npz" in run("index shards")[2]
+    manifest.unlink()
     assert "400 rows in 4 shards" in run("index shards")[1]
 
 

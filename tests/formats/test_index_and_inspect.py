@@ -132,6 +132,7 @@ def test_a_saved_listing_spares_the_walk_until_a_folder_changes(run, web, loaded
     web.index_pages = False
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(saved, "walk_tree", None)
+        patch.setenv("SHARDLOADER_TRUST_LISTING", "1")  # or the URL would be listed
         for source in ("www", "www/*/*.jpg", f"{web.url}/"):
             assert loaded(sl.Files(source, label="folder")) == expected
         assert loaded(sl.Files("www/*/[13].jpg"))["data"] == [b"one", b"three"]
