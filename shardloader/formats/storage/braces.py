@@ -65,6 +65,6 @@ def _expanded(text: str, path: str) -> list[str]:
         return list(bracex.iexpand(re.sub(r"[\\$]", r"\\\g<0>", text), limit=MAX_EXPANDED))
     except bracex.ExpansionLimitException:
         raise ConfigError(
-            f"{path}: its braces stand for more names than the limit of {MAX_EXPANDED:,}; "
+            f"{path}: its braces stand for too many names (the limit is {MAX_EXPANDED:,}); "
             "give the folder or a glob"
         ) from None
