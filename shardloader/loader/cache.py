@@ -15,9 +15,9 @@ from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import FileStamp
 from shardloader.sources.corpus import Corpus
-from shardloader.sources.lengths import label
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
+from shardloader.sources.tasks import label
 
 T = TypeVar("T")
 PartKey = tuple[int, int, int]  # shard, start, stop

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -30,11 +30,10 @@ from shardloader.plan.recipes.batches import Order, Sizes
 from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import Counts, EpochSchedule, near
-from shardloader.plan.steps.endless import Mixture
-from shardloader.plan.steps.schedule import StepSchedule
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.plan.steps.supply import Returned
 from shardloader.plan.windows import (
+    BLOCKS,
     GROUPED,
     SCATTERED,
     SHARDS_TOGETHER,
@@ -47,10 +46,15 @@ from shardloader.plan.windows import (
 )
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
-from shardloader.sources.lengths import LengthScan, ScannedSource, describe_all
+from shardloader.sources.lengths import LengthScan
 from shardloader.sources.order import default_order, epoch_shares
 from shardloader.sources.problems import Problem
 from shardloader.sources.ranges import CutCorpus, StoredRanges
+from shardloader.sources.tasks import describe_all
+
+if TYPE_CHECKING:
+    from shardloader.plan.steps.endless import Mixture
+    from shardloader.sources.scanned_source import ScannedSource
 
 # The most other windows that are opened to find a substitute for a batch.
 _MOST_SPARES = 32
@@ -86,6 +90,8 @@ class ShardSpec(LoaderSpec):
         self._identities: list[SourceIdentity] = []
         self.schedule = EpochSchedule()
         if steps := self.options.steps:
+            from shardloader.plan.steps.schedule import StepSchedule
+
             recipe, seed = self.context.batch_spec.recipe, self.options.seed
             self.schedule = StepSchedule(steps, recipe, self.shares, seed, self.shuffle)
 
@@ -151,11 +157,15 @@ class ShardSpec(LoaderSpec):
         return self.shuffle and ((set(order) == {GROUPED} and not may_grow) or " ".join(order))
 
     def unmeasured(self, reader: Any = None) -> list[str]:
-        tabulates = self.context.by and SCATTERED in (self.order or ())
-        if not (self.context.skip and tabulates) or self.options.steps:
+        """A state of an earlier release names none, so grouped sources are left out. A mix meets
+        more of them as it goes, except in scattered sources."""
+        corpus, order = self.corpus, self.order or ()
+        named = {SCATTERED} if corpus.mix else {SCATTERED, BLOCKS}
+        if not (self.context.skip and self.context.by and named & {*order}) or self.options.steps:
             return []
         scan = reader.scan(None) if reader else self.scans.get(None)
-        return sorted(self.corpus.shards[n].name for n in scan.lost) if scan else []
+        shards = list(scan.unmeasured) if scan else []
+        return sorted(corpus.shards[n].name for n in shards if order[corpus.source_of(n)] in named)
 
     def in_order(self, saved: object) -> "ShardSpec":
         sources, words = len(self.corpus.sources), str(saved).removesuffix(f" {_CARRY}")
@@ -203,11 +213,11 @@ class ShardSpec(LoaderSpec):
 
     def trace(self, position: Position, step: int, rank: RankInfo, reader: Any) -> dict[str, Any]:
         """The rows of all ranks at a step."""
-        assert isinstance(self.schedule, StepSchedule)
+        schedule: Any = self.schedule
         found = []
-        for request in self.schedule.of_step(position, step, rank, reader):
+        for request in schedule.of_step(position, step, rank, reader):
             batch, *columns = reader.trace(request)
-            found.append((request.places[batch] % self.schedule.steps.batches_per_step, *columns))
+            found.append((request.places[batch] % schedule.steps.batches_per_step, *columns))
         batch, source, file, row, index = map(np.concatenate, zip(*found, strict=True))
         source = np.array(self.shares.names)[source] if self.shares.named else source
         return {"batch": batch, "source": source, "file": file, "row": row, "_index": index}
@@ -327,7 +337,9 @@ class ShardReader(WindowReader):
         return scan.recipe._sizes(lengths, order.seed)
 
     @cached_property
-    def mixture(self) -> Mixture:
+    def mixture(self) -> "Mixture":
+        from shardloader.plan.steps.endless import Mixture
+
         spec, steps = self._spec, self._spec.options.steps
         assert steps
         self.identify()
@@ -426,7 +438,9 @@ class ShardReader(WindowReader):
         mix: Any = self._spec.corpus.mix
         return [w and w / self._source(n).mean_length() for n, (_, w) in enumerate(mix.sources)]
 
-    def _source(self, number: int) -> ScannedSource:
+    def _source(self, number: int) -> "ScannedSource":
+        from shardloader.sources.scanned_source import ScannedSource
+
         return ScannedSource(self._spec.shares.names[number], self.scan(number), self._workers)
 
     def scan(self, source: int | None) -> LengthScan:
@@ -449,8 +463,8 @@ class ShardReader(WindowReader):
         problems = self._spec.corpus.problems
         if problems and (refusal := self._workers.lost_step(problems)):
             refusal.add_note(
-                "Leave the file out. A shard that is damaged after `shardloader index` has listed "
-                "it costs only its own rows."
+                "Repair the file, or leave it out. Ranks can skip a shard only if a manifest tells "
+                "its rows, and the lengths that the recipe goes by."
             )
             raise refusal
-        self._workers.counters.log(problems)
+        self._workers.counters.log(problem for problem in problems if problem.shard)

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Column, Ints, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array
-from shardloader.errors import ConfigError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Mask
 from shardloader.sources.corpus import UNREAD, Corpus, find_fields
+from shardloader.sources.problems import Problem
 from shardloader.sources.shard import Shard
 
 ColumnFunction = Callable[[Mapping[str, NDArray[Any]]], Any]
@@ -62,6 +63,8 @@ class StoredFields:
         self.rows = int(self._firsts[-1])
         #: The shards that could not be read, and whose rows have no numbers.
         self.skipped = [s.path for s, info in zip(listed, infos, strict=True) if info is UNREAD]
+        #: Why a `Measure` has made up the sizes of a range of rows, which it could not read.
+        self.unmeasured: list[DataError] = []
 
     @cached_property
     def names(self) -> list[str]:
@@ -211,6 +214,7 @@ def row_sizes(corpus: Corpus, stored: Sequence[StoredFields], measures: Sequence
                 whole = np.ceil(values) if values.dtype.kind == "f" else values
                 sizes[first + rows.first :][: rows.count, place] = rows.spread(whole)
         first += fields.rows
+        corpus.problems += [Problem(str(error)) for error in fields.unmeasured]
     return sizes  # type: ignore[no-any-return]
 
 

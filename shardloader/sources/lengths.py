@@ -3,18 +3,17 @@
 Lengths come from the manifest where it has them, else from a scan."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, pairwise
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import DataError
 from shardloader.execution.future import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
@@ -24,36 +23,18 @@ from shardloader.ordering import distinct, histogram
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
-from shardloader.plan.steps.chain import Division, Spans
-from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout
-from shardloader.sources.corpus import Corpus, describe_shards
+from shardloader.plan.steps.chain import Spans
+from shardloader.plan.windows import SCATTERED, Layout, MixedLayout
 from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.ranges import CutCorpus, Range, StoredRanges
 from shardloader.sources.shard import FileShard, Shard
+from shardloader.sources.tasks import Tasks, guarded_task, label, task_size
 from shardloader.wording import counted
 
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
 Histogram = tuple[Ints, Ints]
 # The chosen rows of this many blocks are listed at once for one task.
 _CHOSEN_BLOCKS_A_TASK = 16
-_SHARDS_A_TASK = 256
-T = TypeVar("T")
-
-
-class Tasks(Protocol):
-    """The dataset workers of a loader."""
-
-    @property
-    def depth(self) -> int:
-        """How many small tasks keep them busy."""
-
-    @property
-    def alone(self) -> bool:
-        """Whether no other rank must take the same steps."""
-
-    def submit(self, fn: Callable[..., Any], *args: Any, label: str) -> Future[Any]: ...
-
-    def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]: ...
 
 
 class LengthScan:
@@ -372,79 +353,6 @@ class LengthScan:
             self.recipe._refuse_long(lengths, self.by, rows.start)
         except DataError as error:
             raise DataError(f"{self.corpus.shards[rows.shard].path}: {error}") from None
-
-
-class ScannedSource:
-    """One source on its own, as the lanes of `plan.steps` see it."""
-
-    def __init__(self, name: str, scan: LengthScan, workers: Tasks) -> None:
-        self.name, self.scan, self._workers = name, scan, workers
-        self.pieces, self.window, self.resampled = (
-            scan.cut.pieces,
-            scan.cut.window,
-            scan.cut.redraws,
-        )
-        self.interleaved, self.tabulated = (
-            scan.cut.order[scan.cut.sources[0]] != GROUPED,
-            bool(scan.tables),
-        )
-
-    @property
-    def possible(self) -> Histogram:
-        return self.scan.possible
-
-    @cached_property
-    def histograms(self) -> Sequence[Histogram]:
-        places = np.arange(len(self.pieces))
-        layout = Spans.whole(self.pieces, places).layout
-        found = self.scan.span_histograms(layout, places, self._workers).values()
-        return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
-
-    def lengths(self, spans: Spans) -> Ints:
-        return self.scan.lengths(spans.layout, self._workers)
-
-    def counted(self, spans: Spans) -> Histogram:
-        found = self.scan.counted(spans.layout, np.arange(len(spans.piece)))
-        return self.scan.joined(list(found))
-
-    def mean_length(self) -> float:
-        division = Division(self, self.scan.unfitted, 1, False)
-        if not division.items.any():
-            raise ConfigError(
-                f'source {self.name!r} has no tokens, so unit="tokens" cannot give it a share; '
-                "set its weight to 0"
-            )
-        return int(division.items.sum()) / division.rows
-
-
-def describe_all(corpus: Corpus, lengths: bool, workers: Tasks) -> None:
-    """Have the workers read the headers that have not been read yet."""
-
-    def start(numbers: list[int]) -> Future[list[Shard | DataError]]:
-        shards = [corpus.shards[number] for number in numbers]
-        arguments = describe_shards, shards, corpus.options, lengths
-        return workers.submit(guarded_task, *arguments, label=label(shards))
-
-    size = task_size(len(unknown := corpus.unknown), workers)
-    chunks = (unknown[first : first + size] for first in range(0, len(unknown), size))
-    outcomes = chain.from_iterable(workers.map(start, chunks))
-    for number, outcome in zip(unknown, outcomes, strict=True):
-        corpus.learn(number, outcome)
-
-
-def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:
-    return guard.guarded(read, context, *args)
-
-
-def label(shards: Sequence[Shard]) -> str:
-    """What errors call a task on these shards."""
-    paths = list(dict.fromkeys(shard.path for shard in shards))
-    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
-
-
-def task_size(shards: int, workers: Tasks) -> int:
-    """How many of these shards one task takes."""
-    return min(max(shards // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)
 
 
 def _taken(lengths: Ints, picks: Ints | None) -> Ints:
