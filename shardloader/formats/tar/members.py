@@ -5,6 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from tarfile import BLOCKSIZE
 from typing import Any
@@ -97,7 +98,7 @@ class MemberColumn(FetchedColumn):
         number, offset, size, check = self.places[row].tolist()
         if size < 0:
             if self.fill is not None:
-                return self.fill
+                return deepcopy(self.fill)  # a batch may be written to
             self.check_empty(row)
             raise BadMemberError(
                 f"the key {self.keys[row]!r} has no member {self.name!r}; say what replaces "
