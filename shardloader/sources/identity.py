@@ -6,6 +6,7 @@ from shardloader.formats.info import some_of
 from shardloader.plan.choices import digest_of
 from shardloader.plan.position import SourceIdentity, checksums, digest
 from shardloader.sources.corpus import Corpus
+from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.shard import PairedShard, Shard
 
 
@@ -22,13 +23,15 @@ def data_fingerprint(corpus: Corpus) -> dict[str, int | str]:
     bad = {problem.shard for problem in corpus.problems}
     unreadable = some_of([shard.name for shard in corpus.shards if shard.path in bad], 3)
     chosen = [choice and choice.digest for choice in corpus.choices]
+    held = [f for f in files if isinstance(f, MemoryShard) and f.info and not f.info.listing_only]
+    contents = [file.memory.content for file in held]
     return {
         **({"chosen rows": digest(chosen)} if chosen else {}),
         **({"values of by": digest_of(corpus.sizes)} if corpus.sized_by else {}),
         "shards": len(corpus.shards),
         "rows": sum(corpus.rows),
         "names and sizes": digest(shards),
-        **checksums([file.info.checksum for file in files if file.info]),
+        **checksums([file.info.checksum for file in files if file.info], contents),
         **({"unreadable, and in no manifest": unreadable} if unreadable else {}),
     }
 
