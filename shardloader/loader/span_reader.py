@@ -18,8 +18,8 @@ from shardloader.loader.workers import Workers
 from shardloader.memory import guard
 from shardloader.ordering import distinct
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
-from shardloader.sources.lengths import label
 from shardloader.sources.ranges import StoredRanges
+from shardloader.sources.tasks import label
 
 # A window that is larger than this, or than the budget, is read as its rows are needed.
 _MOST_READ_AHEAD = 1 << 30
