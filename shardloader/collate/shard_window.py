@@ -32,7 +32,8 @@ from shardloader.sources.problems import Problem
 
 
 class LengthsNeededError(Exception):
-    """A window has rows that cannot be read, and was given no `expected` lengths to plan them."""
+    """A window has rows that cannot be read, and was given no `expected` lengths to plan them.
+    Its arguments are the paths of their shards."""
 
 
 def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["ShardWindow"]:
@@ -93,7 +94,7 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
         table = table.checked(context)
     if table.has_lost:
         if taken.expected is None:
-            raise LengthsNeededError
+            raise LengthsNeededError(*{span.path for span in table.spans if not span.bundle})
         lost = np.array([span.bundle is None for span in table.spans])
         lost = np.repeat(lost[table.span_of(taken.starts)], taken.counts)
         lengths[lost] = np.broadcast_to(taken.expected, lengths.shape)[lost]

@@ -381,9 +381,9 @@ class ShardReader(WindowReader):
         submit = partial(self._workers.submit, task, request.cutting, label=loaded.label)
         try:
             (future := submit(loaded.rows, *more)).result()
-        except LengthsNeededError:
-            layouts = request.layouts.items()
-            each = [self.scan(source).expected(own, self._workers) for source, own in layouts]
+        except LengthsNeededError as error:
+            layouts, lost = request.layouts.items(), set(error.args)
+            each = [self.scan(n).expected(own, self._workers, lost=lost) for n, own in layouts]
             (future := submit(loaded.rows._replace(expected=np.concatenate(each)), *more)).result()
         return future
 

@@ -3,7 +3,7 @@
 Lengths come from the manifest where it has them, else from a scan."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import accumulate, chain, groupby, islice, pairwise
 from typing import Any
@@ -52,6 +52,7 @@ class LengthScan:
         self.tables: dict[int, NDArray[Any]] = {}
         #: The error of each shard whose lengths could not be found, so that they count as 0.
         self.unmeasured: dict[int, str] = {}
+        self._kept: dict[int, list[NDArray[Any]] | None] = {}
 
     @property
     def lost(self) -> dict[int, str]:
@@ -145,9 +146,15 @@ class LengthScan:
                 found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
         return np.concatenate(found, dtype=np.int64)
 
-    def expected(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
-        """The same, for a window with a shard that cannot be read. Where only a histogram tells
-        them, a span's lengths are in rising order, which makes as many batches."""
+    def expected(
+        self,
+        layout: Layout,
+        workers: Tasks,
+        places: Ints | None = None,
+        lost: Set[str] = frozenset(),
+    ) -> Ints:
+        """The same, but where a histogram tells them, a span's lengths are in rising order, which
+        makes as many batches. Shards whose paths are `lost` have their saved lengths if any."""
         found = []
         places = np.arange(len(layout.piece)) if places is None else places
         for source, _, own in self.cut.by_source(layout, places):
@@ -156,8 +163,11 @@ class LengthScan:
                 continue
             histograms = self.span_histograms(layout, own, workers).values()
             found.append(np.repeat(*self.joined([*histograms]), axis=0))
-            ranges = self.cut.stored(layout, own)
-            saved = self._saved({*ranges.shard.tolist()} - self.unmeasured.keys())
+            if not lost:
+                continue
+            ranges, shards = self.cut.stored(layout, own), self.corpus.shards
+            numbers = {*ranges.shard.tolist()} - self.unmeasured.keys()
+            saved = self._saved_of_lost({n for n in numbers if shards[n].path in lost})
             for rows, first in zip(ranges.each(), offsets_of(ranges.counts), strict=False):
                 if rows.shard in saved:
                     lengths = _rows_of(saved[rows.shard], rows)
@@ -258,7 +268,7 @@ class LengthScan:
             for place, value in scanned.items():
                 found[place] = value
             failed += errors
-        saved = self._saved({rows.shard for rows, _ in failed})
+        saved = self._saved_of_lost({rows.shard for rows, _ in failed})
         for rows, error in failed:
             if rows.shard not in saved:
                 self._do_without(rows.shard, error, workers)
@@ -271,11 +281,17 @@ class LengthScan:
         if not workers.alone:
             error.add_note(
                 "Ranks count their batches from the lengths of all rows, so they can skip a shard "
-                "only if those are saved in a local folder. Repair or delete the file, and then "
-                "run `shardloader index` on the folder."
+                "only if those are saved. Repair or delete the file, and then run `shardloader "
+                "index` on the folder."
             )
             raise error
         self.unmeasured[shard] = str(error)
+
+    def _saved_of_lost(self, numbers: set[int]) -> dict[int, list[NDArray[Any]]]:
+        """As `_saved`. They are kept, since every window that has such a shard asks again."""
+        if new := numbers - self._kept.keys():
+            self._kept.update(dict.fromkeys(new) | self._saved(new))
+        return {number: own for number in numbers if (own := self._kept[number])}
 
     def _saved(self, numbers: Iterable[int]) -> dict[int, list[NDArray[Any]]]:
         """The lengths in each field of `by`, for those shards that have them beside a manifest."""

@@ -133,7 +133,8 @@ def test_without_a_ragged_field_there_is_no_file(tmp_path):
         writer.write({"label": 1, "text": "a"})
     assert not (tmp_path / "dense" / NAME).exists()
     folder = write(tmp_path / "replaced", [1])
-    (folder / "shard-00000.npz").unlink()
+    for name in "shard-00000.npz", "manifest.json":
+        (folder / name).unlink()
     pq.write_table(pa.table({"label": [1, 2]}), folder / "a.parquet")
     index(folder)
     assert not (folder / NAME).exists()
