@@ -39,7 +39,7 @@ class Run(NamedTuple):
     then: tuple[int, int] | None = None
     dropped_rows: int = 0
     ending: Ending | None = None
-    by_source: Ints | None = None
+    by_source: Any = None  # as in `Opened`
 
 
 def skipped(batches: int, *problems: Problem) -> list[Run]:

@@ -3,6 +3,7 @@
 import importlib.util
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shardloader.errors import ConfigError
 from shardloader.execution.context import current_task
 from shardloader.ordering import planned_seeds
 
@@ -65,6 +67,19 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
             return fn(*args)
     finally:
         _torch_import.seed.reset(token)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def check_main_thread(what: str, advice: str) -> None:
+    """For something that was made on the main thread, and seeds on the thread that reads it."""
+    if not on_main_thread():
+        raise ConfigError(
+            f"{what} seeds the global generators for your functions, and is read on another thread "
+            f"than the one that made it, so the two would change each other's draws; {advice}"
+        )
 
 
 def generators_kept() -> AbstractContextManager[None]:

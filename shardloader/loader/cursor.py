@@ -1,25 +1,48 @@
-"""A loop's hold on a stream. It finds this process's rank, and warns of how the loop is run."""
+"""A loader's position: where each loop begins, and on which rank."""
 
 import logging
-import threading
 import warnings
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardloader.errors import CheckpointError, ShardloaderError
+from shardloader.execution.generators import check_main_thread, on_main_thread
 from shardloader.formats.info import some_of
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.launch import process_group
-from shardloader.plan.position import Position, saved_order, saved_unmeasured
+from shardloader.plan.position import Position, saved_order, saved_tail, saved_unmeasured
 from shardloader.plan.ranks import RankInfo, find_rank
 from shardloader.plan.schedule import NO_BATCHES
+from shardloader.plan.steps.checkpoint import at_step, step_of
 
 # A program often looks at a few batches before it makes its process group. So the group is looked
 # for before each of the first batches, and after them before each run.
 _WATCHED_BATCHES = 16
 
+_WORKERS = (
+    "give it workers=(1, 1), or in the full form num_dataset_workers=1, num_batch_workers=1 and "
+    "a file_sampler of shardloader's"
+)
+
 _log = logging.getLogger("shardloader")
+
+
+class Progress(NamedTuple):
+    """How far the last loop has come from its `origin`, with the batches that it has `taken`."""
+
+    origin: Position
+    position: Position
+    taken: int
+    #: False behind a pipe's buffers, where only the position's epoch is right.
+    exact: bool = True
+
+
+class IteratorState:
+    """An iterator that is not open has ended, or has been overtaken."""
+
+    open, ended = True, False
 
 
 class LoaderCursor:
@@ -27,16 +50,74 @@ class LoaderCursor:
         self.spec, self._ranks = spec, spec.options.ranks
         rank = partial(find_rank, self._ranks, counting=True)
         self.stream = BatchStream(spec, spec.schedule, position, rank, warn=_warn_of_shortage)
-        self._expects_main = threading.current_thread() is threading.main_thread()
-        self._origin = position  # where this pass began
+        self.made_on_main = on_main_thread()
+        self.iterator = IteratorState()
+        #: Set while the last loop is one over `loader.pipe`.
+        self.pipe_progress: Callable[[], Progress] | None = None
+        #: For each open `loader.pipe.cursor()`, where the loader stood when it began.
+        self.pipe_cursors: dict[object, Position] = {}
+        self._origin = position  # where this loop began
+        self._looks = 0  # the loops of one batch that came just before it
         self._awaits_group = self._ranks._automatic
         self._watched = _WATCHED_BATCHES if self._awaits_group else 0
         self._wrong_split = self._streamed = False
 
-    def move_to(self, position: Position) -> None:
+    def progress(self) -> Progress:
+        origin, here = self._origin, self.stream.position
+        if self.pipe_progress and here == origin:
+            return self.pipe_progress()
+        taken = sum(steps for _, steps in here.splits) - sum(steps for _, steps in origin.splits)
+        return Progress(origin, here, taken)
+
+    @property
+    def position(self) -> Position:
+        """After the last batch that was delivered, by the loader or by a loop over its pipe."""
+        if not (progress := self.progress()).exact:
+            raise _behind_pipe("is being read through stages that regroup or hold its batches")
+        return progress.position
+
+    def begin(self, shuffled: bool = False) -> Position:
+        """Go to where the next loop starts. A pipe that is `shuffled` itself says so."""
+        start, looks = self._next_start(shuffled)
+        self.move_to(start, looks)
+        return start
+
+    def _next_start(self, shuffled: bool) -> tuple[Position, int]:
+        """Where the next loop starts, and the looks at one batch that will lie just behind it."""
         self.find_rank_again()
-        self._origin, self._wrong_split = position, False
+        self.stream.settled_position()
+        origin, here, taken, exact = self.progress()
+        if (steps := self.spec.options.steps) and steps.total is not None:
+            here = origin if taken == 1 and not exact else self.position
+            return here if here == origin else at_step(here, steps, step_of(here, steps)[0]), 0
+        if not (taken and here.splits):
+            return here, self._looks if here == origin else 0
+        from shardloader.execution.epochs import moves_on
+
+        looks = self._looks + 1 if taken == 1 else 0
+        advice = "call loader.set_epoch(epoch) on every rank before each loop"
+        shuffled = shuffled or getattr(self.spec, "shuffle", True)
+        if shuffled and moves_on(looks, here.splits[-1][0], advice):
+            return Position(here.epoch + 1), looks
+        return origin if looks else Position(here.epoch), looks
+
+    def set_epoch(self, epoch: int) -> None:
+        """A restored position in that epoch is kept, also after a look at one batch."""
+        self.find_rank_again()
+        origin, here, taken, _ = self.progress()
+        kept = origin.epoch == here.epoch == epoch and taken <= 1
+        self.move_to(origin if kept else Position(epoch))
+
+    def move_to(self, position: Position, looks: int = 0) -> None:
+        self.end_finished_iterator()
+        self.find_rank_again()
+        self._origin, self._looks, self._wrong_split = position, looks, False
+        self.pipe_progress = None
         self.stream.move_to(position)
+
+    def end_finished_iterator(self) -> None:
+        if self.stream.finished:
+            self.iterator.open, self.iterator.ended = False, True
 
     def find_rank_again(self) -> None:
         """A length or a batch is often asked for before the process group is made. Ranks cannot
@@ -55,7 +136,10 @@ class LoaderCursor:
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
         self.stream.if_idle(self.find_rank_again)
         self.stream.if_idle(self.stream.identify)
-        position = position or self.stream.settled_position()
+        if position is None:
+            self.stream.settled_position()
+            if (position := self.position) in list(self.pipe_cursors.values()):
+                raise _behind_pipe("stays where it is while pipe.cursor() reads it")
         unmeasured = self.spec.unmeasured() if position.splits else []
         return self.spec.schedule.save(position, self.spec.fingerprint().without(unmeasured))
 
@@ -63,7 +147,7 @@ class LoaderCursor:
         self.find_rank_again()
         self.stream.identify()
         before, schedule, then = self.spec, self.spec.schedule, saved_unmeasured(state)
-        spec = before.in_order(saved_order(state))
+        spec = before.in_order(saved_order(state)).with_tail(saved_tail(state))
         position = schedule.restore(state, spec.fingerprint().without(then), allow_changes)
         self.stream.ask(lambda rank, _: schedule.check(position, rank))
         self.use(spec)
@@ -78,14 +162,16 @@ class LoaderCursor:
         self.move_to(position)
 
     def use(self, spec: LoaderSpec) -> None:
-        """Go on with the same settings in another order."""
+        """Go on with the same settings in another order, or with another tail."""
         if spec is not self.spec:
             self.stream.close()
             self.spec = self.stream.spec = spec
+            self._ranks = spec.options.ranks
+            self.stream._find_rank = partial(find_rank, self._ranks, counting=True)
 
     def length(self, position: Position | None = None) -> int:
         self.stream.if_idle(self.find_rank_again)
-        position = position or self.stream.position
+        position = position or self.progress().position
         return self.stream.ask(partial(self.spec.schedule.length, position), position.epoch)
 
     def total(self, epoch: int) -> tuple[RankInfo, int]:
@@ -116,23 +202,20 @@ class LoaderCursor:
                 "this loop took batches before the process group was made, so the ranks would not "
                 "agree on what is left; start a new loop over the loader, or make the group first"
             )
-        if not (self.stream.prefetching or self.stream.finished):
-            self._before_start()
+        if not (self._streamed or self.stream.finished):
+            find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
+            self._streamed = True
+        if self.made_on_main and self.spec.seeds_inline:
+            check_main_thread("this loader", _WORKERS)
         self._watched -= 1
         return self._watched >= 0
 
-    def _before_start(self) -> None:
-        if not self._streamed:
-            find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
-            self._streamed = True
-        elsewhere = threading.current_thread() is not threading.main_thread()
-        if self._expects_main and elsewhere and self.spec.seeds_inline:
-            self._expects_main = False
-            _log.warning(
-                "a loader seeds the global generators for your functions, here on another thread "
-                "than the one that made it, which upsets the draws of both; give each tier a "
-                "worker, or read it through loader.pipe.prefetch()"
-            )
+
+def _behind_pipe(fact: str) -> CheckpointError:
+    return CheckpointError(
+        f"the loader {fact}, so its own position does not tell what has been delivered; save and "
+        "load the state of the pipe's cursor, or move the loader with set_epoch or seek"
+    )
 
 
 def _warn_of_shortage(shortage: str) -> None:

@@ -1,9 +1,7 @@
 """DatasetLoader: the handle that a training loop iterates."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -13,8 +11,8 @@ from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.file_window import Context
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError, ShardloaderError
-from shardloader.loader.bare_in_lightning import warn_of_lightning
-from shardloader.loader.cursor import LoaderCursor
+from shardloader.loader.bare_in_lightning import check_lightning
+from shardloader.loader.cursor import IteratorState, LoaderCursor
 from shardloader.loader.file_reader import FileSpec, find_files
 from shardloader.loader.global_arrays import check_joining
 from shardloader.loader.options import OnError, Options
@@ -26,7 +24,7 @@ from shardloader.outputs.converter import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.steps.checkpoint import at_step, step_of
+from shardloader.plan.steps.checkpoint import at_step
 from shardloader.plan.steps.settings import Steps
 from shardloader.samplers import RandomSampler, SequentialSampler
 
@@ -158,8 +156,6 @@ class DatasetLoader:
             check_joining(spec)
         self._cursor = LoaderCursor(spec, position or Position())
         self._stream = self._cursor.stream
-        self._restored = position
-        self._pass = _PassState()
         self._pipe: Loader | None = None
         self._copies: dict[Ranks, DatasetLoader] = {}
         self._closed = False
@@ -175,24 +171,18 @@ class DatasetLoader:
         return loader
 
     def __iter__(self) -> Iterator[Any]:
-        """The epoch from its start, or from a restored position. With a `total` of steps, the
+        """An epoch from its start, or from a restored position. With a `total` of steps, the
         stream from the first step that is not wholly delivered."""
         return self._iterate(self._spec.options.converter)
 
     def _iterate(self, converter: Converter, start: Position | None = None) -> Iterator[Any]:
         self._check_open()
+        cursor = self._cursor
         if start is not None:
-            self._move_to(start)
-            self._restored = start
-        if steps := self._endless_steps:
-            self._cursor.find_rank_again()
-            here = self._stream.position
-            step, within = step_of(here, steps)
-            self._move_to(at_step(here, steps, step) if within and here != self._restored else here)
-        else:
-            self.set_epoch(self.epoch)
+            cursor.move_to(start)
+        cursor.begin()
         self._stream.convert_with(converter)
-        self._pass.open, self._pass = False, _PassState()
+        cursor.iterator.open, cursor.iterator = False, IteratorState()
         return _Pass(self)
 
     def __len__(self) -> int:
@@ -205,10 +195,11 @@ class DatasetLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch. Delivering an epoch's last batch moves it on."""
-        return self._stream.settled_position().epoch
+        self._stream.settled_position()
+        return self._cursor.progress().position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Without this call, each finished loop leads to the next.
+        """Go to the start of an epoch. Without this call, each loop leads to the next.
 
         With a `total` of steps there are no epochs, and this does nothing.
 
@@ -225,13 +216,8 @@ class DatasetLoader:
             >>> loader.epoch
             6
         """
-        if self._endless_steps:
-            return
-        self._cursor.find_rank_again()
-        epoch, here = whole_number(epoch, "epoch", 0), self._stream.position
-        if here != self._restored or epoch != here.epoch:
-            self._restored, here = None, Position(epoch)
-        self._move_to(here)
+        if not self._endless_steps:
+            self._cursor.set_epoch(whole_number(epoch, "epoch", 0))
 
     def seek(self, step: int) -> None:
         """Go to the start of a step, without making any earlier batch.
@@ -248,8 +234,7 @@ class DatasetLoader:
         """
         steps = self._steps_with(step, "seek", beyond=1)
         self._cursor.find_rank_again()
-        self._restored = None
-        self._move_to(at_step(self._stream.position, steps, int(step)))
+        self._cursor.move_to(at_step(self._cursor.progress().origin, steps, int(step)))
 
     def trace(self, step: int) -> dict[str, Any]:
         """Say which rows all ranks get at a step. The loader's position stays as it is.
@@ -287,6 +272,9 @@ class DatasetLoader:
         Returns:
             A small dict of JSON values, which any rank can load.
 
+        Raises:
+            CheckpointError: `pipe` is being read, and only its cursor knows the position.
+
         Example:
             >>> import json
             >>> saved = json.dumps(sl.load("shards", 64).state_dict())
@@ -314,11 +302,9 @@ class DatasetLoader:
             [[2, 3], [4, 5]]
         """
         self._check_open()
-        self._end_finished_pass()
         self._cursor.load_state_dict(state, allow_changes)
-        self._restored = self._stream.position
         if self._pipe is not None:
-            self._pipe._use_order(self._spec.saved_order())
+            self._pipe._use_spec(self._spec)
 
     def stats(self) -> LoaderStats:
         """Report what this rank has been given since the loader was made, and how fast.
@@ -338,10 +324,12 @@ class DatasetLoader:
 
     @property
     def pipe(self) -> "Loader":
-        """The loader's recipe as a pipe, to compose with others. It has workers of its own."""
+        """The loader as a pipe, to compose with others. It has workers of its own.
+
+        A loop over it starts where the loader stands, and moves the loader on."""
         from shardloader.loader.pipe import Loader
 
-        self._pipe = Loader(self._spec) if self._pipe is None else self._pipe
+        self._pipe = Loader(self._cursor) if self._pipe is None else self._pipe
         return self._pipe
 
     def close(self) -> None:
@@ -354,8 +342,8 @@ class DatasetLoader:
             >>> batch = next(iter(loader))
             >>> loader.close()
         """
-        self._end_finished_pass()
-        self._closed, self._pass.open = True, False
+        self._cursor.end_finished_iterator()
+        self._closed, self._cursor.iterator.open = True, False
         if self._pipe is not None:
             self._pipe._close_spares()
         for other in self._copies.values():
@@ -370,22 +358,18 @@ class DatasetLoader:
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
-        twin._start(self._spec, self._stream.position)
+        twin._start(self._spec, self._cursor.position)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return saved_loader(self._spec, self._stream.position)
+        return saved_loader(self._spec, self._cursor.position)
 
     def __setstate__(self, state: Any) -> None:
         self._start(*restored_loader(state))
 
     def __repr__(self) -> str:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._spec.tiers())
-        return f"<{type(self).__name__} at epoch {self._stream.position.epoch}; {tiers}>"
-
-    def _move_to(self, position: Position) -> None:
-        self._end_finished_pass()
-        self._cursor.move_to(position)
+        return f"<{type(self).__name__} at epoch {self._cursor.progress().position.epoch}; {tiers}>"
 
     @property
     def _endless_steps(self) -> Steps | None:
@@ -407,14 +391,8 @@ class DatasetLoader:
         """The same loader on other ranks, with a position of its own. It is closed with this."""
         self._check_open()
         if ranks not in self._copies:
-            spec = copy.copy(self._spec)
-            spec.options = replace(spec.options, ranks=ranks)
-            self._copies[ranks] = self._of(spec)
+            self._copies[ranks] = self._of(self._spec.on_ranks(ranks))
         return self._copies[ranks]
-
-    def _end_finished_pass(self) -> None:
-        if self._stream.finished:
-            self._pass.open, self._pass.ended = False, True
 
     def _check_open(self) -> None:
         if self._closed:
@@ -428,17 +406,11 @@ class DatasetLoader:
                 self._stream.close()
 
 
-class _PassState:
-    """A pass that is not open has ended, or has been overtaken."""
-
-    open, ended = True, False
-
-
 class _Pass:
     """An iterator over the rest of the loader's epoch. It keeps the loader alive."""
 
     def __init__(self, loader: DatasetLoader) -> None:
-        self._loader, self._state, self._stream = loader, loader._pass, loader._stream
+        self._loader, self._state, self._stream = loader, loader._cursor.iterator, loader._stream
 
     def __iter__(self) -> "_Pass":
         return self
@@ -466,7 +438,7 @@ class _Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
-        warn_of_lightning(self._loader._cursor)
+        check_lightning(self._loader._cursor)
 
 
 def check_callable(**functions: object) -> None:

@@ -1,4 +1,4 @@
-"""A loader as a pipe: pass n of it is epoch n."""
+"""A loader as a pipe: pass n of it is epoch n, and a loop over it moves the loader."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,10 +8,11 @@ from shardloader import pipes
 from shardloader.errors import CheckpointError
 from shardloader.execution.gauge import BufferStats
 from shardloader.legacy.pipes import upgraded_slices
-from shardloader.loader.cursor import LoaderCursor
+from shardloader.loader.cursor import LoaderCursor, Progress
 from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream, Engine
+from shardloader.pipes.loops import Loop, Reading
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import find_rank
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
@@ -20,33 +21,61 @@ from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 class Loader(pipes.IterPipe[Any]):
     steady_length = False
     drop_last = False  # tells `element_spec` that a short batch may come after those it has seen
+    _in_step = True
 
-    def __init__(self, job: LoaderSpec) -> None:
-        self.job = job
+    def __init__(self, home: LoaderCursor) -> None:
+        """`home` is the loader's own cursor, which only keeps the position."""
+        self.spec, self._home = home.spec, home
+
+    @property
+    def job(self) -> LoaderSpec:
+        return self.spec
+
+    @job.setter
+    def job(self, spec: LoaderSpec) -> None:
+        self.spec = spec
 
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "job": saved_loader(self.job, Position())}
+        origin, here, _, exact = self._home.progress()
+        saved = saved_loader(self.spec, here if exact else origin)
+        return {**super().__getstate__(), "spec": None, "_home": None, "job": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, job=restored_loader(state["job"])[0])
+        spec, position = restored_loader(state.pop("job"))
+        vars(self).update(state, spec=spec, _home=LoaderCursor(spec, position))
+        self._home.made_on_main = False  # the data service reads it on any thread
+
+    def _division(self) -> tuple[int, int]:
+        return find_rank(self.spec.options.ranks, counting=True)[:2]
+
+    def _begin_loop(self, loop: Loop, shuffled: bool) -> int:
+        home = self._home
+        before, start = home.stream.position, home.begin(shuffled)
+        home.iterator.open &= start == before
+        world_size = self._division()[1]
+        skipped = sum(size * steps for size, steps in start.splits) // world_size
+        loop.readings[id(self)] = reading = Reading(skipped=skipped, origin=start)
+        endless = bool((steps := self.spec.options.steps) and steps.total is not None)
+        home.pipe_progress = partial(_progress, loop, reading, world_size, endless)
+        return start.epoch
 
     @property
     def _seeds_inline(self) -> bool:
-        return self.job.seeds_inline
+        return self.spec.seeds_inline
 
     def tiers(self) -> Sequence[tuple[str, str]]:
-        converter = self.job.options.converter
-        return [*self.job.tiers(), ("pin", f"{converter.output}, pinning {converter.pinning}")]
+        converter = self.spec.options.converter
+        return [*self.spec.tiers(), ("pin", f"{converter.output}, pinning {converter.pinning}")]
 
     def extra_repr(self) -> str:
-        options = self.job.options
+        options = self.spec.options
         return f"workers={options.workers}" + ", threads" * (options.executor == "threads")
 
     def __len__(self) -> int:
-        reader = LoaderCursor(self.job, Position())
+        reader = LoaderCursor(self.spec, Position())
         try:
             return reader.length()
         finally:
@@ -58,7 +87,7 @@ class Loader(pipes.IterPipe[Any]):
         return parts if len(parts) > 1 else [self]
 
     def _groups(self, count: int, epoch: int, multiple: int) -> list[list[Slice]]:
-        if not isinstance(schedule := self.job.schedule, EpochSchedule):
+        if not isinstance(schedule := self.spec.schedule, EpochSchedule):
             return []  # the order of steps is all that they are for
         engine = self._engine()
         slices, _ = engine.ask(partial(schedule.rest, Position(epoch)), epoch)
@@ -75,17 +104,21 @@ class Loader(pipes.IterPipe[Any]):
             spare.close()
 
     def _saved_order(self) -> bool | str:
-        return self.job.saved_order()
+        """True, which stands for release 0.2.0, also says that an unshuffled one repeats."""
+        return self.spec.saved_order() or self.spec.options.ranks.tail == "repeat"
 
     def _use_order(self, order: object) -> None:
-        if (spec := self.job.in_order(order)) is not self.job:
+        self._use_spec(self.spec.in_order(order).with_tail("repeat" if order is True else None))
+
+    def _use_spec(self, spec: LoaderSpec) -> None:
+        if spec is not self.spec:
             self._close_spares()
-            self.job = spec
+            self.spec = spec
 
     def _engine(self) -> Engine:
         spare: Engine | None = self._cache.pop("engine", None)
-        if spare is None or spare.workers.closed or spare.spec is not self.job:
-            return Engine(self.job, find_rank(self.job.options.ranks))
+        if spare is None or spare.workers.closed or spare.spec is not self.spec:
+            return Engine(self.spec, find_rank(self.spec.options.ranks))
         return spare
 
     def _keep(self, engine: Engine) -> None:
@@ -93,32 +126,77 @@ class Loader(pipes.IterPipe[Any]):
         if self._cache.setdefault("engine", engine) is not engine:
             engine.close()
 
-    def _reader(self, epoch: int) -> LoaderCursor:
+    def _reader(self, start: Position) -> LoaderCursor:
         spare: list[LoaderCursor] = self._cache.setdefault("spare", [])
-        reader = spare.pop() if spare else LoaderCursor(self.job, Position(epoch))
-        reader.use(self.job)
-        reader.move_to(Position(epoch))
+        reader = spare.pop() if spare else LoaderCursor(self.spec, start)
+        reader.use(self.spec)
+        reader.move_to(start)
+        reader.made_on_main = self._home.made_on_main
         return reader
 
     class Cursor(pipes.Cursor[Any]):
         pipe: "Loader"
 
         def start(self) -> None:
-            self.reader = self.pipe._reader(self.epoch)
+            loop, self.trail = self._scope.loop, None
+            self.reading = reading = loop and loop.readings.get(id(self.pipe))
+            start = Position(self.epoch)
+            if reading:
+                if reading.shift is None:
+                    reading.shift = reading.origin.epoch - self.epoch
+                start, self.trail = Position(max(self.epoch + reading.shift, 0)), loop.trail
+                reading.origin = reading.origin or start
+                start = reading.origin if reading.origin.epoch == start.epoch else start
+                reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
+            self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
             self.on_close(partial(_release, self.reader, self.pipe._cache["spare"]))
 
         def next(self) -> Any:
-            return next(self.reader)
+            if not self.reading:
+                if not self.delivered:
+                    home, key = self.pipe._home, object()
+                    home.pipe_cursors[key] = home.progress().position
+                    self.on_close(partial(home.pipe_cursors.pop, key))
+                return next(self.reader)
+            batch = next(self.reader)
+            self._note_position()
+            return batch
+
+        def _failed(self, error: Exception) -> None:
+            if self.reading:  # the error takes an element's place
+                self._note_position()
+            super()._failed(error)
+
+        def _note_position(self) -> None:
+            self.reading.latest = position = self.reader.stream.position
+            if self.trail is not None:
+                self.trail.append(position)
 
         def get_state(self) -> dict[str, Any]:
             return {"position": self.reader.state_dict()}
 
         def set_state(self, state: dict[str, Any]) -> None:
             self.reader.load_state_dict(state["position"])
-            self.reader.stream.epoch = self.epoch
+            self.reader.stream.epoch = self.loader_epoch
+            if self.reading:
+                self.reading.latest = self._scope.loop.reached = self.reader.stream.position
+                self.pipe._home.use(self.reader.spec)
 
         def buffers(self) -> Sequence[BufferStats]:
             return self.reader.stream.stats().buffers
+
+
+def _progress(loop: Loop, reading: Reading, world_size: int, endless: bool) -> Progress:
+    """How far a loop over a pipe has brought a loader that it reads."""
+    origin, exact = reading.origin, loop.trail is not None
+    here = (loop.reached if exact else reading.latest) or origin
+    if loop.finished and not endless:
+        epoch = here.epoch + bool(here.splits) if exact and loop.reached else reading.next_epoch
+        return Progress(origin, Position(epoch), loop.taken)
+    if exact or loop.finished or not loop.taken:
+        return Progress(origin, here if exact or loop.finished else origin, loop.taken)
+    within = Position(reading.next_epoch - 1, ((world_size, loop.taken),))
+    return Progress(origin, within, loop.taken, exact=False)
 
 
 def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:
@@ -163,9 +241,21 @@ class Part(pipes.IterPipe[Any]):
     def _use_order(self, order: object) -> None:
         self.loader._use_order(order)
 
+    @property
+    def _split(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._origin[:1]
+
+    @property
+    def _seeds_inline(self) -> bool:
+        return self.loader._seeds_inline
+
+    def _division(self) -> tuple[int, int]:
+        return self.loader._division()
+
     def _describe_settings(self) -> str:
         """Saved states hold this text."""
-        fields = (", ".join(f"{k}={v}" for k, v in own._asdict().items()) for own in self.portions)
+        given = ({k: v for k, v in own._asdict().items() if v != ()} for own in self.portions)
+        fields = (", ".join(f"{k}={v}" for k, v in own.items()) for own in given)
         each = [f"Portion({text}, ending=None)" for text in fields]
         return f"portions=({', '.join(each)}{',' if len(each) == 1 else ''})"
 
@@ -174,7 +264,7 @@ class Part(pipes.IterPipe[Any]):
         return f"epoch {first.epoch} from window {first.window}, batch {first.first}"
 
     def __len__(self) -> int:
-        if self.portions[0].last is None or self.loader.job.options.on_error == "skip":
+        if self.portions[0].last is None or self.loader.spec.options.on_error == "skip":
             return super().__len__()
         return _batches_in(self.portions)
 
@@ -189,7 +279,7 @@ class Part(pipes.IterPipe[Any]):
             if self.stream is None:
                 loader, start = self.pipe.loader, Position(self.pipe.portions[0].epoch)
                 engine = loader._engine()
-                self.stream = BatchStream(loader.job, self.schedule, start, engine)
+                self.stream = BatchStream(loader.spec, self.schedule, start, engine)
                 self.on_close(partial(_release_engine, loader, engine, self.stream))
             return self.stream.next()
 

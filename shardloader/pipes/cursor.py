@@ -2,9 +2,10 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardloader import legacy, pickles
@@ -15,6 +16,7 @@ from shardloader.memory.launch import process_group
 from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
+from shardloader.pipes.loops import Loop
 from shardloader.pipes.nested import like, parts
 from shardloader.pipes.pipe import Pipe, upstream, use_orders
 from shardloader.pipes.scope import Scope, current_scope
@@ -62,7 +64,7 @@ class Cursor(Generic[T_co]):
 
     # Slots keep our own fields out of `vars(self)`, which is the stage's state.
     __slots__ = (
-        *("pipe", "_epoch", "_scope", "_step", "_delivered", "_status"),
+        *("pipe", "_epoch", "_scope", "_step", "_delivered", "_status", "_loop"),
         *("_opened", "_gauges", "_resources", "_release", "__weakref__"),
     )
 
@@ -76,6 +78,7 @@ class Cursor(Generic[T_co]):
         self.pipe = pipe
         self._epoch = epoch
         self._scope = scope or current_scope()
+        self._loop: Loop | None = None  # if this is the cursor that a loop reads
         self._begin()
 
     # What a stage implements
@@ -270,7 +273,10 @@ class Cursor(Generic[T_co]):
         # torch.distributed.checkpoint loads dicts into the shape of a fresh state, but a tuple
         # whole. And it keeps one rank's value of a key that several have.
         key = "rank {} of {}".format(*process_group() or (0, 1))
-        return {"version": VERSION, key: ([*_stages(self.pipe), _orders(self.pipe)], capture(self))}
+        captured, loop = capture(self), self._scope.loop
+        if loop and loop.readings:
+            captured["readings"] = loop.saved(self.pipe)
+        return {"version": VERSION, key: ([*_stages(self.pipe), _orders(self.pipe)], captured)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way.
@@ -303,7 +309,10 @@ class Cursor(Generic[T_co]):
             self.close()
             getattr(self, "__dict__", {}).clear()
             self._epoch = captured["epoch"]
+            (loop := self._loop or Loop()).restore(self.pipe, captured)
+            self._scope = replace(self._scope, loop=loop)
             self._begin()
+            self._lead(loop)
             restore(self, captured)
         except BaseException:
             self._step = _unusable
@@ -374,9 +383,14 @@ class Cursor(Generic[T_co]):
         finally:
             starting.reset(token)
 
+    def _lead(self, loop: Loop) -> None:
+        self._loop, self._step = loop, loop.counting(self._step)
+
     def _end(self, status: str) -> None:
         if self._status != "open":
             return
+        if self._loop and status == "exhausted":
+            self._loop.finished = True
         self._status, self._step = status, _stop
         try:
             if self._release:
@@ -404,6 +418,16 @@ class Cursor(Generic[T_co]):
 
     def _upstream(self) -> Sequence["Cursor[Any]"]:
         return self._opened
+
+
+@contextmanager
+def adopting(parent: Cursor[Any]) -> Iterator[None]:
+    """Within the block, `iter(pipe)` opens an input of this cursor, in the same pass."""
+    token = starting.set(parent)
+    try:
+        yield
+    finally:
+        starting.reset(token)
 
 
 def _stop(cursor: Cursor[Any]) -> Any:

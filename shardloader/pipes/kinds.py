@@ -1,14 +1,17 @@
 """The two kinds of pipe, and the methods that chain stages onto them."""
 
 from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import fold
+from shardloader.ordering import in_plan
 from shardloader.pipes import cursor as cursors
 from shardloader.pipes import spec
 from shardloader.pipes.graphs.graph import traverse
+from shardloader.pipes.loops import next_loop
 from shardloader.pipes.pipe import STAGES, Pipe, as_pipe, check_divided, upstream
 from shardloader.pipes.scope import Scope, current_scope
 
@@ -44,7 +47,7 @@ class Readable(Pipe, Generic[T_co]):
         self._declared_spec = [spec.declared(element_spec)]
 
     def cursor(self, epoch: int = 0) -> "cursors.Cursor[T_co]":
-        """Start a pass over the pipe. `iter(pipe)` is the same as `pipe.cursor(0)`.
+        """Start a pass of your choice, where `iter(pipe)` starts the one after the last loop's.
 
         Args:
             epoch: The number of the pass. Random stages give another order for each.
@@ -61,9 +64,12 @@ class Readable(Pipe, Generic[T_co]):
             >>> list(pipe.cursor(0)) == list(pipe.cursor(1))
             False
         """
+        return self._cursor(whole_number(epoch, "epoch", 0), current_scope())
+
+    def _cursor(self, epoch: int, scope: Scope) -> "cursors.Cursor[T_co]":
         check_divided(self)
         try:
-            return self._open(whole_number(epoch, "epoch", 0), current_scope())
+            return self._open(epoch, scope)
         except RecursionError:
             if (count := len(upstream([self]))) < _SAFE_STAGES:
                 raise
@@ -75,10 +81,23 @@ class Readable(Pipe, Generic[T_co]):
     def __iter__(self) -> "cursors.Cursor[T_co]":
         parent = cursors.starting.get()
         try:
-            return parent.open(self) if parent else self.cursor()
+            if parent:
+                return parent.open(self)
+            # What a seeded function reads must not depend on the calls before it.
+            return self.cursor() if in_plan() else self._loop()
         except Exception as error:
             fold(error)
             raise
+
+    def _loop(self) -> "cursors.Cursor[T_co]":
+        loop = next_loop(self)
+        loop.opening = True
+        try:
+            cursor = self._cursor(loop.epoch, replace(current_scope(), loop=loop))
+        finally:
+            loop.opening = False
+        cursor._lead(loop)
+        return cursor
 
     def _open(self, epoch: int, scope: Scope) -> "cursors.Cursor[T_co]":
         raise NotImplementedError
@@ -95,8 +114,8 @@ class Readable(Pipe, Generic[T_co]):
 class IterPipe(Readable[T_co]):
     """A pipe whose elements are read one after another, and the base class of your own stages.
 
-    A pipe describes a stream and never changes: each method returns a new pipe, and each loop
-    reads it from the start. `len(pipe)` is exact, or raises `TypeError`.
+    A pipe describes a stream and never changes: each method returns a new pipe. Each loop reads
+    its next pass, in which shuffles differ. `len(pipe)` is exact, or raises `TypeError`.
 
     To write a stage, keep its arguments in attributes and nest a subclass of `Cursor`. Name in
     the class attribute `settings` the attributes that must be the same for a state to load.
@@ -119,6 +138,7 @@ class IterPipe(Readable[T_co]):
 
     kind = "iter"
     Cursor: ClassVar[Any]
+    _split: tuple[int, ...] = ()  # for a source that `split` has cut, which part it is
 
     def __len__(self) -> int:
         raise TypeError(f"{self!r} has no length that is known without reading it")

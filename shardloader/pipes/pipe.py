@@ -28,6 +28,13 @@ class Pipe:
     #: Attributes that shape the stream: a state saved under other values is refused.
     settings: ClassVar[tuple[str, ...]] = ()
 
+    #: Whether its order differs from pass to pass.
+    _shuffles = False
+    #: Whether it gives one element for each that it reads, in their order.
+    _in_step = False
+    #: For a child of a fork or demux, the stage that it shares with its siblings.
+    _hub: "Pipe | None" = None
+
     built_at: str
     _cache: dict[str, Any]  # worked out on demand, and never pickled or copied
 
@@ -104,8 +111,20 @@ class Pipe:
         """
         return fn(self)
 
+    def _division(self) -> tuple[int, int]:
+        """Which part of its data it gives, such as a rank's, and of how many."""
+        return 0, 1
+
+    def _begin_loop(self, loop: Any, shuffled: bool) -> int | None:
+        """For a loader, take part in a new loop, and say in which epoch."""
+        return None
+
+    def _is_awaited(self) -> bool:
+        """Whether a sibling has begun a pass that this child has yet to read."""
+        return False
+
     def _saved_order(self) -> Any:
-        """For a stage that reads a loader, how that shuffles. A state holds it from the start."""
+        """How it shuffles or draws, where releases differ. A state holds it from the start."""
         return None
 
     def _use_order(self, order: Any) -> None:

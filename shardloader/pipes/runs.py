@@ -63,6 +63,7 @@ class Parallelism:
 class ElementFunction:
     fn: Callable[[Any], Any]
     seed: int | None  # of the global generators, together with each element's position
+    seeds_held: bool = True  # whether it also seeds the generators that `fn` holds
 
 
 def apply(function: ElementFunction, entries: list[tuple[int, Any]]) -> list[Any]:

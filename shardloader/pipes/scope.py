@@ -17,6 +17,8 @@ class Scope:
     probe: dict[int, Any] | None = None
     #: Workers page-lock their shared memory, for a `convert(pin_memory=True)` downstream.
     lock_memory: bool = False
+    #: The `Loop` that this pass belongs to, if any.
+    loop: Any = None
 
 
 _scope = ContextVar("shardloader_scope", default=Scope())  # noqa: B039 (it is frozen)

@@ -51,10 +51,10 @@ def test_saving_before_the_first_batch_after_the_last_and_after_the_loop(corpus,
     assert plain(loader) == plain(make(corpus))
 
 
-def test_a_break_after_resuming_starts_the_whole_epoch_again(corpus, plain):
+def test_a_look_after_resuming_does_not_lose_the_position(corpus, plain):
     (loader := make(corpus)).load_state_dict(saved_after(make(corpus), 5)[0])
     next(iter(loader))
-    assert plain(loader) == plain(make(corpus))
+    assert plain(loader) == plain(make(corpus))[5:]
 
 
 @pytest.mark.parametrize(

@@ -292,7 +292,9 @@ def test_a_loader_pickles_at_its_position_and_its_pipe_is_like_any_other(corpus,
     assert plain(pickle.loads(pickle.dumps(loader))) == plain(batches)
     check_pipe(loader.pipe)
     loader.set_epoch(0)
-    assert plain(iter(loader.pipe.repeat(2))) == plain(loader) + plain(loader)
+    two_epochs = plain(loader) + plain(loader)
+    loader.set_epoch(0)
+    assert plain(iter(loader.pipe.repeat(2))) == two_epochs
 
 
 @pytest.mark.parametrize(

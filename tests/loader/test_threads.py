@@ -155,6 +155,7 @@ def test_a_hundred_breaks_start_no_more_threads(images, column, threads):
     with sl.load(images, 8, shuffle=True) as loader:
         for _ in range(100):
             assert column([next(iter(loader))]) == expected[:8]
+            loader.set_epoch(0)
         assert (
             len(threads()) <= sum(loader.stats().workers) + 2 + max(available_cores() // 4, 2) + 1
         )

@@ -54,7 +54,7 @@ def test_chunks_and_their_examples_are_shuffled_anew_each_pass(sampler):
     assert sorted(flat(batches)) == list(itertools.product(range(9), repeat=2))
     assert [batch[0][0] for batch in batches] != list(range(9))
     assert len({tuple(j for _, j in batch) for batch in batches}) == 9
-    assert batches == list(pipe) != list(pipe.cursor(1))
+    assert batches == list(pipe.cursor(0)) != list(pipe)
     assert [batch for split in pipe.split(4) for batch in split] == batches
 
 

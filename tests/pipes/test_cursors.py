@@ -99,7 +99,7 @@ def test_what_cannot_be_saved_is_named(tmp_path, save):
 
 def test_a_state_is_a_copy_and_plain_data_stays_json():
     pipe = pipes.iterable(range(9)).map(lambda x: [x]).shuffle(4).prefetch().repeat(2)
-    expected = list(pipe)
+    expected = list(pipe.cursor())
     cursor = iter(pipe)
     next(cursor)
     state = cursor.state_dict()
@@ -307,7 +307,7 @@ def test_a_long_chain_is_pickled(serializer):
 
 def test_a_shuffle_is_restored_across_blocks_of_draws():
     pipe = pipes.iterable(range(2100)).shuffle(7)
-    expected, cursor, seen = list(pipe), iter(pipe), []
+    expected, cursor, seen = list(pipe.cursor()), iter(pipe), []
     for count in (1023, 1, 1, 500, 600):
         seen += itertools.islice(cursor, count)
         cursor.load_state_dict(cursor.state_dict())

@@ -168,9 +168,9 @@ def test_bucket_does_not_take_a_count_of_fields_for_a_length():
         list(pipes.iterable([{"ids": [1]}]).bucket(2))
 
 
-def test_seeding_the_global_generators_from_a_thread_is_warned_of(caplog):
+def test_prefetch_says_that_it_does_not_read_ahead_of_a_seeded_map(caplog):
     numbers = pipes.iterable([1])
     numbers.map(str).map(str, workers=1, seed=0).prefetch()
     assert not caplog.records
     numbers.map(str, seed=0).batch(2).prefetch()
-    assert "iter.Mapper(str) would seed" in caplog.text
+    assert "nothing ahead of iter.Mapper(str)" in caplog.text

@@ -109,11 +109,11 @@ pickle.dump(rests, sys.stdout.buffer)
 def test_stages_are_restored_in_a_fresh_process():
     saved, expected = {}, {}
     for (name, pipe), serializer in itertools.product(CASES.items(), SERIALIZERS):
-        stream = list(itertools.islice(pipe, 50))
+        stream = list(itertools.islice(pipe.cursor(), 50))
         key = (name, serializer.__name__)
         saved[key], expected[key] = serializer.dumps(pipe), repr(stream[:20])
         for steps in (0, 2, 30):
-            with iter(pipe) as cursor:
+            with pipe.cursor() as cursor:
                 list(itertools.islice(cursor, steps))
                 saved[*key, steps] = serializer.dumps(cursor)
             expected[*key, steps] = repr(stream[steps:][:20])

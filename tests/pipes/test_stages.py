@@ -57,10 +57,10 @@ def test_shuffle_gives_each_element_once_in_an_order_of_seed_and_pass():
     pipe = numbers(3000).shuffle(50, seed=1)
     first, second = list(pipe), list(pipe.cursor(1))
     assert sorted(first) == sorted(second) == list(range(3000))
-    assert first == list(pipe)
+    assert (first, second) == (list(pipe.cursor(0)), list(pipe))
     assert first not in (second, sorted(first), list(numbers(3000).shuffle(50, seed=2)))
     assert list(pipe.repeat(2)) == first + second
-    cursor = iter(pipe)
+    cursor = pipe.cursor()
     list(itertools.islice(cursor, 1500))
     resumed = iter(pipe)
     resumed.load_state_dict(cursor.state_dict())
@@ -192,7 +192,7 @@ def test_whole_batches_are_read_in_one_call():
 def test_to_iter_takes_any_sampler():
     letters = pipes.sequence("abcdefgh")
     shuffled = letters.to_iter(RandomSampler(8))
-    assert list(shuffled) == list(shuffled) != list(shuffled.cursor(1))
+    assert list(shuffled) == list(shuffled.cursor(0)) != list(shuffled)
     assert list(letters.to_iter(itertools.cycle([0, 1])).take(3)) == ["a", "b", "a"]
 
     class Unrepeatable:

@@ -96,6 +96,7 @@ class Batcher(Batching, Transform):
 
 class Bucketer(Batcher):
     settings = ("size", "drop_last", "buffer_size", "seed")
+    _shuffles = True
 
     def __init__(
         self,

@@ -42,6 +42,8 @@ def _send(output: Output, items: list[Any]) -> OutputRun:
 
 
 class Converter(OneToOne):
+    _in_step = True
+
     def __init__(self, source: IterPipe[Any], output: str, pin_memory: bool, device: Any) -> None:
         self.source = source
         self.converter = conversion.Converter(output, pin_memory, device)

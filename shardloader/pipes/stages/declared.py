@@ -8,6 +8,8 @@ from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
 class Declared(OneToOne):
+    _in_step = True
+
     def __init__(self, source: IterPipe[Any], element_spec: Any) -> None:
         self.source, self.spec = source, spec.declared(element_spec)
 

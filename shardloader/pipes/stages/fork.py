@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import MOST_PARTS, whole_number
 from shardloader.errors import DataError
 from shardloader.outputs.trees import map_leaves
 from shardloader.pipes import cursor
@@ -27,7 +27,7 @@ class Hub(Transform):
     keeps_elements = True
 
     def __init__(self, source: IterPipe[Any], n: int, buffer_size: int | None) -> None:
-        self.source, self.n = source, whole_number(n, "the number of children")
+        self.source, self.n = source, whole_number(n, "the number of children", most=MOST_PARTS)
         if buffer_size is not None:
             buffer_size = whole_number(buffer_size, "buffer_size, unless it is None,")
         self.buffer_size = buffer_size
@@ -124,6 +124,14 @@ class Child(OneToOne):
 
     def extra_repr(self) -> str:
         return str(self.index)
+
+    @property
+    def _hub(self) -> Hub:  # type: ignore[override]
+        return self.source
+
+    def _is_awaited(self) -> bool:
+        table: PassTable | None = self.source._cache.get("passes")
+        return table is not None and table.awaits(self.index)
 
     class Cursor(cursor.Cursor[Any]):
         pipe: "Child"

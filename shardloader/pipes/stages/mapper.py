@@ -6,17 +6,22 @@ from functools import partial
 from typing import Any, Literal
 
 from shardloader.errors import ConfigError
+from shardloader.execution.generators import check_main_thread, on_main_thread
 from shardloader.ordering import resolve_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import function, function_name, upstream
+from shardloader.pipes.pipe import Pipe, function, function_name, upstream
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
 class Mapper(OneToOne):
     settings = ("seed",)
+    _in_step = True
+    #: False in the pickles and states of releases up to 0.2.0, which seeded only the global
+    #: generators, and alike on every rank.
+    seeds_all = False
 
     def __init__(
         self,
@@ -36,9 +41,21 @@ class Mapper(OneToOne):
             )
         self.seeded = seed is not None or self.how.in_processes
         self.seed = resolve_seed(seed or 0)
+        self.seeds_all = True
+        self._cache["made on main thread"] = on_main_thread()
 
     def extra_repr(self) -> str:
         return ", ".join([function_name(self.fn), *self.how.words()])
+
+    @property
+    def _seeds_inline(self) -> bool:
+        return self.seeded and not self.how.workers
+
+    def _saved_order(self) -> bool | None:
+        return None if self.seeds_all else True
+
+    def _use_order(self, order: Any) -> None:
+        self.seeds_all = order is not True
 
     class Cursor(TransformCursor):
         def start(self) -> None:
@@ -59,16 +76,28 @@ class Mapper(OneToOne):
             return deliver(self.ready.popleft())
 
         def _started(self) -> Runs:
-            pipe, seed = self.pipe, None
+            pipe, seed, first = self.pipe, None, self.delivered
+            if pipe._seeds_inline and pipe._cache.get("made on main thread"):
+                check_main_thread(repr(pipe), "give it workers=1")
             if pipe.seeded:
+                stages = upstream([pipe])
                 # Two maps in a chain must not draw the same numbers for an element.
-                maps = sum(isinstance(stage, Mapper) for stage in upstream([pipe]))
-                seed = self.seed_for("map", pipe.seed, maps)
-            function = ElementFunction(pipe.fn, seed)
+                maps = sum(isinstance(stage, Mapper) for stage in stages)
+                parts = _parts(stages) if pipe.seeds_all else []
+                seed = self.seed_for("map", pipe.seed, maps, *parts)
+                first += self._skipped(stages)
+            function = ElementFunction(pipe.fn, seed, pipe.seeds_all)
             read = partial(_read, self.backlog, self.source)
-            self.runs = Runs(function, pipe.how, read, self.delivered, self._scope.lock_memory)
+            self.runs = Runs(function, pipe.how, read, first, self._scope.lock_memory)
             self.on_close(self.runs.close)
             return self.runs
+
+        def _skipped(self, stages: list[Pipe]) -> int:
+            """The batches before a loop that began within a loader's epoch, so that it goes on
+            with the draws that a loop from the epoch's start has there."""
+            loop = self._scope.loop
+            readings = loop.readings if loop and loop.epoch == self.epoch else {}
+            return sum(readings[id(stage)].skipped for stage in stages if id(stage) in readings)
 
         def get_state(self) -> dict[str, Any]:
             # A thread may be changing its input in place, so its result is saved instead.
@@ -87,6 +116,14 @@ class Mapper(OneToOne):
 
         def _where(self) -> str:
             return super()._where() if self.direct else self._element()
+
+
+def _parts(stages: list[Any]) -> list[int | str]:
+    """What tells a map's input from that of other ranks and parts. It is empty for the first."""
+    places = [index for index, count in (stage._division() for stage in stages) if count > 1]
+    if not stages[-1].part:  # it was added to a split, and not split itself
+        places += [place for stage in stages for place in getattr(stage, "_split", ())]
+    return ["part", *places] if any(places) else []
 
 
 def _read(backlog: deque[Any], source: Any) -> Any:

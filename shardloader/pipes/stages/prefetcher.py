@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from shardloader.arguments import whole_number
+from shardloader.execution.executor import closed_error, uninterrupted
 from shardloader.execution.gauge import Gauge
 from shardloader.outputs.accelerator import inherit_devices
 from shardloader.pipes import cursor
@@ -16,7 +18,6 @@ from shardloader.pipes.cursor import capture, restore
 from shardloader.pipes.errors import BufferFullError, Raised, deliver
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import upstream
-from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.transform import OneToOne
 
 # A thread cannot be interrupted. If its input blocks for longer, it cleans up once that returns.
@@ -24,22 +25,16 @@ _JOIN_SECONDS = 2.0
 
 
 class Prefetcher(OneToOne):
-    keeps_elements = True
+    keeps_elements = _in_step = True
 
     def __init__(self, source: IterPipe[Any], buffer_size: int) -> None:
         self.source = source
         self.buffer_size = whole_number(buffer_size, "prefetch's buffer_size")
         for stage in upstream([source]):
-            if isinstance(stage, Mapper) and stage.seeded and not stage.how.workers:
-                logging.getLogger("shardloader").warning(
-                    "%r would seed the global generators from prefetch's thread, which upsets "
-                    "draws in other threads, and theirs upset its own; give it workers=1",
-                    stage,
-                )
-            elif getattr(stage, "_seeds_inline", False):
+            if getattr(stage, "_seeds_inline", False):
                 logging.getLogger("shardloader").warning(
                     "prefetch reads nothing ahead of %r, which seeds the global generators for "
-                    "your functions on the thread that reads it; give each of its tiers a worker",
+                    "your functions on the thread that reads it; give it workers",
                     stage,
                 )
 
@@ -51,7 +46,7 @@ class Prefetcher(OneToOne):
             source = self.pipe.source._open(self.epoch, self._scope)
             size = self.pipe.buffer_size
             self.reader = _ReadAhead(source, size, self.gauge("prefetch", size))
-            # A loader that seeds the global generators on its thread would upset the reader's.
+            # A stage that seeds the global generators on its thread would upset the reader's.
             stages = upstream([self.pipe.source])
             self.reader.ahead = not any(getattr(s, "_seeds_inline", False) for s in stages)
             self.on_close(self.reader.stop)
@@ -81,16 +76,18 @@ class _ReadAhead:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._reading = self._held = self._stalled = self._ended = False
+        self._process = os.getpid()
         self.ahead = True
 
     def get(self) -> Any:
         if not self.ahead:
             return self.queue.popleft() if self.queue else next(self.source)
+        self._check_process()
         if self._thread is None:
             (context := contextvars.copy_context()).run(inherit_devices)
             run = partial(context.run, self._run)
             self._thread = threading.Thread(target=run, name="shardloader-prefetch", daemon=True)
-            self._thread.start()
+            uninterrupted(self._thread.start)
         with self._changed:
             self._changed.wait_for(lambda: self.queue or self._ended or self._stalled)
             self._changed.notify_all()
@@ -104,7 +101,14 @@ class _ReadAhead:
             self._stalled = False
             return item
 
+    def _check_process(self) -> None:
+        if self._thread is None:
+            self._process = os.getpid()
+        elif self._process != os.getpid():  # A fork has no such thread, and would wait for ever.
+            raise closed_error()
+
     def snapshot(self) -> dict[str, Any]:
+        self._check_process()
         with self._changed:
             self._held = True
             try:
@@ -115,6 +119,8 @@ class _ReadAhead:
                 self._changed.notify_all()
 
     def stop(self) -> None:
+        if self._thread and self._process != os.getpid():
+            return
         with self._changed:
             self._ended = True
             self._changed.notify_all()

@@ -31,7 +31,7 @@ class Filter(Transform):
 class Taker(Transform):
     settings = ("count",)
     splittable = False
-    keeps_elements = True
+    keeps_elements = _in_step = True
 
     def __init__(self, source: IterPipe[Any], count: int) -> None:
         self.source, self.count = source, whole_number(count, "take's count", 0)
@@ -62,6 +62,9 @@ class Sharder(Transform):
     def __len__(self) -> int:
         return len(range(self.part_index, len(self.source), self.num_parts))
 
+    def _division(self) -> tuple[int, int]:
+        return self.part_index, self.num_parts
+
     class Cursor(TransformCursor):
         def next(self) -> Any:
             source, pipe = self.source, self.pipe
@@ -74,7 +77,7 @@ class Sharder(Transform):
 
 class Repeater(Transform):
     settings = ("times",)
-    keeps_elements = True
+    keeps_elements = _in_step = True
     first = 0  # of the input's passes; only a split starts later
 
     def __init__(self, source: IterPipe[Any], times: int | None) -> None:

@@ -134,12 +134,17 @@ class PassTable:
         with self._lock:
             shared = self._find(child.index, epoch, UNSTARTED, 0)
             if shared is None:
-                older = [old for old in self._alive() if old.hub.epoch == epoch]
+                anew = scope.loop and scope.loop.opening  # a new loop may be in the next epoch
+                older = [old for old in self._alive() if anew or old.hub.epoch == epoch]
                 shared = self._new(child.source, epoch, scope)
                 if older:
                     older[0].hand_over(shared, child.index)
             shared.arrive(child.index)
             return self._enter(shared, child.index, 0)
+
+    def awaits(self, child: int) -> bool:
+        """Whether the newest pass holds elements for a child that has not started it."""
+        return self._awaiting is not None and self._awaiting.status[child] == UNSTARTED
 
     def rejoin(self, child: Any, state: dict[str, Any], scope: Scope) -> SharedPass:
         """The pass that a sibling has restored, else the one in this child's own state."""

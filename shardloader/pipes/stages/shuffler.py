@@ -12,7 +12,7 @@ BLOCK = 1024  # draws made at a time; part of the order, so changing it changes 
 
 class Shuffler(OneToOne):
     settings = ("buffer_size", "seed")
-    keeps_elements = True
+    keeps_elements = _shuffles = True
 
     def __init__(self, source: IterPipe[Any], buffer_size: int, seed: int | None) -> None:
         self.source = source

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.generators import call_seeded, generators_kept
-from shardloader.ordering import derive_seed, resolve_seed
+from shardloader.ordering import derive_seed, planned_seeds, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
@@ -17,8 +17,9 @@ from shardloader.pipes.pipe import Pipe
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.batcher import Batching
 from shardloader.pipes.stages.flat_mapper import rows_of
-from shardloader.pipes.stages.sources.iterable import spans
+from shardloader.pipes.stages.sources.iterable import division_of, spans
 from shardloader.pipes.stages.sources.sampled import order_of
+from shardloader.samplers import RandomSampler, SequentialSampler
 
 
 class ChunkReader(Protocol):
@@ -95,8 +96,13 @@ def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
     if sampler is None:
         return range(size)
     if callable(sampler):
-        with generators_kept():
-            sampler = call_seeded(derive_seed(seed, epoch, "sampler"), sampler, size)
+        own = derive_seed(seed, epoch, "sampler")
+        if sampler in (RandomSampler, SequentialSampler):  # these leave the global generators alone
+            with planned_seeds(own):
+                sampler = sampler(size)
+        else:
+            with generators_kept():
+                sampler = call_seeded(own, sampler, size)
     elif _resizes(sampler):
         sampler = copy.copy(sampler)
         sampler.reset(size)
@@ -149,6 +155,21 @@ class Chunks(Batching, IterPipe[Any]):
         order = self.chunk_order(epoch)
         cuts = spans(len(order), count, 1)
         return [self._with(chunk_sampler=order[cut], first=self.first + cut.start) for cut in cuts]
+
+    @property
+    def _split(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (self.first,)
+
+    @property
+    def _shuffles(self) -> bool:  # type: ignore[override]
+        return self.chunk_sampler is not None or self.example_sampler is not None
+
+    @property
+    def _seeds_inline(self) -> bool:
+        return not self.how.workers
+
+    def _division(self) -> tuple[int, int]:
+        return division_of(self.chunk_sampler)
 
     class Cursor(cursor.Cursor[Any]):
         pipe: "Chunks"

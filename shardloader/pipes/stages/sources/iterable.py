@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
+from shardloader.execution.epochs import tell_epoch, users_epoch
 from shardloader.legacy.pipes import upgraded_replay
 from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
@@ -53,7 +54,7 @@ def iterable(
         raise ConfigError(f"ranks must be None, not {ranks!r}; divide the pipe with shard()")
     if isinstance(data, Pipe) or isinstance(getattr(data, "pipe", None), Pipe):
         return as_iter(data)
-    source = Source[T](data)
+    source: Source[T] = Source(data)
     sampler = getattr(data, "sampler", data)  # a torch DataLoader has one
     divided = hasattr(sampler, "num_parts") or hasattr(sampler, "num_replicas")
     # Copies that go to workers are not marked, though those may inherit a launcher's variables.
@@ -78,11 +79,31 @@ def in_fixed_order(data: Any) -> Any:
         return tuple(by_text)
 
 
+def differs_by_epoch(data: Any) -> bool:
+    """Whether a dataset or a sampler may give another order in each pass."""
+    shuffles = getattr(data, "shuffle", True)
+    return bool(shuffles) and any(hasattr(data, name) for name in ("for_epoch", "set_epoch"))
+
+
+def division_of(data: Any) -> tuple[int, int]:
+    """The part that a sampler of ours or of torch gives, and the number of parts."""
+    sampler = getattr(data, "sampler", data)  # a batch sampler or a torch DataLoader has one
+    for names in (("part_index", "num_parts"), ("rank", "num_replicas")):
+        index, count = (getattr(sampler, name, None) for name in names)
+        if isinstance(index, int) and isinstance(count, int):
+            return index, count
+    return 0, 1
+
+
 class Source(IterPipe[T]):
+    #: False in the pickles and states of releases up to 0.2.0, which never called `set_epoch`.
+    tells_epoch = False
+
     def __init__(self, data: Any) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(f"expected an iterable or a function that gives one, got {data!r}")
         self.data: Any = in_fixed_order(data)
+        self.tells_epoch = True
 
     def inputs(self) -> Sequence[Pipe]:
         return ()
@@ -96,7 +117,21 @@ class Source(IterPipe[T]):
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[T]]:
         if not isinstance(self.data, SLICEABLE):
             return [self]
-        return [Source(self.data[span]) for span in spans(len(self.data), count, multiple)]
+        cuts = enumerate(spans(len(self.data), count, multiple))
+        return [self._with(data=self.data[cut], _split=(*self._split, n)) for n, cut in cuts]
+
+    @property
+    def _shuffles(self) -> bool:  # type: ignore[override]
+        return differs_by_epoch(self.data)
+
+    def _division(self) -> tuple[int, int]:
+        return division_of(self.data)
+
+    def _saved_order(self) -> bool | None:
+        return None if self.tells_epoch else True
+
+    def _use_order(self, order: Any) -> None:
+        self.tells_epoch = order is not True
 
     class Cursor(cursor.Cursor[Any]):
         pipe: "Source[Any]"
@@ -106,6 +141,8 @@ class Source(IterPipe[T]):
             self.failed: list[int] = []
             self.drawn: dict[str, Any] = {}  # the generators that the first element drew from
             self.checksum = 0
+            self.told: int | None = None  # the epoch that the data is given for this pass
+            self.resumed = False
             self.to_check = 0 if isinstance(self.pipe.data, SLICEABLE) else _CHECKED
 
         def _failed(self, error: Exception) -> None:
@@ -122,8 +159,9 @@ class Source(IterPipe[T]):
         def _checked(self) -> Any:
             if self.items is None:
                 before = replay.generator_states()
-                self.items = self._read()
-                item = next(self.items)
+                with cursor.adopting(self):  # a generator may loop over a pipe
+                    self.items = self._read()
+                    item = next(self.items)
                 after = replay.generator_states()
                 self.drawn = {name: old for name, old in before.items() if old != after[name]}
             else:
@@ -146,12 +184,27 @@ class Source(IterPipe[T]):
             elif hasattr(data, "for_epoch"):  # iterating a sampler would move it to its next pass
                 items = iter(data.for_epoch(self.epoch, 0))
             else:
+                tells = self.pipe.tells_epoch and not (
+                    probing or self.resumed or isinstance(data, type)
+                )
+                if tells and callable(getattr(data, "set_epoch", None)):
+                    self._tell_epoch()
                 data = stand_in(data) if probing and _has_state(data) else data
                 is_data = isinstance(data, Iterable) or hasattr(data, "__getitem__")
                 items = iter(data() if isinstance(data, type) or not is_data else data)
                 if hasattr(items, "close"):
                     self.on_close(items.close)
             return map(stand_in, items) if probing else items
+
+        def _tell_epoch(self) -> None:
+            """An epoch that the user has given the data stands, and later passes count from it."""
+            data, cache = self.pipe.data, self.pipe._cache
+            if self.told is None:
+                if (chosen := users_epoch(data)) is not None:
+                    cache["shift"] = chosen - self.epoch
+                self.told = max(self.epoch + cache.get("shift", 0), 0)
+            cache["shift"] = self.told - self.epoch
+            tell_epoch(data, self.told)
 
         def get_state(self) -> dict[str, Any]:
             data = self.pipe.data
@@ -160,14 +213,22 @@ class Source(IterPipe[T]):
                 raise unsaveable(self.pipe, "data", f"a live {kind} can be read only once")
             owners = {"dataset": data, "iterator": self.items}
             if own := {name: one.state_dict() for name, one in owners.items() if _has_state(one)}:
-                return own
+                return {**own, "told": self.told}
             state = {"failed": self.failed, "drawn": self.drawn, "checksum": self.checksum}
-            return {**state, "generators": replay.generators_checksum(self.drawn)}
+            return {
+                **state,
+                "told": self.told,
+                "generators": replay.generators_checksum(self.drawn),
+            }
 
         def set_state(self, state: dict[str, Any]) -> None:
             data, done = self.pipe.data, self.delivered
+            self.told = state.get("told")
             if "dataset" in state:
+                if self.told is not None:  # first, since `set_epoch` may move the data to its start
+                    self._tell_epoch()
                 data.load_state_dict(state["dataset"])
+                self.resumed = self.told is not None
             if isinstance(data, SLICEABLE) and done <= len(data):
                 self.items = iter(data[done:])
             elif "iterator" in state:
@@ -178,7 +239,7 @@ class Source(IterPipe[T]):
 
         def _read_again(self, state: dict[str, Any]) -> None:
             self.failed, self.drawn = state["failed"], state["drawn"]
-            with replay.drawing_again(self.drawn, state["generators"]):
+            with replay.drawing_again(self.drawn, state["generators"]), cursor.adopting(self):
                 items = self._read()
                 self.items = replay.skip(items, self.delivered, self.failed, self.pipe, self._check)
             if state["checksum"] not in (None, self.checksum):

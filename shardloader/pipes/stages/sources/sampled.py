@@ -11,7 +11,13 @@ from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
-from shardloader.pipes.stages.sources.iterable import SLICEABLE, iterable, spans
+from shardloader.pipes.stages.sources.iterable import (
+    SLICEABLE,
+    differs_by_epoch,
+    division_of,
+    iterable,
+    spans,
+)
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
@@ -60,7 +66,15 @@ class Reader(IterPipe[Any]):
         if not is_pure(self.sampler):
             return [self]
         order = self.order(epoch)
-        return [self._with(sampler=order[span]) for span in spans(len(order), count, multiple)]
+        cuts = enumerate(spans(len(order), count, multiple))
+        return [self._with(sampler=order[cut], _split=(*self._split, n)) for n, cut in cuts]
+
+    @property
+    def _shuffles(self) -> bool:  # type: ignore[override]
+        return differs_by_epoch(self.sampler) or not is_pure(self.sampler)
+
+    def _division(self) -> tuple[int, int]:
+        return division_of(self.sampler)
 
     def _known_spec(self) -> list[Any]:
         return self.source._known_spec() if self.sampler is None else []

@@ -1,0 +1,59 @@
+"""Which epoch follows a loop that was left early, and telling a dataset its epoch."""
+
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from shardloader.errors import ConfigError
+
+_MOST_LOOKS = 10  # in a row; so many are a training loop that calls iter() for each batch
+
+
+def moves_on(looks: int, ranks: int, advice: str) -> bool:
+    """Whether the next epoch follows a shuffled loop that was left early.
+
+    If that loop took only one batch it was a look, and `looks` counts those in a row up to it.
+    Otherwise `looks` is 0."""
+    if ranks == 1:
+        return looks != 1
+    if 0 < looks < _MOST_LOOKS:
+        return False
+    cause = f"the last {looks} loops took one batch each" if looks else "a loop was left early"
+    raise ConfigError(
+        f"{cause}, and this rank cannot know whether the others did the same, so they might not "
+        f"agree on the next epoch; {advice}"
+    )
+
+
+#: By the id of a dataset: the epoch that it was last told, and what it then showed as its own.
+_told: dict[int, tuple[int | None, int | None]] = {}
+
+
+def tell_epoch(dataset: Any, epoch: int) -> None:
+    dataset.set_epoch(epoch)
+    note_epoch(dataset, epoch)
+
+
+def note_epoch(dataset: Any, told: int | None = None) -> None:
+    """Record that the epoch which the dataset has now is not one that the user chose."""
+    with suppress(TypeError):  # it allows no weak reference
+        if id(dataset) not in _told:
+            weakref.finalize(dataset, _told.pop, id(dataset), None)
+        _told[id(dataset)] = told, shown_epoch(dataset)
+
+
+def was_told(dataset: Any, epoch: int) -> bool:
+    return _told.get(id(dataset)) == (epoch, shown_epoch(dataset))
+
+
+def users_epoch(dataset: Any) -> int | None:
+    """The epoch that the user has given the dataset since it was last told one, if that shows."""
+    shown = shown_epoch(dataset)
+    if id(dataset) in _told:
+        return None if shown == _told[id(dataset)][1] else shown
+    return shown if shown and hasattr(dataset, "__weakref__") else None
+
+
+def shown_epoch(dataset: Any) -> int | None:
+    epoch = getattr(dataset, "epoch", getattr(dataset, "_epoch", None))
+    return epoch if isinstance(epoch, int) and epoch >= 0 else None
