@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from shardloader.columns.datasets import batch_getter
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes.kinds import Batchify, IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function, function_name
@@ -54,7 +55,7 @@ class Source(MapPipe[Any]):
         return self.data[index]
 
     def __getitems__(self, indices: Sequence[Any]) -> Sequence[Any]:
-        read = getattr(self.data, "__getitems__", None)
+        read = batch_getter(self.data)
         return read(list(indices)) if read else [self.data[index] for index in indices]
 
     def indices(self) -> Sequence[Any]:
