@@ -69,6 +69,7 @@ class SoundLengths:
             except DataError as error:
                 if not skippable(error, self.skip):
                     raise
+                fields.unmeasured.append(error)
                 yield rows, np.full(rows.chosen, _REFUSED)
 
     def _lengths(self, fields: StoredFields, rows: RowRange) -> Ints:
