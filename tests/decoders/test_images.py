@@ -183,7 +183,7 @@ def test_a_batch_has_its_other_fields_and_its_filler(shard):
     path = shard(files, text=list("abc"), ids=[[1], [2, 3], []])
     fields = {"text": "text", "x": sl.Image("data", size=(60, 90)), "ids": "ids", "raw": "data"}
     (batch,) = sl.load(path, sl.Rows(4, last="pad"), fields=fields, index=True, workers=0)
-    assert list(batch) == ["text", "x", "ids", "ids_length", "raw", "_index"]
+    assert list(batch) == ["text", "x", "ids", "ids_length", "raw", "_valid", "_index"]
     assert (batch["text"], batch["raw"]) == ([*"abc", ""], [*files, b""])
     assert batch["ids"].tolist() == [[1, 0], [2, 3], [0, 0], [0, 0]]
     assert batch["_index"].tolist() == [0, 1, 2, -1]

@@ -1,6 +1,7 @@
 """Files that real cameras and encoders write, and damage that hides behind their oddities."""
 
 import io
+import json
 import pickle
 import struct
 
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardloader as sl
+from shardloader.cli import main
 from shardloader.collate.decoders.image_files import ImageFile
 
 pytestmark = pytest.mark.extras
@@ -180,3 +182,29 @@ def test_pillow_resizes_where_the_faster_library_has_no_wheel(size, monkeypatch)
     usual = decoded(picture(), image)
     monkeypatch.setattr("shardloader.collate.decoders.image._fast_resizer", lambda: None)
     assert np.abs(decoded(picture(), image).astype(int) - usual).max() <= 2
+
+
+def test_images_and_sounds_of_several_extensions_are_one_field(tar):
+    files = {"a.jpg": picture(), "b.png": picture("PNG"), "a.wav": sound(), "b.flac": sound("FLAC")}
+    fields = {"x": sl.Image("jpg;png", size=96), "y": sl.Audio("flac;wav")}
+    (batch,) = sl.load(tar(files), sl.Budget(16_000), fields=fields, workers=0)
+    assert np.array_equal(batch["x"], [pixels(files["a.jpg"]), pixels(files["b.png"])])
+    assert batch["y_length"].tolist() == [8_000, 8_000]
+    with pytest.raises(sl.DataError, match="'b' has no member 'jpg'.*\"jpg;png\""):
+        list(sl.load(tar(files), 2, fields={"jpg": sl.Image()}, workers=0, on_error="skip"))
+    with pytest.raises(sl.DataError, match=r"\(b\.png\): .*cut short"):
+        list(sl.load(tar(files | {"b.png": files["b.png"][:-99]}), 2, fields=fields, workers=0))
+
+
+def test_what_inspect_advises_works_on_mixed_tars(tar, capsys):
+    first = tar({"a.jpg": picture(), "a.wav": sound(rate=8_000)})
+    first.rename(first.with_name("first.tar"))
+    folder = tar({"b.png": picture("PNG"), "b.flac": sound("FLAC"), "b.txt": b"b"}).parent
+    main(["inspect", str(folder), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["fields"]["txt"]["nulls"] == 1
+    (batch,) = eval(report["load"])
+    assert sorted(batch["txt"]) == ["", "b"]
+    fields = eval(report["decoding"].removeprefix("fields=").replace("...", ""))
+    (batch,) = sl.load(folder, 2, fields=fields, workers=0)
+    assert (len(batch["image"]), batch["audio_length"].tolist()) == (2, [8_000, 8_000])

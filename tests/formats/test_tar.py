@@ -1,7 +1,9 @@
 import gzip
 import io
 import json
+import os
 import pickle
+import subprocess
 import tarfile
 
 import numpy as np
@@ -9,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import shardloader as sl
+from shardloader.cli import main
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.tar import members, reader
 
@@ -101,9 +104,10 @@ def test_brace_lists_keep_their_order_and_yield_to_real_names(shards, loaded):
 
 @pytest.mark.parametrize("pattern", ["", "*"])
 @pytest.mark.parametrize("name", ["a.parquet", "day=1/a.parquet"])
-def test_tars_count_only_where_there_is_no_other_shard(shards, write, loaded, pattern, name):
+def test_tars_beside_other_shards_are_not_passed_over(shards, write, loaded, pattern, name):
     write(f"tars/{name}", x=[5])
-    assert loaded(shards / pattern, fields=["x"]) == {"x": [5]}
+    with pytest.raises(sl.ShardloaderError, match="would pass over 's-000.tar'"):
+        loaded(shards / pattern, fields=["x"])
 
 
 @pytest.mark.parametrize("workers", ["auto", pytest.param((1, 1), marks=pytest.mark.extras)])
@@ -147,7 +151,7 @@ def test_tars_as_people_make_them_load_like_clean_ones(tmp_path, loaded, caplog)
     write_tar(tmp_path / "empty.tar", {})
     found = loaded(tmp_path)
     assert found == expected([0, 1, 2, 3, 3]) | {"__key__": ["000", "001", "002", "003", "004"]}
-    assert "such as 'LICENSE', are not read" in caplog.text
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("lacking", ["jpg", "cls"])
@@ -160,8 +164,102 @@ def test_a_key_that_lacks_a_chosen_member_is_named(tmp_path, loaded, lacking):
     assert loaded(path, fields=["__key__"]) == {"__key__": ["000", "001", "002"]}
     fill = {"jpg": b"", "cls": -1}[lacking]
     assert loaded(path, fields={lacking: sl.Field(fill=fill)})[lacking][1] == fill
-    if lacking == "jpg":
-        assert loaded(path, on_error="skip") == expected([0, 2])
+    assert loaded(path, on_error="skip") == expected([0, 2])
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_each_lacking_or_bad_member_costs_one_row(tmp_path, mode, indexed):
+    good = {"txt": b"x", "cls": b"1", "npy": npy(np.arange(3)), "json": b"1"}
+    odd = [{"txt": None}, {"cls": b"cat"}, {"npy": b"junk"}, {"json": b"{"}, {"npy": None}]
+    tars = [[odd[4]], [{}, *odd, {}], [odd[2]], [odd[0]]]
+    for n, rows in enumerate(tars):
+        files = {
+            f"{n}{r}.{e}": d for r, row in enumerate(rows) for e, d in (good | row).items() if d
+        }
+        write_tar(tmp_path / f"{n}.tar", files, mode)
+    if indexed:
+        main(["index", str(tmp_path)])
+    fields = ["__key__", *good]
+    with sl.load(tmp_path, sl.Budget(99), fields=fields, on_error="skip", workers=0) as loader:
+        assert sorted(key for batch in loader for key in batch["__key__"]) == ["10", "16"]
+        assert (loader.stats().skipped_rows, loader.stats().skipped_shards) == (8, 0)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_fill_serves_tars_that_have_no_such_member_at_all(tmp_path, loaded, indexed):
+    write_tar(tmp_path / "0.tar", {"a.txt": b"a"})
+    write_tar(tmp_path / "1.tar", {"b.txt": b"b", "b.cls": b"1", "b.npy": npy(np.ones(2, "u1"))})
+    write_tar(tmp_path / "2.tar", {"c.txt": b"c"})
+    if indexed:
+        main(["index", str(tmp_path)])
+    fields = {"cls": sl.Field(fill=-1), "npy": sl.Field(fill=0)}
+    assert loaded(tmp_path, fields=fields) == {"cls": [-1, 1, -1], "npy": [[], [1, 1], []]}
+    with pytest.raises(ConfigError, match="there is no field 'clss'"):
+        loaded(tmp_path, fields={"clss": sl.Field(fill=-1)}, on_error="skip")
+    with pytest.raises(ConfigError, match="there is no field 'cls'"):
+        loaded(tmp_path, fields=["cls"])
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_field_of_several_extensions_takes_the_first_that_a_row_has(tmp_path, loaded, indexed):
+    write_tar(tmp_path / "0.tar", {"a.png": b"a"})
+    write_tar(tmp_path / "1.tar", {"b.jpg": b"b", "c.png": b"no", "c.jpg": b"c", "d.png": b"d"})
+    write_tar(tmp_path / "2.tar", {"e.jpg": b"e", "e.txt": b"e"}, "w:gz")
+    if indexed:
+        main(["index", str(tmp_path)])
+    assert loaded(tmp_path, fields={"x": "jpg;png"}) == {"x": [b"a", b"b", b"c", b"d", b"e"]}
+    with pytest.raises(ConfigError, match="'jpg;txt' are .* separate fields"):
+        loaded(tmp_path / "2.tar", fields={"x": "jpg;txt"})
+
+
+def test_a_file_in_another_format_is_not_skipped_as_lacking(tmp_path, loaded):
+    for n, files in enumerate(
+        [["a.jpg"], ["b.png"], ["c.jpg", "d.png"], ["e.jpg", "e.png", "f.png"]]
+    ):
+        write_tar(tmp_path / f"{n}.tar", dict.fromkeys(files, b"x"))
+    settings = {"fields": ["jpg"], "on_error": "skip"}
+    for source in "{0,1}.tar", "2.tar":
+        with pytest.raises(DataError, match="no member 'jpg', but has 'png'.*\"jpg;png\""):
+            loaded(tmp_path / source, **settings)
+    assert loaded(tmp_path / "3.tar", **settings) == {"jpg": [b"x"]}
+
+
+def test_a_key_that_comes_again_is_a_new_row_with_all_its_members(tmp_path, loaded):
+    files = [("0.txt", b"a"), ("1.txt", b"b"), ("0.cls", b"7"), ("0.txt", b"c")]
+    found = loaded(
+        write_tar(tmp_path / "a.tar", files), fields={"txt": "txt", "cls": sl.Field(fill=-1)}
+    )
+    assert found == {"txt": ["a", "b", "c"], "cls": [-1, -1, 7]}
+
+
+@pytest.mark.parametrize("top", ["", "./", "../data/", "home/.cache/data/"])
+def test_hidden_folders_are_ignored_unless_all_members_are_in_them(tmp_path, loaded, top):
+    names = ["a", "sub/b", ".ipynb_checkpoints/a", "sub/.git/c", *["__meta__/d"] * (len(top) < 3)]
+    path = write_tar(tmp_path / "a.tar", {f"{top}{name}.txt": b"x" for name in names})
+    assert loaded(path)["__key__"] == [f"{top}a", f"{top}sub/b"]
+    with sl.load(tmp_path / "{a.tar}", 9, workers=0) as as_before:
+        (batch,) = pickle.loads(pickle.dumps(as_before))
+    assert batch["__key__"][:4] == [top + name for name in names[:4]]
+
+
+@pytest.mark.parametrize(
+    "bare", [{"b": b"\xff\xd8\xff\xe0\0"}, {"a": b"text"}, {str(n): b"text" for n in range(11)}]
+)
+def test_data_with_no_extension_is_refused(tmp_path, loaded, bare):
+    with pytest.raises(DataError, match="looks like data, but a member with no extension"):
+        loaded(write_tar(tmp_path / "a.tar", {"a.cls": b"1"} | bare), on_error="skip")
+    assert loaded(tmp_path / "{a.tar}")["cls"] == [1]
+
+
+def test_the_labels_and_listings_of_gnu_tar_are_no_members(tmp_path, loaded):
+    (tmp_path / "d").mkdir()
+    for number, (name, data) in enumerate(samples(range(2)).items()):
+        (tmp_path / "d" / name).write_bytes(data)
+        os.utime(tmp_path / "d" / name, (10**9 + number, 10**9))
+    command = ["tar", "--format=gnu", "--label=v1.0", "-g", "snapshot", "-cf", "a.tar", "d"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert loaded(tmp_path / "a.tar") == expected(range(2)) | {"__key__": ["d/000", "d/001"]}
 
 
 @pytest.mark.parametrize(

@@ -74,11 +74,13 @@ def test_a_pair_is_named_by_either_file_or_their_prefix(tmp_path, loaded, caplog
     assert not caplog.messages
 
 
-def test_a_pair_counts_once_in_a_list_and_not_beside_other_shards(tmp_path, loaded, write):
+def test_a_pair_counts_once_in_a_list_and_is_not_passed_over(tmp_path, loaded, write):
     write_pair(tmp_path / "a", [[19280, 1], [20115]])  # These begin as a zip and an .npy file do.
     assert loaded(sorted(tmp_path.iterdir())) == {"tokens": [[19280, 1], [20115]]}
     write("b.parquet", x=[1])
-    assert loaded(tmp_path) == loaded(tmp_path / "*") == {"x": [1]}
+    for given in tmp_path, tmp_path / "*":
+        with pytest.raises(sl.ShardloaderError, match="would pass over 'a.bin'"):
+            loaded(given)
 
 
 def test_a_document_may_be_several_sequences_or_none(tmp_path, loaded):
@@ -137,7 +139,8 @@ def test_any_documents_are_the_tokens_cut_after_each_end(tmp_path_factory, token
         patch.setattr(info, "BLOCK_ROWS", 3)
         patch.setattr(documents, "_READ_TOKENS", 7)
         patch.setattr(documents, "_SEARCHED_TOKENS", 2)
-        shard = sl.Documents(path, 0, dtype="u1")._contents().shards[0].described(ReadOptions())
+        (shard,) = sl.Documents(path.with_name("{a.bin}"), 0, dtype="u1")._contents().shards
+        shard = shard.described(ReadOptions())
         found = shard.read(start, stop, ReadOptions())["tokens"]
     assert shard.info.rows == len(expected)
     assert [row.tolist() for row in found] == expected[start:stop]
@@ -169,14 +172,32 @@ def test_documents_come_from_any_flat_file_and_an_index_saves_the_scan(
         assert loaded(tmp_path) == {"data": FLAT.tolist()}
 
 
-def test_mistakes_with_documents_are_named(tmp_path, loaded, caplog):
+def test_one_file_that_has_eos_is_enough(tmp_path, loaded, caplog):
+    for name, tokens in {"a": [1, 2], "b": [3, 9]}.items():
+        np.save(tmp_path / f"{name}.npy", np.array(tokens))
+    assert loaded(sl.Documents(tmp_path, 9)) == {"tokens": [[1, 2], [3, 9]]}
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (9, "<u4"), (6, "<f4")])
+def test_each_sequence_of_a_fairseq_pair_is_a_row(tmp_path, loaded, code, dtype):
+    np.arange(5, dtype=dtype).tofile(tmp_path / "a.bin")
+    starts = 0, 2 * np.dtype(dtype).itemsize
+    index = struct.pack("<9sQBQ2i2q", b"MMIDIDX\0\0", 1, code, 2, 2, 3, *starts)
+    (tmp_path / "a.idx").write_bytes(index)
+    assert loaded(tmp_path) == {"tokens": [[0, 1], [2, 3, 4]]}
+
+
+def test_mistakes_with_documents_are_named(tmp_path, loaded):
     FLAT.tofile(tmp_path / "a.bin")
     with pytest.raises(ConfigError, match="eos must be"):
         sl.Documents(tmp_path, "</s>")
     with pytest.raises(ConfigError, match=r"a\.bin: .*uint16, which cannot hold eos=100257"):
         loaded(sl.Documents(tmp_path, 100257, dtype="uint16"))
-    loaded(sl.Documents(tmp_path, 8, dtype="uint16"))
-    assert "the token 8 is not in it" in caplog.text
+    with pytest.raises(ConfigError, match="eos=8 is in no file"):
+        loaded(sl.Documents(tmp_path, 8, dtype="uint16"), on_error="skip")
+    whole = sl.Documents(tmp_path / "{a.bin}", 8, dtype="uint16")
+    assert loaded(whole) == {"tokens": [FLAT.tolist()]}
     main(["index", str(tmp_path), "--eos=9", "--dtype=uint16"])
     np.maximum(FLAT, 9).tofile(tmp_path / "a.bin")
     with pytest.raises(DataError, match=r"a\.bin: its documents are not where they were"):

@@ -103,12 +103,42 @@ def test_files_of_other_kinds_are_not_taken_for_tokens(tmp_path, write, loaded):
     assert bytes(loaded(sl.Tokens(tmp_path / "a.txt", 8, dtype="u1"))["tokens"][0]) == b"abcdefgh"
 
 
-def test_tokens_that_are_not_read_are_mentioned(tmp_path, loaded, caplog):
+@pytest.mark.parametrize(("kind", "argument"), [(sl.Tokens, 8), (sl.Documents, int(EIGHT[-1]))])
+def test_several_arrays_in_one_file_are_refused(tmp_path, loaded, kind, argument):
     with open(tmp_path / "a.npy", "wb") as file:
         np.save(file, EIGHT)
         np.save(file, EIGHT)
-    np.save(tmp_path / "b.npy", EIGHT[:3])
-    assert loaded(sl.Tokens(tmp_path, 4)) == TWO_ROWS
-    appended, short = caplog.messages
-    assert "a.npy: 144 bytes after the end of the array are not read" in appended
-    assert "b.npy: its 3 tokens are too few" in short
+    with pytest.raises(DataError, match=r"a\.npy: 144 bytes after the end.*\{a\.npy\}"):
+        loaded(kind(tmp_path, argument), on_error="skip")
+    assert loaded(kind(tmp_path / "{a.npy}", argument)) == {"tokens": [EIGHT.tolist()]}
+
+
+def write_runs(folder, counts):
+    for number, count in enumerate(counts):
+        np.save(folder / f"{number}.npy", np.arange(1, count + 1))
+
+
+def test_short_files_are_refused_if_they_hold_many_of_the_tokens(tmp_path, loaded):
+    write_runs(tmp_path, [4, 3, 3, 3, 3])
+    with pytest.raises(DataError, match=r"1\.npy: its 3 tokens are too few.*75% of all") as caught:
+        loaded(sl.Tokens(tmp_path, 4), on_error="skip")
+    with pytest.raises(DataError, match="75% of all"):
+        loaded(sl.Tokens(tmp_path.glob("*.npy"), 4))
+    advised = str(caught.value).split("'")[-2]
+    joined = sl.load(sl.Documents(tmp_path, 3), sl.Concat(4, 1), workers=0)
+    assert sum(batch["tokens"].size for batch in joined) == 16
+    with sl.load(sl.Tokens(advised, 4), 9, workers=0) as loader:
+        assert [batch["tokens"].tolist() for batch in loader] == [[[1, 2, 3, 4]]]
+        assert loader.stats().unused_tokens == 12
+
+
+@pytest.mark.parametrize(
+    ("counts", "stride", "unused"), [([9, 3], 4, 4), ([1002, 3, 3, 0], 4, 8), ([9, 8], 3, 3)]
+)
+def test_the_ends_of_files_are_counted(tmp_path, caplog, counts, stride, unused):
+    write_runs(tmp_path, counts)
+    with sl.load(sl.Tokens(tmp_path, 4, stride), 999, workers=0) as loader:
+        list(loader)
+        assert loader.stats().unused_tokens == unused
+        assert f"{unused} tokens" in str(loader.stats())
+    assert not caplog.messages
