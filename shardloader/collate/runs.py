@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from shardloader.errors import WorkerError
 from shardloader.execution.context import current_task, freeze, report_progress
 from shardloader.execution.failures import Failure
 from shardloader.execution.future import SharedValue
-from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
 from shardloader.ordering import derive_seed
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem
+
+if TYPE_CHECKING:
+    from shardloader.execution.held import HeldGenerators
 
 NO_STATS = np.empty((0, STAT_COLUMNS), np.int64)
 
@@ -69,6 +72,10 @@ class Window(ABC):
     def describe(self, batch: int, row: int = -1) -> str:
         """The shard and row, or with -1 all of the batch's, for an error."""
 
+    def generators(self, context: Any) -> "HeldGenerators | None":
+        """Those that the user's code holds, if a batch runs any."""
+        return generators_of(context) if getattr(context, "calls_user", False) else None
+
     def batch_seed(self, number: int, repeat: int | None) -> int:
         """The seed of the random draws that are made for a batch."""
         return derive_seed(self.seed, number, "batch" if repeat is None else repeat)
@@ -82,7 +89,7 @@ class Window(ABC):
         on_kernel: bool = False,
     ) -> list[Run]:
         """The slow path. `make` gives a batch and its stats, or None if it was skipped. Only for
-        users' functions are the global generators `seeded`, since threads share them."""
+        users' functions are the generators `seeded`, since threads share them."""
         runs: list[Run] = []
         made: list[tuple[Any, Ints]] = []
         problems: list[tuple[int, Problem]] = []
@@ -101,6 +108,8 @@ class Window(ABC):
                 met: list[Problem] = []
                 try:
                     result = call_seeded(seed, make, number, met) if seeded else make(number, met)
+                    if seeded and made_generators():
+                        result = call_seeded(seed, make, number, met := [])
                     if result is not None:
                         # Only a user's function could change the batch later in the task.
                         made.append((freeze(result[0]), result[1]) if seeded else result)
@@ -119,19 +128,46 @@ class Window(ABC):
         return runs
 
 
+def generators_of(context: Any) -> "HeldGenerators":
+    """Those that the datasets and transforms of `load` hold. Their names here decide the seeds."""
+    from shardloader.execution.held import held_by
+
+    datasets = context.datasets.datasets if context.datasets else ()
+    roots = {f"dataset {number}": dataset for number, dataset in enumerate(datasets)}
+    functions = {"transform": context.transform, "batch_transform": context.batch_transform}
+    return held_by(context, **roots, **functions)
+
+
 def make_run(
-    context: Any, window: SharedValue[Window], wanted: RunRequest, allocator: Allocator
+    context: Any,
+    window: SharedValue[Window],
+    wanted: RunRequest,
+    allocator: Allocator,
+    epoch: tuple[int, int] | None = None,
 ) -> list[Run]:
-    return window.get().make(context, wanted, allocator)
+    """`epoch` is the loader's seed and the epoch's number, for datasets that have `set_epoch`."""
+    opened = window.get()
+    if (held := opened.generators(context)) is None:
+        return opened.make(context, wanted, allocator)
+    if epoch and getattr(context, "datasets", None):
+        from shardloader.collate.dataset_epochs import tell_datasets
+
+        tell_datasets(context.datasets.datasets, held, *epoch)
+    with holding(held):
+        return opened.make(context, wanted, allocator)
 
 
 def make_packed_run(
-    context: Any, window: SharedValue[Window], wanted: RunRequest, widening: Widening
+    context: Any,
+    window: SharedValue[Window],
+    wanted: RunRequest,
+    widening: Widening,
+    epoch: tuple[int, int] | None = None,
 ) -> list[Run]:
     """For a worker process, which writes to its arena."""
     empty = current_task().empty
     assert empty
-    return make_run(context, window, wanted, Packer(empty, widening))
+    return make_run(context, window, wanted, Packer(empty, widening), epoch)
 
 
 def some_rows(rows: list[int], limit: int = 8) -> str:

@@ -31,11 +31,16 @@ _told: dict[int, tuple[int | None, int | None]] = {}
 
 def tell_epoch(dataset: Any, epoch: int) -> None:
     dataset.set_epoch(epoch)
-    note_epoch(dataset, epoch)
+    _note(dataset, epoch)
 
 
-def note_epoch(dataset: Any, told: int | None = None) -> None:
-    """Record that the epoch which the dataset has now is not one that the user chose."""
+def note_first_epoch(dataset: Any) -> None:
+    """Record that the epoch which a new dataset begins with is not one that the user chose."""
+    if id(dataset) not in _told:
+        _note(dataset, None)
+
+
+def _note(dataset: Any, told: int | None) -> None:
     with suppress(TypeError):  # it allows no weak reference
         if id(dataset) not in _told:
             weakref.finalize(dataset, _told.pop, id(dataset), None)

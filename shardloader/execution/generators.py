@@ -1,13 +1,13 @@
-"""Makes draws from the global generators part of the plan."""
+"""Makes draws part of the plan: those from the global generators, and from the user's own."""
 
 import importlib.util
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,11 @@ from shardloader.errors import ConfigError
 from shardloader.execution.context import current_task
 from shardloader.ordering import planned_seeds
 
+if TYPE_CHECKING:
+    from shardloader.execution.held import HeldGenerators
+
 T = TypeVar("T")
+_held: ContextVar["HeldGenerators | None"] = ContextVar("held generators", default=None)
 
 
 def _torch_generator() -> Any:
@@ -54,7 +58,10 @@ _torch_import = _TorchImport()
 
 
 def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
-    """`fn(*args)` with `random`, `np.random`, torch and unseeded samplers all set by `seed`."""
+    """`fn(*args)` with `random`, `np.random`, torch and unseeded samplers all set by `seed`, and
+    so too the generators of the `holding` block that it is in."""
+    if held := _held.get():
+        held.seed(seed)
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if (generator := _torch_generator()) is not None:
@@ -67,6 +74,23 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
             return fn(*args)
     finally:
         _torch_import.seed.reset(token)
+
+
+@contextmanager
+def holding(held: "HeldGenerators | None") -> Iterator[None]:
+    """Within the block, these are seeded and put back together with the global generators."""
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def made_generators() -> bool:
+    """Whether the first seeded call made generators at their first use, and so drew from them
+    unseeded. It must then be made again."""
+    held = _held.get()
+    return held is not None and not held.settled and held.settle()
 
 
 def on_main_thread() -> bool:
@@ -84,7 +108,7 @@ def check_main_thread(what: str, advice: str) -> None:
 
 def generators_kept() -> AbstractContextManager[None]:
     """Leave the trainer's own generators as they were."""
-    return nullcontext() if current_task().remote else generators_put_back()
+    return _held_put_back() if current_task().remote else generators_put_back()
 
 
 @contextmanager
@@ -92,9 +116,21 @@ def generators_put_back() -> Iterator[None]:
     python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()
     torch = None if generator is None else generator.get_state()
     try:
-        yield
+        with _held_put_back():
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         if (torch := _torch_import.unseeded if torch is None else torch) is not None:
             _torch_generator().set_state(torch)
+
+
+@contextmanager
+def _held_put_back() -> Iterator[None]:
+    """In workers too, where a later search tells from their states which are twins."""
+    states = held.states() if (held := _held.get()) else ()
+    try:
+        yield
+    finally:
+        for put, state in states:
+            put(state)

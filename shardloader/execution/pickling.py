@@ -1,9 +1,11 @@
 """Pickling between processes, with arrays kept out of the byte stream."""
 
+import importlib
 import io
 import marshal
 import os
 import pickle
+import random
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -21,6 +23,7 @@ from shardloader.memory.mapping import FileStamp, extent, file_origin, map_file,
 Bytes = NDArray[np.uint8]
 # A mapping of its own is not worth it for less.
 _REFERENCE_BYTES = 16 << 10
+_GENERATOR_TYPES = {"Random", "RandomState", "Generator"}
 
 
 @dataclass
@@ -65,6 +68,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(value)
         if _is_ours(value if isinstance(value, type | FunctionType) else kind):
             return NotImplemented
+        if kind.__name__ in _GENERATOR_TYPES:  # a copy of a global one would not be seeded with it
+            for name, generator in global_generators().items():
+                if value is generator:
+                    return _global_generator, (name,)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
@@ -92,6 +99,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._shared or len(data) >= LARGE_BYTES or self._placed(data):
             return _array, (pickle.PickleBuffer(data.data), array.shape, dtype)
         return np.ndarray, (array.shape, dtype, bytearray(data.data))
+
+
+def global_generators() -> dict[str, Any]:
+    """Those behind the functions of `random`, `np.random` and torch, if that is imported."""
+    return {
+        "random": random.random.__self__,  # type: ignore[attr-defined]
+        "numpy": np.random.mtrand._rand,
+        "torch": getattr(sys.modules.get("torch"), "default_generator", None),
+    }
+
+
+def _global_generator(module: str) -> Any:
+    importlib.import_module(module)
+    return global_generators()[module]
 
 
 def _package(value: Any) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from shardloader.collate.runs import generators_of
 from shardloader.errors import CheckpointError, ShardloaderError
 from shardloader.execution.generators import check_main_thread, on_main_thread
 from shardloader.formats.info import some_of
@@ -61,6 +62,10 @@ class LoaderCursor:
         self._awaits_group = self._ranks._automatic
         self._watched = _WATCHED_BATCHES if self._awaits_group else 0
         self._wrong_split = self._streamed = False
+        if datasets := getattr(spec.context, "datasets", None):
+            from shardloader.collate.dataset_epochs import note_datasets
+
+            note_datasets(datasets.datasets)
 
     def progress(self) -> Progress:
         origin, here = self._origin, self.stream.position
@@ -79,6 +84,13 @@ class LoaderCursor:
     def begin(self, shuffled: bool = False) -> Position:
         """Go to where the next loop starts. A pipe that is `shuffled` itself says so."""
         start, looks = self._next_start(shuffled)
+        context, options = self.spec.context, self.spec.options
+        if getattr(context, "datasets", None) and not (options.steps and options.steps.total):
+            from shardloader.collate.dataset_epochs import begin_epoch
+
+            begin_epoch(
+                context.datasets.datasets, generators_of(context), options.seed, start.epoch
+            )
         self.move_to(start, looks)
         return start
 

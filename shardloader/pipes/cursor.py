@@ -18,7 +18,7 @@ from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.loops import Loop
 from shardloader.pipes.nested import like, parts
-from shardloader.pipes.pipe import Pipe, upstream, use_orders
+from shardloader.pipes.pipe import Pipe, saved_orders, upstream, use_orders
 from shardloader.pipes.scope import Scope, current_scope
 
 T_co = TypeVar("T_co", covariant=True)
@@ -276,7 +276,7 @@ class Cursor(Generic[T_co]):
         captured, loop = capture(self), self._scope.loop
         if loop and loop.readings:
             captured["readings"] = loop.saved(self.pipe)
-        return {"version": VERSION, key: ([*_stages(self.pipe), _orders(self.pipe)], captured)}
+        return {"version": VERSION, key: ([*_stages(self.pipe), saved_orders(self.pipe)], captured)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way.
@@ -295,7 +295,7 @@ class Cursor(Generic[T_co]):
             ['b', 'c']
         """
         stages, captured, orders = opened_state(state)
-        before = _orders(self.pipe)
+        before = saved_orders(self.pipe)
         if len(stages) == len(before):  # first, since a loader's splits depend on its order
             use_orders(self.pipe, orders)
         saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
@@ -463,10 +463,6 @@ def _unusable(cursor: Cursor[Any]) -> Any:
 
 def _stages(pipe: Pipe) -> list[str]:
     return [f"{p.kind}.{type(p).__name__}({p._describe_settings()})" for p in upstream([pipe])]
-
-
-def _orders(pipe: Pipe) -> tuple[Any, ...]:
-    return tuple(stage._saved_order() for stage in upstream([pipe]))
 
 
 def capture(cursor: Cursor[Any]) -> State:

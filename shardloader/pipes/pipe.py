@@ -185,6 +185,19 @@ class Pipe:
         return self._cache["depth"]  # type: ignore[no-any-return]
 
 
+class Revised:
+    """For a stage whose draws have changed since release 0.2.0. The pickles and states of that
+    release are not `current`, and keep theirs."""
+
+    current = False
+
+    def _saved_order(self) -> Any:
+        return None if self.current else True
+
+    def _use_order(self, order: Any) -> None:
+        self.current = order is not True
+
+
 class _InputsFirst:
     """Makes a long chain pickle from its source onwards, so that the pickler does not recurse
     through all of it. It unpickles as an empty `_cache`."""
@@ -198,6 +211,10 @@ class _InputsFirst:
 
 def empty_cache(stages: list[Pipe]) -> dict[str, Any]:
     return {}
+
+
+def saved_orders(pipe: Pipe) -> tuple[Any, ...]:
+    return tuple(stage._saved_order() for stage in upstream([pipe]))
 
 
 def use_orders(pipe: Pipe, orders: Sequence[Any] | None) -> None:

@@ -13,13 +13,15 @@ from shardloader.execution.context import freeze
 from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor, closed_error
 from shardloader.execution.future import Future
-from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
+from shardloader.execution.held import held_by
 from shardloader.execution.processes.executor import ProcessExecutor, can_start_workers
 from shardloader.execution.tracebacks import fold
 from shardloader.memory.host import available_cores
 from shardloader.ordering import derive_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import BufferFullError, Raised, stray_stop
+from shardloader.pipes.spec import stand_in
 
 _TIER = "map"
 _MOST_ITEMS = 1024  # in one run; elements in flight are part of a checkpoint, so keep them few
@@ -69,13 +71,19 @@ class ElementFunction:
 def apply(function: ElementFunction, entries: list[tuple[int, Any]]) -> list[Any]:
     """The result or the error of each (position, element). This is what a worker runs."""
     results = []
-    with nullcontext() if function.seed is None else generators_kept():
+    seeded = function.seed is not None
+    held = held_by(function, fn=function.fn) if seeded and function.seeds_held else None
+    with holding(held), generators_kept() if seeded else nullcontext():
         for position, item in entries:
             try:
                 if function.seed is None:
                     result = function.fn(item)
                 else:
-                    result = call_seeded(derive_seed(function.seed, position), function.fn, item)
+                    seed = derive_seed(function.seed, position)
+                    spare = stand_in(item) if held and not held.settled else None
+                    result = call_seeded(seed, function.fn, item)
+                    if made_generators():
+                        result = call_seeded(seed, function.fn, spare)
                 results.append(freeze(result))
             except Exception as error:
                 fold(error)

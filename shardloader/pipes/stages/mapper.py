@@ -11,17 +11,14 @@ from shardloader.ordering import resolve_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import Pipe, function, function_name, upstream
+from shardloader.pipes.pipe import Pipe, Revised, function, function_name, upstream
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
-class Mapper(OneToOne):
+class Mapper(Revised, OneToOne):
     settings = ("seed",)
     _in_step = True
-    #: False in the pickles and states of releases up to 0.2.0, which seeded only the global
-    #: generators, and alike on every rank.
-    seeds_all = False
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class Mapper(OneToOne):
             )
         self.seeded = seed is not None or self.how.in_processes
         self.seed = resolve_seed(seed or 0)
-        self.seeds_all = True
+        self.current = True
         self._cache["made on main thread"] = on_main_thread()
 
     def extra_repr(self) -> str:
@@ -50,12 +47,6 @@ class Mapper(OneToOne):
     @property
     def _seeds_inline(self) -> bool:
         return self.seeded and not self.how.workers
-
-    def _saved_order(self) -> bool | None:
-        return None if self.seeds_all else True
-
-    def _use_order(self, order: Any) -> None:
-        self.seeds_all = order is not True
 
     class Cursor(TransformCursor):
         def start(self) -> None:
@@ -83,10 +74,10 @@ class Mapper(OneToOne):
                 stages = upstream([pipe])
                 # Two maps in a chain must not draw the same numbers for an element.
                 maps = sum(isinstance(stage, Mapper) for stage in stages)
-                parts = _parts(stages) if pipe.seeds_all else []
+                parts = _parts(stages) if pipe.current else []
                 seed = self.seed_for("map", pipe.seed, maps, *parts)
                 first += self._skipped(stages)
-            function = ElementFunction(pipe.fn, seed, pipe.seeds_all)
+            function = ElementFunction(pipe.fn, seed, pipe.current)
             read = partial(_read, self.backlog, self.source)
             self.runs = Runs(function, pipe.how, read, first, self._scope.lock_memory)
             self.on_close(self.runs.close)

@@ -13,7 +13,7 @@ from shardloader.ordering import derive_seed, planned_seeds, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
-from shardloader.pipes.pipe import Pipe
+from shardloader.pipes.pipe import Pipe, Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.batcher import Batching
 from shardloader.pipes.stages.flat_mapper import rows_of
@@ -109,7 +109,7 @@ def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
     return order_of(sampler, epoch, seed)
 
 
-class Chunks(Batching, IterPipe[Any]):
+class Chunks(Revised, Batching, IterPipe[Any]):
     settings = ("size", "drop_last", "seed")
 
     def __init__(
@@ -125,6 +125,7 @@ class Chunks(Batching, IterPipe[Any]):
         self.chunk_sampler, self.example_sampler = chunk_sampler, example_sampler
         self.cache_size = whole_number(cache_size, "cache_size")
         self.seed = resolve_seed(seed)
+        self.current = True
         self.first = 0  # where in the order of chunks this split begins
 
     def inputs(self) -> Sequence[Pipe]:
@@ -206,8 +207,8 @@ class Chunks(Batching, IterPipe[Any]):
             pipe = self.pipe
             if self.runs is None:
                 seed = None if pipe.how.in_threads else derive_seed("read", pipe.seed, self.epoch)
-                function, me = ElementFunction(_Listing(pipe.reader), seed), weakref.proxy(self)
-                first = pipe.first + self.entered
+                function = ElementFunction(_Listing(pipe.reader), seed, pipe.current)
+                first, me = pipe.first + self.entered, weakref.proxy(self)
                 self.runs = Runs(function, pipe.how, lambda: me._next_chunk(), first, most_items=1)
                 self.on_close(self.runs.close)
             chunks: deque[Any] = deque()

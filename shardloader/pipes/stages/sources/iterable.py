@@ -15,7 +15,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
-from shardloader.pipes.pipe import Pipe, function_name
+from shardloader.pipes.pipe import Pipe, Revised, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources import replay
 
@@ -95,15 +95,12 @@ def division_of(data: Any) -> tuple[int, int]:
     return 0, 1
 
 
-class Source(IterPipe[T]):
-    #: False in the pickles and states of releases up to 0.2.0, which never called `set_epoch`.
-    tells_epoch = False
-
+class Source(Revised, IterPipe[T]):
     def __init__(self, data: Any) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(f"expected an iterable or a function that gives one, got {data!r}")
         self.data: Any = in_fixed_order(data)
-        self.tells_epoch = True
+        self.current = True
 
     def inputs(self) -> Sequence[Pipe]:
         return ()
@@ -126,12 +123,6 @@ class Source(IterPipe[T]):
 
     def _division(self) -> tuple[int, int]:
         return division_of(self.data)
-
-    def _saved_order(self) -> bool | None:
-        return None if self.tells_epoch else True
-
-    def _use_order(self, order: Any) -> None:
-        self.tells_epoch = order is not True
 
     class Cursor(cursor.Cursor[Any]):
         pipe: "Source[Any]"
@@ -184,7 +175,7 @@ class Source(IterPipe[T]):
             elif hasattr(data, "for_epoch"):  # iterating a sampler would move it to its next pass
                 items = iter(data.for_epoch(self.epoch, 0))
             else:
-                tells = self.pipe.tells_epoch and not (
+                tells = self.pipe.current and not (
                     probing or self.resumed or isinstance(data, type)
                 )
                 if tells and callable(getattr(data, "set_epoch", None)):
