@@ -17,5 +17,5 @@ def upgraded_replay(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_slices(slices: Iterable[Any]) -> list[tuple[Any, ...]]:
-    """The slices of a loader's split. Up to release 0.2.0 each had a seventh field, always None."""
-    return [tuple(fields[:6]) for fields in slices]
+    """The slices of a loader's split. Up to release 0.2.0 the seventh field was always None."""
+    return [(*fields[:6], *filter(None, fields[6:])) for fields in slices]

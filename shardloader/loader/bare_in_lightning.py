@@ -35,7 +35,9 @@ def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
     else:
         rank, total = cursor.total(cursor.stream.epoch)
         if rank.tail == "repeat" and total % rank.world_size:
-            return "the ranks repeat a batch to stay level, and Lightning would count its rows twice"
+            return (
+                "the ranks repeat a batch to stay level, and Lightning would count its rows twice"
+            )
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return None
         expected, limit = trainer.num_val_batches, trainer.limit_val_batches
@@ -46,6 +48,3 @@ def _fault(cursor: LoaderCursor, trainer: Any) -> str | None:
             "longer ones short and not validate after shorter ones"
         )
     return None
-
-
-warn_of_lightning = check_lightning

@@ -65,7 +65,9 @@ class FileSpec(LoaderSpec):
     calls_user = True
 
     def __post_init__(self) -> None:
-        ranks = self.options.ranks._by_default("repeat")
+        shuffles = self.context.batch_sampler_params.get("shuffle")
+        in_order = isinstance(self.file_sampler, SequentialSampler) and not shuffles
+        ranks = self.options.ranks._by_default("split" if in_order else "repeat")
         self.options = replace(self.options, ranks=ranks)
         ours = self.context.dataset_fn is open_numpy_files
         opaque = not (ours and isinstance(self.context.batch_sampler_fn, Recipe))

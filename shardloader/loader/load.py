@@ -157,7 +157,10 @@ def _ranks(given: object, recipe: Recipe, shuffle: bool, steps: object, index: b
             'with steps a batch is the same on every world size, so tail="split" cannot divide it; '
             'use "repeat" or "drop"'
         )
-    return ranks._by_default("repeat")
+    if shuffle or steps is not None:
+        return ranks._by_default("repeat")
+    # Divided batches would be filled up with rows that nothing marks and nobody has asked for.
+    return ranks._by_default("drop" if recipe.last == "drop" and not index else "split")
 
 
 def _checked_workers(workers: Any) -> tuple[int, int] | None:

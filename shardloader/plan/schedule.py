@@ -7,6 +7,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Interval, RankInfo, Split
+from shardloader.plan.recipes.batches import Sizes
 
 NO_BATCHES = "an epoch has no batches: the recipe drops every row"
 
@@ -35,7 +37,9 @@ class Windows(Protocol):
     def counts(self, epoch: int) -> Counts: ...
 
     def request(self, epoch: int, window: int) -> Any:
-        """What to give the reader to open one."""
+        """What to give the reader to open one. Its method `divided` adds boundaries."""
+
+    def sizes(self, epoch: int, window: int) -> Sizes: ...
 
 
 class Ending(NamedTuple):
@@ -49,7 +53,7 @@ class Ending(NamedTuple):
 class Slice(NamedTuple):
     """A range of the batches of one window of an epoch, which has `batches` in all. `last` and
     `batches` are None if they have not been counted. `repeat` is the rank, if it takes them only
-    to fill up its steps."""
+    to fill up its steps. They are numbered after `boundaries` have divided some."""
 
     epoch: int
     window: int
@@ -57,6 +61,7 @@ class Slice(NamedTuple):
     last: int | None = None
     batches: int | None = None
     repeat: int | None = None
+    boundaries: tuple[int, ...] = ()
 
 
 class Assignment(NamedTuple):
@@ -139,14 +144,25 @@ class EpochSchedule(LoaderSchedule):
             start, first = position.window or (0, 0)
             numbers = range(start, windows.number(epoch))
             return [Slice(epoch, n, first if n == start else 0) for n in numbers], Ending()
-        counts = windows.counts(epoch)
-        split, done = self._split(position, rank, counts), position.under(rank.world_size)[1]
+        split, batches, boundaries = self._split(position, rank, windows)
+        if split.missing and rank.tail == "split" and not rank.may_repeat:
+            raise ConfigError(
+                f"{split.total:,} batches do not divide evenly among {rank.world_size} ranks, and "
+                'tail="split" cannot make enough of them, as when each has one row; pass '
+                'ranks=sl.Ranks(tail="repeat") to repeat some. A new run may also take tail="drop" '
+                'to leave some out, or tail="uneven" to let the ranks differ by a step'
+            )
         shortage = None if position.splits else _shortage(split, rank)
-        starts = offsets_of(counts.batches)
+        starts, done = offsets_of(batches), position.under(rank.world_size)[1]
         slices = list(_slices(epoch, starts, split.own(rank.rank, done), None))
         if (again := split.repeat(rank.rank)) is not None and done < split.steps(rank.rank):
             slices += _slices(epoch, starts, [(again, again + 1)], rank.rank)
-        return slices, Ending(counts.dropped_rows, split.dropped, shortage)
+        slices = [part._replace(boundaries=boundaries.get(part.window, ())) for part in slices]
+        return slices, Ending(windows.counts(epoch).dropped_rows, split.dropped, shortage)
+
+    def repeats(self, position: Position, rank: RankInfo, windows: Windows) -> bool:
+        """Whether any rank has to repeat a batch in this epoch."""
+        return rank.world_size > 1 and self._split(position, rank, windows)[0].missing > 0
 
     def length(self, position: Position, rank: RankInfo, windows: Windows) -> int:
         if self.opaque and self._uncounted(position, rank):
@@ -154,7 +170,7 @@ class EpochSchedule(LoaderSchedule):
                 "this loader has no len(): only running dataset_fn and batch_sampler_fn tells "
                 "how many batches there are"
             )
-        split = self._split(position, rank, windows.counts(position.epoch))
+        split = self._split(position, rank, windows, divided=False)[0]
         earlier = sum(steps for _, steps in position.under(rank.world_size)[0])
         return earlier + split.steps(rank.rank)
 
@@ -175,9 +191,24 @@ class EpochSchedule(LoaderSchedule):
         anchored = not position.splits or position.window is not None
         return self.counts_by_opening and rank.world_size == 1 and anchored
 
-    def _split(self, position: Position, rank: RankInfo, counts: Counts) -> Split:
+    def _split(
+        self, position: Position, rank: RankInfo, windows: Windows, divided: bool = True
+    ) -> tuple[Split, Ints, dict[int, tuple[int, ...]]]:
+        """What this world size began with, and each window's batches and added boundaries. A
+        rank's steps are the same whether or not the batches are `divided` for it."""
         self.check(position, rank)
-        return Split.after(int(counts.batches.sum()), position.under(rank.world_size)[0], rank)
+        batches, history = (
+            windows.counts(position.epoch).batches,
+            position.under(rank.world_size)[0],
+        )
+        total = int(batches.sum())
+        if rank.tail != "split" or (rank.world_size == 1 and not history):
+            return Split.after(total, history, rank), batches, {}
+        from shardloader.plan.division import Division
+
+        division = Division(batches, partial(windows.sizes, position.epoch))
+        split = Split.after(total, history, rank, division.divide)
+        return division.divide(split) if divided else split, division.batches, division.boundaries
 
 
 @dataclass(frozen=True)
@@ -211,9 +242,11 @@ class SliceSchedule(Schedule):
 
 
 def _assigned(slices: Iterable[Slice], windows: Windows) -> Iterator[Assignment]:
-    for (epoch, window), group in itertools.groupby(slices, lambda part: part[:2]):
+    groups = itertools.groupby(slices, lambda part: (part.epoch, part.window, part.boundaries))
+    for (epoch, window, boundaries), group in groups:
         request = windows.request(epoch, window)
-        for _, _, first, last, batches, repeat in group:
+        request = request.divided(boundaries) if boundaries else request
+        for _, _, first, last, batches, repeat, _ in group:
             yield Assignment(
                 request, first, last, batches, repeat, window if last is None else None
             )

@@ -23,7 +23,7 @@ from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.plan.position import Fingerprint, Position
-from shardloader.plan.ranks import RankInfo, Ranks, Split
+from shardloader.plan.ranks import RankInfo, Ranks, Split, find_rank
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
 from shardloader.service.actors.stride import Stride
@@ -127,8 +127,7 @@ class ServedLoader(ServedPipe):
         self._engine.workers.rank = request.place
 
     def _own_place(self) -> RankInfo:
-        ranks = self._spec.options.ranks
-        return RankInfo(ranks.rank or 0, ranks.world_size or 1, ranks.tail)
+        return find_rank(self._spec.options.ranks)
 
     def _fingerprint(self) -> Fingerprint:
         self._engine.reader.identify()
@@ -137,14 +136,14 @@ class ServedLoader(ServedPipe):
     def plan(self, request: Request) -> Plan:
         position = request.position
         slices, _ = self._engine.ask(partial(self._schedule.rest, position), position.epoch)
-        pieces = [Piece(*part[1:]) for part in slices]
+        pieces = [Piece(*part[1:6], boundaries=part.boundaries) for part in slices]
         return Plan(pieces, divisible=True, cheap=not self._spec.calls_user)
 
     def stream(self, request: Request, piece: Piece) -> Stream:
         if request.copies:
             return super().stream(request, piece)
         start = Position(request.position.epoch)
-        schedule = SliceSchedule([Slice(start.epoch, *piece[:5])])
+        schedule = SliceSchedule([Slice(start.epoch, *piece[:5], piece.boundaries)])
         return LoaderStream(piece, BatchStream(self._spec, schedule, start, self._engine))
 
     def length(self, request: Request) -> int:
