@@ -6,13 +6,14 @@ It only saves time, so whatever is wrong with it counts as if nothing had been s
 
 import json
 import os
+import re
 import struct
 import threading
 import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -20,11 +21,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.errors import DataError
+from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.content import Content, open_content
-from shardloader.formats.storage.file_systems import ROW_LENGTHS, is_url
+from shardloader.formats.storage.download import Download
+from shardloader.formats.storage.file_systems import ROW_LENGTHS, is_url, locate
 
 VERSION = 1
 
@@ -47,20 +49,34 @@ def saved_lengths(shards: Sequence[tuple[str, ShardInfo]], field: str) -> list[N
     found: list[NDArray[Any] | None] = [None] * len(shards)
     waiting = defaultdict(list)
     for number, (path, info) in enumerate(shards):
-        if info.checksum and field in info.lengths and not is_url(path):
-            waiting[os.path.dirname(os.path.abspath(path))].append(number)
+        if info.checksum and field in info.lengths:
+            waiting[_folder_of(path)].append(number)
     while waiting:
         above: defaultdict[str, list[int]] = defaultdict(list)
         for folder, numbers in waiting.items():
-            with suppress(OSError, DataError), open_content(f"{folder}/{ROW_LENGTHS}") as content:
-                table = _read_table(content)
-                for number in numbers:
-                    found[number] = _read_array(content, table, shards[number][1], field)
-            missing = [number for number in numbers if found[number] is None]
-            if missing and (parent := os.path.dirname(folder)) != folder:
+            try:
+                with _opened(folder) as content:
+                    table = _read_table(content)
+                    for number in numbers:
+                        found[number] = _read_array(content, table, shards[number][1], field)
+            except (OSError, DataError) as error:
+                if isinstance(error, RefusedError):  # After an outage, ranks would disagree.
+                    raise
+            missing, parent = [n for n in numbers if found[n] is None], _folder_of(folder)
+            if missing and parent != folder and not re.search(r"://($|\?|::)", parent):
                 above[parent] += missing
         waiting = above
     return found
+
+
+def _folder_of(path: str) -> str:
+    system, path = locate(path)
+    return system.split(path)[0]
+
+
+def _opened(folder: str) -> AbstractContextManager[Content]:
+    path = locate(folder)[0].join(folder, ROW_LENGTHS)
+    return Download(path, None).content(headers_only=True) if is_url(path) else open_content(path)
 
 
 def narrowed(lengths: NDArray[np.int64]) -> NDArray[Any]:
