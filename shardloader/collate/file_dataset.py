@@ -11,7 +11,7 @@ from shardloader.columns.datasets import ArrayDataset, Dataset
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.context import section
 from shardloader.execution.future import Keep, SharedValue
-from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.execution.generators import call_seeded, generators_kept, holding
 from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import file_origin, read_ahead, recording_files, watched_mappings
@@ -51,8 +51,14 @@ def open_window(
     boundaries: tuple[int, ...],
 ) -> Keep[FileWindow]:
     """`seeds` are the dataset's and the window's. The dataset of `cached` is used again."""
+    from shardloader.execution.held import held_by  # `load` imports this module too
+
     label = ", ".join(paths)
-    with generators_kept():
+    functions = {
+        "dataset_fn": (context.dataset_fn, context.dataset_params),
+        "batch_sampler_fn": (context.batch_sampler_fn, context.batch_sampler_params),
+    }
+    with holding(held_by(context, **functions)), generators_kept():
         loaded = cached.get().loaded if cached else _load(context, paths, seeds[0])
         for error in FileWatch(loaded.mapped).changed().values():
             raise error

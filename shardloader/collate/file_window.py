@@ -99,6 +99,11 @@ class FileWindow(Window):
         first = current_task().remote or not self.loaded.guarded
         return with_unchanged_files(make, self._watch, {}, skip=context.skip, check_first=first)
 
+    def generators(self, context: Context) -> Any:
+        from shardloader.execution.held import held_by
+
+        return held_by(self, dataset=self.loaded.dataset, batchify_fn=context.batchify_fn)
+
     def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         first, last, repeat, _ = wanted
         if not self._vectorised:

@@ -78,6 +78,13 @@ class FileSpec(LoaderSpec):
         self.part_index = getattr(self.file_sampler, "part_index", 0)
 
     @property
+    def shuffle(self) -> bool:
+        """Whether the order may differ from epoch to epoch."""
+        context, fixed = self.context, (list, tuple, range, np.ndarray, SequentialSampler)
+        plain = type(self.file_sampler) in fixed and isinstance(context.batch_sampler_fn, Recipe)
+        return not plain or bool(context.batch_sampler_params.get("shuffle"))
+
+    @property
     def seeds_inline(self) -> bool:
         return not (all(self.options.workers) and self._plain_sampler)
 

@@ -20,6 +20,8 @@ class Description(NamedTuple):
     is_loader: bool
     #: The rank that a loader was built for, if it was given one.
     place: RankInfo | None
+    #: Each stage's order as it was registered. A bare loader has its own in the fingerprint.
+    orders: tuple[Any, ...] | None = None
 
 
 class Dataset(NamedTuple):

@@ -102,18 +102,27 @@ class Remote(pipes.IterPipe[Any]):
         # Ranks need no name to share a pass: each works out its own part.
         if self.job_name is not None and place.world_size == 1:
             shared = self.job_name, self._rounds().get(epoch, 0)
-        orders = self._saved_order()
+        orders = self._cache.get("orders")
         return Request(
             self.dataset_id, Position(epoch), place, copies, shared=shared, orders=orders
         )
 
     def _saved_order(self) -> Any:
-        return self._cache.get("orders")
+        restored = self._cache.get("orders")
+        return self.description.orders if restored is None else restored
 
     def _use_order(self, order: Any) -> None:
-        self._cache["orders"] = () if order is True else order
+        as_registered = order == self.description.orders
+        self._cache["orders"] = () if order is True else None if as_registered else order
         if order is True and (self.description.place or _ALONE).tail == "split":
             self._use_tail("repeat")
+
+    @property
+    def _shuffles(self) -> bool:  # type: ignore[override]
+        return shuffles(self.description.fingerprint.settings.get("shuffle", True))
+
+    def _division(self) -> tuple[int, int]:
+        return self._place()[:2]
 
     def _use_tail(self, saved: object) -> None:
         """Up to release 0.2.0 the default was "repeat", and such a state goes on with it."""
@@ -190,7 +199,7 @@ class Remote(pipes.IterPipe[Any]):
             if about.is_loader and own and shuffles(own) == shuffles(order):
                 self.pipe._use_order(None if order == own else (order,))
             self.pipe._use_tail(saved_tail(state["position"]))
-            orders, known = self.pipe._saved_order(), self._fingerprint()
+            orders, known = self.pipe._cache.get("orders"), self._fingerprint()
             other_length = known.data.get("elements") and known.data != state["position"]["data"]
             if other_length and orders is not None:  # A loader's batches vary with its order.
                 alone = Request(self.pipe.dataset_id, Position(), _ALONE, False, orders=orders)

@@ -17,7 +17,7 @@ from shardloader.memory.host import available_cores, default_budget
 from shardloader.ordering import derive_seed
 from shardloader.outputs.converter import Converter
 from shardloader.pipes import IterPipe
-from shardloader.pipes.pipe import upstream, use_orders
+from shardloader.pipes.pipe import saved_orders, upstream, use_orders
 from shardloader.pipes.spec import ANYTHING
 from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
@@ -49,9 +49,8 @@ class ServedPipe:
         with suppress(Exception):  # readers get the error, at its place in the stream
             spec = self.pipe.element_spec
         label = " > ".join(type(stage).__name__ for stage in reversed(upstream([self.pipe])))
-        return Description(
-            label, stored_payload(spec), compression, self._fingerprint(), False, None
-        )
+        about = label, stored_payload(spec), compression, self._fingerprint()
+        return Description(*about, False, None, saved_orders(self.pipe))
 
     def _fingerprint(self) -> Fingerprint:
         chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]
@@ -110,18 +109,20 @@ class ServedLoader(ServedPipe):
     def __init__(self, load: Callable[[], IterPipe[Any]], pipe: IterPipe[Any]) -> None:
         super().__init__(load, pipe)
         assert isinstance(pipe, Loader)
-        if not isinstance(schedule := pipe.job.schedule, EpochSchedule):
+        if not isinstance(schedule := pipe.spec.schedule, EpochSchedule):
             raise ConfigError(
                 "the service shares out batches in its own way, so it cannot keep a loader's "
                 "steps; read this loader in the training processes, or leave out steps="
             )
-        self._spec, self._schedule = pipe.job, schedule
-        self._engine = Engine(pipe.job, self._own_place())
+        self._spec, self._schedule = pipe.spec, schedule
+        self._engine = Engine(pipe.spec, self._own_place())
 
     def describe(self, compression: str | None) -> Description:
         description, job = super().describe(compression), self._spec
         label = f"Loader({', '.join(text for _, text in job.tiers())})"
-        return description._replace(label=label, is_loader=True, place=self._own_place())
+        return description._replace(
+            label=label, is_loader=True, place=self._own_place(), orders=None
+        )
 
     def attend(self, request: Request) -> None:
         self._engine.workers.rank = request.place
@@ -171,15 +172,15 @@ def _load(payload: Payload, orders: tuple[Any, ...] | None) -> IterPipe[Any]:
 
 def _fit_to_worker(loader: Loader, converts: bool) -> None:
     """The service's workers are the parallelism. Only a timeout needs processes below them."""
-    if any(map(is_on_device, getattr(loader.job.context, "decoders", {}).values())):
+    if any(map(is_on_device, getattr(loader.spec.context, "decoders", {}).values())):
         raise ConfigError(
             "the service's workers cannot decode on a trainer's device; leave on_device=True out, "
             "or read this loader in the training processes"
         )
-    options = loader.job.options
+    options = loader.spec.options
     known = not (options.ranks._automatic or options.ranks._assumed)
-    loader.job = copy.copy(loader.job)
-    loader.job.options = replace(
+    loader.spec = copy.copy(loader.spec)
+    loader.spec.options = replace(
         options,
         workers=(1, 1) if options.timeout else (0, 0),
         ranks=options.ranks if known else Ranks(0, 1, options.ranks.tail),
