@@ -181,7 +181,8 @@ def first_int96_overflow(
     pyarrow reads INT96 times as nanoseconds, and such a time wraps around without an error.
     `nanos` and `micros` are the same ParquetFile, opened with each unit.
     """
-    type_, row = nanos.read_row_groups([], [column]).column(0).type, 0
+    first = next(nanos.iter_batches(1, groups, [column], use_threads=False), None)
+    type_, row = first and first.column(0).type, 0
 
     def overflows(batch: Any, rows: int) -> bool:
         try:
