@@ -25,6 +25,16 @@ def moves_on(looks: int, ranks: int, advice: str) -> bool:
     )
 
 
+def division_of(data: Any) -> tuple[int, int]:
+    """The part that a sampler of ours or of torch gives, and the number of parts."""
+    sampler = getattr(data, "sampler", data)  # a batch sampler or a torch DataLoader has one
+    for names in (("part_index", "num_parts"), ("rank", "num_replicas")):
+        index, count = (getattr(sampler, name, None) for name in names)
+        if isinstance(index, int) and isinstance(count, int):
+            return index, count
+    return 0, 1
+
+
 #: By the id of a dataset: the epoch that it was last told, and what it then showed as its own.
 _told: dict[int, tuple[int | None, int | None]] = {}
 

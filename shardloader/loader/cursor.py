@@ -81,9 +81,9 @@ class LoaderCursor:
             raise _behind_pipe("is being read through stages that regroup or hold its batches")
         return progress.position
 
-    def begin(self, shuffled: bool = False) -> Position:
-        """Go to where the next loop starts. A pipe that is `shuffled` itself says so."""
-        start, looks = self._next_start(shuffled)
+    def begin(self, shuffled: bool = False, parts: int = 1) -> Position:
+        """Go to where the next loop starts. A pipe may add a shuffle, or divide it in `parts`."""
+        start, looks = self._next_start(shuffled, parts)
         context, options = self.spec.context, self.spec.options
         if getattr(context, "datasets", None) and not (options.steps and options.steps.total):
             from shardloader.collate.dataset_epochs import begin_epoch
@@ -94,7 +94,7 @@ class LoaderCursor:
         self.move_to(start, looks)
         return start
 
-    def _next_start(self, shuffled: bool) -> tuple[Position, int]:
+    def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and the looks at one batch that will lie just behind it."""
         self.find_rank_again()
         self.stream.settled_position()
@@ -104,12 +104,13 @@ class LoaderCursor:
             return here if here == origin else at_step(here, steps, step_of(here, steps)[0]), 0
         if not (taken and here.splits):
             return here, self._looks if here == origin else 0
-        from shardloader.execution.epochs import moves_on
+        from shardloader.execution.epochs import division_of, moves_on
 
         looks = self._looks + 1 if taken == 1 else 0
         advice = "call loader.set_epoch(epoch) on every rank before each loop"
-        shuffled = shuffled or getattr(self.spec, "shuffle", True)
-        if shuffled and moves_on(looks, here.splits[-1][0], advice):
+        files = division_of(getattr(self.spec, "file_sampler", None))
+        ranks = max(here.splits[-1][0], parts, files[1])
+        if (shuffled or getattr(self.spec, "shuffle", True)) and moves_on(looks, ranks, advice):
             return Position(here.epoch + 1), looks
         return origin if looks else Position(here.epoch), looks
 

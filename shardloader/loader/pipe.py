@@ -6,6 +6,7 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError
+from shardloader.execution.epochs import division_of
 from shardloader.execution.gauge import BufferStats
 from shardloader.legacy.pipes import upgraded_slices
 from shardloader.loader.cursor import LoaderCursor, Progress
@@ -27,14 +28,6 @@ class Loader(pipes.IterPipe[Any]):
         """`home` is the loader's own cursor, which only keeps the position."""
         self.spec, self._home = home.spec, home
 
-    @property
-    def job(self) -> LoaderSpec:
-        return self.spec
-
-    @job.setter
-    def job(self, spec: LoaderSpec) -> None:
-        self.spec = spec
-
     def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
         return ()
 
@@ -49,13 +42,14 @@ class Loader(pipes.IterPipe[Any]):
         self._home.made_on_main = False  # the data service reads it on any thread
 
     def _division(self) -> tuple[int, int]:
-        return find_rank(self.spec.options.ranks, counting=True)[:2]
+        own = find_rank(self.spec.options.ranks, counting=True)[:2]
+        return own if own[1] > 1 else division_of(getattr(self.spec, "file_sampler", None))
 
-    def _begin_loop(self, loop: Loop, shuffled: bool) -> int:
+    def _begin_loop(self, loop: Loop, shuffled: bool, parts: int) -> int:
         home = self._home
-        before, start = home.stream.position, home.begin(shuffled)
+        before, start = home.stream.position, home.begin(shuffled, parts)
         home.iterator.open &= start == before
-        world_size = self._division()[1]
+        world_size = find_rank(self.spec.options.ranks, counting=True).world_size
         skipped = sum(size * steps for size, steps in start.splits) // world_size
         loop.readings[id(self)] = reading = Reading(skipped=skipped, origin=start)
         endless = bool((steps := self.spec.options.steps) and steps.total is not None)

@@ -93,15 +93,15 @@ def next_loop(pipe: Pipe) -> Loop:
     if last and children and all(c._is_awaited() for c in children if c._hub is owner):
         return last
     loop, shuffled = Loop(), any(stage._shuffles for stage in stages)
-    epochs = [n for stage in stages if (n := stage._begin_loop(loop, shuffled)) is not None]
-    if epochs:
+    ranks = max(stage._division()[1] for stage in stages)
+    begun = (stage._begin_loop(loop, shuffled, ranks) for stage in stages)
+    if epochs := [epoch for epoch in begun if epoch is not None]:
         loop.epoch = max(epochs)
         loop.trail = deque() if all(stage._in_step for stage in stages) else None
     elif last and (last.finished or not last.taken):
         loop.epoch, loop.looks = last.epoch + last.finished, 0 if last.finished else last.looks
     elif last:
         loop.looks = last.looks + 1 if last.taken == 1 else 0
-        ranks = max(stage._division()[1] for stage in stages)
         advice = "loop over pipe.cursor(epoch), or end each pass with take()"
         may_move = shuffled or ranks == 1
         loop.epoch = last.epoch + (may_move and moves_on(loop.looks, ranks, advice))

@@ -115,7 +115,7 @@ class Pipe:
         """Which part of its data it gives, such as a rank's, and of how many."""
         return 0, 1
 
-    def _begin_loop(self, loop: Any, shuffled: bool) -> int | None:
+    def _begin_loop(self, loop: Any, shuffled: bool, parts: int) -> int | None:
         """For a loader, take part in a new loop, and say in which epoch."""
         return None
 

@@ -110,7 +110,7 @@ def test_the_record_keeps_all_that_a_loader_knows_of_its_shards(release, module,
     """It fails if a class has gained an attribute that `sources/records.py` leaves out."""
     with module.loaders(request.getfixturevalue(release).folder)[name]() as loader:
         next(iter(loader))
-        specs = loader.pipe.job, pickle.loads(cloudpickle.dumps(loader.pipe)).job
+        specs = loader.pipe.spec, pickle.loads(cloudpickle.dumps(loader.pipe)).spec
     if hasattr(specs[0], "corpus"):
         old, new = (spec.corpus for spec in specs)
         assert vars(old).keys() - {"_first_rows"} <= vars(new).keys()

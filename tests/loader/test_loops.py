@@ -103,16 +103,20 @@ def test_an_unshuffled_loop_starts_again(read, ranks):
     assert loader.epoch == 0
 
 
-def test_the_full_form_moves_on_too(tmp_path):
+def test_the_full_form_follows_its_file_sampler(tmp_path):
     for number in range(6):
         np.savez(tmp_path / f"{number}.npz", x=np.arange(4) + 4 * number, y=np.zeros(4))
-    one, other = (
-        sl.DatasetLoader(f"{tmp_path}/*.npz", "random", batch_sampler_fn=sl.Rows(2))
-        for _ in range(2)
-    )
-    list(islice(one, 3))
-    other.set_epoch(1)
-    assert [x.tolist() for x, _ in one] == [x.tolist() for x, _ in other]
+
+    def full(sampler, taken):
+        loader = sl.DatasetLoader(f"{tmp_path}/*.npz", sampler, batch_sampler_fn=sl.Rows(2))
+        list(islice(loader, taken))
+        return loader
+
+    left, finished, in_order = full("random", 3), full("random", None), full("sequential", 3)
+    assert [x.tolist() for x, _ in left] == [x.tolist() for x, _ in finished]
+    assert (len(list(in_order)), in_order.epoch) == (12, 1)
+    with pytest.raises(ConfigError, match="left early"):
+        iter(full(sl.SplitSampler(6, 2, 1), 3))
 
 
 @pytest.mark.parametrize("read", IN_STEP.values(), ids=IN_STEP)

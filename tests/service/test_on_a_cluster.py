@@ -164,7 +164,8 @@ class TestCheckpoints:
             assert found + plain(cursor) == found + plain(local) == epochs[0]
         assert plain(remote.cursor(1)) == epochs[1]
 
-    @pytest.mark.parametrize(("mapped", "version"), [(False, 2), (False, 3), (True, 2)])
+    @pytest.mark.parametrize("version", [2, 3])
+    @pytest.mark.parametrize("mapped", [False, True])
     def test_a_pipes_state_keeps_the_earlier_order(self, through, shards, plain, mapped, version):
         old, new, later = (
             through(loader.pipe.map(dict) if mapped else loader).repeat(2)

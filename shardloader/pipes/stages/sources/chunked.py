@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution.epochs import division_of
 from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed, planned_seeds, resolve_seed
 from shardloader.pipes import cursor
@@ -17,7 +18,7 @@ from shardloader.pipes.pipe import Pipe, Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.batcher import Batching
 from shardloader.pipes.stages.flat_mapper import rows_of
-from shardloader.pipes.stages.sources.iterable import division_of, spans
+from shardloader.pipes.stages.sources.iterable import spans
 from shardloader.pipes.stages.sources.sampled import order_of
 from shardloader.samplers import RandomSampler, SequentialSampler
 

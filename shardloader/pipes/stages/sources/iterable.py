@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.execution.epochs import tell_epoch, users_epoch
+from shardloader.execution.epochs import division_of, tell_epoch, users_epoch
 from shardloader.legacy.pipes import upgraded_replay
 from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
@@ -83,16 +83,6 @@ def differs_by_epoch(data: Any) -> bool:
     """Whether a dataset or a sampler may give another order in each pass."""
     shuffles = getattr(data, "shuffle", True)
     return bool(shuffles) and any(hasattr(data, name) for name in ("for_epoch", "set_epoch"))
-
-
-def division_of(data: Any) -> tuple[int, int]:
-    """The part that a sampler of ours or of torch gives, and the number of parts."""
-    sampler = getattr(data, "sampler", data)  # a batch sampler or a torch DataLoader has one
-    for names in (("part_index", "num_parts"), ("rank", "num_replicas")):
-        index, count = (getattr(sampler, name, None) for name in names)
-        if isinstance(index, int) and isinstance(count, int):
-            return index, count
-    return 0, 1
 
 
 class Source(Revised, IterPipe[T]):

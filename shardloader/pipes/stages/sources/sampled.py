@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.execution.epochs import division_of
 from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
@@ -14,7 +15,6 @@ from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources.iterable import (
     SLICEABLE,
     differs_by_epoch,
-    division_of,
     iterable,
     spans,
 )
