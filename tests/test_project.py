@@ -70,6 +70,12 @@ def test_the_changelog_begins_with_this_version():
     assert versions[0] == importlib.import_module("shardloader").__version__
 
 
+def test_the_c_code_takes_its_own_references_to_constants():
+    """In the headers of Python 3.12 these macros take none, so such a wheel aborts on 3.11."""
+    sources = list((CHECKOUT / "shardloader").rglob("*.[ch]"))
+    assert sources and not [path.name for path in sources if "Py_RETURN_" in path.read_text()]
+
+
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 

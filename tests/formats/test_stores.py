@@ -51,6 +51,13 @@ def folder(web):
     return web.root / "c"
 
 
+def hub_settings(web):
+    """An environment in which the Hugging Face Hub is this server."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    ours = {"HF_ENDPOINT": web.url, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(web.root)}
+    return kept | ours
+
+
 def npy(*values):
     np.save(file := io.BytesIO(), values)
     return file.getvalue()
@@ -237,11 +244,33 @@ def test_the_hub_is_asked_once_a_folder_and_a_changed_file_is_read_again(web, an
             with ThreadPoolExecutor(4) as pool:
                 print(*pool.map(value, list_shards("hf://datasets/a/b")), flush=True)
     """
-    settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    settings |= {"HF_ENDPOINT": web.url, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(web.root)}
-    process = script(source, env=settings)
+    process = script(source, env=hub_settings(web))
     for last in (7, 9):
         files["s7.npy"] = npy(last)
         print(file=process.stdin, flush=True)
         assert process.stdout.readline() == f"0 1 2 3 4 5 6 {last}\n"
     assert len([path for path in calls if "/datasets/" in path]) == 4
+
+
+@pytest.mark.extras
+def test_a_file_on_the_hub_is_downloaded_in_one_request(web, answer, script):
+    ranges, data = [], bytes(16 << 20)
+
+    def reply(request):
+        if "/resolve/" in request.path:
+            ranges.append(request.headers["Range"])
+            return 200, {}, data
+        tree = [{"type": "file", "path": "a.bin", "size": len(data), "oid": "1"}]
+        found = tree if "/tree/" in request.path else {"id": "a/b", "sha": "0"}
+        return 200, {"Content-Type": "application/json"}, json.dumps(found).encode()
+
+    answer(reply)
+    source = """
+        import os
+        from shardloader.formats.shards import local_copy
+
+        with local_copy("hf://datasets/a/b/a.bin") as path:
+            print(os.path.getsize(path))
+    """
+    out, err = script(source, env=hub_settings(web)).communicate(timeout=120)
+    assert (out, ranges) == (f"{len(data)}\n", [None]), err
