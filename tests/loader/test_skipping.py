@@ -98,17 +98,20 @@ def test_ranks_repeat_other_batches_in_place_of_a_lost_window(cut, workers, step
     assert (sorted(rows), skipped) == ([*range(20), *range(60, 80)], 40)
 
 
-def test_a_resume_after_damage_keeps_the_batches_of_the_other_rows(tmp_path):
+@pytest.mark.parametrize("scheme", ["", "local://"])  # fsspec opens the second, as it would a store
+def test_a_resume_after_damage_keeps_the_batches_of_the_other_rows(tmp_path, monkeypatch, scheme):
     for number in range(3):
         ids = [[1] * (1 + (number + n * 5) % 9) for n in range(20)]
         pq.write_table(pa.table({"ids": ids}), tmp_path / f"{number}.parquet")
     index(str(tmp_path))
-    loader = load(tmp_path, sl.Budget(16), shuffle=True)
+    source = f"{scheme}{tmp_path}"
+    loader = load(source, sl.Budget(16), shuffle=True)
     batches = iter(loader)
     list(islice(batches, 5))
     state, rest = loader.state_dict(), fresh(batches)
     os.truncate(tmp_path / "1.parquet", 50)
-    (loader := load(tmp_path, sl.Budget(16), shuffle=True)).load_state_dict(state)
+    monkeypatch.setenv("SHARDLOADER_CACHE", str(tmp_path / ".empty"))
+    (loader := load(source, sl.Budget(16), shuffle=True)).load_state_dict(state)
     assert fresh(loader) == [row for row in rest if not 20 <= row < 40]
 
 
