@@ -198,10 +198,12 @@ def _column(
         return padded(name, arrays)
     if len(shapes := {array.shape for array in arrays}) == 1:
         return stacked(name, arrays)
+    first_only = all(shapes) and len({shape[1:] for shape in shapes}) == 1
     if stored is not None and stored.dtype is not None:
+        remedy = "return a list to have it padded" if first_only else "another name"
         raise DataError(
             f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}, but "
-            f"it is stored as {stored}; give it one shape, or another name"
+            f"it is stored as {stored}; give it one shape, or {remedy}"
         )
     raise unlike_shapes(name, shapes)
 

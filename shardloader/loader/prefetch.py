@@ -31,6 +31,7 @@ class _Task(NamedTuple):
     first: int
     last: int
     final: bool
+    epoch: tuple[int, int] | None  # as `make_run` takes it
 
 
 class _Crash(NamedTuple):
@@ -116,7 +117,7 @@ class Prefetcher:
             self._open_windows(assignments),
             min(self._most_windows, reader.concurrency - 1),  # until their size is known
         )
-        self._runs = OrderedDispatcher(self._start_runs(), depth)
+        self._runs = OrderedDispatcher(self._start_runs(epoch), depth)
         self._threads = threads if threaded else None
 
     def start(self) -> None:
@@ -198,7 +199,7 @@ class Prefetcher:
                 opening = Future.of(_NO_WINDOW) if request is None else self._open(request)
             yield assignment, opening
 
-    def _start_runs(self) -> Iterator[Future[_Outcome] | None]:
+    def _start_runs(self, epoch: int) -> Iterator[Future[_Outcome] | None]:
         largest = 1
         for window in self._windows:
             if window is None:
@@ -210,12 +211,14 @@ class Prefetcher:
             room = max(self._workers.window_budget // largest - 1, 0)
             self._windows.depth = min(self._most_windows, room)
             self._windows.wake()
-            first = assignment.first
+            first, options = assignment.first, self._workers.options
+            told = None if options.steps and options.steps.total else (options.seed, epoch)
             end = opened.batches if assignment.last is None else assignment.last
             while (last := min(first + self._sizer.size, end)) < end and opened.window:
-                yield self._start(_Task(assignment, opened, first, last, False))
+                yield self._start(_Task(assignment, opened, first, last, False, told))
                 first = last
-            yield self._start(_Task(assignment, opened, first, max(end, first), True))
+            yield self._start(_Task(assignment, opened, first, max(end, first), True, told))
+            epoch += assignment.ending is not None
             del opened  # or it would be held while the next is opened
 
     def _checked(self, assignment: Assignment, opened: Opened) -> Opened:
@@ -226,11 +229,11 @@ class Prefetcher:
         return opened
 
     def _start(self, task: _Task) -> Future[_Outcome]:
-        assignment, opened, first, last, _ = task
+        assignment, opened, first, last, _, epoch = task
         if opened.window is None or first == last:
             return Future.of(self._placed(task, skipped(last - first)))
         request = RunRequest(first, last, assignment.repeat, self._most_bytes)
-        arguments = opened.window, request, self._memory
+        arguments = opened.window, request, self._memory, epoch
         then = partial(self._finished, task)
         return self._executor.submit(BATCH, self._make, *arguments, label=opened.label, then=then)
 
@@ -254,7 +257,7 @@ class Prefetcher:
 
     def _placed(self, task: _Task, runs: list[Run]) -> list[_Entry]:
         """The runs with their places in the stream, and then an error or what is left to do."""
-        assignment, opened, first, last, final = task
+        assignment, opened, first, last, final, _ = task
         entries: list[_Entry] = []
         for run in runs:
             causes, refusal = [problem for _, problem in run.problems] or opened.problems, None
@@ -306,10 +309,11 @@ class Prefetcher:
         """The gap, filled with another batch as a repeat."""
         from shardloader.collate.substitutes import make_substitute
 
-        (assignment, opened, *_), batch, gap, refusal = lost
+        (assignment, opened, *_, epoch), batch, gap, refusal = lost
+        make = partial(self._make, epoch=epoch)
         request = RunRequest(batch, batch + 1, assignment.repeat, self._most_bytes)
         for spare in self._reader.spares(assignment.request, opened, batch):
-            wanted = self._make, opened.window, request, spare.window, spare.batches, self._memory
+            wanted = make, opened.window, request, spare.window, spare.batches, self._memory
             run = self._executor.submit(BATCH, make_substitute, *wanted, label=spare.label).result()
             if run is None:
                 continue
