@@ -87,7 +87,7 @@ class Span(NamedTuple):
     """Rows that a window draws on. They begin at row `first` of their shard, at `source_row` of the
     source, and at `offset` of part `place` of `bundle`. If they were not read, `problem` says why.
 
-    `source` is its place in a mix."""
+    `source` is its place in a mix. With `ranges`, they are those rows of the shard, end to end."""
 
     path: str
     rows: int
@@ -98,6 +98,7 @@ class Span(NamedTuple):
     offset: int
     problem: str | None = None
     source: int = 0
+    ranges: Ints | None = None
 
     def part(self) -> Part:
         if self.bundle is None:
@@ -126,30 +127,34 @@ class BundleSize(NamedTuple):
     mappings: int
 
 
-def read_parts(
-    context: Context,
-    ranges: list[tuple[Shard, list[int], list[FileStamp], Subset | None]],
-    ahead: bool,
-) -> Keep[Bundle]:
-    """Read ranges of shards, and cut each range into parts at its bounds.
+class Wanted(NamedTuple):
+    """`[start, stop]` ranges of a shard, which are read end to end and then cut into parts at
+    `bounds`. Of a single range, `subset` may mark the rows that can be taken."""
 
-    A range's subset marks the rows that may be taken. What is mapped is read from its file
-    only with `ahead`. The result's summary is a `BundleSize`."""
+    shard: Shard
+    files: list[FileStamp]
+    ranges: Ints
+    bounds: list[int]
+    subset: Subset | None
+
+
+def read_parts(context: Context, wanted: list[Wanted], ahead: bool) -> Keep[Bundle]:
+    """What is mapped is read from its file only with `ahead`. The summary is a `BundleSize`."""
 
     def read(*_: object) -> tuple[Bundle, None]:
         bundle = []
-        for shard, bounds, files, subset in ranges:
-            taken = subset and (bounds[0], subset.most(0, subset.stored))
+        for shard, files, ranges, bounds, subset in wanted:
+            taken = subset and (int(ranges[0, 0]), subset.most(0, subset.stored))
             options = replace(context.options, taken=taken) if taken else context.options
-            whole = guard.guarded(_read_part, context, options, shard, bounds[0], bounds[-1], files)
+            whole = guard.guarded(_read_part, context, options, shard, ranges, files)
             for buffer in _buffers([whole]) if ahead else ():
                 read_ahead(buffer)
-            for start, stop in pairwise(bound - bounds[0] for bound in bounds):
+            for start, stop in pairwise(bounds):
                 own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
                 bundle.append(whole._replace(columns=own))
         return bundle, None
 
-    watch = FileWatch(file for _, _, files, _ in ranges for file in files)
+    watch = FileWatch(file for own in wanted for file in own.files)
     bundle = with_unchanged_files(read, watch, {}, skip=False, check_first=False)
     columns = [column for part in bundle for column in part.columns.values()]
     nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
@@ -165,7 +170,8 @@ def cost_of_reading(
     data in memory are no copies."""
     assert shard.info
     rows = shard.info.blocks[0]
-    arguments = context, replace(context.options, taken=(0, np.zeros(rows, bool))), shard, 0, rows
+    options = replace(context.options, taken=(0, np.zeros(rows, bool)))
+    arguments = context, options, shard, np.array([[0, rows]])
     part = guard.guarded(_read_part, *arguments, files)
     again = guard.guarded(_read_part, *arguments, files) if shares_memory else None
     viewed = {buffer.ctypes.data for buffer in _buffers([again] if again else [])}
@@ -187,15 +193,12 @@ def _buffers(parts: Iterable[Part]) -> Iterator[NDArray[Any]]:
 
 
 def _read_part(
-    context: Context,
-    options: ReadOptions,
-    shard: Shard,
-    start: int,
-    stop: int,
-    files: list[FileStamp],
+    context: Context, options: ReadOptions, shard: Shard, ranges: Ints, files: list[FileStamp]
 ) -> Part:
-    options = replace(options, bad_rows=[]) if context.skip else options
-    columns, castable = shard.read(start, stop, options), casts(context.stored_fields)
+    if context.skip and len(ranges) == 1:  # Several that fail are read again one by one.
+        options = replace(options, bad_rows=[])
+    columns, castable = shard.take(ranges, options), casts(context.stored_fields)
+    start = int(ranges[0, 0])
     cast = partial(cast_whole, path=shard.path, bad_rows=options.bad_rows, first_row=start)
     for name, column in columns.items():
         if column.type == context.schema[name]:

@@ -87,8 +87,8 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
     if not by:
         none = np.empty((int(taken.counts.sum()), 0), np.int64)
         return table, none if taken.lengths is None else taken.lengths
-    rows = None if taken.takes_all else taken.in_table()
-    fields = [table.finder(context, name).lengths(rows) for name in by]
+    rows = (taken.starts, taken.counts) if taken.picks is None else (taken.in_table(),)
+    fields = [table.finder(context, name).lengths(*rows) for name in by]
     lengths = fields[0][:, None] if len(by) == 1 else np.stack(fields, axis=1)
     if guard.faults():  # a file may have been cut short under that read
         table = table.checked(context)
@@ -122,9 +122,8 @@ class ShardWindow(Window):
     def locate(self, rows: Ints) -> str:
         by_path: dict[str, list[int]] = {}
         table = self.table
-        for row, number in zip(rows.tolist(), table.span_of(rows).tolist(), strict=True):
-            span = table.spans[number]
-            by_path.setdefault(span.path, []).append(span.first + row - int(table.starts[number]))
+        for row, number in np.column_stack([table.in_shards(rows), table.span_of(rows)]).tolist():
+            by_path.setdefault(table.spans[number].path, []).append(row)
         shown = [f"{path}, {some_rows(sorted(own))}" for path, own in list(by_path.items())[:4]]
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 

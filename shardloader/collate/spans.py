@@ -37,7 +37,12 @@ class SpanTable:
 
     def __init__(self, spans: list[Span]) -> None:
         self.spans, self.starts = spans, offsets_of([span.rows for span in spans])
-        self._shifts = np.array([span.source_row for span in spans], np.int64) - self.starts[:-1]
+        own = [[(s.first, s.first + s.rows)] if s.ranges is None else s.ranges for s in spans]
+        ranges = np.concatenate(own)
+        self._shard_starts = np.array([span.source_row - span.first for span in spans], np.int64)
+        # Where each range of stored rows begins, and how far its numbers in the source lie ahead.
+        self._ranges = offsets_of(ranges[:, 1] - ranges[:, 0])[:-1]
+        self._shifts = ranges[:, 0] + self._shard_starts.repeat(list(map(len, own))) - self._ranges
         self.has_lost = not all(span.bundle for span in spans)
         self._prepared: Prepared | None = None
         self._finders: dict[str, RowFinder] = {}
@@ -50,7 +55,11 @@ class SpanTable:
 
     def numbers(self, rows: Ints) -> Ints:
         """Each row's number in the source."""
-        return np.asarray(rows + self._shifts[self.span_of(rows)])
+        return np.asarray(rows + self._shifts[self._ranges.searchsorted(rows, "right") - 1])
+
+    def in_shards(self, rows: Ints) -> Ints:
+        """Each row's number in its shard."""
+        return self.numbers(rows) - self._shard_starts[self.span_of(rows)]
 
     def sources(self, rows: Ints) -> Ints:
         """Each row's place in a mix."""
@@ -152,7 +161,7 @@ class SpanTable:
         if spec.source:
             each = (np.broadcast_to(np.int64(span.source), span.rows) for span in self.spans)
             sources = chain(list(map(DenseColumn, each)))
-        gather = spec.gather(columns, (self.starts[:-1], self._shifts), watch.paths, False, sources)
+        gather = spec.gather(columns, (self._ranges, self._shifts), watch.paths, False, sources)
         decodes = context.decoders and columns
         decoder = BatchDecoder(context.decoders, columns, stored) if decodes else None
         return Prepared(columns, gather, watch, lost, {}, decoder)

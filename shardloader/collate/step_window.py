@@ -87,10 +87,13 @@ def trace_batches(context: Context, shared: SharedValue[ShardWindow]) -> list[An
     """For each row of a window: its batch's number, and its source, file, row in
     the file and `_index`."""
     window = shared.get()
-    batches, spans = window.batches.run(0, len(window.batches)), window.table.spans
-    span = window.table.span_of(batches.rows)
-    within = batches.rows - window.table.starts[span]
-    described = ((s.source, redacted(s.path), s.first, s.source_row) for s in spans)
-    source, path, first, index = (np.array(column)[span] for column in zip(*described, strict=True))
+    batches, table = window.batches.run(0, len(window.batches)), window.table
+    rows, paths = batches.rows, np.array([redacted(span.path) for span in table.spans])
     place = np.repeat(np.arange(len(batches)), batches.sizes)
-    return [place, source, path, first + within, index + within]
+    return [
+        place,
+        table.sources(rows),
+        paths[table.span_of(rows)],
+        table.in_shards(rows),
+        table.numbers(rows),
+    ]

@@ -34,12 +34,10 @@ class RowFinder:
         self._dense = all(isinstance(own, DenseColumn) for own in self._segments)
         self._starts = offsets_of([len(segment) for segment in self._segments])
 
-    def lengths(self, rows: Ints | None) -> Ints:
-        """With None, of all rows."""
-        if rows is None:
-            return np.concatenate([segment.lengths() for segment in self._segments])
-        lengths = np.empty_like(rows)
-        kernel.extents(self._offsets, self._starts, rows, None, lengths)
+    def lengths(self, rows: Ints, counts: Ints | None = None) -> Ints:
+        """With `counts`, each of `rows` begins a range of so many."""
+        lengths = np.empty(len(rows) if counts is None else counts.sum(), np.int64)
+        kernel.extents(self._offsets, self._starts, rows, counts, None, lengths)
         return lengths
 
     def memory(self, starts: Ints, stops: Ints, values: bool) -> Ints:
@@ -54,7 +52,7 @@ class RowFinder:
         ends = np.stack([low, high], axis=1)
         if ragged and values:
             rows, ends, lengths = ends, np.empty_like(ends), np.empty_like(ends)
-            kernel.extents(self._offsets, self._starts, rows, ends, lengths)
+            kernel.extents(self._offsets, self._starts, rows, None, ends, lengths)
             ends[:, 1] += lengths[:, 1]
         else:
             ends -= self._starts[segment, None]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.casts import as_flags, cast
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.layout import (
     BEGINS,
     BUFFER,
@@ -272,10 +272,17 @@ def deal(groups: Ints | None, bits: NDArray[np.uint32], starts: Ints, out: Ints)
 
 
 def extents(
-    offsets: tuple[Ints, ...], starts: Ints, rows: Ints, firsts: Ints | None, lengths: Ints
+    offsets: tuple[Ints, ...],
+    starts: Ints,
+    rows: Ints,
+    counts: Ints | None,
+    firsts: Ints | None,
+    lengths: Ints,
 ) -> None:
     """Set the length of each ragged row, and its first item within its segment. Segment s has
-    `offsets[s]`, and begins at row `starts[s]`."""
+    `offsets[s]`, and begins at row `starts[s]`. With `counts`, each of `rows` begins a range of so
+    many."""
+    rows = rows if counts is None else ranges_of(rows, counts)
     segments = starts[: len(offsets)].searchsorted(rows, "right") - 1
     for segment in np.unique(segments).tolist():
         places = rows[own := segments == segment] - starts[segment]

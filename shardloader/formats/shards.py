@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from shardloader.columns.column import Column
+from shardloader.columns.column import Column, Ints
 from shardloader.errors import DataError
 from shardloader.formats import megatron
 from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
@@ -78,13 +78,21 @@ def read(
     path: str, start: int, stop: int, options: ReadOptions, expected: ShardInfo | None = None
 ) -> dict[str, Column]:
     """Rows `start` to `stop` of the chosen fields, mapped where the format allows."""
+    return take(path, np.array([[start, stop]]), options, expected)
+
+
+def take(
+    path: str, ranges: Ints, options: ReadOptions, expected: ShardInfo | None = None
+) -> dict[str, Column]:
+    """Like `read`, for rising `[start, stop]` ranges. The rows of several may be copied."""
+    start, stop = int(ranges[0, 0]), int(ranges[-1, 1])
     with open_reader(path, options, expected) as reader:
         if expected and reader.rows != expected.rows:
             raise DataError(
                 f"it has {reader.rows:,} rows where {expected.rows:,} were expected; {CHANGED}"
             )
         check_range(start, stop, reader.rows)
-        return reader.read(start, stop)
+        return reader.read(start, stop) if len(ranges) == 1 else reader.take(ranges)
 
 
 @contextmanager

@@ -7,7 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Se
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shardloader.collate.parts import Bundle, read_parts
+import numpy as np
+
+from shardloader.collate.parts import Bundle, Wanted, read_parts
 from shardloader.errors import DataError
 from shardloader.execution.future import Future, SharedValue
 from shardloader.execution.gauge import Gauge
@@ -20,7 +22,8 @@ from shardloader.sources.shard import Shard
 from shardloader.sources.tasks import label
 
 T = TypeVar("T")
-PartKey = tuple[int, int, int]  # shard, start, stop
+#: A shard, and the start and stop of one range of its rows, or of several that are read end to end.
+PartKey = tuple[int, ...]
 # Small parts share a task, so that a thousand tiny files do not cost a thousand messages.
 _BUNDLE_BYTES, _BUNDLE_PARTS = 2 << 20, 256
 # Parts that follow each other in a mapped shard are read as one range, up to this size.
@@ -109,6 +112,10 @@ class FileVersions:
 
 def _stamp(context: object, *arguments: Any) -> list[FileStamp]:
     return stamps.stamp_files(*arguments)
+
+
+def _is_scattered(key: PartKey) -> bool:
+    return len(key) > 3
 
 
 class _Loaded(NamedTuple):
@@ -216,14 +223,15 @@ class BlockCache:
                 self._workers.counters.bytes_read += nbytes
                 least = self._workers.window_budget * (mappings + 1) // MOST_MAPPINGS
                 cost = max(nbytes + _PART_OVERHEAD * len(places), least)
-                self._cache.put(list(places), future, cost)
+                if not any(map(_is_scattered, places)):  # No other window has the same ranges.
+                    self._cache.put(list(places), future, cost)
 
     def _estimate(self, key: PartKey) -> int:
         info = self._corpus.shards[key[0]].info
         assert info
         if key in self._whole:
             return _WHOLE_SHARD_BYTES
-        return info.data_bytes * (key[2] - key[1]) // info.rows
+        return info.data_bytes * (sum(key[2::2]) - sum(key[1::2])) // info.rows
 
     def _bundles(self, keys: list[PartKey]) -> Iterator[list[PartKey]]:
         bundle: list[PartKey] = []
@@ -247,32 +255,37 @@ class BlockCache:
         """Whether one mapping can serve both."""
         shard = self._corpus.shards[key[0]]
         mapped = shard.info is not None and shard.info.sliceable and not shard.remote
-        return mapped and (before[0], before[2]) == key[:2]
+        return mapped and (before[0], *before[2:]) == key[:-1] and not _is_scattered(key)
+
+    def _wanted(self, keys: list[PartKey]) -> Wanted:
+        """Of one key, or of several that follow each other."""
+        number, start, stop = keys[0][0], keys[0][1], keys[-1][2]
+        shard, files = self._corpus.shards[number].light(), self._versions.of_shard[number]
+        if _is_scattered(keys[0]):
+            ranges = np.reshape(keys[0][1:], (-1, 2))
+            return Wanted(shard, files, ranges, [0, int(np.diff(ranges).sum())], None)
+        bounds, subset = (
+            [0, *(key[2] - start for key in keys)],
+            self._corpus.taken(number, start, stop),
+        )
+        return Wanted(shard, files, np.array([[start, stop]]), bounds, subset)
 
     def _start(self, keys: list[PartKey], ahead: bool) -> Future[_Loaded]:
-        ranges: list[tuple[int, list[int]]] = []
-        for before, key in zip([None, *keys], keys, strict=False):
-            if not (before and self._follows(before, key)):
-                ranges.append((key[0], [key[1]]))
-            ranges[-1][1].append(key[2])
-        corpus = self._corpus
-        shards = [corpus.shards[number].light() for number, _ in ranges]
-        wanted = [
-            (
-                shard,
-                bounds,
-                self._versions.of_shard[number],
-                corpus.taken(number, bounds[0], bounds[-1]),
-            )
-            for shard, (number, bounds) in zip(shards, ranges, strict=True)
-        ]
+        groups: list[list[PartKey]] = []
+        for key in keys:
+            if not (groups and self._follows(groups[-1][-1], key)):
+                groups.append([])
+            groups[-1].append(key)
+        wanted = list(map(self._wanted, groups))
+        shards = [own.shard for own in wanted]
         places, skip = {key: place for place, key in enumerate(keys)}, self._skip
 
         def loaded(future: Future[Any]) -> _Loaded:
             try:
                 return _Loaded(future.outcome(), places)
             except DataError as error:
-                if not skippable(error, skip):
+                # Scattered ranges are then read one by one, which finds the row that is at fault.
+                if not (skippable(error, skip) or any(map(_is_scattered, keys))):
                     raise
                 return _Loaded(None, places, str(error))
 

@@ -13,7 +13,8 @@ from shardloader.collate.parts import Context, Span, cost_of_reading
 from shardloader.collate.spans import SpanTable, TakenRows
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import DataError
-from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions
+from shardloader.formats.storage.content import SMALL_BYTES
+from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions, PartKey
 from shardloader.loader.workers import Workers
 from shardloader.memory import guard
 from shardloader.ordering import distinct
@@ -28,6 +29,7 @@ _MOST_COPIED = 1 << 30
 # Nor if it has to check more offsets than this, which takes about a second.
 _MOST_CHECKED = 4 << 30
 _TOGETHER = SHARDS_TOGETHER[SCATTERED]
+Flags = NDArray[np.bool_]
 
 
 class Loaded(NamedTuple):
@@ -44,7 +46,8 @@ class _Spans(NamedTuple):
 
 class SpanReader:
     """A scattered window has thousands of ranges. So where reading a shard only maps it, each
-    shard is one span and stays mapped from window to window. Other ranges are read one by one."""
+    shard is one span and stays mapped from window to window. Where it copies, a shard's ranges
+    are read together, into one span. Other ranges are read one by one."""
 
     def __init__(
         self,
@@ -63,7 +66,8 @@ class SpanReader:
         self._row_bytes = np.array(sizes) / np.maximum(self._rows, 1)
         on_disk = [not shard.in_memory for shard in corpus.shards]
         self._on_disk, self._bytes = np.array(on_disk), sum(sizes)
-        self._damaged = np.zeros(len(sizes), bool)  # those that could not be opened whole
+        self._damaged = np.zeros(len(sizes), bool)  # those whose ranges must be read one by one
+        self._scattered = np.array([own == SCATTERED for own in order])[self._source]
         self._lock = threading.RLock()
         self._whole: dict[int, bool] = {}  # for each source, whether its shards are opened whole
         # The latest shards that were all opened whole, what waits for them, and the guard's faults.
@@ -80,14 +84,17 @@ class SpanReader:
         sizes = self._row_bytes[shard] * (ranges.stop - ranges.start)
         fits = sizes.sum() <= min(budget, _MOST_READ_AHEAD)
         with self._lock:
-            whole = self._opened_whole(shard) & ~self._damaged[shard]
+            together = self._scattered[shard] & ~self._damaged[shard]
+            whole = together & self._opened_whole(shard)
+            # Large ranges cost little to read one by one, and then mostly stay mapped.
+            together &= whole | fits | (sizes.mean() < SMALL_BYTES)
             scattered_bytes = float(sizes[whole].sum())
             self._touch(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
             if whole.all():
                 shards, wait = self._map(shard, carry)
-                span, first = shards.searchsorted(shard), 0 * shards
+                starts = offsets_of(self._rows[shards])[shards.searchsorted(shard)] + ranges.start
             else:
-                span, first, wait = self._read_parts(ranges, whole, fits, carry)
+                starts, wait = self._read_parts(ranges, whole, together, fits, carry)
 
         def loaded() -> Loaded:
             try:
@@ -96,20 +103,20 @@ class SpanReader:
                 self._mapped = None
                 raise
             if table.has_lost:
-                failed = whole & np.array([own.bundle is None for own in table.spans])[span]
+                unread = np.array([own.bundle is None for own in table.spans])
+                failed = together & unread[table.span_of(starts)]
                 if failed.any():  # A bad row must not cost all the others of its shard.
                     self._damaged[shard[failed]] = True
                     return self.read(ranges, carry, lost)()
             if lost:
                 table = table.without({self._corpus.shards[n].path: why for n, why in lost.items()})
-            starts = table.starts[span] + ranges.start - first[span]
-            stops, unread = starts + ranges.stop - ranges.start, bool(fits and mapped_bytes)
-            rows = TakenRows(table, starts, stops, ranges.counts, ranges.picks, unread)
+            stops, ahead = starts + ranges.stop - ranges.start, bool(fits and mapped_bytes)
+            rows = TakenRows(table, starts, stops, ranges.counts, ranges.picks, ahead)
             return Loaded(rows, name, held + int(scattered_bytes))
 
         return loaded
 
-    def _opened_whole(self, shard: Ints) -> NDArray[np.bool_]:
+    def _opened_whole(self, shard: Ints) -> Flags:
         source = self._source[shard]
         firsts = np.flatnonzero(np.diff(source, prepend=-1))
         for number, first in zip(source[firsts].tolist(), shard[firsts].tolist(), strict=True):
@@ -153,57 +160,75 @@ class SpanReader:
                 return known, wait
             if len(both) <= max(_TOGETHER, len(shards) * 5 // 4):
                 shards = both
-        parts = np.stack([shards, 0 * shards, self._rows[shards]], axis=1)
-        wait = self._spans(parts, parts[:, 1:], np.ones(len(parts), bool), False, carry)
+        keys: list[PartKey] = [(shard, 0, int(self._rows[shard])) for shard in shards.tolist()]
+        wait = self._spans(keys, [np.array([key[1:]]) for key in keys], set(keys), False, carry)
         self._mapped = shards, wait, guard.faults()
         return shards, wait
 
     def _read_parts(
-        self, ranges: StoredRanges, whole: NDArray[np.bool_], fits: bool, carry: Hashable
-    ) -> tuple[Ints, Ints, Callable[[], _Spans]]:
-        """A span for each part, as they first come. Returns each range's span and each span's first
-        row."""
+        self, ranges: StoredRanges, whole: Flags, together: Flags, fits: bool, carry: Hashable
+    ) -> tuple[Ints, Callable[[], _Spans]]:
+        """A span for each part as it first comes, but one for all that are read `together` from a
+        shard. Also returns where each range begins in their table."""
         parts = np.column_stack([ranges.shard, ranges.part])
         parts[whole, 1], parts[whole, 2] = 0, self._rows[ranges.shard[whole]]
-        keys = self._first_rows[ranges.shard] + parts[:, 1]
-        _, first, span = np.unique(keys, return_index=True, return_inverse=True)
-        span, first = np.argsort(np.argsort(first))[span], np.sort(first)
+        part, first = _numbered(self._first_rows[ranges.shard] + parts[:, 1])
         parts, whole = parts[first], whole[first]
-        bounds = np.where(whole[:, None], parts[:, 1:], parts[:, :0:-1])
-        np.minimum.at(bounds[:, 0], span, ranges.start)
-        np.maximum.at(bounds[:, 1], span, ranges.stop)
-        return span, bounds[:, 0], self._spans(parts, bounds, whole, fits, carry)
+        bounds = np.where(whole[:, None], parts[:, 1:], parts[:, :0:-1])  # of the rows in use
+        np.minimum.at(bounds[:, 0], part, ranges.start)
+        np.maximum.at(bounds[:, 1], part, ranges.stop)
+
+        span, first = _numbered(np.where(together[first], ~parts[:, 0], np.arange(len(parts))))
+        order, starts = np.lexsort((bounds[:, 0], span)), np.empty_like(span)
+        starts[order] = offsets_of(np.diff(bounds[order]))[:-1]
+        each = np.split(bounds[order], np.bincount(span).cumsum()[:-1])
+        keys = [
+            (shard, *(own.ravel().tolist() if len(own) > 1 else rows))
+            for (shard, *rows), own in zip(parts[first].tolist(), each, strict=True)
+        ]
+        wait = self._spans(keys, each, set(compress(keys, whole[first])), fits, carry)
+        return (starts - bounds[:, 0])[part] + ranges.start, wait
 
     def _spans(
-        self, parts: Ints, bounds: Ints, whole: NDArray[np.bool_], fits: bool, carry: Hashable
+        self,
+        keys: list[PartKey],
+        used: list[Ints],
+        whole: set[PartKey],
+        fits: bool,
+        carry: Hashable,
     ) -> Callable[[], _Spans]:
-        """Start to read parts, of which the spans have the rows within `bounds`."""
-        keys = list(map(tuple, parts.tolist()))
-        wait = self._blocks.read(keys, set(compress(keys, whole)), fits, carry)
+        """Start to read parts, of which the spans have the `used` ranges."""
+        wait = self._blocks.read(keys, whole, fits, carry)
 
         @cache
         def spans() -> _Spans:
-            shards, found = self._corpus.shards, wait()
-            made = [
-                Span(
+            shards, made, held = self._corpus.shards, [], set()
+            for key, ranges, (bundle, place, problem) in zip(keys, used, wait(), strict=True):
+                shard, start = key[0], int(ranges[0, 0])
+                span = Span(
                     path=shards[shard].path,
-                    rows=stop - start,
+                    rows=int(np.diff(ranges).sum()),
                     first=start,
                     source_row=int(self._first_rows[shard]) + start,
                     bundle=bundle,
                     place=place,
-                    offset=start - first,
+                    offset=start - key[1],
                     problem=problem,
                     source=int(self._source[shard]),
+                    ranges=ranges if len(ranges) > 1 else None,
                 )
-                for (shard, first, _), (start, stop), (bundle, place, problem) in zip(
-                    keys, bounds.tolist(), found, strict=True
-                )
-            ]
+                made.append(span)
+                held.add(None if key in whole else bundle)
             if any(span.problem for span in made):
                 self._mapped = None  # so that the next window tries again
-            held = {span.bundle for span in compress(made, ~whole)}
             nbytes = sum(bundle.summary.nbytes for bundle in held if bundle)
             return _Spans(SpanTable(made), label([shards[key[0]] for key in keys]), nbytes)
 
         return spans
+
+
+def _numbered(values: Ints) -> tuple[Ints, Ints]:
+    """Number the distinct values as they first come. Returns each one's number, and for each number
+    its first place."""
+    _, first, number = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[number], np.sort(first)

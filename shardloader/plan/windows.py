@@ -115,6 +115,10 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.shard)
 
+    def where(self, pieces: Ints) -> tuple[Ints, Ints, Ints]:
+        """The shard, block and part of each."""
+        return self.shard.take(pieces), self.block.take(pieces), self.part.take(pieces, axis=0)
+
     def order(self, shards: range, seed: int | None) -> Ints:
         """The pieces of these shards, in the order of one pass over them."""
         pieces = np.arange(*np.searchsorted(self.shard, [shards.start, shards.stop]).tolist())
@@ -305,6 +309,6 @@ def _divide(
 def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:
     piece, start, stop, turn, window = map(np.concatenate, zip(*divided, strict=True))
     source = np.repeat(np.arange(len(divided)), [len(spans[0]) for spans in divided])
-    order = stable_order(window)
+    order = slice(None) if (window[:-1] <= window[1:]).all() else stable_order(window)
     bounds = offsets_of(np.bincount(window, minlength=windows))
     return Layout(piece[order], start[order], stop[order], source[order], bounds, turn[order])

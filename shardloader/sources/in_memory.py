@@ -12,21 +12,22 @@ from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.columns.column import (
     Column,
     DenseColumn,
     FieldType,
+    Ints,
     ObjectColumn,
     as_column,
-    chain,
 )
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import converted, string_column
-from shardloader.formats.reader import overlaps
-from shardloader.formats.storage.content import SMALL_BYTES, errors_with_path
+from shardloader.formats.reader import overlaps, slices_of
+from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.write.flat import flatten
 from shardloader.sources.kinds import checked_dtype
 from shardloader.sources.shard import Shard
@@ -44,7 +45,7 @@ class _Holder(ABC):
     schema: Mapping[str, FieldType]
 
     @abstractmethod
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         """The `fields` of the options, which are all among its own."""
 
 
@@ -57,16 +58,21 @@ class _OneField(_Holder):
         sized = isinstance(values, Column | np.ndarray)
         self.nbytes = values.nbytes if sized else self._column(0, 1).nbytes * self.rows
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        column, wanted = self._column(start, stop), (options.types or {}).get(self._name)
-        if wanted:
-            column = converted(self._name, column, wanted, options.bad_rows, start)
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
+        if isinstance(self._values, np.ndarray) and len(ranges) > 1:
+            column = self._of(slices_of(self._values, ranges))
+        else:
+            column = flatten([self._column(start, stop) for start, stop in ranges.tolist()])
+        if wanted := (options.types or {}).get(self._name):
+            column = converted(self._name, column, wanted, options.bad_rows, int(ranges[0, 0]))
         return {self._name: column}
 
     def _column(self, start: int, stop: int) -> Column:
         if isinstance(self._values, Column):
             return self._values.slice(start, stop)
-        rows = as_array(self._values[start:stop])
+        return self._of(as_array(self._values[start:stop]))
+
+    def _of(self, rows: NDArray[Any]) -> Column:
         return string_column(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
 
 
@@ -87,30 +93,26 @@ class _ArrowTable(_Holder):
             nbytes = table.get_total_buffer_size()
         self.nbytes = nbytes * self.rows // max(table.num_rows, 1)
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        from shardloader.formats.arrow.columns import columns_of
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
+        from shardloader.formats.arrow.columns import column_of, combined
         from shardloader.formats.arrow.types import choose_fields
 
         fields = choose_fields(self._schema, options)
-        table = self._rows(list({field.path[0] for field in fields.values()}), start, stop)
-        columns = {}
-        for name, field in fields.items():
-            parts = columns_of(table, name, field, options, start)
-            # Many small segments cost more to keep track of than to copy.
-            small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
-            columns[name] = flatten(parts) if small else chain(parts)
-        return columns
+        table = self._rows(list({field.path[0] for field in fields.values()}), ranges)
+        table, start = combined(table) if len(ranges) > 1 else table, int(ranges[0, 0])
+        return {name: column_of(table, name, own, options, start) for name, own in fields.items()}
 
-    def _rows(self, names: list[str], start: int, stop: int) -> Any:
+    def _rows(self, names: list[str], ranges: Ints) -> Any:
         import pyarrow as pa
 
         if self._order is None:
-            parts = overlaps(self._ends.tolist(), start, stop)
+            ends = self._ends.tolist()
+            parts = (part for own in ranges.tolist() for part in overlaps(ends, *own))
             return pa.Table.from_batches(
                 [self._batches[at].select(names).slice(skip, count) for at, skip, count in parts]
             )
         # Table.take would first join all record batches, which may be far larger than memory.
-        rising = np.argsort(rows := self._order[start:stop], kind="stable")
+        rising = np.argsort(rows := slices_of(self._order, ranges), kind="stable")
         rows = rows[rising]
         cuts = rows.searchsorted(self._ends)
         taken = pa.Table.from_batches(
@@ -162,7 +164,7 @@ class InMemory:
         of_values = of_lengths = 0
         for name, holder in self.holders.items():
             with suppress(DataError):
-                column = holder.read(0, holder.rows, ReadOptions((name,)))[name]
+                column = holder.take(np.array([[0, holder.rows]]), ReadOptions((name,)))[name]
                 for values, *offsets in filter(None, (s.buffers() for s in column.segments)):
                     of_values = zlib.crc32(values.tobytes(), of_values)
                     of_lengths = zlib.crc32(np.diff(offsets).tobytes(), of_lengths)
@@ -174,7 +176,7 @@ class InMemory:
         for name, holder in self.holders.items():
             for row in sampled_rows(rows):
                 with suppress(DataError):  # a null
-                    column = holder.read(row, row + 1, ReadOptions((name,)))[name]
+                    column = holder.take(np.array([[row, row + 1]]), ReadOptions((name,)))[name]
                     for buffer in column.buffers():
                         digest.update(buffer.flat[:_SAMPLED_BYTES].tobytes())
         return digest.hexdigest()[:16]
@@ -197,14 +199,14 @@ class MemoryShard(Shard):
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         holders, columns = self.memory.holders, dict[str, Column]()
         names, types = options.choose(self.types or holders), self.types or {}
         with errors_with_path(self.path):
             for holder in dict.fromkeys(holders[name] for name in names):
                 own = tuple(name for name in names if holders[name] is holder)
                 changed = {n: types[n] for n in own if types and types[n] != holder.schema[n]}
-                columns |= holder.read(start, stop, replace(options, fields=own, types=changed))
+                columns |= holder.take(ranges, replace(options, fields=own, types=changed))
         return {name: columns[name] for name in names}
 
 

@@ -128,8 +128,9 @@ class CutCorpus:
         for source, first, own in self.by_source(layout, places):
             piece, start, stop = layout.piece[own], layout.start[own], layout.stop[own]
             if (chosen := self.chosen.get(source)) is None:
-                where = self.pieces.shard[piece], self.pieces.block[piece], self.pieces.part[piece]
-                found.append(StoredRanges(own, *where, start, stop, stop - start))
+                found.append(
+                    StoredRanges(own, *self.pieces.where(piece), start, stop, stop - start)
+                )
                 continue
             share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
             for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
@@ -137,9 +138,10 @@ class CutCorpus:
                     piece[some] - first, start[some], stop[some], layout.turn[own[some]]
                 )
                 stored, picks = chosen.stored, rows - np.repeat(chosen.edges[kept], counts)
-                where = stored.shard[kept], stored.block[kept], stored.part[kept]
                 bounds = stored.start[kept], stored.stop[kept]
-                found.append(StoredRanges(own[some][span], *where, *bounds, counts, picks))
+                found.append(
+                    StoredRanges(own[some][span], *stored.where(kept), *bounds, counts, picks)
+                )
         return StoredRanges.joined(found)
 
     def source_places(self, pieces: Ints) -> Ints:

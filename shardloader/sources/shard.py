@@ -1,16 +1,16 @@
 """The interface of a shard, and its two plain kinds: a file, and a set of paired files."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
-from shardloader.columns.column import Column, FieldType
+from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of
-from shardloader.formats.shards import describe, read
+from shardloader.formats.reader import chained
+from shardloader.formats.shards import describe, take
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.doubts import check_pairs
 from shardloader.formats.storage.folders import partitions_of
@@ -22,7 +22,7 @@ _NO_VALUES = FieldType("dense", np.dtype(np.int64))  # The other shards tell the
 
 
 @dataclass(frozen=True)
-class Shard(ABC):
+class Shard:
     """Rows that are stored together. `info` has their schema and blocks, and is None until the
     shard is described. That schema may hold more than the chosen fields."""
 
@@ -42,9 +42,15 @@ class Shard(ABC):
         A shard that has its `info` from the start need not define this."""
         return self
 
-    @abstractmethod
     def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        """Rows `start` to `stop` of the fields that the options choose."""
+        """Rows `start` to `stop` of the fields that the options choose. A subclass defines either
+        this or `take`."""
+        return self.take(np.array([[start, stop]]), options)
+
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
+        """The same for rising `[start, stop]` ranges, end to end. There may be several only if the
+        shard is sliceable, and then an error may name the wrong row."""
+        return chained([self.read(start, stop, options) for start, stop in ranges.tolist()])
 
     def missing_field(self, name: str, names: Collection[str]) -> ConfigError:
         """The error for a column function that asks for a field which is not among `names`."""
@@ -114,15 +120,15 @@ class FileShard(Shard):
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         if not (self.types and self.info):
-            return read(self.path, start, stop, options, self.info)
+            return take(self.path, ranges, options, self.info)
         wanted = {name: self.types[name] for name in options.choose(self.types)}
         constants = {**self.partitions(wanted), **{n: None for n in self.nullable if n in wanted}}
         stored = tuple(name for name in wanted if name not in constants)
         changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
         own = replace(options, fields=stored, types=changed)
-        columns = read(self.path, start, stop, own, self.info)
+        columns, rows = take(self.path, ranges, own, self.info), int(np.diff(ranges).sum())
         with errors_with_path(self.path):
             for name, text in constants.items():
                 fill = options.fill.get(name)
@@ -131,7 +137,7 @@ class FileShard(Shard):
                         f"field {name!r} is null, since the table gained it later; say what "
                         "replaces nulls with sl.Field(fill=...), or leave it out with fields=[...]"
                     )
-                columns[name] = partition_column(name, text, wanted[name], fill, stop - start)
+                columns[name] = partition_column(name, text, wanted[name], fill, rows)
         return {name: columns[name] for name in wanted}
 
 
@@ -173,7 +179,7 @@ class PairedShard(Shard):
         }
         return replace(self, members={**self.members, **members})
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         columns = {}
         for name in options.choose(self.members):
             member = self.members[name]
@@ -181,7 +187,7 @@ class PairedShard(Shard):
             (stored,) = member.info.schema
             fill = {stored: options.fill[name]} if name in options.fill else {}
             own = replace(options, fields=(stored,), fill=fill)
-            columns[name] = member.read(start, stop, own)[stored]
+            columns[name] = member.take(ranges, own)[stored]
         return columns
 
     def stamps(self) -> list[FileStamp]:

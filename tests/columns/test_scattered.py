@@ -42,17 +42,32 @@ def test_extents_gives_the_first_item_and_the_length_of_each_row(module, lengths
     offsets = tuple(offsets_of(own) + 3 for own in lengths)
     starts = offsets_of([len(own) for own in lengths])
     firsts, found, alone = (np.full_like(rows, -1) for _ in range(3))
-    module.extents(offsets, starts, rows, firsts, found)
-    module.extents(offsets, starts, rows, None, alone)
+    module.extents(offsets, starts, rows, None, firsts, found)
+    module.extents(offsets, starts, rows, None, None, alone)
     assert list(zip(firsts, found, strict=True)) == [every[row] for row in rows]
     assert alone.tolist() == found.tolist()
+
+
+@pytest.mark.parametrize("module", [kernel, twin], ids=["kernel", "twin"])
+@given(segments, st.data())
+def test_extents_gives_the_lengths_of_ranges_that_cross_segments(module, lengths, data):
+    every = [n for own in lengths for n in own]
+    bound = st.integers(0, len(every))
+    ranges = ints([sorted(own) for own in data.draw(st.lists(st.tuples(bound, bound), min_size=9))])
+    offsets, starts = tuple(map(offsets_of, lengths)), offsets_of(list(map(len, lengths)))
+    counts = ranges[:, 1] - ranges[:, 0]
+    found = np.full(counts.sum(), -1)
+    module.extents(offsets, starts, ranges[:, 0].copy(), counts, None, found)
+    assert found.tolist() == [n for start, stop in ranges for n in every[start:stop]]
 
 
 @pytest.mark.parametrize(("rows", "room"), [([-1], 1), ([2], 1), ([1 << 62], 1), ([0, 1], 1)])
 def test_the_kernel_refuses_rows_that_are_not_there_and_an_output_too_small(rows, room):
     assert NATIVE
     with pytest.raises(ValueError):
-        kernel.extents((ints([0, 2, 5]),), ints([0, 2]), ints(rows), None, np.empty(room, np.int64))
+        kernel.extents(
+            (ints([0, 2, 5]),), ints([0, 2]), ints(rows), None, None, np.empty(room, np.int64)
+        )
 
 
 @given(segments, st.data())
@@ -60,7 +75,7 @@ def test_a_finder_gives_lengths_and_the_memory_of_ranges(lengths, data):
     every, columns = [n for own in lengths for n in own], ragged_columns(lengths)
     finder, some_row = RowFinder(columns), st.integers(0, len(every) - 1)
     rows = data.draw(st.lists(some_row))
-    assert finder.lengths(None).tolist() == every
+    assert finder.lengths(ints([0]), ints([len(every)])).tolist() == every
     assert finder.lengths(ints(rows)).tolist() == [every[row] for row in rows]
 
     first, last = sorted([data.draw(some_row), data.draw(some_row)])

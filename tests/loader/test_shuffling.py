@@ -27,7 +27,7 @@ from shardloader.errors import CheckpointError, ConfigError, DataError
 LARGE, LARGE_WINDOW, CLASS_ROWS = 100_000, 12_500, 500
 SMALL, WINDOW = 600, 150
 RECIPES = [32, sl.Buckets(32, 3), sl.Budget(128), sl.Packed(32, 4), sl.Concat(32, 4)]
-TINY_BUDGET = 1000  # too small to open shards whole, so that they are read piece by piece
+TINY_BUDGET = 1000  # too small to open shards whole
 
 
 def some_in_core(values, *core):

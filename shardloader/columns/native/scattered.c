@@ -5,54 +5,83 @@
 /* Linux reads no more than a device's readahead for one piece of advice, by default this much. */
 #define ADVISED_BYTES (128 << 10)
 
-static Status find(const Py_buffer *offsets, const char *starts, int64_t segments,
-                   const char *rows, int64_t count, char *firsts, char *lengths) {
-    int64_t low = 0, high = 0;
-    const char *own = NULL;
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t row = load(rows, i);
-        if (row < low || row >= high) {
-            int64_t at = 0;
-            for (int64_t left = segments; left > 1; left -= left / 2)
-                at += load(starts, at + left / 2) <= row ? left / 2 : 0;
-            low = load(starts, at), high = low + offsets[at].len / 8 - 1, own = offsets[at].buf;
-            if (row < low || row >= high) return BAD_LAYOUT;
+/* A range of rows is fetched this many ranges before it is read. */
+#define AHEAD 8
+
+/* The first lines of a range, whose place has not been checked yet. */
+static inline void fetch(const void *data, uint64_t byte) {
+    for (int line = 0; line < 3; line++)
+        __builtin_prefetch((const char *)((uintptr_t)data + byte + line * CACHE_LINE));
+}
+
+static inline int64_t segment_of(const char *starts, int64_t segments, int64_t row) {
+    int64_t at = 0;
+    for (int64_t left = segments; left > 1; left -= left / 2)
+        at += load(starts, at + left / 2) <= row ? left / 2 : 0;
+    return at;
+}
+
+enum { STARTS, ROWS, COUNTS, FIRSTS, LENGTHS_OUT, ARRAYS };
+
+/* Each of `rows` begins a range of `counts` rows, or of one. */
+static Status find(const Py_buffer *offsets, int64_t segments, const Py_buffer *arrays) {
+    const char *const starts = arrays[STARTS].buf, *const rows = arrays[ROWS].buf;
+    const char *const counts = arrays[COUNTS].buf, *own = NULL;
+    char *const firsts = arrays[FIRSTS].buf, *const lengths = arrays[LENGTHS_OUT].buf;
+    const int64_t ranges = arrays[ROWS].len / 8, total = arrays[LENGTHS_OUT].len / 8;
+    int64_t low = 0, high = 0, done = 0;
+    for (int64_t i = 0; i < ranges; i++) {
+        if (counts && i + AHEAD < ranges) {
+            const int64_t row = load(rows, i + AHEAD), at = segment_of(starts, segments, row);
+            fetch(offsets[at].buf, 8 * ((uint64_t)row - load(starts, at)));
         }
-        const int64_t first = load(own, row - low);
-        const uint64_t length = (uint64_t)load(own, row - low + 1) - first;
-        if (firsts) memcpy(firsts + 8 * i, &first, 8);
-        memcpy(lengths + 8 * i, &length, 8);
+        int64_t row = load(rows, i), left = counts ? load(counts, i) : 1;
+        if (left < 0 || left > total - done) return BAD_LAYOUT;
+        while (left) {
+            if (row < low || row >= high) {
+                const int64_t at = segment_of(starts, segments, row);
+                low = load(starts, at), high = low + offsets[at].len / 8 - 1, own = offsets[at].buf;
+                if (row < low || row >= high) return BAD_LAYOUT;
+            }
+            const int64_t count = least(left, high - row);
+            const char *const from = own + 8 * (row - low);
+            if (firsts) memcpy(firsts + 8 * done, from, 8 * count);
+            for (int64_t j = 0; j < count; j++) {
+                const uint64_t length = (uint64_t)load(from, j + 1) - load(from, j);
+                memcpy(lengths + 8 * (done + j), &length, 8);
+            }
+            row += count, done += count, left -= count;
+        }
     }
-    return OK;
+    return done == total ? OK : BAD_LAYOUT;
 }
 
 PyObject *kernel_extents(PyObject *module, PyObject *args) {
-    PyObject *arrays, *starts, *rows, *firsts, *lengths;
-    if (!PyArg_ParseTuple(args, "O!OOOO", &PyTuple_Type, &arrays, &starts, &rows, &firsts, &lengths))
+    PyObject *tuple, *firsts;
+    Py_buffer arrays[ARRAYS] = {0};
+    if (!PyArg_ParseTuple(args, "O!y*y*z*Ow*", &PyTuple_Type, &tuple, &arrays[STARTS],
+                          &arrays[ROWS], &arrays[COUNTS], &firsts, &arrays[LENGTHS_OUT]))
         return NULL;
-    const int64_t segments = PyTuple_Size(arrays), wanted = segments + 3 + (firsts != Py_None);
-    PyObject *const others[] = {starts, rows, lengths, firsts};
-    Py_buffer *views = calloc(wanted, sizeof(Py_buffer));
-    if (!views) return PyErr_NoMemory();
-    int64_t held = 0;
-    for (; held < wanted; held++) {
-        PyObject *array = held < segments ? PyTuple_GetItem(arrays, held) : others[held - segments];
-        const int flags = held >= segments + 2 ? PyBUF_WRITABLE : PyBUF_SIMPLE;
-        if (PyObject_GetBuffer(array, &views[held], flags) < 0) break;
-    }
-    const Py_buffer *const rest = views + segments;
-    Status status = BAD_LAYOUT;
-    if (held == wanted && segments && rest[0].len >= 8 * segments && rest[2].len == rest[1].len &&
-        (firsts == Py_None || rest[3].len == rest[1].len)) {
-        char *const first_items = firsts == Py_None ? NULL : rest[3].buf;
+    const int64_t segments = PyTuple_Size(tuple);
+    Py_buffer *offsets = calloc(segments + 1, sizeof(Py_buffer));
+    int held = offsets != NULL;
+    if (held && firsts != Py_None)
+        held = !PyObject_GetBuffer(firsts, &arrays[FIRSTS], PyBUF_WRITABLE);
+    for (int64_t at = 0; held && at < segments; at++)
+        held = !PyObject_GetBuffer(PyTuple_GetItem(tuple, at), &offsets[at], PyBUF_SIMPLE);
+    Status status = offsets ? BAD_LAYOUT : NO_MEMORY;
+    if (held && segments && arrays[STARTS].len >= 8 * segments &&
+        (!arrays[COUNTS].buf || arrays[COUNTS].len == arrays[ROWS].len) &&
+        (!arrays[FIRSTS].buf || arrays[FIRSTS].len == arrays[LENGTHS_OUT].len)) {
         Py_BEGIN_ALLOW_THREADS
-        status = find(views, rest[0].buf, segments, rest[1].buf, rest[1].len / 8, first_items,
-                      rest[2].buf);
+        status = find(offsets, segments, arrays);
         Py_END_ALLOW_THREADS
     }
-    for (int64_t at = 0; at < held; at++) PyBuffer_Release(&views[at]);
-    free(views);
-    if (held < wanted) return NULL;
+    /* Releasing a buffer that was never held does nothing. */
+    for (int64_t at = 0; offsets && at < segments; at++) PyBuffer_Release(&offsets[at]);
+    for (int at = 0; at < ARRAYS; at++) PyBuffer_Release(&arrays[at]);
+    free(offsets);
+    if (PyErr_Occurred()) return NULL;
     return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
 }
 
@@ -107,6 +136,8 @@ PyObject *kernel_count(PyObject *module, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (int64_t i = 0; status == OK && i < bounds.len / 16; i++) {
         const int64_t start = load(bounds.buf, 2 * i), stop = load(bounds.buf, 2 * i + 1);
+        if (i + AHEAD < bounds.len / 16)
+            fetch(values.buf, (uint64_t)load(bounds.buf, 2 * (i + AHEAD)) << wide);
         if (start < 0 || stop > values.len >> wide) status = BAD_LAYOUT;
         else if (wide) for (int64_t at = start; at < stop; at++) counts[((uint16_t *)values.buf)[at]]++;
         else for (int64_t at = start; at < stop; at++) counts[((uint8_t *)values.buf)[at]]++;

@@ -18,12 +18,13 @@ from shardloader.columns.column import (
     ObjectColumn,
     RaggedColumn,
     TextColumn,
+    chain,
     offsets_of,
 )
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.types import ArrowField, choose_fields, dtype_of, is_variable_list
 from shardloader.formats.info import MAX_NESTING, ReadOptions
-from shardloader.formats.storage.content import damaged
+from shardloader.formats.storage.content import SMALL_BYTES, damaged
 from shardloader.formats.write.flat import flatten
 
 Keep = Callable[[NDArray[Any]], NDArray[Any]]
@@ -71,6 +72,26 @@ def columns_from_arrow(table: Any, fill: Mapping[str, Any] | None = None) -> dic
     options = ReadOptions(fill=fill or {})
     fields = choose_fields(table.schema, options)
     return {name: flatten(columns_of(table, name, own, options)) for name, own in fields.items()}
+
+
+def column_of(
+    table: Any,
+    name: str,
+    field: ArrowField,
+    options: ReadOptions,
+    first_row: int = 0,
+    keep: Keep = np.asarray,
+) -> Column:
+    """One field of a table. Many small chunks cost more to keep track of than to copy."""
+    parts = columns_of(table, name, field, options, first_row, keep)
+    small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
+    return flatten(parts) if small else chain(parts)
+
+
+def combined(table: Any) -> Any:
+    """A table in few chunks. pyarrow would not check the indices of dictionaries that it joins."""
+    encoded = any("dictionary<" in str(column.type) for column in table.schema)
+    return table if encoded else table.combine_chunks()
 
 
 def columns_of(

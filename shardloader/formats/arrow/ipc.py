@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, Ints, chain
+from shardloader.columns.column import Column, Ints
 from shardloader.formats.arrow.columns import (
     arrow_errors,
     check_dictionaries,
-    columns_of,
+    column_of,
+    combined,
     lengths_of,
     null_rows,
 )
@@ -22,8 +23,7 @@ from shardloader.formats.arrow.ipc_index import BATCH, FILE_MAGIC, Message, read
 from shardloader.formats.arrow.types import choose_fields, members_of, valueless
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
 from shardloader.formats.reader import Reader, overlaps
-from shardloader.formats.storage.content import SMALL_BYTES, Content, damaged
-from shardloader.formats.write.flat import flatten
+from shardloader.formats.storage.content import Content, damaged
 
 _END_MARK_BYTES = 8
 
@@ -35,20 +35,24 @@ class _Index(NamedTuple):
     bounds: list[int]
 
 
-# A stream has no table of contents, and walking it again for every block would be quadratic.
-_recent: deque[tuple[Hashable, _Index]] = deque(maxlen=16)
+# A stream has no table of contents, and a shuffled window comes back to every shard. So the indices
+# of files are kept, up to this many record batches in all, which take about 200 bytes each.
+_MOST_KEPT = 1 << 20
+_recent: dict[Hashable, _Index] = {}
 
 
 def _index(content: Content, is_file: bool) -> _Index:
-    for stamp, index in tuple(_recent):
-        if stamp == content.stamp:
-            return index
+    if index := _recent.get(content.stamp):
+        return index
     messages = read_index(content, is_file)
     batches = [message for message in messages if message.kind == BATCH]
     others = [message for message in messages if message.kind != BATCH]
     index = _Index(batches, others, [0, *itertools.accumulate(batch.rows for batch in batches)])
     if content.stamp is not None:
-        _recent.append((content.stamp, index))
+        kept = _recent.copy().values()
+        if len(kept) >= 2048 or sum(len(own.batches) for own in kept) > _MOST_KEPT:
+            _recent.clear()
+        _recent[content.stamp] = index
     return index
 
 
@@ -86,25 +90,29 @@ class IpcReader(Reader):
         return replace(info, valueless=valueless(schema, leaves), unread=self._unread())
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
-        columns = {}
         with arrow_errors("the Arrow data"):
-            table = self._table(list(self._fields), start, stop)
-            check_dictionaries(table, f"rows {start:,} to {stop:,}", self._options)
-            for name, field in self._fields.items():
-                parts = columns_of(table, name, field, self._options, start, self._keep)
-                # Many small segments cost more to pass between processes than to copy.
-                small = sum(part.nbytes for part in parts) < SMALL_BYTES * len(parts)
-                columns[name] = flatten(parts) if small else chain(parts)
-        return columns
+            return self._columns(self._table(list(self._fields), (start, stop)), start, stop)
+
+    def take(self, ranges: Ints) -> dict[str, Column]:
+        with arrow_errors("the Arrow data"):
+            table = combined(self._table(list(self._fields), *ranges.tolist()))
+            return self._columns(table, ranges[0, 0], ranges[-1, 1])
+
+    def _columns(self, table: Any, start: int, stop: int) -> dict[str, Column]:
+        check_dictionaries(table, f"rows {start:,} to {stop:,}", self._options)
+        return {
+            name: column_of(table, name, field, self._options, start, self._keep)
+            for name, field in self._fields.items()
+        }
 
     def lengths(self, names: Sequence[str], start: int, stop: int) -> list[Ints]:
         with arrow_errors("the Arrow data"):
-            table = self._table(names, start, stop)
+            table = self._table(names, (start, stop))
             return [lengths_of(table, self._fields[name]) for name in names]
 
     def nulls(self, start: int, stop: int) -> dict[str, int]:
         with arrow_errors("the Arrow data"):
-            table = self._table(list(self._fields), start, stop)
+            table = self._table(list(self._fields), (start, stop))
             return {name: null_rows(table, field) for name, field in self._fields.items()}
 
     def _unread(self) -> str | None:
@@ -122,23 +130,22 @@ class IpcReader(Reader):
             remedy = "write the file again uncompressed, or in smaller record batches"
             self._options.check_budget(what, nbytes, remedy)
 
-    def _table(self, names: Sequence[str], start: int, stop: int) -> Any:
-        parts = list(overlaps(self._bounds, start, stop))
+    def _table(self, names: Sequence[str], *ranges: Sequence[int]) -> Any:
+        parts = [part for start, stop in ranges for part in overlaps(self._bounds, start, stop)]
         if not parts or not names:
             return pa.Table.from_batches([], self._schema)
-        for index, _, _ in parts:
+        indices = sorted({index for index, _, _ in parts})
+        for index in indices:
             self._check_budget(f"record batch {index}", [self._batches[index]])
         columns = list({self._fields[name].path[0] for name in names})
-        batches = self._decode([index for index, _, _ in parts], columns)
-        slices = []
-        for index, skip, count in parts:
-            batch = next(batches, None)
+        decoded, batches = self._decode(indices, columns), {}
+        for index in indices:
+            batch = next(decoded, None)
             if batch is None or batch.num_rows != self._batches[index].rows:
                 raise damaged(f"record batch {index} does not match its metadata")
-            batch = batch.select(columns)
-            batch.validate()
-            slices.append(batch.slice(skip, count))
-        return pa.Table.from_batches(slices)
+            batches[index] = batch.select(columns)
+            batches[index].validate()
+        return pa.Table.from_batches([batches[at].slice(skip, count) for at, skip, count in parts])
 
     def _decode(self, indices: list[int], columns: list[str]) -> Iterator[Any]:
         # Naming the columns saves decompressing the others, but makes pyarrow copy mapped ones.

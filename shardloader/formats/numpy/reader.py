@@ -13,10 +13,12 @@ from shardloader.columns.column import (
     Column,
     DenseColumn,
     FieldType,
+    Ints,
     ObjectColumn,
     RaggedColumn,
     TextColumn,
     as_column,
+    offsets_of,
 )
 from shardloader.columns.dtypes import is_numeric
 from shardloader.errors import ConfigError, DataError, RefusedError
@@ -27,7 +29,7 @@ from shardloader.formats.numpy.stored_array import (
     read_directory,
     spare_bytes_warning,
 )
-from shardloader.formats.reader import Reader
+from shardloader.formats.reader import Reader, slices_of
 from shardloader.formats.storage.content import Content, damaged
 
 SHARD_VERSION = 1
@@ -48,6 +50,16 @@ class _Field(NamedTuple):
     @property
     def rows(self) -> int:
         return self.offsets.header.shape[0] - 1 if self.offsets else self.array.header.shape[0]
+
+    def within(self, rows: NDArray[Any]) -> NDArray[Any]:
+        for step in self.path:
+            rows = rows[step]
+        return rows
+
+    def with_offsets(self, values: NDArray[Any], offsets: NDArray[Any]) -> Column:
+        if self.kind == "ragged":
+            return RaggedColumn(values, offsets)
+        return TextColumn(values, offsets, binary=self.kind == "binary")
 
 
 class NumpyReader(Reader):
@@ -104,7 +116,12 @@ class NumpyReader(Reader):
         return None
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
-        columns = {name: self._column(name, start, stop) for name in self._fields}
+        return self._converted({n: self._column(n, start, stop) for n in self._fields}, start)
+
+    def take(self, ranges: Ints) -> dict[str, Column]:
+        return self._converted({name: self._copied(name, ranges) for name in self._fields}, 0)
+
+    def _converted(self, columns: dict[str, Column], start: int) -> dict[str, Column]:
         for name, wanted in (self._options.types or {}).items():
             columns[name] = converted(name, columns[name], wanted, self._options.bad_rows, start)
         return columns
@@ -209,18 +226,29 @@ class NumpyReader(Reader):
             values = array.keep(array.view(int(offsets[0]), int(offsets[-1])))
             # Those of a whole shard stay mapped, so that opening it takes no memory.
             offsets = offsets - offsets[0] if offsets[0] else field.offsets.keep(offsets)
-            if field.kind == "ragged":
-                return RaggedColumn(values, offsets)
-            return TextColumn(values, offsets, binary=field.kind == "binary")
+            return field.with_offsets(values, offsets)
         # A column of objects is typed by all of its rows, so that every range agrees.
         rows = array.whole() if field.dtype.hasobject else array.view(start, stop)
-        for step in field.path:
-            rows = rows[step]
+        rows = field.within(rows)
         if field.dtype.hasobject:
             return as_column(rows).slice(start, stop)
         if rows.dtype.kind in "US":
             return string_column(name, rows)
         return DenseColumn(array.keep(rows))
+
+    def _copied(self, name: str, ranges: Ints) -> Column:
+        """Ranges of a field that is mapped. No row between them is looked at."""
+        field = self._fields[name]
+        values = field.array.view(0, field.array.header.shape[0])
+        if not field.offsets:
+            rows = field.within(slices_of(values, ranges))
+            return string_column(name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
+        offsets = field.offsets.view(0, self.rows + 1)
+        items = offsets[ranges].astype(np.int64)
+        if items.min() < 0 or items.max() > len(values):
+            raise damaged(f"the offsets of field {name!r} point outside its values")
+        starts, stops = (slices_of(offsets, ranges + n).astype(np.int64) for n in (0, 1))
+        return field.with_offsets(slices_of(values, items), offsets_of(stops - starts))
 
 
 def _members(content: Content) -> tuple[dict[str, StoredArray], list[str]]:
