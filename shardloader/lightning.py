@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import lightning
+from lightning.pytorch.strategies import DDPStrategy
 
 from shardloader.errors import ConfigError
-from shardloader.integrations.loader_view import LoaderView, require_names, without_filling
+from shardloader.integrations.loader_view import LoaderView, Origin, require_names, without_filling
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
 
@@ -18,8 +19,8 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
     """Gives loaders to a Lightning `Trainer`.
 
     Every epoch is trained whole and validated, though epochs differ in length, and `ckpt_path`
-    resumes at the next batch. Evaluation counts each row once over all ranks, so some ranks may
-    take one step fewer. NumPy batches become tensors.
+    resumes at the next batch. Without that, training starts where the loader stands. Evaluation
+    counts each row once over all ranks. NumPy batches become tensors.
 
     Args:
         train: The loader for `fit`.
@@ -30,8 +31,9 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
             this flag, such as a changed mix.
 
     Raises:
-        ConfigError: On every rank, if an evaluation loader has fewer batches than there are ranks,
-            or `accumulate_grad_batches` does not match the training loader's `steps`.
+        ConfigError: On every rank, if an evaluation loader has too few rows for each rank to take
+            the steps that it must, or `accumulate_grad_batches` does not match the training
+            loader's `steps`.
 
     Example:
         >>> import lightning
@@ -65,7 +67,7 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _Hooks)]
         if self.trainer and stage == "fit" and self.train is not None:
             _check_version(self.trainer)
-            LoaderView(self.train).check_for_training(_place(self.trainer)[1])
+            LoaderView(self.train).set_up_for_training(_place(self.trainer)[1])
             _fit_to_steps(self.train, self.trainer)
             self._training = _Training(self.train, self.trainer, self._allow_changes)
             callbacks.insert(0, _Hooks(self._training))
@@ -89,11 +91,13 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         return self._evaluation(self._given("predict"))
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._training is None else {"train": self._training.state_dict()}
+        if (training := self._training) is None:
+            return {}
+        return {"train": training.state_dict(), "origin": training.origin.saved()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._training is not None:
-            self._training.saved = state_dict.get("train")
+            self._training.saved = state_dict
 
     def _given(self, name: str) -> Any:
         if (loaders := getattr(self, name)) is None:
@@ -106,8 +110,28 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[misc]
         if isinstance(loaders, list | tuple):
             return [self._evaluation(loader) for loader in loaders]
         if isinstance(loaders, DatasetLoader) and self.trainer:
-            return _Evaluation(LoaderView(loaders).for_evaluation(*_place(self.trainer), "uneven"))
+            return _Evaluation(_without_repeats(LoaderView(loaders), self.trainer))
         return loaders
+
+
+def _without_repeats(view: LoaderView, trainer: Any) -> DatasetLoader:
+    """A model cannot be told to ignore a repeated batch. So where none can be divided, some ranks
+    take a step fewer, unless the others would wait for them."""
+    divided = view.for_evaluation(*_place(trainer), "split")
+    if not LoaderView(divided).repeats():
+        return divided
+    (total, world_size), strategy = LoaderView(divided).batches(), trainer.strategy
+    cause = f"an evaluation loader has {total:,} batches for {world_size} ranks"
+    if total < world_size:
+        raise ConfigError(f"{cause}, and too few rows to give each one; evaluate on fewer ranks")
+    if isinstance(strategy, DDPStrategy) and not getattr(strategy, "zero_stage_3", False):
+        return view.for_evaluation(*_place(trainer), "uneven")
+    if view.ranks.tail != "drop":
+        raise ConfigError(
+            f"{cause}, which all need the same number for a sharded model, and they cannot be "
+            'divided; use batches of more rows, or leave some out with ranks=sl.Ranks(tail="drop")'
+        )
+    return view.for_evaluation(*_place(trainer), "drop")
 
 
 class _Evaluation:
@@ -115,7 +139,6 @@ class _Evaluation:
 
     def __init__(self, loader: DatasetLoader) -> None:
         self._loader = loader
-        LoaderView(loader).check_a_batch_each()
 
     def __len__(self) -> int:
         return LoaderView(self._loader).length_from(Position())
@@ -131,18 +154,19 @@ class _Training:
 
     def __init__(self, loader: DatasetLoader, trainer: Any, allow_changes: bool) -> None:
         self.loader, self.trainer, self._allow_changes = loader, trainer, allow_changes
-        self.saved: Any = None
+        self.origin = LoaderView(loader).origin(trainer.strategy.broadcast, trainer.current_epoch)
+        self.saved: dict[str, Any] = {}
         self.fitting = False
         self._resumed: tuple[Position, int] | None = None  # and the steps before it
         self._latest: tuple[Position, int] | None = None  # the same, before the latest batch
 
     def __len__(self) -> int:
         if self.fitting or self.trainer.max_epochs < 1:
-            return LoaderView(self.loader).length_from(self._start()[0])
+            return self._length(self._start()[0])
         # This early, it is for `estimated_stepping_batches`, which multiplies it by the epochs.
         # A schedule must not run out, nor change with a resume, so this is the mean, rounded up.
         epochs, group = self.trainer.max_epochs, self.trainer.accumulate_grad_batches
-        lengths = [LoaderView(self.loader).length_from(Position(epoch)) for epoch in range(epochs)]
+        lengths = [self._length(self.origin.start(epoch)) for epoch in range(epochs)]
         updates = math.ceil(sum(math.ceil(length / group) for length in lengths) / epochs)
         return int(min(updates * group, max(lengths)))
 
@@ -153,10 +177,13 @@ class _Training:
             self._latest, position = (position, number), LoaderView(self.loader).position
             yield step.batch
 
+    def _length(self, start: Position) -> int:
+        return LoaderView(self.loader).length_from(start, self.origin, _place(self.trainer)[1])
+
     def _start(self) -> tuple[Position, int]:
-        if self._resumed and self._resumed[0].epoch == self.trainer.current_epoch:
+        if self._resumed and self.origin.epoch(self._resumed[0]) == self.trainer.current_epoch:
             return self._resumed
-        return Position(self.trainer.current_epoch), 0
+        return self.origin.start(self.trainer.current_epoch), 0
 
     def state_dict(self) -> dict[str, Any]:
         """A batch that was fetched and not trained on, as when a signal comes, is still to come."""
@@ -167,12 +194,14 @@ class _Training:
         """Lightning calls this too late, or not at all. `resume` has been called by then."""
 
     def resume(self, loop: dict[str, Any]) -> None:
-        if state := self.saved or _state_of_bare_loader(loop):
-            position = LoaderView(self.loader).position_of(state, self._allow_changes)
-            if LoaderView(self.loader).has_steps:
-                done = LoaderView(self.loader).batches_done(position, _place(self.trainer)[1])
-                _recount(loop, done, LoaderView(self.loader).total_steps is not None)
-            self._resumed = position, _align(loop, position)
+        if state := self.saved.get("train") or _state_of_bare_loader(loop):
+            view = LoaderView(self.loader)
+            position = view.position_of(state, self._allow_changes)
+            self.origin = origin = Origin.restored(self.saved.get("origin"), position)
+            done = view.batches_done(position, origin, _place(self.trainer)[1])
+            if view.has_steps:
+                _recount(loop, done, view.total_steps is not None)
+            self._resumed = position, _align(loop, origin.epoch(position), done > 0)
             if not self._resumed[1]:
                 self._resumed = None
 
@@ -187,7 +216,9 @@ class _Hooks(lightning.Callback):  # type: ignore[misc]
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self._in_use(trainer):
-            self._training.fitting = True
+            self._training.fitting, view = True, LoaderView(self._training.loader)
+            if view.total_steps and not trainer.current_epoch:
+                view.steps_left(self._training.origin)
             _forget_length(trainer)
 
     def _in_use(self, trainer: Any) -> bool:
@@ -254,8 +285,9 @@ def _recount(loop: dict[str, Any], done: int, one_epoch: bool) -> None:
             counts.update({name: count + shift for name, count in counts.items()})
 
 
-def _align(loop: dict[str, Any], position: Position) -> int:
-    """Set a checkpoint's counters to the loader's place, and return the steps done in that epoch.
+def _align(loop: dict[str, Any], epoch: int, within: bool) -> int:
+    """Set a checkpoint's counters to the loader's place, which is `within` an epoch or at its
+    start, and return the steps done in that epoch.
 
     Left alone, Lightning compares the count of a finished epoch with the next one's length, and
     takes an epoch that `max_steps` interrupted for a finished one.
@@ -268,10 +300,10 @@ def _align(loop: dict[str, Any], position: Position) -> int:
         begun = ended = epochs["current"]["started"]
         batches["total"]["completed"] = batches["total"]["processed"]
         now.update(dict.fromkeys(now, 0))
-    elif position.splits:
-        begun, ended = position.epoch + 1, position.epoch
+    elif within:
+        begun, ended = epoch + 1, epoch
     else:
-        begun = ended = position.epoch
+        begun = ended = epoch
         now.update(dict.fromkeys(now, 0))
     batches["is_last_batch"] = False
     for counts in epochs.values():

@@ -49,10 +49,11 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
         )
     check_version(accelerator)
     rank, world_size = place(accelerator)
+    given = loader
     if world_size > 1 and LoaderView(loader).ranks.tail == "uneven":
         loader = LoaderView(loader).for_evaluation(rank, world_size, "repeat")
     else:
-        LoaderView(loader).check_for_training(world_size)
+        LoaderView(loader).set_up_for_training(world_size)
     name = "gradient_accumulation_steps"
     LoaderView(loader).check_accumulation(world_size, name, getattr(accelerator, name))
     if not isinstance(accelerator.gather_for_metrics, _GatherForMetrics):
@@ -60,6 +61,8 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
     # States are matched by their order, so a loader that is prepared again must not add one.
     prepared: dict[DatasetLoader, Prepared] = accelerator.gather_for_metrics.prepared
     if loader not in prepared:
+        if loader is not given:
+            LoaderView(loader).move_to(LoaderView(given).next_start())
         prepared[loader] = Prepared(accelerator, loader)
         accelerator.register_for_checkpointing(prepared[loader])
     prepared[loader]._allow_changes = allow_changes

@@ -11,11 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from accelerate.utils import broadcast_object_list
 
+from shardloader.collate.spec import VALID
 from shardloader.columns.layout import IGNORED
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.huggingface.accelerator import announced, check_version, gather_rows, place
-from shardloader.integrations.loader_view import LoaderView, Step, require_names, without_filling
+from shardloader.integrations.loader_view import (
+    LoaderView,
+    Origin,
+    Step,
+    require_names,
+    without_filling,
+)
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.plan.position import Position
 
@@ -41,12 +49,19 @@ class _Batches:
     step: Step
 
     def __init__(self, trainer: Any, loader: DatasetLoader, keys: set[str] | None) -> None:
-        self.loader, self.start, self.rows = loader, Position(), 0
+        self.loader, self.origin, self.start, self.rows = loader, Origin(), Position(), 0
         self._accelerator, self._keys = trainer.accelerator, keys
         self._labels = {*trainer.label_names, "labels"}
 
     def __len__(self) -> int:
-        return LoaderView(self.loader).length_from(self.start)
+        return self.length_from(self.start)
+
+    def length_from(self, start: Position) -> int:
+        return LoaderView(self.loader).length_from(start, self.origin, place(self._accelerator)[1])
+
+    def done_at(self, position: Position) -> int:
+        view = LoaderView(self.loader)
+        return view.batches_done(position, self.origin, place(self._accelerator)[1])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         steps = map(without_filling, LoaderView(self.loader).steps(self.start))
@@ -77,7 +92,7 @@ class _Batches:
                 key = "labels"
             if key in self._labels and getattr(value, "dtype", None) in _NARROW_INTEGERS:
                 value = value.long()
-            if self._keys is None or key in self._keys:
+            if key != VALID and (self._keys is None or key in self._keys):  # its filler is gone
                 inputs[key] = value
         if not inputs:
             raise ConfigError(
@@ -110,6 +125,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     _checkpoint: str | None = None
     _resumed: Position | None = None
     _before_update: tuple[int, Position] | None = None
+    #: The loader of the previous `train`, where that left it, and where it began.
+    _previous: tuple[DatasetLoader, Position, Origin] | None = None
 
     def __init__(self, *args: Any, allow_changes: bool = False, **options: Any) -> None:
         self._allow_changes = allow_changes
@@ -128,11 +145,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         check_version(self.accelerator)
         rank, world_size = place(self.accelerator)
         if options.get("is_training"):
-            LoaderView(dataset).check_for_training(world_size)
+            LoaderView(dataset).set_up_for_training(world_size)
             name = "gradient_accumulation_steps"
             LoaderView(dataset).check_accumulation(world_size, name, getattr(self.args, name))
         else:
-            dataset = LoaderView(dataset).for_evaluation(rank, world_size, "repeat")
+            dataset = LoaderView(dataset).for_evaluation(rank, world_size, "split")
         collator = self.data_collator
         padding = isinstance(collator, transformers.DataCollatorWithPadding)
         if not padding and collator is not transformers.default_data_collator:
@@ -162,7 +179,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
         self._checkpoint = options.get("resume_from_checkpoint")
         self._batches = self._resumed = self._before_update = None
-        return super()._inner_training_loop(batch_size, **options)
+        try:
+            return super()._inner_training_loop(batch_size, **options)
+        finally:
+            if (batches := self._batches) is not None:
+                self._previous = batches.loader, LoaderView(batches.loader).position, batches.origin
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Count every epoch's updates, where the base class multiplies the first's."""
@@ -170,54 +191,62 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not isinstance(dataloader, _Batches):
             return values
         self._batches = dataloader
-        start, total = self._read_checkpoint(dataloader.loader)
+        origin, self._resumed, total = self._read_checkpoint(dataloader.loader)
+        resumed = None if args.ignore_data_skip else self._resumed
+        dataloader.origin, dataloader.start = origin, (start := resumed or origin.start(0))
         if not transformers.trainer_utils.has_length(dataloader):
             return values
-        if (steps := LoaderView(dataloader.loader).total_steps) is not None:
-            if args.max_steps > steps:
+        if (view := LoaderView(dataloader.loader)).total_steps is not None:
+            if args.max_steps > (steps := view.steps_left(origin)):
                 raise ConfigError(
-                    f"max_steps is {args.max_steps:,}, but train_dataset ends after "
-                    f"total={steps:,} steps; leave max_steps out, or raise the total"
+                    f"max_steps is {args.max_steps:,}, but train_dataset has {steps:,} of its "
+                    f"total={view.total_steps:,} steps left; leave max_steps out, or raise "
+                    "the total"
                 )
             return 1, *values[1:-1], steps if args.max_steps < 0 else args.max_steps
         group = args.gradient_accumulation_steps
-        total -= self._batches_done(start) // group
-        for epoch in itertools.count(start.epoch):
+        total -= dataloader.done_at(start) // group
+        for epoch in itertools.count(origin.epoch(start)):
             share = min(args.num_train_epochs - epoch, 1) if args.max_steps < 0 else 1
             if share <= 0 or 0 <= args.max_steps <= total:
                 break
-            here = start if epoch == start.epoch else Position(epoch)
-            if not (length := LoaderView(dataloader.loader).length_from(here)):
+            if not (length := dataloader.length_from(self._start_of(epoch))):
                 raise ConfigError(f"epoch {epoch} of train_dataset has no batches")
             total += math.ceil(share * math.ceil(length / group))
         return epoch, *values[1:-1], total if args.max_steps < 0 else args.max_steps
 
-    def _read_checkpoint(self, loader: DatasetLoader) -> tuple[Position, int]:
-        """Where training goes on, and the updates before that."""
-        folder = Path(self._checkpoint or "")
+    def _read_checkpoint(self, loader: DatasetLoader) -> tuple[Origin, Position | None, int]:
+        """Where training began, where it goes on if it is resumed, and the updates before that."""
+        folder, view = Path(self._checkpoint or ""), LoaderView(loader)
         if not self._checkpoint or not (folder / "trainer_state.json").exists():
-            return Position(), 0
+            # Another `train` starts over, as for each trial of a search.
+            if (before := self._previous) and before[:2] == (loader, view.position):
+                view.move_to(before[2].position)
+            return view.origin(lambda position: broadcast_object_list([position])[0]), None, 0
         if not (folder / _STATE_FILE).exists():
             if self.args.ignore_data_skip:
-                return Position(), 0
+                return Origin(), None, 0
             raise CheckpointError(
                 f"{folder} has no {_STATE_FILE}, so it was not trained from a loader; set "
                 "ignore_data_skip=True to go on from the start of an epoch"
             )
         saved = json.loads((folder / _STATE_FILE).read_text())
         if self.args.ignore_data_skip:
-            self._resumed = Position(saved["loader"]["epoch"])
-            return Position(), 0
-        self._resumed = LoaderView(loader).position_of(saved["loader"], self._allow_changes)
-        return self._resumed, saved["global_step"]
+            shift = Origin.restored(saved.get("origin"), Position()).shift
+            return Origin(Position(shift), shift), Position(saved["loader"]["epoch"]), 0
+        resumed = view.position_of(saved["loader"], self._allow_changes)
+        return Origin.restored(saved.get("origin"), resumed), resumed, saved["global_step"]
 
     def _init_training_state(self, *args: Any, **options: Any) -> Any:
         found = super()._init_training_state(*args, **options)
-        return (self._resumed.epoch, self._batches_done(self._resumed)) if self._resumed else found
+        if (batches := self._batches) is None or self._resumed is None:
+            return found
+        return batches.origin.epoch(self._resumed), batches.done_at(self._resumed)
 
-    def _batches_done(self, position: Position) -> int:
+    def _start_of(self, epoch: int) -> Position:
         assert self._batches is not None
-        return LoaderView(self._batches.loader).batches_done(position, place(self.accelerator)[1])
+        origin, resumed = self._batches.origin, self._resumed
+        return resumed if resumed and origin.epoch(resumed) == epoch else origin.start(epoch)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._batches is not None:
@@ -226,9 +255,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _run_epoch(self, **options: Any) -> Any:
         if (batches := self._batches) is not None:
-            epoch, resumed = options["epoch"], self._resumed
-            batches.start = resumed if resumed and resumed.epoch == epoch else Position(epoch)
-            batches.rows = 0
+            batches.start, batches.rows = self._start_of(options["epoch"]), 0
             with suppress(TypeError):  # it has no length
                 updates = math.ceil(len(batches) / self.args.gradient_accumulation_steps)
                 options.update(steps_in_epoch=len(batches), num_update_steps_per_epoch=updates)
@@ -251,7 +278,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # It is written first, since the folder is then pushed and rotated.
             folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _STATE_FILE).write_text(json.dumps({"global_step": step, "loader": state}))
+            saved = {"global_step": step, "loader": state, "origin": self._batches.origin.saved()}
+            (folder / _STATE_FILE).write_text(json.dumps(saved))
         super()._save_checkpoint(model, trial, **options)
 
     # Evaluation
@@ -300,8 +328,9 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, whose datasets may also be loaders.
 
     A loader makes its own batches, so the batch sizes in `args` and `data_collator` do not apply
-    to it. Every epoch is trained whole, `resume_from_checkpoint` goes on at the next batch, and
-    evaluation counts each row once, with the loss weighted by rows.
+    to it. Training starts where the loader stands, every epoch is trained whole,
+    `resume_from_checkpoint` goes on at the next batch, and evaluation counts each row once, with
+    the loss weighted by rows.
 
     Args:
         *args: The arguments of `transformers.Trainer`.

@@ -1,8 +1,8 @@
 """`LoaderView`: all that the adapters for training frameworks use of a loader's inside."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from shardloader.columns.layout import ROWS
@@ -13,6 +13,8 @@ from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, Tail, find_rank
 from shardloader.plan.recipes.concat import Concat
+from shardloader.plan.recipes.lines import Lines
+from shardloader.plan.schedule import EpochSchedule
 from shardloader.plan.steps.checkpoint import at_step, step_of
 
 
@@ -32,6 +34,38 @@ class Step(NamedTuple):
     line: int = 0
 
 
+class Origin(NamedTuple):
+    """Where a loader stood when a trainer began. The trainer counts epochs and batches from there,
+    so its epoch 0 is the loader's epoch `shift`."""
+
+    position: Position = Position()
+    shift: int = 0
+
+    def start(self, epoch: int) -> Position:
+        """Where the trainer's epoch begins."""
+        epoch += self.shift
+        return self.position if epoch == self.position.epoch else Position(epoch)
+
+    def epoch(self, position: Position) -> int:
+        """The trainer's epoch at a position of the loader."""
+        return position.epoch - self.shift
+
+    def saved(self) -> list[Any]:
+        return [self.shift, self.position.epoch, *map(list, self.position.splits)]
+
+    @classmethod
+    def restored(cls, saved: list[Any] | None, resumed: Position) -> "Origin":
+        """Checkpoints up to release 0.2.0 have none. Only the counts of its position are saved,
+        which is enough unless training is `resumed` right there."""
+        shift, epoch, *splits = saved or (0, 0)
+        position = Position(epoch, tuple(map(tuple, splits)))
+        same = (resumed.epoch, resumed.splits) == (epoch, position.splits)
+        return cls(resumed if same else position, shift)
+
+
+_START = Origin()
+
+
 class LoaderView:
     """It holds no state of its own, so one may be made for each question."""
 
@@ -45,16 +79,18 @@ class LoaderView:
 
     @property
     def position(self) -> Position:
-        return self._cursor.stream.position
+        return self._cursor.progress().position
 
-    def check_a_batch_each(self) -> None:
-        """For evaluation in Lightning, which hangs on a rank without one."""
-        world_size = find_rank(self.ranks, counting=True).world_size
-        if world_size > 1 and (total := self._cursor.total(0)[1]) < world_size:
-            raise ConfigError(
-                f"an evaluation loader has {total} batches for {world_size} ranks, and Lightning "
-                "needs one on each; use smaller batches or fewer ranks"
-            )
+    def batches(self) -> tuple[int, int]:
+        """The batches of the first epoch over all ranks, and the number of ranks."""
+        rank, total = self._cursor.total(0)
+        return total, rank.world_size
+
+    def repeats(self) -> bool:
+        """Whether any rank repeats a batch in the first epoch."""
+        schedule = self._cursor.spec.schedule
+        assert isinstance(schedule, EpochSchedule)
+        return self._cursor.stream.ask(partial(schedule.repeats, Position()), 0)
 
     def steps(self, start: Position | None = None, device: Any = None) -> Iterator[Step]:
         """The batches of a loop over the loader, or those from `start` to the end of its epoch.
@@ -68,7 +104,7 @@ class LoaderView:
         recipe, fields = (form.recipe, form.fields) if form else (None, {})
         # A batch of `Concat` may lie within one document, so its lines count as its rows.
         lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)
-        full_size = recipe.size if recipe and recipe.last == "pad" else 0
+        full_size = recipe._full_size() if recipe and not isinstance(recipe, Lines) else 0
         flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
         remade = bool(flat) and self._cursor.spec.context.batch_transform is not None
         for batch in batches:
@@ -76,23 +112,59 @@ class LoaderView:
             rows = lines or int(run.batch_stats[stream.current.taken - 1, ROWS])
             last = self._loader.epoch != stream.epoch or stream.finished
             size, repeated = full_size or rows, run.repeated
-            yield Step(batch, rows, size, repeated, last, flat, remade, line)
+            filled = flat and recipe and (size > rows or recipe.last == "pad")
+            yield Step(
+                batch, rows, size, repeated, last, flat if filled else frozenset(), remade, line
+            )
 
-    def length_from(self, start: Position) -> int:
-        """This rank's steps in the epoch of `start`, those before it included."""
-        return self._loader._ask(lambda: self._cursor.length(start))
+    def origin(self, broadcast: Callable[[Any], Any], epoch: int = 0) -> Origin:
+        """For a trainer that is in this `epoch` already. The first rank's position counts, since
+        only that rank may have looked at the data, or loaded a state."""
+        position = self._step_start(self.next_start())
+        if find_rank(self.ranks).world_size > 1:
+            position = broadcast(position)
+        return Origin(position, max(position.epoch - epoch, 0))
+
+    def next_start(self) -> Position:
+        """Go to where the next loop over the loader would begin."""
+        try:
+            return self._cursor.begin()
+        except ConfigError:  # Ranks may not agree after a loop that was left early, but will here.
+            return Position(self.position.epoch + 1)
+
+    def length_from(self, start: Position, origin: Origin = _START, world_size: int = 1) -> int:
+        """This rank's steps in the trainer's epoch that has `start`, those before it included."""
+        length = self._loader._ask(lambda: self._cursor.length(start))
+        return length - self._before(origin.start(origin.epoch(start)), world_size)
+
+    def steps_left(self, origin: Origin) -> int:
+        """Of a loader with a total of steps."""
+        assert self._steps and self.total_steps
+        if (left := self.total_steps - step_of(origin.position, self._steps)[0]) <= 0:
+            raise ConfigError(
+                f"the training loader has delivered all of its total={self.total_steps:,} steps; "
+                "call seek(0) on it to train on them again"
+            )
+        return left
 
     def state_at(self, position: Position | None) -> dict[str, Any]:
         """The state at an earlier position, or with None at the present one. With steps it is at
         the start of one, since no framework saves the gradients of half a step."""
-        if settings := self._steps:
-            position = position or self.position
-            position = at_step(position, settings, step_of(position, settings)[0])
+        if self.has_steps:
+            position = self._step_start(position or self.position)
         return self._loader._ask(lambda: self._cursor.state_dict(position))
 
-    def batches_done(self, position: Position, world_size: int) -> int:
-        """This rank's batches before a position in its epoch. Steps that another world size took
-        count as if this one had."""
+    def _step_start(self, position: Position) -> Position:
+        settings = self._steps
+        return at_step(position, settings, step_of(position, settings)[0]) if settings else position
+
+    def batches_done(self, position: Position, origin: Origin, world_size: int) -> int:
+        """This rank's batches before a position in the trainer's epoch. Steps that another world
+        size took count as if this one had."""
+        start = origin.start(origin.epoch(position))
+        return self._before(position, world_size) - self._before(start, world_size)
+
+    def _before(self, position: Position, world_size: int) -> int:
         if (settings := self._steps) is None:
             return sum(count for _, count in position.splits)
         step, within = step_of(position, settings)
@@ -102,6 +174,9 @@ class LoaderView:
         """Load a state, and say where it is."""
         self._loader.load_state_dict(state, allow_changes=allow_changes)
         return self.position
+
+    def move_to(self, position: Position) -> None:
+        self._cursor.move_to(position)
 
     def for_evaluation(self, rank: int, world_size: int, tail: Tail) -> DatasetLoader:
         """A copy with this tail, so that the loader itself may be in the middle of training. Ranks
@@ -113,17 +188,21 @@ class LoaderView:
             )
         ranks = self.ranks
         if ranks._automatic:
-            return self._loader._copy_for(Ranks(rank, world_size, tail))
-        _check_world_size(ranks, world_size)
-        return self._loader._copy_for(Ranks(ranks.rank, ranks.world_size, tail))
+            ranks = Ranks(rank, world_size)
+        else:
+            _check_world_size(ranks, world_size)
+        return self._loader._copy_for(ranks._with(tail=tail, _may_repeat=True))
 
-    def check_for_training(self, world_size: int) -> None:
+    def set_up_for_training(self, world_size: int) -> None:
+        """Where no batch can be divided, training repeats some, as it does under a shuffle."""
         ranks = self.ranks
+        if ranks.tail == "split" and world_size > 1 and not ranks._may_repeat:
+            self._cursor.use(self._cursor.spec.on_ranks(ranks._with(_may_repeat=True)))
         _check_world_size(ranks, world_size)
         if ranks.tail == "uneven" and world_size > 1:
             raise ConfigError(
                 'with tail="uneven" some ranks would wait for a training step that others never '
-                'take; use "repeat" or "drop"'
+                'take; use "split", "repeat" or "drop"'
             )
 
     def check_accumulation(self, world_size: int, name: str, value: int) -> None:

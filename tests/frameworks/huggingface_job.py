@@ -26,6 +26,7 @@ def accelerate_loop(recipe, resume=None):
                     optimizer.zero_grad()
                     for _ in val:  # a loop that is left early must not stay the active one
                         break
+                    val.set_epoch(0)
                 record["trained"].append(batch["row"].tolist())
                 record["synced"].append(accelerator.sync_gradients)
                 if (epoch, number) == (1, 3) and not resume:

@@ -80,7 +80,7 @@ def first_run(rank):
                 record[recipe]["mean"] = trainer.test(model, data, verbose=False)[0]["mean"]
                 record[recipe]["predicted"] = trainer.predict(model, data)
         record["after a peek"] = [batch["row"].tolist() for batch in early]
-    with load(sl.Rows(200), window=None) as one:
+    with sl.load({"row": [0]}, 4) as one:
         record["one batch"] = error_of(lambda: trainer.validate(model, DataModule(val=one)))
 
     def die(model):

@@ -1,5 +1,4 @@
 import pickle
-import warnings
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import shardloader as sl
 pytestmark = [
     pytest.mark.extras,
     pytest.mark.filterwarnings("ignore:::lightning"),
-    pytest.mark.filterwarnings("error:.*DataModule:RuntimeWarning"),
 ]
 RECIPES, ALL = ("rows", "buckets", "budget"), list(range(200))
 
@@ -141,7 +139,7 @@ def test_a_loader_without_a_length_resumes_too(job, tmp_path):
         assert flat(resumed.trained) == batches[step:]
 
 
-def test_bare_loaders_work_and_warn_where_lightning_goes_wrong(job, tmp_path):
+def test_bare_loaders_work_and_are_refused_where_lightning_goes_wrong(job, tmp_path):
     with job.load("rows", output="torch") as train, job.load("rows", output="torch") as val:
         trainer = job.make_trainer(tmp_path)
         trainer.fit(model := job.Model(), train, val)
@@ -151,14 +149,9 @@ def test_bare_loaders_work_and_warn_where_lightning_goes_wrong(job, tmp_path):
         assert sorted(flat(trainer.predict(model, val))) == ALL
     checkpoint = tmp_path / "step=3.ckpt"
     for recipe, resume, fault in [("rows", checkpoint, "replay"), ("buckets", None, "cut")]:
-        with (
-            job.load(recipe, output="torch") as train,
-            warnings.catch_warnings(record=True) as seen,
-        ):
-            warnings.simplefilter("always")
+        refusal = pytest.raises(sl.ConfigError, match=f"{fault}.*DataModule")
+        with job.load(recipe, output="torch") as train, refusal:
             job.make_trainer().fit(job.Model(), train, ckpt_path=resume)
-        ours = {str(w.message) for w in seen if "DataModule" in str(w.message)}
-        assert [fault in message for message in ours] == [True]
     assert flat(fit(job, checkpoint, loader=job.load("rows")).trained) == flat(model.trained)[3:]
 
 
