@@ -66,8 +66,7 @@ def cut_window(
 ) -> tuple[SpanTable, Ints, Batches]:
     """The table with its lost spans marked, the lengths of the taken rows, and their batches."""
     name = cutting.tokens
-    if ragged := name is not None and context.schema[name].kind == "ragged":
-        taken = taken._replace(expected=np.zeros((1, 1), np.int64))
+    ragged = name is not None and context.schema[name].kind == "ragged"
     table, lengths = _lengths(context, (str(name),) if ragged else context.by, taken)
     if name is not None and not ragged:
         lengths = np.broadcast_to(context.schema[name].shape[0], (len(lengths), 1))
@@ -97,7 +96,7 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
             raise LengthsNeededError(*{span.path for span in table.spans if not span.bundle})
         lost = np.array([span.bundle is None for span in table.spans])
         lost = np.repeat(lost[table.span_of(taken.starts)], taken.counts)
-        lengths[lost] = np.broadcast_to(taken.expected, lengths.shape)[lost]
+        lengths[lost] = taken.expected[lost]
     return table, lengths
 
 

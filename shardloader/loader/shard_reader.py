@@ -382,8 +382,8 @@ class ShardReader(WindowReader):
         try:
             (future := submit(loaded.rows, *more)).result()
         except LengthsNeededError as error:
-            layouts, lost = request.layouts.items(), set(error.args)
-            each = [self.scan(n).expected(own, self._workers, lost=lost) for n, own in layouts]
+            lost = set(error.args), request.cutting.tokens, self._workers
+            each = [self.scan(n).for_lost(own, *lost) for n, own in request.layouts.items()]
             (future := submit(loaded.rows._replace(expected=np.concatenate(each)), *more)).result()
         return future
 

@@ -146,33 +146,36 @@ class LengthScan:
                 found += self._measure(ranges.each(), len(ranges.place), workers, raw=True)
         return np.concatenate(found, dtype=np.int64)
 
-    def expected(
-        self,
-        layout: Layout,
-        workers: Tasks,
-        places: Ints | None = None,
-        lost: Set[str] = frozenset(),
-    ) -> Ints:
-        """The same, but where a histogram tells them, a span's lengths are in rising order, which
-        makes as many batches. Shards whose paths are `lost` have their saved lengths if any."""
+    def expected(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
+        """The same, but where a histogram tells them, a span's lengths are in rising order."""
         found = []
         places = np.arange(len(layout.piece)) if places is None else places
         for source, _, own in self.cut.by_source(layout, places):
             if source in self.tables or isinstance(self.corpus.choice(source), Draws):
                 found.append(self.lengths(layout, workers, own))
-                continue
-            histograms = self.span_histograms(layout, own, workers).values()
-            found.append(np.repeat(*self.joined([*histograms]), axis=0))
-            if not lost:
-                continue
-            ranges, shards = self.cut.stored(layout, own), self.corpus.shards
-            numbers = {*ranges.shard.tolist()} - self.unmeasured.keys()
-            saved = self._saved_of_lost({n for n in numbers if shards[n].path in lost})
-            for rows, first in zip(ranges.each(), offsets_of(ranges.counts), strict=False):
-                if rows.shard in saved:
-                    lengths = _rows_of(saved[rows.shard], rows)
-                    found[-1][first : first + len(lengths)] = lengths
+            else:
+                histograms = self.span_histograms(layout, own, workers).values()
+                found.append(np.repeat(*self.joined([*histograms]), axis=0))
         return np.concatenate(found)
+
+    def for_lost(self, layout: Layout, paths: Set[str], tokens: str | None, workers: Tasks) -> Ints:
+        """The lengths to plan a window with, in `by` or else in `tokens`, if the shards at `paths`
+        cannot be read. Their saved lengths keep every batch; others keep only their number."""
+        ranges, shards = self.cut.stored(layout), self.corpus.shards
+        lengths = (
+            np.zeros((ranges.counts.sum(), 1), np.int64)
+            if tokens
+            else self.expected(layout, workers)
+        )
+        numbers = {n for n in ranges.shard.tolist() if shards[n].path in paths}
+        saved = self._saved_of_lost(
+            numbers - self.unmeasured.keys(), (tokens,) if tokens else self.by
+        )
+        for rows, first in zip(ranges.each(), offsets_of(ranges.counts), strict=False):
+            if rows.shard in saved:
+                own = _rows_of(saved[rows.shard], rows)
+                lengths[first : first + len(own)] = own
+        return lengths
 
     def span_histograms(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
         """By place. A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
@@ -268,7 +271,7 @@ class LengthScan:
             for place, value in scanned.items():
                 found[place] = value
             failed += errors
-        saved = self._saved_of_lost({rows.shard for rows, _ in failed})
+        saved = self._saved_of_lost({rows.shard for rows, _ in failed}, self.by)
         for rows, error in failed:
             if rows.shard not in saved:
                 self._do_without(rows.shard, error, workers)
@@ -287,21 +290,19 @@ class LengthScan:
             raise error
         self.unmeasured[shard] = str(error)
 
-    def _saved_of_lost(self, numbers: set[int]) -> dict[int, list[NDArray[Any]]]:
+    def _saved_of_lost(self, numbers: set[int], by: Sequence[str]) -> dict[int, list[NDArray[Any]]]:
         """As `_saved`. They are kept, since every window that has such a shard asks again."""
         if new := numbers - self._kept.keys():
-            self._kept.update(dict.fromkeys(new) | self._saved(new))
+            self._kept.update(dict.fromkeys(new) | self._saved(new, by))
         return {number: own for number in numbers if (own := self._kept[number])}
 
-    def _saved(self, numbers: Iterable[int]) -> dict[int, list[NDArray[Any]]]:
+    def _saved(self, numbers: Iterable[int], by: Sequence[str]) -> dict[int, list[NDArray[Any]]]:
         """The lengths in each field of `by`, for those shards that have them beside a manifest."""
         shards = {number: self.corpus.shards[number] for number in numbers}
         listed = {
             n: (s.path, s.info) for n, s in shards.items() if isinstance(s, FileShard) and s.info
         }
-        saved = zip(
-            listed, *(saved_lengths([*listed.values()], name) for name in self.by), strict=True
-        )
+        saved = zip(listed, *(saved_lengths([*listed.values()], name) for name in by), strict=True)
         return {n: fields for n, *fields in saved if all(own is not None for own in fields)}
 
     def _known(self, rows: Range, options: ReadOptions, raw: bool) -> Any:
@@ -348,7 +349,7 @@ class LengthScan:
         first, last = self.cut.first_rows[[numbers.start, numbers.stop]]
         if corpus.sized_by:
             return corpus.sizes[first:last]
-        known = self._saved(numbers)
+        known = self._saved(numbers, self.by)
         unknown = [rows for rows in self._possible(source) if rows.shard not in known]
         read = self._measure(unknown, len(unknown), workers, raw=True)
         dtypes = {own.dtype for own in chain(read, *known.values())}

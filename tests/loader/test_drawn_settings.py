@@ -228,6 +228,9 @@ def check(sources, case):
         assert counted == planned + others
     if complete and case.damage == "shard" and due != units(case, whole):
         assert max(loader.stats().skipped_shards for loader in ranks) == 1
+    if endless or (world_size == 1 and not steps):  # the other rows stay in their batches
+        kept = [rows for own, _, _ in whole[0] if (rows := set(own) - bad)]
+        assert [set(own) for own, _, _ in in_steps(batches) if own] == kept
     if steps:
         assert in_steps(batches) == read(ranks_of(1))[0]
     if case.mix and case.mix[3] and not bad:
