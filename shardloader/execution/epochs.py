@@ -7,6 +7,7 @@ from typing import Any
 from shardloader.errors import ConfigError
 
 _MOST_LOOKS = 10  # in a row; so many are a training loop that calls iter() for each batch
+_WRAPPED = "batch_sampler", "sampler", "dataset"
 
 
 def moves_on(looks: int, ranks: int, advice: str) -> bool:
@@ -42,6 +43,30 @@ _told: dict[int, tuple[int | None, int | None]] = {}
 def tell_epoch(dataset: Any, epoch: int) -> None:
     dataset.set_epoch(epoch)
     _note(dataset, epoch)
+
+
+def epoch_taker(data: Any) -> Any:
+    """What has `set_epoch`: `data`, or the sampler or dataset of a batch sampler or `DataLoader`.
+    shardloader's samplers are asked for an epoch's order instead."""
+    if isinstance(data, type) or hasattr(data, "for_epoch"):
+        return None
+    if callable(getattr(data, "set_epoch", None)):
+        return data
+    own = getattr(data, "__dict__", {})
+    found = (epoch_taker(own[name]) for name in _WRAPPED if name in own)
+    return next((taker for taker in found if taker is not None), None)
+
+
+def tell_pass(taker: Any, number: int, memory: dict[str, Any], epoch: int | None = None) -> int:
+    """Tell a pipe's data the epoch of a pass, which a state may give, and return that. An epoch
+    that the user has given the data stands, and later passes count from it."""
+    if epoch is None and (epoch := users_epoch(taker)) is not None:
+        _note(taker, epoch)
+    else:
+        epoch = max(number + memory.get("shift", 0), 0) if epoch is None else epoch
+        tell_epoch(taker, epoch)
+    memory["shift"] = epoch - number
+    return epoch
 
 
 def note_first_epoch(dataset: Any) -> None:

@@ -103,7 +103,7 @@ def next_loop(pipe: Pipe) -> Loop:
     elif last:
         loop.looks = last.looks + 1 if last.taken == 1 else 0
         advice = "loop over pipe.cursor(epoch), or end each pass with take()"
-        may_move = shuffled or ranks == 1
+        may_move = (shuffled or ranks == 1) and not any(stage._shared for stage in stages)
         loop.epoch = last.epoch + (may_move and moves_on(loop.looks, ranks, advice))
     owner._cache["loop"] = loop
     return loop

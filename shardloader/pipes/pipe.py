@@ -32,6 +32,8 @@ class Pipe:
     _shuffles = False
     #: Whether it gives one element for each that it reads, in their order.
     _in_step = False
+    #: Whether readers elsewhere share its passes, so that a loop which is left does not end one.
+    _shared = False
     #: For a child of a fork or demux, the stage that it shares with its siblings.
     _hub: "Pipe | None" = None
 

@@ -93,6 +93,21 @@ def test_an_iterable_is_told_the_pass_unless_the_user_tells_it():
     assert list(resumed) == list(cursor) == [3, 4, 4]
 
 
+def test_a_sampler_is_told_the_pass_also_inside_another():
+    class Batches:
+        def __init__(self):
+            self.sampler = Staged()
+
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            yield list(self.sampler)
+
+    for pipe in pipes.iterable(Batches()), pipes.sequence(range(9)).to_iter(Batches()):
+        assert [list(pipe), list(pipe)] == [[[0, 0]], [[1, 1]]]
+
+
 def test_a_state_of_an_earlier_release_goes_on_without_telling_the_epoch():
     cursor = pipes.iterable(Staged()).repeat(2).cursor()
     cursor.load_state_dict(as_released(cursor.state_dict()))

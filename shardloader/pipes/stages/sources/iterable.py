@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.execution.epochs import division_of, tell_epoch, users_epoch
+from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
 from shardloader.legacy.pipes import upgraded_replay
 from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
@@ -82,7 +82,7 @@ def in_fixed_order(data: Any) -> Any:
 def differs_by_epoch(data: Any) -> bool:
     """Whether a dataset or a sampler may give another order in each pass."""
     shuffles = getattr(data, "shuffle", True)
-    return bool(shuffles) and any(hasattr(data, name) for name in ("for_epoch", "set_epoch"))
+    return bool(shuffles) and (hasattr(data, "for_epoch") or epoch_taker(data) is not None)
 
 
 class Source(Revised, IterPipe[T]):
@@ -165,10 +165,7 @@ class Source(Revised, IterPipe[T]):
             elif hasattr(data, "for_epoch"):  # iterating a sampler would move it to its next pass
                 items = iter(data.for_epoch(self.epoch, 0))
             else:
-                tells = self.pipe.current and not (
-                    probing or self.resumed or isinstance(data, type)
-                )
-                if tells and callable(getattr(data, "set_epoch", None)):
+                if self.pipe.current and not (probing or self.resumed):
                     self._tell_epoch()
                 data = stand_in(data) if probing and _has_state(data) else data
                 is_data = isinstance(data, Iterable) or hasattr(data, "__getitem__")
@@ -178,14 +175,8 @@ class Source(Revised, IterPipe[T]):
             return map(stand_in, items) if probing else items
 
         def _tell_epoch(self) -> None:
-            """An epoch that the user has given the data stands, and later passes count from it."""
-            data, cache = self.pipe.data, self.pipe._cache
-            if self.told is None:
-                if (chosen := users_epoch(data)) is not None:
-                    cache["shift"] = chosen - self.epoch
-                self.told = max(self.epoch + cache.get("shift", 0), 0)
-            cache["shift"] = self.told - self.epoch
-            tell_epoch(data, self.told)
+            if (taker := epoch_taker(self.pipe.data)) is not None:
+                self.told = tell_pass(taker, self.epoch, self.pipe._cache, self.told)
 
         def get_state(self) -> dict[str, Any]:
             data = self.pipe.data

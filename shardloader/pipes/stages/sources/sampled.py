@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.execution.epochs import division_of
+from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
 from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
-from shardloader.pipes.pipe import Pipe, function_name
+from shardloader.pipes.pipe import Pipe, Revised, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources.iterable import (
     SLICEABLE,
@@ -41,12 +41,13 @@ def _read(source: MapPipe[Any], index: Any, probing: bool) -> Any:
     return stand_in(item) if probing else item
 
 
-class Reader(IterPipe[Any]):
+class Reader(Revised, IterPipe[Any]):
     settings = ("seed",)
 
     def __init__(self, source: MapPipe[Any], sampler: Any, seed: int) -> None:
         self.source, self.seed = source, resolve_seed(seed)
         self.sampler: Any = sampler
+        self.current = True
 
     def inputs(self) -> Sequence[Pipe]:
         return (self.source,)
@@ -60,6 +61,8 @@ class Reader(IterPipe[Any]):
     def order(self, epoch: int) -> Sequence[Any]:
         if self.sampler is None:
             return self.source.indices()
+        if self.current and (taker := epoch_taker(self.sampler)) is not None:
+            tell_pass(taker, epoch, self._cache)
         return order_of(self.sampler, epoch, self.seed)
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
