@@ -108,4 +108,4 @@ def test_a_shuffled_hugging_face_stream_loses_no_row():
 
     rows = datasets.Dataset.from_dict({"n": range(50)}).to_iterable_dataset(2)
     pipe = pipes.iterable(rows.shuffle(seed=0, buffer_size=10)).repeat(2)
-    assert resumed(pipe) == list(pipe)
+    assert resumed(pipe) == list(pipe.cursor(0))
