@@ -121,6 +121,10 @@ class Remote(pipes.IterPipe[Any]):
     def _shuffles(self) -> bool:  # type: ignore[override]
         return shuffles(self.description.fingerprint.settings.get("shuffle", True))
 
+    @property
+    def _shared(self) -> bool:  # type: ignore[override]
+        return self._request(0).shared is not None
+
     def _division(self) -> tuple[int, int]:
         return self._place()[:2]
 
