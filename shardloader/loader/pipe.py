@@ -143,6 +143,8 @@ class Loader(pipes.IterPipe[Any]):
                 start = reading.origin if reading.origin.epoch == start.epoch else start
                 reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
             self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
+            self.stream, self.before_batch = self.reader.stream, self.reader.before_batch
+            self.run: object = None
             self.on_close(partial(_release, self.reader, self.pipe._cache["spare"]))
 
         def next(self) -> Any:
@@ -152,19 +154,21 @@ class Loader(pipes.IterPipe[Any]):
                     home.pipe_cursors[key] = home.progress().position
                     self.on_close(partial(home.pipe_cursors.pop, key))
                 return next(self.reader)
-            batch = next(self.reader)
-            self._note_position()
+            batch = self.stream.next(self.before_batch)
+            now = self.stream.current
+            if now is self.run and now.ready:  # to work out a position takes longer than the rest
+                self.since += 1
+            else:
+                self.run, self.known, self.since = now, now.position, 0
+            self.reading.latest = mark = self.known, self.since
+            if self.trail is not None:
+                self.trail.append(mark)
             return batch
 
         def _failed(self, error: Exception) -> None:
-            if self.reading:  # the error takes an element's place
-                self._note_position()
+            if self.trail is not None:  # the error takes an element's place
+                self.trail.append((self.stream.position, 0))
             super()._failed(error)
-
-        def _note_position(self) -> None:
-            self.reading.latest = position = self.reader.stream.position
-            if self.trail is not None:
-                self.trail.append(position)
 
         def get_state(self) -> dict[str, Any]:
             return {"position": self.reader.state_dict()}
@@ -173,7 +177,7 @@ class Loader(pipes.IterPipe[Any]):
             self.reader.load_state_dict(state["position"])
             self.reader.stream.epoch = self.loader_epoch
             if self.reading:
-                self.reading.latest = self._scope.loop.reached = self.reader.stream.position
+                self.reading.latest = self._scope.loop.reached = self.stream.position, 0
                 self.pipe._home.use(self.reader.spec)
 
         def buffers(self) -> Sequence[BufferStats]:
@@ -183,7 +187,10 @@ class Loader(pipes.IterPipe[Any]):
 def _progress(loop: Loop, reading: Reading, world_size: int, endless: bool) -> Progress:
     """How far a loop over a pipe has brought a loader that it reads."""
     origin, exact = reading.origin, loop.trail is not None
-    here = (loop.reached if exact else reading.latest) or origin
+    here, since = (loop.reached if exact else reading.latest) or (origin, 0)
+    if since:
+        window = here.window and (here.window[0], here.window[1] + since)
+        here = here.advanced(here.splits[-1][0], since, window)
     if loop.finished and not endless:
         epoch = here.epoch + bool(here.splits) if exact and loop.reached else reading.next_epoch
         return Progress(origin, Position(epoch), loop.taken)

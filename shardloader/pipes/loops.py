@@ -24,8 +24,9 @@ class Reading:
     skipped: int = 0
     #: The one after the last that has been opened.
     next_epoch: int = 0
-    #: The loader's positions at the loop's start, and after the last batch that was read from it.
+    #: The loader's position at the loop's start.
     origin: Any = None
+    #: Its mark after the last batch that was read from it: a position, and the batches since.
     latest: Any = None
 
 
@@ -38,13 +39,13 @@ class Loop:
         self.opening = self.finished = False
         #: By the id of each loader's stage.
         self.readings: dict[int, Reading] = {}
-        #: Only if each element is one batch of a loader: its positions after the batches that are
+        #: Only if each element is one batch of a loader: its marks after the batches that are
         #: on their way, and after the last one that was delivered.
         self.trail: deque[Any] | None = None
         self.reached: Any = None
 
     def counting(self, step: Step) -> Step:
-        """The step of the loop's own cursor. The count matters only up to 2."""
+        """The step of the loop's own cursor. Without a trail, the count matters only up to 2."""
 
         def counted(cursor: Any) -> Any:
             try:
@@ -52,19 +53,17 @@ class Loop:
             except (StopIteration, BufferFullError):
                 raise
             except Exception:
-                self._count()
+                self.taken += 1
+                self.reached = self.trail.popleft() if self.trail else self.reached
                 raise
-            self._count()
-            if self.taken > 1 and self.trail is None and cursor._status == "open":
+            self.taken += 1
+            if self.trail:
+                self.reached = self.trail.popleft()
+            elif self.taken > 1 and self.trail is None and cursor._status == "open":
                 cursor._step = step
             return item
 
         return counted
-
-    def _count(self) -> None:
-        self.taken += 1
-        if self.trail:
-            self.reached = self.trail.popleft()
 
     def saved(self, pipe: Pipe) -> dict[int, tuple[Any, ...]]:
         """What a state needs of the readings, by the place of each stage."""

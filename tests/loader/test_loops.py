@@ -3,6 +3,7 @@
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -143,6 +144,25 @@ def test_the_loader_refuses_a_position_that_only_the_pipes_cursor_knows():
         with pytest.raises(CheckpointError, match="state of the pipe's cursor"):
             loader.state_dict()
     assert loader.state_dict()["epoch"] == 1
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_the_loader_follows_its_pipe_batch_by_batch_and_past_an_error(tmp_path, full):
+    for number in range(2):
+        np.save(tmp_path / f"{number}.npy", np.arange(300) + 300 * number)
+
+    def make():
+        if full:
+            return sl.DatasetLoader(f"{tmp_path}/*", "random", batch_sampler_fn=sl.Rows(10))
+        return sl.load(tmp_path, 10, shuffle=True, workers=0)
+
+    followed, direct, calls = make(), make(), iter(range(60))
+    cursor = iter(followed.pipe.map(lambda _: 1 / (next(calls) - 7)).prefetch())
+    for number, _ in enumerate(islice(direct, 59)):
+        with pytest.raises(ZeroDivisionError) if number == 7 else nullcontext():
+            next(cursor)
+        ours, theirs = followed.state_dict(), direct.state_dict()
+        assert ours == theirs or (full and number == 29)  # where one file ends, the next begins
 
 
 def test_steps_that_were_lost_in_a_buffer_need_seek():
