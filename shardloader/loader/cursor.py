@@ -54,7 +54,7 @@ class LoaderCursor:
         self.made_on_main = on_main_thread()
         self.iterator = IteratorState()
         #: Set while the last loop is one over `loader.pipe`.
-        self.pipe_progress: Callable[[], Progress] | None = None
+        self._pipe_progress: Callable[[], Progress] | None = None
         #: For each open `loader.pipe.cursor()`, where the loader stood when it began.
         self.pipe_cursors: dict[object, Position] = {}
         self._origin = position  # where this loop began
@@ -69,10 +69,14 @@ class LoaderCursor:
 
     def progress(self) -> Progress:
         origin, here = self._origin, self.stream.position
-        if self.pipe_progress and here == origin:
-            return self.pipe_progress()
+        if self._pipe_progress and here == origin:
+            return self._pipe_progress()
         taken = sum(steps for _, steps in here.splits) - sum(steps for _, steps in origin.splits)
         return Progress(origin, here, taken)
+
+    def follow(self, progress: Callable[[], Progress]) -> None:
+        """Take the position from a loop over `loader.pipe`, until the loader itself moves."""
+        self._origin, self._pipe_progress = self.stream.position, progress
 
     @property
     def position(self) -> Position:
@@ -125,7 +129,7 @@ class LoaderCursor:
         self.end_finished_iterator()
         self.find_rank_again()
         self._origin, self._looks, self._wrong_split = position, looks, False
-        self.pipe_progress = None
+        self._pipe_progress = None
         self.stream.move_to(position)
 
     def end_finished_iterator(self) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from shardloader import pipes
-from shardloader.errors import CheckpointError
+from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.epochs import division_of
 from shardloader.execution.gauge import BufferStats
 from shardloader.legacy.pipes import upgraded_slices
@@ -46,14 +46,21 @@ class Loader(pipes.IterPipe[Any]):
         return own if own[1] > 1 else division_of(getattr(self.spec, "file_sampler", None))
 
     def _begin_loop(self, loop: Loop, shuffled: bool, parts: int) -> int:
-        home = self._home
-        before, start = home.stream.position, home.begin(shuffled, parts)
+        home, options = self._home, self.spec.options
+        world_size = find_rank(options.ranks, counting=True).world_size
+        endless = bool(options.steps and options.steps.total is not None)
+        loop.readings[id(self)] = reading = Reading(origin=Position())
+        follow = partial(home.follow, partial(_progress, loop, reading, world_size, endless))
+        before = home.stream.position
+        try:
+            reading.origin = start = home.begin(shuffled, parts)
+        except (ConfigError, CheckpointError) as error:
+            loop.refuse(error)
+            loop.on_restore.append(follow)
+            return 0
         home.iterator.open &= start == before
-        world_size = find_rank(self.spec.options.ranks, counting=True).world_size
-        skipped = sum(size * steps for size, steps in start.splits) // world_size
-        loop.readings[id(self)] = reading = Reading(skipped=skipped, origin=start)
-        endless = bool((steps := self.spec.options.steps) and steps.total is not None)
-        home.pipe_progress = partial(_progress, loop, reading, world_size, endless)
+        reading.skipped = sum(size * steps for size, steps in start.splits) // world_size
+        follow()
         return start.epoch
 
     @property

@@ -5,9 +5,12 @@ which the next pass follows. If it reads a loader, that decides instead.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from shardloader.errors import ConfigError
 from shardloader.execution.epochs import moves_on
 from shardloader.pipes.errors import BufferFullError
 from shardloader.pipes.pipe import Pipe, upstream
@@ -43,11 +46,21 @@ class Loop:
         #: on their way, and after the last one that was delivered.
         self.trail: deque[Any] | None = None
         self.reached: Any = None
+        #: Makes the error of a loop that cannot know where to start. It is raised only when an
+        #: element is asked for, since a state may yet be loaded.
+        self.refusal: Callable[[], Exception] | None = None
+        #: What a refused loop has put off until then.
+        self.on_restore: list[Callable[[], None]] = []
+
+    def refuse(self, error: Exception) -> None:
+        self.refusal = partial(type(error), str(error))
 
     def counting(self, step: Step) -> Step:
         """The step of the loop's own cursor. Without a trail, the count matters only up to 2."""
 
         def counted(cursor: Any) -> Any:
+            if self.refusal:
+                raise self.refusal()
             try:
                 item = step(cursor)
             except (StopIteration, BufferFullError):
@@ -73,6 +86,9 @@ class Loop:
     def restore(self, pipe: Pipe, captured: dict[str, Any]) -> None:
         """Become the loop that a state was saved in."""
         self.epoch, self.taken, self.finished = captured["epoch"], captured["delivered"], False
+        self.refusal = None
+        while self.on_restore:
+            self.on_restore.pop()()
         # Nothing tells the positions after the elements that wait in restored buffers.
         self.trail = None if self.trail is None or pipe.inputs() else deque()
         self.reached, saved = None, captured.get("readings", {})
@@ -97,13 +113,18 @@ def next_loop(pipe: Pipe) -> Loop:
     if epochs := [epoch for epoch in begun if epoch is not None]:
         loop.epoch = max(epochs)
         loop.trail = deque() if all(stage._in_step for stage in stages) else None
+    elif last and last.refusal:
+        loop.refusal = last.refusal
     elif last and (last.finished or not last.taken):
         loop.epoch, loop.looks = last.epoch + last.finished, 0 if last.finished else last.looks
     elif last:
         loop.looks = last.looks + 1 if last.taken == 1 else 0
         advice = "loop over pipe.cursor(epoch), or end each pass with take()"
         may_move = (shuffled or ranks == 1) and not any(stage._shared for stage in stages)
-        loop.epoch = last.epoch + (may_move and moves_on(loop.looks, ranks, advice))
+        try:
+            loop.epoch = last.epoch + (may_move and moves_on(loop.looks, ranks, advice))
+        except ConfigError as error:
+            loop.refuse(error)
     owner._cache["loop"] = loop
     return loop
 

@@ -87,13 +87,22 @@ def test_several_ranks_ignore_looks_and_refuse_to_guess_after_a_longer_loop(read
     for _ in range(10):
         assert rows(reader, 1) == epoch(0, ranks=ranks)[:1]
     with pytest.raises(ConfigError, match=r"last 10 loops took one batch each.*set_epoch"):
-        iter(reader)
+        list(reader)
     loader.set_epoch(0)
     rows(reader, 2)
     with pytest.raises(ConfigError, match=r"left early.*set_epoch"):
-        iter(reader)
+        list(reader)
     loader.set_epoch(1)
     assert rows(reader) == epoch(1, ranks=ranks)
+
+
+@pytest.mark.parametrize("options", [{"ranks": sl.Ranks(1, 2)}, {"steps": sl.Steps(1, total=6)}])
+def test_a_loop_that_would_be_refused_takes_a_state(options):
+    pipe = (loader := load(**options)).pipe.shuffle(2)
+    rows(cursor := iter(pipe), 3)
+    (again := iter(pipe)).load_state_dict(cursor.state_dict())
+    assert len(rest := rows(again)) == 3 and rest == rows(cursor)
+    assert rows(loader) == ([] if "steps" in options else epoch(1, **options))
 
 
 @any_reader

@@ -43,9 +43,12 @@ def test_a_restored_loop_is_followed_by_the_pass_after_its_own():
 def test_a_shuffled_part_that_is_left_early_does_not_guess():
     part, plain = shuffled().shard(2, 1), pipes.iterable(range(20)).shard(2, 1)
     assert list(islice(plain, 3)) == list(islice(plain, 3))
-    list(islice(part, 3))
-    with pytest.raises(ConfigError, match=r"left early.*cursor\(epoch\).*take\(\)"):
-        iter(part)
+    list(islice(cursor := iter(part), 3))
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=r"left early.*cursor\(epoch\).*take\(\)"):
+            list(part)
+    (again := iter(part)).load_state_dict(cursor.state_dict())
+    assert (list(again), list(part)) == (list(cursor), list(part.cursor(1)))
     short = part.take(3)
     assert [list(short), list(short)] == [list(islice(part.cursor(n), 3)) for n in range(2)]
 
