@@ -105,7 +105,10 @@ def _prepared(record: PrepRecord, fields: Collection[str]) -> Iterator[_Meaning]
 def _token_fields(record: PrepRecord) -> set[str]:
     encoding = record.content["encoding"]
     names = [*encoding["tokenize"].values()]
-    names += ["ids"] if encoding.get("chat") or encoding.get("completion") else []
+    if isinstance(completions := encoding.get("completion"), list):
+        names += [f"{name}_ids" for name in completions]
+    elif encoding.get("chat") or encoding.get("prompt"):
+        names.append("ids")
     return {record.renamed.get(name, name) for name in names}
 
 
