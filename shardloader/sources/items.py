@@ -80,8 +80,8 @@ class ItemShard(MemoryShard):
 
     row_noun = "item"
 
-    def read(self, start: int, stop: int, options: ReadOptions) -> dict[str, Column]:
-        return super().read(start, stop, options) if options.fields else {}
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
+        return super().take(ranges, options) if options.fields else {}
 
     def missing_field(self, name: str, names: Collection[str]) -> ConfigError:
         return ConfigError(
