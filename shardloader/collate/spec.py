@@ -241,6 +241,12 @@ class BatchSpec:
     causal: CausalLM | None = None
     #: For each field that is cut and laid out like the tokens, the name of the tokens' field.
     follows: Mapping[str, str] | None = None
+    #: The names that the user has given in `fields`.
+    named: tuple[str, ...] = ()
+    #: For each stored mask, or labels, that a shard may lack, the stored name of the tokens.
+    optional: Mapping[str, str] | None = None
+    #: The user's function that makes a batch of rows, in place of the kernel.
+    collate_fn: Callable[[list[Any]], Any] | None = None
 
     def field(self, name: str) -> Field:
         return self.fields.get(name, _PLAIN)
