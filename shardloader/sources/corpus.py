@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.columns.column import FieldType, Ints, offsets_of
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
 from shardloader.formats.storage.braces import braced
 from shardloader.formats.tar.index import type_of_field
@@ -38,11 +38,13 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 class Corpus:
     """All shards of a loader, and the schema of the chosen fields. That is final once the corpus
-    is made, so a shard that is described later must fit it."""
+    is made, so a shard that is described later must fit it. A field that the options call
+    `optional` is in the schema if any shard has it."""
 
     _guessed: frozenset[str] = frozenset()  # fields in which no shard so far has a value
     _partition_types: Mapping[str, FieldType] = {}
     _warned = False
+    _final = True
     #: The rows that each source takes. It is empty if all take each row once.
     choices: Sequence[Choice | None] = ()
     #: A table of lengths for all stored rows, where `by` is no stored ragged field, and its names.
@@ -71,9 +73,11 @@ class Corpus:
         self._model: Shard | None = None
         self._agreed: object = None
         self._partition_types = self._find_partitions()
+        self._final = False
         self._describe_some()
         if self._depends_on_unknown():
             self._describe_all()
+        self._final = True
         # Shards of one manifest share their schema, so this costs little.
         fits: object = None
         for number, shard in enumerate(self.shards):
@@ -169,7 +173,9 @@ class Corpus:
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
         elif outcome.info:
-            names = self.options.fields or self.schema
+            names = [
+                n for n in self.options.fields or self.schema if n not in self.options.optional
+            ]
             info = with_fields(outcome.path, outcome.info, names, self._type_elsewhere)
             outcome = outcome if info is outcome.info else replace(outcome, info=info)
             if info.unread and not outcome.as_is:
@@ -263,9 +269,12 @@ class Corpus:
             except ConfigError as error:
                 raise ConfigError(f"{shard.path}: {error}") from None
             self._model, self._guessed = shard, frozenset(self.schema)
+        self._add_optional(shard, stored)
         self._compare_names(shard, self._model, stored)
-        valueless = set(info.valueless)
+        valueless = set(info.valueless) | (self.schema.keys() - stored.keys())
         for name, expected in self.schema.items():
+            if name not in stored:
+                continue
             found, dtype = stored[name], self._casts.get(name)
             if name in self._guessed and (shard is self._model or name not in info.valueless):
                 try:
@@ -285,8 +294,20 @@ class Corpus:
                 )
         self._guessed &= valueless
 
+    def _add_optional(self, shard: Shard, stored: Mapping[str, FieldType]) -> None:
+        for name in self.options.fields or self.options.optional:
+            if name not in self.options.optional or name not in stored or name in self.schema:
+                continue
+            if self._final:
+                raise RefusedError(
+                    f"{shard.path}: it has the field {name!r}, which the first shards lack; give "
+                    "the shards that have it as a source of their own, in an sl.Mix"
+                )
+            self.schema[name], self._guessed = stored[name], self._guessed | {name}
+
     def _compare_names(self, shard: Shard, model: Shard, stored: Mapping[str, FieldType]) -> None:
-        lacking, extra = [name for name in self.schema if name not in stored], []
+        optional, extra = self.options.optional, []
+        lacking = [name for name in self.schema if name not in stored and name not in optional]
         if self.options.fields is None:
             for name in filter(_PANDAS_INDEX.fullmatch, lacking):
                 del self.schema[name]
@@ -301,7 +322,7 @@ class Corpus:
 
     def _first_with_values(self, name: str) -> Shard:
         filled = (s for s in self.shards if s.info and s.info.rows and name not in s.info.valueless)
-        return next(filled)
+        return next(s for s in filled if name in self.schema_of(s))
 
     def _type_to_read(self, shard: Shard, name: str, stored: FieldType) -> FieldType:
         """The type to read a field as. Batch workers do most casts, but objects, dates and fields
@@ -329,10 +350,18 @@ class Corpus:
 
     def _fitted(self, shard: Shard) -> Shard:
         stored = shard.info.schema if shard.info and shard.info.rows else self.schema
-        same = all(stored.get(name) == field for name, field in self.schema.items())
-        if same and (self.options.fields is not None or len(stored) == len(self.schema)):
+        schema = self.schema_of(shard)
+        same = all(stored.get(name) == field for name, field in schema.items())
+        if same and (self.options.fields is not None or len(stored) == len(schema)):
             return shard
-        return shard.read_as(self.schema)
+        return shard.read_as(schema)
+
+    def schema_of(self, shard: Shard) -> Mapping[str, FieldType]:
+        """The schema without the optional fields that a shard lacks."""
+        if not (self.options.optional and shard.info and shard.info.rows):
+            return self.schema
+        lacking = {*self.options.optional} - shard.info.schema.keys()
+        return {name: field for name, field in self.schema.items() if name not in lacking}
 
 
 def _can_be_cast(found: FieldType, expected: FieldType) -> bool:

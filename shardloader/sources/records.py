@@ -33,6 +33,7 @@ _INFO = (
     *("rows", "file_bytes", "data_bytes", "blocks", "sliceable"),
     *("checksum", "unread", "index_file", "flat", "listing_only"),
 )
+_OPTIONS = "fields", "optional", "allow_pickle", "max_bytes"
 # Those of a FileShard, with their values in records that lack them.
 _FILE: Record = {"partitioned": False, "logged": None, "nullable": (), "as_is": True}
 
@@ -50,7 +51,7 @@ class RecordWriter:
         return {
             "shards": list(map(self._shard, corpus.shards)),
             "sources": [(source.start, source.stop) for source in corpus.sources],
-            "options": {n: getattr(options, n) for n in ("fields", "allow_pickle", "max_bytes")},
+            "options": {name: getattr(options, name) for name in _OPTIONS},
             "schema": self.schema(corpus.schema),
             "casts": {name: _dtype_record(dtype) for name, dtype in corpus._casts.items()},
             "partition_types": self.schema(corpus._partition_types),
