@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,9 +24,12 @@ from shardloader.formats.storage.content import (
 )
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.file_systems import is_url
-from shardloader.formats.storage.folders import is_tar_name
+from shardloader.formats.storage.folders import Sighting, is_tar_name, is_zarr
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
+
+if TYPE_CHECKING:
+    from shardloader.formats.stores.store import Store
 
 
 # These two are imported late, so that workers that read NumPy files start without pyarrow.
@@ -39,6 +43,34 @@ def _ipc_reader(content: Content, options: ReadOptions) -> Reader:
     from shardloader.formats.arrow.ipc import IpcReader
 
     return IpcReader(content, options)
+
+
+def _store_reader(store: "Store", options: ReadOptions) -> Reader:
+    from shardloader.formats.stores.reader import StoreReader
+
+    return StoreReader(store, options)
+
+
+def _store_in(path: str, content: Content, held: ExitStack) -> "Store | None":
+    """The file as an array store, if it is one. They are imported late, like their libraries."""
+    if content.head(8).startswith(tuple(_READERS)):
+        return None
+    start = content.head(_HDF5_MAGIC_AT[-1] + 8)
+    if any(start.startswith(_HDF5_MAGIC, at) for at in _HDF5_MAGIC_AT):
+        from shardloader.formats.stores.hdf5 import Hdf5File
+
+        return Hdf5File(path, content, held)
+    if start[4:9] == b"\0\0\0\0{":  # the length of a header, and its JSON
+        from shardloader.formats.stores.safetensors import SafetensorsStore
+
+        return SafetensorsStore(content)
+    return None
+
+
+def _zarr_store(path: str, expected: ShardInfo | None, since: Sighting | None) -> "Store":
+    from shardloader.formats.stores.zarr import ZarrFolder
+
+    return ZarrFolder(path, since, expected.file_bytes if expected else None)
 
 
 _READERS: dict[bytes, Callable[[Content, ReadOptions], Reader]] = {
@@ -55,6 +87,8 @@ _NO_SHARDS = {
 # A tar begins with a member's name, which may be like any magic string that is printable.
 _UNPRINTABLE_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
 _TAR_MAGIC_AT = slice(257, 262)
+# An HDF5 file may begin with a block of the user's, as MATLAB's do.
+_HDF5_MAGIC, _HDF5_MAGIC_AT = b"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)
 
 
 def describe(
@@ -82,11 +116,18 @@ def read(
 
 
 def take(
-    path: str, ranges: Ints, options: ReadOptions, expected: ShardInfo | None = None
+    path: str,
+    ranges: Ints,
+    options: ReadOptions,
+    expected: ShardInfo | None = None,
+    since: Sighting | None = None,
 ) -> dict[str, Column]:
-    """Like `read`, for rising `[start, stop]` ranges. The rows of several may be copied."""
+    """Like `read`, for rising `[start, stop]` ranges. The rows of several may be copied.
+
+    A Zarr store has too many files for the loader to watch, so those that are read are checked
+    here: none may have changed after `since`."""
     start, stop = int(ranges[0, 0]), int(ranges[-1, 1])
-    with open_reader(path, options, expected) as reader:
+    with open_reader(path, options, expected, since=since) as reader:
         if expected and reader.rows != expected.rows:
             raise DataError(
                 f"it has {reader.rows:,} rows where {expected.rows:,} were expected; {CHANGED}"
@@ -97,14 +138,24 @@ def take(
 
 @contextmanager
 def open_reader(
-    path: str, options: ReadOptions, expected: ShardInfo | None = None, headers_only: bool = False
+    path: str,
+    options: ReadOptions,
+    expected: ShardInfo | None = None,
+    headers_only: bool = False,
+    since: Sighting | None = None,
 ) -> Iterator[Reader]:
+    if is_zarr(path):
+        with errors_with_path(path):
+            yield _store_reader(_zarr_store(path, expected, since), options)
+        return
     with opened(path, expected, headers_only) as content, ExitStack() as held:
         # The tokens in a .bin may be like any format's first bytes, so its index is asked first.
         if ".bin" in path and (index := megatron.open_index(path, expected, held)):
             yield megatron.MegatronReader(content, *index, options)
         elif _may_be_tar(content) and is_tar(content, is_tar_name(path)):
             yield TarReader(path, content, options, expected, held)
+        elif store := _store_in(path, content, held):
+            yield _store_reader(store, options)
         else:
             yield reader_for(content)(content, options)
 
@@ -164,9 +215,9 @@ def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:
         raise damaged(f"the header is cut short (the file has {len(start)} bytes)")
     raise DataError(
         f"it is not an .npy, .npz, Parquet or Arrow file (it begins with {start[:8]!r}), "
-        "nor is it a tar, or a Megatron .bin with its .idx beside it. `shardloader prep` makes "
-        "shards of text and tables, sl.Tokens and sl.Documents read raw tokens, and sl.Files "
-        "reads any files, one a row"
+        "nor is it HDF5, safetensors, a tar, or a Megatron .bin with its .idx beside it. "
+        "`shardloader prep` makes shards of text and tables, sl.Tokens and sl.Documents read raw "
+        "tokens, and sl.Files reads any files, one a row"
     )
 
 

@@ -24,9 +24,10 @@ from shardloader.formats.row_lengths import LengthsWriter, RowLengths
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.file_systems import MANIFEST, is_url
-from shardloader.formats.storage.folders import is_tar_name
+from shardloader.formats.storage.folders import ZARR_FILES, is_store_name, is_tar_name, is_zarr
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
 from shardloader.formats.storage.remote import request
+from shardloader.formats.storage.zarr_folders import folder_bytes, folder_checksum
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import verify_files
@@ -92,6 +93,8 @@ def _difference(path: str, expected_size: int, expected_checksum: str) -> str | 
 
 
 def _measure(path: str) -> tuple[int, str]:
+    if is_zarr(path):
+        return folder_bytes(path), folder_checksum(path)
     if not is_url(path):
         return os.path.getsize(path), checksum(path)
     # This bypasses the download cache, or the cached copy would be checked and not the server's.
@@ -115,6 +118,8 @@ def index(
     It describes every field, since a loader takes a field that it leaves out for missing.
     """
     path, found = local_folder(folder), found or SourceKind("shards")
+    if any((path / name).exists() for name in ZARR_FILES):
+        raise ConfigError(f"{folder}: a Zarr store is one shard; give the folder that holds it")
     if (path / INCOMPLETE).exists():
         raise DataError(f"{folder}: its writing has not finished; wait, or run the writing again")
     if (path / MANIFEST).exists() and _is_foreign(path):
@@ -161,10 +166,12 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     try:
         shards = listed_shards([str(folder)], found, as_is)
     except DataError:  # such as a damaged manifest
-        files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
+        visible = [path for path in folder.iterdir() if path.name[0] != "."]
+        files = [path for path in visible if path.is_file() or path.suffix == ".zarr"]
         choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in TOKEN_SUFFIXES]
         if found.kind != "tokens":
             choices = [is_shard, lambda path: is_tar_name(path.name), *choices]
+            choices.append(lambda path: is_store_name(path.name))
         for wanted in choices:
             if names := [path.name for path in files if wanted(path)]:
                 return sorted(names, key=natural_key)
@@ -188,8 +195,8 @@ def _token_entry(form: TokenFormat, lengths: LengthsWriter, path: str) -> ShardI
 def _entry(options: ReadOptions, lengths: LengthsWriter, path: str) -> ShardInfo:
     by_row: RowLengths = {}
     info = describe(path, options, lengths=True, by_row=by_row)
-    digest, index_file = checksum(path), None
-    if not path.lower().endswith(SUFFIXES):
+    digest, index_file = _measure(path)[1], None
+    if not (path.lower().endswith(SUFFIXES) or is_store_name(path)):
         with open_reader(path, options) as reader:
             if isinstance(reader, megatron.MegatronReader):
                 index_file = _measure(str(megatron.index_path(path)))

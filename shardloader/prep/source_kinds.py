@@ -17,7 +17,7 @@ from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
 from shardloader.formats.storage.doubts import AmbiguousError, are_splits, split_of
 from shardloader.formats.storage.file_systems import MANIFEST, locate
-from shardloader.formats.storage.folders import JUNK, is_tar_name
+from shardloader.formats.storage.folders import JUNK, STORE_SUFFIXES, is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium
@@ -117,7 +117,9 @@ def _without_shards(sources: Sequence[str]) -> SourceKind:
         listings = list_files(sources, as_is=True)
         suffixes = suffix_counts(listings)
         nested = any(listing.tree.counts[1:].any() for listing in listings)
-        holds_shards = any(s in (*SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes)
+        holds_shards = any(
+            s in (*SUFFIXES, *STORE_SUFFIXES, ".idx") or is_tar_name(s) for s in suffixes
+        )
         if not holds_shards and (nested or any(map(medium, suffixes))):
             return SourceKind("files")
     return SourceKind("shards")

@@ -13,7 +13,7 @@ from shardloader.formats.reader import chained
 from shardloader.formats.shards import describe, take
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.doubts import check_pairs
-from shardloader.formats.storage.folders import partitions_of
+from shardloader.formats.storage.folders import Sighting, is_store_name, is_zarr, partitions_of
 from shardloader.formats.storage.listing import list_shards
 from shardloader.memory.mapping import FileStamp
 from shardloader.sources.conversions import partition_column
@@ -91,6 +91,12 @@ class FileShard(Shard):
     """In a Delta table, the partition values that only its log has."""
     nullable: tuple[str, ...] = ()
     """The table's columns that are null if the file lacks them. Once described, those it lacks."""
+    since: Sighting | None = field(default=None, compare=False)
+    """For a Zarr store, which must not change once it is listed or unpickled."""
+
+    def __post_init__(self) -> None:
+        if not self.since and is_zarr(self.path):
+            object.__setattr__(self, "since", Sighting.of(self.path))
 
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         if self.info:
@@ -120,15 +126,19 @@ class FileShard(Shard):
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
 
+    def stamps(self) -> list[FileStamp]:
+        return [] if self.since else super().stamps()
+
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         if not (self.types and self.info):
-            return take(self.path, ranges, options, self.info)
+            return take(self.path, ranges, options, self.info, self.since)
         wanted = {name: self.types[name] for name in options.choose(self.types)}
         constants = {**self.partitions(wanted), **{n: None for n in self.nullable if n in wanted}}
         stored = tuple(name for name in wanted if name not in constants)
         changed = {name: wanted[name] for name in stored if wanted[name] != self.info.schema[name]}
         own = replace(options, fields=stored, types=changed)
-        columns, rows = take(self.path, ranges, own, self.info), int(np.diff(ranges).sum())
+        columns = take(self.path, ranges, own, self.info, self.since)
+        rows = int(np.diff(ranges).sum())
         with errors_with_path(self.path):
             for name, text in constants.items():
                 fill = options.fill.get(name)
@@ -156,6 +166,9 @@ class PairedShard(Shard):
         rows = next(iter(infos.values())).rows
         nbytes = sum(info.data_bytes for info in infos.values())
         fixed = [info.blocks for info in infos.values() if not info.sliceable]
+        if fixed and all(is_store_name(m.path) or m.since for m in members.values()):
+            decoded = (info for info in infos.values() if not info.sliceable)
+            fixed = [max(decoded, key=lambda info: info.data_bytes).blocks]  # as within a store
         info = ShardInfo(
             rows,
             sum(info.file_bytes for info in infos.values()),

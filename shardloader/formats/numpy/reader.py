@@ -1,9 +1,9 @@
-"""The arrays in an .npy or .npz file, seen as fields."""
+"""Named arrays seen as fields: those of an .npy or .npz file, and by a subclass those of stores."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks, some_of
 from shardloader.formats.numpy.stored_array import (
     MAGIC,
+    Header,
     StoredArray,
     read_directory,
     spare_bytes_warning,
@@ -39,17 +40,41 @@ VALUE_SUFFIXES = {"ragged": ".values", "text": ".utf8", "binary": ".bytes"}
 OFFSETS_SUFFIX = ".offsets"
 
 
-class _Field(NamedTuple):
-    array: StoredArray
+class NamedArray(Protocol):
+    header: Header
+
+    def view(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows for use while the file is open."""
+
+    def keep(self, part: NDArray[Any]) -> NDArray[Any]:
+        """A part of a view as an array that stays valid after the file is closed."""
+
+
+A = TypeVar("A", bound=NamedArray)
+
+
+class _Field(NamedTuple, Generic[A]):
+    array: A
     dtype: np.dtype[Any]
     path: tuple[str, ...] = ()
     """The way down to this field in a structured array."""
-    offsets: StoredArray | None = None
+    offsets: A | None = None
     kind: str = ""
 
     @property
     def rows(self) -> int:
         return self.offsets.header.shape[0] - 1 if self.offsets else self.array.header.shape[0]
+
+    @property
+    def type(self) -> FieldType:
+        dtype, shape = self.dtype.base, self.array.header.shape[1:] + self.dtype.shape
+        if self.kind in ("text", "binary"):
+            return FieldType("text" if self.kind == "text" else "binary")
+        if self.kind == "ragged":
+            return FieldType("ragged", dtype.newbyteorder("="), shape)
+        if dtype.kind in "US":
+            return FieldType("object" if shape else "text" if dtype.kind == "U" else "binary")
+        return FieldType("dense", dtype.newbyteorder("="), shape)
 
     def within(self, rows: NDArray[Any]) -> NDArray[Any]:
         for step in self.path:
@@ -62,16 +87,14 @@ class _Field(NamedTuple):
         return TextColumn(values, offsets, binary=self.kind == "binary")
 
 
-class NumpyReader(Reader):
-    """With `split_records`, each field of a structured array is a field of the shard."""
+class ArraysReader(Reader, Generic[A]):
+    """With `split_records`, each field of a structured array is a field of the shard. A `bare`
+    array is the only one, and has no name of its own."""
 
-    def __init__(self, content: Content, options: ReadOptions, split_records: bool = True) -> None:
-        self._size = content.size
-        self._options = options
-        self.bare = content.head(2) == MAGIC[:2]
-        arrays, self._others = (
-            ({"data": StoredArray(content)}, []) if self.bare else _members(content)
-        )
+    def __init__(
+        self, arrays: Mapping[str, A], options: ReadOptions, bare: bool, split_records: bool = True
+    ) -> None:
+        self._options, self.bare = options, bare
         self._metadata = {name: a for name, a in arrays.items() if not a.header.shape}
         self._arrays = {name: a for name, a in arrays.items() if a.header.shape}
         if not self._arrays:
@@ -79,7 +102,7 @@ class NumpyReader(Reader):
                 "it holds no array with rows (a 0-d array is one value); save an array of "
                 "at least one dimension, such as value.reshape(1)"
             )
-        stored = self._find_fields(split_records)
+        stored = self._stored = self._find_fields(split_records)
         for name in options.fields or ():
             if name in self._metadata:
                 raise ConfigError(
@@ -87,33 +110,6 @@ class NumpyReader(Reader):
                 )
         self._fields = {name: stored[name] for name in options.choose(stored)}
         self.rows = self._common_rows(self._fields or stored)
-        self._check_decoding()
-
-    def describe(self) -> ShardInfo:
-        data_bytes = sum(array.nbytes for array in self._arrays.values())
-        sliceable = all(array.mappable for array in self._arrays.values())
-        blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
-        schema, valueless = {}, set()
-        for name, field in self._fields.items():
-            # Only the objects can tell their type.
-            column = self._column(name, 0, self.rows) if field.dtype.hasobject else None
-            schema[name] = self._type(field) if column is None else column.type
-            items = column.values if isinstance(column, RaggedColumn) else field.array.header
-            if schema[name].kind == "ragged" and not items.shape[0]:
-                valueless.add(name)
-        info = ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
-        return replace(info, valueless=frozenset(valueless), unread=self.unread())
-
-    def unread(self) -> str | None:
-        for array in self._arrays.values():
-            if array.spare_bytes:
-                return spare_bytes_warning(array.spare_bytes, array.what)
-        if self._others:
-            return (
-                f"its members {some_of(self._others, 5)} are not read, since they are no .npy "
-                "files or a later member has their name; save what is data with np.savez"
-            )
-        return None
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
         return self._converted({n: self._column(n, start, stop) for n in self._fields}, start)
@@ -134,19 +130,8 @@ class NumpyReader(Reader):
             for name in names
         ]
 
-    def metadata(self) -> dict[str, NDArray[Any]]:
-        """The 0-d members, but for those that may not be unpickled."""
-        readable = {
-            name: array
-            for name, array in self._metadata.items()
-            if self._options.allow_pickle or not array.pickled
-        }
-        nbytes = sum(array.decoded_bytes for array in readable.values())
-        self._options.check_budget("its metadata", nbytes, "save the file without it")
-        return {name: array.whole().copy() for name, array in readable.items()}
-
-    def _find_fields(self, split_records: bool) -> dict[str, _Field]:
-        paired: dict[str, tuple[str, _Field]] = {}
+    def _find_fields(self, split_records: bool) -> dict[str, _Field[A]]:
+        paired: dict[str, tuple[str, _Field[A]]] = {}
         for name, values in self._arrays.items():
             for kind, suffix in VALUE_SUFFIXES.items():
                 stem = name.removesuffix(suffix)
@@ -154,7 +139,7 @@ class NumpyReader(Reader):
                     _check_pair(stem, kind, values, offsets)
                     paired[name] = stem, _Field(values, values.header.dtype, (), offsets, kind)
         used = {stem + OFFSETS_SUFFIX for stem, _ in paired.values()}
-        found: list[tuple[str, _Field]] = []
+        found: list[tuple[str, _Field[A]]] = []
         for name, array in self._arrays.items():
             dtype = array.header.dtype
             if name in paired:
@@ -170,8 +155,7 @@ class NumpyReader(Reader):
             raise DataError(f"two of its fields are both called {twice!r}; rename one")
         return fields
 
-    @staticmethod
-    def _common_rows(fields: dict[str, _Field]) -> int:
+    def _common_rows(self, fields: dict[str, _Field[A]]) -> int:
         counts = {field.rows for field in fields.values()}
         if len(counts) > 1:
             each = ", ".join(f"{n!r} has {f.rows:,}" for n, f in list(fields.items())[:40])
@@ -180,32 +164,6 @@ class NumpyReader(Reader):
                 "pick those that belong together with fields=[...]"
             )
         return check_rows(counts.pop())
-
-    def _check_decoding(self) -> None:
-        arrays = dict.fromkeys(a for f in self._fields.values() for a in (f.array, f.offsets) if a)
-        for array in arrays:
-            if array.pickled and not self._options.allow_pickle:
-                raise RefusedError(
-                    f"{array.what} holds pickled Python objects, which can run code when they "
-                    "are loaded; if you trust the file, pass allow_pickle=True"
-                )
-        if nbytes := sum(array.decoded_bytes for array in arrays):
-            self._options.check_budget(
-                " and ".join([array.what for array in arrays if array.decoded_bytes][:40]),
-                nbytes,
-                "save it as smaller files, or uncompressed and unpickled so that it is mapped",
-            )
-
-    @staticmethod
-    def _type(field: _Field) -> FieldType:
-        dtype, shape = field.dtype.base, field.array.header.shape[1:] + field.dtype.shape
-        if field.kind in ("text", "binary"):
-            return FieldType("text" if field.kind == "text" else "binary")
-        if field.kind == "ragged":
-            return FieldType("ragged", dtype.newbyteorder("="), shape)
-        if dtype.kind in "US":
-            return FieldType("object" if shape else "text" if dtype.kind == "U" else "binary")
-        return FieldType("dense", dtype.newbyteorder("="), shape)
 
     def _offsets(self, name: str, start: int, stop: int) -> NDArray[np.int64]:
         field = self._fields[name]
@@ -227,11 +185,7 @@ class NumpyReader(Reader):
             # Those of a whole shard stay mapped, so that opening it takes no memory.
             offsets = offsets - offsets[0] if offsets[0] else field.offsets.keep(offsets)
             return field.with_offsets(values, offsets)
-        # A column of objects is typed by all of its rows, so that every range agrees.
-        rows = array.whole() if field.dtype.hasobject else array.view(start, stop)
-        rows = field.within(rows)
-        if field.dtype.hasobject:
-            return as_column(rows).slice(start, stop)
+        rows = field.within(array.view(start, stop))
         if rows.dtype.kind in "US":
             return string_column(name, rows)
         return DenseColumn(array.keep(rows))
@@ -249,6 +203,73 @@ class NumpyReader(Reader):
             raise damaged(f"the offsets of field {name!r} point outside its values")
         starts, stops = (slices_of(offsets, ranges + n).astype(np.int64) for n in (0, 1))
         return field.with_offsets(slices_of(values, items), offsets_of(stops - starts))
+
+
+class NumpyReader(ArraysReader[StoredArray]):
+    def __init__(self, content: Content, options: ReadOptions, split_records: bool = True) -> None:
+        self._size, bare = content.size, content.head(2) == MAGIC[:2]
+        arrays, self._others = ({"data": StoredArray(content)}, []) if bare else _members(content)
+        super().__init__(arrays, options, bare, split_records)
+        self._check_decoding()
+
+    def describe(self) -> ShardInfo:
+        data_bytes = sum(array.nbytes for array in self._arrays.values())
+        sliceable = all(array.mappable for array in self._arrays.values())
+        blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
+        schema, valueless = {}, set()
+        for name, field in self._fields.items():
+            # Only the objects can tell their type.
+            column = self._column(name, 0, self.rows) if field.dtype.hasobject else None
+            schema[name] = field.type if column is None else column.type
+            items = column.values if isinstance(column, RaggedColumn) else field.array.header
+            if schema[name].kind == "ragged" and not items.shape[0]:
+                valueless.add(name)
+        info = ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
+        return replace(info, valueless=frozenset(valueless), unread=self.unread())
+
+    def unread(self) -> str | None:
+        for array in self._arrays.values():
+            if array.spare_bytes:
+                return spare_bytes_warning(array.spare_bytes, array.what)
+        if self._others:
+            return (
+                f"its members {some_of(self._others, 5)} are not read, since they are no .npy "
+                "files or a later member has their name; save what is data with np.savez"
+            )
+        return None
+
+    def metadata(self) -> dict[str, NDArray[Any]]:
+        """The 0-d members, but for those that may not be unpickled."""
+        readable = {
+            name: array
+            for name, array in self._metadata.items()
+            if self._options.allow_pickle or not array.pickled
+        }
+        nbytes = sum(array.decoded_bytes for array in readable.values())
+        self._options.check_budget("its metadata", nbytes, "save the file without it")
+        return {name: array.whole().copy() for name, array in readable.items()}
+
+    def _check_decoding(self) -> None:
+        arrays = dict.fromkeys(a for f in self._fields.values() for a in (f.array, f.offsets) if a)
+        for array in arrays:
+            if array.pickled and not self._options.allow_pickle:
+                raise RefusedError(
+                    f"{array.what} holds pickled Python objects, which can run code when they "
+                    "are loaded; if you trust the file, pass allow_pickle=True"
+                )
+        if nbytes := sum(array.decoded_bytes for array in arrays):
+            self._options.check_budget(
+                " and ".join([array.what for array in arrays if array.decoded_bytes][:40]),
+                nbytes,
+                "save it as smaller files, or uncompressed and unpickled so that it is mapped",
+            )
+
+    def _column(self, name: str, start: int, stop: int) -> Column:
+        field = self._fields[name]
+        if not field.dtype.hasobject:
+            return super()._column(name, start, stop)
+        # A column of objects is typed by all of its rows, so that every range agrees.
+        return as_column(field.within(field.array.whole())).slice(start, stop)
 
 
 def _members(content: Content) -> tuple[dict[str, StoredArray], list[str]]:
@@ -274,7 +295,7 @@ def _members(content: Content) -> tuple[dict[str, StoredArray], list[str]]:
     return arrays, others
 
 
-def _leaves(field: _Field) -> Iterator[_Field]:
+def _leaves(field: _Field[A]) -> Iterator[_Field[A]]:
     records = field.dtype.base
     if not records.names:
         yield field
@@ -285,7 +306,7 @@ def _leaves(field: _Field) -> Iterator[_Field]:
         yield from _leaves(field._replace(dtype=dtype, path=(*field.path, name)))
 
 
-def _check_pair(name: str, kind: str, values: StoredArray, offsets: StoredArray) -> None:
+def _check_pair(name: str, kind: str, values: NamedArray, offsets: NamedArray) -> None:
     dtype, shape, _, _ = offsets.header
     if dtype.kind not in "iu" or len(shape) != 1 or not shape[0]:
         raise damaged(f"the offsets of field {name!r} are not a 1-D array of integers")

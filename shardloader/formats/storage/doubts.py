@@ -31,10 +31,11 @@ _FIELDS = _OUTPUTS.union(
     ("x", "z", "input", "inputs", "ids", "data", "features", "image", "images", "tokens", "src")
 )
 _MOST_FIELDS = 8
+_ONE_FIELD = (".npy", ".bin", ".txt", ".h5", ".hdf5", ".safetensors", ".zarr")
 _ONE_OF = re.compile(r"(.*\D|)(\d+)([-_]of[-_](\d+))([^/]*)")
 _MOST_NUMBERED = 1_000_000
 _FORMAT = re.compile(
-    r"(?i)(\.(np[yz]|parquet|pq|arrows?|feather|ipc|[ct]sv|jsonl?|txt|tar|tgz|bin))"
+    r"(?i)(\.(np[yz]|parquet|pq|arrows?|feather|ipc|[ct]sv|jsonl?|txt|tar|tgz|bin|h5|hdf5?|safetensors|zarr))"
     r"(\.(gz|bz2|xz|zst))?$"
 )
 
@@ -104,7 +105,7 @@ def doubts_of_names(
     text = "\0".join(distinct).lower()
     if splits := split_doubts(given, names, selected, text):
         yield from splits
-    elif len(distinct) > 1 and all(shape.endswith((".npy", ".bin", ".txt")) for shape in distinct):
+    elif len(distinct) > 1 and all(shape.endswith(_ONE_FIELD) for shape in distinct):
         yield from _field_doubts(given, names, rows_of, text)
     if "of-0" in text or "of_0" in text:
         yield from _series_doubts(given, names)

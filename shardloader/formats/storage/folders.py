@@ -10,11 +10,12 @@ import json
 import os
 import posixpath
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import islice
-from typing import TYPE_CHECKING
+from itertools import compress, islice
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from shardloader.errors import DataError
@@ -43,6 +44,9 @@ ABOUT = re.compile(
     r"((?i:readme|licen[cs]e)|(README|LICEN[CS]E)[-_.][\w-]+|CHANGELOG|CITATION|COPYING|NOTICE)"
     r"(?i:\.(txt|md|rst|html|pdf|cff))?"
 )
+#: One of these is in the top folder of a Zarr store.
+ZARR_FILES = frozenset({"zarr.json", ".zgroup", ".zarray"})
+STORE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".safetensors", ".zarr")
 _DATASETS_STATE = "state.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _ABOUT_A_FILE = (".crc", ".json", ".md5", ".sha1", ".sha256", ".lock", ".metadata", ".idx", ".dvc")
@@ -212,6 +216,9 @@ class ShardFolder:
         except PermissionError:
             return ()
 
+    def is_zarr(self) -> bool:
+        return any(name in self.names_if_readable() for name in ZARR_FILES)
+
     def _has(self, suffix: str) -> bool:
         return any(name.endswith(suffix) for name in self.names_if_readable())
 
@@ -222,10 +229,13 @@ class ShardFolder:
 
     @cached_property
     def _found(self) -> dict[str, bool]:
+        """Each name, and whether it is a folder. A Zarr store counts as a file."""
         try:
-            return self.fs.entries(self.path)
+            entries = self.fs.entries(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return {}
+        folders = compress(entries, entries.values())
+        return entries | {name: False for name in folders if name.endswith(".zarr")}
 
     @cached_property
     def _above(self) -> "ShardFolder | None":
@@ -280,6 +290,28 @@ class ShardFolder:
 
 def is_tar_name(path: str) -> bool:
     return bool(_TAR.search(path))
+
+
+class Sighting(NamedTuple):
+    """When a Zarr store was first seen, and which folder it was then."""
+
+    time_ns: int
+    inode: int
+
+    @classmethod
+    def of(cls, folder: str) -> "Sighting":
+        return cls(time.time_ns(), os.stat(folder).st_ino)
+
+
+def is_store_name(path: str) -> bool:
+    return path.lower().endswith(STORE_SUFFIXES)
+
+
+def is_zarr(shard: str) -> bool:
+    """Whether a listed shard is a Zarr store, the only kind that is a folder."""
+    return not shard.endswith((".npy", ".npz", ".parquet", ".arrow", ".tar")) and os.path.isdir(
+        shard
+    )
 
 
 def partitions_of(path: str) -> Mapping[str, str | None]:

@@ -23,6 +23,7 @@ from shardloader.formats.storage.file_systems import MANIFEST_FILES, FileSystem,
 from shardloader.formats.storage.folders import (
     ShardFolder,
     data_below,
+    is_store_name,
     is_tar_name,
     like_data,
     partitions_of,
@@ -34,6 +35,7 @@ INCOMPLETE = "_INCOMPLETE"
 """The marker that stands in a folder for as long as its corpus is not whole."""
 
 _DIGITS = re.compile(r"([0-9]+)")
+_MODEL = re.compile(r"(?i)model|weights|checkpoint|optimizer")
 
 PathLike = str | os.PathLike[str]
 
@@ -119,6 +121,9 @@ class _Lister:
         kind = "file" if unasked else self._kind(fs, path)
         if kind in ("file", "prefix"):
             return [self._file(fs, path, kind == "prefix")]
+        if kind and self._for_load and self._root(fs, path).is_zarr():
+            _refuse_remote_zarr(path)
+            return [self._file(fs, path, prefix=False)]
         folder, pattern = (path, "*") if kind else split_pattern(fs, path)
         if not kind and not has_wildcard(pattern):
             raise ConfigError(f"{path}: there is no such file or folder")
@@ -197,6 +202,8 @@ class _Lister:
                 last, folder = parent, self._checked(root.below(parent))
             info = folder.manifest.get(base) or root.manifest.get(name)
             path = start + name if local else root.fs.join(root.path, name)
+            if not local and name.endswith(".zarr"):
+                _refuse_remote_zarr(path)
             shard = ShardFile.listed(path, name, info, partitioned)
             shards.append(_with_log(shard, folder, base) if folder.logged else shard)
         return shards
@@ -209,13 +216,14 @@ class _Lister:
         found = self._shards_among(files)
         if self._for_load:
             found.update(filter(is_tar_name, files))
+            found.update(name for name in filter(is_store_name, files) if not _MODEL.search(name))
             pairs = {f"{name.removesuffix('.idx')}.bin" for name in files if name.endswith(".idx")}
             found.update(pairs.intersection(files))
         return found
 
     def _second_choice(self, folder: ShardFolder, files: Collection[str]) -> set[str]:
-        """The tars among a folder's files, or else the .bin of each Megatron pair. A file that
-        lacks its partner is taken too, to be named in an error."""
+        """The tars among a folder's files, or else the .bin of each Megatron pair, or else the
+        array stores. A file that lacks its partner is taken too, to be named in an error."""
         if not self._for_load:
             return set()
         if tars := set(filter(is_tar_name, files)):
@@ -223,7 +231,7 @@ class _Lister:
         stems = [name.removesuffix(".idx") for name in files if name.endswith(".idx")]
         present = set(folder.match("*")[0]) if stems else set()
         if not any(f"{stem}.bin" in present for stem in stems):
-            return set()
+            return set(filter(is_store_name, files))
         bins = {name for name in files if name.endswith(".bin")}
         return bins | {f"{s}.bin" if f"{s}.bin" in present else f"{s}.idx" for s in stems}
 
@@ -259,8 +267,9 @@ class _Lister:
         for name in folders:
             if folder.logged or ("=" in name and not own):
                 names |= self._inside(folder.below(name), f"{prefix}{name}/", partition=True)
-        if not partition and not any(map(_is_first_choice, names)):
-            names |= {prefix + name for name in self._second_choice(folder, files)}
+        if not any(map(_is_first_choice, names)):
+            others = self._second_choice(folder, files)
+            names |= {prefix + name for name in others if not partition or is_store_name(name)}
         self._note_passed(prefix, files, folders, _with_folders(names) if folders else names)
         return names
 
@@ -276,7 +285,10 @@ class _Lister:
         inside = self._inside if others else self._of_folder
         for folder, prefix, _, folders in [] if names else matches:
             for name in folders:
-                names |= inside(self._checked(folder.below(name)), f"{prefix}{name}/")
+                if self._for_load and not is_url(root.path) and folder.below(name).is_zarr():
+                    names.add(prefix + name)
+                else:
+                    names |= inside(self._checked(folder.below(name)), f"{prefix}{name}/")
         if others:
             names = set(filter(_is_first_choice, names)) or names | others
         # Shards need no suffix when a pattern picks them out.
@@ -310,8 +322,16 @@ def _with_log(shard: ShardFile, folder: ShardFolder, base: str) -> ShardFile:
 
 
 def _is_first_choice(name: str) -> bool:
-    """Tars and Megatron pairs count only where there is no other shard."""
-    return not (is_tar_name(name) or name.endswith((".bin", ".idx")))
+    """Tars, Megatron pairs and array stores count only where there is no other shard."""
+    return not (is_tar_name(name) or is_store_name(name) or name.endswith((".bin", ".idx")))
+
+
+def _refuse_remote_zarr(path: str) -> None:
+    if is_url(path):
+        raise ConfigError(
+            f"{path}: a Zarr store is read by its path only from a local folder; give "
+            'zarr.open(url, mode="r") as the source, or copy the store'
+        )
 
 
 def _has_file(fs: FileSystem, prefix: str, suffix: str) -> bool:

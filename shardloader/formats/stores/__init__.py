@@ -1,0 +1,1 @@
+"""Array stores: HDF5 files, Zarr stores and safetensors files."""

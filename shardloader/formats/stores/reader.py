@@ -1,0 +1,75 @@
+"""The arrays of a store, seen as fields like the members of an .npz file."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from shardloader.columns.column import Column, FieldType, Ints, chain
+from shardloader.errors import RefusedError
+from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
+from shardloader.formats.numpy.reader import ArraysReader
+from shardloader.formats.numpy.stored_array import check_dimensions
+from shardloader.formats.stores.array import StoreArray, chunk_blocks
+from shardloader.formats.stores.store import Store
+
+
+class StoreReader(ArraysReader[StoreArray]):
+    def __init__(self, store: Store, options: ReadOptions) -> None:
+        self._size = store.size
+        arrays = {name: StoreArray(store, name, own) for name, own in store.layouts.items()}
+        super().__init__(arrays, options, bare=not any(own.path for own in store.layouts.values()))
+        for name, array in self._chosen():
+            array.fill = options.fill.get(name, array.fill)
+        layouts = dict.fromkeys(array.layout for _, array in self._chosen())
+        options.check_budget(
+            "the chunks of one row",
+            sum(own.chunks[0] * own.row_bytes for own in layouts if own.chunks and not own.raw),
+            "write it with chunks of fewer rows",
+        )
+
+    def describe(self) -> ShardInfo:
+        # As in an .npz file, the choice among the fields of the same rows changes no block.
+        fields = [field for field in self._stored.values() if field.rows == self.rows]
+        arrays = dict.fromkeys(a for field in fields for a in (field.array, field.offsets) if a)
+        layouts, nbytes = [array.layout for array in arrays], sum(array.nbytes for array in arrays)
+        if any(layout.variable for layout in layouts):  # Metadata do not tell their size.
+            nbytes = max(nbytes, self._size)
+        chunked = chunk_blocks(layouts, self.rows, nbytes)
+        blocks = chunked or even_blocks(self.rows, nbytes)
+        schema = {name: self._field_type(name) for name in self._fields}
+        info = ShardInfo(self.rows, self._size, nbytes, schema, blocks, not chunked)
+        empty = (n for n, f in self._fields.items() if f.kind == "ragged" and not f.array.nbytes)
+        return replace(info, valueless=frozenset(empty))
+
+    def nulls(self, start: int, stop: int) -> dict[str, int]:
+        plain = ((name, field) for name, field in self._fields.items() if not field.offsets)
+        return {name: field.array.absent_rows(start, stop) for name, field in plain}
+
+    def _chosen(self) -> Iterator[tuple[str, StoreArray]]:
+        for name, field in self._fields.items():
+            yield from ((name, array) for array in (field.array, field.offsets) if array)
+
+    def _common_rows(self, fields: dict[str, Any]) -> int:
+        for name, array in self._chosen():
+            check_dimensions(name, len(array.layout.shape))
+            if why := array.layout.refusal:
+                raise RefusedError(f"field {name!r} {why}; leave it out with fields=[...]")
+        return super()._common_rows(fields)
+
+    def _field_type(self, name: str) -> FieldType:
+        field = self._fields[name]
+        return field.array.layout.variable or field.type
+
+    def _column(self, name: str, start: int, stop: int) -> Column:
+        field = self._fields[name]
+        if field.offsets:
+            return super()._column(name, start, stop)
+        return field.array.column(field.within(field.array.view(start, stop)))
+
+    def _copied(self, name: str, ranges: Ints) -> Column:
+        field = self._fields[name]
+        if not field.offsets:
+            return field.array.column(field.within(field.array.take(ranges)))
+        if None in (field.array.layout.offset, field.offsets.layout.offset):
+            return chain([self._column(name, start, stop) for start, stop in ranges.tolist()])
+        return super()._copied(name, ranges)

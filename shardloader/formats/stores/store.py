@@ -1,0 +1,139 @@
+"""What each kind of array store provides: where its arrays lie, and ways to read them."""
+
+import importlib
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.columns.column import FieldType
+from shardloader.errors import ConfigError, ShardloaderError
+from shardloader.formats.storage.content import Content, damaged
+from shardloader.wording import install_hint
+
+T = TypeVar("T")
+Place = tuple[int, ...]
+"""A chunk's number along each axis."""
+
+
+@dataclass(eq=False)
+class Layout:
+    """One array of a store, as its metadata describe it. It outlives the open store."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: Where its bytes begin in the file, if they lie there in one piece as NumPy has them.
+    offset: int | None = None
+    chunks: tuple[int, ...] | None = None
+    #: Whether each chunk's bytes are as NumPy has them.
+    raw: bool = False
+    #: The field's type, if its rows are strings or arrays of their own lengths.
+    variable: FieldType | None = None
+    #: What stands for the values of a chunk that is not stored.
+    fill_value: Any = 0
+    #: Why it is not read.
+    refusal: str | None = None
+    #: What its store has learned of it, and keeps for later reads.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def refused(cls, path: str, why: str) -> "Layout":
+        return cls(path, (0,), np.dtype(np.uint8), refusal=why)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def decoded_rows(self) -> int:
+        """The rows that must be decoded together, or 0 if any can be read alone."""
+        return 0 if self.raw or not self.chunks else max(min(self.chunks[0], self.shape[0]), 1)
+
+
+class Store(ABC):
+    """An open store. A `start` and a `stop` are rows of the array, and never equal."""
+
+    #: By the arrays' dotted names.
+    layouts: Mapping[str, Layout]
+    size: int = 0
+    #: The file, where arrays have an `offset` in it.
+    content: Content | None = None
+
+    def decode(self, layout: Layout, start: int, stop: int) -> NDArray[Any]:
+        """Rows by way of the store's library."""
+        raise NotImplementedError
+
+    def raw_chunk(self, layout: Layout, place: Place) -> NDArray[np.uint8] | None:
+        """The bytes of a `raw` chunk, or None if it is not stored."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+        """The chunks of these rows that are not stored: the rows that each spans, and its name.
+        It is called after they are read, and raises if the store has changed."""
+
+
+def dotted(layouts: list[Layout]) -> dict[str, Layout]:
+    named: dict[str, Layout] = {}
+    for layout in layouts:
+        name = layout.path.replace("/", ".") or "data"
+        if name in named:
+            both = f"is the name of both {named[name].path!r} and {layout.path!r}"
+            layout = Layout.refused(layout.path, both)
+        named[name] = layout
+    return named
+
+
+def library(module: str, feature: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ConfigError(
+            f"reading it needs the package {module}; {install_hint(feature)}"
+        ) from None
+
+
+@contextmanager
+def library_errors(what: str) -> Iterator[None]:
+    """The libraries report damage with a dozen kinds of exception."""
+    try:
+        yield
+    except (ShardloaderError, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(f"{what} ({str(error)[:200] or type(error).__name__})") from error
+
+
+class Recent(Generic[T]):
+    """The values that were last asked for, up to a total weight. The key None is never kept."""
+
+    def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
+        self._capacity, self._weigh, self._weight = capacity, weigh, 0
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
+        value = make()
+        with self._lock:
+            if key is not None and key not in self._values:
+                self._values[key] = value
+                self._weight += self._weigh(value)
+            while self._weight > self._capacity:
+                self._weight -= self._weigh(self._values.popitem(last=False)[1])
+        return value
+
+
+#: The layouts of stores by their versions, since a store is opened anew for each read.
+known_layouts: Recent[dict[str, Layout]] = Recent(1 << 15, lambda layouts: len(layouts) + 8)
