@@ -151,7 +151,8 @@ class Loader(pipes.IterPipe[Any]):
                 reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
             self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
             self.stream, self.before_batch = self.reader.stream, self.reader.before_batch
-            self.run: object = None
+            self.run: object = None  # the one that is being delivered
+            self.known, self.since = start, 0
             self.on_close(partial(_release, self.reader, self.pipe._cache["spare"]))
 
         def next(self) -> Any:
