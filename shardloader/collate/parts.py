@@ -55,7 +55,9 @@ class Context:
     @property
     def calls_user(self) -> bool:
         """Whether a batch runs the user's code, which may draw from the global generators."""
-        return bool(self.datasets or self.transform or self.batch_transform)
+        return bool(
+            self.datasets or self.transform or self.batch_transform or self.batch_spec.collate_fn
+        )
 
     @property
     def stored_fields(self) -> Mapping[str, Field]:
@@ -198,6 +200,11 @@ def _read_part(
     if context.skip and len(ranges) == 1:  # Several that fail are read again one by one.
         options = replace(options, bad_rows=[])
     columns, castable = shard.take(ranges, options), casts(context.stored_fields)
+    for name, tokens in (context.batch_spec.optional or {}).items():
+        if name not in columns:
+            from shardloader.collate.followers import counting_all
+
+            columns[name] = counting_all(name, context.schema[name], columns[tokens])
     start = int(ranges[0, 0])
     cast = partial(cast_whole, path=shard.path, bad_rows=options.bad_rows, first_row=start)
     for name, column in columns.items():

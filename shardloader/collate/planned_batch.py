@@ -56,6 +56,10 @@ class PlannedBatch(RowBatch):
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         """The batch of these rows, of which there is at least one. `plan` has only them."""
 
+    def row(self, place: int) -> Any:
+        """What a `collate_fn` is given of a row."""
+        return self.values[place]
+
     def collate(self, places: Sequence[int]) -> BatchResult:
         if not places:
             return None
@@ -63,7 +67,14 @@ class PlannedBatch(RowBatch):
         if len(places) < len(self.rows):
             keep = np.isin(np.arange(len(self.rows)), places)
             plan, cut = plan.keeping(keep), cut[keep]
-        batch, batch_stats = self.assemble(places, plan)
+        if self.spec.collate_fn is None:
+            batch, batch_stats = self.assemble(places, plan)
+        else:
+            from shardloader.collate.collate_fn import collated
+
+            if (made := collated(self, places)) is None:
+                return None
+            batch, batch_stats = made
         if cut.any():
             batch_stats[[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
         return batch, batch_stats

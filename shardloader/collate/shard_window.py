@@ -189,7 +189,7 @@ class ShardWindow(Window):
             return batch.make(context.transform, context.batch_transform)
 
         numbers = range(wanted.first, wanted.last)
-        on_kernel = not (context.transform or context.datasets)
+        on_kernel = not (context.transform or context.datasets or context.batch_spec.collate_fn)
         return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel)
 
     def readable(self, context: Context) -> Ints:

@@ -44,9 +44,9 @@ class StoredBatch(PlannedBatch):
             self._check_planned(decoded)
             for place, error in sorted(decoded.errors.items()):
                 self.fail(error, [place])
-        if self.context.transform and self.kept:
+        if (reader := self.context.transform or self.spec.collate_fn) and self.kept:
             columns = self._decoded.columns if self._decoded else {}
-            with section(self.context.transform):  # reading rows is a part of its cost
+            with section(reader):  # reading rows is a part of its cost
                 self._read = self._stored.reader(self.rows, self.room(), columns, self.plan.cuts)
 
     def transformed(self, transform: Callable[[Any], Any], place: int) -> Row:
@@ -57,6 +57,11 @@ class StoredBatch(PlannedBatch):
         if self._renamed is None:
             self._renamed = renamings(given, result)
         return dict(result)
+
+    def row(self, place: int) -> Row:
+        """The collators of transformers take a label for a float unless it is Python's `int`."""
+        row = super().row(place) if self.context.transform else self._read(place)
+        return {name: int(v) if isinstance(v, np.integer) else v for name, v in row.items()}
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         stored, decoded = self._stored, self._decoded

@@ -34,7 +34,8 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
             for name, field in (arguments[key] or {}).items():
                 if type(field.pad) is int and field.pad == 0:
                     arguments[key][name] = replace(field, pad=None)
-        record |= {"unmeasured": {}, "carries": False}
+        record |= {"unmeasured": {}, "carries": False, "named": (), "optional": None}
+        arguments["collate_fn"] = None
     return arguments, record
 
 

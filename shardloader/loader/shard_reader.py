@@ -240,7 +240,9 @@ class ShardSpec(LoaderSpec):
             )
         by_length, tokens = self.context.batch_spec.recipe._by_length, None
         if not by_length:
-            ragged = [n for n, own in types.items() if own.kind == "ragged" and n != LOSS_MASK]
+            batch = self.context.batch_spec  # masks that only CausalLM asks for do not count
+            masks = {LOSS_MASK, *(batch.fields.keys() - batch.named if batch.named else ())}
+            ragged = [n for n, own in types.items() if own.kind == "ragged" and n not in masks]
             if "tokens" in ragged or ("tokens" in types and types["tokens"].shape):
                 tokens = "tokens"
             elif len(ragged) == 1:
