@@ -135,7 +135,7 @@ def generators_of(context: Any) -> "HeldGenerators":
     datasets = context.datasets.datasets if context.datasets else ()
     roots = {f"dataset {number}": dataset for number, dataset in enumerate(datasets)}
     functions = {"transform": context.transform, "batch_transform": context.batch_transform}
-    return held_by(context, **roots, **functions)
+    return held_by(context, **roots, **functions, collate_fn=context.batch_spec.collate_fn)
 
 
 def make_run(
