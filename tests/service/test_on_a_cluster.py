@@ -205,6 +205,21 @@ class TestSharing:
             steps |= {len(batches), len(remote)}
         assert len(steps) == 1
 
+    def test_ranks_divide_batches_unless_a_state_is_from_when_they_repeated(self, through):
+        def rows(batches):
+            return [batch["data"].tolist() for batch in batches]
+
+        loader = sl.load(np.arange(6), 2, workers=0)
+        first, second = (through(loader, ranks=sl.Ranks(rank, 2)) for rank in range(2))
+        assert (rows(first), rows(second)) == ([[0, 1], [2, 3]], [[4], [5]])
+        next(iter(old := sl.load(np.arange(6), 2, ranks=sl.Ranks(1, 2, "repeat"), workers=0)))
+        with second.cursor(0) as cursor:
+            cursor.load_state_dict(old.state_dict())
+            assert rows(cursor) == [[4, 5]]
+        assert rows(second.cursor(1)) == [[4, 5], [4, 5]]
+        with pytest.raises(ConfigError, match="elements of a pipe"):
+            list(through(pipes.iterable(range(3)), ranks=sl.Ranks(0, 2, "split")))
+
     def test_readers_of_one_name_share_a_pass_and_hand_back_what_they_leave(self, through):
         remotes = [through(pipes.iterable(range(2000)), job_name="shared") for _ in range(3)]
         cursors = [iter(remote) for remote in remotes]
