@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from shardloader.columns.column import (
     as_column,
 )
 from shardloader.columns.dtypes import as_array
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import converted, string_column
 from shardloader.formats.reader import overlaps, slices_of
@@ -31,6 +31,9 @@ from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.write.flat import flatten
 from shardloader.sources.kinds import checked_dtype
 from shardloader.sources.shard import Shard
+
+if TYPE_CHECKING:
+    from shardloader.formats.stores.store import Store
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
 # Checkpoints cover all values of data up to this size, which takes some milliseconds.
@@ -59,13 +62,15 @@ class _OneField(_Holder):
         self.nbytes = values.nbytes if sized else self._column(0, 1).nbytes * self.rows
 
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
-        if isinstance(self._values, np.ndarray) and len(ranges) > 1:
-            column = self._of(slices_of(self._values, ranges))
-        else:
-            column = flatten([self._column(start, stop) for start, stop in ranges.tolist()])
+        column = self._taken(ranges, options.fill.get(self._name))
         if wanted := (options.types or {}).get(self._name):
             column = converted(self._name, column, wanted, options.bad_rows, int(ranges[0, 0]))
         return {self._name: column}
+
+    def _taken(self, ranges: Ints, fill: Any) -> Column:
+        if isinstance(self._values, np.ndarray) and len(ranges) > 1:
+            return self._of(slices_of(self._values, ranges))
+        return flatten([self._column(start, stop) for start, stop in ranges.tolist()])
 
     def _column(self, start: int, stop: int) -> Column:
         if isinstance(self._values, Column):
@@ -74,6 +79,24 @@ class _OneField(_Holder):
 
     def _of(self, rows: NDArray[Any]) -> Column:
         return string_column(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
+
+
+class _Stored(_OneField):
+    """An open array of HDF5 or Zarr."""
+
+    def __init__(self, name: str, store: "Store") -> None:
+        from shardloader.formats.stores.array import StoreArray
+
+        self.layout, self._name = store.layouts["data"], name
+        if self.layout.refusal:
+            raise RefusedError(f"field {name!r} {self.layout.refusal}")
+        self._open, self.rows = partial(StoreArray, store, name, self.layout), self.layout.shape[0]
+        self.schema = {name: self._taken(np.zeros((1, 2), np.int64), None).type}
+        self.nbytes = self.rows * self.layout.row_bytes
+
+    def _taken(self, ranges: Ints, fill: Any) -> Column:
+        array = self._open(fill)
+        return array.column(array.take(ranges))
 
 
 class _ArrowTable(_Holder):
@@ -142,7 +165,8 @@ class InMemory:
             raise DataError("it has no columns")
         if len({holder.rows for holder in holders.values()}) > 1:
             each = ", ".join(f"{n!r} has {h.rows:,}" for n, h in list(holders.items())[:40])
-            raise DataError(f"its fields differ in their number of rows ({each})")
+            advice = "; give a dict of the arrays that belong together" * is_group(self.data)
+            raise DataError(f"its fields differ in their number of rows ({each})" + advice)
         return holders
 
     @cached_property
@@ -152,8 +176,13 @@ class InMemory:
         rows, nbytes = next(iter(holders)).rows, sum(holder.nbytes for holder in holders)
         schema = {name: holder.schema[name] for name, holder in self.holders.items()}
         schema |= _formatted(self.data, schema)
-        blocks, checksum = even_blocks(rows, nbytes), self._checksum(rows)
-        return ShardInfo(rows, nbytes, nbytes, schema, blocks, True, checksum=checksum)
+        chunked, checksum = None, self._checksum(rows)
+        if layouts := [holder.layout for holder in holders if isinstance(holder, _Stored)]:
+            from shardloader.formats.stores.array import chunk_blocks
+
+            chunked = chunk_blocks(layouts, rows, nbytes)
+        blocks = chunked or even_blocks(rows, nbytes)
+        return ShardInfo(rows, nbytes, nbytes, schema, blocks, not chunked, checksum=checksum)
 
     @cached_property
     def content(self) -> int | None:
@@ -196,6 +225,12 @@ class MemoryShard(Shard):
         with errors_with_path(path):
             return cls(path, "in memory", memory.info, memory, memory.info.schema)
 
+    def sliced(self) -> Self:
+        """With blocks that ignore the chunks of open arrays, as they did up to release 0.2.0."""
+        assert self.info
+        blocks = even_blocks(self.info.rows, self.info.data_bytes)
+        return replace(self, info=replace(self.info, blocks=blocks, sliceable=True))
+
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
 
@@ -226,6 +261,18 @@ def is_table(data: Any) -> bool:
     if instance_of(data, "pandas.DataFrame") or instance_of(data, "datasets.Dataset"):
         return True
     return hasattr(data, "__arrow_c_stream__") and not is_array(data)
+
+
+def is_group(data: Any) -> bool:
+    return instance_of(data, "h5py.Group") or instance_of(data, "zarr.Group")
+
+
+def _store_of(data: Any) -> "Store | None":
+    if not (instance_of(data, "h5py.Dataset") or instance_of(data, "zarr.Array")):
+        return None
+    from shardloader.formats.stores.opened import store_of
+
+    return store_of(data)
 
 
 def is_array(data: Any) -> bool:
@@ -261,6 +308,10 @@ def _holders(data: Any) -> Iterator[_Holder]:
         import pyarrow as pa
 
         yield _ArrowTable(pa.table(data))
+    elif is_group(data):
+        from shardloader.formats.stores.opened import arrays_of
+
+        yield from _holders(arrays_of(data))
     elif isinstance(data, Mapping):
         for name, values in data.items():
             if not isinstance(name, str):
@@ -273,6 +324,10 @@ def _holders(data: Any) -> Iterator[_Holder]:
 
 
 def _field(name: str, values: Any) -> Iterator[_Holder]:
+    if is_group(values):
+        from shardloader.formats.stores.opened import arrays_of
+
+        values = arrays_of(values)
     if isinstance(values, Mapping):
         yield from _holders({f"{name}.{inner}": own for inner, own in values.items()})
         return
@@ -299,6 +354,8 @@ def _field(name: str, values: Any) -> Iterator[_Holder]:
         yield _ArrowTable(pa.table({name: (pa.chunked_array if chunked else pa.array)(values)}))
     elif instance_of(values, "torch.Tensor"):
         yield _OneField(name, as_array(values.detach().cpu()))
+    elif store := _store_of(values):
+        yield _Stored(name, store)
     elif is_array(values) and not np.dtype(values.dtype).hasobject:
         yield _OneField(name, values)
     else:
