@@ -4,6 +4,7 @@ import gc
 import pickle
 import weakref
 from contextlib import nullcontext
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -21,6 +22,7 @@ def rows(batches, count=None):
     return [batch["x"].tolist() for batch in islice(batches, count)]
 
 
+@cache
 def epoch(number, **options):
     loader = load(**options)
     loader.set_epoch(number)

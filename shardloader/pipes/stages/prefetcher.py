@@ -34,7 +34,8 @@ class Prefetcher(OneToOne):
             if getattr(stage, "_seeds_inline", False):
                 logging.getLogger("shardloader").warning(
                     "prefetch reads nothing ahead of %r, which seeds the global generators for "
-                    "your functions on the thread that reads it; give it workers",
+                    "your functions on the thread that reads it; give it workers, and only "
+                    "samplers of shardloader's",
                     stage,
                 )
 

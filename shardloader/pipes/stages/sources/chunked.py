@@ -22,6 +22,8 @@ from shardloader.pipes.stages.sources.iterable import spans
 from shardloader.pipes.stages.sources.sampled import order_of
 from shardloader.samplers import RandomSampler, SequentialSampler
 
+_OUR_SAMPLERS = RandomSampler, SequentialSampler  # they leave the global generators alone
+
 
 class ChunkReader(Protocol):
     def chunk_count(self) -> int: ...
@@ -98,7 +100,7 @@ def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
         return range(size)
     if callable(sampler):
         own = derive_seed(seed, epoch, "sampler")
-        if sampler in (RandomSampler, SequentialSampler):  # these leave the global generators alone
+        if sampler in _OUR_SAMPLERS:
             with planned_seeds(own):
                 sampler = sampler(size)
         else:
@@ -168,7 +170,8 @@ class Chunks(Revised, Batching, IterPipe[Any]):
 
     @property
     def _seeds_inline(self) -> bool:
-        return not self.how.workers
+        foreign = callable(self.example_sampler) and self.example_sampler not in _OUR_SAMPLERS
+        return foreign or not self.how.workers
 
     def _division(self) -> tuple[int, int]:
         return division_of(self.chunk_sampler)
