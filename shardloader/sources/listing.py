@@ -10,7 +10,14 @@ from shardloader.formats.info import ReadOptions, collector_paused, some_of
 from shardloader.ordering import derive_seed
 from shardloader.sources.column_functions import Measure, StoredFields, row_sizes
 from shardloader.sources.corpus import Corpus, find_fields
-from shardloader.sources.in_memory import MemoryShard, instance_of, is_array, is_table, rows_of
+from shardloader.sources.in_memory import (
+    MemoryShard,
+    instance_of,
+    is_array,
+    is_group,
+    is_table,
+    rows_of,
+)
 from shardloader.sources.items import Items, is_dataset, is_stream, no_length
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.mix import Mix
@@ -113,6 +120,8 @@ def list_source(source: SourceLike, selected: bool = False) -> Contents:
     if isinstance(source, Source):
         return source._contents()
     source = reusable(source)
+    if is_group(source):
+        return Contents([MemoryShard.of(source)])
     if is_stream(source) and not _begins_with_shards(source):  # its rows may be endless text
         raise no_length(source)
     if instance_of(source, "datasets.DatasetDict"):
@@ -169,7 +178,7 @@ def _is_source(value: Any) -> bool:
 def _names_files(source: Any) -> bool:
     if _is_path(source) or isinstance(source, bytes):
         return True
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) or is_group(source):
         return False
     if is_array(source) and (getattr(source, "ndim", 1) != 1 or not rows_of(source)):
         return False
