@@ -56,6 +56,7 @@ nav:
       - Steps: steps.md
       - Frameworks: frameworks.md
       - Formats and limits: formats.md
+      - HDF5, Zarr and safetensors: array-stores.md
       - Stored formats: stored-formats.md
       - Remote shards: remote.md
       - Failures and memory: failures.md

@@ -376,7 +376,8 @@ def _remedy(found: FieldType, expected: FieldType) -> str:
         return "cast it with sl.Field(dtype=...), or leave it out of `fields`"
     return (
         'leave it out of `fields`. If the files are different fields, pair them, as in {"x": '
-        '"x.npy", "y": "y.npy"}; if each is one row, use sl.Files with a transform that reads it'
+        '"x.npy", "y": "y.npy"}; if each is one row, give sl.Files(...) as the source, for .npy '
+        'files with fields={"data": sl.Array()}'
     )
 
 
