@@ -46,6 +46,7 @@ from shardloader.plan.windows import (
 )
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.identity import data_fingerprint, source_identity
+from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.lengths import LengthScan
 from shardloader.sources.order import default_order, epoch_shares
 from shardloader.sources.problems import Problem
@@ -60,6 +61,8 @@ if TYPE_CHECKING:
 _MOST_SPARES = 32
 #: The last word of a saved order, for a mix that `carries`.
 _CARRY = "carry"
+#: And after that, for open arrays of HDF5 or Zarr whose blocks follow their chunks.
+_CHUNKS = "chunks"
 
 
 @dataclass(eq=False)
@@ -145,13 +148,14 @@ class ShardSpec(LoaderSpec):
         return exact_shares(weights, rows) if self.carries else quotas(weights, rows)
 
     def saved_order(self) -> bool | str:
-        if not (self.shuffle or self.corpus.mix):
+        chunked = bool(self._open_chunked())
+        if not (self.shuffle or self.corpus.mix or chunked):
             return False
         if self.corpus.unknown and self.order is None:
             return UNKNOWN
         order = self.known_order()
-        if self.carries:
-            return " ".join([*(order if self.shuffle else [UNSHUFFLED]), _CARRY])
+        if marks := [_CARRY] * self.carries + [_CHUNKS] * chunked:
+            return " ".join([*(order if self.shuffle else [UNSHUFFLED]), *marks])
         # A run with a total may gain sources, to which True would apply as well.
         may_grow = self.options.steps and self.options.steps.total
         return self.shuffle and ((set(order) == {GROUPED} and not may_grow) or " ".join(order))
@@ -167,7 +171,20 @@ class ShardSpec(LoaderSpec):
         shards = list(scan.unmeasured) if scan else []
         return sorted(corpus.shards[n].name for n in shards if order[corpus.source_of(n)] in named)
 
+    def _open_chunked(self) -> dict[int, MemoryShard]:
+        firsts = {own.start: self.corpus.shards[own.start] for own in self.corpus.sources if own}
+        held = {n: shard for n, shard in firsts.items() if isinstance(shard, MemoryShard)}
+        return {n: shard for n, shard in held.items() if shard.info and not shard.info.sliceable}
+
     def in_order(self, saved: object) -> "ShardSpec":
+        if str(saved).endswith(_CHUNKS):
+            saved = str(saved).removesuffix(f" {_CHUNKS}")
+        elif saved not in (None, UNKNOWN) and (chunked := self._open_chunked()):
+            corpus = copy.copy(self.corpus)
+            corpus.shards, corpus.fingerprint = list(corpus.shards), None
+            for number, shard in chunked.items():
+                corpus.shards[number] = shard.sliced()
+            return replace(self, corpus=corpus, order=None, scans={}).in_order(saved)
         sources, words = len(self.corpus.sources), str(saved).removesuffix(f" {_CARRY}")
         order, carries = tuple(words.split()), words != str(saved)
         if saved is True or (not self.shuffle and (saved is False or words == UNSHUFFLED)):
