@@ -7,6 +7,8 @@ PACKAGES = {
     "chat": "transformers>=5.25 jinja2>=3.1.6",
     "delta": "deltalake>=1.8",
     "device-image": "torchcodec>=1.0",
+    "hdf5": "h5py>=3.12",
+    "hdf5-filters": "hdf5plugin",
     "http": "fsspec[http]",
     "hub": "huggingface_hub",
     "image": "pillow>=11.3 simplejpeg>=1.9 cykooz.resizer>=4.0.1,<5;platform_machine!='aarch64'",
@@ -14,9 +16,11 @@ PACKAGES = {
     "mxnet": "mxnet==1.9.1 numpy<1.24 pyarrow<26",
     "ray": "ray>=2.61",
     "s3": "s3fs>=2025.9",
+    "safetensors": "safetensors>=0.6",
     "text": "tokenizers",
     "torch": "torch>=2.1 ml_dtypes",
     "viz": "networkx",
+    "zarr": "zarr>=3.1",
 }
 
 
