@@ -68,7 +68,7 @@ typedef struct {
     int64_t *starts;    /* the first row of each segment, then the number of rows */
     int32_t *directory; /* entry i is the segment of row i << shift */
     int64_t rows, item_bytes, round_to, room;
-    int shift, ragged, type, arrangement, fixed, cut, like;
+    int shift, ragged, type, arrangement, fixed, cut, like, trim;
     Classes classes;
 } Input;
 
@@ -139,6 +139,7 @@ static inline int64_t indent(const Batch *batch, const Input *input, int64_t lin
 Status fill_classes(const Batch *batch, const Input *input, const Output *output, char *out);
 Status ignore_labels(const Batch *batch, const Input *input, int masked, int64_t *out,
                      int64_t bytes);
+Status find_unpadded(const Batch *batch, const Input *mask, Cut *cuts);
 
 /* arrays.c */
 typedef struct Batches Batches;
