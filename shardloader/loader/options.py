@@ -5,6 +5,7 @@ from typing import Literal
 
 from shardloader.arguments import is_finite, whole_number
 from shardloader.errors import ConfigError
+from shardloader.memory.host import available_cores, local_ranks
 from shardloader.ordering import resolve_seed
 from shardloader.outputs.converter import Converter
 from shardloader.plan.ranks import Ranks
@@ -29,6 +30,8 @@ class Options:
     batch_prefetch: int | None
     memory_budget: int | None
     threads: bool = False
+    #: Whether `load` chose the numbers of workers from the cores that it saw.
+    auto_workers: bool = False
     steps: Steps | None = None
 
     def __post_init__(self) -> None:
@@ -56,6 +59,14 @@ class Options:
                 'use "repeat" or "drop"'
             )
         steps._slots(0, self.ranks.world_size or 1)
+
+    @property
+    def fitted_workers(self) -> tuple[int, int]:
+        """A loader may have been made before the launch of the ranks that share its cores."""
+        if not (self.auto_workers and local_ranks() > 1):
+            return self.workers
+        (dataset, batch), cores = self.workers, available_cores()
+        return min(dataset, cores), min(batch, cores)
 
     @property
     def executor(self) -> Literal["inline", "threads", "processes"]:
