@@ -188,6 +188,7 @@ def test_a_hundred_breaks_leave_nothing_behind(images, column, workers):
         before = footprint()
         for _ in range(100):
             assert column([next(iter(loader))]) == expected[:8]
+            loader.set_epoch(0)
         processes, threads, files = footprint()
         assert (processes, files) == before[::2] and loader.stats().memory_bytes < 40 << 20
         assert threads <= before[1] + 2  # those that read large results start when first needed
