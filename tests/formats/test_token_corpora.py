@@ -78,9 +78,9 @@ def test_a_pair_counts_once_in_a_list_and_is_not_passed_over(tmp_path, loaded, w
     write_pair(tmp_path / "a", [[19280, 1], [20115]])  # These begin as a zip and an .npy file do.
     assert loaded(sorted(tmp_path.iterdir())) == {"tokens": [[19280, 1], [20115]]}
     write("b.parquet", x=[1])
-    for source in tmp_path, tmp_path / "*":
+    for path in tmp_path, tmp_path / "*":
         with pytest.raises(sl.ShardloaderError, match="would pass over 'a.bin'"):
-            loaded(source)
+            loaded(path)
 
 
 def test_a_document_may_be_several_sequences_or_none(tmp_path, loaded):
