@@ -93,6 +93,8 @@ class _Stored(_OneField):
         self._open, self.rows = partial(StoreArray, store, name, self.layout), self.layout.shape[0]
         self.schema = {name: self._taken(np.zeros((1, 2), np.int64), None).type}
         self.nbytes = self.rows * self.layout.row_bytes
+        if self.rows and self.layout.dtype.kind in "USOT":
+            self.nbytes = self.rows * self._taken(np.array([[0, 1]]), self.layout.fill_value).nbytes
 
     def _taken(self, ranges: Ints, fill: Any) -> Column:
         array = self._open(fill)
