@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.parts import read_parts
+from shardloader.collate.parts import Wanted, read_parts
 from shardloader.collate.shard_window import plan_window
 from shardloader.collate.step_window import join_windows
 from shardloader.columns.column import Ints
@@ -130,8 +130,8 @@ class _ShardSetup(Setup):
         tiers: dict[object, str] = {read_parts: "load"}
         tiers |= dict.fromkeys((plan_window, join_windows), "sample")
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
-        ranges = task.args[0] if task.fn is read_parts else ()
-        rows = sum(bounds[-1] - bounds[0] for _, bounds, *_ in ranges)
+        wanted: list[Wanted] = task.args[0] if task.fn is read_parts else []
+        rows = sum(own.bounds[-1] for own in wanted)
         return [Share(tier, task.seconds, task.nbytes, task.sections, rows)]
 
     def lengths(self) -> Sequence[Lengths]:
