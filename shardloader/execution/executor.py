@@ -101,6 +101,8 @@ class Executor:
         try:
             for observer in self.observers[:]:
                 observer(future)
+        except Exception as raised:  # It would end this thread, and later tasks would never run.
+            value, error = None, raised
         finally:
             future.finish(value, error)
 
