@@ -25,13 +25,6 @@ class FetchedColumn(Column):
     def origin(self, row: int) -> str:
         """The row's file, or its member of a tar, for an error."""
 
-    def check_empty(self, row: int) -> None:
-        """Raise if a row is empty because of the settings, and not because of damage."""
-
-    def head(self, row: int, count: int) -> bytes:
-        """The first `count` bytes of a row of bytes. It may read more, and give those too."""
-        return self[row]  # type: ignore[no-any-return]
-
 
 def is_fetched(column: Column) -> bool:
     return any(isinstance(segment, FetchedColumn) for segment in column.segments)
@@ -51,18 +44,3 @@ def fetch(column: Column, rows: Sequence[int]) -> list[Any]:
 def map_requests(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return list(threads.map(request, items))
-
-
-def origin(column: Column, row: int) -> str | None:
-    """The file or tar member that a row of any column comes from, if it has one of its own."""
-    found = fetched_row(column, row)
-    return found and found[0].origin(found[1])
-
-
-def fetched_row(column: Column, row: int) -> tuple[FetchedColumn, int] | None:
-    """The fetched segment that has a row of any column, and the row's number there."""
-    for segment in column.segments:
-        if row < len(segment):
-            return (segment, row) if isinstance(segment, FetchedColumn) else None
-        row -= len(segment)
-    return None

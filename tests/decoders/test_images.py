@@ -164,7 +164,7 @@ def test_draws_come_from_the_plan(shard):
         resumed.load_state_dict(loader.state_dict())
         assert listed(resumed) == first[1:]
         pickled = pickle.dumps(loader)
-        assert b"collate" not in pickled
+        assert b"collate." not in pickled
         with pickle.loads(pickled) as copy:
             assert listed(copy) == first[1:]
 
@@ -356,7 +356,7 @@ def test_a_dataset_in_memory_gives_tensors():
 
 def test_only_bytes_can_be_decoded(shard):
     path = shard([b""], name=["a.jpg"])
-    with pytest.raises(sl.ConfigError, match="'name' is text; for files on disk, load sl.Files"):
+    with pytest.raises(sl.ConfigError, match="'name' is text; if it holds paths, give .* root="):
         sl.load(path, 1, fields={"x": sl.Image("name")})
     with pytest.raises(sl.ConfigError, match="no field 'x'; the fields are 'data'"):
         sl.load(path, 1, fields={"x": sl.Image()}, transform=dict)

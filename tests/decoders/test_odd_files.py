@@ -166,8 +166,9 @@ def test_exif_that_cannot_be_parsed_turns_nothing(format):
 def test_damage_that_shows_in_the_bytes_of_a_scan_never_reaches_a_device(damage, restarts):
     data = picture(quality=95, restart_marker_rows=restarts)
     assert ImageFile(data).for_device() == data
+    assert ImageFile(overwritten(data, damage)).for_device() is None
     with pytest.raises(sl.DataError, match="damaged"):
-        sl.Image(on_device=True)._encoded(overwritten(data, damage), 0, "x")
+        pixels(overwritten(data, damage))
 
 
 def test_a_jpeg_that_was_cut_and_filled_with_zeros_is_refused():

@@ -1,29 +1,41 @@
 """`Audio`: decodes, mixes down, resamples and cuts."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardloader.arguments import is_finite, whole_number
-from shardloader.collate.decoders.base import Decoder
+from shardloader.collate.decoders.base import (
+    Decoder,
+    FileRow,
+    for_each,
+    read_whole,
+    undecodable,
+    whole_file,
+)
+from shardloader.collate.decoders.crops import offset_of
+from shardloader.collate.decoders.sound import Sound
 from shardloader.collate.decoders.sound_files import (
+    HEAD_BYTES,
     Header,
     check_samples,
-    mended,
     read_header,
-    read_mono,
+    stated_header,
 )
-from shardloader.columns.column import FieldType
+from shardloader.columns.allocator import Pool
+from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, RefusedError
 
-# How far past a cut a file is decoded, in samples of the lower rate, so that the resampler's filter
-# does not see an end there.
+# How far around a cut a file is decoded, in samples of the lower rate, so that the resampler's
+# filter does not see an end there.
 _FILTER_REACH = 512
+# The seconds by which a part may pass its file's end, since tables round their times.
+_OVERSHOOT = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audio(Decoder):
     """A field of sound files, decoded to mono `float32`, as a value in the `fields` of `sl.load`.
 
@@ -33,9 +45,13 @@ class Audio(Decoder):
     Args:
         stored_name: The field of bytes, or the Hugging Face `Audio` column, to read; by default
             the one of the same name.
+        root: A folder or URL. With it, the stored field has the files' paths below it.
         rate: The samples a second to resample to. By default it is the `sampling_rate` of a
             Hugging Face column. Without either, all files must have the same rate.
-        max_seconds: Keeps only so much of each file's start. `stats()` counts what is cut.
+        max_seconds: Keeps only so much of each row. `stats()` counts what is cut.
+        start: The stored field with the second at which each row's part of its file begins.
+        seconds: The stored field with that part's duration. Without it, the part runs to the end.
+        crop: Where the `max_seconds` lie: at the start, at the `"center"` or at `"random"`.
 
     Raises:
         ConfigError: An argument cannot work.
@@ -43,11 +59,15 @@ class Audio(Decoder):
     Example:
         >>> fields = {"audio": sl.Audio("flac", rate=16_000), "text": "txt"}
         >>> loader = sl.load("speech", sl.Budget(200 * 16_000, by="audio"), fields=fields)
+        >>> part = sl.Audio("path", root="recordings", start="offset", seconds="duration")
     """
 
     _: KW_ONLY
     rate: int | None = None
     max_seconds: float | None = None
+    start: str | None = None
+    seconds: str | None = None
+    crop: Literal["center", "random"] | None = None
 
     _extra = "audio"
     _libraries = ("soundfile", "miniaudio", "soxr")
@@ -60,6 +80,16 @@ class Audio(Decoder):
             if not (is_finite(seconds) and seconds > 0):
                 raise ConfigError(f"max_seconds must be a number above 0, not {seconds!r}")
             object.__setattr__(self, "max_seconds", float(seconds))
+        for name in ("start", "seconds"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ConfigError(
+                    f"{name} is the name of a stored field, not {value!r:.80}; for one duration "
+                    "in all rows, give max_seconds"
+                )
+        if self.crop not in ("center", "random", None):
+            raise ConfigError(f'crop must be "center", "random" or None, not {self.crop!r}')
+        if self.crop and seconds is None:
+            raise ConfigError(f"crop={self.crop!r} needs the duration of the crop, as max_seconds")
 
     @property
     def _type(self) -> FieldType:
@@ -68,6 +98,14 @@ class Audio(Decoder):
     @property
     def _compares_rows(self) -> bool:
         return self.rate is None
+
+    @property
+    def _has_lengths(self) -> bool:
+        return True
+
+    @property
+    def _number_names(self) -> list[str]:
+        return [name for name in (self.start, self.seconds) if name is not None]
 
     def _rate_for(self, stored: int) -> int:
         """The rate of a file's row. Each loader has its own copy of the field, which without
@@ -81,21 +119,73 @@ class Audio(Decoder):
             )
         return stored
 
-    def _samples(self, header: Header) -> tuple[int, int]:
-        """How many are kept, and how many the whole file has at the new rate."""
+    def _part(self, header: Header, row: FileRow) -> tuple[int, int, int]:
+        """At the new rate: where the row's part of its file begins, how many of its samples are
+        kept, and how many it has."""
         rate = self._rate_for(header.rate)
-        whole = (2 * header.frames * rate + header.rate) // (2 * header.rate)
-        kept = whole if self.max_seconds is None else min(whole, round(self.max_seconds * rate))
+        first, count = 0, (2 * header.frames * rate + header.rate) // (2 * header.rate)
+        if self._number_names:
+            start, seconds = _seconds(row, self.start) or 0, _seconds(row, self.seconds)
+            duration = header.frames / header.rate
+            if start >= duration or start + (seconds or 0) > duration + _OVERSHOOT:
+                end = "" if seconds is None else f" to {start + seconds:g}"
+                raise undecodable(
+                    f"the part from {start:g}{end} seconds passes the end of the sound, which has "
+                    f"{duration:g}",
+                    f"correct {' and '.join(map(repr, self._number_names))}, which are in seconds",
+                )
+            count -= (first := round(start * rate))
+            count = count if seconds is None else min(count, round(seconds * rate))
+        kept = count if self.max_seconds is None else min(count, round(self.max_seconds * rate))
         check_samples(kept)
-        return kept, whole
+        return first, kept, count
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
+    def _measure(self, rows: list[FileRow]) -> None:
+        headers: dict[str | None, Header] = {}  # many rows may be parts of one file
+
+        def length(row: FileRow) -> None:
+            file = row.file
+            if not (header := headers.get(file.local_path)):
+                # An MP3 is not mended here. That could only shorten it by two of its frames, and
+                # would change the batches that stored checkpoints refer to.
+                header = stated_header(file.read(0, HEAD_BYTES)) or read_header(whole_file(file))
+                headers.update({file.local_path: header} if file.local_path else {})
+            row.value = self._part(header, row)[1]
+
+        for_each(rows, length, together=True)
+
+    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+        if not (seeks := bool(self._number_names or self.crop)):
+            read_whole(rows)
+        for_each(rows, self._decode, together=seeks)
+        values = [np.empty(0, np.float32) if row.error else row.value for row in rows]
+        return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
+
+    def _decode(self, row: FileRow) -> None:
         import soxr
 
-        header = read_header(data := mended(data))
-        (kept, whole), rate = self._samples(header), self._rate_for(header.rate)
-        if rate == header.rate:
-            return read_mono(data, header, kept), whole - kept
-        frames = min(header.frames, (kept + _FILTER_REACH) * header.rate // rate + _FILTER_REACH)
-        samples = soxr.resample(read_mono(data, header, frames), header.rate, rate)
-        return samples[:kept], whole - kept
+        sound = Sound(row.file, row.value)
+        stored, rate = sound.header.rate, self._rate_for(sound.header.rate)
+        first, kept, count = self._part(sound.header, row)
+        if self.crop:
+            first += offset_of(count - kept, row.draws() if self.crop == "random" else None)
+        if rate == stored:
+            row.value = sound.mono(first, kept)
+        else:
+            # Decoding begins at a sample that both rates have, as it does for the whole file.
+            period, reach = rate // math.gcd(rate, stored), _FILTER_REACH * max(rate // stored, 1)
+            lead = max(first - reach, 0) // period * period
+            begin = lead * stored // rate
+            end = (first + kept + _FILTER_REACH) * stored // rate + _FILTER_REACH
+            samples = sound.mono(begin, min(end, sound.header.frames) - begin)
+            row.value = soxr.resample(samples, stored, rate)[first - lead :][:kept]
+        row.cut = count - kept
+
+
+def _seconds(row: FileRow, name: str | None) -> float | None:
+    if name is None:
+        return None
+    value: Any = (row.numbers or {})[name]
+    if not (is_finite(value) and value >= 0):
+        raise undecodable(f"its {name!r} is {value}, and not 0 seconds or more", "correct that")
+    return float(value)

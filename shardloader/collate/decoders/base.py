@@ -1,33 +1,138 @@
-"""What `Image` and `Audio` have in common."""
+"""What `Array`, `Image` and `Audio` have in common."""
 
+import copy
 import importlib
+import math
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import KW_ONLY, dataclass
+from random import Random
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
-from shardloader.columns.column import FieldType
-from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out
-from shardloader.execution.context import current_task
+from shardloader.columns.column import Column, FieldType
+from shardloader.columns.fetched import READING, map_requests
+from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out, redacted_repr
+from shardloader.execution.context import current_task, report_progress, section
+from shardloader.ordering import derive_seed
 from shardloader.wording import install_hint
+
+if TYPE_CHECKING:
+    from shardloader.collate.decoders.crops import Crop
 
 OR_SKIP = ', or pass on_error="skip"'
 
 
-@dataclass(frozen=True)
+class RowFile(ABC):
+    """A row's file, wherever it lies."""
+
+    #: Its path, or its name in a tar, for an error.
+    name: str | None = None
+    #: Whether each read is a request to a server.
+    remote = False
+    #: Its path, if it is a local file of its own.
+    local_path: str | None = None
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read(self, offset: int, count: int) -> bytes:
+        """There are fewer bytes if the file ends before."""
+
+    def whole(self) -> bytes:
+        return self.read(0, self.size())
+
+
+@dataclass(slots=True)
+class FileRow:
+    """One row of one field, while it is decoded."""
+
+    file: RowFile
+    #: Its number in the window, and that of its batch, which are -1 outside a batch of stored rows.
+    number: int = -1
+    batch: int = -1
+    #: The batch's seed, the field's name and the row's place in the batch.
+    origin: tuple[int, str, int] = (0, "", 0)
+    #: Its values in the decoder's `_number_names`.
+    numbers: Mapping[str, Any] | None = None
+    #: The crop of the field that this one is like, and then its own.
+    like: "Crop | None" = None
+    crop: "Crop | None" = None
+    #: What the last step has made of it.
+    value: Any = None
+    #: The items that decoding has cut from it.
+    cut: int = 0
+    error: DataError | None = None
+
+    def draws(self) -> Random:
+        """Use only its `random`, whose sequence is the one that Python promises not to change."""
+        return Random(derive_seed(*self.origin))
+
+    def field(self, message: str = "") -> str:
+        """The field and the file, to go before a message, which may name the file already."""
+        field, file = f"field {self.origin[1]!r}", self.file.name
+        return field if not file or message.startswith(file) else f"{field} ({file})"
+
+
+def for_each(rows: list[FileRow], step: Callable[[FileRow], None], together: bool = False) -> None:
+    """Take a step for each row that has not failed, and keep its error with it. With `together`,
+    the steps of remote files run at once."""
+
+    def take(row: FileRow) -> None:
+        try:
+            step(row)
+        except DataError as error:
+            row.error = error
+
+    rows = [row for row in rows if not row.error]
+    if together and any(row.file.remote for row in rows):
+        map_requests(take, rows)
+        return
+    for row in rows:
+        if row.batch >= 0:
+            report_progress(row.batch, row.number)
+        take(row)
+
+
+def read_whole(rows: list[FileRow]) -> None:
+    """Make each row's value the bytes of its file."""
+
+    def read(row: FileRow) -> None:
+        row.value = whole_file(row.file)
+
+    with section(READING):
+        for_each(rows, read, together=True)
+
+
+def whole_file(file: RowFile) -> bytes:
+    if not (data := file.whole()):
+        raise empty_file()
+    return data
+
+
+@dataclass(frozen=True, repr=False)
 class Decoder(ABC):
-    """A field that is stored as files. Only the constructors of its subclasses are public."""
+    """A field that is stored as files. Only the constructors of its subclasses are public.
+
+    A loader has its own copy of each, on which `_with` and the first file may set inner attributes.
+    """
 
     stored_name: str | None = None
+    _: KW_ONLY
+    root: str | os.PathLike[str] | None = None
 
     #: The extra that installs `_libraries`.
-    _extra: ClassVar[str]
-    _libraries: ClassVar[tuple[str, ...]]
+    _extra: ClassVar[str] = ""
+    _libraries: ClassVar[tuple[str, ...]] = ()
+    #: The field that draws its crops, if that is another.
+    _leader: ClassVar[str | None] = None
+    _max_bytes: ClassVar[int | None] = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.stored_name, str | None):
@@ -35,16 +140,37 @@ class Decoder(ABC):
                 f"the stored_name of sl.{type(self).__name__} must be a string, not "
                 f"{self.stored_name!r:.80}; give its settings by keyword"
             )
+        if not isinstance(self.root, str | os.PathLike | None):
+            raise ConfigError(f"root must be the path or URL of a folder, not {self.root!r:.80}")
+        if not isinstance(like := getattr(self, "like", None), str | None):
+            raise ConfigError(f"like must be the name of another field, not {like!r:.80}")
+        object.__setattr__(self, "root", None if self.root is None else os.fspath(self.root))
+
+    __repr__ = redacted_repr
 
     @property
     @abstractmethod
     def _type(self) -> FieldType:
-        """The type of a decoded row."""
+        """The type of a decoded row. That of one with `_padding` is not known beforehand."""
 
     @abstractmethod
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
-        """The file's row, and how many items were cut from its end. A dense row is written to
-        `out`. `seed` decides whatever is random."""
+    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+        """Decode a batch's rows. One that fails keeps its error, and a place in the column."""
+
+    def _measure(self, rows: list[FileRow]) -> None:
+        """Make each row's value its length, from its file's header, if it `_has_lengths`. This
+        also shows the files to a decoder that `_compares_rows`."""
+        raise NotImplementedError
+
+    @property
+    def _has_lengths(self) -> bool:
+        """Whether a recipe can go by it."""
+        return False
+
+    @property
+    def _padding(self) -> tuple[Any, int] | None:
+        """The pad value and the axis of lengths, if rows are padded on every axis."""
+        return None
 
     @property
     def _label(self) -> str:
@@ -63,31 +189,53 @@ class Decoder(ABC):
         return f"{column}.path" if column and member == "bytes" else None
 
     @property
+    def _number_names(self) -> list[str]:
+        """The stored fields of numbers that it reads."""
+        return []
+
+    @property
     def _candidates(self) -> list[str]:
         """The stored fields that it may read, depending on which of them the source has."""
-        name = self.stored_name
-        return [str(name), f"{name}.bytes", f"{name}.path", *filter(None, [self._path_name])]
+        name, paths = self.stored_name, filter(None, [self._path_name])
+        return [str(name), f"{name}.bytes", f"{name}.path", *paths, *self._number_names]
+
+    def _with(self, **attributes: Any) -> Self:
+        vars(twin := copy.copy(self)).update(attributes)
+        return twin
 
     def _bound(self, found: Collection[str]) -> Self:
         """If it names a Hugging Face column, a copy that names the column's member `bytes`."""
         member = f"{self.stored_name}.bytes"
         is_column = self.stored_name not in found and member in found
-        return replace(self, stored_name=member) if is_column else self
+        return self._with(stored_name=member) if is_column else self
 
     def _fills(self, found: Collection[str]) -> dict[str, Any]:
-        """The stored fields that it reads, each with what replaces its nulls. A null is read as
-        empty, so that it costs only its own row."""
+        """The stored fields that it reads, each with what replaces its nulls, if anything does. A
+        null file or path is read as empty, so that it costs only its own row."""
         paths = {str(self._path_name): ""} if self._path_name in found else {}
-        return {str(self.stored_name): b"", **paths}
+        empty = b"" if self.root is None or paths else ""
+        return {str(self.stored_name): empty, **paths, **dict.fromkeys(self._number_names)}
 
     def _checked_type(self, name: str, schema: Mapping[str, FieldType]) -> FieldType:
-        """The type of the field `name` in a batch. Its stored field must hold bytes."""
-        if (stored := schema[str(self.stored_name)]).kind != "binary":
-            hint = "; for files on disk, load sl.Files(...)" if stored.kind == "text" else ""
+        """The type of the field `name` in a batch. Its stored field must hold bytes or paths."""
+        stored = schema[str(self.stored_name)]
+        is_text = stored.kind == "text" or (stored.dtype is not None and stored.dtype.kind == "U")
+        if self.root is not None and self._path_name not in schema:
+            if not (is_text or stored.kind == "object"):
+                raise ConfigError(
+                    f"field {name!r} has a root, below which it reads paths, but "
+                    f"{self.stored_name!r} is {stored}; name a field of text, or leave root out"
+                )
+        elif stored.kind != "binary":
+            hint = "; if it holds paths, give their folder as root=, or load sl.Files(...)"
             raise ConfigError(
                 f"field {name!r} is an {self._label}, which decodes the bytes of files, but "
-                f"{self.stored_name!r} is {stored}{hint}"
+                f"{self.stored_name!r} is {stored}{hint * is_text}"
             )
+        for each in self._number_names:
+            own = schema[each]
+            if own.kind != "dense" or own.shape or np.dtype(own.dtype).kind not in "iuf":
+                raise ConfigError(f"field {name!r} takes seconds from {each!r}, which is {own}")
         return self._type
 
     @classmethod
@@ -111,8 +259,19 @@ def batch_memory(nbytes: int, pool: Pool = UNPOOLED) -> NDArray[np.uint8]:
     return in_arena(nbytes) if in_arena else pool.empty((nbytes,), np.dtype(np.uint8), nbytes)
 
 
+def batch_array(shape: tuple[int, ...], dtype: np.dtype[Any], pool: Pool | None) -> NDArray[Any]:
+    """Without a `pool`, it is the caller's to keep."""
+    if pool is None:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, batch_memory(math.prod(shape) * dtype.itemsize, pool))
+
+
 def undecodable(fault: str, remedy: str = "replace the file") -> DataError:
     return DataError(f"{fault}; {remedy}{OR_SKIP}")
+
+
+def empty_file() -> DataError:
+    return undecodable("the file is empty or missing")
 
 
 def damaged(what: str, cause: object) -> DataError:

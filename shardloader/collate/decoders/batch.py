@@ -1,35 +1,21 @@
 """Decodes the files of a window's batches into columns."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardloader.collate.decoders.base import Decoder, batch_memory, undecodable
-from shardloader.collate.decoders.on_device import is_on_device
+from shardloader.collate.decoders.base import Decoder, FileRow
+from shardloader.collate.decoders.padded import PaddedColumn, padded_again
+from shardloader.collate.decoders.row_files import FieldFiles, item_row
 from shardloader.columns.allocator import Pool
-from shardloader.columns.column import (
-    Column,
-    DenseColumn,
-    Ints,
-    ObjectColumn,
-    RaggedColumn,
-    TextColumn,
-    offsets_of,
-)
-from shardloader.columns.fetched import READING, fetched_row, origin
+from shardloader.columns.column import Column, Ints, ObjectColumn, TextColumn
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.layout import Selection
-from shardloader.errors import DataError, RefusedError, ran_out
+from shardloader.errors import DataError
 from shardloader.execution.context import report_progress, section
-from shardloader.ordering import derive_seed
 
-#: The largest file that is read by the path in a Hugging Face column.
-MAX_FILE_BYTES = 2 << 30
 # Nearly the largest freed block from which glibc learns to keep memory, which is 32 MiB.
 _SCRATCH_BYTES = 30 << 20
 
@@ -43,8 +29,8 @@ class Decoded(NamedTuple):
 
 
 class BatchDecoder:
-    """`columns` are the window's fields under their output names, and `stored` has the paths of
-    Hugging Face columns under their stored names."""
+    """`columns` are the window's fields under their output names, and `stored` has all that was
+    read under its stored names."""
 
     def __init__(
         self,
@@ -54,17 +40,17 @@ class BatchDecoder:
     ) -> None:
         self.decoders = decoders
         _keep_scratch_memory()
-        self._copiers = {name: _Copier(column) for name, column in columns.items()}
-        self._paths = {name: stored.get(d._path_name or "") for name, d in decoders.items()}
+        self._copiers = {n: None if n in decoders else _Copier(c) for n, c in columns.items()}
+        self._files = {name: FieldFiles(each, stored) for name, each in decoders.items()}
 
     def __call__(self, rows: Ints, number: int, seed: int, pool: Pool | None) -> Decoded:
         """The `rows` of batch `number`. A row's draws follow from `seed`, its field and place.
         `pool` is None if a user's function gets the rows, and so could keep them past the task."""
-        decoded = Decoded({}, np.zeros(len(rows), np.int64), {})
-        for name, decoder in self.decoders.items() if len(rows) else ():
-            with section(decoder._label):
-                out = _room_for(decoder, len(rows), pool)
-                decoded.columns[name] = self._column(name, rows, number, seed, decoded, out)
+        fields = {name: files.rows(rows) for name, files in self._files.items() if len(rows)}
+        for name, own in fields.items():
+            for place, row in enumerate(own):
+                row.batch, row.origin = number, (seed, name, place)
+        decoded = _decode(self.decoders, fields, len(rows), pool)
         report_progress(number)
         return decoded
 
@@ -72,48 +58,63 @@ class BatchDecoder:
         """All fields of those `places` of a batch, which hold `rows` of the window."""
         own = decoded.columns
         if len(places) < len(decoded.cut):
-            own = {name: _Copier(column).column(places) for name, column in own.items()}
+            own = {name: _taken(column, places) for name, column in own.items()}
         copiers = self._copiers.items()
-        return {name: own[name] if name in own else each.column(rows) for name, each in copiers}
+        return {name: each.column(rows) if each else own[name] for name, each in copiers}
 
-    def _column(
-        self, name: str, rows: Ints, number: int, seed: int, decoded: Decoded, out: NDArray[Any]
-    ) -> Column:
-        decoder, copier, paths = self.decoders[name], self._copiers[name], self._paths[name]
-        values: list[Any] = list(out)
+    def padded_row(
+        self, name: str, decoded: Mapping[str, Column], room: Mapping[str, int]
+    ) -> Callable[[int], Any] | None:
+        """For a padded field, a function from a place in its batch to the row, cut to its room."""
+        if not isinstance(column := decoded.get(name), PaddedColumn):
+            return None
+        return column.with_width(min(column.width, int(room.get(name, column.width)))).__getitem__
 
-        def field(row: int, path: str | None) -> str:
-            file = path or origin(copier.source, row)
-            return f"field {name!r} ({file})" if file else f"field {name!r}"
+    def padded(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Column]:
+        """The padded fields of a transform's rows."""
+        return padded_again(self.decoders, rows)
 
-        try:
-            with section(READING):
-                files = copier.items(rows)
-        except DataError:  # the rows are read one by one, to find the one at fault
-            files = None
-        for place, row in enumerate(rows.tolist()):
-            report_progress(number, row)
-            data = path = None
-            try:
-                data = files[place] if files else copier.source[row]
-                path = None if paths is None else paths[row]
-                if not data and (member := fetched_row(copier.source, row)):
-                    member[0].check_empty(member[1])
-                file, draws = data or file_at(path), derive_seed(seed, name, place)
-                if is_on_device(decoder):
-                    values[place] = decoder._encoded(file, draws, field(row, path))
-                else:
-                    values[place], cut = decoder._decode(file, draws, values[place])
-                    decoded.cut[place] += cut
-            except DataError as error:
-                if data is not None:  # else the error is the reader's, and names the file
-                    error.args = (f"{field(row, path)}: {error}",)
-                decoded.errors.setdefault(place, error)
-        if is_on_device(decoder):
-            return ObjectColumn(values)
-        if decoder._type.kind == "dense":
-            return DenseColumn(out)
-        return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
+
+def decode_fields(
+    decoders: Mapping[str, Decoder],
+    chosen: dict[str, Any],
+    item: Mapping[str, Any],
+    seed: int,
+    place: int,
+) -> int:
+    """Decode the `chosen` fields of a dataset's item in place. Returns how many items were cut."""
+    fields = {name: [item_row(each, chosen[name], item)] for name, each in decoders.items()}
+    for name, (row,) in fields.items():
+        row.origin = seed, name, place
+    decoded = _decode(decoders, fields, 1, None)
+    if decoded.errors:
+        raise decoded.errors[0] from None
+    chosen.update({name: column[0] for name, column in decoded.columns.items()})
+    return int(decoded.cut[0])
+
+
+def _decode(
+    decoders: Mapping[str, Decoder],
+    fields: Mapping[str, list[FileRow]],
+    count: int,
+    pool: Pool | None,
+) -> Decoded:
+    """`fields` has each field before those that are `like` it."""
+    decoded = Decoded({}, np.zeros(count, np.int64), {})
+    for name, rows in fields.items():
+        decoder = decoders[name]
+        if leader := decoder._leader:
+            for row, model in zip(rows, fields[leader], strict=True):
+                row.like, row.error = model.crop, model.error or row.error
+        with section(decoder._label):
+            decoded.columns[name] = decoder._column(name, rows, pool)
+        for place, row in enumerate(rows):
+            if row.cut:
+                decoded.cut[place] += row.cut
+            if row.error and place not in decoded.errors:
+                row.error.args = (f"{row.field(str(row.error))}: {row.error}",)
+                decoded.errors[place] = row.error
+    return decoded
 
 
 @cache
@@ -124,32 +125,10 @@ def _keep_scratch_memory() -> None:
     np.empty(_SCRATCH_BYTES, np.uint8)
 
 
-def _room_for(decoder: Decoder, rows: int, pool: Pool | None) -> NDArray[Any]:
-    """The array that dense rows are decoded into. For other decoders, its rows are empty."""
-    row = decoder._type
-    shape = row.shape if row.kind == "dense" and not is_on_device(decoder) else (0,)
-    dtype = np.dtype(row.dtype)
-    if pool is None:
-        return np.empty((rows, *shape), dtype)
-    memory = batch_memory(rows * math.prod(shape) * dtype.itemsize, pool)
-    return memory.view(dtype).reshape(rows, *shape)
-
-
-def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) -> tuple[Any, int]:
-    """Decode a field of a dataset's item. Returns its row, and how many items were cut."""
-    data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
-    if not isinstance(data, bytes | bytearray | memoryview | None):
-        raise RefusedError(
-            f"field {name!r} is an sl.{type(decoder).__name__}, which decodes the bytes of files, "
-            f"but the item has {value!r:.60}"
-        )
-    try:
-        file, draws = bytes(data or file_at(path)), derive_seed(seed, name, place)
-        if is_on_device(decoder):
-            return decoder._encoded(file, draws, f"field {name!r}"), 0
-        return decoder._decode(file, draws, np.empty(decoder._type.shape, decoder._type.dtype))
-    except DataError as error:
-        raise type(error)(f"field {name!r}: {error}") from None
+def _taken(column: Column, places: Ints) -> Column:
+    if isinstance(column, PaddedColumn):
+        return column.taken(places)
+    return _Copier(column).column(places)
 
 
 class _Copier:
@@ -173,17 +152,6 @@ class _Copier:
         return ObjectColumn(self.items(rows)) if kind == "object" else self._compact(rows)
 
 
-def file_at(path: str | None) -> bytes:
-    """The file of a row that has no bytes. A Hugging Face column may hold only its path."""
-    if not path:
-        raise undecodable("the file is empty or missing")
-    try:
-        file = Path(path)
-        if file.is_file() and file.stat().st_size <= MAX_FILE_BYTES:
-            return file.read_bytes()
-        fault = f"no local file of up to {MAX_FILE_BYTES >> 30} GiB is there"
-    except OSError as error:
-        if ran_out(error):
-            raise
-        fault = f"that cannot be read ({error.strerror})"
-    raise undecodable(f"the row holds only a path, and {fault}", "store the file's bytes in it")
+def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) -> tuple[Any, int]:
+    cut = decode_fields({name: decoder}, chosen := {name: value}, {}, seed, place)
+    return chosen[name], cut

@@ -1,8 +1,13 @@
-"""Which part of an image is kept. Sizes are (height, width)."""
+"""Which part of an image or an array is kept. The sizes of images are (height, width)."""
 
 import math
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardloader.errors import DataError, RefusedError
 
 _LEAST_AREA, _GREATEST_ASPECT = 0.08, 4 / 3
 _TRIES = 10
@@ -15,10 +20,105 @@ class Box(NamedTuple):
     width: float
 
 
-def center_box(height: int, width: int, size: tuple[int, int]) -> Box:
-    """What torchvision's `Resize` of the short side and `CenterCrop` keep, with their rounding."""
-    rows = max(size[0], size[1] * height // width)
-    columns = max(size[1], size[0] * width // height)
+class Crop(NamedTuple):
+    """For each axis of a `shape`: where the part that is kept starts, its length, and its `size` in
+    a batch. It is `resized` to that size, as an image's is, or else padded to it. All but `axes`
+    are kept whole, and the last of those may be `mirrored`."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    starts: tuple[float, ...]
+    lengths: tuple[float, ...]
+    size: tuple[int, ...]
+    resized: bool = False
+    mirrored: bool = False
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The shape of the row."""
+        return self.size if self.resized else tuple(map(int, self.lengths))
+
+    @property
+    def least(self) -> tuple[int, ...]:
+        """The shape below which no batch goes."""
+        padded = () if self.resized else self.axes
+        return tuple(side * (axis in padded) for axis, side in enumerate(self.size))
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """The items that the part touches."""
+        ranges = zip(self.starts, self.lengths, self.shape, strict=True)
+        return tuple(slice(int(a), min(math.ceil(a + n), side)) for a, n, side in ranges)
+
+    def resampled(self, part: NDArray[Any]) -> NDArray[Any]:
+        """The row, from the items of `box`, by nearest neighbour."""
+        for axis in self.axes if self.resized else ():
+            start, size = self.starts[axis], self.size[axis]
+            places = start - int(start) + (np.arange(size) + 0.5) * (self.lengths[axis] / size)
+            step = -1 if self.mirrored and axis == self.axes[-1] else 1
+            part = part.take(places.astype(np.int64)[::step], axis, mode="clip")
+        return part
+
+    def of(self, shape: tuple[int, ...], axis: int, field: str) -> "Crop":
+        """The same crop of a row of another `shape`. That has the sides that are cropped here,
+        perhaps with other axes before or after them. If they fit in several places, they begin at
+        `axis`. `field` is the one that this crop belongs to."""
+        if shape == self.shape or not self.axes:
+            return self if self.axes else Crop(shape, (), (0,) * len(shape), shape, shape)
+        shift = self._shift(shape, axis, field)
+        starts, lengths, size = [0.0] * len(shape), list[float](shape), list(shape)
+        for own in self.axes:
+            scale = shape[own + shift] / self.shape[own] if self.resized else 1
+            starts[own + shift] = self.starts[own] * scale
+            lengths[own + shift], size[own + shift] = self.lengths[own] * scale, self.size[own]
+        axes = tuple(own + shift for own in self.axes)
+        return Crop(shape, axes, tuple(starts), tuple(lengths), tuple(size), *self[-2:])
+
+    def _shift(self, shape: tuple[int, ...], axis: int, field: str) -> int:
+        sides = tuple(self.shape[own] for own in self.axes)
+        shifts = range(-self.axes[0], len(shape) - self.axes[-1])
+        found = {shift: tuple(shape[own + shift] for own in self.axes) for shift in shifts}
+        fitting = [shift for shift in shifts if found[shift] == sides]
+        if not fitting and self.resized:
+            fitting = [shift for shift in shifts if _same_aspect(found[shift], sides)]
+        if not fitting:
+            raise DataError(
+                f"it has the shape {shape}, which lacks the sides {sides} of field {field!r}, so "
+                "the same crop would show something else; correct the file"
+            )
+        same_axes = 0 if len(shape) == len(self.shape) else None
+        for shift in (*fitting[: len(fitting) == 1], same_axes, axis % len(shape) - self.axes[0]):
+            if shift in fitting:
+                return shift
+        raise RefusedError(
+            f"it has the shape {shape}, in which the sides {sides} of field {field!r} fit in "
+            "several places; say where they begin, with axis="
+        )
+
+
+def _same_aspect(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether one image is the other at another scale, but for the rounding of its sides."""
+    error = abs(one[0] * other[1] - one[1] * other[0])
+    return min(one) > 0 and error < max(*one, *other) and 20 * error < one[0] * other[1]
+
+
+def offset_of(spare: int, draws: Random | None) -> int:
+    """Where a crop starts that leaves out `spare` items: at random, or else in the center."""
+    return int(draws.random() * (spare + 1)) if draws else spare // 2
+
+
+def short_side_to(height: int, width: int, side: int) -> tuple[int, int]:
+    """The size that torchvision's `Resize(side)` gives."""
+    return max(side, side * height // width), max(side, side * width // height)
+
+
+def center_box(height: int, width: int, size: tuple[int, int], resize: int | None = None) -> Box:
+    """What torchvision's `Resize` of the short side and `CenterCrop` keep, with their rounding.
+    The image is made as large as `resize` says, but always covers `size`."""
+    rows, columns = short_side_to(height, width, resize or 0)
+    if rows < size[0] or columns < size[1]:
+        rows = max(size[0], size[1] * height // width)
+        columns = max(size[1], size[0] * width // height)
     down, across = height / rows, width / columns
     top, left = round((rows - size[0]) / 2), round((columns - size[1]) / 2)
     return Box(top * down, left * across, size[0] * down, size[1] * across)

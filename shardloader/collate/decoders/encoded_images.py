@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import OR_SKIP, batch_memory
 from shardloader.collate.decoders.device_resize import resize_all
 from shardloader.collate.decoders.image import EncodedRow, Image
+from shardloader.collate.decoders.image_files import ImageFile
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import DataError
 from shardloader.outputs.deferred import Deferred
@@ -34,14 +35,14 @@ class EncodedImages(Deferred):
             elif row is not None:
                 files[place] = row
         # Images of like size are decoded together, and so lie together.
-        places = sorted(files, key=lambda place: max(files[place].sides))
+        places = sorted(files, key=lambda place: max(files[place].crop.shape))
         ordered = [files[place] for place in places]
         self._places = np.array([*places, *decoded], np.int64)
         self._names = [row.name for row in ordered]
-        self._seeds = [row.seed for row in ordered]
-        self._sides = np.array([row.sides for row in ordered], np.int64)
-        self._boxes = np.array([row.box for row in ordered], np.float64)
-        self._mirrored = np.array([row.mirrored for row in ordered], bool)
+        self._crops = crops = [row.crop for row in ordered]
+        self._sides = np.array([crop.shape for crop in crops], np.int64)
+        self._boxes = np.array([crop.starts + crop.lengths for crop in crops], np.float64)
+        self._mirrored = np.array([crop.mirrored for crop in crops], bool)
         # One array holds the files, and then the pixels of the rows that a worker has decoded.
         parts: list[Any] = [row.data for row in ordered]
         parts += [pixels.reshape(-1) for pixels in decoded.values()]
@@ -103,9 +104,10 @@ class EncodedImages(Deferred):
         data = self._data[self._offsets[file] : self._offsets[file + 1]].tobytes()
         out = np.empty(self._image._type.shape, np.uint8)
         try:
-            return self._image._decode(data, self._seeds[file], out)[0]
+            self._image._fill(out, ImageFile(data), self._crops[file])
         except DataError as error:
             raise DataError(
                 f"{self._names[file]}: {str(error).removesuffix(OR_SKIP)}; with on_device=True "
                 "this damage shows too late for the row to be skipped"
             ) from None
+        return out

@@ -5,18 +5,19 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from random import Random
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
-from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.decoders.crops import Box, center_box, random_box
-from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels
-from shardloader.columns.column import FieldType
-from shardloader.errors import ConfigError
+from shardloader.collate.decoders.base import Decoder, FileRow, batch_array, for_each, read_whole
+from shardloader.collate.decoders.crops import Box, Crop, center_box, random_box, short_side_to
+from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels, too_large
+from shardloader.collate.decoders.padded import padded_rows
+from shardloader.columns.allocator import Pool
+from shardloader.columns.column import Column, DenseColumn, FieldType, ObjectColumn
+from shardloader.errors import ConfigError, RefusedError
 
 # A JPEG is decoded at a smaller scale only while the crop stays this many times as large as the
 # result. From there on the result is hardly different.
@@ -25,18 +26,15 @@ _LEAST_REDUCTION = 2
 
 @dataclass(slots=True)
 class EncodedRow:
-    """One row with `on_device`: a JPEG file and the draws for it, or else its finished `pixels`."""
+    """One row with `on_device`: a JPEG file and its crop, or else its finished `pixels`."""
 
     data: bytes
-    seed: int
-    sides: tuple[int, int]
-    box: Box
-    mirrored: bool
+    crop: Crop
     pixels: NDArray[np.uint8] | None
     name: str  # for an error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Image(Decoder):
     """A field of image files, decoded to `uint8` RGB, as a value in the `fields` of `sl.load`.
 
@@ -46,10 +44,18 @@ class Image(Decoder):
     Args:
         stored_name: The field of bytes, or the Hugging Face `Image` column, to read; by default
             the one of the same name.
-        size: The side of the result, or its (height, width).
+        root: A folder or URL. With it, the stored field has the files' paths below it.
+        size: The side of the result, or its (height, width). With None an image keeps its own, a
+            batch is padded with zeros, and `<field>_shape` has each row's shape.
         crop: `"center"` brings the short side to `size` and keeps the middle. `"random"` keeps
             8% to 100% of the area, at an aspect ratio of 3/4 to 4/3. None stretches the whole.
+        resize: What the short side is brought to before a center crop, or with `size=None`.
         flip: Whether to mirror half of the images, chosen at random, from left to right.
+        like: The name of an `sl.Image` or `sl.Array` in `fields`, whose size, crop and flip this
+            field gets.
+        labels: True for a mask: a row is its stored numbers as `int64`, (height, width), resized
+            by nearest neighbour. False says that palette images hold colors, which beside another
+            image field is not taken for granted.
         channels_first: Whether a row is (3, height, width), or (height, width, 3).
         on_device: Whether JPEG files stay encoded until they reach the loader's `device`, and are
             decoded there, with the same crops and flips. Pixels differ by a few levels. It needs
@@ -61,69 +67,139 @@ class Image(Decoder):
     Example:
         >>> fields = {"image": sl.Image("data", crop="random", flip=True), "label": "label"}
         >>> loader = sl.load(sl.Files("train", label="folder"), 64, fields=fields, shuffle=True)
+        >>> mask = sl.Image("mask_path", root="data", like="image", labels=True)
     """
 
     _: KW_ONLY
-    size: int | tuple[int, int] = 224
+    size: int | tuple[int, int] | None = 224
     crop: Literal["center", "random"] | None = "center"
+    resize: int | None = None
     flip: bool = False
+    like: str | None = None
+    labels: bool | None = None
     channels_first: bool = True
     on_device: bool = False
 
     _extra = "image"
     _libraries = ("PIL.Image", "simplejpeg")
+    #: Another field of images, beside which a palette image is likely to be a mask.
+    _beside: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         size: Any = self.size
         if isinstance(size, tuple | list) and len(size) == 2:
             size = tuple(whole_number(side, "a side of size") for side in size)
-        else:
+        elif size is not None:
             size = whole_number(size, "size, unless it is (height, width),")
         object.__setattr__(self, "size", size)
         if math.prod(self._sides) > MAX_PIXELS:
             raise ConfigError(f"size={size} is over the limit of {MAX_PIXELS:,} pixels")
         if self.crop not in ("center", "random", None):
             raise ConfigError(f'crop must be "center", "random" or None, not {self.crop!r}')
-        for name in ("flip", "channels_first", "on_device"):
-            if (value := getattr(self, name)) not in (True, False):
+        for name in ("flip", "labels", "channels_first", "on_device"):
+            value = getattr(self, name)
+            if value not in (True, False) and (name, value) != ("labels", None):
                 raise ConfigError(f"{name} must be True or False, not {value!r}")
+        if self.resize is not None:
+            self._check_resize()
+        if size is None and self.crop == "random":
+            raise ConfigError('crop="random" needs the size of the result')
+        if self.on_device and size is None:
+            raise ConfigError("on_device=True needs a size; with size=None, leave it out")
+        if self.on_device and self.labels:
+            raise ConfigError(
+                "a mask is decoded by the workers, so leave on_device out; it can still be like= "
+                "an image that has on_device=True"
+            )
+
+    def _check_resize(self) -> None:
+        object.__setattr__(self, "resize", resize := whole_number(self.resize, "resize"))
+        if self.size is not None and self.crop != "center":
+            raise ConfigError(f"resize comes before a center crop, and not with crop={self.crop!r}")
+        if resize < min(self._sides) and not self.like:
+            raise ConfigError(
+                f"resize={resize} is less than size={self.size}, which is cropped from the result; "
+                "give a smaller size, or size=None for no crop"
+            )
 
     @property
     def _sides(self) -> tuple[int, int]:
-        return self.size if isinstance(self.size, tuple) else (self.size, self.size)
+        """Zeros, if rows differ in size."""
+        return self.size if isinstance(self.size, tuple) else (self.size or 0, self.size or 0)
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int64 if self.labels else np.uint8)
 
     @property
     def _type(self) -> FieldType:
-        shape = (3, *self._sides) if self.channels_first else (*self._sides, 3)
-        return FieldType("dense", np.dtype(np.uint8), shape)
+        if self.size is None:
+            return FieldType("object")
+        return FieldType("dense", self._dtype, self._shape(self._sides))
 
-    def _decode(self, data: bytes, seed: int, out: NDArray[Any]) -> tuple[NDArray[Any], int]:
-        file = ImageFile(data)
-        self._fill(out, file, *self._drawn(file, seed))
-        return out, 0
+    @property
+    def _padding(self) -> tuple[Any, int] | None:
+        return (0, 0) if self.size is None else None
 
-    def _encoded(self, data: bytes, seed: int, name: str) -> EncodedRow:
-        """What a worker does in place of `_decode` with `on_device`."""
-        file, pixels = ImageFile(data), None
-        box, mirrored = self._drawn(file, seed)
-        if not (data := file.for_device() or b""):
-            pixels = np.empty(self._type.shape, np.uint8)
-            self._fill(pixels, file, box, mirrored)
-        return EncodedRow(data, seed, (file.height, file.width), box, mirrored, pixels, name)
+    def _shape(self, sides: tuple[int, ...]) -> tuple[int, ...]:
+        return sides if self.labels else (3, *sides) if self.channels_first else (*sides, 3)
 
-    def _drawn(self, file: ImageFile, seed: int) -> tuple[Box, bool]:
-        """The part of the image to keep, and whether to mirror it."""
-        draws = Random(seed)
+    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+        is_dense = self.size is not None and not self.on_device
+        batch = batch_array((len(rows) * is_dense, *self._shape(self._sides)), self._dtype, pool)
+        places = {id(row): place for place, row in enumerate(rows)}
+
+        def decode(row: FileRow) -> None:
+            file, row.value = ImageFile(row.value), None
+            row.crop = crop = self._drawn(file, row)
+            if self.on_device and (data := file.for_device()):
+                row.value = EncodedRow(data, crop, None, row.field())
+                return
+            shape = self._shape(crop.sides)
+            out = batch[places[id(row)]] if is_dense else np.empty(shape, self._dtype)
+            self._fill(out, file, crop)
+            row.value = EncodedRow(b"", crop, out, row.field()) if self.on_device else out
+
+        read_whole(rows)
+        for_each(rows, decode)
+        if is_dense:
+            return DenseColumn(batch)
+        values = [None if row.error else row.value for row in rows]
+        if self.on_device:
+            return ObjectColumn(values)
+        least = next((self._shape(r.crop.least) for r in rows if r.crop and not r.error), None)
+        return padded_rows(name, values, 0, 0, least, pool)
+
+    def _drawn(self, file: ImageFile, row: FileRow) -> Crop:
+        sides = file.height, file.width
+        crop = row.like.of(sides, 0, str(self._leader)) if row.like else self._own(sides, row)
+        if self._beside and file.has_palette and (self.size or crop.sides != crop.lengths):
+            raise RefusedError(
+                f"it is a palette image beside field {self._beside!r}, as a mask is, and resizing "
+                "it as colors would blend its classes; for a mask write sl.Image(..., labels=True, "
+                f"like={self._beside!r}), and for a picture, labels=False"
+            )
+        return crop
+
+    def _own(self, sides: tuple[int, int], row: FileRow) -> Crop:
+        draws, size, box = row.draws(), self._sides, Box(0, 0, *sides)
         mirrored = draws.random() < 0.5 and self.flip
-        if self.crop == "random":
-            return random_box(file.height, file.width, draws), mirrored
-        if self.crop == "center":
-            return center_box(file.height, file.width, self._sides), mirrored
-        return Box(0, 0, file.height, file.width), mirrored
+        if self.size is None:
+            size = short_side_to(*sides, self.resize) if self.resize else sides
+            if math.prod(size) > MAX_PIXELS:
+                raise too_large("resized image")
+        elif self.crop == "random":
+            box = random_box(*sides, draws)
+        elif self.crop == "center":
+            box = center_box(*sides, size, self.resize)
+        return Crop(sides, (0, 1), box[:2], box[2:], size, True, mirrored)
 
-    def _fill(self, out: NDArray[Any], file: ImageFile, box: Box, mirrored: bool) -> None:
-        size = self._sides
+    def _fill(self, out: NDArray[Any], file: ImageFile, crop: Crop) -> None:
+        if self.labels:
+            out[:] = crop.resampled(file.labels()[crop.box])
+            return
+        box, mirrored, size = Box(*crop.starts, *crop.lengths), crop.mirrored, crop.sides
         spare = min(box.height / size[0], box.width / size[1]) / _LEAST_REDUCTION
         shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
         result = _resized(*file.pixels(box, shrink), size)
@@ -137,8 +213,10 @@ class Image(Decoder):
             out[:] = result
 
 
-def _resized(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
+def _resized(pixels: Pixels, box: Box, size: tuple[int, ...]) -> Pixels:
     """What Pillow's bilinear `resize` makes of the box, to within rounding."""
+    if box[2:] == size and box.top % 1 == box.left % 1 == 0:
+        return pixels[int(box.top) :, int(box.left) :][: size[0], : size[1]]
     rows, top, height = _reach(box.top, box.height, size[0], pixels.shape[0])
     columns, left, width = _reach(box.left, box.width, size[1], pixels.shape[1])
     part = pixels[rows, columns]
@@ -146,7 +224,7 @@ def _resized(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
         import PIL.Image
 
         region, smooth = (left, top, left + width, top + height), PIL.Image.Resampling.BILINEAR
-        return np.asarray(PIL.Image.fromarray(part).resize(size[::-1], smooth, region))
+        return np.asarray(PIL.Image.fromarray(part).resize((size[1], size[0]), smooth, region))
     rgb = resizing.PixelType.U8x3
     source = resizing.ImageData(part.shape[1], part.shape[0], rgb, part.tobytes())
     result = resizing.ImageData(size[1], size[0], rgb)

@@ -1,4 +1,4 @@
-"""Reads an image file as upright RGB pixels: JPEG with libjpeg-turbo, and the rest with Pillow."""
+"""Reads an image file upright: JPEG with libjpeg-turbo, and the rest with Pillow."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.crops import Box
 from shardloader.collate.decoders.jpeg_headers import JPEG, jpeg_header
-from shardloader.errors import DataError, ran_out
+from shardloader.errors import DataError, RefusedError, ran_out
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -52,8 +52,9 @@ class ImageFile:
                 self._image = _opened(data)
                 size = self._image.size
             if size[0] * size[1] > MAX_PIXELS:
-                raise _too_large()
+                raise too_large()
             if image := self._image:
+                self._tiles = list(image.tile)  # which loading empties
                 if image.format == "PNG":  # decoding it would not compare its checksums
                     _opened(data).verify()
                     image.load()  # its EXIF may follow the pixels
@@ -61,6 +62,26 @@ class ImageFile:
                     self._turn = _turn_of(image)
         self._size = size
         self.width, self.height = size[::-1] if self._turn[0] else size
+
+    @property
+    def has_palette(self) -> bool:
+        return self._image is not None and self._image.mode in ("P", "PA")
+
+    def labels(self) -> NDArray[Any]:
+        """The numbers that a mask stores, as [height, width]."""
+        with decoding("image"):
+            if self._data.startswith(JPEG):
+                values = self.pixels(Box(0, 0, 0, 0), 1)[0]
+            else:
+                assert self._image
+                values = self._upright(_stored_numbers(self._image, self._tiles))
+        if values.ndim == 3 and (values != values[:, :, :1]).any():
+            raise RefusedError(
+                "the mask has colors, and no one number for each pixel; save it as a grey or "
+                "palette image, or give it size=None in place of labels=True and "
+                "look the colors up in a transform"
+            )
+        return values if values.ndim == 2 else values[:, :, 0]
 
     def for_device(self) -> bytes | None:
         """The file as a device's decoder is to get it, or None if that cannot take it."""
@@ -74,12 +95,15 @@ class ImageFile:
             pixels = self._of_jpeg(shrink) if self._data.startswith(JPEG) else None
             if pixels is None:
                 pixels, shrink = _rgb(self._image or _opened(self._data)), 1
-        swap, down, across = self._turn
-        pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+        pixels, (_, down, across) = self._upright(pixels), self._turn
         # The last pixel of a shrunken side reaches past the image, and a turn may put it first.
         top = box.top + (-self.height % shrink if down < 0 else 0)
         left = box.left + (-self.width % shrink if across < 0 else 0)
         return pixels, Box(*(side / shrink for side in (top, left, box.height, box.width)))
+
+    def _upright(self, values: NDArray[Any]) -> NDArray[Any]:
+        swap, down, across = self._turn
+        return (values.swapaxes(0, 1) if swap else values)[::down, ::across]
 
     def _of_jpeg(self, shrink: int) -> Pixels | None:
         """None if the file is unusual, and so left to Pillow."""
@@ -111,7 +135,7 @@ def _opened(data: bytes) -> Any:
     try:
         return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise _too_large() from None
+        raise too_large() from None
     except PIL.UnidentifiedImageError:
         raise undecodable(
             f"the file, which begins with {data[:16]!r}, has a damaged header or is not a JPEG, "
@@ -129,8 +153,24 @@ def _turn_of(image: Any) -> tuple[bool, int, int]:
         return _UPRIGHT
 
 
-def _too_large() -> DataError:
-    return undecodable(f"the image has over the limit of {MAX_PIXELS:,} pixels", "make it smaller")
+def too_large(what: str = "image") -> DataError:
+    return undecodable(f"the {what} has over the limit of {MAX_PIXELS:,} pixels", "make it smaller")
+
+
+def _stored_numbers(image: Any, tiles: list[Any]) -> NDArray[Any]:
+    """Without alpha. Pillow stretches grey of under 8 bits to the full range, which is undone."""
+    values = np.asarray(image)
+    if values.ndim == 3:
+        return values[:, :, : 1 if image.mode in ("LA", "PA") else 3]
+    if image.mode == "F" and not (np.isfinite(values) & (values == np.rint(values))).all():
+        raise RefusedError("the mask has fractions, which are no labels; save it for sl.Array")
+    codec, _, _, settings = tiles[0] if tiles else ("", None, None, "")
+    raw_mode, *rest = settings if isinstance(settings, tuple) else [settings]
+    greatest: Any = {"L;2": 3, "L;4": 15}.get(str(raw_mode)[:3])
+    if codec in ("ppm", "ppm_plain") and image.mode != "1":
+        greatest = rest[0]
+    full = 255 if image.mode == "L" else 65535
+    return np.rint(values * (greatest / full)) if greatest else values
 
 
 def _rgb(image: Any) -> Pixels:

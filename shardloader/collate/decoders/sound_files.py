@@ -29,6 +29,8 @@ MAX_SAMPLES = 1 << 28
 HEAD_BYTES = 4096
 # Encoders disagree by one frame of the format on how long an MP3 is.
 _MP3_SLACK = 1152
+# The frames that miniaudio can always be asked for at once.
+_LEAST_BLOCK = 16384
 # What libsndfile logs of an AU, CAF, W64 or RF64 file that is shorter than it says.
 _SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
 # Its log has 2 KiB, which a file's tags can fill.
@@ -62,14 +64,22 @@ def mended(data: bytes) -> bytes:
     return frame.mended(data) if frame else data
 
 
-def read_header(data: bytes) -> Header:
+def seeks_in_place(head: bytes) -> bool:
+    """Whether libsndfile can be given this file's path, and only its `head` need be read here."""
+    return bool(head) and not (_compressed_format(head) or head.startswith(_OGG_PAGE))
+
+
+def read_header(data: bytes, path: str | None = None) -> Header:
+    """With the `path` of a file that `seeks_in_place`, `data` is its head."""
     with decoding("sound"):
+        size = os.stat(path).st_size if path else len(data)
         if format := _compressed_format(data):
             return _compressed_header(data, format)
-        with _opened(data) as file:
+        with _opened(data, path) as file:
             header = Header(file.format, file.frames, file.samplerate, file.channels)
             log = file.extra_info
-    for stated, found in _chunk_sizes(data) or (map(int, own) for own in _SHORTER.findall(log)):
+    logged = (map(int, own) for own in _SHORTER.findall(log))
+    for stated, found in _chunk_sizes(data, size) or logged:
         if stated > found + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES):
             raise damaged("sound", f"its header states {stated:,} bytes, and it has {found:,}")
     count = int(sphere[1]) if (sphere := _SPHERE_COUNT.match(data)) else 0
@@ -79,8 +89,8 @@ def read_header(data: bytes) -> Header:
         raise damaged("sound", "its last block is not whole")
     if header.format == "OGG":
         _check_ogg(data)
-    if not header.frames and len(data) > HEAD_BYTES:
-        raise damaged("sound", f"it has {len(data):,} bytes, but its header states no samples")
+    if not header.frames and size > HEAD_BYTES:
+        raise damaged("sound", f"it has {size:,} bytes, but its header states no samples")
     return header
 
 
@@ -99,26 +109,36 @@ def stated_header(head: bytes) -> Header | None:
     return header if header and header.frames and header.rate else None
 
 
-def read_mono(data: bytes, header: Header, frames: int) -> Samples:
-    """The mean of the channels of the first `frames`."""
+def read_mono(
+    data: bytes, header: Header, frames: int, first: int = 0, path: str | None = None
+) -> Samples:
+    """The mean of the channels of so many `frames`, from `first` on."""
     check_samples(frames * header.channels)
     with decoding("sound"):
         # miniaudio passes over a damaged frame of a FLAC, which shows only at the file's end.
         if header.format == "MP3" or (header.format == "FLAC" and frames == header.frames):
             with closing(_blocks(data, header, max(frames, 1))) as blocks:
+                for left in range(first, 0, -_LEAST_BLOCK):  # An MP3 has no exact way to seek.
+                    with suppress(StopIteration):
+                        blocks.send(min(left, _LEAST_BLOCK))
                 samples = np.frombuffer(next(blocks, b""), np.float32)
         else:
-            with _opened(data) as file:
+            with _opened(data, path) as file:
+                if first:
+                    file.seek(first)
                 # If the log has no room to report a hole, that shows only at the file's end.
                 blind = header.format == "OGG" and len(file.extra_info.encode()) > _FULL_LOG
-                wanted = min(header.frames, MAX_SAMPLES // header.channels) if blind else frames
+                rest = min(header.frames - first, MAX_SAMPLES // header.channels)
+                wanted = rest if blind else frames
                 read = file.read(wanted, "float32")
                 samples = read[:frames].reshape(-1)
                 if "reports a hole" in file.extra_info or (blind and len(read) < wanted):
                     raise damaged("sound", "a page of it is missing")
     channels = samples.reshape(-1, header.channels).T
     if (found := channels.shape[1]) < frames - _MP3_SLACK * (header.format == "MP3"):
-        raise damaged("sound", f"{found:,} of its {header.frames:,} samples could be decoded")
+        raise damaged(
+            "sound", f"{first + found:,} of its {header.frames:,} samples could be decoded"
+        )
     mono: Samples = sum(channels[1:], channels[0])
     return mono if header.channels == 1 else mono / np.float32(header.channels)
 
@@ -131,14 +151,14 @@ def check_samples(samples: int) -> None:
         )
 
 
-def _chunk_sizes(data: bytes) -> list[tuple[int, int]]:
+def _chunk_sizes(data: bytes, file_size: int) -> list[tuple[int, int]]:
     """For a WAV or AIFF file, the bytes of samples that it states, and those that it has."""
     order, wanted = _CHUNKED.get(data[:4], ("", b""))
     place = 12
     while order and place + 8 <= len(data):
         name, size = struct.unpack_from(f"{order}4sI", data, place)
         if name == wanted:
-            return [(size, len(data) - place - 8)]
+            return [(size, file_size - place - 8)]
         place += 8 + size + size % 2
     return []
 
@@ -181,16 +201,19 @@ def _blocks(data: bytes, header: Header, frames: int) -> Any:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Any]:
+def _opened(data: bytes, path: str | None) -> Iterator[Any]:
     """From a descriptor, since libsndfile would take the GIL for each read of a `BytesIO`."""
     import soundfile
 
-    with open(shared_file(), "r+b") as copy:
-        copy.write(data)
-        copy.truncate()
-        copy.seek(0)
-        descriptor = os.dup(copy.fileno())  # libsndfile closes it, even if it fails
-    try:
+    if path:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    else:
+        with open(shared_file(), "r+b") as copy:
+            copy.write(data)
+            copy.truncate()
+            copy.seek(0)
+            descriptor = os.dup(copy.fileno())
+    try:  # libsndfile closes the descriptor, even if it fails
         with soundfile.SoundFile(descriptor) as file:
             yield file
     except soundfile.LibsndfileError as error:

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from tarfile import BLOCKSIZE
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from shardloader.formats.storage.content import CHANGED, MemoryContent, errors_w
 from shardloader.formats.storage.download import Download
 from shardloader.formats.tar.index import format_of
 
+T = TypeVar("T")
 #: Gives the bytes at an offset. There may be fewer than were asked for.
 ReadRange = Callable[[int, int], bytes]
 
@@ -66,6 +68,7 @@ class MemberColumn(FetchedColumn):
         return f"{self.keys[row]}.{self.name if size < 0 else self.extensions[number]}"
 
     def check_empty(self, row: int) -> None:
+        """Raise if a member is lacking because of the settings, and not because of damage."""
         number, _, size, _ = self.places[row]
         if size < 0 <= number:
             raise other_format(f"the key {self.keys[row]!r}", self.name, self.extensions[number])
@@ -76,26 +79,44 @@ class MemberColumn(FetchedColumn):
     def buffers(self) -> list[NDArray[Any]]:
         return [self.places, *self.keys.buffers()]
 
+    def size(self, row: int) -> int:
+        return int(self.places[row, 2])
+
+    def part(self, row: int, offset: int, count: int) -> bytes:
+        """Some bytes of a member that is there. There are fewer if it ends before."""
+        return self._reading(partial(self._bytes, row, offset, count))
+
     def _row(self, row: int) -> Any:
+        return self._reading(partial(self.parsed, row))
+
+    def _reading(self, use: Callable[[ReadRange], T]) -> T:
         if self.download:
             with errors_with_path(self.path):
-                return self.parsed(row, self.download.read)
+                return use(self.download.read)
         try:
             file = os.open(self.path, os.O_RDONLY)
             try:
-                return self.parsed(row, lambda at, count: os.pread(file, count, at))
+                return use(lambda at, count: os.pread(file, count, at))
             finally:
                 os.close(file)
         except OSError:
             with errors_with_path(self.path):
                 raise
 
-    def head(self, row: int, count: int) -> bytes:
-        places = np.minimum(self.places[row : row + 1], [1 << 62, 1 << 62, count, 1 << 62])
-        return replace(self.slice(row, row + 1), places=places)[0]  # type: ignore[no-any-return]
+    def _bytes(self, row: int, skipped: int, count: int, read: ReadRange) -> bytes:
+        _, offset, size, check = self.places[row].tolist()
+        count = max(min(count, size - skipped), 0)
+        block = read(offset - BLOCKSIZE, BLOCKSIZE + (0 if skipped else count))
+        data = read(offset + skipped, count) if skipped and count else block[BLOCKSIZE:]
+        if len(data) != count or zlib.crc32(block[:BLOCKSIZE]) != check:
+            raise DataError(
+                f"the member {self.origin(row)!r} is not where it was when the tar was indexed, "
+                f"so the file has changed or was cut short; {CHANGED}"
+            )
+        return data
 
     def parsed(self, row: int, read: ReadRange) -> Any:
-        number, offset, size, check = self.places[row].tolist()
+        number, _, size, _ = self.places[row].tolist()
         if size < 0:
             if self.fill is not None:
                 return deepcopy(self.fill)  # a batch may be written to
@@ -104,15 +125,12 @@ class MemberColumn(FetchedColumn):
                 f"the key {self.keys[row]!r} has no member {self.name!r}; say what replaces "
                 "it with sl.Field(fill=...), or leave the field out with fields=[...]"
             )
-        block = read(offset - BLOCKSIZE, BLOCKSIZE + size)
-        if len(block) != BLOCKSIZE + size or zlib.crc32(block[:BLOCKSIZE]) != check:
-            raise DataError(
-                f"the member {self.origin(row)!r} is not where it was when the tar was indexed, "
-                f"so the file has changed or was cut short; {CHANGED}"
-            )
-        parse, what = _PARSERS.get(format_of(self.extensions[number]), (bytes, ""))
+        data = self._bytes(row, 0, size, read)
+        if self.kind.kind == "binary":
+            return data
+        parse, what = _PARSERS[format_of(self.extensions[number])]
         try:
-            return parse(block[BLOCKSIZE:])
+            return parse(data)
         except (ValueError, OverflowError, RecursionError) as error:
             cause = str(error).partition("; ")[0][:200]
             raise BadMemberError(

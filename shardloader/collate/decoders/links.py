@@ -1,0 +1,102 @@
+"""Tells each decoder what it needs to know of the other fields and of its loader."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+
+from shardloader.collate.decoders.array import Array
+from shardloader.collate.decoders.base import Decoder
+from shardloader.collate.decoders.image import Image
+from shardloader.collate.decoders.padded import SHAPE
+from shardloader.errors import ConfigError
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.storage.file_systems import locate
+from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.lines import Lines
+
+_GEOMETRY = ("size", "crop", "flip", "resize")
+
+
+def linked(
+    decoders: Mapping[str, Decoder],
+    names: Collection[str],
+    reading: ReadOptions,
+    recipe: Recipe,
+    causal: bool,
+) -> dict[str, Decoder]:
+    """The decoders, each before those that are `like` it. `names` are all fields of a batch."""
+    found = {}
+    for name in sorted(decoders, key=lambda name: bool(_like(decoders[name]))):
+        decoder = _following(name, decoders)._with(_max_bytes=reading.max_bytes)
+        if decoder.root is not None:
+            decoder = decoder._with(root=_found_root(name, str(decoder.root)))
+        if isinstance(decoder, Array):
+            by = [recipe.by] if isinstance(recipe.by, str) else recipe.by or [name]
+            packed = causal or (isinstance(recipe, Lines) and not callable(by) and name in by)
+            if packed and decoder.axis:
+                raise ConfigError(f"field {name!r} is laid out as tokens, which needs axis=0")
+            decoder = decoder._with(_allow_pickle=reading.allow_pickle, _ragged=packed)
+        if isinstance(decoder, Image) and decoder.labels is None:
+            decoder = decoder._with(_beside=_other_picture(decoder, decoders))
+        if decoder._padding and name + SHAPE in names:
+            raise ConfigError(
+                f"a batch would have {name + SHAPE!r} twice, as a field and for the shapes of "
+                f"field {name!r}; rename one in `fields`"
+            )
+        found[name] = decoder
+    return found
+
+
+def _like(decoder: Decoder) -> str | None:
+    return decoder.like if isinstance(decoder, Array | Image) else None
+
+
+def _following(name: str, decoders: Mapping[str, Decoder]) -> Decoder:
+    """The decoder, with the field that draws its crops, if that is another."""
+    decoder, chain = decoders[name], [name]
+    while like := _like(decoders[chain[-1]]):
+        if not isinstance(decoders.get(like), Array | Image):
+            raise ConfigError(
+                f"field {chain[-1]!r} is like={like!r}, which must be the name of an sl.Image or "
+                "an sl.Array in `fields`"
+            )
+        if like in chain:
+            raise ConfigError(
+                f"field {like!r} is, by way of like=, like itself; give one field a size instead"
+            )
+        chain.append(like)
+    leader = decoders[chain[-1]]
+    if leader is decoder:
+        return decoder
+    for field in (field for field in fields(decoder) if field.name in _GEOMETRY):
+        if getattr(decoder, field.name) not in (field.default, getattr(leader, field.name, None)):
+            raise ConfigError(
+                f"field {name!r} takes its size, crop and flip from {chain[-1]!r}; leave its own "
+                f"{field.name} out"
+            )
+    size = leader.size if isinstance(leader, Image) else None
+    if isinstance(decoder, Image):
+        if decoder.on_device and size is None:
+            raise ConfigError(
+                f"field {name!r} is decoded with on_device=True, so it can only be like an "
+                "sl.Image that has a size"
+            )
+        decoder = decoder._with(size=size)
+    is_whole = isinstance(leader, Array) and leader.size is None
+    return decoder if is_whole else decoder._with(_leader=chain[-1])
+
+
+def _other_picture(image: Image, decoders: Mapping[str, Decoder]) -> str | None:
+    """A field of other files that are decoded as colors too. One of the two may be a mask."""
+    for name, other in decoders.items():
+        same = (other.stored_name, other.root) == (image.stored_name, image.root)
+        if isinstance(other, Image) and not (other.labels or same):
+            return name
+    return None
+
+
+def _found_root(name: str, root: str) -> str:
+    """A local root is made absolute, so that it does not depend on a worker's folder."""
+    system, path = locate(root)
+    if path.startswith("/") and system.kind(path) != "folder":
+        raise ConfigError(f"field {name!r} has root={root!r}, which is not a folder")
+    return path
