@@ -1,6 +1,7 @@
 """Makes draws part of the plan: those from the global generators, and from the user's own."""
 
 import importlib.util
+import pickle
 import random
 import sys
 import threading
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _held: ContextVar["HeldGenerators | None"] = ContextVar("held generators", default=None)
+_refusal: ContextVar[str | None] = ContextVar("refusal of a global draw", default=None)
 
 
 def _torch_generator() -> Any:
@@ -62,6 +64,9 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
     so too the generators of the `holding` block that it is in."""
     if held := _held.get():
         held.seed(seed)
+    if _refusal.get():
+        with planned_seeds(seed):
+            return fn(*args)
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if (generator := _torch_generator()) is not None:
@@ -97,13 +102,20 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def check_main_thread(what: str, advice: str) -> None:
-    """For something that was made on the main thread, and seeds on the thread that reads it."""
-    if not on_main_thread():
-        raise ConfigError(
-            f"{what} seeds the global generators for your functions, and is read on another thread "
-            f"than the one that made it, so the two would change each other's draws; {advice}"
-        )
+@contextmanager
+def on_another_thread(what: str, advice: str) -> Iterator[None]:
+    """For something that was made on the main thread, and runs the user's code on another.
+
+    The threads share the global generators, so seeding those would change the draws of both.
+    Within the block they are left alone, which is right for as long as nobody draws from them."""
+    token = _refusal.set(
+        f"{what} is read on another thread than the one that made it, where it cannot seed the "
+        f"global random generators, and your code has drawn from them meanwhile; {advice}"
+    )
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
 
 
 def generators_kept() -> AbstractContextManager[None]:
@@ -111,8 +123,27 @@ def generators_kept() -> AbstractContextManager[None]:
     return _held_put_back() if current_task().remote else generators_put_back()
 
 
+def generators_put_back() -> AbstractContextManager[None]:
+    return _unchanged(refusal) if (refusal := _refusal.get()) else _all_put_back()
+
+
 @contextmanager
-def generators_put_back() -> Iterator[None]:
+def _unchanged(refusal: str) -> Iterator[None]:
+    generator = _torch_generator()
+
+    def states() -> bytes:
+        torch = None if generator is None else generator.get_state().numpy()
+        return pickle.dumps((random.getstate(), np.random.get_state(False), torch))
+
+    before = states()
+    with _held_put_back():
+        yield
+    if states() != before:
+        raise ConfigError(refusal)
+
+
+@contextmanager
+def _all_put_back() -> Iterator[None]:
     python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()
     torch = None if generator is None else generator.get_state()
     try:

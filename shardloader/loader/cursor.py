@@ -4,11 +4,11 @@ import logging
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardloader.collate.runs import generators_of
 from shardloader.errors import CheckpointError, ShardloaderError
-from shardloader.execution.generators import check_main_thread, on_main_thread
+from shardloader.execution.generators import on_another_thread, on_main_thread
 from shardloader.formats.info import some_of
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
@@ -27,6 +27,7 @@ _WORKERS = (
     "a file_sampler of shardloader's"
 )
 
+T = TypeVar("T")
 _log = logging.getLogger("shardloader")
 
 
@@ -207,7 +208,14 @@ class LoaderCursor:
         return self
 
     def __next__(self) -> Any:
-        return self.stream.next(self.before_batch)
+        return self.call(self.stream.next)
+
+    def call(self, step: Callable[[Callable[[], bool]], T]) -> T:
+        """Call the stream's `next` or `refill`, which may run the user's functions here."""
+        if self.made_on_main and self.spec.seeds_inline and not on_main_thread():
+            with on_another_thread("this loader", _WORKERS):
+                return step(self.before_batch)
+        return step(self.before_batch)
 
     def before_batch(self) -> bool:
         """Called when no batch is ready. Returns whether it wants to be called for the next too."""
@@ -222,8 +230,6 @@ class LoaderCursor:
         if not (self._streamed or self.stream.finished):
             find_rank(self._ranks)  # refuses a rank that was only guessed, for len()
             self._streamed = True
-        if self.made_on_main and self.spec.seeds_inline:
-            check_main_thread("this loader", _WORKERS)
         self._watched -= 1
         return self._watched >= 0
 

@@ -422,7 +422,7 @@ class _Pass:
                     return batch
             except IndexError:
                 pass
-            self._stream.refill(self._loader._cursor.before_batch)
+            self._loader._cursor.call(self._stream.refill)
         if self._state.ended:
             raise StopIteration
         self._loader._check_open()

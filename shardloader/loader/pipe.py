@@ -150,7 +150,9 @@ class Loader(pipes.IterPipe[Any]):
                 start = reading.origin if reading.origin.epoch == start.epoch else start
                 reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
             self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
-            self.stream, self.before_batch = self.reader.stream, self.reader.before_batch
+            self.stream = self.reader.stream
+            direct = partial(self.stream.next, self.reader.before_batch)
+            self.take = self.reader.__next__ if self.pipe._seeds_inline else direct
             self.run: object = None  # the one that is being delivered
             self.known, self.since = start, 0
             self.on_close(partial(_release, self.reader, self.pipe._cache["spare"]))
@@ -162,7 +164,7 @@ class Loader(pipes.IterPipe[Any]):
                     home.pipe_cursors[key] = home.progress().position
                     self.on_close(partial(home.pipe_cursors.pop, key))
                 return next(self.reader)
-            batch = self.stream.next(self.before_batch)
+            batch = self.take()
             now = self.stream.current
             if now is self.run and now.ready:  # to work out a position takes longer than the rest
                 self.since += 1

@@ -205,9 +205,12 @@ def test_a_length_that_changes_with_the_epoch_is_refused():
         list(load(Growing()))
 
 
-def test_a_loader_that_seeds_inline_is_not_read_on_another_thread():
+def test_on_another_thread_only_a_draw_from_the_global_generators_is_refused():
+    def own():
+        return load(np.zeros(8), transform=lambda _: {"x": from_the_module()})
+
     with ThreadPoolExecutor(1) as pool:
         for reader in (load(noisy()), load(noisy()).pipe):
             with pytest.raises(ConfigError, match=r"another thread.*workers=\(1, 1\)"):
                 pool.submit(list, reader).result()
-        assert len(pool.submit(list, load(np.arange(8))).result()) == 4
+        assert pool.submit(draws, own()).result() == draws(own())

@@ -158,8 +158,10 @@ def test_each_part_has_its_own_draws_unless_its_state_is_of_an_earlier_release(p
     assert list(again) == list(cursor) == first
 
 
-def test_a_seeded_map_stays_on_the_thread_that_made_it():
+def test_a_seeded_map_draws_only_on_the_thread_that_made_it():
     pipe = pipes.iterable(range(3)).map(lambda _: threading.get_ident(), seed=0)
     assert set(pipe.prefetch()) == {threading.get_ident()}
-    with ThreadPoolExecutor(1) as pool, pytest.raises(ConfigError, match="workers=1"):
-        pool.submit(list, pipe).result()
+    with ThreadPoolExecutor(1) as pool:
+        assert len(pool.submit(list, pipe).result()) == 3
+        with pytest.raises(ConfigError, match="workers=1"):
+            pool.submit(list, pipe.map(draw, seed=0)).result()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from shardloader.errors import ConfigError
-from shardloader.execution.generators import check_main_thread, on_main_thread
+from shardloader.execution.generators import on_another_thread, on_main_thread
 from shardloader.ordering import resolve_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
@@ -39,7 +39,7 @@ class Mapper(Revised, OneToOne):
         self.seeded = seed is not None or self.how.in_processes
         self.seed = resolve_seed(seed or 0)
         self.current = True
-        self._cache["made on main thread"] = on_main_thread()
+        self._cache["made on main"] = on_main_thread()
 
     def extra_repr(self) -> str:
         return ", ".join([function_name(self.fn), *self.how.words()])
@@ -62,14 +62,17 @@ class Mapper(Revised, OneToOne):
                 return self.fn(next(self.source))
             if not self.ready:
                 runs = self.runs or self._started()
-                runs.take(self.ready)
+                expects_main = self.pipe._seeds_inline and self.pipe._cache.get("made on main")
+                if expects_main and not on_main_thread():
+                    with on_another_thread(repr(self.pipe), "give it workers=1"):
+                        runs.take(self.ready)
+                else:
+                    runs.take(self.ready)
                 runs.fill()
             return deliver(self.ready.popleft())
 
         def _started(self) -> Runs:
             pipe, seed, first = self.pipe, None, self.delivered
-            if pipe._seeds_inline and pipe._cache.get("made on main thread"):
-                check_main_thread(repr(pipe), "give it workers=1")
             if pipe.seeded:
                 stages = upstream([pipe])
                 # Two maps in a chain must not draw the same numbers for an element.
