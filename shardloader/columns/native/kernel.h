@@ -162,6 +162,7 @@ PyObject *kernel_extents(PyObject *module, PyObject *args);
 PyObject *kernel_look_up(PyObject *module, PyObject *args);
 PyObject *kernel_count(PyObject *module, PyObject *args);
 PyObject *kernel_advise(PyObject *module, PyObject *args);
+PyObject *kernel_read_files(PyObject *module, PyObject *args);
 PyObject *kernel_stack(PyObject *module, PyObject *args);
 PyObject *kernel_pool(PyObject *module, PyObject *args);
 PyObject *kernel_pool_block(PyObject *module, PyObject *args);
