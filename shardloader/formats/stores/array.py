@@ -1,7 +1,6 @@
 """The rows of one array of a store, whether they lie in one piece or in chunks."""
 
 import math
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -27,7 +26,7 @@ from shardloader.formats.reader import slices_of
 from shardloader.formats.storage.content import damaged
 from shardloader.formats.stores.store import Layout, Recent, Store, library_errors
 
-# These three decide the blocks, and so users' streams. A block has at least this many bytes or
+# These four decide the blocks, and so users' streams. A block has at least this many bytes or
 # rows, which still gives a window a thousand of them.
 _BLOCK_BYTES, _BLOCK_ROWS, _MOST_BLOCKS = 512 << 10, 1024, 1 << 18
 _SHARED_BYTES = 64 << 20
@@ -109,7 +108,7 @@ class StoreArray:
         """The rows in parts. Chunks that other reads need too are kept for those."""
         layout, size = self.layout, self.layout.decoded_rows
         decode = partial(self._store.decode, layout)
-        if not size or size * layout.row_bytes > _SHARED_BYTES // 4:
+        if not size or not _can_be_shared(layout):
             yield decode(start, stop)
             return
         inner = min(start + -start % size, stop), stop - stop % size * (stop < layout.shape[0])
@@ -119,8 +118,7 @@ class StoreArray:
             if first == base and last >= end:
                 yield decode(first, last)
                 continue
-            with layout.notes.setdefault("decoding", threading.Lock()):
-                rows = _shared.get((layout, base), partial(self._checked, base, end))
+            rows = _shared.get((layout, base), partial(self._checked, base, end))
             yield rows[first - base : last - base].copy()
 
     def _checked(self, start: int, stop: int) -> NDArray[Any]:
@@ -169,8 +167,13 @@ def chunk_blocks(layouts: Iterable[Layout], rows: int, nbytes: int) -> tuple[int
     largest = max(aligned, key=lambda layout: layout.shape[0] * layout.row_bytes)
     step = max(largest.decoded_rows * rows // max(largest.shape[0], 1), 1)
     least = max(min(_BLOCK_BYTES * rows // max(nbytes, 1), _BLOCK_ROWS), rows // _MOST_BLOCKS, 1)
+    least = max([least, *(own.decoded_rows for own in aligned if not _can_be_shared(own))])
     size = least + -least % step
     return (size,) * (rows // size) + (rows % size,) * bool(rows % size)
+
+
+def _can_be_shared(layout: Layout) -> bool:
+    return layout.decoded_rows * layout.row_bytes <= _SHARED_BYTES // 4
 
 
 def _joined(ranges: list[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:

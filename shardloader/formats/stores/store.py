@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -116,23 +117,31 @@ class Recent(Generic[T]):
     """The values that were last asked for, up to a total weight. The key None is never kept."""
 
     def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
-        self._capacity, self._weigh, self._weight = capacity, weigh, 0
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.Lock()
+        self._capacity, self._weigh = capacity, weigh
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # Another thread may hold a lock.
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-                return self._values[key]
-        value = make()
-        with self._lock:
-            if key is not None and key not in self._values:
+        """Threads that ask for one key at the same time make its value once."""
+        if key is None:
+            return make()
+        with self._making[hash(key) % len(self._making)]:
+            with self._lock:
+                if key in self._values:
+                    self._values.move_to_end(key)
+                    return self._values[key]
+            value = make()
+            with self._lock:
                 self._values[key] = value
                 self._weight += self._weigh(value)
-            while self._weight > self._capacity:
-                self._weight -= self._weigh(self._values.popitem(last=False)[1])
+                while self._weight > self._capacity:
+                    self._weight -= self._weigh(self._values.popitem(last=False)[1])
         return value
+
+    def _reset(self) -> None:
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._weight, self._lock = 0, threading.Lock()
+        self._making = [threading.Lock() for _ in range(64)]
 
 
 #: The layouts of stores by their versions, since a store is opened anew for each read.

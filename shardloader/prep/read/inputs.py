@@ -32,6 +32,7 @@ from shardloader.formats.storage.folders import (
     InputFolder,
     ShardFolder,
     data_below,
+    is_store_name,
     like_data,
     partitions_of,
 )
@@ -65,6 +66,8 @@ _BINARY = {
     rb"ARROW1\x00|\xff\xff\xff\xff": "arrow",
     rb"\x93NUMPY": "npy",
     rb"(?s)PK\x03\x04.{26}[^\x00]{1,300}?\.npy": "npz",
+    # HDF5 and safetensors are read as an .npz is.
+    rb'(?s)\x89HDF\r\n|.{4}\x00{4}\{"': "npz",
 }
 _UNREADABLE = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip or an Office file; unpack it, or save it as CSV",
@@ -209,6 +212,8 @@ def _files_of(fs: FileSystem, path: str, as_is: bool) -> list[str]:
     if not kind and not os.path.basename(given.pattern):  # With a closing slash it matches folders.
         return []
     root = ShardFolder(*locate(given.root or os.curdir))
+    if kind and not remote and root.is_zarr():
+        return [path]
     names, folders = [], []
     for match in walk(
         lambda own: InputFolder(fs, fs.join(given.root, own)), [given.pattern or "*"]
@@ -217,7 +222,8 @@ def _files_of(fs: FileSystem, path: str, as_is: bool) -> list[str]:
         folders += [match.prefix + name for name in match.folders]
     if not remote:  # Pipes and broken links are no inputs.
         names = [name for name in names if os.path.isfile(fs.join(given.root, name))]
-    if _holds_shards(root, names, folders, bool(kind)):
+    stores = [name for name in folders if name.endswith(".zarr")]
+    if _holds_shards(root, names + stores, folders, bool(kind)):
         return _with_partitions(list_shards(path, as_is=as_is))
     names = [name for name in names if not ABOUT.fullmatch(name.rpartition("/")[2])] or names
     taken = _of_one_format(path, names) if kind else names
@@ -238,6 +244,8 @@ def _holds_shards(root: ShardFolder, names: list[str], folders: list[str], whole
     data = [name for name in rest if _named_format(name) and not ABOUT.fullmatch(name)]
     if marks:
         return INCOMPLETE in marks or not data or any(map(_is_shard, data))
+    if not data and any(map(is_store_name, rest)):
+        return True
     partitions = [name for name in folders if "=" in name]
     return not data and bool(data_below(root, partitions[:1], partial(filter, _is_shard)))
 
@@ -291,13 +299,13 @@ def _check(
 
 
 def _is_shard(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return name.lower().endswith(SUFFIXES) or is_store_name(name)
 
 
 def _local(name: str, copy: Path, stack: ExitStack) -> str:
     if "://" in name:
         return str(stack.enter_context(local_copy(name)))
-    if name != "-" and os.path.isfile(name):
+    if name != "-" and (os.path.isfile(name) or os.path.isdir(name)):
         return name
     # A pipe can be read only once.
     with (
@@ -314,6 +322,8 @@ def _named_format(name: str) -> str | None:
 
 
 def _identify(name: str, path: str, given: str | None, copy: Path) -> InputFile:
+    if os.path.isdir(path):  # a Zarr store
+        return InputFile(name, path, "npz")
     head = next(read_bytes(InputFile(name, path)), b"")
     kind = next((kind for sign, kind in _BINARY.items() if re.match(sign, head)), None)
     if kind is None:
