@@ -48,6 +48,7 @@ nav:
       - Examples: examples/index.md
   - Topics:
       - Preparing data: preparing.md
+      - Chats and preference pairs: chats.md
       - Sources: sources.md
       - Loading: loading.md
       - Batch recipes: recipes.md
