@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.decoders.batch import BatchDecoder
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.spec import casts, column_key
 from shardloader.columns.column import Column, DenseColumn, Ints, chain, offsets_of
@@ -18,6 +17,9 @@ from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import FileStamp
 from shardloader.memory.stamps import FileWatch
 
+if TYPE_CHECKING:
+    from shardloader.collate.decoders.batch import BatchDecoder
+
 
 class Prepared(NamedTuple):
     """What one process makes of some spans. `lost` has the error of each that it lacks, and
@@ -28,7 +30,7 @@ class Prepared(NamedTuple):
     watch: FileWatch
     lost: dict[int, str]
     changed: dict[str, DataError]
-    decoder: BatchDecoder | None
+    decoder: "BatchDecoder | None"
 
 
 class SpanTable:
@@ -162,8 +164,11 @@ class SpanTable:
             each = (np.broadcast_to(np.int64(span.source), span.rows) for span in self.spans)
             sources = chain(list(map(DenseColumn, each)))
         gather = spec.gather(columns, (self._ranges, self._shifts), watch.paths, False, sources)
-        decodes = context.decoders and columns
-        decoder = BatchDecoder(context.decoders, columns, stored) if decodes else None
+        decoder = None
+        if context.decoders and columns:
+            from shardloader.collate.decoders.batch import BatchDecoder
+
+            decoder = BatchDecoder(context.decoders, columns, stored)
         return Prepared(columns, gather, watch, lost, {}, decoder)
 
 
