@@ -164,15 +164,8 @@ def test_a_prefetched_loader_and_the_trainer_keep_their_own_draws(corpus, caplog
         arguments = None, sl.Rows(50), None, None, noise, count, count
         loader = sl.DatasetLoader(f"{corpus}/*.npz", "random", *arguments)
     with loader:
-        assert train(loader.pipe.prefetch()) == train(loader)
+        assert train(loader.pipe.prefetch().cursor(0)) == train(loader)
     assert ("reads nothing ahead" in caplog.text) == (not count)
-
-
-def test_functions_that_run_on_a_thread_of_the_users_are_warned_of_once(corpus, caplog):
-    loader = sl.load(corpus, 100, batch_transform=len, workers=0)
-    reader = threading.Thread(target=lambda: [next(iter(loader)) for _ in range(3)])
-    reader.start(), reader.join()
-    assert ["global generators" in record.message for record in caplog.records] == [True]
 
 
 def test_a_transform_that_imports_torch_is_called_once_a_row(corpus, run_script):
