@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in keywords}
     report = inspect(args.sources, form=flags.token_format(args), every_shard=args.all, **given)
     report["load"] = redacted(report["load"])
+    if by_file := report.get("load_by_file"):
+        by_file = report["load_by_file"] = redacted(by_file)
     if args.json:
         print(json.dumps(report))
         return
@@ -66,7 +68,11 @@ def run(args: argparse.Namespace) -> None:
             print_pairs((recipe, f"{share:6.1%}") for recipe, share in field["padding"].items())
     if report["decoding"]:
         print(f"\nThe call below gives files as bytes. To decode them, add {report['decoding']}")
-    print(f"\nimport shardloader as sl\nloader = {report['load']}")
+    print("\nimport shardloader as sl")
+    if by_file:
+        print(f"# If each file is one row, such as a recording or an image:\nloader = {by_file}")
+        print("# Or, if each file holds many rows along its first axis:")
+    print(f"loader = {report['load']}")
 
 
 def _headline(report: dict[str, Any]) -> str:
