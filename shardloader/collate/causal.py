@@ -1,43 +1,73 @@
 """Batches for causal language models, in the form that transformers takes."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.casts import as_flags
-from shardloader.columns.column import FieldType
+from shardloader.columns.column import Column, FieldType, offsets_of
 from shardloader.columns.gather import FieldSpec
-from shardloader.columns.layout import IGNORED, Arrangement, Kind
-from shardloader.errors import ConfigError, DataError
+from shardloader.columns.layout import IGNORED, Arrangement, Kind, hole_in_mask
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.plan.recipes.sampler import LOSS_MASK
 
 Batch = dict[str, Any]
 Flags = NDArray[np.bool_]
+LABELS, ATTENTION_MASK = "labels", "attention_mask"
+#: The names under which prep, TRL and transformers mark the tokens that count in a loss.
+LOSS_MASKS = LOSS_MASK, "completion_mask", "assistant_masks"
+MASKS = *LOSS_MASKS, ATTENTION_MASK, "special_tokens_mask"
+#: The usual names of fields that have a value for each token.
+PER_TOKEN = *MASKS, LABELS, "token_type_ids", "position_ids"
 _OFFSETS = "cu_seq_lens_q"
+_TOKENS = "input_ids", "position_ids", LABELS
+#: The keys that CausalLM makes, which no other field of its batch can have.
+OWN_KEYS = *_TOKENS, ATTENTION_MASK, "use_cache", _OFFSETS
 _KEPT = ("_index", "_source")
+# So many labels that equal the next token, and not their own, are no accident.
+_SHIFTED_LABELS = 3
+
+
+class LossFields(NamedTuple):
+    """The fields from which a loss is made."""
+
+    tokens: str
+    labels: str | None
+    attention_mask: str | None
+    loss_masks: tuple[str, ...]
+
+    @property
+    def followers(self) -> list[str]:
+        return [name for name in (self.labels, self.attention_mask, *self.loss_masks) if name]
 
 
 @dataclass(frozen=True)
 class CausalLM:
     """A `batch_transform` that makes any recipe's batch ready for `model(**batch)` in transformers.
 
-    Documents never attend to each other, and the loss equals that of the documents one by one.
-    Each part of a cut document counts as one. A batch has `input_ids`, `position_ids`, `labels`
-    and `use_cache=False`, and `attention_mask` if each line is one document. Other fields are left
-    out, except `_index` and `_source`. The model shifts the labels itself.
+    The loss equals that of the documents one by one, and each part of a cut document counts as
+    one. If a line holds several, the model must tell them apart by their positions, which
+    `shardloader.huggingface.check_packing` tests. A batch has `input_ids`, `position_ids`, `labels`
+    and `use_cache=False`, and `attention_mask` if each line is one document. It also has `_index`,
+    `_source` and the other fields that `fields` names. The model shifts the labels itself.
+
+    Stored `labels`, `loss_mask`, `completion_mask` and `assistant_masks` are heeded, and padding
+    that a stored `attention_mask` marks is left out. In a source that lacks them, all tokens count.
 
     Given to `sl.load` as it is, it runs in the native call, on threads. A function of yours can
     also call it on a batch.
 
     Args:
         field: The field of tokens. By default the one that the recipe goes by, or with `Rows`,
-            `tokens` or the only ragged field.
-        loss_mask: A field of 1 for the tokens that count in the loss and 0 for the others. By
-            default `loss_mask`, if the source has it. With `False`, all tokens count.
+            `tokens`, `input_ids` or the only ragged field.
+        loss_mask: A field of 1 for the tokens that count in the loss and 0 for the others, in
+            place of those with the usual names. With `False`, all tokens count, whatever the stored
+            masks and labels say.
         flatten: Whether to give one line with no padding, and the `cu_seq_lens` and `max_length`
             keys. Flash attention needs this to keep the documents of a line apart.
 
@@ -67,33 +97,41 @@ class CausalLM:
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """The model's arguments, from a batch of NumPy arrays as `sl.load` makes them."""
-        name, mask = self._choose_in(batch)
-        ids = batch[name]
+        fields = self._choose_in(batch)
+        name, ids = fields.tokens, batch[fields.tokens]
         real, positions = _layout_of(batch, name)
-        if mask and batch[mask].shape != ids.shape:
-            raise ConfigError(
-                f"the loss mask {mask!r} has the shape {batch[mask].shape}, and {name!r} has "
-                f"{ids.shape}; give the recipe by=({name!r}, {mask!r}) to lay them out alike"
-            )
+        for other in fields.followers:
+            _check_alike(batch, other, name)
+        if mask := fields.attention_mask:
+            real, positions = _unpadded(real, positions, batch[mask], mask)
         counted = positions > 0
-        if mask:
-            if not np.array_equal(_layout_of(batch, mask)[1], positions):
-                raise DataError(f"the loss mask {mask!r} is not as long as {name!r} in every row")
+        for mask in fields.loss_masks:
             counted[real] &= as_flags(batch[mask][real], mask)
         ids, positions = ids.astype(np.int64), positions.astype(np.int64)
-        labels = np.where(counted, ids, IGNORED)
-        made = {"input_ids": ids, "position_ids": positions, "labels": labels}
+        targets = batch[fields.labels].astype(np.int64) if fields.labels else ids
+        if fields.labels:
+            _refuse_shifted(ids[real], targets[real], positions[real], fields.labels)
+        labels = np.where(counted, targets, IGNORED)
+        made = {"input_ids": ids, "position_ids": positions, LABELS: labels}
         if self.flatten or ids.ndim == 1:
             made = {key: array[real] for key, array in made.items()}
             made[_OFFSETS] = np.append(np.flatnonzero(made["position_ids"] == 0), real.sum())
         elif f"{name}_segment" not in batch:
-            made["attention_mask"] = real.astype(np.int64)
+            made[ATTENTION_MASK] = real.astype(np.int64)
         return complete(made | {key: batch[key] for key in _KEPT if key in batch})
+
+    def _heeded(self, tokens: Iterable[str]) -> list[str]:
+        """The usual names that it looks for beside tokens of these names. Beside `chosen_ids`,
+        those include `chosen_loss_mask`."""
+        names = [ATTENTION_MASK, *([] if self.loss_mask is False else [LABELS])]
+        names += LOSS_MASKS if self.loss_mask is None else ()
+        prefixes = dict.fromkeys(["", *map(prefix_of, tokens)])
+        return [prefix + name for prefix in prefixes for name in names]
 
     def _choose(
         self, types: Mapping[str, FieldType], by: Collection[str], renamed: Mapping[str, str]
-    ) -> tuple[str, str | None]:
-        """The fields of the tokens and of the loss mask. `renamed` maps stored names to these."""
+    ) -> LossFields:
+        """`renamed` maps stored names to those in `types`."""
 
         def find(name: str) -> str:
             if (found := name if name in types else renamed.get(name)) not in types:
@@ -102,80 +140,171 @@ class CausalLM:
                 )
             return str(found)
 
-        has_mask = LOSS_MASK in types or renamed.get(LOSS_MASK) in types
-        wanted = LOSS_MASK if self.loss_mask is None and has_mask else self.loss_mask
-        mask = find(wanted) if wanted else None
-        others = [name for name in types if name not in (mask, LOSS_MASK)]
-        ragged = [name for name in others if types[name].kind == "ragged"]
-        choices = (
-            ([find(self.field)] if self.field else [])
-            or [name for name in ragged if name in by]
-            or [name for name in others if name in ("tokens", renamed.get("tokens"))][:1]
-            or ragged
-            or [name for name in others if types[name].shape]  # rows that are all of one length
-            or others
-        )
-        if len(choices) != 1:
-            raise ConfigError(
-                f"CausalLM cannot tell which of the fields {_listed(choices or list(types))} has "
-                "the tokens; name it, as in sl.CausalLM(field)"
-            )
-        for name, kinds in ((choices[0], "iu"), *([(mask, "biuf")] if mask else [])):
-            kind, dtype, shape = types[name].kind, types[name].dtype, types[name].shape
-            if dtype is None or dtype.kind not in kinds or len(shape) + (kind == "ragged") != 1:
+        stored = {name: old for old, name in renamed.items()}
+        given = [find(self.loss_mask)] if self.loss_mask else []
+        others = [name for name in types if name not in (*given, LOSS_MASK)]
+        others = [n for n in others if not (is_usual(n) or is_usual(stored.get(n, n)))] or others
+        tokens = find(self.field) if self.field else _tokens_among(others, types, by, renamed)
+        usual = self._heeded([tokens, stored.get(tokens, tokens)])
+        found = {n: find(n) for n in usual if n in types or renamed.get(n) in types}
+        found = {n: name for n, name in found.items() if name not in (tokens, *given)}
+        masks = [*given, *dict.fromkeys(found[n] for n in found if is_usual(n, LOSS_MASKS))]
+        for name, kinds in ((tokens, "iu"), *((mask, "biuf") for mask in masks)):
+            if not _is_sequence(types[name], kinds):
                 raise ConfigError(
                     f"CausalLM needs a sequence of integers for each row, but field {name!r} is "
-                    f"{types[name]}" + "; tokenize it with `shardloader prep`" * (kind == "text")
+                    f"{types[name]}"
+                    + "; tokenize it with `shardloader prep`"
+                    * (types[name].kind == "text")
                 )
-        return choices[0], mask
 
-    def _choose_in(self, batch: Mapping[str, Any]) -> tuple[str, str | None]:
+        def last(wanted: str) -> str | None:  # a row's class may be called `labels` too
+            names = [found[n] for n in found if n.endswith(wanted) and found[n] not in masks]
+            return next((n for n in reversed(names) if _is_sequence(types[n], "biuf")), None)
+
+        return LossFields(tokens, last(LABELS), last(ATTENTION_MASK), tuple(masks))
+
+    def _choose_in(self, batch: Mapping[str, Any]) -> LossFields:
         """A batch shows by their companions which fields are ragged, and which are packed."""
         types = {}
         for name, array in batch.items():
             if not isinstance(array, np.ndarray) or name in _KEPT:
                 continue
-            masked = name == "input_ids" and "attention_mask" in batch
-            if masked or any(f"{name}_{end}" in batch for end in ("segment", "length", "offsets")):
+            if _has_layout(batch, name) or (name == "input_ids" and ATTENTION_MASK in batch):
                 types[name] = FieldType("ragged", array.dtype)
             else:
                 types[name] = FieldType("dense", array.dtype, array.shape[1:])
         return self._choose(types, [name for name in types if f"{name}_segment" in batch], {})
 
-    def _take(self, tokens: FieldSpec, mask: FieldSpec | None) -> FieldSpec:
-        """What the kernel is asked for, in place of the plain take of the tokens."""
+    def _takes(
+        self, fields: LossFields, takes: Mapping[str, FieldSpec], along: Sequence[str]
+    ) -> list[FieldSpec]:
+        """What the kernel is asked for, in place of the plain `takes` of the tokens and of the
+        fields that stay in the batch `along` with them."""
+        tokens = takes[fields.tokens]
         arrangement = Arrangement.FLAT if self.flatten else tokens.arrangement
         companions = {"position_ids": Kind.POSITIONS}
         if arrangement == Arrangement.FLAT:
             companions[_OFFSETS] = Kind.OFFSETS
         elif arrangement != Arrangement.PACKED:
-            companions["attention_mask"] = Kind.MASK
+            companions[ATTENTION_MASK] = Kind.MASK
         tokens = replace(
-            tokens, key="input_ids", arrangement=arrangement, like=None, as_ragged=True
+            tokens, key="input_ids", arrangement=arrangement, like=None, as_ragged=True, cut=True
         )
-        return replace(
+
+        def beside(name: str, key: Any) -> FieldSpec:
+            own = takes[name]
+            data = {"name": name, "column": own.column, "dtype": own.dtype, "pad": own.pad}
+            return replace(tokens, key=key, like=tokens.key, companions={}, **data)
+
+        padding = None
+        if fields.attention_mask:
+            padding = beside(fields.attention_mask, (ATTENTION_MASK,))
+            padding = replace(padding, room=-1, fixed=False)
+            stored = tokens.column.type
+            width = max(stored.shape[0], 1) if stored.kind == "dense" else tokens.round_to
+            tokens = replace(tokens, trim=padding.key, round_to=width)
+        made = replace(
             tokens,
             dtype=np.int64 if tokens.dtype is None else tokens.dtype,
-            companions=companions | {"labels": Kind.LABELS},
+            companions=companions | {LABELS: Kind.LABELS},
             wide=True,
-            loss_mask=mask
-            and replace(tokens, key=LOSS_MASK, name=mask.name, column=mask.column, like=tokens.key),
+            padding_mask=padding,
+            labels=beside(fields.labels, (LABELS,)) if fields.labels else None,
+            loss_masks=tuple(beside(mask, (LOSS_MASK, mask)) for mask in fields.loss_masks),
         )
+        return [made, *(beside(name, name) for name in along)]
 
 
-def mask_left_out() -> ConfigError:
+def is_usual(name: str, usual: Sequence[str] = PER_TOKEN) -> bool:
+    """Whether it is one of these names, perhaps with a prefix, as in `chosen_loss_mask`."""
+    return f"_{name}".endswith(tuple(f"_{each}" for each in usual))
+
+
+def prefix_of(tokens: str) -> str:
+    """`chosen_` for `chosen_ids` and for `chosen_input_ids`."""
+    found = re.fullmatch(r"(.*?_)??(input_)?ids", tokens)
+    return found[1] or "" if found else ""
+
+
+def _is_sequence(field: FieldType, kinds: str) -> bool:
+    dimensions = len(field.shape) + (field.kind == "ragged")
+    return field.dtype is not None and field.dtype.kind in kinds and dimensions == 1
+
+
+def _tokens_among(
+    names: list[str],
+    types: Mapping[str, FieldType],
+    by: Collection[str],
+    renamed: Mapping[str, str],
+) -> str:
+    ragged = [name for name in names if types[name].kind == "ragged"]
+    choices = (
+        [name for name in ragged if name in by]
+        or [name for name in names if name in ("tokens", renamed.get("tokens"))][:1]
+        or [name for name in names if name == "input_ids"]
+        or [name for name in ragged if _is_sequence(types[name], "iu")]
+        or ragged
+        or [name for name in names if types[name].shape]  # rows that are all of one length
+        or names
+    )
+    if len(choices) != 1:
+        raise ConfigError(
+            f"CausalLM cannot tell which of the fields {_listed(choices or list(types))} has "
+            "the tokens; name it, as in sl.CausalLM(field)"
+        )
+    return choices[0]
+
+
+def mask_left_out(name: str) -> ConfigError:
+    effect, other = "prompts", ", or pass sl.CausalLM(loss_mask=False)"
+    if is_usual(name, [ATTENTION_MASK]):
+        effect, other = "padding", ""
     return ConfigError(
-        f"`fields` keeps the source's {LOSS_MASK!r} from the transform, so prompts would count in "
-        f"the loss; add {LOSS_MASK!r} to `fields`, or pass sl.CausalLM(loss_mask=False)"
+        f"`fields` keeps the source's {name!r} from the transform, so {effect} would count in "
+        f"the loss; add {name!r} to `fields`{other}"
     )
 
 
-def complete(batch: Batch) -> Batch:
+def check_labels(tokens: Column, labels: Column, name: str) -> None:
+    """Refuse stored labels that a causal model cannot take."""
+    (ids, lengths), (targets, own) = _items_of(tokens), _items_of(labels)
+    for row in np.flatnonzero(lengths != own)[:1]:
+        raise RefusedError(
+            f"a row has {lengths[row]:,} tokens and {own[row]:,} values in field {name!r}, but "
+            "CausalLM needs a label for each token; to learn all tokens whatever that field says, "
+            "pass sl.CausalLM(loss_mask=False)"
+        )
+    positions = np.arange(len(ids)) - np.repeat(offsets_of(lengths)[:-1], lengths)
+    _refuse_shifted(ids, targets, positions, name)
+
+
+def _items_of(column: Column) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The values of all rows, end to end, and each row's length."""
+    values = np.concatenate([part.buffers()[0] for part in column.segments], axis=None)
+    dense = column.type.kind == "dense"
+    return values, np.full(len(column), column.type.shape[0]) if dense else column.lengths()
+
+
+def _refuse_shifted(
+    ids: NDArray[Any], labels: NDArray[Any], positions: NDArray[Any], name: str
+) -> None:
+    telling = (positions[1:] > 0) & (labels[:-1] != IGNORED) & (ids[1:] != ids[:-1])
+    ahead = np.count_nonzero((labels[:-1] == ids[1:])[telling])
+    if ahead >= _SHIFTED_LABELS and 2 * ahead > np.count_nonzero(telling):
+        raise RefusedError(
+            f"field {name!r} holds each token's successor, and the model would shift it once more; "
+            "store each label at the place of its own token, or learn all tokens with "
+            "sl.CausalLM(loss_mask=False)"
+        )
+
+
+def complete(batch: Batch, along: Sequence[str] = ()) -> Batch:
     """Adds the keys that are not arrays. It calls nothing that would give up the GIL."""
     if _OFFSETS in batch:
         bounds = list(dict.fromkeys(batch[_OFFSETS].tolist()))  # without empty documents
         longest = max((stop - start for start, stop in pairwise(bounds)), default=0)
-        for key in ("input_ids", "position_ids", "labels"):
+        for key in (*_TOKENS, *along):
             batch[key] = batch[key][None]
         for side in "qk":
             batch[f"cu_seq_lens_{side}"] = np.array(bounds, np.int32)
@@ -183,6 +312,35 @@ def complete(batch: Batch) -> Batch:
     # With a cache, transformers does not look for documents in the positions.
     batch["use_cache"] = False
     return batch
+
+
+def _has_layout(batch: Mapping[str, Any], name: str) -> bool:
+    return any(f"{name}_{end}" in batch for end in ("segment", "length", "offsets"))
+
+
+def _check_alike(batch: Mapping[str, Any], name: str, tokens: str) -> None:
+    if batch[name].shape != batch[tokens].shape:
+        raise ConfigError(
+            f"field {name!r} has the shape {batch[name].shape}, and {tokens!r} has "
+            f"{batch[tokens].shape}; give the recipe by=({tokens!r}, {name!r}) to align them"
+        )
+    if _has_layout(batch, name) and not np.array_equal(
+        _layout_of(batch, name)[1], _layout_of(batch, tokens)[1]
+    ):
+        raise DataError(f"field {name!r} is not as long as {tokens!r} in every row")
+
+
+def _unpadded(
+    real: Flags, positions: NDArray[Any], mask: NDArray[Any], name: str
+) -> tuple[Flags, NDArray[Any]]:
+    """The layout of the tokens that have a 1 in a stored attention mask."""
+    flags, old = as_flags(mask[real], name), positions[real]
+    before: NDArray[Any] = np.cumsum(flags) - flags
+    unpadded, new = np.zeros_like(real), np.zeros_like(positions)
+    unpadded[real], new[real] = flags, (before - before[np.arange(len(old)) - old]) * flags
+    if (flags[1:] & ~flags[:-1] & (new[real][1:] > 0)).any():
+        raise hole_in_mask(name)
+    return unpadded, new
 
 
 def _layout_of(batch: Mapping[str, Any], name: str) -> tuple[Flags, NDArray[Any]]:
@@ -195,8 +353,8 @@ def _layout_of(batch: Mapping[str, Any], name: str) -> tuple[Flags, NDArray[Any]
         return np.ones(len(ids), bool), np.arange(len(ids)) - starts
     if ids.ndim != 2:
         raise ConfigError(f"field {name!r} is not packed into lines; name it in the recipe's by")
-    if "attention_mask" in batch:
-        real = batch["attention_mask"] != 0
+    if ATTENTION_MASK in batch and not _has_layout(batch, ATTENTION_MASK):
+        real = batch[ATTENTION_MASK] != 0
     elif f"{name}_length" in batch:
         real = np.arange(ids.shape[1]) < batch[f"{name}_length"][:, None]
         if len(np.unique(ids[~real])) > 1:

@@ -1,15 +1,13 @@
 """The items of datasets on the row path: fetched, and batched in the shape that they have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import mask_left_out
-from shardloader.collate.decoders.batch import decode_item
+from shardloader.collate.causal import ATTENTION_MASK, is_usual, mask_left_out
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
 from shardloader.collate.spec import (
     INDEX,
@@ -17,23 +15,21 @@ from shardloader.collate.spec import (
     VALID,
     BatchSpec,
     Field,
-    implies_mask,
+    implied_fields,
     stored_names,
 )
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
 from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, FieldType, Ints
-from shardloader.columns.dtypes import unrounded
+from shardloader.columns.dtypes import as_array, unrounded
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.context import section
 from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.batches import Batches
-from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.items import Datasets, Probe
 
-_ANY_RAGGED = FieldType("ragged", np.dtype(np.int64))
 _CHANNELS = {1, 3, 4}  # of grey, colour and transparent images
 _AS_DICT = 'transform=lambda item: {"x": item[0], "y": item[1]}'
 
@@ -51,7 +47,8 @@ class ItemBatch(PlannedBatch):
             if any(decoder._compares_rows for decoder in self.context.decoders.values()):
                 self._probe()
             self._fetch(self.window.table.numbers(self.rows).tolist())
-            if self.spec.by and self.kept:
+            left = any(field.pad_side == "left" for field in self.spec.fields.values())
+            if (self.spec.by or self.spec.causal or left) and self.kept:
                 self._find_followers()
                 self._cut_to_room()
 
@@ -69,26 +66,66 @@ class ItemBatch(PlannedBatch):
                 'tail="split") need items that are dicts, and these are '
                 f"of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
-        leaves = Leaves(items)
+        items = self._with_all_masks(items) if spec.causal else items
+        leaves, padded = Leaves(items), {}
+        if self.context.decoders:
+            from shardloader.collate.decoders.padded import padded_again
+
+            padded = padded_again(self.context.decoders, items)
         columns = {
-            name: column_of(name, values, lambda name: self._is_ragged(name, leaves))
+            name: padded.get(name)
+            or column_of(name, values, lambda name: self._is_ragged(name, leaves))
             for name, values in leaves.values.items()
         }
         new = columns.keys() - self._given if self._given else ()
         kept = {name: column.type for name, column in columns.items() if name not in new}
         spec = spec_after(spec, columns, kept, {})
         for name, column in columns.items():
-            if column.type.kind == "ragged":
+            if column.type.kind == "ragged" and name not in padded:
                 self._check_padded(name, column, spec, leaves)
         spec.check_room(columns, plan)
         batch, batch_stats = self.gather(spec, columns, plan.already_cut())
         if spec.causal:
             return batch, batch_stats
         extra = {key: batch[key] for key in (INDEX, SOURCE, VALID) if key in batch}
-        shaped = leaves.rebuild(
-            batch, lambda n: [key for key, _ in spec.companions(n, columns[n].type.kind)]
-        )
+
+        def companions(name: str) -> list[str]:
+            keys = [key for key, _ in spec.companions(name, columns[name].type.kind)]
+            return [f"{name}_shape"] if name in padded else keys
+
+        shaped = leaves.rebuild(batch, companions)
         return (shaped | extra if extra else shaped), batch_stats
+
+    def row(self, place: int) -> Any:
+        """A collator may change the items that it is given."""
+        item = copy_of(super().row(place))
+        for name, field in self.spec.fields.items():
+            if not (isinstance(item, MutableMapping) and name in item):
+                continue
+            if field._lookup and isinstance(item[name], str | bytes | None):
+                item[name] = (
+                    field.fill if item[name] is None else field._lookup.code(item[name], name)
+                )
+            elif field.dtype is not None:
+                value = as_array(item[name])
+                item[name] = cast(np.atleast_1d(value), field.dtype, name).reshape(value.shape)[()]
+        return item
+
+    def _with_all_masks(self, items: list[Any]) -> list[Any]:
+        """In an item that lacks the masks or labels of others, as in a mix, every token counts."""
+        if all(isinstance(item, Mapping) and item.keys() == items[0].keys() for item in items):
+            return items
+        if not (loss := self.spec.loss_fields(_sequences_in(items))):
+            return items
+
+        def filled(item: Any) -> Any:
+            if not (isinstance(item, Mapping) and loss.tokens in item):
+                return item
+            tokens = as_array(item[loss.tokens]).astype(np.int64)
+            masks = dict.fromkeys(loss.followers, np.ones(len(tokens), bool))
+            return {**masks, **({loss.labels: tokens} if loss.labels else {}), **item}
+
+        return list(map(filled, items))
 
     def _fetch(self, rows: list[int]) -> None:
         datasets = self._datasets
@@ -118,41 +155,49 @@ class ItemBatch(PlannedBatch):
         chosen = {} if spec.fields else dict(item)
         for name, field in spec.fields.items():
             if lacking := [stored for stored in stored_names(field) if stored not in item]:
-                if name not in (spec.made or ()):
+                if name not in (spec.made or ()) and lacking[0] not in self._optional:
                     raise DataError(f"the item has no field {lacking[0]!r}, only {some_of(item)}")
             else:
                 chosen[name] = _value_of(item, name, field)
-        if LOSS_MASK in item and self._implies_mask:
-            if self.context.transform:
-                raise mask_left_out()
-            chosen[LOSS_MASK] = item[LOSS_MASK]
-        for name, decoder in self.context.decoders.items():
-            with section(decoder._label):
-                chosen[name], cut = decode_item(decoder, name, chosen[name], seed, place or 0)
+        for name in (name for name in self._implied if is_sequence(item.get(name))):
+            if not self.context.transform:
+                chosen[name] = item[name]
+            elif not (is_usual(name, [ATTENTION_MASK]) and as_array(item[name]).all()):
+                raise mask_left_out(name)
+        if self.context.decoders:
+            from shardloader.collate.decoders.batch import decode_fields
+
+            cut = decode_fields(self.context.decoders, chosen, item, seed, place or 0)
             if place is not None:
                 self.cut[place] += cut
         return chosen
 
     @cached_property
-    def _implies_mask(self) -> bool:
+    def _implied(self) -> list[str]:
         spec = self.context.batch_spec
-        return implies_mask(spec.fields, spec.causal)
+        return implied_fields(spec.fields, spec.causal)
+
+    @cached_property
+    def _optional(self) -> list[str]:
+        """The masks and labels that one dataset of a mix may lack."""
+        spec, mixed = self.context.batch_spec, len(self._datasets.datasets) > 1
+        return spec.causal._heeded(spec.fields) if spec.causal and mixed else []
 
     def _find_followers(self) -> None:
         """Add the fields that follow the tokens to this batch's spec."""
 
-        def as_long(name: str, tokens: str) -> bool:
-            probed = self._probe().lengths
-            return bool(probed) and all(each.get(name) == each.get(tokens) for each in probed)
+        def lengths(name: str) -> Ints:
+            return np.array([each.get(name, -1) for each in self._probe().lengths], np.int64)
 
-        spec, first = self.spec, self.values[self.kept[0]]
-        types = {name: _ANY_RAGGED for name, value in first.items() if is_sequence(value)}
-        named = replace(spec, fields={n: replace(spec.field(n), stored_name=n) for n in types})
-        self.spec = spec.following(named.with_followers(types, as_long).follows)
+        if len(types := _sequences_in([self.values[place] for place in self.kept])) < 2:
+            return
+        from shardloader.collate.followers import with_followers
+
+        self.spec = with_followers(self.spec, types, lengths)
         for name, tokens in (self.spec.follows or {}).items():
             for place in self.kept:  # cutting would hide a difference
                 item = self.values[place]
-                if name in item and len(item[name]) != len(item[tokens]):
+                if name in item and tokens in item and len(item[name]) != len(item[tokens]):
                     self.fail(_unlike_length(item, name, tokens), [place])
 
     def _cut_to_room(self) -> None:
@@ -169,7 +214,9 @@ class ItemBatch(PlannedBatch):
         spec, field = self.spec, self.spec.field(name)
         if (decoder := self.context.decoders.get(name)) and not self.context.transform:
             return decoder._type.kind == "ragged"
-        if name in spec.by or field._needs_ragged or spec.causal:
+        if name in spec.by or field._needs_ragged:
+            return True
+        if spec.causal and getattr(leaves.values[name][0], "ndim", 1) == 1:
             return True
         return (name in leaves.in_dicts or bool(spec.by)) and len(
             self._probe().seen.get(name, ())
@@ -214,10 +261,23 @@ class ItemBatch(PlannedBatch):
         return Probe(before, after)
 
 
+def _sequences_in(items: Sequence[Any]) -> dict[str, FieldType]:
+    """The fields that are a sequence in any item. Lists are taken to hold integers."""
+    values = {n: v for item in items if isinstance(item, Mapping) for n, v in item.items()}
+    types = {}
+    for name, value in values.items():
+        if is_sequence(value):
+            dtype = np.dtype(
+                np.float32 if "float" in str(getattr(value, "dtype", "")) else np.int64
+            )
+            types[name] = FieldType("ragged", dtype, tuple(getattr(value, "shape", ())[1:]))
+    return types
+
+
 def _unlike_length(item: Mapping[str, Any], name: str, tokens: str) -> DataError:
     return DataError(
         f"field {name!r} has {len(item[name]):,} items and {tokens!r} has {len(item[tokens]):,}, "
-        f"but it follows those tokens; correct the item, or leave {name!r} out of `fields`"
+        "but it follows those tokens; correct the item, or give it as sl.Field(like=False)"
     )
 
 

@@ -4,12 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from shardloader.collate.causal import CausalLM, complete
+from shardloader.collate.causal import (
+    LOSS_MASKS,
+    OWN_KEYS,
+    CausalLM,
+    LossFields,
+    check_labels,
+    complete,
+    is_usual,
+)
 from shardloader.collate.decoders.base import Decoder
 from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.columns.casts import cast, pad_value
@@ -21,9 +29,7 @@ from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.plan.recipes.base import Recipe, one_of
 from shardloader.plan.recipes.batches import Batches
-from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
-from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.kinds import checked_dtype
 
 INDEX, SOURCE, VALID = "_index", "_source", "_valid"
@@ -46,6 +52,8 @@ class Field:
         pad_side: `"left"` puts a ragged field's padding in front, for generation.
         classes: Names, in whose list text is looked up. The field holds its place there, as int64.
             `False` joins stored numbers although their sources give them other meanings.
+        like: The field of tokens for each of which this one has a value. It is then cut, rounded
+            and packed with them. By default that is found from the first rows; `False` denies it.
 
     Raises:
         ConfigError: A name is not a string, `dtype` is not a type of numbers, a class is listed
@@ -65,10 +73,13 @@ class Field:
     flat: bool = False
     pad_side: Literal["right", "left"] = "right"
     classes: Sequence[str] | Literal[False] | None = None
+    like: str | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.mask, str | None):
             raise ConfigError(f"a Field's mask must be a string, not {self.mask!r}")
+        if not (isinstance(self.like, str | None) or self.like is False):
+            raise ConfigError(f"a Field's like must be a field's name or False, not {self.like!r}")
         if not isinstance(given := self.stored_name, str | None):
             if not (names := _strings(given)):
                 raise ConfigError(
@@ -120,7 +131,7 @@ class Field:
 
     @property
     def _needs_ragged(self) -> bool:
-        return bool(self.mask) or self.flat or self.pad_side == "left"
+        return bool(self.mask or self.like) or self.flat or self.pad_side == "left"
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold the arguments alone."""
@@ -217,11 +228,14 @@ def fills(fields: Mapping[str, Field]) -> dict[str, Any]:
     return {stored: fill for stored, fill in found.items() if fill is not None}
 
 
-def implies_mask(fields: Mapping[str, Field], causal: CausalLM | None) -> bool:
-    """Whether the source's loss mask is to be read although `fields` leaves it out. Otherwise a
-    `fields` that only renames the tokens would train on the prompts too."""
-    named = LOSS_MASK in fields or any(f.stored_name == LOSS_MASK for f in fields.values())
-    return bool(fields and causal and causal.loss_mask is None and not named)
+def implied_fields(fields: Mapping[str, Field], causal: CausalLM | None) -> list[str]:
+    """The masks and labels that are read if the source has them, although `fields` leaves them
+    out. Otherwise a `fields` that only renames the tokens would train on the prompts too."""
+    if not (fields and causal):
+        return []
+    taken = [*fields, *(name for field in fields.values() for name in stored_names(field))]
+    tokens = [name for name in taken if not is_usual(name)]
+    return [name for name in causal._heeded(tokens) if name not in taken]
 
 
 @dataclass(frozen=True)
@@ -243,6 +257,8 @@ class BatchSpec:
     follows: Mapping[str, str] | None = None
     #: The names that the user has given in `fields`.
     named: tuple[str, ...] = ()
+    #: Whether those stay beside what CausalLM makes. Up to release 0.2.0 they did not.
+    keeps_named: bool = False
     #: For each stored mask, or labels, that a shard may lack, the stored name of the tokens.
     optional: Mapping[str, str] | None = None
     #: The user's function that makes a batch of rows, in place of the kernel.
@@ -255,31 +271,18 @@ class BatchSpec:
     def marks_filler(self) -> bool:
         """Whether a batch has `_valid`. The filler of CausalLM has no token that counts."""
         fills = self.recipe.last == "pad" or (self.recipe._keeps_shape and not self.index)
-        return fills and not self.causal
+        return fills and not (self.causal or self.collate_fn)
 
-    def with_followers(
-        self, types: Mapping[str, FieldType], as_long: Callable[[str, str], bool]
-    ) -> "BatchSpec":
-        """This spec, with the fields that follow the tokens: a loss mask, and for `Concat`
-        any that is as long. `as_long` tells that from the data, given two stored names."""
-        ragged = [name for name, stored in types.items() if stored.kind == "ragged"]
-        if not (tokens := next((name for name in ragged if self.by.get(name) == 0), None)):
-            return self
-        follows, concat = {}, isinstance(self.recipe, Concat)
-        for name in (name for name in ragged if self.by.get(name) != 0):
-            stored, like = str(self.field(name).stored_name), str(self.field(tokens).stored_name)
-            is_mask = LOSS_MASK in (name, stored) and (concat or self.recipe.by is None)
-            could = concat and not self.field(name).flat
-            if is_mask or (could and (name in self.by or as_long(stored, like))):
-                follows[name] = tokens
-        if names := self.following(follows)._for_causal(types):
-            tokens, mask = names
-            follows |= {mask: tokens} if mask and mask in ragged and tokens in self.by else {}
-        return self.following(follows)
-
-    def following(self, follows: Mapping[str, str] | None) -> "BatchSpec":
-        places = {name: self.by.get(other, 0) for name, other in (follows or {}).items()}
-        return replace(self, by=places | dict(self.by), follows=follows)
+    def following(self, follows: Mapping[str, str]) -> "BatchSpec":
+        """This spec, with those fields in the room of their tokens, and padded on their side."""
+        places = {name: self.by[other] for name, other in follows.items() if other in self.by}
+        left = {
+            name: replace(self.field(name), pad_side="left")
+            for name, other in follows.items()
+            if self.field(other).pad_side == "left" and name in self.fields and not self.causal
+        }
+        fields = {**self.fields, **left}
+        return replace(self, fields=fields, by=places | dict(self.by), follows=follows)
 
     def companions(self, name: str, kind: str) -> list[tuple[str, Kind]]:
         """The arrays that come with a field, such as its lengths, and the kind of each."""
@@ -300,9 +303,11 @@ class BatchSpec:
         owners = {INDEX: "index=True"} if self.index else {}
         owners |= {SOURCE: "index=True"} if self.source else {}
         owners |= {VALID: 'last="pad"'} if self.marks_filler else {}
+        loss = self._choose(self.causal, types) if self.causal else None
+        padded = [] if self.collate_fn else self._kept(loss, types) if loss else types
         for name, stored in types.items():
-            field = self.field(name)
-            for key in (name, *(key for key, _ in self.companions(name, stored.kind))):
+            field, companions = self.field(name), self.companions(name, stored.kind)
+            for key in (name, *(key for key, _ in companions)) if name in padded else ():
                 if key in owners:
                     raise ConfigError(
                         f"a batch would have {key!r} twice, for {owners[key]} and for field "
@@ -310,13 +315,11 @@ class BatchSpec:
                     )
                 owners[key] = f"field {name!r}"
             self._check_field(name, field, stored)
-        if self.causal:
-            tokens, _ = self._choose(self.causal, types)
-            if isinstance(self.recipe, Lines) and tokens not in self.by:
-                raise ConfigError(
-                    f"CausalLM takes its tokens from field {tokens!r}, which {self.recipe!r} does "
-                    f"not lay out in lines; give the recipe by={tokens!r}"
-                )
+        if loss and isinstance(self.recipe, Lines) and loss.tokens not in self.by:
+            raise ConfigError(
+                f"CausalLM takes its tokens from field {loss.tokens!r}, which {self.recipe!r} does "
+                f"not lay out in lines; give the recipe by={loss.tokens!r}"
+            )
 
     def _check_field(self, name: str, field: Field, stored: FieldType) -> None:
         if field.mask and stored.kind != "ragged":
@@ -350,12 +353,17 @@ class BatchSpec:
     ) -> Gather:
         """`spans` number the rows for `_index`, and `sources` has each row's `_source`. With
         `one_batch`, the columns are a batch's own rows, in order, and need not outlive it."""
-        takes = {name: self._take(name, columns, one_batch) for name in columns}
+        takes = {name: self._take(name, columns, one_batch and not self.causal) for name in columns}
         wanted, finish = list(takes.values()), None
-        if self.causal and (names := self._for_causal({n: c.type for n, c in columns.items()})):
-            tokens, mask = names
-            wanted = [self.causal._take(takes[tokens], takes[mask] if mask else None)]
-            finish = complete
+        types = {name: column.type for name, column in columns.items()} if self.causal else {}
+        if self.causal and (loss := self.loss_fields(types)):
+            if one_batch and loss.labels:  # `bind` could not see these
+                check_labels(columns[loss.tokens], columns[loss.labels], loss.labels)
+            kept = self._kept(loss, types)
+            along = [name for name in kept if self._follows(name, loss.tokens)]
+            wanted = self.causal._takes(loss, takes, along)
+            wanted += [takes[name] for name in kept if name not in along]
+            finish = partial(complete, along=along)
         if sources is not None:
             wanted.append(FieldSpec(SOURCE, sources, SOURCE, pad=-1))
         if self.marks_filler:
@@ -392,14 +400,33 @@ class BatchSpec:
     def _packs(self, name: str) -> bool:
         return isinstance(self.recipe, Lines) and name in self.by
 
-    def _for_causal(self, types: Mapping[str, FieldType]) -> tuple[str, str | None] | None:
-        """CausalLM's fields of tokens and loss mask, or None if a transform has yet to make them.
-        `check` sees the final fields, and raises the error."""
+    def loss_fields(self, types: Mapping[str, FieldType]) -> LossFields | None:
+        """Those of CausalLM, or None if a transform has yet to make them. `check` sees the final
+        fields, and raises the error."""
         with suppress(ConfigError):
             return self._choose(self.causal, types) if self.causal else None
         return None
 
-    def _choose(self, causal: CausalLM, types: Mapping[str, FieldType]) -> tuple[str, str | None]:
+    def _kept(self, loss: LossFields, types: Mapping[str, FieldType]) -> list[str]:
+        """The fields that stay in a batch beside what CausalLM makes."""
+        used = {self.field(name).stored_name or name for name in (loss.tokens, *loss.followers)}
+        kept, named = [], self.named if self.keeps_named else ()
+        for name in (name for name in named if name in types and name not in OWN_KEYS):
+            stored = self.field(name).stored_name or name
+            is_mask = any(is_usual(str(own), LOSS_MASKS) for own in (name, stored))
+            kept += [] if stored in used or is_mask else [name]
+        return kept
+
+    def _follows(self, name: str, tokens: str) -> bool:
+        """It holds for a field that a transform has made, too."""
+        field = self.field(name)
+        if field.like is not None or field.flat:
+            return bool(field.like)
+        if tokens in self.by and name in self.by:
+            return self.by[name] == self.by[tokens]
+        return name in (self.follows or {}) or (name in (self.made or {}) and is_usual(name))
+
+    def _choose(self, causal: CausalLM, types: Mapping[str, FieldType]) -> LossFields:
         renamed = {str(field.stored_name): name for name, field in reversed([*self.fields.items()])}
         # A stored field may be in a batch twice, and the first copy stands for both.
         copies = {name for name in self.fields if name not in renamed.values()}

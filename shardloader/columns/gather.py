@@ -71,9 +71,11 @@ class FieldSpec:
     like: Hashable = None  # the key of the take in which each row must be as long
     classes: Classes | None = None
     wide: bool = False  # whether masks, segments and positions are int64, and not int32
-    loss_mask: "FieldSpec | None" = (
-        None  # says which of its labels count, and gives no array itself
-    )
+    trim: Hashable = None  # the key of the `padding_mask` by which its rows are trimmed
+    # These three give no arrays themselves. Only one take of a batch may have them.
+    padding_mask: "FieldSpec | None" = None
+    labels: "FieldSpec | None" = None  # the values of its labels, if they are not its own
+    loss_masks: tuple["FieldSpec", ...] = ()  # they say which of its labels count
     as_ragged: bool = False  # whether dense rows are read as ragged ones, all of one length
 
     @property
@@ -108,7 +110,8 @@ class Gather:
         segments: int = 0,
     ) -> None:
         read = [take for take in takes if not _is_listed(take)]
-        read += [take.loss_mask for take in read if take.loss_mask]
+        hidden = [own for t in read for own in (t.padding_mask, t.labels, *t.loss_masks) if own]
+        read += hidden
         numbers = {take.key: number for number, take in enumerate(read)}
         inputs = [_input(take, numbers) for take in read]
         outputs: list[Output] = []
@@ -127,8 +130,7 @@ class Gather:
             outputs += [values, *companions]
             if values.dtype != take.column.type.dtype:
                 native &= min(inputs[values.input].type, values.type) >= 0
-            if take.loss_mask:
-                native &= inputs[numbers[take.loss_mask.key]].type >= 0
+        native &= all(inputs[numbers[take.key]].type >= 0 for take in hidden)
         key, starts, shifts = index or ("", _ONE_SPAN, _ONE_SPAN)
         outputs += [Output(key, Kind.INDEX)] if index else []
         spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths, segments)
@@ -258,6 +260,7 @@ def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Input:
         take.cut,
         -1 if take.like is None else numbers[take.like],
         take.classes,
+        -1 if take.trim is None else numbers[take.trim],
     )
 
 
@@ -273,8 +276,9 @@ def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[Outpu
     yield padded(take.key, kind, np.dtype(dtype if take.dtype is None else take.dtype), take.pad)
     for key, kind in take.companions.items():
         if kind == Kind.LABELS:
-            mask = numbers[take.loss_mask.key] if take.loss_mask else -1
-            yield padded(key, kind, _INT64, IGNORED)._replace(mask=mask)
+            mask = numbers[take.loss_masks[0].key] if take.loss_masks else -1
+            source = numbers[(take.labels or take).key]
+            yield padded(key, kind, _INT64, IGNORED)._replace(input=source, mask=mask)
         else:
             wide = take.wide or kind in (Kind.LENGTHS, Kind.OFFSETS)
             yield Output(key, kind, number, _INT64 if wide else np.dtype(np.int32))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Ints
+from shardloader.errors import DataError
 
 #: The columns of `batch_stats`, a line a batch. Items and cells are of ragged fields.
 #: The kernel leaves the two of truncation at 0, for whoever has the plan.
@@ -66,6 +67,16 @@ class Input(NamedTuple):
     cut: bool = False  # whether the selection's `cuts` apply to it
     like: int = -1  # the input in which each row must be as long, or -1
     classes: Classes | None = None
+    #: The input whose 0 marks padding at either end of a row, or -1. With `cut`, that is left out.
+    trim: int = -1
+
+
+def hole_in_mask(name: str) -> DataError:
+    """The error for an input that `trim` names."""
+    return DataError(
+        f"field {name!r} has a 0 between two tokens, but padding can be only at the ends of a row; "
+        "if it marks the tokens that count, read it as loss_mask with `fields`"
+    )
 
 
 class Output(NamedTuple):
@@ -78,7 +89,7 @@ class Output(NamedTuple):
     trailing: tuple[int, ...] = ()
     type: int = -1
     pad: bytes = b"\0"
-    mask: int = -1  # the input, of 0 and 1, that says which labels count
+    mask: int = -1  # this input and all later ones, of 0 and 1, say which labels count
 
 
 class Spec(NamedTuple):

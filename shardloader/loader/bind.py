@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardloader.collate.causal import CausalLM, mask_left_out
+from shardloader.collate.causal import LOSS_MASKS, CausalLM
 from shardloader.collate.decoders.base import Decoder
-from shardloader.collate.decoders.on_device import check_on_device
 from shardloader.collate.parts import Context
 from shardloader.collate.spec import (
     BatchSpec,
@@ -16,7 +15,7 @@ from shardloader.collate.spec import (
     checked_fields,
     column_type,
     fills,
-    implies_mask,
+    implied_fields,
     stored_names,
 )
 from shardloader.errors import ConfigError
@@ -24,13 +23,18 @@ from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import PrepRecord, find_prep_record
 from shardloader.outputs.converter import Converter
 from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.recipes.sampler import LOSS_MASK, choose_by
 from shardloader.sources.column_functions import values_of
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.items import Datasets
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import LoaderSources
+from shardloader.sources.mix import Mix
 from shardloader.sources.shard import PairedShard, Shard
+
+if TYPE_CHECKING:
+    from shardloader.loader.token_fields import FirstRows
 
 _LENGTH = "_length"
 
@@ -47,15 +51,23 @@ def bind(
     converter: Converter,
     skip: bool,
     seed: int,
+    collate_fn: Any = None,
 ) -> tuple[Context, Corpus]:
     """What every worker is given, and the shards with their agreed schema."""
     chosen, decoders = checked_fields(fields)
     if decoders:
-        transforms = transform is not None or batch_transform is not None
+        from shardloader.collate.decoders.links import linked
+        from shardloader.collate.decoders.on_device import check_on_device
+
+        decoders = linked(decoders, chosen, reading, recipe, type(batch_transform) is CausalLM)
+        transforms = any(each is not None for each in (transform, batch_transform, collate_fn))
         check_on_device(decoders, converter.output, converter.device, transforms)
     causal = None
     if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
         causal, batch_transform = batch_transform, None
+    if collate_fn is not None and (obstacle := against_collate_fn(recipe, causal)):
+        raise ConfigError(f"collate_fn cannot be used with {obstacle}")
+    user_named, rows = tuple(chosen), None
 
     # With a transform, a Field that names no stored field may be one that the transform makes.
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
@@ -64,35 +76,47 @@ def bind(
     if sources.datasets:  # their fields show only once a worker fetches items
         corpus = sources.open(replace(reading, fields=()), {}, seed)
     else:
-        mask = [LOSS_MASK] if implies_mask(chosen, causal) else []
-        found = _find_optional(sources, chosen, decoders, [*made, *mask], reading)
+        implied = implied_fields(chosen, causal)
+        found = _find_optional(sources, chosen, decoders, [*made], reading)
         decoders = {name: decoder._bound(found) for name, decoder in decoders.items()}
         made = {name: field for name, field in made.items() if name not in found}
         chosen = {name: field for name, field in chosen.items() if name not in made}
         chosen |= {name: Field(decoder.stored_name) for name, decoder in decoders.items()}
-        if mask and LOSS_MASK in found:
-            if transform:
-                raise mask_left_out()
-            chosen[LOSS_MASK] = Field(LOSS_MASK)
         plain = {name: field for name, field in chosen.items() if name not in decoders}
-        corpus = sources.open(_read_options(plain, decoders, found, reading), casts(plain), seed)
+        options = _read_options(plain, decoders, found, reading)
+        corpus = sources.open(_with_optional(options, implied, source, causal), casts(plain), seed)
+        may_lack = {*corpus.options.optional} & {*(options.fields or corpus.schema)}
+        if causal or may_lack or _several_ragged(chosen, corpus):
+            from shardloader.loader import token_fields
+
+            rows = token_fields.FirstRows(corpus)
+            masks = token_fields.usable(implied, corpus, rows, transform is not None)
+            if options.fields and corpus.schema.keys() != {*options.fields, *masks}:
+                # A field only has a usual name, or one that is asked for is in no shard.
+                optional = [n for n in corpus.options.optional if n in masks or n not in implied]
+                optional = [name for name in optional if name in corpus.schema]
+                options = replace(options, fields=(*options.fields, *masks), optional=optional)
+                corpus = sources.open(options, casts(plain), seed)
+                rows = token_fields.FirstRows(corpus)
+            chosen |= masks
         chosen = chosen or {name: Field(name) for name in corpus.schema}
         chosen = with_meanings(chosen, corpus, check=True)
         if decoders:
-            from shardloader.collate.decoders.sound_rates import with_rates
+            from shardloader.collate.decoders.first_rows import settled
 
-            decoders = with_rates(decoders, corpus)
+            decoders = settled(decoders, corpus)
 
-    recipe, by = _bind_recipe(recipe, chosen, decoders, causal, sources)
+    recipe, by = _bind_recipe(recipe, chosen, decoders, causal, sources, rows)
     named = chosen or {name: Field(name) for name in by}
     keys = {name: name if name in decoders else f.stored_name for name, f in named.items()}
     places = {name: by.index(key) for name, key in keys.items() if key in by}
     has_source = bool(index and corpus.mix and corpus.mix.names)
     spec = BatchSpec(chosen, places, recipe, index, made, source=has_source, causal=causal)
+    spec = replace(spec, named=user_named, keeps_named=bool(causal), collate_fn=collate_fn)
     if not sources.datasets:
         types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
         types |= {name: each._checked_type(name, corpus.schema) for name, each in decoders.items()}
-        spec = spec.with_followers(types, corpus.equally_long)
+        spec = token_fields.bound(spec, types, corpus, rows) if rows else spec
         if transform is None:  # otherwise it is the transform's rows that must fit
             spec.check(types)
     context = Context(
@@ -107,6 +131,36 @@ def bind(
         datasets=Datasets.of(sources.datasets, corpus, bool(by)) if sources.datasets else None,
     )
     return context, corpus
+
+
+def against_collate_fn(recipe: Recipe, causal: CausalLM | None) -> str | None:
+    """The setting, if any, that leaves no list of rows for a function to collate, and a remedy."""
+    if isinstance(recipe, Lines):
+        return f"{recipe!r}, which joins rows itself; use Rows, Buckets or Budget"
+    if recipe.last == "pad":
+        return 'last="pad", whose filler is not made of rows; use "keep" or "drop"'
+    return "CausalLM, which pads the rows itself; leave one of them out" if causal else None
+
+
+def _with_optional(
+    options: ReadOptions, implied: list[str], source: SourceLike, causal: CausalLM | None
+) -> ReadOptions:
+    """These options, with the masks and labels that only some shards may have."""
+    if causal:
+        names = [*implied, *causal._heeded(options.fields or [causal.field or ""])]
+        names += [causal.loss_mask] if causal.loss_mask else []
+    elif isinstance(source, Mix):
+        names = list(LOSS_MASKS)
+    else:
+        return options
+    fields = options.fields and (*options.fields, *implied)
+    optional = tuple(name for name in dict.fromkeys(names) if not fields or name in fields)
+    return replace(options, fields=fields, optional=optional)
+
+
+def _several_ragged(fields: Mapping[str, Field], corpus: Corpus) -> bool:
+    ragged = sum(field.kind == "ragged" for field in corpus.schema.values())
+    return ragged > 1 or any(field.like for field in fields.values())
 
 
 def with_meanings(fields: dict[str, Field], corpus: Corpus, check: bool) -> dict[str, Field]:
@@ -168,7 +222,8 @@ def _read_options(
     stored = dict.fromkeys(name for field in plain.values() for name in stored_names(field))
     encoded = {n: fill for each in decoders.values() for n, fill in each._fills(found).items()}
     encoded = {name: fill for name, fill in encoded.items() if name not in stored}
-    return replace(base, fields=(*stored, *encoded) or None, fill=fills(plain) | encoded)
+    filled = {name: fill for name, fill in encoded.items() if fill is not None}
+    return replace(base, fields=(*stored, *encoded) or None, fill=fills(plain) | filled)
 
 
 def _bind_recipe(
@@ -177,6 +232,7 @@ def _bind_recipe(
     decoders: Mapping[str, Decoder],
     causal: CausalLM | None,
     sources: LoaderSources,
+    rows: "FirstRows | None",
 ) -> tuple[Recipe, tuple[str, ...]]:
     """The recipe, and the fields whose lengths count: by stored name, or by output name if decoded.
 
@@ -200,15 +256,15 @@ def _bind_recipe(
     else:
         ragged = [name for name, field in sources.corpus.schema.items() if field.kind == "ragged"]
     if decoders:
-        from shardloader.collate.decoders.sound_lengths import measure_sounds
+        from shardloader.collate.decoders.lengths import measure_files
 
-        if by := measure_sounds(names or stored, ragged, fields, decoders, sources):
+        if by := measure_files(names or stored, ragged, fields, decoders, sources):
             return recipe, by
     if stored and len(stored) == 1 and stored[0] not in ragged and _is_number(stored[0], sources):
         recipe._refuse_measure(f"the numeric field {stored[0]!r}")
         sources.measure({stored[0]: values_of(stored[0])})
         return replace(recipe, by=MeasuredBy()), ()
-    by = choose_by(stored, ragged if names else _likely_tokens(ragged, fields, causal))
+    by = choose_by(stored, ragged if names else _likely_tokens(ragged, fields, causal, rows))
     if names and len(by) != len(names):
         raise ConfigError(f"by={recipe.by!r} names one stored field twice; once is enough")
     if sources.datasets:
@@ -226,7 +282,10 @@ def _is_number(name: str, sources: LoaderSources) -> bool:
 
 
 def _likely_tokens(
-    ragged: Sequence[str], fields: Mapping[str, Field], causal: CausalLM | None
+    ragged: Sequence[str],
+    fields: Mapping[str, Field],
+    causal: CausalLM | None,
+    rows: "FirstRows | None",
 ) -> Sequence[str]:
     """The ragged stored fields that `by=None` may mean."""
 
@@ -235,8 +294,14 @@ def _likely_tokens(
 
     if causal and stored(causal.field) in ragged:
         return [str(stored(causal.field))]
-    masks = stored(LOSS_MASK), stored(causal and causal.loss_mask)
-    return [name for name in ragged if name not in masks] or ragged
+    masks = [stored(LOSS_MASK), stored(causal and causal.loss_mask)]
+    masks += [field.stored_name for field in fields.values() if field.like]
+    names = [name for name in ragged if name not in masks] or list(ragged)
+    if rows and len(names) > 1:
+        from shardloader.loader.token_fields import leading
+
+        return leading(names, rows, bool(causal))
+    return names
 
 
 class MeasuredBy:

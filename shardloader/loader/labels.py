@@ -26,6 +26,7 @@ def batch_label(context: Context) -> str:
         *dict.fromkeys(decoder._label for decoder in context.decoders.values()),
         context.transform,
         context.batch_spec.causal,
+        context.batch_spec.collate_fn,
         context.batch_transform,
     ]
     return ", ".join(name_of(step) for step in steps if step) or "kernel"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardloader as sl
@@ -232,7 +232,7 @@ def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
     take = dataclasses.replace(take, cut=True, as_ragged=True)
     flags = column_of((tokens % 3 > 0).astype(mask_type))
     mask = mask_type and dataclasses.replace(take, key="m", column=flags, like="x")
-    take = dataclasses.replace(take, companions={"y": Kind.LABELS}, loss_mask=mask)
+    take = dataclasses.replace(take, companions={"y": Kind.LABELS}, loss_masks=(mask,) * bool(mask))
     (batch,) = every_way([take], selection, 2, None, (), None, 4)
     taken = [np.split(tokens, offsets[1:-1])[r][a:][:n].tolist() for r, a, n, _ in parts.tolist()]
     labels = [t if i and (t % 3 or not mask) else -100 for own in taken for i, t in enumerate(own)]
@@ -250,7 +250,7 @@ def test_parts_of_rows_have_labels_but_for_their_first_and_masked_items(
 def test_a_loss_mask_of_another_length_or_with_other_values_is_an_error(make, flags, message):
     mask = FieldSpec("m", as_column([flags]), "m", like="x")
     take = FieldSpec(
-        "x", as_column([[5] * 3000]), "x", companions={"y": Kind.LABELS}, loss_mask=mask
+        "x", as_column([[5] * 3000]), "x", companions={"y": Kind.LABELS}, loss_masks=(mask,)
     )
     with pytest.raises(sl.DataError, match=f"field 'm' {message}"):
         make([take])(selection_of([[0]]))
@@ -442,3 +442,52 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
     with contextlib.suppress(ValueError):
         kernel.deal(rows, np.full(2, 2**32 - 1, "u4"), starts, fenced(16))
     assert all((fence[:16] == 7).all() and (fence[-16:] == 7).all() for fence in fences)
+
+
+@settings(max_examples=40)
+@given(
+    st.data(),
+    st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 1030])] * 3), min_size=1, max_size=3),
+    st.sampled_from(Arrangement),
+    st.sampled_from(["?", "i8"]),
+)
+def test_rows_lose_their_stored_padding_and_labels_heed_every_mask(data, spans, arrangement, dtype):
+    flags = [np.repeat([0, 1, 0], counts).astype(dtype) for counts in spans]
+    rows = [np.arange(1, len(own) + 1, dtype=np.uint16) for own in flags]
+    part = st.tuples(st.integers(0, len(rows) - 1), st.integers(0, 3), st.sampled_from([2, 4000]))
+    parts = data.draw(st.lists(part, min_size=1, max_size=4))
+    packed = arrangement == Arrangement.PACKED
+    selection = selection_of(
+        [[row for row, _, _ in parts]] * 2,
+        lines=np.tile(np.arange(len(parts)) // 2, 2) if packed else None,
+        rooms=ints([[7000]] * 2),
+        cuts=ints([(first, count, 1) for _, first, count in parts] * 2),
+    )
+    take = FieldSpec("x", as_column(rows), "x", None, 0, arrangement, 1, 0, packed, cut=True)
+
+    def beside(key, values, trim="padding"):
+        return dataclasses.replace(take, key=key, column=as_column(values), like="x", trim=trim)
+
+    tokens = dataclasses.replace(
+        take,
+        trim="padding",
+        companions={"y": Kind.LABELS},
+        padding_mask=beside("padding", flags, trim=None),
+        labels=beside("labels", [2 * row for row in rows]),
+        loss_masks=tuple(beside(n, [row % n > 0 for row in rows]) for n in (3, 5)),
+    )
+    _, batch = every_way([tokens], selection, 2, None, (), None, 2)
+    taken = [rows[r][a:][:n][flags[r][a:][:n] > 0].tolist() for r, a, n in parts]
+    labels = [2 * t if i and t % 3 and t % 5 else -100 for own in taken for i, t in enumerate(own)]
+    real = batch["x"] > 0
+    assert batch["x"][real].tolist() == [*itertools.chain(*taken)]
+    assert batch["y"][real].tolist() == labels and (batch["y"][~real] == -100).all()
+
+
+@pytest.mark.parametrize("make", [Gather, twin_of])
+@pytest.mark.parametrize("hole", [1, 1023, 1024])
+def test_padding_between_two_tokens_is_an_error(make, hole):
+    mask = FieldSpec("m", as_column([np.arange(2000) != hole]), "m", like="x")
+    take = FieldSpec("x", as_column([[5] * 2000]), "x", cut=True, trim="m", padding_mask=mask)
+    with pytest.raises(sl.DataError, match="field 'm' has a 0 between two tokens"):
+        make([take])(selection_of([[0]]))

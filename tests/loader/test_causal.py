@@ -162,7 +162,8 @@ def test_called_on_a_batch_it_refuses_a_layout_that_it_cannot_tell(chats):
     (batch,) = sl.load(chats, 11, fields={"ids": sl.Field(pad_side="left")})
     with pytest.raises(sl.ConfigError, match="not padded on the right"):
         sl.CausalLM()(batch)
-    (batch,) = sl.load(chats, sl.Packed(16, 9, by="ids"))
+    fields = {"ids": "ids", "loss_mask": sl.Field(like=False)}
+    (batch,) = sl.load(chats, sl.Packed(16, 9, by="ids"), fields=fields)
     with pytest.raises(sl.ConfigError, match=r"by=\('ids', 'loss_mask'\)"):
         sl.CausalLM()(batch)
 

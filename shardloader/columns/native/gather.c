@@ -19,20 +19,24 @@ typedef struct {
     Pool *pool;
     char **data;
     int64_t *slots, capacity;
-    Cut *slot_cuts;
+    Cut *slot_cuts, *unpadded;
+    int trimmed_by; /* the input from which `unpadded` was found for this batch, or -1 */
     Batch batch;
 } Run;
 
-static void release(Run *run) { free(run->slots), free(run->slot_cuts), free(run->batch.rows); }
+static void release(Run *run) {
+    free(run->slots), free(run->slot_cuts), free(run->unpadded), free(run->batch.rows);
+}
 
 static Status reserve(Run *run, int64_t count) {
     if (count <= run->capacity) return OK;
     release(run);
     run->slot_cuts = calloc(run->cuts ? count : 1, sizeof(Cut));
+    run->unpadded = calloc(count, sizeof(Cut));
     run->slots = calloc(count, sizeof(int64_t));
     run->batch.rows = calloc(count, sizeof(Row));
     run->capacity = count;
-    return run->slots && run->slot_cuts && run->batch.rows ? OK : NO_MEMORY;
+    return run->slots && run->slot_cuts && run->unpadded && run->batch.rows ? OK : NO_MEMORY;
 }
 
 /* The batch's rows, with filler where the recipe wants a full size. A packed batch has as many
@@ -78,7 +82,17 @@ static int64_t rows_begun(const Run *run, int64_t number) {
 static Status find_rows(Run *run, int64_t number, const Input *input) {
     if (input->room >= run->room_columns) return BAD_LAYOUT;
     const int64_t room = input->room < 0 ? -1 : run->rooms[number * run->room_columns + input->room];
-    const Status status = locate(&run->batch, input, room);
+    Status status = OK;
+    if (input->trim >= 0 && input->trim != run->trimmed_by) {
+        const Input *mask = &run->spec->inputs[run->trimmed_by = input->trim];
+        if ((status = find_rows(run, number, mask)) != OK ||
+            (status = find_unpadded(&run->batch, mask, run->unpadded)) != OK)
+            return status;
+    }
+    const Cut *const planned = run->batch.cuts;
+    if (input->trim >= 0) run->batch.cuts = run->unpadded;
+    status = locate(&run->batch, input, room);
+    run->batch.cuts = planned;
     if (status != OK || input->like < 0) return status;
     return check_lengths(&run->batch, input, &run->spec->inputs[input->like]);
 }
@@ -89,6 +103,7 @@ static Status make_batch(Run *run, int64_t number) {
     int64_t *batch_stats = run->batch_stats + STAT_COLUMNS * number;
     const Input *located = NULL;
     Status status = lay_out(run, number);
+    run->trimmed_by = -1;
     memset(batch_stats, 0, 8 * STAT_COLUMNS);
     if (status == OK) batch_stats[STAT_ROWS] = rows_begun(run, number);
     for (Py_ssize_t i = 0; status == OK && i < spec->output_count; i++) {
@@ -112,9 +127,11 @@ static Status make_batch(Run *run, int64_t number) {
         if (!out) return batch->fault = entry->bytes, NO_MEMORY;
         status = fill(batch, spec, output, run->repeated, out, entry->bytes);
         if (status != OK || output->kind != LABELS) continue;
-        const int masked = output->mask >= 0;
-        if (masked) status = find_rows(run, number, located = &spec->inputs[output->mask]);
-        if (status == OK) status = ignore_labels(batch, located, masked, (int64_t *)out, entry->bytes);
+        int64_t *const labels = (int64_t *)out;
+        if (output->mask < 0) status = ignore_labels(batch, located, 0, labels, entry->bytes);
+        for (int m = output->mask; status == OK && m >= 0 && m < spec->input_count; m++)
+            if ((status = find_rows(run, number, located = &spec->inputs[m])) == OK)
+                status = ignore_labels(batch, located, 1, labels, entry->bytes);
     }
     return status;
 }

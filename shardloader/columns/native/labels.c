@@ -44,6 +44,31 @@ static Status apply_mask(const Row *row, const Input *mask, int64_t *labels) {
     return OK;
 }
 
+/* The part of each row that has a 1 in `mask`, which was located last. It must be in one piece. */
+Status find_unpadded(const Batch *batch, const Input *mask, Cut *cuts) {
+    const Cast to_flags = find_cast(mask->type, BOOL_TYPE);
+    char flags[MASK_CHUNK];
+    for (int64_t i = 0; i < batch->count; i++) {
+        const Row *row = &batch->rows[i];
+        int64_t first = 0, ones = 0;
+        for (int64_t done = 0; done < row->length; done += MASK_CHUNK) {
+            const int64_t count = least(row->length - done, MASK_CHUNK);
+            if (to_flags(flags, row->data + done * mask->item_bytes, count)) return BAD_VALUE;
+            int64_t start = 0, stop = count;
+            while (start < stop && !flags[start]) start++;
+            while (start < stop && !flags[stop - 1]) stop--;
+            if (start == stop) continue;
+            if (!ones) first = done + start;
+            if (done + start != first + ones || memchr(flags + start, 0, stop - start))
+                return BAD_VALUE;
+            ones += stop - start;
+        }
+        if (ones && mask->cut && batch->cuts) first += batch->cuts[i].first;
+        cuts[i] = (Cut){first, ones, 0};
+    }
+    return OK;
+}
+
 /* `out` holds tokens. Each row's first has nothing before it to be predicted from, so it is
  * ignored. If `masked`, so are those that have a 0 in `input`, which was located last. */
 Status ignore_labels(const Batch *batch, const Input *input, int masked, int64_t *out,

@@ -65,9 +65,9 @@ static int parse_classes(PyObject *tuple, Classes *classes) {
 static int parse_input(PyObject *tuple, Input *input) {
     PyObject *segments, *classes;
     long long item_bytes, round_to, room;
-    if (!PyArg_ParseTuple(tuple, "O!pLiiLLppiO", &PyTuple_Type, &segments, &input->ragged,
+    if (!PyArg_ParseTuple(tuple, "O!pLiiLLppiOi", &PyTuple_Type, &segments, &input->ragged,
                           &item_bytes, &input->type, &input->arrangement, &round_to, &room,
-                          &input->fixed, &input->cut, &input->like, &classes) ||
+                          &input->fixed, &input->cut, &input->like, &classes, &input->trim) ||
         (classes != Py_None && parse_classes(classes, &input->classes) < 0))
         return -1;
     input->item_bytes = item_bytes, input->round_to = round_to, input->room = room;
@@ -138,6 +138,10 @@ static int can_mask(const Spec *spec, int number) {
     return mask->ragged && find_cast(mask->type, BOOL_TYPE) && mask->item_bytes == sizes[mask->type];
 }
 
+static int can_trim(const Spec *spec, const Input *input) {
+    return input->trim < 0 || (can_mask(spec, input->trim) && spec->inputs[input->trim].trim < 0);
+}
+
 /* Whether `fill` can write this output without leaving its array or the input's. */
 static int link_output(const Spec *spec, Output *output) {
     if (output->kind == NOTHING) return 1;
@@ -154,6 +158,8 @@ static int link_output(const Spec *spec, Output *output) {
         return output->item_bytes == 4 || output->item_bytes == 8;
     if (output->kind == LABELS && (output->item_bytes != 8 || !can_mask(spec, output->mask)))
         return 0;
+    for (int mask = output->mask; mask >= 0 && mask < spec->input_count; mask++)
+        if (!can_mask(spec, mask)) return 0;
     if (output->type == input->type) return output->item_bytes == input->item_bytes;
     return (output->cast = find_cast(input->type, output->type)) &&
            output->item_values * sizes[input->type] == input->item_bytes &&
@@ -181,7 +187,7 @@ static int parse_spec(PyObject *args, Spec *spec) {
     for (Py_ssize_t i = 0; i < spec->input_count; i++)
         if (parse_input(PyTuple_GetItem(inputs, i), &spec->inputs[i]) < 0) return -1;
     for (Py_ssize_t i = 0; i < spec->input_count; i++)
-        if (!can_compare(spec, &spec->inputs[i])) return refuse();
+        if (!can_compare(spec, &spec->inputs[i]) || !can_trim(spec, &spec->inputs[i])) return refuse();
     for (Py_ssize_t i = 0; i < spec->path_count; i++)
         if (!(spec->paths[i] = PyBytes_AsString(PyTuple_GetItem(paths, i)))) return -1;
     for (Py_ssize_t i = 0; i < spec->output_count; i++)

@@ -1,0 +1,156 @@
+"""What `bind` learns from the first rows about the masks, labels and other fields of tokens."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from shardloader.collate.causal import (
+    ATTENTION_MASK,
+    LABELS,
+    MASKS,
+    check_labels,
+    is_usual,
+    mask_left_out,
+)
+from shardloader.collate.followers import as_long, with_followers
+from shardloader.collate.spec import BatchSpec, Field
+from shardloader.columns.column import Column, FieldType, Ints
+from shardloader.errors import DataError
+from shardloader.memory import guard
+from shardloader.sources.corpus import Corpus
+from shardloader.sources.problems import skippable
+from shardloader.sources.shard import Shard
+
+_ROWS_PROBED = 1024
+
+
+class FirstRows:
+    """The sequences in the first rows of each source, by stored name. They are read at need."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+
+    def lengths(self, name: str) -> Ints:
+        """It is -1 for a row that lacks the field, or that has a bad value."""
+        parts = [np.empty(0, np.int64)]
+        for columns, bad in self._read:
+            if (column := columns.get(name)) is None:
+                parts.append(np.full(len(bad), -1))
+            else:
+                own = column.lengths() if column.type.kind == "ragged" else column.type.shape[0]
+                parts.append(np.where(bad, -1, own))
+        return np.concatenate(parts)
+
+    def columns(self, *names: str) -> Iterator[list[Column]]:
+        """These fields, of each probed shard that has them all and no bad row."""
+        for columns, bad in self._read:
+            if columns.keys() >= {*names} and not bad.any():
+                yield [columns[name] for name in names]
+
+    @cached_property
+    def _read(self) -> list[tuple[dict[str, Column], Ints]]:
+        corpus, found = self._corpus, []
+        for source in corpus.sources:
+            seen = set()  # a shard that has other fields than those before it is probed too
+            for shard in corpus.shards[source.start : source.stop]:
+                schema = corpus.schema_of(shard)
+                if shard.info and shard.info.rows and frozenset(schema) not in seen:
+                    if (rows := self._of(shard, schema)) is None:
+                        continue
+                    found.append(rows)
+                    seen.add(frozenset(schema))
+                    if not corpus.schema.keys() & corpus.options.optional:
+                        break
+        return found
+
+    def _of(
+        self, shard: Shard, schema: Mapping[str, FieldType]
+    ) -> tuple[dict[str, Column], Ints] | None:
+        assert shard.info
+        names = tuple(name for name, field in schema.items() if _has_items(field))
+        options = replace(self._corpus.options, fields=names, bad_rows=[])
+        rows = min(shard.info.blocks[0] or shard.info.rows, _ROWS_PROBED)
+        try:
+            columns = guard.guarded(shard.read, 0, rows, options)
+        except DataError as error:
+            if not skippable(error, self._corpus.skip):
+                raise
+            return None
+        bad = np.zeros(rows, np.int64)
+        for numbers, _ in options.bad_rows or ():
+            bad[numbers] = 1
+        return columns, bad
+
+
+def _has_items(field: FieldType) -> bool:
+    return field.kind == "ragged" or (field.kind == "dense" and len(field.shape) == 1)
+
+
+def usable(
+    implied: Collection[str], corpus: Corpus, rows: FirstRows, transforms: bool
+) -> dict[str, Field]:
+    """Those of the `implied` masks and labels that the source has, and that belong to tokens."""
+    fields = {}
+    for name in (name for name in implied if name in corpus.schema):
+        if is_usual(name, [LABELS, ATTENTION_MASK]) and not _has_items(corpus.schema[name]):
+            continue
+        if is_usual(name, [ATTENTION_MASK]):
+            others = [n for n in corpus.schema if n not in implied]
+            if not any(as_long(rows.lengths(name), rows.lengths(other)) for other in others):
+                continue
+            parts = [part for (column,) in rows.columns(name) for part in column.segments]
+            if transforms and all(part.buffers()[0].all() for part in parts):
+                continue  # the rows are not padded
+        if transforms:
+            raise mask_left_out(name)
+        fields[name] = Field(name)
+    return fields
+
+
+def leading(ragged: list[str], rows: FirstRows, causal: bool) -> list[str]:
+    """Those of the stored fields that do not, by their names, go with another."""
+    others = [name for name in ragged if not is_usual(name)]
+
+    def follows(name: str) -> bool:
+        probed = (as_long(rows.lengths(name), rows.lengths(other)) for other in others)
+        return causal or is_usual(name, MASKS) or any(probed)
+
+    return [name for name in ragged if name in others or not follows(name)] or ragged
+
+
+def bound(
+    spec: BatchSpec, types: Mapping[str, FieldType], corpus: Corpus, rows: FirstRows
+) -> BatchSpec:
+    """The spec, with the fields that follow the tokens and those that a shard may lack."""
+
+    def stored(name: str) -> str:
+        return str(spec.field(name).stored_name)
+
+    spec = with_followers(spec, types, lambda name: rows.lengths(stored(name)))
+    loss = spec.loss_fields(types)
+    if loss and loss.labels and stored(loss.labels) != stored(loss.tokens):
+        for tokens, labels in rows.columns(stored(loss.tokens), stored(loss.labels)):
+            check_labels(tokens, labels, loss.labels)
+    if not (optional := [name for name in types if stored(name) in corpus.options.optional]):
+        return spec
+    sequences = [n for n, own in types.items() if _has_items(own) and not is_usual(stored(n))]
+    candidates = [loss.tokens] if loss else [n for n in sequences if n in spec.by] or sequences
+    tokens_of = {}
+    for name in optional:
+        likely = [spec.follows[name]] if spec.follows and name in spec.follows else candidates
+        if _has_items(types[name]) and len({*map(stored, likely)}) == 1:
+            tokens_of[stored(name)] = stored(likely[0])
+        else:
+            _refuse_lacking(corpus, stored(name))
+    return replace(spec, optional=tokens_of)
+
+
+def _refuse_lacking(corpus: Corpus, name: str) -> None:
+    for shard in corpus.shards:
+        if name not in corpus.schema_of(shard):
+            raise DataError(
+                f"{shard.path}: it lacks {name!r}, which other shards have; that can be made up "
+                "only for one field of tokens, so choose the fields with fields=[...]"
+            )
