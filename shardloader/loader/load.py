@@ -144,7 +144,7 @@ def load(
         counts = fixed_workers or (0, counts[1])
         if any(counts):
             context.datasets.check_pickles()
-    options = replace(options, workers=counts, threads=threads)
+    options = replace(options, workers=counts, threads=threads, auto_workers=not fixed_workers)
     return DatasetLoader._of(
         ShardSpec(options, context, corpus, bool(shuffle), window, bool(cache))
     )
