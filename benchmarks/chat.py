@@ -33,6 +33,26 @@ def write_chats(path: Path) -> Path:
     return path
 
 
+def save_sentencepiece_model(folder: Path, template: str) -> None:
+    """Llama 2's kind and size of tokenizer, trained on the text. It takes a chat as one word."""
+    import tokenizers
+    import transformers
+
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=32_000, special_tokens=reserved, show_progress=False
+    )
+    trained.train_from_iterator(NOVELS.read_text("utf-8").splitlines()[:CHATS], trainer)
+    model = json.loads(trained.to_str())["model"]
+    tokenizer = transformers.LlamaTokenizer(
+        model["vocab"], list(map(tuple, model["merges"])), chat_template=template
+    )
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+
+
 def with_prep(source: Path, model: Path, out: Path):
     return sl.prepare(source, out, chat="messages", tokenizer=model, progress=False)
 
@@ -66,28 +86,40 @@ def check_same_ids(shards: Path, mapped) -> None:
     assert np.array_equal(ours, mapped.data["ids"].combine_chunks().flatten())
 
 
+def compare(source: Path, model: Path) -> list[tuple[str, str]]:
+    ours, theirs = partial(with_prep, source, model), partial(with_datasets, source, model)
+    check_same_ids(ours(model / "ours").folder, theirs(model / "theirs", None))
+    cores = available_cores()
+    makers = {
+        "prep --chat": ours,
+        "datasets.map, one process": partial(theirs, processes=None),
+        f"datasets.map, {cores} processes": partial(theirs, processes=cores),
+    }
+    rates = interleaved({n: partial(chats_a_second, makers[n], model / "out") for n in makers})
+    prep, *others = map(median, rates.values())
+    return [
+        *((f"{model.name}, chats a second: {n}", with_spread(rates[n])) for n in rates),
+        (f"{model.name}: prep over the faster `datasets.map`", f"{prep / max(others):.2f}x"),
+    ]
+
+
 def measure(work: Path) -> list[tuple[str, str]]:
     """Each goes from JSON lines and a saved tokenizer to files of ids. Imports are not timed."""
     import datasets
     import transformers
 
     datasets.disable_progress_bars()
-    model, source, cores = work / "model", write_chats(work / "chats.jsonl"), available_cores()
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(model)
-    ours, theirs = partial(with_prep, source, model), partial(with_datasets, source, model)
-    check_same_ids(ours(work / "ours").folder, theirs(work / "theirs", None))
-    makers = {
-        "prep --chat": ours,
-        "datasets.map, one process": partial(theirs, processes=None),
-        f"datasets.map, {cores} processes": partial(theirs, processes=cores),
-    }
-    rates = interleaved({n: partial(chats_a_second, makers[n], work / "out") for n in makers})
-    prep, *others = map(median, rates.values())
-    ratio, size = prep / max(others), source.stat().st_size / 1e6
-    # Prep tokenizes each word of a megabyte once, so a shorter text, repeated, favours it.
+    source, tokenizer = (
+        write_chats(work / "chats.jsonl"),
+        transformers.AutoTokenizer.from_pretrained(MODEL),
+    )
+    tokenizer.save_pretrained(work / "byte-level")
+    save_sentencepiece_model(work / "SentencePiece", tokenizer.chat_template)
+    # Prep tokenizes a common word only once, so a shorter text, repeated, favours it.
+    size = source.stat().st_size / 1e6
     text = f"{size:.0f} MB of chats, from {NOVELS.stat().st_size / 1e6:.1f} MB of distinct text"
     return [
         ("input", text),
-        *((f"chats a second: {n}", with_spread(rates[n])) for n in rates),
-        ("prep over the faster `datasets.map`", f"{ratio:.2f}x"),
+        *compare(source, work / "byte-level"),
+        *compare(source, work / "SentencePiece"),
     ]

@@ -25,6 +25,8 @@ examples:
       --tokenizer google-t5/t5-small --split train=0.9,val=0.1
   shardloader prep chats.jsonl --out sft --chat messages \\
       --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --max-length 2048
+  shardloader prep pairs.jsonl --out dpo --prompt prompt --completion chosen,rejected \\
+      --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
   shardloader prep photos/ --out shards --split train=0.9,val=0.1 --stratify label"""
 
 
@@ -59,8 +61,13 @@ def _add_fields(group: Any) -> None:
     add = group.add_argument
     names = {"type": flags.comma_list, "action": "extend"}
     add("--tokenize", **names, metavar="FIELD[:OUT]", help="store this text as token ids, as OUT")
-    add("--prompt", metavar="FIELD", help="join this text and --completion, as ids and loss_mask")
-    add("--completion", metavar="FIELD", help="the text after --prompt, whose tokens alone count")
+    add("--prompt", metavar="FIELD", help="text or messages to store as ids, before --completion")
+    add(
+        "--completion",
+        **names,
+        metavar="FIELD",
+        help="the answer, whose tokens alone count; chosen,rejected stores a pair",
+    )
     add(
         "--chat",
         metavar="FIELD",

@@ -19,7 +19,7 @@ def prepare(
     *,
     tokenize: str | Iterable[str] | Mapping[str, str] | None = None,
     prompt: str | None = None,
-    completion: str | None = None,
+    completion: str | Sequence[str] | None = None,
     chat: str | None = None,
     tokenizer: PathLike | None = None,
     eos: bool | str | int = False,
@@ -59,16 +59,24 @@ def prepare(
     Each keyword is a flag of `shardloader prep --help`. An interrupted run leaves nothing that
     `load` accepts, and the same call finishes it.
 
+    The call can stand in a training script. Calls at the same time, as under `torchrun`, wait for
+    the one that works, and share its result. A later call returns the corpus without any work, if
+    its settings are the same and its inputs are local files with the same names, sizes and times.
+
     Args:
         inputs: A file, folder, glob or URL, or a list of them; or `{"src": ..., "tgt": ...}` for
             files that match line by line. Image or sound files, or an `sl.Files` of them, are
             stored as they are in `data`, with `path`, `label` and for sound, `seconds`.
         out: The local folder to write.
         tokenize: Fields of text to store as token ids. `"text:ids"` also renames one.
-        prompt: A field of text to tokenize, and to join with `completion` as `ids`.
-        completion: The field that follows `prompt`. Only its tokens are 1 in `loss_mask`.
+        prompt: A field of text or of messages, to join with `completion` as `ids`. Without that,
+            `ids` end where the answer would begin.
+        completion: The field that follows `prompt`. Only its tokens are 1 in `loss_mask`. Several,
+            such as `"chosen,rejected"`, give `chosen_ids`, `chosen_loss_mask` and so on; they need
+            no `prompt` if each begins with it.
         chat: A field of `{"role", "content"}` messages, to store as `ids` through the tokenizer's
-            chat template. Only the assistant's turns are 1 in `loss_mask`.
+            chat template. Only the assistant's turns are 1 in `loss_mask`. The fields `tools` and
+            `chat_template_kwargs` also go to the template.
         tokenizer: "words" (the default), "bytes", a tokenizer.json, its folder, or a name on the
             Hugging Face Hub.
         eos: A token or an id to append to each row of tokens. True is the tokenizer's end token.
@@ -111,7 +119,8 @@ def prepare(
         A description of the corpus, which stands for its folder wherever a path is taken.
 
     Raises:
-        ConfigError: The arguments cannot work, or `out` already holds a corpus.
+        ConfigError: The arguments cannot work, or `out` holds a corpus that is not known to be
+            the same.
         DataError: An input cannot be read as asked. The message gives the file and the line.
 
     Example:

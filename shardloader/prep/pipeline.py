@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import pyarrow as pa
 
@@ -21,7 +21,8 @@ from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.encoder import Encoder
 from shardloader.prep.encode.fields import FieldPlan, plan_field
 from shardloader.prep.encode.scan import InputScan
-from shardloader.prep.encode.text_encoder import load_text_encoder, word_encoder
+from shardloader.prep.encode.text_encoder import TextEncoder, load_text_encoder, word_encoder
+from shardloader.prep.read.chat_fields import holds_messages
 from shardloader.prep.read.chunk import TEXT, InputRows, listing
 from shardloader.prep.read.csv.cells import CellTypes, number_counts
 from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
@@ -29,7 +30,8 @@ from shardloader.prep.read.media import LABEL, MediaFiles, find_media
 from shardloader.prep.read.transform import TransformedRows, find_transform
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.result import Prepared
-from shardloader.prep.saved import SavedSettings
+from shardloader.prep.reuse import CorpusWatch, finished_record
+from shardloader.prep.saved import RunRecord, SavedSettings
 from shardloader.prep.settings import (
     EncodeSettings,
     ReadSettings,
@@ -69,6 +71,7 @@ class Pipeline:
         if "://" in os.fspath(out) or not os.fspath(out):
             raise ConfigError(f"--out must be a local folder, not {out!r}; upload it afterwards")
         inputs, self.out = arguments["inputs"], Path(os.path.expanduser(out))
+        self.watch = CorpusWatch(self.out)
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
         reading = from_arguments(ReadSettings, arguments)
         function, described = (
@@ -92,24 +95,70 @@ class Pipeline:
         self.groups = [] if self.media else list_inputs(inputs)
         self.names = [name for group in self.groups for name in group.values()]
         self.splits = list(self.layout.split) or [""]
-        self.text_encoder = load_text_encoder(self.request)  # for "words", the first pass sets it
+        # For "words", the first pass sets it. Whether prompts are messages is not known yet.
+        self.text_encoder = load_text_encoder(self.request, bool(self.request.encoding.chat))
+        self.stamps = [name if "://" in name else stamp(name) for name in self.names]
+        self.media_stamp = self.media.identity() if self.media else ""
+        # A transform may have been edited since an earlier run, and so may what a URL holds.
+        self.is_repeatable = not (function or any("://" in name for name in self.names))
         self.work = WorkFolder(self.out)
 
     def run(self) -> Prepared:
-        with self.threads, self.work as work, ExitStack() as stack:
-            job = self._identity()
-            if work.recover() == job:
-                return self._result({}, 0, 0)
+        with self.threads, self.work:
+            if not self._is_finished():
+                self._make()
+            self.watch.note_returned()
+            return self._result()
+
+    def _is_finished(self) -> bool:
+        """Whether `out` holds the corpus that this call would write, and it may be taken."""
+        recovered, is_new = self.work.recover(), self.watch.is_new()
+        if not (is_new or (self.is_repeatable and not self.overwrite)):
+            return False
+        if (record := finished_record(self.out, self.splits)) is None:
+            return False
+        encoder = self.text_encoder
+        if record.template and encoder and record.encoding.tokenizer == encoder.name:
+            encoder = self._chat_encoder if self.request.masked else encoder
+        if record.run is None:  # an earlier release made it, and may have stopped in the last step
+            return recovered == self._identity(encoder)
+        is_same = record.run.job == self._identity(encoder)
+        if not is_same or record.pad != (encoder.pad if encoder else None):
+            return False
+        self.text_encoder = encoder
+        return self.is_repeatable or recovered is None
+
+    def _make(self) -> None:
+        work = self.work
+        with ExitStack() as stack:
             work.check_free(self.splits, self._saved_names(), self.names, self.overwrite)
             given_format = self.request.reading.input_format
             inputs = self.media or open_inputs(self.groups, given_format, work.scratch, stack)
+            rows = self._transformed(inputs) or inputs
+            if self.request.masked and self._has_messages(rows):
+                self.text_encoder = self._chat_encoder
+            job = self._identity(self.text_encoder)
             # A shuffled shard takes rows from the whole input, so none of that work can be kept.
-            work.begin(job, self.splits, resume=not self.layout.shuffle)
-            transformed = self._transformed(inputs)
-            writer = self._build(transformed or inputs, job)
+            work.begin(job, self.splits, resume=self.is_repeatable and not self.layout.shuffle)
+            self._build(rows, job)
             work.publish(self.splits)
-        dropped = transformed.dropped if transformed else 0
-        return self._result(dict(writer.truncated), dropped, writer.unanswered)
+
+    @cached_property
+    def _chat_encoder(self) -> TextEncoder | None:
+        is_loaded = self.request.encoding.chat
+        return self.text_encoder if is_loaded else load_text_encoder(self.request, chats=True)
+
+    def _has_messages(self, inputs: InputRows) -> bool:
+        """Whether the input has chats, or messages in its first prompt or completion."""
+        if self.request.encoding.chat:
+            return True
+        chunks = (parse() for parse in inputs.read(self.request.reading, int))
+        first = next((chunk for chunk in chunks if chunk.rows), None)
+        columns = [first.values_of(key) for key in self.request.masked] if first else []
+        texts = [
+            own[0].as_py() for own in columns if isinstance(own, pa.Array) and own.type == TEXT
+        ]
+        return any(map(holds_messages, filter(None, texts)))
 
     def _transformed(self, inputs: Inputs | MediaFiles) -> TransformedRows | None:
         if self.transform is None:
@@ -124,7 +173,7 @@ class Pipeline:
             rows.make(self.transform, map(types.typed, originals))
         return rows
 
-    def _build(self, inputs: InputRows, job: str) -> CorpusWriter:
+    def _build(self, inputs: InputRows, job: str) -> None:
         request = self.request
         scan, is_whole = self._scan(inputs)
         all_cells = number_counts(each.cells for each in scan.summaries.values() if each.cells)
@@ -156,10 +205,15 @@ class Pipeline:
         writer.finish()
         if writer.unanswered:
             rows = counted(writer.unanswered, "row")
-            logger.warning("left out %s whose answer is empty or cut off by --max-length", rows)
+            logger.warning(
+                "left out %s with no answer that counts, or too long for --max-length", rows
+            )
         classes = {name: each.names for name, each in labels.items()}
-        self._saved(plans, classes).write(self.work.corpus, list(self.layout.split))
-        return writer
+        dropped = inputs.dropped if isinstance(inputs, TransformedRows) else 0
+        run = RunRecord(job, dict(writer.truncated), dropped, writer.unanswered)
+        replace(self._saved(plans, classes), run=run).write(
+            self.work.corpus, list(self.layout.split)
+        )
 
     def _labels(self, plans: dict[str, FieldPlan], scan: InputScan) -> dict[str, Labels]:
         like, spellings = self.request.like, self.request.reading.class_spellings
@@ -193,7 +247,8 @@ class Pipeline:
 
     def _scan(self, inputs: InputRows) -> tuple[InputScan, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
-        request, scan = self.request, InputScan(self.request)
+        request = self.request
+        scan = InputScan(request, chats=bool(self.text_encoder and self.text_encoder.chats))
         is_whole = bool(
             request.counts_words or request.classes or self.layout.split or not inputs.is_lines
         )
@@ -244,28 +299,28 @@ class Pipeline:
             encoding, encoder.vocabulary, classes, encoder.json, encoder.template, encoder.pad
         )
 
-    def _identity(self) -> str:
+    def _identity(self, encoder: TextEncoder | None) -> str:
         """A hash that is equal for two runs that would write the same corpus."""
-        request, encoder, stamps = self.request, self.text_encoder, list(map(stamp, self.names))
-        job = self.groups, stamps, request.reading, request.encoding, request.like
-        text = ascii((job, self.layout, encoder and encoder.json))
-        text += self.media.identity() if self.media else ""
+        request = self.request
+        job = self.groups, self.stamps, request.reading, request.encoding, request.like
+        text = ascii((job, self.layout, encoder and encoder.json)) + self.media_stamp
         reading = request.reading
         if reading.totals or reading.class_spellings:
             text += ascii((reading.totals, reading.class_spellings))
         if added := request.encoding.by_version()[1]:
-            # A transform may have been edited, so a run with one never matches an earlier run.
-            unique = self.transform and uuid4()
-            text += ascii((added, encoder and (encoder.end, encoder.template), unique))
+            # Releases up to 0.2.0 tokenized and masked answers in another way, and have None here.
+            masks = 2 if request.masked else None
+            text += ascii((added, encoder and (encoder.end, encoder.template), masks))
         for name, stored in _STORED_NAMES.items():
             text = text.replace(name, stored)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _result(self, truncated: dict[str, int], dropped: int, unanswered: int) -> Prepared:
+    def _result(self) -> Prepared:
         manifests = {name: read_manifest(self.out / name) or {} for name in self.splits}
         rows = {name: sum(i.rows for i in infos.values()) for name, infos in manifests.items()}
         shards = [info for infos in manifests.values() for info in infos.values()]
         record = saved.read_saved(self.out)
+        run = record.run or RunRecord("")
         words = record.vocabulary and max(len(record.vocabulary), int(record.encoding.eos or 0) + 1)
         return Prepared(
             folder=self.out,
@@ -276,9 +331,9 @@ class Pipeline:
             splits=rows if self.layout.split else {},
             vocab_size=self.text_encoder.size if self.text_encoder else words or None,
             classes=record.classes,
-            truncated=truncated,
-            dropped=dropped,
-            unanswered=unanswered,
+            truncated=run.truncated,
+            dropped=run.dropped,
+            unanswered=run.unanswered,
         )
 
 

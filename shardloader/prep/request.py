@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from shardloader.errors import ConfigError
+from shardloader.prep.read.chat_fields import TEMPLATE_FIELDS
 from shardloader.prep.read.chunk import Chunk, listing
 from shardloader.prep.saved import SavedSettings
 from shardloader.prep.settings import EncodeSettings, ReadSettings, fold
@@ -52,9 +53,12 @@ class PrepRequest:
         self._named = (*reading.fields, *self._set_on)
         inherited = (*like.encoding.types, *encoding.tokenize, *encoding.classes) if like else ()
         self._spelling = {fold(name): name for name in (*self._named, *inherited)}
+        optional = TEMPLATE_FIELDS if self.masked else ()
+        self._chooses = bool(reading.fields)
         self.reading = replace(
             reading,
-            fields=reading.fields and (*reading.fields, *used),
+            fields=reading.fields and (*reading.fields, *used, *optional),
+            chat_keys=frozenset({*self.masked, *optional}),
             as_text=tuple(name for name, kind in types.items() if kind == "text"),
             filled=tuple(encoding.fill),
         )
@@ -76,6 +80,11 @@ class PrepRequest:
     def is_named(self, key: str) -> bool:
         """Whether the user or the earlier corpus asks for this field."""
         return key in self._spelling
+
+    def unstored(self, chats: bool) -> set[str]:
+        """The fields that are read only in case there are `chats`, for their template."""
+        is_extra = self.masked and (chats or self._chooses)
+        return {key for key in TEMPLATE_FIELDS if is_extra and not self.is_named(key)}
 
     def check_names(self, chunk: Chunk) -> None:
         """Raise if the user named a field that the first chunk does not have."""
@@ -116,11 +125,8 @@ def _check_tokenizer(asked: EncodeSettings, encoding: EncodeSettings) -> None:
         )
     if asked.vocab_size and encoding.tokenizer not in (None, "words"):
         raise ConfigError("--vocab-size is only for --tokenizer words; leave it out")
-    if encoding.chat and encoding.tokenizer in (None, "words", "bytes"):
-        raise ConfigError(
-            "--chat needs a tokenizer with a chat template; give --tokenizer a chat model's "
-            "folder, or its name on the Hugging Face Hub"
-        )
+    if asked.eos is not None and encoding.prompt and not (encoding.completion or encoding.tokenize):
+        raise ConfigError("--eos would end each prompt before its answer; leave it out")
 
 
 def _joined(asked: EncodeSettings, saved: EncodeSettings) -> EncodeSettings:

@@ -21,11 +21,12 @@ class Prepared:
     classes: dict[str, list[str]] = field(repr=False)
     """For each field of classes, the name of each label."""
     truncated: dict[str, int]
-    """For each field, how many rows this run cut to `max_length`."""
+    """For each field, how many rows were cut to `max_length`."""
     dropped: int = 0
-    """How many records the transform dropped in this run."""
+    """How many records the transform dropped."""
     unanswered: int = 0
-    """How many prompts or chats were left out, since no token of an answer would count."""
+    """How many prompts or chats were left out, since no token of an answer would count, or
+    since a prompt with no completion is longer than `max_length`."""
 
     def __fspath__(self) -> str:
         return str(self.folder)

@@ -10,7 +10,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.prep.settings import EncodeSettings
 
-VERSION = 2  # of prep.json; a file that uses nothing new is still written as version 1
+VERSION = 3  # of prep.json; a file has the first version that can hold its settings
 RECORD, VOCABULARY, CLASSES, TOKENIZER = "prep.json", "vocab.json", "classes.json", "tokenizer.json"
 
 
@@ -19,6 +19,18 @@ class ChatTemplate:
     source: str
     special_tokens: dict[str, Any]  # the template's variables, such as `eos_token`
     escapes_tokens: bool  # whether a special token that a message spells is to stay text
+    stop_tokens: list[str] = field(default_factory=list)  # by the model's generation config
+    tool_source: str | None = None  # if chats with tools have a template of their own
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a later call needs to recognise a corpus as its own, and to describe it."""
+
+    job: str  # a hash of the settings and of the inputs' names, sizes and times
+    truncated: dict[str, int] = field(default_factory=dict)
+    dropped: int = 0
+    unanswered: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class SavedSettings:
     tokenizer: str | None = None  # the content of a tokenizer.json
     template: ChatTemplate | None = field(default=None, repr=False)
     pad: int | None = field(default=None, repr=False)  # of the tokenizer.json; `load` pads with it
+    run: RunRecord | None = field(default=None, repr=False)
 
     def write(self, folder: Path, splits: list[str]) -> None:
         files = []
@@ -49,7 +62,12 @@ class SavedSettings:
             record |= {"pad": self.pad, "tokenizer_digest": digest}
         if self.template:
             record["chat_template"] = vars(self.template)
-        _write(folder / RECORD, VERSION if added else 1, **record)
+        if self.run:
+            record["run"] = vars(self.run)
+        is_plain = (
+            bool(self.encoding.prompt) == len(self.encoding.completions) and not self.template
+        )
+        _write(folder / RECORD, (2 if added else 1) if is_plain else VERSION, **record)
 
 
 def read_saved(like: Path) -> SavedSettings:
@@ -69,6 +87,7 @@ def read_saved(like: Path) -> SavedSettings:
             (folder / TOKENIZER).read_text("utf-8") if TOKENIZER in files else None,
             ChatTemplate(**record["chat_template"]) if "chat_template" in record else None,
             record.get("pad"),
+            RunRecord(**record["run"]) if "run" in record else None,
         )
         for names in saved.classes.values():
             _strings(names)

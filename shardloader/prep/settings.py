@@ -56,6 +56,14 @@ def _as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dic
     return outputs
 
 
+def _as_completion(names: Any) -> Any:
+    """One name as a string, which is how earlier releases stored it, and several as a list."""
+    if not (names and isinstance(names, str | list | tuple)):
+        return names
+    listed = list(_as_names(names))
+    return listed if len(listed) > 1 else listed[0]
+
+
 def _as_types(types: Mapping[str, Any] | None) -> dict[str, str]:
     """Each type as "text" or as the name of a NumPy number type."""
     named = {}
@@ -77,6 +85,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("names", "fields", "classes"), _as_names),
     **dict.fromkeys(("fill", "split"), lambda by_name: dict(by_name or {})),
     "tokenize": _as_outputs,
+    "completion": _as_completion,
     "tokenizer": lambda path: None if path is None else os.fspath(path),
     "types": _as_types,
     "eos": lambda eos: None if eos is False else eos.item() if isinstance(eos, np.integer) else eos,
@@ -102,6 +111,7 @@ class ReadSettings:
     totals: str | None = field(default=None, repr=False)
     class_spellings: str | None = field(default=None, repr=False)
     as_records: bool = field(default=False, repr=False)  # for a transform: objects stay nested
+    chat_keys: frozenset[str] = field(default=frozenset(), repr=False)  # may hold parts of a chat
     # If set, only the types of the other fields are looked at, so a reader may leave them empty.
     needed: frozenset[str] | None = field(default=None, repr=False)
 
@@ -150,7 +160,7 @@ class EncodeSettings:
     # Version 2 of prep.json added these. They are left out of the repr, and of the file unless
     # they are set, so that a run without them has the work folder and the file of version 1.
     prompt: str | None = field(default=None, repr=False)
-    completion: str | None = field(default=None, repr=False)
+    completion: str | list[str] | None = field(default=None, repr=False)
     chat: str | None = field(default=None, repr=False)
     eos: bool | str | int | None = field(default=None, repr=False)
     stratify: str | None = field(default=None, repr=False)
@@ -160,7 +170,12 @@ class EncodeSettings:
     @property
     def masked(self) -> tuple[str, ...]:
         """The fields from which `ids` and `loss_mask` are made."""
-        return tuple(name for name in (self.prompt, self.completion, self.chat) if name)
+        return tuple(name for name in (self.prompt, *self.completions, self.chat) if name)
+
+    @property
+    def completions(self) -> tuple[str, ...]:
+        names = self.completion
+        return tuple(names) if isinstance(names, list) else () if names is None else (names,)
 
     @property
     def split_by(self) -> tuple[str, ...]:
@@ -172,12 +187,17 @@ class EncodeSettings:
         return first, {k: v for k, v in vars(self).items() if k not in first and v is not None}
 
     def __post_init__(self) -> None:
-        for flag in ("prompt", "completion", "chat", "stratify", "group"):
+        for flag in ("prompt", "chat", "stratify", "group"):
             if not isinstance(name := getattr(self, flag), str | None) or name == "":
                 raise ConfigError(f"--{flag} takes the name of one field, not {name!r}")
-        if bool(self.prompt) != bool(self.completion):
-            raise ConfigError("--prompt and --completion go together; give both")
-        if self.prompt and self.chat:
+        names = self.completions
+        if self.completion == [] or not all(name and isinstance(name, str) for name in names):
+            raise ConfigError(f"--completion takes names of fields, not {self.completion!r}")
+        if len(set(map(fold, names))) < len(names):
+            raise ConfigError(f"--completion names a field twice: {', '.join(names)}")
+        if len(names) == 1 and not self.prompt:
+            raise ConfigError("--completion needs --prompt, or a second field that starts like it")
+        if (self.prompt or names) and self.chat:
             raise ConfigError("--chat and --prompt both make 'ids' and 'loss_mask'; choose one")
         is_id = isinstance(self.eos, int) and 0 <= self.eos < 2**31
         if not (self.eos is None or is_id or (self.eos and isinstance(self.eos, str))):

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardloader import ConfigError, DataError, prepare
-from shardloader.prep.encode.chat import pieces
-from shardloader.prep.encode.tokenizers import Pretrained
+from shardloader.prep.encode.chat import pieces, spaced_pieces
+from shardloader.prep.encode.tokenizers import Pretrained, token_span
 
 pytestmark = pytest.mark.extras
 
@@ -30,7 +30,7 @@ TEMPLATES = {
     "trims, and has a default system message": (
         "{{ bos_token }}{% if messages[0].role != 'system' %}Be kind.<|end|>{% endif %}"
         "{% for m in messages %}<|go|>{{ m.role }}<|go|>{{ m.content | trim }}<|end|>{% endfor %}"
-        "{{ eos_token }}",
+        "\n",
         lambda words: f"{words.strip()}<|end|>",
     ),
     "moves the system message to the last question": (
@@ -268,5 +268,57 @@ def test_a_text_has_the_ids_of_its_pieces(pattern, parts):
     own, ours = tokenizer_of_words(pattern)
     texts = ["".join(parts), "".join(reversed(parts))]
     composed = [unicodedata.normalize("NFC", text) for text in texts]
-    assert [row.tolist() for row in ours.encode(composed)] == [own.encode(t).ids for t in texts]
-    assert texts == composed or ours.encode(texts) is None
+    ids, _ = ours.tokenize(pa.array(composed, pa.large_string()), [])
+    assert [row.tolist() for row in ids] == [own.encode(t).ids for t in texts]
+    assert texts == composed or ours.tokenize(pa.array(texts, pa.large_string()), []) is None
+
+
+@functools.cache
+def sentencepiece_tokenizer(family):
+    """Built as transformers builds that family. One token spans a space, as Gemma's ">▁</" does."""
+    from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
+    from tokenizers.pre_tokenizers import Metaspace, Sequence, Split, WhitespaceSplit
+
+    letters, trainer = [*"▁aA1.'s/><y e\n\té😀"], trainers.BpeTrainer
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
+    tokenizer.pre_tokenizer = Metaspace()
+    options = {"special_tokens": ["<unk>"], "initial_alphabet": letters, "show_progress": False}
+    tokenizer.train_from_iterator(["a's a  yes 1 11 .. a. Aa"], trainer(**options))
+    content = json.loads(tokenizer.to_str())
+    content["model"]["vocab"]["/▁"] = len(content["model"]["vocab"])
+    content["model"]["merges"].insert(0, ["/", "▁"])
+    tokenizer = Tokenizer.from_str(json.dumps(content))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = {
+        "llama": (None, Metaspace(prepend_scheme="first", split=False)),
+        "legacy llama": (None, Metaspace(prepend_scheme="always", split=False)),
+        "gemma": (normalizers.Replace(" ", "▁"), Split(" ", "merged_with_previous")),
+        "t5": (normalizers.NFKC(), Sequence([WhitespaceSplit(), Metaspace()])),
+        "xlm": (normalizers.Replace(Regex(" {2,}"), " "), Metaspace()),
+    }[family]
+    stripping = AddedToken("[end]", rstrip=True, lstrip=True, normalized=False)
+    tokenizer.add_special_tokens(["<s>", stripping])
+    content = tokenizer.to_str()
+    assert spaced_pieces.can_cut_at_spaces(json.loads(content))
+    ours = spaced_pieces.SpacedPieceTokenizer(
+        Pretrained("", content), json.loads(content), "<s>[end]"
+    )
+    return tokenizer, ours
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.sampled_from(["llama", "legacy llama", "gemma", "t5", "xlm"]),
+    st.lists(
+        st.sampled_from([*"    aA1.'s/\n\t\u00a0\u0301é😀▁", "<s>", "[end]", "yes"]), min_size=1
+    ),
+    st.data(),
+)
+def test_a_sentencepiece_text_has_the_ids_and_offsets_of_its_pieces(family, parts, data):
+    own, ours = sentencepiece_tokenizer(family)
+    texts = ["".join(reversed(parts)), "".join(parts)]
+    start = data.draw(st.integers(0, len(texts[1]) - 1))
+    stop = data.draw(st.integers(start + 1, len(texts[1])))
+    ids, spans = ours.tokenize(pa.array(texts, pa.large_string()), [[], [(start, stop)]])
+    first, second = own.encode_batch(texts)
+    assert [row.tolist() for row in ids] == [first.ids, second.ids]
+    assert spans == [token_span(second, len(first), start, stop)]

@@ -97,8 +97,8 @@ def test_like_refuses_a_new_class_and_another_tokenizer(train, rows_of):
 @pytest.mark.parametrize("name", ["prep.json", "vocab.json", "classes.json"])
 def test_saved_files_that_are_newer_or_damaged_are_refused(train, rows_of, name):
     path = train.folder / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
-    with pytest.raises(DataError, match="format version 3.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 9}))
+    with pytest.raises(DataError, match="format version 9.*upgrade"):
         rows_of("test.csv", TRAIN, like=train)
     path.write_text("{")
     with pytest.raises(DataError, match="damaged"):

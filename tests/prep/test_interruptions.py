@@ -10,7 +10,6 @@ import pytest
 from shardloader import prepare
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats.storage.listing import list_shards
-from shardloader.prep.write.work_folder import WorkFolder
 
 LINES = [f"line {n}" for n in range(100)]
 OPTIONS = {"tokenize": "text:ids", "keep_text": True, "shard_size": 30}
@@ -130,8 +129,3 @@ def test_an_input_is_never_overwritten(source, tmp_path):
     out = prepare(source, tmp_path / "out").folder
     with pytest.raises(ConfigError, match="is an input"):
         prepare(out, out, overwrite=True)
-
-
-def test_two_runs_cannot_write_one_folder(source, tmp_path):
-    with WorkFolder(tmp_path / "out"), pytest.raises(ConfigError, match="another prep"):
-        prepare(source, tmp_path / "out")

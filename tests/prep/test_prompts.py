@@ -19,6 +19,45 @@ def test_only_the_completion_counts(rows_of):
     }
 
 
+def test_a_pair_of_completions_is_left_out_if_either_is_cut_off(write, tmp_path, stored):
+    source = write("a.csv", "q,good,bad\nab,cd,cef\nab,c,\nabcd,e,f\n")
+    flags = ["--prompt", "q", "--completion", "good,bad", "--tokenizer", "bytes", "--max-length=4"]
+    assert main(["prep", str(source), "--out", str(tmp_path / "out"), *flags]) == 0
+    assert stored(tmp_path / "out") == {
+        "good_ids": [list(b"abcd")],
+        "good_loss_mask": [[0, 0, 1, 1]],
+        "bad_ids": [list(b"abce")],
+        "bad_loss_mask": [[0, 0, 1, 1]],
+    }
+
+
+def test_without_a_prompt_what_the_completions_share_does_not_count(rows_of):
+    rows = rows_of("a.csv", "a,b\nQ:no,Q:yes\n", completion=["a", "b"], tokenizer="bytes", eos=0)
+    assert rows["a_loss_mask"] + rows["b_loss_mask"] == [[0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1]]
+
+
+def test_a_prompt_alone_is_never_cut_or_ended(write, tmp_path, stored):
+    source = write("a.csv", PAIRS)
+    train = prepare(source, tmp_path / "train", **BYTES, eos=True, max_length=4)
+    asked = prepare(source, tmp_path / "asked", like=train, prompt="q", fields="id")
+    assert stored(asked) == {"ids": [list(b"ab"), []], "id": [1, 2]}
+    assert asked.unanswered == 1
+
+
+def test_a_completion_that_is_json_is_still_text(rows_of):
+    answer = '[{"name": "add", "role": "tool"}]'
+    rows = rows_of("a.jsonl", json.dumps({"q": "x", "a": answer, "tools": "saw"}), **BYTES)
+    assert (rows["ids"], rows["tools"]) == ([list(f"x{answer}".encode())], ["saw"])
+
+
+def test_messages_are_never_tokenized_as_text(rows_of):
+    asked = json.dumps({"q": [{"role": "user", "content": "x"}], "a": "y"})
+    with pytest.raises(ConfigError, match="needs a tokenizer with a chat template"):
+        rows_of("a.jsonl", asked, **BYTES)
+    with pytest.raises(DataError, match="line 2: field 'q': it holds messages"):
+        rows_of("a.jsonl", '{"q": "x", "a": "y"}\n' + asked, **BYTES)
+
+
 def test_the_words_of_both_fields_and_the_end_token_are_in_the_vocabulary(write, tmp_path, stored):
     source = write("a.jsonl", '{"q": "Two and two", "a": "four"}\n')
     corpus = prepare(source, tmp_path / "out", prompt="q", completion="a", eos=True, keep_text=True)
@@ -81,7 +120,9 @@ def test_a_missing_completion_is_an_error_with_its_line(rows_of):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"prompt": "q"}, "go together"),
+        ({"completion": "a"}, "needs --prompt"),
+        ({"completion": "a,A"}, "names a field twice"),
+        ({"prompt": "q", "eos": True}, "would end each prompt"),
         ({"prompt": ["q"], "completion": "a"}, "one field"),
         (BYTES | {"chat": "q"}, "choose one"),
         (BYTES | {"classes": "a"}, "choose one"),
@@ -104,7 +145,7 @@ def test_special_tokens_go_round_the_pair_and_the_end_token_comes_once(rows_of):
     options = {"prompt": "q", "completion": "a", "tokenizer": name}
     ids = [101, 2204, 2154, 102]  # [CLS] good day [SEP]
     expected = {"ids": [ids], "loss_mask": [[0, 0, 1, 1]]}
-    assert rows_of("a.jsonl", '{"q": "good", "a": "day"}', **options, eos="[SEP]") == expected
+    assert rows_of("a.jsonl", '{"q": "good", "a": " day"}', **options, eos="[SEP]") == expected
     with pytest.raises(ConfigError, match="names no end token"):
         rows_of("a.jsonl", '{"q": "good", "a": "day"}', **options, eos=True)
 

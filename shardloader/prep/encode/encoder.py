@@ -3,26 +3,23 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError
+from shardloader.prep.encode.answers import AnswerEncoder
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.fields import FieldPlan
 from shardloader.prep.encode.packed_rows import pack
 from shardloader.prep.encode.text_encoder import TextEncoder
-from shardloader.prep.encode.token_rows import append, join_prompts, truncate
-from shardloader.prep.read.chunk import Chunk, first_failure
+from shardloader.prep.encode.token_rows import truncate
+from shardloader.prep.read.chunk import Chunk, listing
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
-
-T = TypeVar("T")
-IDS, LOSS_MASK = "ids", "loss_mask"
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,12 @@ class Encoder:
     ) -> None:
         self._max_length = request.encoding.max_length
         self._outputs: list[_OutputFields] = []
+        self._masks: tuple[str, ...] = ()
         if text_encoder and request.masked:
-            sources = [plans[key] for key in request.masked]
-            make = partial(_ids_and_mask, text_encoder, sources, self._max_length)
-            self._outputs.append(_OutputFields((IDS, LOSS_MASK), make, text_encoder.closing_masked))
+            answers = AnswerEncoder(request, plans, text_encoder)
+            self._masks = answers.masks
+            closing = text_encoder.closing_masked
+            self._outputs.append(_OutputFields(answers.names, answers.encode, closing))
         self._masked = self._outputs[0] if self._outputs else None
         for key, plan in plans.items():
             if plan.is_class:
@@ -75,8 +74,8 @@ class Encoder:
     ) -> None:
         if self._masked and name in self._masked.names:
             raise ConfigError(
-                f"two fields would be named {name!r}, as --chat and --prompt store {IDS!r} and "
-                f"{LOSS_MASK!r}; choose the other fields with --fields"
+                f"two fields would be named {name!r}, as --chat and --prompt store "
+                f"{listing(self._masked.names)}; choose the other fields with --fields"
             )
         if any(name in output.names for output in self._outputs):
             raise ConfigError(
@@ -84,7 +83,7 @@ class Encoder:
                 "--tokenize FIELD:OUT"
             )
         self._outputs.append(
-            _OutputFields((name,), lambda chunk: (_converted(plan, convert, chunk),), closing)
+            _OutputFields((name,), lambda chunk: (plan.converted(chunk, convert),), closing)
         )
 
     def encode(self, chunk: Chunk) -> EncodedChunk:
@@ -104,42 +103,14 @@ class Encoder:
                 "--tokenize FIELD, or leave it out"
             )
         unanswered = np.zeros(chunk.rows, bool)
-        if self._masked:
+        if self._masked and not self._masks:  # a prompt that is cut would not open the answer
+            unanswered |= cut.get(self._masked.names[0], False)
+        for name in self._masks:
             # The closing tokens alone are an empty answer, but not one that was cut off.
-            closing = self._masked.closing * cut.get(LOSS_MASK, 0)
-            unanswered = _row_sums(columns[LOSS_MASK]) <= closing
+            closing = self._outputs[0].closing * cut.get(name, 0)
+            unanswered |= _row_sums(columns[name]) <= closing
         truncated = Counter({name: int((rows & ~unanswered).sum()) for name, rows in cut.items()})
         return EncodedChunk(pack(columns), schema, truncated, unanswered, chunk.locate)
-
-
-def _ids_and_mask(
-    text_encoder: TextEncoder, sources: list[FieldPlan], limit: int | None, chunk: Chunk
-) -> tuple[RaggedColumn, RaggedColumn]:
-    """The ids and the loss mask, from the fields of a prompt and a completion, or of a chat."""
-    if not text_encoder.chats:
-        prompts = _converted(sources[0], text_encoder.tokenizer.encode, chunk)
-        completions = _converted(sources[1], text_encoder.encode, chunk)
-        return join_prompts(text_encoder.tokenizer, prompts, completions)
-    ids, mask = _converted(sources[0], text_encoder.chats.encode, chunk)
-    if text_encoder.end is None:
-        return ids, mask
-    lacking = ids.values[ids.offsets[1:] - 1] != text_encoder.end
-    ids, mask = append(ids, text_encoder.end, lacking), append(mask, 1, lacking)
-    if limit:
-        # A cut moves the end token forward, and it must not count in the middle of a question.
-        cut = mask.lengths() > limit
-        mask.values[mask.offsets[1:][cut] - 1] = mask.values[mask.offsets[:-1][cut] + limit - 1]
-    return ids, mask
-
-
-def _converted(plan: FieldPlan, convert: Callable[[Any], T], chunk: Chunk) -> T:
-    """Convert one field of a chunk. An error names the first row at fault."""
-    values = chunk.values_of(fold(plan.name))
-    try:
-        return convert(plan.typed(values))
-    except DataError as error:
-        row, cause = first_failure(lambda rows: convert(plan.typed(rows)), values, DataError)
-        raise DataError(f"{chunk.locate(row)}: field {plan.name!r}: {cause or error}") from None
 
 
 def _row_sums(mask: Any) -> Any:

@@ -1,8 +1,9 @@
 """Chooses each field's type from the first pass, and converts values to that type."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,13 @@ from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.prep.encode.classes import is_list
 from shardloader.prep.encode.scan import FieldSummary
-from shardloader.prep.read.chunk import TEXT, is_blank, no_value, shown
+from shardloader.prep.read.chat_fields import as_json
+from shardloader.prep.read.chunk import TEXT, Chunk, converted, is_blank, no_value, shown
 from shardloader.prep.read.csv.cells import parse_cells
-from shardloader.prep.read.records import as_json
 from shardloader.prep.request import PrepRequest
+from shardloader.prep.settings import fold
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class FieldPlan:
     decimal: str | None = None
     fill: Any = None
     is_class: bool = False
+
+    def converted(self, chunk: Chunk, convert: Callable[[Any], T]) -> T:
+        """`convert` of this field's typed values in a chunk."""
+        values = chunk.values_of(fold(self.name))
+        return converted(chunk, self.name, values, lambda rows: convert(self.typed(rows)))
 
     def typed(self, values: Any) -> Any:
         """One chunk's values in this field's type, with no nulls at the top."""

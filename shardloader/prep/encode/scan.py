@@ -92,8 +92,8 @@ class ChunkSummary:
 class InputScan:
     """Collects what the first pass finds in the chunks."""
 
-    def __init__(self, request: PrepRequest) -> None:
-        self._request = request
+    def __init__(self, request: PrepRequest, chats: bool) -> None:
+        self._request, self._unstored = request, request.unstored(chats)
         self.rows = 0
         self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
@@ -106,7 +106,8 @@ class InputScan:
         chunk, request = parse(), self._request
         found = ChunkSummary(chunk, {}, [])
         for name, values in chunk.columns.items():
-            key = fold(name)
+            if (key := fold(name)) in self._unstored:
+                continue
             if key in found.summaries:
                 raise case_clash(chunk.locate(0), (found.summaries[key].name, name))
             summary = found.summaries[key] = FieldSummary(

@@ -1,9 +1,6 @@
 """A run's tokenizer, with the end token and the chat template that were asked for."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -13,7 +10,13 @@ from shardloader.legacy.prepared import PAD_TOKENS
 from shardloader.prep.encode.chat.encoder import ChatEncoder
 from shardloader.prep.encode.chat.template import load_chat_tokenizer
 from shardloader.prep.encode.token_rows import append
-from shardloader.prep.encode.tokenizers import Bytes, Pretrained, Tokenizer, local_file, reason_of
+from shardloader.prep.encode.tokenizers import (
+    Bytes,
+    Pretrained,
+    Tokenizer,
+    model_settings,
+    reason_of,
+)
 from shardloader.prep.encode.words import END, WordCounts, Words
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.saved import ChatTemplate
@@ -34,7 +37,7 @@ class TextEncoder:
     ) -> None:
         encoding = request.encoding
         self.tokenizer, self.template, self.chats = tokenizer, template, None
-        if encoding.chat and template and isinstance(tokenizer, Pretrained):
+        if template and isinstance(tokenizer, Pretrained):
             self.chats = ChatEncoder(tokenizer, template)
         self.name = encoding.tokenizer or "words"
         # What is saved beside the shards.
@@ -65,9 +68,17 @@ class TextEncoder:
         return append(ids, self.end or 0) if self._appends else ids
 
 
-def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
-    """The run's encoder. None if nothing is tokenized, or if the words must be counted first."""
+def load_text_encoder(request: PrepRequest, chats: bool) -> TextEncoder | None:
+    """The run's encoder, with the chat template if the input has `chats`.
+
+    None if nothing is tokenized, or if the words must be counted first.
+    """
     encoding, like = request.encoding, request.like
+    if chats and encoding.tokenizer in (None, "words", "bytes"):
+        raise ConfigError(
+            "a field of messages needs a tokenizer with a chat template; give --tokenizer a chat "
+            "model's folder, or its name on the Hugging Face Hub"
+        )
     if not request.encoded or request.counts_words:
         return None
     if like and like.vocabulary:
@@ -76,9 +87,9 @@ def load_text_encoder(request: PrepRequest) -> TextEncoder | None:
         return TextEncoder(request, Bytes())
     name = str(encoding.tokenizer)
     content, template = (like.tokenizer, like.template) if like else (None, None)
-    if encoding.chat and not template:
+    if chats and not template:
         content, template = load_chat_tokenizer(name)
-    return TextEncoder(request, Pretrained(name, content), template)
+    return TextEncoder(request, Pretrained(name, content), template if chats else None)
 
 
 def word_encoder(request: PrepRequest, counts: WordCounts) -> TextEncoder:
@@ -123,6 +134,7 @@ def _pad_tokens(
     """The tokens or ids that may be the tokenizer's padding. The first that it has counts."""
     if request.like and request.like.tokenizer:  # the tokenizer's own folder may be gone
         yield request.like.pad
+        template = template or request.like.template
     elif not template:
         yield _named_token(str(request.encoding.tokenizer), "pad", "mend it, or try again")
     yield template.special_tokens.get("pad_token") if template else None
@@ -134,7 +146,7 @@ def _named_token(name: str, kind: str, remedy: str) -> str | int | None:
     """The "eos" or "pad" token, or its id, as the files beside a tokenizer give it."""
     for file, key in _SETTINGS:
         try:
-            token = _settings(name, file).get(key.format(kind))
+            token = model_settings(name, file).get(key.format(kind))
         except Exception as error:  # the Hub's client raises many unrelated types
             raise ConfigError(
                 f"{file} of the tokenizer {name} cannot be read ({reason_of(error)}); {remedy}"
@@ -143,16 +155,3 @@ def _named_token(name: str, kind: str, remedy: str) -> str | int | None:
         if isinstance(token, str | int):
             return token
     return None
-
-
-def _settings(name: str, file: str) -> Any:
-    """One of the files that are saved beside a tokenizer. Empty if there is none."""
-    if tokenizer := local_file(name):
-        path = tokenizer.with_name(file)
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return json.loads(Path(hf_hub_download(name, file)).read_bytes())
-    except errors.EntryNotFoundError:
-        return {}

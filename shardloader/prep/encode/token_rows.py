@@ -4,25 +4,33 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns.column import RaggedColumn, offsets_of
-from shardloader.prep.encode.tokenizers import Tokenizer
+from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 
 
-def join_prompts(
-    tokenizer: Tokenizer, prompts: RaggedColumn, completions: RaggedColumn
-) -> tuple[RaggedColumn, RaggedColumn]:
-    """The ids and the mask. The tokenizer's special tokens go round the whole, not between."""
-    first = _without(prompts, 0, len(tokenizer.closing))
-    second = _without(completions, tokenizer.opening, 0)
-    lengths = np.stack([first.lengths(), second.lengths()], axis=1)
-    mask = np.repeat(np.tile(np.array([0, 1], np.uint8), len(lengths)), lengths.ravel())
-    ids = np.empty(len(mask), np.int32)
-    ids[mask == 0], ids[mask == 1] = first.values, second.values
-    offsets = offsets_of(lengths.sum(axis=1))
-    return RaggedColumn(ids, offsets), RaggedColumn(mask, offsets)
+def concatenate(first: RaggedColumn, second: RaggedColumn) -> RaggedColumn:
+    """Each row of `first`, followed by that of `second`."""
+    values = np.insert(first.values, np.repeat(first.offsets[1:], second.lengths()), second.values)
+    return RaggedColumn(values, first.offsets + second.offsets)
 
 
-def append(column: RaggedColumn, value: int, rows: Any = slice(None)) -> RaggedColumn:
+def shared_lengths(columns: list[RaggedColumn]) -> Ints:
+    """For each row, how many items all the columns have in common at its start."""
+    lengths = np.min([column.lengths() for column in columns], axis=0)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    places = np.arange(len(rows)) - offsets_of(lengths)[rows]
+    heads = np.stack([column.values[column.offsets[rows] + places] for column in columns])
+    unlike = (heads != heads[0]).any(axis=0)
+    np.minimum.at(lengths, rows[unlike], places[unlike])
+    return np.asarray(lengths)
+
+
+def mask_from(column: RaggedColumn, starts: Ints) -> RaggedColumn:
+    """A mask that is 1 for the items of each row from its place in `starts` on."""
+    firsts = np.repeat(column.offsets[:-1] + starts, column.lengths())
+    return RaggedColumn((np.arange(len(firsts)) >= firsts).astype(np.uint8), column.offsets)
+
+
+def append(column: RaggedColumn, value: Any, rows: Any = slice(None)) -> RaggedColumn:
     """Append `value` to each row, or to the rows that a mask picks."""
     added = np.zeros(len(column), np.int64)
     added[rows] = 1
@@ -41,11 +49,19 @@ def truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:
     return RaggedColumn(column.values[picks], offsets)
 
 
-def _without(column: RaggedColumn, first: int, last: int) -> RaggedColumn:
-    """Each row without its `first` first items and its `last` last ones."""
-    if not first + last:
+def trim(column: RaggedColumn, last: int) -> RaggedColumn:
+    """Each row without its `last` last items."""
+    dropped = column.offsets[1:, None] - 1 - np.arange(last)
+    return RaggedColumn(np.delete(column.values, dropped), offsets_of(column.lengths() - last))
+
+
+def without_repeated_opening(column: RaggedColumn, opening: int, closing: int) -> RaggedColumn:
+    """Remove the first `opening` items of the rows in which the same ones come next."""
+    rows = np.flatnonzero(column.lengths() >= 2 * opening + closing)
+    heads = column.offsets[rows, None] + np.arange(opening)
+    is_twice = (column.values[heads] == column.values[heads + opening]).all(axis=1)
+    if not is_twice.any():
         return column
-    starts, stops = column.offsets[:-1, None], column.offsets[1:, None]
-    dropped = np.hstack([starts + np.arange(first), stops - 1 - np.arange(last)])
-    lengths = column.lengths() - first - last
-    return RaggedColumn(np.delete(column.values, dropped), offsets_of(lengths))
+    lengths = np.diff(column.offsets)
+    lengths[rows[is_twice]] -= opening
+    return RaggedColumn(np.delete(column.values, heads[is_twice]), offsets_of(lengths))

@@ -1,6 +1,8 @@
 """Tokenizers that need no look at the corpus: bytes, and Hugging Face's."""
 
+import json
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
@@ -13,6 +15,7 @@ import pyarrow.compute as pc
 
 from shardloader.columns.column import RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
+from shardloader.prep.encode.token_rows import without_repeated_opening
 from shardloader.wording import install_hint
 
 
@@ -72,8 +75,11 @@ class Pretrained:
         return found
 
     def encode(self, texts: pa.Array, specials: bool = True) -> RaggedColumn:
-        """Without `specials`, no special tokens are added."""
-        return ids_of(_encodings(self._encode, texts, specials))
+        """Without `specials`, no special tokens are added. Nor are those that a text opens with."""
+        ids = ids_of(_encodings(self._encode, texts, specials))
+        if specials and self.opening:
+            return without_repeated_opening(ids, self.opening, len(self.closing))
+        return ids
 
     def encode_with_offsets(self, texts: pa.Array) -> list[Any]:
         """Encodings that know each token's characters. No special tokens are added."""
@@ -95,6 +101,26 @@ def ids_of(encodings: list[Any]) -> RaggedColumn:
         return RaggedColumn(np.concatenate(rows, dtype=np.int32), offsets)
     ids = chain.from_iterable(encoding.ids for encoding in encodings)
     return RaggedColumn(np.fromiter(ids, np.int32, offsets[-1]), offsets)
+
+
+def token_span(encoding: Any, base: int, start: int, stop: int) -> tuple[int, int]:
+    """The tokens that overlap these characters, as places that count from `base`."""
+    tokens, characters = range(len(encoding)), encoding.token_to_chars
+    first = bisect_right(tokens, start, key=lambda token: characters(token)[1])
+    return base + first, base + bisect_left(tokens, stop, key=lambda token: characters(token)[0])
+
+
+def model_settings(name: str, file: str) -> Any:
+    """One of the JSON files that are saved beside a tokenizer. Empty if there is none."""
+    if tokenizer := local_file(name):
+        path = tokenizer.with_name(file)
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return json.loads(Path(hf_hub_download(name, file)).read_bytes())
+    except errors.EntryNotFoundError:
+        return {}
 
 
 def local_file(name: str) -> Path | None:

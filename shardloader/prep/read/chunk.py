@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,8 +12,10 @@ from shardloader.columns.column import Column
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.advice import fill_flag
+from shardloader.prep.read.chat_fields import chat_column
 from shardloader.prep.settings import ReadSettings, fold
 
+T = TypeVar("T")
 TEXT = pa.large_string()
 CHUNK_BYTES = 1 << 20  # makes Python's cost for each call negligible, and is far below a shard
 LIST_DEPTH = 31  # one more dimension, for the rows, makes the 32 that every NumPy allows
@@ -58,7 +60,10 @@ class InputRows(Protocol):
 
 def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: ReadSettings) -> Chunk:
     """The chosen fields of a table, with structs as dotted names and dictionaries decoded."""
-    while not reading.as_records and any(pa.types.is_struct(kind) for kind in table.schema.types):
+    while not reading.as_records:
+        table = _with_chats_as_json(table, reading)
+        if not any(map(pa.types.is_struct, table.schema.types)):
+            break
         table = table.flatten()
     columns: dict[str, Any] = {}
     spelling: dict[str, str] = {}
@@ -87,6 +92,14 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: ReadSetting
             array = _merge(columns[first], array, (first, name), locate)
         columns[first] = array
     return Chunk(columns, table.num_rows, locate, tuple(table.column_names))
+
+
+def _with_chats_as_json(table: pa.Table, reading: ReadSettings) -> pa.Table:
+    for at, name in enumerate(table.column_names):
+        if fold(name) in reading.chat_keys:
+            texts = chat_column(fold(name), table.column(at))
+            table = table if texts is None else table.set_column(at, name, texts)
+    return table
 
 
 def _list_depth(kind: pa.DataType) -> int:
@@ -132,6 +145,15 @@ def no_value(name: str) -> str:
 def first_true(mask: pa.Array) -> int | None:
     row: int = pc.index(mask, True).as_py()
     return None if row < 0 else row
+
+
+def converted(chunk: Chunk, name: str, values: Any, convert: Callable[[Any], T]) -> T:
+    """Convert values that stand for one field of a chunk. An error names the first row at fault."""
+    try:
+        return convert(values)
+    except DataError as error:
+        row, cause = first_failure(convert, values, DataError)
+        raise DataError(f"{chunk.locate(row)}: field {name!r}: {cause or error}") from None
 
 
 def first_failure(

@@ -100,7 +100,7 @@ def _parse_fast(data: bytes, reading: ReadSettings) -> pa.Table | None:
         cells = str(kind).count(":") * np.count_nonzero(np.frombuffer(data, np.uint8) == ord("{"))
         if not pa.types.is_struct(kind) or cells > CELLS_A_BYTE * len(data):
             return None
-        if _needs_dumping(kind, set(map(fold, reading.as_text))):
+        if _needs_dumping(kind, {*map(fold, reading.as_text), *reading.chat_keys}):
             return None
         table = pyarrow.json.read_json(
             arrow_buffer(data),

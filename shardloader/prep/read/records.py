@@ -1,15 +1,14 @@
 """Records that are Python dicts, as a chunk."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from shardloader.errors import DataError
 from shardloader.prep.advice import type_flag
+from shardloader.prep.read.chat_fields import as_json, chat_json
 from shardloader.prep.read.chunk import Chunk, chunk_of, first_failure, no_value, shown
 from shardloader.prep.settings import ReadSettings, fold
 
@@ -25,7 +24,7 @@ def chunk_of_records(
     `nbytes` is the size of their input, and limits how many cells the table may have.
     """
     as_text = {key: reading.needs(key) for key in map(fold, reading.as_text)}
-    records = [dict(_flatten(record, "", as_text)) for record in nested]
+    records = [dict(_flatten(record, "", as_text, reading.chat_keys)) for record in nested]
     names = Counter(name for record in records for name in record)
     wanted = list(filter(reading.wants, names))
     if len(wanted) * len(records) > CELLS_A_BYTE * nbytes:
@@ -62,30 +61,24 @@ def _check_gaps(
             )
 
 
-def as_json(value: Any) -> str | None:
-    return None if value is None else _ENCODER.encode(value)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
-
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
-
-
 def _flatten(
-    record: Mapping[str, Any], prefix: str, as_text: dict[str, bool]
+    record: Mapping[str, Any], prefix: str, as_text: dict[str, bool], chats: frozenset[str]
 ) -> Iterator[tuple[str, Any]]:
     """The record's values by dotted name.
 
     `as_text` maps the fields that are kept as JSON to whether this pass needs their text.
+    The fields of `chats` are kept as JSON where they hold a part of a chat.
     """
     for key, value in record.items():
         name = f"{prefix}{key}"
         if as_text and fold(name) in as_text and not isinstance(value, str | None):
             yield name, as_json(value) if as_text[fold(name)] else ""
+        elif (
+            chats and fold(name) in chats and isinstance(text := chat_json(fold(name), value), str)
+        ):
+            yield name, text
         elif isinstance(value, dict):
-            yield from _flatten(value, name + ".", as_text)
+            yield from _flatten(value, name + ".", as_text, chats)
         else:
             yield name, value
 

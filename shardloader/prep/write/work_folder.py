@@ -5,12 +5,11 @@ destination holds no whole corpus, it has the marker that makes `load` refuse it
 corpus is whole, the moves that remain are written down, so that any later run can finish them.
 """
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +19,7 @@ from shardloader.formats.storage.file_systems import MANIFEST_FILES
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
+from shardloader.prep.write.lock import locked
 
 _VERSION = 1
 
@@ -39,34 +39,19 @@ class WorkFolder:
         self._begun = False
 
     def __enter__(self) -> Self:
-        if self.out.exists() and not self.out.is_dir():
-            raise ConfigError(f"--out {self.out} is a file; give a folder")
-        self._created = not self.out.exists()
-        self.out.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.out, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise ConfigError(
-                f"{self.out}: another prep is writing here; wait for it, or choose another --out"
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
+        self._lock = ExitStack()
+        self._lock.enter_context(locked(self.out))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
+        with self._lock:
             shutil.rmtree(self.scratch, ignore_errors=True)
             if self._begun and isinstance(error, ConfigError | DataError):
                 shutil.rmtree(self._hidden, ignore_errors=True)
                 if not self._corpus_files([], []):
                     (self.out / INCOMPLETE).unlink(missing_ok=True)
-            for folder in [self._hidden, self.out] if self._created else [self._hidden]:
-                with suppress(OSError):
-                    folder.rmdir()  # only if it is empty
-        finally:
-            os.close(self._lock)
+            with suppress(OSError):
+                self._hidden.rmdir()  # only if it is empty
 
     def recover(self) -> str | None:
         """Finish moving an earlier run's corpus into place, and return that run's identity."""

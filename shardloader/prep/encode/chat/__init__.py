@@ -1,5 +1,7 @@
 """Chats as token ids and a loss mask.
 
-`template` renders the messages as text, and `turns` finds the assistant's turns in that text.
-`encoder` joins the two and tokenizes the text, through `pieces` where the tokenizer allows it.
+`messages` reads and checks a record, and `forms` gives it the form that the template takes.
+`template` renders it as text, `contents` finds the messages in that text, and `turns` finds what
+the assistant says. `encoder` joins these steps and tokenizes the text, through `pieces` or
+`spaced_pieces` where the tokenizer allows it.
 """

@@ -8,18 +8,21 @@ On the data of the `chat` benchmark, this about halves the CPU time of a whole r
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 from unicodedata import is_normalized
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 from shardloader.prep.encode.chat.turns import Spans
 from shardloader.prep.encode.tokenizers import Pretrained
 
-_PIECES_A_CALL = 256  # the library's cost for each text is that of several words
+PIECES_A_CALL = 256  # the library's cost for each text is that of several words
+_KNOWN_PIECES, _KNOWN_BYTES = 50_000, 2 << 20  # each chunk pays for looking through them
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -72,53 +75,73 @@ def _splits_words(step: dict[str, Any]) -> bool:
     return bool(step["type"] == "ByteLevel" and _adds_nothing(step) and step["use_regex"])
 
 
+class KnownPieces:
+    """The ids of the first pieces that a run meets, among which are the commonest words."""
+
+    def __init__(self, encode: Callable[[pa.Array], pa.Array | None]) -> None:
+        self._encode = encode
+        # Threads replace the pair as a whole, and it does no harm if one undoes another's update.
+        self._known = pa.array([], pa.large_string()), pa.array([], pa.large_list(pa.int32()))
+
+    def ids_of(self, pieces: pa.Array) -> pa.Array | None:
+        """A list of ids for each of these distinct pieces. None if `encode` gives that."""
+        texts, ids = self._known
+        places = pc.index_in(pieces, texts).fill_null(-1).to_numpy().astype(np.int64)
+        if len(new := pieces.filter(places < 0)):
+            if (found := self._encode(new)) is None:
+                return None
+            places[places < 0] = len(texts) + np.arange(len(new))
+            ids = pa.concat_arrays([ids, found])
+            if len(texts) < _KNOWN_PIECES and texts.nbytes < _KNOWN_BYTES:
+                self._known = pa.concat_arrays([texts, new]), ids
+        return ids.take(places)
+
+
 class PieceTokenizer:
     def __init__(self, tokenizer: Pretrained, settings: dict[str, Any]) -> None:
         self._tokenizer, self._composes = tokenizer, settings["normalizer"] == {"type": "NFC"}
+        self._known = KnownPieces(self._encode_pieces)
         # Such a vocabulary spells each byte as one character.
         sizes = {id: len(token) for token, id in settings["model"]["vocab"].items()}
         sizes |= {token["id"]: len(token["content"].encode()) for token in settings["added_tokens"]}
         self._token_bytes = np.zeros(max(sizes) + 1, np.int64)
         self._token_bytes[list(sizes)] = list(sizes.values())
 
-    def encode(self, texts: list[str]) -> RaggedColumn | None:
-        """The ids of texts that are not empty. None if the tokens do not spell their bytes."""
-        if self._composes and not all(is_normalized("NFC", text) for text in texts):
+    def tokenize(self, texts: pa.Array, spans: list[Spans]) -> tuple[RaggedColumn, Spans] | None:
+        """The ids, and for each span of a text's characters, the places of those that overlap it.
+
+        None if the tokens do not spell the bytes of the texts.
+        """
+        if (ids := self._encode(texts)) is None:
             return None
-        data, bounds = _buffers(pa.array(texts, pa.large_string()))
+        bounds, (starts, stops) = (
+            offsets_of(self._token_bytes[ids.values]),
+            byte_spans(texts, spans),
+        )
+        firsts, lasts = bounds.searchsorted(starts, "right") - 1, bounds.searchsorted(stops)
+        return ids, list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+    def _encode(self, texts: pa.Array) -> RaggedColumn | None:
+        if self._composes and not all(is_normalized("NFC", text) for text in texts.to_pylist()):
+            return None
+        data, bounds = buffers(texts)
         is_cut = _safe_cuts(data)
         is_cut[bounds] = True
         cuts = np.flatnonzero(is_cut)
-        pieces = _strings(data, cuts).dictionary_encode()
-        if (distinct := self._encode_pieces(pieces.dictionary)) is None:
+        pieces = strings(data, cuts).dictionary_encode()
+        if (distinct := self._known.ids_of(pieces.dictionary)) is None:
             return None
         ids = distinct.take(pieces.indices)
         return RaggedColumn(
             ids.flatten().to_numpy(), ids.offsets.to_numpy()[cuts.searchsorted(bounds)]
         )
 
-    def token_spans(self, ids: RaggedColumn, texts: list[str], spans: list[Spans]) -> Spans:
-        """For each span of a text's characters, the tokens that overlap it, as places in `ids`."""
-        bounds = offsets_of(self._token_bytes[ids.values])
-        bases = offsets_of(list(map(len, texts))).tolist()
-        places = [
-            (base + a, base + b) for base, own in zip(bases, spans, strict=False) for a, b in own
-        ]
-        data = np.frombuffer("".join(texts).encode(), np.uint8)
-        extra = np.flatnonzero((data & 0xC0) == 0x80)  # the bytes of a character after its first
-        characters = np.array(places, np.int64).reshape(-1, 2).T
-        starts, stops = characters + (extra - np.arange(len(extra))).searchsorted(
-            characters, "right"
-        )
-        firsts, lasts = bounds.searchsorted(starts, "right") - 1, bounds.searchsorted(stops)
-        return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
-
     def _encode_pieces(self, pieces: pa.Array) -> pa.Array | None:
         """A list of ids for each. Pieces that can be cut apart again are tokenized as one text."""
-        data, bounds = _buffers(pieces)
+        data, bounds = buffers(pieces)
         is_apart = ~_safe_cuts(data)[bounds]
-        is_apart[::_PIECES_A_CALL] = True
-        ids = self._tokenizer.encode(_strings(data, bounds[is_apart]), specials=False).values
+        is_apart[::PIECES_A_CALL] = True
+        ids = self._tokenizer.encode(strings(data, bounds[is_apart]), specials=False).values
         token_bounds = offsets_of(self._token_bytes[ids])
         firsts = token_bounds.searchsorted(bounds)
         if token_bounds[-1] != len(data) or not np.array_equal(token_bounds[firsts], bounds):
@@ -136,12 +159,30 @@ def _safe_cuts(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return found
 
 
-def _buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
+def byte_spans(texts: pa.Array, spans: list[Spans]) -> tuple[Ints, Ints]:
+    """The starts and stops of spans of each text's characters, among the bytes of all the texts."""
+    bases = offsets_of(pc.utf8_length(texts).to_numpy()).tolist()
+    places = [(base + a, base + b) for base, own in zip(bases, spans, strict=False) for a, b in own]
+    extra, characters = _extra_bytes(buffers(texts)[0]), np.array(places, np.int64).reshape(-1, 2).T
+    starts, stops = characters + (extra - np.arange(len(extra))).searchsorted(characters, "right")
+    return starts, stops
+
+
+def characters_before(data: NDArray[np.uint8], places: Ints) -> Ints:
+    return places - _extra_bytes(data).searchsorted(places)
+
+
+def _extra_bytes(data: NDArray[np.uint8]) -> Ints:
+    """The places of the bytes that are not the first of a character."""
+    return np.flatnonzero((data & 0xC0) == 0x80)
+
+
+def buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
     _, ends, data = texts.buffers()
     bounds = np.frombuffer(ends, np.int64, len(texts) + 1)
-    return np.frombuffer(data, np.uint8, bounds[-1]), bounds
+    return np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds
 
 
-def _strings(data: NDArray[np.uint8], bounds: Ints) -> pa.Array:
-    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, buffers)
+def strings(data: NDArray[np.uint8], bounds: Ints) -> pa.Array:
+    parts = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, parts)

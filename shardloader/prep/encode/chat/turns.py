@@ -1,172 +1,163 @@
 """Where the assistant's turns are in the text that a chat template gives.
 
-Templates trim and rewrite what the assistant said, so its words cannot be searched for. Instead a
-chat is rendered a second time, as an outline with a placeholder for each of the assistant's
-messages. The text between the placeholders is everyone else's. It is the same in both renderings,
-and the turns are what lies between those parts.
+A turn is what the model would generate. It starts where the text stops following the template's
+generation prompt, and it ends with the token on which generation stops.
 """
 
 import re
-from functools import lru_cache
-from itertools import count
-from os.path import commonprefix
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from shardloader.errors import DataError
-from shardloader.prep.encode.chat.template import Messages, Renderer
+from shardloader.prep.encode.chat.contents import ContentFinder, Places, not_found
+from shardloader.prep.encode.chat.forms import ANSWER, ARGUMENT, OTHER, QUESTION, Forms
+from shardloader.prep.encode.chat.messages import Messages, text_of
 
-_QUESTION, _ANSWER = "\ufdd0", "\ufdd1"  # Unicode sets these aside for a program's own use
-_NUMBERED = 0x10000  # from here on, a character for each message of a chat
-_SPACE = re.compile(r"\s*")
 Spans = list[tuple[int, int]]
 
 
-class _Gap(NamedTuple):
-    """The text between the contents of two messages."""
-
-    text: str
-    end: int  # how much of it would end an assistant's turn before it
-    lead: int  # how much of it would start one after it
+class Turn(NamedTuple):
+    message: int
+    start: int
+    stop: int
 
 
 class TurnFinder:
-    """Learns from a chat of two messages how the template opens and ends a turn."""
+    """Learns from a few short chats how the template opens and ends a turn."""
 
-    def __init__(self, renderer: Renderer, added_tokens: list[str]) -> None:
-        self._renderer = renderer
-        self._frame = lru_cache(1024)(self._make_frame)
-        question = [{"role": "user", "content": _QUESTION}]
-        (prompted,) = renderer.render([question], prompt=True)
-        asked, answered = renderer.render(
-            [question, [*question, {"role": "assistant", "content": _ANSWER}]]
-        )
-        before, found, after = answered.partition(_ANSWER)
-        if not found:
+    def __init__(self, forms: Forms, added_tokens: re.Pattern[str], stops: list[str]) -> None:
+        self._forms, self._added, self._stops = forms, added_tokens, any_of(stops)
+        self._contents = ContentFinder(forms)
+        self._lead = cache(self._learn_lead)
+        chat = forms.sample("assistant")
+        if ANSWER not in (answered := forms.renderer.render(chat, forms.tools)):
             raise DataError("it leaves out the assistant's messages")
-        # What the model must write itself before its words, such as an empty <think> block.
-        has_prompt = prompted != asked and before.startswith(prompted)
-        self._lead = before[len(prompted) :] if has_prompt else ""
-        # What stands there only in a turn without reasoning.
-        thought = {"role": "assistant", "content": _ANSWER, "reasoning_content": "Hmm"}
-        (reasoned,) = renderer.render([[*question, thought]])
-        self._unreasoned = before[len(commonprefix([before, reasoned])) :]  # noqa: RUF071
-        # Some templates end the last answer with one token, and all other turns with another.
-        closings = [after, asked.partition(_QUESTION)[2]]
-        ends = {end for closing in closings for end in _possible_ends(closing, added_tokens)}
-        self._ends = sorted(ends, key=len, reverse=True)
+        # What follows the last answer, and what follows an earlier one up to the next question.
+        self._last = answered.rpartition(ANSWER)[2]
+        self._earlier = self._between([*chat, forms.message("user", OTHER)], ANSWER, OTHER)
+        self._answer_ends = [*stops, *self._other_ends()]
+        self._ends = any_of(self._answer_ends)
 
-    def spans(self, messages: Messages, text: str) -> Spans:
+    def turns(self, messages: Messages, tools: Messages | None, text: str) -> list[Turn]:
         """The characters of each of the assistant's turns in `text`, end token included."""
-        wrapped = self._wrapped(messages, text)
-        return wrapped or self._match(messages, text, self._outline(messages, text))
-
-    def _outline(self, messages: Messages, text: str) -> list[str]:
-        """The text before, between and after the assistant's words, reasoning and tool calls."""
-        mark = next(mark for mark in map(chr, count(ord(_ANSWER))) if mark not in text)
-        outline = [
-            {"role": "assistant", "name": message.get("name"), "content": mark}
-            if message["role"] == "assistant"
-            else message
-            for message in messages
-        ]
-        (outlined,) = self._renderer.render([outline])
-        # A template may put a tool's result inside the turn that called it.
-        for result in (m.get("content") or "" for m in messages if m["role"] == "tool"):
-            if result in text and result not in outlined:
-                raise _not_found()
-        return outlined.split(mark)
-
-    def _wrapped(self, messages: Messages, text: str) -> Spans:
-        """The spans without a second rendering. Empty unless the template kept each content."""
-        frame = self._frame(tuple([message["role"] for message in messages]))
-        if len(frame) != len(messages) + 1:
-            return []
-        parts, spans, at = [frame[0].text], [], len(frame[0].text)
-        for message, before, after in zip(messages, frame, frame[1:], strict=False):
-            content = message.get("content") or ""
-            if message["role"] == "assistant":
-                spans.append((at - before.lead, at + len(content) + after.end))
-            parts += content, after.text
-            at += len(content) + len(after.text)
-        return spans if "".join(parts) == text else []
-
-    def _make_frame(self, roles: tuple[str, ...]) -> list[_Gap]:
-        """The text round the contents of messages with these roles."""
-        messages = [{"role": role, "content": chr(_NUMBERED + n)} for n, role in enumerate(roles)]
-        try:
-            (text,) = self._renderer.render([messages])
-        except DataError:  # as for a tool's result with no call before it
-            return []
-        marks = f"[{chr(_NUMBERED)}-{chr(_NUMBERED + len(roles))}]"
-        if re.findall(marks, text) != [message["content"] for message in messages]:
-            return []
-        return [
-            _Gap(part, len(self._end_of(part)), len(self._lead) * part.endswith(self._lead))
-            for part in re.split(marks, text)
-        ]
-
-    def _end_of(self, gap: str) -> str:
-        """The end-of-turn text with which `gap` starts, or "" if there is none."""
-        return next((end for end in self._ends if gap.startswith(end)), "")
-
-    def _match(self, messages: Messages, text: str, outline: list[str]) -> Spans:
-        first, *gaps = outline
-        if not gaps:
+        places = self._contents.places(messages, tools, text)
+        turns = list(self._find(messages, text, places))
+        if not turns:
             raise DataError("the chat template leaves out all the assistant's messages; mend it")
-        said = [m.get("content") or "" for m in messages if m["role"] == "assistant"]
-        # A template that shortens a chat leaves out the earliest turns.
-        said = ([""] * len(gaps) + said)[-len(gaps) :]
-        at, start = self._find(text, first, 0)
-        if at:
-            raise _not_found()
-        spans = []
-        for number, (gap, words) in enumerate(zip(gaps, said, strict=True), 1):
-            end = self._end_of(gap)
-            others = gap[len(end) :]
-            if number < len(gaps):
-                # The answer may itself quote the text that follows it.
-                past = _past(text, _past(text, start, words), end)
-                stop, following = self._find(text, others, past)
-            elif text.endswith(others, start):
-                stop, following = len(text) - len(others), len(text)
-            else:
-                raise _not_found()
-            spans.append((start, stop))
-            start = following
-        return spans
+        return turns
 
-    def _find(self, text: str, others: str, position: int) -> tuple[int, int]:
-        """Search for `others`, the text before a turn. Returns its start, and the turn's."""
-        whole = others.removesuffix(self._lead)
-        least = min(whole, others.removesuffix(self._unreasoned), key=len)
-        # The space after a header may be missing, as before a tool call.
-        forms = [whole, whole.rstrip(), least, least.rstrip()]
-        if (at := text.find(forms[-1], position)) < 0:
-            raise _not_found()
-        return at, at + len(next(form for form in forms if text.startswith(form, at)))
+    def missing_stop(self, messages: Messages) -> str:
+        """The token to end a last answer with, for a model that stops on the next role's marker."""
+        if messages[-1]["role"] != "assistant" or self._ends.search(self._last):
+            return ""
+        gap = self._after_call if "tool_calls" in messages[-1] else self._earlier
+        return found[0] if (found := self._stops.search(gap)) else ""
+
+    def _find(self, messages: Messages, text: str, places: Places) -> Iterator[Turn]:
+        others = sorted(places[n][0] for n in places if messages[n]["role"] != "assistant")
+        limits = [*others, len(text)]
+        at, role = 0, ""  # the end and the role of the message before
+        for number, message in enumerate(messages):
+            place, calls = places.get(number), message.get("tool_calls", [])
+            if not (place or calls) and text_of(message).strip():  # the template leaves it out
+                continue
+            if message["role"] != "assistant":
+                if not (place and place[1] < at and role == "assistant"):  # or it was moved up
+                    at, role = place[1] if place else at, message["role"]
+                continue
+            limit = limits[bisect_right(others, at)]
+            if place and not calls and not at <= place[1] <= limit:  # the one before was moved
+                at, role, limit = 0, "", limits[bisect_left(others, place[1])]
+            following = messages[number + 1]["role"] if number + 1 < len(messages) else None
+            if following == "assistant" and number + 1 in places:
+                limit = min(limit, places[number + 1][0])
+            # Some templates put the words of a message after the results of its calls.
+            late, words = (place, None) if place and place[1] > limit else (None, place)
+            if (start := self._start(text, role, at, words[1] if words else limit)) is None:
+                if not words or words[0] == words[1]:
+                    raise not_found()
+                start = words[0]
+            said = max(start, words[1] if words else 0)
+            ends = (self._call_ends if calls else self._ends).finditer(text, said, limit)
+            stops = [end.end() for end in ends] or [limit if calls and not following else said]
+            # A turn with calls may have several parts, each with an end token.
+            at = stops[-1 if not following or (calls and following != "assistant") else 0]
+            self._forms.check_calls(calls, text[start:at])
+            yield Turn(number, start, at)
+            role = "assistant"
+            if late:
+                at = end.end() if (end := self._ends.match(text, late[1])) else late[1]
+                yield Turn(number, late[0], at)
+
+    def _start(self, text: str, role: str, at: int, limit: int) -> int | None:
+        """Where the text stops following the generation prompt, after a message of this role."""
+        lead = self._lead(role) if role else None
+        if lead is not None and (role == "assistant" or not lead):  # it can only come next
+            after_space = at + len(text[at:limit]) - len(text[at:limit].lstrip())
+            return _followed(text, lead, after_space, limit)
+        if lead and (found := text.find(lead[0], at, limit)) >= 0:
+            return _followed(text, lead, found, limit)
+        # A chat may open with the assistant, where only the header shows the start.
+        header = self._lead("assistant") or self._lead("user") or []
+        for count in range(len(header), 0, -1):
+            if (found := text.rfind("".join(header[:count]), at, limit)) >= 0:
+                return found + len("".join(header[:count]))
+        return None
+
+    def _learn_lead(self, role: str) -> list[str] | None:
+        """The tokens and words between a message of this role and the answer to it."""
+        chat = self._forms.sample(role)
+        word = {"user": QUESTION, "assistant": ANSWER}.get(role, OTHER)
+        plain, prompted = self._between(chat, word), self._between(chat, word, prompt=True)
+        answered = self._between([*chat, self._forms.message("assistant", "qzz")], word, "qzz")
+        if not (prompted or answered):
+            return None
+        # Some templates have no generation prompt. A space belongs to the word after it.
+        lead = answered.rstrip(" ") if answered and plain == prompted else prompted
+        if role == "assistant" and (end := self._ends.search(lead)):
+            lead = lead[end.end() :]
+        if role == "tool" and (token := self._added.search(lead)):  # the call's id may come first
+            lead = lead[token.start() :]
+        return re.findall(rf"{self._added.pattern}|<[^<>\s]*>|\w+|(?s:.)", lead.lstrip())
+
+    def _other_ends(self) -> Iterator[str]:
+        """What ends an answer where no stop token does, as without a generation config."""
+        last, earlier = self._last.strip(), self._earlier.strip()
+        for closing in (last, earlier):
+            if last and not self._stops.search(closing):
+                first = self._added.search(closing) or re.search(r"\S+", closing)
+                yield last if earlier.startswith(last) or not first else first[0]
+
+    @cached_property
+    def _after_call(self) -> str:
+        return self._between(self._forms.sample("tool"), ARGUMENT, OTHER)
+
+    @cached_property
+    def _call_ends(self) -> re.Pattern[str]:
+        """The ends of an answer, and the last token of a call if that has none of them."""
+        if self._ends.search(self._after_call):
+            return self._ends
+        last = self._between(self._forms.sample("tool")[:-1], ARGUMENT)
+        return any_of([*self._answer_ends, *(self._added.findall(last) or last.split())[-1:]])
+
+    def _between(self, chat: Messages, first: str, second: str = "", prompt: bool = False) -> str:
+        """A sample's text after one word, up to another or to its end. Empty if it lacks them."""
+        text = self._forms.renderer.attempt(chat, self._forms.tools, prompt)
+        match = re.match(f"(?s).*{first}(.*?){second}" if second else f"(?s).*{first}(.*)", text)
+        return match[1] if match else ""
 
 
-def _possible_ends(closing: str, tokens: list[str]) -> list[str]:
-    """The prefixes of `closing`, the text after a last message, that could end a turn.
-
-    One reaches to the first added token, and the other to the first space.
-    """
-    found = [(closing.find(token), -len(token)) for token in tokens if token in closing]
-    at, minus_length = min(found, default=(0, 0))
-    stop = at - minus_length
-    word = re.match(r"\s*\S+", closing[:stop] or closing)
-    return [closing[:stop], word[0] if word else ""]
+def _followed(text: str, pieces: list[str], at: int, limit: int) -> int:
+    """The place after as many of these pieces as come next in the text."""
+    for piece in pieces:
+        if not text.startswith(piece, at, limit):
+            break
+        at += len(piece)
+    return at
 
 
-def _past(text: str, position: int, words: str) -> int:
-    """The position after these words, if they come next."""
-    words, space = words.strip(), _SPACE.match(text, position)
-    is_next = words and space and text.startswith(words, space.end())
-    return space.end() + len(words) if space and is_next else position
-
-
-def _not_found() -> DataError:
-    return DataError(
-        "the chat template changes the other turns with what the assistant says, so its tokens "
-        "cannot be told apart; remove the record, or use --prompt and --completion"
-    )
+def any_of(texts: list[str]) -> re.Pattern[str]:
+    """A pattern for these texts that prefers the longest. Without any, it never matches."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
