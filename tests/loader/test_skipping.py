@@ -120,3 +120,16 @@ def test_rows_that_are_too_long_count_even_if_their_window_has_no_batch():
     ranks = [load(data, sl.Budget(4), window=4, ranks=sl.Ranks(rank, 3)) for rank in range(3)]
     assert sorted(row for loader in ranks for row in fresh(loader)) == [0, 1, 2, 3, 12, 13, 14, 15]
     assert sum(loader.stats().skipped_rows for loader in ranks) == 8
+
+
+def test_the_full_form_keeps_its_steps_on_ranks(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(16))
+
+    def stack(rows):
+        return np.array(rows) * (1 // int(rows[0] != 4))
+
+    options = {"batchify_fn": stack, "on_error": "skip", "ranks": sl.Ranks(0, 2, "repeat")}
+    loader = sl.DatasetLoader(f"{tmp_path}/*", "sequential", None, sl.Rows(4), **options)
+    first, second = (batch[0] for batch in loader)
+    assert first == 0 and second in (0, 8, 12)
+    assert (loader.stats().skipped_rows, loader.stats().repeated_rows) == (4, 4)
