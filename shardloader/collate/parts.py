@@ -69,8 +69,9 @@ class Context:
         """The columns that a part keeps."""
         fields = self.stored_fields.items()
         types = {column_key(n, field): column_type(n, field, self.schema) for n, field in fields}
-        paths = [p for each in self.decoders.values() if (p := each._path_name) in self.schema]
-        return types | {name: self.schema[name] for name in map(str, [*self.by, *paths])}
+        decoded = [name for each in self.decoders.values() for name in each._fills(self.schema)]
+        beside = [name for name in decoded if name in self.schema]
+        return types | {name: self.schema[name] for name in map(str, [*self.by, *beside])}
 
 
 class Part(NamedTuple):

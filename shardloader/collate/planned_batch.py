@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.decoders.on_device import defer
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.spans import SpanTable, Truncation
@@ -93,9 +92,19 @@ class PlannedBatch(RowBatch):
         window, places = self.window, np.arange(len(plan.rows))
         spans = places, places if self.repeated else window.table.numbers(plan.rows) - places
         sources = DenseColumn(window.table.sources(plan.rows)) if spec.source else None
-        gather = spec.gather(columns, spans, one_batch=True, sources=sources)
         selection = spec.select(replace(plan, rows=places), self.repeated)
-        (batch,), (batch_stats,), _ = gather(selection, pool)
+
+        def gather(spec: BatchSpec, columns: Mapping[str, Column]) -> tuple[Any, Ints]:
+            own = spec.gather(columns, spans, one_batch=True, sources=sources)
+            (batch,), (batch_stats,), _ = own(selection, pool)
+            return batch, batch_stats
+
+        if not self.context.decoders:
+            return gather(spec, columns)
+        from shardloader.collate.decoders.on_device import defer
+        from shardloader.collate.decoders.padded_batch import gather_padded
+
+        batch, batch_stats = gather_padded(gather, spec, columns, plan, pool)
         defer(batch, batch_stats, self.context.decoders, columns, plan.rows, self.locate)
         return batch, batch_stats
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 from shardloader.collate.planned_batch import PlannedBatch, spec_after
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.collate.structures import padded, stacked, unlike_shapes
@@ -23,6 +22,9 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.execution.context import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.batches import Batches
+
+if TYPE_CHECKING:
+    from shardloader.collate.decoders.batch import BatchDecoder, Decoded
 
 Row = dict[str, Any]
 
@@ -68,7 +70,8 @@ class StoredBatch(PlannedBatch):
         pool = self._pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         if self.context.transform:
             rows = [self.values[place] for place in places]
-            columns = columns_of(rows, stored.types, self.spec.made or {})
+            padded = stored.decoder.padded(rows) if stored.decoder else {}
+            columns = columns_of(rows, stored.types, self.spec.made or {}, padded)
             spec = spec_after(self.spec, columns, stored.types, self._renamed or {})
             spec.check_room(columns, plan)
             return self.gather(spec, columns, plan.already_cut(), pool)
@@ -78,8 +81,8 @@ class StoredBatch(PlannedBatch):
         (batch,), (batch_stats,), _ = stored.gather(self.spec.select(plan, self.repeated))
         return batch, batch_stats
 
-    def _check_planned(self, decoded: Decoded) -> None:
-        """Fail each sound that is longer than was planned, which would be cut unnoticed."""
+    def _check_planned(self, decoded: "Decoded") -> None:
+        """Fail each file that is longer than was planned, which would be cut unnoticed."""
         spec = self.spec
         if self.plan.cuts is not None or spec.recipe.too_long == "truncate":
             return
@@ -87,7 +90,7 @@ class StoredBatch(PlannedBatch):
             if (room := spec.recipe._room(self.plan, spec.by[name])) is not None:
                 for place in np.flatnonzero(decoded.columns[name].lengths() > room[0]).tolist():
                     decoded.errors[place] = DataError(
-                        f"field {name!r}: the sound is longer than when its header was read; "
+                        f"field {name!r}: the file is longer than when its header was read; "
                         "make the loader again"
                     )
 
@@ -100,7 +103,7 @@ class StoredRows:
         spec: BatchSpec,
         columns: Mapping[str, Column],
         gather: Gather,
-        decoder: BatchDecoder | None,
+        decoder: "BatchDecoder | None",
     ) -> None:
         self._spec, self._columns, self.gather, self.decoder = spec, columns, gather, decoder
         self.types = {name: column.type for name, column in columns.items()}
@@ -119,7 +122,9 @@ class StoredRows:
         for name, column in self._columns.items():
             read: Callable[[int], Any] = partial(_stored_row, column, rows)
             compact, picks = self._compacts.get(name), rows
-            if name in decoded:
+            if self.decoder and (own := self.decoder.padded_row(name, decoded, room)):
+                compact, read = None, own
+            elif name in decoded:
                 compact, picks = Compact(decoded[name]), np.arange(len(rows))
             elif is_fetched(column):  # remote rows are requested together
                 # After an error the rows are read one by one, to find the one at fault.
@@ -159,8 +164,12 @@ def _cast(value: Any, dtype: Any, name: str) -> Any:
 
 
 def columns_of(
-    rows: Sequence[Row], stored: Mapping[str, FieldType], made: Mapping[str, Field]
+    rows: Sequence[Row],
+    stored: Mapping[str, FieldType],
+    made: Mapping[str, Field],
+    ready: Mapping[str, Column],
 ) -> dict[str, Column]:
+    """`ready` has those of the columns that are made already."""
     if not rows[0]:
         raise DataError("the transform gave a row with no fields")
     for row in rows:
@@ -171,7 +180,8 @@ def columns_of(
             )
     varies = any(field.kind != "dense" for field in stored.values())
     return {
-        name: _column(name, [row[name] for row in rows], stored.get(name), made.get(name), varies)
+        name: ready.get(name)
+        or _column(name, [row[name] for row in rows], stored.get(name), made.get(name), varies)
         for name in rows[0]
     }
 
