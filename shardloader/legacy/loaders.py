@@ -35,7 +35,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
                 if type(field.pad) is int and field.pad == 0:
                     arguments[key][name] = replace(field, pad=None)
         record |= {"unmeasured": {}, "carries": False, "named": (), "optional": None}
-        arguments["collate_fn"] = None
+        record["keeps_named"], arguments["collate_fn"] = False, None
     return arguments, record
 
 

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
@@ -61,6 +62,8 @@ if TYPE_CHECKING:
 _MOST_SPARES = 32
 #: The last word of a saved order, for a mix that `carries`.
 _CARRY = "carry"
+#: It ends a saved `by` if CausalLM keeps the named fields, since a state cannot gain a key.
+_KEEPS_NAMED = "+fields"
 #: And after that, for open arrays of HDF5 or Zarr whose blocks follow their chunks.
 _CHUNKS = "chunks"
 
@@ -110,7 +113,7 @@ class ShardSpec(LoaderSpec):
             self._identities = [source_identity(corpus, *own) for own in enumerate(shares.names)]
         settings: dict[str, Any] = {
             "batches": repr(self.context.batch_spec.recipe),
-            "by": list(self.context.by),
+            "by": [*self.context.by, *[_KEEPS_NAMED] * self.context.batch_spec.keeps_named],
             "shuffle": self.saved_order(),
             "seed": self.options.seed,
             "window": self.window,
@@ -198,6 +201,16 @@ class ShardSpec(LoaderSpec):
             return self
         spec = copy.copy(self)
         spec.order, spec.carries, spec.scans = order, carries, {}
+        return spec
+
+    def with_keys(self, state: Any) -> "ShardSpec":
+        batch, keeps = self.context.batch_spec, False
+        with suppress(KeyError, TypeError):  # a damaged state is refused later
+            keeps = _KEEPS_NAMED in state["settings"]["by"]
+        if keeps == batch.keeps_named:
+            return self
+        spec = copy.copy(self)
+        spec.context = replace(self.context, batch_spec=replace(batch, keeps_named=keeps))
         return spec
 
     def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:

@@ -146,6 +146,10 @@ class LoaderSpec(ABC):
         spec.options = replace(self.options, ranks=ranks)
         return spec
 
+    def with_keys(self, state: Any) -> "LoaderSpec":
+        """These settings, with the keys that the batches of a checkpoint's loader had."""
+        return self
+
     def with_tail(self, saved: object) -> "LoaderSpec":
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
