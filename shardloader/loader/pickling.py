@@ -56,6 +56,7 @@ def saved_loader(spec: LoaderSpec, position: Position) -> dict[str, Any]:
     arguments |= {name: getattr(options, name) for name in _OPTIONS}
     arguments["converter"] = options.converter.__getstate__()
     record |= {"version": VERSION, "threads": options.threads}
+    record["auto_workers"] = options.auto_workers
     record["position"] = {name: getattr(position, name) for name in _POSITION}
     return {
         "first": getattr(spec.context, "unpickled_first", None),
@@ -74,6 +75,7 @@ def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
     options = Options(
         converter=converter,
         threads=record["threads"] and NATIVE,
+        auto_workers=record.get("auto_workers", False),
         **{name: arguments[name] for name in _OPTIONS},
     )
     restore = _restored_shards if "corpus" in record else _restored_files

@@ -192,7 +192,7 @@ class Counters:
             restarts=self.restarts,
             memory_bytes=self.arena.size,
             pinning="refused" if self.lock_refused else options.converter.pinning,
-            workers=options.workers,
+            workers=options.fitted_workers,
             buffers=tuple(g.stats() for g in (self.windows, self.runs, self.cache, self.arena)),
             executor=options.executor,
             truncated_rows=totals["truncated_rows"],

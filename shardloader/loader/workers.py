@@ -38,7 +38,7 @@ class Workers:
         self._latest_start = threading.Event()
         self._latest_start.set()
         self._starting = threading.Lock()
-        self.dataset_workers, self.batch_workers = options.workers
+        self.dataset_workers, self.batch_workers = options.fitted_workers
         budget = options.memory_budget or default_budget()
         self.run_budget = budget // _RUN_SHARE
         self.window_budget = budget - 2 * self.run_budget
