@@ -1,5 +1,6 @@
 """`inspect`: what a corpus holds, and the padding that each batch recipe would give on it."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,6 +44,9 @@ VERSION = 1
 NULLS_SEARCHED_BYTES = 1 << 30
 
 _TOKENS_A_ROW = 1024
+# As many .npy files as this, and as small on average, may well be a row each.
+_MANY_FILES, _SMALL_FILE_BYTES = 8, 16 << 20
+_ARRAY = "{'data': sl.Array()}"
 _Described = tuple[ShardFile, ShardInfo]
 
 
@@ -74,6 +78,20 @@ def inspect(
     describe = partial(_describe_flat, found.form) if flat else partial(_describe, options)
     infos = map_with_progress("reading", describe, shards)
     filled = [(s, info) for s, info in zip(shards, infos, strict=True) if info.rows]
+    nbytes, by_file = sum(info.file_bytes for info in infos), None
+    if not (flat or fields) and all(shard.name.endswith(".npy") for shard in shards):
+        files_code = paths_code(_array_files(_to_load(given, sources), shards))
+        by_file = load_call(f"sl.Files({files_code})", str(batch_size), fields=_ARRAY)
+        if _differ_in_axes(infos):
+            listed = _of_files(given, _array_files(sources, shards), None, batch_size)
+            return {
+                "version": VERSION,
+                "kind": "files",
+                **listed,
+                "load": by_file,
+                "decoding": None,
+            }
+    small = len(shards) >= _MANY_FILES and nbytes < _SMALL_FILE_BYTES * len(shards)
     schema = _common_schema(filled or [(shards[0], infos[0])], fields)
     counted = [] if flat else _sample(filled, every_shard)
     options = replace(options, fields=tuple(schema))
@@ -106,11 +124,12 @@ def inspect(
         "kind": found.kind,
         "shards": len(shards),
         "rows": sum(info.rows for info in infos),
-        "bytes": sum(info.file_bytes for info in infos),
+        "bytes": nbytes,
         "manifest": all(shard.info or shard.as_tokens for shard in shards),
         "fields": report,
         "shards_not_searched_for_nulls": 0 if flat else len(_sample(filled, True)) - len(counted),
         "load": call,
+        "load_by_file": by_file if small else None,
         "decoding": decoding_hint(
             {n: n for n, field in schema.items() if field.kind == "binary"}, tars
         ),
@@ -122,6 +141,19 @@ def _to_load(given: Sequence[str], sources: Sequence[str]) -> Sequence[str]:
     if len(given) == 1 and len(sources) > 1:
         return [min(sources, key=lambda source: not source.endswith("train"))]
     return sources
+
+
+def _array_files(sources: Sequence[str], shards: list[ShardFile]) -> list[str]:
+    """Sources of .npy shards as `sl.Files` needs them, which would take a folder's other files."""
+    pattern = "**/*.npy" if any("/" in shard.name for shard in shards) else "*.npy"
+    folders = {own for own in sources if os.path.isdir(os.path.expanduser(own))}
+    return [os.path.join(own, pattern) if own in folders else own for own in sources]
+
+
+def _differ_in_axes(infos: list[ShardInfo]) -> bool:
+    """Whether .npy files differ in the sizes of their other axes, and in nothing else."""
+    types = {field for info in infos for field in info.schema.values()}
+    return len(types) > len({(field.dtype, len(field.shape)) for field in types}) == 1
 
 
 def _of_files(

@@ -73,6 +73,8 @@ def decoding_hint(fields: Mapping[str, str], tars: bool = False) -> str | None:
         if names := [name for name, file in fields.items() if medium(file) == kind]:
             others = [name for name in names[1:] if tars and stands_in(name, names[0])]
             entries.append(f"{kind!r}: " + call.format(";".join([names[0], *others])))
+    arrays = (name for name, file in fields.items() if file == ".npy")
+    entries += [f"'array': sl.Array({name!r})" for name in arrays]
     return "fields={" + ", ".join(entries) + ", ...}" if entries else None
 
 
