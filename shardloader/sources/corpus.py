@@ -17,7 +17,6 @@ from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_
 from shardloader.formats.storage.braces import braced
 from shardloader.formats.tar.index import type_of_field
 from shardloader.formats.tar.reader import with_fields
-from shardloader.memory import guard
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
@@ -28,7 +27,6 @@ from shardloader.wording import counted
 # Up to this many headers are read by `load`, so that errors come early. Workers read any more.
 _DESCRIBED_AT_ONCE = 64
 _DESCRIBING_THREADS = 16
-_ROWS_COMPARED = 1024
 # A misspelt name must not cost the reading of every tar.
 _SEARCHED_FOR_A_FIELD = 16
 UNREAD = ShardInfo(0, 0, 0, {}, (), True)
@@ -77,7 +75,7 @@ class Corpus:
         self._describe_some()
         if self._depends_on_unknown():
             self._describe_all()
-        self._final = True
+        del self._final
         # Shards of one manifest share their schema, so this costs little.
         fits: object = None
         for number, shard in enumerate(self.shards):
@@ -135,23 +133,6 @@ class Corpus:
         """Take in a shard's description. One that cannot be read counts as empty, if skipped."""
         self._take(number, outcome)
         self.shards[number] = self._fitted(self.shards[number])
-
-    def equally_long(self, one: str, other: str) -> bool:
-        """Whether two ragged fields are equally long in the first rows. A batch's shape cannot
-        depend on its rows, so those decide, and a later row that differs is an error."""
-        options = replace(self.options, fields=(one, other))
-        for shard in self.shards:
-            if not (shard.info and shard.info.rows):
-                continue
-            rows = min(shard.info.blocks[0] or shard.info.rows, _ROWS_COMPARED)
-            try:
-                columns = guard.guarded(shard.read, 0, rows, options)
-            except DataError as error:
-                if skippable(error, self.skip):
-                    continue
-                raise
-            return np.array_equal(columns[one].lengths(), columns[other].lengths())
-        return False
 
     def warn_if_unmixed(self, window: int) -> None:
         """For a shuffled loader: say if a window is too small to mix blocks that are read whole."""
