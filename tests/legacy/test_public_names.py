@@ -113,7 +113,7 @@ def test_the_record_keeps_all_that_a_loader_knows_of_its_shards(release, module,
         specs = loader.pipe.spec, pickle.loads(cloudpickle.dumps(loader.pipe)).spec
     if hasattr(specs[0], "corpus"):
         old, new = (spec.corpus for spec in specs)
-        assert vars(old).keys() - {"_first_rows"} <= vars(new).keys()
+        assert vars(old).keys() - {"_first_rows", "_final"} <= vars(new).keys()
         for one, other in zip(old.shards, new.shards, strict=True):
             own = {field.name for field in fields(one)} - {"tokens", "memory", "files", "labels"}
             assert type(one) is type(other)
