@@ -31,6 +31,7 @@ from shardloader.columns.layout import (
     Output,
     Selection,
     Spec,
+    hole_in_mask,
 )
 from shardloader.errors import DataError
 from shardloader.memory import libc
@@ -103,13 +104,31 @@ class _Run:
                     f"{wanted[slot]:,}, but the two are cut together; make them equally long, "
                     f"or leave {name!r} out with fields=[...]"
                 )
-        if source.ragged and source.cut and self.selection.cuts is not None:
-            cuts = _picked(self.selection.cuts, self._places, 0)
+        if source.ragged and source.cut and (cuts := self._cuts(source)) is not None:
             skipped = np.minimum(cuts[:, FIRST], lengths)
             first, lengths = first + skipped, np.minimum(cuts[:, COUNT], lengths - skipped)
         if source.ragged and (room := self.room(source)) is not None:
             lengths = np.minimum(lengths, np.repeat(room, [rows.size for rows in self.slots]))
         return segment, first, lengths
+
+    def _cuts(self, source: Input) -> Ints | None:
+        """For each slot, the part of its row that is taken."""
+        cuts = self.selection.cuts
+        if source.trim < 0:
+            return None if cuts is None else _picked(cuts, self._places, 0)
+        lengths = self.locate(source.trim)[2]
+        row = np.repeat(np.arange(len(lengths)), lengths)
+        position = np.arange(len(row)) - offsets_of(lengths)[row]
+        real = _counted(self, source.trim, row, position)
+        row, position = row[real], position[real]
+        if ((np.diff(row) == 0) & (np.diff(position) != 1)).any():
+            raise hole_in_mask(self.names[source.trim])
+        firsts = np.zeros(len(lengths), np.int64)
+        rows, places = np.unique(row, return_index=True)
+        firsts[rows] = position[places]
+        if (planned := self._cuts(mask := self.spec.inputs[source.trim])) is not None and mask.cut:
+            firsts += planned[:, FIRST]
+        return np.column_stack([firsts, np.bincount(row, minlength=len(lengths))])
 
 
 def _picked(values: Ints, places: Ints, filler: int) -> Ints:
@@ -137,8 +156,8 @@ def _of_column(run: _Run, output: Output, batch_stats: Ints) -> Iterator[NDArray
         items = items if output.kind == Kind.CLASSES else cast(items, output.dtype, name)
     if output.kind == Kind.LABELS:
         items[position == 0] = IGNORED
-        if output.mask >= 0:
-            items[~_counted(run, output.mask, row, position)] = IGNORED
+        for mask in range(output.mask, len(run.spec.inputs)) if output.mask >= 0 else ():
+            items[~_counted(run, mask, row, position)] = IGNORED
     pad, room = (
         np.frombuffer(output.pad * output.dtype.itemsize, output.dtype, 1)[0],
         run.room(source),
