@@ -76,7 +76,6 @@ def bind(
     if sources.datasets:  # their fields show only once a worker fetches items
         corpus = sources.open(replace(reading, fields=()), {}, seed)
     else:
-        implied = implied_fields(chosen, causal)
         found = _find_optional(sources, chosen, decoders, [*made], reading)
         decoders = {name: decoder._bound(found) for name, decoder in decoders.items()}
         made = {name: field for name, field in made.items() if name not in found}
@@ -84,6 +83,7 @@ def bind(
         chosen |= {name: Field(decoder.stored_name) for name, decoder in decoders.items()}
         plain = {name: field for name, field in chosen.items() if name not in decoders}
         options = _read_options(plain, decoders, found, reading)
+        implied = implied_fields(chosen, causal)
         corpus = sources.open(_with_optional(options, implied, source, causal), casts(plain), seed)
         may_lack = {*corpus.options.optional} & {*(options.fields or corpus.schema)}
         if causal or may_lack or _several_ragged(chosen, corpus):
@@ -300,7 +300,7 @@ def _likely_tokens(
     if rows and len(names) > 1:
         from shardloader.loader.token_fields import leading
 
-        return leading(names, rows, bool(causal))
+        return leading(names, fields, rows, bool(causal))
     return names
 
 

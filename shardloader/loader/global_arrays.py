@@ -43,14 +43,15 @@ def _unlike_shapes(job: LoaderSpec) -> str | None:
         return f'those of {recipe!r} differ in rows; use Packed, or Rows or Buckets with last="pad"'
     if isinstance(recipe, Buckets) and len(recipe.widths or ()) != 1:
         return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
-    if not isinstance(job, ShardSpec) or context.batch_transform:
+    if not isinstance(job, ShardSpec) or context.batch_transform or context.batch_spec.collate_fn:
         return None
     if context.batch_spec.causal and context.batch_spec.causal.flatten:
         return "CausalLM(flatten=True) makes lines of any length; leave flatten out"
     open_segments = isinstance(recipe, Lines) and recipe.max_segments is None
     fields = context.batch_spec.fields
-    if context.batch_spec.causal and context.batch_spec.by:  # it leaves the other fields out
-        fields = {name: field for name, field in fields.items() if name in context.batch_spec.by}
+    if context.batch_spec.causal and context.batch_spec.by:  # it keeps only those that are named
+        kept = {*context.batch_spec.by, *context.batch_spec.named}
+        fields = {name: field for name, field in fields.items() if name in kept}
     names = {name: field.stored_name for name, field in fields.items()}
     for name, stored_name in (names | ({INDEX: None} if context.batch_spec.index else {})).items():
         stored = context.schema.get(stored_name)

@@ -44,6 +44,7 @@ def load(
     window: int | None = None,
     steps: Steps | None = None,
     transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
     batch_transform: Callable[[dict[str, Any]], Any] | None = None,
     workers: Literal["auto", "processes", 0] | tuple[int, int] = "auto",
     ranks: Ranks | Literal["auto"] | None = "auto",
@@ -74,6 +75,8 @@ def load(
             2 GiB to hold eight row groups.
         steps: Groups the batches into steps that are the same on every world size.
         transform: A function from a row's dict to another.
+        collate_fn: A function from the list of a batch's rows, after `transform`, to the batch. It
+            takes the place of the loader's padding. Stored rows are dicts of arrays.
         batch_transform: A function from a batch to anything, or a `CausalLM`.
         workers: `"auto"` for threads, or processes if there is a transform, a `timeout`, or
             decoding on over four cores; `"processes"`;
@@ -102,7 +105,7 @@ def load(
     """
     recipe = batches if isinstance(batches, Recipe) else Rows(batches)
     window = None if window is None else whole_number(window, "window")
-    check_callable(transform=transform, batch_transform=batch_transform)
+    check_callable(transform=transform, collate_fn=collate_fn, batch_transform=batch_transform)
     converter, fixed_workers = Converter(output, pin_memory, device), _checked_workers(workers)
     cores = min(available_cores(), _MOST_WORKERS)
     options = Options(
@@ -130,6 +133,7 @@ def load(
         converter=converter,
         skip=on_error == "skip",
         seed=options.seed,
+        collate_fn=collate_fn,
     )
 
     # Users' functions draw from the global generators, and only a process can be timed out.

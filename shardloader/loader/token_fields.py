@@ -109,13 +109,19 @@ def usable(
     return fields
 
 
-def leading(ragged: list[str], rows: FirstRows, causal: bool) -> list[str]:
+def leading(
+    ragged: list[str], fields: Mapping[str, Field], rows: FirstRows, causal: bool
+) -> list[str]:
     """Those of the stored fields that do not, by their names, go with another."""
-    others = [name for name in ragged if not is_usual(name)]
+    # Tokens may be read twice, as inputs and as labels, and then they count as inputs.
+    in_order = sorted(fields, key=is_usual, reverse=True)
+    renamed = {fields[name].stored_name: name for name in in_order}
+    called = {name: name if is_usual(name) else renamed.get(name, name) for name in ragged}
+    others = [name for name in ragged if not is_usual(called[name])]
 
     def follows(name: str) -> bool:
         probed = (as_long(rows.lengths(name), rows.lengths(other)) for other in others)
-        return causal or is_usual(name, MASKS) or any(probed)
+        return causal or is_usual(called[name], MASKS) or any(probed)
 
     return [name for name in ragged if name in others or not follows(name)] or ragged
 

@@ -56,6 +56,12 @@ def test_a_token_counts_only_if_no_field_excludes_it(recipe):
     assert learnt(map(sl.CausalLM(), sl.load(source, recipe, workers=0))) == [4, 8]
 
 
+def test_fields_can_give_labels_and_masks_their_usual_names():
+    source = {"a": IDS, "b": LABELS, "c": ANSWERS}
+    for more in ({"labels": "b"}, {"completion_mask": "c", "labels": "a"}):
+        assert learnt(load(source, sl.Packed(9, 1), fields={"x": "a", **more})) == [4, 7, 8, 9]
+
+
 def test_each_answer_of_a_pair_has_its_own_mask():
     ones = [[1] * len(row) for row in IDS]
     pairs = {"chosen_ids": IDS, "chosen_loss_mask": ANSWERS}
