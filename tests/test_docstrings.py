@@ -199,6 +199,7 @@ class Module(lightning.LightningModule):
 
 models = {
     "sl.CausalLM": transformers.GPT2LMHeadModel(config),
+    "sl.huggingface.check_packing": transformers.GPT2LMHeadModel(config),
     "sl.lightning.DataModule": Module(),
     "sl.huggingface.Trainer": transformers.GPT2ForSequenceClassification(config),
 }

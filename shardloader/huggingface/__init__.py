@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from shardloader.huggingface.accelerator import prepare
+from shardloader.huggingface.packing import check_packing
 
 if TYPE_CHECKING:
     from shardloader.huggingface.trainer import Trainer, TrainerMixin
 
-__all__ = ["Trainer", "TrainerMixin", "prepare"]
+__all__ = ["Trainer", "TrainerMixin", "check_packing", "prepare"]
 
 
 def __getattr__(name: str) -> Any:

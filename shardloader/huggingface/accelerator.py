@@ -48,6 +48,7 @@ def prepare(accelerator: Any, loader: DatasetLoader, *, allow_changes: bool = Fa
             "accelerator.prepare"
         )
     check_version(accelerator)
+    check_ranks(accelerator, loader)
     rank, world_size = place(accelerator)
     given = loader
     if world_size > 1 and LoaderView(loader).ranks.tail == "uneven":
@@ -115,8 +116,30 @@ class Prepared:
 
 def place(accelerator: Any) -> tuple[int, int]:
     """The rank and world size among the processes that read different data."""
-    alike = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
+    config = getattr(accelerator, "parallelism_config", None)
+    if getattr(config, "sp_size", 1) > 1:
+        raise ConfigError(
+            "DeepSpeed's sequence parallelism (sp_size) passes batches between its ranks and makes "
+            "several steps of each, which a loader's positions and epochs cannot follow; use "
+            "cp_size, or an ordinary dataset"
+        )
+    alike = getattr(config, "non_data_parallel_size", 1)
+    if accelerator.distributed_type == accelerate.DistributedType.DEEPSPEED:
+        settings = accelerator.state.deepspeed_plugin.deepspeed_config
+        alike = max(alike, settings.get("tensor_parallel", {}).get("autotp_size", 1))
     return accelerator.process_index // alike, accelerator.num_processes // alike
+
+
+def check_ranks(accelerator: Any, loader: DatasetLoader) -> None:
+    """Processes that share a model's layers must have the same batches."""
+    (rank, world_size), own = place(accelerator), LoaderView(loader).ranks
+    alike = accelerator.num_processes // world_size
+    if alike > 1 and not own._automatic and (own.world_size or 1) > world_size:
+        raise ConfigError(
+            f"the loader is split among {own.world_size} ranks, but groups of {alike} processes "
+            f"share the model and need the same batches; pass ranks=sl.Ranks(process_index // "
+            f"{alike}, {world_size}), which here is sl.Ranks({rank}, {world_size})"
+        )
 
 
 def gather_rows(accelerator: Any, step: Step, data: Any, as_objects: bool = False) -> Any:

@@ -3,20 +3,23 @@
 import itertools
 import json
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 import transformers
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 
-from shardloader.collate.spec import VALID
-from shardloader.columns.layout import IGNORED
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.huggingface.accelerator import announced, check_version, gather_rows, place
+from shardloader.huggingface.accelerator import (
+    announced,
+    check_ranks,
+    check_version,
+    gather_rows,
+    place,
+)
+from shardloader.huggingface.inputs import ModelInputs
 from shardloader.integrations.loader_view import (
     LoaderView,
     Origin,
@@ -32,10 +35,8 @@ _STATE_FILE = "shardloader_state.json"
 _PRIVATE = """
     _get_dataloader _inner_training_loop _init_training_state _run_epoch _save_checkpoint
     _get_output_dir _set_signature_columns_if_needed _get_num_items_in_batch get_resumed_dataloader
+    _get_collator_with_removed_columns
 """
-# Models take these through **kwargs, so their signatures do not list them.
-_UNLISTED_KEYS = "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx shift_labels"
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -48,10 +49,11 @@ class _Batches:
 
     step: Step
 
-    def __init__(self, trainer: Any, loader: DatasetLoader, keys: set[str] | None) -> None:
+    def __init__(self, trainer: Any, loader: DatasetLoader) -> None:
         self.loader, self.origin, self.start, self.rows = loader, Origin(), Position(), 0
-        self._accelerator, self._keys = trainer.accelerator, keys
-        self._labels = {*trainer.label_names, "labels"}
+        self._accelerator, self._unchecked = trainer.accelerator, trainer._check_packing
+        self._inputs = ModelInputs(trainer, LoaderView(loader).batch_spec)
+        self._latest: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return self.length_from(self.start)
@@ -68,38 +70,15 @@ class _Batches:
         self.rows = 0
         for self.step in announced(self._accelerator, steps):  # noqa: B020
             self.rows += 0 if self.step.repeated else self.step.rows
-            yield self._inputs(self.step.batch)
+            self._latest = self._inputs(self.step.batch)
+            if self._unchecked:
+                self._inputs.check_packing(self.step.batch, self._latest)
+                self._unchecked = False
+            yield dict(self._latest)  # the trainer may take the labels out
 
     def weight(self) -> int:
-        """How many times the latest batch's loss counts in an evaluation."""
-        step, labels = self.step, self.step.batch.get("labels")
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return step.rows
-        # The loss of a batch with no label is NaN, and the last of `Concat` may be nearly empty.
-        counted = int((labels.long() != IGNORED).sum())
-        return math.ceil(counted / step.line) if step.line else counted and step.rows
-
-    def _inputs(self, batch: Any) -> dict[str, Any]:
-        if not isinstance(batch, Mapping):
-            raise ConfigError(
-                f"the Trainer needs each batch as a dict of the model's arguments, not as a "
-                f"{type(batch).__name__}; return one from batch_transform or batchify_fn"
-            )
-        inputs = {}
-        for key, value in batch.items():
-            # The default collator does both of these for ordinary datasets.
-            if key in ("label", "label_ids") and "labels" not in batch and key not in self._labels:
-                key = "labels"
-            if key in self._labels and getattr(value, "dtype", None) in _NARROW_INTEGERS:
-                value = value.long()
-            if key != VALID and (self._keys is None or key in self._keys):  # its filler is gone
-                inputs[key] = value
-        if not inputs:
-            raise ConfigError(
-                f"the model takes none of the batch's keys ({', '.join(batch)}); rename them, "
-                'as in sl.load(..., fields={"input_ids": "ids"})'
-            )
-        return inputs
+        """How much the latest batch's loss counts in an evaluation."""
+        return self._inputs.weight(self._latest, self.step.rows)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -108,6 +87,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     Args:
         *args: The arguments of the trainer that it is mixed into.
         allow_changes: As for `Trainer`.
+        check_packing: As for `Trainer`.
         **options: The keyword arguments of that trainer.
 
     Raises:
@@ -128,10 +108,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     #: The loader of the previous `train`, where that left it, and where it began.
     _previous: tuple[DatasetLoader, Position, Origin] | None = None
 
-    def __init__(self, *args: Any, allow_changes: bool = False, **options: Any) -> None:
-        self._allow_changes = allow_changes
+    def __init__(
+        self, *args: Any, allow_changes: bool = False, check_packing: bool = True, **options: Any
+    ) -> None:
+        self._allow_changes, self._check_packing = allow_changes, check_packing
         require_names(transformers, transformers.Trainer, _PRIVATE.split())
         super().__init__(*args, **options)
+        given = any(own is self.data_collator for own in (*args, *options.values()))
+        #: The collator that the base class has made up, whose work a loader does itself.
+        self._default_collator = self.data_collator if not given and self._only_pads() else None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -143,6 +128,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not isinstance(dataset, DatasetLoader):
             return super()._get_dataloader(dataset, *args, **options)
         check_version(self.accelerator)
+        check_ranks(self.accelerator, dataset)
         rank, world_size = place(self.accelerator)
         if options.get("is_training"):
             LoaderView(dataset).set_up_for_training(world_size)
@@ -150,23 +136,32 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             LoaderView(dataset).check_accumulation(world_size, name, getattr(self.args, name))
         else:
             dataset = LoaderView(dataset).for_evaluation(rank, world_size, "split")
-        collator = self.data_collator
-        padding = isinstance(collator, transformers.DataCollatorWithPadding)
-        if not padding and collator is not transformers.default_data_collator:
-            warnings.warn(
-                "data_collator is not applied to a loader's batches; use batch_transform",
-                RuntimeWarning,
-                stacklevel=2,
+        return _Batches(self, self._with_collator(dataset, bool(options.get("is_training"))))
+
+    def _only_pads(self) -> bool:
+        stacks = self.data_collator is transformers.default_data_collator
+        kinds = transformers.DataCollatorWithPadding, transformers.DefaultDataCollator
+        return stacks or type(self.data_collator) in kinds
+
+    def _with_collator(self, loader: DatasetLoader, training: bool) -> DatasetLoader:
+        """The loader, or a copy whose `collate_fn` is the `data_collator`."""
+        view, collator = LoaderView(loader), self.data_collator
+        spec = view.batch_spec
+        if collator is self._default_collator or (spec and spec.collate_fn):
+            return loader
+        obstacle = view.against_collate_fn()
+        if self._only_pads():
+            padded = spec and any(own._needs_ragged for own in spec.fields.values())
+            if obstacle or padded or not isinstance(collator, transformers.DataCollatorWithPadding):
+                return loader
+        if obstacle:
+            raise ConfigError(
+                f"data_collator cannot be applied to a loader with {obstacle}. To do without it, "
+                "set trainer.data_collator = transformers.default_data_collator; another dataset "
+                "can have it as sl.load(dataset, ..., collate_fn=collator)"
             )
-        keys = None
-        if self.args.remove_unused_columns:
-            self._set_signature_columns_if_needed()
-            keys = set(self._signature_columns) - {"label", "label_ids"} | set(self.label_names)
-            if "kwargs" in keys:
-                keys.update(_UNLISTED_KEYS.split())
-            if self.compute_loss_func or self.label_smoother:
-                keys.add("labels")
-        return _Batches(self, dataset, keys)
+        function = self._get_collator_with_removed_columns(collator)
+        return view.collated_by(function, collator, self.args.dataloader_num_workers, training)
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, _Batches):
@@ -293,7 +288,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(dataloader, _Batches):
             return super().evaluation_loop(dataloader, *args, **options)
-        predict, loss_is_next = self.prediction_step, False
+        predict, loss_is_next, total, count = self.prediction_step, False, 0.0, 0
 
         def prediction_step(*args: Any, **options: Any) -> Any:
             nonlocal loss_is_next
@@ -302,9 +297,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return result
 
         def gather(data: Any) -> Any:
-            nonlocal loss_is_next
+            nonlocal loss_is_next, total, count
             if loss_is_next:  # repeated eval_batch_size times, whatever the batch's rows
-                data, loss_is_next = data.mean().repeat(dataloader.weight()), False
+                step, loss, weight = dataloader.step, data.mean(), dataloader.weight()
+                if weight and not step.repeated:  # the loss of a batch with no label is NaN
+                    total, count = total + float(loss) * weight, count + weight
+                data, loss_is_next = loss.repeat(step.rows if weight else 0), False
             return gather_rows(self.accelerator, dataloader.step, data)
 
         # A batch's loss must be its own, and not divided by the tokens of all ranks.
@@ -319,28 +317,36 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__dict__.update(prediction_step=predict, gather_function=gatherer)
             if not patched:
                 del self.prediction_step
-        rows = self.accelerator.gather(torch.tensor(dataloader.rows, device=self.args.device))
+        rows, total, count = map(
+            sum, zip(*gather_object([(dataloader.rows, total, count)]), strict=True)
+        )
+        prefix = options.get("metric_key_prefix", args[3] if len(args) > 3 else "eval")
+        if count:
+            output.metrics[f"{prefix}_loss"] = total / count
         alike = self.accelerator.num_processes // place(self.accelerator)[1]
-        return output._replace(num_samples=int(rows.sum()) // alike)
+        return output._replace(num_samples=rows // alike)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, whose datasets may also be loaders.
 
-    A loader makes its own batches, so the batch sizes in `args` and `data_collator` do not apply
-    to it. Training starts where the loader stands, every epoch is trained whole,
-    `resume_from_checkpoint` goes on at the next batch, and evaluation counts each row once, with
-    the loss weighted by rows.
+    A loader makes its own batches, so the batch sizes in `args` do not apply to it, and a
+    `data_collator` serves as its `collate_fn`. Training starts where the loader stands, every epoch
+    is trained whole, `resume_from_checkpoint` goes on at the next batch, and evaluation counts each
+    row once, with the loss weighted by the labels that count.
 
     Args:
         *args: The arguments of `transformers.Trainer`.
         allow_changes: Whether a resume accepts what the loader's `load_state_dict` does with this
             flag, such as a changed mix.
+        check_packing: Whether to test, before the first packed batch, that the model keeps the
+            documents of a line apart.
         **options: The keyword arguments of `transformers.Trainer`. `train_dataset` and
             `eval_dataset` may be loaders.
 
     Raises:
-        ConfigError: If `gradient_accumulation_steps` does not match the loader's `steps`.
+        ConfigError: If `gradient_accumulation_steps` does not match the loader's `steps`, the
+            model does not keep packed documents apart, or `data_collator` cannot be applied.
         CheckpointError: If the checkpoint to resume from is not of this loader.
 
     Example:

@@ -1,12 +1,16 @@
 """`LoaderView`: all that the adapters for training frameworks use of a loader's inside."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from shardloader.collate.spec import BatchSpec
 from shardloader.columns.layout import ROWS
 from shardloader.errors import ConfigError
+from shardloader.loader.bind import against_collate_fn
 from shardloader.loader.dataset_loader import DatasetLoader
 from shardloader.outputs.converter import Converter
 from shardloader.outputs.trees import map_leaves
@@ -30,8 +34,6 @@ class Step(NamedTuple):
     flat: frozenset[str] = frozenset()
     #: Whether a user's code made the batch, so that its keys need not be those of the fields.
     remade: bool = False
-    #: With `Concat`, the tokens of a full line.
-    line: int = 0
 
 
 class Origin(NamedTuple):
@@ -73,6 +75,8 @@ class LoaderView:
         self._loader, self._cursor = loader, loader._cursor
         options = self._cursor.spec.options
         self.ranks, self._steps = options.ranks, options.steps
+        #: The full form has none.
+        self.batch_spec: BatchSpec | None = getattr(self._cursor.spec.context, "batch_spec", None)
         self.has_steps = options.steps is not None
         #: The steps of a loader that is one stream, and has no epochs.
         self.total_steps = options.steps.total if options.steps else None
@@ -100,10 +104,10 @@ class LoaderView:
         if converter.output in ("numpy", "torch") and converter.device is None:
             converter = _to_torch(converter.pin_memory, device)
         batches = self._loader._iterate(converter, start)
-        form = getattr(self._cursor.spec.context, "batch_spec", None)
-        recipe, fields = (form.recipe, form.fields) if form else (None, {})
+        form = self.batch_spec
+        recipe, fields = (form.recipe, form.fields) if form and not form.collate_fn else (None, {})
         # A batch of `Concat` may lie within one document, so its lines count as its rows.
-        lines, line = (recipe.rows, recipe.length) if isinstance(recipe, Concat) else (0, 0)
+        lines = recipe.rows if isinstance(recipe, Concat) else 0
         full_size = recipe._full_size() if recipe and not isinstance(recipe, Lines) else 0
         flat = frozenset(name for name, field in fields.items() if field.flat and full_size)
         remade = bool(flat) and self._cursor.spec.context.batch_transform is not None
@@ -113,9 +117,7 @@ class LoaderView:
             last = self._loader.epoch != stream.epoch or stream.finished
             size, repeated = full_size or rows, run.repeated
             filled = flat and recipe and (size > rows or recipe.last == "pad")
-            yield Step(
-                batch, rows, size, repeated, last, flat if filled else frozenset(), remade, line
-            )
+            yield Step(batch, rows, size, repeated, last, flat if filled else frozenset(), remade)
 
     def origin(self, broadcast: Callable[[Any], Any], epoch: int = 0) -> Origin:
         """For a trainer that is in this `epoch` already. The first rank's position counts, since
@@ -192,6 +194,41 @@ class LoaderView:
         else:
             _check_world_size(ranks, world_size)
         return self._loader._copy_for(ranks._with(tail=tail, _may_repeat=True))
+
+    def against_collate_fn(self) -> str | None:
+        """The setting, if any, that keeps a framework's collator from the rows, and a remedy."""
+        if (batch := self.batch_spec) is None:
+            return "a batchify_fn; make the collator that function, and leave data_collator out"
+        context = self._cursor.spec.context
+        if context.batch_transform:
+            return "a batch_transform; give it to sl.load as collate_fn, which runs before that"
+        if any(getattr(decoder, "on_device", False) for decoder in context.decoders.values()):
+            return "on_device=True, whose rows have no pixels; leave that out"
+        return against_collate_fn(batch.recipe, batch.causal)
+
+    def collated_by(
+        self, function: Any, collator: Any, workers: int, training: bool
+    ) -> DatasetLoader:
+        """A copy with this `collate_fn`, which is made of `collator`. It is closed with the loader.
+        For training it starts where the loader stands. Threads cannot run a user's function, so
+        `workers` processes take their place."""
+        loader = self._loader
+        loader._check_open()
+        copies: dict[Any, DatasetLoader] = loader._copies
+        key = id(collator), training  # the copy keeps the collator alive
+        if key in copies and not training:
+            return copies[key]
+        spec = copy.copy(self._cursor.spec)
+        batch = replace(spec.context.batch_spec, collate_fn=function)
+        spec.context, spec.calls_user = replace(spec.context, batch_spec=batch), True
+        if spec.options.threads:
+            spec.options = replace(spec.options, threads=False, workers=(min(workers, 1), workers))
+        if key in copies:
+            copies[key].close()
+        twin = copies[key] = loader._of(spec)
+        if training:
+            twin._cursor.move_to(self.next_start())
+        return twin
 
     def set_up_for_training(self, world_size: int) -> None:
         """Where no batch can be divided, training repeats some, as it does under a shuffle."""
