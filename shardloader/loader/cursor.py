@@ -165,7 +165,7 @@ class LoaderCursor:
         self.find_rank_again()
         self.stream.identify()
         before, schedule, then = self.spec, self.spec.schedule, saved_unmeasured(state)
-        spec = before.in_order(saved_order(state)).with_tail(saved_tail(state))
+        spec = before.in_order(saved_order(state)).with_tail(saved_tail(state)).with_keys(state)
         position = schedule.restore(state, spec.fingerprint().without(then), allow_changes)
         self.stream.ask(lambda rank, _: schedule.check(position, rank))
         self.use(spec)
