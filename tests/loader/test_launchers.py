@@ -152,6 +152,15 @@ def test_a_hosts_cores_are_divided_once(
     assert (host.local_ranks(), host.available_cores()) == (ranks, cores)
 
 
+def test_a_loader_from_before_the_launch_takes_only_its_share_of_the_cores(monkeypatch, launched):
+    monkeypatch.setattr(host, "_cpu_quotas", list)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    made = [sl.load({"x": [1, 2]}, 1, workers=workers) for workers in ("processes", (3, 3))]
+    launched("LOCAL_SIZE=4")
+    assert [pickle.loads(pickle.dumps(each)).stats().workers for each in made] == [(2, 2), (3, 3)]
+
+
 def test_workers_keep_jax_off_the_trainers_accelerator(write, launched):
     launched("JAX_PLATFORMS=tpu")
     platform = {"batch_transform": lambda batch: os.environ["JAX_PLATFORMS"]}
