@@ -107,7 +107,7 @@ def test_ordinary_datasets_work_as_before(job, tmp_path):
     assert results[0] == results[1]
 
 
-def test_a_language_models_loss_is_its_own_weighted_by_rows(job, tmp_path):
+def test_a_language_models_loss_is_its_own_weighted_by_tokens(job, tmp_path):
     transformers = job.transformers
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 32}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=30, **sizes)).eval()
@@ -116,8 +116,9 @@ def test_a_language_models_loss_is_its_own_weighted_by_rows(job, tmp_path):
     with job.load("budget", fields=fields, output="torch") as loader:
         loss = job.Trainer(model, args).evaluate(loader)["eval_loss"]
         inputs = [{key: batch[key] for key in fields} for batch in loader]
-    total = sum(model(**batch).loss.item() * len(batch["labels"]) for batch in inputs)
-    assert loss == pytest.approx(total / 200, rel=1e-5)
+    counts = [int((batch["labels"][:, 1:] != -100).sum()) for batch in inputs]
+    losses = [model(**batch).loss.item() for batch in inputs]
+    assert loss == pytest.approx(np.nansum(np.multiply(losses, counts)) / sum(counts), rel=1e-5)
 
 
 @pytest.mark.parametrize("flatten", [False, True])
@@ -132,7 +133,7 @@ def test_the_last_batch_of_concat_counts_for_its_labels(job, tmp_path, extra, fl
         loss = job.Trainer(model, args).evaluate(loader)["eval_loss"]
         losses = [model(**batch).loss.item() for batch in loader]
     # One token alone has no label, and its loss is NaN.
-    weights = [2, 2] if extra == 1 else [2, 2, 1]
+    weights = [9, 10] if extra == 1 else [9, 10, 2]
     assert loss == pytest.approx(np.average(losses[: len(weights)], weights=weights), rel=1e-5)
 
 
