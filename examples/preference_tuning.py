@@ -36,7 +36,7 @@ def write_pairs(path):
 def make_loader(pairs, name, out):
     fields = {"prompt": "prompt", "completion": "chosen,rejected"}
     corpus = sl.prepare(pairs, out, **fields, tokenizer=name, max_length=1024)
-    return sl.load(corpus, sl.Buckets(8, by="chosen_ids"), shuffle=True, output="torch")
+    return sl.load(corpus, 8, shuffle=True, output="torch")
 
 
 def log_probabilities(model, batch, answer):

@@ -188,6 +188,11 @@ def chats(*chats, **more):
             [ASK, CALLS | {"content": "B", "weight": 0}, result("T"), ASK, REPLY],
             "A1<turn|>",
         ),
+        (
+            "gemma4_v10",
+            [ASK, REPLY, CALLS],
+            'A1<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>',
+        ),
         ("phi4", [ASK, say("assistant", ""), say("user", ""), REPLY], "<|im_end|>|A1<|im_end|>"),
     ],
 )

@@ -112,7 +112,9 @@ class Forms:
 
     @cached_property
     def _shows_names(self) -> bool:
-        return self._shows(self.sample("tool")[:-1], _NAME)
+        samples = self.sample("tool")[:-1], self.sample("assistant")
+        called, answered = (self.renderer.attempt(chat, self.tools) for chat in samples)
+        return called.count(_NAME) > answered.count(_NAME)
 
     @cached_property
     def _shows_tools(self) -> bool:

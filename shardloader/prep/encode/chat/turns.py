@@ -59,6 +59,7 @@ class TurnFinder:
         others = sorted(places[n][0] for n in places if messages[n]["role"] != "assistant")
         limits = [*others, len(text)]
         at, role = 0, ""  # the end and the role of the message before
+        joined, weight = 0, 1  # the start and the weight of the latest answers that come in a row
         for number, message in enumerate(messages):
             place, calls = places.get(number), message.get("tool_calls", [])
             if not (place or calls) and text_of(message).strip():  # the template leaves it out
@@ -84,7 +85,10 @@ class TurnFinder:
             stops = [end.end() for end in ends] or [limit if calls and not following else said]
             # A turn with calls may have several parts, each with an end token.
             at = stops[-1 if not following or (calls and following != "assistant") else 0]
-            self._forms.check_calls(calls, text[start:at])
+            # A template may join the messages that come in a row, and end only the last of them.
+            if role != "assistant" or message.get("weight", 1) != weight:
+                joined, weight = start, message.get("weight", 1)
+            self._forms.check_calls(calls, text[joined:at])
             yield Turn(number, start, at)
             role = "assistant"
             if late:
@@ -93,17 +97,18 @@ class TurnFinder:
 
     def _start(self, text: str, role: str, at: int, limit: int) -> int | None:
         """Where the text stops following the generation prompt, after a message of this role."""
-        lead = self._lead(role) if role else None
+        lead = self._lead(role) if role in ("user", "assistant", "tool") else None
         if lead is not None and (role == "assistant" or not lead):  # it can only come next
             after_space = at + len(text[at:limit]) - len(text[at:limit].lstrip())
             return _followed(text, lead, after_space, limit)
         if lead and (found := text.find(lead[0], at, limit)) >= 0:
             return _followed(text, lead, found, limit)
-        # A chat may open with the assistant, where only the header shows the start.
+        # After a system message, or at the start of a chat, only the header shows the turn.
         header = self._lead("assistant") or self._lead("user") or []
         for count in range(len(header), 0, -1):
-            if (found := text.rfind("".join(header[:count]), at, limit)) >= 0:
-                return found + len("".join(header[:count]))
+            part = "".join(header[:count])
+            if (found := (text.find if role else text.rfind)(part, at, limit)) >= 0:
+                return found + len(part)
         return None
 
     def _learn_lead(self, role: str) -> list[str] | None:
