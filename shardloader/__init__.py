@@ -12,6 +12,7 @@ from shardloader.legacy import ImportHook
 if TYPE_CHECKING:
     from shardloader import batchify, debug, pipes, service
     from shardloader.collate.causal import CausalLM
+    from shardloader.collate.decoders.array import Array
     from shardloader.collate.decoders.audio import Audio
     from shardloader.collate.decoders.image import Image
     from shardloader.collate.spec import Field
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0.dev0"
 __all__ = [
+    "Array",
     "ArrayDataset",
     "Audio",
     "BoundedBudgetSampler",
@@ -115,6 +117,7 @@ _PACKAGES = ("batchify", "debug", "pipes", "service")
 # The modules of the other names. What is not listed is a sampler.
 _HOMES = {
     "collate.causal": "CausalLM",
+    "collate.decoders.array": "Array",
     "collate.decoders.audio": "Audio",
     "collate.decoders.image": "Image",
     "collate.spec": "Field",

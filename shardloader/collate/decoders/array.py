@@ -88,7 +88,10 @@ class Array(Decoder):
 
     @property
     def _type(self) -> FieldType:
-        return FieldType("ragged", self.dtype) if self._ragged else FieldType("object")
+        if not self._ragged:
+            return FieldType("object")
+        dtype, _, item = vars(self).get("_first", (np.dtype(np.int64), 1, ()))
+        return FieldType("ragged", dtype if self.dtype is None else self.dtype, item)
 
     @property
     def _padding(self) -> tuple[Any, int] | None:

@@ -1,7 +1,6 @@
 """Reads the headers of a batch's .npy files, and then the parts of them that are kept."""
 
 import math
-import mmap
 import os
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,15 +11,14 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_each, undecodable
 from shardloader.collate.decoders.crops import Crop
+from shardloader.collate.decoders.mapped_files import CAN_MAP, changed
 from shardloader.collate.decoders.row_files import BytesFile, PathFile
 from shardloader.columns.dtypes import unrounded
 from shardloader.columns.kernel import NATIVE, kernel
-from shardloader.errors import DataError, RefusedError
+from shardloader.errors import RefusedError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.numpy.stored_array import MAGIC, Header, StoredArray, read_header
-from shardloader.formats.storage.content import MemoryContent, damaged, errors_with_path
-from shardloader.memory import guard, libc
-from shardloader.memory.mapping import Mapping
+from shardloader.formats.storage.content import MemoryContent, damaged
 
 # NumPy pads a header to 128 bytes, unless the array has named fields or many axes.
 _HEAD_BYTES = 256
@@ -83,12 +81,13 @@ class ArrayFile:
             write(np.ndarray(sides, self.header.dtype, memory, offset, strides))
 
         gaps = span - math.prod(sides) * self.dtype.itemsize
-        if gaps > _MAPPED_GAPS and self.file.local_path and guard.native and libc.AVAILABLE:
-            _with_mapping(self.file.local_path, first, span, write_from)
-        elif len(data := self.file.read(first, span)) == span:
+        file = self.file
+        if gaps > _MAPPED_GAPS and CAN_MAP and isinstance(file, PathFile) and file.local_path:
+            file.mapped.read(file.local_path, self.size, lambda memory: write_from(memory, first))
+        elif len(data := file.read(first, span)) == span:
             write_from(data, 0)
         else:
-            raise _shortened()
+            raise changed()
 
     def _unpickled(self) -> NDArray[Any]:
         if not self._options.allow_pickle:
@@ -219,26 +218,3 @@ def _parsed(read: Callable[[int], bytes]) -> tuple[Header, np.dtype[Any], int]:
 def _strides(shape: tuple[int, ...], itemsize: int, fortran: bool) -> tuple[int, ...]:
     inner = (shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape)))
     return tuple(itemsize * math.prod(sides) for sides in inner)
-
-
-def _with_mapping(path: str, first: int, span: int, use: Callable[[Any, int], None]) -> None:
-    """Call `use` with memory that has this range of a file, and the range's offset in it."""
-    start = first - first % mmap.PAGESIZE
-    try:
-        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            mapping = Mapping(file, start, first + span - start, "read")
-        finally:
-            os.close(file)
-    except OSError:
-        with errors_with_path(path):
-            raise
-    guard.arm()
-    mapping.slot = guard.native.watch(mapping.address, mapping.size)
-    use(mapping.array(), first - start)
-    if guard.native.damaged(mapping.slot):
-        raise _shortened()
-
-
-def _shortened() -> DataError:
-    return damaged("the array was shortened while it was being read")

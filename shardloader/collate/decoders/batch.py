@@ -150,8 +150,3 @@ class _Copier:
         if kind in ("text", "binary"):
             return TextColumn.of(self.items(rows), kind == "binary")
         return ObjectColumn(self.items(rows)) if kind == "object" else self._compact(rows)
-
-
-def decode_item(decoder: Decoder, name: str, value: Any, seed: int, place: int) -> tuple[Any, int]:
-    cut = decode_fields({name: decoder}, chosen := {name: value}, {}, seed, place)
-    return chosen[name], cut

@@ -16,7 +16,7 @@ _SYNC = b"\xff\xf8"  # of a frame in a stream whose frames are equally long
 _LONGEST_FRAME_HEADER = 16
 # The first tries go where the frame would be at an even bit rate. The others halve the range.
 _GUESSES, _TRIES = 4, 48
-_FRAMES_A_READ = 6
+_FRAMES_A_READ = 4
 _MOST_METADATA_BLOCKS = 64
 
 
@@ -84,6 +84,8 @@ class _Frames:
                 if low < number < high and start + place < known[high]:
                     known[number] = start + place
                     low = number
+                    if not 0 < wanted - number < _FRAMES_A_READ:
+                        break
             if len(known) == count:
                 if reach > 2 * (known[high] - known[low]) or reach > 1 << 24:
                     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields
+from typing import Any
 
 from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.base import Decoder
@@ -12,8 +13,12 @@ from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.file_systems import locate
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.lines import Lines
+from shardloader.sources.in_memory import MemoryShard
+from shardloader.sources.listing import reusable
+from shardloader.sources.source import Contents, Source
 
 _GEOMETRY = ("size", "crop", "flip", "resize")
+_TABLES = (".parquet", ".arrow", ".feather", ".npz")
 
 
 def linked(
@@ -44,6 +49,25 @@ def linked(
             )
         found[name] = decoder
     return found
+
+
+def with_paths_as_rows(source: Any, decoders: Mapping[str, Decoder]) -> Any:
+    """A dict that has only lists of text would otherwise name shards, which are to be paired."""
+    for decoder in decoders.values() if type(source) is dict else ():
+        paths = source.get(decoder.stored_name) if decoder.root is not None else None
+        if not isinstance(paths, Collection) or isinstance(paths, str):
+            continue
+        if not str(next(iter(paths), "")).endswith(_TABLES):
+            return _Columns(source)
+    return source
+
+
+class _Columns(Source):
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self._columns = columns
+
+    def _contents(self) -> Contents:
+        return Contents([MemoryShard.of(reusable(self._columns))])
 
 
 def _like(decoder: Decoder) -> str | None:

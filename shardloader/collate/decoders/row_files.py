@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.decoders.base import Decoder, FileRow, RowFile, undecodable
+from shardloader.collate.decoders.mapped_files import MappedFiles
 from shardloader.columns.column import Column, Ints, offsets_of
 from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.formats.files.contents import FileColumn, read_file
@@ -35,12 +36,12 @@ class BytesFile(RowFile):
 
 
 class PathFile(RowFile):
-    """`listed` is the size that its folder's listing states, and `max_bytes` the memory budget."""
+    """`listed` is its size in its folder's listing. `mapped` is shared by a field's files."""
 
-    def __init__(self, path: str, remote: bool, listed: int | None, max_bytes: int | None) -> None:
+    def __init__(self, path: str, remote: bool, listed: int | None, mapped: MappedFiles) -> None:
         self.name = self._path = path
         self.remote, self.local_path = remote, None if remote else path
-        self.listed, self._max_bytes = listed, max_bytes
+        self.listed, self.mapped = listed, mapped
 
     def size(self) -> int:
         if self.remote and self.listed is not None:
@@ -69,7 +70,7 @@ class PathFile(RowFile):
 
     def whole(self) -> bytes:
         with self._errors():
-            data = read_file(self._path, self._max_bytes)
+            data = read_file(self._path, self.mapped.max_bytes)
             self._checked(len(data))
         return data
 
@@ -106,7 +107,7 @@ class FieldFiles:
     """Finds the files of a decoder's field in the `stored` columns."""
 
     def __init__(self, decoder: Decoder, stored: Mapping[str, Column]) -> None:
-        self._decoder = decoder
+        self._decoder, self._mapped = decoder, MappedFiles(decoder._max_bytes)
         self._segments = stored[str(decoder.stored_name)].segments
         self._starts = offsets_of(list(map(len, self._segments)))
         self._paths = stored.get(decoder._path_name or "")
@@ -129,14 +130,14 @@ class FieldFiles:
     def _file(self, segment: Column, place: int, row: int) -> RowFile:
         if isinstance(segment, FileColumn):
             listed = None if segment.sizes is None else int(segment.sizes[place])
-            return PathFile(segment.origin(place), segment.remote, listed, segment.max_bytes)
+            return PathFile(segment.origin(place), segment.remote, listed, self._mapped)
         if isinstance(segment, MemberColumn):
             if segment.size(place) > 0:
                 return MemberFile(segment, place)
             segment.check_empty(place)
             return BytesFile(segment[place], segment.origin(place))
         path = None if self._paths is None else self._paths[row]
-        return file_of(self._decoder, segment[place], path)
+        return file_of(self._decoder, segment[place], path, self._mapped)
 
 
 _NO_FILE = BytesFile(b"")
@@ -147,7 +148,7 @@ def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> FileRow:
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
     row = FileRow(_NO_FILE)
     try:
-        row.file = file_of(decoder, data, path)
+        row.file = file_of(decoder, data, path, MappedFiles(decoder._max_bytes))
         for name in decoder._number_names:
             if name not in item:
                 raise RefusedError(f"the item has no field {name!r}, which places the part")
@@ -157,10 +158,11 @@ def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> FileRow:
     return row
 
 
-def file_of(decoder: Decoder, value: Any, path: str | None) -> RowFile:
+def file_of(decoder: Decoder, value: Any, path: str | None, mapped: MappedFiles) -> RowFile:
     """The file that a stored value is or names. A Hugging Face column has a `path` beside it."""
-    if decoder.root is not None and isinstance(value, str | os.PathLike):
-        return _below_root(decoder, os.fspath(value))
+    root = None if decoder.root is None else str(decoder.root)
+    if root and isinstance(value, str | os.PathLike):
+        return _below_root(root, os.fspath(value), mapped)
     if not isinstance(value, bytes | bytearray | memoryview | None):
         hint = "; for a path, give root=" if isinstance(value, str | os.PathLike) else ""
         raise RefusedError(
@@ -169,12 +171,11 @@ def file_of(decoder: Decoder, value: Any, path: str | None) -> RowFile:
         )
     if value or not path:
         return BytesFile(bytes(value or b""), path or None)
-    return _at_own_path(decoder, path) if decoder.root is None else _below_root(decoder, path)
+    return _below_root(root, path, mapped) if root else _at_own_path(path, mapped)
 
 
-def _below_root(decoder: Decoder, path: str) -> RowFile:
+def _below_root(root: str, path: str, mapped: MappedFiles) -> RowFile:
     """Links are followed, since caches of datasets are made of them."""
-    root = str(decoder.root)
     if not path:
         raise undecodable("the path is empty or missing", "fill it in")
     if "\0" in path:
@@ -191,14 +192,14 @@ def _below_root(decoder: Decoder, path: str) -> RowFile:
     if inner.partition("/")[0] == "..":
         raise undecodable(f"the path {path!r} leaves root={root!r}", "give a root that holds it")
     if root.startswith("/"):
-        return PathFile(f"{root.rstrip('/')}/{inner.lstrip('/')}", False, None, decoder._max_bytes)
-    return PathFile(locate(root)[0].join(root, inner), True, None, decoder._max_bytes)
+        return PathFile(f"{root.rstrip('/')}/{inner.lstrip('/')}", False, None, mapped)
+    return PathFile(locate(root)[0].join(root, inner), True, None, mapped)
 
 
-def _at_own_path(decoder: Decoder, path: str) -> RowFile:
+def _at_own_path(path: str, mapped: MappedFiles) -> RowFile:
     try:
         if os.path.isfile(path) and os.stat(path).st_size <= MAX_FILE_BYTES:
-            return PathFile(path, False, None, decoder._max_bytes)
+            return PathFile(path, False, None, mapped)
         fault = f"no local file of up to {MAX_FILE_BYTES >> 30} GiB is there"
     except OSError as error:
         if ran_out(error):

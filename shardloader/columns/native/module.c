@@ -26,6 +26,7 @@ static PyMethodDef methods[] = {
     {"look_up", kernel_look_up, METH_VARARGS, NULL},
     {"count", kernel_count, METH_VARARGS, NULL},
     {"advise", kernel_advise, METH_VARARGS, NULL},
+    {"read_files", kernel_read_files, METH_VARARGS, NULL},
     {"stack", kernel_stack, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},
     {"pool_block", kernel_pool_block, METH_VARARGS, NULL},

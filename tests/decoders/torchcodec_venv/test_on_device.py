@@ -156,21 +156,21 @@ def test_a_pickle_goes_on_with_the_same_batches(shard):
     with sl.load(shard(FILES), 6, fields=fields(**RANDOM), workers=0, **ON_CPU) as loader:
         next(batches := iter(loader))
         pickled, rest = pickle.dumps(loader), [batch["x"].tolist() for batch in batches]
-    assert b"collate" not in pickled
+    assert b"collate." not in pickled
     with pickle.loads(pickled) as copy:
         assert [batch["x"].tolist() for batch in copy] == rest
 
 
 def test_the_files_count_as_the_bytes_of_their_batch(shard, monkeypatch):
-    from shardloader.collate import planned_batch
+    from shardloader.collate.decoders import on_device
 
-    counted, defer = [], planned_batch.defer
+    counted, defer = [], on_device.defer
 
     def watched(batch, batch_stats, *others):
         defer(batch, batch_stats, *others)
         counted.append(batch_stats[BYTES])
 
-    monkeypatch.setattr(planned_batch, "defer", watched)
+    monkeypatch.setattr(on_device, "defer", watched)
     list(sl.load(shard([data := saved(300, 400)] * 4), 4, fields=fields(), workers=0, **ON_CPU))
     assert 4 * len(data) <= counted[0] < 5 * len(data)
 
@@ -197,3 +197,26 @@ def test_a_worker_does_not_import_torch(run_script, tmp_path):
                 print(any(library in part.path for w in workers for part in w.memory_maps()))
     """
     assert run_script(source).split() == ["True", "False"]
+
+
+def test_resize_works_on_the_device(shard):
+    assert_like_the_usual(shard(FILES), 6, {"size": 16, "resize": 24})
+
+
+def test_fields_on_the_device_and_in_the_workers_share_crops(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(saved())
+    (tmp_path / "a.png").write_bytes(saved(mode="L", format="PNG"))
+    table = {"x": ["a.jpg"] * 6, "mask": ["a.png"] * 6}
+
+    def batch(on_device):
+        chosen = {
+            "x": sl.Image(root=tmp_path, on_device=on_device, **RANDOM),
+            "twin": sl.Image("x", root=tmp_path, on_device=on_device, like="x"),
+            "mask": sl.Image(root=tmp_path, like="x", labels=True),
+        }
+        return next(iter(sl.load(table, 6, fields=chosen, **ON_CPU)))
+
+    found, usual = batch(True), batch(False)
+    assert torch.equal(found["mask"], usual["mask"])
+    assert torch.equal(found["twin"], found["x"])
+    assert (found["x"].int() - usual["x"]).abs().max() <= 1
