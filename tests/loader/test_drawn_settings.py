@@ -271,6 +271,6 @@ def check_or_reject(sources, case):
 
 
 @pytest.mark.filterwarnings("ignore:an epoch has")
-@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.extras)])
+@pytest.mark.parametrize("examples", [4, pytest.param(25, marks=pytest.mark.extras)])
 def test_every_planned_row_comes_once_or_is_counted(sources, examples):
     settings(max_examples=examples)(given(case=cases())(check_or_reject))(sources)

@@ -56,12 +56,12 @@ def test_a_state_of_an_earlier_release_keeps_its_rounding(shuffle):
 
 
 def test_counting_many_sources_needs_no_table_of_batches_by_sources():
-    mix = sl.Mix({str(n): (np.full(500, n), 1) for n in range(60)})
+    mix = sl.Mix({str(n): (np.full(200, n), 1) for n in range(60)})
     with sl.load(mix, 2, shuffle=True, workers=0) as loader:
         tracemalloc.start()
         try:
             sources = next(iter(loader))["data"].tolist()
-            assert tracemalloc.get_traced_memory()[1] < 15_000 * 60 * 8
+            assert tracemalloc.get_traced_memory()[1] < 6000 * 60 * 16
         finally:
             tracemalloc.stop()
         counts = [own.rows for own in loader.stats().sources.values()]

@@ -98,13 +98,13 @@ def test_ranks_repeat_other_batches_in_place_of_a_lost_window(cut, workers, step
     assert (sorted(rows), skipped) == ([*range(20), *range(60, 80)], 40)
 
 
-@pytest.mark.parametrize("scheme", ["", "local://"])  # fsspec opens the second, as it would a store
+@pytest.mark.parametrize("scheme", ["", pytest.param("local://", marks=pytest.mark.extras)])
 def test_a_resume_after_damage_keeps_the_batches_of_the_other_rows(tmp_path, monkeypatch, scheme):
     for number in range(3):
         ids = [[1] * (1 + (number + n * 5) % 9) for n in range(20)]
         pq.write_table(pa.table({"ids": ids}), tmp_path / f"{number}.parquet")
     index(str(tmp_path))
-    source = f"{scheme}{tmp_path}"
+    source = f"{scheme}{tmp_path}"  # fsspec opens a URL as it would a store
     loader = load(source, sl.Budget(16), shuffle=True)
     batches = iter(loader)
     list(islice(batches, 5))
