@@ -42,6 +42,7 @@ nav:
       - Images: guides/images.md
       - Speech: guides/speech.md
       - Tables: guides/tables.md
+      - Time series and episodes: guides/time-series.md
       - Many GPUs: guides/many-gpus.md
       - Finding a stall: guides/finding-a-stall.md
       - Moving from another loader: migrating.md

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from shardloader.sources.items import Items
     from shardloader.sources.mix import Mix
     from shardloader.sources.select import Select, Weighted, split
+    from shardloader.sources.sliding import Sliding
     from shardloader.sources.tokens import Tokens
 
 __version__ = "0.3.0.dev0"
@@ -97,6 +98,7 @@ __all__ = [
     "ShardedIterator",
     "ShardloaderError",
     "SimpleDataset",
+    "Sliding",
     "SortedBucketSampler",
     "SortedSampler",
     "SplitSampler",
@@ -140,6 +142,7 @@ _HOMES = {
     "sources.documents": "Documents",
     "sources.files": "Files",
     "sources.mix": "Mix",
+    "sources.sliding": "Sliding",
     "sources.tokens": "Tokens",
 }
 

@@ -18,7 +18,7 @@ PUBLIC = {
         ArrayDataset BoundedBudgetSampler Buckets Budget CausalLM CheckpointError Concat ConfigError
         ConstWidthBucket DataError DatasetLoader DistributedRandomSampler
         DistributedSequentialSampler ExpWidthBucket Field FixedBucketSampler LinearWidthBucket
-        Documents Files Items Select Weighted split Steps
+        Documents Files Items Sliding Select Weighted split Steps
         Mix NumpyDataset OptimalBuckets Packed RandomSampler Ranks Rows SequentialSampler
         ShardWriter ShardedIterator ShardloaderError SimpleDataset SortedBucketSampler
         SortedSampler SplitSampler Tokens WorkerError batchify debug load pipes prepare service

@@ -231,8 +231,9 @@ class ShardSpec(LoaderSpec):
             cut.shares = self.mix_shares()
         return LengthScan(cut, recipe, by)
 
-    def unused_tokens(self) -> int:
-        return sum(getattr(shard, "unused_tokens", 0) for shard in self.corpus.shards)
+    def left_out(self) -> dict[str, Any]:
+        names = "unused_tokens", "short_series"
+        return {name: sum(getattr(s, name, 0) for s in self.corpus.shards) for name in names}
 
     def source_rows(self) -> dict[str, int]:
         names = self.shares.names if self.shares.named else ()

@@ -154,8 +154,9 @@ class LoaderSpec(ABC):
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
 
-    def unused_tokens(self) -> int:
-        return 0
+    def left_out(self) -> dict[str, Any]:
+        """The counts in `LoaderStats` of what the source holds and makes no row of."""
+        return {}
 
     def source_rows(self) -> dict[str, int]:
         """The rows of each source of a named mix, as far as they are known."""

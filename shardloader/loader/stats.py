@@ -77,6 +77,8 @@ class LoaderStats:
     """By name, for a named mix. Rows are counted as planned, so skipped ones are among them."""
     unused_tokens: int = 0
     """At the ends of the files of `sl.Tokens`, which fill no row. Each pass leaves out the same."""
+    short_series: int = 0
+    """Those of `sl.Sliding` that are too short for a row."""
 
     @property
     def rows_per_second(self) -> float:
@@ -106,6 +108,8 @@ class LoaderStats:
         }
         if self.unused_tokens:
             lines["unused"] = f"{self.unused_tokens:,} tokens at the ends of files"
+        if self.short_series:
+            lines["too short"] = f"{self.short_series:,} series"
         table = [f"{name:<10} {text}" for name, text in lines.items()]
         table += [
             f"{'source':<10} {name}: {own.rows:,} rows, {own.tokens:,} tokens, "

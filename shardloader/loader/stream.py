@@ -212,7 +212,7 @@ class BatchStream:
             prefetcher.report()
         spec = self.spec
         stats = self.counters.stats(_delivered_of(self.current), spec.options, spec.source_rows())
-        return replace(stats, unused_tokens=spec.unused_tokens())
+        return replace(stats, **spec.left_out())
 
     def stop(self) -> None:
         """Drop what is prefetched."""

@@ -45,6 +45,13 @@ class LoaderSources:
                 "stored rows as a dataset too, such as sl.NumpyDataset"
             )
 
+    def index_fields(self) -> set[str]:
+        """For `index=True`: the fields that all sources add to the batch."""
+        if names := set.intersection(*(set(each.index_fields) for each in self._contents)):
+            for each in self._contents:
+                each.shards[:] = [shard.with_index() for shard in each.shards]
+        return names
+
     def find(self, names: Sequence[str], options: ReadOptions) -> set[str]:
         """Those of `names` and `options.fields` that the first shard with rows has."""
         for source, contents in enumerate(self._contents):

@@ -5,6 +5,7 @@ The keys here are a stored format, and the classes are not. To change a key, rai
 """
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from functools import cache, partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from shardloader.sources.items import ItemShard
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem
 from shardloader.sources.shard import FileShard, PairedShard, Shard
+from shardloader.sources.sliding_shard import Series, SlidingShard, Spans
 from shardloader.sources.tokens import Tokens, TokenShard
 
 Record = dict[str, Any]
@@ -96,6 +98,14 @@ class RecordWriter:
             case FilesShard(files=files):
                 listing = files.paths.utf8, files.paths.offsets, files.sizes, files.mean_bytes
                 return {"kind": "files", "listing": listing, "labels": shard.labels}
+            case SlidingShard():
+                return {
+                    "kind": "sliding",
+                    "parts": list(map(self._shard, shard.parts)),
+                    "spans": astuple(shard.spans),
+                    "series": tuple(shard.series),
+                    "others": (shard.short_series, shard.indexed),
+                }
             case MemoryShard():
                 if not any(data is shard.memory.data for data in self.data):
                     self.data.append(shard.memory.data)
@@ -172,6 +182,10 @@ class RecordReader:
                 utf8, offsets, sizes, mean_bytes = record["listing"]
                 files = FileColumn(record["path"], TextColumn(utf8, offsets), sizes, mean_bytes)
                 return FilesShard(*common, files, record["labels"])
+            case "sliding":
+                parts, spans = tuple(map(self._shard, record["parts"])), Spans(*record["spans"])
+                series = Series(*record["series"])
+                return SlidingShard(*common, parts, spans, series, *record["others"])
         kind = {"items": ItemShard, "memory": MemoryShard}[record["kind"]]
         return kind(*common, self._memories[record["data"]], self.schema(record["types"]))
 

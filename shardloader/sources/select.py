@@ -160,6 +160,13 @@ def split(
         None if name is None or not rows else fields.codes(name, within, f"{argument}={name!r}")
         for argument, name in (("group", group), ("stratify", stratify))
     )
+    if (unit := contents.inseparable) and group != unit:
+        together = np.diff(fields.codes(unit, within, unit)) == 0 if groups is not None else None
+        if groups is None or np.diff(groups)[together].any():
+            raise ConfigError(
+                "the rows of this source overlap, so this split would put the same values into "
+                f'several parts; pass group="{unit}", or cut by "_position" with sl.Select'
+            )
     plain = groups is None and strata is None
     lots = splits.dealt(values, rows, seed) if plain else None
     parts, start = [Subset.empty(rows) for _ in values], 0

@@ -64,6 +64,10 @@ class Shard:
         """A shard that gives these fields and types in place of those that it stores."""
         return self
 
+    def with_index(self) -> Self:
+        """A shard that also has its source's `index_fields` when no fields are named."""
+        return self
+
     def identity(self) -> list[object]:
         """What decides its rows besides its files, for a checkpoint to compare."""
         return []

@@ -21,6 +21,10 @@ class Contents:
     dataset: Any = None
     #: Gives the rows to take, from the stored fields and a seed. None takes each row once.
     choose: Callable[[StoredFields, int], Choice] | None = None
+    #: Fields that say where a row lies. With `index=True` they are in the batch.
+    index_fields: tuple[str, ...] = ()
+    #: Set if rows overlap: the field whose value tells those that a split must keep together.
+    inseparable: str | None = None
 
 
 class Source(ABC):
