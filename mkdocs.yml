@@ -40,6 +40,7 @@ nav:
       - Fine-tuning: guides/fine-tuning.md
       - Pretraining: guides/pretraining.md
       - Images: guides/images.md
+      - Segmentation: guides/segmentation.md
       - Speech: guides/speech.md
       - Tables: guides/tables.md
       - Time series and episodes: guides/time-series.md
@@ -53,7 +54,7 @@ nav:
       - Sources: sources.md
       - Loading: loading.md
       - Batch recipes: recipes.md
-      - Images and sound: media.md
+      - Images, sound and arrays: media.md
       - Ranks and checkpoints: ranks.md
       - Steps: steps.md
       - Frameworks: frameworks.md

@@ -14,7 +14,7 @@ BATCHIFY = "Dict List NamedTuple Pad Stack Tuple"
 # What is public stays public: a name may be added here, and never taken away.
 PUBLIC = {
     "": """
-        Audio Image
+        Array Audio Image
         ArrayDataset BoundedBudgetSampler Buckets Budget CausalLM CheckpointError Concat ConfigError
         ConstWidthBucket DataError DatasetLoader DistributedRandomSampler
         DistributedSequentialSampler ExpWidthBucket Field FixedBucketSampler LinearWidthBucket
