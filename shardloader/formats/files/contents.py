@@ -71,13 +71,6 @@ class FileColumn(FetchedColumn):
                 raise
         return data
 
-    def head(self, row: int, count: int) -> bytes:
-        with errors_with_path(path := self.origin(row)):
-            if self.remote:
-                return fetch(path, 0, count)
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
-                return file.read(count) or b""
-
     def sampled_mean(self) -> int:
         """About how large a file is. It decides how many are read ahead, and not their order."""
         if self.sizes is not None:
