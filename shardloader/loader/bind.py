@@ -56,9 +56,10 @@ def bind(
     """What every worker is given, and the shards with their agreed schema."""
     chosen, decoders = checked_fields(fields)
     if decoders:
-        from shardloader.collate.decoders.links import linked
+        from shardloader.collate.decoders.links import linked, with_paths_as_rows
         from shardloader.collate.decoders.on_device import check_on_device
 
+        source = with_paths_as_rows(source, decoders)
         decoders = linked(decoders, chosen, reading, recipe, type(batch_transform) is CausalLM)
         transforms = any(each is not None for each in (transform, batch_transform, collate_fn))
         check_on_device(decoders, converter.output, converter.device, transforms)
@@ -76,6 +77,8 @@ def bind(
     if sources.datasets:  # their fields show only once a worker fetches items
         corpus = sources.open(replace(reading, fields=()), {}, seed)
     else:
+        if index and (added := sources.index_fields()) and chosen:
+            chosen |= {name: Field(name) for name in sorted(added)}
         found = _find_optional(sources, chosen, decoders, [*made], reading)
         decoders = {name: decoder._bound(found) for name, decoder in decoders.items()}
         made = {name: field for name, field in made.items() if name not in found}
