@@ -313,24 +313,19 @@ def test_no_codec_unpickles(tmp_path, place):
 
 
 @pytest.mark.parametrize("kind", ["chunked.zarr", "sharded.zarr", "raw2.zarr"])
-def test_a_zarr_chunk_that_is_not_stored_needs_a_fill(tmp_path, kind, capsys):
+def test_a_zarr_chunk_that_is_not_stored_has_the_fill_value_unless_it_was_lost(tmp_path, kind):
     import zarr
 
     sparse = np.where(Y > 2100, Y, 0)
     path = written(tmp_path, kind, {"y": sparse})
     for source in (path, zarr.open(path)):
-        for fill in (None, 5):
-            with pytest.raises(sl.DataError, match=r"'y' lacks the chunk .* sl\.Field\(fill=0\)"):
-                loaded(source, fields={"y": sl.Field(fill=fill)})
-        assert np.array_equal(loaded(source, fields={"y": sl.Field(fill=0)})["y"], sparse)
-    main(["inspect", path])
-    assert f"null in {2000 if 'sharded' in kind else 2100:,} rows" in capsys.readouterr().out
+        assert np.array_equal(loaded(source)["y"], sparse)
 
     main(["index", str(tmp_path)])
-    assert np.array_equal(loaded(path, fields={"y": sl.Field(fill=0)})["y"], sparse)
+    assert np.array_equal(loaded(path)["y"], sparse)
     max((tmp_path / kind / "y").rglob("[0-9]")).unlink()
     with pytest.raises(sl.DataError, match=r"the store has [\d,]+ bytes where"):
-        loaded(path, fields={"y": sl.Field(fill=0)})
+        loaded(path)
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (500,)}, {"chunks": (500,), "shuffle": True}])

@@ -50,7 +50,7 @@ class ZarrStore(Store):
 
     def decode(self, layout: Layout, start: int, stop: int) -> NDArray[Any]:
         if self._root and layout.notes["blosc"]:
-            for _, key in _keys(layout, start, stop):
+            for key in _keys(layout, start, stop):
                 _check_blosc(os.path.join(self._root, layout.path, key))
         rows: NDArray[Any] = layout.notes["array"][start:stop]
         return rows
@@ -63,21 +63,19 @@ class ZarrStore(Store):
         return None
 
     def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
-        array, found = layout.notes["array"], []
-        size = (array.shards or array.chunks)[0]
+        """None, since Zarr by default leaves out each chunk that holds only the fill value. That
+        one was lost shows only in a store whose size a manifest has."""
         seen: set[str] = set()
-        for number, key in _keys(layout, start, stop):
-            if not self._has(layout, key, seen):
-                found.append((number * size, (number + 1) * size, f"the chunk {key!r}"))
+        found = [key for key in _keys(layout, start, stop) if not self._has(layout, key, seen)]
         if found and self._root and self._expected_bytes is not None:
             root = self._root
             now = _sizes.get((root, self._since), lambda: folder_bytes(root))
             if now != self._expected_bytes:
                 raise DataError(
                     f"the store has {now:,} bytes where {self._expected_bytes:,} were expected, "
-                    f"and array {layout.path or 'data'!r} lacks {found[0][2]}; {CHANGED}"
+                    f"and array {layout.path or 'data'!r} lacks {found[0]!r}; {CHANGED}"
                 )
-        return found
+        return []
 
     def _has(self, layout: Layout, key: str, seen: set[str]) -> bool:
         """Whether a chunk is there. Raises if it, or a folder above it, has changed: that covers
@@ -222,13 +220,13 @@ def _layout(path: str, array: Any, local: bool) -> Layout:
     return layout
 
 
-def _keys(layout: Layout, start: int, stop: int) -> Iterator[tuple[int, str]]:
-    """The files that have a part of these rows: each one's number along them, and its key."""
+def _keys(layout: Layout, start: int, stop: int) -> Iterator[str]:
+    """The keys of the files that have a part of these rows."""
     array = layout.notes["array"]
     size, *sizes = array.shards or array.chunks
     across = (range(-(-length // own)) for length, own in zip(layout.shape[1:], sizes, strict=True))
     for place in product(range(start // size, -(-stop // size)), *across):
-        yield place[0], array.metadata.encode_chunk_key(place)
+        yield array.metadata.encode_chunk_key(place)
 
 
 def _check_blosc(path: str) -> None:
