@@ -188,4 +188,4 @@ def test_a_version_without_the_private_names_is_refused(job, tmp_path, monkeypat
 
 
 def test_the_public_names_are_these(job):
-    assert sl.huggingface.__all__ == ["Trainer", "TrainerMixin", "prepare"]
+    assert sl.huggingface.__all__ == ["Trainer", "TrainerMixin", "check_packing", "prepare"]
