@@ -7,6 +7,7 @@ import itertools
 import json
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -150,6 +151,22 @@ def test_a_hub_model_and_like_without_it(write, tmp_path, stored, rows_of):
     record = corpus.folder / "prep.json"
     record.write_text(record.read_text().replace(name, "./gone"))
     assert rows_of("b.jsonl", lines(CHATS), like=corpus) == rows
+
+
+def test_a_unigram_tokenizer_breaks_ties_as_in_transformers(tmp_path, rows_of):
+    import transformers
+
+    # The tokenizers library reads some of these scores a bit too high or too low from JSON.
+    scores = [
+        (c * n, -float(np.float32(9 + ord(c) / 7 + n / 3))) for c in "abcdefgh" for n in (1, 3)
+    ]
+    vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁", -2.0), *scores]
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    tokenizer = transformers.T5Tokenizer(vocabulary, extra_ids=0, chat_template=template)
+    tokenizer.save_pretrained(tmp_path / "model")
+    chats = [chat("a", " ".join(c * n for c in "abcdefgh" for n in range(4, 30)))]
+    rows = rows_of("a.jsonl", lines(chats), chat="messages", tokenizer=tmp_path / "model")
+    assert rows["ids"] == tokenizer.apply_chat_template(chats)["input_ids"]
 
 
 def test_reasoning_and_tool_calls_count_and_tool_results_do_not(model, rows_of):

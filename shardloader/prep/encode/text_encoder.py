@@ -89,7 +89,7 @@ def load_text_encoder(request: PrepRequest, chats: bool) -> TextEncoder | None:
     content, template = (like.tokenizer, like.template) if like else (None, None)
     if chats and not template:
         content, template = load_chat_tokenizer(name)
-    return TextEncoder(request, Pretrained(name, content), template if chats else None)
+    return TextEncoder(request, Pretrained(name, content, chats), template if chats else None)
 
 
 def word_encoder(request: PrepRequest, counts: WordCounts) -> TextEncoder:

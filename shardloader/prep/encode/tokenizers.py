@@ -47,8 +47,16 @@ class Bytes:
 class Pretrained:
     """A `tokenizer.json`, a folder that holds one, or a name on the Hugging Face Hub."""
 
-    def __init__(self, name: str, saved: str | None = None) -> None:
+    def __init__(self, name: str, saved: str | None = None, exact: bool = False) -> None:
+        """With `exact`, the scores of a `saved` Unigram model are read as transformers reads them.
+
+        The library rounds them in another way, which changes its choice among equally good tokens.
+        """
         tokenizer = _load(name, saved)
+        if exact and saved and type(tokenizer.model).__name__ == "Unigram":
+            model = json.loads(saved)["model"]
+            scores, falls_back = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+            tokenizer.model = type(tokenizer.model)(scores, model["unk_id"], falls_back)
         padding = tokenizer.padding
         #: The id with which the file itself would pad.
         self.pad: int | None = (
