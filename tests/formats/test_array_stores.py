@@ -442,8 +442,7 @@ def test_an_open_zarr_array_need_not_be_in_a_folder():
     array = zarr.create_array({}, data=Y, chunks=(1000,))
     assert np.array_equal(loaded(array)["data"], Y)
     array[:1000] = 0
-    with pytest.raises(sl.DataError, match="lacks the chunk 'c/0'"):
-        loaded(array)
+    assert np.array_equal(loaded(array)["data"], array[:])
 
 
 def test_inspect_index_and_verify(tmp_path, capsys):
