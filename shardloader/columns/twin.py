@@ -102,7 +102,7 @@ class _Run:
                 raise DataError(
                     f"field {name!r} has {lengths[slot]:,} items where {like!r} has "
                     f"{wanted[slot]:,}, but the two are cut together; make them equally long, "
-                    f"or leave {name!r} out with fields=[...]"
+                    f"or in `fields` leave {name!r} out or give it as sl.Field(like=False)"
                 )
         if source.ragged and source.cut and (cuts := self._cuts(source)) is not None:
             skipped = np.minimum(cuts[:, FIRST], lengths)
