@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardloader as sl
+from shardloader.columns.kernel import kernel
 
 
 def numbered(*shape, dtype="float32", start=1):
@@ -188,6 +189,12 @@ def test_recipes_by_length_go_by_the_axis(recipe, widths, transform, folder):
             assert not row[:, shape[1] :].any()
 
 
+def test_a_recipe_can_go_by_the_members_of_a_tar(tar):
+    path = tar({f"{n}.mel.npy": saved(numbered(n, 4 - n)) for n in (1, 2, 3)})
+    found = batches(path, sl.Budget(4), {"x": sl.Array("mel.npy")})
+    assert sorted(batch["x"].shape for batch in found) == [(1, 3, 1), (2, 2, 3)]
+
+
 def test_filler_rows_are_padding(folder):
     table, root = folder([numbered(2)])
     (batch,) = batches(table, sl.Rows(2, last="pad"), {"x": sl.Array(pad=9, **root)})
@@ -297,3 +304,18 @@ def test_worker_processes_deliver_the_same_patches(folder):
     (expected,), (found,) = (batches(table, 2, fields, workers=each) for each in (0, (1, 1)))
     assert np.array_equal(found["x"], expected["x"])
     assert found["x_shape"].tolist() == [[256, 256], [256, 200]]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [(0, 1, 9, 0, 0), (0, 1, 4, 5, 0), (0, 3, 2, 0, 4), (0, 2, 4, 0, 2), (0, 1, 1, -1, 0)],
+)
+def test_the_kernel_reads_no_file_to_a_place_outside_its_memory(line):
+    with pytest.raises(ValueError, match="do not match"):
+        kernel.read_files((os.fsencode(__file__),), np.array([[*line, 0]]), bytearray(8))
+
+
+def test_without_the_kernel_the_same_is_read(folder, monkeypatch):
+    table, root = folder(arrays := [numbered(2, 3), numbered(3, 2)])
+    monkeypatch.setattr("shardloader.collate.decoders.array_files.NATIVE", False)
+    assert np.array_equal(batches(table, 2, {"x": sl.Array(**root)})[0]["x"], padded(arrays))

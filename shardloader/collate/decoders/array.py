@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
-from operator import gt
+from functools import lru_cache
+from operator import gt, sub
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.collate.decoders.array_files import ArrayFile, open_arrays, read_directly
 from shardloader.collate.decoders.base import Decoder, FileRow, for_each
-from shardloader.collate.decoders.crops import Crop, offset_of
+from shardloader.collate.decoders.crops import Crop, starts_of
 from shardloader.collate.decoders.padded import PaddedColumn, Shape
 from shardloader.columns.allocator import Pool
-from shardloader.columns.casts import cast, pad_value
+from shardloader.columns.casts import pad_value
 from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.columns.fetched import READING
 from shardloader.errors import ConfigError, RefusedError
@@ -131,8 +132,7 @@ class Array(Decoder):
         places = {id(row): place for place, row in enumerate(rows)}
 
         def read(row: FileRow) -> None:
-            out = column.view(places[id(row)])
-            row.value.copy(row.crop, out, lambda part: cast(np.atleast_1d(part), dtype, name))
+            row.value.copy(row.crop, column.view(places[id(row)]), name)
 
         with section(READING):
             for_each(read_directly(rows, column.array), read, together=True)
@@ -161,7 +161,9 @@ class Array(Decoder):
         if row.like:
             row.crop = row.like.of(shape, self.axis, str(self._leader))
         elif self.size is not None and not self._leader:
-            row.crop = self._drawn(shape, row)
+            axes, lengths, size, spares = _fitted(self.size, self.axis, shape)
+            starts = starts_of(spares, row.seed if self.crop == "random" else None)
+            row.crop = Crop(shape, axes, starts, lengths, size)
 
     def _check_kind(self, file: ArrayFile, dtype: np.dtype[Any], rank: int, item: Shape) -> None:
         """Each loader has its own copy of the field, which remembers the first file's kind."""
@@ -183,23 +185,24 @@ class Array(Decoder):
                 f'sl.Array(..., dtype="{wide}")'
             )
 
-    def _drawn(self, shape: Shape, row: FileRow) -> Crop:
-        size: list[Any] = [None] * len(shape)
-        if not isinstance(given := self.size, tuple):
-            size[self.axis] = given
-        elif len(given) > len(shape):
-            raise RefusedError(f"the array has the shape {shape}, too few axes for size={given}")
-        elif len(given) < len(shape) and any(map(gt, (n or 0 for n in given), shape)):
-            raise RefusedError(
-                f"size={given} is larger than the first axes of the shape {shape}; give a length "
-                "for every axis, with None for those to keep whole"
-            )
-        else:
-            size[: len(given)] = given
-        draws = row.draws() if self.crop == "random" else None
-        axes = tuple(axis for axis, length in enumerate(size) if length)
-        starts, lengths, sizes = [0] * len(shape), list(shape), list(shape)
-        for axis in axes:
-            sizes[axis], lengths[axis] = size[axis], min(size[axis], shape[axis])
-            starts[axis] = offset_of(shape[axis] - lengths[axis], draws)
-        return Crop(shape, axes, tuple(starts), tuple(lengths), tuple(sizes))
+
+@lru_cache(1024)
+def _fitted(given: int | tuple[int | None, ...], axis: int, shape: Shape) -> tuple[Shape, ...]:
+    """The axes that a `given` size crops, and for every axis the crop's length, its size in a
+    batch, and the items that it leaves out."""
+    wanted: list[int | None] = [None] * len(shape)
+    if not isinstance(given, tuple):
+        wanted[axis] = given
+    elif len(given) > len(shape):
+        raise RefusedError(f"the array has the shape {shape}, too few axes for size={given}")
+    elif len(given) < len(shape) and any(map(gt, (n or 0 for n in given), shape)):
+        raise RefusedError(
+            f"size={given} is larger than the first axes of the shape {shape}; give a length for "
+            "every axis, with None for those to keep whole"
+        )
+    else:
+        wanted[: len(given)] = given
+    size = tuple(own or side for own, side in zip(wanted, shape, strict=True))
+    lengths = tuple(map(min, size, shape))
+    axes = tuple(place for place, own in enumerate(wanted) if own)
+    return axes, lengths, size, tuple(map(sub, shape, lengths))

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import lru_cache
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_
 from shardloader.collate.decoders.crops import Crop
 from shardloader.collate.decoders.mapped_files import CAN_MAP, changed
 from shardloader.collate.decoders.row_files import BytesFile, PathFile
+from shardloader.columns.casts import cast
 from shardloader.columns.dtypes import unrounded
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.errors import RefusedError
@@ -56,34 +58,30 @@ class ArrayFile:
             remedy = "crop it with size=, or pass a larger memory_budget"
             self._options.check_budget("the array", nbytes, remedy)
 
-    def copy(
-        self, crop: Crop | None, out: NDArray[Any], cast: Callable[[NDArray[Any]], NDArray[Any]]
-    ) -> None:
-        """Write the crop to `out`, through `cast` if that has another dtype."""
+    def copy(self, crop: Crop | None, out: NDArray[Any], name: str) -> None:
+        """Write the crop to `out`, which is a row of the field `name`."""
 
         def write(part: NDArray[Any]) -> None:
             part = crop.resampled(part) if crop else part
-            out[...] = part if out.dtype == self.dtype else cast(part).reshape(out.shape)
+            if out.dtype != self.dtype:
+                part = cast(np.atleast_1d(part), out.dtype, name).reshape(out.shape)
+            out[...] = part
 
         if not out.size:
             return
-        box = crop.box if crop else tuple(slice(0, side) for side in self.shape)
         if self._values is not None:
-            write(self._values[box])
+            write(self._values[crop.box] if crop else self._values)
             return
-        strides = _strides(self.shape, self.dtype.itemsize, self.header.fortran)
-        sides = [each.stop - each.start for each in box]
-        first, span = self.header.size, self.dtype.itemsize
-        for each, side, stride in zip(box, sides, strides, strict=True):
-            first, span = first + each.start * stride, span + (side - 1) * stride
+        header, file = self.header, self.file
+        starts, sides = crop.touched if crop else ((), self.shape)
+        strides, span, gaps = _extent(self.shape, sides, self.dtype.itemsize, header.fortran)
+        first = header.size + sum(map(mul, starts, strides))
 
-        def write_from(memory: Any, offset: int) -> None:
-            write(np.ndarray(sides, self.header.dtype, memory, offset, strides))
+        def write_from(memory: Any, offset: int = first) -> None:
+            write(np.ndarray(sides, header.dtype, memory, offset, strides))
 
-        gaps = span - math.prod(sides) * self.dtype.itemsize
-        file = self.file
         if gaps > _MAPPED_GAPS and CAN_MAP and isinstance(file, PathFile) and file.local_path:
-            file.mapped.read(file.local_path, self.size, lambda memory: write_from(memory, first))
+            file.mapped.read(file.local_path, self.size, write_from)
         elif len(data := file.read(first, span)) == span:
             write_from(data, 0)
         else:
@@ -214,7 +212,13 @@ def _parsed(read: Callable[[int], bytes]) -> tuple[Header, np.dtype[Any], int]:
     return header, header.dtype.newbyteorder("="), header.nbytes
 
 
-@lru_cache(256)
-def _strides(shape: tuple[int, ...], itemsize: int, fortran: bool) -> tuple[int, ...]:
+@lru_cache(1024)
+def _extent(
+    shape: tuple[int, ...], sides: tuple[int, ...], itemsize: int, fortran: bool
+) -> tuple[tuple[int, ...], int, int]:
+    """The strides of a stored array, the bytes that a part with these `sides` spans, and those of
+    them that lie between its items."""
     inner = (shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape)))
-    return tuple(itemsize * math.prod(sides) for sides in inner)
+    strides = tuple(itemsize * math.prod(each) for each in inner)
+    span = itemsize + sum((side - 1) * stride for side, stride in zip(sides, strides, strict=True))
+    return strides, span, span - itemsize * math.prod(sides)

@@ -15,7 +15,7 @@ from shardloader.collate.decoders.base import (
     undecodable,
     whole_file,
 )
-from shardloader.collate.decoders.crops import offset_of
+from shardloader.collate.decoders.crops import starts_of
 from shardloader.collate.decoders.sound import Sound
 from shardloader.collate.decoders.sound_files import (
     HEAD_BYTES,
@@ -168,7 +168,7 @@ class Audio(Decoder):
         stored, rate = sound.header.rate, self._rate_for(sound.header.rate)
         first, kept, count = self._part(sound.header, row)
         if self.crop:
-            first += offset_of(count - kept, row.draws() if self.crop == "random" else None)
+            first += starts_of([count - kept], row.seed if self.crop == "random" else None)[0]
         if rate == stored:
             row.value = sound.mono(first, kept)
         else:

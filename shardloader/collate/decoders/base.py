@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -70,9 +69,10 @@ class FileRow:
     cut: int = 0
     error: DataError | None = None
 
-    def draws(self) -> Random:
-        """Use only its `random`, whose sequence is the one that Python promises not to change."""
-        return Random(derive_seed(*self.origin))
+    @property
+    def seed(self) -> int:
+        """64 bits that decide whatever is random."""
+        return derive_seed(*self.origin)
 
     def field(self, message: str = "") -> str:
         """The field and the file, to go before a message, which may name the file already."""

@@ -1,6 +1,8 @@
 """Which part of an image or an array is kept. The sizes of images are (height, width)."""
 
 import math
+from collections.abc import Sequence
+from operator import add, sub
 from random import Random
 from typing import Any, NamedTuple
 
@@ -36,7 +38,7 @@ class Crop(NamedTuple):
     @property
     def sides(self) -> tuple[int, ...]:
         """The shape of the row."""
-        return self.size if self.resized else tuple(map(int, self.lengths))
+        return self.size if self.resized else self.lengths  # type: ignore[return-value]
 
     @property
     def least(self) -> tuple[int, ...]:
@@ -45,10 +47,17 @@ class Crop(NamedTuple):
         return tuple(side * (axis in padded) for axis, side in enumerate(self.size))
 
     @property
+    def touched(self) -> tuple[Any, Any]:
+        """For each axis, the first item that the part touches, and how many it does."""
+        if not self.resized:
+            return self.starts, self.lengths
+        firsts = tuple(map(int, self.starts))
+        stops = map(min, map(math.ceil, map(add, self.starts, self.lengths)), self.shape)
+        return firsts, tuple(map(sub, stops, firsts))
+
+    @property
     def box(self) -> tuple[slice, ...]:
-        """The items that the part touches."""
-        ranges = zip(self.starts, self.lengths, self.shape, strict=True)
-        return tuple(slice(int(a), min(math.ceil(a + n), side)) for a, n, side in ranges)
+        return tuple(slice(first, first + n) for first, n in zip(*self.touched, strict=True))
 
     def resampled(self, part: NDArray[Any]) -> NDArray[Any]:
         """The row, from the items of `box`, by nearest neighbour."""
@@ -66,7 +75,7 @@ class Crop(NamedTuple):
         if shape == self.shape or not self.axes:
             return self if self.axes else Crop(shape, (), (0,) * len(shape), shape, shape)
         shift = self._shift(shape, axis, field)
-        starts, lengths, size = [0.0] * len(shape), list[float](shape), list(shape)
+        starts, lengths, size = list[float]([0] * len(shape)), list[float](shape), list(shape)
         for own in self.axes:
             scale = shape[own + shift] / self.shape[own] if self.resized else 1
             starts[own + shift] = self.starts[own] * scale
@@ -102,9 +111,16 @@ def _same_aspect(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
     return min(one) > 0 and error < max(*one, *other) and 20 * error < one[0] * other[1]
 
 
-def offset_of(spare: int, draws: Random | None) -> int:
-    """Where a crop starts that leaves out `spare` items: at random, or else in the center."""
-    return int(draws.random() * (spare + 1)) if draws else spare // 2
+def starts_of(spares: Sequence[int], seed: int | None) -> tuple[int, ...]:
+    """Where a crop starts on each axis, of which it leaves out so many items: at random, or with no
+    seed in the center. No file has so many places that the 64 bits of a seed would favour some."""
+    if seed is None:
+        return tuple(spare // 2 for spare in spares)
+    starts = []
+    for spare in spares:
+        seed, start = divmod(seed, spare + 1)
+        starts.append(start)
+    return tuple(starts)
 
 
 def short_side_to(height: int, width: int, side: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from random import Random
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -183,7 +184,7 @@ class Image(Decoder):
         return crop
 
     def _own(self, sides: tuple[int, int], row: FileRow) -> Crop:
-        draws, size, box = row.draws(), self._sides, Box(0, 0, *sides)
+        draws, size, box = Random(row.seed), self._sides, Box(0, 0, *sides)
         mirrored = draws.random() < 0.5 and self.flip
         if self.size is None:
             size = short_side_to(*sides, self.resize) if self.resize else sides

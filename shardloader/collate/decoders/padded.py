@@ -58,7 +58,7 @@ class PaddedColumn(Column):
 
     def view(self, row: int) -> NDArray[Any]:
         index: Any = row, *map(slice, self.shapes[row].tolist()), ...
-        return np.asarray(self.array[index])
+        return self.array[index]  # type: ignore[no-any-return]
 
     def _row(self, row: int) -> NDArray[Any]:
         return self.view(row).copy()

@@ -180,7 +180,7 @@ def _below_root(root: str, path: str, mapped: MappedFiles) -> RowFile:
         raise undecodable("the path is empty or missing", "fill it in")
     if "\0" in path:
         raise undecodable(f"the path {path!r} has a null character", "correct it")
-    if "://" in path and is_url(path):
+    if ("://" in path and is_url(path)) or ("::" in path and not root.startswith("/")):
         raise undecodable(
             f"the path {path!r} is a URL", "give its beginning as root, and store the rest"
         )

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 
+from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.audio import Audio
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
@@ -151,6 +152,8 @@ def _in_function(spec: ShardSpec, work: Work) -> Cause | None:
         remedy = "store the images as JPEG files that are little larger than `size`"
         if isinstance(decoder, Audio):
             remedy = "store the sounds as WAV files, at the `rate` that you ask for"
+        elif isinstance(decoder, Array):
+            remedy = "write the arrays into shards once, with `sl.ShardWriter`, and load those"
         return _needing_the_gil(spec, work, f"Decoding in `{name}`", remedy)
     if name == READING or (name is None and work.waits and _reads_files(spec)):
         return _reading_files(spec, work)
@@ -171,6 +174,8 @@ def _in_function(spec: ShardSpec, work: Work) -> Cause | None:
 
 def _reads_files(spec: ShardSpec) -> bool:
     """Whether rows are files or members of tars, which are read only for their batch."""
+    if any(decoder.root for decoder in spec.context.decoders.values()):
+        return True
     return any(isinstance(s, FilesShard) or ".tar" in s.name for s in spec.corpus.shards)
 
 

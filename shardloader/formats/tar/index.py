@@ -30,8 +30,6 @@ _TYPES = {
     "json": FieldType("object"),
 }
 _BYTES, _OBJECT = FieldType("binary"), FieldType("object")
-# The field "npy.bytes" has the members "npy" as they are stored, for `sl.Array`.
-_RAW_ARRAYS = "npy.bytes"
 # Hidden files, such as those that macOS adds, and WebDataset's own metadata.
 _PASSED_OVER = re.compile(r"(^|/)(\.[^/]*$|__MACOSX/)|^__[^/]*__(/|$)")
 _HIDDEN = re.compile(r"(^|/)\.(?!\.?/)")
@@ -140,7 +138,7 @@ def _unread(content: Content, bare: list[_File], keys: Container[str]) -> str | 
 
 def type_of_field(name: str, schema: Mapping[str, FieldType]) -> FieldType | None:
     """A field's name is an extension, or several as in "jpg;png". None if `schema` has none."""
-    if name not in schema and name.lower().endswith(_RAW_ARRAYS):
+    if name not in schema and is_raw(name):
         return _BYTES if extensions_of(name, schema) else None
     found = {schema[each] for each in extensions_of(name, schema)}
     if len(found) > 1:
@@ -149,8 +147,13 @@ def type_of_field(name: str, schema: Mapping[str, FieldType]) -> FieldType | Non
     return found.pop() if found else None
 
 
+def is_raw(name: str) -> bool:
+    """The field "npy.bytes" has the members "npy" as they are stored, for `sl.Array`."""
+    return name.lower().endswith("npy.bytes")
+
+
 def extensions_of(name: str, stored: Container[str]) -> list[str]:
-    if name not in stored and name.lower().endswith(_RAW_ARRAYS):
+    if name not in stored and is_raw(name):
         name = name.rpartition(".")[0]
     return [name] if name in stored else [each for each in name.split(";") if each in stored]
 

@@ -40,6 +40,7 @@ from shardloader.formats.tar.index import (
     SIZE,
     TarIndex,
     extensions_of,
+    is_raw,
     scan,
     stands_in,
     type_of_field,
@@ -68,6 +69,8 @@ class TarReader(Reader):
             self.index = self._index(hidden_folders=True)
         self.rows = len(self.index.keys)
         stored = {KEY: FieldType("text"), **dict(sorted(self.index.fields.items()))}
+        raw = filter(is_raw, options.fields or ())
+        stored |= {name: found for name in raw if (found := type_of_field(name, stored))}
         stored |= expected.schema if expected else {}  # which has what `with_fields` added
         self._schema = {name: stored[name] for name in options.choose(stored)} if self.rows else {}
         if self._compressed:
