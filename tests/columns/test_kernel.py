@@ -436,7 +436,9 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
     column, mask = as_column([[1, 2], [], [3, 4, 5]]), FieldSpec("m", as_column([[1], [0] * 9, []]))
     take = FieldSpec("x", column, "x", "i2", 0, arrangement, 1, 0, fixed, companions, cut=True)
     selection = Selection(rows, starts, sizes, lines, rooms.reshape(2, 1), cuts=cuts)
-    for own in (take, dataclasses.replace(take, loss_mask=mask)):
+    padding = FieldSpec("m", as_column([[0, 0, 0, 1, 1], [1] * 9, []]), cut=True)
+    trimmed = dataclasses.replace(take, trim="m", padding_mask=padding)
+    for own in (take, dataclasses.replace(take, loss_masks=(mask,)), trimmed):
         with contextlib.suppress(ValueError, IndexError, MemoryError):
             Gather([own], 2)(selection, Packer(fenced))
     with contextlib.suppress(ValueError):
