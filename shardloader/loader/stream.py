@@ -124,10 +124,6 @@ class BatchStream:
         return position.epoch != self.epoch or self._schedule.is_over(position)
 
     @property
-    def prefetching(self) -> bool:
-        return self._prefetcher is not None
-
-    @property
     def rank_in_use(self) -> RankInfo | None:
         return engine.workers.rank if (engine := self._engine) else None
 
