@@ -25,6 +25,7 @@ from shardloader.execution.context import current_task
 from shardloader.execution.future import Keep
 from shardloader.memory import guard
 from shardloader.memory.stamps import with_unchanged_files
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.requests import Cutting
 from shardloader.plan.steps.costs import costs_of, cut_lane, rows_by_source
@@ -50,7 +51,10 @@ def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["S
         by_source = rows_by_source(recipe, batches, lengths, sources)
     costs = costs_of(recipe, batches, lengths) if cutting.costs else None
     batches = replace(batches, rows=in_table(batches.rows))
-    window = ShardWindow(table, batches, cutting.seed, truncation)
+    earlier = recipe if repr(recipe) != repr(context.batch_spec.recipe) else None
+    if earlier:  # a table that windows share is prepared for the loader's own recipe
+        table = SpanTable(table.spans)
+    window = ShardWindow(table, batches, cutting.seed, truncation, earlier)
     over = recipe._exceeds(lengths) if context.skip and recipe.too_long == "error" else None
     if over is not None and over.any():
         long = in_table(members.rows[over[members.rows]] if members else np.flatnonzero(over))
@@ -101,11 +105,18 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
 
 
 class ShardWindow(Window):
-    """Batches of the rows of a table."""
+    """Batches of the rows of a table. It has a `recipe` if that is not the loader's, as in the
+    steps before a change."""
 
     def __init__(
-        self, table: SpanTable, batches: Batches, seed: int, truncation: Truncation | None
+        self,
+        table: SpanTable,
+        batches: Batches,
+        seed: int,
+        truncation: Truncation | None,
+        recipe: Recipe | None,
     ) -> None:
+        self.recipe = recipe
         self.table, self.batches, self.seed, self.truncation = table, batches, seed, truncation
         self._selection: Selection | None = None
         #: For each batch, its rows that are cut and the items that they lose.
@@ -113,7 +124,7 @@ class ShardWindow(Window):
         self._readable: Ints | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardWindow, (self.table, self.batches, self.seed, self.truncation)
+        return ShardWindow, (self.table, self.batches, self.seed, self.truncation, self.recipe)
 
     def describe(self, batch: int, row: int = -1) -> str:
         return self.locate(self.batches.run(batch, batch + 1).rows if row < 0 else np.array([row]))
@@ -127,6 +138,7 @@ class ShardWindow(Window):
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
 
     def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+        context = self._with_recipe(context)
         prepared = self.prepared(context)
 
         def make(
@@ -146,6 +158,7 @@ class ShardWindow(Window):
         )
 
     def prepared(self, context: Context) -> Prepared:
+        context = self._with_recipe(context)
         if self._selection is None:
             if self.truncation is not None:
                 batches = self.batches.run(0, len(self.batches))
@@ -154,6 +167,11 @@ class ShardWindow(Window):
                 self._truncated = np.column_stack(sums)
             self._selection = context.batch_spec.select(self.batches)
         return self.table.prepared(context)
+
+    def _with_recipe(self, context: Context) -> Context:
+        if self.recipe is None:
+            return context
+        return replace(context, batch_spec=replace(context.batch_spec, recipe=self.recipe))
 
     def _by_kernel(
         self, prepared: Prepared, wanted: RunRequest, allocator: Allocator, look: bool

@@ -57,7 +57,7 @@ def join_windows(
         )
     else:
         table, batches, cut = _joined(windows, which, batch)
-    window = StepWindow(numbers, table, batches, seed, cut)
+    window = StepWindow(numbers, table, batches, seed, cut, windows[0].recipe)
     if not current_task().remote:  # its batch workers will use this very object
         window.prepared(context)
     return Keep(window)

@@ -49,7 +49,8 @@ class IteratorState:
 
 class LoaderCursor:
     def __init__(self, spec: LoaderSpec, position: Position) -> None:
-        self.spec, self._ranks = spec, spec.options.ranks
+        self.spec = spec = spec.at(position)
+        self._ranks = spec.options.ranks
         rank = partial(find_rank, self._ranks, counting=True)
         self.stream = BatchStream(spec, spec.schedule, position, rank, warn=_warn_of_shortage)
         self.made_on_main = on_main_thread()
@@ -131,6 +132,7 @@ class LoaderCursor:
         self.find_rank_again()
         self._origin, self._looks, self._wrong_split = position, looks, False
         self._pipe_progress = None
+        self.use(self.spec.at(position))
         self.stream.move_to(position)
 
     def end_finished_iterator(self) -> None:
@@ -180,7 +182,7 @@ class LoaderCursor:
         self.move_to(position)
 
     def use(self, spec: LoaderSpec) -> None:
-        """Go on with the same settings in another order, or with another tail."""
+        """Go on with the same settings in another order, with another tail, or in another run."""
         if spec is not self.spec:
             self.stream.close()
             self.spec = self.stream.spec = spec

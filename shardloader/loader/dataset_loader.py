@@ -287,8 +287,8 @@ class DatasetLoader:
         Args:
             state: What `state_dict` returned.
             allow_changes: Whether to accept shards of the same names and sizes whose checksums
-                differ. With a `total` of steps it also accepts other weights, another total and
-                added sources, from the next step on.
+                differ. With a `total` of steps it also accepts other weights, added sources, and
+                another total, `batches_per_step` or recipe, from the next step on.
 
         Raises:
             CheckpointError: The state is damaged, or is of other data, other settings or a newer

@@ -27,6 +27,7 @@ from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.position import UNKNOWN, UNSHUFFLED, Fingerprint, Position, SourceIdentity
 from shardloader.plan.ranks import RankInfo
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.batches import Order, Sizes
 from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
@@ -84,6 +85,8 @@ class ShardSpec(LoaderSpec):
     carries: bool = False
     #: Of all sources together under None, and of each that has been needed on its own.
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
+    #: The recipe that the run began with, if it was another. The pieces are cut for that one.
+    first_recipe: Recipe | None = None
 
     def __post_init__(self) -> None:
         batch, divides = self.context.batch_spec, self.options.ranks.tail == "split"
@@ -213,6 +216,17 @@ class ShardSpec(LoaderSpec):
         spec.context = replace(self.context, batch_spec=replace(batch, keeps_named=keeps))
         return spec
 
+    def at(self, position: Position) -> "ShardSpec":
+        if not (self.options.steps and (position.history or self.first_recipe)):
+            return self
+        from shardloader.plan.steps.earlier_recipes import first_recipe
+
+        if (first := first_recipe(position, self.context.batch_spec.recipe)) == self.first_recipe:
+            return self
+        spec = copy.copy(self)
+        spec.first_recipe, spec.scans = first, {}
+        return spec
+
     def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
         """A new scan of one source, or with None of all. It has no lengths until its `take`."""
         recipe, steps = self.context.batch_spec.recipe, self.options.steps
@@ -220,7 +234,7 @@ class ShardSpec(LoaderSpec):
         with collector_paused():
             cut = CutCorpus(
                 self.corpus,
-                recipe,
+                self.first_recipe or recipe,
                 self.known_order(),
                 window=self.window,
                 by_length=bool(self.corpus.sized_by or by),
@@ -248,7 +262,7 @@ class ShardSpec(LoaderSpec):
         found = []
         for request in schedule.of_step(position, step, rank, reader):
             batch, *columns = reader.trace(request)
-            found.append((request.places[batch] % schedule.steps.batches_per_step, *columns))
+            found.append((request.places[batch], *columns))
         batch, source, file, row, index = map(np.concatenate, zip(*found, strict=True))
         source = np.array(self.shares.names)[source] if self.shares.named else source
         return {"batch": batch, "source": source, "file": file, "row": row, "_index": index}

@@ -12,7 +12,7 @@ from shardloader.errors import DataError
 from shardloader.execution.future import Future, SharedValue
 from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
-from shardloader.plan.position import Fingerprint
+from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.batches import Sizes
 from shardloader.plan.schedule import Counts, LoaderSchedule, near
@@ -148,6 +148,10 @@ class LoaderSpec(ABC):
 
     def with_keys(self, state: Any) -> "LoaderSpec":
         """These settings, with the keys that the batches of a checkpoint's loader had."""
+        return self
+
+    def at(self, position: Position) -> "LoaderSpec":
+        """These settings, for the run that the position is in."""
         return self
 
     def with_tail(self, saved: object) -> "LoaderSpec":

@@ -421,7 +421,7 @@ def test_changes_need_the_flag_and_some_are_refused_with_it(data, tmp_path):
         (mix(data, a=1), {}, "weight of 0"),
         (mix(data | {"b": data["c"]}, a=1, b=1), {}, "'b' is other data"),
         (mix(data, "tokens", a=1, b=1), {}, "unit: 'rows'"),
-        (mix(data, a=1, b=1), {"recipe": 5}, "Rows"),
+        (mix(data, a=1, b=1), {"recipe": sl.Buckets(4)}, "from Rows"),
         (mix(data, a=1, b=1), {"steps": sl.Steps(2, total=9, lanes=2)}, "lanes: 1"),
         (mix(data, a=1, b=1), {"steps": sl.Steps(2)}, "total"),
         (mix(data, a=1, b=1), {"steps": None}, "with steps="),

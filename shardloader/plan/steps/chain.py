@@ -165,11 +165,11 @@ class Division:
 
 
 class Chain:
-    """Each pass has the lane's spans in an order of its own, or with no `seed` in stored order."""
+    """Each pass has the lane's `own` rows of the division, as spans in an order of its own, or
+    with no `seed` in stored order."""
 
-    def __init__(self, division: Division, lane: int, seed: int | None) -> None:
-        self._division, self._source = division, division.source
-        own, firsts = division.rows_of(lane), division.firsts
+    def __init__(self, division: Division, lane: int, own: range, seed: int | None) -> None:
+        self._division, self._source, firsts = division, division.source, division.firsts
         self.rows = len(own)
         first = int(firsts.searchsorted(own.start, "right")) - 1
         # The places of its pieces in the division.
@@ -185,6 +185,10 @@ class Chain:
     @property
     def resampled(self) -> bool:
         return self._source.resampled
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._division.recipe
 
     def spans(self, start: int, stop: int) -> Spans:
         """Those of the rows from one position to another."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardloader.errors import CheckpointError
+from shardloader.errors import CheckpointError, ConfigError
 from shardloader.plan.position import (
     STEPS_VERSION,
     Position,
@@ -14,57 +14,60 @@ from shardloader.plan.position import (
     checksums_differ,
     digest,
 )
+from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.steps.settings import Steps
-from shardloader.plan.steps.stages import (
-    History,
-    Stage,
-    WeightSchedule,
-    history_until,
-    stages_of,
-)
+from shardloader.plan.steps.stages import History, Schedules, Stage, history_until, sizes_of
 
 _KEYS = {"version", "data", "settings", "total", "sources", "history", "epoch", "step", "within"}
 _FLAG = "pass allow_changes=True to the loader's load_state_dict"
+# The settings that a run with a total may change: the size of a step, and the recipe.
+_STAGED = "batches_per_step", "batches"
 
 
 class RunIdentity(NamedTuple):
     """What decides a stream of steps. `sources` is empty until they have been scanned."""
 
-    steps: Steps
+    recipe: Recipe
     settings: dict[str, Any]
     sources: Sequence[SourceIdentity]
-    schedules: Sequence[WeightSchedule]
+    schedules: Schedules
 
 
 def step_of(position: Position, steps: Steps) -> tuple[int, int]:
     """The first step that is not wholly delivered, and the batches of it that each rank has had."""
-    step, extra = divmod(sum(size * done for size, done in position.splits), steps.batches_per_step)
+    step, extra = sizes_of(position, steps).locate(sum(a * b for a, b in position.splits))
     return step, extra and extra // position.splits[-1][0]
 
 
 def at_step(position: Position, steps: Steps, step: int) -> Position:
-    return replace(position, splits=((steps.batches_per_step, step),) if step else ())
+    return replace(position, splits=sizes_of(position, steps).stretches(step))
 
 
-def history_of(position: Position) -> History:
-    until, stages = position.history or History()
-    return History(until, tuple(Stage(*stage) for stage in stages))
+def check_one_size(position: Position, steps: Steps) -> None:
+    """For a framework that makes each update of the same number of batches."""
+    sizes = sizes_of(position, steps).between(step_of(position, steps)[0], steps.total)
+    if sizes[1:]:
+        raise ConfigError(
+            f"the loader's steps go from {sizes[0]} to {sizes[1]} batches, but the framework makes "
+            "every update of the same number; write the loop yourself, or train with "
+            f"sl.Steps({sizes[0]}, total=...), and then resume with allow_changes=True, "
+            f"sl.Steps({sizes[1]}, total=...) and the accumulation to match"
+        )
 
 
 def save(position: Position, run: RunIdentity) -> dict[str, Any]:
     """The keys never vary, and lists hold no dicts: torch.distributed.checkpoint needs both."""
-    (step, within), history = step_of(position, run.steps), history_of(position)
-    history = history_until(
-        stages_of(run.schedules, history), max(step + bool(within), history.until)
-    )
-    pairs = zip(run.sources, run.schedules, strict=False)
+    steps, history = run.schedules.steps, run.schedules.history(position)
+    step, within = step_of(position, steps)
+    history = history_until(run.schedules.stages(history), max(step + bool(within), history.until))
+    pairs = zip(run.sources, run.schedules.weights, strict=False)
     state = {
         "version": STEPS_VERSION,
         "data": {"rows": sum(source.rows for source in run.sources)},
         "settings": dict(run.settings),
-        "total": run.steps.total,
+        "total": steps.total,
         "sources": [[*source, digest(schedule)] for source, schedule in pairs],
-        "history": [history.until, *([start, *shares] for start, shares in history.stages)],
+        "history": [history.until, *(_saved(stage, run.settings) for stage in history.stages)],
         "epoch": position.epoch,
         "step": step,
         "within": [position.splits[-1][0], within] if within else [],
@@ -79,9 +82,20 @@ def restore(state: Any, run: RunIdentity, allow_changes: bool) -> Position:
         order is True or (order and len(state["sources"]) != len(run.sources))
     ):
         settings["shuffle"] = order  # It has a word for each source, and those are compared next.
-    check_same("settings", state["settings"], settings)
-    changes = _changes(state, run)
-    if changes and run.steps.total is None and not all(c.startswith("the shards") for c in changes):
+    steps, schedules, saved = run.schedules.steps, run.schedules, state["settings"]
+    staged = _STAGED if steps.total and saved.get("has a total") else ()
+    changed = [name for name in staged if saved[name] != settings[name]]
+    if "batches" in changed:
+        from shardloader.plan.steps.earlier_recipes import check_change, recipe_from
+
+        # After a seek back, the next step follows another recipe than the one that was saved.
+        begun = state["step"] + bool(state["within"])
+        for stage in history_until(_history(state).stages, begun).stages[-1:]:
+            check_change(recipe_from(stage.recipe, run.recipe), run.recipe)
+    check_same("settings", saved, settings | {name: saved[name] for name in changed})
+    changes = [f"{n}: {saved[n]!r} in the checkpoint, {settings[n]!r} here" for n in changed]
+    changes += _changes(state, run)
+    if changes and steps.total is None and not all(c.startswith("the shards") for c in changes):
         raise CheckpointError(
             f"the checkpoint is from another mix ({'; '.join(changes)}), and allow_changes=True "
             "can change a mix only in a run with sl.Steps(..., total=...)"
@@ -91,29 +105,41 @@ def restore(state: Any, run: RunIdentity, allow_changes: bool) -> Position:
             f"the loader differs from the checkpoint's ({'; '.join(changes)}); to go on with "
             f"these changes from the next step, {_FLAG}"
         )
-    step, within = state["step"], state["within"]
-    until, *saved = state["history"]
-    history = History(until, tuple(Stage(start, tuple(shares)) for start, *shares in saved))
+    step, within, history = state["step"], state["within"], _history(state)
     if changes:
         history = history_until(history.stages, step + bool(within))
-    as_scheduled = stages_of(run.schedules, history) == stages_of(run.schedules, History())
+    as_scheduled = schedules.stages(history) == schedules.stages(History())
     kept = () if as_scheduled else (history.until, tuple(map(tuple, history.stages)))
-    position = at_step(Position(state["epoch"], history=kept), run.steps, step)
+    position = at_step(Position(state["epoch"], history=kept), steps, step)
     return position.advanced(within[0], within[1], None) if within else position
+
+
+def _saved(stage: Stage, settings: dict[str, Any]) -> list[Any]:
+    own = [stage.batches, stage.recipe]
+    return [stage.start, *stage.shares, *[own] * (own != [settings[name] for name in _STAGED])]
+
+
+def _history(state: Any) -> History:
+    until, *saved = state["history"]
+    stages, usual = [], [state["settings"][name] for name in _STAGED]
+    for start, *shares in saved:
+        own = shares.pop() if isinstance(shares[-1], list) else usual
+        stages.append(Stage(start, tuple(shares), *own))
+    return History(until, tuple(stages))
 
 
 def _changes(state: Any, run: RunIdentity) -> list[str]:
     """The differences that `allow_changes` accepts. Others are refused."""
-    changes = []
-    if state["total"] != run.steps.total:
-        changes.append(f"total: {state['total']} in the checkpoint, {run.steps.total} here")
+    changes, (schedules, steps, _) = [], run.schedules
+    if state["total"] != steps.total:
+        changes.append(f"total: {state['total']} in the checkpoint, {steps.total} here")
     then, now = [source[0] for source in state["sources"]], [source.name for source in run.sources]
     if now[: len(then)] != then:
         raise CheckpointError(
             f"the checkpoint has the sources {then}, and the loader {now}; keep them all in their "
             "order, put new ones last, and retire one with a weight of 0"
         )
-    for saved, own, schedule in zip(state["sources"], run.sources, run.schedules, strict=False):
+    for saved, own, schedule in zip(state["sources"], run.sources, schedules, strict=False):
         name, rows, files, checksums, weights = saved
         if (rows, files) != (own.rows, own.files):
             raise CheckpointError(

@@ -1,10 +1,10 @@
-"""The lanes of a run with a `total`: window after window, begun anew at each change of mix."""
+"""The lanes of a run with a `total`: window after window, begun anew at each stage."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardloader.plan.recipes.batches import Order
 from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.requests import Cutting, Members, WindowRequest
 from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
+from shardloader.plan.steps.earlier_recipes import recipe_from
 from shardloader.plan.steps.lanes import Part
 from shardloader.plan.steps.settings import Steps
 from shardloader.plan.steps.stages import Stage
@@ -46,23 +47,32 @@ class Mixture:
         seed: int,
         shuffle: bool,
     ) -> None:
-        self.recipe, self.steps, self.in_tokens = recipe, steps, in_tokens
-        self.seed, self.shuffle = seed, shuffle
-        by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
-        self.division = cache(lambda n: Division(source(n), recipe, steps.lanes, by_items, seed))
-        self._fits: dict[tuple[int, ...], Fit] = {}
+        self.lanes, self.in_tokens, self.seed, self.shuffle = steps.lanes, in_tokens, seed, shuffle
+        self.source = source
+        #: The recipe that has this text.
+        self.recipe = cache(partial(recipe_from, own=recipe))
+        self._divisions: dict[tuple[int, str], Division] = {}
+        self._fits: dict[tuple[tuple[int, ...], str], Fit] = {}
 
-    def fit(self, sources: tuple[int, ...]) -> Fit:
-        if sources not in self._fits:
-            divisions, recipe = [self.division(number) for number in sources], self.recipe
+    def division(self, source: int, text: str) -> Division:
+        if (source, text) not in self._divisions:
+            recipe = self.recipe(text)
+            by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
+            division = Division(self.source(source), recipe, self.lanes, by_items, self.seed)
+            self._divisions[source, text] = division
+        return self._divisions[source, text]
+
+    def fit(self, sources: tuple[int, ...], text: str) -> Fit:
+        if (sources, text) not in self._fits:
+            scanned, recipe = [self.source(number) for number in sources], self.recipe(text)
             if isinstance(recipe, Rows):
                 rows = Fraction(recipe.size)
             else:
-                lengths, counts = histogram(*joined([d.source.possible for d in divisions]))
+                lengths, counts = histogram(*joined([own.possible for own in scanned]))
                 recipe = recipe._fitted(lengths, counts)
                 rows = Fraction(int(counts.sum()), max(recipe._count(lengths, counts)[0], 1))
-            self._fits[sources] = Fit(recipe, min(d.source.window for d in divisions), rows)
-        return self._fits[sources]
+            self._fits[sources, text] = Fit(recipe, min(own.window for own in scanned), rows)
+        return self._fits[sources, text]
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class LaneWindow:
     """A window of a lane. It has the places `starts` to `stops` of its sources' supplies."""
 
     seed: int
+    per_step: int  # the lane's batches in a step
     recipe: Recipe = field(compare=False)
     supplies: dict[int, Supply] = field(compare=False)
     starts: list[int] = field(compare=False)
@@ -103,47 +114,59 @@ Undelivered = Callable[[Part], dict[int, Returned]]
 
 
 class EndlessLane:
+    """Each stage numbers the lane's places as if all steps before it had its own size. So step s
+    always begins at s times that size."""
+
     def __init__(
         self, mixture: Mixture, lane: int, stages: Sequence[Stage], undelivered: Undelivered
     ) -> None:
         self._mixture, self._lane, self._stages = mixture, lane, stages
         self._undelivered = undelivered
-        self._offsets = [stage.start * mixture.steps._per_lane for stage in stages]
         # Only the latest stage is kept, since each holds up to a window of returned rows.
         self._latest: tuple[int, dict[int, Supply], _Windows] | None = None
 
-    def part_at(self, place: int) -> Part:
-        wanted = bisect_right(self._offsets, place) - 1
+    def part_at(self, wanted: int, place: int) -> Part:
+        """The part that has this place in the stage of the `wanted` number."""
         if self._latest is None or self._latest[0] > wanted:
             self._latest = self._begin(0, {})
         while self._latest[0] < wanted:
             number, supplies, windows = self._latest
-            self._latest = self._begin(number + 1, supplies | self._left(windows, number + 1))
+            self._latest = self._begin(number + 1, supplies | self._left(windows, number))
         return self._part(self._latest[2], wanted, place)
 
     def _part(self, windows: "_Windows", stage: int, place: int) -> Part:
         part = windows.part_at(place)
-        if stage + 1 < len(self._offsets) and part.stop > self._offsets[stage + 1]:
-            return part._replace(stop=self._offsets[stage + 1], dropped_rows=0)
+        if stage + 1 < len(self._stages) and part.stop > (end := self._end(stage)):
+            return part._replace(stop=end, dropped_rows=0)
         return part
+
+    def _end(self, stage: int) -> int:
+        return self._stages[stage + 1].start * self._stages[stage].batches // self._mixture.lanes
 
     def _begin(
         self, number: int, supplies: dict[int, Supply]
     ) -> tuple[int, dict[int, Supply], "_Windows"]:
         mixture, stage = self._mixture, self._stages[number]
         shares = {source: share for source, share in enumerate(stage.shares) if share}
-        for source in shares.keys() - supplies.keys():
-            seed = mixture.seed if mixture.shuffle else None
-            chain = Chain(mixture.division(source), self._lane, seed)
-            supplies[source] = Supply(chain, mixture.recipe)
+        for source in shares:
+            if (supply := supplies.get(source)) is None:
+                supplies[source] = Supply(self._chain(source, stage))
+            elif supply.chain.recipe is not mixture.division(source, stage.recipe).recipe:
+                supplies[source] = supply.on(self._chain(source, stage))
         own = {source: supplies[source] for source in shares}
         seed = derive_seed(mixture.seed, "lane", self._lane, stage.start)
-        windows = _Windows(mixture, own, list(shares.values()), self._offsets[number], seed)
-        return number, supplies, windows
+        return number, supplies, _Windows(mixture, own, stage, seed)
 
-    def _left(self, windows: "_Windows", following: int) -> dict[int, Supply]:
-        """The supplies at the start of the following stage."""
-        part = self._part(windows, following - 1, self._offsets[following] - 1)
+    def _chain(self, source: int, stage: Stage) -> Chain:
+        """A lane keeps the rows that the run's first recipe gives it."""
+        mixture, lane = self._mixture, self._lane
+        rows = mixture.division(source, self._stages[0].recipe).rows_of(lane)
+        seed = mixture.seed if mixture.shuffle else None
+        return Chain(mixture.division(source, stage.recipe), lane, rows, seed)
+
+    def _left(self, windows: "_Windows", stage: int) -> dict[int, Supply]:
+        """The supplies at the end of a stage."""
+        part = self._part(windows, stage, self._end(stage) - 1)
         window = part.window
         assert isinstance(window, LaneWindow)
         left = self._undelivered(part) if part.stop - part.offset < part.batches else {}
@@ -155,10 +178,11 @@ class _Windows:
     """A lane's windows in one stage. They are counted from histograms, as far as is asked."""
 
     def __init__(
-        self, mixture: Mixture, supplies: dict[int, Supply], shares: list[int], at: int, seed: int
+        self, mixture: Mixture, supplies: dict[int, Supply], stage: Stage, seed: int
     ) -> None:
-        self._supplies, self._shares, self._seed = supplies, shares, seed
-        fit = mixture.fit(tuple(supplies))
+        self._shares = shares = [share for share in stage.shares if share]
+        self._supplies, self._seed, self._per_step = supplies, seed, stage.batches // mixture.lanes
+        fit = mixture.fit(tuple(supplies), stage.recipe)
         self._recipe = recipe = fit.recipe
         chains = [supply.chain for supply in supplies.values()]
         in_tokens = mixture.in_tokens and len(chains) > 1
@@ -167,16 +191,17 @@ class _Windows:
             for number, chain in zip(supplies, chains, strict=True):
                 if not chain.items:
                     raise ConfigError(
-                        f"source {mixture.division(number).source.name!r} has no tokens in a "
+                        f"source {mixture.source(number).name!r} has no tokens in a "
                         'lane, so unit="tokens" cannot give it a share; set its weight to 0'
                     )
             pairs = zip(shares, chains, strict=True)
             self._row_shares = [(share * c.rows << 40) // c.items for share, c in pairs]
         self._rows = sum(chain.rows for chain in chains)
-        self._size = self._sized(fit, chains, mixture.steps._per_lane)
+        self._size = self._sized(fit, chains, self._per_step)
         self._exact_tokens = in_tokens and recipe._by_length
 
-        self._cuts, self._offsets, self._dropped = [[0] * len(chains)], [at], [0]
+        self._cuts, self._dropped = [[0] * len(chains)], [0]
+        self._offsets = [stage.start * self._per_step]
         first = next(iter(supplies.values()))
         whole_passes = len(chains) == 1 and self._size == self._rows and first.at_start_of_pass
         # Windows that all count the same need no list, however far a seek goes.
@@ -209,7 +234,7 @@ class _Windows:
             dropped = self._dropped[number + 1] - self._dropped[earliest]
             starts, stops = self._cuts[number : number + 2]
         seed = derive_seed(self._seed, number)
-        window = LaneWindow(seed, self._recipe, self._supplies, starts, stops)
+        window = LaneWindow(seed, self._per_step, self._recipe, self._supplies, starts, stops)
         return Part(window, batches, range(batches), offset, offset + batches, False, dropped)
 
     def _count_until(self, place: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from itertools import compress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shardloader.plan.steps.settings import Steps
 
 class Part(NamedTuple):
     """The batches `chosen` of a window that has `batches`. In the order that balancing gives them,
-    they fill a lane from place `offset` on, as far as `stop`. A change of mix may put that before
+    they fill a lane from place `offset` on, as far as `stop`. A change of stage may put that before
     their end. If it is beyond it, the last of them come again; if they are `borrowed`, all do."""
 
     window: Hashable
@@ -25,13 +25,13 @@ class Part(NamedTuple):
     dropped_rows: int = 0
 
 
-class Lane(Protocol):
-    def part_at(self, place: int) -> Part:
-        """The part that has the lane's batch of this number."""
+#: Gives the part that has a lane's batch of this number.
+PartAt = Callable[[int], Part]
 
 
 def steps_in_epoch(batches: int, steps: Steps, tail: Tail) -> int:
-    return (batches + (steps.batches_per_step - 1) * (tail == "repeat")) // steps.batches_per_step
+    """Without a total, all steps have one size."""
+    return (batches + (steps._last_size - 1) * (tail == "repeat")) // steps._last_size
 
 
 class EpochLane:
@@ -41,7 +41,7 @@ class EpochLane:
     def __init__(self, counts: Ints, lane: int, steps: Steps, tail: Tail) -> None:
         self._starts = offsets_of(counts)
         self._total = total = int(self._starts[-1])
-        self._end = steps_in_epoch(total, steps, tail) * steps._per_lane
+        self._end = steps_in_epoch(total, steps, tail) * (steps._last_size // steps.lanes)
         used = min(total, self._end * steps.lanes)
         shortest, longer = divmod(used, steps.lanes)
         self._first = lane * shortest + min(lane, longer) if shortest else lane % total
@@ -90,7 +90,7 @@ class Segment(NamedTuple):
 
 
 def segment_at(
-    lane_of: Callable[[int], Lane], per_lane: int, slots: range, step: int, end: int
+    lane_of: Callable[[int], PartAt], per_lane: int, slots: range, step: int, end: int
 ) -> Segment:
     """The steps from `step` on, before `end`, in which these slots of each lane stay in one part.
     A step that spans parts is a segment alone, so that a long one needs no joining of them."""
@@ -102,7 +102,7 @@ def segment_at(
         high = min(slots.stop - number * per_lane, per_lane)
         place = step * per_lane + low
         while place < step * per_lane + high:
-            parts.append(part := lane_of(number).part_at(place))
+            parts.append(part := lane_of(number)(place))
             stop = min(part.stop, step * per_lane + high)
             whole = stop - place == high - low
             end = min(end, (part.stop - high) // per_lane + 1 if whole else step + 1)

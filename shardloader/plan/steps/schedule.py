@@ -1,8 +1,10 @@
 """The schedule of a loader with steps."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,11 +21,20 @@ from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
 from shardloader.plan.steps import checkpoint
 from shardloader.plan.steps.balance import Amounts, balanced, leveled
-from shardloader.plan.steps.checkpoint import RunIdentity, history_of, step_of
+from shardloader.plan.steps.checkpoint import RunIdentity, step_of
+from shardloader.plan.steps.earlier_recipes import differ_only_in_sizes, recipe_from
 from shardloader.plan.steps.endless import EndlessLane, LaneWindow, Mixture
-from shardloader.plan.steps.lanes import EpochLane, Lane, Part, Segment, segment_at, steps_in_epoch
+from shardloader.plan.steps.lanes import (
+    EpochLane,
+    Part,
+    PartAt,
+    Segment,
+    segment_at,
+    steps_in_epoch,
+)
 from shardloader.plan.steps.settings import Steps
-from shardloader.plan.steps.stages import stages_of
+from shardloader.plan.steps.sizes import slots_of
+from shardloader.plan.steps.stages import Schedules, Stage, sizes_of
 from shardloader.plan.steps.supply import Returned
 
 
@@ -64,23 +75,25 @@ class StepSchedule(LoaderSchedule):
         self, position: Position, rank: RankInfo, windows: LaneWindows
     ) -> Iterator[Assignment]:
         self.check(position, rank)
-        slots, parts = self.steps._slots(rank.rank, rank.world_size), dict[Part, _OpenPart]()
+        parts, sizes = dict[Part, _OpenPart](), sizes_of(position, self.steps)
         while True:
             end = self._step_count(position.epoch, rank, windows)
             ending = self._ending(position.epoch, end, windows)
-            lanes, (step, first) = (
-                self._lanes(position, rank, windows),
-                step_of(position, self.steps),
-            )
+            lanes = self._lanes(position, rank, windows)
+            step, first = step_of(position, self.steps)
             if step >= end and ending:
                 yield Assignment(ending=ending)
             while step < end:
-                segment = segment_at(lanes, self.steps._per_lane, slots, step, end)
-                parts = self._opened(segment, position.epoch, windows, parts)
-                request, count = (
-                    self._joined(segment, position.epoch, slots, parts),
-                    len(segment.part),
+                size = sizes.at(step)
+                slots = slots_of(size, rank.rank, rank.world_size)
+                segment = segment_at(
+                    partial(lanes, step), size // self.steps.lanes, slots, step, end
                 )
+                parts = self._opened(segment, position.epoch, windows, parts)
+                request = self._joined(
+                    segment, position.epoch, slots, parts, size, sizes.before(step)
+                )
+                count = len(segment.part)
                 for start, stop, repeated in segment.repeated:
                     if stop > first:
                         yield Assignment(
@@ -100,26 +113,33 @@ class StepSchedule(LoaderSchedule):
     def of_step(
         self, position: Position, step: int, rank: RankInfo, windows: LaneWindows
     ) -> Iterator[JoinRequest]:
-        """The batches of all ranks at a step, lane by lane, so that only one window is held."""
-        per_lane = self.steps._per_lane
+        """The batches of all ranks at a step, lane by lane, so that only one window is held. The
+        `places` of a request are those in the step."""
+        size = sizes_of(position, self.steps).at(step)
+        per_lane = size // self.steps.lanes
         for lane in range(self.steps.lanes):
             slots = range(lane * per_lane, (lane + 1) * per_lane)
             lanes = self._lanes(position, rank, windows)
-            segment = segment_at(lanes, per_lane, slots, step, step + 1)
-            yield self._joined(segment, 0, slots, self._opened(segment, 0, windows, {}))
+            segment = segment_at(partial(lanes, step), per_lane, slots, step, step + 1)
+            yield self._joined(segment, 0, slots, self._opened(segment, 0, windows, {}), size, 0)
 
     def length(self, position: Position, rank: RankInfo, windows: LaneWindows) -> int:
-        slots = self.steps._slots(rank.rank, rank.world_size)
-        return len(slots) * self._step_count(position.epoch, rank, windows)
+        self.steps._slots(rank.rank, rank.world_size)
+        steps = self._step_count(position.epoch, rank, windows)
+        return sizes_of(position, self.steps).before(steps) // rank.world_size
 
     def is_over(self, position: Position) -> bool:
         total = self.steps.total
         return total is not None and step_of(position, self.steps)[0] >= total
 
     def check(self, position: Position, rank: RankInfo) -> None:
-        slots = self.steps._slots(rank.rank, rank.world_size)
         step, within = step_of(position, self.steps)
-        if within and len(slots) * position.splits[-1][0] != self.steps.batches_per_step:
+        for size in sizes_of(position, self.steps).between(step, self.steps.total):
+            slots_of(size, rank.rank, rank.world_size)
+        for stage, following in pairwise(self._stages(position)):
+            if following.start > step and stage.recipe != repr(self.recipe):
+                self._check_earlier(stage, step)
+        if within and position.splits[-1][0] != rank.world_size:
             raise CheckpointError(
                 f"the checkpoint was saved in the middle of step {step:,} on a world size of "
                 f"{position.splits[-1][0]}, not {rank.world_size}; go on with that world size, and "
@@ -132,21 +152,37 @@ class StepSchedule(LoaderSchedule):
     def restore(self, state: Any, fingerprint: Fingerprint, allow_changes: bool) -> Position:
         return checkpoint.restore(state, self._identity(fingerprint), allow_changes)
 
+    def _check_earlier(self, stage: Stage, step: int) -> None:
+        if not differ_only_in_sizes(recipe_from(stage.recipe, self.recipe), self.recipe):
+            raise CheckpointError(
+                f"step {max(step, stage.start):,} has the recipe {stage.recipe}, and a loader with "
+                f"{self.recipe!r} can make the batches of an earlier recipe only if the two differ "
+                "in nothing but sizes; use a loader with that recipe and a checkpoint of it, and "
+                "change the recipe between two steps"
+            )
+
+    @property
+    def _schedules(self) -> Schedules:
+        return Schedules(self.shares.schedules, self.steps, repr(self.recipe))
+
+    def _stages(self, position: Position) -> tuple[Stage, ...]:
+        return self._schedules.stages(self._schedules.history(position))
+
     def _identity(self, known: Fingerprint) -> RunIdentity:
-        steps, shares = self.steps, self.shares
+        steps, shares, pairs = self.steps, self.shares, self.steps._sizes.pairs
         unused = ("weights", "rows", "tail") if steps.total else ("weights",)
         measures = shares.in_tokens or (steps.balance and self.shuffle and shares.lengths_vary)
         settings = {name: value for name, value in known.settings.items() if name not in unused}
         settings |= {
             "unit": shares.unit,
             "tokens": shares.tokens if measures else None,
-            "batches_per_step": steps.batches_per_step,
+            "batches_per_step": list(map(list, pairs)) if pairs[1:] else steps.batches_per_step,
             "lanes": steps.lanes,
             "balance": steps.balance,
             "has a total": steps.total is not None,
         }
         settings.setdefault("rows", None)  # a source may later become the first of a mix
-        return RunIdentity(steps, settings, known.sources, shares.schedules)
+        return RunIdentity(self.recipe, settings, known.sources, self._schedules)
 
     def _step_count(self, epoch: int, rank: RankInfo, windows: Windows) -> int:
         if self.steps.total is not None:
@@ -156,7 +192,7 @@ class StepSchedule(LoaderSchedule):
     def _ending(self, epoch: int, steps: int, windows: Windows) -> Ending | None:
         if self.steps.total is not None:
             return None
-        counts, per_step = windows.counts(epoch), self.steps.batches_per_step
+        counts, per_step = windows.counts(epoch), self.steps._last_size
         batches = int(counts.batches.sum())
         if batches and not steps:
             raise ConfigError(
@@ -174,16 +210,19 @@ class StepSchedule(LoaderSchedule):
 
     def _lanes(
         self, position: Position, rank: RankInfo, windows: LaneWindows
-    ) -> Callable[[int], Lane]:
+    ) -> Callable[[int, int], PartAt]:
+        """Gives the parts of a lane, from a step and the lane's number."""
         if self.steps.total is None:
             counts = windows.counts(position.epoch).batches
-            return cache(partial(EpochLane, counts, steps=self.steps, tail=rank.tail))
-        stages = stages_of(self.shares.schedules, history_of(position))
-        undelivered = partial(self._undelivered, windows)
-        return cache(lambda lane: EndlessLane(windows.mixture, lane, stages, undelivered))
+            of_epoch = cache(partial(EpochLane, counts, steps=self.steps, tail=rank.tail))
+            return lambda _, lane: of_epoch(lane).part_at
+        stages, undelivered = self._stages(position), partial(self._undelivered, windows)
+        lanes = cache(lambda lane: EndlessLane(windows.mixture, lane, stages, undelivered))
+        starts = [stage.start for stage in stages]
+        return lambda step, lane: partial(lanes(lane).part_at, bisect_right(starts, step) - 1)
 
     def _undelivered(self, windows: LaneWindows, part: Part) -> dict[int, Returned]:
-        """Each source's rows that a change of mix leaves in a part's window."""
+        """Each source's rows that the end of a stage leaves in a part's window."""
         window = part.window
         assert isinstance(window, LaneWindow)
         left = windows.undelivered(
@@ -218,7 +257,8 @@ class StepSchedule(LoaderSchedule):
         else:
             assert isinstance(window, int)
             request = windows.request(epoch, window)
-        costs, counted = self._balances, self.shares.named or self._levels_shares
+        recipe = request.cutting.recipe
+        costs, counted = self._balances(recipe), self.shares.named or self._levels_shares(recipe)
         cutting = request.cutting._replace(
             costs=costs,
             sources=len(self.shares.names) if counted else 0,
@@ -228,12 +268,18 @@ class StepSchedule(LoaderSchedule):
         return replace(request, cutting=cutting)
 
     def _joined(
-        self, segment: Segment, epoch: int, slots: range, parts: dict[Part, _OpenPart]
+        self,
+        segment: Segment,
+        epoch: int,
+        slots: range,
+        parts: dict[Part, _OpenPart],
+        size: int,
+        before: int,
     ) -> JoinRequest:
+        """Its steps have `size` batches each, and the run has `before` that many before them."""
         own = [parts[part] for part in segment.parts]
         counts = {parts[part].request: part.batches for part in segment.parts}
         places = {request: place for place, request in enumerate(counts)}
-        steps = np.arange(segment.steps.start, segment.steps.stop)
 
         def arrange(opened: Sequence[Any]) -> Ints:
             return segment.batches([part.order(opened[places[part.request]]) for part in own])
@@ -247,37 +293,38 @@ class StepSchedule(LoaderSchedule):
             which=np.array([places[part.request] for part in own])[segment.part],
             arrange=arrange,
             seed=derive_seed(self.seed, 0 if self.steps.total else epoch, "draws"),
-            places=np.add.outer(steps * self.steps.batches_per_step, slots).reshape(-1),
+            places=np.add.outer(before + np.arange(len(segment.steps)) * size, slots).reshape(-1),
             reported=[places[parts[part].request] for part in firsts],
-            held=len({slot // self.steps._per_lane for slot in slots}),
+            held=len({slot * self.steps.lanes // size for slot in slots}),
             by_source=self.shares.named,
         )
 
     def _order(self, epoch: int, part: Part, opened: Any) -> Ints:
         """The numbers of a part's batches in their window, in the order of the lane."""
         first, own, amounts = part.chosen.start, slice(part.chosen.start, part.chosen.stop), None
-        if opened.by_source is not None and self._levels_shares:
+        recipe, per_step = self.recipe, self.steps._last_size // self.steps.lanes
+        if isinstance(part.window, LaneWindow):
+            recipe, per_step = part.window.recipe, part.window.per_step
+        if opened.by_source is not None and self._levels_shares(recipe):
             amounts = Amounts.of(opened.by_source.run(first, own.stop), int(self.shares.in_tokens))
         seed = derive_seed(self.seed, epoch, "steps")
         if (costs := opened.costs) is not None:
-            cells, widths, per_step = costs.cells[own], costs.widths[own], self.steps._per_lane
+            cells, widths = costs.cells[own], costs.widths[own]
             return first + balanced(cells, widths, part.offset, per_step, seed, amounts)
         if amounts is not None:
             return first + leveled(amounts, seed)
         return np.arange(first, part.chosen.stop)
 
-    @property
-    def _balances(self) -> bool:
-        one_shape = isinstance(self.recipe, Lines) or not self.shares.lengths_vary
+    def _balances(self, recipe: Recipe) -> bool:
+        one_shape = isinstance(recipe, Lines) or not self.shares.lengths_vary
         return self.steps.balance and self.shuffle and not one_shape
 
-    @property
-    def _levels_shares(self) -> bool:
+    def _levels_shares(self, recipe: Recipe) -> bool:
         """Recipes that group rows by length make batches of mostly one source, and a shuffle of
         those would let the shares drift. Balanced lanes must keep their order to stay level."""
         if len(self.shares.names) == 1 or not self.shuffle:
             return False
-        if self._balances:
+        if self._balances(recipe):
             return self.steps.lanes == 1
-        by_length = self.recipe._by_length and not isinstance(self.recipe, Concat)
+        by_length = recipe._by_length and not isinstance(recipe, Concat)
         return bool(self.steps.total) and by_length

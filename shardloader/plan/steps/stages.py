@@ -1,8 +1,12 @@
-"""A mix over time: the stretches of steps in which its shares stay the same."""
+"""A run over time: the stretches of steps that have the same shares, step size and recipe."""
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
+
+from shardloader.plan.position import Position
+from shardloader.plan.steps.settings import Steps
+from shardloader.plan.steps.sizes import StepSizes
 
 #: A source's (from step, weight) pairs, by rising step. Before the first its weight is 0.
 WeightSchedule = Sequence[tuple[int, float]]
@@ -11,11 +15,14 @@ _PARTS = 10**7
 
 
 class Stage(NamedTuple):
-    """The shares from step `start` on. They end with the last that is above 0, so that a source
-    which is added later leaves them as they are."""
+    """The settings from step `start` on. The `shares` end with the last that is above 0, so that a
+    source which is added later leaves them as they are. `recipe` is its text."""
 
     start: int
     shares: tuple[int, ...]
+    #: A position may leave these two out, if they are the loader's own.
+    batches: int = 0
+    recipe: str = ""
 
 
 class History(NamedTuple):
@@ -25,23 +32,53 @@ class History(NamedTuple):
     stages: tuple[Stage, ...] = ()
 
 
+class Schedules(NamedTuple):
+    """What a loader's own settings say of each step."""
+
+    weights: Sequence[WeightSchedule]
+    steps: Steps
+    recipe: str
+
+    def history(self, position: Position) -> History:
+        until, stages = history_of(position)
+        size, recipe = self.steps._sizes.at(0), self.recipe
+        whole = (s._replace(batches=s.batches or size, recipe=s.recipe or recipe) for s in stages)
+        return History(until, tuple(whole))
+
+    def stages(self, history: History) -> tuple[Stage, ...]:
+        """All stages. Weights that are only repeated or scaled begin no new one."""
+        stages, sizes = list(history.stages), self.steps._sizes
+        starts = {start for own in (*self.weights, sizes.pairs) for start, _ in own}
+        for start in [history.until, *sorted(own for own in starts if own > history.until)]:
+            shares = _shares(weights_at(self.weights, start))
+            stage = Stage(start, shares, sizes.at(start), self.recipe)
+            if not stages or stages[-1][1:] != stage[1:]:
+                stages.append(stage)
+        return tuple(stages)
+
+
 def weights_at(schedules: Iterable[WeightSchedule], step: int) -> list[float]:
     return [next((w for start, w in reversed(own) if start <= step), 0.0) for own in schedules]
 
 
-def stages_of(schedules: Sequence[WeightSchedule], history: History) -> tuple[Stage, ...]:
-    """All stages. Weights that are only repeated or scaled begin no new one."""
-    stages = list(history.stages)
-    later = {start for own in schedules for start, _ in own if start > history.until}
-    for start in [history.until, *sorted(later)]:
-        shares = _shares(weights_at(schedules, start))
-        if not stages or stages[-1].shares != shares:
-            stages.append(Stage(start, shares))
-    return tuple(stages)
+def sizes_of(position: Position, steps: Steps) -> StepSizes:
+    """Of the run that the position is in."""
+    own = steps._sizes
+    if not position.history:
+        return own
+    until, stages = history_of(position)
+    past = [(stage.start, stage.batches or own.at(0)) for stage in stages]
+    later = [pair for pair in own.pairs if pair[0] > until]
+    return StepSizes.of([*past, (until, own.at(until)), *later])
 
 
 def history_until(stages: Iterable[Stage], step: int) -> History:
     return History(step, tuple(stage for stage in stages if stage.start < step))
+
+
+def history_of(position: Position) -> History:
+    until, stages = position.history or History()
+    return History(until, tuple(Stage(*stage) for stage in stages))
 
 
 def _shares(weights: list[float]) -> tuple[int, ...]:

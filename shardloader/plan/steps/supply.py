@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of
-from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.steps.chain import Chain, Histogram, Spans, items_of
 
 
@@ -31,10 +30,8 @@ class Supply:
     """Its places count the rows of `head`, which are positions in the chain, and then those from
     `position` on."""
 
-    def __init__(
-        self, chain: Chain, recipe: Recipe, position: int = 0, head: Returned | None = None
-    ) -> None:
-        self.chain, self._recipe, self._position = chain, recipe, position
+    def __init__(self, chain: Chain, position: int = 0, head: Returned | None = None) -> None:
+        self.chain, self._position = chain, position
         none = np.empty(0, np.int64)
         self._head = head or Returned(none, none, none[:, None])
         self._held = len(self._head.rows)
@@ -80,11 +77,15 @@ class Supply:
         if left and len(left.rows):
             heads.insert(0, left._replace(rows=self._rows(start, stop)[0][left.rows]))
         head = Returned(*map(np.concatenate, zip(*heads, strict=True))) if heads else None
-        return Supply(self.chain, self._recipe, self._chained(stop), head)
+        return Supply(self.chain, self._chained(stop), head)
+
+    def on(self, chain: Chain) -> "Supply":
+        """The same rows, with their items counted by the recipe of that chain."""
+        return Supply(chain, self._position, self._head)
 
     @cached_property
     def _items(self) -> tuple[Ints, int]:
-        held = items_of(self._recipe, self._head.lengths) if self._held else self._head.rows
+        held = items_of(self.chain.recipe, self._head.lengths) if self._held else self._head.rows
         return offsets_of(held), self.chain.items_before(self._position)
 
     def _chained(self, place: int) -> int:
