@@ -54,6 +54,18 @@ def test_a_resampled_part_is_that_slice_of_the_resampled_whole(stored, rate):
     assert_parts(rows_of(sl.Items(items), sl.Audio(rate=rate, **TIMED)), data, rate, 1e-4)
 
 
+def test_a_part_in_the_last_page_of_vorbis_is_at_its_place():
+    import soundfile
+
+    tone = np.sin(np.arange(176_400) / 9) * 0.3 + np.random.default_rng(1).normal(0, 0.02, 176_400)
+    soundfile.write(file := io.BytesIO(), tone, 44_100, format="OGG")
+    firsts, data = np.arange(150_000, 176_000, 2_000), file.getvalue()
+    (whole,) = rows_of({"x": [data], "n": [0]}, sl.Audio()).values()
+    found = rows_of({"x": [data] * len(firsts), "at": firsts / 44_100}, sl.Audio(start="at"))
+    for row, first in zip(found.values(), firsts, strict=True):
+        assert np.array_equal(row, whole[first:])
+
+
 @pytest.mark.parametrize("place", ["a.flac", "a.wav", "a tar"])
 def test_only_the_part_is_read(place, tmp_path, tar):
     data = recording("WAV" if place == "a.wav" else "FLAC", seconds=100)

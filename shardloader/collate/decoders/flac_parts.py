@@ -80,11 +80,13 @@ class _Frames:
             share = (wanted - low) / (high - low) if tries < _GUESSES else 0.5
             guess = known[low] + int(share * (known[high] - known[low]))
             start, count = max(guess - reach // 2, known[low] + 1), len(known)
+            is_last_read = known[high] - known[low] < 2 * reach
             for number, place in _frames_in(self._file.read(start, reach)):
                 if low < number < high and start + place < known[high]:
                     known[number] = start + place
                     low = number
-                    if not 0 < wanted - number < _FRAMES_A_READ:
+                    is_far = wanted - number >= _FRAMES_A_READ and not is_last_read
+                    if number >= wanted or is_far:
                         break
             if len(known) == count:
                 if reach > 2 * (known[high] - known[low]) or reach > 1 << 24:

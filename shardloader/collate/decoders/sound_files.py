@@ -125,7 +125,9 @@ def read_mono(
         else:
             with _opened(data, path) as file:
                 if first:
-                    file.seek(first)
+                    landing = _ogg_landing(data, header, first) if header.format == "OGG" else first
+                    file.seek(landing)
+                    file.read(first - landing, "float32")
                 # If the log has no room to report a hole, that shows only at the file's end.
                 blind = header.format == "OGG" and len(file.extra_info.encode()) > _FULL_LOG
                 rest = min(header.frames - first, MAX_SAMPLES // header.channels)
@@ -224,6 +226,15 @@ def _opened(data: bytes, path: str | None) -> Iterator[Any]:
             "format that libsndfile reads",
             "convert it",
         ) from None
+
+
+def _ogg_landing(data: bytes, header: Header, first: int) -> int:
+    """Where to seek, to decode from there up to `first`. libsndfile lands at a wrong place in the
+    last page of Vorbis, and Opus needs some time to settle."""
+    last = data.rfind(_OGG_PAGE)
+    pages = last, max(data.rfind(_OGG_PAGE, 0, last), 0)
+    end, before = (int.from_bytes(data[at + 6 : at + 14], "little", signed=True) for at in pages)
+    return max(min(first, header.frames - (end - before)) - header.rate // 2, 0)
 
 
 def _check_ogg(data: bytes) -> None:
