@@ -19,7 +19,7 @@ from shardloader.plan.ranks import Ranks, Tail, find_rank
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.schedule import EpochSchedule
-from shardloader.plan.steps.checkpoint import at_step, step_of
+from shardloader.plan.steps.checkpoint import at_step, check_one_size, step_of
 
 
 class Step(NamedTuple):
@@ -60,7 +60,7 @@ class Origin(NamedTuple):
         """Checkpoints up to release 0.2.0 have none. Only the counts of its position are saved,
         which is enough unless training is `resumed` right there."""
         shift, epoch, *splits = saved or (0, 0)
-        position = Position(epoch, tuple(map(tuple, splits)))
+        position = Position(epoch, tuple(map(tuple, splits)), history=resumed.history)
         same = (resumed.epoch, resumed.splits) == (epoch, position.splits)
         return cls(resumed if same else position, shift)
 
@@ -104,6 +104,8 @@ class LoaderView:
         if converter.output in ("numpy", "torch") and converter.device is None:
             converter = _to_torch(converter.pin_memory, device)
         batches = self._loader._iterate(converter, start)
+        if self._steps:
+            check_one_size(self.position, self._steps)
         form = self.batch_spec
         recipe, fields = (form.recipe, form.fields) if form and not form.collate_fn else (None, {})
         # A batch of `Concat` may lie within one document, so its lines count as its rows.
@@ -136,7 +138,10 @@ class LoaderView:
 
     def length_from(self, start: Position, origin: Origin = _START, world_size: int = 1) -> int:
         """This rank's steps in the trainer's epoch that has `start`, those before it included."""
-        length = self._loader._ask(lambda: self._cursor.length(start))
+        if self._steps and self.total_steps:  # steps of an earlier size count as if of this one
+            length = self.total_steps * len(self._steps._slots(0, world_size))
+        else:
+            length = self._loader._ask(lambda: self._cursor.length(start))
         return length - self._before(origin.start(origin.epoch(start)), world_size)
 
     def steps_left(self, origin: Origin) -> int:
@@ -247,9 +252,10 @@ class LoaderView:
         steps."""
         if (settings := self._steps) is None:
             return
+        check_one_size(self.position, settings)
         if value != (needed := len(settings._slots(0, world_size))):
             raise ConfigError(
-                f"a step of {settings.batches_per_step} batches gives each of {world_size} ranks "
+                f"a step of {needed * world_size} batches gives each of {world_size} ranks "
                 f"{needed}, but {name} is {value}; set it to {needed}, or use "
                 f"sl.Steps({value * world_size})"
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError
 from shardloader.loader.cursor import LoaderCursor
+from shardloader.plan.steps.checkpoint import check_one_size
 
 
 def check_lightning(cursor: LoaderCursor) -> None:
@@ -13,6 +14,9 @@ def check_lightning(cursor: LoaderCursor) -> None:
     frame: Any = sys._getframe(2)
     while frame and frame.f_globals.get("__name__", "").startswith(("lightning.", "pytorch_light")):
         if hasattr(trainer := frame.f_locals.get("trainer"), "fit_loop"):
+            steps = cursor.spec.options.steps
+            if steps and trainer.training and trainer.lightning_module.automatic_optimization:
+                check_one_size(cursor.stream.position, steps)
             if fault := _fault(cursor, trainer):
                 raise ConfigError(f"{fault}; give the loader to shardloader.lightning.DataModule")
             return
