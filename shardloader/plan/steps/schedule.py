@@ -32,8 +32,7 @@ from shardloader.plan.steps.lanes import (
     segment_at,
     steps_in_epoch,
 )
-from shardloader.plan.steps.settings import Steps
-from shardloader.plan.steps.sizes import slots_of
+from shardloader.plan.steps.settings import Steps, slots_of
 from shardloader.plan.steps.stages import Schedules, Stage, sizes_of
 from shardloader.plan.steps.supply import Returned
 

@@ -5,8 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from shardloader.plan.position import Position
-from shardloader.plan.steps.settings import Steps
-from shardloader.plan.steps.sizes import StepSizes
+from shardloader.plan.steps.settings import Steps, StepSizes
 
 #: A source's (from step, weight) pairs, by rising step. Before the first its weight is 0.
 WeightSchedule = Sequence[tuple[int, float]]
