@@ -18,10 +18,11 @@ from shardloader.columns.layout import COUNT
 from shardloader.errors import ConfigError, DataError
 from shardloader.ordering import resolve_seed
 from shardloader.plan.recipes.batches import Batches, Order, Sizes
-from shardloader.plan.recipes.sampler import PlannedBatches, dataset_lengths
+from shardloader.plan.recipes.sampler import PlannedBatches, dataset_groups, dataset_lengths
 
 Names = str | Sequence[str] | None
 By = Names | Callable[[Mapping[str, Any]], Any]
+Group = str | Callable[[Mapping[str, Any]], Any] | None
 Last = Literal["keep", "drop", "pad"]
 TooLong = Literal["error", "truncate", "drop"]
 
@@ -36,6 +37,8 @@ class Recipe(ABC):
     _splits_rows: ClassVar[bool] = False
     #: Whether short batches are padded in spite of `last="drop"`.
     _keeps_shape = False
+    #: For `Rows`. Where it is set, the table of lengths has the number of each row's group.
+    group: Group = None
     round_to: int
     by: By
     last: Last
@@ -141,7 +144,9 @@ class Recipe(ABC):
     ) -> PlannedBatches:
         """The batches of a dataset, as lists of rows. This makes a recipe a `batch_sampler_fn`."""
         self._check_as_sampler()
-        if not self._by_length:
+        if self.group is not None:
+            lengths = dataset_groups(dataset, self.group)
+        elif not self._by_length:
             lengths = np.empty((len(dataset), 0), np.int64)
         elif callable(self.by):
             raise ConfigError(

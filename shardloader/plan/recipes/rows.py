@@ -1,13 +1,15 @@
 """Batches of a fixed number of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
-from shardloader.plan.recipes.base import Last, Recipe, count_groups, cut_groups
+from shardloader.errors import ConfigError
+from shardloader.ordering import dense_ranks
+from shardloader.plan.recipes.base import Group, Last, Recipe, count_groups, cut_groups
 from shardloader.plan.recipes.batches import Batches, Order
 
 
@@ -18,18 +20,25 @@ class Rows(Recipe):
     Args:
         size: The rows in a batch.
         last: What happens to a short last batch: `"keep"`, `"drop"`, or `"pad"` with empty rows.
+        group: A field of numbers or text, or a column function. A batch never has two of its
+            values, and each value has a last batch of its own in each window. In a `Mix`,
+            `"_source"` gives each batch one source.
 
     Raises:
-        ConfigError: `size` is not a positive integer, or `last` is unknown.
+        ConfigError: `size` is not a positive integer, or `last` or `group` is of no known kind.
 
     Example:
         >>> loader = sl.load({"x": np.arange(10)}, sl.Rows(4, last="drop"))
         >>> [batch["x"].tolist() for batch in loader]
         [[0, 1, 2, 3], [4, 5, 6, 7]]
+        >>> loader = sl.load({"query": [7, 7, 7, 3, 3]}, sl.Rows(4, group="query"))
+        >>> [batch["query"].tolist() for batch in loader]
+        [[7, 7, 7], [3, 3]]
     """
 
     size: int
     last: Last = "keep"
+    group: Group = field(default=None, kw_only=True)
 
     _by_length: ClassVar[bool] = False
     by = None
@@ -39,13 +48,26 @@ class Rows(Recipe):
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
         self._check_choices()
+        if not (self.group is None or isinstance(self.group, str) or callable(self.group)):
+            raise ConfigError(
+                f"group must be a field's name or a column function, not {self.group!r:.60}; "
+                "a function can combine several fields"
+            )
 
     def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
-        return count_groups(counts.sum(keepdims=True), self.size, self.last)
+        if self.group is None:
+            return count_groups(counts.sum(keepdims=True), self.size, self.last)
+        totals = np.bincount(dense_ranks(lengths), counts).astype(np.int64)
+        return count_groups(totals, self.size, self.last)
 
     def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)
-        return Batches(order.rows(len(lengths)), starts, sizes)
+        if self.group is None:
+            starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)
+            return Batches(order.rows(len(lengths)), starts, sizes)
+        counts = np.bincount(groups := dense_ranks(lengths))
+        starts, sizes, _ = cut_groups(counts, self.size, self.last)
+        batches = Batches(order.grouped(groups, counts), starts, sizes)
+        return batches.pick(order.of("batches", len(batches)))
 
     def _full_size(self) -> int | None:
         return self.size if self.last == "pad" or self._keeps_shape else None

@@ -57,6 +57,19 @@ def dataset_lengths(dataset: Any, by: str | Sequence[str] | None) -> tuple[Ints,
     return np.stack([columns[name].lengths() for name in names], axis=1), names
 
 
+def dataset_groups(dataset: Any, group: object) -> Ints:
+    """A table with the number of each row's group."""
+    from shardloader.plan.groups import GroupNumbers
+
+    if not isinstance(group, str):
+        raise ConfigError("only sl.load can run a function as group; name a field")
+    if len(dataset) == 0:
+        return np.empty((0, 1), np.int64)
+    if group not in (columns := _columns(dataset)):
+        raise ConfigError(f"group={group!r} is no field; those are {', '.join(map(repr, columns))}")
+    return GroupNumbers().of(np.fromiter(columns[group], object))[:, None]
+
+
 def _columns(dataset: Any) -> dict[str, Column]:
     columns, names = getattr(dataset, "columns", None), getattr(dataset, "names", None)
     if not isinstance(columns, tuple):
