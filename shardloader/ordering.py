@@ -27,6 +27,14 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(plain).encode(), digest_size=8).digest(), "little")
 
 
+def kept_apart(seed: int, apart: bool | None = True) -> int:
+    """A derived seed, as `call_seeded` takes it to give `random` other numbers than `np.random`.
+
+    Both start a Mersenne Twister from the seed's 32-bit words, and bit 64 adds a word for `random`
+    alone. Runs that began in releases up to 0.2.0 are not `apart`, and keep their draws."""
+    return seed | 1 << 64 if apart else seed
+
+
 def random_bits(seed: int, n: int) -> NDArray[np.uint64]:
     """`n` uniform 64-bit words."""
     return np.random.PCG64(seed).random_raw(n)

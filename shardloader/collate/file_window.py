@@ -35,6 +35,7 @@ class Context:
     batch_sampler_params: Mapping[str, Any]
     batchify_fn: Callable[[list[Any]], Any] | None
     skip: bool
+    apart: bool = True  # as `kept_apart` takes it
 
 
 class Loaded(NamedTuple):
@@ -113,7 +114,8 @@ class FileWindow(Window):
                 return self._by_kernel(gather, wanted, allocator)
             except (DataError, ConfigError):
                 pass  # the row path finds the batch at fault
-        return self.one_by_one(partial(self._by_rows, context), range(first, last), repeat)
+        make = partial(self._by_rows, context)
+        return self.one_by_one(make, range(first, last), repeat)
 
     def _step(self, step: int) -> Batches:
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]

@@ -51,6 +51,8 @@ class Context:
     decoders: Mapping[str, Decoder] = dataclasses.field(default_factory=dict)
     #: Set if the rows are the items of datasets, which the batch workers fetch.
     datasets: Datasets | None = None
+    #: As `kept_apart` takes it. None leaves it to the loader's settings.
+    apart: bool | None = None
 
     @property
     def calls_user(self) -> bool:

@@ -2,7 +2,7 @@
 
 Release 0.1.0 pickled its engine's own objects. Release 0.2.0 pickled its arguments and the objects
 that described its files, which counts as version 1 of the record. Version 2 is plain data, and
-version 3 also says how each source is shuffled.
+version 3 also says how each source is shuffled, and how the user's functions are seeded.
 """
 
 import pickle
@@ -27,6 +27,8 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
         arguments, record = state["arguments"], pickle.loads(state["record"])
     else:
         arguments, record = _from_objects(state)
+    if record["version"] < 3:
+        record["apart"] = False
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
         record["find_pads"] = True

@@ -27,6 +27,7 @@ from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.outputs.converter import Converter
 from shardloader.plan.position import Position
+from shardloader.plan.recipes.rows import Rows
 from shardloader.sources.items import Datasets
 from shardloader.sources.records import Record, RecordReader, RecordWriter
 
@@ -56,7 +57,7 @@ def saved_loader(spec: LoaderSpec, position: Position) -> dict[str, Any]:
     arguments |= {name: getattr(options, name) for name in _OPTIONS}
     arguments["converter"] = options.converter.__getstate__()
     record |= {"version": VERSION, "threads": options.threads}
-    record["auto_workers"] = options.auto_workers
+    record |= {"auto_workers": options.auto_workers, "apart": spec.context.apart}
     record["position"] = {name: getattr(position, name) for name in _POSITION}
     return {
         "first": getattr(spec.context, "unpickled_first", None),
@@ -88,7 +89,7 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
     if scan and scan.tables and not context.skip:
         scan = None  # They are large. Reading them again gives the same, or an error.
     recipe: Any = batch.recipe
-    measured = isinstance(getattr(recipe, "by", None), MeasuredBy)
+    measured = isinstance(getattr(recipe, _measured_by(recipe)), MeasuredBy)
     record = {
         "corpus": writer.corpus(spec.corpus),
         "schema": writer.schema(context.schema),
@@ -109,7 +110,7 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
     arguments = {
         "data": writer.data,
         "datasets": datasets and datasets.datasets,
-        "batches": replace(recipe, by=None) if measured else recipe,
+        "batches": replace(recipe, **{_measured_by(recipe): None}) if measured else recipe,
         "fill": spec.corpus.options.fill,
         "collate_fn": batch.collate_fn,
         **{name: getattr(batch, name) for name in ("fields", "made", "causal", "index")},
@@ -123,7 +124,7 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
     reader, recipe = RecordReader(arguments["data"]), arguments["batches"]
     corpus = reader.corpus(record["corpus"], arguments["fill"], options.on_error == "skip")
     if record["by_is_measured"]:
-        recipe = replace(recipe, by=MeasuredBy())
+        recipe = replace(recipe, **{_measured_by(recipe): MeasuredBy()})
     if record.get("find_pads"):  # an earlier release padded all tokens with 0
         with suppress(ShardloaderError):  # the loader must go on
             arguments["fields"] = with_meanings(arguments["fields"], corpus, check=False)
@@ -144,6 +145,7 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         schema=reader.schema(record["schema"]),
         options=corpus.options,
         skip=corpus.skip,
+        apart=record["apart"],
         datasets=record["items"] and Datasets(arguments["datasets"], *record["items"]),
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
@@ -163,6 +165,11 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
     return spec
 
 
+def _measured_by(recipe: Any) -> str:
+    """The argument of a recipe that may have been a column function."""
+    return "group" if isinstance(recipe, Rows) else "by"
+
+
 def _saved_files(spec: FileSpec) -> tuple[Arguments, Record]:
     arguments = {name: getattr(spec.context, name) for name in _FUNCTIONS}
     if arguments["dataset_fn"] is open_numpy_files:
@@ -178,7 +185,7 @@ def _restored_files(options: Options, arguments: Arguments, record: Record) -> L
     functions["dataset_fn"] = functions["dataset_fn"] or open_numpy_files
     spec = FileSpec(
         options,
-        file_window.Context(**functions, skip=options.on_error == "skip"),
+        file_window.Context(**functions, skip=options.on_error == "skip", apart=record["apart"]),
         record["files"],
         arguments["file_sampler"],
         arguments["circle_length"],

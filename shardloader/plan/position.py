@@ -16,6 +16,9 @@ _FILES = "names and sizes"
 UNKNOWN = "not known yet"
 #: Begins the saved order of a loader that does not shuffle, if there is more to say than False.
 UNSHUFFLED = "unshuffled"
+_SHUFFLED = "shuffled"
+#: Ends the saved order of a run whose functions get seeds that are `kept_apart`.
+_APART = " apart"
 
 
 @dataclass(frozen=True)
@@ -122,8 +125,38 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
 
 
 def saved_order(state: Any) -> Any:
-    """What a state has under `shuffle`, or None."""
-    return _setting(state, "shuffle")
+    """What `order_in` finds in a state."""
+    return order_in({name: _setting(state, name) for name in ("shuffle", "dataset")})
+
+
+def order_in(settings: Mapping[str, Any]) -> Any:
+    """A loader's saved order, or None. The full form has no `shuffle`, and since a state cannot
+    gain a key, it has its mark at the end of `dataset`."""
+    if isinstance(dataset := settings.get("dataset"), str):
+        return marked(False, dataset.endswith(_APART))
+    return settings.get("shuffle")
+
+
+def with_order(settings: Mapping[str, Any], order: Any) -> dict[str, Any]:
+    if "dataset" not in settings:
+        return {**settings, "shuffle": order}
+    mark = _APART if unmarked(order)[1] else ""
+    return {**settings, "dataset": settings["dataset"].removesuffix(_APART) + mark}
+
+
+def marked(order: bool | str, apart: bool | None) -> bool | str:
+    """An order, as a run saves it whose seeds are kept `apart` or not."""
+    if not apart or order == UNKNOWN:
+        return order
+    return (order if isinstance(order, str) else _SHUFFLED if order else UNSHUFFLED) + _APART
+
+
+def unmarked(saved: Any) -> tuple[Any, bool | None]:
+    """What `marked` was given. The second is None if the state does not tell."""
+    if not str(saved).endswith(_APART):
+        return saved, None if saved in (None, UNKNOWN) else False
+    order = str(saved).removesuffix(_APART)
+    return {_SHUFFLED: True, UNSHUFFLED: False}.get(order, order), True
 
 
 def saved_tail(state: Any) -> Any:

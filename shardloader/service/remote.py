@@ -12,11 +12,13 @@ from shardloader.pipes.spec import check_element
 from shardloader.plan.position import (
     Fingerprint,
     Position,
+    order_in,
     restore,
     save,
     saved_order,
     saved_tail,
     shuffles,
+    with_order,
 )
 from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
@@ -199,8 +201,8 @@ class Remote(pipes.IterPipe[Any]):
         def set_state(self, state: dict[str, Any]) -> None:
             copies = state["copies"]
             about, order = self.pipe.description, saved_order(state["position"])
-            own = about.fingerprint.settings.get("shuffle")
-            if about.is_loader and own and shuffles(own) == shuffles(order):
+            own = order_in(about.fingerprint.settings)
+            if about.is_loader and shuffles(own) == shuffles(order):
                 self.pipe._use_order(None if order == own else (order,))
             self.pipe._use_tail(saved_tail(state["position"]))
             orders, known = self.pipe._cache.get("orders"), self._fingerprint()
@@ -247,9 +249,9 @@ class Remote(pipes.IterPipe[Any]):
             """With a loader's `order`, or else with the one that it is read in."""
             known, tail = self.pipe.description.fingerprint, self.pipe._place().tail
             order = (self.pipe._saved_order() or [None])[0] if order is None else order
-            own = known.settings.get("shuffle")
-            if own and order is not None and shuffles(own) == shuffles(order):
-                known = replace(known, settings={**known.settings, "shuffle": order})
+            own = order_in(known.settings)
+            if own is not None and order is not None and shuffles(own) == shuffles(order):
+                known = replace(known, settings=with_order(known.settings, order))
             if self.pipe.description.is_loader and "tail" not in known.settings:
                 return known
             return replace(known, settings={**known.settings, "tail": tail})
