@@ -240,6 +240,13 @@ def _bind_recipe(
     """The recipe, and the fields whose lengths count: by stored name, or by output name if decoded.
 
     Where `by` is not a stored ragged field, this gives the corpus a size for each row."""
+    if (group := recipe.group) is not None:
+        from shardloader.sources.groups import groups_of
+
+        if isinstance(group, str) and group in fields:
+            group = str(fields[group].stored_name)
+        sources.measure({"group": groups_of(group, sources.corpus)})
+        return replace(recipe, group=MeasuredBy()) if callable(group) else recipe, ()
     if not recipe._by_length:
         return recipe, ()
     if callable(recipe.by):
@@ -308,7 +315,7 @@ def _likely_tokens(
 
 
 class MeasuredBy:
-    """Replaces a recipe's `by` once the corpus holds its values, since `by` may not pickle."""
+    """Replaces a recipe's function once the corpus holds its values, since it may not pickle."""
 
     def __call__(self, columns: Mapping[str, Any]) -> Any:
         raise ConfigError("this recipe belongs to a loader; make a new one")

@@ -36,6 +36,11 @@ def default_order(
         # downloaded whole, so a window draws on few.
         if in_full[source] or any(shard.remote for shard in shards):
             return GROUPED
+        if not epochs and isinstance(recipe, Rows) and recipe.group is not None:
+            from shardloader.sources.groups import mostly_in_stretches
+
+            if mostly_in_stretches(corpus, source, recipe.size):
+                return BLOCKS  # Lanes part a group at the end of each piece, so they get few.
         measured = by_length and not corpus.sized_by
         too_many = measured and sum(info.rows for info in infos) > _MOST_TABULATED_ROWS
         return BLOCKS if too_many or not all(info.sliceable for info in infos) else SCATTERED

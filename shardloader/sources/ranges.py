@@ -12,6 +12,7 @@ from shardloader.ordering import derive_seed
 from shardloader.plan import windows
 from shardloader.plan.choices import ChosenPieces, Draws
 from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.windows import SCATTERED, Layout, MixedLayout, Pieces
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.order import epoch_shares, window_rows
@@ -94,6 +95,12 @@ class CutCorpus:
         self.chosen: dict[int, ChosenPieces] = {}
         parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
         self.pieces, self.first_pieces = Pieces.joined(parts), offsets_of(list(map(len, parts)))
+        #: Adjacent rows of one group, which an epoch must not part.
+        self._stretches = np.empty((0, 2), np.int64)
+        if isinstance(recipe, Rows) and recipe.group is not None and source is None:
+            from shardloader.sources.groups import stretches_to_keep
+
+            self._stretches = stretches_to_keep(corpus, recipe.size)
 
     def _cut(self, source: int, filled: int) -> Pieces:
         """`filled` is the rows that a window has in fact."""
@@ -114,6 +121,14 @@ class CutCorpus:
         return any(isinstance(own.choice, Draws) for own in self.chosen.values())
 
     def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
+        layout = self._layout_of_pieces(epoch, seed)
+        if not len(self._stretches):
+            return layout
+        from shardloader.plan.groups import with_whole_stretches
+
+        return with_whole_stretches(layout, self.pieces, self._stretches)
+
+    def _layout_of_pieces(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
         sources = self.corpus.sources
         if self.shares:
             return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)

@@ -138,6 +138,7 @@ class _ShardSetup(Setup):
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
         scan, corpus = self._spec.scans.get(None), self._spec.corpus
         scans = [scan] if scan else list(self._spec.scans.values())  # lanes scan source by source
+        scans = [each for each in scans if each.recipe.group is None]
         if known := [own for each in scans for own in each.known_histograms()]:
             scan = scans[0]
             table, counts = scan.joined(known)
