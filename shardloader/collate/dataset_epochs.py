@@ -7,7 +7,7 @@ from shardloader.errors import ConfigError
 from shardloader.execution import epochs
 from shardloader.execution.generators import call_seeded, generators_kept, holding
 from shardloader.execution.held import HeldGenerators
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, kept_apart
 
 
 def with_set_epoch(datasets: Iterable[Any]) -> Iterator[Any]:
@@ -48,7 +48,7 @@ def tell_datasets(datasets: Iterable[Any], held: HeldGenerators, seed: int, epoc
             rows, own = len(dataset), derive_seed(seed, epoch, "set_epoch")
             held.forget()  # `set_epoch` may make new generators
             with holding(held), generators_kept():
-                call_seeded(own, epochs.tell_epoch, dataset, epoch)
+                call_seeded(kept_apart(own), epochs.tell_epoch, dataset, epoch)
             held.forget()
             if len(dataset) != rows:
                 raise ConfigError(

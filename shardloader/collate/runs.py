@@ -15,7 +15,7 @@ from shardloader.execution.context import current_task, freeze, report_progress
 from shardloader.execution.failures import Failure
 from shardloader.execution.future import SharedValue
 from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, kept_apart
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem
 
@@ -87,6 +87,7 @@ class Window(ABC):
         repeat: int | None,
         seeded: bool = True,
         on_kernel: bool = False,
+        apart: bool | None = False,
     ) -> list[Run]:
         """The slow path. `make` gives a batch and its stats, or None if it was skipped. Only for
         users' functions are the generators `seeded`, since threads share them."""
@@ -104,7 +105,7 @@ class Window(ABC):
         with generators_kept() if seeded else nullcontext():
             for number in numbers:
                 report_progress(number)
-                seed = self.batch_seed(number, repeat)
+                seed = kept_apart(self.batch_seed(number, repeat), apart)
                 met: list[Problem] = []
                 try:
                     result = call_seeded(seed, make, number, met) if seeded else make(number, met)

@@ -41,6 +41,10 @@ def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["S
     """The summary is the number of batches, the problems, and what else `cutting` asks for."""
     recipe, members, in_table = cutting.recipe, cutting.members, taken.in_table
     table, lengths, batches = cut_window(context, cutting, taken)
+    if recipe.group is not None:  # those were the numbers of groups, which are no tokens
+        table, lengths = _planned_lengths(
+            context, cutting.tokens, taken._replace(lengths=None, unread=False, table=table)
+        )
     truncation = None
     if (cut := recipe._truncated(lengths, batches)) is not None:
         truncation = Truncation(in_table(np.flatnonzero(cut)), cut[cut > 0])
@@ -69,14 +73,22 @@ def cut_window(
     context: Context, cutting: Cutting, taken: TakenRows
 ) -> tuple[SpanTable, Ints, Batches]:
     """The table with its lost spans marked, the lengths of the taken rows, and their batches."""
-    name = cutting.tokens
+    tokens = cutting.tokens if cutting.recipe.group is None else None
+    table, lengths = _planned_lengths(context, tokens, taken)
+    if cutting.in_lane:
+        return table, lengths, cut_lane(cutting.recipe, lengths, cutting.order, cutting.members)
+    return table, lengths, cutting.recipe._cut(lengths, cutting.order)
+
+
+def _planned_lengths(
+    context: Context, name: str | None, taken: TakenRows
+) -> tuple[SpanTable, Ints]:
+    """In the field of tokens that has this `name`, or else as the recipe goes by them."""
     ragged = name is not None and context.schema[name].kind == "ragged"
     table, lengths = _lengths(context, (str(name),) if ragged else context.by, taken)
     if name is not None and not ragged:
         lengths = np.broadcast_to(context.schema[name].shape[0], (len(lengths), 1))
-    if cutting.in_lane:
-        return table, lengths, cut_lane(cutting.recipe, lengths, cutting.order, cutting.members)
-    return table, lengths, cutting.recipe._cut(lengths, cutting.order)
+    return table, lengths
 
 
 def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[SpanTable, Ints]:
@@ -208,7 +220,7 @@ class ShardWindow(Window):
 
         numbers = range(wanted.first, wanted.last)
         on_kernel = not (context.transform or context.datasets or context.batch_spec.collate_fn)
-        return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel)
+        return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel, context.apart)
 
     def readable(self, context: Context) -> Ints:
         """The batches that have a row which is not known to be lost or bad."""

@@ -61,13 +61,14 @@ _torch_import = _TorchImport()
 
 def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)` with `random`, `np.random`, torch and unseeded samplers all set by `seed`, and
-    so too the generators of the `holding` block that it is in."""
+    so too the generators of the `holding` block that it is in. See `kept_apart` for the seed."""
+    for_random, seed = seed, seed % 2**64
     if held := _held.get():
         held.seed(seed)
     if _refusal.get():
         with planned_seeds(seed):
             return fn(*args)
-    random.seed(seed)
+    random.seed(for_random)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if (generator := _torch_generator()) is not None:
         generator.manual_seed(seed)

@@ -25,7 +25,15 @@ from shardloader.loader.span_reader import Loaded, SpanReader
 from shardloader.loader.spec import EPOCHS_COUNTED, LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed, permutation
-from shardloader.plan.position import UNKNOWN, UNSHUFFLED, Fingerprint, Position, SourceIdentity
+from shardloader.plan.position import (
+    UNKNOWN,
+    UNSHUFFLED,
+    Fingerprint,
+    Position,
+    SourceIdentity,
+    marked,
+    unmarked,
+)
 from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.batches import Order, Sizes
@@ -95,6 +103,8 @@ class ShardSpec(LoaderSpec):
             batch = replace(batch, recipe=batch.recipe._keeping_shape())
             self.context = replace(self.context, batch_spec=batch)
         self.calls_user = self.context.calls_user
+        if self.context.apart is None:
+            self.context = replace(self.context, apart=self.calls_user)
         self.versions, self.shares = FileVersions(self.corpus), self._shares()
         self._identities: list[SourceIdentity] = []
         self.schedule = EpochSchedule()
@@ -154,6 +164,9 @@ class ShardSpec(LoaderSpec):
         return exact_shares(weights, rows) if self.carries else quotas(weights, rows)
 
     def saved_order(self) -> bool | str:
+        return marked(self._saved_row_order(), self.context.apart)
+
+    def _saved_row_order(self) -> bool | str:
         chunked = bool(self._open_chunked())
         if not (self.shuffle or self.corpus.mix or chunked):
             return False
@@ -183,6 +196,14 @@ class ShardSpec(LoaderSpec):
         return {n: shard for n, shard in held.items() if shard.info and not shard.info.sliceable}
 
     def in_order(self, saved: object) -> "ShardSpec":
+        order, apart = unmarked(saved)
+        spec = self._in_row_order(order)
+        if apart not in (None, spec.context.apart):
+            spec = copy.copy(spec)
+            spec.context = replace(spec.context, apart=apart)
+        return spec
+
+    def _in_row_order(self, saved: object) -> "ShardSpec":
         if str(saved).endswith(_CHUNKS):
             saved = str(saved).removesuffix(f" {_CHUNKS}")
         elif saved not in (None, UNKNOWN) and (chunked := self._open_chunked()):
@@ -190,7 +211,7 @@ class ShardSpec(LoaderSpec):
             corpus.shards, corpus.fingerprint = list(corpus.shards), None
             for number, shard in chunked.items():
                 corpus.shards[number] = shard.sliced()
-            return replace(self, corpus=corpus, order=None, scans={}).in_order(saved)
+            return replace(self, corpus=corpus, order=None, scans={})._in_row_order(saved)
         sources, words = len(self.corpus.sources), str(saved).removesuffix(f" {_CARRY}")
         order, carries = tuple(words.split()), words != str(saved)
         if saved is True or (not self.shuffle and (saved is False or words == UNSHUFFLED)):

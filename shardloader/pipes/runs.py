@@ -18,7 +18,7 @@ from shardloader.execution.held import held_by
 from shardloader.execution.processes.executor import ProcessExecutor, can_start_workers
 from shardloader.execution.tracebacks import fold
 from shardloader.memory.host import available_cores
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, kept_apart
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import BufferFullError, Raised, stray_stop
 from shardloader.pipes.spec import stand_in
@@ -65,21 +65,22 @@ class Parallelism:
 class ElementFunction:
     fn: Callable[[Any], Any]
     seed: int | None  # of the global generators, together with each element's position
-    seeds_held: bool = True  # whether it also seeds the generators that `fn` holds
+    #: As in `Revised`. If so, the seed is `kept_apart`, and also sets the generators of `fn`.
+    current: bool = True
 
 
 def apply(function: ElementFunction, entries: list[tuple[int, Any]]) -> list[Any]:
     """The result or the error of each (position, element). This is what a worker runs."""
     results = []
     seeded = function.seed is not None
-    held = held_by(function, fn=function.fn) if seeded and function.seeds_held else None
+    held = held_by(function, fn=function.fn) if seeded and function.current else None
     with holding(held), generators_kept() if seeded else nullcontext():
         for position, item in entries:
             try:
                 if function.seed is None:
                     result = function.fn(item)
                 else:
-                    seed = derive_seed(function.seed, position)
+                    seed = kept_apart(derive_seed(function.seed, position), function.current)
                     spare = stand_in(item) if held and not held.settled else None
                     result = call_seeded(seed, function.fn, item)
                     if made_generators():

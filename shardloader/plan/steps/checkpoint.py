@@ -13,6 +13,7 @@ from shardloader.plan.position import (
     check_whole,
     checksums_differ,
     digest,
+    shuffles,
 )
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.steps.settings import Steps
@@ -78,8 +79,8 @@ def save(position: Position, run: RunIdentity) -> dict[str, Any]:
 def restore(state: Any, run: RunIdentity, allow_changes: bool) -> Position:
     check_whole(state, STEPS_VERSION, _KEYS)
     settings, order = dict(run.settings), state["settings"].get("shuffle")
-    if settings.get("shuffle") and (
-        order is True or (order and len(state["sources"]) != len(run.sources))
+    if shuffles(settings.get("shuffle")) and (
+        order is True or (shuffles(order) and len(state["sources"]) != len(run.sources))
     ):
         settings["shuffle"] = order  # It has a word for each source, and those are compared next.
     steps, schedules, saved = run.schedules.steps, run.schedules, state["settings"]

@@ -18,14 +18,13 @@ _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Rows, Buckets, Budget
 
 
 def recipe_from(text: str, own: Recipe) -> Recipe:
-    """The recipe whose `repr` is `text`. A function in its `by` is that of the loader's `own`."""
+    """The recipe whose `repr` is `text`. A function in it is that of the loader's `own`."""
     if text == repr(own):
         return own
     try:
-        call: Any = ast.parse(text.replace("by=<function>", "by=..."), mode="eval").body
+        call: Any = ast.parse(text.replace("=<function>", "=..."), mode="eval").body
         options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        if options.get("by") is ...:
-            options["by"] = own.by
+        options |= {name: getattr(own, name) for name, value in options.items() if value is ...}
         recipe: Recipe = _KINDS[call.func.id](*map(ast.literal_eval, call.args), **options)
     except (SyntaxError, ValueError, TypeError, KeyError, AttributeError):
         raise CheckpointError(
@@ -45,6 +44,8 @@ def check_change(before: Recipe, after: Recipe) -> None:
     """Refuse a recipe that cannot take over the rows which the one before it leaves."""
     if before._by_length != after._by_length:
         reason = "only one of them goes by the lengths of rows"
+    elif before.group != after.group:
+        reason = "they do not have the same `group`"
     elif isinstance(before, Concat) and getattr(after, "overlap", None) != before.overlap:
         reason = f"only Concat with overlap={before.overlap} can go on within a cut document"
     else:

@@ -27,6 +27,11 @@ from shardloader.plan.steps.supply import Draw, Returned, Supply
 _FEWEST_STEPS, _FEWEST_BATCHES = 32, 128
 
 
+def _equal_rows(recipe: Recipe) -> int | None:
+    """The rows of a batch, if a window's batches follow from its number of rows alone."""
+    return recipe.size if isinstance(recipe, Rows) and recipe.group is None else None
+
+
 class Fit(NamedTuple):
     """What follows from the sources that have a share."""
 
@@ -65,8 +70,8 @@ class Mixture:
     def fit(self, sources: tuple[int, ...], text: str) -> Fit:
         if (sources, text) not in self._fits:
             scanned, recipe = [self.source(number) for number in sources], self.recipe(text)
-            if isinstance(recipe, Rows):
-                rows = Fraction(recipe.size)
+            if size := _equal_rows(recipe):
+                rows = Fraction(size)
             else:
                 lengths, counts = histogram(*joined([own.possible for own in scanned]))
                 recipe = recipe._fitted(lengths, counts)
@@ -205,16 +210,16 @@ class _Windows:
         first = next(iter(supplies.values()))
         whole_passes = len(chains) == 1 and self._size == self._rows and first.at_start_of_pass
         # Windows that all count the same need no list, however far a seek goes.
-        self._alike = isinstance(recipe, Rows) or (whole_passes and not first.chain.resampled)
+        self._alike = _equal_rows(recipe) or (whole_passes and not first.chain.resampled)
 
     def _sized(self, fit: Fit, chains: list[Chain], per_step: int) -> int:
         total = sum(self._row_shares)
         one_pass = min(c.rows * total // s for c, s in zip(chains, self._row_shares, strict=True))
         fewest = int(max(_FEWEST_STEPS * per_step, _FEWEST_BATCHES) * fit.rows_a_batch)
         size = min(fit.window, self._rows, max(one_pass, fewest))
-        if not isinstance(fit.recipe, Rows):
+        if not (rows := _equal_rows(fit.recipe)):
             return size
-        unit = fit.recipe.size * (per_step if size >= fewest else 1)  # so that no batch is short
+        unit = rows * (per_step if size >= fewest else 1)  # so that no batch is short
         return max(size // unit, 1) * unit
 
     def part_at(self, place: int) -> Part:
@@ -254,8 +259,8 @@ class _Windows:
             self._dropped.append(self._dropped[-1] + dropped)
 
     def _count(self, starts: list[int], stops: list[int]) -> tuple[int, int]:
-        if isinstance(self._recipe, Rows):
-            return self._size // self._recipe.size, 0
+        if rows := _equal_rows(self._recipe):
+            return self._size // rows, 0
         ranges = zip(self._supplies.values(), starts, stops, strict=True)
         found = [part for supply, a, b in ranges for part in supply.histograms(a, b)]
         return self._recipe._count(*joined(found)) if found else (0, 0)
@@ -263,7 +268,7 @@ class _Windows:
     def _cut(self, number: int) -> list[int]:
         """Where the window of this number begins in each supply."""
         rows, supplies = number * self._size, list(self._supplies.values())
-        if len(supplies) == 1 and self._recipe._by_length:
+        if len(supplies) == 1 and not _equal_rows(self._recipe):
             return [supplies[0].span_start(rows)]
         rest = sum(self._row_shares)
         if self._exact_tokens:

@@ -326,4 +326,4 @@ class StepSchedule(LoaderSchedule):
         if self._balances(recipe):
             return self.steps.lanes == 1
         by_length = recipe._by_length and not isinstance(recipe, Concat)
-        return bool(self.steps.total) and by_length
+        return bool(self.steps.total) and (by_length or recipe.group is not None)

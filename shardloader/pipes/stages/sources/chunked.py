@@ -10,7 +10,7 @@ from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.epochs import division_of
 from shardloader.execution.generators import call_seeded, generators_kept
-from shardloader.ordering import derive_seed, planned_seeds, resolve_seed
+from shardloader.ordering import derive_seed, kept_apart, planned_seeds, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
@@ -95,7 +95,7 @@ def _resizes(sampler: Any) -> bool:
     return hasattr(sampler, "reset") and hasattr(sampler, "for_epoch")
 
 
-def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
+def _order(sampler: Any, size: int, epoch: int, seed: int, apart: bool) -> Sequence[int]:
     if sampler is None:
         return range(size)
     if callable(sampler):
@@ -105,11 +105,11 @@ def _order(sampler: Any, size: int, epoch: int, seed: int) -> Sequence[int]:
                 sampler = sampler(size)
         else:
             with generators_kept():
-                sampler = call_seeded(own, sampler, size)
+                sampler = call_seeded(kept_apart(own, apart), sampler, size)
     elif _resizes(sampler):
         sampler = copy.copy(sampler)
         sampler.reset(size)
-    return order_of(sampler, epoch, seed)
+    return order_of(sampler, epoch, seed, apart)
 
 
 class Chunks(Revised, Batching, IterPipe[Any]):
@@ -139,7 +139,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
 
     def chunk_order(self, epoch: int) -> list[int]:
         count = whole_number(self.reader.chunk_count(), "chunk_count()", 0)
-        order = list(_order(self.chunk_sampler, count, epoch, self.seed))
+        order = list(_order(self.chunk_sampler, count, epoch, self.seed, self.current))
         for index in order:
             if not 0 <= index < count:
                 raise ConfigError(f"chunk_sampler gave {index!r}, but there are {count} chunks")
@@ -150,7 +150,9 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             raise DataError(f"read_chunk must give the chunk's examples, not {chunk!r:.80}")
         rows = rows_of(chunk) if isinstance(chunk, dict) else list(chunk)
         turn = derive_seed(epoch, place) >> 1
-        order = _order(self.example_sampler, len(rows), turn, self.seed) if rows else ()
+        if not rows:
+            return []
+        order = _order(self.example_sampler, len(rows), turn, self.seed, self.current)
         return [rows[index] for index in order]
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
 from shardloader.execution.generators import call_seeded, generators_kept
-from shardloader.ordering import derive_seed, resolve_seed
+from shardloader.ordering import derive_seed, kept_apart, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, Revised, function_name
@@ -26,14 +26,14 @@ def is_pure(sampler: Any) -> bool:
     return sampler is None or hasattr(sampler, "for_epoch") or isinstance(sampler, SLICEABLE)
 
 
-def order_of(sampler: Any, epoch: int, seed: int) -> Sequence[Any]:
+def order_of(sampler: Any, epoch: int, seed: int, apart: bool) -> Sequence[Any]:
     """One whole pass of a sampler."""
     if hasattr(sampler, "for_epoch"):
         return sampler.for_epoch(epoch, seed)  # type: ignore[no-any-return]
     if isinstance(sampler, SLICEABLE):
         return sampler.tolist() if isinstance(sampler, np.ndarray) else sampler
     with generators_kept():
-        return call_seeded(derive_seed(seed, epoch), list, sampler)
+        return call_seeded(kept_apart(derive_seed(seed, epoch), apart), list, sampler)
 
 
 def _read(source: MapPipe[Any], index: Any, probing: bool) -> Any:
@@ -63,7 +63,7 @@ class Reader(Revised, IterPipe[Any]):
             return self.source.indices()
         if self.current and (taker := epoch_taker(self.sampler)) is not None:
             tell_pass(taker, epoch, self._cache)
-        return order_of(self.sampler, epoch, self.seed)
+        return order_of(self.sampler, epoch, self.seed, self.current)
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         if not is_pure(self.sampler):
