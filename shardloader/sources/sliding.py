@@ -1,5 +1,7 @@
 """`Sliding`: a row for each position in a series, with spans around it."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
@@ -21,6 +23,7 @@ from shardloader.sources.sliding_shard import PLACES, SERIES, Series, SlidingSha
 from shardloader.sources.source import Contents, Source
 
 _MOST_OFFSETS = 1 << 24
+_UUID = re.compile(r"[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,9 @@ class Sliding(Source):
                 "Sliding needs stored rows in their order, so it cannot take a dataset of items, a "
                 "Mix or a selection; give it shards or arrays, and select or mix its own rows"
             )
-        options = ReadOptions(fields=())
+        # A file may also hold arrays with other rows, so only those of the spans are looked at.
+        named = self._named().values() if isinstance(self.spans, Mapping) else ()
+        options = ReadOptions(fields=tuple(stored for stored, _ in named))
         infos = [shard.info or shard.described(options).info for shard in inner.shards]
         fields = StoredFields(inner.shards, infos, options)
         if not fields.rows:
@@ -107,6 +112,9 @@ class Sliding(Source):
             series = Series.of(np.arange(fields.rows), lengths, spans)
         else:
             edges = _group_edges(fields, self.group) if self.group else firsts
+            if not isinstance(self.source, list | tuple):
+                for number in np.flatnonzero(~np.isin(firsts, edges)).tolist():
+                    _check_order(shards[number - 1].path, shards[number].path)
             series = Series.of(edges[:-1], np.diff(edges), spans)
         if not series.counts.any():
             raise ConfigError(
@@ -156,6 +164,17 @@ def _offsets(span: Any, what: str, number: bool = False) -> tuple[int, ...]:
     if not 0 < len(span[: _MOST_OFFSETS + 1]) <= _MOST_OFFSETS:
         raise ConfigError(f"{what} must have from 1 to {_MOST_OFFSETS:,} offsets, not {span!r:.60}")
     return tuple(whole_number(n, f"an offset in {what}", -MOST_ROWS, MOST_ROWS) for n in span)
+
+
+def _check_order(before: str, after: str) -> None:
+    """Delta Lake, Spark and pyarrow give the files of each write a random name."""
+    one, other = (_UUID.search(os.path.basename(path)) for path in (before, after))
+    if one and other and one[0] != other[0]:
+        raise ConfigError(
+            f"a series goes on from {before} into {after}, whose random names do not tell which "
+            "comes first; give the files as a list in the order of time, or write the data again "
+            "in one go, sorted by group and then by time"
+        )
 
 
 def _group_edges(fields: StoredFields, group: str) -> Ints:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from shardloader.columns.casts import BadRows
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of, ranges_of
 from shardloader.columns.sliding import Stretches, picked, slide
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.reader import chained
 from shardloader.formats.write.flat import flatten
@@ -117,6 +117,12 @@ class SlidingShard(Shard):
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         spans, series, wanted = self.spans, self.series, options.fields
         inner, used = self._inner(options), [stored for stored, _ in spans.fields.values()]
+        for name, filled in product(wanted or spans.fields, options.fill):
+            alike = spans.stored_name(name) == spans.stored_name(filled)
+            if alike and repr(options.fill.get(name)) != repr(options.fill[filled]):
+                raise ConfigError(
+                    f"{name!r} and {filled!r} are one stored field; give both one fill"
+                )
         if inner.fields is not None:  # The corpus names a field that is missing.
             found = find_fields(self.parts[0], inner.fields, inner)[1]
             inner = replace(inner, fields=(*used, *filter(found.__contains__, inner.fields)))

@@ -1,5 +1,7 @@
 """Shuffled sources that are copied as they are read, and are too large to be copied whole."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -68,11 +70,11 @@ def checked_rows(loader):
 @pytest.mark.parametrize("write", [write_npz, write_shard, write_stream, write_dictionaries])
 def test_a_window_opens_each_shard_once(tmp_path, monkeypatch, write):
     fields = SIDE_BY_SIDE | ({} if write is write_npz else {"ids": "ids"})
-    loader, opened, original = load(stored(tmp_path, write), fields), [], shards.open_reader
+    loader = load(stored(tmp_path, write), fields)
     len(loader)
-    monkeypatch.setattr(shards, "open_reader", lambda *own: opened.append(own) or original(*own))
+    monkeypatch.setattr(shards, "open_reader", opened := Mock(wraps=shards.open_reader))
     assert sorted(checked_rows(loader)) == list(range(ROWS))
-    assert SHARDS <= len(opened) <= SHARDS * ROWS // WINDOW + 1
+    assert SHARDS <= opened.call_count <= SHARDS * ROWS // WINDOW + 1
 
 
 @pytest.mark.parametrize("make", [arrays, table])

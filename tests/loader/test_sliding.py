@@ -122,6 +122,28 @@ def test_without_a_group_each_file_is_a_series(tmp_path):
     assert batch["_series"].tolist() == [0, 0, 0, 2, 2]
 
 
+def test_a_series_crosses_files_with_random_names_only_in_a_list(tmp_path):
+    files = [tmp_path / f"part-0-{digit * 32}.npz" for digit in "b3"]
+    for number, file in enumerate(files):
+        np.savez(file, y=np.arange(2) + 2 * number, g=[7, 7])
+    with pytest.raises(ConfigError, match="random names"):
+        sl.load(sl.Sliding(tmp_path, 3, group="g"), 4)
+    (batch,) = sl.load(sl.Sliding(files, 3, group="g"), 4)
+    assert batch["y"].tolist() == [[0, 1, 2], [1, 2, 3]]
+
+
+def test_fields_may_leave_out_an_array_with_other_rows(tmp_path):
+    np.savez(tmp_path / "a.npz", y=np.arange(3), episode_ends=[3])
+    (batch,) = sl.load(sl.Sliding(tmp_path, {"y": 2}), 4, fields=["y"])
+    assert batch["y"].tolist() == [[0, 1], [1, 2]]
+
+
+def test_spans_of_one_stored_field_have_one_fill():
+    fields = {"past": sl.Field(fill=0), "future": sl.Field(fill=-1)}
+    with pytest.raises(ConfigError, match="give both one fill"):
+        sl.load(sl.Sliding({"y": np.arange(9)}, FORECAST), 4, fields=fields)
+
+
 def test_a_number_spans_every_numeric_field_but_the_group():
     data = {"x": np.arange(12).reshape(6, 2), "id": np.repeat([7, 3], 3)}
     (batch,) = sl.load(sl.Sliding(data, 2, group="id"), 8)
