@@ -121,6 +121,14 @@ def test_a_mask_of_colors_is_refused_and_a_mask_of_another_aspect_costs_its_row(
     assert batch_of(files, fields, on_error="skip")["y"].shape == (1, 224, 224)
 
 
+@pytest.mark.parametrize("drawn", [{"crop": "random"}, {"flip": True}])
+def test_a_mask_that_would_get_its_own_draws_is_refused(drawn):
+    files = {"x": [saved(places())], "y": [saved(places()[..., 0])]}
+    for mask in sl.Image(labels=True), sl.Image(labels=True, **drawn):
+        with pytest.raises(sl.ConfigError, match="give it like='x'"):
+            batch_of(files, {"x": sl.Image(**drawn), "y": mask})
+
+
 def test_a_palette_image_beside_another_is_not_resized_as_colors():
     files = {"x": [saved(places())], "y": [saved(places()[..., 0], palette=True)]}
     for mask in sl.Image(), sl.Image(like="x"):

@@ -42,6 +42,8 @@ def linked(
             decoder = decoder._with(_allow_pickle=reading.allow_pickle, _ragged=packed)
         if isinstance(decoder, Image) and decoder.labels is None:
             decoder = decoder._with(_beside=_other_picture(decoder, decoders))
+        if isinstance(decoder, Image) and decoder.labels:
+            _check_mask(name, decoders)
         if decoder._padding and name + SHAPE in names:
             raise ConfigError(
                 f"a batch would have {name + SHAPE!r} twice, as a field and for the shapes of "
@@ -116,6 +118,20 @@ def _other_picture(image: Image, decoders: Mapping[str, Decoder]) -> str | None:
         if isinstance(other, Image) and not (other.labels or same):
             return name
     return None
+
+
+def _check_mask(name: str, decoders: Mapping[str, Decoder]) -> None:
+    """A mask that is linked to no picture would get other draws than its picture."""
+    images = {key: own for key, own in decoders.items() if isinstance(own, Image)}
+    pictures = {key: own for key, own in images.items() if not own.labels}
+    if images[name].like or any(own.like == name for own in pictures.values()):
+        return
+    for key, picture in pictures.items():
+        if any(own.crop == "random" or own.flip for own in (picture, images[name])):
+            raise ConfigError(
+                f"the mask {name!r} would get another crop or flip than {key!r}; give it "
+                f"like={key!r} in place of its own size, crop and flip"
+            )
 
 
 def _found_root(name: str, root: str) -> str:
