@@ -16,7 +16,7 @@ from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import file_origin, read_ahead, recording_files, watched_mappings
 from shardloader.memory.stamps import FileWatch
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, kept_apart
 from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.recipes.sampler import PlannedBatches
 from shardloader.samplers import BatchSampler
@@ -63,7 +63,7 @@ def open_window(
         for error in FileWatch(loaded.mapped).changed().values():
             raise error
         try:
-            seed = derive_seed(seeds[1], "sampler")
+            seed = kept_apart(derive_seed(seeds[1], "sampler"), context.apart)
             with section("batch_sampler_fn"):
                 batches, devices, dropped = call_seeded(seed, _sample, context, loaded.dataset)
         except Exception as error:
@@ -84,6 +84,8 @@ class Unreadable(DataError):
 
 
 def _load(context: Context, paths: list[str], seed: int) -> Loaded:
+    seed = kept_apart(seed, context.apart)
+
     def load(paths: list[str]) -> Any:
         try:
             return guard.guarded(

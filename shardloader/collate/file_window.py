@@ -115,7 +115,7 @@ class FileWindow(Window):
             except (DataError, ConfigError):
                 pass  # the row path finds the batch at fault
         make = partial(self._by_rows, context)
-        return self.one_by_one(make, range(first, last), repeat)
+        return self.one_by_one(make, range(first, last), repeat, apart=context.apart)
 
     def _step(self, step: int) -> Batches:
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]

@@ -1,5 +1,6 @@
 """The settings of the full form, and its reader: which files make each window, and their cache."""
 
+import copy
 import glob
 import itertools
 import numbers
@@ -26,7 +27,15 @@ from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import Workers
 from shardloader.memory.launch import processes, refuse_copies
 from shardloader.ordering import derive_seed, planned_seeds
-from shardloader.plan.position import UNKNOWN, Fingerprint, checksums, digest
+from shardloader.plan.position import (
+    UNKNOWN,
+    Fingerprint,
+    checksums,
+    digest,
+    marked,
+    unmarked,
+    with_order,
+)
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.batches import Sizes
 from shardloader.plan.schedule import Counts, EpochSchedule, near
@@ -125,7 +134,17 @@ class FileSpec(LoaderSpec):
             "tail": self.options.ranks.tail,
         }
         data = {"shards": len(self.files), "names and sizes": digest([self.names, self.sizes])}
-        return Fingerprint(data | self._checksums, settings)
+        return Fingerprint(data | self._checksums, with_order(settings, self.saved_order()))
+
+    def saved_order(self) -> bool | str:
+        return marked(False, self.context.apart)
+
+    def in_order(self, saved: object) -> "FileSpec":
+        if (apart := unmarked(saved)[1]) is None or apart == self.context.apart:
+            return self
+        spec = copy.copy(self)
+        spec.context = replace(self.context, apart=apart)
+        return spec
 
     def reader(self, workers: Workers) -> WindowReader:
         return FileReader(self, workers)
@@ -150,6 +169,7 @@ class FileSpec(LoaderSpec):
             stateful = stateful and not hasattr(self.file_sampler, "set_epoch")
             first = self._passes if stateful and self._passes <= epoch < _MOST_REPLAYS else epoch
             for turn in range(first, epoch + 1):
+                # It is not `kept_apart`, since a sampler has drawn before a state can be loaded.
                 seed, plain = derive_seed(self.options.seed, turn, "files"), self._plain_sampler
                 with planned_seeds(seed) if plain else generators_kept():
                     drawn = self._draw(turn) if plain else call_seeded(seed, self._draw, turn)

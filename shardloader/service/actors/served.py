@@ -14,10 +14,10 @@ from shardloader.errors import CheckpointError, ConfigError
 from shardloader.loader.pipe import Loader
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.memory.host import available_cores, default_budget
-from shardloader.ordering import derive_seed
+from shardloader.ordering import derive_seed, kept_apart
 from shardloader.outputs.converter import Converter
 from shardloader.pipes import IterPipe
-from shardloader.pipes.pipe import saved_orders, upstream, use_orders
+from shardloader.pipes.pipe import Revised, saved_orders, upstream, use_orders
 from shardloader.pipes.spec import ANYTHING
 from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
@@ -83,7 +83,10 @@ class ServedPipe:
             pipe = Stride(self._load(), request.place)
         else:
             pipe = self._windows(epoch)[piece.window]
-        seed = derive_seed("service", epoch, piece.window)
+        # A state of release 0.2.0 has no orders.
+        revised = [stage.current for stage in upstream([self.pipe]) if isinstance(stage, Revised)]
+        apart = request.orders != () and all(revised)
+        seed = kept_apart(derive_seed("service", epoch, piece.window), apart)
         return PipeStream(piece, partial(pipe.cursor, epoch), seed)
 
     def length(self, request: Request) -> int:
