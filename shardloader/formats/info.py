@@ -50,6 +50,9 @@ class ReadOptions:
     as_is: bool = False
     """Whether the source is in braces, which makes rows of a tar's hidden folders too."""
 
+    casts: Mapping[str, Any] = field(default_factory=dict)
+    """The dtypes that the loader will cast fields to, for a source that joins shards by itself."""
+
     def choose(self, stored: Collection[str]) -> list[str]:
         """The names to read out of those that a file has."""
         if self.fields is None:

@@ -73,7 +73,9 @@ def bind(
     # With a transform, a Field that names no stored field may be one that the transform makes.
     given = fields.items() if transform and isinstance(fields, Mapping) else ()
     made = {n: chosen[n] for n, f in given if isinstance(f, Field) and f.stored_name is None}
-    sources = LoaderSources(source, skip)
+    reading = replace(reading, casts=casts(chosen))
+    wanted = tuple(stored for field in chosen.values() for stored in stored_names(field))
+    sources = LoaderSources(source, replace(reading, fields=wanted or None), skip)
     if sources.datasets:  # their fields show only once a worker fetches items
         corpus = sources.open(replace(reading, fields=()), {}, seed)
     else:

@@ -166,7 +166,7 @@ def _of_files(
         for folder, count in zip(listing.tree.folders, listing.tree.counts.tolist(), strict=True):
             classes[folder.partition("/")[0]] += count
     classes = Counter({name: classes[name] for name in sorted(classes) if name and classes[name]})
-    infos = [shard.info for shard in files._contents().shards if shard.info]
+    infos = [shard.info for shard in files._contents(ReadOptions()).shards if shard.info]
     schema, suffixes = dict(infos[0].schema), suffix_counts(listings)
     labelled = len(classes) > 1 and all(any(listing.tree.folders) for listing in listings)
     if labelled:

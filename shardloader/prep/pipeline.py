@@ -212,7 +212,7 @@ class Pipeline:
         dropped = inputs.dropped if isinstance(inputs, TransformedRows) else 0
         run = RunRecord(job, dict(writer.truncated), dropped, writer.unanswered)
         replace(self._saved(plans, classes), run=run).write(
-            self.work.corpus, list(self.layout.split)
+            self.work.corpus, list(self.layout.split), self.layout.shuffle
         )
 
     def _labels(self, plans: dict[str, FieldPlan], scan: InputScan) -> dict[str, Labels]:

@@ -45,7 +45,7 @@ class SavedSettings:
     pad: int | None = field(default=None, repr=False)  # of the tokenizer.json; `load` pads with it
     run: RunRecord | None = field(default=None, repr=False)
 
-    def write(self, folder: Path, splits: list[str]) -> None:
+    def write(self, folder: Path, splits: list[str], shuffled: bool) -> None:
         files = []
         if self.vocabulary is not None:
             files.append(_write(folder / VOCABULARY, tokens=self.vocabulary))
@@ -60,6 +60,8 @@ class SavedSettings:
         if self.tokenizer is not None:  # `load` compares digests before it reads vocabularies
             digest = hashlib.sha256(self.tokenizer.encode()).hexdigest()
             record |= {"pad": self.pad, "tokenizer_digest": digest}
+        if shuffled:  # so that `Sliding` can refuse it
+            record["shuffled"] = True
         if self.template:
             record["chat_template"] = vars(self.template)
         if self.run:

@@ -64,7 +64,7 @@ class Documents(Source):
         object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
-    def _contents(self) -> Contents:
+    def _contents(self, options: ReadOptions) -> Contents:
         form = TokenFormat(self.eos, self.dtype, self.header_bytes)
         shards = []
         for file in list_shards(self.source, TOKEN_SUFFIXES):

@@ -90,7 +90,7 @@ class Files(Source):
         listings = list_files(self.source)
         return list(map(in_folders, listings)) if self.label else listings
 
-    def _contents(self) -> Contents:
+    def _contents(self, options: ReadOptions) -> Contents:
         numbers = {name: n for n, name in enumerate(self.classes)} if self.label else None
         if numbers:
             self._check_classes()

@@ -60,7 +60,7 @@ class Items(Source):
     def __repr__(self) -> str:
         return f"Items({', '.join([type(self.dataset).__name__, *self.columns])})"
 
-    def _contents(self) -> Contents:
+    def _contents(self, options: ReadOptions) -> Contents:
         rows, kind = len(self.dataset), type(self.dataset).__name__
         memory = InMemory(self.columns)
         with errors_with_path(f"the {kind}"):

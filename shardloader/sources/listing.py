@@ -32,10 +32,10 @@ class LoaderSources:
     #: Set by `open`.
     corpus: Corpus
 
-    def __init__(self, source: SourceLike, skip: bool) -> None:
+    def __init__(self, source: SourceLike, options: ReadOptions, skip: bool) -> None:
         self._mix, self._skip = source if isinstance(source, Mix) else None, skip
         parts = [part for part, _ in self._mix.sources] if self._mix else [source]
-        self._contents = list(map(list_source, parts))
+        self._contents = [list_source(part, options) for part in parts]
         self._first: tuple[int, int, Shard, set[str]] | None = None
         self._stored: dict[int, StoredFields] = {}
         self.datasets = [each.dataset for each in self._contents if each.dataset is not None]
@@ -120,12 +120,12 @@ def reusable(source: SourceLike) -> SourceLike:
 
 
 @collector_paused()
-def list_source(source: SourceLike, selected: bool = False) -> Contents:
+def list_source(source: SourceLike, options: ReadOptions, selected: bool = False) -> Contents:
     """`selected` is for `Select`, which can choose among splits that are partitions."""
     if _is_path(source):
         return Contents(file_shards(source, selected))
     if isinstance(source, Source):
-        return source._contents()
+        return source._contents(options)
     source = reusable(source)
     if is_group(source):
         return Contents([MemoryShard.of(source)])
@@ -134,7 +134,7 @@ def list_source(source: SourceLike, selected: bool = False) -> Contents:
     if instance_of(source, "datasets.DatasetDict"):
         raise ConfigError(f"this DatasetDict has the splits {some_of(source)}; pass one of them")
     if instance_of(source, "datasets.Dataset") and source.format["type"] == "custom":
-        return Items(source)._contents()
+        return Items(source)._contents(options)
     if is_table(source):
         return Contents([MemoryShard.of(source)])
     if isinstance(source, Mapping):
@@ -159,7 +159,7 @@ def list_source(source: SourceLike, selected: bool = False) -> Contents:
             "give rows as a list"
         )
     if isinstance(source, Iterable) or is_dataset(source):
-        return Items(source)._contents()
+        return Items(source)._contents(options)
     raise ConfigError(
         "a source must be a folder, file, glob or URL, data in memory, or a dataset with a length; "
         f"not {source!r:.80}"

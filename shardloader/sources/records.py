@@ -5,7 +5,7 @@ The keys here are a stored format, and the classes are not. To change a key, rai
 """
 
 from collections.abc import Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache, partial
 from typing import Any
 
@@ -141,6 +141,7 @@ class RecordReader:
         corpus.options, corpus.skip = ReadOptions(fill=fill, **record["options"]), skip
         corpus.schema = dict(self.schema(record["schema"]))
         corpus._casts = {name: _dtype(dtype) for name, dtype in record["casts"].items()}
+        corpus.options = replace(corpus.options, casts=corpus._casts)
         corpus._partition_types = self.schema(record["partition_types"])
         corpus._guessed, corpus._warned = frozenset(record["guessed"]), record["warned"]
         corpus._model, corpus._agreed = record["model"] and self._shard(record["model"]), None

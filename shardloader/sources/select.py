@@ -52,8 +52,8 @@ class Select(Source):
             object.__setattr__(self, "where", list(self.where))
         _check_labels(self.source, self.where, "Select's `where`")
 
-    def _contents(self) -> Contents:
-        inner = list_source(self.source, selected=True)
+    def _contents(self, options: ReadOptions) -> Contents:
+        inner = list_source(self.source, options, selected=True)
         return replace(inner, choose=partial(self._choose, inner))
 
     def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
@@ -101,8 +101,8 @@ class Weighted(Source):
         if self.rows is not None:
             object.__setattr__(self, "rows", whole_number(self.rows, "rows", most=MOST_ROWS))
 
-    def _contents(self) -> Contents:
-        inner = list_source(self.source)
+    def _contents(self, options: ReadOptions) -> Contents:
+        inner = list_source(self.source, options)
         return replace(inner, choose=partial(self._choose, inner))
 
     def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
@@ -152,7 +152,7 @@ def split(
                 f"{argument} must be the name of one field, not {name!r:.60}; for a dataset, give "
                 "the values a name as in sl.Items(dataset, user=values)"
             )
-    contents, options = list_source(source), ReadOptions(fields=())
+    contents, options = list_source(source, ReadOptions()), ReadOptions(fields=())
     infos = [shard.info or shard.described(options).info for shard in contents.shards]
     fields = StoredFields(contents.shards, infos, options)
     within, rows = _rows_of(contents, fields, 0)

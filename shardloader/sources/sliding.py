@@ -10,11 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from shardloader.arguments import MOST_ROWS, whole_number
-from shardloader.columns.column import FieldType, Ints, offsets_of
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
-from shardloader.formats.info import ReadOptions, some_of
+from shardloader.formats.info import ReadOptions
+from shardloader.formats.manifest import find_prep_record
 from shardloader.sources.column_functions import StoredFields
-from shardloader.sources.corpus import Corpus
+from shardloader.sources.corpus import Corpus, find_fields
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix
@@ -31,8 +32,8 @@ class Sliding(Source):
     """A source with a row for each position in a series, such as a time series or an episode.
 
     A series is a file, or a table in memory. With `group` it is the adjacent rows with one value of
-    that field, also across files. If the spans name ragged fields, it is a stored row. No span
-    leaves its series. `_series` and `_position` say where a row lies: they serve `Select`,
+    that field, also across files. Without it, if the spans name ragged fields, it is a stored row.
+    No span leaves its series. `_series` and `_position` say where a row lies: they serve `Select`,
     `Weighted` and `split`, and are in the batch with `index=True`.
 
     Args:
@@ -87,23 +88,29 @@ class Sliding(Source):
             named[name] = stored, _offsets(offsets, f"the span of {name!r}")
         return named
 
-    def _contents(self) -> Contents:
-        inner = None if isinstance(self.source, Mix) else list_source(self.source)
+    def _contents(self, options: ReadOptions) -> Contents:
+        listing = replace(options, fields=None, casts={})
+        inner = None if isinstance(self.source, Mix) else list_source(self.source, listing)
         if inner is None or inner.choose or inner.dataset is not None:
             raise ConfigError(
                 "Sliding needs stored rows in their order, so it cannot take a dataset of items, a "
                 "Mix or a selection; give it shards or arrays, and select or mix its own rows"
             )
         # A file may also hold arrays with other rows, so only those of the spans are looked at.
-        named = self._named().values() if isinstance(self.spans, Mapping) else ()
-        options = ReadOptions(fields=tuple(stored for stored, _ in named))
+        if isinstance(self.spans, Mapping):
+            options = replace(options, fields=tuple(name for name, _ in self._named().values()))
+        elif options.fields:
+            found = find_fields(inner.shards[0], (), options)[1]
+            options = replace(
+                options, fields=tuple(n for n in options.fields if n in found) or None
+            )
         infos = [shard.info or shard.described(options).info for shard in inner.shards]
         fields = StoredFields(inner.shards, infos, options)
         if not fields.rows:
             return inner  # The loader says that it is empty.
         filled = [(s, own) for s, own in zip(inner.shards, infos, strict=True) if own and own.rows]
         shards, firsts = [s for s, _ in filled], offsets_of([own.rows for _, own in filled])
-        spans = self._bound(fields, shards[0])
+        spans = self._bound(shards[0], options)
         if spans.ragged:
             name = next(iter(spans.fields.values()))[0]
             lengths = np.concatenate(
@@ -111,6 +118,7 @@ class Sliding(Source):
             )
             series = Series.of(np.arange(fields.rows), lengths, spans)
         else:
+            _check_prepared(shards)
             edges = _group_edges(fields, self.group) if self.group else firsts
             if not isinstance(self.source, list | tuple):
                 for number in np.flatnonzero(~np.isin(firsts, edges)).tolist():
@@ -133,29 +141,29 @@ class Sliding(Source):
         made[0] = replace(made[0], short_series=int((series.counts == 0).sum()))
         return Contents(list(made), index_fields=PLACES, inseparable=SERIES)
 
-    def _bound(self, fields: StoredFields, first: Shard) -> Spans:
-        def type_of(name: str) -> FieldType:
-            if (corpus := fields.corpus(name)) is None:
-                raise first.missing_field(name, fields.names)
-            return corpus.schema[name]
-
+    def _bound(self, first: Shard, options: ReadOptions) -> Spans:
+        """The spans, fitted to the fields of the first shard."""
         if isinstance(self.spans, Mapping):
             named = self._named()
+            casts = Spans(named, self.stride, False, False, {}).stored_casts(options.casts)
+            corpus = Corpus([[first]], options, casts=casts)
         else:
-            schema = Corpus([[first]], ReadOptions()).schema
-            kind = "ragged" if any(own.kind == "ragged" for own in schema.values()) else "dense"
-            names = [n for n, own in schema.items() if own.kind == kind and n != self.group]
-            named = {name: (name, tuple(range(self.spans))) for name in names}
-        kinds = {stored: type_of(stored).kind for stored, _ in named.values()}
-        if set(kinds.values()) not in ({"dense"}, {"ragged"}):
-            found = ", ".join(f"{name} is {type_of(name)}" for name in kinds) or "there is none"
+            corpus = Corpus([[first]], options, casts=options.casts)
+            kinds = {name: own.kind for name, own in corpus.schema.items() if name != self.group}
+            spanned = {"ragged"} if "ragged" in kinds.values() else {"dense"}
+            spanned |= {"dense"} if self.group else set()
+            named = {n: (n, tuple(range(self.spans))) for n in kinds if kinds[n] in spanned}
+        types = {stored: corpus.schema[stored] for stored, _ in named.values()}
+        lists = tuple(name for name, own in types.items() if own.kind == "ragged")
+        ragged, widths = bool(lists) and not self.group, {}
+        allowed = {"ragged"} if ragged else {"dense", "ragged"}
+        if not types or any(own.kind not in allowed for own in types.values()):
+            found = ", ".join(f"{name} is {own}" for name, own in types.items()) or "there is none"
             raise ConfigError(f"spans need fields of numbers, all or none of them ragged; {found}")
-        if (ragged := "ragged" in kinds.values()) and self.group:
-            raise ConfigError(
-                f"the spans name the ragged {some_of(kinds)}, so each stored row is a series; "
-                "leave out group=, or give spans of fields that are not ragged"
-            )
-        return Spans(named, self.stride, self.edge == "repeat", ragged)
+        if lists and self.group:
+            row = corpus.shards[0].read(0, 1, replace(options, fields=lists))
+            widths = {name: len(row[name][0]) for name in lists}
+        return Spans(named, self.stride, self.edge == "repeat", ragged, widths)
 
 
 def _offsets(span: Any, what: str, number: bool = False) -> tuple[int, ...]:
@@ -164,6 +172,17 @@ def _offsets(span: Any, what: str, number: bool = False) -> tuple[int, ...]:
     if not 0 < len(span[: _MOST_OFFSETS + 1]) <= _MOST_OFFSETS:
         raise ConfigError(f"{what} must have from 1 to {_MOST_OFFSETS:,} offsets, not {span!r:.60}")
     return tuple(whole_number(n, f"an offset in {what}", -MOST_ROWS, MOST_ROWS) for n in span)
+
+
+def _check_prepared(shards: list[Shard]) -> None:
+    folders = {shard.path.rpartition("/")[0]: shard for shard in shards if not shard.in_memory}
+    for shard in folders.values():
+        record = find_prep_record(shard.path, {})
+        if record and (record.content.get("shuffled") or len(record.content["splits"]) > 1):
+            raise ConfigError(
+                f"{shard.path}: its rows were shuffled or split at random when they were prepared, "
+                "so they form no series; prepare them without that, and split the Sliding"
+            )
 
 
 def _check_order(before: str, after: str) -> None:

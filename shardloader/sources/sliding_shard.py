@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Spans:
     stride: int
     repeat: bool
     ragged: bool
+    #: Of the stored fields that are lists of one length, and so count as dense.
+    widths: Mapping[str, int]
 
     @cached_property
     def before(self) -> int:
@@ -51,6 +53,11 @@ class Spans:
     def stored_name(self, name: str) -> str | None:
         """None for a field that is worked out."""
         return None if name in PLACES or self.masked(name) else self.fields.get(name, (name,))[0]
+
+    def stored_casts(self, casts: Mapping[str, Any]) -> dict[str, Any]:
+        """By stored name, the widest of the dtypes that the new fields are cast to."""
+        by_size = sorted(casts.items(), key=lambda cast: np.dtype(cast[1]).itemsize)
+        return {str(self.stored_name(name)): dtype for name, dtype in by_size}
 
 
 class Series(NamedTuple):
@@ -126,13 +133,14 @@ class SlidingShard(Shard):
         if inner.fields is not None:  # The corpus names a field that is missing.
             found = find_fields(self.parts[0], inner.fields, inner)[1]
             inner = replace(inner, fields=(*used, *filter(found.__contains__, inner.fields)))
-        corpus = Corpus([self.parts], inner)
+        corpus = Corpus([self.parts], inner, casts=inner.casts)
         corpus.describe_here()
         infos = [shard.info for shard in corpus.shards if shard.info]
         schema = {}
         for name, (stored, offsets) in spans.fields.items():
             field = corpus.schema[stored]
-            schema[name] = FieldType("dense", field.dtype, (len(offsets), *field.shape))
+            width = [spans.widths[stored]] if stored in spans.widths else []
+            schema[name] = FieldType("dense", field.dtype, (len(offsets), *width, *field.shape))
             if spans.repeat:
                 schema[name + _VALID] = FieldType("dense", np.dtype(bool), (len(offsets),))
         rows, firsts = int(series.counts.sum()), offsets_of([info.rows for info in infos])
@@ -172,7 +180,8 @@ class SlidingShard(Shard):
         stored, names = self.spans.stored_name, options.fields
         fields = None if names is None else tuple(dict.fromkeys(filter(None, map(stored, names))))
         fill = {str(stored(name)): value for name, value in options.fill.items()}
-        return replace(options, fields=fields, fill=fill, optional=(), taken=None, types=None)
+        options = replace(options, fill=fill, casts=self.spans.stored_casts(options.casts))
+        return replace(options, fields=fields, optional=(), taken=None, types=None)
 
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         assert self.info
@@ -219,6 +228,17 @@ class SlidingShard(Shard):
             return _valid(rows, spans.fields[field][1])
         source, offsets = spans.fields.get(name, (name, None))
         column = stored[source]
+        if offsets and (width := spans.widths.get(source)) is not None:
+            lengths = column.lengths()
+            if (odd := lengths[lengths != width]).size:
+                raise DataError(
+                    f"{self.path}: field {source!r} has lists of {width:,} and of {odd[0]:,} "
+                    "items; with group=, each is one position, so pad them to one length. If each "
+                    "is a whole series, leave out group="
+                )
+            parts = zip(column.segments, column.buffers()[::2], strict=True)
+            arrays = [values.reshape(len(part), width, *values.shape[1:]) for part, values in parts]
+            return slide(arrays, rows.shifted(begin), offsets)
         if not spans.ragged and column.type.kind == "dense":
             return slide(column.buffers(), rows.shifted(begin), offsets)
         if not spans.ragged:

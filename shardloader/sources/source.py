@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardloader.errors import redacted_repr
+from shardloader.formats.info import ReadOptions
 from shardloader.plan.choices import Choice
 from shardloader.sources.column_functions import StoredFields
 from shardloader.sources.shard import Shard
@@ -35,5 +36,5 @@ class Source(ABC):
             cls.__repr__ = redacted_repr  # type: ignore[method-assign]
 
     @abstractmethod
-    def _contents(self) -> Contents:
-        """List the source. Rows are not read, and headers need not be."""
+    def _contents(self, options: ReadOptions) -> Contents:
+        """List the source. Most read no row or header for that, and have no use for `options`."""

@@ -64,7 +64,7 @@ class Tokens(Source):
         object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
-    def _contents(self) -> Contents:
+    def _contents(self, options: ReadOptions) -> Contents:
         files = list_shards(self.source, TOKEN_SUFFIXES)
         return Contents([TokenShard(f.path, f.name, None, self, as_is=f.as_is) for f in files])
 

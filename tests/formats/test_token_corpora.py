@@ -91,7 +91,7 @@ def test_a_document_may_be_several_sequences_or_none(tmp_path, loaded):
 
 def test_tokens_are_mapped(tmp_path):
     path = str(write_pair(tmp_path / "a", [[7] * 40_000 + [9]] * 3).with_suffix(".bin"))
-    (shard,) = sl.Documents(path, 9, dtype="uint16")._contents().shards
+    (shard,) = sl.Documents(path, 9, dtype="uint16")._contents(ReadOptions()).shards
     options = ReadOptions()
     for columns in (read(path, 1, 2, options), shard.described(options).read(1, 2, options)):
         stamp, offset = file_origin(columns["tokens"].values)
@@ -139,7 +139,9 @@ def test_any_documents_are_the_tokens_cut_after_each_end(tmp_path_factory, token
         patch.setattr(info, "BLOCK_ROWS", 3)
         patch.setattr(documents, "_READ_TOKENS", 7)
         patch.setattr(documents, "_SEARCHED_TOKENS", 2)
-        (shard,) = sl.Documents(path.with_name("{a.bin}"), 0, dtype="u1")._contents().shards
+        (shard,) = (
+            sl.Documents(path.with_name("{a.bin}"), 0, dtype="u1")._contents(ReadOptions()).shards
+        )
         shard = shard.described(ReadOptions())
         found = shard.read(start, stop, ReadOptions())["tokens"]
     assert shard.info.rows == len(expected)

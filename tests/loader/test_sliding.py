@@ -1,6 +1,7 @@
 """`Sliding`, against a model that takes each span item by item."""
 
 import pickle
+from decimal import Decimal
 from itertools import islice, pairwise
 
 import numpy as np
@@ -138,6 +139,35 @@ def test_fields_may_leave_out_an_array_with_other_rows(tmp_path):
     assert batch["y"].tolist() == [[0, 1], [1, 2]]
 
 
+def test_the_loaders_casts_and_allow_pickle_reach_the_stored_files(tmp_path):
+    for number, dtype in enumerate(["f4", "f8"]):
+        y = np.arange(2, dtype=dtype) + 2 * number
+        np.savez(tmp_path / str(number), y=y, g=[0, 0], info=np.array([{}, {}]))
+    fields = {"y": sl.Field(dtype="f4")}
+    for spans in 3, {"y": 3}:
+        (batch,) = sl.load(sl.Sliding(tmp_path, spans, group="g"), 4, fields=fields)
+        assert batch["y"].tolist() == [[0, 1, 2], [1, 2, 3]]
+    (batch,) = sl.load(sl.Sliding(tmp_path / "0.npz", 2), 4, allow_pickle=True)
+    assert batch["info"] == [{}]
+    prices = sl.Sliding(pa.table({"y": [Decimal("1.5"), Decimal("2.5")]}), {"y": 2})
+    assert next(iter(sl.load(prices, 4, fields=fields)))["y"].tolist() == [[1.5, 2.5]]
+
+
+def test_with_a_group_lists_of_one_length_are_vectors():
+    data = pa.table({"state": [[n, -n] for n in range(5)], "episode": [0, 0, 0, 1, 1]})
+    for spans in 2, {"state": 2}:
+        (batch,) = sl.load(sl.Sliding(data, spans, group="episode"), 4)
+        assert batch["state"].tolist() == [[[n, -n], [n + 1, -n - 1]] for n in (0, 1, 3)]
+
+
+@pytest.mark.parametrize("mixing", [{"shuffle": True}, {"split": {"train": 0.5, "val": 0.5}}])
+def test_rows_that_prep_has_mixed_are_no_series(tmp_path, mixing):
+    np.savez(file := tmp_path / "in.npz", y=np.arange(12))
+    sl.prepare(file, tmp_path / "out", **mixing)
+    with pytest.raises(ConfigError, match="shuffled or split at random"):
+        sl.load(sl.Sliding(tmp_path / "out" / ("train" if "split" in mixing else ""), 3), 4)
+
+
 def test_spans_of_one_stored_field_have_one_fill():
     fields = {"past": sl.Field(fill=0), "future": sl.Field(fill=-1)}
     with pytest.raises(ConfigError, match="give both one fill"):
@@ -232,7 +262,7 @@ def test_a_null_costs_the_rows_whose_spans_reach_it():
         ({"y": [1, 2], "g": [0, np.nan]}, 1, "g", "row 1: 'g' has no value"),
         ({"y": [1, 2]}, {"x": range(2)}, None, "there is no field 'x'"),
         ({"y": ["a", "b"]}, {"y": range(2)}, None, "y is text"),
-        ({"y": [[1], [1, 2]], "g": [0, 1]}, 1, "g", "each stored row is a series"),
+        ({"y": [[1], [1, 2]], "g": [0, 1]}, 1, "g", "lists of 1 and of 2 items"),
         ({"y": [[1], [1, 2]], "z": [[1, 2], [1]]}, 1, None, "'z' has 2 items where 1"),
         ({"y": [1]}, {"y": []}, None, "from 1 to"),
         ({"y": [1]}, {"y": range(1 << 70)}, None, "from 1 to"),

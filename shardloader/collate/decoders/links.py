@@ -68,7 +68,7 @@ class _Columns(Source):
     def __init__(self, columns: dict[str, Any]) -> None:
         self._columns = columns
 
-    def _contents(self) -> Contents:
+    def _contents(self, options: ReadOptions) -> Contents:
         return Contents([MemoryShard.of(reusable(self._columns))])
 
 
