@@ -178,6 +178,14 @@ class BlockCache:
 
         def wait() -> list[Found]:
             loaded = {key: future.result() for key, future in found.items()}
+            # A bundle fails as one, so its parts are read again, each alone.
+            shared = [key for key, own in loaded.items() if own.problem and len(own.places) > 1]
+            for key in shared if self._skip else ():
+                with self._caching:
+                    if (future := self._start([key], ahead and key not in whole)).inline:
+                        future.result()
+                    self._reading[key] = future
+                loaded[key] = future.result()
             with self._caching:
                 self._cache_finished()
             return [(loaded[k].bundle, loaded[k].places[k], loaded[k].problem) for k in keys]
