@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.columns.casts import BadRows
 from shardloader.columns.column import (
     Column,
     DenseColumn,
@@ -19,7 +20,7 @@ from shardloader.columns.column import (
     offsets_of,
     ranges_of,
 )
-from shardloader.errors import DataError
+from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.formats.numpy.reader import string_column
 from shardloader.formats.numpy.stored_array import Header
 from shardloader.formats.reader import slices_of
@@ -74,6 +75,29 @@ class StoreArray:
             for start, stop in _joined(filled, layout.chunks[0] if layout.chunks else 1):
                 self._check(start, stop)
 
+    def intact(self, start: int, stop: int, bad_rows: BadRows) -> NDArray[Any]:
+        """Rows of one size, with zeros for those of bad chunks, which are added to `bad_rows`.
+        It is an error if no chunk is good."""
+        try:
+            return self.view(start, stop)
+        except DataError as error:
+            if not (self.layout.chunks and _is_damage(error)) or self.layout.variable:
+                raise
+            size, lost = self.layout.chunks[0], []
+            rows = np.zeros((stop - start, *self.layout.shape[1:]), self.layout.dtype)
+            bounds = [start, *range(start - start % size + size, stop, size), stop]
+            for first, last in pairwise(bounds):
+                try:
+                    rows[first - start : last - start] = self.view(first, last)
+                except DataError as own:
+                    if not _is_damage(own):
+                        raise
+                    lost.append((np.arange(first, last), str(own)))
+            if len(lost) == len(bounds) - 1:
+                raise
+            bad_rows.extend(lost)
+            return rows
+
     def column(self, rows: NDArray[Any]) -> Column:
         """The column of rows that were read, or of a member of their records."""
         kind = self.layout.variable
@@ -99,7 +123,7 @@ class StoreArray:
             first, last, name = absent[0]
             shown = _as_code(value)
             raise DataError(
-                f"{self.what} lacks {name}, of {_rows(first, min(last, self.layout.shape[0]))}. If "
+                f"{self.what} lacks {name} of {_rows(first, min(last, self.layout.shape[0]))}. If "
                 "it was lost or is yet to be written, complete the store. If it was left out "
                 f"because all its values are {shown}, say so with sl.Field(fill={shown})"
             )
@@ -107,24 +131,27 @@ class StoreArray:
     def _decoded(self, start: int, stop: int) -> Iterator[NDArray[Any]]:
         """The rows in parts. Chunks that other reads need too are kept for those."""
         layout, size = self.layout, self.layout.decoded_rows
-        decode = partial(self._store.decode, layout)
         if not size or not _can_be_shared(layout):
-            yield decode(start, stop)
+            yield self._values(start, stop)
             return
         inner = min(start + -start % size, stop), stop - stop % size * (stop < layout.shape[0])
         for first, last in pairwise(sorted({start, inner[0], max(inner), stop})):
             base = first - first % size
             end = min(base + size, layout.shape[0])
             if first == base and last >= end:
-                yield decode(first, last)
+                yield self._values(first, last)
                 continue
             rows = _shared.get((layout, base), partial(self._checked, base, end))
             yield rows[first - base : last - base].copy()
 
     def _checked(self, start: int, stop: int) -> NDArray[Any]:
-        rows = self._store.decode(self.layout, start, stop)
+        rows = self._values(start, stop)
         self._check(start, stop)
         return rows
+
+    def _values(self, start: int, stop: int) -> NDArray[Any]:
+        rows, packing = self._store.decode(self.layout, start, stop), self.layout.packing
+        return packing(rows) if packing else rows
 
     def _assembled(self, rows: Ints) -> NDArray[Any]:
         """These rising rows, copied from chunks that need no decoding."""
@@ -170,6 +197,10 @@ def chunk_blocks(layouts: Iterable[Layout], rows: int, nbytes: int) -> tuple[int
     least = max([least, *(own.decoded_rows for own in aligned if not _can_be_shared(own))])
     size = least + -least % step
     return (size,) * (rows // size) + (rows % size,) * bool(rows % size)
+
+
+def _is_damage(error: DataError) -> bool:
+    return not (isinstance(error, RefusedError) or ran_out(error))
 
 
 def _can_be_shared(layout: Layout) -> bool:

@@ -19,6 +19,7 @@ from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.content import Content, ContentFile, FileContent
 from shardloader.formats.storage.file_systems import is_url
+from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
     Layout,
     Place,
@@ -53,7 +54,7 @@ class Hdf5Store(Store):
             (
                 place[0] * size,
                 (place[0] + 1) * size,
-                f"the chunk {place}" if layout.chunks else "all",
+                f"the chunk {place}" if layout.chunks else "the values",
             )
             for place in map(tuple, found.tolist())
         ]
@@ -118,7 +119,7 @@ class Hdf5File(Hdf5Store):
         layout, h5t = _layout(path, dataset), library("h5py", "hdf5").h5t
         if layout.refusal or layout.variable or not layout.shape or dataset.dtype.shape:
             return layout
-        if dataset.id.get_type() != h5t.py_create(dataset.dtype, logical=True):
+        if layout.packing or dataset.id.get_type() != h5t.py_create(dataset.dtype, logical=True):
             return layout
         if layout.chunks:
             filters = dataset.id.get_create_plist().get_nfilters()
@@ -135,7 +136,7 @@ class OpenDataset(Hdf5Store):
 
     def __init__(self, dataset: Any) -> None:
         self._own, file = dataset, dataset.file
-        self.layouts = {"data": _layout("", dataset)}
+        self.layouts = {"data": _layout("", dataset, is_open=True)}
         watched = file.mode == "r" and file.driver == "sec2" and not file.swmr_mode
         self._descriptor = file.id.get_vfd_handle() if watched else None
         self._version = self._written()
@@ -183,7 +184,7 @@ def datasets_below(group: Any) -> dict[str, Any]:
     return found | {path: found[target] for path, target in targets.items() if target in found}
 
 
-def _layout(path: str, dataset: Any) -> Layout:
+def _layout(path: str, dataset: Any, is_open: bool = False) -> Layout:
     h5py, shape = library("h5py", "hdf5"), dataset.shape or ()
     try:
         dtype = dataset.dtype
@@ -195,6 +196,7 @@ def _layout(path: str, dataset: Any) -> Layout:
     layout = Layout(path, shape + dtype.shape, _without_metadata(dtype.base), chunks=chunks)
     if not dtype.hasobject:
         layout.fill_value = 0 if dtype.shape else dataset.fillvalue
+        layout.unpack(Packing.of(layout.dtype, dataset.attrs), is_open)
     elif len(shape) == 1 and (string := h5py.check_string_dtype(dtype)):
         layout.variable = FieldType("text" if string.encoding == "utf-8" else "binary")
         layout.fill_value = "" if string.encoding == "utf-8" else b""

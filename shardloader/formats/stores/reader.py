@@ -64,7 +64,9 @@ class StoreReader(ArraysReader[StoreArray]):
         field = self._fields[name]
         if field.offsets:
             return super()._column(name, start, stop)
-        return field.array.column(field.within(field.array.view(start, stop)))
+        array, bad_rows = field.array, self._options.bad_rows
+        rows = array.view(start, stop) if bad_rows is None else array.intact(start, stop, bad_rows)
+        return array.column(field.within(rows))
 
     def _copied(self, name: str, ranges: Ints) -> Column:
         field = self._fields[name]

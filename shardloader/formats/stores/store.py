@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.formats.storage.content import Content, damaged
+from shardloader.formats.stores.packing import Packing
 from shardloader.wording import install_hint
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ class Layout:
     variable: FieldType | None = None
     #: What stands for the values of a chunk that is not stored.
     fill_value: Any = 0
+    #: What turns its stored integers into floats of `dtype`.
+    packing: Packing | None = None
     #: Why it is not read.
     refusal: str | None = None
     #: What its store has learned of it, and keeps for later reads.
@@ -48,6 +51,21 @@ class Layout:
     @classmethod
     def refused(cls, path: str, why: str) -> "Layout":
         return cls(path, (0,), np.dtype(np.uint8), refusal=why)
+
+    def unpack(self, packing: Packing | None, is_open: bool) -> None:
+        """Give the floats that packed integers stand for. The library of an open array gives
+        the integers, so its user may mean either."""
+        if packing is None:
+            return
+        if math.isnan(packing.scale + packing.offset):
+            self.refusal = "has a scale_factor or an add_offset that is not one number"
+        elif is_open:
+            self.refusal = (
+                "is packed with a scale_factor or an add_offset. Give the path of its store to "
+                "have them applied, or array[:] for the stored integers"
+            )
+        self.packing, self.dtype, self.raw = packing, packing.dtype, False
+        self.fill_value = packing(np.array([self.fill_value]))[0]
 
     @property
     def row_bytes(self) -> int:

@@ -16,6 +16,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.content import CHANGED, damaged, open_content
 from shardloader.formats.storage.folders import Sighting
 from shardloader.formats.storage.zarr_folders import ARRAY_FILES, folder_bytes
+from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
     Layout,
     Place,
@@ -141,7 +142,9 @@ class OpenArray(ZarrStore):
             self._since = Sighting.of(self._root)
         refusal = _refusal(array.metadata.to_dict())
         self.layouts = {
-            "data": Layout.refused("", refusal) if refusal else _layout("", array, local)
+            "data": Layout.refused("", refusal)
+            if refusal
+            else _layout("", array, local, is_open=True)
         }
 
 
@@ -166,6 +169,9 @@ def _arrays_below(root: str, path: str) -> Iterator[tuple[str, str, dict[str, An
             with open(file, "rb") as stream, library_errors(f"{file} is damaged"):
                 metadata = json.load(stream)
                 is_array = metadata.get("node_type") != "group"
+            if is_array and os.path.exists(extra := os.path.join(folder, ".zattrs")):  # version 2
+                with open(extra, "rb") as stream, library_errors(f"{extra} is damaged"):
+                    metadata.setdefault("attributes", json.load(stream))
             if is_array:
                 yield path, file, metadata
                 return
@@ -203,7 +209,7 @@ def _refusal(metadata: Mapping[str, Any]) -> str | None:
     )
 
 
-def _layout(path: str, array: Any, local: bool) -> Layout:
+def _layout(path: str, array: Any, local: bool, is_open: bool = False) -> Layout:
     metadata, dtype = array.metadata.to_dict(), array.dtype
     codecs = list(_codecs(metadata))
     layout = Layout(path, array.shape, dtype, chunks=array.chunks, fill_value=array.fill_value)
@@ -217,6 +223,9 @@ def _layout(path: str, array: Any, local: bool) -> Layout:
         layout.raw = codecs in ([], ["bytes"]) and not big
     if layout.fill_value is None:
         layout.fill_value = np.zeros((), dtype)[()]
+    # In version 2, xarray keeps `_FillValue` as the array's own fill value.
+    by_xarray = metadata["zarr_format"] == 2 and "_ARRAY_DIMENSIONS" in array.attrs
+    layout.unpack(Packing.of(dtype, array.attrs, array.fill_value if by_xarray else None), is_open)
     return layout
 
 
