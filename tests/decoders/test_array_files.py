@@ -215,6 +215,12 @@ def test_a_transform_may_change_the_shapes(folder):
     assert batch["x_shape"].tolist() == [[3, 2], [1, 4]]
 
 
+def test_an_absolute_path_below_the_root_is_read(tmp_path):
+    np.save(path := tmp_path / "0.npy", [1, 2])
+    (batch,) = batches({"x": [str(path), "0.npy"]}, 2, {"x": sl.Array(root=tmp_path)})
+    assert batch["x"].tolist() == [[1, 2], [1, 2]]
+
+
 FAULTS = {
     "is missing": "gone.npy",
     "cut short": saved(numbered(50, 4))[:-1],

@@ -186,9 +186,11 @@ def _below_root(root: str, path: str, mapped: MappedFiles) -> RowFile:
         )
     inner = posixpath.normpath(path) if ".." in path else path
     if root != "/" and inner.startswith("/"):
-        raise undecodable(
-            f"the path {path!r} is absolute, and not relative to root={root!r}", 'give root="/"'
-        )
+        if not inner.startswith(prefix := root.rstrip("/") + "/"):
+            raise undecodable(
+                f"the path {path!r} is absolute, and not below root={root!r}", 'give root="/"'
+            )
+        inner = inner.removeprefix(prefix)
     if inner.partition("/")[0] == "..":
         raise undecodable(f"the path {path!r} leaves root={root!r}", "give a root that holds it")
     if root.startswith("/"):
