@@ -82,8 +82,15 @@ class StoredBatch(PlannedBatch):
         return batch, batch_stats
 
     def _check_planned(self, decoded: "Decoded") -> None:
-        """Fail each file that is longer than was planned, which would be cut unnoticed."""
-        spec = self.spec
+        """Fail each file that is longer than was planned, which would be cut unnoticed, or
+        that differs in length from the file that it follows."""
+        spec, columns = self.spec, decoded.columns
+        for name, tokens in (spec.follows or {}).items():
+            if name in columns and tokens in columns:
+                own, wanted = columns[name].lengths(), columns[tokens].lengths()
+                for place in np.flatnonzero(own != wanted).tolist():
+                    message = f"field {name!r} has {own[place]:,} items where {tokens!r} has"
+                    decoded.errors.setdefault(place, DataError(f"{message} {wanted[place]:,}"))
         if self.plan.cuts is not None or spec.recipe.too_long == "truncate":
             return
         for name in decoded.columns.keys() & spec.by.keys():

@@ -1,6 +1,6 @@
 """Tells each decoder what it needs to know of the other fields and of its loader."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -8,11 +8,13 @@ from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.image import Image
 from shardloader.collate.decoders.padded import SHAPE
+from shardloader.collate.spec import BatchSpec
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.file_systems import locate
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.lines import Lines
+from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.listing import reusable
 from shardloader.sources.source import Contents, Source
@@ -36,7 +38,8 @@ def linked(
             decoder = decoder._with(root=_found_root(name, str(decoder.root)))
         if isinstance(decoder, Array):
             by = [recipe.by] if isinstance(recipe.by, str) else recipe.by or [name]
-            packed = causal or (isinstance(recipe, Lines) and not callable(by) and name in by)
+            counts = not callable(by) and (name in by or _tokens_of(name, decoders, by))
+            packed = causal or bool(isinstance(recipe, Lines) and counts)
             if packed and decoder.axis:
                 raise ConfigError(f"field {name!r} is laid out as tokens, which needs axis=0")
             decoder = decoder._with(_allow_pickle=reading.allow_pickle, _ragged=packed)
@@ -51,6 +54,27 @@ def linked(
             )
         found[name] = decoder
     return found
+
+
+def with_array_followers(spec: BatchSpec, decoders: Mapping[str, Decoder]) -> BatchSpec:
+    """The spec, in which arrays that have a value for each token are laid out like the tokens."""
+    if spec.causal:  # It finds them itself.
+        return spec
+    by = [name for name in spec.by if name not in (spec.follows or {})]
+    found = {name: _tokens_of(name, decoders, by) for name in decoders if name not in by}
+    follows = {name: tokens for name, tokens in found.items() if tokens}
+    return spec.following({**(spec.follows or {}), **follows}) if follows else spec
+
+
+def _tokens_of(name: str, decoders: Mapping[str, Decoder], by: Sequence[str]) -> str | None:
+    """The field among `by` that this one follows, if it is an Array."""
+    if not isinstance(own := decoders[name], Array):
+        return None
+    if isinstance(leader := decoders.get(own.like or ""), Array):
+        if leader.size is not None and leader.axis != own.axis:
+            return None
+        return own.like if own.like in by else _tokens_of(str(own.like), decoders, by)
+    return by[0] if name == LOSS_MASK and len(by) == 1 and not own.like else None
 
 
 def with_paths_as_rows(source: Any, decoders: Mapping[str, Decoder]) -> Any:
