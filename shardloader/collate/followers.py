@@ -61,10 +61,9 @@ def _shapes_rows(spec: BatchSpec) -> bool:
 
 def _declared(name: str, like: str, sequences: list[str]) -> str:
     if like not in sequences or like == name:
-        others = ", ".join(repr(other) for other in sequences if other != name) or "none"
-        raise ConfigError(
-            f"field {name!r} has like={like!r}, but the other ragged fields are {others}"
-        )
+        others = ", ".join(repr(other) for other in sequences if other != name)
+        choice = f"the other ragged fields are {others}" if others else "no other field is ragged"
+        raise ConfigError(f"field {name!r} has like={like!r}, but {choice}")
     return like
 
 

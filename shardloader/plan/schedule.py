@@ -146,8 +146,9 @@ class EpochSchedule(LoaderSchedule):
             return [Slice(epoch, n, first if n == start else 0) for n in numbers], Ending()
         split, batches, boundaries = self._split(position, rank, windows)
         if split.missing and rank.tail == "split" and not rank.may_repeat:
+            subject = "1 batch does" if split.total == 1 else f"{split.total:,} batches do"
             raise ConfigError(
-                f"{split.total:,} batches do not divide evenly among {rank.world_size} ranks, and "
+                f"{subject} not divide evenly among {rank.world_size} ranks, and "
                 'tail="split" cannot make enough of them, as when each has one row; pass '
                 'ranks=sl.Ranks(tail="repeat") to repeat some. A new run may also take tail="drop" '
                 'to leave some out, or tail="uneven" to let the ranks differ by a step'

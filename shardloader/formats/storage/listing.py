@@ -246,6 +246,11 @@ class _Lister:
                 one = next((name for name in filled if split_of(name) == "train"), filled[0])
                 every = given.source(filled if are_splits(folders) or filled != folders else ["*"])
                 advice = f"load one, such as {given.source([one])}, or all of them with {every}"
+                if not are_splits(folders) and not any("=" in name for name in folders):
+                    advice += (
+                        "; for one file a row and one folder a class, use "
+                        f'sl.Files({folder.path!r}, label="folder")'
+                    )
             raise ConfigError(
                 f"{folder.path}: it has no shards of its own, but the folders "
                 f"{some_of(folders, 10)}; {advice}"

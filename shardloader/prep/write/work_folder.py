@@ -17,6 +17,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.file_systems import MANIFEST_FILES
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
+from shardloader.prep.advice import flag
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
 from shardloader.prep.write.lock import locked
@@ -93,8 +94,9 @@ class WorkFolder:
                 )
         if old and not overwrite:
             raise ConfigError(
-                f"{self.out} already holds a corpus ({listing(old[:3])}); choose another --out, "
-                "or pass --overwrite to replace it"
+                f"{self.out} already holds a corpus ({listing(old[:3])}), which is not known to "
+                "come from the same inputs and settings; choose another folder, or replace it "
+                f"with {flag('overwrite', True)}"
             )
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
