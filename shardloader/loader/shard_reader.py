@@ -69,12 +69,12 @@ if TYPE_CHECKING:
 
 # The most other windows that are opened to find a substitute for a batch.
 _MOST_SPARES = 32
-#: The last word of a saved order, for a mix that `carries`.
-_CARRY = "carry"
-#: It ends a saved `by` if CausalLM keeps the named fields, since a state cannot gain a key.
+# A state cannot gain a key, or `torch.distributed.checkpoint` would not load older ones. So what is
+# new since release 0.2.0 is marked by a word at the end of a setting. Two end the saved order:
+# for a mix that `carries`, and for open arrays of HDF5 or Zarr whose blocks follow their chunks.
+_CARRY, _CHUNKS = "carry", "chunks"
+# This one ends the saved `by`, if CausalLM keeps the named fields.
 _KEEPS_NAMED = "+fields"
-#: And after that, for open arrays of HDF5 or Zarr whose blocks follow their chunks.
-_CHUNKS = "chunks"
 
 
 @dataclass(eq=False)
