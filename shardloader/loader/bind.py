@@ -56,7 +56,11 @@ def bind(
     """What every worker is given, and the shards with their agreed schema."""
     chosen, decoders = checked_fields(fields)
     if decoders:
-        from shardloader.collate.decoders.links import linked, with_paths_as_rows
+        from shardloader.collate.decoders.links import (
+            linked,
+            with_array_followers,
+            with_paths_as_rows,
+        )
         from shardloader.collate.decoders.on_device import check_on_device
 
         source = with_paths_as_rows(source, decoders)
@@ -122,6 +126,7 @@ def bind(
         types = {name: column_type(name, field, corpus.schema) for name, field in chosen.items()}
         types |= {name: each._checked_type(name, corpus.schema) for name, each in decoders.items()}
         spec = token_fields.bound(spec, types, corpus, rows) if rows else spec
+        spec = with_array_followers(spec, decoders) if decoders else spec
         if transform is None:  # otherwise it is the transform's rows that must fit
             spec.check(types)
     context = Context(
