@@ -215,10 +215,12 @@ def test_a_transform_may_change_the_shapes(folder):
     assert batch["x_shape"].tolist() == [[3, 2], [1, 4]]
 
 
-def test_an_absolute_path_below_the_root_is_read(tmp_path):
+def test_an_absolute_path_needs_the_root_of_all_and_is_not_skipped(tmp_path):
     np.save(path := tmp_path / "0.npy", [1, 2])
-    (batch,) = batches({"x": [str(path), "0.npy"]}, 2, {"x": sl.Array(root=tmp_path)})
-    assert batch["x"].tolist() == [[1, 2], [1, 2]]
+    with pytest.raises(sl.DataError, match='give root="/"'):
+        batches({"x": [str(path), "0.npy"]}, 2, {"x": sl.Array(root=tmp_path)}, on_error="skip")
+    (batch,) = batches({"x": [str(path)]}, 2, {"x": sl.Array(root="/")})
+    assert batch["x"].tolist() == [[1, 2]]
 
 
 FAULTS = {

@@ -186,11 +186,10 @@ def _below_root(root: str, path: str, mapped: MappedFiles) -> RowFile:
         )
     inner = posixpath.normpath(path) if ".." in path else path
     if root != "/" and inner.startswith("/"):
-        if not inner.startswith(prefix := root.rstrip("/") + "/"):
-            raise undecodable(
-                f"the path {path!r} is absolute, and not below root={root!r}", 'give root="/"'
-            )
-        inner = inner.removeprefix(prefix)
+        fault = f"the path {path!r} is absolute, and not relative to root={root!r}"
+        if inner.startswith(root.rstrip("/") + "/"):  # All rows will be alike, so none is skipped.
+            raise RefusedError(f'{fault}; give root="/"')
+        raise undecodable(fault, 'give root="/"')
     if inner.partition("/")[0] == "..":
         raise undecodable(f"the path {path!r} leaves root={root!r}", "give a root that holds it")
     if root.startswith("/"):
