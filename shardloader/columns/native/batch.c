@@ -10,10 +10,10 @@
 #define AHEAD 16
 #define PREFETCH_BYTES 256
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
-/* Long rows of a large batch go past the cache: it could not keep them, and memory need not be
+/* Long rows of a large batch go past the cache: it could not keep a run, and memory need not be
  * read before it is written. */
-#define STREAM_BATCH_BYTES (1 << 20)
-#define STREAM_ROW_BYTES 2048
+#define STREAM_BATCH_BYTES (128 << 10)
+#define STREAM_ROW_BYTES 512
 #define STREAM_AHEAD_BYTES 1024
 
 static inline int64_t segment_of(const Input *input, int64_t row) {
