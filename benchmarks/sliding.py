@@ -48,7 +48,7 @@ def build(root: Path) -> None:
     np.lib.format.open_memmap(root / "long.npy", "w+", np.float32, (LONG,))
 
 
-def load(path: Path) -> sl.Loader:
+def load(path: Path) -> sl.DatasetLoader:
     return sl.load(sl.Sliding(path, SPANS), BATCH, shuffle=True)
 
 

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 
 # The folder of public sample files, which are not part of the project.
 SAMPLES = os.environ.get("SHARDLOADER_SAMPLES")
+WHOLE_PROGRAMS = {"test_framework_examples.py", "test_benchmarks.py"}
 
 
 def pytest_configure():
@@ -26,7 +28,10 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without the sample files, leave out the tests that read them."""
+    """Without the sample files, leave out the tests that read them. Files with few tests go last,
+    except those that run whole programs, for which the other workers would have to wait."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in WHOLE_PROGRAMS, -counts[item.path]))
     if not SAMPLES:
         config.hook.pytest_deselected(items=[i for i in items if "public_data" in i.fixturenames])
         items[:] = [item for item in items if "public_data" not in item.fixturenames]

@@ -19,6 +19,7 @@ from shardloader import debug, pipes
 from shardloader.debug.profiling import events, tiers
 from shardloader.debug.profiling.sizes import payload
 
+pytestmark = pytest.mark.extras
 SLOW = 0.06
 ROWS, SHARDS, BATCH = 8, 4, 4
 STEPS = ROWS * SHARDS // BATCH

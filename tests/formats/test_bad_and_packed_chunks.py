@@ -1,11 +1,9 @@
 """A bad chunk or row group costs only its own rows, and packed integers come as floats."""
 
-import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zarr
 
 import shardloader as sl
 
@@ -27,6 +25,8 @@ def overwrite(path, offset):
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_an_absent_chunk_costs_its_rows(tmp_path, caplog, compression, shuffle):
+    import h5py
+
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset("y", (4000,), "i8", chunks=(100,), compression=compression)
         file["y"][:300], file["y"][400:] = range(300), range(400, 4000)
@@ -38,6 +38,8 @@ def test_an_absent_chunk_costs_its_rows(tmp_path, caplog, compression, shuffle):
 
 
 def test_a_damaged_chunk_costs_the_spans_that_touch_it(tmp_path):
+    import zarr
+
     zarr.open_group(path := tmp_path / "a.zarr").create_array(
         "y", data=np.arange(4000), chunks=(100,)
     )
@@ -60,6 +62,8 @@ PACKED, MEANT = np.array([0, 4, -99, -2], "i2"), [10, 12, np.nan, 9]
 
 @pytest.mark.parametrize("storage", [{}, {"chunks": (2,)}, {"compression": "gzip"}])
 def test_packed_hdf5_values_are_unpacked(tmp_path, storage):
+    import h5py
+
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         attributes = file.create_dataset("y", data=PACKED, **storage).attrs
         attributes.update(scale_factor=np.float32([0.5]), add_offset=np.float32(10), _FillValue=-99)
@@ -74,6 +78,8 @@ def test_packed_hdf5_values_are_unpacked(tmp_path, storage):
     ("version", "mark"), [(2, {"_ARRAY_DIMENSIONS": ["t"]}), (3, {"_FillValue": -99})]
 )
 def test_packed_zarr_values_are_unpacked(tmp_path, version, mark):
+    import zarr
+
     group = zarr.open_group(path := tmp_path / "a.zarr", zarr_format=version)
     attributes = {"scale_factor": 0.5, "add_offset": 10, **mark}
     group.create_array("y", data=PACKED, chunks=(1,), fill_value=-99, attributes=attributes)

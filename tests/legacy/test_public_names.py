@@ -29,6 +29,7 @@ from shardloader.service.payloads import stored_payload
 from shardloader.service.remote import Remote
 from shardloader.service.target import Target
 
+pytestmark = pytest.mark.extras
 PUBLIC = ["", ".batchify", ".samplers", ".pipes", ".gluon.batchify", ".gluon.loading"]
 
 
