@@ -11,7 +11,10 @@ import cloudpickle
 import pytest
 
 # NumPy 2 warns of a name in the pickles of NumPy 1.
-pytestmark = [pytest.mark.extras, pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")]
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated"),
+]
 LOADERS, PIPES = list(cases.loaders("")), list(cases.all_pipes(""))
 FRESH = [name for name in LOADERS if name not in cases.RESUMED]
 # Processes take long to start, so only these are run in them.
