@@ -13,7 +13,7 @@ def load(tmp_path):
         np.save(tmp_path / f"t{row}.npy", np.arange(1, row + 4) * 10)
 
     def load(recipe, name="t", like="x", **settings):
-        paths = {key: [str(tmp_path / f"{key}{row}.npy") for row in range(4)] for key in "xt"}
+        paths = {key: [f"{key}{row}.npy" for row in range(4)] for key in "xt"}
         fields = {"x": sl.Array(root=tmp_path), name: sl.Array("t", root=tmp_path, like=like)}
         return list(sl.load(paths, recipe, fields=fields, workers=0, **settings))
 
