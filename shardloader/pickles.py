@@ -33,7 +33,7 @@ HOMES = {
     "stack": "pipes.stages.batcher:stack",
     "rows_of": "pipes.stages.flat_mapper:rows_of",
     "Parallelism": "pipes.runs:Parallelism",
-    "Converter": "outputs.converter:Converter",
+    "Converter": "outputs.output:Converter",
     # What a user's own stage refers to, when its class is pickled by value.
     "note_stage": "pipes.errors:note_stage",
     "current_scope": "pipes.scope:current_scope",

@@ -9,8 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
-from shardloader.columns.casts import cast, pad_value
-from shardloader.columns.dtypes import as_array, kind_of, unrounded
+from shardloader.columns.dtypes import as_array, cast, kind_of, pad_value, unrounded
 from shardloader.errors import ConfigError, DataError
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import as_flags
 from shardloader.columns.column import Column, FieldType, offsets_of
+from shardloader.columns.dtypes import as_flags
 from shardloader.columns.gather import FieldSpec
 from shardloader.columns.layout import IGNORED, Arrangement, Kind, hole_in_mask
 from shardloader.errors import ConfigError, DataError, RefusedError

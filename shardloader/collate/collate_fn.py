@@ -9,7 +9,7 @@ from shardloader.collate.rows import BatchResult
 from shardloader.collate.spec import INDEX, SOURCE
 from shardloader.columns.layout import BYTES, ROWS, STAT_COLUMNS
 from shardloader.errors import ConfigError
-from shardloader.execution.context import section
+from shardloader.execution.task import section
 from shardloader.outputs.trees import array_bytes
 
 

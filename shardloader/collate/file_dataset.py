@@ -9,9 +9,8 @@ from shardloader.collate.file_window import Context, FileWindow, Loaded
 from shardloader.columns.column import Ints, chain, offsets_of
 from shardloader.columns.datasets import ArrayDataset, Dataset
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution.context import section
-from shardloader.execution.future import Keep, SharedValue
 from shardloader.execution.generators import call_seeded, generators_kept, holding
+from shardloader.execution.task import Keep, SharedValue, section
 from shardloader.formats.numpy_dataset import NumpyDataset
 from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import file_origin, read_ahead, recording_files, watched_mappings

@@ -19,8 +19,7 @@ from shardloader.columns.datasets import ArrayDataset
 from shardloader.columns.gather import Gather
 from shardloader.columns.layout import ROWS, STAT_COLUMNS, Selection
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution.context import current_task, section
-from shardloader.execution.future import SharedValue
+from shardloader.execution.task import SharedValue, current_task, section
 from shardloader.memory.mapping import FileStamp, watched_mappings
 from shardloader.memory.stamps import FileWatch, with_unchanged_files
 from shardloader.plan.recipes.batches import Batches

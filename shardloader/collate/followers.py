@@ -10,8 +10,8 @@ import numpy as np
 
 from shardloader.collate.causal import LABELS, is_usual, prefix_of
 from shardloader.collate.spec import BatchSpec
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain
+from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines

@@ -19,13 +19,12 @@ from shardloader.collate.spec import (
     stored_names,
 )
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, FieldType, Ints
-from shardloader.columns.dtypes import as_array, unrounded
+from shardloader.columns.dtypes import as_array, cast, unrounded
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.execution.context import section
 from shardloader.execution.generators import call_seeded, generators_put_back
+from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.batches import Batches
 from shardloader.sources.items import Datasets, Probe

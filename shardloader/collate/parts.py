@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.spec import BatchSpec, Field, casts, column_key, column_type, stored_names
-from shardloader.columns.casts import BadRows, cast_column
 from shardloader.columns.column import (
+    BadRows,
     Column,
     DenseColumn,
     FieldType,
@@ -21,12 +21,13 @@ from shardloader.columns.column import (
     ObjectColumn,
     RaggedColumn,
     TextColumn,
+    cast_column,
     chain,
     offsets_of,
 )
 from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
-from shardloader.execution.future import Keep, SharedValue
+from shardloader.execution.task import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
 from shardloader.memory import guard
 from shardloader.memory.mapping import FileStamp, extent, file_origin, read_ahead

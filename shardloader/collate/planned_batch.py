@@ -13,8 +13,8 @@ from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns.allocator import UNPOOLED, Pool
-from shardloader.columns.casts import pad_value
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
+from shardloader.columns.dtypes import pad_value
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of

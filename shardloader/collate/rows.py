@@ -11,7 +11,7 @@ from typing import Any
 
 from shardloader.columns.column import Ints
 from shardloader.errors import DataError
-from shardloader.execution.context import report_progress, section
+from shardloader.execution.task import report_progress, section
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.

@@ -11,10 +11,9 @@ from shardloader.columns.allocator import Allocator, Packer, Widening
 from shardloader.columns.column import Ints
 from shardloader.columns.layout import STAT_COLUMNS
 from shardloader.errors import WorkerError
-from shardloader.execution.context import current_task, freeze, report_progress
 from shardloader.execution.failures import Failure
-from shardloader.execution.future import SharedValue
 from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
+from shardloader.execution.task import SharedValue, current_task, freeze, report_progress
 from shardloader.ordering import derive_seed, kept_apart
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem

@@ -21,8 +21,7 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.layout import BEGINS, CUT_ITEMS, CUT_ROWS, Selection
 from shardloader.columns.scattered import read_ahead
 from shardloader.errors import DataError
-from shardloader.execution.context import current_task
-from shardloader.execution.future import Keep
+from shardloader.execution.task import Keep, current_task
 from shardloader.memory import guard
 from shardloader.memory.stamps import with_unchanged_files
 from shardloader.plan.recipes.base import Recipe

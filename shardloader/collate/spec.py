@@ -20,10 +20,9 @@ from shardloader.collate.causal import (
 )
 from shardloader.collate.decoders.base import Decoder
 from shardloader.columns.allocator import LARGE_BYTES
-from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
-from shardloader.columns.dtypes import kind_of
+from shardloader.columns.dtypes import cast, kind_of, pad_value
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError, RefusedError

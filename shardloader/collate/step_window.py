@@ -9,8 +9,7 @@ from shardloader.collate.shard_window import ShardWindow, cut_window
 from shardloader.collate.spans import SpanTable, TakenRows, Truncation
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import redacted
-from shardloader.execution.context import current_task
-from shardloader.execution.future import Keep, SharedValue
+from shardloader.execution.task import Keep, SharedValue, current_task
 from shardloader.ordering import derive_seed
 from shardloader.plan.recipes.batches import Batches
 from shardloader.plan.requests import Cutting

@@ -12,14 +12,13 @@ from shardloader.collate.planned_batch import PlannedBatch, spec_after
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.collate.structures import padded, stacked, unlike_shapes
 from shardloader.columns.allocator import UNPOOLED, Pool
-from shardloader.columns.casts import cast
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, FieldType, Ints, ObjectColumn, as_column
-from shardloader.columns.dtypes import as_array
+from shardloader.columns.dtypes import as_array, cast
 from shardloader.columns.fetched import READING, fetch, is_fetched
 from shardloader.columns.gather import Compact, Gather
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution.context import section
+from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.batches import Batches
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.collate.runs import Run, RunRequest, Window
 from shardloader.collate.shard_window import ShardWindow
-from shardloader.execution.future import SharedValue
+from shardloader.execution.task import SharedValue
 from shardloader.ordering import permutation
 
 # A function that fails on this many batches would fail on the rest of the window too.

@@ -13,10 +13,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.dtypes import kind_of, unrounded
+from shardloader.columns.dtypes import LossyCastError, cast, cast_lossily, kind_of, unrounded
 from shardloader.errors import DataError
 
 Ints = NDArray[np.int64]
+#: Rows of a shard whose values cannot be read, in groups with the reason of each.
+BadRows = list[tuple[Ints, str]]
 
 
 @dataclass(frozen=True)
@@ -368,3 +370,21 @@ def chain(columns: Sequence[Column]) -> Column:
             return DenseColumn(np.concatenate(dense))  # strings of several widths
         raise DataError(f"cannot join rows of types {' and '.join(sorted(map(str, types)))}")
     return ChainedColumn(segments)
+
+
+def cast_column(
+    column: Column, dtype: Any, name: str, bad_rows: BadRows | None = None, first_row: int = 0
+) -> Column:
+    """One dense or ragged segment as `dtype`. With `bad_rows`, the rows that would change are
+    added to that list, and their values mean nothing."""
+    values, *offsets = column.buffers()
+    try:
+        values = cast(values, dtype, name)
+    except LossyCastError as error:
+        if bad_rows is None:
+            raise
+        values, lost = cast_lossily(values, dtype)
+        items = np.asarray(lost.reshape(len(values), -1).any(axis=1))
+        rows = np.diff(offsets_of(items)[offsets[0]]) if offsets else items
+        bad_rows.append((first_row + np.flatnonzero(rows), str(error)))
+    return RaggedColumn(values, offsets[0]) if offsets else DenseColumn(values)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from shardloader.columns import twin
 from shardloader.columns.allocator import UNPOOLED, Allocator, Completion, Pool, RunWriter, Widening
-from shardloader.columns.casts import pad_value
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import (
     Column,
@@ -24,6 +23,7 @@ from shardloader.columns.column import (
     chain,
     offsets_of,
 )
+from shardloader.columns.dtypes import pad_value
 from shardloader.columns.fetched import fetch, is_fetched
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.columns.layout import (

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import as_flags, cast
 from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.dtypes import as_flags, cast
 from shardloader.columns.layout import (
     BEGINS,
     BUFFER,

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from shardloader.execution.executor import Executor
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 
 T = TypeVar("T")
 

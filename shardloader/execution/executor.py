@@ -13,9 +13,8 @@ from time import monotonic, perf_counter, thread_time
 from typing import Any, ClassVar, Self
 
 from shardloader.errors import WorkerError
-from shardloader.execution.context import TaskContext, running
 from shardloader.execution.failures import Failure
-from shardloader.execution.future import Future, Keep, SharedValue
+from shardloader.execution.task import Future, Keep, SharedValue, TaskContext, running
 
 # A thread cannot be stopped, so one that is in a long read or download is left to end by itself.
 # At exit it gets longer, since ending the interpreter under it may abort the process.

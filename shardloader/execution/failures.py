@@ -6,8 +6,8 @@ from typing import Any
 
 from shardloader import pickles
 from shardloader.errors import ShardloaderError, WorkerError, ran_out
-from shardloader.execution.context import current_task
 from shardloader.execution.pickling import dump, thaw
+from shardloader.execution.task import current_task
 from shardloader.execution.tracebacks import fold
 
 

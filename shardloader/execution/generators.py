@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from shardloader.errors import ConfigError
-from shardloader.execution.context import current_task
+from shardloader.execution.task import current_task
 from shardloader.ordering import planned_seeds
 
 if TYPE_CHECKING:

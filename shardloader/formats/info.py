@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import BadRows
-from shardloader.columns.column import FieldType
+from shardloader.columns.column import BadRows, FieldType
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
 from shardloader.memory.host import default_budget
 

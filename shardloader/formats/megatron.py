@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import cast_column
-from shardloader.columns.column import Column, FieldType, Ints, RaggedColumn
+from shardloader.columns.column import Column, FieldType, Ints, RaggedColumn, cast_column
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
 from shardloader.formats.reader import Reader

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardloader import batchify, pickles
 from shardloader.batchify.base import BatchifyFn, is_built_in
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.outputs.trees import Verbatim
 
 

@@ -12,7 +12,7 @@ from shardloader.columns.layout import ROWS
 from shardloader.errors import ConfigError
 from shardloader.loader.bind import against_collate_fn
 from shardloader.loader.dataset_loader import DatasetLoader
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.outputs.trees import map_leaves
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, Tail, find_rank

@@ -47,6 +47,7 @@ _KEPT: dict[str, tuple[str, Callable[[str], Any]]] = {
     "loader.shards.corpus": ("Corpus", version_1.find),
     "loader.shards.shard": ("FileShard PairedShard TokenShard", version_1.find),
     "loader.sources": ("Mix Tokens", _top),
+    "outputs.converter": ("Converter", pickles.find),
     "pipes.blame": ("BufferFullError", partial(_public, "shardloader.pipes")),
     "pipes.runs": ("Parallelism", version_1.find),
     "pipes.stages.batching": ("Batcher Bucketer", partial(_stage, "iter")),

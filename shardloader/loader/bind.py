@@ -21,7 +21,7 @@ from shardloader.collate.spec import (
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import PrepRecord, find_prep_record
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.recipes.sampler import LOSS_MASK, choose_by

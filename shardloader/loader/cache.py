@@ -11,8 +11,8 @@ import numpy as np
 
 from shardloader.collate.parts import Bundle, Wanted, read_parts
 from shardloader.errors import DataError
-from shardloader.execution.future import Future, SharedValue
 from shardloader.execution.gauge import Gauge
+from shardloader.execution.task import Future, SharedValue
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.memory import guard, stamps
 from shardloader.memory.mapping import FileStamp

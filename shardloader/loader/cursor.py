@@ -12,7 +12,7 @@ from shardloader.execution.generators import on_another_thread, on_main_thread
 from shardloader.formats.info import some_of
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
-from shardloader.memory.launch import process_group
+from shardloader.memory.host import process_group
 from shardloader.plan.position import Position, saved_order, saved_tail, saved_unmeasured
 from shardloader.plan.ranks import RankInfo, find_rank
 from shardloader.plan.schedule import NO_BATCHES

@@ -20,7 +20,7 @@ from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import LoaderStats
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes.base import Recipe

@@ -18,14 +18,14 @@ from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.dispatch import ordered_map
-from shardloader.execution.future import Future, SharedValue
 from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.execution.task import Future, SharedValue
 from shardloader.formats.manifest import read_manifest
 from shardloader.loader.cache import Cache
 from shardloader.loader.options import Options
 from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import Workers
-from shardloader.memory.launch import processes, refuse_copies
+from shardloader.memory.host import processes, refuse_copies
 from shardloader.ordering import derive_seed, planned_seeds
 from shardloader.plan.position import (
     UNKNOWN,

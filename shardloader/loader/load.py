@@ -17,7 +17,7 @@ from shardloader.loader.dataset_loader import DatasetLoader, check_callable
 from shardloader.loader.options import OnError, Options
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.memory.host import available_cores
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.rows import Rows

@@ -7,7 +7,7 @@ from shardloader.arguments import is_finite, whole_number
 from shardloader.errors import ConfigError
 from shardloader.memory.host import available_cores, local_ranks
 from shardloader.ordering import resolve_seed
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.plan.ranks import Ranks
 from shardloader.plan.recipes.base import one_of
 from shardloader.plan.steps.settings import Steps

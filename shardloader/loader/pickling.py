@@ -25,7 +25,7 @@ from shardloader.loader.file_reader import FileSpec
 from shardloader.loader.options import Options
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.recipes.rows import Rows
 from shardloader.sources.items import Datasets

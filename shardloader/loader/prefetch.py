@@ -11,7 +11,7 @@ from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
 from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import closed_error
-from shardloader.execution.future import Future, SharedValue
+from shardloader.execution.task import Future, SharedValue
 from shardloader.loader.spec import Opened, WindowReader
 from shardloader.loader.workers import BATCH, SEND, Workers
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE

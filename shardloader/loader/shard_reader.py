@@ -16,7 +16,7 @@ from shardloader.collate.shard_window import LengthsNeededError, plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 from shardloader.formats.info import collector_paused
 from shardloader.loader.cache import FileVersions
 from shardloader.loader.labels import batch_label, source_label

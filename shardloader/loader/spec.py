@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shardloader.collate.runs import Window
 from shardloader.errors import DataError
-from shardloader.execution.future import Future, SharedValue
+from shardloader.execution.task import Future, SharedValue
 from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
 from shardloader.plan.position import Fingerprint, Position

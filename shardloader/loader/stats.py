@@ -12,8 +12,8 @@ import numpy as np
 
 from shardloader.columns.column import Ints
 from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
-from shardloader.execution.future import Future
 from shardloader.execution.gauge import BufferStats, Gauge
+from shardloader.execution.task import Future
 from shardloader.loader.options import Options
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem

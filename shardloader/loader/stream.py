@@ -18,8 +18,7 @@ from shardloader.loader.prefetch import Prefetcher
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import Counters, Delivered, LoaderStats
 from shardloader.loader.workers import Workers
-from shardloader.outputs.converter import Converter
-from shardloader.outputs.output import Output, taker
+from shardloader.outputs.output import Converter, Output, taker
 from shardloader.plan.position import UNKNOWN, Position
 from shardloader.plan.ranks import RankInfo
 from shardloader.plan.schedule import Ending, Schedule

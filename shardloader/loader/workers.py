@@ -9,8 +9,8 @@ from shardloader.columns.allocator import Pool
 from shardloader.errors import DataError
 from shardloader.execution.dispatch import ordered_map
 from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor
-from shardloader.execution.future import Future
 from shardloader.execution.processes.executor import ProcessExecutor
+from shardloader.execution.task import Future
 from shardloader.loader.options import Options
 from shardloader.loader.stats import Counters
 from shardloader.memory.host import default_budget

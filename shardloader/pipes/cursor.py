@@ -12,7 +12,7 @@ from shardloader import legacy, pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution.gauge import BufferStats, Gauge
 from shardloader.legacy.pipes import upgraded_state
-from shardloader.memory.launch import process_group
+from shardloader.memory.host import process_group
 from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse

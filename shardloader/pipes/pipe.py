@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import PACKAGE
-from shardloader.memory.launch import refuse_copies
+from shardloader.memory.host import refuse_copies
 from shardloader.pipes.cloudpickled import Cloudpickled
 from shardloader.pipes.errors import note_stage
 from shardloader.pipes.scope import current_scope

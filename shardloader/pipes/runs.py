@@ -9,13 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
-from shardloader.execution.context import freeze
 from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor, closed_error
-from shardloader.execution.future import Future
 from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
 from shardloader.execution.held import held_by
 from shardloader.execution.processes.executor import ProcessExecutor, can_start_workers
+from shardloader.execution.task import Future, freeze
 from shardloader.execution.tracebacks import fold
 from shardloader.memory.host import available_cores
 from shardloader.ordering import derive_seed, kept_apart

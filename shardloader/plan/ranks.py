@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shardloader.arguments import place_among
 from shardloader.errors import ConfigError
-from shardloader.memory import launch
+from shardloader.memory import host
 from shardloader.plan.recipes.base import one_of
 
 Tail = Literal["split", "repeat", "drop", "uneven"]
@@ -99,7 +99,7 @@ def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
     """For `counting` steps, a guess will do for a rank that the launcher leaves open."""
     rank, world_size = ranks.rank, ranks.world_size
     if ranks._automatic:
-        found_rank, found_size = launch.process_group() or _from_launcher(counting)
+        found_rank, found_size = host.process_group() or _from_launcher(counting)
         rank = found_rank if rank is None else rank
         world_size = found_size if world_size is None else world_size
     if rank is None and (world_size or 1) > 1:
@@ -116,9 +116,9 @@ def find_rank(ranks: Ranks, counting: bool = False) -> RankInfo:
 
 def _refuse_whole_tasks() -> None:
     """The tasks of `srun` or `mpirun` may be ranks, or the separate runs of a sweep."""
-    if names := launch.task_variables():
+    if names := host.task_variables():
         rank, size = (f'int(os.environ["{name}"])' for name in names)
-        launch.refuse_copies(
+        host.refuse_copies(
             "the loader",
             "to divide it, make the process group before the first batch, or pass "
             f"ranks=sl.Ranks({rank}, {size}); if they are separate runs, pass ranks=None",
@@ -126,8 +126,8 @@ def _refuse_whole_tasks() -> None:
 
 
 def _from_launcher(counting: bool) -> tuple[int | None, int | None]:
-    rank, host = _from_environment("RANK"), launch.count("NODE_RANK")
-    possible = {host * size + launch.count("LOCAL_RANK") for size in launch.lightning_host_sizes()}
+    rank, node = _from_environment("RANK"), host.count("NODE_RANK")
+    possible = {node * size + host.count("LOCAL_RANK") for size in host.lightning_host_sizes()}
     if len(possible) == 1 or (possible and counting):
         rank = min(possible)
     return rank, _from_environment("WORLD_SIZE")

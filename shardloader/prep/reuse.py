@@ -8,7 +8,7 @@ import psutil
 from shardloader.errors import ShardloaderError
 from shardloader.formats.manifest import read_manifest
 from shardloader.formats.storage.listing import INCOMPLETE
-from shardloader.memory.launch import processes
+from shardloader.memory.host import processes
 from shardloader.prep.saved import RECORD, SavedSettings, read_saved
 
 _Stamp = tuple[int, int]  # the inode of a prep.json, and when it was written

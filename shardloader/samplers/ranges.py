@@ -7,7 +7,7 @@ import numpy as np
 
 from shardloader.arguments import MOST_ROWS, Ints, place_among, whole_number
 from shardloader.errors import ConfigError
-from shardloader.memory.launch import refuse_copies
+from shardloader.memory.host import refuse_copies
 from shardloader.ordering import permutation, random_bits
 from shardloader.samplers.base import IndexSampler
 

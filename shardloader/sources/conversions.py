@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType, TextColumn
+from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError, DataError
 
 # "007" is a name, and would not survive as a number.

@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns.casts import cast_column
-from shardloader.columns.column import Column, FieldType
+from shardloader.columns.column import Column, FieldType, cast_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.documents import (
     TokenFormat,

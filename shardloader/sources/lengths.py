@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shardloader.columns.casts import BadRows
-from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of, ranges_of
+from shardloader.columns.column import (
+    BadRows,
+    Column,
+    DenseColumn,
+    FieldType,
+    Ints,
+    offsets_of,
+    ranges_of,
+)
 from shardloader.columns.sliding import Stretches, picked, slide
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks

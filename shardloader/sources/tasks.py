@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from shardloader.errors import DataError
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 from shardloader.memory import guard
 from shardloader.sources.corpus import Corpus, describe_shards
 from shardloader.sources.shard import Shard

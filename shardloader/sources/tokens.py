@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from shardloader.arguments import whole_number
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType
+from shardloader.columns.dtypes import cast
 from shardloader.errors import DataError, RefusedError
 from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, even_blocks

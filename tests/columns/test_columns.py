@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import shardloader as sl
-from shardloader.columns.casts import cast, pad_value
 from shardloader.columns.column import RaggedColumn, as_column, chain
+from shardloader.columns.dtypes import cast, pad_value
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import shardloader as sl
 from shardloader.columns import twin
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Packer, Pool
-from shardloader.columns.casts import cast
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import DenseColumn, RaggedColumn, TextColumn, as_column, chain
+from shardloader.columns.dtypes import cast
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection

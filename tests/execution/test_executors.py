@@ -9,8 +9,8 @@ import pytest
 import shardloader as sl
 from shardloader.execution.dispatch import OrderedDispatcher, ordered_map
 from shardloader.execution.executor import InlineExecutor, ThreadExecutor
-from shardloader.execution.future import Keep
 from shardloader.execution.processes.executor import ProcessExecutor
+from shardloader.execution.task import Keep
 
 
 @pytest.fixture(

@@ -7,10 +7,9 @@ import psutil
 import pytest
 
 import shardloader as sl
-from shardloader.execution.context import freeze, report_progress
 from shardloader.execution.dispatch import RunSizer
-from shardloader.execution.future import Keep
 from shardloader.execution.processes.executor import ProcessExecutor
+from shardloader.execution.task import Keep, freeze, report_progress
 
 
 @pytest.fixture(scope="module")

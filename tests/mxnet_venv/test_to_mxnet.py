@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 
 def test_an_array_is_shared_stays_writable_and_lives_as_long_as_its_twin(array_type, mx):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 
 def test_numpy_output_is_the_batch_itself():

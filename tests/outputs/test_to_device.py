@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.outputs import accelerator
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 pytestmark = pytest.mark.extras
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 pytestmark = pytest.mark.extras
 
@@ -60,7 +60,7 @@ def test_a_device_that_is_not_there_is_refused_at_once(device):
 SEVERAL_DEVICES = """
 import pickle
 import jax, numpy as np
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 devices, array = jax.devices(), np.arange(8, dtype=np.int32)
 for device in (devices[1], "cpu:1"):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shardloader.errors import ConfigError, DataError
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 
 pytestmark = pytest.mark.extras
 

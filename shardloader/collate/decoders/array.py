@@ -14,11 +14,11 @@ from shardloader.collate.decoders.base import Decoder, FileRow, for_each
 from shardloader.collate.decoders.crops import Crop, starts_of
 from shardloader.collate.decoders.padded import PaddedColumn, Shape
 from shardloader.columns.allocator import Pool
-from shardloader.columns.casts import pad_value
 from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
+from shardloader.columns.dtypes import pad_value
 from shardloader.columns.fetched import READING
 from shardloader.errors import ConfigError, RefusedError
-from shardloader.execution.context import section
+from shardloader.execution.task import section
 from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS
 from shardloader.sources.kinds import checked_dtype
 

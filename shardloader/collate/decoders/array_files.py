@@ -14,8 +14,7 @@ from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_
 from shardloader.collate.decoders.crops import Crop
 from shardloader.collate.decoders.mapped_files import CAN_MAP, changed
 from shardloader.collate.decoders.row_files import BytesFile, PathFile
-from shardloader.columns.casts import cast
-from shardloader.columns.dtypes import unrounded
+from shardloader.columns.dtypes import cast, unrounded
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.errors import RefusedError
 from shardloader.formats.info import ReadOptions

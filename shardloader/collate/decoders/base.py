@@ -17,7 +17,7 @@ from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
 from shardloader.columns.column import Column, FieldType
 from shardloader.columns.fetched import READING, map_requests
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out, redacted_repr
-from shardloader.execution.context import current_task, report_progress, section
+from shardloader.execution.task import current_task, report_progress, section
 from shardloader.ordering import derive_seed
 from shardloader.wording import install_hint
 

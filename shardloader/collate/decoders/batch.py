@@ -14,7 +14,7 @@ from shardloader.columns.column import Column, Ints, ObjectColumn, TextColumn
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.layout import Selection
 from shardloader.errors import DataError
-from shardloader.execution.context import report_progress, section
+from shardloader.execution.task import report_progress, section
 
 # Nearly the largest freed block from which glibc learns to keep memory, which is 32 MiB.
 _SCRATCH_BYTES = 30 << 20

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import Decoder, batch_array
 from shardloader.columns.allocator import Pool
-from shardloader.columns.casts import pad_value
 from shardloader.columns.column import Column, FieldType, Ints
-from shardloader.columns.dtypes import as_array, unrounded
+from shardloader.columns.dtypes import as_array, pad_value, unrounded
 from shardloader.errors import DataError
 
 Shape = tuple[int, ...]

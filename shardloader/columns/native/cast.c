@@ -1,4 +1,4 @@
-/* Casts between NumPy's real types. As in casting.py, a float may round to a narrower float, and
+/* Casts between NumPy's real types. As in dtypes.py, a float may round to a narrower float, and
  * any other change of value is a loss. */
 #include "kernel.h"
 

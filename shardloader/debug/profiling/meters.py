@@ -15,8 +15,8 @@ from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.debug.profiling.usage import Usage
-from shardloader.execution.future import Future
 from shardloader.execution.gauge import BufferStats
+from shardloader.execution.task import Future
 from shardloader.loader.pipe import Loader
 from shardloader.pipes import Cursor, Graph
 from shardloader.pipes.cursor import Work

@@ -18,7 +18,7 @@ from shardloader.debug.profiling.causes import (
     find_cause,
 )
 from shardloader.debug.profiling.measurements import Cause, Lengths, Pool, Share, Work
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import LoaderStats

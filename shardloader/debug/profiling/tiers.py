@@ -11,7 +11,7 @@ from shardloader.debug.profiling.measurements import Share, Work
 from shardloader.debug.profiling.probe import LoaderProbe, Setup
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.usage import Usage
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
 _HERE = ""  # in place of a pool, for tasks that ran in this process

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardloader.debug.profiling.report import ratio
-from shardloader.execution.future import Future
+from shardloader.execution.task import Future
 
 # The scheduler's counters move in ticks, so a shorter stretch says little.
 _LEAST_NANOSECONDS = 20_000_000

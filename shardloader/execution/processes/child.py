@@ -8,10 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from shardloader.execution.context import TaskContext, running, unsendable
 from shardloader.execution.executor import waking_politely
 from shardloader.execution.failures import Failure
-from shardloader.execution.future import Keep, SharedValue
 from shardloader.execution.pickling import Bytes, Names
 from shardloader.execution.processes.messages import (
     TRAINER_ARENA,
@@ -24,6 +22,7 @@ from shardloader.execution.processes.messages import (
     encode,
 )
 from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
+from shardloader.execution.task import Keep, SharedValue, TaskContext, running, unsendable
 from shardloader.memory.arena import HEADER_BYTES, Arena, Region
 from shardloader.memory.mapping import Mapping
 

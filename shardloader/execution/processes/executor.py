@@ -22,11 +22,11 @@ from shardloader.execution.executor import (
     uninterrupted,
     wait_for,
 )
-from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.processes.handle import Assignment, WorkerHandle
 from shardloader.execution.processes.messages import TRAINER_ARENA, Reply, Start
 from shardloader.execution.processes.payloads import Stored
 from shardloader.execution.processes.trainer_arena import TrainerArena
+from shardloader.execution.task import Future, Keep, SharedValue
 from shardloader.memory.arena import IDLE_BYTES
 from shardloader.memory.leases import Lease
 

@@ -5,10 +5,10 @@ from collections import deque
 from time import monotonic
 from typing import Any, NamedTuple
 
-from shardloader.execution.future import Future
 from shardloader.execution.processes.messages import Request, Start
 from shardloader.execution.processes.payloads import Payload
 from shardloader.execution.processes.process import Process
+from shardloader.execution.task import Future
 from shardloader.memory.leases import Lessor
 
 _log = logging.getLogger("shardloader")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardloader.errors import WorkerError, ran_out
-from shardloader.execution.future import Future, Keep, SharedValue
 from shardloader.execution.pickling import Names
 from shardloader.execution.processes.messages import TRAINER_ARENA
 from shardloader.execution.processes.payloads import Payload, PayloadWriter, Stored
+from shardloader.execution.task import Future, Keep, SharedValue
 from shardloader.memory.arena import Arena, shared_file
 from shardloader.memory.leases import Lease
 

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import BadRows, LossyCastError, cast
 from shardloader.columns.column import (
+    BadRows,
     Column,
     DenseColumn,
     Ints,
@@ -21,6 +21,7 @@ from shardloader.columns.column import (
     chain,
     offsets_of,
 )
+from shardloader.columns.dtypes import LossyCastError, cast
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.types import ArrowField, choose_fields, dtype_of, is_variable_list
 from shardloader.formats.info import MAX_NESTING, ReadOptions

@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import BadRows, cast_column
 from shardloader.columns.column import (
+    BadRows,
     Column,
     DenseColumn,
     FieldType,
@@ -18,6 +18,7 @@ from shardloader.columns.column import (
     RaggedColumn,
     TextColumn,
     as_column,
+    cast_column,
     offsets_of,
 )
 from shardloader.columns.dtypes import is_numeric

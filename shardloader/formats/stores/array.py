@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import BadRows
 from shardloader.columns.column import (
+    BadRows,
     Column,
     DenseColumn,
     Ints,

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns.casts import BadRows, cast, cast_column
 from shardloader.columns.column import (
+    BadRows,
     Column,
     DenseColumn,
     FieldType,
@@ -21,8 +21,10 @@ from shardloader.columns.column import (
     RaggedColumn,
     TextColumn,
     as_column,
+    cast_column,
     offsets_of,
 )
+from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.reader import Reader

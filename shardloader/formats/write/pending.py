@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
-from shardloader.columns.dtypes import as_array, is_numeric
+from shardloader.columns.dtypes import as_array, cast, is_numeric
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensions
 

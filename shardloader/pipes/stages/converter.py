@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from shardloader.columns.allocator import Pool
 from shardloader.execution.executor import ThreadExecutor
-from shardloader.execution.future import Future
-from shardloader.outputs import converter as conversion
+from shardloader.execution.task import Future
+from shardloader.outputs import output as conversion
 from shardloader.outputs.output import Output, OutputRun
 from shardloader.outputs.trees import array_bytes
 from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull

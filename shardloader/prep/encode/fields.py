@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardloader.columns.casts import cast
 from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn
+from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.advice import fill_flag, type_flag

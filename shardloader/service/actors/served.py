@@ -15,7 +15,7 @@ from shardloader.loader.pipe import Loader
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.memory.host import available_cores, default_budget
 from shardloader.ordering import derive_seed, kept_apart
-from shardloader.outputs.converter import Converter
+from shardloader.outputs.output import Converter
 from shardloader.pipes import IterPipe
 from shardloader.pipes.pipe import Revised, saved_orders, upstream, use_orders
 from shardloader.pipes.spec import ANYTHING

@@ -13,9 +13,9 @@ import numpy as np
 
 from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError
-from shardloader.execution.context import unsendable
 from shardloader.execution.failures import Failure
 from shardloader.execution.generators import call_seeded
+from shardloader.execution.task import unsendable
 from shardloader.loader.stream import BatchStream
 from shardloader.pipes import Cursor
 from shardloader.pipes.errors import Raised, pull
