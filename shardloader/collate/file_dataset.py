@@ -12,8 +12,15 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.execution.generators import call_seeded, generators_kept, holding
 from shardloader.execution.task import Keep, SharedValue, section
 from shardloader.formats.numpy_dataset import NumpyDataset
-from shardloader.memory import guard, stamps
-from shardloader.memory.mapping import file_origin, read_ahead, recording_files, watched_mappings
+from shardloader.memory import stamps
+from shardloader.memory.mapping import (
+    file_origin,
+    guarded,
+    native_guard,
+    read_ahead,
+    recording_files,
+    watched_mappings,
+)
 from shardloader.memory.stamps import FileWatch
 from shardloader.ordering import derive_seed, kept_apart
 from shardloader.plan.recipes.batches import Batches
@@ -87,7 +94,7 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
 
     def load(paths: list[str]) -> Any:
         try:
-            return guard.guarded(
+            return guarded(
                 call_seeded, seed, lambda: context.dataset_fn(list(paths), **context.dataset_params)
             )
         except Exception as error:
@@ -125,7 +132,7 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
     gone = FileWatch(files := mapped | foreign).changed()  # such as a download, deleted again
     kept = [file for file in files if file.path not in gone]
     kept = stamps.stamp_files(kept, sum(file.size for file in kept) <= stamps.WHOLE_BYTES)
-    return Loaded(dataset, set(kept), tuple(problems), bool(guard.native) and not foreign)
+    return Loaded(dataset, set(kept), tuple(problems), bool(native_guard) and not foreign)
 
 
 def _sample(context: Context, dataset: Any) -> tuple[Batches, Ints | None, int]:

@@ -29,8 +29,14 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution.task import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
-from shardloader.memory import guard
-from shardloader.memory.mapping import FileStamp, extent, file_origin, read_ahead
+from shardloader.memory.mapping import (
+    FileStamp,
+    extent,
+    file_origin,
+    guard_faults,
+    guarded,
+    read_ahead,
+)
 from shardloader.memory.stamps import FileWatch, with_unchanged_files
 from shardloader.plan.choices import Subset
 from shardloader.sources.items import Datasets
@@ -113,7 +119,7 @@ class Span(NamedTuple):
 
     def damage(self) -> dict[str, DataError]:
         """The errors of files that were cut short under a read."""
-        if not guard.faults():
+        if not guard_faults():
             return {}
         return FileWatch(
             (), [b for c in self.part().columns.values() for b in c.buffers()]
@@ -152,7 +158,7 @@ def read_parts(context: Context, wanted: list[Wanted], ahead: bool) -> Keep[Bund
         for shard, files, ranges, bounds, subset in wanted:
             taken = subset and (int(ranges[0, 0]), subset.most(0, subset.stored))
             options = replace(context.options, taken=taken) if taken else context.options
-            whole = guard.guarded(_read_part, context, options, shard, ranges, files)
+            whole = guarded(_read_part, context, options, shard, ranges, files)
             for buffer in _buffers([whole]) if ahead else ():
                 read_ahead(buffer)
             for start, stop in pairwise(bounds):
@@ -178,8 +184,8 @@ def cost_of_reading(
     rows = shard.info.blocks[0]
     options = replace(context.options, taken=(0, np.zeros(rows, bool)))
     arguments = context, options, shard, np.array([[0, rows]])
-    part = guard.guarded(_read_part, *arguments, files)
-    again = guard.guarded(_read_part, *arguments, files) if shares_memory else None
+    part = guarded(_read_part, *arguments, files)
+    again = guarded(_read_part, *arguments, files) if shares_memory else None
     viewed = {buffer.ctypes.data for buffer in _buffers([again] if again else [])}
     copied = checked = mappings = 0
     for segment in (segment for column in part.columns.values() for segment in column.segments):

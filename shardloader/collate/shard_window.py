@@ -22,7 +22,7 @@ from shardloader.columns.layout import BEGINS, CUT_ITEMS, CUT_ROWS, Selection
 from shardloader.columns.scattered import read_ahead
 from shardloader.errors import DataError
 from shardloader.execution.task import Keep, current_task
-from shardloader.memory import guard
+from shardloader.memory.mapping import arm_guard, guard_faults, native_guard
 from shardloader.memory.stamps import with_unchanged_files
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.batches import Batches
@@ -92,7 +92,7 @@ def _planned_lengths(
 
 def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[SpanTable, Ints]:
     """The rows of a span that is lost keep their places, with the lengths that were expected."""
-    guard.arm()
+    arm_guard()
     table = taken.table.checked(context)
     if taken.unread:
         read_ahead(
@@ -104,7 +104,7 @@ def _lengths(context: Context, by: tuple[str, ...], taken: TakenRows) -> tuple[S
     rows = (taken.starts, taken.counts) if taken.picks is None else (taken.in_table(),)
     fields = [table.finder(context, name).lengths(*rows) for name in by]
     lengths = fields[0][:, None] if len(by) == 1 else np.stack(fields, axis=1)
-    if guard.faults():  # a file may have been cut short under that read
+    if guard_faults():  # a file may have been cut short under that read
         table = table.checked(context)
     if table.has_lost:
         if taken.expected is None:
@@ -163,7 +163,7 @@ class ShardWindow(Window):
             lost = self.table.mapping(changed) | prepared.lost
             return self._by_rows(context, wanted, allocator, lost), None
 
-        first = current_task().remote or context.calls_user or not guard.native
+        first = current_task().remote or context.calls_user or not native_guard
         return with_unchanged_files(
             make, prepared.watch, prepared.changed, skip=context.skip, check_first=first
         )

@@ -13,8 +13,8 @@ from shardloader.columns.gather import Gather
 from shardloader.columns.kernel import kernel
 from shardloader.columns.scattered import RowFinder
 from shardloader.errors import DataError
-from shardloader.memory import guard, stamps
-from shardloader.memory.mapping import FileStamp
+from shardloader.memory import stamps
+from shardloader.memory.mapping import FileStamp, guard_faults
 from shardloader.memory.stamps import FileWatch
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class SpanTable:
             intact
             and self._watch
             and not self._watch.changed(self._watch.due())
-            and not guard.faults()
+            and not guard_faults()
         ):
             return self
         spans = list(self.spans)

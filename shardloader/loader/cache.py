@@ -14,12 +14,11 @@ from shardloader.errors import DataError
 from shardloader.execution.gauge import Gauge
 from shardloader.execution.task import Future, SharedValue
 from shardloader.loader.workers import DATASET, HERE, Workers
-from shardloader.memory import guard, stamps
-from shardloader.memory.mapping import FileStamp
+from shardloader.memory import stamps
+from shardloader.memory.mapping import FileStamp, guard_faults
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
-from shardloader.sources.shard import Shard
-from shardloader.sources.tasks import label
+from shardloader.sources.shard import Shard, label
 
 T = TypeVar("T")
 #: A shard, and the start and stop of one range of its rows, or of several that are read end to end.
@@ -137,7 +136,7 @@ class BlockCache:
         self._versions, self._corpus = versions, versions.corpus
         self._skip, self._workers = skip, workers
         self._cache: Cache[Future[_Loaded]] = Cache(workers.counters.cache)
-        self._faults = guard.faults()
+        self._faults = guard_faults()
         self._reading: dict[PartKey, Future[_Loaded]] = {}
         # A block that must be decoded whole may go on in the next window, cache or no cache.
         self._carried: dict[tuple[Hashable, PartKey], Future[_Loaded]] = {}
@@ -154,7 +153,7 @@ class BlockCache:
         shards of which a window takes little, so they count only with what they copy."""
         counters, distinct = self._workers.counters, dict.fromkeys(keys)
         with self._caching:
-            if self._faults != (faults := guard.faults()):  # a cached mapping may now hold zeros
+            if self._faults != (faults := guard_faults()):  # a cached mapping may now hold zeros
                 self._faults, self._carried = faults, {}
                 self._cache.clear()
             self._cache_finished()

@@ -54,14 +54,13 @@ from shardloader.plan.windows import (
     quotas,
     single,
 )
-from shardloader.sources.corpus import Corpus
+from shardloader.sources.corpus import Corpus, describe_all
 from shardloader.sources.identity import data_fingerprint, source_identity
 from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.lengths import LengthScan
 from shardloader.sources.order import default_order, epoch_shares
 from shardloader.sources.problems import Problem
 from shardloader.sources.ranges import CutCorpus, StoredRanges
-from shardloader.sources.tasks import describe_all
 
 if TYPE_CHECKING:
     from shardloader.plan.steps.endless import Mixture

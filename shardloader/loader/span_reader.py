@@ -16,11 +16,11 @@ from shardloader.errors import DataError
 from shardloader.formats.storage.content import SMALL_BYTES
 from shardloader.loader.cache import MOST_MAPPINGS, BlockCache, FileVersions, PartKey
 from shardloader.loader.workers import Workers
-from shardloader.memory import guard
+from shardloader.memory.mapping import guard_faults
 from shardloader.ordering import distinct
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
 from shardloader.sources.ranges import StoredRanges
-from shardloader.sources.tasks import label
+from shardloader.sources.shard import label
 
 # A window that is larger than this, or than the budget, is read as its rows are needed.
 _MOST_READ_AHEAD = 1 << 30
@@ -153,7 +153,7 @@ class SpanReader:
 
     def _map(self, needed: Ints, carry: Hashable) -> tuple[Ints, Callable[[], _Spans]]:
         shards = distinct(needed)
-        if self._mapped and self._mapped[2] == guard.faults():
+        if self._mapped and self._mapped[2] == guard_faults():
             known, wait, _ = self._mapped
             if len(both := distinct(known, shards)) == len(known):
                 self._workers.counters.cache_hits += len(shards)
@@ -162,7 +162,7 @@ class SpanReader:
                 shards = both
         keys: list[PartKey] = [(shard, 0, int(self._rows[shard])) for shard in shards.tolist()]
         wait = self._spans(keys, [np.array([key[1:]]) for key in keys], set(keys), False, carry)
-        self._mapped = shards, wait, guard.faults()
+        self._mapped = shards, wait, guard_faults()
         return shards, wait
 
     def _read_parts(

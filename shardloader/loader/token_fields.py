@@ -18,7 +18,7 @@ from shardloader.collate.followers import as_long, with_followers
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.errors import DataError
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
@@ -73,7 +73,7 @@ class FirstRows:
         options = replace(self._corpus.options, fields=names, bad_rows=[])
         rows = min(shard.info.blocks[0] or shard.info.rows, _ROWS_PROBED)
         try:
-            columns = guard.guarded(shard.read, 0, rows, options)
+            columns = guarded(shard.read, 0, rows, options)
         except DataError as error:
             if not skippable(error, self._corpus.skip):
                 raise

@@ -1,4 +1,4 @@
-/* Survives reading a mapped file that has been cut short. guard.py says how it is used.
+/* Survives reading a mapped file that has been cut short. mapping.py says how it is used.
  *
  * The SIGBUS handler puts zeros in place of the rest of a watched mapping, marks it as damaged and
  * lets the read go on. Any other SIGBUS goes to the handler that was there before. */

@@ -1,5 +1,12 @@
-"""Files and shared memory seen as NumPy arrays, without holding a descriptor."""
+"""Files and shared memory seen as NumPy arrays, without holding a descriptor.
 
+The guard (guard.c) keeps a mapped file that is cut short from raising SIGBUS. Files that are mapped
+inside `guarded` are watched for as long as they are mapped. A read past the new end of such a file
+gives zeros, and counts as a fault. So whoever reads watched memory must afterwards ask
+`guard_faults()`, and then `damaged_file`, before trusting what it read.
+"""
+
+import importlib
 import mmap
 import os
 import sys
@@ -7,15 +14,55 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError, ran_out
-from shardloader.memory import guard, libc
+from shardloader.memory import libc
 
 _HUGE_PAGE_BYTES = 2 << 20
+T = TypeVar("T")
+_TRIES = 5
+
+try:
+    native_guard: Any = importlib.import_module("shardloader.memory._guard")
+except ImportError:  # without a compiler, shards are read in worker processes by default
+    native_guard = None
+
+_guarding: ContextVar[bool] = ContextVar("guarding", default=False)
+
+
+def guard_faults() -> int:
+    """How often a watched file has been read past its end, in this process."""
+    return native_guard.faults() if native_guard else 0
+
+
+def arm_guard() -> None:
+    """Call this before reading watched memory, since the program may set a handler at any time."""
+    if native_guard:
+        native_guard.arm()
+
+
+def guarded(read: Callable[..., T], *args: Any) -> T:
+    """`read(*args)`, which opens files anew. After a fault it is called again, and so finds out
+    for itself what is wrong."""
+    token = _guarding.set(True)
+    try:
+        for _ in range(_TRIES):
+            arm_guard()
+            before = guard_faults()
+            try:
+                result = read(*args)
+            except Exception:
+                if guard_faults() == before:
+                    raise
+            if guard_faults() == before:
+                return result
+    finally:
+        _guarding.reset(token)
+    raise DataError("shards keep being cut short while they are read; stop what writes to them")
 
 
 class FileStamp(NamedTuple):
@@ -79,7 +126,7 @@ class Mapping:
         if exiting():  # modules may be gone
             return
         if self.slot is not None:
-            guard.native.unwatch(self.slot)
+            native_guard.unwatch(self.slot)
         if self.size:
             libc.munmap(self.address, self.size)
 
@@ -153,7 +200,7 @@ def map_file(
     path: str | os.PathLike[str], offset: int = 0, size: int | None = None, watched: bool = False
 ) -> NDArray[np.uint8]:
     """`size` read-only bytes of a file from `offset`; by default all the rest. Inside
-    `guard.guarded` it is `watched` in any case."""
+    `guarded` it is `watched` in any case."""
     path = os.path.abspath(path)
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
@@ -179,8 +226,10 @@ def map_file(
         mapping = Mapping(file.fileno(), start, end - start, "read")
     if huge:
         libc.madvise(mapping.address, mapping.size, mmap.MADV_HUGEPAGE)
-    mapping.file, mapping.slot = stamp, guard.watch(mapping.address, mapping.size)
-    if watched or guard.active():
+    mapping.file = stamp
+    if native_guard and _guarding.get():
+        mapping.slot = native_guard.watch(mapping.address, mapping.size)
+    if watched or _guarding.get():
         _watched[id(mapping)] = mapping
     if (files := _recorded.get()) is not None:
         files.add(stamp)
@@ -229,7 +278,7 @@ def damaged_file(view: NDArray[Any] | Mapping) -> FileStamp | None:
     """The file under a view, if the guard has put zeros in place of a part of its mapping."""
     owner = view if isinstance(view, Mapping) else _owner(view)
     watched = isinstance(owner, Mapping) and owner.slot is not None
-    return owner.file if watched and guard.native.damaged(owner.slot) else None
+    return owner.file if watched and native_guard.damaged(owner.slot) else None
 
 
 def read_ahead(array: NDArray[Any]) -> None:

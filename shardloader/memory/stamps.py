@@ -17,8 +17,15 @@ from typing import Any, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from shardloader.errors import DataError, ran_out
-from shardloader.memory import guard
-from shardloader.memory.mapping import FileStamp, Mapping, damaged_file, remap, version_of
+from shardloader.memory.mapping import (
+    FileStamp,
+    Mapping,
+    arm_guard,
+    damaged_file,
+    guard_faults,
+    remap,
+    version_of,
+)
 
 # Files without a manifest's checksum are summed whole if together they are this small. Reading
 # more would delay the first batch, so larger ones are sampled.
@@ -151,7 +158,7 @@ class FileWatch:
     def changed(self, look: bool = True, versions: list[int] | None = None) -> dict[str, DataError]:
         """The error of each file that has changed. The caller may have just seen `versions`."""
         errors: dict[str, DataError] = {}
-        if (faults := guard.faults()) != self._faults:
+        if (faults := guard_faults()) != self._faults:
             for file in filter(None, map(damaged_file, self._arrays)):
                 errors[file.path] = file.error("was cut short")
         if errors or (look and versions != self._versions):
@@ -185,7 +192,7 @@ def with_unchanged_files(
 
     A change is raised, or with `skip` recorded in `changed` by path. `make` gets those errors, and
     whether the files are due for a check. It may return their versions, if it has read them."""
-    guard.arm()
+    arm_guard()
     look = watch.due()
 
     def record(errors: dict[str, DataError]) -> None:

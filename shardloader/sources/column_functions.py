@@ -12,7 +12,7 @@ from shardloader.columns.column import Column, Ints, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.plan.choices import Choice, Mask
 from shardloader.sources.corpus import UNREAD, Corpus, find_fields
 from shardloader.sources.problems import Problem
@@ -129,7 +129,7 @@ class StoredFields:
         tried = isinstance(function, str)
         for rows in self.ranges(choice):
             halves = not tried and rows.chosen > 1
-            yield rows, guard.guarded(self._values, function, rows, what, halves)
+            yield rows, guarded(self._values, function, rows, what, halves)
             tried |= halves
 
     def locate(self, rows: RowRange, place: int | np.integer[Any]) -> str:

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError, RefusedError
+from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
 from shardloader.formats.storage.braces import braced
 from shardloader.formats.tar.index import type_of_field
@@ -21,7 +23,7 @@ from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
-from shardloader.sources.shard import PairedShard, Shard
+from shardloader.sources.shard import PairedShard, Shard, Tasks, guarded_task, label, task_size
 from shardloader.wording import counted
 
 # Up to this many headers are read by `load`, so that errors come early. Workers read any more.
@@ -382,6 +384,21 @@ def find_fields(shard: Shard, names: Sequence[str], options: ReadOptions) -> tup
     assert outcome.info
     info = with_fields(outcome.path, outcome.info, names, lambda name: None)
     return outcome, {*info.schema, *outcome.partitions(names)}.intersection(names)
+
+
+def describe_all(corpus: Corpus, lengths: bool, workers: Tasks) -> None:
+    """Have the workers read the headers that have not been read yet."""
+
+    def start(numbers: list[int]) -> Future[list[Shard | DataError]]:
+        shards = [corpus.shards[number] for number in numbers]
+        arguments = describe_shards, shards, corpus.options, lengths
+        return workers.submit(guarded_task, *arguments, label=label(shards))
+
+    size = task_size(len(unknown := corpus.unknown), workers)
+    chunks = (unknown[first : first + size] for first in range(0, len(unknown), size))
+    outcomes = chain.from_iterable(workers.map(start, chunks))
+    for number, outcome in zip(unknown, outcomes, strict=True):
+        corpus.learn(number, outcome)
 
 
 def describe_shards(

@@ -20,7 +20,7 @@ from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.sources.kinds import Paths, checked_dtype
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
@@ -92,9 +92,7 @@ class DocumentShard(Shard):
 
     def may_have_eos(self) -> bool:
         try:
-            return bool(self.info and self.info.rows > 1) or guard.guarded(
-                has_eos, self.path, self.form
-            )
+            return bool(self.info and self.info.rows > 1) or guarded(has_eos, self.path, self.form)
         except DataError as error:
             if not skippable(error, True):
                 raise

@@ -18,7 +18,7 @@ from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.ordering import distinct, histogram
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
@@ -27,8 +27,7 @@ from shardloader.plan.steps.chain import Spans
 from shardloader.plan.windows import SCATTERED, Layout, MixedLayout
 from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.ranges import CutCorpus, Range, StoredRanges
-from shardloader.sources.shard import FileShard, Shard
-from shardloader.sources.tasks import Tasks, guarded_task, label, task_size
+from shardloader.sources.shard import FileShard, Shard, Tasks, guarded_task, label, task_size
 from shardloader.wording import counted
 
 # Flat lengths (one value for each field in `by`, line after line), and each line's count.
@@ -316,7 +315,7 @@ class LengthScan:
             first -= self.cut.first_rows[corpus.sources[source].start]
             lengths = self.tables[source][first:][rows.start : rows.stop]
         elif shard.in_memory:
-            lengths = guard.guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
+            lengths = guarded(_lengths, shard, rows.start, rows.stop, [rows], options)
         else:
             whole = rows.picks is None and rows.stop - rows.start == shard.info.blocks[rows.block]
             listed = whole and not raw and len(self.by) == 1 and shard.info.lengths.get(self.by[0])

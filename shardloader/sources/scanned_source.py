@@ -10,7 +10,7 @@ from shardloader.errors import ConfigError
 from shardloader.plan.steps.chain import Division, Histogram, Spans
 from shardloader.plan.windows import GROUPED
 from shardloader.sources.lengths import LengthScan
-from shardloader.sources.tasks import Tasks
+from shardloader.sources.shard import Tasks
 
 
 class ScannedSource:

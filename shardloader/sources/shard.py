@@ -1,13 +1,14 @@
-"""The interface of a shard, and its two plain kinds: a file, and a set of paired files."""
+"""The interface of a shard, its two plain kinds (a file, and paired files), and tasks on shards."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks, some_of
 from shardloader.formats.reader import chained
 from shardloader.formats.shards import describe, take
@@ -15,10 +16,12 @@ from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.doubts import check_pairs
 from shardloader.formats.storage.folders import Sighting, is_store_name, is_zarr, partitions_of
 from shardloader.formats.storage.listing import list_shards
-from shardloader.memory.mapping import FileStamp
+from shardloader.memory.mapping import FileStamp, guarded
 from shardloader.sources.conversions import partition_column
 
 _NO_VALUES = FieldType("dense", np.dtype(np.int64))  # The other shards tell the real type.
+_SHARDS_A_TASK = 256
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -262,3 +265,34 @@ def _files(source: object, selected: bool) -> list[FileShard]:
         )
         for file in list_shards(source, selected=selected)  # type: ignore[arg-type]
     ]
+
+
+class Tasks(Protocol):
+    """The dataset workers of a loader."""
+
+    @property
+    def depth(self) -> int:
+        """How many small tasks keep them busy."""
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other rank must take the same steps."""
+
+    def submit(self, fn: Callable[..., Any], *args: Any, label: str) -> Future[Any]: ...
+
+    def map(self, start: Callable[[Any], Future[T]], items: Iterable[Any]) -> Iterator[T]: ...
+
+
+def guarded_task(context: object, read: Callable[..., T], *args: Any) -> T:
+    return guarded(read, context, *args)
+
+
+def label(shards: Sequence[Shard]) -> str:
+    """What errors call a task on these shards."""
+    paths = list(dict.fromkeys(shard.path for shard in shards))
+    return ", ".join(paths[:8]) + (f" and {len(paths) - 8:,} more" if len(paths) > 8 else "")
+
+
+def task_size(shards: int, workers: Tasks) -> int:
+    """How many of these shards one task takes."""
+    return min(max(shards // (4 * workers.depth + 4), 1), _SHARDS_A_TASK)

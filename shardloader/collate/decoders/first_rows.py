@@ -15,7 +15,7 @@ from shardloader.collate.decoders.row_files import FieldFiles
 from shardloader.columns.column import offsets_of
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.shards import open_reader
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.in_memory import MemoryShard, instance_of
 from shardloader.sources.shard import FileShard, Shard
@@ -48,7 +48,7 @@ def _settled(name: str, decoder: Decoder, corpus: Corpus) -> Decoder:
     if rates:
         return decoder._with(rate=rates[0])
     for shard, rows in firsts:
-        guard.guarded(_show_first, name, shard, rows, decoder, corpus)
+        guarded(_show_first, name, shard, rows, decoder, corpus)
     return decoder
 
 

@@ -10,7 +10,7 @@ from shardloader.collate.decoders.row_files import FieldFiles
 from shardloader.collate.spec import Field
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.memory import guard
+from shardloader.memory.mapping import guarded
 from shardloader.plan.choices import Choice
 from shardloader.plan.recipes.sampler import choose_by
 from shardloader.sources.column_functions import Measure, RowRange, StoredFields, values_of
@@ -66,7 +66,7 @@ class FileLengths:
         """The length of each row that counts, from its file's header."""
         for rows in fields.ranges(choice):
             try:
-                yield rows, guard.guarded(self._lengths, fields, rows)
+                yield rows, guarded(self._lengths, fields, rows)
             except DataError as error:
                 if not skippable(error, self.skip):
                     raise

@@ -6,12 +6,12 @@ from typing import Any
 
 from shardloader.errors import DataError
 from shardloader.formats.storage.content import damaged, errors_with_path
-from shardloader.memory import guard, libc
+from shardloader.memory import libc
 from shardloader.memory.host import default_budget
-from shardloader.memory.mapping import Mapping, version_of
+from shardloader.memory.mapping import Mapping, arm_guard, native_guard, version_of
 
 #: Without the guard, a file that is cut short under its mapping would end the process.
-CAN_MAP = bool(guard.native and libc.AVAILABLE)
+CAN_MAP = bool(native_guard and libc.AVAILABLE)
 _MOST_FILES = 1024
 
 
@@ -33,9 +33,9 @@ class MappedFiles:
             with errors_with_path(path):
                 raise
         _, mapping, memory = kept
-        guard.arm()
+        arm_guard()
         use(memory)
-        if guard.native.damaged(mapping.slot):
+        if native_guard.damaged(mapping.slot):
             self._kept.pop(path, None)
             raise changed()
 
@@ -47,7 +47,7 @@ class MappedFiles:
             mapping = Mapping(file, 0, size, "read")
         finally:
             os.close(file)
-        mapping.slot = guard.native.watch(mapping.address, size)
+        mapping.slot = native_guard.watch(mapping.address, size)
         kept = version_of(status), mapping, mapping.array()
         self.max_bytes = self.max_bytes or default_budget()
         self._kept.pop(path, None)
