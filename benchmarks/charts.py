@@ -1,4 +1,4 @@
-"""The charts of the report."""
+"""The chart of the topic `peers`."""
 
 from pathlib import Path
 
@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.contest.roster import ENTRANTS, OURS
 from benchmarks.contest.standings import Standings
-from benchmarks.figures import compact
-from benchmarks.recipes import EQUAL, RANDOM
+from benchmarks.figures import compact, times
 
 ACCENT, GREY, INK, FAINT = "#1f6feb", "#b6bec8", "#1f2328", "#656d76"
 STYLE = {"font.size": 9, "text.color": INK, "ytick.color": INK, "savefig.dpi": 150}
@@ -35,8 +34,7 @@ def panel(axes: Axes, standings: Standings) -> None:
         best.setdefault(ENTRANTS[name].title.split(",")[0], standings.speed(name))
     bars(axes, best, {ENTRANTS[OURS].title}, [compact(speed) for speed in best.values()])
     axes.set_title(standings.name, loc="left", fontsize=11, fontweight="bold")
-    if peer := standings.best_peer():
-        axes.set_title(f"{standings.over(peer)} the best peer", loc="right", fontsize=9, c=FAINT)
+    axes.set_title(f"{times(standings.lead())} the best peer", loc="right", fontsize=9, c=FAINT)
 
 
 @rc_context(STYLE)
@@ -49,14 +47,4 @@ def draw_peers(everything: list[Standings], path: Path) -> None:
     figure.supxlabel(note, fontsize=9, c=FAINT)
     for number, standings in enumerate(everything):
         panel(figure.add_subplot(lines, _COLUMNS, number + 1), standings)
-    figure.savefig(path)
-
-
-@rc_context(STYLE)
-def draw_training(rows: list, path: Path) -> None:
-    speeds = {name: speed for name, _, speed in rows}
-    figure = Figure((7, 2.5), layout="constrained")
-    figure.suptitle("Real tokens trained a second by a small language model", fontsize=12)
-    notes = [f"{compact(speed)}  ({speed / speeds[RANDOM]:.1f}x)" for speed in speeds.values()]
-    bars(figure.add_subplot(), speeds, speeds.keys() - {RANDOM, EQUAL}, notes)
     figure.savefig(path)

@@ -21,6 +21,19 @@ def with_spread(samples: Sequence[float], unit: str = "") -> str:
     return f"{middle} ({compact(min(samples))} to {compact(max(samples))})"
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}x"
+
+
+def ratio(samples: Sequence[float], others: Sequence[float]) -> str:
+    return times(median(samples) / median(others))
+
+
+def shown(row: dict) -> dict[str, str]:
+    """The cells of a row, without the data that is kept beside them."""
+    return {heading: cell for heading, cell in row.items() if not heading.startswith("_")}
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ((cell.replace("|", "\\|") for cell in line) for line in lines)

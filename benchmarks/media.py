@@ -4,20 +4,17 @@ import json
 import os
 import subprocess
 import tarfile
-import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 
 import numpy as np
 
 import shardloader as sl
-from benchmarks.contest.process import _OFFLINE, _PEER_MALLOC
+from benchmarks.contest.process import OFFLINE, PEER_MALLOC
 from benchmarks.entrants.media_job import BATCH, BUDGET, HEIGHT, RATE, SIZE, WIDTH, steady_rate
-from benchmarks.figures import with_spread
+from benchmarks.figures import ratio, with_spread
 from benchmarks.settings import CHECKOUT, rounds, scaled
 from benchmarks.storage import kept
 
@@ -25,92 +22,59 @@ from benchmarks.storage import kept
 PEERS_PYTHON = CHECKOUT / ".venvs" / "media-peers" / "bin" / "python"
 PHOTOS, SOUNDS, CLASSES, TARS = scaled(2048, 128), scaled(512, 32), 8, 4
 FOLDER, TAR, FLAC = "shardloader, from a folder", "shardloader, from tars", "shardloader"
-PILLOW, WEBDATASET = "torch's DataLoader with Pillow", "webdataset with Pillow"
 SOUNDFILE = "torch's DataLoader with soundfile"
+load = partial(sl.load, shuffle=True, output="torch")
 
 
-def measure(work: Path) -> list[tuple[str, str]]:
-    photos = kept(work, "photos", write_photos)
-    tars = kept(work, "photo-tars", partial(write_tars, photos))
-    speech = kept(work, "flac", write_speech)
-    folder = sl.Files(photos, label="folder")
+def parts() -> dict[str, Callable]:
+    return {"decoding": decoding}
+
+
+def decoding() -> Iterator[dict]:
+    photos = kept("photos", write_photos)
+    tars = kept("photo-tars", partial(write_tars, photos))
+    speech = kept("flac", write_speech)
     samples: dict[str, list[float]] = {}
     for _ in range(rounds()):
-        rates = peer_rates(photos, tars, speech)
-        rates[FOLDER] = steady_rate(images(folder, "data", "label"))
-        rates[TAR] = steady_rate(images(tars, "jpg", "cls"))
-        rates[FLAC] = steady_rate(sounds(speech))
-        for name, rate in rates.items():
+        rates = {
+            FOLDER: steady_rate(images(sl.Files(photos, label="folder"), "data", "label")),
+            TAR: steady_rate(images(tars, "jpg", "cls")),
+            FLAC: steady_rate(sounds(speech)),
+        }
+        for name, rate in (rates | peer_rates(photos, tars, speech)).items():
             samples.setdefault(name, []).append(rate)
     hours = {name: [rate / RATE / 3600 for rate in samples.pop(name)] for name in (FLAC, SOUNDFILE)}
-    best = max(samples.keys() - {FOLDER, TAR}, key=lambda name: median(samples[name]))
-    busy = {
-        workers: beside_python(partial(steady_rate, images(folder, "data", "label", workers)))
-        for workers in ("auto", "processes")
-    }
-    return [
-        *((f"jpeg, images a second: {n}", with_spread(rates)) for n, rates in samples.items()),
-        (f"jpeg: a folder, over {PILLOW}", ratio(samples[FOLDER], samples[PILLOW])),
-        (f"jpeg: tars, over {WEBDATASET}", ratio(samples[TAR], samples[WEBDATASET])),
-        (f"jpeg: a folder, over the best peer, {best}", ratio(samples[FOLDER], samples[best])),
-        (
-            "jpeg, images a second beside a thread that never releases the GIL",
-            f"{busy['auto']:,.0f} on threads, {busy['processes']:,.0f} on processes",
-        ),
-        *((f"flac, hours a second: {n}", with_spread(rates)) for n, rates in hours.items()),
-        (f"flac by `Budget`, over {SOUNDFILE}", ratio(hours[FLAC], hours[SOUNDFILE])),
-        ("flac: headers read a second, before the first batch", f"{header_rate(speech):,.0f}"),
-    ]
+    yield from leads("JPEG files", "images", samples)
+    yield from leads("FLAC files", "hours", hours)
 
 
-def ratio(ours: list[float], theirs: list[float]) -> str:
-    return f"{median(ours) / median(theirs):.2f}x"
+def leads(files: str, unit: str, samples: dict[str, list[float]]) -> Iterator[dict]:
+    """The first loader is ours."""
+    ours = next(iter(samples.values()))
+    for name, rates in samples.items():
+        lead = "" if name.startswith("shardloader") else ratio(ours, rates)
+        yield {files: name, f"{unit} a second": with_spread(rates), "shardloader's speed": lead}
 
 
-def images(source, data: str, label: str, workers: str = "auto") -> Generator[int, None, None]:
+def images(source, data: str, label: str) -> Generator[int, None, None]:
     fields = {"image": sl.Image(data, size=SIZE, crop="random", flip=True), "label": label}
-    with sl.load(source, BATCH, fields=fields, shuffle=True, workers=workers) as loader:
+    with load(source, BATCH, fields=fields) as loader:
         while True:
             yield from (len(batch["image"]) for batch in loader)
 
 
-def speech_loader(speech: Path):
-    fields = {"audio": sl.Audio("data", rate=RATE)}
-    return sl.load(sl.Files(speech), sl.Budget(BUDGET, by="audio"), fields=fields, shuffle=True)
-
-
 def sounds(speech: Path) -> Generator[int, None, None]:
-    with speech_loader(speech) as loader:
+    fields = {"audio": sl.Audio("data", rate=RATE)}
+    with load(sl.Files(speech), sl.Budget(BUDGET, by="audio"), fields=fields) as loader:
         while True:
             yield from (int(batch["audio_length"].sum()) for batch in loader)
-
-
-def header_rate(speech: Path) -> float:
-    start = perf_counter()
-    with speech_loader(speech) as loader:
-        len(loader)
-        return SOUNDS / (perf_counter() - start)
-
-
-def beside_python(trial: Callable[[], float]) -> float:
-    done = threading.Event()
-
-    def spin() -> None:
-        while not done.is_set():
-            pass
-
-    threading.Thread(target=spin).start()
-    try:
-        return trial()
-    finally:
-        done.set()
 
 
 def peer_rates(*folders: Path) -> dict[str, float]:
     if not PEERS_PYTHON.exists():
         raise SystemExit("the peers are not installed; run scripts/benchmark")
     command = [PEERS_PYTHON, "-m", "benchmarks.entrants.media_peers", *folders]
-    environment = os.environ | _OFFLINE | _PEER_MALLOC
+    environment = os.environ | OFFLINE | PEER_MALLOC
     return json.loads(subprocess.check_output(command, cwd=CHECKOUT, env=environment))
 
 

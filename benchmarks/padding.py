@@ -1,111 +1,99 @@
-"""Padding and shuffling."""
+"""How much of a batch is padding, and what less of it is worth to a training step."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from statistics import mean, median
+from itertools import chain, repeat
+from statistics import median
+from time import perf_counter
 
 import numpy as np
+import torch
 
 import shardloader as sl
-from benchmarks.figures import with_spread
-from benchmarks.recipes import BUCKETS, BUDGET, PACKED, loader_makers
-from benchmarks.settings import PUBLIC_TEXT, scaled
-from benchmarks.timing import epochs_a_second, interleaved
-from benchmarks.workloads import sentences, word_ids, write_shards
+from benchmarks.figures import compact, ratio
+from benchmarks.language_model import LanguageModel
+from benchmarks.settings import scaled
+from benchmarks.timing import interleaved
+from benchmarks.workloads import sentences, text_sentences
 
-TIMED = BUCKETS, BUDGET, PACKED
-LABELS = 64
-WINDOW = scaled(65_536, 2_048)
-
-
-def measure(work: Path) -> list[tuple[str, str]]:
-    return [
-        *recipes(sentences(work)),
-        *shuffle_quality(work),
-        ("NTREX, English and German, `Budget(1024)`", parallel_text(work / "ntrex")),
-        ("a JAX step under 4 `widths`", compilations(sentences(work))),
-    ]
+SECONDS = scaled(3, 0.01)
+RANDOM = "random batches of 64"
 
 
-def tokens_and_padding(arrays: Iterable[np.ndarray]) -> tuple[int, float]:
-    """Counted in the batches themselves: no word has the id 0."""
-    tokens, cells = np.sum([(np.count_nonzero(array), array.size) for array in arrays], axis=0)
-    return int(tokens), 1 - tokens / cells
+def parts() -> dict[str, Callable]:
+    return {"recipes": recipes, "balance": balance}
 
 
-def recipes(shards: Path) -> list[tuple[str, str]]:
-    makers, rows, tokens = loader_makers(shards), [], {}
+def trim(batch: dict) -> dict:
+    """`widths` pads to the bucket's width, where GluonNLP pads to the batch's longest row."""
+    return batch | {"ids": np.ascontiguousarray(batch["ids"][:, : batch["ids_length"].max()])}
+
+
+def loader_makers() -> dict[str, partial]:
+    lengths = [len(sentence) for sentence in text_sentences()]
+    widths = sorted(set(sl.ConstWidthBucket()(max(lengths), min(lengths), 10)))
+    load = partial(sl.load, sentences(), shuffle=True)
+    equal = sl.Buckets(64, widths=widths)
+    return {
+        RANDOM: partial(load, 64),
+        "ten equal-width buckets": partial(load, equal, batch_transform=trim),
+        "`Buckets(64)`": partial(load, sl.Buckets(64)),
+        "`Budget(4096)`": partial(load, sl.Budget(4096, too_long="truncate")),
+        "`Packed(512, 8)`": partial(load, sl.Packed(512, 8, too_long="truncate")),
+    }
+
+
+def recipes() -> Iterator[dict]:
+    makers = loader_makers()
+    speeds = trained_tokens_a_second(makers)
     for name, make in makers.items():
-        with make() as loader:
-            tokens[name], share = tokens_and_padding(batch["ids"] for batch in loader)
-        rows.append((f"padding: {name}", f"{share:.2%}"))
-    rates = interleaved({n: partial(epochs_a_second, makers[n], "ids") for n in TIMED})
-    speeds = {name: [tokens[name] * rate for rate in rates[name]] for name in rates}
-    for name, samples in speeds.items():
-        figure, ratio = with_spread(samples), median(samples) / median(speeds[BUCKETS])
-        if name != BUCKETS:
-            figure = f"{figure}, {ratio:.2f}x {BUCKETS}"
-        rows.append((f"real tokens a second: {name}", figure))
-    return rows
+        with make() as loader:  # No word has the id 0.
+            counts = [(np.count_nonzero(batch["ids"]), batch["ids"].size) for batch in loader]
+        tokens, cells = np.sum(counts, axis=0)
+        yield {
+            "batches": name,
+            "padding": f"{1 - tokens / cells:.1%}",
+            "real tokens trained a second": compact(median(speeds[name])),
+            "gain": ratio(speeds[name], speeds[RANDOM]),
+        }
 
 
-def label_sorted(folder: Path, shards: int, rows: int, **options) -> tuple[float, float]:
-    """The mean of distinct labels in a batch of 64, and the bytes read over those stored."""
-    firsts = itertools.count(0, rows)
+def trained_tokens_a_second(makers: dict[str, partial]) -> dict[str, list[float]]:
+    torch.manual_seed(0)
+    model = LanguageModel(max(map(len, text_sentences())))
+    optimizer = torch.optim.AdamW(model.parameters())
 
-    def columns(generator: np.random.Generator, rows: int) -> dict:
-        label = (next(firsts) + np.arange(rows)) * LABELS // (shards * rows)
-        return {"x": generator.random((rows, 64), np.float32), "label": label}
+    def rate(batches: Iterator[dict], seconds: float = SECONDS) -> float:
+        start, tokens = perf_counter(), 0
+        while not tokens or perf_counter() - start < seconds:
+            batch = next(batches)
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+            tokens += int(batch["ids"].count_nonzero())
+        return tokens / (perf_counter() - start)
 
-    write_shards(folder, shards, rows, columns)
-    # Without workers, whose reading ahead into the next epoch would be counted.
-    with sl.load(folder, 64, shuffle=True, workers=0, **options) as loader:
-        distinct = mean(len(set(batch["label"].tolist())) for batch in loader)
-        stored = sum(path.stat().st_size for path in folder.glob("*.npz"))
-        return distinct, loader.stats().bytes_read / stored
-
-
-def shuffle_quality(work: Path) -> list[tuple[str, str]]:
-    small, _ = label_sorted(work / "small", LABELS, 512)
-    large, read = label_sorted(work / "large", 20, WINDOW // 2, window=WINDOW)
-    perfect = LABELS * (1 - (1 - 1 / LABELS) ** 64)
-    return [
-        ("distinct labels in a batch of 64: a perfect shuffle", f"{perfect:.1f}"),
-        ("the same: 64 small shards of one label each", (f"{small:.1f}")),
-        (
-            "the same: a label-sorted corpus of ten windows, in 20 shards",
-            f"{large:.1f}, reading {read:.2f}x the corpus",
-        ),
-    ]
+    with ExitStack() as stack:
+        trials = {}
+        for name, make in makers.items():
+            batches = chain.from_iterable(repeat(stack.enter_context(make(output="torch"))))
+            rate(batches, SECONDS / 10)  # starts the workers
+            trials[name] = partial(rate, batches)
+        return interleaved(trials)
 
 
-def parallel_text(folder: Path) -> str:
-    files = {"src": PUBLIC_TEXT / "ntrex.eng.txt", "tgt": PUBLIC_TEXT / "ntrex.deu.txt"}
-    if not all(path.exists() for path in files.values()):
-        return "not run: SHARDLOADER_SAMPLES is not set"
-    sides = {side: word_ids(path.read_text("utf-8").splitlines()) for side, path in files.items()}
-    with sl.ShardWriter(folder, ragged=list(sides)) as writer:
-        writer.write_batch(sides)
-    with sl.load(folder, sl.Budget(1024, by=tuple(sides)), shuffle=True) as loader:
-        batches = list(loader)
-    arrays = [batch[side] for batch in batches for side in sides]
-    largest = max(array.size for array in arrays)
-    return f"{tokens_and_padding(arrays)[1]:.1%} padding; the largest side has {largest:,} cells"
+def useful_share(ranks: int, balance: bool) -> str:
+    """Each step's mean over its largest padded size, averaged over an epoch."""
+    steps = sl.Steps(ranks, balance=balance)
+    with sl.load(sentences(), sl.Buckets(64), shuffle=True, steps=steps) as loader:
+        sizes = np.reshape([batch["ids"].size for batch in loader], (-1, ranks))
+    return f"{(sizes.mean(axis=1) / sizes.max(axis=1)).mean():.1%}"
 
 
-def compilations(shards: Path) -> str:
-    import jax
-
-    traced = []
-
-    @jax.jit
-    def step(batch: dict):
-        traced.append(batch["ids"].shape)
-        return batch["ids"].sum()
-
-    recipe = sl.Buckets(64, widths=(16, 32, 64, 128), last="pad", too_long="truncate")
-    with sl.load(shards, recipe, shuffle=True, output="jax") as loader:
-        steps = len([step(batch) for batch in loader])
-    return f"{len(traced)} compilations in {steps:,} steps"
+def balance() -> Iterator[str]:
+    yield (
+        f"On 32 ranks, a step's mean batch has {useful_share(32, True)} of the padded size of its "
+        f"largest with `sl.Steps`, and {useful_share(32, False)} with `balance=False`. "
+        "All ranks wait for the largest."
+    )

@@ -1,11 +1,9 @@
 """Pretraining from Megatron files, beside megatron-core's own dataset."""
 
 import struct
-import subprocess
-import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,8 +14,9 @@ import numpy as np
 import torch
 
 import shardloader as sl
-from benchmarks.figures import compact, with_spread
+from benchmarks.figures import compact, ratio
 from benchmarks.settings import scaled
+from benchmarks.storage import kept, scratch
 from benchmarks.timing import interleaved
 
 with warnings.catch_warnings():
@@ -27,40 +26,34 @@ with warnings.catch_warnings():
 
 LENGTH, ROWS, VOCABULARY = 2048, 8, 50_257
 UINT16 = 8  # its code in an index
-DOCUMENTS = scaled(2_000_000, 2_000)
+DOCUMENTS, MANY_DOCUMENTS = scaled(1_000_000, 2_000), scaled(20_000_000, 20_000)
 WORKERS = scaled((0, 1, 2), (0,))
 
 
-def measure(work: Path) -> list[tuple[str, str]]:
-    small, large = work / "small" / "corpus", work / "large" / "corpus"
-    tokens = write_corpus(small, DOCUMENTS)
-    rows = [
-        ("the corpus", f"{compact(DOCUMENTS)} documents, {compact(tokens)} tokens, in one pair"),
-        *speed(small),
-        padding(small, tokens),
-        *first_batch(small, DOCUMENTS),
-    ]
-    write_corpus(large, 10 * DOCUMENTS, sparse=True)
-    return rows + first_batch(large, 10 * DOCUMENTS)
+def parts() -> dict[str, Callable]:
+    return {"speed": speed, "start": first_batch}
 
 
-def write_corpus(prefix: Path, documents: int, sparse: bool = False) -> int:
+def corpus(documents: int, sparse: bool = False) -> Path:
+    build = partial(write_corpus, documents, sparse)
+    return kept(f"megatron-{documents}", build) / "corpus"
+
+
+def write_corpus(documents: int, sparse: bool, folder: Path) -> None:
     """Lengths are log-normal, with a median of 300 tokens and a long tail, as on the web. A
     `sparse` corpus has a real index and only zeros as tokens, which take no room on the disk."""
     rng = np.random.default_rng(0)
     lengths = np.ceil(rng.lognormal(np.log(300), 1, documents)).astype("<i4")
     ends = np.cumsum(lengths, dtype="<i8")
-    prefix.parent.mkdir(parents=True)
-    with open(f"{prefix}.idx", "wb") as index:
+    with open(folder / "corpus.idx", "wb") as index:
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, UINT16, documents, documents + 1))
         for array in (lengths, 2 * (ends - lengths), np.arange(documents + 1, dtype="<i8")):
             array.tofile(index)
     some = rng.integers(1, VOCABULARY, 1 << 20, np.uint16)
-    with open(f"{prefix}.bin", "wb") as data:
+    with open(folder / "corpus.bin", "wb") as data:
         for _ in range(0, 0 if sparse else ends[-1], len(some)):
             data.write(some)
         data.truncate(2 * ends[-1])
-    return int(ends[-1])
 
 
 def ours(prefix: Path) -> sl.DatasetLoader:
@@ -77,7 +70,7 @@ def theirs(prefix: Path, workers: int = 0) -> torch.utils.data.DataLoader:
         sequence_length=LENGTH,
         blend=([str(prefix)], None),
         split="1,0,0",
-        path_to_cache=tempfile.mkdtemp(dir=prefix.parents[1]),
+        path_to_cache=tempfile.mkdtemp(dir=scratch()),
         tokenizer=tokenizer,
         reset_position_ids=False,
         reset_attention_mask=False,
@@ -104,23 +97,19 @@ def tokens_a_second(make: Callable[[], Iterable[dict]], field: str) -> float:
     return tokens / (perf_counter() - start)
 
 
-def speed(prefix: Path) -> list[tuple[str, str]]:
+def row(what: str, own: list[float], peer: list[float], lead: str) -> dict:
+    cells = {"shardloader": compact(median(own)), "`GPTDataset`": compact(median(peer))}
+    return {"what": what, **cells, "shardloader's speed": lead}
+
+
+def speed() -> Iterator[dict]:
+    prefix = corpus(DOCUMENTS)
     trials = {"ours": partial(tokens_a_second, partial(ours, prefix), "input_ids")}
     for workers in WORKERS:
         trials[str(workers)] = partial(tokens_a_second, partial(theirs, prefix, workers), "tokens")
-    rates = interleaved(trials)
-    own, best = rates.pop("ours"), max(rates, key=lambda workers: median(rates[workers]))
-    ratio = median(own) / median(rates[best])
-    return [
-        (
-            f"tokens a second: `GPTDataset`, at its best with {best} workers",
-            with_spread(rates[best]),
-        ),
-        (
-            f"tokens a second: `Concat({LENGTH}, {ROWS})` with `CausalLM`",
-            f"{with_spread(own)}, {ratio:.1f}x",
-        ),
-    ]
+    own, *others = interleaved(trials).values()
+    best = max(others, key=median)
+    yield row("tokens a second", own, best, ratio(own, best))
 
 
 def seconds_to_a_batch(make: Callable[[], Iterable[dict]]) -> float:
@@ -131,28 +120,10 @@ def seconds_to_a_batch(make: Callable[[], Iterable[dict]]) -> float:
     return perf_counter() - start
 
 
-def first_batch(prefix: Path, documents: int) -> list[tuple[str, str]]:
-    """Before and after `shardloader index`, which saves the scan of the documents' lengths."""
-    label, rows = f"first batch of {compact(documents)} documents", []
+def first_batch() -> Iterator[dict]:
+    prefix = corpus(MANY_DOCUMENTS, sparse=True)
     makers = {"ours": partial(ours, prefix), "theirs": partial(theirs, prefix)}
-    times = interleaved({name: partial(seconds_to_a_batch, make) for name, make in makers.items()})
-    rows.append((f"{label}: `GPTDataset`, with no index cache", with_spread(times["theirs"], "s")))
-    command = [sys.executable, "-m", "shardloader", "index", prefix.parent]
-    subprocess.run(command, check=True, capture_output=True)
-    indexed = interleaved({"ours": partial(seconds_to_a_batch, makers["ours"])})
-    for state, samples in (("with no manifest", times["ours"]), ("indexed", indexed["ours"])):
-        ratio = median(samples) / median(times["theirs"])
-        figure = f"{with_spread(samples, 's')}, {ratio:.2f}x"
-        rows.append((f"{label}: `Concat`, {state}", figure))
-    return rows
-
-
-def padding(prefix: Path, tokens: int) -> tuple[str, str]:
-    """Counted in the batches themselves: no token is 0."""
-    with sl.load(prefix, sl.Concat(LENGTH, ROWS), shuffle=True) as loader:
-        counts = [(np.count_nonzero(batch["tokens"]), batch["tokens"].size) for batch in loader]
-    found, cells = np.sum(counts, axis=0)
-    if found != tokens:
-        raise RuntimeError(f"an epoch gave {found:,} of the {tokens:,} tokens")
-    share = 1 - found / cells
-    return "padding of `Concat`", f"{share:.4%}"
+    trials = {name: partial(seconds_to_a_batch, make) for name, make in makers.items()}
+    own, peer = interleaved(trials).values()
+    what = f"seconds to the first batch of {compact(MANY_DOCUMENTS)} documents"
+    yield row(what, own, peer, ratio(peer, own))

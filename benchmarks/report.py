@@ -1,61 +1,80 @@
-"""Renders saved results into docs/benchmarks.md, between its markers, and docs/images/."""
+"""Writes this release's saved results between the markers of the manual's pages, and the chart."""
 
-import ast
 import re
+from itertools import groupby
 from pathlib import Path
 
-from benchmarks.contest.standings import saved_standings
-from benchmarks.contest.tables import speed_table, summary_table
-from benchmarks.figures import markdown_table
+import shardloader as sl
+from benchmarks.contest.standings import Standings
+from benchmarks.contest.tables import speed_table
+from benchmarks.figures import markdown_table, shown
 from benchmarks.settings import CHECKOUT, scaled
-from benchmarks.storage import load_result, run_folder
+from benchmarks.storage import load_results, run_folder
+from benchmarks.summary import summary
 
-PAGE = CHECKOUT / "docs" / "benchmarks.md"
+DOCS = CHECKOUT / "docs"
+PAGES = ["benchmarks.md", "benchmark-methods.md"]
+CHART = "images/peers.png"
+#: Each section of results, and the command that measures it.
+COMMANDS = {"gpu": "python -m benchmarks device", "cpu": "scripts/benchmark device"} | {
+    topic: f"scripts/benchmark {topic}"
+    for topic in ("peers", "media", "gaps", "pretraining", "padding", "shuffle", "scale", "service")
+}
+_MARKED = re.compile(r"<!-- begin (\w+) -->.*?<!-- end \1 -->", re.DOTALL)
 
 
-def render(topics: list[str]) -> Path:
-    """A topic without a result keeps what the page has. A smoke test writes to a copy."""
-    page = scaled(PAGE, run_folder() / PAGE.name)
-    images = page.parent / "images"
-    images.mkdir(parents=True, exist_ok=True)
-    text = PAGE.read_text("utf-8")
-    results: list[dict] = []
-    if everything := saved_standings():
+def render() -> Path:
+    """Nothing that was between the markers is kept. A smoke test writes to a copy."""
+    folder = scaled(DOCS, run_folder())
+    results = {section: load_results(section) for section in COMMANDS}
+    rows = {
+        section: [row for part in parts.values() for row in part["rows"]]
+        for section, parts in results.items()
+    }
+    bodies = {section: section_body(section, results[section]) for section in COMMANDS}
+    bodies |= {"summary": summary(rows), "machine": machine(results)}
+    (folder / CHART).unlink(missing_ok=True)
+    if standings := [
+        Standings(name, row["_result"])
+        for name, part in results["peers"].items()
+        for row in part["rows"]
+    ]:
         from benchmarks.charts import draw_peers
 
-        draw_peers(everything, images / "peers.png")
-        chart = "![Rows a second of each loader on each workload](images/peers.png)"
-        results += [standings.result for standings in everything]
-        tables = f"{summary_table(everything)}\n{speed_table(everything)}"
-        text = with_section(text, "peers", f"{chart}\n\n{tables}")
-    for topic in topics:
-        if topic == "peers" or not (result := load_result(topic)):
-            continue
-        body = markdown_table(["what", "figure"], (row[:2] for row in result["rows"]))
-        if topic == "training":
-            from benchmarks.charts import draw_training
-
-            draw_training(result["rows"], images / "training.png")
-            body = (
-                f"![Real tokens trained a second with each recipe](images/training.png)\n\n{body}"
-            )
-        text = with_section(text, topic, body)
-        results.append(result)
-    if machines := " and on ".join(dict.fromkeys(result["conditions"] for result in results)):
-        text = with_section(text, "machine", f"Measured on {machines}.\n")
-    page.write_text(text, "utf-8")
-    return page
+        (folder / CHART).parent.mkdir(exist_ok=True)
+        draw_peers(standings, folder / CHART)
+        chart = f"![Rows a second of each loader on each workload]({CHART})"
+        bodies["peers"] += f"\n{chart}\n\n{speed_table(standings)}"
+    for page in PAGES:
+        (folder / page).write_text(filled((DOCS / page).read_text("utf-8"), bodies), "utf-8")
+    return folder
 
 
-def with_section(text: str, name: str, body: str) -> str:
-    """A topic that the page has no markers for is added at its end."""
-    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-    if begin not in text:
-        text += f"\n## {_title(name)}\n\n{begin}\n{end}\n"
-    pattern = re.compile(f"{re.escape(begin)}.*?{re.escape(end)}", re.DOTALL)
-    return pattern.sub(lambda _: f"{begin}\n\n{body}\n{end}", text)
+def filled(page: str, bodies: dict[str, str]) -> str:
+    def section(marked: re.Match) -> str:
+        return f"<!-- begin {marked[1]} -->\n\n{bodies[marked[1]]}\n<!-- end {marked[1]} -->"
+
+    return _MARKED.sub(section, page)
 
 
-def _title(topic: str) -> str:
-    source = Path(__file__).with_name(f"{topic}.py").read_text("utf-8")
-    return (ast.get_docstring(ast.parse(source)) or topic).splitlines()[0].rstrip(".")
+def section_body(section: str, parts: dict[str, dict]) -> str:
+    """Consecutive rows with the same headings form one table."""
+    rows, command = [row for part in parts.values() for row in part["rows"]], COMMANDS[section]
+    if not rows:
+        return f"This has not been measured on this release. `{command}` measures it.\n"
+    blocks = []
+    for header, run in groupby(rows, lambda row: isinstance(row, dict) and list(shown(row))):
+        if header:
+            blocks.append(markdown_table(header, (shown(row).values() for row in run)))
+        else:
+            blocks += [f"{paragraph}\n" for paragraph in run]
+    if failed := [name for name, part in parts.items() if not part["rows"]]:
+        blocks.append(f"`{command} --parts {','.join(failed)}` measures the rest.\n")
+    return "\n".join(blocks)
+
+
+def machine(results: dict[str, dict]) -> str:
+    found = {part["conditions"]: None for parts in results.values() for part in parts.values()}
+    if not found:
+        return f"Release {sl.__version__} has not been measured.\n"
+    return f"Release {sl.__version__} was measured on {' and on '.join(found)}.\n"

@@ -1,95 +1,117 @@
-"""Cold disks, more data, and memory."""
+"""Start-up, a cold disk and memory, on large inputs."""
 
-from collections.abc import Callable
+import csv
+import io
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
-from benchmarks.figures import compact, with_spread
-from benchmarks.probes import PeakMemory, evict, read_afresh
-from benchmarks.settings import scaled
-from benchmarks.timing import epochs_a_second, interleaved
-from benchmarks.workloads import SHARDS, TABULAR_ROWS, copies, images, sentences, tabular
+from benchmarks.figures import with_spread
+from benchmarks.probes import PeakMemory, evict
+from benchmarks.settings import CHECKOUT, rounds, scaled
+from benchmarks.storage import kept, scratch
+from benchmarks.workloads import NOVELS, SHARDS, TABULAR_ROWS, copies, images, sentences, tabular
 
 MIB = 1 << 20
 BUDGET = scaled(1_024, 16) * MIB
-TINY_SHARDS, TINY_ROWS = scaled(100_000, 300), 16
+MANY_SHARDS, TINY_SHARDS = scaled(10_000, 1_100), scaled(100_000, 300)
+FILES, FILES_A_CLASS = scaled(1_000_000, 2_000), 1_000
+PREP_MEGABYTES = scaled((100, 1000), (0.1, 1))
 load = partial(sl.load, shuffle=True)
 
+FIRST_BATCH = """
+import time, numpy, shardloader as sl
+start = time.perf_counter()
+with sl.load({arguments}, shuffle=True) as loader:
+    if state := {state}:
+        loader.load_state_dict(state)
+    next(iter(loader))
+    print(time.perf_counter() - start)
+"""
+# The kernel's own peak for this program. getrusage would count the parent's memory too.
+PEAK_OF_COMMAND = """
+import re, sys
+from shardloader.cli import main
+assert main(sys.argv[1:]) == 0
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
 
-def measure(work: Path) -> list[tuple[str, str]]:
-    table, text = tabular(work), sentences(work)
-    tables, texts = (copies(work, shards, 10 * SHARDS) for shards in (table, text))
-    return [
-        ("cold page cache: images", cold(images(work), 64, "image")),
-        ("cold page cache: ten times tabular", cold(tables, 256, "x")),
-        ("ten times the data: sentences", tenfold(text, texts, sl.Buckets(64), "ids")),
-        ("ten times the data: tabular", tenfold(table, tables, 256, "x")),
-        *memory(work, files_of(tables)),
-        *one_large_shard(work),
-        (f"{TINY_SHARDS:,} shards of {TINY_ROWS} sentences", tiny_shards(work)),
-    ]
+
+def parts() -> dict[str, Callable]:
+    return {"start": start_up, "cold": cold_disk, "memory": loader_memory, "prep": prep_memory}
 
 
-def files_of(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.npz"))
+def python(*arguments) -> str:
+    return subprocess.check_output([sys.executable, *arguments], cwd=CHECKOUT, text=True)
 
 
-def size_of(files: list[Path]) -> int:
-    return sum(path.stat().st_size for path in files)
+def first_batch(source: str, arguments: str, state: dict | None = None) -> dict:
+    """In a new interpreter, where nothing is imported or cached yet."""
+    program = FIRST_BATCH.format(arguments=arguments, state=state)
+    seconds = [float(python("-c", program)) for _ in range(rounds())]
+    return {"source": source, "seconds to the first batch": with_spread(seconds)}
+
+
+def start_up() -> Iterator[dict]:
+    yield first_batch("*sentences*", f"{str(sentences())!r}, sl.Buckets(64)")
+    many = copies(sentences(), MANY_SHARDS, link=True)
+    arguments = f"{str(many)!r}, sl.Buckets(64), ranks=sl.Ranks(517, 1024)"
+    yield first_batch(f"{MANY_SHARDS:,} such shards, on one of 1,024 ranks", arguments)
+    with load(many, sl.Buckets(64), ranks=sl.Ranks(517, 1024)) as loader:
+        consume(islice(loader, len(loader) * 95 // 100), "ids")
+        state = loader.state_dict()
+    yield first_batch("the same, resumed at 95% of the epoch", arguments, state)
+    tiny = copies(sentences(16, 64), TINY_SHARDS)
+    yield first_batch(f"{TINY_SHARDS:,} shards of 16 sentences", f"{str(tiny)!r}, sl.Buckets(64)")
+    indexed, unlisted = kept(f"files-{FILES}", write_files), scratch() / "unlisted"
+    unlisted.mkdir()
+    for folder in indexed.glob("n*"):
+        (unlisted / folder.name).symlink_to(folder)
+    for title, root in (f"`sl.Files` of {FILES:,} files", unlisted), ("the same, indexed", indexed):
+        yield first_batch(title, f"sl.Files({str(root)!r}, label='folder'), 256")
+
+
+def write_files(root: Path) -> None:
+    """Named as in ImageNet. A class's files are hard links to one, which takes little disk."""
+    for number in range(FILES // FILES_A_CLASS):
+        name = f"n{number:08}"
+        (root / name).mkdir()
+        first, *others = (f"{root}/{name}/{name}_{n}.JPEG" for n in range(FILES_A_CLASS))
+        Path(first).write_bytes(bytes(1000))
+        for other in others:
+            os.link(first, other)
+    python("-m", "shardloader", "index", root)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.npz"))
 
 
 def mib(nbytes: float) -> str:
     return f"{nbytes / MIB:,.0f} MiB"
 
 
-def cold(folder: Path, size: int, field: str) -> str:
-    files, buffer = files_of(folder), bytearray(MIB)
-
-    def read() -> float:
-        for path in files:
-            with path.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
-        return perf_counter()
-
-    def epoch() -> float:
-        with load(folder, size) as loader:
-            consume(loader, field)
-            return perf_counter()
-
-    def speed(until_done: Callable[[], float], cold: bool = True) -> float:
-        if cold:
-            evict(files)
+def cold_disk() -> Iterator[str]:
+    def gigabytes_a_second() -> float:
+        evict(images().glob("*.npz"))
         start = perf_counter()
-        return size_of(files) / (until_done() - start)
+        with load(images(), 64) as loader:
+            consume(loader, "image")
+            return size_of(images()) / (perf_counter() - start) / 1e9
 
-    speeds = interleaved(
-        {
-            "read": partial(speed, read),
-            "epoch": partial(speed, epoch),
-            "warm": partial(speed, epoch, cold=False),
-        }
-    )
-    share = median(speeds["epoch"]) / median(speeds["read"])
-    return (
-        f"{with_spread(speeds['epoch'])} bytes/s from `load` on, {share:.0%} of a sequential read "
-        f"at {with_spread(speeds['read'])}; from a warm cache {with_spread(speeds['warm'])}"
-    )
+    speed = with_spread([gigabytes_a_second() for _ in range(rounds())], "GB/s")
+    yield f"With an empty page cache, a first epoch of *images* is read at {speed}."
 
 
-def tenfold(once: Path, ten_times: Path, recipe, field: str) -> str:
-    read_afresh(files_of(once) + files_of(ten_times))
-    makers = {"once": partial(load, once, recipe), "ten": partial(load, ten_times, recipe)}
-    rates = interleaved({n: partial(epochs_a_second, make, field) for n, make in makers.items()})
-    share = 10 * median(rates["ten"]) / median(rates["once"])
-    return f"{share:.0%} of the rows a second"
-
-
-def peak_pss(source, **options) -> int:
+def peak_pss(source: Path, **options) -> int:
     with load(source, 256, **options) as loader:
         memory = PeakMemory()
         for _ in range(2):
@@ -97,47 +119,34 @@ def peak_pss(source, **options) -> int:
     return memory.peak
 
 
-def memory_used(work: Path, source, budget: int, **options) -> str:
-    """The budget is for data. What the same processes hold with next to none is set aside."""
-    idle = peak_pss(tabular(work, 256), **options)
-    peak = peak_pss(source, memory_budget=budget, **options)
-    return f"{mib(peak)}, of which {mib(peak - idle)} are data; budget {mib(budget)}"
+def loader_memory() -> Iterator[dict]:
+    folder = copies(tabular(), 10 * SHARDS)
+    for workers in "auto", (2, 2):
+        options = {"workers": workers, "window": scaled(None, TABULAR_ROWS)}
+        idle = peak_pss(tabular(256), **options)
+        peak = peak_pss(folder, memory_budget=BUDGET, **options)
+        yield {
+            "program": f"{mib(size_of(folder))} of *tabular*, `workers={workers!r}`",
+            "peak memory": f"{mib(peak)}; {mib(peak - idle)} of data in a budget of {mib(BUDGET)}",
+        }
 
 
-def memory(work: Path, files: list[Path]) -> list[tuple[str, str]]:
-    cases = [(files[: times * SHARDS], "auto") for times in (1, 5, 10)]
-    cases += [(files, workers) for workers in ((2, 2), (4, 8))]
-    window = scaled(None, TABULAR_ROWS)
-    return [
-        (
-            f"peak PSS: {mib(size_of(some))} of tabular, `workers={workers!r}`",
-            memory_used(work, some, BUDGET, workers=workers, window=window),
-        )
-        for some, workers in cases
-    ]
+def write_csv(path: Path, megabytes: float) -> None:
+    """The text over and over, with a label for each line."""
+    lines, buffer = NOVELS.read_text("utf-8").splitlines(), io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows((t, f"class{len(t) % 10}") for t in lines)
+    data = buffer.getvalue().encode()
+    whole, rest = divmod(int(megabytes * 1e6), len(data))
+    with path.open("wb") as file:
+        file.writelines([b"text,label\n", *[data] * whole, data[: data.rfind(b"\n", 0, rest) + 1]])
 
 
-def one_large_shard(work: Path) -> list[tuple[str, str]]:
-    rows, budget = 40 * TABULAR_ROWS, BUDGET // 4
-    folder, window = tabular(work, rows, 1), rows // 32
-    make = partial(load, folder, 256, memory_budget=budget, window=window)
-    label = f"one shard of {mib(size_of(files_of(folder)))}, `window={window}`"
-    return [
-        (f"{label}: peak PSS", memory_used(work, folder, budget, window=window)),
-        (f"{label}: rows a second", compact(rows * epochs_a_second(make, "x"))),
-    ]
-
-
-def tiny_shards(work: Path) -> str:
-    folder = copies(work, sentences(work, TINY_ROWS, 64), TINY_SHARDS)
-    start, memory = perf_counter(), PeakMemory(every=scaled(500, 1))
-    with load(folder, sl.Buckets(64)) as loader:
-        batches = iter(loader)
-        rows = consume(batches, "ids", 1)
-        opening = perf_counter() - start
-        rows += consume(memory.watch(batches), "ids")
-        seconds = perf_counter() - start
-    return (
-        f"{rows:,} of {TINY_SHARDS * TINY_ROWS:,} rows in {seconds:.1f} s; "
-        f"peak PSS {mib(memory.peak)}; first batch in {opening:.1f} s"
-    )
+def prep_memory() -> Iterator[dict]:
+    source, out = scratch() / "input.csv", scratch() / "shards"
+    flags = ["--classes", "label", "--shuffle", "--split", "train=0.9,val=0.1", "--quiet"]
+    for megabytes in PREP_MEGABYTES:
+        write_csv(source, megabytes)
+        kibibytes = int(python("-c", PEAK_OF_COMMAND, "prep", source, "--out", out, *flags))
+        shutil.rmtree(out)
+        program = f"`prep --shuffle --split` of a CSV of {megabytes:,} MB"
+        yield {"program": program, "peak memory": mib(1024 * kibibytes)}

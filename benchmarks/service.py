@@ -1,4 +1,4 @@
-"""The data service against Ray Data, and with more workers.
+"""The data service beside Ray Data.
 
 Ray is started in this process, which `python -m benchmarks` gives to each topic alone.
 """
@@ -7,9 +7,7 @@ import logging
 import os
 import secrets
 import tempfile
-import time
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -19,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardloader as sl
-from benchmarks.settings import scaled
+from benchmarks.figures import compact, ratio
 from benchmarks.timing import interleaved
 from benchmarks.workloads import SHARDS, sentences
 from shardloader import service
@@ -27,13 +25,16 @@ from shardloader.service.driver.ray_cluster import NAMESPACE, private_environmen
 
 BATCH = 64
 WORKERS = 2
-MANY_WORKERS, SLEEP, SLEEPY_BATCHES = 8, 0.04, scaled(250, 24)
 
 
-def measure(work: Path) -> list[tuple[str, str]]:
+def parts() -> dict[str, Callable]:
+    return {"ray_data": on_one_node}
+
+
+def on_one_node() -> list[dict]:
     # A short path, for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="sl-", dir="/tmp", ignore_cleanup_errors=True) as home:
-        shards = _as_parquet(sentences(work), Path(home) / "shards")
+        shards = _as_parquet(sentences(), Path(home) / "shards")
         os.environ.update(private_environment(Path(home)), RAY_AUTH_TOKEN=secrets.token_hex(16))
         import ray
 
@@ -50,8 +51,7 @@ def measure(work: Path) -> list[tuple[str, str]]:
         address = context.address_info["gcs_address"]
         try:
             with service.start(WORKERS, address, Path(home) / "state", True) as cluster:
-                rows = _against_ray_data(cluster, shards)
-            return rows + _more_workers(address, shards)
+                return _against_ray_data(cluster, shards)
         finally:
             ray.shutdown()
 
@@ -74,11 +74,7 @@ def _rows_a_second(batches: Iterable[dict]) -> float:
     return sum(len(batch["label"]) for batch in batches) / (perf_counter() - start)
 
 
-def _medians(trials: dict) -> list[float]:
-    return [median(samples) for samples in interleaved(trials).values()]
-
-
-def _against_ray_data(cluster: service.Cluster, shards: Path) -> list[tuple[str, str]]:
+def _against_ray_data(cluster: service.Cluster, shards: Path) -> list[dict]:
     import ray.data
 
     ray.data.DataContext.get_current().enable_progress_bars = False
@@ -93,26 +89,11 @@ def _against_ray_data(cluster: service.Cluster, shards: Path) -> list[tuple[str,
     }
     for warm_up in trials.values():
         warm_up()
-    ours, theirs = _medians(trials)
+    ours, theirs = interleaved(trials).values()
     return [
-        (f"service, {WORKERS} workers, Parquet sentences by {BATCH}", f"{ours:,.0f} rows/s"),
-        ("Ray Data's iter_batches, same shards and cluster", f"{theirs:,.0f} rows/s"),
-        ("service against Ray Data", f"{ours / theirs:.1f}x"),
+        {
+            "the service, rows a second": compact(median(ours)),
+            "Ray Data": compact(median(theirs)),
+            "shardloader's speed": ratio(ours, theirs),
+        }
     ]
-
-
-def _more_workers(address: str, shards: Path) -> list[tuple[str, str]]:
-    def sleep(batch: dict) -> dict:
-        time.sleep(SLEEP)
-        return batch
-
-    source = sl.Mix([(shards / "0.parquet", 1)], rows=SLEEPY_BATCHES * BATCH)
-    pipe = sl.load(source, BATCH, batch_transform=sleep).pipe
-    with service.start(1, address) as one, service.start(MANY_WORKERS, address) as many:
-        remotes = [
-            pipe.apply(service.distribute("distributed_epoch", c.target)) for c in (one, many)
-        ]
-        _rows_a_second(remotes[1])  # so that each worker has its imports behind it
-        slow, fast = _medians({str(remote): partial(_rows_a_second, remote) for remote in remotes})
-    label = f"{MANY_WORKERS} workers against 1, with a transform that sleeps {SLEEP * 1000:.0f} ms"
-    return [(label, f"{fast / slow:.1f}x")]

@@ -1,23 +1,27 @@
-"""Generated data, which is kept between runs, and results."""
+"""Generated data, which is kept between runs, scratch files, and results."""
 
+import atexit
 import json
 import shutil
+import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
+import shardloader as sl
 from benchmarks.settings import home, scaled
-
-_KEPT = "data"
 
 
 def run_folder() -> Path:
     """Smoke tests have a folder of their own, so that they never replace real results."""
-    return home() / scaled("full", "quick")
+    folder = home() / scaled("full", "quick")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
-def kept(work: Path, name: str, build: Callable[[Path], object]) -> Path:
+def kept(name: str, build: Callable[[Path], object]) -> Path:
     """A folder that `build` fills the first time. An interrupted build is started again."""
-    folder = work / _KEPT / name
+    folder = run_folder() / "work" / "data" / name
     done = folder.with_name(folder.name + ".done")
     if not (done.exists() and folder.is_dir()):
         done.unlink(missing_ok=True)
@@ -28,21 +32,28 @@ def kept(work: Path, name: str, build: Callable[[Path], object]) -> Path:
     return folder
 
 
-def clear_scratch(work: Path) -> None:
-    work.mkdir(parents=True, exist_ok=True)
-    for path in work.iterdir():
-        if path.is_file() or path.is_symlink():
-            path.unlink()
-        elif path.name != _KEPT:
-            shutil.rmtree(path)
+@cache
+def scratch() -> Path:
+    """A folder that lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="scratch-", dir=run_folder())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
-def save_result(name: str, result: dict) -> None:
-    path = run_folder() / "results" / f"{name}.json"
+def _results_file(section: str) -> Path:
+    """Each release has its own results, so that no page shows the figures of another."""
+    return run_folder() / "results" / sl.__version__ / f"{section}.json"
+
+
+def load_results(section: str) -> dict[str, dict]:
+    """By part, in the order in which they were first measured."""
+    path = _results_file(section)
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
+
+
+def save_results(section: str, results: dict[str, dict]) -> None:
+    path = _results_file(section)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(result, indent=1), "utf-8")
-
-
-def load_result(name: str) -> dict | None:
-    path = run_folder() / "results" / f"{name}.json"
-    return json.loads(path.read_text("utf-8")) if path.exists() else None
+    draft = scratch() / path.name
+    draft.write_text(json.dumps(results, indent=1), "utf-8")
+    draft.replace(path)

@@ -1,10 +1,8 @@
-"""Timing that the topics about shardloader alone have in common."""
+"""Timing in turns."""
 
 from collections.abc import Callable, Mapping
-from time import perf_counter
 
-from benchmarks.contest.consumer import consume
-from benchmarks.settings import rounds, scaled
+from benchmarks.settings import rounds
 
 
 def interleaved(trials: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
@@ -14,14 +12,3 @@ def interleaved(trials: Mapping[str, Callable[[], float]]) -> dict[str, list[flo
         for name, trial in trials.items():
             samples[name].append(trial())
     return samples
-
-
-def epochs_a_second(make_loader: Callable, field: str) -> float:
-    """Of whole epochs after the first."""
-    with make_loader() as loader:
-        consume(loader, field)
-        start, epochs = perf_counter(), 0
-        while perf_counter() - start < scaled(1, 0.02):
-            consume(loader, field)
-            epochs += 1
-        return epochs / (perf_counter() - start)

@@ -67,7 +67,7 @@ def write_shards(folder: Path, shards: int, rows: int, columns: Callable, ragged
             writer.write_batch(columns(generator, rows))
 
 
-def copies(work: Path, source: Path, count: int, link: bool = False) -> Path:
+def copies(source: Path, count: int, link: bool = False) -> Path:
     """A corpus of `count` shards with a manifest, made of the source's shards over and over."""
 
     def build(folder: Path) -> None:
@@ -80,17 +80,17 @@ def copies(work: Path, source: Path, count: int, link: bool = False) -> Path:
         if (source / ROW_LENGTHS).exists():  # It goes by the shards' checksums, not their names.
             shutil.copy(source / ROW_LENGTHS, folder)
 
-    return kept(work, f"{count}-{'links' if link else 'copies'}-of-{source.name}", build)
+    return kept(f"{count}-{'links' if link else 'copies'}-of-{source.name}", build)
 
 
-def _workload(work: Path, name: str, shards: int, rows: int, columns: Callable, ragged=()) -> Path:
+def _workload(name: str, shards: int, rows: int, columns: Callable, ragged=()) -> Path:
     def build(folder: Path) -> None:
         write_shards(folder, shards, rows, columns, ragged)
 
-    return kept(work, f"{name}-{shards}x{rows}", build)
+    return kept(f"{name}-{shards}x{rows}", build)
 
 
-def sentences(work: Path, rows: int = SENTENCE_ROWS, shards: int = SHARDS) -> Path:
+def sentences(rows: int = SENTENCE_ROWS, shards: int = SHARDS) -> Path:
     """Sentences drawn from the text: int32 `ids`, and as `label` the third they come from."""
 
     def columns(generator: np.random.Generator, rows: int) -> dict:
@@ -98,17 +98,17 @@ def sentences(work: Path, rows: int = SENTENCE_ROWS, shards: int = SHARDS) -> Pa
         drawn = generator.integers(len(text), size=rows)
         return {"ids": [text[i] for i in drawn], "label": drawn * 3 // len(text)}
 
-    return _workload(work, f"sentences-{TEXT_TAG}", shards, rows, columns, ["ids"])
+    return _workload(f"sentences-{TEXT_TAG}", shards, rows, columns, ["ids"])
 
 
-def tabular(work: Path, rows: int = TABULAR_ROWS, shards: int = SHARDS, width: int = 64) -> Path:
+def tabular(rows: int = TABULAR_ROWS, shards: int = SHARDS, width: int = 64) -> Path:
     def columns(generator: np.random.Generator, rows: int) -> dict:
         return {"x": generator.random((rows, width), np.float32)}
 
-    return _workload(work, "tabular" if width == 64 else f"table-of-{width}", shards, rows, columns)
+    return _workload("tabular" if width == 64 else f"table-of-{width}", shards, rows, columns)
 
 
-def clicks(work: Path) -> Path:
+def clicks() -> Path:
     """28 fields, as a recommender has them: 26 int32 ids, 13 float32 `numbers`, and a `label`."""
 
     def columns(generator: np.random.Generator, rows: int) -> dict:
@@ -118,19 +118,19 @@ def clicks(work: Path) -> Path:
         label = generator.integers(2, size=rows).astype(np.float32)
         return ids | {"numbers": generator.random((rows, 13), np.float32), "label": label}
 
-    return _workload(work, "clicks", SHARDS, TABULAR_ROWS, columns)
+    return _workload("clicks", SHARDS, TABULAR_ROWS, columns)
 
 
-def images(work: Path, rows: int = IMAGE_ROWS, shards: int = SHARDS) -> Path:
+def images(rows: int = IMAGE_ROWS, shards: int = SHARDS) -> Path:
     def columns(generator: np.random.Generator, rows: int) -> dict:
         return {"image": generator.integers(256, size=(rows, 3, 224, 224), dtype=np.uint8)}
 
-    return _workload(work, "images", shards, rows, columns)
+    return _workload("images", shards, rows, columns)
 
 
-def speech(work: Path, rows: int = SPEECH_ROWS, shards: int = SHARDS) -> Path:
+def speech(rows: int = SPEECH_ROWS, shards: int = SHARDS) -> Path:
     def columns(generator: np.random.Generator, rows: int) -> dict:
         lengths = generator.integers(100, 1_601, rows)
         return {"frames": [generator.random((n, 80), np.float32) for n in lengths]}
 
-    return _workload(work, "speech", shards, rows, columns, ["frames"])
+    return _workload("speech", shards, rows, columns, ["frames"])

@@ -31,46 +31,46 @@ WORKLOADS = {
 }
 
 
-def make_job(work: Path, name: str, small: bool = False) -> Job:
+def make_job(name: str, small: bool = False) -> Job:
     """The small copy is for checking rows, which takes Python code for each."""
     if name == "images":
-        shards = workloads.images(work, 12 if small else workloads.IMAGE_ROWS)
-        return _job(work, name, shards, field="image", size=64, run=1)
+        shards = workloads.images(12 if small else workloads.IMAGE_ROWS)
+        return _job(name, shards, field="image", size=64, run=1)
     if name == "speech":
-        shards = workloads.speech(work, 12 if small else workloads.SPEECH_ROWS)
-        return _job(work, name, shards, field="frames", size=16384, run=1, ragged=True, budget=True)
+        shards = workloads.speech(12 if small else workloads.SPEECH_ROWS)
+        return _job(name, shards, field="frames", size=16384, run=1, ragged=True, budget=True)
     if name == "tabular":
-        shards = workloads.tabular(work, 1_100 if small else workloads.TABULAR_ROWS)
-        return _job(work, name, shards, field="x", size=256, run=32)
+        shards = workloads.tabular(1_100 if small else workloads.TABULAR_ROWS)
+        return _job(name, shards, field="x", size=256, run=32)
     if name == "wide":
-        shards = workloads.tabular(work, 300 if small else workloads.WIDE_ROWS, width=190)
-        job = _job(work, name, shards, field="x", size=256, run=32)
-        shards = kept(work, f"{shards.name}-columns", lambda folder: _unstack(job, folder))
+        shards = workloads.tabular(300 if small else workloads.WIDE_ROWS, width=190)
+        job = _job(name, shards, field="x", size=256, run=32)
+        shards = kept(f"{shards.name}-columns", lambda folder: _unstack(job, folder))
         return replace(job, shards=str(shards), columns=tuple(f"c{n}" for n in range(190)))
     if name == "python":
-        shards = workloads.tabular(work, 30 if small else workloads.PYTHON_ROWS)
-        job = _job(work, name, shards, field="x", size=32, run=1)
+        shards = workloads.tabular(30 if small else workloads.PYTHON_ROWS)
+        job = _job(name, shards, field="x", size=32, run=1)
         return replace(job, loops=_calibrated_loops(job))
-    shards = workloads.sentences(work, 1_100 if small else workloads.SENTENCE_ROWS)
-    job = _job(work, name, shards, field="ids", size=64, run=128, ragged=True)
+    shards = workloads.sentences(1_100 if small else workloads.SENTENCE_ROWS)
+    job = _job(name, shards, field="ids", size=64, run=128, ragged=True)
     lengths, counts = np.unique(Table.mapped(job).lengths, return_counts=True)
     job = replace(job, keys=tuple(optimal_keys(lengths[:, None], counts, 10)[:, 0].tolist()))
     if name == "sentences":
         return job
     codec = "deflate" if name == "compressed-npz" else "zstd"
-    shards = kept(work, f"{shards.name}-{codec}", lambda folder: _compress(job, codec, folder))
+    shards = kept(f"{shards.name}-{codec}", lambda folder: _compress(job, codec, folder))
     return replace(job, shards=str(shards), codec=codec)
 
 
-def settle(work: Path, job: Job) -> None:
+def settle(job: Job) -> None:
     """Put every format of the workload into the page cache, in the same way."""
     prefix = Path(job.arrays).name.removesuffix("-arrays")
-    read_afresh([path for path in work.glob(f"*/{prefix}*/*") if path.is_file()])
+    read_afresh([path for path in Path(job.arrays).parent.glob(f"{prefix}*/*") if path.is_file()])
 
 
-def _job(work: Path, name: str, shards: Path, **settings) -> Job:
+def _job(name: str, shards: Path, **settings) -> Job:
     job = Job(name, str(shards), arrays="", rows=0, **settings)
-    arrays = kept(work, f"{shards.name}-arrays", lambda folder: _join(job, folder))
+    arrays = kept(f"{shards.name}-arrays", lambda folder: _join(job, folder))
     job = replace(job, arrays=str(arrays))
     return replace(job, rows=len(Table.mapped(job)))
 

@@ -15,9 +15,9 @@ from benchmarks.settings import CHECKOUT
 
 PEERS_PYTHON = CHECKOUT / ".venvs" / "peers" / "bin" / "python"
 _TIMEOUT_SECONDS = 600
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
+OFFLINE = {
+    "HF_HUBOFFLINE": "1",
+    "HF_DATASETSOFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
@@ -26,7 +26,7 @@ _OFFLINE = {
     "DO_NOT_TRACK": "1",
 }
 # glibc then reuses the memory of large batches, where it would fault in fresh pages for each.
-_PEER_MALLOC = {
+PEER_MALLOC = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_TOP_PAD_": str(64 << 20),
@@ -79,7 +79,7 @@ class EntrantProcess:
             raise SystemExit("the peers are not installed; run scripts/benchmark")
         caches = {"HF_HOME": "huggingface", "LITDATA_CACHE_DIR": "litdata", "KERAS_HOME": "keras"}
         environment = {name: str(self._scratch / folder) for name, folder in caches.items()}
-        environment |= _OFFLINE if self._module == "ours" else _OFFLINE | _PEER_MALLOC
+        environment |= OFFLINE if self._module == "ours" else OFFLINE | PEER_MALLOC
         with self._log.open("a") as log:
             return subprocess.Popen(
                 [python, "-m", "benchmarks.contest.child", self._module],

@@ -1,14 +1,11 @@
 """One workload's contest: convert, find each loader's best setting, check it, and time it."""
 
 import math
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.conditions import conditions
 from benchmarks.contest.jobs import make_job, settle
-from benchmarks.contest.limit import describe_limit, measure_limit
-from benchmarks.contest.process import EntrantFailed, EntrantProcess
+from benchmarks.contest.process import EntrantProcess
 from benchmarks.contest.roster import ENTRANTS, OURS, settings
 from benchmarks.entrants.job import Job
 from benchmarks.settings import rounds, scaled
@@ -18,8 +15,8 @@ STRETCH_SECONDS, PATIENCE_SECONDS = scaled(1, 0.02), scaled(0.8, 0.05)
 
 
 class Contestant:
-    def __init__(self, name: str, process: EntrantProcess, work: Path) -> None:
-        self.name, self._process, self._work = name, process, work
+    def __init__(self, name: str, process: EntrantProcess) -> None:
+        self.name, self._process = name, process
         self.result: dict = {"samples": [], "rejected": []}
 
     def prepare(self, job: Job, small: Job) -> None:
@@ -51,34 +48,20 @@ class Contestant:
             self._process.ask("convert", replace(job, own=str(folder)))
 
         name = f"{Path(job.shards).name}-{self.name}-{self.result['version']}"
-        return replace(job, own=str(kept(self._work, name, convert)))
+        return replace(job, own=str(kept(name, convert)))
 
 
-def hold_contest(work: Path, workload: str, processes: dict[str, EntrantProcess]) -> dict:
-    job, small = make_job(work, workload), make_job(work, workload, small=True)
-    contestants = [Contestant(name, process, work) for name, process in processes.items()]
-    failures: dict[str, str] = {}
-
-    def everyone(step, *arguments) -> None:
-        for contestant in contestants:
-            if contestant.name not in failures:
-                try:
-                    step(contestant, *arguments)
-                except EntrantFailed as error:
-                    failures[contestant.name] = str(error)
-                    print(f"{workload}: {error}", file=sys.stderr)
-
-    everyone(Contestant.prepare, job, small)
-    settle(work, job)
-    limits = []
+def hold_contest(workload: str, processes: dict[str, EntrantProcess]) -> dict:
+    job, small = make_job(workload), make_job(workload, small=True)
+    contestants = [Contestant(name, process) for name, process in processes.items()]
+    for contestant in contestants:
+        contestant.prepare(job, small)
+    settle(job)
     for number in range(rounds()):
-        everyone(Contestant.take_turn if number else Contestant.audition)
-        limits.append(measure_limit(job, STRETCH_SECONDS / 2))
+        for contestant in contestants:
+            if number:
+                contestant.take_turn()
+            else:
+                contestant.audition()
         contestants.reverse()
-    return {
-        "rows": job.rows,
-        "entrants": {c.name: c.result for c in contestants if c.name not in failures},
-        "failures": failures,
-        "limit": {"kind": describe_limit(job), "samples": limits},
-        "conditions": conditions(),
-    }
+    return {"rows": job.rows, "entrants": {c.name: c.result for c in contestants}}

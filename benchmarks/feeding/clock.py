@@ -54,9 +54,9 @@ class Loop:
     def rates(self, feeds: Mapping[str, Feed]) -> dict[str, list[float]]:
         return interleaved({name: partial(self.rate, feed) for name, feed in feeds.items()})
 
-    def fastest(self, feeds: Mapping[str, Feed]) -> tuple[str, Feed]:
+    def fastest(self, feeds: Mapping[str, Feed]) -> Feed:
         short = replace(self, seconds=self.seconds / 2)
-        return max(feeds.items(), key=lambda item: short.rate(item[1]))
+        return max(feeds.values(), key=short.rate)
 
     def _run(self, batches: Iterator[dict], seconds: float) -> int:
         field, step, rows, deadline = self.field, self.step, 0, perf_counter() + seconds

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import count, repeat
+from itertools import count, cycle, repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.conditions import cores
-from benchmarks.contest.process import _PEER_MALLOC
+from benchmarks.contest.process import PEER_MALLOC
 from benchmarks.entrants.torch_loader import shared_empty, unchanged
 from benchmarks.feeding.clock import DEVICE, ON_GPU, Feed
 from benchmarks.feeding.workloads import Workload
@@ -29,7 +29,7 @@ _RUNS_IN_FLIGHT = 16
 
 def reuse_large_blocks() -> None:
     """Sets glibc's allocator as the topic `peers` does for them. It cannot be set back."""
-    for name, value in _PEER_MALLOC.items():
+    for name, value in PEER_MALLOC.items():
         ctypes.CDLL(None).mallopt(_MALLOPT[name], int(value))
 
 
@@ -103,6 +103,26 @@ def data_loaders(workload: Workload) -> dict[str, Feed]:
     return {
         f"torch's DataLoader, {name}": feed_of(partial(_from_data_loader, *setting))
         for name, setting in settings.items()
+    }
+
+
+def row_by_row(workload: Workload) -> dict[str, Feed]:
+    """The DataLoader as it is mostly used, for each number of workers."""
+
+    def runs(workers: int) -> Iterator[list[dict]]:
+        options = {"multiprocessing_context": "fork"} if workers else {}
+        for batch in DataLoader(
+            range(sum(map(len, workload.plan))),
+            batch_sampler=(rows.tolist() for rows in cycle(workload.plan)),
+            collate_fn=workload.collate,
+            num_workers=workers,
+            pin_memory=ON_GPU,
+            **options,
+        ):
+            yield [batch]
+
+    return {
+        f"per row, {workers} workers": feed_of(partial(runs, workers)) for workers in (0, *WORKERS)
     }
 
 

@@ -9,11 +9,13 @@ from itertools import chain, cycle, islice, repeat
 from pathlib import Path
 
 import numpy as np
+from torch.utils.data import default_collate
 
 import shardloader as sl
 from benchmarks import workloads
 from benchmarks.contest.jobs import make_job, settle
 from benchmarks.entrants.table import Table
+from benchmarks.entrants.torch_loader import collate_tensors
 from benchmarks.feeding.clock import Feed, sized
 from benchmarks.media import write_photos
 from benchmarks.storage import kept
@@ -29,6 +31,8 @@ class Workload:
     """shardloader's `Feed`. Keywords go to `sl.load`."""
     take: Callable[[np.ndarray, Callable], dict]
     """The peers' code, which gathers these rows into arrays from this `np.empty`."""
+    collate: Callable[[list[int]], dict]
+    """The usual code for torch, which reads these rows one by one and makes tensors of them."""
     plan: list[np.ndarray]
     """The rows of each batch of one shuffled epoch, which the peers get for free."""
     run: int
@@ -48,33 +52,37 @@ def ready(feed: Feed, count: int, convert: Callable) -> Feed:
     return lambda: nullcontext(cycle(made))
 
 
-def _of_peers(work: Path, name: str, title: str, **changes) -> Workload:
-    job = replace(make_job(work, name), **changes)
-    settle(work, job)
+def _of_peers(name: str, title: str, **changes) -> Workload:
+    job = replace(make_job(name), **changes)
+    settle(job)
     table, recipe = Table.mapped(job), sl.Buckets if job.ragged else sl.Rows
     table.take(np.arange(2))  # It builds its masks now, and not in every worker.
     feed = partial(endless, job.shards, recipe(job.size))
-    return Workload(title, job.field, feed, table.take, table.plan(0), job.run)
+
+    def collate(rows: list[int]) -> dict:
+        return collate_tensors(job, [table.row(row) for row in rows])
+
+    return Workload(title, job.field, feed, table.take, collate, table.plan(0), job.run)
 
 
-def sentences(work: Path) -> Workload:
-    return _of_peers(work, "sentences", "sentences")
+def sentences() -> Workload:
+    return _of_peers("sentences", "*sentences*")
 
 
-def small_tables(work: Path) -> Workload:
-    return _of_peers(work, "tabular", "256 table rows")
+def small_tables() -> Workload:
+    return _of_peers("tabular", "*tabular*")
 
 
-def large_tables(work: Path) -> Workload:
-    return _of_peers(work, "tabular", "8,192 table rows", size=8192, run=1)
+def large_tables() -> Workload:
+    return _of_peers("tabular", "*tabular* in batches of 8,192", size=8192, run=1)
 
 
-def raw_images(work: Path) -> Workload:
-    return _of_peers(work, "images", "raw images", size=IMAGE_BATCH)
+def raw_images() -> Workload:
+    return _of_peers("images", "*images*", size=IMAGE_BATCH)
 
 
-def many_fields(work: Path) -> Workload:
-    shards, size = workloads.clicks(work), 4096
+def many_fields() -> Workload:
+    shards, size = workloads.clicks(), 4096
     rows = workloads.SHARDS * workloads.TABULAR_ROWS
     with sl.load(shards, rows, workers=0) as loader:
         (columns,) = ({name: array.copy() for name, array in batch.items()} for batch in loader)
@@ -86,13 +94,18 @@ def many_fields(work: Path) -> Workload:
             for name, array in columns.items()
         }
 
+    def collate(rows: list[int]) -> dict:
+        return default_collate([{n: array[row] for n, array in columns.items()} for row in rows])
+
     plan = np.split(np.random.default_rng(0).permutation(rows), range(size, rows, size))
-    return Workload("28 fields", "label", partial(endless, shards, size), take, plan, run=1)
+    return Workload(
+        "28 fields", "label", partial(endless, shards, size), take, collate, plan, run=1
+    )
 
 
-def photos(work: Path) -> Path:
+def photos() -> Path:
     """The JPEG files of `media`, linked often enough that an epoch has work for every core."""
-    originals, copies = kept(work, "photos", write_photos), sized(16, 1, 1)
+    originals, copies = kept("photos", write_photos), sized(16, 1, 1)
 
     def link(folder: Path) -> None:
         for path in originals.glob("*/*.jpg"):
@@ -100,7 +113,7 @@ def photos(work: Path) -> Path:
             for copy in range(copies):
                 os.link(path, folder / path.parent.name / f"{copy}-{path.name}")
 
-    return kept(work, f"{copies}-links-of-photos", link)
+    return kept(f"{copies}-links-of-photos", link)
 
 
 def decoded_photos(folder: Path, size: int, device: str, **image) -> Feed:

@@ -1,7 +1,6 @@
 """What one epoch teaches a softmax regression, in the loader's order and after a true shuffle."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from statistics import mean
 
 import numpy as np
@@ -14,18 +13,14 @@ from benchmarks.settings import rounds, scaled
 BATCH, LEARNING_RATE, TEST_ROWS = 256, 1.0, scaled(20_000, 1_000)
 
 
-def accuracy(work: Path) -> Iterator[tuple[str, str]]:
-    seeds = range(rounds())
-    best = [trained(true_shuffle(seed)) for seed in seeds]
-    yield "accuracy: a true shuffle", described(best)
-    for name, source in classes.sources(work).items():
-        scores = [trained(loaded(source, seed)) for seed in seeds]
-        points = 100 * (mean(scores) - mean(best))
-        yield f"accuracy: {name}", f"{described(scores)}, {points:+.1f} points"
-
-
-def described(scores: list[float]) -> str:
-    return f"{mean(scores):.3f} ({min(scores):.3f} to {max(scores):.3f})"
+def accuracy() -> Iterator[str]:
+    shards, seeds = classes.shards(CLASSES), range(rounds())
+    ours = mean(trained(loaded(shards, seed)) for seed in seeds)
+    best = mean(trained(true_shuffle(seed)) for seed in seeds)
+    yield (
+        f"After one epoch on a shard for each class, a linear model is right on {ours:.1%} of new "
+        f"rows. After a true shuffle it is right on {best:.1%}."
+    )
 
 
 def true_shuffle(seed: int) -> Iterator[dict]:

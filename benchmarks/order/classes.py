@@ -18,9 +18,7 @@ from benchmarks.storage import kept
 CLASSES = scaled(500, 50)
 ROWS = scaled(200_000, 4_000)
 TAR_ROWS = scaled(50_000, 2_000)  # A tar takes 2 kB and some Python for each row.
-NARROW_ROWS = scaled(10_000_000, 20_000)
 WINDOWS = 10
-FEW_FILES = 20
 FEATURES, LONGEST = 32, 32
 # The classes overlap so much that a linear model gets about two rows in three right.
 _CENTRES = np.random.default_rng(0).normal(0, 0.7, (CLASSES, FEATURES)).astype(np.float32)
@@ -49,21 +47,12 @@ def _write_shards(folder: Path, columns: dict, files: int) -> None:
         writer.write_batch(columns)
 
 
-def shards(work: Path, files: int) -> Path:
+def shards(files: int) -> Path:
     name = f"classes-{ROWS}-in-{files}"
-    return kept(work, name, lambda folder: _write_shards(folder, in_memory(), files))
+    return kept(name, lambda folder: _write_shards(folder, in_memory(), files))
 
 
-def narrow_shards(work: Path) -> Path:
-    """A shard for each class, with nothing but the labels."""
-
-    def build(folder: Path) -> None:
-        _write_shards(folder, {"cls": sorted_labels(NARROW_ROWS)}, CLASSES)
-
-    return kept(work, f"classes-{NARROW_ROWS}-narrow", build)
-
-
-def parquet(work: Path, group_rows: int) -> Path:
+def parquet(group_rows: int) -> Path:
     """A file for each class, without the features."""
 
     def build(folder: Path) -> None:
@@ -74,10 +63,10 @@ def parquet(work: Path, group_rows: int) -> Path:
             pq.write_table(part, folder / f"{number}.parquet", row_group_size=group_rows)
         _index(folder)
 
-    return kept(work, f"classes-{ROWS}-parquet-by-{group_rows}", build)
+    return kept(f"classes-{ROWS}-parquet-by-{group_rows}", build)
 
 
-def tars(work: Path) -> Path:
+def tars() -> Path:
     """A tar for each class, without the features."""
 
     def build(folder: Path) -> None:
@@ -90,7 +79,7 @@ def tars(work: Path) -> Path:
                     _add_member(archive, f"{row}.npy", ids.getvalue())
         _index(folder)
 
-    return kept(work, f"classes-{TAR_ROWS}-tars", build)
+    return kept(f"classes-{TAR_ROWS}-tars", build)
 
 
 def _add_member(archive: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -102,13 +91,3 @@ def _add_member(archive: tarfile.TarFile, name: str, data: bytes) -> None:
 def _index(folder: Path) -> None:
     command = [sys.executable, "-m", "shardloader", "index", folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
-
-def sources(work: Path) -> dict[str, Path | dict]:
-    """The same `ROWS` rows, by the name that the table gives to each way of storing them."""
-    return {
-        "a shard for each class": shards(work, CLASSES),
-        f"{FEW_FILES} shards": shards(work, FEW_FILES),
-        "one file": shards(work, 1),
-        "in memory": in_memory(),
-    }

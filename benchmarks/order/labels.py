@@ -2,81 +2,38 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from statistics import mean
 
 import numpy as np
 
 import shardloader as sl
 from benchmarks.order import classes
-from benchmarks.order.classes import CLASSES, NARROW_ROWS, ROWS, TAR_ROWS, WINDOWS
+from benchmarks.order.classes import CLASSES, ROWS, TAR_ROWS, WINDOWS
 
 CONSECUTIVE, BATCH, RANKS = 256, 32, 4
-RECIPES = {
-    "Rows": sl.Rows(BATCH),
-    "Buckets": sl.Buckets(BATCH),
-    "Budget": sl.Budget(512),
-    "Packed": sl.Packed(128, 4),
-    "Concat": sl.Concat(128, 4),
-}
-ROW_GROUPS = 20, 200
-TWO_RECIPES = "Rows", "Buckets"
+RECIPES = {"`Rows`": sl.Rows(BATCH), "`Buckets`": sl.Buckets(BATCH), "`Packed`": sl.Packed(128, 4)}
 
 
-def labels(work: Path) -> Iterator[tuple[str, str]]:
-    for name, source in classes.sources(work).items():
-        yield f"labels: {name}", shares(source, RECIPES, fields=["cls", "ids"])
+def labels() -> Iterator[dict]:
+    folder, fields = classes.shards(CLASSES), ["cls", "ids"]
+    yield shares("one file", classes.shards(1), fields=fields)
+    yield shares("a shard for each class", folder, fields=fields)
+    yield shares(
+        f"the same on one of {RANKS} ranks", folder, fields=fields, ranks=sl.Ranks(1, RANKS)
+    )
     # These are slow to read, so only the first windows are counted.
-    yield (
-        f"labels: a tar for each class, {TAR_ROWS:,} rows",
-        shares(classes.tars(work), RECIPES, TAR_ROWS, limit=2 * TAR_ROWS // WINDOWS),
-    )
-    for rows in ROW_GROUPS:
-        name = f"Parquet, row groups of {rows} rows, {ROWS // WINDOWS // rows:,} in a window"
-        yield f"labels: {name}", shares(classes.parquet(work, rows), RECIPES, limit=ROWS // WINDOWS)
-    narrow = distinct(delivered(classes.narrow_shards(work), CONSECUTIVE))
-    yield (
-        f"labels: the default window, {NARROW_ROWS:,} rows of 8 bytes",
-        f"`Rows` {narrow / after_true_shuffle(NARROW_ROWS):.2f}",
-    )
-    for name, (source, options) in variants(classes.shards(work, CLASSES)).items():
-        yield f"labels: {name}", shares(source, TWO_RECIPES, fields=["cls", "ids"], **options)
+    yield shares("a tar for each class", classes.tars(), TAR_ROWS, limit=2 * TAR_ROWS // WINDOWS)
+    for rows in 20, 200:
+        title = f"Parquet, {ROWS // WINDOWS // rows:,} row groups in a window"
+        yield shares(title, classes.parquet(rows), limit=ROWS // WINDOWS)
 
 
-def variants(folder: Path) -> dict[str, tuple[object, dict]]:
-    """Sources and options under which all classes stay equally likely."""
-    files, generator = sorted(folder.glob("*.npz")), np.random.default_rng(0)
-    halves = sl.Mix([(files[: CLASSES // 2], 1), (files[CLASSES // 2 :], 1)])
-    selection = sl.Select(folder, generator.random(ROWS) < 0.5)
-    weighted = sl.Weighted(folder, generator.uniform(0.5, 1.5, ROWS), rows=ROWS)
-    total = ROWS // (8 * BATCH)
-    return {
-        f"each of {RANKS} ranks": (folder, {"world_size": RANKS}),
-        "a `Mix` of the two halves of the classes": (halves, {}),
-        "a `Select` of a random half": (selection, {"rows": ROWS // 2}),
-        "`Weighted`, by random weights": (weighted, {}),
-        "`Steps(8, total=...)`": (folder, {"steps": sl.Steps(8, total=total)}),
-        "`Steps(8, lanes=4)`": (folder, {"steps": sl.Steps(8, lanes=4)}),
-        "`Steps(8, total=..., lanes=4)`": (folder, {"steps": sl.Steps(8, total=total, lanes=4)}),
-    }
-
-
-def shares(source, recipes, rows: int = ROWS, world_size: int = 1, **options) -> str:
-    """A figure for each of the named recipes, with ten windows. Of ranks, it is their mean."""
-    figures, best = [], after_true_shuffle(rows)
-    for name in recipes:
-        streams = (
-            delivered(
-                source,
-                RECIPES[name],
-                window=rows // WINDOWS,
-                ranks=sl.Ranks(rank, world_size),
-                **options,
-            )
-            for rank in range(world_size)
-        )
-        figures.append(f"`{name}` {mean(map(distinct, streams)) / best:.2f}")
-    return ", ".join(figures)
+def shares(title: str, source, rows: int = ROWS, **options) -> dict:
+    """A figure for each recipe, with ten windows."""
+    row, best = {"stored as": title}, after_true_shuffle(rows)
+    for name, recipe in RECIPES.items():
+        stream = delivered(source, recipe, window=rows // WINDOWS, **options)
+        row[name] = f"{distinct(stream) / best:.0%}"
+    return row
 
 
 def delivered(source, recipe, limit: float = math.inf, **options) -> np.ndarray:

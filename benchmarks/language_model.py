@@ -1,25 +1,10 @@
-"""Real tokens trained a second, by a small language model."""
-
-from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import partial
-from itertools import chain, repeat
-from pathlib import Path
-from statistics import median
-from time import perf_counter
+"""The small language model that the topic `padding` trains."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.figures import with_spread
-from benchmarks.recipes import RANDOM, loader_makers
-from benchmarks.settings import scaled
-from benchmarks.timing import interleaved
-from benchmarks.workloads import sentences, text_sentences
-
 VOCABULARY, WIDTH, HEADS = 2_048, 128, 2
-SECONDS = scaled(5, 0.01)
 
 
 class LanguageModel(nn.Module):
@@ -50,32 +35,3 @@ class LanguageModel(nn.Module):
         logits = self.predict(state + self.feed(state)).flatten(0, 1)
         loss = functional.cross_entropy(logits, targets.flatten(), ignore_index=0, reduction="sum")
         return loss / targets.count_nonzero().clamp(min=1)
-
-
-def measure(work: Path) -> list[tuple[str, str, float]]:
-    """Each row also has its median, for the chart."""
-    torch.manual_seed(0)
-    model = LanguageModel(max(map(len, text_sentences())))
-    optimizer = torch.optim.AdamW(model.parameters())
-
-    def tokens_a_second(batches: Iterator[dict], seconds: float = SECONDS) -> float:
-        start, tokens = perf_counter(), 0
-        while not tokens or perf_counter() - start < seconds:
-            batch = next(batches)
-            optimizer.zero_grad()
-            model(batch).backward()
-            optimizer.step()
-            tokens += int(batch["ids"].count_nonzero())
-        return tokens / (perf_counter() - start)
-
-    with ExitStack() as stack:
-        trials = {}
-        for name, make in loader_makers(sentences(work)).items():
-            batches = chain.from_iterable(repeat(stack.enter_context(make(output="torch"))))
-            tokens_a_second(batches, SECONDS / 10)  # starts the workers
-            trials[name] = partial(tokens_a_second, batches)
-        speeds = interleaved(trials)
-    return [
-        (name, f"{with_spread(s)}, {median(s) / median(speeds[RANDOM]):.1f}x", median(s))
-        for name, s in speeds.items()
-    ]
