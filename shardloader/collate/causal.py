@@ -14,7 +14,7 @@ from shardloader.columns.dtypes import as_flags
 from shardloader.columns.gather import FieldSpec
 from shardloader.columns.layout import IGNORED, Arrangement, Kind, hole_in_mask
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.plan.recipes.sampler import LOSS_MASK
+from shardloader.plan.recipes.base import LOSS_MASK
 
 Batch = dict[str, Any]
 Flags = NDArray[np.bool_]

@@ -23,8 +23,7 @@ from shardloader.memory.mapping import (
 )
 from shardloader.memory.stamps import FileWatch
 from shardloader.ordering import derive_seed, kept_apart
-from shardloader.plan.recipes.batches import Batches
-from shardloader.plan.recipes.sampler import PlannedBatches
+from shardloader.plan.recipes.base import Batches, PlannedBatches
 from shardloader.samplers import BatchSampler
 from shardloader.sources.problems import Problem, skippable, summary_of
 

@@ -22,7 +22,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.execution.task import SharedValue, current_task, section
 from shardloader.memory.mapping import FileStamp, watched_mappings
 from shardloader.memory.stamps import FileWatch, with_unchanged_files
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 from shardloader.sources.problems import Problem
 
 

@@ -13,9 +13,9 @@ from shardloader.collate.spec import BatchSpec
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain
 from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError
+from shardloader.plan.recipes.base import LOSS_MASK
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
-from shardloader.plan.recipes.sampler import LOSS_MASK
 
 #: Gives a field's length in each probed row, and -1 for a row that lacks it.
 Lengths = Callable[[str], Ints]

@@ -26,7 +26,7 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 from shardloader.sources.items import Datasets, Probe
 
 _CHANNELS = {1, 3, 4}  # of grey, colour and transparent images

@@ -18,7 +18,7 @@ from shardloader.columns.dtypes import pad_value
 from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 from shardloader.plan.recipes.lines import Lines
 from shardloader.sources.problems import Problem
 

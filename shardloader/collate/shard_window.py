@@ -24,10 +24,11 @@ from shardloader.errors import DataError
 from shardloader.execution.task import Keep, current_task
 from shardloader.memory.mapping import arm_guard, guard_faults, native_guard
 from shardloader.memory.stamps import with_unchanged_files
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches, Recipe
 from shardloader.plan.requests import Cutting
-from shardloader.plan.steps.costs import costs_of, cut_lane, rows_by_source
+from shardloader.plan.steps.balance import costs_of
+from shardloader.plan.steps.source_counts import rows_by_source
+from shardloader.plan.steps.supply import cut_lane
 from shardloader.sources.problems import Problem
 
 
@@ -75,8 +76,8 @@ def cut_window(
     tokens = cutting.tokens if cutting.recipe.group is None else None
     table, lengths = _planned_lengths(context, tokens, taken)
     if cutting.in_lane:
-        return table, lengths, cut_lane(cutting.recipe, lengths, cutting.order, cutting.members)
-    return table, lengths, cutting.recipe._cut(lengths, cutting.order)
+        return table, lengths, cut_lane(cutting.recipe, lengths, cutting.shuffle, cutting.members)
+    return table, lengths, cutting.recipe._cut(lengths, cutting.shuffle)
 
 
 def _planned_lengths(

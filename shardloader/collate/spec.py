@@ -26,8 +26,7 @@ from shardloader.columns.dtypes import cast, kind_of, pad_value
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.plan.recipes.base import Recipe, one_of
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches, Recipe, one_of
 from shardloader.plan.recipes.lines import Lines
 from shardloader.sources.kinds import checked_dtype
 

@@ -11,10 +11,9 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import redacted
 from shardloader.execution.task import Keep, SharedValue, current_task
 from shardloader.ordering import derive_seed
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 from shardloader.plan.requests import Cutting
-from shardloader.plan.steps.costs import undelivered
-from shardloader.plan.steps.supply import Returned
+from shardloader.plan.steps.supply import Returned, undelivered
 
 
 def find_undelivered(

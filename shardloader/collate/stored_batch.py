@@ -20,7 +20,7 @@ from shardloader.columns.gather import Compact, Gather
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 
 if TYPE_CHECKING:
     from shardloader.collate.decoders.batch import BatchDecoder, Decoded

@@ -19,7 +19,7 @@ from shardloader.plan.ranks import Ranks, Tail, find_rank
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.schedule import EpochSchedule
-from shardloader.plan.steps.checkpoint import at_step, check_one_size, step_of
+from shardloader.plan.steps.stages import at_step, check_one_size, step_of
 
 
 class Step(NamedTuple):

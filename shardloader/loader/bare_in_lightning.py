@@ -5,7 +5,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError
 from shardloader.loader.cursor import LoaderCursor
-from shardloader.plan.steps.checkpoint import check_one_size
+from shardloader.plan.steps.stages import check_one_size
 
 
 def check_lightning(cursor: LoaderCursor) -> None:

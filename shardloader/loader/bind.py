@@ -22,9 +22,8 @@ from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import PrepRecord, find_prep_record
 from shardloader.outputs.output import Converter
-from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.base import LOSS_MASK, Recipe, choose_by
 from shardloader.plan.recipes.lines import Lines
-from shardloader.plan.recipes.sampler import LOSS_MASK, choose_by
 from shardloader.sources.column_functions import values_of
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.items import Datasets

@@ -16,7 +16,7 @@ from shardloader.memory.host import process_group
 from shardloader.plan.position import Position, saved_order, saved_tail, saved_unmeasured
 from shardloader.plan.ranks import RankInfo, find_rank
 from shardloader.plan.schedule import NO_BATCHES
-from shardloader.plan.steps.checkpoint import at_step, step_of
+from shardloader.plan.steps.stages import at_step, step_of
 
 # A program often looks at a few batches before it makes its process group. So the group is looked
 # for before each of the first batches, and after them before each run.

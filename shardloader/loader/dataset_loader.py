@@ -24,8 +24,8 @@ from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import Ranks, checked_ranks
 from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.steps.checkpoint import at_step
 from shardloader.plan.steps.settings import Steps
+from shardloader.plan.steps.stages import at_step
 from shardloader.samplers import RandomSampler, SequentialSampler
 
 if TYPE_CHECKING:

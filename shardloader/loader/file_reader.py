@@ -36,8 +36,7 @@ from shardloader.plan.position import (
     unmarked,
     with_order,
 )
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Sizes
+from shardloader.plan.recipes.base import Recipe, Sizes
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
 from shardloader.sources.problems import Problem, skippable

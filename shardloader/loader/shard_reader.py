@@ -35,9 +35,7 @@ from shardloader.plan.position import (
     unmarked,
 )
 from shardloader.plan.ranks import RankInfo
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Order, Sizes
-from shardloader.plan.recipes.sampler import LOSS_MASK
+from shardloader.plan.recipes.base import LOSS_MASK, Recipe, Shuffle, Sizes
 from shardloader.plan.requests import Cutting, JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.source_counts import SourceCounts
@@ -55,16 +53,14 @@ from shardloader.plan.windows import (
     single,
 )
 from shardloader.sources.corpus import Corpus, describe_all
+from shardloader.sources.cut_corpus import CutCorpus, StoredRanges, default_order, epoch_shares
 from shardloader.sources.identity import data_fingerprint, source_identity
 from shardloader.sources.in_memory import MemoryShard
-from shardloader.sources.lengths import LengthScan
-from shardloader.sources.order import default_order, epoch_shares
+from shardloader.sources.lengths import LengthScan, ScannedSource
 from shardloader.sources.problems import Problem
-from shardloader.sources.ranges import CutCorpus, StoredRanges
 
 if TYPE_CHECKING:
     from shardloader.plan.steps.endless import Mixture
-    from shardloader.sources.scanned_source import ScannedSource
 
 # The most other windows that are opened to find a substitute for a batch.
 _MOST_SPARES = 32
@@ -366,7 +362,7 @@ class ShardReader(WindowReader):
         spec, layout = self._spec, self._layout(epoch).window(window)
         seed = derive_seed(spec.options.seed, epoch, window)
         rows = np.bincount(layout.source, layout.stop - layout.start).astype(np.int64).tolist()
-        order = Order(seed if spec.shuffle else None, tuple(rows))
+        order = Shuffle(seed if spec.shuffle else None, tuple(rows))
         cutting = Cutting(self.scan(None).recipe, order, seed)
         if spec.shares.named:
             cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
@@ -390,14 +386,14 @@ class ShardReader(WindowReader):
         if latest:
             yield latest[2]
         for turn in range(latest[1] + 1 if latest else 0, len(numbers)):
-            plain = Cutting(cutting.recipe, Order(cutting.order.seed), cutting.seed)
+            plain = Cutting(cutting.recipe, Shuffle(cutting.shuffle.seed), cutting.seed)
             spare = self.open(WindowRequest({source: others.window(numbers[turn])}, plain)).result()
             self._spare = request, turn, spare
             yield spare
 
     def sizes(self, epoch: int, window: int) -> Sizes:
         scan, request = self.scan(None), self.request(epoch, window)
-        order = request.cutting.order
+        order = request.cutting.shuffle
         lengths = np.empty((sum(order.shares), 0), np.int64)
         if scan.by:
             lengths = scan.expected(request.layouts[None], self._workers)
@@ -462,7 +458,7 @@ class ShardReader(WindowReader):
     def _plan(self, request: WindowRequest, wait: Callable[[], Loaded]) -> Opened:
         future = self._cut(plan_window, request, loaded := wait())
         batches, problems, by_source, costs = (window := future.result()).summary
-        nbytes = loaded.nbytes + (future.nbytes or 8 * sum(request.cutting.order.shares))
+        nbytes = loaded.nbytes + (future.nbytes or 8 * sum(request.cutting.shuffle.shares))
         problems += request.problems
         return Opened(window, batches, nbytes, loaded.label, 0, problems, by_source, costs)
 
@@ -505,9 +501,7 @@ class ShardReader(WindowReader):
         mix: Any = self._spec.corpus.mix
         return [w and w / self._source(n).mean_length() for n, (_, w) in enumerate(mix.sources)]
 
-    def _source(self, number: int) -> "ScannedSource":
-        from shardloader.sources.scanned_source import ScannedSource
-
+    def _source(self, number: int) -> ScannedSource:
         return ScannedSource(self._spec.shares.names[number], self.scan(number), self._workers)
 
     def scan(self, source: int | None) -> LengthScan:

@@ -19,7 +19,7 @@ from shardloader.loader.workers import Workers
 from shardloader.memory.mapping import guard_faults
 from shardloader.ordering import distinct
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
-from shardloader.sources.ranges import StoredRanges
+from shardloader.sources.cut_corpus import StoredRanges
 from shardloader.sources.shard import label
 
 # A window that is larger than this, or than the budget, is read as its rows are needed.

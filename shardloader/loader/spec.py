@@ -14,7 +14,7 @@ from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import Ranks
-from shardloader.plan.recipes.batches import Sizes
+from shardloader.plan.recipes.base import Sizes
 from shardloader.plan.schedule import Counts, LoaderSchedule, near
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem

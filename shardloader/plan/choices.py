@@ -149,10 +149,10 @@ class Draws(Choice):
         return np.asarray(order.take(self.units.take(order).cumsum().searchsorted(points, "right")))
 
 
-def density(choice: Choice | None, infos: Iterable[ShardInfo | None]) -> Fraction:
+def density(choice: Choice, infos: Iterable[ShardInfo | None]) -> Fraction:
     """The share that a pass takes of the rows of the blocks which it has to read."""
     sizes = np.array([rows for info in infos if info for rows in info.blocks], np.int64)
-    if choice is None or not len(sizes):
+    if not len(sizes):
         return Fraction(1)
     counts = np.diff(choice.positions(offsets_of(sizes)))
     return Fraction(int(np.minimum(counts, sizes).sum()), int(sizes[counts > 0].sum()))

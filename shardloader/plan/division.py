@@ -16,7 +16,7 @@ import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.plan.ranks import Interval, Split
-from shardloader.plan.recipes.batches import Sizes
+from shardloader.plan.recipes.base import Sizes
 
 
 class _Batch(NamedTuple):

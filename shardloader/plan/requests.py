@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardloader.columns.column import Ints
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.base import Recipe, Shuffle
 from shardloader.plan.windows import Layout
 
 
@@ -36,7 +35,7 @@ class Cutting(NamedTuple):
     """How a window's rows are cut into batches, and what is found out about those."""
 
     recipe: Recipe
-    order: Order
+    shuffle: Shuffle
     seed: int  # of the random draws that are made for its batches
     #: For a window of a lane, which may leave out rows or parts of them.
     in_lane: bool = False
@@ -61,11 +60,11 @@ class WindowRequest:
     @property
     def key(self) -> object:
         """Tells it from the other windows of a loader's epochs."""
-        return self.cutting.seed, self.cutting.order.boundaries
+        return self.cutting.seed, self.cutting.shuffle.boundaries
 
     def divided(self, boundaries: tuple[int, ...]) -> "WindowRequest":
-        order = replace(self.cutting.order, boundaries=boundaries)
-        return replace(self, cutting=self.cutting._replace(order=order))
+        shuffle = replace(self.cutting.shuffle, boundaries=boundaries)
+        return replace(self, cutting=self.cutting._replace(shuffle=shuffle))
 
 
 @dataclass(frozen=True, eq=False)

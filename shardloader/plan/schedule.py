@@ -16,7 +16,7 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Interval, RankInfo, Split
-from shardloader.plan.recipes.batches import Sizes
+from shardloader.plan.recipes.base import Sizes
 
 NO_BATCHES = "an epoch has no batches: the recipe drops every row"
 

@@ -119,6 +119,11 @@ class Pieces:
         """The shard, block and part of each."""
         return self.shard.take(pieces), self.block.take(pieces), self.part.take(pieces, axis=0)
 
+    def whole(self, pieces: Ints, turn: int = 0) -> "Layout":
+        """A window that has all rows of these pieces."""
+        turns = np.full(len(pieces), turn)
+        return Layout.one_window(pieces, self.start[pieces], self.stop[pieces], turns)
+
     def order(self, shards: range, seed: int | None) -> Ints:
         """The pieces of these shards, in the order of one pass over them."""
         pieces = np.arange(*np.searchsorted(self.shard, [shards.start, shards.stop]).tolist())
@@ -148,6 +153,11 @@ class Layout:
     source: Ints
     bounds: Ints
     turn: Ints
+
+    @classmethod
+    def one_window(cls, piece: Ints, start: Ints, stop: Ints, turn: Ints) -> "Layout":
+        """Of one source."""
+        return cls(piece, start, stop, np.zeros_like(piece), np.array([0, len(piece)]), turn)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

@@ -5,6 +5,7 @@ Lengths come from the manifest where it has them, else from a scan."""
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, chain, groupby, islice, pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
-from shardloader.errors import DataError
+from shardloader.errors import ConfigError, DataError
 from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
@@ -23,10 +24,10 @@ from shardloader.ordering import distinct, histogram
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
-from shardloader.plan.steps.chain import Spans
-from shardloader.plan.windows import SCATTERED, Layout, MixedLayout
+from shardloader.plan.steps.chain import Division
+from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout
+from shardloader.sources.cut_corpus import CutCorpus, Range, StoredRanges
 from shardloader.sources.problems import Problem, skippable
-from shardloader.sources.ranges import CutCorpus, Range, StoredRanges
 from shardloader.sources.shard import FileShard, Shard, Tasks, guarded_task, label, task_size
 from shardloader.wording import counted
 
@@ -328,9 +329,7 @@ class LengthScan:
         corpus, choice, first = self.corpus, self.corpus.choice(source), 0
         if self.cut.order[source] != SCATTERED and not isinstance(choice, Draws):
             pieces = self.cut.pieces.order(corpus.sources[source], None)
-            yield from self.cut.ranges(
-                Spans.whole(self.cut.pieces, pieces).layout, np.arange(len(pieces))
-            )
+            yield from self.cut.ranges(self.cut.pieces.whole(pieces), np.arange(len(pieces)))
             return
         for shard in corpus.sources[source]:
             info = corpus.shards[shard].info
@@ -425,3 +424,41 @@ def _scan(
             own = lengths[rows.start - first : rows.stop - first]
             found[rows.place] = _measured(_taken(own, rows.picks), raw)
     return found, failed
+
+
+class ScannedSource:
+    """One source on its own, as the lanes of `plan.steps` see it."""
+
+    def __init__(self, name: str, scan: LengthScan, workers: Tasks) -> None:
+        self.name, self.scan, self._workers = name, scan, workers
+        cut = scan.cut
+        self.pieces, self.window, self.resampled = cut.pieces, cut.window, cut.redraws
+        self.interleaved = cut.order[cut.sources[0]] != GROUPED
+        self.tabulated = bool(scan.tables)
+
+    @property
+    def possible(self) -> Histogram:
+        return self.scan.possible
+
+    @cached_property
+    def histograms(self) -> Sequence[Histogram]:
+        places = np.arange(len(self.pieces))
+        layout = self.pieces.whole(places)
+        found = self.scan.span_histograms(layout, places, self._workers).values()
+        return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
+
+    def lengths(self, spans: Layout) -> Ints:
+        return self.scan.lengths(spans, self._workers)
+
+    def counted(self, spans: Layout) -> Histogram:
+        found = self.scan.counted(spans, np.arange(len(spans.piece)))
+        return self.scan.joined(list(found))
+
+    def mean_length(self) -> float:
+        division = Division(self, self.scan.unfitted, 1, False)
+        if not division.items.any():
+            raise ConfigError(
+                f'source {self.name!r} has no tokens, so unit="tokens" cannot give it a share; '
+                "set its weight to 0"
+            )
+        return int(division.items.sum()) / division.rows

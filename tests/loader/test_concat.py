@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.ordering import histogram
-from shardloader.plan.recipes.base import padding_share
-from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.base import Shuffle, padding_share
 
 some_lengths = st.lists(st.integers(0, 4) | st.integers(0, 40), max_size=30)
 seeds = st.none() | st.integers(0, 9)
@@ -36,9 +35,9 @@ def test_lines_are_the_documents_end_to_end_and_as_many_as_counted(
     lengths, length, rows, overlap, seed
 ):
     recipe, table = sl.Concat(length, rows, overlap=overlap % length), table_of(lengths)
-    batches = recipe._cut(table, Order(seed))
+    batches = recipe._cut(table, Shuffle(seed))
     tokens = [
-        (row, i) for row in Order(seed).rows(len(table)).tolist() for i in range(lengths[row])
+        (row, i) for row in Shuffle(seed).rows(len(table)).tolist() for i in range(lengths[row])
     ]
     expected = [tokens[:length]] if tokens else []
     while expected and expected[-1][-1] != tokens[-1]:
@@ -57,13 +56,13 @@ def test_too_few_segments_are_refused_before_any_order_needs_more(lengths, lengt
     except sl.ConfigError as error:
         assert most < length and "raise max_segments" in str(error)
     else:
-        assert recipe._cut(table, Order(seed)).sizes.max(initial=0) <= most
+        assert recipe._cut(table, Shuffle(seed)).sizes.max(initial=0) <= most
 
 
 @given(some_lengths, st.integers(1, 5), seeds)
 def test_packed_lines_hold_no_more_than_max_segments(lengths, most, seed):
     recipe, table = sl.Packed(40, 1, max_segments=most), table_of(lengths)
-    batches = recipe._cut(table, Order(seed))
+    batches = recipe._cut(table, Shuffle(seed))
     assert sorted(batches.rows) == list(range(len(lengths)))
     assert recipe._count(*histogram(table)) == (len(batches), 0)
     for line in np.split(batches.rows, batches.bounds[1:-1]):

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import shardloader as sl
 from shardloader.ordering import histogram
-from shardloader.plan.recipes.base import padding_share
-from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.base import Shuffle, padding_share
 
 sizes, lasts = st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"])
 cuts = st.sampled_from(["truncate", "drop"])
@@ -34,7 +33,7 @@ def test_a_histogram_tells_the_batches_that_the_rows_make(recipe, lengths, seed,
     fields = 2 if two_fields and not getattr(recipe, "widths", None) else 1
     table = np.array(lengths[: len(lengths) // fields * fields]).reshape(-1, fields)
     recipe = recipe._fitted(*histogram(table))
-    batches = recipe._cut(table, Order(seed))
+    batches = recipe._cut(table, Shuffle(seed))
     rows = batches.run(0, len(batches)).rows.tolist()
     assert len(set(rows)) == len(rows) and (batches.sizes > 0).all()
     assert recipe._count(*histogram(table)) == (len(batches), len(table) - len(rows))
@@ -139,7 +138,7 @@ def test_packing_takes_as_many_lines_as_best_fit_row_by_row():
         fitting = [room for room in rooms if room >= length]
         room = rooms.pop(rooms.index(min(fitting))) if fitting else 100
         rooms.append(room - length)
-    assert len(sl.Packed(100, 1)._cut(lengths[:, None], Order(0))) == len(rooms)
+    assert len(sl.Packed(100, 1)._cut(lengths[:, None], Shuffle(0))) == len(rooms)
 
 
 @pytest.fixture

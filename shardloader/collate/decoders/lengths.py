@@ -12,7 +12,7 @@ from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.memory.mapping import guarded
 from shardloader.plan.choices import Choice
-from shardloader.plan.recipes.sampler import choose_by
+from shardloader.plan.recipes.base import choose_by
 from shardloader.sources.column_functions import Measure, RowRange, StoredFields, values_of
 from shardloader.sources.listing import LoaderSources
 from shardloader.sources.problems import skippable

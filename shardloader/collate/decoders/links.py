@@ -12,9 +12,8 @@ from shardloader.collate.spec import BatchSpec
 from shardloader.errors import ConfigError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.storage.file_systems import locate
-from shardloader.plan.recipes.base import Recipe
+from shardloader.plan.recipes.base import LOSS_MASK, Recipe
 from shardloader.plan.recipes.lines import Lines
-from shardloader.plan.recipes.sampler import LOSS_MASK
 from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.listing import reusable
 from shardloader.sources.source import Contents, Source

@@ -9,7 +9,7 @@ from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, DenseColumn, Ints
 from shardloader.columns.layout import CELLS, ITEMS
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches
 
 Gathering = Callable[[BatchSpec, Mapping[str, Column]], tuple[Any, Ints]]
 

@@ -1,30 +1,168 @@
-"""What all recipes share. A table of lengths is int64[rows, fields], one field for each in `by`.
+"""`Recipe`, which turns a window's lengths and its `Shuffle` into `Batches`.
 
-A histogram is such a table with a count for each line; lines may repeat.
+A table of lengths is int64[rows, fields], with one field for each in `by`. A histogram is such a
+table with a count for each line; lines may repeat.
 """
 
 import copy
 import dataclasses
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints
+from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.gather import round_up
-from shardloader.columns.layout import COUNT
+from shardloader.columns.kernel import kernel
+from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError
-from shardloader.ordering import resolve_seed
-from shardloader.plan.recipes.batches import Batches, Order, Sizes
-from shardloader.plan.recipes.sampler import PlannedBatches, dataset_groups, dataset_lengths
+from shardloader.ordering import derive_seed, random_bits, resolve_seed, stable_order
+from shardloader.plan.recipes.datasets import dataset_columns, dataset_groups
 
 Names = str | Sequence[str] | None
 By = Names | Callable[[Mapping[str, Any]], Any]
 Group = str | Callable[[Mapping[str, Any]], Any] | None
 Last = Literal["keep", "drop", "pad"]
 TooLong = Literal["error", "truncate", "drop"]
+#: The field that says which tokens count in a loss. It is as long as the tokens.
+LOSS_MASK = "loss_mask"
+
+
+class Sizes(NamedTuple):
+    """Into how many parts each batch of a window can be divided: its rows, or with `Concat` its
+    tokens, of which `line` fill a line."""
+
+    units: Ints
+    line: int = 1
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batch b is `rows[starts[b]:starts[b] + sizes[b]]`."""
+
+    rows: Ints
+    starts: Ints
+    sizes: Ints
+    widths: Ints | None = None  # [batches, fields], where a recipe fixes them
+    lines: Ints | None = None  # for each of `rows`, its line in a packed batch
+    cuts: Ints | None = None  # for each of `rows`, the part of it there; see columns/layout.py
+
+    @classmethod
+    def consecutive(
+        cls,
+        rows: Ints,
+        sizes: Ints,
+        widths: Ints | None = None,
+        lines: Ints | None = None,
+        cuts: Ints | None = None,
+    ) -> "Batches":
+        return cls(rows, offsets_of(sizes)[:-1], sizes, widths, lines, cuts)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def bounds(self) -> Ints:
+        """Where each batch begins and ends, if they are consecutive."""
+        return offsets_of(self.sizes)
+
+    def pick(self, which: Ints | slice | NDArray[np.bool_]) -> "Batches":
+        widths = None if self.widths is None else self.widths[which]
+        return replace(self, starts=self.starts[which], sizes=self.sizes[which], widths=widths)
+
+    def run(self, first: int, last: int) -> "Batches":
+        """Those batches, consecutive."""
+        part = self.pick(slice(first, last))
+        places = ranges_of(part.starts, part.sizes)
+        lines = None if self.lines is None else self.lines[places]
+        cuts = None if self.cuts is None else self.cuts[places]
+        return Batches.consecutive(self.rows.take(places), part.sizes, part.widths, lines, cuts)
+
+    def divided(self, boundaries: tuple[int, ...]) -> "Batches":
+        """These batches, with a new one from each of those places in their rows on."""
+        if not boundaries:
+            return self
+        whole = self.run(0, len(self))
+        # Only if a shard has changed is one outside. The window's batches are then too few.
+        inside = [place for place in boundaries if place < len(whole.rows)]
+        starts = np.sort(np.array([*whole.starts, *inside], np.int64))
+        parts = whole.pick(whole.starts.searchsorted(starts, "right") - 1)
+        sizes = np.diff(starts, append=len(whole.rows))
+        lines = None if whole.lines is None else whole.lines - np.repeat(whole.lines[starts], sizes)
+        return replace(parts, starts=starts, sizes=sizes, lines=lines)
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "Batches":
+        """Consecutive batches without some of their rows. A batch may become empty."""
+        sizes = np.diff(offsets_of(keep)[self.bounds])
+        lines = None if self.lines is None else self.lines[keep]
+        cuts = None if self.cuts is None else self.cuts[keep]
+        return Batches.consecutive(self.rows[keep], sizes, self.widths, lines, cuts)
+
+    def already_cut(self) -> "Batches":
+        """These batches, for columns that hold only the parts of their rows."""
+        cuts = None if self.cuts is None else self.cuts.copy()
+        if cuts is not None:
+            cuts[:, FIRST], cuts[:, COUNT] = 0, sys.maxsize
+        return replace(self, cuts=cuts)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Without a seed nothing is shuffled. With several `shares`, the window's rows come from that
+    many sources, one after another, and are spread evenly among each other. `boundaries` divide
+    its batches; see plan/division.py."""
+
+    seed: int | None = None
+    shares: tuple[int, ...] = ()
+    boundaries: tuple[int, ...] = ()
+
+    def of(self, what: str, count: int) -> Ints:
+        if self.seed is None:
+            return np.arange(count, dtype=np.int64)
+        return self._dealt(what, None, np.array([count]))
+
+    def rows(self, count: int) -> Ints:
+        if len(self.shares) < 2:
+            return self.of("rows", count)
+        starts = offsets_of(self.shares)
+        rows = [starts[s] + self.of(f"source {s}", share) for s, share in enumerate(self.shares)]
+        due = [(2 * np.arange(share) + 1) * count // max(share, 1) for share in self.shares]
+        return np.concatenate(rows)[stable_order(np.concatenate(due))]
+
+    def grouped(self, groups: Ints, counts: Ints) -> Ints:
+        """The rows by rising group, of which group g has `counts[g]`."""
+        if self.seed is not None and len(self.shares) < 2:
+            return self._dealt("rows", groups, counts)
+        rows = self.rows(len(groups))
+        return rows[stable_order(groups[rows])]
+
+    def _dealt(self, what: str, groups: Ints | None, counts: Ints) -> Ints:
+        assert self.seed is not None
+        rows = np.empty(counts.sum(), np.int64)
+        words = random_bits(derive_seed(self.seed, what), (len(rows) + 1) // 2)
+        bits = words.astype("<u8", copy=False).view("<u4").astype(np.uint32, copy=False)
+        kernel.deal(groups, bits, offsets_of(counts)[:-1], rows)
+        return rows
+
+
+class PlannedBatches:
+    """Batches as lists of rows."""
+
+    def __init__(self, batches: Batches, rows: int) -> None:
+        self.batches = batches
+        self.dropped = rows - int(batches.sizes.sum())
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        flat = self.batches.run(0, len(self))
+        return (flat.rows[a:b].tolist() for a, b in pairwise(flat.bounds.tolist()))
 
 
 class Recipe(ABC):
@@ -62,17 +200,12 @@ class Recipe(ABC):
         """The batches that rows which fit make, and how many of the rows they hold."""
 
     @abstractmethod
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         """Those batches."""
 
     def _room(self, batches: Batches, field: int) -> Ints | None:
         """The greatest width that each batch may have."""
         return None
-
-    @property
-    def _drops_rows(self) -> bool:
-        """Rows that are too long and skipped are counted as such instead."""
-        return "drop" in (self.last, self.too_long)
 
     def _full_size(self) -> int | None:
         """The rows that every batch is filled up to."""
@@ -92,18 +225,18 @@ class Recipe(ABC):
         batches, rows = self._count_batches(fitting, own)
         return batches, int((own if self.too_long == "error" else counts).sum()) - rows
 
-    def _cut(self, lengths: Ints, order: Order) -> Batches:
+    def _cut(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         """The batches of a window. Whoever wants an error for long rows must check first."""
         fitting, kept = self._fitting(lengths)
         if kept is None:
-            return self._arrange(fitting, order).divided(order.boundaries)
-        shares = np.diff(np.searchsorted(kept, np.cumsum([0, *order.shares])))
-        batches = self._arrange(fitting, Order(order.seed, tuple(shares.tolist())))
-        return dataclasses.replace(batches, rows=kept[batches.rows]).divided(order.boundaries)
+            return self._arrange(fitting, shuffle).divided(shuffle.boundaries)
+        shares = np.diff(np.searchsorted(kept, np.cumsum([0, *shuffle.shares])))
+        batches = self._arrange(fitting, Shuffle(shuffle.seed, tuple(shares.tolist())))
+        return replace(batches, rows=kept[batches.rows]).divided(shuffle.boundaries)
 
     def _sizes(self, lengths: Ints, seed: int | None) -> Sizes:
         """Of a window's batches, which do not depend on the order of `lengths`."""
-        return Sizes(self._cut(lengths, Order(seed)).sizes)
+        return Sizes(self._cut(lengths, Shuffle(seed)).sizes)
 
     def _truncated(self, lengths: Ints, batches: Batches) -> Ints | None:
         """How many items each row loses to `too_long="truncate"`; None if no row loses any."""
@@ -144,20 +277,27 @@ class Recipe(ABC):
     ) -> PlannedBatches:
         """The batches of a dataset, as lists of rows. This makes a recipe a `batch_sampler_fn`."""
         self._check_as_sampler()
+        lengths = self._dataset_lengths(dataset)
+        fitted = self._fitted(lengths, np.ones(len(lengths), np.int64))
+        batches = fitted._cut(lengths, Shuffle(resolve_seed(seed) if shuffle else None))
+        return PlannedBatches(batches, len(lengths))
+
+    def _dataset_lengths(self, dataset: Any) -> Ints:
         if self.group is not None:
-            lengths = dataset_groups(dataset, self.group)
-        elif not self._by_length:
-            lengths = np.empty((len(dataset), 0), np.int64)
-        elif callable(self.by):
+            return dataset_groups(dataset, self.group)
+        if not self._by_length:
+            return np.empty((len(dataset), 0), np.int64)
+        if callable(self.by):
             raise ConfigError(
                 f"{self!r} has a function as by, which only sl.load can run; name a ragged field"
             )
-        else:
-            lengths, names = dataset_lengths(dataset, self.by)
-            self._refuse_long(lengths, names)
-        fitted = self._fitted(lengths, np.ones(len(lengths), np.int64))
-        batches = fitted._cut(lengths, Order(resolve_seed(seed) if shuffle else None))
-        return PlannedBatches(batches, len(lengths))
+        if len(dataset) == 0:
+            return np.empty((0, len(self.by) if isinstance(self.by, tuple) else 1), np.int64)
+        columns = dataset_columns(dataset)
+        names = choose_by(self.by, [n for n, own in columns.items() if own.type.kind == "ragged"])
+        lengths = np.stack([columns[name].lengths() for name in names], axis=1)
+        self._refuse_long(lengths, names)
+        return lengths
 
     def _check_as_sampler(self) -> None:
         if self.last == "pad" or self.too_long == "truncate":
@@ -210,6 +350,25 @@ def one_of(value: Any, name: str, choices: tuple[str, ...]) -> None:
         raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
+def choose_by(by: str | Sequence[str] | None, ragged: Sequence[str]) -> tuple[str, ...]:
+    """The fields whose lengths count. `by=None` is a loss mask only if nothing else is ragged."""
+    known = ", ".join(map(repr, ragged))
+    if not ragged:
+        raise ConfigError(
+            "this recipe groups rows by length, but no field is ragged; batch by a number of rows"
+        )
+    if by is None:
+        ragged = [name for name in ragged if name != LOSS_MASK] or ragged
+        if len(ragged) > 1:
+            raise ConfigError(f"several fields are ragged ({known}); say which count, with by=...")
+        return tuple(ragged)
+    names = (by,) if isinstance(by, str) else tuple(dict.fromkeys(by))
+    for name in names:
+        if name not in ragged:
+            raise ConfigError(f"by={name!r} is not a ragged field; those are {known}")
+    return names
+
+
 def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
     """The share of padding in shuffled batches of one field, estimated on a window's worth."""
     total = int(np.sum(counts))
@@ -217,7 +376,7 @@ def padding_share(recipe: Recipe, values: Ints, counts: Ints) -> float:
     picks = (np.arange(rows) + 0.5) * (total / max(rows, 1))
     lengths = np.asarray(values, np.int64)[np.searchsorted(np.cumsum(counts), picks), None]
     fitted = recipe._fitted(lengths, np.ones(rows, np.int64))
-    batches = fitted._cut(lengths, Order(0))
+    batches = fitted._cut(lengths, Shuffle(0))
     batches = batches.run(0, len(batches))
     if not len(batches):
         return 0.0

@@ -11,8 +11,16 @@ from numpy.typing import NDArray
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import By, Last, Recipe, TooLong, count_groups, cut_groups
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.base import (
+    Batches,
+    By,
+    Last,
+    Recipe,
+    Shuffle,
+    TooLong,
+    count_groups,
+    cut_groups,
+)
 from shardloader.samplers.buckets import assign_buckets, optimal_keys
 
 
@@ -112,14 +120,14 @@ class Buckets(Recipe):
         sizes = np.bincount(self._groups(lengths), counts).astype(np.int64)
         return count_groups(sizes, self.size, self.last)
 
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         groups = self._groups(lengths)
         counts = np.bincount(wide := groups.astype(np.int64))
         groups = groups if groups.itemsize == 1 else wide
         starts, sizes, group = cut_groups(counts, self.size, self.last)
         widths = None if self.widths is None else self._keys[::-1][group]
-        batches = Batches(order.grouped(groups, counts), starts, sizes, widths)
-        return batches.pick(order.of("batches", len(batches)))
+        batches = Batches(shuffle.grouped(groups, counts), starts, sizes, widths)
+        return batches.pick(shuffle.of("batches", len(batches)))
 
     def _room(self, batches: Batches, field: int) -> Ints | None:
         return None if batches.widths is None else batches.widths[:, field]

@@ -9,8 +9,7 @@ from shardloader.columns.column import Ints
 from shardloader.columns.gather import round_up
 from shardloader.errors import ConfigError
 from shardloader.ordering import dense_ranks, histogram
-from shardloader.plan.recipes.base import By, Recipe, TooLong
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.base import Batches, By, Recipe, Shuffle, TooLong
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +75,7 @@ class Budget(Recipe):
         widths, counts = histogram(self._cost(lengths)[:, None], counts)
         return sum(self._stretches(widths[::-1, 0], counts[::-1])[1]), int(counts.sum())
 
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         widths, counts, groups = longest_first(self._cost(lengths))
         sizes = np.repeat(*(np.array(part, np.int64) for part in self._stretches(widths, counts)))
         sizes[-1:] -= sizes.sum() - len(lengths)
@@ -84,8 +83,8 @@ class Budget(Recipe):
             rounded = round_up(lengths, self.round_to)
             groups = dense_ranks(np.column_stack([groups, rounded[:, 1:] - rounded[:, :1]]))
             counts = np.bincount(groups)
-        batches = Batches.consecutive(order.grouped(groups, counts), sizes)
-        return batches.pick(order.of("batches", len(batches)))
+        batches = Batches.consecutive(shuffle.grouped(groups, counts), sizes)
+        return batches.pick(shuffle.of("batches", len(batches)))
 
     def _room(self, batches: Batches, field: int) -> Ints:
         room: Ints = self.tokens // np.maximum(batches.sizes, 1)

@@ -8,8 +8,7 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import Names
-from shardloader.plan.recipes.batches import Batches, Order, Sizes
+from shardloader.plan.recipes.base import Batches, Names, Shuffle, Sizes
 from shardloader.plan.recipes.lines import Lines
 
 
@@ -93,12 +92,12 @@ class Concat(Lines):
         end = max(tokens - self.overlap, min(tokens, 1))
         return Sizes(np.diff(np.arange(0, end, step * self.rows), append=end), step)
 
-    def _cut(self, lengths: Ints, order: Order) -> Batches:
+    def _cut(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         """No row is too long, and `_arrange` applies the boundaries, which count tokens."""
-        return self._arrange(lengths, order)
+        return self._arrange(lengths, shuffle)
 
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
-        documents = order.rows(len(lengths))
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
+        documents = shuffle.rows(len(lengths))
         sizes = lengths[:, 0].take(documents)
         if not sizes.all():
             documents, sizes = documents[sizes > 0], sizes[sizes > 0]
@@ -106,7 +105,7 @@ class Concat(Lines):
         bounds = offsets_of(sizes)
         starts = np.arange(self._lines(int(bounds[-1]))) * (self.length - self.overlap)
         batches = starts[:: self.rows]
-        if added := [place for place in order.boundaries if place < bounds[-1] - self.overlap]:
+        if added := [place for place in shuffle.boundaries if place < bounds[-1] - self.overlap]:
             starts, batches = np.union1d(starts, added), np.union1d(batches, added)
         stops = np.append(starts + self.overlap, bounds[-1])[1:]
         first = bounds.searchsorted(starts, "right") - 1

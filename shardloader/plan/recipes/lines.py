@@ -5,8 +5,7 @@ import numpy as np
 from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Batches
+from shardloader.plan.recipes.base import Batches, Recipe
 
 
 class Lines(Recipe):

@@ -8,8 +8,7 @@ import numpy as np
 
 from shardloader.columns.column import Ints, ranges_of
 from shardloader.ordering import histogram, stable_order
-from shardloader.plan.recipes.base import Names, TooLong
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.base import Batches, Names, Shuffle, TooLong
 from shardloader.plan.recipes.budget import greatest, longest_first
 from shardloader.plan.recipes.lines import Lines
 
@@ -48,14 +47,14 @@ class Packed(Lines):
         lines, _ = _best_fit(sizes[::-1, 0], counts[::-1], self.length, self.max_segments)
         return -(-lines // self.rows), int(counts.sum())
 
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         taken, counts, groups = longest_first(_room_taken(lengths))
         total, placements = _best_fit(taken, counts, self.length, self.max_segments)
         first, count, each = np.array(placements, np.int64).reshape(-1, 3).T
         # A slot is one line of one placement: `each` rows that are neighbours in `rows`.
-        rows = order.grouped(groups, counts)
+        rows = shuffle.grouped(groups, counts)
         slot_line = ranges_of(first, count)
-        slot_line = order.of("lines", total)[slot_line]
+        slot_line = shuffle.of("lines", total)[slot_line]
         slots = Batches.consecutive(rows, np.repeat(each, count))
         by_line = stable_order(slot_line)
         slots, slot_line = slots.pick(by_line).run(0, len(by_line)), slot_line[by_line]

@@ -9,8 +9,15 @@ from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
 from shardloader.ordering import dense_ranks
-from shardloader.plan.recipes.base import Group, Last, Recipe, count_groups, cut_groups
-from shardloader.plan.recipes.batches import Batches, Order
+from shardloader.plan.recipes.base import (
+    Batches,
+    Group,
+    Last,
+    Recipe,
+    Shuffle,
+    count_groups,
+    cut_groups,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,14 +67,14 @@ class Rows(Recipe):
         totals = np.bincount(dense_ranks(lengths), counts).astype(np.int64)
         return count_groups(totals, self.size, self.last)
 
-    def _arrange(self, lengths: Ints, order: Order) -> Batches:
+    def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
         if self.group is None:
             starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)
-            return Batches(order.rows(len(lengths)), starts, sizes)
+            return Batches(shuffle.rows(len(lengths)), starts, sizes)
         counts = np.bincount(groups := dense_ranks(lengths))
         starts, sizes, _ = cut_groups(counts, self.size, self.last)
-        batches = Batches(order.grouped(groups, counts), starts, sizes)
-        return batches.pick(order.of("batches", len(batches)))
+        batches = Batches(shuffle.grouped(groups, counts), starts, sizes)
+        return batches.pick(shuffle.of("batches", len(batches)))
 
     def _full_size(self) -> int | None:
         return self.size if self.last == "pad" or self._keeps_shape else None

@@ -6,11 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.gather import round_up
 from shardloader.ordering import stable_order
+from shardloader.plan.recipes.base import Batches, Recipe
 from shardloader.plan.steps.source_counts import SourceCounts
 
 # 2**64 over the golden ratio. Its multiples, from any start, spread evenly over any run of them.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Costs(NamedTuple):
+    """Of each batch: its padded size and width."""
+
+    cells: Ints
+    widths: Ints
 
 
 class Amounts(NamedTuple):
@@ -25,6 +34,32 @@ class Amounts(NamedTuple):
         """None if there are not two such sources."""
         sources = np.flatnonzero(counts.totals(column))
         return cls(counts, column, sources) if len(sources) > 1 else None
+
+
+def costs_of(recipe: Recipe, batches: Batches, lengths: Ints) -> Costs | None:
+    """For a recipe that pads each row. None if there is no batch."""
+    if not len(batches):
+        return None
+    if (widths := batches.widths) is None:
+        widths = np.column_stack([_longest(batches, column) for column in lengths.T])
+        if (limit := recipe._limit(lengths.shape[1])) is not None:
+            widths = np.minimum(widths, limit)
+        widths = round_up(widths, recipe.round_to)
+    total = widths.sum(axis=1)
+    return Costs(total * (recipe._full_size() or batches.sizes), total)
+
+
+def _longest(batches: Batches, lengths: Ints) -> Ints:
+    if lengths.max() < 1 << 16:  # so that they fit in the processor's cache
+        lengths = lengths.astype(np.uint16)
+    order = stable_order(batches.starts)
+    starts = batches.starts[order]
+    bounds = np.column_stack([starts, starts + batches.sizes[order]]).reshape(-1)
+    longest = np.empty(len(batches), np.int64)
+    longest[order] = np.maximum.reduceat(
+        lengths.take(batches.rows[: bounds[-1]], mode="clip"), bounds[:-1]
+    )[::2]
+    return longest
 
 
 def balanced(

@@ -6,7 +6,7 @@ first field that the recipe goes by, after truncation.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -44,32 +44,11 @@ class SourceLengths(Protocol):
     def possible(self) -> Histogram:
         """Of all rows that a pass may have."""
 
-    def lengths(self, spans: "Spans") -> Ints:
+    def lengths(self, spans: Layout) -> Ints:
         """The table of those rows. Unless it is `tabulated`, this reads their shards."""
 
-    def counted(self, spans: "Spans") -> Histogram:
+    def counted(self, spans: Layout) -> Histogram:
         """Of those rows, if it is `tabulated`."""
-
-
-class Spans(NamedTuple):
-    """Ranges of rows within pieces, and the pass that each belongs to."""
-
-    piece: Ints
-    start: Ints
-    stop: Ints
-    turn: Ints
-
-    @property
-    def layout(self) -> Layout:
-        """The same as one window."""
-        piece, start, stop, turn = self
-        return Layout(piece, start, stop, np.zeros_like(piece), np.array([0, len(piece)]), turn)
-
-    @classmethod
-    def whole(cls, pieces: Pieces, numbers: Ints, turn: int = 0) -> "Spans":
-        return cls(
-            numbers, pieces.start[numbers], pieces.stop[numbers], np.full(len(numbers), turn)
-        )
 
 
 def items_of(recipe: Recipe, lengths: Ints) -> Ints:
@@ -121,14 +100,14 @@ class Division:
         for numbers in np.array_split(
             self.pieces, min(-(-self.rows // _ROWS_AT_ONCE), len(self.pieces))
         ):
-            spans = Spans.whole(source.pieces, numbers)
+            spans = source.pieces.whole(numbers)
             firsts = offsets_of(spans.stop - spans.start)[:-1]
             found.append(np.add.reduceat(items_of(self.recipe, source.lengths(spans)), firsts))
         return np.concatenate(found)
 
     def lengths(self, place: int, turn: int) -> Ints:
         """The table of a piece's rows in a pass."""
-        return self.source.lengths(Spans.whole(self.source.pieces, self.pieces[[place]], turn))
+        return self.source.lengths(self.source.pieces.whole(self.pieces[[place]], turn))
 
     def items_before(self, piece: int, lengths: Ints) -> Ints:
         """Before each of a piece's rows and after the last, scaled to the piece's `items`."""
@@ -190,12 +169,12 @@ class Chain:
     def recipe(self) -> Recipe:
         return self._division.recipe
 
-    def spans(self, start: int, stop: int) -> Spans:
+    def spans(self, start: int, stop: int) -> Layout:
         """Those of the rows from one position to another."""
         place, low, high, turn = map(np.concatenate, zip(*self._between(start, stop), strict=True))
         piece = self._division.pieces[self._pieces[place]]
         base = self._source.pieces.start[piece]
-        return Spans(piece, base + low, base + high, turn)
+        return Layout.one_window(piece, base + low, base + high, turn)
 
     def histograms(self, start: int, stop: int) -> list[Histogram]:
         """Of the rows from one position to another."""

@@ -1,10 +1,9 @@
 """The saved form of a position among steps. It names a step, so it suits any world size."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardloader.errors import CheckpointError, ConfigError
+from shardloader.errors import CheckpointError
 from shardloader.plan.position import (
     STEPS_VERSION,
     Position,
@@ -16,8 +15,14 @@ from shardloader.plan.position import (
     shuffles,
 )
 from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.steps.settings import Steps
-from shardloader.plan.steps.stages import History, Schedules, Stage, history_until, sizes_of
+from shardloader.plan.steps.stages import (
+    History,
+    Schedules,
+    Stage,
+    at_step,
+    history_until,
+    step_of,
+)
 
 _KEYS = {"version", "data", "settings", "total", "sources", "history", "epoch", "step", "within"}
 _FLAG = "pass allow_changes=True to the loader's load_state_dict"
@@ -32,28 +37,6 @@ class RunIdentity(NamedTuple):
     settings: dict[str, Any]
     sources: Sequence[SourceIdentity]
     schedules: Schedules
-
-
-def step_of(position: Position, steps: Steps) -> tuple[int, int]:
-    """The first step that is not wholly delivered, and the batches of it that each rank has had."""
-    step, extra = sizes_of(position, steps).locate(sum(a * b for a, b in position.splits))
-    return step, extra and extra // position.splits[-1][0]
-
-
-def at_step(position: Position, steps: Steps, step: int) -> Position:
-    return replace(position, splits=sizes_of(position, steps).stretches(step))
-
-
-def check_one_size(position: Position, steps: Steps) -> None:
-    """For a framework that makes each update of the same number of batches."""
-    sizes = sizes_of(position, steps).between(step_of(position, steps)[0], steps.total)
-    if sizes[1:]:
-        raise ConfigError(
-            f"the loader's steps go from {sizes[0]} to {sizes[1]} batches, but the framework makes "
-            "every update of the same number; write the loop yourself, or train with "
-            f"sl.Steps({sizes[0]}, total=...), and then resume with allow_changes=True, "
-            f"sl.Steps({sizes[1]}, total=...) and the accumulation to match"
-        )
 
 
 def save(position: Position, run: RunIdentity) -> dict[str, Any]:

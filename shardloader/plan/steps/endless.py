@@ -4,15 +4,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed, histogram
-from shardloader.plan.recipes.base import Recipe
-from shardloader.plan.recipes.batches import Order
+from shardloader.plan.recipes.base import Recipe, Shuffle
 from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.requests import Cutting, Members, WindowRequest
 from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
@@ -55,7 +54,9 @@ class Mixture:
         self.lanes, self.in_tokens, self.seed, self.shuffle = steps.lanes, in_tokens, seed, shuffle
         self.source = source
         #: The recipe that has this text.
-        self.recipe = cache(partial(recipe_from, own=recipe))
+        self.recipe = cache(
+            lambda text: recipe if text == repr(recipe) else recipe_from(text, recipe)
+        )
         self._divisions: dict[tuple[int, str], Division] = {}
         self._fits: dict[tuple[tuple[int, ...], str], Fit] = {}
 
@@ -95,9 +96,12 @@ class LaneWindow:
         ranges = zip(self.supplies.items(), self.starts, self.stops, strict=True)
         draws = {number: supply.draw(a, b) for (number, supply), a, b in ranges if a < b}
         shares = tuple(b - a for a, b in zip(self.starts, self.stops, strict=True) if a < b)
-        order, members = Order(self.seed if shuffle else None, shares), _members([*draws.values()])
+        order, members = (
+            Shuffle(self.seed if shuffle else None, shares),
+            _members([*draws.values()]),
+        )
         return WindowRequest(
-            {source: draw.spans.layout for source, draw in draws.items()},
+            {source: draw.spans for source, draw in draws.items()},
             Cutting(self.recipe, order, self.seed, in_lane=True, members=members),
         )
 

@@ -21,7 +21,7 @@ from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
 from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
 from shardloader.plan.steps import checkpoint
 from shardloader.plan.steps.balance import Amounts, balanced, leveled
-from shardloader.plan.steps.checkpoint import RunIdentity, step_of
+from shardloader.plan.steps.checkpoint import RunIdentity
 from shardloader.plan.steps.earlier_recipes import differ_only_in_sizes, recipe_from
 from shardloader.plan.steps.endless import EndlessLane, LaneWindow, Mixture
 from shardloader.plan.steps.lanes import (
@@ -33,7 +33,7 @@ from shardloader.plan.steps.lanes import (
     steps_in_epoch,
 )
 from shardloader.plan.steps.settings import Steps, slots_of
-from shardloader.plan.steps.stages import Schedules, Stage, sizes_of
+from shardloader.plan.steps.stages import Schedules, Stage, sizes_of, step_of
 from shardloader.plan.steps.supply import Returned
 
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.layout import BEGINS, COUNT, FIRST
+from shardloader.plan.recipes.base import Batches, Recipe
+from shardloader.plan.steps.chain import items_of
 
 # Tables of batches by sources are made with about this many cells at a time.
 _CELLS_AT_ONCE = 1 << 18
@@ -74,3 +77,22 @@ class SourceCounts(NamedTuple):
             cell = np.repeat(np.arange(part.batches) * count, np.diff(part.bounds)) + source
             table = np.bincount(cell, amounts[:, column], part.batches * count)
             yield table.astype(np.int64).reshape(-1, count)[:, sources]
+
+
+def rows_by_source(recipe: Recipe, batches: Batches, lengths: Ints, sources: Ints) -> SourceCounts:
+    """The rows that begin in each batch, and its items. `sources` has the source of each row."""
+    batches = batches.run(0, len(batches))
+    if batches.cuts is not None:
+        begins, items = batches.cuts[:, BEGINS], _new_items(batches.rows, batches.cuts)
+    else:
+        each = items_of(recipe, lengths) if lengths.shape[1] else np.zeros(len(lengths), np.int64)
+        begins, items = None, each.take(batches.rows)
+    return SourceCounts.of(batches.sizes, sources.take(batches.rows), begins, items)
+
+
+def _new_items(rows: Ints, cuts: Ints) -> Ints:
+    """The items of each part of a row, without those that the part before it has too."""
+    ends, items = cuts[:, FIRST] + cuts[:, COUNT], cuts[:, COUNT].copy()
+    again = np.flatnonzero(rows[1:] == rows[:-1]) + 1
+    items[again] = ends[again] - ends[again - 1]
+    return items

@@ -1,9 +1,11 @@
 """A run over time: the stretches of steps that have the same shares, step size and recipe."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from shardloader.errors import ConfigError
 from shardloader.plan.position import Position
 from shardloader.plan.steps.settings import Steps, StepSizes
 
@@ -69,6 +71,28 @@ def sizes_of(position: Position, steps: Steps) -> StepSizes:
     past = [(stage.start, stage.batches or own.at(0)) for stage in stages]
     later = [pair for pair in own.pairs if pair[0] > until]
     return StepSizes.of([*past, (until, own.at(until)), *later])
+
+
+def step_of(position: Position, steps: Steps) -> tuple[int, int]:
+    """The first step that is not wholly delivered, and the batches of it that each rank has had."""
+    step, extra = sizes_of(position, steps).locate(sum(a * b for a, b in position.splits))
+    return step, extra and extra // position.splits[-1][0]
+
+
+def at_step(position: Position, steps: Steps, step: int) -> Position:
+    return replace(position, splits=sizes_of(position, steps).stretches(step))
+
+
+def check_one_size(position: Position, steps: Steps) -> None:
+    """For a framework that makes each update of the same number of batches."""
+    sizes = sizes_of(position, steps).between(step_of(position, steps)[0], steps.total)
+    if sizes[1:]:
+        raise ConfigError(
+            f"the loader's steps go from {sizes[0]} to {sizes[1]} batches, but the framework makes "
+            "every update of the same number; write the loop yourself, or train with "
+            f"sl.Steps({sizes[0]}, total=...), and then resume with allow_changes=True, "
+            f"sl.Steps({sizes[1]}, total=...) and the accumulation to match"
+        )
 
 
 def history_until(stages: Iterable[Stage], step: int) -> History:

@@ -1,12 +1,20 @@
-"""What a source still has to give to a lane: rows that came back, then the rest of its chain."""
+"""What a source still has to give to a lane: rows that came back, then the rest of its chain.
 
+`cut_lane` makes batches of such rows, and `undelivered` finds those that a change gives back."""
+
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of
-from shardloader.plan.steps.chain import Chain, Histogram, Spans, items_of
+from shardloader.columns.layout import BEGINS, COUNT, FIRST
+from shardloader.plan.recipes.base import Batches, Recipe, Shuffle
+from shardloader.plan.recipes.concat import Concat
+from shardloader.plan.requests import Members
+from shardloader.plan.steps.chain import Chain, Histogram, items_of
+from shardloader.plan.windows import Layout
 
 
 class Returned(NamedTuple):
@@ -21,7 +29,7 @@ class Returned(NamedTuple):
 class Draw(NamedTuple):
     """A source's rows in a window. They are all the rows of `spans`, or else the `members`."""
 
-    spans: Spans
+    spans: Layout
     members: Ints | None = None
     skips: Ints | None = None
 
@@ -49,7 +57,8 @@ class Supply:
         span = offsets_of(sizes).searchsorted(positions - positions[0], "right") - 1
         needed = np.bincount(span) > 0
         members = positions - positions[0] - offsets_of(sizes * ~needed)[span]
-        return Draw(Spans(*(column[needed] for column in spans)), members, skips)
+        columns = spans.piece, spans.start, spans.stop, spans.turn
+        return Draw(Layout.one_window(*(column[needed] for column in columns)), members, skips)
 
     def histograms(self, start: int, stop: int) -> list[Histogram]:
         held = self._head.lengths[start:stop]
@@ -96,3 +105,52 @@ class Supply:
         fresh = np.arange(self._chained(start), self._chained(stop))
         rows, skips = self._head.rows[start:stop], self._head.skips[start:stop]
         return np.concatenate([rows, fresh]), np.concatenate([skips, np.zeros_like(fresh)])
+
+
+@dataclass(frozen=True)
+class _ByItems(Shuffle):
+    """Spreads the sources evenly by their `items`, where `Shuffle` does so by their rows."""
+
+    items: Ints = field(kw_only=True)
+
+    def rows(self, count: int) -> Ints:
+        starts = offsets_of(self.shares)
+        rows = [starts[s] + self.of(f"source {s}", share) for s, share in enumerate(self.shares)]
+        sizes = [self.items[own] for own in rows]
+        due = np.concatenate([(np.cumsum(own) - own / 2) / max(own.sum(), 1) for own in sizes])
+        return np.concatenate(rows)[np.argsort(due, kind="stable")]
+
+
+def cut_lane(recipe: Recipe, lengths: Ints, shuffle: Shuffle, members: Members | None) -> Batches:
+    """The batches of a lane's window. Their rows count those of its spans, members or not."""
+    if members:
+        lengths = lengths[members.rows] - members.skips[:, None]
+    if isinstance(recipe, Concat) and len(shuffle.shares) > 1:
+        shuffle = _ByItems(shuffle.seed, shuffle.shares, items=lengths[:, 0])
+    batches = recipe._cut(lengths, shuffle)
+    if not members:
+        return batches
+    if batches.cuts is not None:
+        batches.cuts[:, FIRST] += members.skips[batches.rows]
+        batches.cuts[:, BEGINS] &= members.skips[batches.rows] == 0
+    return replace(batches, rows=members.rows[batches.rows])
+
+
+def undelivered(
+    batches: Batches, delivered: Ints, lengths: Ints, members: Members | None
+) -> Returned:
+    """What is left of a window after these batches. Its rows are counted among the members."""
+    rows, skips = members or (np.arange(len(lengths)), np.zeros(len(lengths), np.int64))
+    given = batches.pick(delivered).run(0, len(delivered))
+    left, skipped = np.ones(len(lengths), bool), np.zeros(len(lengths), np.int64)
+    left[given.rows], skipped[rows] = False, skips
+    if given.cuts is not None:
+        last = given.rows[-1]
+        if given.cuts[-1, FIRST] + given.cuts[-1, COUNT] < lengths[last, 0]:
+            # Its rest begins where the next line would have had it, overlap included.
+            rest = batches.run(len(delivered), len(delivered) + 1)
+            assert rest.cuts is not None
+            left[last], skipped[last] = True, rest.cuts[(rest.rows == last).argmax(), FIRST]
+    places = np.flatnonzero(left[rows])
+    skips = skipped[rows[places]]
+    return Returned(places, skips, lengths[rows[places]] - skips[:, None])
