@@ -48,28 +48,38 @@ nav:
       - Finding a stall: guides/finding-a-stall.md
       - Moving from another loader: migrating.md
       - Examples: examples/index.md
-  - Topics:
-      - Preparing data: preparing.md
-      - Chats and preference pairs: chats.md
+  - Getting data in:
       - Sources: sources.md
+      - Naming and checking files: files.md
+      - File formats: formats.md
+      - HDF5, Zarr and safetensors: array-stores.md
+      - Remote shards: remote.md
+      - Preparing shards: preparing.md
+      - Chats and preference pairs: chats.md
+  - Making batches:
       - Loading: loading.md
       - Batch recipes: recipes.md
+      - Transforms: transforms.md
+      - Causal language models: causal-lm.md
       - Images, sound and arrays: media.md
-      - Ranks and checkpoints: ranks.md
+  - Training:
+      - Tensors and devices: devices.md
+      - Ranks: ranks.md
+      - Checkpoints: checkpoints.md
       - Steps: steps.md
-      - Frameworks: frameworks.md
-      - Formats and limits: formats.md
-      - HDF5, Zarr and safetensors: array-stores.md
-      - Stored formats: stored-formats.md
-      - Remote shards: remote.md
+      - Lightning, accelerate and the Trainer: frameworks.md
       - Failures and memory: failures.md
       - Profiling: profiling.md
+  - Building blocks:
       - Pipes: pipes.md
-      - Graphs: graphs.md
+      - Looking inside a pipe: graphs.md
+      - Writing a pipe stage: custom-stages.md
       - The data service: service.md
+      - A loader from your own functions: dataset-loader.md
       - Samplers and batchify functions: samplers.md
   - Reference:
       - All public names: reference.md
+      - Stored formats: stored-formats.md
       - shardloader: api/shardloader.md
       - batchify: api/shardloader.batchify.md
       - debug: api/shardloader.debug.md
