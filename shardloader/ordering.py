@@ -79,6 +79,11 @@ def resolve_seed(seed: int | None) -> int:
         raise ConfigError(f"seed must be an integer or None, not {seed!r}") from None
 
 
+def narrowed(values: Ints) -> NDArray[Any]:
+    """Integers of 0 or more in their smallest type, which is faster to sort and to look up in."""
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
+
+
 def stable_order(keys: NDArray[Any]) -> Ints:
     """The indices that sort integers of 0 or more, equal ones in their old order."""
     largest = int(keys.max(initial=0))

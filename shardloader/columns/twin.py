@@ -275,19 +275,48 @@ def copy(
             place(target, to_buffers)[:] = place(source, from_buffers)
 
 
-def deal(groups: Ints | None, bits: NDArray[np.uint32], starts: Ints, out: Ints) -> None:
-    """Deal each row to its group, which begins at `starts[group]` of `out`, and there to a place
-    that its bits choose: Fisher and Yates's shuffle, inside out, of every group at once. Without
-    `groups` there is one."""
-    hands: list[list[int]] = [[] for _ in starts]
-    numbers = [0] * len(out) if groups is None else groups.tolist()
-    for row, (group, draw) in enumerate(zip(numbers, bits.tolist(), strict=False)):
-        hand = hands[group]
-        hand.append(row)
-        place = draw * len(hand) >> 32
-        hand[-1], hand[place] = hand[place], row
-    for start, hand in zip(starts.tolist(), hands, strict=True):
-        out[start : start + len(hand)] = hand
+def deal(groups: Ints | None, rows: Ints | None, generator: Any, counts: Ints, out: Ints) -> None:
+    """Sort the rows by group, as they come in `rows` or else rising, and set each group's count.
+    Without `groups` there is one. With a bit `generator`, each row gets 32 of its bits, with which
+    Fisher and Yates's shuffle, inside out, chooses the row's place in its group."""
+    rows = np.arange(len(out)) if rows is None else rows
+    numbers = np.zeros(len(out), np.int8) if groups is None else groups[rows]
+    counts[:] = np.bincount(numbers, minlength=len(counts))
+    order = np.argsort(numbers, kind="stable")
+    out[:] = rows[order]
+    if generator is not None:
+        bits = generator.random_raw((len(out) + 1) // 2).astype("<u8").view("<u4")[order]
+        within, dealt = ranges_of(0 * counts, counts), out.tolist()
+        for at, (before, draw) in enumerate(zip(within.tolist(), bits.tolist(), strict=True)):
+            place = at - before + (draw * (before + 1) >> 32)
+            dealt[at], dealt[place] = dealt[place], dealt[at]
+        out[:] = dealt
+
+
+def spread(shares: Ints, rows: Ints, out: Ints) -> None:
+    """Spread sources evenly among each other. Each has its share of `rows`, which are counted
+    within the source. In `out` they are counted along all sources."""
+    due = (2 * ranges_of(0 * shares, shares) + 1) * len(rows) // np.repeat(shares, shares)
+    out[:] = (rows + np.repeat(offsets_of(shares)[:-1], shares))[np.argsort(due, kind="stable")]
+
+
+def select(bits: NDArray[np.uint8], ranges: Ints, out: Ints) -> None:
+    """For each (first, size, skip, take), list `take` of that range's rows whose bit is set, after
+    the first `skip`. They are counted from `first`."""
+    for (first, size, skip, take), at in zip(ranges, offsets_of(ranges[:, 3]), strict=False):
+        chosen = np.unpackbits(bits[first // 8 :], count=first % 8 + size)[first % 8 :]
+        out[at : at + take] = np.flatnonzero(chosen)[skip : skip + take]
+
+
+def draw(units: Ints, bits: int, shuffles: Ints, samples: Ints, out: Ints) -> None:
+    """As `select`, of rows that are drawn. A sample also has (order, point, stride, draws): its
+    rows lie end to end as `shuffles[order:]` has them, each as long as its `units`, and are drawn
+    at `point` and then every `stride << bits` units."""
+    for sample, at in zip(samples, offsets_of(samples[:, 3]), strict=False):
+        first, size, skip, take, order, point, stride, draws = sample
+        rows, points = shuffles[order : order + size], point + (np.arange(draws) * stride << bits)
+        drawn = rows[units[first + rows].cumsum().searchsorted(points, "right")]
+        out[at : at + take] = np.sort(drawn)[skip : skip + take]
 
 
 def extents(
@@ -310,11 +339,15 @@ def extents(
             firsts[own] = offsets[segment][places]
 
 
-def look_up(starts: Ints, ends: Ints, places: Ints | None, out: Ints) -> None:
+def look_up(
+    starts: Ints, ends: Ints, places: Ints | None, out: Ints, picks: Ints | None = None
+) -> None:
     """The numbers at some places, or at all, among ranges that lie end to end. Range r has the
-    places from `ends[r]` to `ends[r + 1]`, and the numbers from `starts[r]` on."""
+    places from `ends[r]` to `ends[r + 1]`, and the numbers from `starts[r]` on, or else those that
+    `picks` counts from there."""
     places = np.arange(len(out)) if places is None else places
-    out[:] = places + (starts - ends[:-1])[ends.searchsorted(places, "right") - 1]
+    own = ends.searchsorted(places, "right") - 1
+    out[:] = starts[own] + (places - ends[own] if picks is None else picks[places])
 
 
 def count(values: NDArray[Any], bounds: Ints, totals: Ints) -> None:

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,9 @@ from numpy.typing import NDArray
 
 from shardloader import pickles
 from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.kernel import kernel
 from shardloader.formats.info import ShardInfo
-from shardloader.ordering import derive_seed, distinct, permutation
+from shardloader.ordering import dense_ranks, derive_seed, permutation
 from shardloader.plan.windows import BLOCKS, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
 
 Mask = NDArray[np.bool_]
@@ -90,14 +90,6 @@ class Subset(Choice):
         before = offsets_of(np.add.reduceat(ones, firsts, dtype=np.int64))[place]
         return np.asarray(before + _ONES[self.bits.take(byte, mode="clip") >> (8 - bit)])
 
-    def rows_from(self, starts: Ints, stops: Ints, skips: Ints, counts: Ints) -> Ints:
-        """From each range of stored rows, `counts` of the chosen ones after the first `skips`."""
-        first, sizes = starts // 8, -(-stops // 8) - starts // 8
-        chosen = np.flatnonzero(np.unpackbits(self.bits.take(ranges_of(first, sizes))).view(bool))
-        shift = 8 * (first - offsets_of(sizes)[:-1])  # from a bit of those bytes to its row
-        wanted = ranges_of(chosen.searchsorted(starts - shift) + skips, counts)
-        return np.asarray(chosen.take(wanted) + np.repeat(shift, counts))
-
 
 class Draws(Choice):
     """Systematic sampling. Rows lie end to end, each as long as its expected number of draws, and
@@ -136,18 +128,6 @@ class Draws(Choice):
     def positions(self, edges: Ints) -> Ints:
         return -(-self.ends(edges) // self.scale)
 
-    def draw(self, points: Ints, starts: Ints, sizes: Ints, turn: int, keys: Ints) -> Ints:
-        """The rows at these points of some ranges of rows, laid end to end.
-
-        Each range is shuffled first, or neighbours would never be drawn together. Those with one
-        key have one size, and are shuffled alike."""
-        kinds, first, kind = np.unique(keys, return_index=True, return_inverse=True)
-        pairs = zip(kinds.tolist(), sizes[first].tolist(), strict=True)
-        shuffles = [permutation(derive_seed(self.seed, turn, key), size) for key, size in pairs]
-        order = np.concatenate(shuffles).take(ranges_of(offsets_of(sizes[first])[kind], sizes))
-        order += np.repeat(starts, sizes)
-        return np.asarray(order.take(self.units.take(order).cumsum().searchsorted(points, "right")))
-
 
 def density(choice: Choice, infos: Iterable[ShardInfo | None]) -> Fraction:
     """The share that a pass takes of the rows of the blocks which it has to read."""
@@ -178,7 +158,7 @@ class ChosenPieces:
         size = piece_rows(order, int(mixed / share), choice.stored, by_length)
         size = max(size, _LEAST_DRAWN_PIECE) if drawn and self._scattered else size
         self.stored = stored = Pieces.of(infos, order, int(window / share), size)
-        sizes = stored.stop - stored.start
+        self._sizes = sizes = stored.stop - stored.start
         self.edges = offsets_of(sizes)
         self._before = choice.positions(self.edges)
         if isinstance(choice, Draws):
@@ -208,51 +188,66 @@ class ChosenPieces:
 
     def stored_rows(self, pieces: Ints) -> Ints:
         """How many stored rows each of these pieces chooses from."""
-        origin = self._origin[pieces]
-        return np.asarray(self.edges[origin + 1] - self.edges[origin])
+        return self._sizes[self._origin[pieces]]
 
     def rows(self, piece: Ints, start: Ints, stop: Ints, turn: Ints) -> "ChosenRows":
         """The stored rows at some positions of each of these pieces."""
-        origin, counts = self._origin[piece], stop - start
-        if isinstance(self.choice, Subset):
-            skips = self._first[piece] - self._before[origin] + start
-            rows = self.choice.rows_from(self.edges[origin], self.edges[origin + 1], skips, counts)
-            return ChosenRows(np.arange(len(piece)), origin, counts, rows)
-        edges = [0, *(np.flatnonzero(np.diff(turn)) + 1).tolist(), len(turn)]
-        passes = [self._drawn(piece[a:b], int(turn[a])) for a, b in pairwise(edges)]
-        rows, stored = map(np.concatenate, zip(*passes, strict=True))
-        wanted = ranges_of(offsets_of(self.pieces.stop[piece])[:-1] + start, counts)
-        rows, stored, bounds = rows.take(wanted), stored.take(wanted), offsets_of(counts)
-        # A draw at the very end of a piece may fall into a stored piece that follows.
-        cuts = distinct(np.flatnonzero(np.diff(stored)) + 1, bounds)
-        span = bounds.searchsorted(cuts[:-1], "right") - 1
-        return ChosenRows(span, stored[cuts[:-1]], np.diff(cuts), rows)
+        origin, picks = self._origin[piece], np.empty((stop - start).sum(), np.int64)
+        if isinstance(self.choice, Draws):
+            return self._drawn(self.choice, piece, start, stop, turn, picks)
+        assert isinstance(self.choice, Subset)
+        skips = self._first[piece] - self._before[origin] + start
+        ranges = self.edges[origin], self._sizes[origin], skips, stop - start
+        kernel.select(self.choice.bits, np.column_stack(ranges), picks)
+        return ChosenRows(np.arange(len(piece)), origin, stop - start, picks)
 
-    def _drawn(self, piece: Ints, turn: int) -> tuple[Ints, Ints]:
-        """All rows of each piece in a pass, rising, and the stored piece of each."""
-        draws, origin, counts = self.choice, self._origin[piece], self.pieces.stop[piece]
-        assert isinstance(draws, Draws)
-        positions = ranges_of(0 * counts, counts) * np.repeat(self._cuts[origin], counts)
-        positions += np.repeat(self._before[origin] + self._cut[piece], counts)
-        points = positions * draws.scale + derive_seed(draws.seed, turn) % draws.scale
-        stored = np.repeat(origin, counts)
-        beyond = np.flatnonzero(points >= self._ends[stored + 1])
-        stored[beyond] = self._ends.searchsorted(points[beyond], "right") - 1
-        used = distinct(origin, stored[beyond])
-        shift = np.zeros(len(self._ends), np.int64)
-        shift[used] = offsets_of(self._ends[used + 1] - self._ends[used])[:-1] - self._ends[used]
-        starts, sizes = self.edges[used], self.edges[used + 1] - self.edges[used]
-        keys = sizes if self._scattered else starts  # a shuffle for each of thousands is too slow
-        rows = draws.draw(points + shift[stored], starts, sizes, turn, keys)
-        apart = np.repeat(np.arange(len(piece)) * draws.stored, counts)
-        return np.sort(rows + apart) - apart, stored
+    def _drawn(
+        self, choice: Draws, piece: Ints, start: Ints, stop: Ints, turn: Ints, picks: Ints
+    ) -> "ChosenRows":
+        """A piece has every n-th position of its stored piece, and lists their rows rising."""
+        origin, rows = self._origin[piece], self.pieces.stop[piece]
+        turns, which = np.unique(turn, return_inverse=True)
+        offsets = np.array([derive_seed(choice.seed, own) % choice.scale for own in turns.tolist()])
+        first = (self._before[origin] + self._cut[piece]) * choice.scale + offsets[which]
+        last = first + (rows - 1) * self._cuts[origin] * choice.scale
+        # The last draw may fall into a stored piece that follows, so each span has two samples.
+        following = self._ends.searchsorted(last, "right") - 1
+        own = rows - (following != origin)
+        stored, point, draws, skip, until = (
+            np.column_stack(pair).ravel()
+            for pair in (
+                (origin, following),
+                (first, last),
+                (own, rows - own),
+                (start, 0 * start),
+                (np.minimum(stop, own), stop - own),
+            )
+        )
+        used = np.flatnonzero(skip < until)
+        span, stored, counts = used // 2, stored[used], (until - skip)[used]
+        shuffles, order = self._shuffles(choice.seed, stored, turn[span])
+        ranges = self.edges[stored], self._sizes[stored], skip[used], counts
+        points = point[used] - self._ends[stored], self._cuts[origin[span]], draws[used]
+        samples = np.column_stack([*ranges, order, *points])
+        kernel.draw(choice.units, choice.scale.bit_length() - 1, shuffles, samples, picks)
+        return ChosenRows(span, stored, counts, picks)
+
+    def _shuffles(self, seed: int, stored: Ints, turn: Ints) -> tuple[Ints, Ints]:
+        """Shuffles end to end, and where that of each stored piece begins. Without them, neighbours
+        would never be drawn together. Scattered pieces are thousands, so one serves each size."""
+        keys = (self._sizes if self._scattered else self.edges)[stored]
+        kind = dense_ranks(np.column_stack([turn, keys]))
+        kinds = np.empty((kind.max() + 1, 3), np.int64)
+        kinds[kind] = np.column_stack([turn, keys, self._sizes[stored]])
+        shuffles = [permutation(derive_seed(seed, *parts), size) for *parts, size in kinds.tolist()]
+        return np.concatenate(shuffles), offsets_of(kinds[:, 2])[kind]
 
 
 class ChosenRows(NamedTuple):
-    """Line i stands for the next `counts[i]` of `rows`, which are numbers in the source. They lie
-    in stored piece `stored[i]`, and belong to the span at place `span[i]`."""
+    """Line i stands for the next `counts[i]` of `picks`, which are counted within the stored piece
+    `stored[i]`, and belong to the span at place `span[i]`."""
 
     span: Ints
     stored: Ints
     counts: Ints
-    rows: Ints
+    picks: Ints

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed
 from shardloader.plan import windows
@@ -59,9 +60,9 @@ class StoredRanges(NamedTuple):
 
     def rows(self, shifts: Ints) -> Ints:
         """The number of each taken row in its shard, plus the shift of its range."""
-        if self.picks is None:
-            return ranges_of(self.start + shifts, self.counts)
-        return np.asarray(self.picks + np.repeat(self.start + shifts, self.counts))
+        rows = np.empty(self.counts.sum(), np.int64)
+        kernel.look_up(self.start + shifts, offsets_of(self.counts), None, rows, self.picks)
+        return rows
 
     def each(self) -> Iterator[Range]:
         picks = repeat(None) if self.picks is None else np.split(self.picks, self.counts.cumsum())
@@ -151,10 +152,10 @@ class CutCorpus:
                 continue
             share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
             for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
-                span, kept, counts, rows = chosen.rows(
+                span, kept, counts, picks = chosen.rows(
                     piece[some] - first, start[some], stop[some], layout.turn[own[some]]
                 )
-                stored, picks = chosen.stored, rows - np.repeat(chosen.edges[kept], counts)
+                stored = chosen.stored
                 bounds = stored.start[kept], stored.stop[kept]
                 found.append(
                     StoredRanges(own[some][span], *stored.where(kept), *bounds, counts, picks)

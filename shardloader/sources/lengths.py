@@ -20,7 +20,7 @@ from shardloader.formats.info import ReadOptions, collector_paused
 from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory.mapping import guarded
-from shardloader.ordering import distinct, histogram
+from shardloader.ordering import distinct, histogram, narrowed
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
@@ -216,17 +216,15 @@ class LengthScan:
         for source, _, own in self.cut.by_source(layout, places):
             table, ranges = self.tables[source], self.cut.stored(layout, own)
             shifts = self._shifts(source, ranges)
-            if (
-                ranges.picks is None
-                and table.shape[1] == 1
-                and table.dtype in (np.uint8, np.uint16)
-            ):
-                totals = np.zeros(1 << 8 * table.itemsize, np.int64)
-                bounds = np.stack([ranges.start + shifts, ranges.stop + shifts], axis=1)
-                kernel.count(np.ascontiguousarray(table), bounds, totals)
-                yield (lengths := np.flatnonzero(totals)), totals[lengths]
-            else:
+            if table.shape[1] > 1 or table.dtype not in (np.uint8, np.uint16):
                 yield _histogram(table.take(ranges.rows(shifts), axis=0))
+                continue
+            bounds = np.stack([ranges.start + shifts, ranges.stop + shifts], axis=1)
+            if ranges.picks is not None:
+                table, bounds = table.take(ranges.rows(shifts)), np.array([0, len(ranges.picks)])
+            totals = np.zeros(1 << 8 * table.itemsize, np.int64)
+            kernel.count(np.ascontiguousarray(table), bounds, totals)
+            yield (lengths := np.flatnonzero(totals)), totals[lengths]
 
     def _shifts(self, source: int, ranges: StoredRanges) -> Ints:
         """The line of the source's table at which each range's shard begins."""
@@ -380,9 +378,7 @@ def _rows_of(fields: Sequence[NDArray[Any]], rows: Range) -> Ints:
 
 
 def _measured(lengths: Ints, raw: bool) -> Ints | Histogram:
-    if raw:
-        return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
-    return _histogram(lengths)
+    return narrowed(lengths) if raw else _histogram(lengths)
 
 
 def _histogram(lengths: Ints) -> Histogram:

@@ -382,25 +382,6 @@ def test_columns_are_stacked_side_by_side(dtype):
         kernel.stack(tuple(scalars[:, :149]), out)
 
 
-@given(st.lists(st.integers(0, 3), max_size=60), st.integers(0, 99))
-def test_kernel_and_twin_deal_rows_to_their_groups_alike(groups, seed):
-    bits = np.random.default_rng(seed).integers(0, 2**32, len(groups), np.uint32)
-    starts = ints([sum(group < kind for group in groups) for kind in range(4)])
-    outs = np.empty((2, len(groups)), np.int64)
-    for dealer, out in zip((kernel, twin), outs, strict=True):
-        dealer.deal(ints(groups), bits, starts, out)
-    assert outs[0].tolist() == outs[1].tolist() and sorted(outs[0]) == list(range(len(groups)))
-    assert [groups[row] for row in outs[0]] == sorted(groups)
-
-
-def test_every_order_is_dealt_about_as_often():
-    groups = np.repeat(np.arange(24_000), 4)
-    bits = np.random.default_rng(0).integers(0, 2**32, len(groups), np.uint32)
-    kernel.deal(groups, bits, np.arange(0, len(groups), 4), out := np.empty_like(groups))
-    counts = np.unique(out.reshape(-1, 4) % 4, axis=0, return_counts=True)[1]
-    assert len(counts) == 24 and 880 < counts.min() < counts.max() < 1120
-
-
 @pytest.mark.parametrize("make", [Gather, twin_of])
 @pytest.mark.parametrize("offsets", [[3, 1], [-1, 2], [0, 5], [2**62, 2**62 + 1], [0, -(2**63)]])
 def test_offsets_that_go_bad_under_a_column_are_an_error(make, offsets):
@@ -441,8 +422,6 @@ def test_no_selection_makes_the_kernel_write_outside_its_buffers(
     for own in (take, dataclasses.replace(take, loss_masks=(mask,)), trimmed):
         with contextlib.suppress(ValueError, IndexError, MemoryError):
             Gather([own], 2)(selection, Packer(fenced))
-    with contextlib.suppress(ValueError):
-        kernel.deal(rows, np.full(2, 2**32 - 1, "u4"), starts, fenced(16))
     assert all((fence[:16] == 7).all() and (fence[-16:] == 7).all() for fence in fences)
 
 

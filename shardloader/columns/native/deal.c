@@ -1,58 +1,136 @@
-/* Shuffles rows within their groups, whose numbers are int8 or int64. */
+/* Puts a window's rows in order: by group, shuffled, or spread over the sources of a mix. */
 #include "kernel.h"
+#include <numpy/random/bitgen.h>
 
-/* A row's place is fetched this many rows early. Its group will have grown by then, but little. */
-#define AHEAD 24
+/* The place that a row is swapped to is fetched this many rows early. */
+#define AHEAD 16
 
 typedef struct {
-    int64_t start, size;
-} Hand;
+    const char *numbers; /* int8 or int64, or NULL if all rows are in group 0 */
+    int narrow;
+} Groups;
 
-static inline int64_t group_of(const Py_buffer *groups, int64_t count, int64_t row) {
-    if (!groups->buf) return 0;
-    return groups->len == count ? ((const int8_t *)groups->buf)[row] : load(groups->buf, row);
+static inline uint64_t group_of(Groups groups, int64_t row) {
+    if (!groups.numbers) return 0;
+    return groups.narrow ? ((const int8_t *)groups.numbers)[row] : load(groups.numbers, row);
 }
 
-static inline uint64_t place_of(const char *bits, int64_t row, uint64_t size) {
-    uint32_t draw;
-    memcpy(&draw, bits + 4 * row, 4);
-    return draw * (size + 1) >> 32;
-}
-
-static Status deal(const Py_buffer *groups, const char *bits, Hand *hands, uint64_t kinds,
-                   char *out, int64_t count) {
-    for (int64_t row = 0; row < count; row++) {
-        const int64_t later = least(row + AHEAD, count - 1);
-        const uint64_t group = group_of(groups, count, row), next = group_of(groups, count, later);
-        if (group >= kinds || next >= kinds) return BAD_LAYOUT;
-        const uint64_t guess = hands[next].start + place_of(bits, later, hands[next].size);
-        __builtin_prefetch((const char *)((uintptr_t)out + 8 * guess), 1);
-        const int64_t start = hands[group].start, size = hands[group].size++;
-        if (start < 0 || start >= count - size) return BAD_LAYOUT;
-        char *const hand = out + 8 * start, *const place = hand + 8 * place_of(bits, row, size);
-        memmove(hand + 8 * size, place, 8);
-        memcpy(place, &row, 8);
+/* Fisher and Yates's shuffle, inside out. Each row comes with 32 random bits above its number. */
+static void shuffle(uint64_t *rows, int64_t count) {
+    for (int64_t at = 0; at < count; at++) {
+        const int64_t later = least(at + AHEAD, count - 1);
+        __builtin_prefetch(rows + ((rows[later] >> 32) * (later + 1) >> 32), 1);
+        const uint64_t row = rows[at], place = (row >> 32) * (at + 1) >> 32;
+        rows[at] = rows[place];
+        rows[place] = (uint32_t)row;
     }
+}
+
+/* A counting sort, after which each group is shuffled while it is in the processor's cache. */
+static Status deal(Groups groups, const int64_t *rows, bitgen_t *generator, int64_t *counts,
+                   uint64_t kinds, uint64_t *out, int64_t count) {
+    memset(counts, 0, 8 * kinds);
+    for (int64_t row = 0; row < count; row++) {
+        const uint64_t group = group_of(groups, row);
+        if (group >= kinds) return BAD_LAYOUT;
+        counts[group]++;
+    }
+    int64_t *const next = malloc(8 * kinds + 8);
+    if (!next) return NO_MEMORY;
+    next[0] = 0;
+    for (uint64_t group = 0; group < kinds; group++) next[group + 1] = next[group] + counts[group];
+    int64_t done = 0;
+    for (uint64_t bits = 0; done < count; done++, bits >>= 32) {
+        const uint64_t row = rows ? rows[done] : done;
+        if (row >= (uint64_t)count) break;
+        const uint64_t group = group_of(groups, row);
+        if (group >= kinds || next[group] >= count) break;
+        if (generator && done % 2 == 0) bits = generator->next_raw(generator->state);
+        out[next[group]++] = bits << 32 | row;
+    }
+    free(next);
+    if (done < count) return BAD_LAYOUT;
+    for (uint64_t group = 0; generator && group < kinds; out += counts[group++])
+        shuffle(out, counts[group]);
     return OK;
 }
 
 PyObject *kernel_deal(PyObject *module, PyObject *args) {
-    Py_buffer groups, bits, starts, out;
-    if (!PyArg_ParseTuple(args, "z*y*y*w*", &groups, &bits, &starts, &out)) return NULL;
-    const int64_t count = out.len / 8, kinds = starts.len / 8;
-    Hand *hands = calloc(kinds + 1, sizeof(Hand));
-    Status status = hands ? BAD_LAYOUT : NO_MEMORY;
-    const int one_each = !groups.buf || groups.len == count || groups.len == 8 * count;
-    if (hands && one_each && bits.len >= 4 * count) {
-        for (int64_t group = 0; group < kinds; group++) hands[group].start = load(starts.buf, group);
+    Py_buffer numbers;
+    PyObject *given, *seeded, *counted, *dealt, *capsule = NULL;
+    if (!PyArg_ParseTuple(args, "z*OOOO", &numbers, &given, &seeded, &counted, &dealt)) return NULL;
+    int64_t count = 0, kinds = 0, given_count = 0, *rows = NULL, *counts, *out;
+    bitgen_t *generator = NULL;
+    Status status = BAD_LAYOUT;
+    if ((counts = ints_of(counted, &kinds)) && (out = ints_of(dealt, &count)) &&
+        (given == Py_None || ((rows = ints_of(given, &given_count)) && given_count == count)) &&
+        (seeded == Py_None || ((capsule = PyObject_GetAttrString(seeded, "capsule")) &&
+                               (generator = PyCapsule_GetPointer(capsule, "BitGenerator")))) &&
+        (!numbers.buf || numbers.len == count || numbers.len == 8 * count)) {
+        const Groups groups = {numbers.buf, numbers.len == count};
+        if (generator && count > UINT32_MAX) {
+            PyErr_SetString(PyExc_ValueError, "a window must have fewer than 2**32 rows");
+        } else {
+            Py_BEGIN_ALLOW_THREADS
+            status = deal(groups, rows, generator, counts, kinds, (uint64_t *)out, count);
+            Py_END_ALLOW_THREADS
+        }
+    }
+    Py_XDECREF(capsule);
+    PyBuffer_Release(&numbers);
+    return result_of(status);
+}
+
+/* Row i of a source with n rows is due at (2 i + 1) count / n, rounded down. The product could
+ * overflow, so each quotient follows from the one before. */
+typedef struct {
+    int64_t time, rest, step, step_rest, share;
+} Due;
+
+static inline Due first_due(int64_t share, int64_t count) {
+    const int64_t n = most(share, 1);
+    return (Due){count / n, count % n, 2 * count / n, 2 * count % n, n};
+}
+
+static inline int64_t next_due(Due *due) {
+    const int64_t time = due->time, carries = due->rest + due->step_rest >= due->share;
+    due->time += due->step + carries;
+    due->rest += due->step_rest - (carries ? due->share : 0);
+    return time;
+}
+
+static Status spread(const int64_t *shares, int64_t sources, const int64_t *rows, int64_t *out,
+                     int64_t count) {
+    int64_t left = count;
+    for (int64_t source = 0; source < sources; left -= shares[source++])
+        if (shares[source] < 0 || shares[source] > left) return BAD_LAYOUT;
+    if (left || count > UINT32_MAX) return BAD_LAYOUT;
+    uint32_t *const next = calloc(2 * count + 1, 4); /* the next place of a row due at each time */
+    if (!next) return NO_MEMORY;
+    for (int64_t source = 0; source < sources; source++) {
+        Due due = first_due(shares[source], count);
+        for (int64_t at = 0; at < shares[source]; at++) next[next_due(&due) + 1]++;
+    }
+    for (int64_t time = 0; time < 2 * count; time++) next[time + 1] += next[time];
+    for (int64_t source = 0, first = 0; source < sources; first += shares[source++]) {
+        Due due = first_due(shares[source], count);
+        for (int64_t at = 0, share = shares[source]; at < share; at++)
+            out[next[next_due(&due)]++] = first + rows[first + at];
+    }
+    free(next);
+    return OK;
+}
+
+PyObject *kernel_spread(PyObject *module, PyObject *args) {
+    PyObject *arrays[3];
+    if (!PyArg_ParseTuple(args, "OOO", arrays, arrays + 1, arrays + 2)) return NULL;
+    int64_t sources, given, count, *shares, *rows, *out;
+    Status status = BAD_LAYOUT;
+    if ((shares = ints_of(arrays[0], &sources)) && (rows = ints_of(arrays[1], &given)) &&
+        (out = ints_of(arrays[2], &count)) && given == count) {
         Py_BEGIN_ALLOW_THREADS
-        status = deal(&groups, bits.buf, hands, kinds, out.buf, count);
+        status = spread(shares, sources, rows, out, count);
         Py_END_ALLOW_THREADS
     }
-    free(hands);
-    PyBuffer_Release(&groups);
-    PyBuffer_Release(&bits);
-    PyBuffer_Release(&starts);
-    PyBuffer_Release(&out);
-    return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
+    return result_of(status);
 }

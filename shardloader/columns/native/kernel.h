@@ -38,6 +38,8 @@ static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Returns NULL, with an exception set. `row` is the one at fault, or the bytes that were lacking. */
 PyObject *raise_status(Status status, int64_t row);
+/* None, or NULL with the exception that is set already or else with that of the status. */
+PyObject *result_of(Status status);
 
 /* cast.c. A cast returns whether it lost a value. */
 typedef int (*Cast)(char *out, const char *in, int64_t count);
@@ -158,6 +160,9 @@ PyObject *kernel_of_tensors(PyObject *module, PyObject *args);
 PyObject *kernel_hide(PyObject *module, PyObject *tensors);
 PyObject *kernel_copy(PyObject *module, PyObject *args);
 PyObject *kernel_deal(PyObject *module, PyObject *args);
+PyObject *kernel_spread(PyObject *module, PyObject *args);
+PyObject *kernel_select(PyObject *module, PyObject *args);
+PyObject *kernel_draw(PyObject *module, PyObject *args);
 PyObject *kernel_extents(PyObject *module, PyObject *args);
 PyObject *kernel_look_up(PyObject *module, PyObject *args);
 PyObject *kernel_count(PyObject *module, PyObject *args);

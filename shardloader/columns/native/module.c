@@ -13,6 +13,11 @@ PyObject *raise_status(Status status, int64_t row) {
     return PyErr_Format(PyExc_ValueError, "the batches do not match the buffers");
 }
 
+PyObject *result_of(Status status) {
+    if (PyErr_Occurred()) return NULL;
+    return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
+}
+
 static PyMethodDef methods[] = {
     {"spec", kernel_spec, METH_VARARGS, NULL},
     {"gather", kernel_gather, METH_VARARGS, NULL},
@@ -22,6 +27,9 @@ static PyMethodDef methods[] = {
     {"of_tensors", kernel_of_tensors, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
     {"deal", kernel_deal, METH_VARARGS, NULL},
+    {"spread", kernel_spread, METH_VARARGS, NULL},
+    {"select", kernel_select, METH_VARARGS, NULL},
+    {"draw", kernel_draw, METH_VARARGS, NULL},
     {"extents", kernel_extents, METH_VARARGS, NULL},
     {"look_up", kernel_look_up, METH_VARARGS, NULL},
     {"count", kernel_count, METH_VARARGS, NULL},

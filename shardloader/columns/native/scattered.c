@@ -81,15 +81,27 @@ PyObject *kernel_extents(PyObject *module, PyObject *args) {
     for (int64_t at = 0; offsets && at < segments; at++) PyBuffer_Release(&offsets[at]);
     for (int at = 0; at < ARRAYS; at++) PyBuffer_Release(&arrays[at]);
     free(offsets);
-    if (PyErr_Occurred()) return NULL;
-    return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
+    return result_of(status);
 }
 
 /* The numbers at some places, or at all, among ranges that lie end to end. `ends` has the places
- * at which they begin, and at which the last ends. */
+ * at which they begin, and at which the last ends. With `picks`, those are the ranges' numbers,
+ * counted from the start of each. */
 static Status look_up(const char *starts, const char *ends, int64_t ranges, const char *places,
-                      char *out, int64_t count) {
+                      const char *picks, char *out, int64_t count) {
     const int64_t total = load(ends, ranges);
+    if (!places) {
+        int64_t place = 0;
+        for (int64_t at = 0; at < ranges; at++) {
+            const int64_t start = load(starts, at), first = place;
+            const int64_t stop = least(load(ends, at + 1), least(total, count));
+            for (; place < stop; place++) {
+                const int64_t number = start + (picks ? load(picks, place) : place - first);
+                memcpy(out + 8 * place, &number, 8);
+            }
+        }
+        return place == count ? OK : BAD_LAYOUT;
+    }
     int shift = 0;
     while (total >> shift > 4 * ranges) shift++;
     int64_t *const directory = malloc(8 * (4 * ranges + 1));
@@ -98,12 +110,14 @@ static Status look_up(const char *starts, const char *ends, int64_t ranges, cons
         while (load(ends, at + 1) <= slot << shift) at++;
     int64_t done = 0;
     for (; done < count; done++) {
-        const int64_t place = places ? load(places, done) : done;
+        const int64_t place = load(places, done);
+        if (picks && done + 4 * AHEAD < count)
+            __builtin_prefetch((char *)((uintptr_t)picks + 8 * load(places, done + 4 * AHEAD)));
         if (place < 0 || place >= total) break;
         int64_t at = directory[place >> shift];
         at += load(ends, at + 1) <= place; /* mostly enough, and it takes no branch */
         while (load(ends, at + 1) <= place) at++;
-        const int64_t number = load(starts, at) + place - load(ends, at);
+        const int64_t number = load(starts, at) + (picks ? load(picks, place) : place - load(ends, at));
         memcpy(out + 8 * done, &number, 8);
     }
     free(directory);
@@ -111,20 +125,23 @@ static Status look_up(const char *starts, const char *ends, int64_t ranges, cons
 }
 
 PyObject *kernel_look_up(PyObject *module, PyObject *args) {
-    Py_buffer starts, ends, places, out;
-    if (!PyArg_ParseTuple(args, "y*y*z*w*", &starts, &ends, &places, &out)) return NULL;
+    Py_buffer starts, ends, places, out, picks = {0};
+    if (!PyArg_ParseTuple(args, "y*y*z*w*|z*", &starts, &ends, &places, &out, &picks)) return NULL;
     Status status = BAD_LAYOUT;
-    const int one_each = !places.buf || places.len == out.len;
-    if (one_each && ends.len == starts.len + 8 && load(ends.buf, starts.len / 8) >= 0) {
+    const int64_t ranges = starts.len / 8;
+    const int64_t total = ends.len == 8 * ranges + 8 ? load(ends.buf, ranges) : -1;
+    if (total >= 0 && (!places.buf || places.len == out.len) &&
+        (!picks.buf || picks.len / 8 == total)) {
         Py_BEGIN_ALLOW_THREADS
-        status = look_up(starts.buf, ends.buf, starts.len / 8, places.buf, out.buf, out.len / 8);
+        status = look_up(starts.buf, ends.buf, ranges, places.buf, picks.buf, out.buf, out.len / 8);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&starts);
     PyBuffer_Release(&ends);
     PyBuffer_Release(&places);
     PyBuffer_Release(&out);
-    return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
+    PyBuffer_Release(&picks);
+    return result_of(status);
 }
 
 PyObject *kernel_count(PyObject *module, PyObject *args) {
@@ -146,7 +163,7 @@ PyObject *kernel_count(PyObject *module, PyObject *args) {
     PyBuffer_Release(&values);
     PyBuffer_Release(&bounds);
     PyBuffer_Release(&totals);
-    return status == OK ? Py_NewRef(Py_None) : raise_status(status, 0);
+    return result_of(status);
 }
 
 PyObject *kernel_advise(PyObject *module, PyObject *args) {

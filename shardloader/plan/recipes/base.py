@@ -21,7 +21,7 @@ from shardloader.columns.gather import round_up
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError
-from shardloader.ordering import derive_seed, random_bits, resolve_seed, stable_order
+from shardloader.ordering import derive_seed, resolve_seed
 from shardloader.plan.recipes.datasets import dataset_columns, dataset_groups
 
 Names = str | Sequence[str] | None
@@ -122,32 +122,39 @@ class Shuffle:
     boundaries: tuple[int, ...] = ()
 
     def of(self, what: str, count: int) -> Ints:
-        if self.seed is None:
-            return np.arange(count, dtype=np.int64)
-        return self._dealt(what, None, np.array([count]))
+        return _dealt(None, 1, None, self._generator(what), np.empty(count, np.int64))[0]
 
     def rows(self, count: int) -> Ints:
         if len(self.shares) < 2:
             return self.of("rows", count)
-        starts = offsets_of(self.shares)
-        rows = [starts[s] + self.of(f"source {s}", share) for s, share in enumerate(self.shares)]
-        due = [(2 * np.arange(share) + 1) * count // max(share, 1) for share in self.shares]
-        return np.concatenate(rows)[stable_order(np.concatenate(due))]
-
-    def grouped(self, groups: Ints, counts: Ints) -> Ints:
-        """The rows by rising group, of which group g has `counts[g]`."""
-        if self.seed is not None and len(self.shares) < 2:
-            return self._dealt("rows", groups, counts)
-        rows = self.rows(len(groups))
-        return rows[stable_order(groups[rows])]
-
-    def _dealt(self, what: str, groups: Ints | None, counts: Ints) -> Ints:
-        assert self.seed is not None
-        rows = np.empty(counts.sum(), np.int64)
-        words = random_bits(derive_seed(self.seed, what), (len(rows) + 1) // 2)
-        bits = words.astype("<u8", copy=False).view("<u4").astype(np.uint32, copy=False)
-        kernel.deal(groups, bits, offsets_of(counts)[:-1], rows)
+        rows = np.empty(count, np.int64)
+        kernel.spread(np.array(self.shares, np.int64), self.by_source(), rows)
         return rows
+
+    def by_source(self) -> Ints:
+        """The rows of one source after another, counted within each."""
+        rows = np.empty(sum(self.shares), np.int64)
+        for source, own in enumerate(np.split(rows, np.cumsum(self.shares)[:-1])):
+            _dealt(None, 1, None, self._generator(f"source {source}"), own)
+        return rows
+
+    def grouped(self, groups: Ints, kinds: int) -> tuple[Ints, Ints]:
+        """The rows by rising group, and how many are in each of the groups below `kinds`."""
+        out = np.empty(len(groups), np.int64)
+        groups = groups if groups.itemsize == 1 else groups.astype(np.int64, copy=False)
+        if len(self.shares) < 2:
+            return _dealt(groups, kinds, None, self._generator("rows"), out)
+        return _dealt(groups, kinds, self.rows(len(groups)), None, out)
+
+    def _generator(self, what: str) -> Any:
+        return None if self.seed is None else np.random.PCG64(derive_seed(self.seed, what))
+
+
+def _dealt(
+    groups: Ints | None, kinds: int, rows: Ints | None, generator: Any, out: Ints
+) -> tuple[Ints, Ints]:
+    kernel.deal(groups, rows, generator, counts := np.empty(kinds, np.int64), out)
+    return out, counts
 
 
 class PlannedBatches:
@@ -243,11 +250,13 @@ class Recipe(ABC):
         over = self._exceeds(lengths) if self.too_long == "truncate" else None
         if over is None or not over.any():
             return None
-        rows, lost = batches.run(0, len(batches)).rows, np.zeros(len(lengths), np.int64)
-        for field in range(lengths.shape[1]):
-            room = np.repeat(self._room(batches, field), batches.sizes)  # type: ignore[arg-type]
-            lost[rows] += np.maximum(lengths[rows, field] - room, 0)
+        long, lost = lengths[over], np.zeros(len(lengths), np.int64)
+        lost[over] = np.maximum(long - self._room_of_long(long), 0).sum(axis=1)
         return lost
+
+    def _room_of_long(self, lengths: Ints) -> Any:
+        """The widths of the batches that rows go to which are too long, and are truncated."""
+        return self._limit(lengths.shape[1])
 
     def _fitting(self, lengths: Ints) -> tuple[Ints, Ints | None]:
         over = self._exceeds(lengths)
@@ -255,7 +264,7 @@ class Recipe(ABC):
             return lengths, None
         if self.too_long == "truncate":
             cut = np.minimum(lengths, self._limit(lengths.shape[1]))  # type: ignore[arg-type]
-            return np.where(over[:, None], cut, lengths), None
+            return (cut if lengths.shape[1] == 1 else np.where(over[:, None], cut, lengths)), None
         return lengths[~over], np.flatnonzero(~over)
 
     def _refuse_long(self, lengths: Ints, names: Sequence[str], first_row: int = 0) -> None:

@@ -108,25 +108,29 @@ class Buckets(Recipe):
         return np.asarray(keys[keys.sum(axis=1).argmax()])
 
     def _exceeds(self, lengths: Ints) -> NDArray[np.bool_] | None:
-        return None if self.widths is None else assign_buckets(lengths, self._given_keys()) < 0
+        if self.widths is None or lengths.shape[1] == 1:
+            return super()._exceeds(lengths)
+        return assign_buckets(lengths, self._given_keys()) < 0
+
+    def _room_of_long(self, lengths: Ints) -> Ints:
+        keys = self._given_keys()
+        return np.asarray(keys[assign_buckets(self._fitting(lengths)[0], keys)])
 
     def _groups(self, lengths: Ints) -> NDArray[Any]:
         """The last key's bucket comes first, as in FixedBucketSampler."""
         buckets = assign_buckets(lengths, self._keys)
         # A row fits no key only if its shard changed after it was measured.
-        return np.minimum(len(self._keys) - 1 - buckets, len(self._keys) - 1)
+        return np.asarray(len(self._keys) - 1 - np.maximum(buckets, 0))
 
     def _count_batches(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         sizes = np.bincount(self._groups(lengths), counts).astype(np.int64)
         return count_groups(sizes, self.size, self.last)
 
     def _arrange(self, lengths: Ints, shuffle: Shuffle) -> Batches:
-        groups = self._groups(lengths)
-        counts = np.bincount(wide := groups.astype(np.int64))
-        groups = groups if groups.itemsize == 1 else wide
+        rows, counts = shuffle.grouped(self._groups(lengths), len(self._keys))
         starts, sizes, group = cut_groups(counts, self.size, self.last)
         widths = None if self.widths is None else self._keys[::-1][group]
-        batches = Batches(shuffle.grouped(groups, counts), starts, sizes, widths)
+        batches = Batches(rows, starts, sizes, widths)
         return batches.pick(shuffle.of("batches", len(batches)))
 
     def _room(self, batches: Batches, field: int) -> Ints | None:

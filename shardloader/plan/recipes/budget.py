@@ -1,6 +1,7 @@
 """Batches of a bounded number of tokens, padding included."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -82,8 +83,8 @@ class Budget(Recipe):
         if lengths.shape[1] > 1:  # among equal costs, keep the other fields alike too
             rounded = round_up(lengths, self.round_to)
             groups = dense_ranks(np.column_stack([groups, rounded[:, 1:] - rounded[:, :1]]))
-            counts = np.bincount(groups)
-        batches = Batches.consecutive(shuffle.grouped(groups, counts), sizes)
+        rows, _ = shuffle.grouped(groups, int(groups.max(initial=0)) + 1)
+        batches = Batches.consecutive(rows, sizes)
         return batches.pick(shuffle.of("batches", len(batches)))
 
     def _room(self, batches: Batches, field: int) -> Ints:
@@ -103,6 +104,6 @@ def longest_first(lengths: Ints) -> tuple[Ints, Ints, Ints]:
         return -values, counts, groups
     counts = np.bincount(lengths)
     values = np.flatnonzero(counts)[::-1]
-    places = np.zeros(len(counts), np.int64)
+    places: Any = np.zeros(len(counts), np.int8 if len(values) < 128 else np.int64)
     places[values] = np.arange(len(values))
     return values, counts[values], places.take(lengths)

@@ -52,7 +52,7 @@ class Packed(Lines):
         total, placements = _best_fit(taken, counts, self.length, self.max_segments)
         first, count, each = np.array(placements, np.int64).reshape(-1, 3).T
         # A slot is one line of one placement: `each` rows that are neighbours in `rows`.
-        rows = shuffle.grouped(groups, counts)
+        rows, _ = shuffle.grouped(groups, len(counts))
         slot_line = ranges_of(first, count)
         slot_line = shuffle.of("lines", total)[slot_line]
         slots = Batches.consecutive(rows, np.repeat(each, count))

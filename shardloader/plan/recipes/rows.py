@@ -71,9 +71,10 @@ class Rows(Recipe):
         if self.group is None:
             starts, sizes, _ = cut_groups(np.array([len(lengths)]), self.size, self.last)
             return Batches(shuffle.rows(len(lengths)), starts, sizes)
-        counts = np.bincount(groups := dense_ranks(lengths))
+        groups = dense_ranks(lengths)
+        rows, counts = shuffle.grouped(groups, int(groups.max(initial=0)) + 1)
         starts, sizes, _ = cut_groups(counts, self.size, self.last)
-        batches = Batches(shuffle.grouped(groups, counts), starts, sizes)
+        batches = Batches(rows, starts, sizes)
         return batches.pick(shuffle.of("batches", len(batches)))
 
     def _full_size(self) -> int | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.gather import round_up
-from shardloader.ordering import stable_order
+from shardloader.ordering import narrowed, stable_order
 from shardloader.plan.recipes.base import Batches, Recipe
 from shardloader.plan.steps.source_counts import SourceCounts
 
@@ -50,14 +50,12 @@ def costs_of(recipe: Recipe, batches: Batches, lengths: Ints) -> Costs | None:
 
 
 def _longest(batches: Batches, lengths: Ints) -> Ints:
-    if lengths.max() < 1 << 16:  # so that they fit in the processor's cache
-        lengths = lengths.astype(np.uint16)
     order = stable_order(batches.starts)
     starts = batches.starts[order]
     bounds = np.column_stack([starts, starts + batches.sizes[order]]).reshape(-1)
     longest = np.empty(len(batches), np.int64)
     longest[order] = np.maximum.reduceat(
-        lengths.take(batches.rows[: bounds[-1]], mode="clip"), bounds[:-1]
+        narrowed(lengths).take(batches.rows[: bounds[-1]], mode="clip"), bounds[:-1]
     )[::2]
     return longest
 
@@ -97,12 +95,7 @@ def _by_cost(cells: Ints, widths: Ints) -> Ints:
     """By width among batches within half of each other's size. Under a budget all full batches
     are that close, and their sizes alone would mix widths."""
     halvings = np.frexp(cells.max() // np.maximum(cells, 1))[1]
-    return np.lexsort([_narrow(key) for key in (cells, widths, halvings.max() - halvings)])
-
-
-def _narrow(keys: Ints) -> Ints:
-    """Keys of 16 bits are sorted several times faster."""
-    return keys.astype(np.min_scalar_type(keys.max()))
+    return np.lexsort([narrowed(key) for key in (cells, widths, halvings.max() - halvings)])
 
 
 def leveled(amounts: Amounts, seed: int) -> Ints:

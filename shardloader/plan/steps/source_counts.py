@@ -7,6 +7,7 @@ import numpy as np
 
 from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.layout import BEGINS, COUNT, FIRST
+from shardloader.ordering import narrowed
 from shardloader.plan.recipes.base import Batches, Recipe
 from shardloader.plan.steps.chain import items_of
 
@@ -86,7 +87,7 @@ def rows_by_source(recipe: Recipe, batches: Batches, lengths: Ints, sources: Int
         begins, items = batches.cuts[:, BEGINS], _new_items(batches.rows, batches.cuts)
     else:
         each = items_of(recipe, lengths) if lengths.shape[1] else np.zeros(len(lengths), np.int64)
-        begins, items = None, each.take(batches.rows)
+        begins, items = None, narrowed(each).take(batches.rows)
     return SourceCounts.of(batches.sizes, sources.take(batches.rows), begins, items)
 
 

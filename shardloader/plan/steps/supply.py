@@ -115,10 +115,10 @@ class _ByItems(Shuffle):
 
     def rows(self, count: int) -> Ints:
         starts = offsets_of(self.shares)
-        rows = [starts[s] + self.of(f"source {s}", share) for s, share in enumerate(self.shares)]
-        sizes = [self.items[own] for own in rows]
+        rows = self.by_source() + np.repeat(starts[:-1], self.shares)
+        sizes = np.split(self.items[rows], starts[1:-1])
         due = np.concatenate([(np.cumsum(own) - own / 2) / max(own.sum(), 1) for own in sizes])
-        return np.concatenate(rows)[np.argsort(due, kind="stable")]
+        return rows[np.argsort(due, kind="stable")]
 
 
 def cut_lane(recipe: Recipe, lengths: Ints, shuffle: Shuffle, members: Members | None) -> Batches:
