@@ -7,9 +7,9 @@ would run under torchrun.
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,7 @@ import shardloader as sl
 ROWS, KILLED_AT_STEP = 2000, 12
 
 
-def train(work: Path) -> None:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+def train(work: Path, rank: int, world_size: int) -> None:
     store = dist.FileStore(str(work / f"store-{world_size}"), world_size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     loader = sl.load(work / "shards", sl.Buckets(32, 4), shuffle=True, index=True, output="torch")
@@ -52,19 +51,16 @@ def train(work: Path) -> None:
 
 
 def launch(work: Path, world_size: int) -> list[dict]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_WORLD_SIZE": str(world_size),
-        "GLOO_SOCKET_IFNAME": loopback,
-    }
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])  # so that ranks start quickly
     ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, work], env={**os.environ, **shared, "RANK": str(rank)}
-        )
-        for rank in range(world_size)
+        context.Process(target=train, args=(work, rank, world_size)) for rank in range(world_size)
     ]
-    codes = [rank.wait() for rank in ranks]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    codes = [rank.exitcode for rank in ranks]
     logs = [(work / f"log-{world_size}-{r}").read_text().splitlines() for r in range(world_size)]
     steps = [json.loads(line) for log in logs for line in log]
     mean = np.mean([step["loss"] for step in steps])
@@ -73,6 +69,7 @@ def launch(work: Path, world_size: int) -> list[dict]:
 
 
 def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
@@ -86,4 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    train(Path(sys.argv[1])) if len(sys.argv) > 1 else main()
+    main()

@@ -1,8 +1,6 @@
 """`scripts/check_gpu`, on the CPU."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,12 +9,9 @@ SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
 pytestmark = pytest.mark.extras
 
 
-def test_every_check_is_right_on_the_cpu(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    command = [sys.executable, SCRIPTS / "check_gpu", "--device=cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    groups = set(re.findall(r"^ok +(\w+):", done.stdout, re.M))
+def test_every_check_is_right_on_the_cpu(run_with_frameworks, tmp_path):
+    output = run_with_frameworks(SCRIPTS / "check_gpu", "--device=cpu", cwd=tmp_path)
+    groups = set(re.findall(r"^ok +(\w+):", output, re.M))
     assert groups >= {"paths", "forms", "lag", "writes", "captures", "jax"}
 
 

@@ -209,7 +209,9 @@ for name, source in examples.items():
 
 
 @pytest.mark.extras
-def test_the_adapters_are_documented_and_the_examples_that_train_run(among_files, tmp_path, script):
+def test_the_adapters_are_documented_and_the_examples_that_train_run(
+    among_files, tmp_path, run_with_frameworks
+):
     adapters = documented(ADAPTERS, methods=False)
     for value in adapters.values():
         check_complete(value)
@@ -218,6 +220,5 @@ def test_the_adapters_are_documented_and_the_examples_that_train_run(among_files
     chosen = adapters | {name: PUBLIC[name] for name in needing("a model")}
     examples = {name: doctest.script_from_examples(value.__doc__) for name, value in chosen.items()}
     # In a process of their own, since trainers print and keep global state.
-    process = script(f"examples = {examples!r}\n{MODELS}")
-    _, err = process.communicate(timeout=170)
-    assert process.returncode == 0, err
+    (tmp_path / "trains.py").write_text(f"examples = {examples!r}\n{MODELS}")
+    run_with_frameworks(tmp_path / "trains.py", cwd=tmp_path)

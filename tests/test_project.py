@@ -1,10 +1,8 @@
-"""The public names, the code in the docs, and the soak."""
+"""The public names, the version, and what a wheel needs of the C code."""
 
 import importlib
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -74,31 +72,3 @@ def test_the_c_code_takes_its_own_references_to_constants():
     """In the headers of Python 3.12 these macros take none, so such a wheel aborts on 3.11."""
     sources = list((CHECKOUT / "shardloader").rglob("*.[ch]"))
     assert sources and not [path.name for path in sources if "Py_RETURN_" in path.read_text()]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-
-
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
-
-
-@pytest.mark.extras
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_code_in_the_docs_runs(page, script):
-    process = script(code_of(page))
-    _, err = process.communicate(timeout=170)
-    assert process.returncode == 0, err
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_in_the_docs_lead_somewhere(page):
-    for target in re.findall(r'(?:\]\(|<img src=")(?!https?:)([^)#"]+)', page.read_text()):
-        assert (page.parent / target).exists(), target
-
-
-@pytest.mark.extras
-def test_a_short_soak_gives_the_stream_of_no_workers():
-    command = [sys.executable, CHECKOUT / "scripts" / "soak", "--kills", "30"]
-    said = subprocess.check_output(command, text=True)
-    assert re.search("matched on threads: .* interrupts.*\n.*on processes: .* 30 kills", said)

@@ -107,7 +107,9 @@ def check(trainer, case, moment, **options):
 
 def checks(data, trainer):
     cases = [data.large, data.small]
-    for name, case, how, workers in product(MOMENTS, cases, trainer.ways(), WORKERS):
+    # The CPU has no capture that workers could disturb, and `paths` checks each kind of them.
+    kinds = WORKERS if trainer.on_gpu else ["auto"]
+    for name, case, how, workers in product(MOMENTS, cases, trainer.ways(), kinds):
         # A copy that the user captures from pinned memory is torch's own matter.
         if "device" in how or MOMENTS[name] is not around_next:
             run = partial(check, trainer, case, MOMENTS[name], workers=workers, **how)

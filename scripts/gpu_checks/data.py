@@ -68,9 +68,9 @@ class Data:
         yield Case("a mask and a flat field", partial(self.small.load, fields=masked))
         yield Case("transform", partial(self.small.load, transform=drop_ids))
         yield Case("batch_transform", partial(self.small.load, batch_transform=add_noise))
-        yield Case("the full form", self._full_form)
+        yield Case("DatasetLoader", self._dataset_loader)
 
-    def _full_form(self, workers=0, **options):
+    def _dataset_loader(self, workers=0, **options):
         def read(paths):
             lengths = np.concatenate([np.load(path) for path in paths])
             return [

@@ -185,7 +185,7 @@ def test_settings_of_crops_that_cannot_work_are_refused(settings, words):
 
 
 def test_the_opening_of_the_guide_is_a_part_of_its_program():
-    """`test_project.py` runs that program."""
+    """`test_docs.py` runs that program."""
     page = (Path(__file__).parents[2] / "docs/guides/segmentation.md").read_text()
     opening, program, *_ = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)
     assert opening in program

@@ -1,17 +1,19 @@
 """The jobs beside these tests run as real processes on loopback, and write down what they saw."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardloader as sl
+
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "JAX_PLATFORMS": "cpu",
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,24 +27,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launch(folder):
+def launch(folder, run_with_frameworks):
     """Runs a job, and gives the two ranks' records of each of its runs."""
 
     def run(name):
-        quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
-        env = {**os.environ, **quiet, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, Path(__file__).with_name(name)]
-        with (folder / "log").open("w") as log:
-            process = subprocess.Popen(
-                command, cwd=folder, env=env, process_group=0, stdout=log, stderr=log
-            )
-        try:
-            code = process.wait(170)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        assert code == 0, (folder / "log").read_text()[-6000:]
+        run_with_frameworks(Path(__file__).with_name(name), cwd=folder, **ENVIRONMENT)
         runs = {path.stem[:-2] for path in folder.glob("*-0.json")}
         return {
             run: [json.loads((folder / f"{run}-{rank}.json").read_text()) for rank in range(2)]
