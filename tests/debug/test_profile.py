@@ -176,6 +176,7 @@ def test_a_slow_sampler_is_told_from_the_reader_in_the_same_task(shards):
 @pytest.mark.parametrize("workers", [0, (1, 1)])
 def test_a_slow_trainer_is_blamed(shards, workers):
     with sl.load(shards, BATCH, workers=workers) as loader:
+        list(loader)  # on a busy machine, starting the workers can take longer than all steps
         profile = train(loader, 0.15)
     assert profile.bottleneck.name == "training loop"
     assert profile.bottleneck.own_seconds >= STEPS * 0.15
