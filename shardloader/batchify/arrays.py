@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,14 +36,7 @@ class Stack(Batchify):
         name = name or ONLY_FIELD
         if self.dtype is None and len(rows) and all(isinstance(row, str | bytes) for row in rows):
             return list(rows)
-        arrays = _as_arrays(rows, name)
-        for i, array in enumerate(arrays):
-            if array.shape != arrays[0].shape:
-                raise DataError(
-                    f"field {name!r} cannot be stacked: row {i} of the batch has shape "
-                    f"{array.shape}, and row 0 has {arrays[0].shape}; use Pad() for it"
-                )
-        batch = np.array(arrays, _common_dtype(arrays, name), order="C")
+        batch = _stacked(rows, name)
         return batch if self.dtype is None else cast(batch, self.dtype, name)
 
     def __repr__(self) -> str:
@@ -120,6 +114,33 @@ class Pad(Batchify):
             f"Pad(val={self.val}, axis={self.axis}, dtype={_shown(self.dtype)}, "
             f"round_to={self.round_to})"
         )
+
+
+def _stacked(rows: Sequence[Any], name: str) -> NDArray[Any]:
+    if (dtype := _only_dtype(rows)) is not None:
+        with suppress(OverflowError):  # Python's integers may need another type
+            return np.array(rows, dtype, order="C")
+    arrays = _as_arrays(rows, name)
+    for i, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            raise DataError(
+                f"field {name!r} cannot be stacked: row {i} of the batch has shape "
+                f"{array.shape}, and row 0 has {arrays[0].shape}; use Pad() for it"
+            )
+    return np.array(arrays, _common_dtype(arrays, name), order="C")
+
+
+def _only_dtype(rows: Sequence[Any]) -> np.dtype[Any] | None:
+    """That of rows which are all numbers of one type, or all arrays of one type and shape."""
+    if len(kinds := set(map(type, rows))) != 1:
+        return None
+    if (kind := kinds.pop()) is np.ndarray:
+        if len(set(map(operator.attrgetter("dtype", "shape"), rows))) != 1:
+            return None
+        kind = rows[0].dtype
+    elif not (kind in (bool, int, float) or issubclass(kind, np.generic)):
+        return None
+    return dtype.newbyteorder("=") if (dtype := np.dtype(kind)).kind in "biufc" else None
 
 
 def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:

@@ -13,6 +13,7 @@ from shardloader.arguments import Ints
 from shardloader.batchify.arrays import Pad, Stack
 from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
+from shardloader.columns.allocator import values_as
 from shardloader.columns.column import Column
 from shardloader.columns.datasets import Dataset
 from shardloader.columns.gather import FieldSpec, Gather
@@ -39,7 +40,7 @@ def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:
         return None
     names = names or tuple(map(str, range(len(columns))))
     takes = list(filter(None, map(_on_column, count(), fns, columns, names)))
-    finish = partial(_values_as, container)
+    finish = partial(values_as, container)
     return Gather(takes, finish=finish) if len(takes) == len(columns) else None
 
 
@@ -71,7 +72,3 @@ def _on_column(key: int, fn: Any, column: Column, name: str) -> FieldSpec | None
 def _listed(fn: Callable[[list[Any]], Any], column: Column, batches: list[Ints]) -> list[Any]:
     """A field that stays Python objects."""
     return [fn(column.take(rows)) for rows in batches]
-
-
-def _values_as(container: type, batch: dict[int, Any]) -> Any:
-    return container(batch.values())

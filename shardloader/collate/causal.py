@@ -266,6 +266,15 @@ def mask_left_out(name: str) -> ConfigError:
     )
 
 
+def labels_unmasked(mask: str) -> ConfigError:
+    return ConfigError(
+        f"`fields` makes {LABELS!r} of all tokens and leaves out the source's {mask!r}, so prompts "
+        "would count in the loss; pass batch_transform=sl.CausalLM(), which makes labels that heed "
+        f"it, or sl.CausalLM(loss_mask=False) to learn all tokens; or add {mask!r} to `fields`, "
+        "and apply it yourself"
+    )
+
+
 def check_labels(tokens: Column, labels: Column, name: str) -> None:
     """Refuse stored labels that a causal model cannot take."""
     (ids, lengths), (targets, own) = _items_of(tokens), _items_of(labels)

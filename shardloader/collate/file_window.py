@@ -11,7 +11,7 @@ import numpy as np
 
 from shardloader.batchify.structures import default_batchify
 from shardloader.batchify.vectorised import vectorise
-from shardloader.collate.rows import BatchResult, RowBatch
+from shardloader.collate.rows import BatchResult, RowBatch, one_by_one
 from shardloader.collate.runs import Run, RunRequest, Window, skipped, some_rows
 from shardloader.columns.allocator import Allocator
 from shardloader.columns.column import Ints
@@ -105,7 +105,6 @@ class FileWindow(Window):
         return held_by(self, dataset=self.loaded.dataset, batchify_fn=context.batchify_fn)
 
     def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
-        first, last, repeat, _ = wanted
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         if (gather := self._vectorised[0]) is not None:
@@ -114,7 +113,7 @@ class FileWindow(Window):
             except (DataError, ConfigError):
                 pass  # the row path finds the batch at fault
         make = partial(self._by_rows, context)
-        return self.one_by_one(make, range(first, last), repeat, apart=context.apart)
+        return one_by_one(self, make, wanted, apart=context.apart)
 
     def _step(self, step: int) -> Batches:
         first, last = (step, step + 1) if self._devices is None else self._devices[step : step + 2]

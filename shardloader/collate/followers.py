@@ -5,14 +5,17 @@ rows that it happens to hold. A later row that differs is an error.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from shardloader.collate.causal import LABELS, is_usual, prefix_of
-from shardloader.collate.spec import BatchSpec
+from shardloader.collate.spec import BatchSpec, Field
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain
-from shardloader.columns.dtypes import cast
+from shardloader.columns.dtypes import cast, pad_value
 from shardloader.errors import ConfigError
+from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import LOSS_MASK
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
@@ -27,7 +30,7 @@ def with_followers(spec: BatchSpec, types: Mapping[str, FieldType], lengths: Len
     ragged = [name for name, own in types.items() if own.kind == "ragged"]
     planned = [name for name in ragged if name in spec.by and not (concat and spec.by[name])]
     left = [name for name in ragged if spec.field(name).pad_side == "left"]
-    leaders = [*([loss.tokens] if loss else []), *(planned if _shapes_rows(spec) else []), *left]
+    leaders = [*([loss.tokens] if loss else []), *(planned if shapes_rows(spec) else []), *left]
     # For CausalLM, the tokens may be rows of one length.
     names = [name for name, own in types.items() if name in ragged or (loss and own.shape)]
     follows = {}
@@ -45,12 +48,77 @@ def with_followers(spec: BatchSpec, types: Mapping[str, FieldType], lengths: Len
     return spec.following(follows)
 
 
+def after_transform(
+    spec: BatchSpec,
+    types: Mapping[str, FieldType],
+    stored: Mapping[str, FieldType],
+    renamed: Mapping[str, str],
+    lengths: Lengths,
+) -> BatchSpec:
+    """The spec for fields of these `types`, which a transform has made of the `stored` ones.
+    `renamed` has the old name of each value that it has only moved."""
+    made = spec.made or {}
+    if missing := [name for name in made if name not in types]:
+        raise ConfigError(
+            f"there is no field {missing[0]!r}, which `fields` names: it is not stored, and the "
+            f"transform gave {some_of(types)}"
+        )
+    ragged = [name for name, own in types.items() if own.kind == "ragged"]
+    new = [name for name in ragged if name not in stored]
+    after = _with_places(spec, ragged, new, renamed, lengths)
+    had = [name for name, own in stored.items() if own.kind == "ragged"]
+    if len(had) == len(ragged) == len(new) == 1:
+        renamed = {**renamed, new[0]: had[0]}
+    fields = dict(spec.fields)
+    for name, own in types.items():
+        field, was = spec.field(name), spec.field(renamed.get(name, name))
+        if own.dtype is not None and name in stored and stored[name].dtype is None:
+            fields[name] = replace(field, classes=None)  # the transform was given their codes
+        elif own.dtype is not None and name in renamed and name not in stored:
+            with suppress(ConfigError):  # the transform has given it a type that cannot hold that
+                pad_value(was._pad, own.dtype, name)
+                fields[name] = Field(name, pad=was.pad)
+                if name in ragged:
+                    fields[name] = replace(fields[name], flat=was.flat, pad_side=was.pad_side)
+    after = replace(after, fields={**fields, **made})
+    after.check(types)
+    return after
+
+
+def _with_places(
+    spec: BatchSpec, ragged: list[str], new: list[str], renamed: Mapping[str, str], lengths: Lengths
+) -> BatchSpec:
+    """A new ragged field is shaped like one in `by` if it is as long in all probed rows, if it
+    takes the place of that one, or if `fields` declares it and it is not flat."""
+    made, follows, places = spec.made or {}, dict(spec.follows or {}), {*spec.by.values()}
+    known = {name: place for name, place in spec.by.items() if name in ragged}
+    replaced = {*known.values()} != places and not isinstance(spec.recipe, Lines)
+    known |= {name: spec.by[old] for name, old in renamed.items() if old in spec.by and name in new}
+    by = dict(known)
+    for name in (name for name in new if name not in known and places):
+        if name in made and (made[name].flat or made[name].like is False) and not replaced:
+            continue
+        surely, like = name in made or replaced, name in made and made[name].like
+        if not like and shapes_rows(spec) and not (surely and len(places) == 1):
+            like = next((n for n in known if as_long(lengths(name), lengths(n))), None)
+        if like in known:
+            by[name] = known[like]
+            follows |= {} if surely else {name: like}
+        elif surely:
+            by[name] = min(places - {*known.values()}, default=0)
+    if spec.by and not by and len(ragged) == 1:  # renamed
+        by = dict.fromkeys(ragged, 0)
+    if isinstance(spec.recipe, Lines) and not by:
+        raise ConfigError(f"the transform must keep {some_of(spec.by)}, which is to be packed")
+    return replace(spec, by=by, follows=follows)
+
+
 def as_long(one: Ints, other: Ints) -> bool:
     both = (one >= 0) & (other >= 0)
     return bool(both.any()) and np.array_equal(one[both], other[both])
 
 
-def _shapes_rows(spec: BatchSpec) -> bool:
+def shapes_rows(spec: BatchSpec) -> bool:
     """Whether the recipe does more to a field than to pad it to its longest row."""
     recipe = spec.recipe
     fixed = recipe._fills_room and recipe._limit(1) is not None

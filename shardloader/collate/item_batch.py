@@ -1,14 +1,21 @@
 """The items of datasets on the row path: fetched, and batched in the shape that they have."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import ATTENTION_MASK, is_usual, mask_left_out
-from shardloader.collate.planned_batch import PlannedBatch, spec_after
+from shardloader.collate.causal import (
+    ATTENTION_MASK,
+    LABELS,
+    is_usual,
+    labels_unmasked,
+    mask_left_out,
+)
+from shardloader.collate.parts import Context
+from shardloader.collate.planned_batch import PlannedBatch
 from shardloader.collate.spec import (
     INDEX,
     SOURCE,
@@ -16,6 +23,7 @@ from shardloader.collate.spec import (
     BatchSpec,
     Field,
     implied_fields,
+    masks_beside_labels,
     stored_names,
 )
 from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
@@ -27,7 +35,8 @@ from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import Batches
-from shardloader.sources.items import Datasets, Probe
+from shardloader.sources.items import Probe
+from shardloader.sources.tensors import Tensors, tensors_of
 
 _CHANNELS = {1, 3, 4}  # of grey, colour and transparent images
 _AS_DICT = 'transform=lambda item: {"x": item[0], "y": item[1]}'
@@ -36,9 +45,10 @@ _AS_DICT = 'transform=lambda item: {"x": item[0], "y": item[1]}'
 class ItemBatch(PlannedBatch):
     """Items have no schema, so the probed items decide what a field is, and never this batch."""
 
-    def __init__(self, datasets: Datasets, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._datasets = datasets
+        assert self.context.datasets
+        self._datasets = self.context.datasets
         self._given: set[str] = set()  # the keys of the items that the transform was given
 
     def fetch(self) -> None:
@@ -58,8 +68,7 @@ class ItemBatch(PlannedBatch):
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         spec, items = self.spec, [self.values[place] for place in places]
-        needs_dicts = spec.index or spec.fields or spec.causal or spec.marks_filler
-        if needs_dicts and not isinstance(items[0], Mapping):
+        if _needs_dicts(spec) and not isinstance(items[0], Mapping):
             raise ConfigError(
                 '`fields`, `index`, CausalLM and filler rows (last="pad", or "drop" with '
                 'tail="split") need items that are dicts, and these are '
@@ -78,7 +87,7 @@ class ItemBatch(PlannedBatch):
         }
         new = columns.keys() - self._given if self._given else ()
         kept = {name: column.type for name, column in columns.items() if name not in new}
-        spec = spec_after(spec, columns, kept, {})
+        spec = self.spec_for(columns, kept, {})
         for name, column in columns.items():
             if column.type.kind == "ragged" and name not in padded:
                 self._check_padded(name, column, spec, leaves)
@@ -88,12 +97,15 @@ class ItemBatch(PlannedBatch):
             return batch, batch_stats
         extra = {key: batch[key] for key in (INDEX, SOURCE, VALID) if key in batch}
 
-        def companions(name: str) -> list[str]:
-            keys = [key for key, _ in spec.companions(name, columns[name].type.kind)]
-            return [f"{name}_shape"] if name in padded else keys
+        def companions(name: str) -> Iterable[str]:
+            kind = columns[name].type.kind
+            return [f"{name}_shape"] if name in padded else spec.companions(name, kind)
 
         shaped = leaves.rebuild(batch, companions)
         return (shaped | extra if extra else shaped), batch_stats
+
+    def lengths_made(self, name: str) -> Ints:
+        return np.array([each.get(name, -1) for each in self._probe().after], np.int64)
 
     def row(self, place: int) -> Any:
         """A collator may change the items that it is given."""
@@ -141,7 +153,10 @@ class ItemBatch(PlannedBatch):
                 _check_length(item, name, lengths[rows[place]])
             return self._chosen(item, self.seed, place)
 
-        self.each("__getitem__", item_at)
+        if fetched is not None or datasets.lengths or self.spec.fields or self.spec.by:
+            self.each("__getitem__", item_at)
+        else:
+            self.apply("__getitem__", datasets.item, self.kept, rows)
         if failure and len(self.kept) == len(rows):
             self.fail(failure, self.kept, "__getitems__")
 
@@ -159,7 +174,10 @@ class ItemBatch(PlannedBatch):
             else:
                 chosen[name] = _value_of(item, name, field)
         for name in (name for name in self._implied if is_sequence(item.get(name))):
-            if not self.context.transform:
+            if not spec.causal:
+                if is_sequence(chosen.get(LABELS)):
+                    raise labels_unmasked(name)
+            elif not self.context.transform:
                 chosen[name] = item[name]
             elif not (is_usual(name, [ATTENTION_MASK]) and as_array(item[name]).all()):
                 raise mask_left_out(name)
@@ -172,9 +190,10 @@ class ItemBatch(PlannedBatch):
         return chosen
 
     @cached_property
-    def _implied(self) -> list[str]:
-        spec = self.context.batch_spec
-        return implied_fields(spec.fields, spec.causal)
+    def _implied(self) -> Sequence[str]:
+        """The masks and labels that matter although `fields` leaves them out."""
+        fields, causal = self.context.batch_spec.fields, self.context.batch_spec.causal
+        return implied_fields(fields, causal) if causal else masks_beside_labels(fields)
 
     @cached_property
     def _optional(self) -> list[str]:
@@ -186,7 +205,7 @@ class ItemBatch(PlannedBatch):
         """Add the fields that follow the tokens to this batch's spec."""
 
         def lengths(name: str) -> Ints:
-            return np.array([each.get(name, -1) for each in self._probe().lengths], np.int64)
+            return np.array([each.get(name, -1) for each in self._probe().before], np.int64)
 
         if len(types := _sequences_in([self.values[place] for place in self.kept])) < 2:
             return
@@ -217,16 +236,14 @@ class ItemBatch(PlannedBatch):
             return True
         if spec.causal and getattr(leaves.values[name][0], "ndim", 1) == 1:
             return True
-        return (name in leaves.in_dicts or bool(spec.by)) and len(
-            self._probe().seen.get(name, ())
-        ) > 1
+        return (name in leaves.in_dicts or bool(spec.by)) and len(self._probe().seen(name)) > 1
 
     def _check_padded(self, name: str, column: Column, spec: BatchSpec, leaves: Leaves) -> None:
         """Refuse padding that nothing would tell from data, and the padding of colour channels."""
         lengths, field = set(column.lengths().tolist()), spec.field(name)
         declared = name in spec.by or field.pad is not None or field._needs_ragged
         if len(column.type.shape) == 2 and lengths <= _CHANNELS and not declared:
-            seen = lengths | self._probe().seen.get(name, set())
+            seen = lengths | self._probe().seen(name)
             if len(seen) > 1 and seen <= _CHANNELS:
                 raise RefusedError(
                     f"field {name!r} has a first dimension of {min(seen)} and of {max(seen)}, as "
@@ -248,16 +265,28 @@ class ItemBatch(PlannedBatch):
         return self._datasets.probe
 
     def _fetch_probed(self) -> Probe:
-        transform, before, after = self.context.transform, [], dict[str, set[int]]()
+        transform, before, after = self.context.transform, [], []
         for row in self._datasets.probed:
             with suppress(Exception):  # it is reported when its own batch is made
                 item = self._chosen(self._datasets.item(row))
                 if isinstance(item, Mapping):
                     before.append({n: len(v) for n, v in item.items() if is_sequence(v)})
                 leaves = Leaves([transform(copy_of(item)) if transform else item])
-                for name, (value,) in leaves.values.items():
-                    after.setdefault(name, set()).add(len(value) if is_sequence(value) else 0)
+                after.append(
+                    {n: len(v) if is_sequence(v) else 0 for n, (v,) in leaves.values.items()}
+                )
         return Probe(before, after)
+
+
+def tensors_for(context: Context) -> Tensors | None:
+    """The tensors of torch's own datasets, if their batches are plain tuples of those."""
+    spec = context.batch_spec
+    plain = not (context.transform or spec.collate_fn or spec.by or _needs_dicts(spec))
+    return tensors_of(context.datasets.datasets) if context.datasets and plain else None
+
+
+def _needs_dicts(spec: BatchSpec) -> bool:
+    return bool(spec.index or spec.fields or spec.causal or spec.marks_filler)
 
 
 def _sequences_in(items: Sequence[Any]) -> dict[str, FieldType]:

@@ -1,59 +1,114 @@
 """What the stored rows and the items of `load` share on the row path: a plan, and the gather."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
+from shardloader.collate.causal import check_labels
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
+from shardloader.collate.runs import Run, RunRequest
 from shardloader.collate.spans import SpanTable, Truncation
-from shardloader.collate.spec import BatchSpec, Field
+from shardloader.collate.spec import INDEX, SOURCE, BatchSpec, Field
 from shardloader.columns.allocator import UNPOOLED, Pool
-from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
-from shardloader.columns.dtypes import pad_value
-from shardloader.columns.layout import CUT_ITEMS, CUT_ROWS
-from shardloader.errors import ConfigError
-from shardloader.formats.info import some_of
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, TextColumn
+from shardloader.columns.layout import BYTES, CUT_ITEMS, CUT_ROWS, ROWS, STAT_COLUMNS
+from shardloader.errors import ConfigError, DataError
+from shardloader.execution.task import current_task, section
+from shardloader.outputs.trees import array_bytes
 from shardloader.plan.recipes.base import Batches
-from shardloader.plan.recipes.lines import Lines
 from shardloader.sources.problems import Problem
 
+# So much of a run is gathered ahead of its batch transform, which then finds it in the CPU's cache.
+_GATHERED_BYTES = 256 << 10
 
-class WindowRows(NamedTuple):
-    """What a batch needs to know of its window's rows."""
 
-    context: Context
-    locate: Callable[[Ints], str]
-    table: SpanTable
-    truncation: Truncation | None
+class WindowRows:
+    """What the batches of a window share on the row path."""
+
+    def __init__(self, context: Context, table: SpanTable, truncation: Truncation | None) -> None:
+        self.context, self.table, self.truncation = context, table, truncation
+        #: For each set of fields that the user's code has given, the spec of such a batch.
+        self.specs: dict[Any, BatchSpec] = {}
+
+
+def transformed_run(
+    batch_transform: Callable[[Any], Any],
+    gather: Callable[[RunRequest, Pool], tuple[list[Run], object]],
+    start: Callable[[int, list[Problem]], "PlannedBatch"],
+    wanted: RunRequest,
+    pool: Pool,
+) -> Callable[[int, list[Problem]], BatchResult]:
+    """A function that makes the wanted batches by number, where the only code of the user's is a
+    batch transform. `gather` has the kernel make a run, and `start` begins a batch on the row path,
+    which is needed only to name the rows at fault."""
+    ready: Iterator[tuple[Any, Ints]] = iter(())
+    following = wanted.first
+    pool = _worker_pool() if current_task().remote else pool
+
+    def make(number: int, problems: list[Problem]) -> BatchResult:
+        nonlocal ready, following
+        if number != following or (made := next(ready, None)) is None:
+            try:
+                (run,), _ = gather(wanted._replace(first=number, most_bytes=_GATHERED_BYTES), pool)
+            except DataError:
+                ready = iter(())
+                return start(number, problems).make(None, batch_transform)
+            made = next(ready := zip(run.batches, run.batch_stats, strict=True))
+        following = number + 1
+        try:
+            with section(batch_transform):
+                return batch_transform(made[0]), made[1]
+        except Exception as error:
+            batch = start(number, problems)
+            batch.fail(error, batch.kept, "batch_transform")
+            return None
+
+    return make
+
+
+@cache
+def _worker_pool() -> Pool:
+    return Pool(16 * _GATHERED_BYTES)
 
 
 class PlannedBatch(RowBatch):
     """`plan` is this batch as the recipe laid it out, and `seed` decides the draws of decoders.
-    A `repeated` batch only fills up a rank's steps, so its rows have no `_index`."""
+    A `repeated` batch only fills up a rank's steps, so its rows have no `_index`. `pool` has the
+    memory for decoded rows."""
+
+    window: WindowRows
+    spec: BatchSpec
 
     def __init__(
         self,
         window: WindowRows,
+        locate: Callable[[Ints], str],
+        pool: Pool,
+        repeated: bool,
         plan: Batches,
         number: int,
         problems: list[Problem],
         seed: int,
-        repeated: bool,
     ) -> None:
-        super().__init__(plan.rows, number, window.locate, window.context.skip, problems)
-        self.window, self.context, self.plan = window, window.context, plan
-        self.spec, self.seed, self.repeated = window.context.batch_spec, seed, repeated
+        super().__init__(plan.rows, number, locate, window.context.skip, problems)
+        self.window, self.context, self.plan, self.pool = window, window.context, plan, pool
+        self.spec, self.seed, self.repeated = self.context.batch_spec, seed, repeated
         #: The items that each row loses, to the plan and then to decoders.
         self.cut = window.truncation.of(plan.rows) if window.truncation else 0 * plan.rows
 
     @abstractmethod
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         """The batch of these rows, of which there is at least one. `plan` has only them."""
+
+    @abstractmethod
+    def lengths_made(self, name: str) -> Ints:
+        """The length of a field that the user's code gives, in each of some probed rows. It is -1
+        for a row that lacks it. Every worker probes the same rows, with the same seed."""
 
     def row(self, place: int) -> Any:
         """What a `collate_fn` is given of a row."""
@@ -66,39 +121,66 @@ class PlannedBatch(RowBatch):
         if len(places) < len(self.rows):
             keep = np.isin(np.arange(len(self.rows)), places)
             plan, cut = plan.keeping(keep), cut[keep]
-        if self.spec.collate_fn is None:
-            batch, batch_stats = self.assemble(places, plan)
-        else:
-            from shardloader.collate.collate_fn import collated
+        collate_fn = self.spec.collate_fn
+        made = self._collated(collate_fn, places) if collate_fn else self.assemble(places, plan)
+        if made and np.count_nonzero(cut):
+            made[1][[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
+        return made
 
-            if (made := collated(self, places)) is None:
-                return None
-            batch, batch_stats = made
-        if cut.any():
-            batch_stats[[CUT_ROWS, CUT_ITEMS]] = np.count_nonzero(cut), cut.sum()
-        return batch, batch_stats
+    def _collated(self, collate_fn: Callable[[Any], Any], places: Sequence[int]) -> BatchResult:
+        rows = list(map(self.row, places))
+        try:
+            with section(collate_fn):
+                made = collate_fn(rows)
+        except Exception as error:
+            self.fail(error, places, "collate_fn")
+            return None
+        if self.spec.index:
+            if not isinstance(made, MutableMapping):
+                raise ConfigError(
+                    f"index=True adds {INDEX!r} to each batch, so collate_fn must return a dict, "
+                    f"not a {type(made).__name__}"
+                )
+            table, numbers = self.window.table, self.rows[list(places)]
+            made[INDEX] = np.full(len(rows), -1) if self.repeated else table.numbers(numbers)
+            made.update({SOURCE: table.sources(numbers)} if self.spec.source else {})
+        batch_stats = np.zeros(STAT_COLUMNS, np.int64)
+        batch_stats[ROWS] = len(rows)
+        batch_stats[BYTES] = array_bytes(dict(made) if isinstance(made, Mapping) else made)
+        return made, batch_stats
+
+    def spec_for(
+        self,
+        columns: Mapping[str, Column],
+        stored: Mapping[str, FieldType],
+        renamed: Mapping[str, str],
+    ) -> BatchSpec:
+        """The spec for the columns that the user's code gave, in place of the `stored` fields."""
+        types, specs = {name: column.type for name, column in columns.items()}, self.window.specs
+        key = *types.items(), *stored, *renamed.items(), *self.spec.by, *(self.spec.follows or ())
+        if (spec := specs.get(key)) is None:
+            from shardloader.collate.followers import after_transform
+
+            spec = specs[key] = after_transform(
+                self.spec, types, stored, renamed, self.lengths_made
+            )
+        return spec
 
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""
-        spec, widths = self.spec, self.plan.widths
-        fields = max(spec.by.values(), default=-1) + 1
-        limit = spec.recipe._limit(fields) if widths is None else widths[0]
-        return {} if limit is None else {name: limit[place] for name, place in spec.by.items()}
+        limit = self.limit()
+        return {} if limit is None else {name: limit[n] for name, n in self.spec.by.items()}
+
+    def limit(self) -> Ints | None:
+        """The same for each column of the recipe's table of lengths."""
+        fields, widths = max(self.spec.by.values(), default=-1) + 1, self.plan.widths
+        return self.spec.recipe._limit(fields) if widths is None else widths[0]
 
     def gather(
         self, spec: BatchSpec, columns: Mapping[str, Column], plan: Batches, pool: Pool = UNPOOLED
     ) -> tuple[Any, Ints]:
         """Pad or pack `columns`, which hold the rows of `plan` in order."""
-        window, places = self.window, np.arange(len(plan.rows))
-        spans = places, places if self.repeated else window.table.numbers(plan.rows) - places
-        sources = DenseColumn(window.table.sources(plan.rows)) if spec.source else None
-        selection = spec.select(replace(plan, rows=places), self.repeated)
-
-        def gather(spec: BatchSpec, columns: Mapping[str, Column]) -> tuple[Any, Ints]:
-            own = spec.gather(columns, spans, one_batch=True, sources=sources)
-            (batch,), (batch_stats,), _ = own(selection, pool)
-            return batch, batch_stats
-
+        gather = partial(self._gather, plan=plan, pool=pool)
         if not self.context.decoders:
             return gather(spec, columns)
         from shardloader.collate.decoders.on_device import defer
@@ -108,57 +190,37 @@ class PlannedBatch(RowBatch):
         defer(batch, batch_stats, self.context.decoders, columns, plan.rows, self.locate)
         return batch, batch_stats
 
-
-def spec_after(
-    spec: BatchSpec,
-    columns: Mapping[str, Column],
-    stored: Mapping[str, FieldType],
-    renamed: Mapping[str, str],
-) -> BatchSpec:
-    """The spec for the columns that a transform gave.
-
-    A new ragged field is shaped like one in `by` if it is as long, row for row, if it takes the
-    place of that one, or if `fields` declares it and it is not flat."""
-    made = spec.made or {}
-    if missing := [name for name in made if name not in columns]:
-        raise ConfigError(
-            f"there is no field {missing[0]!r}, which `fields` names: it is not stored, and the "
-            f"transform gave {some_of(columns)}"
+    def _gather(
+        self, spec: BatchSpec, columns: Mapping[str, Column], plan: Batches, pool: Pool
+    ) -> tuple[Any, Ints]:
+        """Columns that need no cast, padding or filler are in the batch as they are."""
+        count, ready = len(plan.rows), dict[str, Any]()
+        loss = spec.loss_fields({n: c.type for n, c in columns.items()}) if spec.causal else None
+        if loss and loss.labels:  # `bind` could not see these
+            check_labels(columns[loss.tokens], columns[loss.labels], loss.labels)
+        if not (spec.causal or plan.lines is not None or (spec.recipe._full_size() or 0) > count):
+            ready = {n: c for n, c in columns.items() if _is_ready(c, spec.field(n))}
+        batch: dict[str, Any] = {}
+        batch_stats = np.zeros(STAT_COLUMNS, np.int64)
+        batch_stats[ROWS] = count
+        if len(ready) < len(columns) or spec.index or spec.marks_filler:
+            table, places = self.window.table, np.arange(count)
+            spans = places, places if self.repeated else table.numbers(plan.rows) - places
+            sources = DenseColumn(table.sources(plan.rows)) if spec.source else None
+            gather = spec.gather(columns, spans, sources=sources, without=ready)
+            selection = spec.select(replace(plan, rows=places), self.repeated)
+            (batch,), (batch_stats,), _ = gather(selection, pool)
+            if ready:
+                keys = (
+                    k for n, c in columns.items() for k in (n, *spec.companions(n, c.type.kind))
+                )
+                batch = dict.fromkeys(keys) | batch
+        batch.update(
+            {n: c.array if type(c) is DenseColumn else c.tolist() for n, c in ready.items()}
         )
-    ragged = {name: c.lengths() for name, c in columns.items() if c.type.kind == "ragged"}
-    by = {name: place for name, place in spec.by.items() if name in ragged}
-    new, replaced = ragged.keys() - stored.keys(), {*by.values()} != {*spec.by.values()}
-    by |= {name: spec.by[old] for name, old in renamed.items() if old in spec.by and name in new}
-    known, replaced = dict(by), replaced and not isinstance(spec.recipe, Lines)
-    for name in new - known.keys():
-        if name in made and made[name].flat and not replaced:
-            continue
-        if twins := [other for other in known if np.array_equal(ragged[other], ragged[name])]:
-            by[name] = known[twins[0]]
-        elif spec.by and (name in made or replaced):
-            by[name] = min({*spec.by.values()} - {*known.values()}, default=0)
-    if spec.by and not by and len(ragged) == 1:  # renamed
-        by = dict.fromkeys(ragged, 0)
-    if isinstance(spec.recipe, Lines) and not by:
-        raise ConfigError(f"the transform must keep {some_of(spec.by)}, which is to be packed")
-    had = [name for name, field in stored.items() if field.kind == "ragged"]
-    if len(had) == len(ragged) == len(new) == 1:
-        renamed = {**renamed, **dict.fromkeys(new, had[0])}
-    padded = {}
-    for name, old in renamed.items():
-        if name not in stored and (dtype := columns[name].type.dtype) is not None:
-            with suppress(ConfigError):  # the transform has given it a type that cannot hold that
-                pad_value(spec.field(old)._pad, dtype, name)
-                padded[name] = Field(name, pad=spec.field(old).pad)
-                if name in ragged:
-                    was = spec.field(old)
-                    padded[name] = replace(padded[name], flat=was.flat, pad_side=was.pad_side)
-    texts = {name for name, field in stored.items() if field.dtype is None}
-    coded = {  # the transform was given their codes
-        name: replace(spec.field(name), classes=None)
-        for name, column in columns.items()
-        if name in texts and spec.field(name).classes and column.type.dtype is not None
-    }
-    after = replace(spec, by=by, fields={**spec.fields, **coded, **padded, **made})
-    after.check({name: column.type for name, column in columns.items()})
-    return after
+        batch_stats[BYTES] += sum(column.nbytes for column in ready.values())
+        return batch, batch_stats
+
+
+def _is_ready(column: Column, field: Field) -> bool:
+    return type(column) in (DenseColumn, TextColumn) and field.dtype is None and not field.classes

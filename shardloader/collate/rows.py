@@ -6,16 +6,55 @@ the items of datasets and the full form differ only in how they fetch and collat
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
+from shardloader.collate.results import Results
+from shardloader.collate.runs import Run, RunRequest, Window
 from shardloader.columns.column import Ints
-from shardloader.errors import DataError
-from shardloader.execution.task import report_progress, section
+from shardloader.errors import DataError, WorkerError
+from shardloader.execution.failures import Failure
+from shardloader.execution.generators import call_seeded, generators_kept, made_generators
+from shardloader.execution.task import current_task, report_progress, section
+from shardloader.ordering import kept_apart
 from shardloader.sources.problems import Problem, skippable, summary_of
 
 #: A batch and its counts for `stats()`, or None if all its rows were skipped.
 BatchResult = tuple[Any, Ints] | None
+
+
+def one_by_one(
+    window: Window,
+    make: Callable[[int, list[Problem]], BatchResult],
+    wanted: RunRequest,
+    apart: bool | None,
+    seeded: bool = True,
+    on_kernel: bool = False,
+) -> list[Run]:
+    """The wanted batches, as `make` gives them by number. The generators are `seeded` only for
+    users' functions, since threads share them."""
+    results = Results(wanted.last - wanted.first, on_kernel)
+    with generators_kept() if seeded else nullcontext():
+        for number in range(wanted.first, wanted.last):
+            report_progress(number)
+            seed = kept_apart(window.batch_seed(number, wanted.repeat), apart)
+            met: list[Problem] = []
+            try:
+                made = call_seeded(seed, make, number, met) if seeded else make(number, met)
+                if seeded and made_generators():
+                    made = call_seeded(seed, make, number, met := [])
+                if made is None:
+                    results.skip(met)
+                else:
+                    results.add(*made, met)
+            except (Exception, SystemExit) as error:
+                if isinstance(error, WorkerError):  # it cannot be pickled
+                    error.add_note(f"in the batch of {window.describe(number)}")
+                results.end_run(failure=Failure.capture(error))
+                break
+    results.end_run()
+    return results.runs
 
 
 class RowBatch(ABC):
@@ -56,8 +95,7 @@ class RowBatch(ABC):
         """`name` is what errors and profiles call the batch transform, if not by its own name."""
         self.fetch()
         if transform and self.kept:
-            with section(transform):
-                self.each("transform", lambda place: self.transformed(transform, place))
+            self.transform(transform)
         try:
             made = self.collate(self.kept)
         except DataError:
@@ -71,6 +109,10 @@ class RowBatch(ABC):
             self.fail(error, self.kept, name or "batch_transform")
             return None
 
+    def transform(self, transform: Any) -> None:
+        with section(transform):
+            self.each("transform", partial(self.transformed, transform))
+
     def each(self, stage: str, step: Callable[[int], Any]) -> None:
         """Set the value of each place that is kept to `step(place)`."""
         self.apply(stage, step, self.kept, self.kept)
@@ -79,14 +121,15 @@ class RowBatch(ABC):
         self, stage: str, step: Callable[[int], Any], places: Sequence[int], given: Sequence[int]
     ) -> None:
         """Set the value of each of `places` to what `step` makes of its number in `given`."""
-        number, rows, values = self.number, self.row_list, self.values
+        rows, values, progress = self.row_list, self.values, current_task().progress
         for place, argument in zip(places, given, strict=True):
-            report_progress(number, rows[place])
+            if progress is not None:
+                progress[2] = rows[place]  # as `report_progress` does, but without a call
             try:
                 values[place] = step(argument)
             except Exception as error:
                 self.fail(error, [place], stage)
-        report_progress(number)
+        report_progress(self.number)
 
     def fail(self, error: Exception, places: Sequence[int], stage: str = "") -> None:
         """Say where the error arose; then raise it, or leave its rows out."""

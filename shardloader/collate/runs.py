@@ -1,8 +1,6 @@
 """A run of batches: what a batch worker is asked for, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,11 +8,10 @@ import numpy as np
 from shardloader.columns.allocator import Allocator, Packer, Widening
 from shardloader.columns.column import Ints
 from shardloader.columns.layout import STAT_COLUMNS
-from shardloader.errors import WorkerError
 from shardloader.execution.failures import Failure
-from shardloader.execution.generators import call_seeded, generators_kept, holding, made_generators
-from shardloader.execution.task import SharedValue, current_task, freeze, report_progress
-from shardloader.ordering import derive_seed, kept_apart
+from shardloader.execution.generators import holding
+from shardloader.execution.task import SharedValue, current_task
+from shardloader.ordering import derive_seed
 from shardloader.plan.schedule import Ending
 from shardloader.sources.problems import Problem
 
@@ -78,54 +75,6 @@ class Window(ABC):
     def batch_seed(self, number: int, repeat: int | None) -> int:
         """The seed of the random draws that are made for a batch."""
         return derive_seed(self.seed, number, "batch" if repeat is None else repeat)
-
-    def one_by_one(
-        self,
-        make: Callable[[int, list[Problem]], tuple[Any, Ints] | None],
-        numbers: range,
-        repeat: int | None,
-        seeded: bool = True,
-        on_kernel: bool = False,
-        apart: bool | None = False,
-    ) -> list[Run]:
-        """The slow path. `make` gives a batch and its stats, or None if it was skipped. Only for
-        users' functions are the generators `seeded`, since threads share them."""
-        runs: list[Run] = []
-        made: list[tuple[Any, Ints]] = []
-        problems: list[tuple[int, Problem]] = []
-
-        def end_run(gap: int = 0, failure: Failure | None = None) -> None:
-            batch_stats = np.array([line for _, line in made], np.int64).reshape(-1, STAT_COLUMNS)
-            batches = [batch for batch, _ in made]
-            runs.append(Run(batches, batch_stats, gap, tuple(problems), failure, on_kernel))
-            made.clear()
-            problems.clear()
-
-        with generators_kept() if seeded else nullcontext():
-            for number in numbers:
-                report_progress(number)
-                seed = kept_apart(self.batch_seed(number, repeat), apart)
-                met: list[Problem] = []
-                try:
-                    result = call_seeded(seed, make, number, met) if seeded else make(number, met)
-                    if seeded and made_generators():
-                        result = call_seeded(seed, make, number, met := [])
-                    if result is not None:
-                        # Only a user's function could change the batch later in the task.
-                        made.append((freeze(result[0]), result[1]) if seeded else result)
-                except (Exception, SystemExit) as error:
-                    if isinstance(error, WorkerError):  # it cannot be pickled
-                        error.add_note(f"in the batch of {self.describe(number)}")
-                    end_run(failure=Failure.capture(error))
-                    break
-                if result is None and made:
-                    end_run()
-                problems += [(len(made), problem) for problem in met]
-                if result is None:
-                    end_run(gap=1)
-        if made:
-            end_run()
-        return runs
 
 
 def generators_of(context: Any) -> "HeldGenerators":

@@ -3,21 +3,22 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.item_batch import ItemBatch
+from shardloader.collate.item_batch import ItemBatch, tensors_for
 from shardloader.collate.parts import Context
-from shardloader.collate.planned_batch import PlannedBatch, WindowRows
-from shardloader.collate.rows import BatchResult
+from shardloader.collate.planned_batch import PlannedBatch, WindowRows, transformed_run
+from shardloader.collate.rows import BatchResult, one_by_one
 from shardloader.collate.runs import Run, RunRequest, Window, some_rows
 from shardloader.collate.spans import Prepared, SpanTable, TakenRows, Truncation
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns.allocator import Allocator
 from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.gather import Gather
 from shardloader.columns.layout import BEGINS, CUT_ITEMS, CUT_ROWS, Selection
 from shardloader.columns.scattered import read_ahead
 from shardloader.errors import DataError
@@ -134,6 +135,8 @@ class ShardWindow(Window):
         #: For each batch, its rows that are cut and the items that they lose.
         self._truncated: Ints | None = None
         self._readable: Ints | None = None
+        self._gather: Gather | None = None  # if the kernel can make its batches
+        self._rows: WindowRows | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardWindow, (self.table, self.batches, self.seed, self.truncation, self.recipe)
@@ -157,12 +160,12 @@ class ShardWindow(Window):
             changed: Mapping[str, DataError], look: bool
         ) -> tuple[list[Run], list[int] | None]:
             faulty = prepared.lost or changed or (context.skip and self._bad_rows[2])
-            if not (context.calls_user or prepared.decoder or faulty):
+            if self._gather and not (faulty or context.calls_user):
                 # After an error the row path makes the batches before it, and names its row.
                 with suppress(DataError):
-                    return self._by_kernel(prepared, wanted, allocator, look)
+                    return self._by_kernel(wanted, allocator, look)
             lost = self.table.mapping(changed) | prepared.lost
-            return self._by_rows(context, wanted, allocator, lost), None
+            return self._by_rows(context, wanted, allocator, lost, bool(faulty)), None
 
         first = current_task().remote or context.calls_user or not native_guard
         return with_unchanged_files(
@@ -171,14 +174,21 @@ class ShardWindow(Window):
 
     def prepared(self, context: Context) -> Prepared:
         context = self._with_recipe(context)
+        prepared, spec = self.table.prepared(context), context.batch_spec
         if self._selection is None:
             if self.truncation is not None:
                 batches = self.batches.run(0, len(self.batches))
                 cut = self.truncation.of(batches.rows)
                 sums = [np.diff(offsets_of(each)[batches.bounds]) for each in (cut > 0, cut)]
                 self._truncated = np.column_stack(sums)
-            self._selection = context.batch_spec.select(self.batches)
-        return self.table.prepared(context)
+            selection = spec.select(self.batches)
+            if not (context.transform or spec.collate_fn or context.decoders or context.datasets):
+                self._gather = prepared.gather
+            elif context.datasets and (tensors := tensors_for(context)):
+                rows = tensors.rows_of(self.table.numbers(selection.rows))
+                self._gather, selection = tensors.gather(), selection._replace(rows=rows)
+            self._selection = selection
+        return prepared
 
     def _with_recipe(self, context: Context) -> Context:
         if self.recipe is None:
@@ -186,41 +196,45 @@ class ShardWindow(Window):
         return replace(context, batch_spec=replace(context.batch_spec, recipe=self.recipe))
 
     def _by_kernel(
-        self, prepared: Prepared, wanted: RunRequest, allocator: Allocator, look: bool
+        self, wanted: RunRequest, allocator: Allocator, look: bool = False
     ) -> tuple[list[Run], list[int] | None]:
         """With `look`, the kernel also reads the versions of the files."""
         first, last, repeat, most_bytes = wanted
-        assert self._selection
+        assert self._selection and self._gather
         selection = self._selection.part(first, last, repeat is not None, most_bytes)
-        batches, batch_stats, versions = prepared.gather(selection, allocator, look)
+        batches, batch_stats, versions = self._gather(selection, allocator, look)
         if self._truncated is not None:
             batch_stats[:, CUT_ROWS : CUT_ITEMS + 1] = self._truncated[first:][: len(batch_stats)]
         return [Run(batches, batch_stats, on_kernel=True)], versions
 
     def _by_rows(
-        self, context: Context, wanted: RunRequest, allocator: Allocator, lost: dict[int, str]
+        self,
+        context: Context,
+        wanted: RunRequest,
+        allocator: Allocator,
+        lost: dict[int, str],
+        faulty: bool,
     ) -> list[Run]:
-        prepared, repeat = self.prepared(context), wanted.repeat
-        window = WindowRows(context, self.locate, self.table, self.truncation)
-        start: Callable[..., PlannedBatch]
-        if context.datasets:
-            start = partial(ItemBatch, context.datasets)
-        else:
-            stored = StoredRows(
-                context.batch_spec, prepared.columns, prepared.gather, prepared.decoder
-            )
-            start = partial(StoredBatch, stored, allocator.pool)
+        kind, shared = (ItemBatch, WindowRows) if context.datasets else (StoredBatch, StoredRows)
+        rows = self._rows = self._rows or shared(context, self.table, self.truncation)
+        repeated, pool = wanted.repeat is not None, allocator.pool
+
+        def start(number: int, problems: list[Problem]) -> PlannedBatch:
+            plan = _one_of(self.batches, number)
+            plan = self._without(lost, plan, problems) if context.skip else plan
+            seed = self.batch_seed(number, wanted.repeat) if context.decoders else 0
+            return kind(rows, self.locate, pool, repeated, plan, number, problems, seed)
 
         def make(number: int, problems: list[Problem]) -> BatchResult:
-            plan = self.batches.run(number, number + 1)
-            plan = self._without(lost, plan, problems) if context.skip else plan
-            seed = self.batch_seed(number, repeat)
-            batch = start(window, plan, number, problems, seed, repeat is not None)
-            return batch.make(context.transform, context.batch_transform)
+            return start(number, problems).make(context.transform, context.batch_transform)
 
-        numbers = range(wanted.first, wanted.last)
-        on_kernel = not (context.transform or context.datasets or context.batch_spec.collate_fn)
-        return self.one_by_one(make, numbers, repeat, context.calls_user, on_kernel, context.apart)
+        how: Callable[[int, list[Problem]], BatchResult] = make
+        if self._gather and context.batch_transform and not faulty:
+            how = transformed_run(context.batch_transform, self._by_kernel, start, wanted, pool)
+        on_kernel = bool(self._gather) or not (
+            context.transform or context.datasets or context.batch_spec.collate_fn
+        )
+        return one_by_one(self, how, wanted, context.apart, context.calls_user, on_kernel)
 
     def readable(self, context: Context) -> Ints:
         """The batches that have a row which is not known to be lost or bad."""
@@ -269,3 +283,12 @@ class ShardWindow(Window):
             where, reason = self.locate(batch.rows[reasons == number]), self._bad_rows[2][number]
             problems.append(Problem(f"{where}: {reason}", count(reasons == number)))
         return batch if keep.all() else batch.keeping(keep)
+
+
+def _one_of(batches: Batches, number: int) -> Batches:
+    """As `batches.run` gives it, but with views of its rows."""
+    own = slice(start := int(batches.starts[number]), start + int(batches.sizes[number]))
+    lines, cuts = (None if each is None else each[own] for each in (batches.lines, batches.cuts))
+    widths = None if batches.widths is None else batches.widths[number : number + 1]
+    sizes = batches.sizes[number : number + 1]
+    return Batches(batches.rows[own], 0 * sizes, sizes, widths, lines, cuts)

@@ -163,7 +163,7 @@ class SpanTable:
         if spec.source:
             each = (np.broadcast_to(np.int64(span.source), span.rows) for span in self.spans)
             sources = chain(list(map(DenseColumn, each)))
-        gather = spec.gather(columns, (self._ranges, self._shifts), watch.paths, False, sources)
+        gather = spec.gather(columns, (self._ranges, self._shifts), watch.paths, sources)
         decoder = None
         if context.decoders and columns:
             from shardloader.collate.decoders.batch import BatchDecoder
@@ -191,15 +191,12 @@ class TakenRows(NamedTuple):
 
     def in_table(self, places: Ints | None = None) -> Ints:
         """The table's rows at these places among the taken ones, or at all."""
-        if self.picks is not None:
-            rows: Ints = self.picks + np.repeat(self.starts, self.counts)
-            return rows if places is None else rows.take(places)
         if places is not None and self.takes_all:
             return places
         ends = offsets_of(self.counts)
         rows = np.empty(ends[-1] if places is None else len(places), np.int64)
         places = None if places is None else np.ascontiguousarray(places, np.int64)
-        kernel.look_up(self.starts, ends, places, rows)
+        kernel.look_up(self.starts, ends, places, rows, self.picks)
         return rows
 
     @property
@@ -217,5 +214,11 @@ class Truncation:
         self.rows, self.items = rows[order], items[order]
 
     def of(self, rows: Ints) -> Ints:
-        place = self.rows.searchsorted(rows, "right") - 1
-        return np.where(self.rows[place] == rows, self.items[place], 0)
+        # A search is slow, so most of the rows are first ruled out by their low bits.
+        low = (16 << len(self.rows).bit_length()) - 1
+        possible, items = np.zeros(low + 1, bool), np.zeros(len(rows), np.int64)
+        possible[self.rows & low] = True
+        some = np.flatnonzero(possible.take(rows & low))
+        place = self.rows.searchsorted(rows[some], "right") - 1
+        items[some] = np.where(self.rows[place] == rows[some], self.items[place], 0)
+        return items

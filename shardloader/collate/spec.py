@@ -1,7 +1,7 @@
 """What a batch of `load` holds: each `Field`, and the `BatchSpec` that is made of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
@@ -10,16 +10,15 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from shardloader.collate.causal import (
+    LABELS,
     LOSS_MASKS,
     OWN_KEYS,
     CausalLM,
     LossFields,
-    check_labels,
     complete,
     is_usual,
 )
 from shardloader.collate.decoders.base import Decoder
-from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, offsets_of
 from shardloader.columns.dtypes import cast, kind_of, pad_value
@@ -236,6 +235,17 @@ def implied_fields(fields: Mapping[str, Field], causal: CausalLM | None) -> list
     return [name for name in causal._heeded(tokens) if name not in taken]
 
 
+def masks_beside_labels(fields: Mapping[str, Field]) -> tuple[str, ...]:
+    """If `fields` makes labels of the stored tokens and reads no loss mask, the names that such a
+    mask would have. The labels would not heed it."""
+    stored = [name for field in fields.values() for name in stored_names(field)]
+    if LABELS not in fields or any(is_usual(name, LOSS_MASKS) for name in stored):
+        return ()
+    if not isinstance(tokens := fields[LABELS].stored_name, str) or is_usual(tokens):
+        return ()
+    return tuple(name for name in CausalLM()._heeded([tokens]) if is_usual(name, LOSS_MASKS))
+
+
 @dataclass(frozen=True)
 class BatchSpec:
     """The arrays that each batch has, and how the kernel is asked for them."""
@@ -261,6 +271,8 @@ class BatchSpec:
     optional: Mapping[str, str] | None = None
     #: The user's function that makes a batch of rows, in place of the kernel.
     collate_fn: Callable[[list[Any]], Any] | None = None
+    #: A `TrialRows`, if the layout of the fields that a transform adds has to be decided.
+    trial: Any = None
 
     def field(self, name: str) -> Field:
         return self.fields.get(name, _PLAIN)
@@ -282,20 +294,20 @@ class BatchSpec:
         fields = {**self.fields, **left}
         return replace(self, fields=fields, by=places | dict(self.by), follows=follows)
 
-    def companions(self, name: str, kind: str) -> list[tuple[str, Kind]]:
+    def companions(self, name: str, kind: str) -> dict[str, Kind]:
         """The arrays that come with a field, such as its lengths, and the kind of each."""
         if kind != "ragged":
-            return []
+            return {}
         field = self.field(name)
         if field.flat:
-            return [(f"{name}_offsets", Kind.OFFSETS)]
-        mask = [(field.mask, Kind.MASK)] if field.mask else []
+            return {f"{name}_offsets": Kind.OFFSETS}
+        mask = {field.mask: Kind.MASK} if field.mask else {}
         if self._packs(name):
-            return [(f"{name}_segment", Kind.SEGMENTS), (f"{name}_position", Kind.POSITIONS), *mask]
+            return {f"{name}_segment": Kind.SEGMENTS, f"{name}_position": Kind.POSITIONS, **mask}
         # One mask speaks for every copy of a stored field, such as a model's inputs and labels.
         copies = (f for f in self.fields.values() if f.stored_name == field.stored_name)
         masked = any(f.mask and f.pad_side == field.pad_side for f in copies)
-        return mask if masked else [(f"{name}_length", Kind.LENGTHS)]
+        return mask if masked else {f"{name}_length": Kind.LENGTHS}
 
     def check(self, types: Mapping[str, FieldType]) -> None:
         owners = {INDEX: "index=True"} if self.index else {}
@@ -305,7 +317,7 @@ class BatchSpec:
         padded = [] if self.collate_fn else self._kept(loss, types) if loss else types
         for name, stored in types.items():
             field, companions = self.field(name), self.companions(name, stored.kind)
-            for key in (name, *(key for key, _ in companions)) if name in padded else ():
+            for key in (name, *companions) if name in padded else ():
                 if key in owners:
                     raise ConfigError(
                         f"a batch would have {key!r} twice, for {owners[key]} and for field "
@@ -346,17 +358,15 @@ class BatchSpec:
         columns: Mapping[str, Column],
         spans: tuple[Ints, Ints],
         paths: tuple[bytes, ...] = (),
-        one_batch: bool = False,
         sources: Column | None = None,
+        without: Container[str] = (),
     ) -> Gather:
-        """`spans` number the rows for `_index`, and `sources` has each row's `_source`. With
-        `one_batch`, the columns are a batch's own rows, in order, and need not outlive it."""
-        takes = {name: self._take(name, columns, one_batch and not self.causal) for name in columns}
+        """`spans` number the rows for `_index`, and `sources` has each row's `_source`. The
+        fields in `without` are left to the caller."""
+        takes = {n: self._take(n, column) for n, column in columns.items() if n not in without}
         wanted, finish = list(takes.values()), None
         types = {name: column.type for name, column in columns.items()} if self.causal else {}
         if self.causal and (loss := self.loss_fields(types)):
-            if one_batch and loss.labels:  # `bind` could not see these
-                check_labels(columns[loss.tokens], columns[loss.labels], loss.labels)
             kept = self._kept(loss, types)
             along = [name for name in kept if self._follows(name, loss.tokens)]
             wanted = self.causal._takes(loss, takes, along)
@@ -439,13 +449,8 @@ class BatchSpec:
             return Arrangement.FLAT
         return Arrangement.LEFT if self.field(name).pad_side == "left" else Arrangement.PADDED
 
-    def _take(self, name: str, columns: Mapping[str, Column], one_batch: bool) -> FieldSpec:
-        column = columns[name]
+    def _take(self, name: str, column: Column) -> FieldSpec:
         field, recipe, kind = self.field(name), self.recipe, column.type.kind
-        filled = not isinstance(recipe, Lines) and (recipe._full_size() or 0) <= len(column)
-        as_it_is = one_batch and kind == "dense" and field.dtype is None and filled
-        if as_it_is and column.nbytes >= LARGE_BYTES:
-            return FieldSpec(name, column, lister=lambda _: column.buffers())
         shaped = name in self.by
         has_room = shaped and recipe._limit(1) is not None
         like = (self.follows or {}).get(name)
@@ -459,7 +464,7 @@ class BatchSpec:
             round_to=recipe.round_to if shaped or callable(recipe.by) else 1,
             room=self.by[name] if has_room else -1,
             fixed=has_room and recipe._fills_room,
-            companions=dict(self.companions(name, kind)),
+            companions=self.companions(name, kind),
             cut=shaped,
             like=like if shaped and like in self.by else None,
             classes=field._lookup if kind in ("text", "binary") else None,

@@ -1,57 +1,92 @@
 """Stored rows on the row path: decoded, given to a transform as dicts, and made columns again."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
-from itertools import pairwise
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardloader.collate.planned_batch import PlannedBatch, spec_after
+from shardloader.collate.parts import Context
+from shardloader.collate.planned_batch import PlannedBatch, WindowRows
+from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import BatchSpec, Field
-from shardloader.collate.structures import padded, stacked, unlike_shapes
-from shardloader.columns.allocator import UNPOOLED, Pool
+from shardloader.collate.structures import (
+    as_arrays,
+    dtypes_of,
+    is_sequence,
+    padded,
+    stacked,
+    unlike_shapes,
+)
+from shardloader.columns.allocator import UNPOOLED
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, FieldType, Ints, ObjectColumn, as_column
-from shardloader.columns.dtypes import as_array, cast
-from shardloader.columns.fetched import READING, fetch, is_fetched
-from shardloader.columns.gather import Compact, Gather
+from shardloader.columns.fetched import READING, is_fetched
+from shardloader.columns.gather import FieldSpec, Gather
+from shardloader.columns.layout import Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import Batches
 
 if TYPE_CHECKING:
-    from shardloader.collate.decoders.batch import BatchDecoder, Decoded
+    from shardloader.collate.decoders.batch import Decoded
 
 Row = dict[str, Any]
+_OFFSETS = "\0offsets of "
+
+
+class StoredRows(WindowRows):
+    """A window's columns, under their names in a batch."""
+
+    def __init__(self, context: Context, table: SpanTable, truncation: Truncation | None) -> None:
+        super().__init__(context, table, truncation)
+        self.columns, self.gather, *_, self.decoder = table.prepared(context)
+        self.types = {name: column.type for name, column in self.columns.items()}
+        self.types |= {name: each._type for name, each in context.decoders.items()}
+        self.reads_files = any(is_fetched(self.columns[name]) for name in self._plain)
+        #: The lengths in the transform's probed rows, once they are needed.
+        self.probe: list[dict[str, int]] | None = None
+
+    @property
+    def _plain(self) -> dict[str, Column]:
+        return {n: c for n, c in self.columns.items() if n not in self.context.decoders}
+
+    @cached_property
+    def unpadded(self) -> Gather:
+        """Of the fields that are not decoded."""
+        return _unpadded(self.context.batch_spec, self._plain)
 
 
 class StoredBatch(PlannedBatch):
-    """`stored` has the window's columns, and `pool` the memory for decoded rows."""
-
-    def __init__(self, stored: "StoredRows", pool: Pool, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._stored, self._pool = stored, pool
-        self._decoded: Decoded | None = None
-        self._renamed: dict[str, str] | None = None  # as the batch's first row shows it
+    window: StoredRows
+    _decoded: "Decoded | None" = None
+    _renamed: dict[str, str] | None = None  # as the batch's first row shows it
 
     def fetch(self) -> None:
-        if decoder := self._stored.decoder:
-            pool = None if self.context.calls_user else self._pool
+        if decoder := self.window.decoder:
+            pool = None if self.context.calls_user else self.pool
             decoded = self._decoded = decoder(self.rows, self.number, self.seed, pool)
             self.cut += decoded.cut
             self._check_planned(decoded)
             for place, error in sorted(decoded.errors.items()):
                 self.fail(error, [place])
         if (reader := self.context.transform or self.spec.collate_fn) and self.kept:
-            columns = self._decoded.columns if self._decoded else {}
             with section(reader):  # reading rows is a part of its cost
-                self._read = self._stored.reader(self.rows, self.room(), columns, self.plan.cuts)
+                try:
+                    rows = self._read(self.kept)
+                except DataError:
+                    self.each("", lambda place: self._read([place])[0])
+                else:
+                    for place, row in zip(self.kept, rows, strict=True):
+                        self.values[place] = row
 
     def transformed(self, transform: Callable[[Any], Any], place: int) -> Row:
-        given = self._read(place)
+        given = self.values[place]
         result = transform(dict(given) if self._renamed is None else given)
         if not isinstance(result, (dict, Mapping)):
             raise TypeError(f"a transform must return a dict, not {type(result).__name__}")
@@ -61,17 +96,18 @@ class StoredBatch(PlannedBatch):
 
     def row(self, place: int) -> Row:
         """The collators of transformers take a label for a float unless it is Python's `int`."""
-        row = super().row(place) if self.context.transform else self._read(place)
-        return {name: int(v) if isinstance(v, np.integer) else v for name, v in row.items()}
+        return {
+            n: int(v) if isinstance(v, np.integer) else v for n, v in self.values[place].items()
+        }
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
-        stored, decoded = self._stored, self._decoded
-        pool = self._pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
+        stored, decoded = self.window, self._decoded
+        pool = self.pool if decoded else UNPOOLED  # fresh pages cost more than padding a sound
         if self.context.transform:
             rows = [self.values[place] for place in places]
             padded = stored.decoder.padded(rows) if stored.decoder else {}
             columns = columns_of(rows, stored.types, self.spec.made or {}, padded)
-            spec = spec_after(self.spec, columns, stored.types, self._renamed or {})
+            spec = self.spec_for(columns, stored.types, self._renamed or {})
             spec.check_room(columns, plan)
             return self.gather(spec, columns, plan.already_cut(), pool)
         if decoded and stored.decoder:
@@ -79,6 +115,48 @@ class StoredBatch(PlannedBatch):
             return self.gather(self.spec, columns, plan, pool)
         (batch,), (batch_stats,), _ = stored.gather(self.spec.select(plan, self.repeated))
         return batch, batch_stats
+
+    def lengths_made(self, name: str) -> Ints:
+        if self.window.probe is None:
+            with generators_put_back():
+                self.window.probe = call_seeded(0, self._probe)
+        return np.array([row.get(name, -1) for row in self.window.probe], np.int64)
+
+    def _probe(self) -> list[dict[str, int]]:
+        """A row that fails here is reported when its own batch is made."""
+        context = replace(self.context, skip=True)
+        if not (table := self.spec.trial and self.spec.trial.table()):
+            return []
+        plan = Batches.consecutive(np.arange(table.starts[-1]), table.starts[-1:])
+        rows = StoredRows(context, table, None)
+        batch = StoredBatch(rows, str, UNPOOLED, False, plan, self.number, [], 0)
+        batch.row_list = [-1] * len(plan.rows)  # a crash cannot be traced to the window's rows
+        batch.fetch()
+        batch.transform(context.transform)
+        made = (batch.values[place] for place in batch.kept)
+        return [{n: len(value) for n, value in row.items() if is_sequence(value)} for row in made]
+
+    def _read(self, places: Sequence[int]) -> list[Row]:
+        """These rows, cast and cut to their room. Their arrays are views of one copy."""
+        stored, picks, limit = self.window, np.array(places), self.limit()
+        cuts = None if self.plan.cuts is None else self.plan.cuts[picks]
+        rooms = None if limit is None else np.array([limit])
+        chosen = Selection(picks, np.array([0]), np.array([len(picks)]), rooms=rooms, cuts=cuts)
+        with section(READING) if stored.reads_files else nullcontext():
+            batch = dict(*stored.unpadded(chosen._replace(rows=self.rows[picks])).batches)
+        if self._decoded and stored.decoder:
+            decoded, room = self._decoded.columns, self.room()
+            own = {name: stored.decoder.padded_row(name, decoded, room) for name in decoded}
+            batch |= {name: list(map(read, places)) for name, read in own.items() if read}
+            others = {name: decoded[name] for name, read in own.items() if not read}
+            batch |= dict(*_unpadded(self.spec, others)(chosen).batches)
+        for name, field in stored.types.items():
+            if (offsets := batch.get(_OFFSETS + name)) is not None:
+                batch[name] = [batch[name][a:b] for a, b in pairwise(offsets.tolist())]
+            elif field.kind == "object" and (classes := self.spec.field(name)._lookup):
+                batch[name] = [_code(classes, text, name) for text in batch[name]]
+        values = zip(*(batch[name] for name in stored.columns), strict=True)
+        return list(map(dict, map(zip, repeat(list(stored.columns)), values)))
 
     def _check_planned(self, decoded: "Decoded") -> None:
         """Fail each file that is longer than was planned, which would be cut unnoticed, or
@@ -101,72 +179,30 @@ class StoredBatch(PlannedBatch):
                     )
 
 
-class StoredRows:
-    """A window's columns under their output names. `gather` takes rows straight from them."""
-
-    def __init__(
-        self,
-        spec: BatchSpec,
-        columns: Mapping[str, Column],
-        gather: Gather,
-        decoder: "BatchDecoder | None",
-    ) -> None:
-        self._spec, self._columns, self.gather, self.decoder = spec, columns, gather, decoder
-        self.types = {name: column.type for name, column in columns.items()}
-        self.types |= {n: each._type for n, each in decoder.decoders.items()} if decoder else {}
-
-    @cached_property
-    def _compacts(self) -> dict[str, Compact]:
-        return {n: Compact(c) for n, c in self._columns.items() if c.type.dtype is not None}
-
-    def reader(
-        self, rows: Ints, room: Mapping[str, int], decoded: Mapping[str, Column], cuts: Ints | None
-    ) -> Callable[[int], Row]:
-        """A function from a place in a batch to its row, cast and cut to its `room`, or to its
-        `cuts` if there are any. `decoded` has the batch's rows of the fields that are files."""
-        fields: list[tuple[str, Callable[[int], Any], Any]] = []
-        for name, column in self._columns.items():
-            read: Callable[[int], Any] = partial(_stored_row, column, rows)
-            compact, picks = self._compacts.get(name), rows
-            if self.decoder and (own := self.decoder.padded_row(name, decoded, room)):
-                compact, read = None, own
-            elif name in decoded:
-                compact, picks = Compact(decoded[name]), np.arange(len(rows))
-            elif is_fetched(column):  # remote rows are requested together
-                # After an error the rows are read one by one, to find the one at fault.
-                with suppress(DataError), section(READING):
-                    read = fetch(column, rows.tolist()).__getitem__
-            if compact:  # one copy, of which rows are views
-                values, *offsets = compact(picks, cuts if name in room else None).buffers()
-                views: Any = values
-                if offsets:
-                    most = room.get(name, len(values))
-                    views = [values[a:b][:most] for a, b in pairwise(offsets[0].tolist())]
-                read = views.__getitem__
-            elif classes := self._spec.field(name)._lookup:
-                read = partial(_code, classes, read, name)
-            dtype = self._spec.field(name).dtype
-            fields.append(
-                (name, read, None if dtype is None or dtype == column.type.dtype else dtype)
-            )
-        return lambda place: {
-            name: read(place) if dtype is None else _cast(read(place), dtype, name)
-            for name, read, dtype in fields
-        }
+def _unpadded(spec: BatchSpec, columns: Mapping[str, Column]) -> Gather:
+    """Gives each field's rows end to end, with the offsets of ragged ones."""
+    takes, limited = [], spec.recipe._limit(1) is not None
+    for name, column in columns.items():
+        field, ragged = spec.field(name), column.type.kind == "ragged"
+        take = FieldSpec(
+            key=name,
+            column=column,
+            name=name,
+            dtype=field.dtype,
+            arrangement=Arrangement.FLAT,
+            room=spec.by[name] if limited and ragged and name in spec.by else -1,
+            companions={_OFFSETS + name: Kind.OFFSETS} if ragged else {},
+            cut=name in spec.by,
+            classes=field._lookup if column.type.kind in ("text", "binary") else None,
+        )
+        takes.append(take)
+    return Gather(takes)
 
 
-def _stored_row(column: Column, rows: Ints, place: int) -> Any:
-    return column[rows[place]]
-
-
-def _code(classes: Classes, read: Callable[[int], Any], name: str, place: int) -> np.int64:
-    if not isinstance(text := read(place), str | bytes):
+def _code(classes: Classes, text: Any, name: str) -> np.int64:
+    if not isinstance(text, str | bytes):
         raise ConfigError(f"field {name!r} holds {text!r:.80}, and only text has classes")
     return np.int64(classes.code(text, name))
-
-
-def _cast(value: Any, dtype: Any, name: str) -> Any:
-    return cast(np.atleast_1d(value), dtype, name).reshape(value.shape)[()]
 
 
 def columns_of(
@@ -207,8 +243,8 @@ def _column(
         return ObjectColumn(values)
     if isinstance(first, list):
         return as_column(values)
-    arrays = [as_array(value) for value in values]
-    if any(array.dtype.hasobject for array in arrays):
+    arrays = as_arrays(values)
+    if any(dtype.hasobject for dtype in dtypes_of(arrays)):
         return ObjectColumn(values)
     if stored is not None and stored.dtype is not None:
         ragged = stored.kind == "ragged" and arrays[0].ndim > 0
@@ -217,8 +253,9 @@ def _column(
         ragged = arrays[0].ndim > 0 if declared else varies and arrays[0].ndim in (1, 2)
     if ragged:
         return padded(name, arrays)
-    if len(shapes := {array.shape for array in arrays}) == 1:
-        return stacked(name, arrays)
+    if column := stacked(name, arrays):
+        return column
+    shapes = {array.shape for array in arrays}
     first_only = all(shapes) and len({shape[1:] for shape in shapes}) == 1
     if stored is not None and stored.dtype is not None:
         remedy = "return a list to have it padded" if first_only else "another name"

@@ -1,9 +1,12 @@
 """Takes a batch's items apart into columns, and puts a batch together in their shape."""
 
 import copy
+import sys
 from collections import UserDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Number
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from shardloader.errors import DataError
 from shardloader.formats.info import some_of
 from shardloader.sources.in_memory import instance_of
 
-Companions = Callable[[str], list[str]]
+Companions = Callable[[str], Iterable[str]]
 Builder = Callable[[Mapping[str, Any], Companions], Any]
 
 
@@ -36,8 +39,9 @@ class Leaves:
     def _take_apart(self, values: Sequence[Any], name: str) -> Builder:
         first, prefix = values[0], f"{name}." if name else ""
         if isinstance(first, Mapping):
+            keys = first.keys()
             for value in values:
-                if not isinstance(value, Mapping) or value.keys() != first.keys():
+                if not isinstance(value, (dict, Mapping)) or value.keys() != keys:
                     raise _unlike(name, first, value)
             names = {key: f"{prefix}{key}" for key in first}
             parts = {key: self._take_apart([v[key] for v in values], names[key]) for key in first}
@@ -119,26 +123,47 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _of_arrays(name: str, values: Sequence[Any]) -> Column:
-    arrays = [as_array(v.detach() if getattr(v, "requires_grad", False) else v) for v in values]
-    if len(kinds := {array.dtype.kind in "OSU" for array in arrays}) > 1:
+    arrays = as_arrays(values)
+    if len(kinds := {dtype.kind in "OSU" for dtype in dtypes_of(arrays)}) > 1:
         odd = next(v for v, array in zip(values, arrays, strict=True) if array.dtype.kind in "OSU")
         raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
-    if kinds == {True}:
-        return ObjectColumn(values)
-    if len({array.shape for array in arrays}) == 1:
-        return stacked(name, arrays)
-    return padded(name, arrays)
+    return (
+        ObjectColumn(values) if kinds == {True} else stacked(name, arrays) or padded(name, arrays)
+    )
 
 
-def stacked(name: str, arrays: Sequence[Any]) -> Column:
-    """Arrays of one shape as a column."""
+def as_arrays(values: Sequence[Any]) -> Any:
+    """Each value as an array. Values of one kind may come as the rows of one new array, which is
+    far quicker."""
+    kind, *others = set(map(type, values))
+    if kind is np.ndarray and not others:
+        return values
+    if not others and (kind in (int, float, bool) or issubclass(kind, np.number | np.bool_)):
+        if kind is not int or -(2**63) <= min(values) <= max(values) < 2**63:
+            return np.array(values)
+    elif not others and instance_of(values[0], "torch.Tensor") and len(dtypes_of(values)) == 1:
+        with suppress(RuntimeError):  # their shapes differ
+            return as_array(sys.modules["torch"].stack(values).detach())
+    return [as_array(v.detach() if getattr(v, "requires_grad", False) else v) for v in values]
+
+
+def dtypes_of(arrays: Any) -> set[Any]:
+    return {arrays.dtype} if type(arrays) is np.ndarray else set(map(attrgetter("dtype"), arrays))
+
+
+def stacked(name: str, arrays: Any) -> Column | None:
+    """What `as_arrays` gave as a column, or None unless all have one shape."""
+    if type(arrays) is np.ndarray:
+        return DenseColumn(np.ascontiguousarray(arrays))
+    if len(set(map(attrgetter("shape"), arrays))) > 1:
+        return None
     return DenseColumn(unrounded(np.array(arrays, order="C"), arrays, name))
 
 
 def padded(name: str, arrays: Sequence[Any]) -> Column:
     """Arrays as a ragged column."""
-    shapes = sorted({array.shape for array in arrays})
-    if shapes[0] and (column := as_column(arrays)).type.kind == "ragged":
+    shapes = sorted(set(map(attrgetter("shape"), arrays)))
+    if shapes[0] and (column := as_column(list(arrays))).type.kind == "ragged":
         return column
     if shapes[0] and len({shape[1:] for shape in shapes}) == 1 and arrays[0].dtype.kind in "biufc":
         unrounded(np.concatenate(arrays), arrays, name)  # which says why they have no one dtype

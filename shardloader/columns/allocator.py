@@ -37,6 +37,11 @@ class Completion(NamedTuple):
         return list(map(self.finish, batches)) if self.finish else batches
 
 
+def values_as(container: type, batch: dict[Any, Any]) -> Any:
+    """As a `finish`, it makes each batch a tuple or a list."""
+    return container(batch.values())
+
+
 class RunWriter(ABC):
     """A run whose arrays are ready to be written, to wherever an allocator wants them."""
 

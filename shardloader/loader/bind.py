@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shardloader.collate.causal import LOSS_MASKS, CausalLM
+from shardloader.collate.causal import LABELS, LOSS_MASKS, CausalLM, labels_unmasked
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.parts import Context
 from shardloader.collate.spec import (
@@ -16,6 +16,7 @@ from shardloader.collate.spec import (
     column_type,
     fills,
     implied_fields,
+    masks_beside_labels,
     stored_names,
 )
 from shardloader.errors import ConfigError
@@ -93,6 +94,8 @@ def bind(
         options = _read_options(plain, decoders, found, reading)
         implied = implied_fields(chosen, causal)
         corpus = sources.open(_with_optional(options, implied, source, causal), casts(plain), seed)
+        if not causal and LABELS in plain:
+            _refuse_unmasked_labels(sources, plain, options, seed)
         may_lack = {*corpus.options.optional} & {*(options.fields or corpus.schema)}
         if causal or may_lack or _several_ragged(chosen, corpus):
             from shardloader.loader import token_fields
@@ -139,6 +142,10 @@ def bind(
         decoders=decoders,
         datasets=Datasets.of(sources.datasets, corpus, bool(by)) if sources.datasets else None,
     )
+    if transform and spec.by and not sources.datasets:
+        from shardloader.collate.trial import with_trial_rows
+
+        context = with_trial_rows(context, corpus)
     return context, corpus
 
 
@@ -165,6 +172,18 @@ def _with_optional(
     fields = options.fields and (*options.fields, *implied)
     optional = tuple(name for name in dict.fromkeys(names) if not fields or name in fields)
     return replace(options, fields=fields, optional=optional)
+
+
+def _refuse_unmasked_labels(
+    sources: LoaderSources, fields: Mapping[str, Field], options: ReadOptions, seed: int
+) -> None:
+    corpus, masks = sources.corpus, masks_beside_labels(fields)
+    tokens = corpus.schema.get(str(fields[LABELS].stored_name))
+    if masks and tokens and (tokens.kind == "ragged" or tokens.shape):
+        options = replace(options, fields=(*(options.fields or ()), *masks), optional=masks)
+        found, sources.corpus = sources.open(options, casts(fields), seed).schema, corpus
+        for mask in filter(found.__contains__, masks):
+            raise labels_unmasked(mask)
 
 
 def _several_ragged(fields: Mapping[str, Field], corpus: Corpus) -> bool:

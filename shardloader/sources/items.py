@@ -2,10 +2,11 @@
 
 import bisect
 import hashlib
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
+from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from shardloader.formats.storage.content import errors_with_path
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.in_memory import InMemory, MemoryShard, instance_of, sampled_rows
 from shardloader.sources.source import Contents, Source
+from shardloader.sources.tensors import tensors_of
 
 _PROBED_ITEMS = 16
 _STREAMS = "torch.utils.data.IterableDataset", "datasets.IterableDataset"
@@ -94,9 +96,13 @@ class Probe(NamedTuple):
     """What the probed items show of their fields."""
 
     #: For each item, the length of each field that is a sequence, before the transform.
-    lengths: list[dict[str, int]]
-    #: The lengths that each field has after the transform.
-    seen: dict[str, set[int]]
+    before: list[dict[str, int]]
+    #: The same after the transform, with 0 for the other fields.
+    after: list[dict[str, int]]
+
+    def seen(self, name: str) -> set[int]:
+        """The lengths that a field has after the transform."""
+        return {item[name] for item in self.after if name in item}
 
 
 class Datasets:
@@ -141,9 +147,21 @@ class Datasets:
     def _starts(self) -> list[int]:
         return [0, *accumulate(map(len, self.datasets))]
 
-    def item(self, row: int) -> Any:
-        source = bisect.bisect_right(self._starts, row) - 1
-        return self.datasets[source][row - self._starts[source]]
+    @cached_property
+    def item(self) -> Callable[[int], Any]:
+        """A function from a row's number to its item."""
+        datasets, starts = self.datasets, self._starts
+
+        def item(row: int) -> Any:
+            source = bisect.bisect_right(starts, row) - 1
+            return datasets[source][row - starts[source]]
+
+        return item if len(datasets) > 1 else partial(getitem, datasets[0])
+
+    @cached_property
+    def calls_user(self) -> bool:
+        """Whether fetching an item runs any code but torch's own indexing of tensors."""
+        return tensors_of(self.datasets) is None
 
     def items(self, rows: list[int]) -> list[Any] | None:
         """The items from one call of `__getitems__`, or None unless a lone dataset offers that."""
