@@ -1,10 +1,10 @@
 """Reads parts of shards into the columns that batches are gathered from."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution.task import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
+from shardloader.formats.storage.content import SMALL_BYTES, preloading
 from shardloader.memory.mapping import (
     FileStamp,
     extent,
@@ -74,6 +75,18 @@ class Context:
         return {} if self.datasets else self.batch_spec.fields
 
     @cached_property
+    def casts(self) -> Mapping[str, Any]:
+        return casts(self.stored_fields)
+
+    @cached_property
+    def side_by_side(self) -> dict[str, Sequence[str]]:
+        """The stored names of each column that is made of several."""
+        every = {
+            column_key(n, field): stored_names(field) for n, field in self.stored_fields.items()
+        }
+        return {key: names for key, names in every.items() if list(names) != [key]}
+
+    @cached_property
     def column_types(self) -> dict[str, FieldType]:
         """The columns that a part keeps."""
         fields = self.stored_fields.items()
@@ -90,6 +103,9 @@ class Part(NamedTuple):
     files: list[FileStamp]  # the files that it was read from
     mapped: set[FileStamp]  # the files that its columns are views of
     bad_rows: BadRows  # with `skip`, by their numbers in the shard
+
+    def slice(self, start: int, stop: int) -> "Part":
+        return self._replace(columns={k: _rows(c, start, stop) for k, c in self.columns.items()})
 
 
 Bundle = list[Part]
@@ -154,24 +170,25 @@ def read_parts(context: Context, wanted: list[Wanted], ahead: bool) -> Keep[Bund
     """What is mapped is read from its file only with `ahead`. The summary is a `BundleSize`."""
 
     def read(*_: object) -> tuple[Bundle, None]:
-        bundle = []
-        for shard, files, ranges, bounds, subset in wanted:
-            taken = subset and (int(ranges[0, 0]), subset.most(0, subset.stored))
-            options = replace(context.options, taken=taken) if taken else context.options
-            whole = guarded(_read_part, context, options, shard, ranges, files)
-            for buffer in _buffers([whole]) if ahead else ():
-                read_ahead(buffer)
-            for start, stop in pairwise(bounds):
-                own = {key: _rows(column, start, stop) for key, column in whole.columns.items()}
-                bundle.append(whole._replace(columns=own))
-        return bundle, None
+        with preloading({file.path for file in files if file.size < SMALL_BYTES}):
+            return [part for own in wanted for part in _read_wanted(context, own, ahead)], None
 
-    watch = FileWatch(file for own in wanted for file in own.files)
-    bundle = with_unchanged_files(read, watch, {}, skip=False, check_first=False)
+    files = [file for own in wanted for file in own.files]
+    bundle = with_unchanged_files(read, FileWatch(files), {}, skip=False, check_first=False)
     columns = [column for part in bundle for column in part.columns.values()]
-    nbytes = sum(sum(map(extent, column.buffers())) or column.nbytes for column in columns)
-    mapped = [buffer for buffer in _buffers(bundle) if file_origin(buffer)]
+    nbytes = sum([sum(map(extent, column.buffers())) or column.nbytes for column in columns])
+    mapped = list(filter(file_origin, _buffers(part for part in bundle if part.mapped)))
     return Keep(bundle, BundleSize(nbytes, sum(map(extent, mapped)), len(mapped)))
+
+
+def _read_wanted(context: Context, wanted: Wanted, ahead: bool) -> Iterable[Part]:
+    shard, files, ranges, bounds, subset = wanted
+    taken = subset and (int(ranges[0, 0]), subset.most(0, subset.stored))
+    options = replace(context.options, taken=taken) if taken else context.options
+    whole = guarded(_read_part, context, options, shard, ranges, files)
+    for buffer in _buffers([whole]) if ahead and whole.mapped else ():
+        read_ahead(buffer)
+    return [whole] if len(bounds) == 2 else starmap(whole.slice, pairwise(bounds))
 
 
 def cost_of_reading(
@@ -199,9 +216,8 @@ def cost_of_reading(
     return copied / rows, checked / rows, mappings
 
 
-def _buffers(parts: Iterable[Part]) -> Iterator[NDArray[Any]]:
-    columns = (column for part in parts for column in part.columns.values())
-    return (buffer for column in columns for buffer in column.buffers())
+def _buffers(parts: Iterable[Part]) -> list[NDArray[Any]]:
+    return [own for part in parts for column in part.columns.values() for own in column.buffers()]
 
 
 def _read_part(
@@ -209,33 +225,35 @@ def _read_part(
 ) -> Part:
     if context.skip and len(ranges) == 1:  # Several that fail are read again one by one.
         options = replace(options, bad_rows=[])
-    columns, castable = shard.take(ranges, options), casts(context.stored_fields)
+    columns = shard.take(ranges, options)
     for name, tokens in (context.batch_spec.optional or {}).items():
         if name not in columns:
             from shardloader.collate.followers import counting_all
 
             columns[name] = counting_all(name, context.schema[name], columns[tokens])
-    start = int(ranges[0, 0])
-    cast = partial(cast_whole, path=shard.path, bad_rows=options.bad_rows, first_row=start)
+
+    def cast(name: str, dtype: Any) -> Column:
+        return cast_whole(columns[name], dtype, name, shard.path, options.bad_rows, ranges.item(0))
+
     for name, column in columns.items():
-        if column.type == context.schema[name]:
+        if (found := column.type) == (expected := context.schema[name]):
             continue
-        if name not in castable or not column.type.differs_in_dtype(context.schema[name]):
+        if name not in context.casts or not found.differs_in_dtype(expected):
             raise DataError(
-                f"{shard.path}: field {name!r} is {column.type} where {context.schema[name]} "
-                "was expected; run `shardloader index` if the file was changed on purpose"
+                f"{shard.path}: field {name!r} is {found} where {expected} was expected; "
+                "run `shardloader index` if the file was changed on purpose"
             )
-        columns[name] = cast(column, castable[name], name)
-    for name, field in context.stored_fields.items():
-        if (key := column_key(name, field)) not in columns:
+        columns[name] = cast(name, context.casts[name])
+    for key, names in context.side_by_side.items():
+        if key not in columns:
             dtype = context.column_types[key].dtype
-            scalars = [cast(columns[stored], dtype, stored) for stored in stored_names(field)]
-            columns[key] = _side_by_side(scalars, dtype)
-    columns, mapped = {key: columns[key] for key in context.column_types}, set()
-    for buffer in (buffer for column in columns.values() for buffer in column.buffers()):
-        if origin := file_origin(buffer):
-            mapped.add(next((file for file in files if file.path == origin[0].path), origin[0]))
-    return Part(columns, files, mapped, options.bad_rows or [])
+            columns[key] = _side_by_side([cast(name, dtype) for name in names], dtype)
+    part = Part(
+        {key: columns[key] for key in context.column_types}, files, set(), options.bad_rows or []
+    )
+    for mapped, _ in filter(None, map(file_origin, _buffers([part]))):
+        part.mapped.add(next((file for file in files if file.path == mapped.path), mapped))
+    return part
 
 
 def _side_by_side(scalars: list[Column], dtype: Any) -> Column:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,9 +71,10 @@ class ReadOptions:
             )
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShardInfo:
-    """A shard's size and layout: the same from its headers as from a manifest."""
+    """A shard's size and layout: the same from its headers as from a manifest. It is never changed,
+    but not frozen either, since that would slow the reading of a large manifest."""
 
     rows: int
     file_bytes: int
@@ -100,8 +101,7 @@ class ShardInfo:
     """Whether a window holds only the names of its rows, and so may have many more of them."""
 
 
-@dataclass(frozen=True)
-class ShardFile:
+class ShardFile(NamedTuple):
     """A listed shard. `name` stays the same when its folder moves; `info` is the manifest's."""
 
     path: str
@@ -117,14 +117,6 @@ class ShardFile:
     """For a file of a Delta table, the partition values that its path does not give."""
     table_columns: tuple[str, ...] = ()
     """The columns of that table which are null if the file lacks them."""
-
-    @classmethod
-    def listed(
-        cls, path: str, name: str, entry: ShardInfo | None, partitioned: bool = False
-    ) -> "ShardFile":
-        if entry and entry.flat:
-            return cls(path, name, None, partitioned, entry)
-        return cls(path, name, entry, partitioned)
 
 
 def histogram_of(lengths: NDArray[np.int64]) -> Histogram:

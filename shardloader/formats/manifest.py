@@ -22,7 +22,7 @@ import numpy as np
 from shardloader.columns.column import FieldType, offsets_of
 from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
-from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
+from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo, collector_paused
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.file_systems import MANIFEST, locate
 
@@ -255,6 +255,7 @@ class PackedHistograms(Mapping[str, list[Histogram]]):
         return PackedHistograms, (self._packed, self._blocks, self._damaged)
 
 
+@collector_paused()
 def unpack_small(histograms: Iterable[object], field: str) -> None:
     """Unpack at once those of one block of small numbers, which is several times quicker for a
     corpus of tiny shards. If any is wrong, all are left to be unpacked and checked one by one."""

@@ -35,6 +35,7 @@ _MAGIC = b"SLROWLEN"
 _FOOTER = struct.Struct("<QII8s")
 # A writer keeps this much in memory, so that one with few rows needs no file descriptor.
 _SPOOLED_BYTES = 1 << 20
+_DTYPES = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 RowLengths = dict[str, NDArray[Any]]
 """For each ragged field of one shard, the length of each row."""
@@ -47,10 +48,13 @@ def saved_lengths(shards: Sequence[tuple[str, ShardInfo]], field: str) -> list[N
     valid is saved for exactly its content, in its own folder or in one above it.
     """
     found: list[NDArray[Any] | None] = [None] * len(shards)
-    waiting = defaultdict(list)
+    waiting, beside = defaultdict(list), dict[str, str]()
     for number, (path, info) in enumerate(shards):
         if info.checksum and field in info.lengths:
-            waiting[_folder_of(path)].append(number)
+            head = path if "://" in path else path.rpartition("/")[0]  # A URL may have a query.
+            if head not in beside:
+                beside[head] = _folder_of(path)
+            waiting[beside[head]].append(number)
     while waiting:
         above: defaultdict[str, list[int]] = defaultdict(list)
         for folder, numbers in waiting.items():
@@ -122,8 +126,8 @@ class LengthsWriter:
 
 def _key(info: ShardInfo) -> str:
     """All that decides a shard's rows: its bytes, and its Megatron index or its token format."""
-    index = info.index_file[1:] if info.index_file else ()
-    return " ".join(map(str, (info.checksum, *index, *(info.flat or ()))))
+    others = (info.index_file or ())[1:] + (info.flat or ())
+    return " ".join(map(str, (info.checksum, *others))) if others else str(info.checksum)
 
 
 def _read_table(content: Content) -> Any:
@@ -138,10 +142,9 @@ def _read_table(content: Content) -> Any:
 
 def _read_array(content: Content, table: Any, info: ShardInfo, field: str) -> NDArray[Any] | None:
     # It is read and not mapped, so that it stays as checked whatever happens to the file.
-    with suppress(LookupError, TypeError, ValueError, DataError):
+    try:
         offset, rows, width, crc = table[_key(info)][field]
-        if rows == info.rows and width in (1, 2, 4, 8):
-            data = content.read(offset, rows * width, "an array")
-            if zlib.crc32(data) == crc:
-                return np.frombuffer(data, f"<u{width}")
-    return None
+        data = content.read(offset, rows * width, "an array") if rows == info.rows else b""
+        return np.frombuffer(data, _DTYPES[width], info.rows) if zlib.crc32(data) == crc else None
+    except (LookupError, TypeError, ValueError, DataError):
+        return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -53,9 +53,9 @@ def _store_reader(store: "Store", options: ReadOptions) -> Reader:
 
 def _store_in(path: str, content: Content, held: ExitStack) -> "Store | None":
     """The file as an array store, if it is one. They are imported late, like their libraries."""
-    if content.head(8).startswith(tuple(_READERS)):
-        return None
     start = content.head(_HDF5_MAGIC_AT[-1] + 8)
+    if start.startswith(tuple(_READERS)):
+        return None
     if any(start.startswith(_HDF5_MAGIC, at) for at in _HDF5_MAGIC_AT):
         from shardloader.formats.stores.hdf5 import Hdf5File
 
@@ -84,8 +84,7 @@ _NO_SHARDS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
     megatron.MAGIC: "a Megatron index, and the .bin of that name is missing; put it back",
 }
-# A tar begins with a member's name, which may be like any magic string that is printable.
-_UNPRINTABLE_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
+_NUMPY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
 _TAR_MAGIC_AT = slice(257, 262)
 # An HDF5 file may begin with a block of the user's, as MATLAB's do.
 _HDF5_MAGIC, _HDF5_MAGIC_AT = b"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)
@@ -126,7 +125,7 @@ def take(
 
     A Zarr store has too many files for the loader to watch, so those that are read are checked
     here: none may have changed after `since`."""
-    start, stop = int(ranges[0, 0]), int(ranges[-1, 1])
+    start, stop = ranges.item(0), ranges.item(-1)
     with open_reader(path, options, expected, since=since) as reader:
         if expected and reader.rows != expected.rows:
             raise DataError(
@@ -144,25 +143,32 @@ def open_reader(
     headers_only: bool = False,
     since: Sighting | None = None,
 ) -> Iterator[Reader]:
-    if is_zarr(path):
-        with errors_with_path(path):
+    """Errors raised in the block come out beginning with the shard's path."""
+    with errors_with_path(path):
+        if is_zarr(path):
             yield _store_reader(_zarr_store(path, expected, since), options)
-        return
-    with opened(path, expected, headers_only) as content, ExitStack() as held:
-        # The tokens in a .bin may be like any format's first bytes, so its index is asked first.
-        if ".bin" in path and (index := megatron.open_index(path, expected, held)):
-            yield megatron.MegatronReader(content, *index, options)
-        elif _may_be_tar(content) and is_tar(content, is_tar_name(path)):
-            yield TarReader(path, content, options, expected, held)
-        elif store := _store_in(path, content, held):
-            yield _store_reader(store, options)
-        else:
-            yield reader_for(content)(content, options)
+            return
+        with _content(path, expected, headers_only) as content:
+            _check_size(content, expected)
+            if ".bin" not in path and _is_numpy(content):
+                yield NumpyReader(content, options)
+                return
+            with ExitStack() as held:
+                # The tokens in a .bin may be like any format's first bytes, so it is asked first.
+                if index := megatron.open_index(path, expected, held):
+                    yield megatron.MegatronReader(content, *index, options)
+                elif not _is_numpy(content) and is_tar(content, is_tar_name(path)):
+                    yield TarReader(path, content, options, expected, held)
+                elif store := _store_in(path, content, held):
+                    yield _store_reader(store, options)
+                else:
+                    yield reader_for(content)(content, options)
 
 
-def _may_be_tar(content: Content) -> bool:
+def _is_numpy(content: Content) -> bool:
+    """Whether it surely is. A tar begins with a member's name, which may be like any string."""
     start = content.head(_TAR_MAGIC_AT.stop)
-    return start[_TAR_MAGIC_AT] == b"ustar" or not start.startswith(_UNPRINTABLE_MAGIC)
+    return start.startswith(_NUMPY_MAGIC) and start[_TAR_MAGIC_AT] != b"ustar"
 
 
 def check_range(start: int, stop: int, count: int) -> None:
@@ -185,19 +191,24 @@ def opened(
     path: str, expected: ShardInfo | None = None, headers_only: bool = False
 ) -> Iterator[Content]:
     """The bytes of a shard. Errors raised in the block come out beginning with its path."""
-    with (
-        errors_with_path(path),
-        Download(path, expected).content(headers_only)
-        if is_url(path)
-        else open_content(path) as content,
-    ):
-        if expected and content.size != expected.file_bytes:
-            state = "is cut short" if content.size < expected.file_bytes else "has changed"
-            raise DataError(
-                f"the file {state} (has {content.size:,} bytes where "
-                f"{expected.file_bytes:,} were expected); {CHANGED}"
-            )
+    with errors_with_path(path), _content(path, expected, headers_only) as content:
+        _check_size(content, expected)
         yield content
+
+
+def _content(
+    path: str, expected: ShardInfo | None, headers_only: bool
+) -> AbstractContextManager[Content]:
+    return Download(path, expected).content(headers_only) if is_url(path) else open_content(path)
+
+
+def _check_size(content: Content, expected: ShardInfo | None) -> None:
+    if expected and content.size != expected.file_bytes:
+        state = "is cut short" if content.size < expected.file_bytes else "has changed"
+        raise DataError(
+            f"the file {state} (has {content.size:,} bytes where "
+            f"{expected.file_bytes:,} were expected); {CHANGED}"
+        )
 
 
 def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:

@@ -93,11 +93,12 @@ class FileVersions:
     def record(self, numbers: Iterable[int], workers: Workers) -> None:
         """Look at those shards' files, unless that has been done."""
         shards = self.corpus.shards
-        files = {n: shards[n].stamps() for n in numbers if n not in self.of_shard}
         if not self.of_shard:  # the first time, all that could not be checked later
             few = len(shards) <= _STAMPED_AT_ONCE
             unlisted = (n for n, s in enumerate(shards) if few or not (s.info and s.info.checksum))
-            files |= {n: shards[n].stamps() for n in unlisted}
+            numbers = chain(numbers, unlisted)
+        new = [number for number in dict.fromkeys(numbers) if number not in self.of_shard]
+        files = {number: shards[number].stamps() for number in new}
         every = [file for own in files.values() for file in own]
         whole = sum(file.size for file in every if not file.checksum) <= stamps.WHOLE_BYTES
 
@@ -242,11 +243,11 @@ class BlockCache:
 
     def _bundles(self, keys: list[PartKey]) -> Iterator[list[PartKey]]:
         bundle: list[PartKey] = []
-        nbytes = 0
+        shards, nbytes = self._corpus.shards, 0
         for key in keys:
             # A bundle fails as one; and downloads should overlap.
-            ends = [self._corpus.shards[own[0]] for own in (*bundle[:1], key)]
-            apart = self._skip or ends[-1].remote or any(s.in_memory for s in ends)
+            first, shard = shards[(bundle[0] if bundle else key)[0]], shards[key[0]]
+            apart = self._skip or shard.remote or shard.in_memory or first.in_memory
             follows = bundle and self._follows(bundle[-1], key) and not self._skip
             most = min(_RANGE_BYTES, self._workers.window_budget // 32) if follows else 0
             full = nbytes >= max(most, _BUNDLE_BYTES) or len(bundle) >= _BUNDLE_PARTS
@@ -260,9 +261,10 @@ class BlockCache:
 
     def _follows(self, before: PartKey, key: PartKey) -> bool:
         """Whether one mapping can serve both."""
+        if (before[0], *before[2:]) != key[:-1] or _is_scattered(key):
+            return False
         shard = self._corpus.shards[key[0]]
-        mapped = shard.info is not None and shard.info.sliceable and not shard.remote
-        return mapped and (before[0], *before[2:]) == key[:-1] and not _is_scattered(key)
+        return shard.info is not None and shard.info.sliceable and not shard.remote
 
     def _wanted(self, keys: list[PartKey]) -> Wanted:
         """Of one key, or of several that follow each other."""

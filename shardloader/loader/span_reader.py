@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
-from itertools import compress
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -181,7 +181,8 @@ class SpanReader:
         span, first = _numbered(np.where(together[first], ~parts[:, 0], np.arange(len(parts))))
         order, starts = np.lexsort((bounds[:, 0], span)), np.empty_like(span)
         starts[order] = offsets_of(np.diff(bounds[order]))[:-1]
-        each = np.split(bounds[order], np.bincount(span).cumsum()[:-1])
+        bounds_in_order, cuts = bounds[order], offsets_of(np.bincount(span)).tolist()
+        each = [bounds_in_order[start:stop] for start, stop in pairwise(cuts)]
         keys = [
             (shard, *(own.ravel().tolist() if len(own) > 1 else rows))
             for (shard, *rows), own in zip(parts[first].tolist(), each, strict=True)
@@ -204,10 +205,11 @@ class SpanReader:
         def spans() -> _Spans:
             shards, made, held = self._corpus.shards, [], set()
             for key, ranges, (bundle, place, problem) in zip(keys, used, wait(), strict=True):
-                shard, start = key[0], int(ranges[0, 0])
+                shard, bounds = key[0], ranges.ravel().tolist()
+                start = bounds[0]
                 span = Span(
                     path=shards[shard].path,
-                    rows=int(np.diff(ranges).sum()),
+                    rows=sum(bounds[1::2]) - sum(bounds[::2]),
                     first=start,
                     source_row=int(self._first_rows[shard]) + start,
                     bundle=bundle,

@@ -1,13 +1,19 @@
 /* Survives reading a mapped file that has been cut short. mapping.py says how it is used.
  *
  * The SIGBUS handler puts zeros in place of the rest of a watched mapping, marks it as damaged and
- * lets the read go on. Any other SIGBUS goes to the handler that was there before. */
+ * lets the read go on. Any other SIGBUS goes to the handler that was there before.
+ *
+ * `look` finds the other changes to files: it is `stat` for many at once. */
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define SLOTS 65536 /* as many mappings as Linux allows a process */
@@ -99,10 +105,66 @@ static PyObject *damaged(PyObject *module, PyObject *slot) {
 
 static PyObject *count(PyObject *module, PyObject *unused) { return PyLong_FromLong(faults); }
 
+typedef struct {
+    const char *path;
+    struct stat status;
+    int found;
+    char *content;
+} File;
+
+/* Whatever goes wrong leaves the file not found or not read, and Python then finds out why. */
+static void look_at(File *file, long long limit) {
+    file->found = !stat(file->path, &file->status) && S_ISREG(file->status.st_mode);
+    const off_t size = file->status.st_size;
+    if (!file->found || size >= limit) return;
+    const int fd = open(file->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0) return;
+    char *content = malloc(size + 1); /* The spare byte shows a file that has grown since. */
+    if (content && read(fd, content, size + 1) == size) file->content = content;
+    else free(content);
+    close(fd);
+}
+
+static PyObject *describe(const File *file) {
+    if (!file->found) return Py_NewRef(Py_None);
+    const struct stat *own = &file->status;
+    const unsigned long long second = 1000000000;
+    return Py_BuildValue("KLLLy#", (unsigned long long)own->st_ino, (long long)own->st_size,
+                         (long long)(second * own->st_mtim.tv_sec + own->st_mtim.tv_nsec),
+                         (long long)(second * own->st_ctim.tv_sec + own->st_ctim.tv_nsec),
+                         file->content, (Py_ssize_t)own->st_size);
+}
+
+/* As mapping.py's `look_at`, for a tuple of encoded paths. */
+static PyObject *look(PyObject *module, PyObject *args) {
+    PyObject *paths, *result = NULL;
+    long long limit;
+    if (!PyArg_ParseTuple(args, "O!L", &PyTuple_Type, &paths, &limit)) return NULL;
+    const Py_ssize_t count = PyTuple_Size(paths);
+    File *files = calloc(count + 1, sizeof *files);
+    if (!files) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(paths, i), (char **)&files[i].path, NULL))
+            goto done;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) look_at(&files[i], limit);
+    Py_END_ALLOW_THREADS
+    result = PyList_New(count);
+    for (Py_ssize_t i = 0; result && i < count; i++) {
+        PyObject *item = describe(&files[i]);
+        if (!item || PyList_SetItem(result, i, item)) Py_CLEAR(result);
+    }
+done:
+    for (Py_ssize_t i = 0; i < count; i++) free(files[i].content);
+    free(files);
+    return result;
+}
+
 static PyMethodDef methods[] = {
     {"arm", arm, METH_NOARGS, NULL},       {"watch", watch, METH_VARARGS, NULL},
     {"unwatch", unwatch, METH_O, NULL},    {"damaged", damaged, METH_O, NULL},
-    {"faults", count, METH_NOARGS, NULL},  {NULL, NULL, 0, NULL},
+    {"faults", count, METH_NOARGS, NULL},  {"look", look, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef_Slot module_slots[] = {

@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -97,7 +97,27 @@ class FileStamp(NamedTuple):
         )
 
 
-def version_of(status: os.stat_result) -> int:
+class FileStatus(NamedTuple):
+    """A part of `os.stat_result`, and the file's bytes if they were read."""
+
+    st_ino: int
+    st_size: int
+    st_mtime_ns: int
+    st_ctime_ns: int
+    content: bytes | None
+
+
+def look_at(paths: Iterable[str | bytes], limit: int = 0) -> list[FileStatus | None]:
+    """The status of many files, and the bytes of those that are smaller than `limit`.
+
+    Threads that did this in Python would queue for the GIL after each system call, which doubles
+    the time of tiny shards. Where something is None, the caller has to ask the system itself."""
+    encoded = tuple(map(os.fsencode, paths))
+    found = native_guard.look(encoded, limit) if native_guard else [None] * len(encoded)
+    return [own and FileStatus._make(own) for own in found]
+
+
+def version_of(status: os.stat_result | FileStatus) -> int:
     """A number that moves whenever the file may have changed. native/gather.c has the same."""
     version = 0
     for part in (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns):
@@ -238,8 +258,8 @@ def map_file(
 
 def extent(array: NDArray[Any]) -> int:
     """Bytes from the first element to the end of the last, for strides that are not negative."""
-    if array.size == 0:
-        return 0
+    if array.flags.c_contiguous:  # as an empty one is
+        return array.nbytes
     return array.itemsize + sum(
         (count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True)
     )
@@ -263,7 +283,7 @@ def _owner(array: NDArray[Any]) -> Any:
 
 def file_origin(array: NDArray[Any]) -> tuple[FileStamp, int] | None:
     """The file and offset at which a view of a read-only mapping starts."""
-    if min(array.strides, default=0) < 0 or (owner := _owner(array)) is None:
+    if (owner := _owner(array)) is None or min(array.strides, default=0) < 0:
         return None
     address = array.__array_interface__["data"][0]
     if isinstance(owner, Mapping):

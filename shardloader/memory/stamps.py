@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 from shardloader.errors import DataError, ran_out
 from shardloader.memory.mapping import (
     FileStamp,
+    FileStatus,
     Mapping,
     arm_guard,
     damaged_file,
     guard_faults,
+    look_at,
     remap,
     version_of,
 )
@@ -52,17 +54,21 @@ replaced = 0
 def stamp_files(files: Sequence[FileStamp], whole: bool, since: int = 0) -> list[FileStamp]:
     """The files with their present versions, and each with a checksum. One with a manifest's that
     has changed after the time `since` gets no version, so that it is checked."""
-    return [_stamp(file, whole, since or time.time_ns()) for file in files]
+    since, unsummed = since or time.time_ns(), not all(file.checksum for file in files)
+    found = look_at([file.path for file in files], _SAMPLES * _SAMPLE_BYTES * unsummed)
+    return [_stamp(file, own, whole, since) for file, own in zip(files, found, strict=True)]
 
 
-def _stamp(file: FileStamp, whole: bool, since: int) -> FileStamp:
+def _stamp(file: FileStamp, found: FileStatus | None, whole: bool, since: int) -> FileStamp:
     try:
-        status = file.check()
-        known = not file.checksum or status.st_ctime_ns <= since
-        file = file._replace(version=version_of(status) * known, inode=status.st_ino)
+        status = found if found and found.st_size == file.size else file.check()
+        version = version_of(status) * (not file.checksum or status.st_ctime_ns <= since)
+        seen = file.path, file.size, version, status.st_ino
         if file.checksum:
-            return file
-        return _summed(file._replace(modified=status.st_mtime_ns), "whole" if whole else "sample")
+            return FileStamp(*seen, file.checksum)
+        if found is status and found and found.content is not None:
+            return FileStamp(*seen, f"whole:{zlib.crc32(found.content)}", status.st_mtime_ns)
+        return FileStamp(*seen, _summed(*seen, whole), status.st_mtime_ns)
     except (DataError, OSError) as error:
         if ran_out(error):
             raise
@@ -70,9 +76,9 @@ def _stamp(file: FileStamp, whole: bool, since: int) -> FileStamp:
 
 
 @lru_cache(4096)
-def _summed(file: FileStamp, kind: str) -> FileStamp:
-    with open(file.path, "rb", buffering=0) as stream:
-        return file._replace(checksum=_checksum(stream, file.size, kind))
+def _summed(path: str, size: int, version: int, inode: int, whole: bool) -> str:
+    with FileIO(path) as stream:
+        return _checksum(stream, size, "whole" if whole else "sample")
 
 
 def _checksum(stream: FileIO, size: int, kind: str) -> str:
@@ -161,6 +167,8 @@ class FileWatch:
         if (faults := guard_faults()) != self._faults:
             for file in filter(None, map(damaged_file, self._arrays)):
                 errors[file.path] = file.error("was cut short")
+        if look and versions is None:
+            versions = [version_of(own) if own else -1 for own in look_at(self.paths)]
         if errors or (look and versions != self._versions):
             for number, file in enumerate(self._files):
                 try:

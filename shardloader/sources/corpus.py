@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -17,8 +17,8 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
 from shardloader.formats.storage.braces import braced
+from shardloader.formats.storage.content import preloading
 from shardloader.formats.tar.index import type_of_field
-from shardloader.formats.tar.reader import with_fields
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
@@ -78,12 +78,9 @@ class Corpus:
         if self._depends_on_unknown():
             self._describe_all()
         del self._final
-        # Shards of one manifest share their schema, so this costs little.
-        fits: object = None
         for number, shard in enumerate(self.shards):
-            if shard.info and shard.info.rows and shard.info.schema is not fits:
-                self.shards[number] = self._fitted(shard)
-                fits = shard.info.schema if self.shards[number] is shard else None
+            if shard.info:
+                self._fit(number)
 
     @property
     def unknown(self) -> list[int]:
@@ -97,8 +94,7 @@ class Corpus:
         """Each shard's info, by its number. With `source`, the list ends with that source's shards,
         and those before them are None."""
         own = range(len(self.shards)) if source is None else self.sources[source]
-        infos = [self.shards[number].info for number in own]
-        return [None] * own.start + infos
+        return [None] * own.start + [shard.info for shard in self.shards[own.start : own.stop]]
 
     def source_of(self, shard: int) -> int:
         return bisect.bisect_right(self.sources, shard, key=lambda source: source.stop)
@@ -129,24 +125,24 @@ class Corpus:
         numbers = self.unknown
         self._describe_all()
         for number in numbers:
-            self.shards[number] = self._fitted(self.shards[number])
+            self._fit(number)
 
     def learn(self, number: int, outcome: Shard | DataError) -> None:
         """Take in a shard's description. One that cannot be read counts as empty, if skipped."""
         self._take(number, outcome)
-        self.shards[number] = self._fitted(self.shards[number])
+        self._fit(number)
 
     def warn_if_unmixed(self, window: int) -> None:
         """For a shuffled loader: say if a window is too small to mix blocks that are read whole."""
-        infos = [(s.path, s.info) for s in self.shards if s.info and not s.info.sliceable]
-        rows, path = max(((max(i.blocks, default=0), path) for path, i in infos), default=(0, ""))
+        decoded = [(s.info.blocks, s) for s in self.shards if s.info and not s.info.sliceable]
+        sizes = ((max(blocks, default=0), shard) for blocks, shard in decoded)
+        rows, shard = max(sizes, key=lambda own: (own[0], own[1].path), default=(0, self.shards[0]))
         if 2 * rows > window and (total := sum(self.rows)) > window:
             warn(
-                path,
+                shard.path,
                 f"a row group, or other part that is decoded at once, has {rows:,} rows and the "
                 f"window {window:,}, so its rows are hardly mixed with others; pass window="
-                f"{min(8 * rows, total)}, write the files with a smaller row_group_size, or "
-                "shuffle them once with `shardloader prep --shuffle`",
+                f"{min(8 * rows, total)}, {advice_on_mixing(shard)}",
             )
 
     def _take(self, number: int, outcome: Shard | DataError) -> None:
@@ -155,12 +151,12 @@ class Corpus:
                 raise outcome
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
-        elif outcome.info:
-            names = [
-                n for n in self.options.fields or self.schema if n not in self.options.optional
-            ]
-            info = with_fields(outcome.path, outcome.info, names, self._type_elsewhere)
-            outcome = outcome if info is outcome.info else replace(outcome, info=info)
+        elif info := outcome.info:
+            names = self.options.fields or self.schema
+            if info.schema != self._agreed and not info.schema.keys() >= {*names}:
+                needed = [name for name in names if name not in self.options.optional]
+                outcome = outcome.with_fields(needed, self._type_elsewhere)
+                info = outcome.info or info
             if info.unread and not outcome.as_is:
                 remedy = (
                     ". To read only the rest, put the last name of the source in braces, as in "
@@ -172,10 +168,10 @@ class Corpus:
             if info.unread and not self._warned:
                 self._warned = True
                 warn(outcome.path, info.unread)
-            agreed = info.schema is self._agreed and not (self._guessed or self._partition_types)
+            agreed = info.schema == self._agreed and not (self._guessed or self._partition_types)
             if info.rows and not agreed:
                 self._compare(outcome, info)
-                self._agreed = None if info.valueless else info.schema  # shared in a manifest
+                self._agreed = None if info.valueless else info.schema
         self.shards[number] = outcome
 
     def _type_elsewhere(self, name: str) -> FieldType | None:
@@ -240,7 +236,7 @@ class Corpus:
             self._take(number, outcome)
 
     def _described(self, shard: Shard) -> Shard | DataError:
-        return describe_shards(None, [shard], self.options, False)[0]
+        return _described(shard, self.options)
 
     def _compare(self, shard: Shard, info: ShardInfo) -> None:
         """Check a shard's fields against the schema, and widen that where a cast allows it."""
@@ -331,13 +327,15 @@ class Corpus:
             yield from shard.read(start, stop, options)[name]
             start = stop
 
-    def _fitted(self, shard: Shard) -> Shard:
-        stored = shard.info.schema if shard.info and shard.info.rows else self.schema
+    def _fit(self, number: int) -> None:
+        """Have a shard give the corpus's schema, unless it stores just that."""
+        shard = self.shards[number]
+        if not (shard.info and shard.info.rows) or (stored := shard.info.schema) == self.schema:
+            return
         schema = self.schema_of(shard)
-        same = all(stored.get(name) == field for name, field in schema.items())
-        if same and (self.options.fields is not None or len(stored) == len(schema)):
-            return shard
-        return shard.read_as(schema)
+        same = schema.items() <= stored.items()
+        if not same or (self.options.fields is None and len(stored) != len(schema)):
+            self.shards[number] = shard.read_as(schema)
 
     def schema_of(self, shard: Shard) -> Mapping[str, FieldType]:
         """The schema without the optional fields that a shard lacks."""
@@ -345,6 +343,13 @@ class Corpus:
             return self.schema
         lacking = {*self.options.optional} - shard.info.schema.keys()
         return {name: field for name, field in self.schema.items() if name not in lacking}
+
+
+def advice_on_mixing(shard: Shard) -> str:
+    smaller = "write the files with a smaller row_group_size"
+    if shard.is_series:
+        return f"or {smaller}"
+    return f"{smaller}, or shuffle them once with `shardloader prep --shuffle`"
 
 
 def _can_be_cast(found: FieldType, expected: FieldType) -> bool:
@@ -378,11 +383,11 @@ def find_fields(shard: Shard, names: Sequence[str], options: ReadOptions) -> tup
     names = (*(options.fields or ()), *names)
     looked = (*names, *(part for name in names if ";" in name for part in name.split(";")))
     options = replace(options, fields=looked, optional=looked)
-    (outcome,) = describe_shards(None, [shard], options, False)
+    outcome = _described(shard, options)
     if isinstance(outcome, DataError):
         raise outcome
-    assert outcome.info
-    info = with_fields(outcome.path, outcome.info, names, lambda name: None)
+    info = outcome.with_fields(names, lambda name: None).info
+    assert info
     return outcome, {*info.schema, *outcome.partitions(names)}.intersection(names)
 
 
@@ -402,18 +407,20 @@ def describe_all(corpus: Corpus, lengths: bool, workers: Tasks) -> None:
 
 
 def describe_shards(
-    context: object, shards: Iterable[Shard], options: ReadOptions, lengths: bool
+    context: object, shards: Sequence[Shard], options: ReadOptions, lengths: bool
 ) -> list[Shard | DataError]:
-    outcomes: list[Shard | DataError] = []
-    for shard in shards:
+    with preloading([shard.path for shard in shards if not shard.remote]):
+        return [_described(shard, options, lengths) for shard in shards]
+
+
+def _described(shard: Shard, options: ReadOptions, lengths: bool = False) -> Shard | DataError:
+    try:
         try:
-            try:
-                outcomes.append(shard if shard.info else shard.described(options, lengths))
-            except ConfigError:  # a field is missing: the corpus says which, and who has it
-                outcomes.append(_with_all_fields(shard, options))
-        except DataError as error:
-            outcomes.append(error)
-    return outcomes
+            return shard if shard.info else shard.described(options, lengths)
+        except ConfigError:  # a field is missing: the corpus says which, and who has it
+            return _with_all_fields(shard, options)
+    except DataError as error:
+        return error
 
 
 def _with_all_fields(shard: Shard, options: ReadOptions) -> Shard:

@@ -14,14 +14,22 @@ from shardloader.formats.reader import chained
 from shardloader.formats.shards import describe, take
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.doubts import check_pairs
-from shardloader.formats.storage.folders import Sighting, is_store_name, is_zarr, partitions_of
+from shardloader.formats.storage.folders import (
+    Sighting,
+    is_store_name,
+    is_tar_name,
+    is_zarr,
+    partitions_of,
+)
 from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.tar.reader import tar_schema
 from shardloader.memory.mapping import FileStamp, guarded
 from shardloader.sources.conversions import partition_column
 
 _NO_VALUES = FieldType("dense", np.dtype(np.int64))  # The other shards tell the real type.
 _SHARDS_A_TASK = 256
 T = TypeVar("T")
+TypeOfField = Callable[[str], FieldType | None]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Shard:
     in_memory: ClassVar[bool] = False
     #: What labels call its rows. Without a noun, they count shards and not rows.
     row_noun: ClassVar[str | None] = None
+    #: Whether its rows are made of adjacent stored rows, which must therefore stay in their order.
+    is_series: ClassVar[bool] = False
     #: Whether its source says that a part of it may go unread.
     as_is: bool = field(default=False, kw_only=True)
 
@@ -67,6 +77,11 @@ class Shard:
         """A shard that gives these fields and types in place of those that it stores."""
         return self
 
+    def with_fields(self, names: Sequence[str], elsewhere: TypeOfField) -> Self:
+        """A described shard that has in its schema those of `names` that it can give though it
+        stores no such field. `elsewhere` tells their types in other shards."""
+        return self
+
     def with_index(self) -> Self:
         """A shard that also has its source's `index_fields` when no fields are named."""
         return self
@@ -86,7 +101,9 @@ class Shard:
 
     def light(self) -> Self:
         """A copy without its histograms, which a worker does not need."""
-        return replace(self, info=self.info and replace(self.info, lengths={}))
+        if self.info and self.info.lengths:
+            return replace(self, info=replace(self.info, lengths={}))
+        return self
 
 
 @dataclass(frozen=True)
@@ -108,9 +125,10 @@ class FileShard(Shard):
     def described(self, options: ReadOptions, lengths: bool = False) -> Self:
         if self.info:
             return self
-        if optional := (*partitions_of(self.path), *(self.logged or ()), *self.nullable):
-            options = replace(options, optional=(*options.optional, *optional))
-        info = describe(self.path, replace(options, as_is=self.as_is), lengths)
+        optional = (*partitions_of(self.path), *(self.logged or ()), *self.nullable)
+        if optional or self.as_is != options.as_is:
+            options = replace(options, optional=(*options.optional, *optional), as_is=self.as_is)
+        info = describe(self.path, options, lengths)
         chosen = self.nullable if options.fields is None else options.fields
         absent = tuple(name for name in self.nullable if name in chosen and name not in info.schema)
         if absent:
@@ -132,6 +150,12 @@ class FileShard(Shard):
 
     def read_as(self, schema: Mapping[str, FieldType]) -> Self:
         return replace(self, types=schema)
+
+    def with_fields(self, names: Sequence[str], elsewhere: TypeOfField) -> Self:
+        if self.info and self.info.rows and is_tar_name(self.path):
+            schema = tar_schema(self.path, self.info.schema, names, elsewhere)
+            return replace(self, info=replace(self.info, schema=schema))
+        return self
 
     def stamps(self) -> list[FileStamp]:
         return [] if self.since else super().stamps()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -104,6 +105,7 @@ class Sliding(Source):
             options = replace(
                 options, fields=tuple(n for n in options.fields if n in found) or None
             )
+        inner = replace(inner, shards=[_described(shard, listing) for shard in inner.shards])
         infos = [shard.info or shard.described(options).info for shard in inner.shards]
         fields = StoredFields(inner.shards, infos, options)
         if not fields.rows:
@@ -164,6 +166,14 @@ class Sliding(Source):
             row = corpus.shards[0].read(0, 1, replace(options, fields=lists))
             widths = {name: len(row[name][0]) for name in lists}
         return Spans(named, self.stride, self.edge == "repeat", ragged, widths)
+
+
+def _described(shard: Shard, options: ReadOptions) -> Shard:
+    """With all of its fields, as a manifest has them, so that its header need not be read again.
+    If one of them stands in the way, it is described later for those that are chosen."""
+    with suppress(ConfigError, DataError):
+        return shard if shard.info or options.allow_pickle else shard.described(options)
+    return shard
 
 
 def _offsets(span: Any, what: str, number: bool = False) -> tuple[int, ...]:

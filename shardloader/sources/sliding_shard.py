@@ -121,6 +121,8 @@ class SlidingShard(Shard):
     #: Whether it has `_series` and `_position` though nobody names them.
     indexed: bool = False
 
+    is_series = True
+
     @property
     def in_memory(self) -> bool:  # type: ignore[override]
         return self.parts[0].in_memory

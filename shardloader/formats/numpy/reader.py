@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -39,6 +39,7 @@ VERSION_MARK = b"shardloader shard "
 """The zip comment of our own shards is this and the version."""
 VALUE_SUFFIXES = {"ragged": ".values", "text": ".utf8", "binary": ".bytes"}
 OFFSETS_SUFFIX = ".offsets"
+_KINDS = {suffix: kind for kind, suffix in VALUE_SUFFIXES.items()}
 
 
 class NamedArray(Protocol):
@@ -68,14 +69,7 @@ class _Field(NamedTuple, Generic[A]):
 
     @property
     def type(self) -> FieldType:
-        dtype, shape = self.dtype.base, self.array.header.shape[1:] + self.dtype.shape
-        if self.kind in ("text", "binary"):
-            return FieldType("text" if self.kind == "text" else "binary")
-        if self.kind == "ragged":
-            return FieldType("ragged", dtype.newbyteorder("="), shape)
-        if dtype.kind in "US":
-            return FieldType("object" if shape else "text" if dtype.kind == "U" else "binary")
-        return FieldType("dense", dtype.newbyteorder("="), shape)
+        return _type_of(self.dtype, self.array.header.shape[1:], self.kind)
 
     def within(self, rows: NDArray[Any]) -> NDArray[Any]:
         for step in self.path:
@@ -88,6 +82,18 @@ class _Field(NamedTuple, Generic[A]):
         return TextColumn(values, offsets, binary=self.kind == "binary")
 
 
+@lru_cache(256)  # The shards of a corpus then share their types, which makes them quick to compare.
+def _type_of(stored: np.dtype[Any], row_shape: tuple[int, ...], kind: str) -> FieldType:
+    dtype, shape = stored.base, row_shape + stored.shape
+    if kind in ("text", "binary"):
+        return FieldType("text" if kind == "text" else "binary")
+    if kind == "ragged":
+        return FieldType("ragged", dtype.newbyteorder("="), shape)
+    if dtype.kind in "US":
+        return FieldType("object" if shape else "text" if dtype.kind == "U" else "binary")
+    return FieldType("dense", dtype.newbyteorder("="), shape)
+
+
 class ArraysReader(Reader, Generic[A]):
     """With `split_records`, each field of a structured array is a field of the shard. A `bare`
     array is the only one, and has no name of its own."""
@@ -96,20 +102,22 @@ class ArraysReader(Reader, Generic[A]):
         self, arrays: Mapping[str, A], options: ReadOptions, bare: bool, split_records: bool = True
     ) -> None:
         self._options, self.bare = options, bare
-        self._metadata = {name: a for name, a in arrays.items() if not a.header.shape}
         self._arrays = {name: a for name, a in arrays.items() if a.header.shape}
+        self._all = arrays
         if not self._arrays:
             raise DataError(
                 "it holds no array with rows (a 0-d array is one value); save an array of "
                 "at least one dimension, such as value.reshape(1)"
             )
-        stored = self._stored = self._find_fields(split_records)
-        for name in options.fields or ():
-            if name in self._metadata:
-                raise ConfigError(
-                    f"{name!r} is 0-d metadata and has no rows; the fields are {some_of(stored)}"
-                )
-        self._fields = {name: stored[name] for name in options.choose(stored)}
+        stored = self._stored = self._fields = self._find_fields(split_records)
+        if options.fields is not None:
+            for name in options.fields:
+                if name in arrays and name not in self._arrays:
+                    raise ConfigError(
+                        f"{name!r} is 0-d metadata and has no rows; "
+                        f"the fields are {some_of(stored)}"
+                    )
+            self._fields = {name: stored[name] for name in options.choose(stored)}
         self.rows = self._common_rows(self._fields or stored)
 
     def read(self, start: int, stop: int) -> dict[str, Column]:
@@ -132,24 +140,22 @@ class ArraysReader(Reader, Generic[A]):
         ]
 
     def _find_fields(self, split_records: bool) -> dict[str, _Field[A]]:
-        paired: dict[str, tuple[str, _Field[A]]] = {}
-        for name, values in self._arrays.items():
-            for kind, suffix in VALUE_SUFFIXES.items():
-                stem = name.removesuffix(suffix)
-                if stem != name and (offsets := self._arrays.get(stem + OFFSETS_SUFFIX)):
-                    _check_pair(stem, kind, values, offsets)
-                    paired[name] = stem, _Field(values, values.header.dtype, (), offsets, kind)
-        used = {stem + OFFSETS_SUFFIX for stem, _ in paired.values()}
         found: list[tuple[str, _Field[A]]] = []
+        used = set()  # the offsets that belong to values
         for name, array in self._arrays.items():
-            dtype = array.header.dtype
-            if name in paired:
-                found.append(paired[name])
+            dtype, (stem, dot, suffix) = array.header.dtype, name.rpartition(".")
+            kind = _KINDS.get(dot + suffix)
+            if kind and (offsets := self._arrays.get(stem + OFFSETS_SUFFIX)):
+                _check_pair(stem, kind, array, offsets)
+                found.append((stem, _Field(array, dtype, (), offsets, kind)))
+                used.add(offsets)
             elif split_records and dtype.names:
                 prefix = () if self.bare else (name,)
                 found += [(".".join(prefix + f.path), f) for f in _leaves(_Field(array, dtype))]
-            elif name not in used:
+            else:
                 found.append((name, _Field(array, dtype)))
+        if used:
+            found = [(name, field) for name, field in found if field.array not in used]
         fields = dict(found)
         if len(fields) < len(found):
             twice = next(name for name, field in found if fields[name] is not field)
@@ -171,7 +177,7 @@ class ArraysReader(Reader, Generic[A]):
         assert field.offsets
         offsets = field.offsets.view(start, stop + 1).astype(np.int64, copy=False)
         count = field.array.header.shape[0]
-        if offsets[0] < 0 or offsets[-1] > count or (offsets[1:] < offsets[:-1]).any():
+        if offsets[0] < 0 or offsets[-1] > count or np.count_nonzero(offsets[1:] < offsets[:-1]):
             raise damaged(
                 f"the offsets of field {name!r} fall, or point outside its {count:,} values"
             )
@@ -211,22 +217,24 @@ class NumpyReader(ArraysReader[StoredArray]):
         self._size, bare = content.size, content.head(2) == MAGIC[:2]
         arrays, self._others = ({"data": StoredArray(content)}, []) if bare else _members(content)
         super().__init__(arrays, options, bare, split_records)
-        self._check_decoding()
+        self._sliceable = all(array.mappable for array in self._arrays.values())
+        if not self._sliceable:
+            self._check_decoding()
 
     def describe(self) -> ShardInfo:
-        data_bytes = sum(array.nbytes for array in self._arrays.values())
-        sliceable = all(array.mappable for array in self._arrays.values())
-        blocks = even_blocks(self.rows, data_bytes) if sliceable or not self.rows else (self.rows,)
-        schema, valueless = {}, set()
+        rows, sliceable = self.rows, self._sliceable
+        nbytes = sum([array.nbytes for array in self._arrays.values()])
+        blocks = even_blocks(rows, nbytes) if sliceable or not rows else (rows,)
+        schema, valueless = {}, []
         for name, field in self._fields.items():
             # Only the objects can tell their type.
-            column = self._column(name, 0, self.rows) if field.dtype.hasobject else None
+            column = self._column(name, 0, rows) if field.dtype.hasobject else None
             schema[name] = field.type if column is None else column.type
-            items = column.values if isinstance(column, RaggedColumn) else field.array.header
-            if schema[name].kind == "ragged" and not items.shape[0]:
-                valueless.add(name)
-        info = ShardInfo(self.rows, self._size, data_bytes, schema, blocks, sliceable)
-        return replace(info, valueless=frozenset(valueless), unread=self.unread())
+            if schema[name].kind == "ragged":
+                items = column.values if isinstance(column, RaggedColumn) else field.array.header
+                valueless += [] if items.shape[0] else [name]
+        layout = rows, self._size, nbytes, schema, blocks, sliceable
+        return ShardInfo(*layout, valueless=frozenset(valueless), unread=self.unread())
 
     def unread(self) -> str | None:
         for array in self._arrays.values():
@@ -243,8 +251,8 @@ class NumpyReader(ArraysReader[StoredArray]):
         """The 0-d members, but for those that may not be unpickled."""
         readable = {
             name: array
-            for name, array in self._metadata.items()
-            if self._options.allow_pickle or not array.pickled
+            for name, array in self._all.items()
+            if name not in self._arrays and (self._options.allow_pickle or not array.pickled)
         }
         nbytes = sum(array.decoded_bytes for array in readable.values())
         self._options.check_budget("its metadata", nbytes, "save the file without it")

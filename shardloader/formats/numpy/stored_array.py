@@ -42,6 +42,7 @@ _ENCRYPTED = 0x1
 # Small enough that a piece is still in the CPU's cache when it is summed and put in its place.
 _PIECE_BYTES = 256 << 10
 _BEST_DEFLATE_RATIO = 1032
+_USUAL_HEADER_BYTES = 128
 # Where a header differs from JSON: text, Python 2's 3L, a last comma, tuples and constants.
 _TOKEN = re.compile(
     r"""u?(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?P<number>\d)L|,(?=\s*+[]})])"""
@@ -81,7 +82,7 @@ def read_header(first_bytes: Callable[[int], bytes], what: str) -> Header:
         )
     text = first_bytes(text_at + length)[text_at:]
     try:
-        return Header(*_parse(text, version), size=text_at + length)
+        return _parse(text, version)
     except Exception as error:  # the parser and np.dtype raise a dozen kinds between them
         raise damaged(f"the header of {what} cannot be parsed ({str(error)[:200]})") from error
 
@@ -95,7 +96,7 @@ def check_dimensions(name: str, dimensions: int) -> None:
 
 
 @lru_cache(maxsize=64)  # Shards of one corpus mostly share their headers.
-def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+def _parse(raw: bytes, version: int) -> Header:
     entries = _literal(raw.decode("utf-8" if version == 3 else "latin-1"))
     if not isinstance(entries, dict) or entries.keys() != {"descr", "shape", "fortran_order"}:
         raise ValueError("it must have the keys descr, fortran_order and shape")
@@ -110,7 +111,7 @@ def _parse(raw: bytes, version: int) -> tuple[np.dtype[Any], tuple[int, ...], bo
     _check_dtype(dtype, len(shape))
     if 0 in shape and math.prod(n or 1 for n in shape) > MAX_EMPTY_ITEMS:
         raise ValueError(f"the shape {shape} is too large for an array without data")
-    return dtype, shape, fortran
+    return Header(dtype, shape, fortran, len(raw) + (10 if version == 1 else 12))
 
 
 def _literal(text: str) -> Any:
@@ -200,7 +201,9 @@ class StoredArray:
         self._content = content
         self._member = member or Member("", ZIP_STORED, 0, content.size, content.size, 0)
         self._decoded: NDArray[Any] | None = None
-        self._check_packing()
+        self._inflated = b""
+        if self._member.method != ZIP_STORED:
+            self._check_packing()
         self.header = read_header(self._first_bytes, self.what)
         self.pickled = self.header.dtype.hasobject
         self.mappable = self._member.method == ZIP_STORED and not self.pickled
@@ -241,7 +244,7 @@ class StoredArray:
 
     def _check_packing(self) -> None:
         member = self._member
-        if member.method not in (ZIP_STORED, ZIP_DEFLATED):
+        if member.method != ZIP_DEFLATED:
             raise DataError(
                 f"{self.what} is packed with zip method {member.method}, which NumPy never "
                 "writes; save it again with np.savez or np.savez_compressed"
@@ -258,7 +261,10 @@ class StoredArray:
             raise damaged(f"{what} is cut short (needs {count:,} bytes, has {member.size:,})")
         if member.method == ZIP_STORED:
             return self._content.read(member.offset, count, what)
-        return b"".join(self._inflate(count, step=4096))
+        if count > len(self._inflated):  # Most headers fit in the first try.
+            most = max(count, min(_USUAL_HEADER_BYTES, member.size))
+            self._inflated = b"".join(self._inflate(most, step=4096))
+        return self._inflated[:count]
 
     def _unpack(self) -> NDArray[np.uint8]:
         member = self._member

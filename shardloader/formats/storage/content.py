@@ -4,18 +4,19 @@ Every range is checked against the file's size before anything is allocated.
 """
 
 import errno
-import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextvars import ContextVar
+from io import SEEK_SET, BufferedReader, FileIO, RawIOBase
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
-from shardloader.memory.mapping import map_file, recording_files
+from shardloader.memory.mapping import look_at, map_file, recording_files
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10
@@ -58,7 +59,8 @@ class Content(ABC):
             raise damaged(f"{what} is cut short (needs {count:,} bytes, has {has:,})")
 
     def read(self, offset: int, count: int, what: str) -> bytes:
-        self.require(offset, count, what)
+        if not 0 <= offset <= offset + count <= self.size:
+            self.require(offset, count, what)
         data = self._read(offset, count)
         if len(data) != count:
             raise damaged(f"{what} was shortened while it was being read")
@@ -96,6 +98,9 @@ class FileContent(Content):
         self.size = stat.st_size
         self.stamp = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
+    def close(self) -> None:
+        self._file.close()
+
     def _read(self, offset: int, count: int) -> bytes:
         self._file.seek(offset)
         return self._file.read(count)
@@ -129,7 +134,7 @@ def refuse_joined(content: Content, seam: bytes, before: int) -> None:
         )
 
 
-class ContentFile(io.RawIOBase):
+class ContentFile(RawIOBase):
     """Content for libraries that want a file object."""
 
     def __init__(self, content: Content) -> None:
@@ -142,7 +147,7 @@ class ContentFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
         at = offset + (0, self._at, self._content.size)[whence]
         if at < 0:
             raise OSError("a seek went before the start of the file")
@@ -159,51 +164,62 @@ class ContentFile(io.RawIOBase):
         return data
 
 
+_preloaded: ContextVar[dict[str, bytes | None]] = ContextVar("preloaded")
+
+
 @contextmanager
-def open_content(path: str, transient: bool = False) -> Iterator[Content]:
-    with open(path, "rb") as file:
-        stat = os.fstat(file.fileno())
-        if stat.st_size < SMALL_BYTES:
-            yield MemoryContent(file.read())
-        else:
-            yield FileContent(path, file, stat, transient)
+def preloading(paths: Collection[str]) -> Iterator[None]:
+    """Read the small ones among these files in one go, for the first `open_content` of each."""
+    found = zip(paths, look_at(paths, SMALL_BYTES), strict=True) if len(paths) > 1 else ()
+    token = _preloaded.set({path: status.content for path, status in found if status})
+    try:
+        yield
+    finally:
+        _preloaded.reset(token)
+
+
+def open_content(path: str, transient: bool = False) -> AbstractContextManager[Content]:
+    """A small file is read at once."""
+    if (data := _preloaded.get({}).pop(path, None)) is not None:
+        return nullcontext(MemoryContent(data))
+    file = FileIO(path)
+    stat = os.fstat(file.fileno())
+    if stat.st_size >= SMALL_BYTES:
+        return closing(FileContent(path, BufferedReader(file), stat, transient))
+    with file:
+        data = file.read(stat.st_size)  # `readall` takes three more system calls
+        return nullcontext(MemoryContent(data if len(data) == stat.st_size else data + file.read()))
 
 
 @contextmanager
 def errors_with_path(path: str) -> Iterator[None]:
     """Turn file errors in the block into shardloader's, with the path before their message."""
     try:
-        with _refusals():
-            yield
-    except (ConfigError, DataError) as error:
+        yield
+    except (ConfigError, DataError, OSError, MemoryError) as error:
+        if not isinstance(error, ConfigError | RefusedError) and (why := _refusal(error)):
+            raise RefusedError(f"{path}: {why}") from error
+        if isinstance(error, FileNotFoundError):
+            raise DataError(
+                f'{path}: the file is missing; put it back, or pass on_error="skip"'
+            ) from None
+        if not isinstance(error, ConfigError | DataError):
+            detail = getattr(error, "strerror", None) or error
+            raise DataError(f"{path}: the file cannot be read ({detail})") from error
         if not str(error).startswith(redacted(f"{path}: ")):
             error.args = (f"{path}: {error}",)
         raise
-    except FileNotFoundError:
-        raise DataError(
-            f'{path}: the file is missing; put it back, or pass on_error="skip"'
-        ) from None
-    except OSError as error:
-        raise DataError(f"{path}: the file cannot be read ({error.strerror or error})") from error
 
 
-@contextmanager
-def _refusals() -> Iterator[None]:
-    """Report a shortage, an outage or a lack of permission as such, and never as a damaged file."""
-    try:
-        yield
-    except RefusedError:
-        raise
-    except (DataError, OSError, MemoryError) as error:
-        cause: BaseException | None = error
-        while cause:
-            code = errno.ENOMEM if isinstance(cause, MemoryError) else getattr(cause, "errno", 0)
-            if code in _SHORTAGES:
-                what, remedy = _SHORTAGES[code]
-                detail = getattr(cause, "strerror", None) or str(cause) or "an allocation failed"
-                raise RefusedError(f"reading it ran out of {what} ({detail}); {remedy}") from error
-            if code in _OUTAGES or isinstance(cause, PermissionError):
-                detail = getattr(cause, "strerror", None) or str(cause)
-                raise RefusedError(f"the file cannot be read ({detail})") from error
-            cause = cause.__cause__
-        raise
+def _refusal(error: BaseException | None) -> str | None:
+    """What to say of a shortage, an outage or a lack of permission, which are no damage."""
+    while error:
+        code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", 0)
+        detail = getattr(error, "strerror", None) or str(error)
+        if code in _SHORTAGES:
+            what, remedy = _SHORTAGES[code]
+            return f"reading it ran out of {what} ({detail or 'an allocation failed'}); {remedy}"
+        if code in _OUTAGES or isinstance(error, PermissionError):
+            return f"the file cannot be read ({detail})"
+        error = error.__cause__
+    return None

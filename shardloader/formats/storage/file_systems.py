@@ -21,7 +21,7 @@ _LINK = re.compile(r"""(?i)<a\s(?:[^>]*?\s)?href=(?:"([^"]*)"|'([^']*)')""")
 
 
 def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
+    return "://" in path and bool(_URL.match(path))
 
 
 def is_http(url: str) -> bool:

@@ -316,9 +316,11 @@ def is_zarr(shard: str) -> bool:
 
 def partitions_of(path: str) -> Mapping[str, str | None]:
     """The values of the `key=value` folders above a file. None is a null."""
+    if "=" not in path and "%" not in path:
+        return {}
     if is_http(path):
         path = unquote(urlsplit(path).path)
-    return _partitions(path.partition("::")[0].rpartition("/")[0]) if "=" in path else {}
+    return _partitions(path.partition("::")[0].rpartition("/")[0])
 
 
 @lru_cache(maxsize=1024)

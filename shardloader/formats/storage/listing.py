@@ -5,10 +5,9 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 from shardloader.errors import ConfigError, DataError, ShardloaderError
-from shardloader.formats.info import ReadOptions, ShardFile, collector_paused, some_of
+from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo, collector_paused, some_of
 from shardloader.formats.shards import describe
 from shardloader.formats.storage.braces import expand_braces, unbraced
 from shardloader.formats.storage.doubts import (
@@ -58,11 +57,13 @@ def list_shards(
     for item in source_list(source):
         fs, whole = locate(item)
         try:
-            whole, in_braces = unbraced(fs, whole)
-            paths = expand_braces(fs, whole)
+            paths, in_braces = [whole], False
+            if "{" in whole:
+                whole, in_braces = unbraced(fs, whole)
+                paths = expand_braces(fs, whole)
             for path in paths:
                 found = lister.source(fs, path, len(paths) > 1, as_is or in_braces)
-                shards += [replace(shard, as_is=True) for shard in found] if in_braces else found
+                shards += [shard._replace(as_is=True) for shard in found] if in_braces else found
         except OSError as error:
             raise DataError(f"{os.fspath(item)}: it cannot be listed ({error})") from error
     return lister.each_pair_once(shards)
@@ -173,7 +174,7 @@ class _Lister:
         if prefix or by_index:  # Joining other paths again could break a signed URL.
             name = f"{name if prefix else stem}.bin"
             path = fs.join(folder, name)
-        shard = ShardFile.listed(path, name, self._root(fs, folder).manifest.get(name))
+        shard = _listed(path, name, self._root(fs, folder).manifest.get(name))
         self._named_by_index += [shard] * by_index
         return shard
 
@@ -204,7 +205,7 @@ class _Lister:
             path = start + name if local else root.fs.join(root.path, name)
             if not local and name.endswith(".zarr"):
                 _refuse_remote_zarr(path)
-            shard = ShardFile.listed(path, name, info, partitioned)
+            shard = _listed(path, name, info, partitioned)
             shards.append(_with_log(shard, folder, base) if folder.logged else shard)
         return shards
 
@@ -316,6 +317,12 @@ class _Lister:
         self._passed_folders += [prefix + n for n in folders if f"{prefix}{n}/" not in taken]
 
 
+def _listed(path: str, name: str, entry: ShardInfo | None, partitioned: bool = False) -> ShardFile:
+    if entry and entry.flat:
+        return ShardFile(path, name, None, partitioned, as_tokens=entry)
+    return ShardFile(path, name, entry, partitioned)
+
+
 def _with_log(shard: ShardFile, folder: ShardFolder, base: str) -> ShardFile:
     """The file of a Delta table, with what the log says of it."""
     assert folder.logged
@@ -323,7 +330,7 @@ def _with_log(shard: ShardFile, folder: ShardFolder, base: str) -> ShardFile:
     values, in_path = table.files.get(prefix + base, {}), partitions_of(shard.path)
     # A folder's own spelling of a value is kept. Writers need not put the values in the path.
     others = {name: value for name, value in values.items() if not (value and name in in_path)}
-    return replace(shard, logged=others, table_columns=table.columns)
+    return shard._replace(logged=others, table_columns=table.columns)
 
 
 def _is_first_choice(name: str) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -32,7 +32,6 @@ from shardloader.formats.storage.cache import DownloadCache
 from shardloader.formats.storage.content import SMALL_BYTES, Content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.file_systems import is_url, locate
-from shardloader.formats.storage.folders import is_tar_name
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYTES, VERSION
 from shardloader.formats.tar import compression
 from shardloader.formats.tar.index import (
@@ -73,7 +72,7 @@ class TarReader(Reader):
         stored = {KEY: FieldType("text"), **dict(sorted(self.index.fields.items()))}
         raw = filter(is_raw, options.fields or ())
         stored |= {name: found for name in raw if (found := type_of_field(name, stored))}
-        stored |= expected.schema if expected else {}  # which has what `with_fields` added
+        stored |= expected.schema if expected else {}  # which has what `tar_schema` added
         self._schema = {name: stored[name] for name in options.choose(stored)} if self.rows else {}
         if self._compressed:
             compression.check_budget(self.index.size, options)
@@ -181,21 +180,23 @@ class TarReader(Reader):
         return scan(self._plain, hidden_folders)
 
 
-def with_fields(
-    path: str, info: ShardInfo, names: Iterable[str], elsewhere: Callable[[str], FieldType | None]
-) -> ShardInfo:
-    """A tar's `info`, with those of `names` that mean several of its extensions, and those for
+def tar_schema(
+    path: str,
+    stored: dict[str, FieldType],
+    names: Sequence[str],
+    elsewhere: Callable[[str], FieldType | None],
+) -> dict[str, FieldType]:
+    """A tar's schema, with those of `names` that mean several of its extensions, and those for
     which it has no member at all, if `elsewhere` gives them a type."""
-    added: dict[str, FieldType] = {}
-    names = list(names) if info.rows and is_tar_name(path) else []
-    for name in (name for name in names if name not in info.schema):
-        if not (found := type_of_field(name, info.schema)) and (found := elsewhere(name)):
-            chosen = {each for own in names for each in extensions_of(own, info.schema)}
-            for other in sorted(info.schema.keys() - chosen):
+    schema = dict(stored)
+    for name in (name for name in names if name not in stored):
+        if not (found := type_of_field(name, stored)) and (found := elsewhere(name)):
+            chosen = {each for own in names for each in extensions_of(own, stored)}
+            for other in sorted(stored.keys() - chosen):
                 if stands_in(other, name):
                     raise other_format(f"{path}: it", name, other)
-        added |= {name: found} if found else {}
-    return replace(info, schema=info.schema | added) if added else info
+        schema |= {name: found} if found else {}
+    return schema
 
 
 def saved_index_name(checksum: str) -> str:
