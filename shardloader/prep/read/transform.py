@@ -80,16 +80,16 @@ class TransformedRows:
                 self.dropped += original.rows - len(results)
                 made = _chunk_of_results(results, original, self._reading)
                 kept = np.array(list(results), np.int64)
-                pickle.dump((number, kept, made.columns, made.names, made.key_counts), file)
+                pickle.dump((number, kept, made.columns, made.names), file)
 
     def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
         with open(self._path, "rb") as file:
             while file.peek(1):
                 start = file.tell()
-                number, kept, columns, names, counts = pickle.load(file)  # written by `make`
+                number, kept, columns, names = pickle.load(file)  # written by `make`
                 advance(file.tell() - start)
                 locate = partial(self._locate, number, kept)
-                yield partial(Chunk, columns, len(kept), locate, names, None, counts)
+                yield partial(Chunk, columns, len(kept), locate, names)
 
     def _locate(self, number: int, kept: Any, row: int) -> str:
         """The place of a result in the input. It reads the input again, so only errors use it."""
