@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,9 @@ class SavedSettings:
     run: RunRecord | None = field(default=None, repr=False)
 
     def write(self, folder: Path, splits: list[str], shuffled: bool) -> None:
+        """Write the files. Each split gets its own, so that its folder can be copied alone."""
+        for split in splits:  # a random part of the rows is no more a series than shuffled rows
+            replace(self, run=None).write(folder / split, [], shuffled or len(splits) > 1)
         files = []
         if self.vocabulary is not None:
             files.append(_write(folder / VOCABULARY, tokens=self.vocabulary))

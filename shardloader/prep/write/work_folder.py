@@ -131,9 +131,12 @@ class WorkFolder:
 
     def _corpus_files(self, splits: list[str], files: list[str]) -> list[str]:
         """What `load` would read here, and what goes with it. Other files are left alone."""
-        names = list(dict.fromkeys(["", *owned_names(self.out), *splits, *files]))
+        names = ["", *owned_names(self.out), *splits, *files]
+        for split in filter(None, names[:]):
+            own = [*owned_names(self.out / split), *(files if split in splits else ())]
+            names += [f"{split}/{name}" for name in own if Path(name).suffix]
         found = []
-        for path in (self.out / name for name in names):
+        for path in (self.out / name for name in dict.fromkeys(names)):
             if path.is_dir():
                 found += sorted(
                     p for p in path.iterdir() if is_shard(p) or p.name in MANIFEST_FILES
