@@ -5,7 +5,7 @@ import os
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.write.flat import flatten
 
 _ALIGNMENT = 64
+_WRITE_BYTES = 2 << 20
 # A local zip header without its name: the fixed part, the zip64 record, and our record's own head.
 _HEADER_BYTES = 30 + 20 + 4
 _PADDING_RECORD = 0xD935
@@ -41,21 +42,42 @@ def write_npz(
     check_columns(columns)
     for name, column in columns.items():
         check_dimensions(name, len(column.type.shape) + 1)
-    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.comment = b"%b%d" % (VERSION_MARK, SHARD_VERSION)
-        for name, column in columns.items():
-            for suffix, array in _arrays(name, flatten([column])):
-                entry = zipfile.ZipInfo(f"{name}{suffix}.npy")  # Dated 1980, not now.
-                entry.external_attr = 0o644 << 16
-                padding = -(file.tell() + _HEADER_BYTES + len(entry.filename.encode())) % _ALIGNMENT
-                entry.extra = struct.pack("<HH", _PADDING_RECORD, padding) + bytes(padding)
-                with archive.open(entry, "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-    return describe_written(path, lengths)
+    with atomic_file(path) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = b"%b%d" % (VERSION_MARK, SHARD_VERSION)
+            for name, column in columns.items():
+                for suffix, array in _arrays(name, flatten([column])):
+                    _write_member(file, archive, f"{name}{suffix}.npy", array)
+        file.flush()
+        digest = checksum(file.name)  # while the disk is still busy
+    return describe_written(path, lengths, digest)
+
+
+def _write_member(file: BinaryIO, archive: zipfile.ZipFile, name: str, array: NDArray[Any]) -> None:
+    entry = zipfile.ZipInfo(name)  # Dated 1980, not now.
+    entry.external_attr = 0o644 << 16
+    padding = -(file.tell() + _HEADER_BYTES + len(name.encode())) % _ALIGNMENT
+    entry.extra = struct.pack("<HH", _PADDING_RECORD, padding) + bytes(padding)
+    with archive.open(entry, "w", force_zip64=True) as member:
+        header = np.lib.format.header_data_from_array_1_0(array) | {"fortran_order": False}
+        np.lib.format.write_array_header_1_0(member, header)
+        data = bytes_of(array)
+        for start in range(0, len(data), _WRITE_BYTES):
+            position = file.tell()
+            member.write(data[start : start + _WRITE_BYTES])
+            if len(data) > _WRITE_BYTES // 4 and hasattr(os, "posix_fadvise"):
+                # This starts the writing to disk, which shortens the wait in `fsync`. Pages that
+                # are not yet written stay in the cache.
+                os.posix_fadvise(file.fileno(), position, _WRITE_BYTES, os.POSIX_FADV_DONTNEED)
+
+
+def bytes_of(array: NDArray[Any]) -> memoryview:
+    """The values in C order. Dates and bfloat16 have no buffer of their own."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def describe_written(
-    path: str | os.PathLike[str], lengths: LengthsWriter | None = None
+    path: str | os.PathLike[str], lengths: LengthsWriter | None = None, digest: str | None = None
 ) -> ShardInfo:
     """The manifest entry of a new file, read back so that it cannot differ from a scan's.
 
@@ -63,7 +85,7 @@ def describe_written(
     """
     by_row: RowLengths = {}
     info = describe(os.fspath(path), ReadOptions(max_bytes=1 << 62), lengths=True, by_row=by_row)
-    info = dataclasses.replace(info, checksum=checksum(path))
+    info = dataclasses.replace(info, checksum=digest or checksum(path))
     if lengths:
         lengths.add(info, by_row)
     return info
@@ -81,7 +103,7 @@ def check_equal_rows(rows: Mapping[str, int]) -> None:
 
 
 def check_names(names: Iterable[str]) -> None:
-    names = list(names)
+    names = dict.fromkeys(names)
     if not names:
         raise DataError("a shard needs at least one field")
     for name in names:

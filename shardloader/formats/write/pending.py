@@ -1,18 +1,23 @@
 """The rows that a ShardWriter holds until it has a shard's worth, and the rules for their types."""
 
+import array as stdlib_array
 import math
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn
+from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array, cast, is_numeric
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensions
+from shardloader.formats.write.npz import bytes_of
 
 _OFFSET_BYTES = 8
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 class Piece(NamedTuple):
@@ -51,14 +56,52 @@ class Piece(NamedTuple):
 class Pending:
     """One field's rows. Its dtype may still widen until the first shard is written."""
 
-    def __init__(self, name: str, first: Piece) -> None:
-        self._name = name
+    def __init__(self, name: str, first: Piece, ragged: bool) -> None:
+        self._name, self._ragged = name, ragged
         self._kind = first.kind
         self._like = first._replace(values=first.values[:0].copy())
         self._known = not _is_empty_list(first)
         self._settled = False
-        self._values: list[NDArray[Any]] = []
-        self._lengths: list[int] = []
+        self._data, self._items, self._lengths = bytearray(), 0, stdlib_array.array("q")
+
+    def as_bytes(self, value: Any) -> tuple[bytes, int] | None:
+        """A row's bytes and its number of items, if it has exactly the type of the earlier rows.
+
+        Such a row needs none of the work of `conform`, which costs several times as much.
+        """
+        kind, given, like = self._kind, type(value), self._like.values
+        if given is str and kind == "text":
+            data = value.encode("utf-8", "surrogatepass")
+            return data, len(data)
+        if given is bytes and kind == "binary":
+            return value, len(value)
+        if not self._known or kind != ("ragged" if self._ragged or given is list else "dense"):
+            return None
+        if given is np.ndarray or isinstance(value, np.generic):
+            shape = (1, *value.shape) if kind == "dense" else value.shape
+            if shape and shape[1:] == like.shape[1:] and value.dtype == like.dtype:
+                return value.tobytes(), shape[0]
+        elif like.ndim == 1 and (given is list or kind == "dense"):
+            items = value if given is list else [value]
+            number = int if like.dtype == _INT64 else float if like.dtype == _FLOAT64 else None
+            if set(map(type, items)) == {number}:
+                try:
+                    return stdlib_array.array("q" if number is int else "d", items).tobytes(), len(
+                        items
+                    )
+                except OverflowError:
+                    pass
+        return None
+
+    def add_bytes(self, row: Any) -> int:
+        """Add what `as_bytes` gave. Returns the bytes that the row takes in a shard."""
+        data, items = row
+        self._data += data
+        self._items += items
+        if self._kind == "dense":
+            return len(data)
+        self._lengths.append(items)
+        return len(data) + _OFFSET_BYTES
 
     def conform(self, row: int, piece: Piece) -> Piece:
         """The piece in the dtype that the field will have once it is added."""
@@ -89,8 +132,7 @@ class Pending:
                 dtype = wider
         try:
             if dtype != like.dtype and like.dtype.kind in "iu" and dtype.kind in "fc":
-                for earlier in self._values:  # Not every integer is a float.
-                    cast(earlier, dtype, self._name)
+                cast(self._values().copy(), dtype, self._name)  # Not every integer is a float.
         except DataError as error:
             raise DataError(f"row {row:,} is {values.dtype}, but in earlier rows {error}") from None
         try:
@@ -104,19 +146,23 @@ class Pending:
     def add(self, piece: Piece) -> None:
         if not _is_empty_list(piece):
             if not self._known or piece.values.dtype != self._like.values.dtype:
+                self._data = bytearray(bytes_of(self._values().astype(piece.values.dtype)))
                 self._like = piece._replace(values=piece.values[:0].copy())
                 self._known = True
-            self._values.append(piece.values.copy())  # The caller may reuse its buffer.
+            self._data += bytes_of(piece.values)
+            self._items += len(piece.values)
         if isinstance(piece.offsets, tuple):
             self._lengths.append(piece.offsets[1])
         elif piece.offsets is not None:
-            self._lengths += np.diff(piece.offsets).tolist()
+            self._lengths.frombytes(np.diff(piece.offsets).astype(np.int64).tobytes())
+
+    def _values(self) -> NDArray[Any]:
+        like = self._like.values
+        return np.ndarray((self._items, *like.shape[1:]), like.dtype, self._data)
 
     def piece(self) -> Piece:
-        like = self._like.values
-        values = np.concatenate([like, *self._values], dtype=like.dtype, casting="unsafe")
-        offsets = None if self._kind == "dense" else np.cumsum([0, *self._lengths], dtype=np.int64)
-        return Piece(self._kind, values, offsets, self._like.typed)
+        offsets = None if self._kind == "dense" else offsets_of(np.array(self._lengths))
+        return Piece(self._kind, self._values(), offsets, self._like.typed)
 
     def column(self) -> Column:
         _, values, offsets, _ = self.piece()
@@ -127,7 +173,7 @@ class Pending:
         return TextColumn(values, np.asarray(offsets), binary=self._kind == "binary")
 
     def clear(self) -> None:
-        self._values, self._lengths = [], []
+        self._data, self._items, self._lengths = bytearray(), 0, stdlib_array.array("q")
         self._known = self._settled = True
 
 
@@ -191,12 +237,49 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         rows, width, *rest = values.shape
         offsets = np.arange(rows + 1, dtype=np.int64) * width
         return Piece("ragged", values.reshape(rows * width, *rest), offsets)
+    if (alike := _piece_of_alike(list(values), ragged)) is not None:
+        return alike
     pending = None
     for at, value in enumerate(values, row):
         piece = piece_of_value(name, at, value, ragged)
-        pending = pending or Pending(name, piece)
+        pending = pending or Pending(name, piece, ragged)
         pending.add(pending.conform(at, piece))
     return pending.piece() if pending else Piece("dense", np.empty(0))
+
+
+def _piece_of_alike(rows: list[Any], ragged: bool) -> Piece | None:
+    """Rows that all have one type, converted at once. None if they must be checked one by one."""
+    types = set(map(type, rows))
+    given = types.pop() if len(types) == 1 else object
+    if given in (str, bytes):
+        if given is str:
+            rows = [text.encode("utf-8", "surrogatepass") for text in rows]
+        data = np.frombuffer(b"".join(rows), np.uint8)
+        return Piece("text" if given is str else "binary", data, _offsets(rows))
+    if given is list:
+        items = _piece_of_alike(list(chain.from_iterable(rows)), ragged=False)
+        if items is None or items.kind != "dense":
+            return None
+        return items._replace(kind="ragged", offsets=_offsets(rows))
+    typed = given is np.ndarray or issubclass(given, np.generic)
+    if not typed and given not in (int, float, bool):
+        return None
+    dtypes = set(map(attrgetter("dtype"), rows)) if typed else {np.dtype(given)}
+    if len(dtypes) != 1 or not (is_numeric(dtype := dtypes.pop()) and dtype.isnative):
+        return None
+    try:
+        values = np.concatenate(rows) if ragged else np.array(rows, dtype)
+    except (ValueError, OverflowError):
+        return None
+    if values.ndim >= MAX_DIMENSIONS:
+        return None
+    return (
+        Piece("ragged", values, _offsets(rows)) if ragged else Piece("dense", values, None, typed)
+    )
+
+
+def _offsets(rows: list[Any]) -> NDArray[np.int64]:
+    return offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
 
 
 def _depth(value: Any) -> int:

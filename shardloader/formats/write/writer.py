@@ -83,6 +83,10 @@ class ShardWriter:
             ...     writer.write({"text": "a cat", "ids": [4, 9], "label": 0})
         """
         self._check_fields(row)
+        plain = [pending.as_bytes(row[name]) for name, pending in self._fields.items()]
+        if plain and None not in plain:
+            self._count(1, sum(map(Pending.add_bytes, self._fields.values(), plain)))
+            return
         at = self._written + self._rows
         pieces = {
             name: piece_of_value(name, at, value, name in self._ragged)
@@ -116,7 +120,13 @@ class ShardWriter:
         if not rows:
             return
         pieces = self._admit(pieces)
-        ends = np.sum([piece.byte_offsets() for piece in pieces.values()], axis=0)
+        nbytes = sum(piece.nbytes for piece in pieces.values())
+        if self._rows + rows <= self._max_rows and self._bytes + nbytes < self._max_bytes:
+            self._add(pieces, rows, nbytes)
+            return
+        ends = sum(
+            (piece.byte_offsets() for piece in pieces.values()), np.zeros(rows + 1, np.int64)
+        )
         start = 0
         while start < rows:
             full = int(np.searchsorted(ends, int(ends[start]) + self._max_bytes - self._bytes))
@@ -181,7 +191,7 @@ class ShardWriter:
     def _check_fields(self, given: Mapping[str, Any]) -> None:
         if self._closed:
             raise ConfigError(f"the writer of {self._folder} is closed")
-        if not isinstance(given, Mapping):
+        if not isinstance(given, (dict, Mapping)):
             raise DataError(f"expected a dict of fields, not {type(given).__name__}")
         if not self._fields:
             check_names(given)
@@ -198,13 +208,18 @@ class ShardWriter:
     def _admit(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
         """Check every field before any is added, so that a bad row leaves no trace."""
         if not self._fields:
-            self._fields = {name: Pending(name, piece) for name, piece in pieces.items()}
+            self._fields = {
+                name: Pending(name, piece, name in self._ragged) for name, piece in pieces.items()
+            }
         at = self._written + self._rows
         return {name: self._fields[name].conform(at, piece) for name, piece in pieces.items()}
 
     def _add(self, pieces: dict[str, Piece], rows: int, nbytes: int) -> None:
         for name, piece in pieces.items():
             self._fields[name].add(piece)
+        self._count(rows, nbytes)
+
+    def _count(self, rows: int, nbytes: int) -> None:
         self._rows += rows
         self._bytes += nbytes
         if self._rows >= self._max_rows or self._bytes >= self._max_bytes:
