@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardloader.prep import saved
 from shardloader.prep.advice import flag
 from shardloader.prep.encode.classes import Labels
 from shardloader.prep.encode.encoder import Encoder
-from shardloader.prep.encode.fields import FieldPlan, plan_field
+from shardloader.prep.encode.fields import FieldPlan, is_number, plan_field
 from shardloader.prep.encode.scan import InputScan
 from shardloader.prep.encode.text_encoder import TextEncoder, load_text_encoder, word_encoder
 from shardloader.prep.read.chat_fields import holds_messages
@@ -27,6 +27,7 @@ from shardloader.prep.read.chunk import TEXT, InputRows, listing
 from shardloader.prep.read.csv.cells import CellTypes, number_counts
 from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
 from shardloader.prep.read.media import LABEL, MediaFiles, find_media
+from shardloader.prep.read.store import ChunkStore
 from shardloader.prep.read.transform import TransformedRows, find_transform
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.result import Prepared
@@ -48,6 +49,9 @@ from shardloader.prep.write.writer import CorpusWriter
 from shardloader.wording import counted
 
 logger = logging.getLogger("shardloader")
+
+_CELLS = {"csv", "tsv"}
+_SLOW_TO_PARSE = {*_CELLS, "json", "jsonl"}  # The first pass stores their chunks for the second.
 
 # A work folder stores a hash of the settings' repr. With these names in it, a run that an earlier
 # release began is still recognised.
@@ -104,7 +108,7 @@ class Pipeline:
         self.work = WorkFolder(self.out)
 
     def run(self) -> Prepared:
-        with self.threads, self.work:
+        with self.work, self.threads:
             if not self._is_finished():
                 self._make()
             self.watch.note_returned()
@@ -166,7 +170,7 @@ class Pipeline:
         request = self.request
         rows = TransformedRows(inputs, request.reading, self.work.scratch / "transformed")
         with self._bar("transforming", inputs.nbytes) as bar:
-            cells = self.threads.run(rows.originals(int)) if inputs.has_cells else ()
+            cells = self.threads.run(rows.originals(int)) if inputs.formats & _CELLS else ()
             texts = request.encoded | set(map(fold, request.reading.as_text))
             types = CellTypes(cells, texts, request.classes, request.reading.decimal)
             originals = self.threads.run(rows.originals(bar.update))
@@ -194,10 +198,13 @@ class Pipeline:
             for name in (request.encoding.group, request.encoding.stratify)
         )
         splitter = Splitter(self.layout.split, scan.rows, self.layout.seed, groups, strata)
-        writer = CorpusWriter(self.work.corpus, self.layout, splitter)
+        writer = CorpusWriter(self.work.corpus, self.layout, splitter, self.threads)
         if writer.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
-        self._write(inputs, encoder, writer)
+        store = inputs.store if isinstance(inputs, TransformedRows) else scan.store
+        if not all(plans[key].reads_plain_numbers for key in scan.converted):
+            store = None  # A later chunk has shown that the text of those cells is needed.
+        self._write(inputs, store, encoder, writer, scan.rows if is_whole else None)
         if is_whole and writer.rows != scan.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
@@ -230,13 +237,23 @@ class Pipeline:
             if plan.is_class
         }
 
-    def _write(self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter) -> None:
+    def _write(
+        self,
+        inputs: InputRows,
+        store: ChunkStore | None,
+        encoder: Encoder,
+        writer: CorpusWriter,
+        rows: int | None,
+    ) -> None:
         with ExitStack() as stack:
-            bar = stack.enter_context(self._bar("writing", inputs.nbytes))
-            chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
-            tables = writer.encode(chunks, encoder, self.threads)
+            bar = stack.enter_context(self._bar("writing", (store or inputs).nbytes))
+            if store:
+                chunks = self.threads.run(store.read(bar.update, remove=True))
+            else:
+                chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
+            tables = writer.encode(chunks, encoder)
             if self.layout.shuffle:
-                tables = shuffled(tables, self.layout.seed, self.work.scratch)
+                tables = shuffled(tables, rows, self.layout.seed, self.work.scratch)
             for number, table in enumerate(tables):
                 writer.write(table)
                 if self.layout.shuffle:
@@ -248,15 +265,23 @@ class Pipeline:
     def _scan(self, inputs: InputRows) -> tuple[InputScan, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
         request = self.request
-        scan = InputScan(request, chats=bool(self.text_encoder and self.text_encoder.chats))
+        store = None
+        if inputs.formats and inputs.formats <= _SLOW_TO_PARSE:
+            store = ChunkStore(
+                self.work.scratch / "parsed", partial(inputs.read, request.reading, int)
+            )
+        scan = InputScan(request, bool(self.text_encoder and self.text_encoder.chats), store)
         is_whole = bool(
-            request.counts_words or request.classes or self.layout.split or not inputs.is_lines
+            request.counts_words
+            or request.classes
+            or self.layout.split
+            or inputs.formats != {"text"}
         )
         with self._bar("reading", inputs.nbytes) as bar:
             counted_in = request.encoded if request.counts_words else ()
             needed = frozenset({*request.split_by, *request.classes, *counted_in})
             parses = inputs.read(replace(request.reading, needed=needed), bar.update)
-            for summary in self.threads.map(scan.summarize, parses):
+            for summary in self.threads.map(lambda own: scan.summarize(*own), enumerate(parses)):
                 scan.add(summary)
                 if scan.rows and not is_whole:
                     break
@@ -353,5 +378,6 @@ def _type_name(plan: FieldPlan) -> str | None:
         return None if plan.dtype is None else plan.dtype.name
     if kind == TEXT:
         return "text"
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    return str(plan.column(pa.array([], kind)).type) if is_number else None
+    return (
+        str(plan.column(pa.array([], kind)).type) if is_number(kind) or kind == pa.bool_() else None
+    )

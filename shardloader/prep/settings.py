@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "s
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
+@lru_cache(1 << 14)
 def fold(name: str) -> str:
     """A name in a form that ignores letter case, spacing and Unicode composition."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
@@ -141,8 +143,8 @@ class ReadSettings:
     def wants(self, name: str) -> bool:
         """Whether to read a field. Choosing `a` reads `a.b`, and choosing `a.b` reads `a`."""
         dotted = fold(name) + "."
-        chosen = [fold(wanted) + "." for wanted in self.fields]
-        return not chosen or any(dotted.startswith(c) or c.startswith(dotted) for c in chosen)
+        chosen = (fold(wanted) + "." for wanted in self.fields)
+        return not self.fields or any(dotted.startswith(c) or c.startswith(dotted) for c in chosen)
 
 
 @dataclass(frozen=True)

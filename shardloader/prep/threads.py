@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -35,10 +36,13 @@ class Threads:
     def run(self, calls: Iterable[Callable[[], T]]) -> Iterator[T]:
         return self.map(operator.call, calls)
 
+    def start(self, call: Callable[[], T]) -> Future[T]:
+        return self._pool.submit(copy_context().run, call)
+
     def _submit(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Iterator[Future[T]]:
         try:
             for item in items:
-                yield self._pool.submit(copy_context().run, fn, item)
+                yield self.start(partial(fn, item))
         except Exception as error:
             failed: Future[T] = Future()
             failed.set_exception(error)

@@ -52,6 +52,7 @@ class Encoder:
     ) -> None:
         self._max_length = request.encoding.max_length
         self._outputs: list[_OutputFields] = []
+        self._names: set[str] = set()
         self._masks: tuple[str, ...] = ()
         if text_encoder and request.masked:
             answers = AnswerEncoder(request, plans, text_encoder)
@@ -77,11 +78,12 @@ class Encoder:
                 f"two fields would be named {name!r}, as --chat and --prompt store "
                 f"{listing(self._masked.names)}; choose the other fields with --fields"
             )
-        if any(name in output.names for output in self._outputs):
+        if name in self._names:
             raise ConfigError(
                 f"two fields would be named {name!r}; give the tokens another name, as in "
                 "--tokenize FIELD:OUT"
             )
+        self._names.add(name)
         self._outputs.append(
             _OutputFields((name,), lambda chunk: (plan.converted(chunk, convert),), closing)
         )

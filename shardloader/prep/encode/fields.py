@@ -36,6 +36,11 @@ class FieldPlan:
     fill: Any = None
     is_class: bool = False
 
+    @property
+    def reads_plain_numbers(self) -> bool:
+        """Whether a cell such as `1.500` has the value that it has in a program."""
+        return isinstance(self.type, pa.DataType) and is_number(self.type) and self.decimal != ","
+
     def converted(self, chunk: Chunk, convert: Callable[[Any], T]) -> T:
         """`convert` of this field's typed values in a chunk."""
         values = chunk.values_of(fold(self.name))
@@ -75,7 +80,9 @@ class FieldPlan:
     def column(self, values: Any) -> Column:
         """Typed values as a stored column."""
         column: Column = values
-        if not isinstance(values, Column):
+        if isinstance(values, pa.NumericArray) and is_number(values.type):
+            column = DenseColumn(values.to_numpy())
+        elif not isinstance(values, Column):
             fill = {} if self.fill is None else {self.name: self._item_fill(values.type)}
             if is_list(values.type):
                 values = self._with_even_items(values)
@@ -157,6 +164,10 @@ def plan_field(
     if key in request.classes and isinstance(kind, FieldType):
         raise ConfigError(f"field {name!r} is {kind}, and --classes takes names or numbers")
     return FieldPlan(name, kind, dtype, decimal, fill, key in request.classes)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _parsed_as(dtype: np.dtype[Any]) -> pa.DataType:

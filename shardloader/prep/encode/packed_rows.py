@@ -29,8 +29,10 @@ def unpack(table: pa.Table, schema: dict[str, FieldType]) -> dict[str, Column]:
 
 def row_bytes(table: pa.Table, schema: dict[str, FieldType]) -> Ints:
     """What each row will take in a shard, offsets included."""
-    sizes = np.full(table.num_rows, sum(8 for kind in schema.values() if kind.kind != "dense"))
-    for name in schema:
+    varying = [name for name, kind in schema.items() if kind.kind != "dense"]
+    fixed = sum(_item_bytes(kind) if kind.kind == "dense" else 8 for kind in schema.values())
+    sizes = np.full(table.num_rows, fixed)
+    for name in varying:
         sizes += pc.binary_length(table[name]).to_numpy()
     return sizes
 
@@ -40,21 +42,23 @@ def _item_bytes(kind: FieldType) -> int:
 
 
 def _pack(column: Column) -> pa.Array:
-    values, *rest = column.buffers()
-    offsets = rest[0] if rest else np.arange(len(column) + 1)
+    values, *offsets = column.buffers()
+    size = _item_bytes(column.type)
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    buffers = [None, pa.py_buffer(offsets * _item_bytes(column.type)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    buffers = [None, *(pa.py_buffer(own * size) for own in offsets), pa.py_buffer(data)]
+    kind = pa.large_binary() if offsets else pa.binary(size)
+    return pa.Array.from_buffers(kind, len(column), buffers)
 
 
 def _unpack(chunks: list[pa.Array], kind: FieldType) -> Column:
     array = pa.concat_arrays(chunks)  # a copy, so its offsets start at 0
-    _, ends, buffer = array.buffers()
-    offsets = np.frombuffer(ends, np.int64, len(array) + 1)
-    data: NDArray[Any] = np.frombuffer(buffer or b"", np.uint8)[: offsets[-1]]
+    rows, size, buffers = len(array), _item_bytes(kind), array.buffers()
+    data: NDArray[Any] = np.frombuffer(buffers[-1] or b"", np.uint8)
+    if kind.kind == "dense" and kind.dtype is not None:
+        return DenseColumn(data[: rows * size].view(kind.dtype).reshape(rows, *kind.shape))
+    offsets = np.frombuffer(buffers[1], np.int64, rows + 1)
+    data = data[: offsets[-1]]
     if kind.dtype is None:
         return TextColumn(data, offsets, binary=kind.kind == "binary")
-    if kind.kind == "dense":
-        return DenseColumn(data.view(kind.dtype).reshape(len(array), *kind.shape))
-    offsets = offsets // max(_item_bytes(kind), 1)
+    offsets = offsets // max(size, 1)
     return RaggedColumn(data.view(kind.dtype).reshape(offsets[-1], *kind.shape), offsets)

@@ -5,7 +5,7 @@ also finds bad lines before any time is spent on tokenizing.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,8 @@ from shardloader.prep.read.chunk import (
     is_blank,
     no_value,
 )
-from shardloader.prep.read.csv.cells import CellCounts
+from shardloader.prep.read.csv.cells import CellCounts, plain_numbers
+from shardloader.prep.read.store import ChunkStore
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
 
@@ -61,6 +62,8 @@ class FieldSummary:
         if isinstance(self.type, FieldType) or isinstance(other, FieldType):
             if isinstance(self.type, FieldType) and str(self.type) == str(other):
                 return self.type
+        elif self.type == other:
+            return other
         else:
             schemas = [pa.schema([("", kind)]) for kind in (self.type, other)]
             try:
@@ -81,24 +84,28 @@ class ChunkSummary:
     chunk: Chunk
     summaries: dict[str, FieldSummary]
     words: list[pa.Table]
+    numbers: dict[str, pa.Array]  # the columns of CSV cells that were converted to tell their type
 
 
 class InputScan:
     """Collects what the first pass finds in the chunks."""
 
-    def __init__(self, request: PrepRequest, chats: bool) -> None:
+    def __init__(self, request: PrepRequest, chats: bool, store: ChunkStore | None) -> None:
+        """The chunks are added to `store`, with their plain numbers converted."""
+        self.store = store
         self._request, self._unstored = request, request.unstored(chats)
         self.rows = 0
+        self.converted: set[str] = set()  # the fields whose cells some stored chunk has as numbers
         self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
         # The values of the fields that --stratify and --group name, chunk by chunk.
         self.kept: dict[str, list[Any]] = {key: [] for key in request.split_by}
         self._first: LazyLocation | None = None
 
-    def summarize(self, parse: Parse) -> ChunkSummary:
-        """Parse and summarize one chunk. Several threads may call this at once."""
+    def summarize(self, number: int, parse: Parse) -> ChunkSummary:
+        """Parse, summarize and store one chunk. Several threads may call this at once."""
         chunk, request = parse(), self._request
-        found = ChunkSummary(chunk, {}, [])
+        found = ChunkSummary(chunk, {}, [], {})
         for name, values in chunk.columns.items():
             if (key := fold(name)) in self._unstored:
                 continue
@@ -109,17 +116,23 @@ class InputScan:
             )
             if isinstance(values, Column):
                 continue
-            empty = values.is_null()
             if chunk.delimiter and not request.is_text(key):
-                summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values)
+                numbers = plain_numbers(values)
+                summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values, numbers)
+                if numbers is not None and key not in request.types:
+                    found.numbers[name] = numbers
+            empty = values.is_null() if values.null_count else None
             if key in request.classes:
                 summary.classes = _class_names(chunk, name, values)
                 if values.type == TEXT:
                     empty = is_blank(values).fill_null(True)
-            if (row := first_true(empty)) is not None:
+            if empty is not None and (row := first_true(empty)) is not None:
                 summary.gap = partial(chunk.locate, row)
             if request.counts_words and key in request.encoded and values.type == TEXT:
                 found.words.append(count_words(values))
+        if self.store:
+            converted = replace(chunk, columns=chunk.columns | found.numbers)
+            self.store.add(number, converted, range(chunk.rows))
         return found
 
     def add(self, found: ChunkSummary) -> None:
@@ -143,6 +156,7 @@ class InputScan:
                 raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
         for key, kept in self.kept.items():
             kept.append(chunk.values_of(key))
+        self.converted.update(map(fold, found.numbers))
         for counts in found.words:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)

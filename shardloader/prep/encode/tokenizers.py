@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardloader.columns.column import RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.encode.token_rows import without_repeated_opening
+from shardloader.prep.read.chunk import string_buffers
 from shardloader.wording import install_hint
 
 
@@ -38,9 +38,7 @@ class Bytes:
         return ord(token) if len(token) == 1 and token.isascii() else None
 
     def encode(self, texts: pa.Array) -> RaggedColumn:
-        offsets = offsets_of(pc.binary_length(texts).to_numpy())
-        start = int(np.frombuffer(texts.buffers()[1], np.int64)[texts.offset])
-        data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[start : start + offsets[-1]]
+        data, offsets = string_buffers(texts)
         return RaggedColumn(data.astype(np.int32), offsets)
 
 

@@ -38,9 +38,13 @@ def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) ->
     # With no match, the other columns are read so that the error can list them.
     columns = [name for name in parquet.schema_arrow.names if reading.wants(name)] or None
     _check_int96(file, parquet, reading)
+    # A row group's size is that of its encoded values, which may be far smaller than its rows.
+    kinds = parquet.schema_arrow.types
+    is_fixed = all(map(pa.types.is_primitive, kinds))
     for index in range(meta.num_row_groups):
         group = meta.row_group(index)
         step = min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192)
+        step = max(step, _rows_a_chunk(1, 2 * len(kinds))) if is_fixed else step
         left = group.num_rows
         for batch in parquet.iter_batches(step, [index], columns, use_threads=False):
             advance(size * batch.num_rows // max(meta.num_rows, 1))

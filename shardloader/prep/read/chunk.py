@@ -3,12 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from shardloader.columns.column import Column
+from shardloader.columns.column import Column, Ints
 from shardloader.errors import DataError
 from shardloader.formats.arrow.columns import columns_from_arrow
 from shardloader.prep.advice import fill_flag
@@ -32,8 +35,11 @@ class Chunk:
 
     def values_of(self, key: str) -> Any:
         """The values of the field whose folded name is `key`, or nulls if the chunk has none."""
-        found = [values for name, values in self.columns.items() if fold(name) == key]
-        return found[0] if found else pa.nulls(self.rows)
+        return self._by_key[key] if key in self._by_key else pa.nulls(self.rows)
+
+    @cached_property
+    def _by_key(self) -> dict[str, Any]:
+        return {fold(name): values for name, values in reversed(self.columns.items())}
 
 
 Parse = Callable[[], Chunk]
@@ -51,8 +57,8 @@ class InputRows(Protocol):
     def nbytes(self) -> int: ...
 
     @property
-    def is_lines(self) -> bool:
-        """Whether it is plain text, so that its first chunk tells its fields."""
+    def formats(self) -> frozenset[str]:
+        """The formats of the data files that are parsed on each reading."""
 
     def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]: ...
 
@@ -76,7 +82,7 @@ def chunk_of(table: pa.Table, locate: Callable[[int], str], reading: ReadSetting
                 f"{locate(0)} onwards: field {name!r} has lists nested more than {LIST_DEPTH} "
                 "deep; flatten it, or choose other fields with --fields"
             )
-        array = column.combine_chunks()
+        array = one_array(column)
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if str(array.type) in ("string", "string_view"):
@@ -142,8 +148,20 @@ def no_value(name: str) -> str:
 
 
 def first_true(mask: pa.Array) -> int | None:
-    row: int = pc.index(mask, True).as_py()
-    return None if row < 0 else row
+    return int(pc.index(mask, True).as_py()) if mask.true_count else None
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` would copy a single chunk too."""
+    is_whole = column.num_chunks == 1 and not column.chunk(0).offset
+    return column.chunk(0) if is_whole else column.combine_chunks()
+
+
+def string_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
+    """The bytes of large strings, end to end, and the offsets of the strings in them."""
+    _, ends, data = texts.buffers()
+    offsets = np.frombuffer(ends, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
 def converted(chunk: Chunk, name: str, values: Any, convert: Callable[[Any], T]) -> T:

@@ -108,14 +108,9 @@ class Inputs:
         return [source.name for source in self.sources]
 
     @property
-    def is_lines(self) -> bool:
-        return len(self.sources) == len(self.groups) and {s.format for s in self.sources} == {
-            "text"
-        }
-
-    @property
-    def has_cells(self) -> bool:
-        return any(source.format in ("csv", "tsv") for source in self.sources)
+    def formats(self) -> frozenset[str]:
+        is_paired = len(self.sources) > len(self.groups)
+        return frozenset(["paired"] if is_paired else (source.format for source in self.sources))
 
     @property
     def nbytes(self) -> int:

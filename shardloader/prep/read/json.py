@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from shardloader.errors import DataError
@@ -105,7 +106,16 @@ def _parse_fast(data: bytes, reading: ReadSettings) -> pa.Table | None:
         table.validate(full=True)
     except (*CONVERSION_ERRORS, RecursionError):
         return None
-    return None if "double" in str(kind) and _HUGE_INTEGER.search(data) else table
+    arrays = (array for column in table.columns for array in column.chunks)
+    return None if any(map(_has_huge_float, arrays)) and _HUGE_INTEGER.search(data) else table
+
+
+def _has_huge_float(array: pa.Array) -> bool:
+    while pa.types.is_list(array.type):
+        array = array.flatten()
+    if pa.types.is_struct(array.type):
+        return any(map(_has_huge_float, array.flatten()))
+    return array.type == pa.float64() and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53
 
 
 def _decode(text: bytes) -> Any:

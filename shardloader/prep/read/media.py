@@ -89,7 +89,7 @@ class MediaFiles:
     The fields are `data`, `path`, `label` if the files are in folders, and `seconds` for sound.
     """
 
-    is_lines = has_cells = False
+    formats = frozenset[str]()
 
     def __init__(self, inputs: Any, out: Path) -> None:
         source = inputs.source if isinstance(inputs, Files) else inputs

@@ -23,7 +23,7 @@ def chunk_of_records(
 
     `nbytes` is the size of their input, and limits how many cells the table may have.
     """
-    as_text = {key: reading.needs(key) for key in map(fold, reading.as_text)}
+    as_text = set(map(fold, reading.as_text))
     records = [dict(_flatten(record, "", as_text, reading.chat_keys)) for record in nested]
     names = Counter(name for record in records for name in record)
     wanted = list(filter(reading.wants, names))
@@ -59,17 +59,16 @@ def _check_gaps(
 
 
 def _flatten(
-    record: Mapping[str, Any], prefix: str, as_text: dict[str, bool], chats: frozenset[str]
+    record: Mapping[str, Any], prefix: str, as_text: set[str], chats: frozenset[str]
 ) -> Iterator[tuple[str, Any]]:
     """The record's values by dotted name.
 
-    `as_text` maps the fields that are kept as JSON to whether this pass needs their text.
-    The fields of `chats` are kept as JSON where they hold a part of a chat.
+    The fields of `as_text` are kept as JSON, and those of `chats` where they hold a part of a chat.
     """
     for key, value in record.items():
         name = f"{prefix}{key}"
         if as_text and fold(name) in as_text and not isinstance(value, str | None):
-            yield name, as_json(value) if as_text[fold(name)] else ""
+            yield name, as_json(value)
         elif (
             chats and fold(name) in chats and isinstance(text := chat_json(fold(name), value), str)
         ):

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -101,17 +101,17 @@ def read_text(source: InputFile, encoding: str | None, advance: Advance) -> Iter
             f"{flag('encoding', 'utf-16-le')} or utf-16-be for UTF-16, or "
             f"{flag('encoding', 'utf-8')} if they are NUL characters"
         )
-    encoding, line = marked or encoding or "utf-8", 1
+    encoding, done = marked or encoding or "utf-8", 0
     try:
-        for number, text in enumerate(codecs.iterdecode(chain([head], pieces), encoding)):
-            line += text.count("\n") or text.count("\r")
-            yield text if number else text.lstrip("\ufeff")
+        for done, text in enumerate(codecs.iterdecode(chain([head], pieces), encoding), 1):
+            yield text if done > 1 else text.lstrip("\ufeff")
     except UnicodeError as error:
-        problem = str(error)
+        problem, before = str(error), ""
         if isinstance(error, UnicodeDecodeError):
             before = error.object[: error.start].decode(encoding, "replace")
-            line += before.count("\n") or before.count("\r")
             problem = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
+        again = islice(codecs.iterdecode(read_bytes(source), encoding), done)
+        line = 1 + sum(text.count("\n") or text.count("\r") for text in chain(again, [before]))
         advice = (
             "its byte-order mark names that encoding, so mend the line or remove the mark"
             if marked

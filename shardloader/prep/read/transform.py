@@ -1,18 +1,16 @@
 """`--transform`: the user's function, called once for each record, in order, on one thread.
 
-Its results are kept in a scratch file, which the two passes read. So a function that draws random
+Its results are kept on disk, which the two passes read. So a function that draws random
 numbers, or remembers what it has seen, gives both passes the same rows.
 """
 
 import os
-import pickle
 import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,7 @@ from shardloader.prep.read import chunk as chunks
 from shardloader.prep.read.arrays import as_arrow
 from shardloader.prep.read.chunk import Advance, Chunk, InputRows, Parse, shown
 from shardloader.prep.read.records import chunk_of_records
+from shardloader.prep.read.store import ChunkStore
 from shardloader.prep.settings import ReadSettings, Transform, fold
 
 Record = dict[str, Any]
@@ -55,46 +54,32 @@ def find_transform(transform: Transform | str) -> tuple[Transform, str]:
 
 
 class TransformedRows:
-    """The results of a transform, kept in a file so that they can be read twice."""
+    """The results of a transform, stored so that they can be read twice."""
 
-    is_lines = False
+    formats = frozenset[str]()
 
-    def __init__(self, source: InputRows, reading: ReadSettings, path: Path) -> None:
+    def __init__(self, source: InputRows, reading: ReadSettings, folder: Path) -> None:
         self.names, self.dropped = source.names, 0
-        self._source, self._path = source, path
-        self._reading = reading
-        self._whole = replace(reading, fields=(), as_records=True)
+        self._source, self._reading = source, reading
+        self.store = ChunkStore(folder, partial(self.originals, int))
 
     @property
     def nbytes(self) -> int:
-        return self._path.stat().st_size
+        return self.store.nbytes
 
     def originals(self, advance: Advance) -> Iterator[Parse]:
         """The input, with all its fields, since `--fields` chooses among the results."""
-        return self._source.read(self._whole, advance)
+        return self._source.read(replace(self._reading, fields=(), as_records=True), advance)
 
     def make(self, transform: Transform, originals: Iterator[Chunk]) -> None:
-        with open(self._path, "wb") as file:
-            for number, original in enumerate(originals):
-                results = _call(transform, original)
-                self.dropped += original.rows - len(results)
-                made = _chunk_of_results(results, original, self._reading)
-                kept = np.array(list(results), np.int64)
-                pickle.dump((number, kept, made.columns, made.names), file)
+        for number, original in enumerate(originals):
+            results = _call(transform, original)
+            self.dropped += original.rows - len(results)
+            made = _chunk_of_results(results, original, self._reading)
+            self.store.add(number, made, list(results))
 
     def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
-        with open(self._path, "rb") as file:
-            while file.peek(1):
-                start = file.tell()
-                number, kept, columns, names = pickle.load(file)  # written by `make`
-                advance(file.tell() - start)
-                locate = partial(self._locate, number, kept)
-                yield partial(Chunk, columns, len(kept), locate, names)
-
-    def _locate(self, number: int, kept: Any, row: int) -> str:
-        """The place of a result in the input. It reads the input again, so only errors use it."""
-        parse = next(islice(self.originals(int), number, None))
-        return parse().locate(int(kept[row]))
+        return self.store.read(advance, remove=False)
 
 
 def _call(transform: Transform, chunk: Chunk) -> dict[int, Record]:

@@ -64,7 +64,8 @@ class WorkFolder:
         folders = sorted({(self.out / name).parent for name in moves["new"] + moves["old"]})
         for folder in folders:
             folder.mkdir(exist_ok=True)
-            _mark(folder)
+            (folder / INCOMPLETE).touch()  # empty, so that it needs no room on a full disk
+            _sync(folder)
         for name in moves["old"]:
             (self.out / name).unlink(missing_ok=True)
         for name in moves["new"]:
@@ -105,15 +106,16 @@ class WorkFolder:
         """Start a run. The shards of an interrupted one are kept only if its `job` was the same."""
         self._begun = True
         if not self._corpus_files(splits, []):
-            _mark(self.out)
-        if not (resume and self._job.exists() and self._job.read_text() == job):
+            (self.out / INCOMPLETE).touch()
+        if not (resume and self._job.exists() and self._job.read_bytes() == job.encode()):
             self._job.unlink(missing_ok=True)
-            shutil.rmtree(self.corpus, ignore_errors=True)
+            if self.corpus.exists():
+                shutil.rmtree(self.corpus)
+                _sync(self._hidden)  # so that no crash leaves those shards under the new job
+            self._job.write_text(job)  # If a crash loses this, the next run starts over.
         for split in splits:
             (self.corpus / split).mkdir(parents=True, exist_ok=True)
-            _mark(self.corpus / split)
-        with atomic_file(self._job) as file:
-            file.write(job.encode())
+            (self.corpus / split / INCOMPLETE).touch()
 
     def publish(self, splits: list[str]) -> None:
         new = [
@@ -148,11 +150,6 @@ class WorkFolder:
 
 def is_shard(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and not path.is_dir()
-
-
-def _mark(folder: Path) -> None:
-    (folder / INCOMPLETE).touch()  # empty, so that it needs no room on a full disk
-    _sync(folder)
 
 
 def _sync(folder: Path) -> None:

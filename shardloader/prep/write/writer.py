@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -29,9 +30,11 @@ from shardloader.prep.write.splitter import Splitter
 class CorpusWriter:
     """Encodes chunks, and hands each row to the writer of its split."""
 
-    def __init__(self, folder: Path, layout: WriteSettings, splitter: Splitter) -> None:
-        self._folder, self._splitter = folder, splitter
-        self._shards = [_SplitWriter(folder / name, layout) for name in splitter.names]
+    def __init__(
+        self, folder: Path, layout: WriteSettings, splitter: Splitter, threads: Threads
+    ) -> None:
+        self._folder, self._splitter, self._threads = folder, splitter, threads
+        self._shards = [_SplitWriter(folder / name, layout, threads) for name in splitter.names]
         self._schema: dict[str, FieldType] = {}
         self.kept_rows = sum(shards.rows for shards in self._shards)
         self.rows = 0
@@ -41,12 +44,10 @@ class CorpusWriter:
         self.unanswered = len(self._left_out)
         self.truncated = Counter[str]()
 
-    def encode(
-        self, chunks: Iterable[Chunk], encoder: Encoder, threads: Threads
-    ) -> Iterator[pa.Table]:
+    def encode(self, chunks: Iterable[Chunk], encoder: Encoder) -> Iterator[pa.Table]:
         """The rows that are still to be written, packed, with each one's split as a last column."""
         calls = (partial(_encode, encoder, *work) for work in self._unwritten(chunks))
-        for encoded, table, left_out in threads.run(calls):
+        for encoded, table, left_out in self._threads.run(calls):
             self._schema = self._schema or encoded.schema
             for name, kind in encoded.schema.items():
                 if kind != self._schema[name]:
@@ -111,8 +112,9 @@ class _SplitWriter:
     Where a shard ends depends only on its rows, so a resumed run writes the same files.
     """
 
-    def __init__(self, folder: Path, layout: WriteSettings) -> None:
-        self._folder, self._format = folder, layout.format
+    def __init__(self, folder: Path, layout: WriteSettings, threads: Threads) -> None:
+        self._folder, self._format, self._threads = folder, layout.format, threads
+        self._writing: Future[None] | None = None
         self._limit, self._in_bytes = layout.shard_limit()
         self._held: list[pa.Table] = []
         self._size = 0
@@ -144,6 +146,7 @@ class _SplitWriter:
     def finish(self, schema: dict[str, FieldType]) -> None:
         if self._held:
             self._flush(schema)
+        self._wait()
         self._lengths.write(self.written.values())
         self._lengths.close()
         write_manifest(self._folder, self.written)
@@ -152,8 +155,18 @@ class _SplitWriter:
         return self._folder / f"shard-{len(self.written):05d}.{self._format}"
 
     def _flush(self, schema: dict[str, FieldType]) -> None:
-        columns = unpack(pa.concat_tables(self._held), schema)
-        self._held, self._size = [], 0
+        """Write the held rows on a thread. Shards appear in order, one at a time."""
+        self._wait()
+        held, self._held, self._size = self._held, [], 0
+        self._writing = self._threads.start(partial(self._write, held, schema))
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, held: list[pa.Table], schema: dict[str, FieldType]) -> None:
+        columns = unpack(pa.concat_tables(held), schema)
+        held.clear()
         pa.default_memory_pool().release_unused()  # or the pool creeps up over many shards
         write = write_parquet if self._format == "parquet" else write_npz
         path = self._next_path()

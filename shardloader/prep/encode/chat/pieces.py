@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 from shardloader.prep.encode.chat.turns import Spans
 from shardloader.prep.encode.tokenizers import Pretrained
+from shardloader.prep.read.chunk import string_buffers
 
 PIECES_A_CALL = 256  # the library's cost for each text is that of several words
 _KNOWN_PIECES, _KNOWN_BYTES = 50_000, 2 << 20  # each chunk pays for looking through them
@@ -124,7 +125,7 @@ class PieceTokenizer:
     def _encode(self, texts: pa.Array) -> RaggedColumn | None:
         if self._composes and not all(is_normalized("NFC", text) for text in texts.to_pylist()):
             return None
-        data, bounds = buffers(texts)
+        data, bounds = string_buffers(texts)
         is_cut = _safe_cuts(data)
         is_cut[bounds] = True
         cuts = np.flatnonzero(is_cut)
@@ -138,7 +139,7 @@ class PieceTokenizer:
 
     def _encode_pieces(self, pieces: pa.Array) -> pa.Array | None:
         """A list of ids for each. Pieces that can be cut apart again are tokenized as one text."""
-        data, bounds = buffers(pieces)
+        data, bounds = string_buffers(pieces)
         is_apart = ~_safe_cuts(data)[bounds]
         is_apart[::PIECES_A_CALL] = True
         ids = self._tokenizer.encode(strings(data, bounds[is_apart]), specials=False).values
@@ -163,7 +164,10 @@ def byte_spans(texts: pa.Array, spans: list[Spans]) -> tuple[Ints, Ints]:
     """The starts and stops of spans of each text's characters, among the bytes of all the texts."""
     bases = offsets_of(pc.utf8_length(texts).to_numpy()).tolist()
     places = [(base + a, base + b) for base, own in zip(bases, spans, strict=False) for a, b in own]
-    extra, characters = _extra_bytes(buffers(texts)[0]), np.array(places, np.int64).reshape(-1, 2).T
+    extra, characters = (
+        _extra_bytes(string_buffers(texts)[0]),
+        np.array(places, np.int64).reshape(-1, 2).T,
+    )
     starts, stops = characters + (extra - np.arange(len(extra))).searchsorted(characters, "right")
     return starts, stops
 
@@ -175,12 +179,6 @@ def characters_before(data: NDArray[np.uint8], places: Ints) -> Ints:
 def _extra_bytes(data: NDArray[np.uint8]) -> Ints:
     """The places of the bytes that are not the first of a character."""
     return np.flatnonzero((data & 0xC0) == 0x80)
-
-
-def buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
-    _, ends, data = texts.buffers()
-    bounds = np.frombuffer(ends, np.int64, len(texts) + 1)
-    return np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds
 
 
 def strings(data: NDArray[np.uint8], bounds: Ints) -> pa.Array:

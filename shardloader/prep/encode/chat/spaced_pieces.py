@@ -16,13 +16,13 @@ from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 from shardloader.prep.encode.chat.pieces import (
     PIECES_A_CALL,
     KnownPieces,
-    buffers,
     byte_spans,
     characters_before,
     strings,
 )
 from shardloader.prep.encode.chat.turns import Spans, any_of
 from shardloader.prep.encode.tokenizers import Pretrained, token_span
+from shardloader.prep.read.chunk import string_buffers
 
 _SPACE = "\u2581"
 _VISIBLE = set(map(chr, range(ord("!"), ord("~") + 1)))
@@ -83,7 +83,7 @@ class SpacedPieceTokenizer:
 
     def tokenize(self, texts: pa.Array, spans: list[Spans]) -> tuple[RaggedColumn, Spans]:
         """The ids, and for each span of characters, the places of the ids that overlap it."""
-        data, bounds = buffers(texts)
+        data, bounds = string_buffers(texts)
         spaces = np.flatnonzero(data[1:] == ord(" ")) + 1
         is_cut = np.zeros(len(data) + 1, bool)
         is_cut[spaces[self._ends_word[data[spaces - 1]]]] = True
@@ -112,12 +112,12 @@ class SpacedPieceTokenizer:
 
     def _encode_pieces(self, pieces: pa.Array) -> pa.Array:
         """A list of ids for each. Plain words are tokenized many at a time, as one text."""
-        data, bounds = buffers(pieces)
+        data, bounds = string_buffers(pieces)
         others = np.diff(offsets_of(~self._is_plain[data])[bounds])
         is_word = (
             (others == 1) & (data[bounds[:-1]] == ord(" ")) & self._ends_word[data[bounds[1:] - 1]]
         )
-        letters, ends = buffers(pieces.filter(is_word))
+        letters, ends = string_buffers(pieces.filter(is_word))
         joined = strings(letters, np.append(ends[:-1:PIECES_A_CALL], ends[-1]))
         words = self._tokenizer.encode(joined, specials=False).values
         firsts = np.flatnonzero(self._starts_word[words])

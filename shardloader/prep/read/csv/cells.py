@@ -1,23 +1,26 @@
 """Decide from all its cells whether a CSV column holds numbers or text, and convert it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardloader.errors import DataError
 from shardloader.prep.advice import flag, type_flag
-from shardloader.prep.read.chunk import Chunk, first_failure, first_true, shown
+from shardloader.prep.read.chunk import Chunk, converted, first_true, shown, string_buffers
 from shardloader.prep.settings import fold
 
 _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = r" '\x{a0}\x{202f}"
 _MISSING = r"(?i)^(|na|n/a|#n/a|null|none|-)$"
+_MISSING_OR_FLOAT = _MISSING + "|^(-0|nan)$"
 _WITH_MARK = {
     ".": rf"^-?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d+)?$",
     ",": rf"^-?({_WHOLE}|[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+)(,\d+)?{_EXPONENT}$",
@@ -62,25 +65,43 @@ class CellCounts:
     examples: dict[str, Example] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, chunk: Chunk, array: pa.Array) -> "CellCounts":
+    def of(cls, chunk: Chunk, array: pa.Array, numbers: pa.Array | None) -> "CellCounts":
+        """`numbers` is what `plain_numbers` gives for the cells."""
+        if numbers is None:
+            return cls._by_patterns(chunk, array)
+        cells, kind = cls(), "float" if numbers.type == pa.float64() else "integer"
+        cells.counts[kind] = len(numbers) - numbers.null_count
+        if numbers.null_count:
+            cells._count("missing", pc.and_(numbers.is_null(), array.is_valid()), chunk, array)
+        if kind == "float":
+            first = array[0].as_py() or ""
+            if "." in first and not re.match(_GROUPED, first):  # This settles the decimal mark.
+                cells.counts.update(["point", "sure point"])
+                cells.examples["point"] = partial(_example, chunk.locate, 0, first)
+            else:
+                cells._count_marks(kind, numbers.is_valid(), chunk, array)
+        return cells
+
+    @classmethod
+    def _by_patterns(cls, chunk: Chunk, array: pa.Array) -> "CellCounts":
         cells = cls()
         values = _trimmed(array)
-        left = pc.is_valid(values)
-        for kind, pattern in [*_KINDS.items(), ("text", "")]:
-            found = pc.and_(left, _matches(values, pattern)) if pattern else left
-            if not found.true_count:
-                continue
-            if kind == "text" and (amounts := cls._of_amounts(chunk, values, found)):
-                cells.add(amounts)
-                break
-            cells._count(kind, found, chunk, values)
-            if kind in _EVIDENCE:
-                cells._count_marks(kind, found, chunk, values)
-            if kind == "integer":
-                cells._count("inexact", _past_float(values, found), chunk, values)
-            left = pc.and_not(left, found)
+        left = _matches(values, "|".join(f"({own})" for own in _KINDS.values())).fill_null(False)
+        texts = pc.and_not(values.is_valid(), left)
+        for kind, pattern in _KINDS.items():
             if not left.true_count:
                 break
+            if (found := pc.and_(left, _matches(values, pattern))).true_count:
+                cells._count(kind, found, chunk, values)
+                if kind in _EVIDENCE:
+                    cells._count_marks(kind, found, chunk, values)
+                if kind == "integer":
+                    cells._count("inexact", _past_float(values, found), chunk, values)
+                left = pc.and_not(left, found)
+        if texts.true_count and (amounts := cls._of_amounts(chunk, values, texts)):
+            cells.add(amounts)
+        else:
+            cells._count("text", texts, chunk, values)
         return cells
 
     @classmethod
@@ -90,7 +111,7 @@ class CellCounts:
         if not amounts.true_count:
             return None
         bare = pc.if_else(amounts, pc.replace_substring_regex(values, _UNIT, ""), values)
-        cells = cls.of(chunk, pc.if_else(texts, bare, None))
+        cells = cls._by_patterns(chunk, pc.if_else(texts, bare, None))
         cells._count("amount", amounts, chunk, values)
         return cells
 
@@ -187,8 +208,53 @@ def number_counts(columns: Iterable[CellCounts]) -> Counter[str]:
     return sum((cells.counts for cells in columns if not cells.is_text), Counter())
 
 
+def plain_numbers(cells: pa.Array) -> pa.Array | None:
+    """The cells as int64 or float64, if each is missing or a number as programs write them.
+
+    It is many times faster than the patterns above. Arrow's parser would also take `007` and
+    `+4420`, so the start of each cell is checked first.
+    """
+    data, offsets = string_buffers(cells)
+    if not len(data):
+        return None
+    starts, ends = offsets[:-1], offsets[1:]
+    digits = starts + (data.take(starts, mode="clip") == ord("-"))
+    lead, after = data.take(digits, mode="clip"), data.take(digits + 1, mode="clip")
+    is_zero = (ends - starts == 1) | ((after == ord(".")) & (digits + 1 < ends))
+    is_plain = (
+        (digits < ends) & (lead <= ord("9")) & ((lead > ord("0")) | (is_zero & (lead == ord("0"))))
+    )
+    has_minus_zero = False
+    if not is_plain.all():
+        is_short = (is_plain | (ends - starts <= len("null"))).all()
+        if (
+            not is_short
+            or _matches(others := cells.filter(~is_plain), _MISSING_OR_FLOAT).false_count
+        ):
+            return None
+        has_minus_zero = _matches(others, "^-0$").true_count
+        is_missing = ~is_plain
+        is_missing[is_missing] = _matches(others, _MISSING).fill_null(True).to_numpy(False)
+        cells = pc.if_else(is_missing, None, cells)
+        data, _ = string_buffers(cells.drop_null())
+    is_whole = data.max(initial=0) <= ord("9") and not (data == ord(".")).any()
+    if not len(data) or (is_whole and has_minus_zero):  # As a float, -0 keeps its sign.
+        return None
+    kind = pa.int64() if is_whole else pa.float64()
+    try:
+        cells[:16].cast(kind)  # A cast that fails is slow.
+        numbers = cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+    values = np.frombuffer(numbers.buffers()[1], np.int64 if is_whole else np.float64, len(cells))
+    return None if ((values >= 2**53) | (values <= -(2**53))).any() else numbers
+
+
 def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
     """Text as numbers or booleans, with nulls for "no value". Raises ArrowInvalid."""
+    numbers = None if decimal == "," else plain_numbers(array)
+    if numbers is not None and kind in (numbers.type, pa.float64()):
+        return numbers.cast(kind)
     values = _trimmed(array)
     try:
         return _parse_bare(values, kind, decimal)
@@ -220,7 +286,9 @@ def _past_float(values: pa.Array, whole: pa.Array) -> pa.Array:
 
 
 def _trimmed(array: pa.Array) -> pa.Array:
-    return pc.replace_substring(pc.utf8_trim_whitespace(array), "\N{MINUS SIGN}", "-")
+    values = pc.utf8_trim_whitespace(array)
+    is_ascii = string_buffers(values)[0].max(initial=0) < 0x80
+    return values if is_ascii else pc.replace_substring(values, "\N{MINUS SIGN}", "-")
 
 
 def _example(locate: Callable[[int], str], row: int, value: str) -> tuple[str, str]:
@@ -238,7 +306,8 @@ class CellTypes:
         for chunk in chunks:
             for name, values in chunk.columns.items():
                 if chunk.delimiter and fold(name) not in texts:
-                    columns.setdefault(fold(name), CellCounts()).add(CellCounts.of(chunk, values))
+                    cells = CellCounts.of(chunk, values, plain_numbers(values))
+                    columns.setdefault(fold(name), CellCounts()).add(cells)
         every = number_counts(columns.values())
         self._types = {
             key: (kind, decimal or cells.decimal_mark(key, every))
@@ -257,12 +326,14 @@ class CellTypes:
         if fold(name) not in self._types:
             return cells
         kind, decimal = self._types[fold(name)]
-        parse = partial(parse_cells, kind=kind, decimal=decimal)
-        try:
-            return parse(cells)
-        except pa.ArrowException:
-            row, _ = first_failure(parse, cells, pa.ArrowException)
-        raise DataError(
-            f"{chunk.locate(row)}: field {name!r}: {shown(cells[row].as_py())} is no number; mend "
-            f"it, give the decimal mark with --decimal, or pass {type_flag(name)}"
-        )
+
+        def parse(values: pa.Array) -> pa.Array:
+            try:
+                return parse_cells(values, kind, decimal)
+            except pa.ArrowException:
+                raise DataError(
+                    f"{shown(values[-1].as_py())} is no number; mend it, give the decimal mark "
+                    f"with --decimal, or pass {type_flag(name)}"
+                ) from None
+
+        return converted(chunk, name, cells, parse)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 from shardloader.errors import DataError
 from shardloader.prep.read.chunk import listing
@@ -23,16 +24,12 @@ _NAME = re.compile(r"([^\W\d][\w.-]*)?")
 _OPEN = rb'"[^"]*+(?:""[^"]*+)*'
 
 
-@dataclass(frozen=True)
-class CsvRecord:
+class CsvRecord(NamedTuple):
     line: int
     end: int  # the position after it in its block
     cells: list[str]
+    filled: int  # how many of the cells are not blank
     is_lone_empty: bool  # it is `""`, which is how a table of one column marks a missing value
-
-    @cached_property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
 
     @property
     def is_names(self) -> bool:
@@ -62,8 +59,10 @@ class Dialect:
         """Where the complete, well-formed records at the start of `data` end."""
         if not self.quotes or b'"' not in data:
             return len(data)
-        match = re.match(rb"(?:%s(?:%s%s)*\n)*" % (self._cell, self._mark, self._cell), data)
-        return match.end() if match else 0
+        stop = data.find(b"\n", data.rfind(b'"')) + 1  # Each line below that is a record.
+        records = re.compile(rb"(?:%s(?:%s%s)*\n)*" % (self._cell, self._mark, self._cell))
+        end = match.end() if (match := records.match(data, 0, stop)) else 0
+        return len(data) if end == stop else end
 
     def is_open(self, data: bytes) -> bool:
         """Whether `data` is a record that stops inside quotes, and so may go on."""
@@ -75,17 +74,29 @@ class Dialect:
 
     def records(self, block: LineBlock) -> Iterator[CsvRecord]:
         """The records of a block, up to the first that is not well formed. Slow."""
-        pattern = re.compile(rb"(%s)([\n%s])" % (self._cell, self._mark))
-        line, start, position, cells = block.line, 0, 0, []
-        while match := pattern.match(block.data, position):
+        data, line, start = block.data, block.line, 0
+        while end := data.find(b"\n", start) + 1:
+            text = data[start : end - 1].decode()
+            cells = text.split(self.delimiter)
+            if self.quotes and '"' in text:
+                cells, end = self._quoted_cells(data, start)
+                if not cells:
+                    return
+            filled = len(cells) - list(map(str.strip, cells)).count("")
+            yield CsvRecord(line, end, cells, filled, cells == [""] and bool(text))
+            line, start = line + data.count(b"\n", start, end), end
+
+    def _quoted_cells(self, data: bytes, position: int) -> tuple[list[str], int]:
+        """The cells of the record at a position, and its end. No cells if it is not well formed."""
+        pattern, cells = re.compile(rb"(%s)([\n%s])" % (self._cell, self._mark)), []
+        while match := pattern.match(data, position):
             cell, position = match[1].decode(), match.end()
-            if self.quotes and (cell.lstrip(" ") if self.spaced else cell).startswith('"'):
+            if (cell.lstrip(" ") if self.spaced else cell).startswith('"'):
                 cell = cell.strip(" ")[1:-1].replace('""', '"')
             cells.append(cell)
             if match[2] == b"\n":
-                yield CsvRecord(line, position, cells, cells == [""] and bool(match[1]))
-                line += block.data.count(b"\n", start, position)
-                start, cells = position, []
+                return cells, position
+        return [], position
 
     def sample(self, block: LineBlock) -> list[CsvRecord]:
         return list(islice(self.records(block), SAMPLE_RECORDS))
@@ -105,7 +116,7 @@ def find_dialect(
     if delimiter:
         return _best_quoting(head, delimiter, reading.quotes)
     fits = {}
-    for mark in _DELIMITERS:
+    for mark in (mark for mark in _DELIMITERS if mark.encode() in head.data):
         dialect = _best_quoting(head, mark, reading.quotes)
         records = [record for record in dialect.sample(head) if record.filled]
         _, count = usual_width([record for record in records if len(record.cells) > 1])
@@ -138,22 +149,27 @@ def _is_table(records: list[CsvRecord], even: int, may_have_title: bool) -> bool
 
 
 def _best_quoting(head: LineBlock, delimiter: str, quotes: bool | None) -> Dialect:
-    literal = Dialect(delimiter, quotes=False)
-    lines = [line for line in literal.sample(head) if line.filled > 1]
-    # Where every row has a delimiter inside quotes, the header is narrower than their lines.
-    rows = [r for r in Dialect(delimiter, quotes is not False, True).sample(head) if r.filled > 1]
-    spaced = delimiter not in " \t" and any(
-        all(cell.startswith(" ") for cell in line.cells[1:])
-        for line in _likely_header(lines) + _likely_header(rows)
-    )
+    literal, spaced = Dialect(delimiter, quotes=False), False
+    if delimiter not in " \t" and f"{delimiter} ".encode() in head.data:
+        # Where every row has a delimiter inside quotes, the header is narrower than their lines.
+        spaced = any(
+            all(cell.startswith(" ") for cell in line.cells[1:])
+            for dialect in (literal, Dialect(delimiter, quotes is not False, True))
+            for line in _likely_header(_table_rows(dialect, head))
+        )
     quoted = Dialect(delimiter, quotes is not False, spaced)
     if quotes is None and delimiter == "\t":
         # Many TSV writers never quote, so a quote at the start of a value is only text.
         rest = head.data[quoted.whole(head.data) :]
         unfinished = quoted.is_open(rest) and b"\t" not in rest.partition(b"\n")[2]
+        lines = _table_rows(literal, head)
         if rest and not unfinished and usual_width(lines)[1] >= len(lines) - 1:
             return literal
     return quoted
+
+
+def _table_rows(dialect: Dialect, head: LineBlock) -> list[CsvRecord]:
+    return [record for record in dialect.sample(head) if record.filled > 1]
 
 
 def _likely_header(lines: list[CsvRecord]) -> list[CsvRecord]:

@@ -87,7 +87,7 @@ def _check_is_not_data(source: InputFile, header: CsvRecord, body: list[CsvRecor
         return  # pandas numbers its unnamed columns
     others = [record for record in body if record.cells != header.cells]
     for column, cell in enumerate(cells):
-        recurs = cell and any(record.cells[column].strip() == cell for record in others)
+        recurs = cell and cell in [record.cells[column].strip() for record in others]
         sentence = len(cell) > 100 or (cell.endswith((".", "?", "!")) and cell.count(" ") > 2)
         if recurs or sentence or _NUMBER.fullmatch(cell):
             raise DataError(

@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import chain, islice, pairwise
+from functools import partial
+from itertools import accumulate, chain, islice, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +13,15 @@ import pyarrow.csv
 
 from shardloader.errors import DataError
 from shardloader.prep.advice import flag, names_flag
-from shardloader.prep.read.chunk import Advance, Chunk, Parse, first_true, is_blank, shown
+from shardloader.prep.read.chunk import (
+    Advance,
+    Chunk,
+    Parse,
+    first_true,
+    is_blank,
+    one_array,
+    shown,
+)
 from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
 from shardloader.prep.read.csv.header import find_header
 from shardloader.prep.read.text import InputFile, LineBlock, arrow_buffer, check_size, read_blocks
@@ -52,7 +60,9 @@ def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -
     names = _field_names(source, header, header_line)
     table = _TableParser(source, reading, dialect, header, header_line, names)
     blank = f" \t\n{dialect.delimiter}".encode()
-    filled = (block for block in chain([first], whole) if block.data.lstrip(blank))
+    # Each column of a chunk has a fixed cost, so a wide table is read in larger chunks.
+    joined = iter(partial(_joined, chain([first], whole), min(len(names) // 16 + 1, 8)), None)
+    filled = (block for block in joined if block.data.lstrip(blank))
     for block, following in pairwise(chain(filled, [None])):
         assert block is not None
         yield partial(table.parse, block, is_last=following is None)
@@ -64,6 +74,12 @@ def _head(blocks: Iterator[LineBlock]) -> LineBlock:
     for block in islice(blocks, 8 if head.data.count(b"\n") < SAMPLE_RECORDS else 0):
         head = replace(head, data=head.data + block.data)
     return head
+
+
+def _joined(blocks: Iterator[LineBlock], count: int) -> LineBlock | None:
+    """The next blocks as one. None at the end."""
+    own = list(islice(blocks, count))
+    return LineBlock(b"".join(block.data for block in own), own[0].line) if own else None
 
 
 def _whole_records(
@@ -107,6 +123,14 @@ def _field_names(source: InputFile, header: list[str], line: int) -> list[str]:
     return names
 
 
+def _in_all(masks: Iterable[pa.Array]) -> pa.Array:
+    """The rows that are true in every mask. It takes no more masks once there is no such row."""
+    for rows in accumulate(masks, pc.and_):
+        if not rows.true_count:
+            break
+    return rows
+
+
 def _may_number_rows(cells: pa.Array) -> bool:
     """Whether these are blank, or distinct whole numbers, as a shuffled pandas index is."""
     cells = pc.utf8_trim_whitespace(cells.filter(pc.invert(is_blank(cells))))
@@ -128,11 +152,12 @@ class _TableParser:
             self._check_lone_quotes(block, arrays)
         if len(arrays) == 1:  # pyarrow passes over empty lines, so an empty cell had quotes
             arrays = [pc.if_else(pc.equal(arrays[0], ""), None, arrays[0])]
-        dropped = reduce(pc.and_, map(is_blank, arrays)).fill_null(False)
+        dropped = _in_all(map(is_blank, arrays)).fill_null(False)
         if len(arrays) > 1:  # files joined with `cat` repeat their header
             header = (pc.equal(a, cell) for a, cell in zip(arrays, self.header, strict=True))
-            dropped = pc.or_(dropped, reduce(pc.and_, header))
-        arrays = [array.filter(pc.invert(dropped)) for array in arrays]
+            dropped = pc.or_(dropped, _in_all(header))
+        if dropped.true_count:
+            arrays = [array.filter(pc.invert(dropped)) for array in arrays]
         if is_last and self.reading.totals != "keep":
             arrays = self._without_totals(arrays, locate)
         columns = {}
@@ -199,12 +224,15 @@ class _TableParser:
                     quote_char='"' if self.dialect.quotes else False,
                     newlines_in_values=True,
                 ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(keys, pa.large_string()),
+                    check_utf8=False,  # The block was decoded when it was read.
+                ),
             )
         except pa.ArrowInvalid:
             rows = [self._fitted(record) for record in self._rows(block)]
             return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
-        return [column.combine_chunks() for column in table.columns]
+        return list(map(one_array, table.columns))
 
     def _fitted(self, record: CsvRecord) -> list[str]:
         """Fit a record to the table's width. Raises unless only empty cells make it differ."""
