@@ -65,9 +65,8 @@ class Context:
     @property
     def calls_user(self) -> bool:
         """Whether a batch runs the user's code, which may draw from the global generators."""
-        return bool(
-            self.datasets or self.transform or self.batch_transform or self.batch_spec.collate_fn
-        )
+        functions = self.transform or self.batch_transform or self.batch_spec.collate_fn
+        return bool(functions or (self.datasets and self.datasets.calls_user))
 
     @property
     def stored_fields(self) -> Mapping[str, Field]:
