@@ -1,5 +1,10 @@
 """Phrases that messages and reports share."""
 
+from contextvars import ContextVar
+
+#: The name of the command that is running, if errors are to advise its flags.
+COMMAND = ContextVar("command", default="")
+
 #: What optional features need. A feature with the name of an extra has that extra's packages.
 PACKAGES = {
     "audio": "soundfile>=0.13 miniaudio>=1.71 soxr>=0.5",
@@ -26,6 +31,24 @@ PACKAGES = {
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def option(in_python: str, in_command: str) -> str:
+    """An option as the reader of an error would write it."""
+    return in_command if COMMAND.get() else in_python
+
+
+def fields_option() -> str:
+    if COMMAND.get() == "index":  # It has no --fields.
+        return (
+            "fields=[...] in sl.load; a manifest describes all fields, so load this folder "
+            "without one"
+        )
+    return option("fields=[...]", "--fields")
+
+
+def or_skip() -> str:
+    return option(', or pass on_error="skip"', "")
 
 
 def install_hint(feature: str) -> str:

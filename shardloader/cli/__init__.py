@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from shardloader.cli import index, inspect, prep, profile, serve, verify
 from shardloader.cli.output import printable
 from shardloader.errors import ShardloaderError
+from shardloader.wording import COMMAND
 
 _MODULES = (index, inspect, prep, profile, serve, verify)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
@@ -71,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return _MISUSED
+    # The other commands run the user's own loader, whose errors advise keywords.
+    before = COMMAND.set(args.command if args.command in ("prep", "index", "inspect") else "")
     try:
         status = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
@@ -83,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"shardloader {args.command}: interrupted", file=sys.stderr)
         return _INTERRUPTED
+    finally:
+        COMMAND.reset(before)
     return int(status or 0)
 
 

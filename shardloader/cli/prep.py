@@ -8,7 +8,6 @@ from typing import Any
 from shardloader.cli import flags
 from shardloader.cli.output import print_pairs, printable, totals
 from shardloader.errors import ConfigError
-from shardloader.prep.advice import IN_COMMAND
 from shardloader.prep.result import Prepared
 from shardloader.wording import counted
 
@@ -189,11 +188,7 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name, value in vars(args).items() if name != "command"}
     options |= {name: dict(options[name]) for name in ("types", "fill") if name in options}
     quiet = options.pop("quiet", False)
-    before = IN_COMMAND.set(True)
-    try:
-        prepared = prepare(_inputs(options.pop("inputs")), **options, progress=not quiet)
-    finally:
-        IN_COMMAND.reset(before)
+    prepared = prepare(_inputs(options.pop("inputs")), **options, progress=not quiet)
     if not quiet:
         _print_summary(prepared)
 

@@ -3,10 +3,8 @@
 import re
 import shlex
 from collections.abc import Iterable
-from contextvars import ContextVar
 
-#: True while the command runs. A caller of `prepare` is also given the keyword.
-IN_COMMAND = ContextVar("in_command", default=False)
+from shardloader.wording import option
 
 
 def flag(keyword: str, value: str | int | bool) -> str:
@@ -48,4 +46,5 @@ def _shell(name: str, value: str) -> str:
 
 
 def _both(in_shell: str, in_python: str) -> str:
-    return in_shell if IN_COMMAND.get() else f"{in_shell} ({in_python})"
+    """A caller of `prepare` is also given the keyword."""
+    return option(f"{in_shell} ({in_python})", in_shell)
