@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -32,6 +33,17 @@ os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 def pytest_configure():
     if SAMPLES and not Path(SAMPLES).is_dir():
         raise pytest.UsageError(f"SHARDLOADER_SAMPLES is {SAMPLES!r}, which is not a folder")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests stay to the end, so the garbage collector need not look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -116,6 +116,7 @@ def test_a_mistake_gives_one_line(run, line, cause):
     assert cause in err
 
 
+@pytest.mark.extras
 def test_a_disk_that_takes_no_more_gives_one_line_and_a_second_run_finishes(run):
     line = "prep a.txt --out out --tokenize text"
     done = subprocess.run(
@@ -131,6 +132,7 @@ def test_a_disk_that_takes_no_more_gives_one_line_and_a_second_run_finishes(run)
     assert run(line)[0] == run("verify out")[0] == 0
 
 
+@pytest.mark.extras
 def test_progress_is_drawn_on_a_terminal():
     controller, terminal = os.openpty()
     command = [sys.executable, "-m", "shardloader", "prep", "a.txt", "--out", "out"]

@@ -165,6 +165,7 @@ def readers(url, count):
     return started
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize(("cap", "most_downloads", "kept"), [("1M", 1, 4), ("100K", 3, 0)])
 def test_processes_share_the_cache(web, corpus, downloads, monkeypatch, cap, most_downloads, kept):
     monkeypatch.setenv("SHARDLOADER_CACHE_BYTES", cap)

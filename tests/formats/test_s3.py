@@ -1,5 +1,6 @@
 """Against a real S3 server on loopback."""
 
+import io
 import os
 import tarfile
 from pathlib import Path
@@ -81,10 +82,14 @@ def test_files_and_tars_give_the_rows_of_local_ones(s3, tmp_path, loaded, downlo
         assert loaded(source, shuffle=True) == loaded(tars, shuffle=True)
 
 
-def test_a_listing_of_over_a_thousand_keys_is_whole_and_in_order(s3, tmp_path, rows_of):
+def test_a_listing_of_over_a_thousand_keys_is_whole_and_in_order(s3, rows_of):
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.s3.models import s3_backends
+
+    store = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]  # so many uploads over HTTP would take long
     for i in range(1100):
-        np.save(tmp_path / f"s{i}.npy", [i])
-    upload(s3, tmp_path, "many [v1], é")
+        np.save(file := io.BytesIO(), [i])
+        store.put_object("corpus", f"many [v1], é/s{i}.npy", file.getvalue())
     for source in ("", "/", "/*.npy"):
         shards = list_shards(f"s3://corpus/many [v1], é{source}")
         assert [shard.name for shard in shards] == [f"s{i}.npy" for i in range(1100)]

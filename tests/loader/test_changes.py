@@ -9,7 +9,8 @@ import pytest
 import shardloader as sl
 from shardloader.memory import stamps
 
-FORMS = ["inline", "threads", "processes", "transform", "full inline", "full processes"]
+FORMS = ["inline", "threads", "processes", "transform", "full inline"]
+FORMS += [pytest.param("full processes", marks=pytest.mark.extras)]
 ROWS, WIDTH = 256, 256
 
 

@@ -121,6 +121,7 @@ def test_a_list_of_index_lists_gives_a_batch_for_each_device(files, batchify):
         assert [batch.tolist() for batch in batches] == [rows[1][part].tolist() for part in step]
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize("prefetch", [0, 1, 6])
 def test_prefetch_is_bounded(files, tmp_path, prefetch):
     def logged(name, result):

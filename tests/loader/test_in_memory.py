@@ -116,6 +116,7 @@ def test_a_checkpoint_refuses_rows_in_another_order():
         sl.load(np.arange(100)[::-1], 4).load_state_dict(state)
 
 
+@pytest.mark.extras
 def test_processes_share_one_copy(workers):
     data = np.ones((3000, 8 << 10), np.float32)
     loader = sl.load(

@@ -88,6 +88,7 @@ def test_known_columns_choose_and_group_rows_without_fetching_others(column):
     assert max(batch["ids"].size for batch in batches) == 10
 
 
+@pytest.mark.extras
 def test_the_stream_survives_workers_a_death_a_pickle_and_a_resume(plain, tmp_path):
     trainer, marker = os.getpid(), tmp_path / "died"
 

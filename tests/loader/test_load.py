@@ -32,9 +32,9 @@ def noisy(row):
     "settings",
     [
         {"workers": (1, 1)},
-        {"workers": (2, 3), "cache": False},
-        {"workers": (0, 2)},
-        {"workers": (2, 0), "memory_budget": 50_000},
+        pytest.param({"workers": (2, 3), "cache": False}, marks=pytest.mark.extras),
+        pytest.param({"workers": (0, 2)}, marks=pytest.mark.extras),
+        pytest.param({"workers": (2, 0), "memory_budget": 50_000}, marks=pytest.mark.extras),
     ],
 )
 def test_the_stream_does_not_depend_on_how_it_is_made(corpus, plain, settings):
