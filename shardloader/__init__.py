@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from shardloader.sources.sliding import Sliding
     from shardloader.sources.tokens import Tokens
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "Array",
     "ArrayDataset",
