@@ -29,9 +29,13 @@ def dtype_of(descr: Any) -> np.dtype[Any]:
     return np.lib.format.descr_to_dtype(descr)
 
 
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
 def kind_of(dtype: np.dtype[Any]) -> str:
     """`dtype.kind`, but "f" for bfloat16, which NumPy calls "V"."""
-    return "f" if dtype.kind == "V" and dtype.name == "bfloat16" else dtype.kind
+    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

@@ -28,7 +28,6 @@ from shardloader.columns.fetched import fetch, is_fetched
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.columns.layout import (
     BYTES,
-    CASTABLE,
     IGNORED,
     ROWS,
     STAT_COLUMNS,
@@ -39,6 +38,7 @@ from shardloader.columns.layout import (
     Output,
     Selection,
     Spec,
+    type_number,
 )
 from shardloader.errors import DataError
 
@@ -225,7 +225,7 @@ def _widened(output: Output, spec: Spec, wider: Mapping[Any, np.dtype[Any]]) -> 
         return output
     dtype, old = wider[output.dtype], (output.pad * output.dtype.itemsize)[: output.dtype.itemsize]
     pad = _pattern(np.frombuffer(old, output.dtype).astype(dtype).tobytes())
-    return output._replace(dtype=dtype, type=CASTABLE[dtype], pad=pad)
+    return output._replace(dtype=dtype, type=type_number(dtype), pad=pad)
 
 
 def _pattern(pad: bytes) -> bytes:
@@ -252,7 +252,7 @@ def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Input:
         tuple((values, offsets[0] if offsets else None) for values, *offsets in buffers),
         stored.kind != "dense",
         math.prod(stored.shape) * dtype.itemsize,
-        CASTABLE.get(dtype, -1),
+        type_number(dtype),
         take.arrangement,
         take.round_to,
         take.room,
@@ -270,7 +270,7 @@ def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[Outpu
 
     def padded(key: Hashable, kind: Kind, dtype: np.dtype[Any], value: Any) -> Output:
         pad = _pattern(pad_value(value, dtype, take.name).tobytes())
-        return Output(key, kind, number, dtype, stored.shape, CASTABLE.get(dtype, -1), pad)
+        return Output(key, kind, number, dtype, stored.shape, type_number(dtype), pad)
 
     kind, dtype = (Kind.VALUES, stored.dtype) if take.classes is None else (Kind.CLASSES, _INT64)
     yield padded(take.key, kind, np.dtype(dtype if take.dtype is None else take.dtype), take.pad)

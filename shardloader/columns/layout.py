@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Ints
+from shardloader.columns.dtypes import is_bfloat16
 from shardloader.errors import DataError
 
 #: The columns of `batch_stats`, a line a batch. Items and cells are of ragged fields.
@@ -23,8 +24,13 @@ RANK, SHAPE, NBYTES, BUFFER, OFFSET, TABLE_COLUMNS = 0, 1, 4, 5, 6, 7
 FIRST, COUNT, BEGINS = range(3)
 #: The label that a loss passes over, in torch and transformers.
 IGNORED = -100
-#: The kernel casts between these types, which it knows by their places here.
+#: The kernel casts between these types, and bfloat16.
 CASTABLE = {np.dtype(code): place for place, code in enumerate("?bBhHiIqQefd")}
+
+
+def type_number(dtype: np.dtype[Any]) -> int:
+    """The number by which the kernel knows a type that it can cast, or -1."""
+    return len(CASTABLE) if is_bfloat16(dtype) else CASTABLE.get(dtype, -1)
 
 
 class Kind(IntEnum):
@@ -59,7 +65,7 @@ class Input(NamedTuple):
     segments: tuple[tuple[NDArray[Any], Ints | None], ...]
     ragged: bool
     item_bytes: int
-    type: int  # its place in CASTABLE, or -1
+    type: int  # its `type_number`
     arrangement: Arrangement
     round_to: int
     room: int  # the column of the selection's `rooms` that cuts its rows, or -1

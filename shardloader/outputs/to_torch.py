@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.allocator import RunWriter
+from shardloader.columns.dtypes import is_bfloat16
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.columns.layout import Kind
 from shardloader.outputs.framework import Framework, require
@@ -54,7 +55,7 @@ class ToTorch(Framework):
         return tensors
 
     def _dtype_for(self, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-        if dtype.kind == "V" and dtype.name == "bfloat16":
+        if is_bfloat16(dtype):
             return dtype
         return self._dtypes.get(dtype if dtype.isnative else dtype.newbyteorder("="))
 

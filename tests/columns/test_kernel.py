@@ -17,7 +17,7 @@ from shardloader.columns import twin
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Packer, Pool
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import DenseColumn, RaggedColumn, TextColumn, as_column, chain
-from shardloader.columns.dtypes import cast
+from shardloader.columns.dtypes import bfloat16, cast
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
@@ -264,22 +264,36 @@ def edge_values():
 
 @pytest.mark.parametrize("stored", CASTABLE, ids=str)
 def test_the_kernel_casts_or_refuses_each_value_as_numpy_does(stored):
+    for target in CASTABLE:
+        check_casts(stored, target)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("other", CASTABLE, ids=str)
+def test_the_kernel_casts_bfloat16_as_ml_dtypes_does(other):
+    check_casts(other, bfloat16())
+    check_casts(bfloat16(), other)
+
+
+def check_casts(stored, target):
     values = []
     for value in edge_values():
-        with contextlib.suppress(OverflowError, ValueError, Warning):
+        with contextlib.suppress(OverflowError, TypeError, ValueError, Warning):
             values.append(np.array([value], stored))
-    values = np.concatenate(values)
-    for target in CASTABLE:
-        gather = Gather([FieldSpec("x", DenseColumn(values), "x", target)])
-        for row in range(len(values)):
-            try:
-                expected = cast(values[row : row + 1], target, "x")
-            except sl.DataError:
-                with pytest.raises(sl.DataError, match="field 'x' holds"):
-                    gather(selection_of([[row]]))
-            else:
-                (batch,) = gather(selection_of([[row]])).batches
-                assert np.array_equal(batch["x"], expected, equal_nan=True), (values[row], target)
+    # A row is long enough for vector instructions, with one value left over.
+    values = np.concatenate(values)[:, None].repeat(17, 1)
+    gather = Gather([FieldSpec("x", DenseColumn(values), "x", target)])
+    for row in range(len(values)):
+        try:
+            expected = cast(values[row : row + 1], target, "x")
+        except sl.DataError:
+            with pytest.raises(sl.DataError, match="field 'x' holds"):
+                gather(selection_of([[row]]))
+        else:
+            (batch,) = gather(selection_of([[row]])).batches
+            assert batch["x"].dtype == target
+            same = (batch["x"] == expected) | (np.isnan(batch["x"]) & np.isnan(expected))
+            assert same.all(), (values[row], target)
 
 
 def test_every_half_float_is_read_and_rounded_as_in_numpy():
@@ -287,9 +301,10 @@ def test_every_half_float_is_read_and_rounded_as_in_numpy():
     finite = np.sort(halves[np.isfinite(halves)].astype(np.float64))
     between = np.concatenate([finite, *(finite[:-1] + np.diff(finite) * f for f in (0.5, 0.51))])
     for values, target in [(halves, "f4"), (between, "f2"), (between.astype("f4"), "f2")]:
-        gather = Gather([FieldSpec("x", DenseColumn(values), "x", target)])
-        (batch,) = gather(selection_of([range(len(values))])).batches
-        assert np.array_equal(batch["x"], cast(values, target, "x"), equal_nan=True)
+        for rows in (values, values[None]):  # one by one, and with vector instructions
+            gather = Gather([FieldSpec("x", DenseColumn(rows), "x", target)])
+            (batch,) = gather(selection_of([range(len(rows))])).batches
+            assert np.array_equal(batch["x"], cast(rows, target, "x"), equal_nan=True)
 
 
 def test_a_cast_that_the_kernel_lacks_is_made_by_the_twin():

@@ -4,6 +4,11 @@
 
 #include <math.h>
 
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define F16C __attribute__((target("avx2,f16c")))
+#include <immintrin.h>
+#endif
+
 static inline float from_half(uint16_t half) {
     const uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7FFF) << 13;
     union { uint32_t bits; float value; } number = {rest};
@@ -25,9 +30,21 @@ static inline uint16_t to_half(double value) {
     return sign | (uint16_t)((rounded >> 42) - (1008ull << 10));
 }
 
+static inline float from_bfloat(uint16_t bfloat) {
+    return (union { uint32_t bits; float value; }){(uint32_t)bfloat << 16}.value;
+}
+
+/* As in ml_dtypes, a double is rounded to a float first. */
+static inline uint16_t to_bfloat(float value) {
+    const uint32_t bits = (union { float value; uint32_t bits; }){value}.bits;
+    return (value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
 #define SAME(x) (x)
 #define TRUTH(x) ((uint8_t)((x) != 0))
 #define IS_FLOAT(x) _Generic((x), float: 1, double: 1, default: 0)
+/* Unlike `isfinite`, this lets the compiler use vectors. */
+#define FINITE(x) ((x) - (x) == 0)
 /* Whether the float `y` is exactly the integer `x`. At 2**63 and 2**64 the way back overflows. */
 #define EXACT(x, y)                                                                                \
     ((y) < _Generic((x), int64_t: 0x1p63, default: 0x1p64) && (y) >= -0x1p63 &&                    \
@@ -40,7 +57,7 @@ static inline uint16_t to_half(double value) {
     lost |= !inside | (y != x) | ((y < 0) != (x < 0));
 #define TO_FLOAT(type, write, read)                                                                \
     const type y = write(x);                                                                       \
-    lost |= IS_FLOAT(x) ? isfinite((double)x) && !isfinite(read(y)) : !EXACT(x, read(y));
+    lost |= IS_FLOAT(x) ? FINITE(x) & !FINITE(read(y)) : sizeof x >= sizeof y && !EXACT(x, read(y));
 
 #define TO_0 const uint8_t y = x != 0; lost |= x != y;
 #define TO_1 TO_INTEGER(int8_t, -0x1p7, 0x1p7)
@@ -54,18 +71,20 @@ static inline uint16_t to_half(double value) {
 #define TO_9 TO_FLOAT(uint16_t, to_half, from_half)
 #define TO_10 TO_FLOAT(float, SAME, SAME)
 #define TO_11 TO_FLOAT(double, SAME, SAME)
+#define TO_12 TO_FLOAT(uint16_t, to_bfloat, from_bfloat)
 
-/* The types, in the order of layout.py's CASTABLE: number, stored type, type of a value, reader. */
+/* The types, in the order of layout.py's `type_number`: number, stored type, type of a value, reader. */
 #define SOURCES(X)                                                                                 \
     X(0, uint8_t, uint8_t, TRUTH) X(1, int8_t, int8_t, SAME) X(2, uint8_t, uint8_t, SAME)          \
     X(3, int16_t, int16_t, SAME) X(4, uint16_t, uint16_t, SAME) X(5, int32_t, int32_t, SAME)       \
     X(6, uint32_t, uint32_t, SAME) X(7, int64_t, int64_t, SAME) X(8, uint64_t, uint64_t, SAME)     \
-    X(9, uint16_t, float, from_half) X(10, float, float, SAME) X(11, double, double, SAME)
+    X(9, uint16_t, float, from_half) X(10, float, float, SAME) X(11, double, double, SAME)     \
+    X(12, uint16_t, float, from_bfloat)
 #define TARGETS(X, ...)                                                                            \
     X(0, __VA_ARGS__) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__)      \
     X(5, __VA_ARGS__) X(6, __VA_ARGS__) X(7, __VA_ARGS__) X(8, __VA_ARGS__) X(9, __VA_ARGS__)      \
-    X(10, __VA_ARGS__) X(11, __VA_ARGS__)
-#define TYPES 12
+    X(10, __VA_ARGS__) X(11, __VA_ARGS__) X(12, __VA_ARGS__)
+#define TYPES 13
 
 #define DEFINE(to, from, stored, value, read)                                                      \
     static int cast_##from##_##to(char *restrict out, const char *restrict in, int64_t count) {    \
@@ -86,6 +105,35 @@ SOURCES(DEFINE_FROM)
 #define NAMES_FROM(...) {TARGETS(NAME, __VA_ARGS__)},
 static const Cast casts[TYPES][TYPES] = {SOURCES(NAMES_FROM)};
 
+#ifdef F16C
+/* The processor converts eight half floats at once, which no compiler derives from the above. */
+F16C static int floats_to_halves(char *out, const char *in, int64_t count) {
+    __m256 lost = _mm256_setzero_ps();
+    for (; count >= 8; count -= 8, in += 32, out += 16) {
+        const __m256 x = _mm256_loadu_ps((const float *)in);
+        const __m256 size = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x);
+        const __m256 large = _mm256_cmp_ps(size, _mm256_set1_ps(65520.0f), _CMP_GE_OQ);
+        const __m256 finite = _mm256_cmp_ps(size, _mm256_set1_ps(INFINITY), _CMP_LT_OQ);
+        lost = _mm256_or_ps(lost, _mm256_and_ps(large, finite));
+        _mm_storeu_si128((__m128i *)out, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+    }
+    const int any = _mm256_movemask_ps(lost) != 0;
+    return count ? any | cast_10_9(out, in, count) : any;
+}
+
+F16C static int halves_to_floats(char *out, const char *in, int64_t count) {
+    for (; count >= 8; count -= 8, in += 16, out += 32)
+        _mm256_storeu_ps((float *)out, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)in)));
+    return count ? cast_9_10(out, in, count) : 0;
+}
+#endif
+
 Cast find_cast(int from, int to) {
+#ifdef F16C
+    if (__builtin_cpu_supports("avx2")) { /* every processor that has it also has F16C */
+        if (from == 10 && to == 9) return floats_to_halves;
+        if (from == 9 && to == 10) return halves_to_floats;
+    }
+#endif
     return from >= 0 && from < TYPES && to >= 0 && to < TYPES ? casts[from][to] : NULL;
 }

@@ -24,7 +24,7 @@ typedef enum {
     INDEX, ROW_NUMBERS, NOTHING /* these have no input */
 } Kind;
 typedef enum { PADDED, PACKED, FLAT, LEFT } Arrangement;
-enum { BOOL_TYPE = 0, INT64_TYPE = 7 }; /* places in layout.py's CASTABLE */
+enum { BOOL_TYPE = 0, INT64_TYPE = 7 }; /* as layout.py's `type_number` gives them */
 
 /* Files need not align their numbers. */
 static inline int64_t load(const void *numbers, int64_t index) {

@@ -122,7 +122,7 @@ Output *parse_outputs(PyObject *tuple) {
     return outputs;
 }
 
-static const int64_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8}; /* of CASTABLE's types */
+static const int64_t sizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8, 2}; /* by `type_number` */
 
 static int can_compare(const Spec *spec, const Input *input) {
     if (input->like < 0) return 1;
