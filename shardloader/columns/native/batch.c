@@ -14,7 +14,9 @@
  * read before it is written. */
 #define STREAM_BATCH_BYTES (128 << 10)
 #define STREAM_ROW_BYTES 512
-#define STREAM_AHEAD_BYTES 1024
+#define STREAM_AHEAD_BYTES 512
+#define STREAMS 4
+#define STREAMS_BYTES (16 << 10)
 
 static inline int64_t segment_of(const Input *input, int64_t row) {
     int64_t at = input->directory[row >> input->shift];
@@ -22,9 +24,23 @@ static inline int64_t segment_of(const Input *input, int64_t row) {
     return at;
 }
 
+/* Dense rows that follow each other in memory, as unshuffled ones do, are located as one. */
+static int locate_as_one(Batch *batch, const Input *input) {
+    const int64_t count = batch->count, first = count ? batch->slots[0] : -1;
+    if (input->ragged || first < 0 || first >= input->rows) return 0;
+    for (int64_t i = 1; i < count; i++)
+        if (batch->slots[i] != first + i) return 0;
+    const int64_t at = segment_of(input, first), stride = input->segments[at].stride;
+    if (stride != input->item_bytes || count > input->starts[at + 1] - first) return 0;
+    batch->rows[0] = (Row){input->segments[at].values + (first - input->starts[at]) * stride, count};
+    batch->lines = batch->per_line = 1, batch->width = count, batch->items = 0;
+    return 1;
+}
+
 /* Sets each row's address and length, and how rows are laid out: `lines` of `width` items, each
  * with `per_line` rows end to end. Rows are cut to `room`, unless that is negative. */
 Status locate(Batch *batch, const Input *input, int64_t room) {
+    if (locate_as_one(batch, input)) return OK;
     Row *const rows = batch->rows;
     const int64_t count = batch->count;
     for (int64_t i = 0; i < count; i++) {
@@ -123,16 +139,26 @@ static inline void pad(char *out, int64_t bytes, const Output *output) {
     for (; done < bytes; done *= 2) memcpy(out + done, out, least(done, bytes - done));
 }
 
+#ifdef __SSE2__
+static inline void stream_line(char *out, const char *data) {
+    _mm_prefetch((const char *)((uintptr_t)data + STREAM_AHEAD_BYTES), _MM_HINT_NTA);
+    for (int at = 0; at < CACHE_LINE; at += 16)
+        _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(data + at)));
+}
+#endif
+
 static void stream(char *out, const char *data, int64_t bytes) {
     int64_t done = 0;
 #ifdef __SSE2__
     done = -(uintptr_t)out % CACHE_LINE;
     memcpy(out, data, done);
-    for (; done + CACHE_LINE <= bytes; done += CACHE_LINE) {
-        _mm_prefetch(data + least(done + STREAM_AHEAD_BYTES, bytes), _MM_HINT_T0);
-        for (int64_t at = done; at < done + CACHE_LINE; at += 16)
-            _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(data + at)));
-    }
+    /* Memory gives more to several sequential reads at once than to one. */
+    const int64_t lines = bytes < STREAMS_BYTES ? 0 : (bytes - done) / CACHE_LINE;
+    const int64_t part = lines / STREAMS * CACHE_LINE;
+    for (int64_t at = done; at < done + part; at += CACHE_LINE)
+        for (int n = 0; n < STREAMS; n++) stream_line(out + at + n * part, data + at + n * part);
+    for (done += STREAMS * part; done + CACHE_LINE <= bytes; done += CACHE_LINE)
+        stream_line(out + done, data + done);
 #endif
     memcpy(out + done, data + done, bytes - done);
 }
@@ -144,11 +170,11 @@ void finish_stores(void) {
 #endif
 }
 
+/* The processor fetches the lines between these. A loop over them would be mispredicted. */
 static inline void fetch(const Row *row, int64_t item_bytes) {
     const int64_t bytes = least(row->length * item_bytes, PREFETCH_BYTES);
     if (!bytes) return;
-    for (int64_t at = 0; at < bytes; at += CACHE_LINE) PREFETCH(row->data + at);
-    PREFETCH(row->data + bytes - 1);
+    PREFETCH(row->data), PREFETCH(row->data + bytes / 2), PREFETCH(row->data + bytes - 1);
 }
 
 #define COPY_SCALARS(size)                                                                         \
@@ -160,12 +186,12 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
                           int64_t total) {
     const Row *const rows = batch->rows;
     const int64_t item = output->item_bytes, stored = input->item_bytes;
-    if (!input->ragged && !output->cast && (item == 8 || item == 4)) {
+    if (!input->ragged && batch->width == 1 && !output->cast && (item == 8 || item == 4)) {
         if (item == 8) { COPY_SCALARS(8); } else { COPY_SCALARS(4); }
         return OK;
     }
-    const int64_t line_bytes = batch->width * item;
-    for (int64_t i = 0; i < least(AHEAD, batch->count); i++) fetch(&rows[i], stored);
+    const int64_t line_bytes = batch->width * item, count = batch->lines * batch->per_line;
+    for (int64_t i = 0; i < least(AHEAD, count); i++) fetch(&rows[i], stored);
     /* One fill of short ragged lines is cheaper than one for each. */
     const int padded = input->ragged && line_bytes <= 4 * PREFETCH_BYTES;
     if (padded) pad(out, total, output);
@@ -179,7 +205,7 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
             out += bytes;
         }
         for (const int64_t last = i + batch->per_line; i < last; i++) {
-            if (i + AHEAD < batch->count) fetch(&rows[i + AHEAD], stored);
+            if (i + AHEAD < count) fetch(&rows[i + AHEAD], stored);
             const int64_t bytes = rows[i].length * item;
             if (bytes > end - out) return BAD_LAYOUT;
             if (!bytes) continue;

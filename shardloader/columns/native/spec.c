@@ -148,8 +148,8 @@ static int link_output(const Spec *spec, Output *output) {
     if (output->kind == INDEX || output->kind == ROW_NUMBERS) return output->item_bytes == 8;
     if (output->input < 0 || output->input >= spec->input_count) return 0;
     const Input *input = &spec->inputs[output->input];
-    if (output->kind == LENGTHS || output->kind == OFFSETS) return output->item_bytes == 8;
     if (output->kind != VALUES && !input->ragged) return 0;
+    if (output->kind == LENGTHS || output->kind == OFFSETS) return output->item_bytes == 8;
     if (output->kind == CLASSES)
         return input->classes.codes && input->item_bytes == 1 &&
                (output->cast = find_cast(INT64_TYPE, output->type)) &&
