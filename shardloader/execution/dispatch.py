@@ -132,8 +132,9 @@ _BYTES = 12 << 20
 _FEWEST_LARGE_ITEMS, _LARGE_RUN_BYTES = 8, 48 << 20
 _GROWTH = 8
 # Fresh pages cost many times the copy into them. So while workers are busy, a run that stays in
-# this process grows past `_BYTES` only by this share of all that has been made.
-_FRESH_SHARE = 1 / 4096
+# this process starts small, and grows by a share of all that has been made: the first share up to
+# `_BYTES`, and the second beyond.
+_FIRST_BYTES, _FRESH_SHARES = 2 << 20, (1 / 64, 1 / 4096)
 _LOOK_SECONDS, _IDLE_SHARE = 0.1, 0.4
 
 
@@ -145,7 +146,7 @@ class RunSizer:
     ) -> None:
         self.size, self._each = 1, 1.0
         self._max_items, self._max_bytes = max(max_items, 1), min(max_bytes, _LARGE_RUN_BYTES)
-        self._affordable: float = _BYTES if local else _LARGE_RUN_BYTES
+        self._affordable: float = _FIRST_BYTES if local else _LARGE_RUN_BYTES
         self._since, self._busy = perf_counter(), 0.0
 
     def record(self, items: int, seconds: float, nbytes: int) -> None:
@@ -160,7 +161,7 @@ class RunSizer:
         self.size = max(int(min(by_time, by_bytes, self.size * _GROWTH, self._max_items)), 1)
 
     def _afford(self, seconds: float, nbytes: int) -> None:
-        self._affordable += nbytes * _FRESH_SHARE
+        self._affordable += nbytes * _FRESH_SHARES[self._affordable >= _BYTES]
         self._busy += seconds
         if (elapsed := perf_counter() - self._since) >= _LOOK_SECONDS:
             if self._busy < _IDLE_SHARE * elapsed:  # so fresh pages delay nobody

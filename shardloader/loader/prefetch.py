@@ -200,7 +200,7 @@ class Prefetcher:
             yield assignment, opening
 
     def _start_runs(self, epoch: int) -> Iterator[Future[_Outcome] | None]:
-        largest = 1
+        largest, begun = 1, 0
         for window in self._windows:
             if window is None:
                 yield None
@@ -209,7 +209,8 @@ class Prefetcher:
             del window
             largest = max(largest, opened.nbytes)
             room = max(self._workers.window_budget // largest - 1, 0)
-            self._windows.depth = min(self._most_windows, room)
+            # The windows ahead are added one by one, so that they do not hold up the first.
+            self._windows.depth = min(self._most_windows, room, begun := begun + 1)
             self._windows.wake()
             first, options = assignment.first, self._workers.options
             told = None if options.steps and options.steps.total else (options.seed, epoch)

@@ -32,8 +32,8 @@ def available_cores() -> int:
         shared = max(own, _allowed_cores(os.getppid()))
     else:
         shared = count("SLURM_CPUS_ON_NODE") or total
-    quota = math.ceil(min(_cpu_quotas(), default=total))
-    return max(min(own, min(shared, quota) // local_ranks()), 1)
+    quota = min(_cpu_quota(), total)
+    return max(min(own, min(shared, math.ceil(quota)) // local_ranks()), 1)
 
 
 def _allowed_cores(pid: int) -> int:
@@ -60,14 +60,17 @@ def _memory_limit() -> int:
     return min(limits)
 
 
-def _cpu_quotas() -> Iterator[float]:
+@cache
+def _cpu_quota() -> float:
+    quotas = [math.inf]
     for folder in _cgroup_folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
                 words = " ".join((folder / name).read_text() for name in names).split()
                 quota, period = map(int, words)
                 if quota > 0:
-                    yield quota / period
+                    quotas.append(quota / period)
+    return min(quotas)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -146,14 +146,14 @@ def test_a_hosts_cores_are_divided_once(
     monkeypatch, launched, variables, own, parents, ranks, cores
 ):
     launched(variables)
-    monkeypatch.setattr(host, "_cpu_quotas", list)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: 1024)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(parents if pid else own))
     assert (host.local_ranks(), host.available_cores()) == (ranks, cores)
 
 
 def test_a_loader_from_before_the_launch_takes_only_its_share_of_the_cores(monkeypatch, launched):
-    monkeypatch.setattr(host, "_cpu_quotas", list)
+    monkeypatch.setattr(host, "_cpu_quota", lambda: 1024)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
     made = [sl.load({"x": [1, 2]}, 1, workers=workers) for workers in ("processes", (3, 3))]

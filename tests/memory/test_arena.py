@@ -120,6 +120,7 @@ def test_a_rank_gets_its_share_of_what_affinity_and_the_cgroup_allow(
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(host, "_memory_limit", host._memory_limit.__wrapped__)
+    monkeypatch.setattr(host, "_cpu_quota", host._cpu_quota.__wrapped__)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(32)))
     assert (host.available_cores(), host.default_budget()) == (6, 1_000_000)
