@@ -107,6 +107,16 @@ static PyObject *wrapped(PyObject *wrap, PyObject *array) {
     return result;
 }
 
+/* Another core has written what is read to hand an array over, and to free it. */
+static void fetch(const Batches *self, int64_t number) {
+    if (number >= self->count * self->output_count || self->homes[number].buffer) return;
+    const Entry *entry = &self->entries[number];
+    if (self->homes[number].block) __builtin_prefetch(self->homes[number].block - 1, 1);
+    else if (self->tiny)
+        for (int64_t at = 0; at < entry->bytes; at += CACHE_LINE)
+            __builtin_prefetch(self->tiny + entry->offset + at);
+}
+
 static PyObject *next_batch(PyObject *object) {
     Batches *self = (Batches *)object;
     if (self->spoiled) return PyErr_NoMemory();
@@ -116,6 +126,7 @@ static PyObject *next_batch(PyObject *object) {
     if (first >= self->count * self->output_count) Py_CLEAR(batch);
     for (int64_t i = 0; batch && i < self->output_count; i++) {
         const Output *output = &self->outputs[i];
+        fetch(self, first + self->output_count + i);
         PyObject *value =
             output->kind == NOTHING ? Py_NewRef(Py_None) : build_array(self, output, first + i);
         if (value && self->wrap && output->kind != NOTHING) value = wrapped(self->wrap, value);

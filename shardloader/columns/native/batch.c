@@ -193,7 +193,7 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
     const int64_t line_bytes = batch->width * item, count = batch->lines * batch->per_line;
     for (int64_t i = 0; i < least(AHEAD, count); i++) fetch(&rows[i], stored);
     /* One fill of short ragged lines is cheaper than one for each. */
-    const int padded = input->ragged && line_bytes <= 4 * PREFETCH_BYTES;
+    const int padded = input->ragged && line_bytes <= CACHE_LINE;
     if (padded) pad(out, total, output);
     const int left = input->ragged && input->arrangement == LEFT;
     int lost = 0;
