@@ -143,7 +143,7 @@ def load(
     counts = fixed_workers or (_dataset_workers(corpus, cores, threads), cores)
     if workers == "auto" and not (threads or can_start_workers()):
         counts = 0, 0
-    if context.datasets:
+    if context.datasets and not threads:
         # There is nothing to read, and a dataset worker would only import the dataset's libraries.
         counts = fixed_workers or (0, counts[1])
         if any(counts):
