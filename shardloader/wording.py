@@ -51,6 +51,18 @@ def or_skip() -> str:
     return option(', or pass on_error="skip"', "")
 
 
+def other_readers() -> str:
+    """What reads the files that are no shards."""
+    tokens, files = (
+        option("sl.Documents and sl.Tokens", "--dtype and --eos"),
+        option("sl.Files", "--files"),
+    )
+    return (
+        f"`shardloader prep` makes shards of text and tables, {tokens} read flat token files, "
+        f"and {files} reads any files, one a row"
+    )
+
+
 def install_hint(feature: str) -> str:
     """The command that installs what a feature needs.
 
