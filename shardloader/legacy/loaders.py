@@ -31,7 +31,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
         record["apart"] = False
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
-        record["find_pads"] = True
+        record |= {"find_pads": True, "guessed": {}}
         for key in ("fields", "made"):  # 0 was the default pad, which is now None
             for name, field in (arguments[key] or {}).items():
                 if type(field.pad) is int and field.pad == 0:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 from shardloader.collate.runs import generators_of
 from shardloader.errors import CheckpointError, ShardloaderError
 from shardloader.execution.generators import on_another_thread, on_main_thread
-from shardloader.formats.info import some_of
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.host import process_group
-from shardloader.plan.position import Position, saved_order, saved_tail, saved_unmeasured
+from shardloader.plan.position import Position, saved_order, saved_tail, saved_unread
 from shardloader.plan.ranks import RankInfo, find_rank
 from shardloader.plan.schedule import NO_BATCHES
 from shardloader.plan.steps.stages import at_step, step_of
@@ -160,25 +159,26 @@ class LoaderCursor:
             self.stream.settled_position()
             if (position := self.position) in list(self.pipe_cursors.values()):
                 raise _behind_pipe("stays where it is while pipe.cursor() reads it")
-        unmeasured = self.spec.unmeasured() if position.splits else []
-        return self.spec.schedule.save(position, self.spec.fingerprint().without(unmeasured))
+        unread = self.spec.unread() if position.splits else None
+        if unread is not None and find_rank(self._ranks, counting=True).world_size > 1:
+            unread = None  # One rank's state restores all, which read other windows.
+        return self.spec.schedule.save(position, self.spec.fingerprint().with_unread(unread))
 
     def load_state_dict(self, state: Any, allow_changes: bool = False) -> None:
         self.find_rank_again()
         self.stream.identify()
-        before, schedule, then = self.spec, self.spec.schedule, saved_unmeasured(state)
-        spec = before.in_order(saved_order(state)).with_tail(saved_tail(state)).with_keys(state)
-        position = schedule.restore(state, spec.fingerprint().without(then), allow_changes)
+        before, schedule, then = self.spec, self.spec.schedule, saved_unread(state)
+        spec = before.in_order(saved_order(state)).with_tail(saved_tail(state))
+        position = schedule.restore(state, spec.fingerprint().with_unread(then), allow_changes)
         self.stream.ask(lambda rank, _: schedule.check(position, rank))
         self.use(spec)
-        if position.splits and (now := self.stream.ask(lambda _, r: spec.unmeasured(r))) != then:
+        try:
+            if position.splits and spec.unread() is not None:
+                self.use(spec := spec.at(position))
+                self.stream.ask(partial(spec.check_unread, then, position))
+        except CheckpointError:
             self.use(before)
-            raise CheckpointError(
-                f"the lengths of the rows in {some_of(sorted({*now} ^ {*then}))} could be read "
-                "either now or when the checkpoint was saved, but not both times, so the rest of "
-                "the epoch has other batches; put the files back as they were, or start the epoch "
-                "afresh with set_epoch. After `shardloader index`, a bad shard loses only its rows"
-            )
+            raise
         self.move_to(position)
 
     def use(self, spec: LoaderSpec) -> None:

@@ -103,6 +103,7 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "items": datasets and (datasets.lengths, datasets.probed),
         "order": spec.order,
         "carries": spec.carries,
+        "guessed": dict(spec.guessed),
         "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
         "tables": scan and scan.tables and (scan.tables, scan.possible),
         "unmeasured": scan.unmeasured if scan else {},
@@ -150,9 +151,8 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
     settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
-    spec = ShardSpec(
-        options, context, corpus, order=record["order"], carries=record["carries"], **settings
-    )
+    settings |= {name: record[name] for name in ("order", "carries", "guessed")}
+    spec = ShardSpec(options, context, corpus, **settings)
     if record["scan"]:
         spec.scans[None] = scan = spec.new_scan(context.by, None)
         bucket_keys, scan.histograms = record["scan"]

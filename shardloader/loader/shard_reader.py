@@ -3,7 +3,6 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
@@ -15,9 +14,9 @@ from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import LengthsNeededError, plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
 from shardloader.columns.column import Ints, offsets_of
-from shardloader.errors import ConfigError
+from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.task import Future
-from shardloader.formats.info import collector_paused
+from shardloader.formats.info import collector_paused, some_of
 from shardloader.loader.cache import FileVersions
 from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
@@ -26,13 +25,10 @@ from shardloader.loader.spec import EPOCHS_COUNTED, LoaderSpec, Opened, WindowRe
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.position import (
-    UNKNOWN,
-    UNSHUFFLED,
     Fingerprint,
     Position,
+    Rules,
     SourceIdentity,
-    marked,
-    unmarked,
 )
 from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.base import LOSS_MASK, Recipe, Shuffle, Sizes
@@ -41,7 +37,6 @@ from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.plan.steps.supply import Returned
 from shardloader.plan.windows import (
-    BLOCKS,
     GROUPED,
     SCATTERED,
     SHARDS_TOGETHER,
@@ -64,12 +59,8 @@ if TYPE_CHECKING:
 
 # The most other windows that are opened to find a substitute for a batch.
 _MOST_SPARES = 32
-# A state cannot gain a key, or `torch.distributed.checkpoint` would not load older ones. So what is
-# new since release 0.2.0 is marked by a word at the end of a setting. Two end the saved order:
-# for a mix that `carries`, and for open arrays of HDF5 or Zarr whose blocks follow their chunks.
-_CARRY, _CHUNKS = "carry", "chunks"
-# This one ends the saved `by`, if CausalLM keeps the named fields.
-_KEEPS_NAMED = "+fields"
+# A state tells of this many windows with guessed lengths, and of four more for each lane.
+_GUESSES_KEPT = 64
 
 
 @dataclass(eq=False)
@@ -90,6 +81,8 @@ class ShardSpec(LoaderSpec):
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
     #: The recipe that the run began with, if it was another. The pieces are cut for that one.
     first_recipe: Recipe | None = None
+    #: By their seeds, the latest windows whose plans guessed the lengths of these skipped shards.
+    guessed: dict[int, list[str]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         batch, divides = self.context.batch_spec, self.options.ranks.tail == "split"
@@ -121,7 +114,7 @@ class ShardSpec(LoaderSpec):
             self._identities = [source_identity(corpus, *own) for own in enumerate(shares.names)]
         settings: dict[str, Any] = {
             "batches": repr(self.context.batch_spec.recipe),
-            "by": [*self.context.by, *[_KEEPS_NAMED] * self.context.batch_spec.keeps_named],
+            "by": list(self.context.by),
             "shuffle": self.saved_order(),
             "seed": self.options.seed,
             "window": self.window,
@@ -158,79 +151,90 @@ class ShardSpec(LoaderSpec):
         rows = sum(epoch_shares(self.corpus))
         return exact_shares(weights, rows) if self.carries else quotas(weights, rows)
 
-    def saved_order(self) -> bool | str:
-        return marked(self._saved_row_order(), self.context.apart)
-
-    def _saved_row_order(self) -> bool | str:
-        chunked = bool(self._open_chunked())
-        if not (self.shuffle or self.corpus.mix or chunked):
-            return False
+    def rules(self) -> Rules | None:
+        context, steps = self.context, self.options.steps
+        chunked, keeps = bool(self._open_chunked()), context.batch_spec.keeps_named
+        rules = Rules(self.shuffle, chunks=chunked, fields=keeps, apart=bool(context.apart))
+        if not (self.shuffle or self.corpus.mix):
+            return rules
         if self.corpus.unknown and self.order is None:
-            return UNKNOWN
-        order = self.known_order()
-        if marks := [_CARRY] * self.carries + [_CHUNKS] * chunked:
-            return " ".join([*(order if self.shuffle else [UNSHUFFLED]), *marks])
-        # A run with a total may gain sources, to which True would apply as well.
-        may_grow = self.options.steps and self.options.steps.total
-        return self.shuffle and ((set(order) == {GROUPED} and not may_grow) or " ".join(order))
+            return None
+        # A run with a total may gain sources, which must not be taken for grouped ones.
+        named = set(self.known_order()) != {GROUPED} or (self.shuffle and steps and steps.total)
+        return rules._replace(orders=self.known_order() if named else (), carry=self.carries)
 
-    def unmeasured(self, reader: Any = None) -> list[str]:
-        """A state of an earlier release names none, so grouped sources are left out. A mix meets
-        more of them as it goes, except in scattered sources."""
-        corpus, order = self.corpus, self.order or ()
-        named = {SCATTERED} if corpus.mix else {SCATTERED, BLOCKS}
-        if not (self.context.skip and self.context.by and named & {*order}) or self.options.steps:
-            return []
-        scan = reader.scan(None) if reader else self.scans.get(None)
-        shards = list(scan.unmeasured) if scan else []
-        return sorted(corpus.shards[n].name for n in shards if order[corpus.source_of(n)] in named)
+    def following(self, rules: Rules) -> LoaderSpec:
+        spec: Any = super().following(rules)
+        if rules.fields != (batch := spec.context.batch_spec).keeps_named:
+            batch = replace(batch, keeps_named=rules.fields)
+            spec = spec._with(context=replace(spec.context, batch_spec=batch))
+        if not rules.chunks and (chunked := self._open_chunked()):
+            corpus = copy.copy(self.corpus)
+            corpus.shards, corpus.fingerprint = list(corpus.shards), None
+            for number, shard in chunked.items():
+                corpus.shards[number] = shard.sliced()
+            spec = replace(spec, corpus=corpus, order=None, scans={})
+        sources = len(self.corpus.sources)
+        order = rules.orders or (GROUPED,) * sources
+        possible = {*SHARDS_TOGETHER} if self.shuffle else {GROUPED}
+        if (self.shuffle or self.corpus.mix) and len(order) <= sources and {*order} <= possible:
+            if len(order) < sources:  # the mix has gained some
+                order += spec.known_order()[len(order) :]
+            known = spec.order if self.corpus.unknown else spec.known_order()
+            if (order, rules.carry) != (known, spec.carries):
+                spec = spec._with(order=order, carries=rules.carry, scans={})
+        return spec  # type: ignore[no-any-return]
 
     def _open_chunked(self) -> dict[int, MemoryShard]:
         firsts = {own.start: self.corpus.shards[own.start] for own in self.corpus.sources if own}
         held = {n: shard for n, shard in firsts.items() if isinstance(shard, MemoryShard)}
         return {n: shard for n, shard in held.items() if shard.info and not shard.info.sliceable}
 
-    def in_order(self, saved: object) -> "ShardSpec":
-        order, apart = unmarked(saved)
-        spec = self._in_row_order(order)
-        if apart not in (None, spec.context.apart):
-            spec = copy.copy(spec)
-            spec.context = replace(spec.context, apart=apart)
-        return spec
+    def unread(self) -> list[str] | None:
+        """The `unmeasured` shards by name, and each that was `guessed` after its window's seed."""
+        if not (self.context.skip and (self.context.by or self.options.steps)):
+            return None
+        guessed = (f"{seed}:{name}" for seed, own in list(self.guessed.items()) for name in own)
+        return sorted({*self._unmeasured(), *guessed})
 
-    def _in_row_order(self, saved: object) -> "ShardSpec":
-        if str(saved).endswith(_CHUNKS):
-            saved = str(saved).removesuffix(f" {_CHUNKS}")
-        elif saved not in (None, UNKNOWN) and (chunked := self._open_chunked()):
-            corpus = copy.copy(self.corpus)
-            corpus.shards, corpus.fingerprint = list(corpus.shards), None
-            for number, shard in chunked.items():
-                corpus.shards[number] = shard.sliced()
-            return replace(self, corpus=corpus, order=None, scans={})._in_row_order(saved)
-        sources, words = len(self.corpus.sources), str(saved).removesuffix(f" {_CARRY}")
-        order, carries = tuple(words.split()), words != str(saved)
-        if saved is True or (not self.shuffle and (saved is False or words == UNSHUFFLED)):
-            order = (GROUPED,) * sources
-        elif not (self.shuffle and 0 < len(order) <= sources and {*order} <= {*SHARDS_TOGETHER}):
-            return self
-        if len(order) < sources:  # the mix has gained some
-            order += self.known_order()[len(order) :]
-        known = self.order if self.corpus.unknown else self.known_order()
-        if (order, carries) == (known, self.carries) or not (self.shuffle or self.corpus.mix):
-            return self
-        spec = copy.copy(self)
-        spec.order, spec.carries, spec.scans = order, carries, {}
-        return spec
+    def check_unread(
+        self, then: list[str] | None, position: Position, rank: RankInfo, reader: Any
+    ) -> None:
+        """A state of several ranks, or of an earlier release, has no notes."""
+        if self.schedule.is_over(position):
+            return
+        changed, noted = set[str](), set(then or ())
+        next_up = next(self.schedule.assignments(position, rank, reader), None)
+        if then is not None and rank.world_size == 1 and next_up and next_up.request:
+            for window in next_up.request.begun(next_up.first):
+                reader.open(window).result()
+                prefix = f"{window.cutting.seed}:"
+                before = {note.removeprefix(prefix) for note in noted if note.startswith(prefix)}
+                changed |= before ^ set(self.guessed.get(window.cutting.seed, ()))
+        if then is not None or GROUPED not in self.known_order():
+            now = self._unmeasured()
+            changed |= now - noted
+            # Mixes and lanes meet some such shards only as they go, and may not know of all yet.
+            if not (self.corpus.mix or self.options.steps) or {*self.known_order()} == {SCATTERED}:
+                changed |= (noted - now) & {shard.name for shard in self.corpus.shards}
+        if changed:
+            raise CheckpointError(
+                f"the lengths of the rows in {some_of(sorted(changed))} could be read either now "
+                "or when the checkpoint was saved, but not both times, so the next batches would "
+                "have other rows; put the files back as they were, or start the epoch afresh with "
+                "set_epoch. After `shardloader index`, a bad shard loses only its rows"
+            )
 
-    def with_keys(self, state: Any) -> "ShardSpec":
-        batch, keeps = self.context.batch_spec, False
-        with suppress(KeyError, TypeError):  # a damaged state is refused later
-            keeps = _KEEPS_NAMED in state["settings"]["by"]
-        if keeps == batch.keeps_named:
-            return self
-        spec = copy.copy(self)
-        spec.context = replace(self.context, batch_spec=replace(batch, keeps_named=keeps))
-        return spec
+    def note_guesses(self, seed: int, names: set[str]) -> None:
+        self.guessed.pop(seed, None)
+        if names:
+            self.guessed[seed], steps = sorted(names), self.options.steps
+            for old in list(self.guessed)[: -_GUESSES_KEPT - 4 * (steps.lanes if steps else 0)]:
+                self.guessed.pop(old, None)
+
+    def _unmeasured(self) -> set[str]:
+        shards = self.corpus.shards
+        return {shards[n].name for scan in list(self.scans.values()) for n in list(scan.unmeasured)}
 
     def at(self, position: Position) -> "ShardSpec":
         if not (self.options.steps and (position.history or self.first_recipe)):
@@ -239,9 +243,7 @@ class ShardSpec(LoaderSpec):
 
         if (first := first_recipe(position, self.context.batch_spec.recipe)) == self.first_recipe:
             return self
-        spec = copy.copy(self)
-        spec.first_recipe, spec.scans = first, {}
-        return spec
+        return self._with(first_recipe=first, scans={})
 
     def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
         """A new scan of one source, or with None of all. It has no lengths until its `take`."""
@@ -442,12 +444,17 @@ class ShardReader(WindowReader):
     def _cut(self, task: Any, request: WindowRequest, loaded: Loaded, *more: Any) -> Future[Any]:
         """A finished task that has cut the window's rows into batches."""
         submit = partial(self._workers.submit, task, request.cutting, label=loaded.label)
+        guessed: set[str] = set()
         try:
             (future := submit(loaded.rows, *more)).result()
         except LengthsNeededError as error:
             lost = set(error.args), request.cutting.tokens, self._workers
             each = [self.scan(n).for_lost(own, *lost) for n, own in request.layouts.items()]
-            (future := submit(loaded.rows._replace(expected=np.concatenate(each)), *more)).result()
+            expected = np.concatenate([lengths for lengths, _ in each])
+            guessed = guessed.union(*(names for _, names in each))
+            (future := submit(loaded.rows._replace(expected=expected), *more)).result()
+        if request.epoch is not None or request.cutting.in_lane:  # or else it is a spare
+            self._spec.note_guesses(request.cutting.seed, guessed)
         return future
 
     @cached_property

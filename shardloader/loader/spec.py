@@ -5,15 +5,15 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardloader.collate.runs import Window
 from shardloader.errors import DataError
 from shardloader.execution.task import Future, SharedValue
 from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
-from shardloader.plan.position import Fingerprint, Position
-from shardloader.plan.ranks import Ranks
+from shardloader.plan.position import UNKNOWN, Fingerprint, Position, Rules
+from shardloader.plan.ranks import RankInfo, Ranks
 from shardloader.plan.recipes.base import Sizes
 from shardloader.plan.schedule import Counts, LoaderSchedule, near
 from shardloader.plan.steps.source_counts import SourceCounts
@@ -125,30 +125,42 @@ class LoaderSpec(ABC):
     def fingerprint(self) -> Fingerprint:
         """As far as it is known. It needs no worker or lock, so it is safe at any moment."""
 
-    def saved_order(self) -> bool | str:
-        """How its sources are shuffled, as a checkpoint says it under `shuffle`. It also says how a
-        mix is rounded. Releases up to 0.2.0 had only True and False."""
-        return False
+    def rules(self) -> Rules | None:
+        """None until they are known."""
+        return Rules(apart=bool(self.context.apart))
 
-    def unmeasured(self, reader: Any = None) -> list[str]:
-        """The skipped shards whose lengths are unknown, which changes the batches of all others.
-        Without a `reader`, as far as that has been found out."""
-        return []
+    def saved_order(self) -> bool | str:
+        """The `rules`, as states hold them."""
+        return rules.saved if (rules := self.rules()) else UNKNOWN
 
     def in_order(self, saved: object) -> "LoaderSpec":
-        """These settings with the `saved_order` of a checkpoint, if they can have it."""
-        return self
+        """These settings with the `saved_order` of a state, if they can have it."""
+        return self.following(rules) if (rules := Rules.of(saved)) else self
+
+    def following(self, rules: Rules) -> "LoaderSpec":
+        if rules.apart == self.context.apart:
+            return self
+        return self._with(context=replace(self.context, apart=rules.apart))
+
+    def unread(self) -> list[str] | None:
+        """Notes for a lone rank's state on the skipped shards whose lengths it had to do without,
+        which changes the batches of other rows. None if it skips nothing."""
+        return None
+
+    def check_unread(
+        self, then: list[str] | None, position: Position, rank: RankInfo, reader: Any
+    ) -> None:
+        """Refuse a position whose batches were planned with other lengths than can be read now."""
+        return
+
+    def _with(self, **attributes: Any) -> Self:
+        vars(spec := copy.copy(self)).update(attributes)
+        return spec
 
     def on_ranks(self, ranks: Ranks) -> "LoaderSpec":
         if ranks is self.options.ranks:
             return self
-        spec = copy.copy(self)
-        spec.options = replace(self.options, ranks=ranks)
-        return spec
-
-    def with_keys(self, state: Any) -> "LoaderSpec":
-        """These settings, with the keys that the batches of a checkpoint's loader had."""
-        return self
+        return self._with(options=replace(self.options, ranks=ranks))
 
     def at(self, position: Position) -> "LoaderSpec":
         """These settings, for the run that the position is in."""

@@ -14,11 +14,6 @@ _KEYS = {"version", "data", "settings", "epoch", "splits", "window"}
 _FILES = "names and sizes"
 #: Stands for a setting that a loader had not worked out yet, when it was asked for its state.
 UNKNOWN = "not known yet"
-#: Begins the saved order of a loader that does not shuffle, if there is more to say than False.
-UNSHUFFLED = "unshuffled"
-_SHUFFLED = "shuffled"
-#: Ends the saved order of a run whose functions get seeds that are `kept_apart`.
-_APART = " apart"
 
 
 @dataclass(frozen=True)
@@ -63,12 +58,50 @@ class Fingerprint:
     #: With steps, each source of the data on its own.
     sources: Sequence[SourceIdentity] = ()
 
-    def without(self, unmeasured: list[str]) -> "Fingerprint":
-        """For a plan that was made without the lengths of those shards. They follow the fields of
-        `by`, since torch.distributed.checkpoint allows no further key."""
-        if not unmeasured or "by" not in self.settings:
+    def with_unread(self, notes: list[str] | None) -> "Fingerprint":
+        """With `LoaderSpec.unread`, which follows the fields of `by`."""
+        if notes is None or "by" not in self.settings:
             return self
-        return replace(self, settings=self.settings | {"by": [*self.settings["by"], unmeasured]})
+        names = [name for name in self.settings["by"] if isinstance(name, str)]
+        return replace(self, settings=self.settings | {"by": [*names, notes]})
+
+
+class Rules(NamedTuple):
+    """What decides a run's stream, though no argument chooses it. A resumed run keeps its own.
+
+    A state cannot gain a key, or `torch.distributed.checkpoint` would not load older ones. So the
+    rules are saved as words in the setting `shuffle`. Releases up to 0.2.0 saved only True or
+    False, so the defaults here are their rules."""
+
+    shuffled: bool = False
+    #: Each source's order, as in `plan/windows.py`. If there are none, all are "grouped".
+    orders: tuple[str, ...] = ()
+    #: A mix carries fractions of rows from epoch to epoch.
+    carry: bool = False
+    #: The blocks of open HDF5 and Zarr arrays follow their chunks.
+    chunks: bool = False
+    #: `CausalLM` keeps the fields that the user has named.
+    fields: bool = False
+    #: The user's functions get seeds that are `kept_apart`.
+    apart: bool = False
+
+    @classmethod
+    def of(cls, saved: object) -> "Rules | None":
+        """None if the saved value does not tell."""
+        if saved is None or saved == UNKNOWN:
+            return None
+        if not isinstance(saved, str):
+            return cls(bool(saved))
+        words, marks = saved.split(), cls._fields[2:]
+        orders = tuple(word for word in words if word not in (*marks, "shuffled", "unshuffled"))
+        return cls("unshuffled" not in words, orders, *(mark in words for mark in marks))
+
+    @property
+    def saved(self) -> bool | str:
+        marks = [mark for mark in self._fields[2:] if getattr(self, mark)]
+        if not (self.orders or marks):
+            return self.shuffled
+        return " ".join([*(self.orders or ["shuffled" if self.shuffled else "unshuffled"]), *marks])
 
 
 def digest(value: Any) -> str:
@@ -112,13 +145,15 @@ def restore(state: Any, fingerprint: Fingerprint, allow_changes: bool = False) -
     if _FILES in data:
         data[_FILES], _, data["checksums"] = data[_FILES].partition(" ")
     check_same("data", data, fingerprint.data)
+    if saved_unread(state) == []:  # the service notes none
+        fingerprint = fingerprint.with_unread([])
     check_same("settings", state["settings"], fingerprint.settings)
     then, now = (each.get("checksums", "") for each in (data, fingerprint.data))
     if checksums_differ(then, now) and not allow_changes:
         raise CheckpointError(
-            "the checkpoint is from other data (the shards have the same names and sizes, but "
-            "other checksums in their manifests); to go on from that position all the same, pass "
-            "allow_changes=True to the loader's load_state_dict"
+            "the checkpoint is from other data (it has the same names and sizes, but other "
+            "checksums, of its values in memory or in its manifests); to go on from that position "
+            "all the same, pass allow_changes=True to the loader's load_state_dict"
         )
     splits = tuple((world_size, steps) for world_size, steps in state["splits"])
     return Position(state["epoch"], splits, state["window"] and tuple(state["window"]))
@@ -130,48 +165,41 @@ def saved_order(state: Any) -> Any:
 
 
 def order_in(settings: Mapping[str, Any]) -> Any:
-    """A loader's saved order, or None. The full form has no `shuffle`, and since a state cannot
-    gain a key, it has its mark at the end of `dataset`."""
+    """A loader's saved `Rules`, or None. The full form has no `shuffle`, so its only rule ends the
+    setting `dataset`."""
     if isinstance(dataset := settings.get("dataset"), str):
-        return marked(False, dataset.endswith(_APART))
+        return Rules(apart=dataset.endswith(" apart")).saved
     return settings.get("shuffle")
 
 
-def with_order(settings: Mapping[str, Any], order: Any) -> dict[str, Any]:
+def with_order(settings: Mapping[str, Any], saved: Any) -> dict[str, Any]:
     if "dataset" not in settings:
-        return {**settings, "shuffle": order}
-    mark = _APART if unmarked(order)[1] else ""
-    return {**settings, "dataset": settings["dataset"].removesuffix(_APART) + mark}
+        return {**settings, "shuffle": saved}
+    mark = " apart" if (Rules.of(saved) or Rules()).apart else ""
+    return {**settings, "dataset": settings["dataset"].removesuffix(" apart") + mark}
 
 
-def marked(order: bool | str, apart: bool | None) -> bool | str:
-    """An order, as a run saves it whose seeds are kept `apart` or not."""
-    if not apart or order == UNKNOWN:
-        return order
-    return (order if isinstance(order, str) else _SHUFFLED if order else UNSHUFFLED) + _APART
+def marked(order: bool, apart: bool | None) -> bool | str:
+    return Rules(order, apart=bool(apart)).saved
 
 
 def unmarked(saved: Any) -> tuple[Any, bool | None]:
-    """What `marked` was given. The second is None if the state does not tell."""
-    if not str(saved).endswith(_APART):
-        return saved, None if saved in (None, UNKNOWN) else False
-    order = str(saved).removesuffix(_APART)
-    return {_SHUFFLED: True, UNSHUFFLED: False}.get(order, order), True
+    return None, rules.apart if (rules := Rules.of(saved)) else None
 
 
 def saved_tail(state: Any) -> Any:
     return _setting(state, "tail")
 
 
-def shuffles(order: Any) -> bool:
-    """Whether a saved order is that of a shuffled loader."""
-    return bool(order) and not str(order).startswith(UNSHUFFLED)
+def shuffles(saved: Any) -> bool:
+    """Whether saved `Rules` may be those of a shuffled loader."""
+    return saved == UNKNOWN or (Rules.of(saved) or Rules()).shuffled
 
 
-def saved_unmeasured(state: Any) -> list[str]:
-    """What `Fingerprint.without` has put into a state."""
+def saved_unread(state: Any) -> list[str] | None:
+    """What `Fingerprint.with_unread` has put into a state."""
     by = _setting(state, "by")
-    return by[-1] if by and isinstance(by, list) and isinstance(by[-1], list) else []
+    return by[-1] if by and isinstance(by, list) and isinstance(by[-1], list) else None
 
 
 def _setting(state: Any, name: str) -> Any:

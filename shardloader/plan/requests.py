@@ -62,6 +62,10 @@ class WindowRequest:
         """Tells it from the other windows of a loader's epochs."""
         return self.cutting.seed, self.cutting.shuffle.boundaries
 
+    def begun(self, first: int) -> list["WindowRequest"]:
+        """The windows that have given batches before its batch `first`."""
+        return [self] if first else []
+
     def divided(self, boundaries: tuple[int, ...]) -> "WindowRequest":
         shuffle = replace(self.cutting.shuffle, boundaries=boundaries)
         return replace(self, cutting=self.cutting._replace(shuffle=shuffle))
@@ -83,3 +87,7 @@ class JoinRequest:
     #: How many of the windows stay open after it.
     held: int = 1
     by_source: bool = False  # whether `stats()` counts its rows by source
+
+    def begun(self, first: int) -> list[WindowRequest]:
+        """As for a `WindowRequest`."""
+        return [own for n, own in enumerate(self.windows) if first or n not in self.reported]

@@ -158,24 +158,25 @@ class LengthScan:
                 found.append(np.repeat(*self.joined([*histograms]), axis=0))
         return np.concatenate(found)
 
-    def for_lost(self, layout: Layout, paths: Set[str], tokens: str | None, workers: Tasks) -> Ints:
+    def for_lost(
+        self, layout: Layout, paths: Set[str], tokens: str | None, workers: Tasks
+    ) -> tuple[Ints, set[str]]:
         """The lengths to plan a window with, in `by` or else in `tokens`, if the shards at `paths`
-        cannot be read. Their saved lengths keep every batch; others keep only their number."""
+        cannot be read. Their saved lengths keep every batch. Others are guessed, which keeps only
+        the number of batches, so the names of those shards come second."""
         ranges, shards = self.cut.stored(layout), self.corpus.shards
-        lengths = (
-            np.zeros((ranges.counts.sum(), 1), np.int64)
-            if tokens
-            else self.expected(layout, workers)
-        )
-        numbers = {n for n in ranges.shard.tolist() if shards[n].path in paths}
-        saved = self._saved_of_lost(
-            numbers - self.unmeasured.keys(), (tokens,) if tokens else self.by
-        )
+        lengths = np.zeros((ranges.counts.sum(), 1), np.int64)
+        lengths = lengths if tokens else self.expected(layout, workers)
+        lost = {n for n in ranges.shard.tolist() if shards[n].path in paths} - {*self.unmeasured}
+        saved = self._saved_of_lost(lost, (tokens,) if tokens else self.by)
         for rows, first in zip(ranges.each(), offsets_of(ranges.counts), strict=False):
             if rows.shard in saved:
                 own = _rows_of(saved[rows.shard], rows)
                 lengths[first : first + len(own)] = own
-        return lengths
+        guessed = (
+            n for n in lost - {*saved} if tokens or self.corpus.source_of(n) not in self.tables
+        )
+        return lengths, {shards[n].name for n in guessed}
 
     def span_histograms(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
         """By place. A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""

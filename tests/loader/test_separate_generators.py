@@ -8,7 +8,7 @@ import pytest
 
 import shardloader as sl
 from shardloader import pipes
-from shardloader.plan.position import digest, order_in, unmarked, with_order
+from shardloader.plan.position import Rules, digest, order_in, with_order
 
 
 def agree(_=None):
@@ -55,7 +55,8 @@ def make(request, tmp_path):
 
 def without_the_mark(state):
     state = {key: value for key, value in state.items() if key != "check"}
-    state["settings"] = with_order(state["settings"], unmarked(order_in(state["settings"]))[0])
+    rules = Rules.of(order_in(state["settings"]))._replace(apart=False)
+    state["settings"] = with_order(state["settings"], rules.saved)
     return {**state, "check": digest(state)}
 
 
