@@ -1,6 +1,7 @@
 """A loader's position: where each loop begins, and on which rank."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +53,7 @@ class LoaderCursor:
         self._ranks = spec.options.ranks
         rank = partial(find_rank, self._ranks, counting=True)
         self.stream = BatchStream(spec, spec.schedule, position, rank, warn=_warn_of_shortage)
-        self.made_on_main = on_main_thread()
+        self.made_on_main = threading.current_thread() is threading.main_thread()
         self.iterator = IteratorState()
         #: Set while the last loop is one over `loader.pipe`.
         self._pipe_progress: Callable[[], Progress] | None = None

@@ -90,6 +90,10 @@ class ShardSpec(LoaderSpec):
         if divides and batch.recipe.last == "drop" and not self.context.skip:
             batch = replace(batch, recipe=batch.recipe._keeping_shape())
             self.context = replace(self.context, batch_spec=batch)
+        if self.context.transform and batch.by and not self.context.datasets:
+            from shardloader.collate.trial import with_trial_rows
+
+            self.context = with_trial_rows(self.context, self.corpus)
         self.calls_user = self.context.calls_user
         if self.context.apart is None:
             self.context = replace(self.context, apart=self.calls_user)

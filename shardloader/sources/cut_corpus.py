@@ -16,7 +16,7 @@ from shardloader.plan.choices import ChosenPieces, Draws, density
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.windows import BLOCKS, GROUPED, SCATTERED, Layout, MixedLayout, Pieces
-from shardloader.sources.corpus import Corpus
+from shardloader.sources.corpus import Corpus, advice_on_mixing
 
 # To count the batches of scattered pieces by length, every rank holds each row's length.
 _MOST_TABULATED_ROWS = 1 << 27
@@ -252,6 +252,6 @@ def _refuse_unmixed(corpus: Corpus, source: int, block: int) -> None:
     raise ConfigError(
         f"{largest.path}: a row group, or other part that is decoded at once, has {block:,} rows, "
         "and two of them would take more than 2 GiB, so shuffle=True could mix nothing; pass "
-        f"window={min(8 * block, corpus.pass_rows(source))} if there is memory for that, write the "
-        "files with a smaller row_group_size, or convert them with `shardloader prep --shuffle`"
+        f"window={min(8 * block, corpus.pass_rows(source))} if there is memory for that, "
+        + advice_on_mixing(largest)
     )

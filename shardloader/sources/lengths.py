@@ -35,6 +35,7 @@ from shardloader.wording import counted
 Histogram = tuple[Ints, Ints]
 # The chosen rows of this many blocks are listed at once for one task.
 _CHOSEN_BLOCKS_A_TASK = 16
+_COUNTED_AT_ONCE = 1 << 18
 
 
 class LengthScan:
@@ -64,17 +65,20 @@ class LengthScan:
         """Choose the recipe's buckets, and find a row that is too long now, not weeks from now."""
         if not self.by:
             return
-        if len(self.by) == 1:
-            infos = (info for source in self.cut.sources for info in self.corpus.infos(source))
-            with collector_paused():
-                unpack_small((info and info.lengths for info in infos), self.by[0])
         used: dict[int, list[Histogram]] = {}
         for source, pieces in zip(
             self.cut.sources, np.diff(self.cut.first_pieces).tolist(), strict=True
         ):
             if scattered := self.cut.order[source] == SCATTERED:
                 self.tables[source] = self._tabulate(source, workers)
-            found = self._measure(self._possible(source), pieces, workers)
+            elif len(self.by) == 1:
+                infos = self.corpus.infos(source)
+                unpack_small((info and info.lengths for info in infos), self.by[0])
+            if scattered and not self.corpus.choice(source):
+                starts = range(0, len(table := self.tables[source]), _COUNTED_AT_ONCE)
+                found = [_histogram(table[start:][:_COUNTED_AT_ONCE]) for start in starts]
+            else:
+                found = self._measure(self._possible(source), pieces, workers)
             drawn = isinstance(self.corpus.choice(source), Draws)
             self.histograms += [None] * pieces if drawn or scattered else found
             if not self.cut.shares or self.cut.shares[source]:
@@ -85,6 +89,8 @@ class LengthScan:
         over = recipe._exceeds(lengths)
         if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
             for source, found in used.items():
+                if source in self.tables:
+                    found = self._measure(self._possible(source), len(found), workers)
                 for rows, own in zip(self._possible(source), found, strict=True):
                     if np.any(recipe._exceeds(self.joined([own])[0])):
                         self._refuse_long(rows, workers)
@@ -295,6 +301,7 @@ class LengthScan:
             self._kept.update(dict.fromkeys(new) | self._saved(new, by))
         return {number: own for number in numbers if (own := self._kept[number])}
 
+    @collector_paused()
     def _saved(self, numbers: Iterable[int], by: Sequence[str]) -> dict[int, list[NDArray[Any]]]:
         """The lengths in each field of `by`, for those shards that have them beside a manifest."""
         shards = {number: self.corpus.shards[number] for number in numbers}
@@ -347,6 +354,8 @@ class LengthScan:
         if corpus.sized_by:
             return corpus.sizes[first:last]
         known = self._saved(numbers, self.by)
+        if known and len(known) == len(numbers):
+            return np.stack([*map(np.concatenate, zip(*known.values(), strict=True))], axis=1)
         unknown = [rows for rows in self._possible(source) if rows.shard not in known]
         read = self._measure(unknown, len(unknown), workers, raw=True)
         dtypes = {own.dtype for own in chain(read, *known.values())}
