@@ -135,7 +135,7 @@ class Delivered(NamedTuple):
 class Counters:
     """The running totals. They outlive engines, which are replaced after a fork or a Ctrl-C.
 
-    The planner writes what the dataset tier has done, and the cursor all the rest."""
+    The window reader writes what the dataset tier has done, and the stream all the rest."""
 
     def __init__(self) -> None:
         self.cache_hits = self.cache_misses = self.bytes_read = self.restarts = self.problems = 0

@@ -320,12 +320,24 @@ def test_every_row_is_found_among_segments_of_very_different_sizes(sizes):
     assert np.array_equal(Compact(column)(rows).array, rows)
 
 
+@pytest.mark.parametrize("dtype", [None, "f8"])
+@pytest.mark.parametrize("rows", [[3], [0, 1, 2], [3, 4, 5, 6], [6, 7, 8], [9, 10, 11], [1, 2, 4]])
+def test_adjacent_rows_are_right_across_segments_and_strides(rows, dtype):
+    values = np.arange(24, dtype=np.int32).reshape(12, 2)
+    strided = values[5:9].repeat(2, axis=0)[::2]
+    column = chain([DenseColumn(part) for part in (values[:5].copy(), strided, values[9:].copy())])
+    (batch,) = Gather([FieldSpec("x", column, "x", dtype)])(selection_of([rows])).batches
+    assert np.array_equal(batch["x"], values[rows])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(seed):
     rng = np.random.default_rng(seed)
-    offsets = ints(np.cumsum([0, *rng.integers(2_000, 2_300, 20)]))
+    least = 20_000 if seed % 2 else 2_000  # the longer ones are copied in several streams
+    offsets = ints(np.cumsum([0, *rng.integers(least, least + 300, 20)]))
     column = RaggedColumn(misaligned(rng.integers(0, 256, offsets[-1], np.uint8), seed), offsets)
-    (batch,) = every_way([FieldSpec("x", column, pad=5)], selection_of([rng.integers(-1, 20, 500)]))
+    rows = rng.integers(-1, 20, 1_200_000 // least)
+    (batch,) = every_way([FieldSpec("x", column, pad=5)], selection_of([rows]))
     assert batch["x"].nbytes > 1 << 20
 
 
