@@ -22,7 +22,8 @@ def with_spread(samples: Sequence[float], unit: str = "") -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}x"
+    decimals = 0 if ratio >= 100 else 1 if ratio >= 10 else 2 if ratio >= 0.01 else 3
+    return f"{ratio:.{decimals}f}x"
 
 
 def ratio(samples: Sequence[float], others: Sequence[float]) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -54,6 +55,6 @@ def load_results(section: str) -> dict[str, dict]:
 def save_results(section: str, results: dict[str, dict]) -> None:
     path = _results_file(section)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = scratch() / path.name
+    draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(json.dumps(results, indent=1), "utf-8")
     draft.replace(path)

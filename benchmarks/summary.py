@@ -62,7 +62,7 @@ def losses(tables: dict[str, list[dict]]) -> str:
     ]
     if slower := list(_behind(tables["gaps"], "speed")):
         sentences.append(
-            f"Of {len(tables['gaps'])} [single features](benchmark-methods.md#single-features), "
-            f"{len(slower)} are slower than the code that they are compared with."
+            f"The other side is faster for {len(slower)} of the {len(tables['gaps'])} "
+            "[single features](benchmark-methods.md#single-features)."
         )
     return " ".join(sentences) or "In none of the cases below, by more than the noise."

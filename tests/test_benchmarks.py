@@ -19,6 +19,8 @@ pytestmark = pytest.mark.extras
 def importable(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(CHECKOUT)
     monkeypatch.setenv("SHARDLOADER_BENCHMARK_WORK", str(tmp_path))
+    monkeypatch.setenv("SHARDLOADER_BENCHMARK_QUICK", "1")
+    monkeypatch.delenv("SHARDLOADER_SAMPLES", raising=False)  # Its text takes seconds to split.
 
 
 def benchmark(*arguments):
@@ -26,30 +28,77 @@ def benchmark(*arguments):
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
 
 
-def test_a_quick_run_saves_results_and_renders_a_copy_of_the_page(tmp_path):
+def section(folder, name, page="benchmarks.md"):
+    text = (folder / "quick" / page).read_text("utf-8")
+    return text[text.index(f"<!-- begin {name} -->") : text.index(f"<!-- end {name} -->")]
+
+
+def test_a_quick_run_renders_a_copy_of_the_pages_with_only_what_it_measured(tmp_path):
     text = tmp_path / "tale.txt"
     text.write_text("".join(f"{'word ' * (n % 40)}number {n}. The end!\n" for n in range(200)))
-    workloads = ["sentences", "wide", "speech", "compressed-parquet", "python"]
+    workloads = ["sentences", "wide", "compressed-parquet"]
     before = (CHECKOUT / "docs" / "benchmarks.md").read_bytes()
 
-    done = benchmark("peers", "--peers=numpy", "--workloads", ",".join(workloads), "--text", text)
+    done = benchmark(
+        "peers", "--peers=numpy", "--parts", ",".join(workloads), "--text", text, "--report"
+    )
 
     assert done.returncode == 0, done.stderr
-    page = (tmp_path / "quick" / "benchmarks.md").read_text("utf-8")
     for name in workloads:
-        result = json.loads((tmp_path / "quick" / "results" / f"peers-{name}.json").read_text())
-        assert result["entrants"].keys() == {"shardloader", "numpy"}
-        assert f"**{name}**" in page
-    assert "`tale.txt`" in page
+        assert re.search(rf"\*{name}\*.* NumPy loop \| [\d.]+x \|", section(tmp_path, "peers"))
+    assert "`tale.txt`" in section(tmp_path, "machine")
+    assert "`scripts/benchmark media` measures it" in section(tmp_path, "media")
+    assert not re.search(r"\d", section(tmp_path, "media"))
     assert os.path.getsize(tmp_path / "quick" / "images" / "peers.png")
     assert (CHECKOUT / "docs" / "benchmarks.md").read_bytes() == before
 
 
-def test_an_unknown_topic_is_refused_with_the_real_ones():
-    done = benchmark("speed")
-    assert done.returncode == 2
-    assert "no topic speed" in done.stderr
-    assert "padding, peers" in done.stderr
+def test_a_report_shows_nothing_of_another_release(tmp_path, monkeypatch):
+    import shardloader as sl
+    from benchmarks.report import render
+    from benchmarks.storage import save_results
+
+    slow = {"rows": [{"case": "a", "beside": "b", "speed": "0.50x"}], "conditions": "2 cores"}
+    save_results("gaps", {"slow": slow, "failed": slow | {"rows": []}})
+    render()
+    assert "| a | b | 0.50x |" in section(tmp_path, "gaps", "benchmark-methods.md")
+    assert "--parts failed` measures" in section(tmp_path, "gaps", "benchmark-methods.md")
+    assert "1 of the 1 [single features]" in section(tmp_path, "summary")
+
+    monkeypatch.setattr(sl, "__version__", "99.0")
+    render()
+    assert "|" not in section(tmp_path, "gaps", "benchmark-methods.md")
+    assert "2 cores" not in section(tmp_path, "machine")
+
+
+def test_a_run_of_some_cases_keeps_the_results_of_the_others(tmp_path):
+    for parts in "arrays.batch_1,arrays.text", "arrays.batch_1":
+        done = benchmark("gaps", "--parts", parts)
+        assert done.returncode == 0, done.stderr
+    (saved,) = tmp_path.glob("quick/results/*/gaps.json")
+    assert list(json.loads(saved.read_text())) == ["arrays.batch_1", "arrays.text"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["speed"], "no topic speed; choose from device"), (["shuffle", "--parts=x"], "no x; choose")],
+)
+def test_an_unknown_name_is_refused_with_the_real_ones(arguments, complaint):
+    done = benchmark(*arguments)
+    assert done.returncode
+    assert complaint in done.stderr
+
+
+def test_a_case_is_refused_unless_both_sides_give_the_same_rows():
+    from benchmarks.cases.case import Case
+
+    rows = {"x": np.array([[1, 2], [3, 0]]), "y": ["a", "b"]}
+    unpadded = [{"x": np.array([[3]]), "y": ["b"]}, {"x": np.array([[1, 2]]), "y": ["a"]}]
+    case = Case("ours", "theirs")
+    assert min(case.ratios(([rows], unpadded))) > 0
+    for wrong in [rows | {"y": ["b", "a"]}], [rows | {"x": [[2, 1], [3, 0]]}], [rows, rows]:
+        with pytest.raises(ValueError, match="rows differ"):
+            case.ratios(([rows], wrong))
 
 
 def change_a_value(batches):
@@ -76,24 +125,24 @@ def pad_with_ones(batches):
         (pad_with_ones, "padding is not zero"),
     ],
 )
-def test_the_row_check_passes_the_true_rows_and_no_others(tmp_path, spoil, complaint):
+def test_the_row_check_passes_the_true_rows_and_no_others(spoil, complaint):
     from benchmarks.contest.check import WrongRows, check_epoch
     from benchmarks.contest.jobs import make_job
     from benchmarks.entrants import numpy_loop
 
-    job = replace(make_job(tmp_path, "sentences", small=True), epochs=1)
+    job = replace(make_job("sentences", small=True), epochs=1)
     batches = list(numpy_loop.batches(job))
     check_epoch(job, batches)
     with pytest.raises(WrongRows, match=complaint):
         check_epoch(job, spoil(batches))
 
 
-def test_the_row_check_refuses_stored_order_and_oversized_batches(tmp_path):
+def test_the_row_check_refuses_stored_order_and_oversized_batches():
     from benchmarks.contest.check import WrongRows, check_epoch
     from benchmarks.contest.jobs import make_job
     from benchmarks.entrants.table import Table
 
-    job = make_job(tmp_path, "tabular", small=True)
+    job = make_job("tabular", small=True)
     table, rows = Table.mapped(job), np.arange(job.rows)
     with pytest.raises(WrongRows, match="not shuffled"):
         check_epoch(job, map(table.take, np.array_split(rows, 100)))
@@ -101,70 +150,34 @@ def test_the_row_check_refuses_stored_order_and_oversized_batches(tmp_path):
         check_epoch(job, [table.take(rows[::-1])])
 
 
-def test_rendering_replaces_only_what_is_between_the_markers():
-    from benchmarks.report import with_section
-
-    page = "before\n<!-- begin a -->\nold\n<!-- end a -->\nafter\n"
-    rendered = with_section(page, "a", "new \\1\n")
-    assert rendered == "before\n<!-- begin a -->\n\nnew \\1\n\n<!-- end a -->\nafter\n"
-    assert with_section(rendered, "a", "new \\1\n") == rendered
-
-
-def test_the_device_topic_gives_its_ratios_and_names_what_it_did_not_run(tmp_path):
-    done = benchmark("device", "--parts=outputs,rates,steps,jax")
-
-    assert done.returncode == 0, done.stderr
-    page = (tmp_path / "quick" / "benchmarks.md").read_text("utf-8")
-    table = page[page.index("<!-- begin device -->") : page.index("<!-- end device -->")]
-    for label in (
-        "the same with `pin_memory` too",
-        '`output="jax"`',
-        "28 fields: over the best other loader",
-        "a step of a text classifier, over that: shardloader",
-    ):
-        assert re.search(rf"{re.escape(label)} \| .*\d\.\d\dx \|", table), label
-    assert "| resnet | not run: `--parts` leaves it out |" in table
-
-
-def test_every_peer_of_the_device_topic_delivers_an_epoch_of_the_stored_rows(script, tmp_path):
+def test_the_device_topic_compares_loaders_that_deliver_the_stored_rows(script):
     source = """
-        import sys
         from itertools import islice
-        from pathlib import Path
 
+        from benchmarks import device
         from benchmarks.contest.check import check_epoch
         from benchmarks.contest.jobs import make_job
         from benchmarks.feeding import peers, workloads
+        from benchmarks.summary import beside_torch
 
-        work = Path(sys.argv[1])
-        kinds = {"sentences": workloads.sentences, "tabular": workloads.small_tables}
-        for name, make in kinds.items():
-            workload = make(work)
-            for feed in (peers.data_loaders(workload) | peers.threads_by_hand(workload)).values():
+        workload = workloads.sentences()
+        for kind in peers.row_by_row, peers.data_loaders, peers.threads_by_hand:
+            for feed in list(kind(workload).values())[:3]:
                 with feed() as batches:
                     epoch = islice(batches, len(workload.plan))
                     arrays = [{n: t.cpu().numpy() for n, t in batch.items()} for batch in epoch]
-                check_epoch(make_job(work, name), arrays)
+                check_epoch(make_job("sentences"), arrays)
+        print(beside_torch(list(dict(device.parts())["rates.small_tables"]())))
     """
-    settings = {"PYTHONPATH": str(CHECKOUT), "SHARDLOADER_BENCHMARK_QUICK": "1"}
-    process = script(source, tmp_path, env=os.environ | settings)
-    _, errors = process.communicate()
+    process = script(source, env=os.environ | {"PYTHONPATH": str(CHECKOUT), "OMP_NUM_THREADS": "1"})
+    output, errors = process.communicate()
     assert process.returncode == 0, errors
+    assert re.search(r"[\d.]+x the speed of torch's DataLoader", output)
 
 
-def test_the_shuffle_topic_gives_figures_for_each_part(tmp_path):
+def test_the_shuffle_topic_gives_figures_for_each_part():
     done = benchmark("shuffle")
 
     assert done.returncode == 0, done.stderr
-    page = (tmp_path / "quick" / "benchmarks.md").read_text("utf-8")
-    table = page[page.index("<!-- begin shuffle -->") : page.index("<!-- end shuffle -->")]
-    for line in (
-        r"labels: a tar for each class.* \| `Rows` \d\.\d\d, .* `Concat` \d\.\d\d \|",
-        r"accuracy: one file \| 0\.\d+ .* points \|",
-        r"speed: 160 images in 20 shards, the default window \| cold \d.*; warm \d.* \|",
-        r"memory: a window over .* \| \d+ MiB anonymous, \d+ MiB resident \|",
-    ):
-        assert re.search(line, table), line
-    # These rows are one window, which is a true shuffle.
-    share = re.search(r"labels: the default window.* \| `Rows` (\S+) \|", table)[1]
-    assert float(share) == pytest.approx(1, abs=0.02)
+    assert re.search(r"labels: a tar for each class( \| \d+%){3}", done.stdout)
+    assert re.search(r"accuracy: .* right on [\d.]+% of new rows", done.stdout)

@@ -1,5 +1,7 @@
 """Stored formats, many shards, and a file for each row."""
 
+import io
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -45,13 +47,13 @@ def shards():
     return first_epoch(folder, 256), after_reading(partial(joined, folder))
 
 
-@Case("the same of 2,000 tiny shards", "`np.load`", fresh=True)
+@Case("a first epoch of 2,000 tiny shards", "`np.load`", fresh=True)
 def tiny_shards():
     folder = dense_shards(TINY_SHARDS, 16 * TINY_SHARDS)
     return first_epoch(folder, 256), after_reading(partial(joined, folder))
 
 
-@Case("the same of Parquet", "`read_table`", fresh=True)
+@Case("a first epoch of Parquet", "`read_table`", fresh=True)
 def parquet():
     path, names = scratch() / "table.parquet", [f"c{n}" for n in range(16)]
     pq.write_table(pa.table(list(dense(ROWS, 16)["x"].T), names), path)
@@ -63,7 +65,7 @@ def whole(store) -> dict:
     return {name: store[name][:] for name in "xy"}
 
 
-@Case("the same of gzipped HDF5", "h5py", fresh=True)
+@Case("a first epoch of gzipped HDF5", "h5py", fresh=True)
 def hdf5():
     path = scratch() / "store.h5"
     with h5py.File(path, "w") as store:
@@ -72,7 +74,7 @@ def hdf5():
     return first_epoch(path, 256), after_reading(lambda: whole(h5py.File(path)))
 
 
-@Case("the same of Zarr", "zarr", fresh=True)
+@Case("a first epoch of Zarr", "zarr", fresh=True)
 def zarr_store():
     path = scratch() / "store.zarr"
     for name, values in dense().items():
@@ -80,7 +82,7 @@ def zarr_store():
     return first_epoch(path, 256), after_reading(lambda: whole(zarr.open(path, mode="r")))
 
 
-@Case("the same of safetensors", "`load_file`", fresh=True)
+@Case("a first epoch of safetensors", "`load_file`", fresh=True)
 def safetensors_file():
     safetensors.save_file(dense(), path := scratch() / "store.safetensors")
     return first_epoch(path, 256), after_reading(partial(safetensors.load_file, path))
@@ -114,6 +116,22 @@ def file_bytes():
     folder, paths = arrays_in_files("utterances", FILES, (100, 80))
     return load(sl.Files(folder), 64, fields=["data"]), lambda: (
         {"data": [read(paths[row]) for row in rows]} for rows in shuffled(FILES, 64)
+    )
+
+
+@Case("a first epoch of a tar", "`tarfile`", fresh=True)
+def tar():
+    def read() -> dict:
+        with tarfile.open(path) as archive:
+            return {"bin": np.array([archive.extractfile(m).read() for m in archive], object)}
+
+    with tarfile.open(path := scratch() / "samples.tar", "w") as archive:
+        for number in range(FILES):
+            member = tarfile.TarInfo(f"{number}.bin")
+            member.size = 10_000
+            archive.addfile(member, io.BytesIO(generator.bytes(member.size)))
+    return first_epoch(path, 256, fields=["bin"]), lambda: (
+        {"bin": batch["bin"].tolist()} for batch in numpy_loop(read())
     )
 
 

@@ -38,7 +38,7 @@ def pad():
     return ours, lambda: (ids_and_label(t.take(rows)) for t, rows in shard_by_shard(small=False))
 
 
-@Case("the same behind a lambda", "a loop over rows")
+@Case("the full form with a lambda", "a loop over rows")
 def own_function():
     job, batchify = sentences(small=True).job, Tuple(Pad(), Stack())
     return full_form(job.shards, buckets, batchify_fn=lambda rows: batchify(rows)), lambda: (

@@ -38,13 +38,13 @@ def after_loader():
     return load(dense(), 256).pipe.map(dict), partial(map, dict, load(dense(), 256))
 
 
-@Case("`map` and `filter`", "Python's own", as_batch)
+@Case("a pipe's `map` and `filter`", "Python's own", as_batch)
 def stages():
     ours = pipes.iterable(NUMBERS).map(double).filter(lambda number: number % 3)
     return ours, lambda: filter(lambda number: number % 3, map(double, NUMBERS))
 
 
-@Case("`shuffle`", "a generator", as_batch)
+@Case("a pipe's `shuffle`", "a generator", as_batch)
 def shuffle():
     def by_hand() -> Iterator[int]:
         numbers = iter(NUMBERS)
@@ -58,7 +58,7 @@ def shuffle():
     return pipes.iterable(NUMBERS).shuffle(1000), by_hand
 
 
-@Case("`batch` of dicts", "a generator")
+@Case("a pipe's `batch` of dicts", "a generator")
 def batch():
     rows = [{"x": x, "y": y} for x, y in zip(*dense(4 * FEW_ROWS).values(), strict=True)]
     return pipes.iterable(rows).batch(64), lambda: (
@@ -67,7 +67,7 @@ def batch():
     )
 
 
-@Case("`chunks`", "NumPy")
+@Case("`pipes.chunks`", "NumPy")
 def chunks():
     parts = [{name: a[n::8].copy() for name, a in dense().items()} for n in range(8)]
 
@@ -94,7 +94,7 @@ def processes():
     return pipes.iterable(numbers).map(slow, workers=2), partial(in_pool, slow, numbers, 32)
 
 
-@Case("the same of large arrays", "`Pool.imap`", lambda arrays: (a[:1] for a in arrays), fresh=True)
+@Case("large arrays from `map`", "`Pool.imap`", lambda arrays: (a[:1] for a in arrays), fresh=True)
 def large_arrays():
     numbers, make = range(FEW_ROWS // 50), partial(np.full, (512, 1024), dtype=np.float32)
     return pipes.iterable(numbers).map(make, workers=2), partial(in_pool, make, numbers, 1)

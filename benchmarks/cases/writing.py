@@ -63,32 +63,71 @@ def csv():
     return prepared(path), saved(partial(columns_of, pa.csv.read_csv, path))
 
 
-@Writing("the same of JSON lines", "`pyarrow.json`")
+@Writing("`prepare` of JSON lines", "`pyarrow.json`")
 def json_lines():
     path = scratch() / "numbers.jsonl"
     path.write_text("\n".join(map(json.dumps, numbers(ROWS // 4).to_pylist())))
     return prepared(path), saved(partial(columns_of, pa.json.read_json, path))
 
 
-@Writing("the same of Parquet", "`read_table`")
+@Writing("`prepare` of Parquet", "`read_table`")
 def parquet():
     pa.parquet.write_table(numbers(4 * ROWS), path := scratch() / "numbers.parquet")
     return prepared(path), saved(partial(columns_of, pa.parquet.read_table, path))
 
 
-@Writing("`prepare` with a tokenizer", "`encode_batch_fast`")
-def tokenize():
-    text, model = scratch() / "lines.txt", str(scratch() / "tokenizer.json")
-    text.write_text("\n".join(lines(FEW_ROWS)), "utf-8")
+@cache
+def tokenizer_file() -> str:
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(lines(FEW_ROWS // 4), 4000, show_progress=False)
-    trained.save(model)
+    trained.save(path := str(scratch() / "tokenizer.json"))
+    return path
+
+
+@Writing("`prepare` with a tokenizer", "`encode_batch_fast`")
+def tokenize():
+    text, model = scratch() / "lines.txt", tokenizer_file()
+    text.write_text("\n".join(lines(FEW_ROWS)), "utf-8")
 
     def by_hand() -> dict:
         encode = tokenizers.Tokenizer.from_file(model).encode_batch_fast
         return ragged([row.ids for row in encode(text.read_text("utf-8").splitlines())])
 
     return prepared(text, tokenize="text:ids", tokenizer=model), saved(by_hand)
+
+
+def only_ids(folders: Iterable[Path]) -> Iterator[np.ndarray]:
+    """Only prep also makes a loss mask."""
+    return (batch["ids"] for batch in stored(folders))
+
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+@Case("`prepare` of chats", "`apply_chat_template`", only_ids, fresh=True)
+def chat():
+    from transformers import PreTrainedTokenizerFast
+
+    path, model, texts = scratch() / "chats.jsonl", scratch() / "model", lines(FEW_ROWS // 2)
+    with path.open("w") as file:
+        for question, answer in zip(texts[::2], texts[1::2], strict=True):
+            turns = [
+                {"role": "user", "content": question},
+                {"role": "assistant", "content": answer},
+            ]
+            print(json.dumps({"messages": turns}), file=file)
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    PreTrainedTokenizerFast(tokenizer_file=tokenizer_file(), **tokens).save_pretrained(model)
+
+    def by_hand() -> dict:
+        chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+        return ragged(tokenizer.apply_chat_template(chats, return_dict=False))
+
+    return prepared(path, chat="messages", tokenizer=model), saved(by_hand)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +109,8 @@ def data_loaders(workload: Workload) -> dict[str, Feed]:
 
 def row_by_row(workload: Workload) -> dict[str, Feed]:
     """The DataLoader as it is mostly used, for each number of workers."""
+
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
 
     def runs(workers: int) -> Iterator[list[dict]]:
         options = {"multiprocessing_context": "fork"} if workers else {}
