@@ -1,8 +1,8 @@
 """Reads the headers of a batch's .npy files, and then the parts of them that are kept."""
 
 import math
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from operator import mul
 from typing import Any
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_each, undecodable
 from shardloader.collate.decoders.crops import Crop
-from shardloader.collate.decoders.mapped_files import CAN_MAP, changed
+from shardloader.collate.decoders.local_files import local_rows, read_heads, read_ranges
+from shardloader.collate.decoders.mapped_files import CAN_MAP, MappedFile, changed
+from shardloader.collate.decoders.padded import Shape
 from shardloader.collate.decoders.row_files import BytesFile, PathFile
 from shardloader.columns.dtypes import cast, unrounded
-from shardloader.columns.kernel import NATIVE, kernel
-from shardloader.errors import RefusedError
+from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.numpy.stored_array import MAGIC, Header, StoredArray, read_header
 from shardloader.formats.storage.content import MemoryContent, damaged
@@ -27,8 +28,6 @@ _HEAD_BYTES = 256
 _MAPPED_GAPS = 128 << 10
 # Asking for the memory budget costs more than reading a small file.
 _SMALL_BYTES = 16 << 20
-# The columns of the table of `kernel.read_files`.
-_OFFSET, _LINES, _LINE_BYTES, _PLACE, _STRIDE, _SIZE, _COLUMNS = range(7)
 
 
 class ArrayFile:
@@ -59,32 +58,36 @@ class ArrayFile:
 
     def copy(self, crop: Crop | None, out: NDArray[Any], name: str) -> None:
         """Write the crop to `out`, which is a row of the field `name`."""
-
-        def write(part: NDArray[Any]) -> None:
-            part = crop.resampled(part) if crop else part
-            if out.dtype != self.dtype:
-                part = cast(np.atleast_1d(part), out.dtype, name).reshape(out.shape)
-            out[...] = part
-
         if not out.size:
             return
         if self._values is not None:
-            write(self._values[crop.box] if crop else self._values)
+            self._write(self._values[crop.box] if crop else self._values, crop, out, name)
             return
-        header, file = self.header, self.file
         starts, sides = crop.touched if crop else ((), self.shape)
-        strides, span, gaps = _extent(self.shape, sides, self.dtype.itemsize, header.fortran)
-        first = header.size + sum(map(mul, starts, strides))
-
-        def write_from(memory: Any, offset: int = first) -> None:
-            write(np.ndarray(sides, header.dtype, memory, offset, strides))
-
-        if gaps > _MAPPED_GAPS and CAN_MAP and isinstance(file, PathFile) and file.local_path:
-            file.mapped.read(file.local_path, self.size, write_from)
-        elif len(data := file.read(first, span)) == span:
-            write_from(data, 0)
+        strides, span, gaps = _extent(self.shape, sides, self.dtype.itemsize, self.header.fortran)
+        first, dtype = self.header.size + sum(map(mul, starts, strides)), self.header.dtype
+        if mapped := self.mapped(gaps):
+            self._write(np.ndarray(sides, dtype, mapped.memory, first, strides), crop, out, name)
+            if not mapped.whole:
+                raise changed()
+        elif len(data := self.file.read(first, span)) == span:
+            self._write(np.ndarray(sides, dtype, data, 0, strides), crop, out, name)
         else:
             raise changed()
+
+    def mapped(self, gaps: int) -> MappedFile | None:
+        """None if a part with so many bytes between its items is better read."""
+        file = self.file
+        if gaps > _MAPPED_GAPS and CAN_MAP and isinstance(file, PathFile) and file.local_path:
+            return file.mapped.open(file.local_path, self.size)
+        return None
+
+    def _write(self, part: NDArray[Any], crop: Crop | None, out: NDArray[Any], name: str) -> None:
+        if crop and crop.resized:
+            part = crop.resampled(part)
+        if out.dtype != self.dtype:
+            part = cast(np.atleast_1d(part), out.dtype, name).reshape(out.shape)
+        out[...] = part
 
     def _unpickled(self) -> NDArray[Any]:
         if not self._options.allow_pickle:
@@ -111,16 +114,9 @@ def open_arrays(
     """Give each row an `ArrayFile` as its value. If they are to be read `whole`, a remote file is
     fetched in one request."""
     options = ReadOptions(allow_pickle=allow_pickle, max_bytes=max_bytes)
-    local = [row for row in rows if NATIVE and row.file.local_path and not row.error]
-    table = np.zeros((len(local), _COLUMNS), np.int64)
-    table[:, _LINES], table[:, _LINE_BYTES] = 1, _HEAD_BYTES
-    table[:, _PLACE] = _HEAD_BYTES * np.arange(len(local))
-    heads = bytearray(_HEAD_BYTES * len(local))
-    _read_files(local, table, heads)
-    data = bytes(heads)
-    for row, (place, size) in zip(local, table[:, [_PLACE, _SIZE]].tolist(), strict=True):
-        if size >= 0 and isinstance(row.file, PathFile) and row.file.listed in (None, size):
-            row.value = data[place : place + min(size, _HEAD_BYTES)], size
+    local = local_rows(rows)
+    for row, head, size in read_heads(local, [_HEAD_BYTES] * len(local)):
+        row.value = head, size
 
     def open_one(row: FileRow) -> None:
         file = row.file
@@ -136,54 +132,47 @@ def open_arrays(
 
 
 def read_directly(rows: list[FileRow], batch: NDArray[Any]) -> list[FileRow]:
-    """Have the kernel read each row that is one range of a local file straight into its place in
-    the `batch`, without the GIL. Returns the other rows."""
-    direct, others, lines = [], [], []
-    padded, row_bytes, dtype = batch.shape[1:], batch.strides[0], batch.dtype
-    for place, row in enumerate(rows):
-        if row.error:
+    """Have the kernel copy each row that is evenly spaced lines of a local file straight into its
+    place in the `batch`, without the GIL. Returns the other rows."""
+    places = {id(row): place * batch.strides[0] for place, row in enumerate(rows)}
+    direct: list[tuple[FileRow, MappedFile | None]] = []
+    ranges, padded, dtype = [], batch.shape[1:], batch.dtype
+    for row in local_rows(rows) if batch.size else ():
+        file, crop = row.value, row.crop
+        if file.header.dtype != dtype or file.header.fortran or (crop and crop.resized):
             continue
-        file, crop, layout = row.value, row.crop, None
-        header = file.header
-        if NATIVE and file.file.local_path and header.dtype == dtype and not header.fortran:
-            if not crop:
-                layout, offset = _layout(file.shape, padded, dtype.itemsize), 0
-            elif crop.axes == (0,) and not crop.resized:
-                layout = _layout(crop.sides, padded, dtype.itemsize)
-                offset = int(crop.starts[0]) * (file.nbytes // max(file.shape[0], 1))
-        if layout:
-            direct.append(row)
-            lines.append((header.size + offset, *layout[:2], place * row_bytes, layout[2], 0))
-        else:
-            others.append(row)
-    if not (direct and batch.size):
-        return others
-    _read_files(direct, table := np.array(lines, np.int64), batch.reshape(-1).view(np.uint8))
-    sizes = zip(direct, table[:, _SIZE].tolist(), strict=True)
-    return others + [row for row, size in sizes if size != row.value.size]
-
-
-def _read_files(rows: list[FileRow], table: NDArray[np.int64], memory: Any) -> None:
-    """For each row, read from `_OFFSET` on until the file ends or `_LINES` of `_LINE_BYTES` are
-    full. They begin at `_PLACE` of the memory, `_STRIDE` apart. `_SIZE` is set to the file's size,
-    or to -1 if it cannot be read."""
-    if rows:
-        paths = tuple([os.fsencode(str(row.file.local_path)) for row in rows])
-        kernel.read_files(paths, table, memory)
+        starts, sides = crop.touched if crop else ((), file.shape)
+        if not (lines := _lines(file.shape, sides, padded, dtype.itemsize)):
+            continue
+        count, nbytes, stride, gap, strides = lines
+        with suppress(DataError):  # it is raised again, for its row
+            if (mapped := file.mapped((count - 1) * gap)) or not gap:
+                offset = file.header.size + sum(map(mul, starts, strides))
+                direct.append((row, mapped))
+                ranges.append((offset, count, nbytes, places[id(row)], stride, gap))
+    files = [mapped.memory if mapped else row.file.local_path for row, mapped in direct]
+    sizes = read_ranges(files, ranges, batch.reshape(-1).view(np.uint8)) if files else []
+    done = {
+        id(row)
+        for (row, mapped), size in zip(direct, sizes, strict=True)
+        if size == row.value.size and (not mapped or mapped.whole)
+    }
+    return [row for row in rows if id(row) not in done]
 
 
 @lru_cache(4096)
-def _layout(
-    shape: tuple[int, ...], padded: tuple[int, ...], itemsize: int
-) -> tuple[int, int, int] | None:
-    """The lines, bytes of a line and stride of an array in its padding, if one stride will do."""
-    short = [axis for axis in range(1, len(shape)) if shape[axis] != padded[axis]]
+def _lines(shape: Shape, sides: Shape, padded: Shape, itemsize: int) -> tuple[Any, ...] | None:
+    """How a part with these `sides` of a stored array goes into its padding, if one stride will do:
+    its lines, their bytes, their stride there, their gap in the file, and the file's strides."""
+    short = [n for n in range(1, len(shape)) if not shape[n] == sides[n] == padded[n]]
+    strides = _extent(shape, sides, itemsize, False)[0]
     if not short:
-        return 1, math.prod(shape) * itemsize, 0
+        return 1, math.prod(sides) * itemsize, 0, 0, strides
     if len(short) > 1:
         return None
-    before, after = math.prod(shape[: short[0]]), math.prod(shape[short[0] + 1 :]) * itemsize
-    return before, shape[short[0]] * after, padded[short[0]] * after
+    (axis,), item = short, strides[short[0]]
+    count, gap = math.prod(sides[:axis]), (shape[axis] - sides[axis]) * item
+    return count, sides[axis] * item, padded[axis] * item, gap * (count > 1), strides
 
 
 def _header_of(file: RowFile, head: bytes) -> tuple[Header, np.dtype[Any], int]:
@@ -212,9 +201,7 @@ def _parsed(read: Callable[[int], bytes]) -> tuple[Header, np.dtype[Any], int]:
 
 
 @lru_cache(1024)
-def _extent(
-    shape: tuple[int, ...], sides: tuple[int, ...], itemsize: int, fortran: bool
-) -> tuple[tuple[int, ...], int, int]:
+def _extent(shape: Shape, sides: Shape, itemsize: int, fortran: bool) -> tuple[Shape, int, int]:
     """The strides of a stored array, the bytes that a part with these `sides` spans, and those of
     them that lie between its items."""
     inner = (shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape)))

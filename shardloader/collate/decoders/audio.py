@@ -7,15 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from shardloader.arguments import is_finite, whole_number
-from shardloader.collate.decoders.base import (
-    Decoder,
-    FileRow,
-    for_each,
-    read_whole,
-    undecodable,
-    whole_file,
-)
+from shardloader.collate.decoders.base import Decoder, FileRow, for_each, undecodable, whole_file
 from shardloader.collate.decoders.crops import starts_of
+from shardloader.collate.decoders.local_files import read_whole
 from shardloader.collate.decoders.sound import Sound
 from shardloader.collate.decoders.sound_files import (
     HEAD_BYTES,

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
 from shardloader.columns.column import Column, FieldType
-from shardloader.columns.fetched import READING, map_requests
+from shardloader.columns.fetched import map_requests
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out, redacted_repr
-from shardloader.execution.task import current_task, report_progress, section
+from shardloader.execution.task import current_task, report_progress
 from shardloader.ordering import derive_seed
 from shardloader.wording import install_hint
 
@@ -36,6 +36,8 @@ class RowFile(ABC):
     remote = False
     #: Its path, if it is a local file of its own.
     local_path: str | None = None
+    #: Its size in its folder's listing, if there is one.
+    listed: int | None = None
 
     @abstractmethod
     def size(self) -> int: ...
@@ -84,30 +86,18 @@ def for_each(rows: list[FileRow], step: Callable[[FileRow], None], together: boo
     """Take a step for each row that has not failed, and keep its error with it. With `together`,
     the steps of remote files run at once."""
 
-    def take(row: FileRow) -> None:
+    rows = [row for row in rows if not row.error]
+    if together and len(rows) > 1 and any(row.file.remote for row in rows):
+        map_requests(lambda row: for_each([row], step), rows)
+        return
+    reports = current_task().progress is not None
+    for row in rows:
+        if reports and row.batch >= 0:
+            report_progress(row.batch, row.number)
         try:
             step(row)
         except DataError as error:
             row.error = error
-
-    rows = [row for row in rows if not row.error]
-    if together and any(row.file.remote for row in rows):
-        map_requests(take, rows)
-        return
-    for row in rows:
-        if row.batch >= 0:
-            report_progress(row.batch, row.number)
-        take(row)
-
-
-def read_whole(rows: list[FileRow]) -> None:
-    """Make each row's value the bytes of its file."""
-
-    def read(row: FileRow) -> None:
-        row.value = whole_file(row.file)
-
-    with section(READING):
-        for_each(rows, read, together=True)
 
 
 def whole_file(file: RowFile) -> bytes:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import add, sub
 from random import Random
 from typing import Any, NamedTuple
@@ -128,6 +129,7 @@ def short_side_to(height: int, width: int, side: int) -> tuple[int, int]:
     return max(side, side * height // width), max(side, side * width // height)
 
 
+@lru_cache(4096)
 def center_box(height: int, width: int, size: tuple[int, int], resize: int | None = None) -> Box:
     """What torchvision's `Resize` of the short side and `CenterCrop` keep, with their rounding.
     The image is made as large as `resize` says, but always covers `size`."""

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
-from shardloader.collate.decoders.base import Decoder, FileRow, batch_array, for_each, read_whole
+from shardloader.collate.decoders.base import Decoder, FileRow, batch_array, for_each
 from shardloader.collate.decoders.crops import Box, Crop, center_box, random_box, short_side_to
 from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels, too_large
+from shardloader.collate.decoders.local_files import read_whole
 from shardloader.collate.decoders.padded import padded_rows
 from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, DenseColumn, FieldType, ObjectColumn
@@ -184,8 +185,10 @@ class Image(Decoder):
         return crop
 
     def _own(self, sides: tuple[int, int], row: FileRow) -> Crop:
-        draws, size, box = Random(row.seed), self._sides, Box(0, 0, *sides)
-        mirrored = draws.random() < 0.5 and self.flip
+        size, box, mirrored = self._sides, Box(0, 0, *sides), False
+        if self.flip or self.crop == "random":  # to seed takes as long as to decode a small image
+            draws = Random(row.seed)
+            mirrored = draws.random() < 0.5 and self.flip
         if self.size is None:
             size = short_side_to(*sides, self.resize) if self.resize else sides
             if math.prod(size) > MAX_PIXELS:
@@ -202,7 +205,7 @@ class Image(Decoder):
             return
         box, mirrored, size = Box(*crop.starts, *crop.lengths), crop.mirrored, crop.sides
         spare = min(box.height / size[0], box.width / size[1]) / _LEAST_REDUCTION
-        shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
         result = _resized(*file.pixels(box, shrink), size)
         source = (result[:, ::-1] if mirrored else result).transpose(2, 0, 1)
         if self.channels_first:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import zlib
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,11 @@ class ImageFile:
                 raise too_large()
             if image := self._image:
                 self._tiles = list(image.tile)  # which loading empties
-                if image.format == "PNG":  # decoding it would not compare its checksums
-                    _opened(data).verify()
+                if image.format == "PNG":
+                    _check_png(data)
                     image.load()  # its EXIF may follow the pixels
-                if image.format != "TIFF":  # which Pillow turns by itself
+                # Pillow turns a TIFF by itself, and has all metadata of a PNG in `info`.
+                if image.format != "TIFF" and (image.info or image.format != "PNG"):
                     self._turn = _turn_of(image)
         self._size = size
         self.width, self.height = size[::-1] if self._turn[0] else size
@@ -95,6 +97,8 @@ class ImageFile:
             pixels = self._of_jpeg(shrink) if self._data.startswith(JPEG) else None
             if pixels is None:
                 pixels, shrink = _rgb(self._image or _opened(self._data)), 1
+        if shrink == 1:
+            return self._upright(pixels), box
         pixels, (_, down, across) = self._upright(pixels), self._turn
         # The last pixel of a shrunken side reaches past the image, and a turn may put it first.
         top = box.top + (-self.height % shrink if down < 0 else 0)
@@ -107,7 +111,6 @@ class ImageFile:
 
     def _of_jpeg(self, shrink: int) -> Pixels | None:
         """None if the file is unusual, and so left to Pillow."""
-        import PIL.Image
         import simplejpeg
 
         data, cmyk = self._data, self._image and self._image.mode == "CMYK"
@@ -125,6 +128,8 @@ class ImageFile:
         if pixels.shape[:2] != (height, width):  # a tiny image can be shrunk further
             return None
         if cmyk:
+            import PIL.Image
+
             return _rgb(PIL.Image.frombytes("CMYK", (width, height), pixels, "raw", "CMYK;I"))
         return pixels
 
@@ -141,6 +146,18 @@ def _opened(data: bytes) -> Any:
             f"the file, which begins with {data[:16]!r}, has a damaged header or is not a JPEG, "
             "PNG, WebP, GIF, BMP, TIFF, PPM, JPEG 2000 or AVIF image"
         ) from None
+
+
+def _check_png(data: bytes) -> None:
+    """Compare the checksums, which decoding does not. Pillow's `verify` takes a second opening."""
+    place, view = 8, memoryview(data)
+    while (name := data[place + 4 : place + 8]) != b"IEND":
+        end = place + 8 + int.from_bytes(data[place : place + 4])
+        if end + 4 > len(data):
+            raise damaged("image", "it ends before its last chunk")
+        if zlib.crc32(view[place + 4 : end]) != int.from_bytes(data[end : end + 4]):
+            raise damaged("image", f"its chunk {name!r} has a wrong checksum")
+        place = end + 4
 
 
 def _turn_of(image: Any) -> tuple[bool, int, int]:

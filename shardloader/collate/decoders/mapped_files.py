@@ -1,9 +1,9 @@
 """Keeps large files mapped, since mapping one anew costs far more than copying a patch."""
 
 import os
-from collections.abc import Callable
-from typing import Any
+from weakref import WeakValueDictionary
 
+from shardloader.collate.decoders.base import Decoder
 from shardloader.errors import DataError
 from shardloader.formats.storage.content import damaged, errors_with_path
 from shardloader.memory import libc
@@ -15,45 +15,57 @@ CAN_MAP = bool(native_guard and libc.AVAILABLE)
 _MOST_FILES = 1024
 
 
-class MappedFiles:
-    """It lasts as long as its window. The first files stay mapped, up to `max_bytes` in all, and
-    any other only while it is read."""
+class MappedFile:
+    """After reading its `memory`, ask whether it is still `whole`."""
 
-    def __init__(self, max_bytes: int | None) -> None:
-        self.max_bytes, self._bytes = max_bytes, 0
-        self._kept: dict[str, tuple[int, Mapping, Any]] = {}
-
-    def read(self, path: str, size: int, use: Callable[[Any], None]) -> None:
-        """Call `use` with the bytes of a file, which must still have this size."""
-        try:
-            kept = self._kept.get(path)
-            if not kept or kept[0] != version_of(os.stat(path)):
-                kept = self._mapped(path, size)
-        except OSError:
-            with errors_with_path(path):
-                raise
-        _, mapping, memory = kept
-        arm_guard()
-        use(memory)
-        if native_guard.damaged(mapping.slot):
-            self._kept.pop(path, None)
-            raise changed()
-
-    def _mapped(self, path: str, size: int) -> tuple[int, Mapping, Any]:
+    def __init__(self, path: str, size: int) -> None:
         file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             if (status := os.fstat(file)).st_size != size:
                 raise changed()
-            mapping = Mapping(file, 0, size, "read")
+            self._mapping = mapping = Mapping(file, 0, size, "read")
         finally:
             os.close(file)
         mapping.slot = native_guard.watch(mapping.address, size)
-        kept = version_of(status), mapping, mapping.array()
+        self.version, self.memory = version_of(status), mapping.array()
+
+    @property
+    def whole(self) -> bool:
+        return not native_guard.damaged(self._mapping.slot)
+
+
+class MappedFiles:
+    """The first files stay mapped, up to `max_bytes` in all, and others only while being read."""
+
+    def __init__(self, max_bytes: int | None) -> None:
+        self.max_bytes, self._bytes = max_bytes, 0
+        self._kept: dict[str, MappedFile] = {}
+
+    def open(self, path: str, size: int) -> MappedFile:
+        """The file as it is now, which must still have this size."""
+        arm_guard()
+        try:
+            kept = self._kept.get(path)
+            if kept and kept.version == version_of(os.stat(path)) and kept.whole:
+                return kept
+            file = MappedFile(path, size)
+        except OSError:
+            with errors_with_path(path):
+                raise
         self.max_bytes = self.max_bytes or default_budget()
-        self._kept.pop(path, None)
+        if stale := self._kept.pop(path, None):
+            self._bytes -= stale.memory.nbytes
         if len(self._kept) < _MOST_FILES and self._bytes + size <= self.max_bytes:
-            self._kept[path], self._bytes = kept, self._bytes + size
-        return kept
+            self._kept[path], self._bytes = file, self._bytes + size
+        return file
+
+
+_shared: WeakValueDictionary[int, MappedFiles] = WeakValueDictionary()
+
+
+def mapped_files_of(decoder: Decoder) -> MappedFiles:
+    """A field's windows share them, so that the mappings last for as long as any window does."""
+    return _shared.setdefault(id(decoder), MappedFiles(decoder._max_bytes))
 
 
 def changed() -> DataError:

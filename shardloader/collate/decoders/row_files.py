@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.decoders.base import Decoder, FileRow, RowFile, undecodable
-from shardloader.collate.decoders.mapped_files import MappedFiles
+from shardloader.collate.decoders.mapped_files import MappedFiles, mapped_files_of
 from shardloader.columns.column import Column, Ints, offsets_of
 from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.formats.files.contents import FileColumn, read_file
@@ -36,7 +36,7 @@ class BytesFile(RowFile):
 
 
 class PathFile(RowFile):
-    """`listed` is its size in its folder's listing. `mapped` is shared by a field's files."""
+    """`mapped` is shared by a field's files."""
 
     def __init__(self, path: str, remote: bool, listed: int | None, mapped: MappedFiles) -> None:
         self.name = self._path = path
@@ -107,7 +107,7 @@ class FieldFiles:
     """Finds the files of a decoder's field in the `stored` columns."""
 
     def __init__(self, decoder: Decoder, stored: Mapping[str, Column]) -> None:
-        self._decoder, self._mapped = decoder, MappedFiles(decoder._max_bytes)
+        self._decoder, self._mapped = decoder, mapped_files_of(decoder)
         self._segments = stored[str(decoder.stored_name)].segments
         self._starts = offsets_of(list(map(len, self._segments)))
         self._paths = stored.get(decoder._path_name or "")
@@ -148,7 +148,7 @@ def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> FileRow:
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
     row = FileRow(_NO_FILE)
     try:
-        row.file = file_of(decoder, data, path, MappedFiles(decoder._max_bytes))
+        row.file = file_of(decoder, data, path, mapped_files_of(decoder))
         for name in decoder._number_names:
             if name not in item:
                 raise RefusedError(f"the item has no field {name!r}, which places the part")
@@ -161,7 +161,7 @@ def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> FileRow:
 def file_of(decoder: Decoder, value: Any, path: str | None, mapped: MappedFiles) -> RowFile:
     """The file that a stored value is or names. A Hugging Face column has a `path` beside it."""
     root = None if decoder.root is None else str(decoder.root)
-    if root and isinstance(value, str | os.PathLike):
+    if root and isinstance(value, (str, os.PathLike)):
         return _below_root(root, os.fspath(value), mapped)
     if not isinstance(value, bytes | bytearray | memoryview | None):
         hint = "; for a path, give root=" if isinstance(value, str | os.PathLike) else ""

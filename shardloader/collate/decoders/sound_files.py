@@ -1,4 +1,5 @@
-"""Reads a sound file: FLAC and MP3 with miniaudio, and the rest with libsndfile.
+"""Reads a sound file: FLAC and MP3 with miniaudio, plain WAV with NumPy, and the rest with
+libsndfile.
 
 miniaudio decodes FLAC nearly twice as fast, to the same samples. libsndfile never gets an MP3: it
 stops early in one of variable bit rate that does not state its length. Both take most files that
@@ -37,6 +38,9 @@ _SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should
 _FULL_LOG = 1800
 # For WAV and AIFF, by their first bytes: the byte order, and the chunk that has the samples.
 _CHUNKED = {b"RIFF": ("<", b"data"), b"RIFX": (">", b"data"), b"FORM": (">", b"SSND")}
+_WAV_FORMAT = re.compile(rb"RIFF.{4}WAVEfmt .{4}(.{16})", re.DOTALL)
+# By a WAV file's format tag and bits: the type of a sample, and what scales it to [-1, 1).
+_PLAIN_SAMPLES = {(1, 16): ("<i2", 2**-15), (1, 32): ("<i4", 2**-31), (3, 32): ("<f4", 1)}
 _SPHERE_COUNT = re.compile(rb"\ANIST_1A\n.{,1024}?sample_count -i (\d{1,18})", re.DOTALL)
 # A program that writes to a pipe cannot know the size, and states one of these.
 _UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000)
@@ -50,6 +54,8 @@ class Header(NamedTuple):
     frames: int
     rate: int
     channels: int
+    #: For a plain WAV file: where its samples begin, and a key of `_PLAIN_SAMPLES`.
+    layout: tuple[int, tuple[int, int]] | None = None
 
 
 def duration(data: bytes) -> float:
@@ -75,6 +81,8 @@ def read_header(data: bytes, path: str | None = None) -> Header:
         size = os.stat(path).st_size if path else len(data)
         if format := _compressed_format(data):
             return _compressed_header(data, format)
+        if not path and (plain := _plain_wav(data)):
+            return plain
         with _opened(data, path) as file:
             header = Header(file.format, file.frames, file.samplerate, file.channels)
             log = file.extra_info
@@ -115,8 +123,10 @@ def read_mono(
     """The mean of the channels of so many `frames`, from `first` on."""
     check_samples(frames * header.channels)
     with decoding("sound"):
+        if header.layout:
+            samples = _plain_samples(data, header, first, frames)
         # miniaudio passes over a damaged frame of a FLAC, which shows only at the file's end.
-        if header.format == "MP3" or (header.format == "FLAC" and frames == header.frames):
+        elif header.format == "MP3" or (header.format == "FLAC" and frames == header.frames):
             with closing(_blocks(data, header, max(frames, 1))) as blocks:
                 for left in range(first, 0, -_LEAST_BLOCK):  # An MP3 has no exact way to seek.
                     with suppress(StopIteration):
@@ -151,6 +161,29 @@ def check_samples(samples: int) -> None:
             f"the sound has {samples:,} samples, and the limit is {MAX_SAMPLES:,}",
             "split the file, set max_seconds",
         )
+
+
+def _plain_wav(data: bytes) -> Header | None:
+    """The header of a WAV file that ends with its samples, if those are plain numbers. To open a
+    file, libsndfile takes longer than to convert seconds of sound."""
+    if not (found := _WAV_FORMAT.match(data)):
+        return None
+    tag, channels, rate, _, frame_bytes, bits = struct.unpack("<HHiIHH", found[1])
+    ((stated, size),) = _chunk_sizes(data, len(data)) or [(0, 0)]
+    is_plain = (tag, bits) in _PLAIN_SAMPLES and 0 < frame_bytes == channels * bits // 8
+    if not (is_plain and rate > 0 and 0 < stated == size and size % frame_bytes == 0):
+        return None
+    return Header("WAV", size // frame_bytes, rate, channels, (len(data) - size, (tag, bits)))
+
+
+def _plain_samples(data: bytes, header: Header, first: int, frames: int) -> Samples:
+    """The same numbers as libsndfile gives."""
+    assert header.layout
+    start, kind = header.layout
+    dtype, scale = _PLAIN_SAMPLES[kind]
+    stored = np.frombuffer(data, dtype, offset=start)
+    part = stored[first * header.channels : (first + frames) * header.channels]
+    return np.multiply(part, np.float32(scale), dtype=np.float32)  # type: ignore[no-any-return]
 
 
 def _chunk_sizes(data: bytes, file_size: int) -> list[tuple[int, int]]:
