@@ -116,7 +116,8 @@ class LoaderView:
         for batch in batches:
             run = stream.current.run
             rows = lines or int(run.batch_stats[stream.current.taken - 1, ROWS])
-            last = self._loader.epoch != stream.epoch or stream.finished
+            more = len(stream.current.ready)  # which is far quicker to ask than the epoch
+            last = not more and (self._loader.epoch != stream.epoch or stream.finished)
             size, repeated = full_size or rows, run.repeated
             filled = flat and recipe and (size > rows or recipe.last == "pad")
             yield Step(batch, rows, size, repeated, last, flat if filled else frozenset(), remade)

@@ -64,7 +64,7 @@ class Loader(pipes.IterPipe[Any]):
         return start.epoch
 
     @property
-    def _seeds_inline(self) -> bool:
+    def _seeds_inline(self) -> bool:  # type: ignore[override]
         return self.spec.seeds_inline
 
     def tiers(self) -> Sequence[tuple[str, str]]:
@@ -175,6 +175,9 @@ class Loader(pipes.IterPipe[Any]):
                 self.trail.append(mark)
             return batch
 
+        def _ready(self) -> int:
+            return len(self.stream.current.ready)
+
         def _failed(self, error: Exception) -> None:
             if self.trail is not None:  # the error takes an element's place
                 self.trail.append((self.stream.position, 0))
@@ -257,7 +260,7 @@ class Part(pipes.IterPipe[Any]):
         return self._origin[:1]
 
     @property
-    def _seeds_inline(self) -> bool:
+    def _seeds_inline(self) -> bool:  # type: ignore[override]
         return self.loader._seeds_inline
 
     def _division(self) -> tuple[int, int]:

@@ -416,6 +416,10 @@ class Cursor(Generic[T_co]):
             where += f", after input element {self._opened[0].delivered - 1}"
         return where
 
+    def _ready(self) -> int:
+        """How many of the next elements are made already, so that any thread may take them."""
+        return 0
+
     def _upstream(self) -> Sequence["Cursor[Any]"]:
         return self._opened
 

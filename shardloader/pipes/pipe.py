@@ -34,6 +34,8 @@ class Pipe:
     _in_step = False
     #: Whether readers elsewhere share its passes, so that a loop which is left does not end one.
     _shared = False
+    #: Whether it seeds the global generators on the thread that reads it.
+    _seeds_inline = False
     #: For a child of a fork or demux, the stage that it shares with its siblings.
     _hub: "Pipe | None" = None
 

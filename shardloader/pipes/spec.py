@@ -55,9 +55,6 @@ class ArraySpec:
         return f"ArraySpec({self.dtype!r}, {self.shape})"
 
 
-ANYTHING = ArraySpec(None, None)
-
-
 def _dtype_name(given: Any) -> str:
     try:
         dtype = np.dtype(given)
@@ -66,19 +63,27 @@ def _dtype_name(given: Any) -> str:
     return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
 
 
+ANYTHING = ArraySpec(None, None)
+_PLAIN: dict[type, ArraySpec] = {k: ArraySpec(k) for k in (bool, int, float, complex, str, bytes)}
+_leaf = functools.lru_cache(4096, typed=True)(ArraySpec)  # naming a dtype is slow
+
+
 def spec_of(value: Any) -> Any:
     """The spec of one element."""
+    if plain := _PLAIN.get(type(value)):
+        return plain
     if isinstance(value, list):
-        inner = functools.reduce(merge, map(spec_of, value)) if value else ANYTHING
+        kinds = set(map(type, value))
+        each = [_PLAIN[k] for k in kinds] if kinds <= _PLAIN.keys() else map(spec_of, value)
+        inner = functools.reduce(merge, each) if value else ANYTHING
         if not isinstance(inner, ArraySpec):
-            return ArraySpec(object, (len(value),))
-        return ArraySpec(inner.dtype, None if inner.shape is None else (len(value), *inner.shape))
+            return _leaf(object, (len(value),))
+        return _leaf(inner.dtype, None if inner.shape is None else (len(value), *inner.shape))
     if is_nested(value):
         return like(value, map(spec_of, parts(value)))
     if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return ArraySpec(value.dtype, value.shape)
-    kinds = (bool, int, float, complex, str, bytes, object)
-    return ArraySpec(next(kind for kind in kinds if isinstance(value, kind)))
+        return _leaf(value.dtype, tuple(value.shape))
+    return next((own for kind, own in _PLAIN.items() if isinstance(value, kind)), _leaf(object))
 
 
 def paired(one: Any, other: Any) -> list[tuple[Any, Any, Any]] | None:
@@ -107,8 +112,19 @@ def check_spec(expected: Any, got: Any, path: str = "element") -> None:
     if (pairs := paired(expected, got)) is not None:
         for key, wanted, found in pairs:
             check_spec(wanted, found, f"{path}[{key!r}]")
-    elif merge(expected, got) != expected:
+    elif not _covers(expected, got):
         raise DataError(f"{path}: expected {expected!r}, got {got!r}")
+
+
+def _covers(expected: Any, got: Any) -> bool:
+    if isinstance(expected, ArraySpec) and isinstance(got, ArraySpec):
+        return _covers_leaf(expected.dtype, expected.shape, got.dtype, got.shape)
+    return bool(expected == ANYTHING)
+
+
+@functools.lru_cache(4096)
+def _covers_leaf(dtype: str | None, shape: Any, *got: Any) -> bool:
+    return bool(merge(expected := ArraySpec(dtype, shape), ArraySpec(*got)) == expected)
 
 
 def check_element(expected: Any, value: Any, path: str = "element") -> None:
@@ -118,8 +134,8 @@ def check_element(expected: Any, value: Any, path: str = "element") -> None:
             check_element(wanted, found, f"{path}[{key!r}]")
     elif isinstance(value, list) and not value and getattr(expected, "shape", None):
         check_spec(expected, ArraySpec(expected.dtype, (0, *expected.shape[1:])), path)
-    else:
-        check_spec(expected, spec_of(value), path)
+    elif not _covers(expected, got := spec_of(value)):
+        check_spec(expected, got, path)
 
 
 def declared(element_spec: Any) -> Any:

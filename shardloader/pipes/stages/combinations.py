@@ -1,13 +1,14 @@
 """Stages that read several inputs: concat, mux and zip."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes import cursor
-from shardloader.pipes.errors import deliver, pull
+from shardloader.pipes.errors import BufferFullError, deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
-from shardloader.pipes.nested import map_leaves
+from shardloader.pipes.nested import is_nested, maker, map_leaves, parts
 from shardloader.pipes.stages.fork import shares_a_pass
 
 
@@ -107,17 +108,14 @@ class Multiplexer(Combination):
     class Cursor(CombinationCursor):
         def next(self) -> Any:
             for _ in self.sources:
+                turn, self.turn = self.turn, (self.turn + 1) % len(self.sources)
                 try:
-                    item = pull(self.sources[self.turn])
-                except StopIteration:
-                    self._pass_on()
-                else:
-                    self._pass_on()
-                    return deliver(item)
+                    for item in self.sources[turn]:
+                        return item
+                except (BufferFullError, KeyboardInterrupt):  # it is still that input's turn
+                    self.turn = turn
+                    raise
             raise StopIteration
-
-        def _pass_on(self) -> None:
-            self.turn = (self.turn + 1) % len(self.sources)
 
 
 class Zipper(Combination):
@@ -141,9 +139,6 @@ class Zipper(Combination):
             raise TypeError(f"{self!r} is strict, but its inputs have lengths {lengths}")
         return min(lengths)
 
-    def arrange(self, row: Sequence[Any]) -> Any:
-        return map_leaves(row.__getitem__, self.layout)
-
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         columns = [source.split(count, epoch, multiple) for source in self.sources]
         try:
@@ -152,16 +147,20 @@ class Zipper(Combination):
             aligned = False
         if not aligned:
             return [self]
-        return [Zipper(self.arrange(row), self.strict) for row in zip(*columns, strict=True)]
+        arrange = _arranger(self.layout)
+        return [Zipper(arrange(row), self.strict) for row in zip(*columns, strict=True)]
 
     def _known_spec(self) -> list[Any]:
         known = [spec for source in self.sources for spec in source._known_spec()]
-        return [self.arrange(known)] if len(known) == len(self.sources) else []
+        return [_arranger(self.layout)(known)] if len(known) == len(self.sources) else []
 
     class Cursor(CombinationCursor):
+        transient = ("arrange",)
+
         def start(self) -> None:
             super().start()
             self.row: list[Any] = []  # kept here, so that a full fork buffer loses none
+            self.arrange = _arranger(self.pipe.layout)
 
         def next(self) -> Any:
             row = self.row
@@ -175,4 +174,14 @@ class Zipper(Combination):
                     raise DataError(f"input {len(row)} of the zip ended before another") from None
                 raise
             self.row = []
-            return self.pipe.arrange([deliver(item) for item in row])
+            for item in row:
+                deliver(item)
+            return self.arrange(row)
+
+
+def _arranger(layout: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function from a row to the `layout`, with each number replaced by that item of the row."""
+    if not is_nested(layout):
+        return itemgetter(layout)
+    make, getters = maker(layout), [_arranger(part) for part in parts(layout)]
+    return lambda row: make([get(row) for get in getters])

@@ -7,7 +7,7 @@ from typing import Any
 from shardloader.errors import DataError
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, Readable
-from shardloader.pipes.nested import like, parts
+from shardloader.pipes.nested import maker, parts
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
 from shardloader.pipes.stages.sources.replay import skip
@@ -86,7 +86,7 @@ def rows_of(batch: Any) -> list[Any]:
             keys = batch if isinstance(batch, dict) else itertools.count()
             sizes = {key: len(rows) for key, rows in zip(keys, fields, strict=False)}
             raise DataError(f"the fields of a batch must have equal numbers of rows, not {sizes}")
-        return [like(batch, row) for row in zip(*fields, strict=True)]
+        return list(map(maker(batch), zip(*fields, strict=True)))
     if not isinstance(batch, list) and not len(getattr(batch, "shape", ())):
         raise DataError(
             f"a batch is a list, an array, or dicts and tuples of those, not {batch!r:.80}"

@@ -45,7 +45,7 @@ class Mapper(Revised, OneToOne):
         return ", ".join([function_name(self.fn), *self.how.words()])
 
     @property
-    def _seeds_inline(self) -> bool:
+    def _seeds_inline(self) -> bool:  # type: ignore[override]
         return self.seeded and not self.how.workers
 
     class Cursor(TransformCursor):
@@ -70,6 +70,9 @@ class Mapper(Revised, OneToOne):
                     runs.take(self.ready)
                 runs.fill()
             return deliver(self.ready.popleft())
+
+        def _ready(self) -> int:
+            return len(self.ready)
 
         def _started(self) -> Runs:
             pipe, seed, first = self.pipe, None, self.delivered

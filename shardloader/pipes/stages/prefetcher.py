@@ -3,10 +3,12 @@
 import contextvars
 import logging
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from shardloader.arguments import whole_number
@@ -15,7 +17,7 @@ from shardloader.execution.gauge import Gauge
 from shardloader.outputs.accelerator import inherit_devices
 from shardloader.pipes import cursor
 from shardloader.pipes.cursor import capture, restore
-from shardloader.pipes.errors import BufferFullError, Raised, deliver
+from shardloader.pipes.errors import BufferFullError, Raised, deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import upstream
 from shardloader.pipes.stages.transform import OneToOne
@@ -31,7 +33,7 @@ class Prefetcher(OneToOne):
         self.source = source
         self.buffer_size = whole_number(buffer_size, "prefetch's buffer_size")
         for stage in upstream([source]):
-            if getattr(stage, "_seeds_inline", False):
+            if stage._seeds_inline:
                 logging.getLogger("shardloader").warning(
                     "prefetch reads nothing ahead of %r, which seeds the global generators for "
                     "your functions on the thread that reads it; give it workers, and only "
@@ -48,12 +50,16 @@ class Prefetcher(OneToOne):
             size = self.pipe.buffer_size
             self.reader = _ReadAhead(source, size, self.gauge("prefetch", size))
             # A stage that seeds the global generators on its thread would upset the reader's.
-            stages = upstream([self.pipe.source])
-            self.reader.ahead = not any(getattr(s, "_seeds_inline", False) for s in stages)
+            if any(stage._seeds_inline for stage in upstream([self.pipe.source])):
+                self.reader.direct = sys.maxsize
             self.on_close(self.reader.stop)
 
         def next(self) -> Any:
-            return deliver(self.reader.get())
+            reader = self.reader
+            if reader.direct > 1 and not reader.queue:
+                reader.direct -= 1
+                return next(reader.source)
+            return reader.get()
 
         def get_state(self) -> dict[str, Any]:
             return self.reader.snapshot()
@@ -68,39 +74,47 @@ class Prefetcher(OneToOne):
 
 class _ReadAhead:
     """The thread and its queue. It owns the input's cursor, and holds no reference to the
-    stage's own cursor, which can therefore be garbage collected."""
+    stage's own cursor, which can therefore be garbage collected.
+
+    Passing an element between threads takes many times as long as a cheap stage. So while the
+    input itself has a buffer's worth of elements ready, the thread leaves them to the reader."""
 
     def __init__(self, source: cursor.Cursor[Any], capacity: int, level: Gauge) -> None:
         self.source = source
         self.queue: deque[Any] = deque()
+        #: How many elements the reader takes from the input itself, after those of the queue.
+        #: Until it has, the thread does not touch the input.
+        self.direct = 0
         self._capacity, self._level = capacity, level
-        self._changed = threading.Condition()
+        self._reading = threading.Lock()  # the thread holds it while it reads an element
+        self._arrived: SimpleQueue[None] = SimpleQueue()
+        self._woken: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._reading = self._held = self._stalled = self._ended = False
+        self._held = self._ended = False
         self._process = os.getpid()
-        self.ahead = True
 
     def get(self) -> Any:
-        if not self.ahead:
-            return self.queue.popleft() if self.queue else next(self.source)
         self._check_process()
-        if self._thread is None:
+        if self._thread is None and not self.direct:
             (context := contextvars.copy_context()).run(inherit_devices)
             run = partial(context.run, self._run)
             self._thread = threading.Thread(target=run, name="shardloader-prefetch", daemon=True)
             uninterrupted(self._thread.start)
-        with self._changed:
-            self._changed.wait_for(lambda: self.queue or self._ended or self._stalled)
-            self._changed.notify_all()
+        while not (self.queue or self.direct or self._ended):
+            _signal(self._woken)  # in case a Ctrl-C has cut the last call short
+            self._arrived.get()
+        try:
             if self.queue:
-                self._level.set(len(self.queue) - 1)
-                return self.queue.popleft()
-            if self._ended:
+                if not self.direct:
+                    self._level.set(len(self.queue) - 1)
+                return deliver(self.queue.popleft())
+            if not self.direct:
                 raise StopIteration
-            # A fork's buffer was full for the thread. That is an error only if it still is.
-            item = next(self.source)
-            self._stalled = False
-            return item
+            item = pull(self.source)
+            self.direct -= 1
+            return deliver(item)
+        finally:
+            _signal(self._woken)
 
     def _check_process(self) -> None:
         if self._thread is None:
@@ -110,53 +124,52 @@ class _ReadAhead:
 
     def snapshot(self) -> dict[str, Any]:
         self._check_process()
-        with self._changed:
+        try:
             self._held = True
-            try:
-                self._changed.wait_for(lambda: not self._reading)
+            with self._reading:
                 return {"source": capture(self.source), "queue": list(self.queue)}
-            finally:
-                self._held = False
-                self._changed.notify_all()
+        finally:
+            self._held = False
+            _signal(self._woken)
 
     def stop(self) -> None:
         if self._thread and self._process != os.getpid():
             return
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
+        self._ended = True
+        _signal(self._woken)
+        _signal(self._arrived)
         if self._thread is None:
             self.source.close()
         elif self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
 
-    def _may_go_on(self) -> bool:
-        has_room = len(self.queue) < self._capacity
-        return self._ended or (has_room and not self._held and not self._stalled)
-
     def _run(self) -> None:
         with self.source:
-            while True:
-                with self._changed:
-                    self._changed.wait_for(self._may_go_on)
-                    if self._ended:
-                        return
-                    self._reading = True
-                self._read_one()
+            while not self._ended:
+                if self.direct or self._held or len(self.queue) >= self._capacity:
+                    self._woken.get()
+                    continue
+                with self._reading:
+                    self._read_one()
+                _signal(self._arrived)
 
     def _read_one(self) -> None:
-        items, ended, stalled = [], False, False
+        ready = 0
         try:
-            items.append(next(self.source))
+            self.queue.append(next(self.source))
+            ready = self.source._ready()
         except StopIteration:
-            ended = True
-        except BufferFullError:
-            stalled = True
+            self._ended = True
+        except BufferFullError:  # It is an error only if the fork's buffer is full for the reader.
+            self.direct = 1
         except BaseException as error:
-            items.append(Raised(error))
-        with self._changed:
-            self.queue.extend(items)
-            self._level.set(len(self.queue))
-            self._ended |= ended
-            self._reading, self._stalled = False, stalled
-            self._changed.notify_all()
+            self.queue.append(Raised(error))
+        self._level.set(min(len(self.queue) + ready, self._capacity))
+        if ready >= self._capacity:
+            self.direct = ready - self._capacity + 1
+
+
+def _signal(signals: SimpleQueue[None]) -> None:
+    """Wake the thread that waits for these, or else keep it from its next wait."""
+    if signals.empty():
+        signals.put(None)

@@ -47,6 +47,9 @@ class Taker(Transform):
                 self.source.close()
             return next(self.source)
 
+        def _ready(self) -> int:
+            return min(self.source._ready(), self.pipe.count - self._delivered)
+
 
 class Sharder(Transform):
     settings = ("num_parts", "part_index")
@@ -126,6 +129,9 @@ class Repeater(Transform):
                 epoch = self.pipe.inner_epoch(self.epoch, self.turn)
                 self.source = self.open(self.pipe.source, epoch)
             raise StopIteration
+
+        def _ready(self) -> int:
+            return self.source._ready()
 
         def set_state(self, state: dict[str, Any]) -> None:
             if state["source"] is not self.source:

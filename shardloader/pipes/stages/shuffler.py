@@ -44,7 +44,7 @@ class Shuffler(OneToOne):
 
         def _fill_and_draw(self) -> Any:
             buffer = self.buffer
-            for item in self.source:
+            for item in self.source if self.source._status == "open" else ():
                 buffer.append(item)
                 if len(buffer) >= self.size:
                     break

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.epochs import division_of
@@ -16,7 +18,7 @@ from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Pipe, Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
-from shardloader.pipes.stages.batcher import Batching
+from shardloader.pipes.stages.batcher import Batching, stack
 from shardloader.pipes.stages.flat_mapper import rows_of
 from shardloader.pipes.stages.sources.iterable import spans
 from shardloader.pipes.stages.sources.sampled import order_of
@@ -145,15 +147,15 @@ class Chunks(Revised, Batching, IterPipe[Any]):
                 raise ConfigError(f"chunk_sampler gave {index!r}, but there are {count} chunks")
         return order
 
-    def examples(self, chunk: Any, epoch: int, place: int) -> list[Any]:
+    def examples(self, chunk: Any, epoch: int, place: int) -> "_Examples":
         if not isinstance(chunk, Iterable) and not hasattr(chunk, "__getitem__"):
             raise DataError(f"read_chunk must give the chunk's examples, not {chunk!r:.80}")
-        rows = rows_of(chunk) if isinstance(chunk, dict) else list(chunk)
+        if not (size := _size_of_columns(chunk) if self.batchify_fn is stack else 0):
+            chunk = rows_of(chunk) if isinstance(chunk, dict) else list(chunk)
+            size = len(chunk)
         turn = derive_seed(epoch, place) >> 1
-        if not rows:
-            return []
-        order = _order(self.example_sampler, len(rows), turn, self.seed, self.current)
-        return [rows[index] for index in order]
+        order = _order(self.example_sampler, size, turn, self.seed, self.current) if size else ()
+        return _Examples(chunk, order)
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         if self.drop_last:
@@ -171,7 +173,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
         return self.chunk_sampler is not None or self.example_sampler is not None
 
     @property
-    def _seeds_inline(self) -> bool:
+    def _seeds_inline(self) -> bool:  # type: ignore[override]
         foreign = callable(self.example_sampler) and self.example_sampler not in _OUR_SAMPLERS
         return foreign or not self.how.workers
 
@@ -185,7 +187,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
         def start(self) -> None:
             self.order: list[int] | None = None
             self.entered = 0  # chunks of `order`; those being preloaded are read again on a restore
-            self.examples: list[Any] = []  # what is left of the last one entered, reversed
+            self.examples = _Examples([], ())  # of the last one entered
             self.rows: list[Any] = []
             self.chunk_size = 0  # the largest so far, as a guess at those in flight
             self.runs: Runs | None = None
@@ -198,16 +200,29 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             while len(self.rows) < size and (self.examples or self.entered < len(self.order)):
                 if not self.examples:
                     self._enter_chunk()
-                wanted = size - len(self.rows)
-                self.rows += reversed(self.examples[-wanted:])
-                del self.examples[-wanted:]
+                part = self.examples.take(size - len(self.rows))
+                if isinstance(part, dict) and len(next(iter(part.values()))) == size:
+                    self._preload()
+                    return part
+                self.rows += rows_of(part)
             rows, self.rows = self.rows, []
             if not self.pipe.is_batch(rows):
                 raise StopIteration
+            self._preload()
+            return self.pipe.make_batch(rows)
+
+        def get_state(self) -> dict[str, Any]:
+            left = rows_of(copy.copy(self.examples).take(len(self.examples)))
+            return {**super().get_state(), "examples": left[::-1]}
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            left = state["examples"][::-1]
+            super().set_state({**state, "examples": _Examples(left, range(len(left)))})
+
+        def _preload(self) -> None:
             if self.runs is not None:
                 self.runs.fill()
                 self.level.set(self._held(self.runs.in_flight))
-            return self.pipe.make_batch(rows)
 
         def _enter_chunk(self) -> None:
             pipe = self.pipe
@@ -221,7 +236,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             self.runs.take(chunks)
             self.entered += 1
             place = pipe.first + self.entered - 1
-            self.examples = pipe.examples(deliver(chunks[0]), self.epoch, place)[::-1]
+            self.examples = pipe.examples(deliver(chunks[0]), self.epoch, place)
             self.chunk_size = max(self.chunk_size, len(self.examples))
 
         def _next_chunk(self) -> int:
@@ -244,6 +259,35 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             if not (self.order and self.entered):
                 return self._element()
             return f"{self._element()}, after reaching chunk {self.order[self.entered - 1]}"
+
+
+class _Examples:
+    """What is left of a chunk, which is a list of examples or a dict of arrays, in an order."""
+
+    def __init__(self, chunk: list[Any] | dict[Any, Any], order: Sequence[int]) -> None:
+        self._chunk = chunk if isinstance(chunk, dict) else [chunk[index] for index in order]
+        self._order: Any = np.array(order, np.intp) if isinstance(chunk, dict) else order
+        self._taken = 0
+
+    def __len__(self) -> int:
+        return len(self._order) - self._taken
+
+    def take(self, count: int) -> Any:
+        """Up to so many examples, in the chunk's own form."""
+        part = slice(self._taken, self._taken + min(count, len(self)))
+        self._taken = part.stop
+        if isinstance(self._chunk, list):
+            return self._chunk[part]
+        return {name: column.take(self._order[part], 0) for name, column in self._chunk.items()}
+
+
+def _size_of_columns(chunk: Any) -> int:
+    """The examples in a dict of arrays of numbers, whose rows need not be taken apart only to be
+    stacked again. It is 0 for any other chunk."""
+    if not isinstance(chunk, dict) or any(type(c) is not np.ndarray for c in chunk.values()):
+        return 0
+    plain = all(c.ndim and c.dtype.kind in "biufc" and c.dtype.isnative for c in chunk.values())
+    return sizes.pop() if plain and len(sizes := set(map(len, chunk.values()))) == 1 else 0
 
 
 class _Listing:

@@ -70,7 +70,7 @@ def spans(length: int, count: int, multiple: int) -> list[slice]:
 
 def in_fixed_order(data: Any) -> Any:
     """`data`, with a set sorted, since its own order differs from process to process."""
-    if not isinstance(data, set | frozenset):
+    if not isinstance(data, (set, frozenset)):
         return data
     by_text = sorted(data, key=repr)
     try:
