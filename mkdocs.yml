@@ -93,6 +93,7 @@ nav:
       - testing: api/shardloader.testing.md
   - Project:
       - Benchmarks: benchmarks.md
+      - Benchmark methods: benchmark-methods.md
       - Architecture: architecture.md
       - Contributing: contributing.md
       - Changelog: changelog.md
