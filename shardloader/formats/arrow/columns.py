@@ -27,6 +27,7 @@ from shardloader.formats.arrow.types import ArrowField, choose_fields, dtype_of,
 from shardloader.formats.info import MAX_NESTING, ReadOptions
 from shardloader.formats.storage.content import SMALL_BYTES, damaged
 from shardloader.formats.write.flat import flatten
+from shardloader.wording import fields_option
 
 Keep = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -48,7 +49,7 @@ class _BadRow(Exception):
     def message(self, name: str, where: str = "") -> str:
         return (
             f"field {name!r} has {self.fault}{where}; {self.remedy}, "
-            "or leave the field out with fields=[...]"
+            f"or leave the field out with {fields_option()}"
         )
 
 
@@ -420,14 +421,16 @@ def _strings(array: Any, name: str, fill: Any, binary: bool, keep: Keep) -> Colu
 
 def _objects(array: Any, name: str, fill: Any) -> Column:
     if "pickled_object" in str(array.type):  # Once Ray is imported, to_pylist would unpickle it.
-        raise DataError(f"field {name!r} holds pickled objects; leave it out with fields=[...]")
+        raise DataError(
+            f"field {name!r} holds pickled objects; leave it out with {fields_option()}"
+        )
     array.validate(full=True)
     try:
         items = array.to_pylist()
     except (ValueError, OverflowError) as error:
         raise DataError(
             f"field {name!r} of type {array.type} has no Python value ({error}); "
-            "leave it out with fields=[...]"
+            f"leave it out with {fields_option()}"
         ) from error
     if fill is not None:
         items = [fill if item is None else item for item in items]

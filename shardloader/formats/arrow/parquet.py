@@ -24,6 +24,7 @@ from shardloader.formats.arrow.types import choose_fields, valueless
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows
 from shardloader.formats.reader import Reader, overlaps
 from shardloader.formats.storage.content import Content, ContentFile, damaged, refuse_joined
+from shardloader.wording import fields_option
 
 # What a decoded value takes at least. For a string, that is its offset.
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "FIXED_LEN_BYTE_ARRAY": 2}
@@ -131,7 +132,7 @@ class ParquetReader(Reader):
         row += self._bounds[index]
         raise DataError(
             f"field {name!r} has a time in row {row:,} that datetime64[ns] cannot hold; read it "
-            'with sl.Field(dtype="datetime64[us]"), or leave it out with fields=[...]'
+            f'with sl.Field(dtype="datetime64[us]"), or leave it out with {fields_option()}'
         )
 
     def _reopened(self, **options: Any) -> Any:
