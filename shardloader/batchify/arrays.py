@@ -87,7 +87,7 @@ class Pad(Batchify):
         shape[axis] = -(-int(lengths.max()) // step) * step
         batch = np.full((len(rows), *shape), pad_value(self.val, values.dtype, name), values.dtype)
         filled = np.arange(shape[axis]) < lengths[:, None]
-        np.moveaxis(batch, axis + 1, 1)[filled] = np.moveaxis(values, axis, 0)
+        batch.swapaxes(1, axis + 1)[filled] = values.swapaxes(0, axis)
         return batch
 
     def _checked_axis(self, arrays: list[NDArray[Any]], name: str) -> int:
@@ -100,9 +100,10 @@ class Pad(Batchify):
             )
         axis = self.axis % len(first)
         others = first[:axis] + first[axis + 1 :]
-        for i, array in enumerate(arrays):
-            shape = array.shape
+        shapes = list(map(operator.attrgetter("shape"), arrays))
+        for shape in dict.fromkeys(shapes):
             if len(shape) != len(first) or shape[:axis] + shape[axis + 1 :] != others:
+                i = shapes.index(shape)
                 raise DataError(
                     f"field {name!r} cannot be padded: row {i} of the batch has shape {shape}, "
                     f"and row 0 has {first}; only axis {self.axis} may differ"
@@ -146,7 +147,9 @@ def _only_dtype(rows: Sequence[Any]) -> np.dtype[Any] | None:
 def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:
     if not len(rows):
         raise DataError(f"field {name!r}: a batch needs at least one row")
-    arrays = [row if type(row) is np.ndarray else _as_array(row, name) for row in rows]
+    if set(map(type, rows)) == {np.ndarray}:
+        return list(rows)
+    arrays = [_as_array(row, name) for row in rows]
     # An empty list has no type or trailing shape of its own, so it takes its neighbours'.
     blank = [i for i, row in enumerate(rows) if isinstance(row, list | tuple) and not row]
     if blank:
@@ -177,7 +180,7 @@ def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:
             f"field {name!r} has numbers, but row {row} of the batch is "
             f"{arrays[row].tolist()!r:.60}; mend it, or use List() for the field"
         )
-    common = np.result_type(*sorted(dtypes, key=str)).newbyteorder("=")
+    common = np.result_type(*sorted(dtypes, key=operator.attrgetter("str"))).newbyteorder("=")
     if common.kind == "f" and "f" not in kinds:  # int64 and uint64, which a float would round
         common = np.dtype(np.int64 if any((a < 0).any() for a in arrays) else np.uint64)
     if len(dtypes) > 1 and kinds & set("iu"):  # or beside a float

@@ -1,6 +1,7 @@
 """A window of the full form: a dataset from `dataset_fn`, and the batches of its sampler."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -55,7 +56,7 @@ class FileWindow(Window):
     ) -> None:
         self._source, self._label, self.seed = source, label, seed
         self._batches, self._devices = batches, devices
-        self._vectorised: list[Any] = []
+        self._vectorised: list[Gather | None] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileWindow, (self._source, self._label, self._batches, self._devices, self.seed)
@@ -102,16 +103,20 @@ class FileWindow(Window):
     def generators(self, context: Context) -> Any:
         from shardloader.execution.held import held_by
 
+        if self._gather(context):
+            return None
         return held_by(self, dataset=self.loaded.dataset, batchify_fn=context.batchify_fn)
 
-    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+    def _gather(self, context: Context) -> Gather | None:
+        """If the kernel can do the work of `batchify_fn`."""
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
-        if (gather := self._vectorised[0]) is not None:
-            try:
+        return self._vectorised[0]
+
+    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+        if gather := self._gather(context):
+            with suppress(DataError, ConfigError):  # the row path finds the batch at fault
                 return self._by_kernel(gather, wanted, allocator)
-            except (DataError, ConfigError):
-                pass  # the row path finds the batch at fault
         make = partial(self._by_rows, context)
         return one_by_one(self, make, wanted, apart=context.apart)
 
@@ -157,6 +162,10 @@ class _DatasetBatch(RowBatch):
     def fetch(self) -> None:
         rows = self.row_list[self.part.start : self.part.stop]
         with section("dataset[row]"):
+            if type(self._dataset).__getitem__ is ArrayDataset.__getitem__:
+                with suppress(DataError):  # reading them one by one shows which is at fault
+                    self.values[self.part.start : self.part.stop] = self._dataset._take(rows)
+                    return
             self.apply("the dataset", partial(getitem, self._dataset), self.part, rows)
 
     def collate(self, places: Sequence[int]) -> BatchResult:

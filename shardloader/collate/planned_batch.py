@@ -16,6 +16,7 @@ from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import INDEX, SOURCE, BatchSpec, Field
 from shardloader.columns.allocator import UNPOOLED, Pool
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, TextColumn
+from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import BYTES, CUT_ITEMS, CUT_ROWS, ROWS, STAT_COLUMNS
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.task import current_task, section
@@ -24,7 +25,7 @@ from shardloader.plan.recipes.base import Batches
 from shardloader.sources.problems import Problem
 
 # So much of a run is gathered ahead of its batch transform, which then finds it in the CPU's cache.
-_GATHERED_BYTES = 256 << 10
+_GATHERED_BYTES = 512 << 10
 
 
 class WindowRows:
@@ -216,7 +217,10 @@ class PlannedBatch(RowBatch):
                 )
                 batch = dict.fromkeys(keys) | batch
         batch.update(
-            {n: c.array if type(c) is DenseColumn else c.tolist() for n, c in ready.items()}
+            {
+                n: c.array if type(c) is DenseColumn else kernel.strings(*c.buffers(), c.binary)
+                for n, c in ready.items()
+            }
         )
         batch_stats[BYTES] += sum(column.nbytes for column in ready.values())
         return batch, batch_stats

@@ -98,6 +98,8 @@ def make_run(
     opened = window.get()
     if (held := opened.generators(context)) is None:
         return opened.make(context, wanted, allocator)
+    if not current_task().remote:  # the user's code runs here only when its batch is asked for
+        wanted = wanted._replace(last=wanted.first + 1)
     if epoch and getattr(context, "datasets", None):
         from shardloader.collate.dataset_epochs import tell_datasets
 

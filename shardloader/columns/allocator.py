@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of
+from shardloader.columns.column import Ints, TextColumn, offsets_of
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.columns.layout import BUFFER, NBYTES, OFFSET, TABLE_COLUMNS, Output
 
@@ -19,11 +20,34 @@ Widening = tuple[tuple[np.dtype[Any], np.dtype[Any]], ...]
 LARGE_BYTES = 256 << 10
 
 
+class TextLists:
+    """The list of strings of each batch of a run. Batch b has the rows from `bounds[b]` to
+    `bounds[b + 1]` of the column, which is checked here, so that making the lists cannot fail."""
+
+    def __init__(self, column: TextColumn, bounds: list[int]) -> None:
+        utf8, offsets, binary = column.utf8, column.offsets, column.binary
+        if not (binary or utf8.max(initial=0) < 0x80 or _is_utf8(utf8, offsets)):
+            column.tolist()  # which says what is wrong
+        #: The arguments of the kernel's `strings` for each batch.
+        self.parts = [(utf8, offsets[a : b + 1], binary) for a, b in pairwise(bounds)]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return starmap(kernel.strings, self.parts)
+
+
+def _is_utf8(utf8: Bytes, offsets: Ints) -> bool:
+    try:
+        str(utf8.data, "utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        return False
+    return not (utf8[offsets[offsets < len(utf8)]] >> 6 == 0b10).any()  # inside a character
+
+
 class Completion(NamedTuple):
     """What Python adds to the kernel's dicts: for some keys a list with each batch's value, and
     then a function of each batch. With `needs_numpy`, these hold or read NumPy arrays."""
 
-    lists: Mapping[Hashable, list[Any]] = {}
+    lists: Mapping[Hashable, list[Any] | TextLists] = {}
     finish: Callable[[Any], Any] | None = None
     needs_numpy: bool = False
 
@@ -150,5 +174,7 @@ class Packer(Allocator):
         arrays[:, BUFFER], arrays[:, OFFSET] = large * np.cumsum(large), ~large * offsets[:-1]
         buffers = tuple(map(self.empty, [int(offsets[-1]), *nbytes[large].tolist()]))
         run.fill(table, buffers)
-        lists = {key: values[: len(table)] for key, values in run.complete.lists.items()}
+        lists = {
+            key: list(islice(values, len(table))) for key, values in run.complete.lists.items()
+        }
         return PackedBatches(run.outputs, table, buffers, run.complete._replace(lists=lists))

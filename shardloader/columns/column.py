@@ -82,7 +82,9 @@ class Column(ABC):
         return map(self._row, range(len(self)))
 
     def take(self, rows: Iterable[int] | Ints) -> list[Any]:
-        return [self[row] for row in (rows.tolist() if isinstance(rows, np.ndarray) else rows)]
+        numbers = rows.tolist() if isinstance(rows, np.ndarray) else list(rows)
+        inside = numbers and 0 <= min(numbers) <= max(numbers) < len(self)
+        return list(map(self._row if inside else self.__getitem__, numbers))
 
     def lengths(self) -> Ints:
         raise TypeError(f"rows of type {self.type} have no lengths")
@@ -114,7 +116,7 @@ class DenseColumn(Column):
 
     def _row(self, row: int) -> Any:
         value = self.array[row]
-        return value.copy() if isinstance(value, np.ndarray | np.void) else value
+        return value.copy() if isinstance(value, (np.ndarray, np.void)) else value
 
     def __iter__(self) -> Iterator[Any]:
         scalars = self.array.ndim == 1 and self.array.dtype.kind != "V"

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,11 @@ class _Transformed(Dataset):
         return self._apply(self._source[row])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._apply, self._source)
+        source = self._source
+        tuples = (
+            type(source).__getitem__ is ArrayDataset.__getitem__ and len(source.columns or ()) > 1
+        )
+        return starmap(self._fn, source) if tuples else map(self._apply, source)
 
     def _apply(self, item: Any) -> Any:
         return self._fn(*item) if isinstance(item, tuple) else self._fn(item)
@@ -139,6 +144,10 @@ class ArrayDataset(Dataset):
         if type(self).__getitem__ is not ArrayDataset.__getitem__:
             return super().__iter__()
         return iter(self.columns[0]) if len(self.columns) == 1 else zip(*self.columns, strict=True)
+
+    def _take(self, rows: list[int]) -> list[Any]:
+        fields = [column.take(rows) for column in self.columns]
+        return fields[0] if len(fields) == 1 else list(zip(*fields, strict=True))
 
 
 def _column(data: Any) -> Column:

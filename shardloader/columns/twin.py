@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.columns.column import Ints, TextColumn, offsets_of, ranges_of
 from shardloader.columns.dtypes import as_flags, cast
 from shardloader.columns.layout import (
     BEGINS,
@@ -365,3 +365,8 @@ def advise(bounds: Ints, advice: int) -> None:
 def stack(columns: tuple[NDArray[Any], ...], out: NDArray[Any]) -> None:
     """Columns of scalars, side by side."""
     np.stack(columns, axis=1, out=out)
+
+
+def strings(utf8: NDArray[np.uint8], offsets: Ints, binary: bool) -> list[Any]:
+    """Rows of text, as `str` or `bytes`."""
+    return TextColumn(utf8, offsets, binary).tolist()

@@ -1,5 +1,6 @@
 """Makes draws part of the plan: those from the global generators, and from the user's own."""
 
+import ctypes
 import importlib.util
 import pickle
 import random
@@ -8,10 +9,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.errors import ConfigError
 from shardloader.execution.task import current_task
 from shardloader.ordering import planned_seeds
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
     from shardloader.execution.held import HeldGenerators
 
 T = TypeVar("T")
+# A Mersenne Twister is given this seed before the words of a longer one are mixed into its state.
+_BEFORE_WORDS = 19650218
 _held: ContextVar["HeldGenerators | None"] = ContextVar("held generators", default=None)
 _refusal: ContextVar[str | None] = ContextVar("refusal of a global draw", default=None)
 
@@ -69,7 +74,7 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
         with planned_seeds(seed):
             return fn(*args)
     random.seed(for_random)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
+    _seed_numpy(seed)
     if (generator := _torch_generator()) is not None:
         generator.manual_seed(seed)
     elif _torch_import not in sys.meta_path:
@@ -80,6 +85,46 @@ def call_seeded(seed: int, fn: Callable[..., T], *args: Any) -> T:
             return fn(*args)
     finally:
         _torch_import.seed.reset(token)
+
+
+@cache
+def _words_of(bits: Any) -> Any:
+    """A view of a Mersenne Twister's state and position, or None for any other bit generator.
+    NumPy's functions take many times longer to read, set and seed those than the work needs."""
+    if type(bits) is not np.random.MT19937:
+        return None
+    words = np.frombuffer(
+        (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address), np.uint32
+    )
+    state = bits.state["state"]
+    return words if words.tolist() == [*state["key"], state["pos"]] else None
+
+
+def _seed_numpy(seed: int) -> None:
+    if NATIVE and (words := _words_of(np.random.mtrand._rand._bit_generator)) is not None:
+        np.random.seed(_BEFORE_WORDS)
+        kernel.mix_seed(words, seed)
+    else:
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+
+
+def _saved_numpy() -> Callable[[], None]:
+    """A function that gives `np.random` back the state that it has now."""
+    if (words := _words_of(np.random.mtrand._rand._bit_generator)) is None:
+        return partial(np.random.set_state, np.random.get_state(False))
+    before = words.copy()
+    # Normal numbers are made in pairs. If one is waiting, drawing it leaves the words as they are.
+    normal, waited = np.random.standard_normal(), words.tobytes() == before.tobytes()
+
+    def put_back() -> None:
+        if waited:
+            np.random.set_state(("MT19937", before[:-1].tolist(), int(before[-1]), 1, normal))
+        else:
+            np.random.seed(0)  # which drops a waiting number
+            words[:] = before
+
+    put_back()
+    return put_back
 
 
 @contextmanager
@@ -145,14 +190,14 @@ def _unchanged(refusal: str) -> Iterator[None]:
 
 @contextmanager
 def _all_put_back() -> Iterator[None]:
-    python, numpy, generator = random.getstate(), np.random.get_state(False), _torch_generator()
+    python, put_back_numpy, generator = random.getstate(), _saved_numpy(), _torch_generator()
     torch = None if generator is None else generator.get_state()
     try:
         with _held_put_back():
             yield
     finally:
         random.setstate(python)
-        np.random.set_state(numpy)
+        put_back_numpy()
         if (torch := _torch_import.unseeded if torch is None else torch) is not None:
             _torch_generator().set_state(torch)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardloader as sl
+from shardloader.execution.generators import call_seeded, generators_put_back
 
 CHATS = {"ids": [[5, 6, 7], [8, 9]], "loss_mask": [[0, 0, 1], [0, 1]], "score": [1, 0]}
 AS_LABELS = {"input_ids": "ids", "labels": "ids"}
@@ -91,3 +92,23 @@ def test_the_kernel_gives_the_items_of_torchs_own_datasets():
         by_rows = sl.load(source, 3, shuffle=True, output="torch", workers=0, transform=tuple)
         torch.testing.assert_close(list(ours), list(by_rows), rtol=0, atol=0)
         assert bool(ours.stats().kernel_batches) == on_kernel
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2**32, 2**64 - 1, 0x1234_5678_9ABC_DEF0])
+def test_numpy_is_seeded_as_by_its_own_function(seed):
+    def draws():
+        return np.random.standard_normal(701).tolist()  # an odd count leaves one for later
+
+    with generators_put_back():
+        np.random.seed([seed % 2**32, seed >> 32])
+        assert draws() == call_seeded(seed, draws)
+
+
+@pytest.mark.parametrize("drawn", [1, 2])
+def test_numpy_goes_on_after_a_batch_as_if_none_had_been_made(drawn):
+    with generators_put_back():
+        np.random.seed(7)
+        before = np.random.standard_normal(drawn).tolist()
+        list(sl.load(np.ones(3), 1, batch_transform=lambda _: np.random.randn(1), workers=0))
+        after = np.random.standard_normal(3).tolist()
+    assert before + after == np.random.RandomState(7).standard_normal(drawn + 3).tolist()

@@ -36,6 +36,8 @@ static PyMethodDef methods[] = {
     {"advise", kernel_advise, METH_VARARGS, NULL},
     {"read_files", kernel_read_files, METH_VARARGS, NULL},
     {"stack", kernel_stack, METH_VARARGS, NULL},
+    {"strings", kernel_strings, METH_VARARGS, NULL},
+    {"mix_seed", kernel_mix_seed, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},
     {"pool_block", kernel_pool_block, METH_VARARGS, NULL},
     {"pool_state", kernel_pool_state, METH_O, NULL},
