@@ -1,5 +1,6 @@
 """The way to a device, on the CPU and on the stand-in for CUDA in conftest.py."""
 
+import functools
 import itertools
 import pickle
 import threading
@@ -83,14 +84,19 @@ WAYS = {
 }
 
 
+@functools.cache
+def as_lists(way, shards):
+    """The batches of NumPy output. They are made once, since some ways start processes."""
+    return list(map(plain, WAYS[way](shards)))
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("copies_first", [False, True])
 def test_batches_arrive_whole_on_a_stream_that_lags(gpu, shards, way, copies_first):
-    expected = list(map(plain, WAYS[way](shards)))
     reads = list(map(gpu.read, WAYS[way](shards, output="torch", device="cuda")))
     if copies_first:  # so that dropped blocks are used again before the trainer's stream moves
         gpu.finish_copies()
-    assert [read() for read in reads] == expected
+    assert [read() for read in reads] == as_lists(way, shards)
     assert gpu.devices == {2}
 
 
@@ -100,7 +106,7 @@ def test_pinned_batches_survive_the_users_own_late_copy(gpu, shards, way):
     for batch in WAYS[way](shards, output="torch", pin_memory=True):
         del batch["text"]
         reads.append(gpu.read({k: v.to("cuda", non_blocking=True) for k, v in batch.items()}))
-    expected = [plain(batch) for batch in WAYS[way](shards) if batch.pop("text")]
+    expected = [{k: v for k, v in batch.items() if k != "text"} for batch in as_lists(way, shards)]
     assert [read() for read in reads] == expected
     assert gpu.devices == {2}
 
@@ -111,7 +117,7 @@ def test_a_capture_is_safe_at_any_moment(gpu, shards, way, how):
     batches = iter(WAYS[way](shards, output="torch", **how))
     with gpu.capture():
         count = sum(1 for _ in batches)
-    assert count == sum(1 for _ in WAYS[way](shards))
+    assert count == len(as_lists(way, shards))
     assert "pinning" in {call for call, _ in gpu.calls}
     assert getattr(gpu.local, "mode", 0) == 0
 
@@ -182,7 +188,7 @@ def test_what_was_prefetched_is_dropped_when_the_current_device_changes(gpu, sha
 @pytest.mark.parametrize("how", [{}, {"device": "cpu"}], ids=str)
 def test_tensors_on_the_cpu_have_the_values_of_the_arrays(torch, shards, way, how):
     batches = list(WAYS[way](shards, output="torch", **how))
-    assert list(map(plain, batches)) == list(map(plain, WAYS[way](shards)))
+    assert list(map(plain, batches)) == as_lists(way, shards)
     values = [value for batch in batches for value in batch.values()]
     assert not any(isinstance(value, np.ndarray) for value in values)
     assert torch.uint16 not in {getattr(value, "dtype", None) for value in values}
