@@ -86,7 +86,7 @@ class Subset(Choice):
     def positions(self, edges: Ints) -> Ints:
         byte, bit = np.divmod(edges, 8)
         firsts, place = np.unique(np.minimum(byte, len(self.bits)), return_inverse=True)
-        ones = np.append(_ONES[self.bits], np.uint8(0))
+        ones = np.frombuffer((self.bits.tobytes() + b"\0").translate(_ONES.tobytes()), np.uint8)
         before = offsets_of(np.add.reduceat(ones, firsts, dtype=np.int64))[place]
         return np.asarray(before + _ONES[self.bits.take(byte, mode="clip") >> (8 - bit)])
 
@@ -158,7 +158,7 @@ class ChosenPieces:
         size = piece_rows(order, int(mixed / share), choice.stored, by_length)
         size = max(size, _LEAST_DRAWN_PIECE) if drawn and self._scattered else size
         self.stored = stored = Pieces.of(infos, order, int(window / share), size)
-        self._sizes = sizes = stored.stop - stored.start
+        self._sizes = sizes = stored.rows
         self.edges = offsets_of(sizes)
         self._before = choice.positions(self.edges)
         if isinstance(choice, Draws):

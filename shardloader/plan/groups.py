@@ -50,7 +50,7 @@ def with_whole_stretches(layout: Layout | MixedLayout, pieces: Pieces, stretches
     pieces. A window that is left with no row is taken out."""
     if isinstance(layout, MixedLayout):
         layout = _all_windows(layout)
-    firsts = offsets_of(pieces.stop - pieces.start)
+    firsts = offsets_of(pieces.rows)
     shift = firsts[:-1] - pieces.start  # from a row as a span counts it
     start = _moved_out(layout.start + shift[layout.piece], stretches)
     stop = _moved_out(layout.stop + shift[layout.piece], stretches)

@@ -4,9 +4,11 @@ Every constant here decides users' streams, and so the meaning of their checkpoi
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
+from operator import add
 
 import numpy as np
 
@@ -110,7 +112,11 @@ class Pieces:
     def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
         if len(parts) == 1:
             return parts[0]
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+        return cls(*(np.concatenate([getattr(own, f.name) for own in parts]) for f in fields(cls)))
+
+    @cached_property
+    def rows(self) -> Ints:
+        return self.stop - self.start
 
     def __len__(self) -> int:
         return len(self.shard)
@@ -182,7 +188,7 @@ def single(
 ) -> Layout:
     """One pass over one source, in windows of `exact`ly that many rows, or of whole pieces."""
     order = pieces.order(shards, seed)
-    ends = offsets_of((pieces.stop - pieces.start)[order])
+    ends = offsets_of(pieces.rows[order])
     total = int(ends[-1])
     if exact:
         cuts = [*range(0, total, window), total]
@@ -215,11 +221,13 @@ def rows_before(shares: Sequence[Fraction | int], epoch: int) -> list[int]:
 
     The shares lie end to end, and an epoch rounds their ends after it has shifted them by its term
     of van der Corput's sequence. A block of 2**k terms is evenly spaced, so its sum is one step."""
-    ends = [round(end + Fraction(1, 2), SHARE_DIGITS) for end in accumulate(shares, initial=0)]
-    sums, shift = [0] * len(ends), Fraction(0)
-    for bit in (bit for bit in reversed(range(epoch.bit_length())) if epoch >> bit & 1):
-        sums = [own + (end - shift) * 2**bit // 1 for own, end in zip(sums, ends, strict=True)]
-        shift += Fraction(1, 2 << bit)
+    scale, bits = 10**SHARE_DIGITS, epoch.bit_length()
+    # These are whole numbers: the ends in parts of `scale << bits`, and the shift of `1 << bits`.
+    ends = [(round(end * scale) + scale // 2) << bits for end in accumulate(shares, initial=0)]
+    sums, shift = [0] * len(ends), 0
+    for bit in (bit for bit in reversed(range(bits)) if epoch >> bit & 1):
+        terms = (((end - shift * scale) << bit) // (scale << bits) for end in ends)
+        sums, shift = list(map(add, sums, terms)), shift + 2 ** (bits - bit - 1)
     return [after - before for before, after in pairwise(sums)]
 
 
@@ -241,19 +249,32 @@ class MixedLayout:
         rest = sum(shares)
         cuts = [*range(0, rest, window), rest]
         self.sizes: Ints = np.diff(cuts)
-        self._chains = []
-        for number, (shards, share) in enumerate(zip(sources, shares, strict=True)):
+        self._pieces, self._chains = pieces, []
+        edges = pieces.shard.searchsorted([*(own.start for own in sources), sources[-1].stop])
+        for number, share in enumerate(shares):
             # Taking each source's part of what earlier ones left keeps every window's size exact.
             own = [cut * share // max(rest, 1) for cut in cuts]
             cuts, rest = [cut - taken for cut, taken in zip(cuts, own, strict=True)], rest - share
             seeds = None if seed is None else (seed, number)
-            self._chains.append(_Chain(pieces, shards, [firsts[number] + c for c in own], seeds))
+            plain = np.arange(edges[number], edges[number + 1])
+            self._chains.append(_Chain(pieces, plain, [firsts[number] + c for c in own], seeds))
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def window(self, number: int) -> Layout:
-        return _join([chain.window(number) for chain in self._chains], 1)
+        """Each source's passes are laid end to end, and cut to the rows that the window has."""
+        orders, *numbers = zip(*(chain.window(number) for chain in self._chains), strict=True)
+        piece, counts = np.concatenate(orders), list(map(len, orders))
+        ends = offsets_of(self._pieces.rows[piece])
+        ends = np.stack([ends[:-1], ends[1:]]) - ends[offsets_of(counts)[:-1]].repeat(counts)
+        source = np.arange(len(counts)).repeat(counts)
+        turn, rows, low, high = np.array(numbers, np.int64)
+        kept = (ends[0] < high[source]) & (ends[1] > low[source]) & (low < high)[source]
+        piece, source, ends = piece[kept], source[kept], ends[:, kept]
+        start, stop = ends.clip(low[source], high[source]) - ends[0] + self._pieces.start[piece]
+        turns = turn[source] + ends[0] // rows[source]
+        return Layout(piece, start, stop, source, np.array([0, len(piece)]), turns)
 
     def distinct(self) -> tuple[Layout, Ints]:
         parts = [part for chain in self._chains for part in chain.distinct()]
@@ -265,25 +286,27 @@ class _Chain:
     """One source's passes, end to end. Window w has the rows from `cuts[w]` to `cuts[w + 1]`."""
 
     def __init__(
-        self, pieces: Pieces, shards: range, cuts: list[int], seeds: tuple[int, int] | None
+        self, pieces: Pieces, plain: Ints, cuts: list[int], seeds: tuple[int, int] | None
     ) -> None:
-        self._pieces, self._shards, self._cuts = pieces, shards, cuts
-        self._plain = pieces.order(shards, None)
-        self._rows = max(int((pieces.stop - pieces.start)[self._plain].sum()), 1)
-        self._seeds = seeds if np.diff(pieces.unit[self._plain]).any() else None
-        self._latest = -1, self._plain
+        self._pieces, self._plain, self._cuts = pieces, plain, cuts
+        self._rows = max(int(pieces.rows[plain].sum()), 1)
+        several = len(plain) and pieces.unit[plain[0]] != pieces.unit[plain[-1]]
+        self._seeds, self._latest = seeds if several else None, (-1, plain)
 
     def _pass(self, turn: int) -> Ints:
         if (latest := self._latest)[0] != turn and self._seeds:
-            order = self._pieces.order(self._shards, derive_seed(*self._seeds, turn))
-            self._latest = latest = turn, order
+            order = self._pieces.shuffle(self._plain, derive_seed(*self._seeds, turn))
+            self._latest = latest = turn, self._plain[order]
         return latest[1]
 
-    def window(self, number: int) -> tuple[Ints, ...]:
+    def window(self, number: int) -> tuple[Ints, int, int, int, int]:
+        """The pieces of the passes that it draws on, the first one's turn, the rows of a pass, and
+        where in those the window starts and stops."""
         start, stop = self._cuts[number : number + 2]
         first, skipped = divmod(start, self._rows)
-        order = np.concatenate([self._pass(t) for t in range(first, stop // self._rows + 1)])
-        return _divide(self._pieces, order, [skipped, skipped + stop - start], first, self._rows)
+        turns = range(first, max(-(-stop // self._rows), first + 1))
+        order = np.concatenate([self._pass(turn) for turn in turns])
+        return order, first, self._rows, skipped, skipped + stop - start
 
     def distinct(self) -> Iterator[tuple[Ints, ...]]:
         """What `_divide` gives, and the repeats of each span. Only passes that are cut need to be
@@ -302,18 +325,14 @@ class _Chain:
             yield *spans, window + numbers[0] - len(before), np.ones(len(window), np.int64)
 
 
-def _divide(
-    pieces: Pieces, order: Ints, cuts: list[int], turn: int, pass_rows: int = 0
-) -> tuple[Ints, ...]:
-    """Lay pieces end to end and cut them: each span's piece, start, stop, turn and window. They
-    are one pass, or several of `pass_rows` each."""
-    ends = offsets_of((pieces.stop - pieces.start)[order])
+def _divide(pieces: Pieces, order: Ints, cuts: list[int], turn: int) -> tuple[Ints, ...]:
+    """Lay out a pass and cut it: each span's piece, start, stop, turn and window."""
+    ends = offsets_of(pieces.rows[order])
     marks = distinct(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
     place = ends.searchsorted(marks[:-1], "right") - 1
     start = pieces.start[order[place]] + marks[:-1] - ends[place]
     window = np.searchsorted(cuts, marks[:-1], "right") - 1
-    turns = turn + marks[:-1] // (pass_rows or max(cuts[-1], 1))
-    return order[place], start, start + np.diff(marks), turns, window
+    return order[place], start, start + np.diff(marks), np.full(len(place), turn), window
 
 
 def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:

@@ -4,7 +4,8 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import chain, islice, pairwise
+from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,8 +16,6 @@ from shardloader.ordering import derive_seed, in_plan, planned_seeds, resolve_se
 
 Item = TypeVar("Item")
 
-# Indices become Python ints this many at a time, as a list of them is five times the array.
-_CHUNK = 1 << 16
 VERSION = 1
 
 
@@ -26,6 +25,9 @@ class Sampler(ABC, Generic[Item]):
     A pass depends only on the settings, the seed and the epoch. Within a loader's plan a sampler
     keeps no count of passes, so it does not matter which worker has used it before.
     """
+
+    #: So many items are made at a time, and a loop takes them without running any Python.
+    _at_once = 16
 
     def __init__(self, seed: int | None = None) -> None:
         self._own_seed = seed is not None
@@ -48,7 +50,7 @@ class Sampler(ABC, Generic[Item]):
     def __iter__(self) -> Iterator[Item]:
         if in_plan():
             return self._items(self._epoch, self._planned_seed(), 0)
-        return self._counted_pass()
+        return chain.from_iterable(self._counted_pass())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without this call, passes count up from 0.
@@ -111,7 +113,7 @@ class Sampler(ABC, Generic[Item]):
             "settings": dict(self._summary),
             "seed": self._seed,
             "epoch": self._epoch,
-            "position": self._position,
+            "position": self._given(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -136,7 +138,8 @@ class Sampler(ABC, Generic[Item]):
         self._move_to(state["epoch"], state["position"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pass": None}  # so a copy goes on from where this one is
+        """A copy goes on from where this one is."""
+        return {**vars(self), "_pass": None, "_position": self._given()}
 
     def __repr__(self) -> str:
         shown = (f"{k}={v!r}" for k, v in self._settings().items() if np.ndim(v) == 0)
@@ -144,21 +147,26 @@ class Sampler(ABC, Generic[Item]):
 
     def _move_to(self, epoch: int, position: int) -> None:
         self._epoch, self._position = epoch, position
-        self._pass: object | None = None  # stands for the one iterator that moves the position
+        #: While a loop moves the position, the items before it that have yet to be taken.
+        self._pass: Iterator[Item] | None = None
+
+    def _given(self) -> int:
+        return self._position - length_hint(self._pass)
 
     def _begin_pass(self) -> None:
         if self._pass is not None:  # the last one was left unfinished
             self._move_to(self._epoch + 1, 0)
-        self._pass = object()
+        self._pass = iter([])
 
-    def _counted_pass(self) -> Iterator[Item]:
+    def _counted_pass(self) -> Iterator[Iterator[Item]]:
         # A generator does nothing until it is asked, and torch's DataLoader makes unused ones.
         self._begin_pass()
-        mine = self._pass
-        for item in self._items(self._epoch, self._seed, self._position):
+        mine, items = self._pass, self._items(self._epoch, self._seed, self._position)
+        while some := list(islice(items, self._at_once)):
+            left = iter(some)
             if self._pass is mine:
-                self._position += 1
-            yield item
+                self._pass, self._position = (mine := left), self._position + len(some)
+            yield left
         if self._pass is mine:
             self._move_to(self._epoch + 1, 0)
 
@@ -173,14 +181,16 @@ class Sampler(ABC, Generic[Item]):
 class IndexSampler(Sampler[int]):
     """A sampler of single indices."""
 
+    _at_once = 4096
+
     @abstractmethod
     def _indices(self, seed: int) -> Ints:
         """The pass that this seed stands for."""
 
     def _items(self, epoch: int, seed: int, start: int) -> Iterator[int]:
         indices = self._indices(derive_seed(seed, epoch))
-        for first in range(start, len(indices), _CHUNK):
-            yield from indices[first : first + _CHUNK].tolist()
+        firsts = range(start, len(indices), self._at_once)
+        return chain.from_iterable(indices[at : at + self._at_once].tolist() for at in firsts)
 
 
 class BatchSampler(Sampler[Item]):

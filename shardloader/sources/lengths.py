@@ -191,7 +191,7 @@ class LengthScan:
             zip(places.tolist(), map(self.histograms.__getitem__, piece.tolist()), strict=True)
         )
         pieces = self.cut.pieces
-        cut = (layout.stop - layout.start)[places] != pieces.stop[piece] - pieces.start[piece]
+        cut = (layout.stop - layout.start)[places] != pieces.rows[piece]
         wanted = places[cut | np.array([own is None for own in found.values()], bool)]
         wanted = wanted[np.argsort(layout.piece[wanted], kind="stable")]
         spans: list[int] = []

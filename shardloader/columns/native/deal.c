@@ -26,27 +26,33 @@ static void shuffle(uint64_t *rows, int64_t count) {
     }
 }
 
+/* Neighbours often have one group, and would wait for each other to add to the same count. */
+#define TALLIES 4
+
 /* A counting sort, after which each group is shuffled while it is in the processor's cache. */
-static Status deal(Groups groups, const int64_t *rows, bitgen_t *generator, int64_t *counts,
-                   uint64_t kinds, uint64_t *out, int64_t count) {
-    memset(counts, 0, 8 * kinds);
-    for (int64_t row = 0; row < count; row++) {
-        const uint64_t group = group_of(groups, row);
-        if (group >= kinds) return BAD_LAYOUT;
-        counts[group]++;
-    }
-    int64_t *const next = malloc(8 * kinds + 8);
+static inline __attribute__((always_inline)) Status
+deal(Groups groups, const int64_t *rows, bitgen_t *generator, int64_t *restrict counts,
+     uint64_t kinds, uint64_t *restrict out, int64_t count) {
+    const uint64_t tallies = groups.narrow ? TALLIES : 1;
+    int64_t *restrict const next = calloc(tallies * kinds + 1, 8);
     if (!next) return NO_MEMORY;
-    next[0] = 0;
-    for (uint64_t group = 0; group < kinds; group++) next[group + 1] = next[group] + counts[group];
-    int64_t done = 0;
-    for (uint64_t bits = 0; done < count; done++, bits >>= 32) {
+    int64_t done = next[0] = groups.numbers || !kinds ? 0 : count;
+    for (uint64_t group; done < count && (group = group_of(groups, done)) < kinds; done++)
+        next[done % tallies * kinds + group]++;
+    for (uint64_t group = 0, start = 0; group < kinds; start += counts[group++]) {
+        counts[group] = 0;
+        for (uint64_t at = 0; at < tallies; at++) counts[group] += next[at * kinds + group];
+        next[group] = start;
+    }
+    const int counted = done == count;
+    done = 0;
+    for (uint64_t bits = 0; counted && done < count; done++, bits >>= 32) {
         const uint64_t row = rows ? rows[done] : done;
         if (row >= (uint64_t)count) break;
         const uint64_t group = group_of(groups, row);
         if (group >= kinds || next[group] >= count) break;
         if (generator && done % 2 == 0) bits = generator->next_raw(generator->state);
-        out[next[group]++] = bits << 32 | row;
+        out[groups.numbers ? next[group]++ : done] = bits << 32 | row;
     }
     free(next);
     if (done < count) return BAD_LAYOUT;
@@ -67,12 +73,14 @@ PyObject *kernel_deal(PyObject *module, PyObject *args) {
         (seeded == Py_None || ((capsule = PyObject_GetAttrString(seeded, "capsule")) &&
                                (generator = PyCapsule_GetPointer(capsule, "BitGenerator")))) &&
         (!numbers.buf || numbers.len == count || numbers.len == 8 * count)) {
-        const Groups groups = {numbers.buf, numbers.len == count};
         if (generator && count > UINT32_MAX) {
             PyErr_SetString(PyExc_ValueError, "a window must have fewer than 2**32 rows");
         } else {
             Py_BEGIN_ALLOW_THREADS
-            status = deal(groups, rows, generator, counts, kinds, (uint64_t *)out, count);
+            /* The compiler makes a loop for each kind of groups. */
+#define DEAL(...) deal((Groups){__VA_ARGS__}, rows, generator, counts, kinds, (uint64_t *)out, count)
+            if (!numbers.buf) status = DEAL(NULL, 0);
+            else status = numbers.len == count ? DEAL(numbers.buf, 1) : DEAL(numbers.buf, 0);
             Py_END_ALLOW_THREADS
         }
     }

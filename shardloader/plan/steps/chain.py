@@ -79,7 +79,7 @@ class Division:
         if source.interleaved and lanes > 1:
             self.pieces = source.pieces.shuffle(self.pieces, derive_seed(seed, source.name))
         #: The rows before each place.
-        self.firsts = offsets_of((source.pieces.stop - source.pieces.start)[self.pieces])
+        self.firsts = offsets_of(source.pieces.rows[self.pieces])
         self.rows = int(self.firsts[-1])
         if self.rows < lanes:
             raise ConfigError(
