@@ -22,6 +22,8 @@ BLOCK_BYTES = 16 << 20
 MAX_ROWS = 1 << 36
 # The most levels of lists that pyarrow reads from a Parquet file.
 MAX_NESTING = 49
+# Working out the default budget takes longer than reading a small file.
+_ALWAYS_FITS = 16 << 20
 
 Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The distinct lengths in a block, ascending, and how many rows have each."""
@@ -63,6 +65,8 @@ class ReadOptions:
 
     def check_budget(self, what: str, nbytes: int, remedy: str) -> None:
         """Refuse to decode more than fits in memory."""
+        if self.max_bytes is None and nbytes <= _ALWAYS_FITS:
+            return
         budget = default_budget() if self.max_bytes is None else self.max_bytes
         if nbytes > budget:
             raise RefusedError(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -152,8 +152,9 @@ class Corpus:
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
         elif info := outcome.info:
+            agreed = info.schema is self._agreed or info.schema == self._agreed
             names = self.options.fields or self.schema
-            if info.schema != self._agreed and not info.schema.keys() >= {*names}:
+            if not (agreed or info.schema.keys() >= {*names}):
                 needed = [name for name in names if name not in self.options.optional]
                 outcome = outcome.with_fields(needed, self._type_elsewhere)
                 info = outcome.info or info
@@ -168,8 +169,7 @@ class Corpus:
             if info.unread and not self._warned:
                 self._warned = True
                 warn(outcome.path, info.unread)
-            agreed = info.schema == self._agreed and not (self._guessed or self._partition_types)
-            if info.rows and not agreed:
+            if info.rows and (not agreed or self._guessed or self._partition_types):
                 self._compare(outcome, info)
                 self._agreed = None if info.valueless else info.schema
         self.shards[number] = outcome
@@ -182,7 +182,7 @@ class Corpus:
             return self.schema[name]
         for source in self.sources:
             for place, shard in enumerate(self.shards[source.start : source.stop]):
-                known = self._described(shard) if place < _SEARCHED_FOR_A_FIELD else shard
+                known = _described(shard, self.options) if place < _SEARCHED_FOR_A_FIELD else shard
                 info = None if isinstance(known, DataError) else known.info
                 if (
                     info
@@ -206,7 +206,7 @@ class Corpus:
             for number in source:
                 shard = self.shards[number]
                 if shard.info or not has_rows or (cheap and not shard.remote):
-                    self._take(number, shard if shard.info else self._described(shard))
+                    self._take(number, _described(shard, self.options))
                     has_rows = has_rows or bool((info := self.shards[number].info) and info.rows)
             weight = self.mix.sources[self.sources.index(source)][1] if self.mix else 1
             if weight and not has_rows:
@@ -229,14 +229,11 @@ class Corpus:
         shards = [self.shards[number] for number in numbers]
         if any(shard.remote for shard in shards) and not self.options.allow_pickle:
             with ThreadPoolExecutor(_DESCRIBING_THREADS) as threads:
-                outcomes = list(threads.map(self._described, shards))
+                outcomes = list(threads.map(_described, shards, repeat(self.options)))
         else:
-            outcomes = list(map(self._described, shards))
+            outcomes = [_described(shard, self.options) for shard in shards]
         for number, outcome in zip(numbers, outcomes, strict=True):
             self._take(number, outcome)
-
-    def _described(self, shard: Shard) -> Shard | DataError:
-        return _described(shard, self.options)
 
     def _compare(self, shard: Shard, info: ShardInfo) -> None:
         """Check a shard's fields against the schema, and widen that where a cast allows it."""

@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from io import SEEK_SET, BufferedReader, FileIO, RawIOBase
-from typing import Any, BinaryIO
+from io import SEEK_SET, FileIO, RawIOBase
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ from shardloader.memory.mapping import look_at, map_file, recording_files
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10
+# The fields of a file up to this size share one mapping.
+_MAPPED_WHOLE_BYTES = 16 << 20
+_HELD_BYTES = 4096
 RECOPY = 'copy the file again, or pass on_error="skip"'
 CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
 _NO_DISK = "disk space", "free some, or set SHARDLOADER_CACHE to another disk"
@@ -91,24 +94,39 @@ class MemoryContent(Content):
 class FileContent(Content):
     """A local file. A `transient` one may be deleted once closed, so no mapping of it is kept."""
 
-    def __init__(self, path: str, file: BinaryIO, stat: os.stat_result, transient: bool) -> None:
-        self._path = path
-        self._file = file
-        self._transient = transient
+    def __init__(self, path: str, file: FileIO, stat: os.stat_result, transient: bool) -> None:
+        self._path, self._file, self._transient = path, file, transient
+        self._held_at, self._held = 0, b""  # the latest read, since headers take several
+        self._whole: NDArray[np.uint8] | None = None
         self.size = stat.st_size
         self.stamp = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
+    def _read(self, offset: int, count: int) -> bytes:
+        if count >= _HELD_BYTES:
+            return read_range(self._file.fileno(), offset, count)
+        if not 0 <= offset - self._held_at <= len(self._held) - count:
+            self._held_at = max(min(offset, self.size - _HELD_BYTES), 0)
+            self._held = read_range(self._file.fileno(), self._held_at, _HELD_BYTES)
+        skip = offset - self._held_at
+        return self._held[skip : skip + count]
+
     def close(self) -> None:
         self._file.close()
-
-    def _read(self, offset: int, count: int) -> bytes:
-        self._file.seek(offset)
-        return self._file.read(count)
 
     def view(self, offset: int, count: int, what: str) -> NDArray[np.uint8]:
         if count < SMALL_BYTES:
             return super().view(offset, count, what)
         self.require(offset, count, what)
+        if self.size <= _MAPPED_WHOLE_BYTES:
+            return self.mapped()[offset : offset + count]
+        return self._map(offset, count)
+
+    def mapped(self) -> NDArray[np.uint8]:
+        if self._whole is None:
+            self._whole = self._map(0, self.size)
+        return self._whole
+
+    def _map(self, offset: int, count: int) -> NDArray[np.uint8]:
         # The loader watches the files that were mapped, and a transient one is free to go.
         with recording_files() if self._transient else nullcontext():
             return map_file(self._path, offset, count)
@@ -117,6 +135,14 @@ class FileContent(Content):
         if self._transient or not part.flags.c_contiguous:
             return np.array(part, order="C")
         return part
+
+
+def read_range(fd: int, offset: int, count: int) -> bytes:
+    """There are fewer bytes only if the file ends before."""
+    data = os.pread(fd, count, offset)
+    while len(data) < count and (more := os.pread(fd, count - len(data), offset + len(data))):
+        data += more
+    return data
 
 
 def refuse_joined(content: Content, seam: bytes, before: int) -> None:
@@ -185,10 +211,9 @@ def open_content(path: str, transient: bool = False) -> AbstractContextManager[C
     file = FileIO(path)
     stat = os.fstat(file.fileno())
     if stat.st_size >= SMALL_BYTES:
-        return closing(FileContent(path, BufferedReader(file), stat, transient))
+        return closing(FileContent(path, file, stat, transient))
     with file:
-        data = file.read(stat.st_size)  # `readall` takes three more system calls
-        return nullcontext(MemoryContent(data if len(data) == stat.st_size else data + file.read()))
+        return nullcontext(MemoryContent(read_range(file.fileno(), 0, stat.st_size)))
 
 
 @contextmanager

@@ -330,20 +330,23 @@ def _partitions(folder: str) -> Mapping[str, str | None]:
 
 
 def like_data(
-    others: Collection[str], taken: Collection[str], suffixes: Iterable[str]
+    others: Collection[str], taken: Iterable[str], suffixes: Iterable[str]
 ) -> list[str]:
     """The files among `others` that seem to be data like the `taken` files beside them: they have
     one of the suffixes before their own, as `b.parquet.gzip` has, or a number and no suffix."""
-    own, stems = set(taken), {name.partition(".")[0] for name in taken}
-    numbered, inner = {shape for shape in shapes(stems) if "0" in shape}, "|".join(suffixes)
-    has_suffix = re.compile(rf"(?i)\.({inner.replace('.', '')})(\.|$)").search
+    has_suffix = re.compile(rf"(?i)\.({'|'.join(suffixes).replace('.', '')})(\.|$)").search
+    if not (others := [name for name in others if "." not in name or has_suffix(name)]):
+        return []
+    own = set(taken)
+    stems = {name.partition(".")[0] for name in own}
+    numbered = {shape for shape in shapes(stems) if "0" in shape}
 
     def is_data(name: str) -> bool:
         stem, dot, last = name.rpartition(".")
         if not dot:
             return name not in stems and shapes([name]) <= numbered
         is_copy = stem in own and not last.isdecimal()  # such as a.npy.bak, but not a.jsonl.1
-        return bool(has_suffix(name)) and not (is_copy or name.endswith(_ABOUT_A_FILE))
+        return not (is_copy or name.endswith(_ABOUT_A_FILE))
 
     return list(filter(is_data, others))
 

@@ -310,9 +310,9 @@ class _Lister:
     ) -> None:
         """Remember the files that look like data but are left out, and the folders that are."""
         if others := [name for name in files if prefix + name not in taken]:
-            shards = [name for name in files if prefix + name in taken]
+            shards = (name for name in files if prefix + name in taken)
             passed = {*like_data(others, shards, (*self._suffixes, ".parq"))}
-            passed |= self._data_among(files).intersection(others)
+            passed |= self._data_among(others)
             self._passed += [prefix + name for name in passed]
         self._passed_folders += [prefix + n for n in folders if f"{prefix}{n}/" not in taken]
 

@@ -1,5 +1,6 @@
 """An HDF5 file, or an open dataset of one, by way of h5py."""
 
+import hashlib
 import importlib
 import io
 import math
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import FieldType
 from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.storage.content import Content, ContentFile, FileContent
+from shardloader.formats.storage.content import SMALL_BYTES, Content, ContentFile, FileContent
 from shardloader.formats.storage.file_systems import is_url
 from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
@@ -79,7 +80,10 @@ class Hdf5File(Hdf5Store):
         self.content, self.size, self._held = content, content.size, held
         self._path = None if is_url(path) else path
         self._datasets: dict[str, Any] = {}
-        self.layouts = known_layouts.get(content.stamp, self._read_layouts)
+        stamp = content.stamp
+        if content.size < SMALL_BYTES:  # Such a file has been read whole, and has no stamp.
+            stamp = hashlib.sha256(content.head(SMALL_BYTES)).digest()
+        self.layouts = known_layouts.get(stamp, self._read_layouts)
 
     def raw_chunk(self, layout: Layout, place: Place) -> NDArray[np.uint8] | None:
         offset = int(self._places(layout)[place])  # type: ignore[index]
@@ -87,12 +91,8 @@ class Hdf5File(Hdf5Store):
         if offset < 0:
             return None
         if isinstance(self.content, FileContent):
-            return self._mapped[offset : offset + size]
+            return self.content.mapped()[offset : offset + size]
         return self.content.view(offset, size, "a chunk")
-
-    @cached_property
-    def _mapped(self) -> NDArray[np.uint8]:
-        return self.content.view(0, self.size, "the file")
 
     @cached_property
     def _file(self) -> Any:
