@@ -19,6 +19,7 @@ from shardloader.formats.reader import Reader
 from shardloader.formats.storage.content import Content, open_content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.file_systems import is_url, locate
+from shardloader.wording import or_skip
 
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
@@ -157,4 +158,4 @@ class MegatronReader(Reader):
         return np.frombuffer(data, dtype).astype(np.int64)
 
     def _disagree(self, cause: str) -> DataError:
-        return DataError(f'{cause}; copy both files again, or pass on_error="skip"')
+        return DataError(f"{cause}; copy both files again{or_skip()}")

@@ -27,6 +27,7 @@ from shardloader.formats.storage.file_systems import is_url
 from shardloader.formats.storage.folders import Sighting, is_tar_name, is_zarr
 from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
+from shardloader.wording import other_readers
 
 if TYPE_CHECKING:
     from shardloader.formats.stores.store import Store
@@ -227,8 +228,7 @@ def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:
     raise DataError(
         f"it is not an .npy, .npz, Parquet or Arrow file (it begins with {start[:8]!r}), "
         "nor is it HDF5, safetensors, a tar, or a Megatron .bin with its .idx beside it. "
-        "`shardloader prep` makes shards of text and tables, sl.Tokens and sl.Documents read raw "
-        "tokens, and sl.Files reads any files, one a row"
+        + other_readers()
     )
 
 

@@ -14,6 +14,7 @@ from shardloader.formats.numpy.stored_array import MAGIC, StoredArray
 from shardloader.formats.shards import check_range, opened
 from shardloader.formats.storage.content import Content
 from shardloader.formats.storage.file_systems import is_url
+from shardloader.wording import option
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 """For `list_shards`."""
@@ -76,7 +77,8 @@ def token_layout(
     ):
         if start and not start.startswith(MAGIC[: len(start)]):
             raise ConfigError(
-                'it has no .npy header; for raw tokens, give a dtype such as "uint16"'
+                "it has no .npy header; for raw tokens, give a dtype such as "
+                + option('"uint16"', "--dtype uint16")
             )
         stored, shape, _, offset = StoredArray(content).header
         if len(shape) != 1 or stored.kind not in "biuf":
@@ -102,7 +104,10 @@ def token_layout(
             max(header_bytes, _LLM_C_HEADER_BYTES),
         )
     if given is None or given.kind not in "biuf":
-        raise ConfigError('a raw token file needs a numeric dtype, such as dtype="uint16"')
+        raise ConfigError(
+            "a raw token file needs a numeric dtype, such as "
+            + option('dtype="uint16"', "--dtype uint16")
+        )
     content.require(0, header_bytes, "the header")
     count, rest = divmod(content.size - header_bytes, given.itemsize)
     if rest:

@@ -33,6 +33,7 @@ from shardloader.formats.numpy.stored_array import (
 )
 from shardloader.formats.reader import Reader, slices_of
 from shardloader.formats.storage.content import Content, damaged
+from shardloader.wording import fields_option, option
 
 SHARD_VERSION = 1
 VERSION_MARK = b"shardloader shard "
@@ -168,7 +169,7 @@ class ArraysReader(Reader, Generic[A]):
             each = ", ".join(f"{n!r} has {f.rows:,}" for n, f in list(fields.items())[:40])
             raise DataError(
                 f"its fields differ in their number of rows ({each}); "
-                "pick those that belong together with fields=[...]"
+                f"pick those that belong together with {fields_option()}"
             )
         return check_rows(counts.pop())
 
@@ -264,7 +265,8 @@ class NumpyReader(ArraysReader[StoredArray]):
             if array.pickled and not self._options.allow_pickle:
                 raise RefusedError(
                     f"{array.what} holds pickled Python objects, which can run code when they "
-                    "are loaded; if you trust the file, pass allow_pickle=True"
+                    "are loaded; if you trust the file, pass "
+                    + option("allow_pickle=True", "--allow-pickle")
                 )
         if nbytes := sum(array.decoded_bytes for array in arrays):
             self._options.check_budget(

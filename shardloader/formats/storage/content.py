@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
 from shardloader.memory.mapping import look_at, map_file, recording_files
+from shardloader.wording import or_skip
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
 SMALL_BYTES = 64 << 10
 # The fields of a file up to this size share one mapping.
 _MAPPED_WHOLE_BYTES = 16 << 20
 _HELD_BYTES = 4096
-RECOPY = 'copy the file again, or pass on_error="skip"'
 CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
 _NO_DISK = "disk space", "free some, or set SHARDLOADER_CACHE to another disk"
 _SHORTAGES = {
@@ -41,7 +41,7 @@ _OUTAGES = (
 
 
 def damaged(cause: str) -> DataError:
-    return DataError(f"{cause}; {RECOPY}")
+    return DataError(f"{cause}; copy the file again{or_skip()}")
 
 
 class Content(ABC):
@@ -225,9 +225,7 @@ def errors_with_path(path: str) -> Iterator[None]:
         if not isinstance(error, ConfigError | RefusedError) and (why := _refusal(error)):
             raise RefusedError(f"{path}: {why}") from error
         if isinstance(error, FileNotFoundError):
-            raise DataError(
-                f'{path}: the file is missing; put it back, or pass on_error="skip"'
-            ) from None
+            raise DataError(f"{path}: the file is missing; put it back{or_skip()}") from None
         if not isinstance(error, ConfigError | DataError):
             detail = getattr(error, "strerror", None) or error
             raise DataError(f"{path}: the file cannot be read ({detail})") from error

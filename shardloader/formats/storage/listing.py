@@ -28,6 +28,7 @@ from shardloader.formats.storage.folders import (
     partitions_of,
 )
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
+from shardloader.wording import option, other_readers
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 INCOMPLETE = "_INCOMPLETE"
@@ -241,16 +242,15 @@ class _Lister:
             return names
         files, folders = map(sorted, folder.match("*"))
         if folders:
-            advice = "for one file a row, such as images, use sl.Files"
+            advice = "for one file a row, such as images, use " + option("sl.Files", "--files")
             if filled := sorted(data_below(folder, folders, self._data_among)):
                 given = Given(folder.fs, folder.path, folder.path)
                 one = next((name for name in filled if split_of(name) == "train"), filled[0])
                 every = given.source(filled if are_splits(folders) or filled != folders else ["*"])
                 advice = f"load one, such as {given.source([one])}, or all of them with {every}"
                 if not are_splits(folders) and not any("=" in name for name in folders):
-                    advice += (
-                        "; for one file a row and one folder a class, use "
-                        f'sl.Files({folder.path!r}, label="folder")'
+                    advice += "; for one file a row and one folder a class, use " + option(
+                        f'sl.Files({folder.path!r}, label="folder")', "--files"
                     )
             raise ConfigError(
                 f"{folder.path}: it has no shards of its own, but the folders "
@@ -259,8 +259,7 @@ class _Lister:
         holds = f"only {some_of(files, 5)}" if files else "nothing"
         raise ConfigError(
             f"{folder.path}: no files match {', '.join('*' + s for s in self._suffixes)}; it holds "
-            f"{holds}. `shardloader prep` makes shards of text and tables, sl.Documents and "
-            "sl.Tokens read flat token files, and sl.Files reads any files, one a row"
+            f"{holds}. {other_readers()}"
         )
 
     def _inside(self, folder: ShardFolder, prefix: str, partition: bool = False) -> set[str]:

@@ -11,6 +11,7 @@ from shardloader.formats.numpy.reader import ArraysReader
 from shardloader.formats.numpy.stored_array import check_dimensions
 from shardloader.formats.stores.array import StoreArray, chunk_blocks
 from shardloader.formats.stores.store import Store
+from shardloader.wording import fields_option
 
 
 class StoreReader(ArraysReader[StoreArray]):
@@ -53,7 +54,7 @@ class StoreReader(ArraysReader[StoreArray]):
         for name, array in self._chosen():
             check_dimensions(name, len(array.layout.shape))
             if why := array.layout.refusal:
-                raise RefusedError(f"field {name!r} {why}; leave it out with fields=[...]")
+                raise RefusedError(f"field {name!r} {why}; leave it out with {fields_option()}")
         return super()._common_rows(fields)
 
     def _field_type(self, name: str) -> FieldType:

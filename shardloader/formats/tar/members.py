@@ -21,6 +21,7 @@ from shardloader.formats.numpy.stored_array import read_header
 from shardloader.formats.storage.content import CHANGED, MemoryContent, errors_with_path
 from shardloader.formats.storage.download import Download
 from shardloader.formats.tar.index import format_of
+from shardloader.wording import fields_option
 
 T = TypeVar("T")
 #: Gives the bytes at an offset. There may be fewer than were asked for.
@@ -123,7 +124,7 @@ class MemberColumn(FetchedColumn):
             self.check_empty(row)
             raise BadMemberError(
                 f"the key {self.keys[row]!r} has no member {self.name!r}; say what replaces "
-                "it with sl.Field(fill=...), or leave the field out with fields=[...]"
+                f"it with sl.Field(fill=...), or leave the field out with {fields_option()}"
             )
         data = self._bytes(row, 0, size, read)
         if self.kind.kind == "binary":
@@ -135,7 +136,7 @@ class MemberColumn(FetchedColumn):
             cause = str(error).partition("; ")[0][:200]
             raise BadMemberError(
                 f"the member {self.origin(row)!r} is not {what} ({cause}); "
-                "write it again, or leave the field out with fields=[...]"
+                f"write it again, or leave the field out with {fields_option()}"
             ) from None
 
 
