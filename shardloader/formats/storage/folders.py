@@ -329,9 +329,7 @@ def _partitions(folder: str) -> Mapping[str, str | None]:
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
 
 
-def like_data(
-    others: Collection[str], taken: Iterable[str], suffixes: Iterable[str]
-) -> list[str]:
+def like_data(others: Collection[str], taken: Iterable[str], suffixes: Iterable[str]) -> list[str]:
     """The files among `others` that seem to be data like the `taken` files beside them: they have
     one of the suffixes before their own, as `b.parquet.gzip` has, or a number and no suffix."""
     has_suffix = re.compile(rf"(?i)\.({'|'.join(suffixes).replace('.', '')})(\.|$)").search
