@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -182,7 +182,7 @@ class Corpus:
             return self.schema[name]
         for source in self.sources:
             for place, shard in enumerate(self.shards[source.start : source.stop]):
-                known = _described(shard, self.options) if place < _SEARCHED_FOR_A_FIELD else shard
+                known = self._described(shard) if place < _SEARCHED_FOR_A_FIELD else shard
                 info = None if isinstance(known, DataError) else known.info
                 if (
                     info
@@ -229,11 +229,14 @@ class Corpus:
         shards = [self.shards[number] for number in numbers]
         if any(shard.remote for shard in shards) and not self.options.allow_pickle:
             with ThreadPoolExecutor(_DESCRIBING_THREADS) as threads:
-                outcomes = list(threads.map(_described, shards, repeat(self.options)))
+                outcomes = list(threads.map(self._described, shards))
         else:
-            outcomes = [_described(shard, self.options) for shard in shards]
+            outcomes = list(map(self._described, shards))
         for number, outcome in zip(numbers, outcomes, strict=True):
             self._take(number, outcome)
+
+    def _described(self, shard: Shard) -> Shard | DataError:
+        return _described(shard, self.options)
 
     def _compare(self, shard: Shard, info: ShardInfo) -> None:
         """Check a shard's fields against the schema, and widen that where a cast allows it."""
