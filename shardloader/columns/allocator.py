@@ -25,7 +25,7 @@ class TextLists:
     `bounds[b + 1]` of the column, which is checked here, so that making the lists cannot fail."""
 
     def __init__(self, column: TextColumn, bounds: list[int]) -> None:
-        utf8, offsets, binary = column.utf8, column.offsets, column.binary
+        utf8, offsets, binary = column.utf8.view(np.uint8), column.offsets, column.binary
         if not (binary or utf8.max(initial=0) < 0x80 or _is_utf8(utf8, offsets)):
             column.tolist()  # which says what is wrong
         #: The arguments of the kernel's `strings` for each batch.
@@ -53,6 +53,10 @@ class Completion(NamedTuple):
 
     def __call__(self, batches: Any) -> Any:
         if not (self.lists or self.finish):
+            return batches
+        texts = {key: own.parts for key, own in self.lists.items() if type(own) is TextLists}
+        if len(texts) == len(self.lists) and not (self.finish or type(batches) is list):
+            kernel.add_texts(batches, texts)  # strings are cheapest just before they are used
             return batches
         batches = list(batches)
         for key, values in self.lists.items():

@@ -93,9 +93,7 @@ def _words_of(bits: Any) -> Any:
     NumPy's functions take many times longer to read, set and seed those than the work needs."""
     if type(bits) is not np.random.MT19937:
         return None
-    words = np.frombuffer(
-        (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address), np.uint32
-    )
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address))
     state = bits.state["state"]
     return words if words.tolist() == [*state["key"], state["pos"]] else None
 

@@ -1,8 +1,7 @@
 """A task: its future, results that stay for later tasks, and what it may ask while it runs."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -159,18 +158,21 @@ def report_progress(first: int, second: int = -1) -> None:
         progress[1], progress[2] = first, second
 
 
-@contextmanager
-def section(fn: object) -> Iterator[None]:
+class section:
     """Count the time in the block under a name, or that of a function, in the task's `sections`.
-    Time in a section within it counts only there."""
-    sections = current_task().sections
-    start = perf_counter() - sum(sections.values())
-    try:
-        yield
-    finally:
-        name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
-        own = perf_counter() - sum(sections.values()) - start
-        sections[name] = sections.get(name, 0.0) + own
+    Time in a section within it counts only there. Each batch has some, so it is not a generator."""
+
+    def __init__(self, fn: object) -> None:
+        self._name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+
+    def __enter__(self) -> None:
+        self._sections = sections = current_task().sections
+        self._start = perf_counter() - sum(sections.values())
+
+    def __exit__(self, *error: object) -> None:
+        sections = self._sections
+        own = perf_counter() - sum(sections.values()) - self._start
+        sections[self._name] = sections.get(self._name, 0.0) + own
 
 
 class _Frozen:

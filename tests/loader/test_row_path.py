@@ -3,6 +3,7 @@
 from itertools import count
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import shardloader as sl
@@ -112,3 +113,11 @@ def test_numpy_goes_on_after_a_batch_as_if_none_had_been_made(drawn):
         list(sl.load(np.ones(3), 1, batch_transform=lambda _: np.random.randn(1), workers=0))
         after = np.random.standard_normal(3).tolist()
     assert before + after == np.random.RandomState(7).standard_normal(drawn + 3).tolist()
+
+
+def test_text_that_is_cut_inside_a_character_is_refused():
+    utf8, ends = "aé€b".encode(), np.array([0, 1, 3, 4, 7], np.int32)
+    text = pa.StringArray.from_buffers(4, pa.py_buffer(ends), pa.py_buffer(utf8))
+    assert [batch["data"] for batch in sl.load(text[:2], 1)] == [["a"], ["é"]]
+    with pytest.raises(sl.DataError, match="not UTF-8"):
+        list(sl.load(text, 4))
