@@ -1,6 +1,5 @@
 """The settings of the full form, and its reader: which files make each window, and their cache."""
 
-import copy
 import glob
 import itertools
 import numbers
@@ -32,8 +31,6 @@ from shardloader.plan.position import (
     Fingerprint,
     checksums,
     digest,
-    marked,
-    unmarked,
     with_order,
 )
 from shardloader.plan.recipes.base import Recipe, Sizes
@@ -134,16 +131,6 @@ class FileSpec(LoaderSpec):
         }
         data = {"shards": len(self.files), "names and sizes": digest([self.names, self.sizes])}
         return Fingerprint(data | self._checksums, with_order(settings, self.saved_order()))
-
-    def saved_order(self) -> bool | str:
-        return marked(False, self.context.apart)
-
-    def in_order(self, saved: object) -> "FileSpec":
-        if (apart := unmarked(saved)[1]) is None or apart == self.context.apart:
-            return self
-        spec = copy.copy(self)
-        spec.context = replace(self.context, apart=apart)
-        return spec
 
     def reader(self, workers: Workers) -> WindowReader:
         return FileReader(self, workers)
