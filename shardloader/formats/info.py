@@ -24,6 +24,8 @@ MAX_ROWS = 1 << 36
 MAX_NESTING = 49
 # Working out the default budget takes longer than reading a small file.
 _ALWAYS_FITS = 16 << 20
+# With fewer new objects than this, a collection is quick.
+_MANY_OBJECTS = 100_000
 
 Histogram = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The distinct lengths in a block, ascending, and how many rows have each."""
@@ -157,6 +159,10 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            # This makes them old at once. Each younger generation would go over them all.
+            gc.freeze()
+            gc.unfreeze()
         if enabled:
             gc.enable()
 

@@ -71,7 +71,7 @@ def parse_manifest(path: str, text: bytes) -> dict[str, ShardInfo] | None:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             return None  # Other tools use the name too.
-        version = _count(document["version"])
+        (version,) = _counts(document["version"])
         if version <= MANIFEST_VERSION:
             schema = load_schema(document["schema"])
             entries, damaged = document["shards"], partial(_damaged, path)
@@ -140,8 +140,8 @@ def load_schema(entries: dict[str, Any]) -> dict[str, FieldType]:
             schema[name] = FieldType(kind)
         elif kind in ("dense", "ragged") and re.fullmatch(r"[<>|][biufcmMV].*", entry["dtype"]):
             dtype = dtype_of(entry["dtype"]).newbyteorder("=")
-            shape, classes = map(_count, entry["shape"]), map(str, entry.get("classes", ()))
-            schema[name] = FieldType(kind, dtype, tuple(shape), tuple(classes))
+            shape, classes = _counts(*entry["shape"]), map(str, entry.get("classes", ()))
+            schema[name] = FieldType(kind, dtype, shape, tuple(classes))
         else:
             raise ValueError(f"field {name!r} has an unknown type")
     return schema
@@ -179,8 +179,7 @@ def _load_shard(
     name, digest, sliceable = entry["name"], entry["checksum"], entry["sliceable"]
     rows, blocks = entry["rows"], tuple(entry["blocks"])
     file_bytes, data_bytes = entry["file_bytes"], entry["data_bytes"]
-    for number in (rows, file_bytes, data_bytes, *blocks):
-        _count(number)
+    _counts(rows, file_bytes, data_bytes, *blocks)
     if not _PLAIN_NAME.fullmatch(name) and _OUTSIDE.search(name):
         raise ValueError(f"{name!r} is not a file inside the folder")
     if sum(blocks) != rows or 0 in blocks or rows > MAX_ROWS:
@@ -201,17 +200,20 @@ def _load_shard(
         size, digest = entry["index_file"]["bytes"], entry["index_file"]["checksum"]
         if not _CHECKSUM.fullmatch(digest):
             raise ValueError(f"the entry of {name!r} is malformed")
-        info = replace(info, index_file=(_count(size), digest))
+        info = replace(info, index_file=(_counts(size)[0], digest))
     if "flat" in entry:
         dtype, start, eos = (entry["flat"][key] for key in ("dtype", "header_bytes", "eos"))
-        info = replace(info, flat=(str(dtype), _count(start), None if eos is None else int(eos)))
+        info = replace(
+            info, flat=(str(dtype), _counts(start)[0], None if eos is None else int(eos))
+        )
     return name, info
 
 
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{value!r} is not a count")
-    return value
+def _counts(*values: Any) -> tuple[int, ...]:
+    for value in values:
+        if type(value) is not int or not 0 <= value < 1 << 63:
+            raise ValueError(f"{value!r} is not a count")
+    return values
 
 
 def pack(blocks: list[Histogram]) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from shardloader.columns.column import DenseColumn
 from shardloader.columns.datasets import ArrayDataset
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats.arrow.ipc_index import FILE_MAGIC, STREAM_MAGIC
 from shardloader.formats.info import ReadOptions, check_unread, some_of
 from shardloader.formats.numpy.reader import NumpyReader
-from shardloader.formats.shards import opened, reader_for
+from shardloader.formats.shards import NUMPY_STARTS, no_shard, opened
 from shardloader.formats.storage.file_systems import locate
 
 # Files are always mapped where they can be, and Python 2 pickles and long headers always load.
@@ -49,8 +50,10 @@ class NumpyDataset(ArrayDataset):
         _, self._path = locate(filename)
         options = ReadOptions(allow_pickle=allow_pickle)
         with opened(self._path) as content:
-            if reader_for(content) is not NumpyReader:
+            if (start := content.head(32)).startswith((b"PAR1", FILE_MAGIC, STREAM_MAGIC)):
                 raise DataError("NumpyDataset reads .npy and .npz files; use sl.load for this one")
+            if not start.startswith(NUMPY_STARTS):
+                raise no_shard(start)
             reader = NumpyReader(content, options, split_records=False)
             columns = reader.read(0, reader.rows)
             self._metadata = reader.metadata()

@@ -1,9 +1,8 @@
 """Describe or read a shard of any format, and put its path on whatever goes wrong."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,66 +28,13 @@ from shardloader.formats.tar.compression import is_tar
 from shardloader.formats.tar.reader import TarReader
 from shardloader.wording import other_readers
 
-if TYPE_CHECKING:
-    from shardloader.formats.stores.store import Store
-
-
-# These two are imported late, so that workers that read NumPy files start without pyarrow.
-def _parquet_reader(content: Content, options: ReadOptions) -> Reader:
-    from shardloader.formats.arrow.parquet import ParquetReader
-
-    return ParquetReader(content, options)
-
-
-def _ipc_reader(content: Content, options: ReadOptions) -> Reader:
-    from shardloader.formats.arrow.ipc import IpcReader
-
-    return IpcReader(content, options)
-
-
-def _store_reader(store: "Store", options: ReadOptions) -> Reader:
-    from shardloader.formats.stores.reader import StoreReader
-
-    return StoreReader(store, options)
-
-
-def _store_in(path: str, content: Content, held: ExitStack) -> "Store | None":
-    """The file as an array store, if it is one. They are imported late, like their libraries."""
-    start = content.head(_HDF5_MAGIC_AT[-1] + 8)
-    if start.startswith(tuple(_READERS)):
-        return None
-    if any(start.startswith(_HDF5_MAGIC, at) for at in _HDF5_MAGIC_AT):
-        from shardloader.formats.stores.hdf5 import Hdf5File
-
-        return Hdf5File(path, content, held)
-    if start[4:9] == b"\0\0\0\0{":  # the length of a header, and its JSON
-        from shardloader.formats.stores.safetensors import SafetensorsStore
-
-        return SafetensorsStore(content)
-    return None
-
-
-def _zarr_store(path: str, expected: ShardInfo | None, since: Sighting | None) -> "Store":
-    from shardloader.formats.stores.zarr import ZarrFolder
-
-    return ZarrFolder(path, since, expected.file_bytes if expected else None)
-
-
-_READERS: dict[bytes, Callable[[Content, ReadOptions], Reader]] = {
-    b"\x93N": NumpyReader,
-    b"PK": NumpyReader,
-    b"PAR1": _parquet_reader,
-    FILE_MAGIC: _ipc_reader,
-    STREAM_MAGIC: _ipc_reader,
-}
+NUMPY_STARTS = b"\x93N", b"PK"
+_UNPRINTABLE_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"\x89HDF\r\n"
 _NO_SHARDS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
     megatron.MAGIC: "a Megatron index, and the .bin of that name is missing; put it back",
 }
-_NUMPY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
 _TAR_MAGIC_AT = slice(257, 262)
-# An HDF5 file may begin with a block of the user's, as MATLAB's do.
-_HDF5_MAGIC, _HDF5_MAGIC_AT = b"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)
 
 
 def describe(
@@ -104,8 +50,7 @@ def describe(
         lengths = lengths or (isinstance(reader, megatron.MegatronReader) and is_url(path))
         if not lengths:
             return info
-        histograms = _histograms(reader, info, by_row)
-        return dataclasses.replace(info, lengths=histograms)
+        return replace(info, lengths=_histograms(reader, info, by_row))
 
 
 def read(
@@ -145,31 +90,46 @@ def open_reader(
     since: Sighting | None = None,
 ) -> Iterator[Reader]:
     """Errors raised in the block come out beginning with the shard's path."""
-    with errors_with_path(path):
+    with errors_with_path(path), ExitStack() as held:
         if is_zarr(path):
-            yield _store_reader(_zarr_store(path, expected, since), options)
-            return
-        with _content(path, expected, headers_only) as content:
-            _check_size(content, expected)
-            if ".bin" not in path and _is_numpy(content):
-                yield NumpyReader(content, options)
-                return
-            with ExitStack() as held:
-                # The tokens in a .bin may be like any format's first bytes, so it is asked first.
-                if index := megatron.open_index(path, expected, held):
-                    yield megatron.MegatronReader(content, *index, options)
-                elif not _is_numpy(content) and is_tar(content, is_tar_name(path)):
-                    yield TarReader(path, content, options, expected, held)
-                elif store := _store_in(path, content, held):
-                    yield _store_reader(store, options)
-                else:
-                    yield reader_for(content)(content, options)
+            from shardloader.formats.stores.reader import StoreReader
+            from shardloader.formats.stores.zarr import ZarrFolder
+
+            size = expected.file_bytes if expected else None
+            yield StoreReader(ZarrFolder(path, since, size), options)
+        else:
+            content = _open(path, expected, headers_only, held)
+            yield _reader(path, content, options, expected, held)
 
 
-def _is_numpy(content: Content) -> bool:
-    """Whether it surely is. A tar begins with a member's name, which may be like any string."""
+def _reader(
+    path: str, content: Content, options: ReadOptions, expected: ShardInfo | None, held: ExitStack
+) -> Reader:
+    """A file's first bytes tell its format, since names mislead. Some readers are imported late, so
+    that workers start without the libraries that they do not need."""
+    # The tokens in a .bin may be like any format's first bytes, so its index is asked first.
+    if ".bin" in path and (index := megatron.open_index(path, expected, held)):
+        return megatron.MegatronReader(content, *index, options)
+    # So may the name of a tar's first member, unless those bytes cannot be printed.
     start = content.head(_TAR_MAGIC_AT.stop)
-    return start.startswith(_NUMPY_MAGIC) and start[_TAR_MAGIC_AT] != b"ustar"
+    may_be_tar = start[_TAR_MAGIC_AT] == b"ustar" or not start.startswith(_UNPRINTABLE_MAGIC)
+    if may_be_tar and is_tar(content, is_tar_name(path)):
+        return TarReader(path, content, options, expected, held)
+    if start.startswith(NUMPY_STARTS):
+        return NumpyReader(content, options)
+    if start.startswith(b"PAR1"):
+        from shardloader.formats.arrow.parquet import ParquetReader
+
+        return ParquetReader(content, options)
+    if start.startswith((FILE_MAGIC, STREAM_MAGIC)):
+        from shardloader.formats.arrow.ipc import IpcReader
+
+        return IpcReader(content, options)
+    from shardloader.formats.stores.reader import StoreReader, store_in
+
+    if store := store_in(path, content, held):
+        return StoreReader(store, options)
+    raise no_shard(start)
 
 
 def check_range(start: int, stop: int, count: int) -> None:
@@ -192,40 +152,32 @@ def opened(
     path: str, expected: ShardInfo | None = None, headers_only: bool = False
 ) -> Iterator[Content]:
     """The bytes of a shard. Errors raised in the block come out beginning with its path."""
-    with errors_with_path(path), _content(path, expected, headers_only) as content:
-        _check_size(content, expected)
-        yield content
+    with errors_with_path(path), ExitStack() as held:
+        yield _open(path, expected, headers_only, held)
 
 
-def _content(
-    path: str, expected: ShardInfo | None, headers_only: bool
-) -> AbstractContextManager[Content]:
-    return Download(path, expected).content(headers_only) if is_url(path) else open_content(path)
-
-
-def _check_size(content: Content, expected: ShardInfo | None) -> None:
+def _open(path: str, expected: ShardInfo | None, headers_only: bool, held: ExitStack) -> Content:
+    file = Download(path, expected).content(headers_only) if is_url(path) else open_content(path)
+    content = held.enter_context(file)
     if expected and content.size != expected.file_bytes:
         state = "is cut short" if content.size < expected.file_bytes else "has changed"
         raise DataError(
             f"the file {state} (has {content.size:,} bytes where "
             f"{expected.file_bytes:,} were expected); {CHANGED}"
         )
+    return content
 
 
-def reader_for(content: Content) -> Callable[[Content, ReadOptions], Reader]:
-    """The reader of a file's format, which its first bytes tell, since names mislead."""
-    start = content.head(32)
-    for magic, reader in _READERS.items():
-        if start.startswith(magic):
-            return reader
+def no_shard(start: bytes) -> DataError:
+    """The error for a file of no known format, from its first bytes."""
     for magic, what in _NO_SHARDS.items():
         if start.startswith(magic):
-            raise DataError(f"it is {what}")
+            return DataError(f"it is {what}")
     if not start:
-        raise damaged("the file is empty (0 bytes)")
+        return damaged("the file is empty (0 bytes)")
     if len(start) < 8:
-        raise damaged(f"the header is cut short (the file has {len(start)} bytes)")
-    raise DataError(
+        return damaged(f"the header is cut short (the file has {len(start)} bytes)")
+    return DataError(
         f"it is not an .npy, .npz, Parquet or Arrow file (it begins with {start[:8]!r}), "
         "nor is it HDF5, safetensors, a tar, or a Megatron .bin with its .idx beside it. "
         + other_readers()

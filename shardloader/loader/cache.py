@@ -269,7 +269,8 @@ class BlockCache:
     def _wanted(self, keys: list[PartKey]) -> Wanted:
         """Of one key, or of several that follow each other."""
         number, start, stop = keys[0][0], keys[0][1], keys[-1][2]
-        shard, files = self._corpus.shards[number].light(), self._versions.of_shard[number]
+        shard, files = self._corpus.shards[number], self._versions.of_shard[number]
+        shard = shard if self._workers.options.threads else shard.light()
         if _is_scattered(keys[0]):
             ranges = np.reshape(keys[0][1:], (-1, 2))
             return Wanted(shard, files, ranges, [0, int(np.diff(ranges).sum())], None)

@@ -126,7 +126,7 @@ def test_tars_are_shuffled_and_resumed_exactly(shards, workers):
 
 def test_a_tar_is_scanned_once_and_bytes_are_read_batch_by_batch(shards, monkeypatch, loaded):
     assert loaded(shards, fields=["cls"])["cls"] == list(range(90))
-    reader._recent_index.cache_clear()
+    reader._recent_indexes.clear()
     monkeypatch.setattr(reader, "scan", None)
     read, parsed = [], members.MemberColumn.parsed
     monkeypatch.setattr(members.MemberColumn, "parsed", lambda *a: read.append(a) or parsed(*a))

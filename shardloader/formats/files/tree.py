@@ -1,9 +1,11 @@
 """The files below a folder that match some patterns, found by walking it."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from fnmatch import fnmatchcase, translate
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, TextColumn, offsets_of
 from shardloader.columns.fetched import map_requests
+from shardloader.errors import DataError
 from shardloader.formats.storage.file_systems import FileSystem, is_url
-from shardloader.formats.storage.folders import JUNK, FileFolder, name_test
+from shardloader.formats.storage.folders import JUNK
 from shardloader.formats.storage.walk import Patterns, walk
 
 EVERY_FILE = "**/*"
@@ -80,6 +83,53 @@ class Tree:
         paths = TextColumn(self.paths.utf8[keep.repeat(lengths)], offsets_of(lengths[keep]))
         counts = np.diff(offsets_of(keep)[self.bounds])
         return Tree(self.folders, counts, paths, None if self.sizes is None else self.sizes[keep])
+
+
+class FileFolder:
+    """A folder of files that are a row each. Hidden names never match, and links are followed."""
+
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        if not is_url(path) and os.path.islink(path):
+            _refuse_circle(path)
+        try:
+            entries = fs.entries(path)
+        except PermissionError:
+            if not JUNK.fullmatch(fs.split(path)[1]):
+                raise
+            entries = {}
+        names = [name for name in entries if name[0] != "." and name != "__MACOSX"]
+        self._files = [name for name in names if not entries[name]]
+        self._folders = [name for name in names if entries[name]]
+
+    def match(self, *segments: str) -> tuple[list[str], list[str]]:
+        if "*" in segments:
+            return self._files, self._folders
+        test = name_test(frozenset(segments))
+        return list(filter(test, self._files)), list(filter(test, self._folders))
+
+    def subfolders(self, segment: str) -> list[str]:
+        return [name for name in self._folders if fnmatchcase(name, segment)]
+
+
+@lru_cache
+def name_test(segments: frozenset[str]) -> Callable[[str], object]:
+    """A test of whether a name matches one of these segments, with its suffix in any case."""
+    return re.compile("|".join(map(_regex, segments))).match
+
+
+def _regex(segment: str) -> str:
+    stem, dot, suffix = segment.rpartition(".")
+    if dot and "[" not in suffix and "]" not in suffix:
+        cases = (f"[{c.lower()}{c.upper()}]" if c.isascii() and c.isalpha() else c for c in suffix)
+        segment = f"{stem}.{''.join(cases)}"
+    return translate(segment)
+
+
+def _refuse_circle(link: str) -> None:
+    above = link
+    while above != (above := os.path.dirname(above)):
+        if os.path.samefile(link, above):
+            raise DataError(f"{link}: it is a link to {above}, which contains it; remove the link")
 
 
 def walk_tree(fs: FileSystem, root: str, patterns: Iterable[str]) -> Tree:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.errors import ConfigError, DataError, RefusedError, redacted
-from shardloader.memory.mapping import look_at, map_file, recording_files
+from shardloader.memory.mapping import look_at, map_file, recording_files, version_of
 from shardloader.wording import or_skip
 
 # Below this a copy is cheaper than a mapping, and a process may only have about 65,000 mappings.
@@ -99,7 +99,7 @@ class FileContent(Content):
         self._held_at, self._held = 0, b""  # the latest read, since headers take several
         self._whole: NDArray[np.uint8] | None = None
         self.size = stat.st_size
-        self.stamp = (path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        self.stamp = path, version_of(stat)
 
     def _read(self, offset: int, count: int) -> bytes:
         if count >= _HELD_BYTES:

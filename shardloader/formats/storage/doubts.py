@@ -18,9 +18,9 @@ from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
 from shardloader.formats.storage.braces import braced
 from shardloader.formats.storage.file_systems import FileSystem
+from shardloader.formats.storage.folders import shapes
 from shardloader.wording import counted
 
-_ZEROS = str.maketrans("123456789", "0" * 9)
 _HASH = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _SPLIT_WORDS = ("trainval", "train", "test", "eval", "val", "dev", "holdout")
@@ -89,11 +89,6 @@ class Given:
             raise AmbiguousError(
                 f"{self.path}: {'. Also, '.join(sentences)}{rest if files else ''}"
             )
-
-
-def shapes(names: Collection[str]) -> set[str]:
-    """The distinct names that are left when every digit is replaced by 0."""
-    return set("\0".join(names).translate(_ZEROS).split("\0"))
 
 
 def doubts_of_names(

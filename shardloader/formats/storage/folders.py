@@ -1,8 +1,8 @@
 """What a folder means: which of its files count as data, and what their names say.
 
-The three classes are the views that callers give to the walker in `walk.py`. `ShardFolder` serves
-`load`, `Tokens`, `Documents` and the commands, `FileFolder` serves `Files`, and `InputFolder`
-serves `prepare`. `doubts.py` judges the names that they give.
+The two classes are views that callers give to the walker. `ShardFolder` serves `load`, `Tokens`,
+`Documents` and the commands, and `InputFolder` serves `prepare`. `doubts.py` judges the names that
+they give.
 """
 
 import fnmatch
@@ -18,10 +18,8 @@ from itertools import compress, islice
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from shardloader.errors import DataError
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
-from shardloader.formats.storage.doubts import Doubt, shapes
 from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_http, is_url
 from shardloader.formats.storage.walk import has_wildcard
 
@@ -47,6 +45,7 @@ ABOUT = re.compile(
 #: One of these is in the top folder of a Zarr store.
 ZARR_FILES = frozenset({"zarr.json", ".zgroup", ".zarray"})
 STORE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".safetensors", ".zarr")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _DATASETS_STATE = "state.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _ABOUT_A_FILE = (".crc", ".json", ".md5", ".sha1", ".sha256", ".lock", ".metadata", ".idx", ".dvc")
@@ -54,53 +53,6 @@ _TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)($|\?|::)")
 _ICEBERG_NAME = re.compile(r"=|^\d{5}-\d+-[0-9a-f]{8}-")
 # How many folders that a source leaves out are searched for data, on a disk and on a server.
 _SEARCHED, _SEARCHED_REMOTELY = 256, 16
-
-
-class FileFolder:
-    """A folder of files that are a row each. Hidden names never match, and links are followed."""
-
-    def __init__(self, fs: FileSystem, path: str) -> None:
-        if not is_url(path) and os.path.islink(path):
-            _refuse_circle(path)
-        try:
-            entries = fs.entries(path)
-        except PermissionError:
-            if not JUNK.fullmatch(fs.split(path)[1]):
-                raise
-            entries = {}
-        names = [name for name in entries if name[0] != "." and name != "__MACOSX"]
-        self._files = [name for name in names if not entries[name]]
-        self._folders = [name for name in names if entries[name]]
-
-    def match(self, *segments: str) -> tuple[list[str], list[str]]:
-        if "*" in segments:
-            return self._files, self._folders
-        test = name_test(frozenset(segments))
-        return list(filter(test, self._files)), list(filter(test, self._folders))
-
-    def subfolders(self, segment: str) -> list[str]:
-        return [name for name in self._folders if fnmatch.fnmatchcase(name, segment)]
-
-
-@lru_cache
-def name_test(segments: frozenset[str]) -> Callable[[str], object]:
-    """A test of whether a name matches one of these segments, with its suffix in any case."""
-    return re.compile("|".join(map(_regex, segments))).match
-
-
-def _regex(segment: str) -> str:
-    stem, dot, suffix = segment.rpartition(".")
-    if dot and "[" not in suffix and "]" not in suffix:
-        cases = (f"[{c.lower()}{c.upper()}]" if c.isascii() and c.isalpha() else c for c in suffix)
-        segment = f"{stem}.{''.join(cases)}"
-    return fnmatch.translate(segment)
-
-
-def _refuse_circle(link: str) -> None:
-    above = link
-    while above != (above := os.path.dirname(above)):
-        if os.path.samefile(link, above):
-            raise DataError(f"{link}: it is a link to {above}, which contains it; remove the link")
 
 
 class InputFolder:
@@ -139,7 +91,7 @@ class ShardFolder:
         self.fs, self.path, self._parent = fs, path, parent
         self._children: dict[str, ShardFolder] = {}
         #: What speaks against the folders that were matched in, here or below.
-        self.doubts: list[Doubt] = parent.doubts if parent else []
+        self.doubts: list[str] = parent.doubts if parent else []
 
     def below(self, path: str) -> "ShardFolder":
         name, _, rest = path.partition("/")
@@ -268,10 +220,10 @@ class ShardFolder:
         except PermissionError:
             if is_url(self.path) or not self._parent:
                 raise
-            self.doubts.append(Doubt(f"its folder {self.path} may not be read; allow reading it"))
+            self.doubts.append(f"its folder {self.path} may not be read; allow reading it")
             return {}
         if kind := self.unread_table:
-            doubt = Doubt(
+            doubt = (
                 f"this is a table of {kind}, whose files hold rows that it has replaced or deleted "
                 "too; export it to plain Parquet"
             )
@@ -327,6 +279,11 @@ def partitions_of(path: str) -> Mapping[str, str | None]:
 def _partitions(folder: str) -> Mapping[str, str | None]:
     pairs = (name.split("=", 1) for name in folder.split("/") if "=" in name[1:])
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+
+
+def shapes(names: Collection[str]) -> set[str]:
+    """The distinct names that are left when every digit is replaced by 0."""
+    return set("\0".join(names).translate(_ZEROS).split("\0"))
 
 
 def like_data(others: Collection[str], taken: Iterable[str], suffixes: Iterable[str]) -> list[str]:

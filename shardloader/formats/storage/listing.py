@@ -11,11 +11,11 @@ from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo, collecto
 from shardloader.formats.shards import describe
 from shardloader.formats.storage.braces import expand_braces, unbraced
 from shardloader.formats.storage.doubts import (
+    Doubt,
     Given,
     are_splits,
     doubts_of_names,
     passed_over,
-    shapes,
     split_of,
 )
 from shardloader.formats.storage.file_systems import MANIFEST_FILES, FileSystem, is_url, locate
@@ -26,6 +26,7 @@ from shardloader.formats.storage.folders import (
     is_tar_name,
     like_data,
     partitions_of,
+    shapes,
 )
 from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
 from shardloader.wording import option, other_readers
@@ -98,11 +99,6 @@ def _is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
 
-def _in_natural_order(names: Collection[str]) -> list[str]:
-    # Names that differ only in their digits need no key, which is most of the cost.
-    return sorted(names, key=None if len(shapes(names)) == 1 else natural_key)
-
-
 class _Lister:
     """Looks at each folder's marker and manifest once, however many of its files are named."""
 
@@ -133,21 +129,24 @@ class _Lister:
         given = Given(fs, path, folder, "" if kind else pattern)
         try:
             names = self._of_folder(root) if kind else self._of_glob(root, pattern)
+            if not names:
+                raise ConfigError(f"{path}: no files match this pattern")
         except ConfigError:
-            given.refuse(root.doubts, 0)
+            given.refuse(map(Doubt, root.doubts), 0)
             raise
-        if not names:
-            given.refuse(root.doubts, 0)
-            raise ConfigError(f"{path}: no files match this pattern")
+        # Names that differ only in their digits need no key to be sorted. Unless they tell how many
+        # there are, as 3-of-8 does, they cannot be in doubt either.
+        shape, *others = shapes(names)
         if not as_is:
+            doubts = list(map(Doubt, root.doubts))
+            if others or "of" in shape.lower():
+                doubts += doubts_of_names(given, names, rows_of, self._selected)
             inside = data_below(root, self._passed_folders, self._data_among)
-            doubts = [
-                *root.doubts,
-                *doubts_of_names(given, names, rows_of, self._selected),
-                *passed_over(given, names, self._passed, inside),
-            ]
-            given.refuse(doubts, len(names))
-        return self._files(root, names, partitioned=bool(kind))
+            if self._passed or inside:
+                doubts += passed_over(given, names, self._passed, inside)
+            if doubts:
+                given.refuse(doubts, len(names))
+        return self._files(root, sorted(names, key=natural_key if others else None), bool(kind))
 
     def each_pair_once(self, shards: list[ShardFile]) -> list[ShardFile]:
         """List a Megatron pair once if both of its files were named, as by a shell's `data/*`."""
@@ -193,12 +192,10 @@ class _Lister:
         self._whole.add(folder)
         return folder
 
-    def _files(
-        self, root: ShardFolder, names: Collection[str], partitioned: bool
-    ) -> list[ShardFile]:
+    def _files(self, root: ShardFolder, names: list[str], partitioned: bool) -> list[ShardFile]:
         shards, last, folder = [], "", root
         local, start = not is_url(root.path), root.fs.join(root.path, "")  # join is slow
-        for name in _in_natural_order(names):
+        for name in names:
             parent, _, base = name.rpartition("/")
             if parent != last:
                 last, folder = parent, self._checked(root.below(parent))

@@ -24,8 +24,9 @@ from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.formats.numpy.reader import string_column
 from shardloader.formats.numpy.stored_array import Header
 from shardloader.formats.reader import slices_of
+from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import damaged
-from shardloader.formats.stores.store import Layout, Recent, Store, library_errors
+from shardloader.formats.stores.store import Layout, Store, library_errors
 
 # These four decide the blocks, and so users' streams. A block has at least this many bytes or
 # rows, which still gives a window a thousand of them.

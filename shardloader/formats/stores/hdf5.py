@@ -122,9 +122,8 @@ class Hdf5File(Hdf5Store):
         if layout.packing or dataset.id.get_type() != h5t.py_create(dataset.dtype, logical=True):
             return layout
         if layout.chunks:
-            filters = dataset.id.get_create_plist().get_nfilters()
             # Releases of HDF5 disagree on whether a chunk's place counts a user block.
-            return replace(layout, raw=not (filters or self._file.userblock_size))
+            return replace(layout, raw=not (_filters(dataset) or self._file.userblock_size))
         offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
         if offset is not None:
             self.content.require(offset, layout.shape[0] * layout.row_bytes, f"array {path!r}")
@@ -204,8 +203,7 @@ def _layout(path: str, dataset: Any, is_open: bool = False) -> Layout:
         layout.variable = FieldType("ragged", _without_metadata(item).newbyteorder("="))
     else:
         layout.refusal = "holds references, or values of varying size in records or on several axes"
-    settings = dataset.id.get_create_plist()
-    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+    for number in _filters(dataset) if chunks else ():
         if not h5py.h5z.filter_avail(number):
             with suppress(ImportError):
                 importlib.import_module("hdf5plugin")
@@ -213,6 +211,11 @@ def _layout(path: str, dataset: Any, is_open: bool = False) -> Layout:
             hint = install_hint("hdf5-filters")
             layout.refusal = f"needs the HDF5 filter {number} (for the usual ones, {hint})"
     return layout
+
+
+def _filters(dataset: Any) -> list[int]:
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(place)[0] for place in range(settings.get_nfilters())]
 
 
 def _without_metadata(dtype: np.dtype[Any]) -> np.dtype[Any]:

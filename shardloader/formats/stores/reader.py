@@ -1,6 +1,7 @@
 """The arrays of a store, seen as fields like the members of an .npz file."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,25 @@ from shardloader.errors import RefusedError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.numpy.reader import ArraysReader
 from shardloader.formats.numpy.stored_array import check_dimensions
+from shardloader.formats.storage.content import Content
 from shardloader.formats.stores.array import StoreArray, chunk_blocks
+from shardloader.formats.stores.hdf5 import Hdf5File
+from shardloader.formats.stores.safetensors import SafetensorsStore
 from shardloader.formats.stores.store import Store
 from shardloader.wording import fields_option
+
+# An HDF5 file may begin with a block of the user's, as MATLAB's do.
+_HDF5_MAGIC, _HDF5_MAGIC_AT = b"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)
+
+
+def store_in(path: str, content: Content, held: ExitStack) -> Store | None:
+    """The file as an array store, if it is one."""
+    start = content.head(_HDF5_MAGIC_AT[-1] + 8)
+    if any(start.startswith(_HDF5_MAGIC, at) for at in _HDF5_MAGIC_AT):
+        return Hdf5File(path, content, held)
+    if start[4:9] == b"\0\0\0\0{":  # the length of a header, and its JSON
+        return SafetensorsStore(content)
+    return None
 
 
 class StoreReader(ArraysReader[StoreArray]):

@@ -2,25 +2,22 @@
 
 import importlib
 import math
-import os
-import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, ShardloaderError
+from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import Content, damaged
 from shardloader.formats.stores.packing import Packing
 from shardloader.wording import install_hint
 
-T = TypeVar("T")
 Place = tuple[int, ...]
 """A chunk's number along each axis."""
 
@@ -131,36 +128,5 @@ def library_errors(what: str) -> Iterator[None]:
         raise damaged(f"{what} ({str(error)[:200] or type(error).__name__})") from error
 
 
-class Recent(Generic[T]):
-    """The values that were last asked for, up to a total weight. The key None is never kept."""
-
-    def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
-        self._capacity, self._weigh = capacity, weigh
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # Another thread may hold a lock.
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Threads that ask for one key at the same time make its value once."""
-        if key is None:
-            return make()
-        with self._making[hash(key) % len(self._making)]:
-            with self._lock:
-                if key in self._values:
-                    self._values.move_to_end(key)
-                    return self._values[key]
-            value = make()
-            with self._lock:
-                self._values[key] = value
-                self._weight += self._weigh(value)
-                while self._weight > self._capacity:
-                    self._weight -= self._weigh(self._values.popitem(last=False)[1])
-        return value
-
-    def _reset(self) -> None:
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
-        self._weight, self._lock = 0, threading.Lock()
-        self._making = [threading.Lock() for _ in range(64)]
-
-
-#: The layouts of stores by their versions, since a store is opened anew for each read.
+#: The layouts of stores by their versions.
 known_layouts: Recent[dict[str, Layout]] = Recent(1 << 15, lambda layouts: len(layouts) + 8)

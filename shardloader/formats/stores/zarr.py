@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import CHANGED, damaged, open_content
 from shardloader.formats.storage.folders import Sighting
 from shardloader.formats.storage.zarr_folders import ARRAY_FILES, folder_bytes
@@ -20,7 +21,6 @@ from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
     Layout,
     Place,
-    Recent,
     Store,
     dotted,
     known_layouts,

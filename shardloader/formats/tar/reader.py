@@ -1,12 +1,11 @@
 """A tar as a shard: a key a row, and a field for each extension."""
 
 import hashlib
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -28,8 +27,9 @@ from shardloader.columns.dtypes import cast
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.reader import Reader
+from shardloader.formats.recent import Recent
 from shardloader.formats.storage.cache import DownloadCache
-from shardloader.formats.storage.content import SMALL_BYTES, Content
+from shardloader.formats.storage.content import Content
 from shardloader.formats.storage.download import Download
 from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER, MAX_SAVED_BYTES, VERSION
@@ -47,7 +47,9 @@ from shardloader.formats.tar.index import (
     type_of_field,
 )
 from shardloader.formats.tar.members import BadMemberError, MemberColumn, other_format
-from shardloader.memory.mapping import version_of
+
+# A window draws on about 16 shards, and reads each several times.
+_recent_indexes: Recent[TarIndex] = Recent(32, lambda _: 1)
 
 
 class TarReader(Reader):
@@ -158,17 +160,13 @@ class TarReader(Reader):
 
     def _index(self, hidden_folders: bool) -> TarIndex:
         """The cache's locks let one process of a host scan the tar while the others wait."""
-        version: object
-        if self._download:
-            version = self._download.name
-        elif self._content.size >= SMALL_BYTES:
-            version = self._path, version_of(os.stat(self._path)), self._checksum
-        else:
-            return self._find_index(hidden_folders)
+        find = partial(self._find_index, hidden_folders)
+        if not (self._download or self._content.stamp):  # A small file is scanned at once.
+            return find()
+        version = self._download.name if self._download else (self._content.stamp, self._checksum)
         digest = hashlib.sha256(repr((VERSION, version, hidden_folders)).encode())
-        if not (slot := _recent_index(name := digest.hexdigest()[:40] + ".tar-index")):
-            slot.append(_through_cache(name, partial(self._find_index, hidden_folders)))
-        return slot[0]
+        name = digest.hexdigest()[:40] + ".tar-index"
+        return _recent_indexes.get(name, partial(_through_cache, name, find))
 
     def _find_index(self, hidden_folders: bool) -> TarIndex:
         """The index that `shardloader index` saved for this checksum, or else a new one."""
@@ -201,11 +199,6 @@ def tar_schema(
 
 def saved_index_name(checksum: str) -> str:
     return f"{INDEX_FOLDER}/tar-{checksum.partition(':')[2][:40]}.npz"
-
-
-@lru_cache(32)  # A window draws on about 16 shards, and reads each several times.
-def _recent_index(name: str) -> list[TarIndex]:
-    return []
 
 
 def _through_cache(name: str, find: Callable[[], TarIndex]) -> TarIndex:
