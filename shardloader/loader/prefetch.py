@@ -74,7 +74,6 @@ class Prefetcher:
         assignments: Iterator[Assignment | None],
         epoch: int,
         allocator: Allocator,
-        calls_user: bool,
         threaded: bool,
     ) -> None:
         self._workers, self._reader, self._epoch = workers, reader, epoch
@@ -98,8 +97,6 @@ class Prefetcher:
         if options.batch_prefetch is not None:
             depth = min(depth, options.batch_prefetch)
             longest = min(longest, (options.batch_prefetch + 1) // (depth + 1))
-        if calls_user and not workers.batch_workers:
-            longest = 1  # nothing is gained by running a user's function early in this process
         # Beside those ahead, one run is being delivered, and each worker has one to get back.
         # torch rounds pinned memory up to a power of two.
         self._budget = workers.run_budget // (2 if output and output.pins else 1)

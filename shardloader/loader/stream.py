@@ -301,7 +301,6 @@ class BatchStream:
                 self._schedule.assignments(position, workers.rank, reader),
                 position.epoch,
                 allocator(),
-                self.spec.calls_user,
                 threaded=self._schedule.reads_ahead,
             )
             engine.prefetchers.add(self._prefetcher)
