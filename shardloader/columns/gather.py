@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns import twin
-from shardloader.columns.allocator import UNPOOLED, Allocator, Completion, Pool, RunWriter, Widening
+from shardloader.columns.allocator import (
+    UNPOOLED,
+    Allocator,
+    Completion,
+    Pool,
+    RunWriter,
+    TextLists,
+    Widening,
+)
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import (
     Column,
@@ -320,23 +328,24 @@ def _lister(column: Column) -> Lister:
     if not row_by_row:
         compact = Compact(chain([RaggedColumn(*part.buffers()) for part in column.segments]))  # type: ignore[arg-type]
 
-    def lists(batches: list[Ints]) -> list[Any]:
+    def lists(batches: list[Ints]) -> Any:
         rows = np.concatenate(batches, axis=None)
+        ends = offsets_of([batch.size for batch in batches]).tolist()
         if row_by_row:
             items = fetch(column, rows.tolist())
+            own: Any = [items[a:b] for a, b in pairwise(ends)]
         else:
             utf8, offsets = compact(rows).buffers()
-            items = TextColumn(utf8, offsets, kind == "binary").tolist()
-        bounds = pairwise(offsets_of([batch.size for batch in batches]).tolist())
-        return [_shaped(items[a:b], s.shape) for (a, b), s in zip(bounds, batches, strict=True)]
+            own = TextLists(TextColumn(utf8, offsets, kind == "binary"), ends)
+        if batches[0].ndim == 1:
+            return own
+        return [_in_lines(each, *batch.shape) for each, batch in zip(own, batches, strict=True)]
 
     return lists
 
 
-def _shaped(items: list[Any], shape: tuple[int, ...]) -> list[Any]:
-    if len(shape) == 1:
-        return items
-    return [items[line * shape[1] : (line + 1) * shape[1]] for line in range(shape[0])]
+def _in_lines(items: list[Any], lines: int, width: int) -> list[Any]:
+    return [items[line * width : (line + 1) * width] for line in range(lines)]
 
 
 def round_up(lengths: Ints, multiple: int) -> Ints:

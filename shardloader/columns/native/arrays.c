@@ -11,6 +11,7 @@
 struct Batches {
     PyObject_HEAD PyObject *described; /* keeps the keys and dtypes of `outputs` alive */
     PyObject *wrap;                    /* makes a framework's array of each, or is NULL */
+    PyObject *texts;                   /* by key, each batch's arguments of `strings`, or NULL */
     Output *outputs;
     Entry *entries;
     /* An array is in a block of the pool, or is all of a buffer, or else lies in `tiny`. Or it is
@@ -117,6 +118,15 @@ static void fetch(const Batches *self, int64_t number) {
             __builtin_prefetch(self->tiny + entry->offset + at);
 }
 
+static PyObject *build_list(Batches *self, const Output *output, int64_t batch) {
+    PyObject *parts = self->texts ? PyDict_GetItem(self->texts, output->key) : NULL;
+    if (!parts) return Py_NewRef(Py_None);
+    const int collects = Py_Version < 0x030C0000 && PyGC_Disable();
+    PyObject *part = PyList_GetItem(parts, batch), *list = part ? kernel_strings(NULL, part) : NULL;
+    if (collects) PyGC_Enable();
+    return list;
+}
+
 static PyObject *next_batch(PyObject *object) {
     Batches *self = (Batches *)object;
     if (self->spoiled) return PyErr_NoMemory();
@@ -127,8 +137,9 @@ static PyObject *next_batch(PyObject *object) {
     for (int64_t i = 0; batch && i < self->output_count; i++) {
         const Output *output = &self->outputs[i];
         fetch(self, first + self->output_count + i);
-        PyObject *value =
-            output->kind == NOTHING ? Py_NewRef(Py_None) : build_array(self, output, first + i);
+        PyObject *value = output->kind == NOTHING
+                              ? build_list(self, output, first / self->output_count)
+                              : build_array(self, output, first + i);
         if (value && self->wrap && output->kind != NOTHING) value = wrapped(self->wrap, value);
         if (!value || PyDict_SetItem(batch, output->key, value) < 0) {
             self->spoiled++;
@@ -155,6 +166,7 @@ static void drop_batches(PyObject *object) {
     free(self->homes), free(self->entries), free(self->outputs), free(self->tiny);
     Py_XDECREF(self->described);
     Py_XDECREF(self->wrap);
+    Py_XDECREF(self->texts);
     PyObject_Free(object);
     Py_DECREF(type);
 }
@@ -175,6 +187,15 @@ PyObject *kernel_wrap(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O", batches_type, &self, &wrap)) return NULL;
     if (self->wrap) return raise_status(BAD_LAYOUT, 0);
     self->wrap = Py_NewRef(wrap);
+    return Py_NewRef(Py_None);
+}
+
+PyObject *kernel_add_texts(PyObject *module, PyObject *args) {
+    Batches *self;
+    PyObject *texts;
+    if (!PyArg_ParseTuple(args, "O!O!", batches_type, &self, &PyDict_Type, &texts)) return NULL;
+    if (self->texts) return raise_status(BAD_LAYOUT, 0);
+    self->texts = Py_NewRef(texts);
     return Py_NewRef(Py_None);
 }
 

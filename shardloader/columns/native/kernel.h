@@ -157,6 +157,7 @@ PyObject *kernel_gather(PyObject *module, PyObject *args);
 PyObject *kernel_unpack(PyObject *module, PyObject *args);
 PyObject *kernel_wrap(PyObject *module, PyObject *args);
 PyObject *kernel_of_tensors(PyObject *module, PyObject *args);
+PyObject *kernel_add_texts(PyObject *module, PyObject *args);
 PyObject *kernel_hide(PyObject *module, PyObject *tensors);
 PyObject *kernel_copy(PyObject *module, PyObject *args);
 PyObject *kernel_deal(PyObject *module, PyObject *args);

@@ -23,6 +23,7 @@ static PyMethodDef methods[] = {
     {"gather", kernel_gather, METH_VARARGS, NULL},
     {"unpack", kernel_unpack, METH_VARARGS, NULL},
     {"wrap", kernel_wrap, METH_VARARGS, NULL},
+    {"add_texts", kernel_add_texts, METH_VARARGS, NULL},
     {"hide", kernel_hide, METH_O, NULL},
     {"of_tensors", kernel_of_tensors, METH_VARARGS, NULL},
     {"copy", kernel_copy, METH_VARARGS, NULL},
