@@ -14,8 +14,7 @@ from shardloader.loader.options import Options
 from shardloader.loader.workers import Workers
 from shardloader.plan.position import UNKNOWN, Fingerprint, Position, Rules
 from shardloader.plan.ranks import RankInfo, Ranks
-from shardloader.plan.recipes.base import Sizes
-from shardloader.plan.schedule import Counts, LoaderSchedule, near
+from shardloader.plan.schedule import Counts, LoaderSchedule, Windows, near
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
 
@@ -46,8 +45,8 @@ class Opened(NamedTuple):
             )
 
 
-class WindowReader(ABC):
-    """Opens windows on the dataset workers. It is also the `Windows` that a schedule asks."""
+class WindowReader(Windows):
+    """Opens windows on the dataset workers."""
 
     #: How many windows may be opening at once before their size is known.
     concurrency = 1
@@ -82,18 +81,6 @@ class WindowReader(ABC):
         """Do what only the trainer's thread may do for an epoch. Returns whether an epoch can
         fail to be `ready`, so that another thread may be waiting for this."""
         return False
-
-    def ready(self, epoch: int) -> bool:
-        return True
-
-    @abstractmethod
-    def number(self, epoch: int) -> int: ...
-
-    @abstractmethod
-    def request(self, epoch: int, window: int) -> Any: ...
-
-    @abstractmethod
-    def sizes(self, epoch: int, window: int) -> Sizes: ...
 
     def counts(self, epoch: int) -> Counts:
         if (counts := self._counts.get(epoch)) is None:

@@ -210,7 +210,7 @@ class ChosenPieces:
         offsets = np.array([derive_seed(choice.seed, own) % choice.scale for own in turns.tolist()])
         first = (self._before[origin] + self._cut[piece]) * choice.scale + offsets[which]
         last = first + (rows - 1) * self._cuts[origin] * choice.scale
-        # The last draw may fall into a stored piece that follows, so each span has two samples.
+        # The last draw may fall into a stored piece that follows, so each fragment has two samples.
         following = self._ends.searchsorted(last, "right") - 1
         own = rows - (following != origin)
         stored, point, draws, skip, until = (
@@ -224,13 +224,13 @@ class ChosenPieces:
             )
         )
         used = np.flatnonzero(skip < until)
-        span, stored, counts = used // 2, stored[used], (until - skip)[used]
-        shuffles, order = self._shuffles(choice.seed, stored, turn[span])
+        fragment, stored, counts = used // 2, stored[used], (until - skip)[used]
+        shuffles, order = self._shuffles(choice.seed, stored, turn[fragment])
         ranges = self.edges[stored], self._sizes[stored], skip[used], counts
-        points = point[used] - self._ends[stored], self._cuts[origin[span]], draws[used]
+        points = point[used] - self._ends[stored], self._cuts[origin[fragment]], draws[used]
         samples = np.column_stack([*ranges, order, *points])
         kernel.draw(choice.units, choice.scale.bit_length() - 1, shuffles, samples, picks)
-        return ChosenRows(span, stored, counts, picks)
+        return ChosenRows(fragment, stored, counts, picks)
 
     def _shuffles(self, seed: int, stored: Ints, turn: Ints) -> tuple[Ints, Ints]:
         """Shuffles end to end, and where that of each stored piece begins. Without them, neighbours
@@ -245,9 +245,9 @@ class ChosenPieces:
 
 class ChosenRows(NamedTuple):
     """Line i stands for the next `counts[i]` of `picks`, which are counted within the stored piece
-    `stored[i]`, and belong to the span at place `span[i]`."""
+    `stored[i]`, and belong to the fragment at place `fragment[i]`."""
 
-    span: Ints
+    fragment: Ints
     stored: Ints
     counts: Ints
     picks: Ints

@@ -46,27 +46,27 @@ def short_stretches(groups: NDArray[Any], size: int) -> Ints:
 
 
 def with_whole_stretches(layout: Layout | MixedLayout, pieces: Pieces, stretches: Ints) -> Layout:
-    """The layout, with each stretch in the span that has its first row. Rows are counted along all
-    pieces. A window that is left with no row is taken out."""
+    """The layout, with each stretch in the fragment that has its first row. Rows are counted along
+    all pieces. A window that is left with no row is taken out."""
     if isinstance(layout, MixedLayout):
         layout = _all_windows(layout)
     firsts = offsets_of(pieces.rows)
-    shift = firsts[:-1] - pieces.start  # from a row as a span counts it
+    shift = firsts[:-1] - pieces.start  # from a row as a fragment counts it
     start = _moved_out(layout.start + shift[layout.piece], stretches)
     stop = _moved_out(layout.stop + shift[layout.piece], stretches)
     if not (start < stop).any():  # a mix whose epoch has fewer rows than a group
         return layout
-    # A span may now reach into the pieces that follow its own, and becomes one span for each.
+    # A fragment may now reach into the pieces that follow its own, and becomes one for each.
     first = firsts.searchsorted(start, "right") - 1
     counts = np.where(start < stop, firsts.searchsorted(stop) - first, 0)
-    span, piece = np.repeat(np.arange(len(counts)), counts), ranges_of(first, counts)
+    fragment, piece = np.repeat(np.arange(len(counts)), counts), ranges_of(first, counts)
     return Layout(
         piece=piece,
-        start=np.maximum(start[span], firsts[piece]) - shift[piece],
-        stop=np.minimum(stop[span], firsts[piece + 1]) - shift[piece],
-        source=layout.source[span],
+        start=np.maximum(start[fragment], firsts[piece]) - shift[piece],
+        stop=np.minimum(stop[fragment], firsts[piece + 1]) - shift[piece],
+        source=layout.source[fragment],
         bounds=np.unique(offsets_of(counts)[layout.bounds]),
-        turn=layout.turn[span],
+        turn=layout.turn[fragment],
     )
 
 
@@ -79,5 +79,5 @@ def _moved_out(cuts: Ints, stretches: Ints) -> Ints:
 def _all_windows(mixed: MixedLayout) -> Layout:
     windows = [mixed.window(number) for number in range(len(mixed))]
     names = "piece", "start", "stop", "source", "turn"
-    spans = {name: np.concatenate([getattr(own, name) for own in windows]) for name in names}
-    return Layout(bounds=offsets_of([len(own.piece) for own in windows]), **spans)
+    fragments = {name: np.concatenate([getattr(own, name) for own in windows]) for name in names}
+    return Layout(bounds=offsets_of([len(own.piece) for own in windows]), **fragments)

@@ -25,7 +25,7 @@ class Shares(NamedTuple):
 
 
 class Members(NamedTuple):
-    """The rows of a window's spans that belong to it, and the items of each that it leaves out."""
+    """The rows of a window's fragments that belong to it, and the items that each has to skip."""
 
     rows: Ints
     skips: Ints

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,19 +26,24 @@ class Counts(NamedTuple):
     dropped_rows: int
 
 
-class Windows(Protocol):
+class Windows(ABC):
     """The windows of each epoch."""
 
     def ready(self, epoch: int) -> bool:
         """Whether the other questions can be asked of this epoch yet."""
+        return True
 
+    @abstractmethod
     def number(self, epoch: int) -> int: ...
 
+    @abstractmethod
     def counts(self, epoch: int) -> Counts: ...
 
+    @abstractmethod
     def request(self, epoch: int, window: int) -> Any:
         """What to give the reader to open one. Its method `divided` adds boundaries."""
 
+    @abstractmethod
     def sizes(self, epoch: int, window: int) -> Sizes: ...
 
 

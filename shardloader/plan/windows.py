@@ -150,8 +150,8 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Layout:
-    """An epoch. Window w has the spans `bounds[w]:bounds[w + 1]`, each all or some of a piece.
-    `turn` counts the passes over its source that came before a span's."""
+    """An epoch. Window w has the fragments `bounds[w]:bounds[w + 1]`, each all or some of a piece.
+    `turn` counts the passes over its source that came before a fragment's."""
 
     piece: Ints
     start: Ints
@@ -175,11 +175,11 @@ class Layout:
 
     def window(self, number: int) -> "Layout":
         here = slice(*self.bounds[number : number + 2])
-        spans = self.piece[here], self.start[here], self.stop[here], self.source[here]
-        return Layout(*spans, np.array([0, len(spans[0])]), self.turn[here])
+        fragments = self.piece[here], self.start[here], self.stop[here], self.source[here]
+        return Layout(*fragments, np.array([0, len(fragments[0])]), self.turn[here])
 
     def distinct(self) -> tuple["Layout", Ints]:
-        """Each window's spans in any order, and how often the window has each."""
+        """Each window's fragments in any order, and how often the window has each."""
         return self, np.ones(len(self.piece), np.int64)
 
 
@@ -278,8 +278,8 @@ class MixedLayout:
 
     def distinct(self) -> tuple[Layout, Ints]:
         parts = [part for chain in self._chains for part in chain.distinct()]
-        *spans, repeats = map(np.concatenate, zip(*parts, strict=True))
-        return _join([tuple(spans)], len(self)), repeats[stable_order(spans[-1])]
+        *fragments, repeats = map(np.concatenate, zip(*parts, strict=True))
+        return _join([tuple(fragments)], len(self)), repeats[stable_order(fragments[-1])]
 
 
 class _Chain:
@@ -309,8 +309,8 @@ class _Chain:
         return order, first, self._rows, skipped, skipped + stop - start
 
     def distinct(self) -> Iterator[tuple[Ints, ...]]:
-        """What `_divide` gives, and the repeats of each span. Only passes that are cut need to be
-        put in order, and have their own turn."""
+        """What `_divide` gives, and the repeats of each fragment. Only passes that are cut need to
+        be put in order, and have their own turn."""
         pieces, rows, cuts = self._pieces, self._rows, self._cuts
         whole = np.array([b // rows + -a // rows for a, b in pairwise(cuts)])
         window = np.repeat(np.flatnonzero(whole > 0), len(self._plain))
@@ -321,12 +321,12 @@ class _Chain:
             numbers = list(group)
             before, after = [0] * (numbers[0] > 0), [rows] * (numbers[-1] < len(cuts) - 1)
             own = [*before, *(cuts[number] % rows for number in numbers), *after]
-            *spans, window = _divide(pieces, self._pass(turn), own, turn)
-            yield *spans, window + numbers[0] - len(before), np.ones(len(window), np.int64)
+            *fragments, window = _divide(pieces, self._pass(turn), own, turn)
+            yield *fragments, window + numbers[0] - len(before), np.ones(len(window), np.int64)
 
 
 def _divide(pieces: Pieces, order: Ints, cuts: list[int], turn: int) -> tuple[Ints, ...]:
-    """Lay out a pass and cut it: each span's piece, start, stop, turn and window."""
+    """Lay out a pass and cut it: each fragment's piece, start, stop, turn and window."""
     ends = offsets_of(pieces.rows[order])
     marks = distinct(ends[(ends > cuts[0]) & (ends < cuts[-1])], cuts)
     place = ends.searchsorted(marks[:-1], "right") - 1
@@ -337,7 +337,7 @@ def _divide(pieces: Pieces, order: Ints, cuts: list[int], turn: int) -> tuple[In
 
 def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:
     piece, start, stop, turn, window = map(np.concatenate, zip(*divided, strict=True))
-    source = np.repeat(np.arange(len(divided)), [len(spans[0]) for spans in divided])
+    source = np.repeat(np.arange(len(divided)), [len(fragments[0]) for fragments in divided])
     order = slice(None) if (window[:-1] <= window[1:]).all() else stable_order(window)
     bounds = offsets_of(np.bincount(window, minlength=windows))
     return Layout(piece[order], start[order], stop[order], source[order], bounds, turn[order])

@@ -13,6 +13,7 @@ from shardloader.errors import ConfigError
 from shardloader.ordering import derive_seed
 from shardloader.plan import windows
 from shardloader.plan.choices import ChosenPieces, Draws, density
+from shardloader.plan.groups import with_whole_stretches
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.windows import BLOCKS, GROUPED, SCATTERED, Layout, MixedLayout, Pieces
@@ -25,8 +26,8 @@ _CHOSEN_FROM, _CHOSEN_AT_ONCE = 1 << 23, 16
 
 
 class Range(NamedTuple):
-    """Stored rows of one block, for span `place` of a layout. If `picks` is not None, only those of
-    them are taken, counted from `start`."""
+    """Stored rows of one block, for fragment `place` of a layout. If `picks` is not None, only
+    those of them are taken, counted from `start`."""
 
     place: int
     shard: int
@@ -124,24 +125,20 @@ class CutCorpus:
         return any(isinstance(own.choice, Draws) for own in self.chosen.values())
 
     def layout(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
-        layout = self._layout_of_pieces(epoch, seed)
+        sources = self.corpus.sources
+        layout: Layout | MixedLayout
+        if self.shares:
+            layout = MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
+        else:
+            seed = None if seed is None else derive_seed(seed, epoch, "layout")
+            shards, exact = sources[self.sources[0]], not self._by_length
+            layout = windows.single(self.pieces, shards, self.window, exact, seed, epoch)
         if not len(self._stretches):
             return layout
-        from shardloader.plan.groups import with_whole_stretches
-
         return with_whole_stretches(layout, self.pieces, self._stretches)
 
-    def _layout_of_pieces(self, epoch: int, seed: int | None) -> Layout | MixedLayout:
-        sources = self.corpus.sources
-        if self.shares:
-            return MixedLayout(self.pieces, sources, self.shares, self.window, epoch, seed)
-        seed = None if seed is None else derive_seed(seed, epoch, "layout")
-        shards = sources[self.sources[0]]
-        return windows.single(self.pieces, shards, self.window, not self._by_length, seed, epoch)
-
     def stored(self, layout: Layout, places: Ints | None = None) -> StoredRanges:
-        """The stored rows of a layout's spans, or of those at `places`."""
-        places = np.arange(len(layout.piece)) if places is None else places
+        """The stored rows of a layout's fragments, or of those at `places`."""
         found = []
         for source, first, own in self.by_source(layout, places):
             piece, start, stop = layout.piece[own], layout.start[own], layout.stop[own]
@@ -152,13 +149,13 @@ class CutCorpus:
                 continue
             share = chosen.stored_rows(piece - first).cumsum() // _CHOSEN_FROM
             for some in np.split(np.arange(len(own)), np.flatnonzero(np.diff(share)) + 1):
-                span, kept, counts, picks = chosen.rows(
+                fragment, kept, counts, picks = chosen.rows(
                     piece[some] - first, start[some], stop[some], layout.turn[own[some]]
                 )
                 stored = chosen.stored
                 bounds = stored.start[kept], stored.stop[kept]
                 found.append(
-                    StoredRanges(own[some][span], *stored.where(kept), *bounds, counts, picks)
+                    StoredRanges(own[some][fragment], *stored.where(kept), *bounds, counts, picks)
                 )
         return StoredRanges.joined(found)
 
@@ -166,8 +163,9 @@ class CutCorpus:
         """For each piece, the place of its source in `sources`."""
         return self.first_pieces.searchsorted(pieces, "right") - 1
 
-    def by_source(self, layout: Layout, places: Ints) -> Iterator[tuple[int, int, Ints]]:
+    def by_source(self, layout: Layout, places: Ints | None) -> Iterator[tuple[int, int, Ints]]:
         """Each stretch of `places` that has one source: that, its first piece, and the places."""
+        places = np.arange(len(layout.piece)) if places is None else places
         source = self.source_places(layout.piece[places])
         cuts = np.flatnonzero(np.diff(source, prepend=-1, append=-1)).tolist()
         for start, stop in pairwise(cuts):

@@ -24,7 +24,7 @@ from shardloader.ordering import distinct, histogram, narrowed
 from shardloader.plan.choices import Draws
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.schedule import Counts
-from shardloader.plan.steps.chain import Division
+from shardloader.plan.steps.chain import LaneDivision
 from shardloader.plan.windows import GROUPED, SCATTERED, Layout, MixedLayout
 from shardloader.sources.cut_corpus import CutCorpus, Range, StoredRanges
 from shardloader.sources.problems import Problem, skippable
@@ -99,13 +99,11 @@ class LengthScan:
         """The batches of each window, from histograms of lengths alone; and the skipped rows that
         would not be met in a window that is opened."""
         recipe = self.recipe
-        if self.by and self.cut.redraws:
-            each = (
-                self._histograms(*layout.window(w).distinct(), workers) for w in range(len(layout))
-            )
+        if self.by:
+            # A piece whose rows are drawn anew is not the same in each pass of a mix.
+            parts = map(layout.window, range(len(layout))) if self.cut.redraws else [layout]
+            each = (self._histograms(*part.distinct(), workers) for part in parts)
             counts = [recipe._count(*found) for found in chain.from_iterable(each)]
-        elif self.by:
-            counts = [recipe._count(*own) for own in self._histograms(*layout.distinct(), workers)]
         else:
             rows, table = layout.sizes.tolist(), np.empty((1, 0), np.int64)
             known = {count: recipe._count(table, np.array([count])) for count in set(rows)}
@@ -121,13 +119,10 @@ class LengthScan:
         """The rows of `unmeasured` shards that a recipe drops because their lengths count as 0."""
         shards, rows = list(self.unmeasured), Counter[int]()
         for window in map(layout.window, range(len(layout)) if shards else ()):
-            if (
-                places := np.flatnonzero(np.isin(self.cut.pieces.shard[window.piece], shards))
-            ).size:
-                ranges, lengths = (
-                    self.cut.stored(window, places),
-                    self.expected(window, workers, places),
-                )
+            places = np.flatnonzero(np.isin(self.cut.pieces.shard[window.piece], shards))
+            if places.size:
+                ranges = self.cut.stored(window, places)
+                lengths = self.expected(window, workers, places)
                 rows.update(np.repeat(ranges.shard, ranges.counts)[lengths[:, 0] == 0].tolist())
         paths = {n: self.corpus.shards[n].path for n in shards if rows[n]}
         return [Problem(self.unmeasured[n], rows[n], path) for n, path in paths.items()]
@@ -140,9 +135,8 @@ class LengthScan:
         return self.corpus.sizes.take(rows, axis=0).astype(np.int64, copy=False)
 
     def lengths(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
-        """The lengths of the rows of a layout's spans, or of those at `places`."""
+        """The lengths of the rows of a layout's fragments, or of those at `places`."""
         found = []
-        places = np.arange(len(layout.piece)) if places is None else places
         for source, _, own in self.cut.by_source(layout, places):
             ranges = self.cut.stored(layout, own)
             if source in self.tables:
@@ -153,14 +147,13 @@ class LengthScan:
         return np.concatenate(found, dtype=np.int64)
 
     def expected(self, layout: Layout, workers: Tasks, places: Ints | None = None) -> Ints:
-        """The same, but where a histogram tells them, a span's lengths are in rising order."""
+        """The same, but where a histogram tells them, a fragment's lengths are in rising order."""
         found = []
-        places = np.arange(len(layout.piece)) if places is None else places
         for source, _, own in self.cut.by_source(layout, places):
             if source in self.tables or isinstance(self.corpus.choice(source), Draws):
                 found.append(self.lengths(layout, workers, own))
             else:
-                histograms = self.span_histograms(layout, own, workers).values()
+                histograms = self.fragment_histograms(layout, own, workers).values()
                 found.append(np.repeat(*self.joined([*histograms]), axis=0))
         return np.concatenate(found)
 
@@ -184,42 +177,44 @@ class LengthScan:
         )
         return lengths, {shards[n].name for n in guessed}
 
-    def span_histograms(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
+    def fragment_histograms(
+        self, layout: Layout, places: Ints, workers: Tasks
+    ) -> dict[int, Histogram]:
         """By place. A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
-        piece = layout.piece[places]
-        found: Any = dict(
-            zip(places.tolist(), map(self.histograms.__getitem__, piece.tolist()), strict=True)
-        )
-        pieces = self.cut.pieces
-        cut = (layout.stop - layout.start)[places] != pieces.rows[piece]
+        found: Any = {at: self.histograms[layout.piece[at]] for at in places.tolist()}
+        cut = (layout.stop - layout.start)[places] != self.cut.pieces.rows[layout.piece[places]]
         wanted = places[cut | np.array([own is None for own in found.values()], bool)]
         wanted = wanted[np.argsort(layout.piece[wanted], kind="stable")]
-        spans: list[int] = []
-        ranges = (spans.append(rows.place) or rows for rows in self.cut.ranges(layout, wanted))  # type: ignore[func-returns-value]
-        measured = zip(self._measure(ranges, len(wanted), workers), spans, strict=True)
+        owners: list[int] = []  # the place of each range's fragment
+
+        def ranges() -> Iterator[Range]:
+            for rows in self.cut.ranges(layout, wanted):
+                owners.append(rows.place)
+                yield rows
+
+        measured = zip(self._measure(ranges(), len(wanted), workers), owners, strict=True)
         for place, group in groupby(measured, lambda pair: pair[1]):
             lengths, counts = self.joined([own for own, _ in group])
             found[place] = lengths.reshape(-1), counts
         return found  # type: ignore[no-any-return]
 
     def _histograms(
-        self, spans: Layout, repeats: Ints, workers: Tasks
+        self, fragments: Layout, repeats: Ints, workers: Tasks
     ) -> Iterator[tuple[Ints, Ints]]:
-        """Of each window, which has each of its spans `repeats` times."""
-        tabulated = np.isin(self.cut.sources, list(self.tables))[
-            self.cut.source_places(spans.piece)
-        ]
-        found = self.span_histograms(spans, np.flatnonzero(~tabulated), workers)
-        for start, stop in pairwise(spans.bounds.tolist()):
+        """Of each window, which has each of its fragments `repeats` times."""
+        has_table = np.isin(self.cut.sources, list(self.tables))
+        tabulated = has_table[self.cut.source_places(fragments.piece)]
+        found = self.fragment_histograms(fragments, np.flatnonzero(~tabulated), workers)
+        for start, stop in pairwise(fragments.bounds.tolist()):
             places, in_table = np.arange(start, stop), tabulated[start:stop]
             own = [(found[at][0], found[at][1] * repeats[at]) for at in places[~in_table].tolist()]
             for times in distinct(repeats[places[in_table]]).tolist():
                 alike = places[in_table & (repeats[start:stop] == times)]
-                own += [(lines, counts * times) for lines, counts in self.counted(spans, alike)]
+                own += [(lines, counts * times) for lines, counts in self.counted(fragments, alike)]
             yield self.joined(own)
 
-    def counted(self, layout: Layout, places: Ints) -> Iterator[Histogram]:
-        """Histograms that together are of those spans, whose sources have `tables`."""
+    def counted(self, layout: Layout, places: Ints | None) -> Iterator[Histogram]:
+        """Histograms that together are of those fragments, whose sources have `tables`."""
         for source, _, own in self.cut.by_source(layout, places):
             table, ranges = self.tables[source], self.cut.stored(layout, own)
             shifts = self._shifts(source, ranges)
@@ -231,7 +226,7 @@ class LengthScan:
                 table, bounds = table.take(ranges.rows(shifts)), np.array([0, len(ranges.picks)])
             totals = np.zeros(1 << 8 * table.itemsize, np.int64)
             kernel.count(np.ascontiguousarray(table), bounds, totals)
-            yield (lengths := np.flatnonzero(totals)), totals[lengths]
+            yield (lengths := np.flatnonzero(totals > 0)), totals[lengths]
 
     def _shifts(self, source: int, ranges: StoredRanges) -> Ints:
         """The line of the source's table at which each range's shard begins."""
@@ -270,9 +265,8 @@ class LengthScan:
         groups = groupby(missing(), lambda rows: (rows.shard, rows.block))
         blocks = ((shards[shard].light(), list(group)) for (shard, _), group in groups)
         size = min(task_size(about, workers), _CHOSEN_BLOCKS_A_TASK if self.cut.chosen else about)
-        for scanned, errors in workers.map(
-            start, iter(lambda: list(islice(blocks, size or 1)), [])
-        ):
+        chunks = iter(lambda: list(islice(blocks, size or 1)), [])
+        for scanned, errors in workers.map(start, chunks):
             for place, value in scanned.items():
                 found[place] = value
             failed += errors
@@ -339,9 +333,8 @@ class LengthScan:
             return
         for shard in corpus.sources[source]:
             info = corpus.shards[shard].info
-            for block, (start, stop) in enumerate(
-                pairwise(accumulate(info.blocks if info else (), initial=0))
-            ):
+            edges = accumulate(info.blocks if info else (), initial=0)
+            for block, (start, stop) in enumerate(pairwise(edges)):
                 picks = np.flatnonzero(choice.most(first + start, first + stop)) if choice else None
                 if picks is None or len(picks):
                     yield Range(0, shard, block, start, stop, picks)
@@ -450,18 +443,18 @@ class ScannedSource:
     def histograms(self) -> Sequence[Histogram]:
         places = np.arange(len(self.pieces))
         layout = self.pieces.whole(places)
-        found = self.scan.span_histograms(layout, places, self._workers).values()
+        found = self.scan.fragment_histograms(layout, places, self._workers).values()
         return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
 
-    def lengths(self, spans: Layout) -> Ints:
-        return self.scan.lengths(spans, self._workers)
+    def lengths(self, fragments: Layout) -> Ints:
+        return self.scan.lengths(fragments, self._workers)
 
-    def counted(self, spans: Layout) -> Histogram:
-        found = self.scan.counted(spans, np.arange(len(spans.piece)))
+    def counted(self, fragments: Layout) -> Histogram:
+        found = self.scan.counted(fragments, None)
         return self.scan.joined(list(found))
 
     def mean_length(self) -> float:
-        division = Division(self, self.scan.unfitted, 1, False)
+        division = LaneDivision(self, self.scan.unfitted, 1, False)
         if not division.items.any():
             raise ConfigError(
                 f'source {self.name!r} has no tokens, so unit="tokens" cannot give it a share; '

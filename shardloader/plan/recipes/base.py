@@ -16,7 +16,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Ints, offsets_of, ranges_of
+from shardloader.arguments import whole_number
+from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.gather import round_up
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import COUNT, FIRST
@@ -78,10 +79,11 @@ class Batches:
     def run(self, first: int, last: int) -> "Batches":
         """Those batches, consecutive."""
         part = self.pick(slice(first, last))
-        places = ranges_of(part.starts, part.sizes)
+        places, starts = np.empty(part.sizes.sum(), np.int64), np.array(part.starts, np.int64)
+        kernel.look_up(starts, bounds := offsets_of(part.sizes), None, places)
         lines = None if self.lines is None else self.lines[places]
         cuts = None if self.cuts is None else self.cuts[places]
-        return Batches.consecutive(self.rows.take(places), part.sizes, part.widths, lines, cuts)
+        return Batches(self.rows.take(places), bounds[:-1], part.sizes, part.widths, lines, cuts)
 
     def divided(self, boundaries: tuple[int, ...]) -> "Batches":
         """These batches, with a new one from each of those places in their rows on."""
@@ -216,7 +218,7 @@ class Recipe(ABC):
 
     def _full_size(self) -> int | None:
         """The rows that every batch is filled up to."""
-        return None
+        return getattr(self, "size", None) if self.last == "pad" or self._keeps_shape else None
 
     def _keeping_shape(self) -> Self:
         """With `last="drop"` all batches are full, and so must be the parts that `tail="split"`
@@ -245,7 +247,7 @@ class Recipe(ABC):
         """Of a window's batches, which do not depend on the order of `lengths`."""
         return Sizes(self._cut(lengths, Shuffle(seed)).sizes)
 
-    def _truncated(self, lengths: Ints, batches: Batches) -> Ints | None:
+    def _truncated(self, lengths: Ints, batches: object = None) -> Ints | None:
         """How many items each row loses to `too_long="truncate"`; None if no row loses any."""
         over = self._exceeds(lengths) if self.too_long == "truncate" else None
         if over is None or not over.any():
@@ -314,7 +316,12 @@ class Recipe(ABC):
                 f"{self!r} changes rows, which a batch_sampler_fn cannot do; use it with sl.load"
             )
 
-    def _check_choices(self) -> None:
+    def _check_settings(self, *sizes: str) -> None:
+        """`sizes` are the names of those that must be whole numbers."""
+        for name in sizes:
+            if (value := getattr(self, name)) is not None or not name.startswith("max_"):
+                what = "the batch size" if name == "size" else name
+                object.__setattr__(self, name, whole_number(value, what))
         one_of(self.last, "last", ("keep", "drop", "pad"))
         one_of(self.too_long, "too_long", ("error", "truncate", "drop"))
         if callable(self.by):

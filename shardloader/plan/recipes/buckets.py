@@ -64,10 +64,7 @@ class Buckets(Recipe):
     _keys: Any = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
-        for name in ("num_buckets", "round_to"):
-            object.__setattr__(self, name, whole_number(getattr(self, name), name))
-        self._check_choices()
+        self._check_settings("size", "num_buckets", "round_to")
         if self.widths is not None:
             object.__setattr__(self, "widths", self._checked_widths(self.widths))
 
@@ -135,6 +132,3 @@ class Buckets(Recipe):
 
     def _room(self, batches: Batches, field: int) -> Ints | None:
         return None if batches.widths is None else batches.widths[:, field]
-
-    def _full_size(self) -> int | None:
-        return self.size if self.last == "pad" or self._keeps_shape else None

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.columns.gather import round_up
 from shardloader.errors import ConfigError
@@ -46,9 +45,7 @@ class Budget(Recipe):
     _fills_room = False
 
     def __post_init__(self) -> None:
-        for name in ("tokens", "round_to", *(["max_rows"] if self.max_rows is not None else [])):
-            object.__setattr__(self, name, whole_number(getattr(self, name), name))
-        self._check_choices()
+        self._check_settings("tokens", "round_to", "max_rows")
         if self.round_to > self.tokens:
             raise ConfigError(f"round_to={self.round_to} leaves no room in {self.tokens} tokens")
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import Batches, Recipe
@@ -19,13 +18,7 @@ class Lines(Recipe):
     round_to = 1
 
     def __post_init__(self) -> None:
-        for name in (
-            "length",
-            "rows",
-            *(["max_segments"] if self.max_segments is not None else []),
-        ):
-            object.__setattr__(self, name, whole_number(getattr(self, name), name))
-        self._check_choices()
+        self._check_settings("length", "rows", "max_segments")
 
     def _needs_items(self) -> str:
         return type(self).__name__

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from shardloader.arguments import whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
 from shardloader.ordering import dense_ranks
@@ -53,8 +52,7 @@ class Rows(Recipe):
     too_long = "error"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", whole_number(self.size, "the batch size"))
-        self._check_choices()
+        self._check_settings("size")
         if not (self.group is None or isinstance(self.group, str) or callable(self.group)):
             raise ConfigError(
                 f"group must be a field's name or a column function, not {self.group!r:.60}; "
@@ -76,6 +74,3 @@ class Rows(Recipe):
         starts, sizes, _ = cut_groups(counts, self.size, self.last)
         batches = Batches(rows, starts, sizes)
         return batches.pick(shuffle.of("batches", len(batches)))
-
-    def _full_size(self) -> int | None:
-        return self.size if self.last == "pad" or self._keeps_shape else None

@@ -44,10 +44,10 @@ class SourceLengths(Protocol):
     def possible(self) -> Histogram:
         """Of all rows that a pass may have."""
 
-    def lengths(self, spans: Layout) -> Ints:
+    def lengths(self, fragments: Layout) -> Ints:
         """The table of those rows. Unless it is `tabulated`, this reads their shards."""
 
-    def counted(self, spans: Layout) -> Histogram:
+    def counted(self, fragments: Layout) -> Histogram:
         """Of those rows, if it is `tabulated`."""
 
 
@@ -66,7 +66,7 @@ def joined(histograms: Sequence[Histogram]) -> Histogram:
     return np.concatenate(lengths), np.concatenate(counts)
 
 
-class Division:
+class LaneDivision:
     """A source cut into lanes: equal in items where they decide the batches, or else in rows.
 
     Lanes are stretches of `pieces`. A piece's place in that list is what the rest goes by."""
@@ -100,9 +100,9 @@ class Division:
         for numbers in np.array_split(
             self.pieces, min(-(-self.rows // _ROWS_AT_ONCE), len(self.pieces))
         ):
-            spans = source.pieces.whole(numbers)
-            firsts = offsets_of(spans.stop - spans.start)[:-1]
-            found.append(np.add.reduceat(items_of(self.recipe, source.lengths(spans)), firsts))
+            fragments = source.pieces.whole(numbers)
+            firsts = offsets_of(fragments.stop - fragments.start)[:-1]
+            found.append(np.add.reduceat(items_of(self.recipe, source.lengths(fragments)), firsts))
         return np.concatenate(found)
 
     def lengths(self, place: int, turn: int) -> Ints:
@@ -144,10 +144,10 @@ class Division:
 
 
 class Chain:
-    """Each pass has the lane's `own` rows of the division, as spans in an order of its own, or
+    """Each pass has the lane's `own` rows of the division, as fragments in an order of its own, or
     with no `seed` in stored order."""
 
-    def __init__(self, division: Division, lane: int, own: range, seed: int | None) -> None:
+    def __init__(self, division: LaneDivision, lane: int, own: range, seed: int | None) -> None:
         self._division, self._source, firsts = division, division.source, division.firsts
         self.rows = len(own)
         first = int(firsts.searchsorted(own.start, "right")) - 1
@@ -169,7 +169,7 @@ class Chain:
     def recipe(self) -> Recipe:
         return self._division.recipe
 
-    def spans(self, start: int, stop: int) -> Layout:
+    def fragments(self, start: int, stop: int) -> Layout:
         """Those of the rows from one position to another."""
         place, low, high, turn = map(np.concatenate, zip(*self._between(start, stop), strict=True))
         piece = self._division.pieces[self._pieces[place]]
@@ -185,8 +185,8 @@ class Chain:
         ends = self._histograms(start, first * self.rows) + self._histograms(last * self.rows, stop)
         return [(lengths, counts * (last - first)), *ends]
 
-    def span_start(self, position: int) -> int:
-        """Where the span begins that has this position."""
+    def fragment_start(self, position: int) -> int:
+        """Where the fragment begins that has this position."""
         turn, row = divmod(position, self.rows)
         ends = self._pass(turn)[1]
         return turn * self.rows + int(ends[ends.searchsorted(row, "right") - 1])
@@ -194,20 +194,20 @@ class Chain:
     @cached_property
     def items(self) -> int:
         """Of a pass."""
-        return int(self._span_items.sum())
+        return int(self._fragment_items.sum())
 
     def items_before(self, position: int) -> int:
         turn, row = divmod(position, self.rows)
         order, ends = self._pass(turn)
         number = int(ends.searchsorted(row, "right")) - 1
         inside = self._within(order[number], turn)[row - ends[number]] if row > ends[number] else 0
-        return turn * self.items + int(self._span_items[order[:number]].sum() + inside)
+        return turn * self.items + int(self._fragment_items[order[:number]].sum() + inside)
 
     def position_after(self, items: int) -> int:
         """The first position that has this many items before it."""
         turn, items = divmod(items, self.items)
         order, ends = self._pass(turn)
-        before = offsets_of(self._span_items[order])
+        before = offsets_of(self._fragment_items[order])
         number = int(before.searchsorted(items, "right")) - 1
         inside = self._within(order[number], turn).searchsorted(items - before[number])
         return turn * self.rows + int(min(ends[number] + inside, ends[number + 1]))
@@ -217,7 +217,7 @@ class Chain:
         return joined(self._histograms(0, self.rows))
 
     @cached_property
-    def _span_items(self) -> Ints:
+    def _fragment_items(self) -> Ints:
         items = self._division.items[self._pieces]
         for place in {0, len(items) - 1}:
             if not self._is_whole(place, self._low[place], self._high[place]):
@@ -225,7 +225,7 @@ class Chain:
         return items
 
     def _within(self, place: int, turn: int) -> Ints:
-        """The items of a span before each of its rows, and after the last."""
+        """The items of a fragment before each of its rows, and after the last."""
         before = self._division.items_before(int(self._pieces[place]), self._lengths(place, turn))
         before = before[self._low[place] : self._high[place] + 1]
         return np.asarray(before - before[0])
@@ -239,10 +239,12 @@ class Chain:
 
     def _histograms(self, start: int, stop: int) -> list[Histogram]:
         if self._source.tabulated and start < stop:
-            return [self._source.counted(self.spans(start, stop))]
+            return [self._source.counted(self.fragments(start, stop))]
         found, pieces = [], self._division.pieces
-        for spans in self._between(start, stop):
-            for place, low, high, turn in zip(*(column.tolist() for column in spans), strict=True):
+        for fragments in self._between(start, stop):
+            for place, low, high, turn in zip(
+                *(column.tolist() for column in fragments), strict=True
+            ):
                 if self._is_whole(place, low, high) and not self.resampled:
                     found.append(self._source.histograms[pieces[self._pieces[place]]])
                 else:
@@ -250,7 +252,7 @@ class Chain:
         return found
 
     def _between(self, start: int, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
-        """Pass by pass: each span's place among the lane's, its rows in its piece, and the pass."""
+        """Pass by pass: each fragment's place in the lane, its rows in its piece, and the pass."""
         for turn in range(start // self.rows, -(-stop // self.rows) if start < stop else 0):
             order, ends = self._pass(turn)
             low, high = max(start - turn * self.rows, 0), min(stop - turn * self.rows, self.rows)
@@ -261,7 +263,7 @@ class Chain:
             yield place, *rows, np.full(len(place), turn)
 
     def _pass(self, turn: int) -> tuple[Ints, Ints]:
-        """The order of the spans in a pass, and the rows before each."""
+        """The order of the fragments in a pass, and the rows before each."""
         turn = turn if self._seed is not None and len(self._pieces) > 1 else -1
         if self._latest is None or self._latest[0] != turn:
             order = np.arange(len(self._pieces))

@@ -14,7 +14,7 @@ from shardloader.ordering import derive_seed, histogram
 from shardloader.plan.recipes.base import Recipe, Shuffle
 from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.requests import Cutting, Members, WindowRequest
-from shardloader.plan.steps.chain import Chain, Division, SourceLengths, joined
+from shardloader.plan.steps.chain import Chain, LaneDivision, SourceLengths, joined
 from shardloader.plan.steps.earlier_recipes import recipe_from
 from shardloader.plan.steps.lanes import Part
 from shardloader.plan.steps.settings import Steps
@@ -57,14 +57,14 @@ class Mixture:
         self.recipe = cache(
             lambda text: recipe if text == repr(recipe) else recipe_from(text, recipe)
         )
-        self._divisions: dict[tuple[int, str], Division] = {}
+        self._divisions: dict[tuple[int, str], LaneDivision] = {}
         self._fits: dict[tuple[tuple[int, ...], str], Fit] = {}
 
-    def division(self, source: int, text: str) -> Division:
+    def division(self, source: int, text: str) -> LaneDivision:
         if (source, text) not in self._divisions:
             recipe = self.recipe(text)
             by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
-            division = Division(self.source(source), recipe, self.lanes, by_items, self.seed)
+            division = LaneDivision(self.source(source), recipe, self.lanes, by_items, self.seed)
             self._divisions[source, text] = division
         return self._divisions[source, text]
 
@@ -101,7 +101,7 @@ class LaneWindow:
             _members([*draws.values()]),
         )
         return WindowRequest(
-            {source: draw.spans for source, draw in draws.items()},
+            {source: draw.fragments for source, draw in draws.items()},
             Cutting(self.recipe, order, self.seed, in_lane=True, members=members),
         )
 
@@ -110,8 +110,8 @@ def _members(draws: list[Draw]) -> Members | None:
     if all(draw.members is None for draw in draws):
         return None
     rows, skips, first = [], [], 0
-    for spans, members, skipped in draws:
-        count = int((spans.stop - spans.start).sum())
+    for fragments, members, skipped in draws:
+        count = int((fragments.stop - fragments.start).sum())
         rows.append(first + (np.arange(count) if members is None else members))
         skips.append(np.zeros(count, np.int64) if skipped is None else skipped)
         first += count
@@ -273,7 +273,7 @@ class _Windows:
         """Where the window of this number begins in each supply."""
         rows, supplies = number * self._size, list(self._supplies.values())
         if len(supplies) == 1 and not _equal_rows(self._recipe):
-            return [supplies[0].span_start(rows)]
+            return [supplies[0].fragment_start(rows)]
         rest = sum(self._row_shares)
         if self._exact_tokens:
             pairs = zip(supplies, self._shares, strict=True)

@@ -93,7 +93,7 @@ def segment_at(
     lane_of: Callable[[int], PartAt], per_lane: int, slots: range, step: int, end: int
 ) -> Segment:
     """The steps from `step` on, before `end`, in which these slots of each lane stay in one part.
-    A step that spans parts is a segment alone, so that a long one needs no joining of them."""
+    A step that crosses parts is a segment alone, so that a long one needs no joining of them."""
     parts: list[Part] = []
     places: list[int] = []
     numbers, lows = [], []

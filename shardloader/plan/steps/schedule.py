@@ -1,11 +1,12 @@
 """The schedule of a loader with steps."""
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -37,12 +38,12 @@ from shardloader.plan.steps.stages import Schedules, Stage, sizes_of, step_of
 from shardloader.plan.steps.supply import Returned
 
 
-class LaneWindows(Windows, Protocol):
+class LaneWindows(Windows):
     """What a run with a total needs to know besides."""
 
-    @property
-    def mixture(self) -> Mixture: ...
+    mixture: Mixture
 
+    @abstractmethod
     def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
         """What is left of a window. `delivered` picks some batches, given the opened window."""
 

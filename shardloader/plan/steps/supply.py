@@ -27,9 +27,9 @@ class Returned(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """A source's rows in a window. They are all the rows of `spans`, or else the `members`."""
+    """A source's rows in a window. They are all the rows of `fragments`, or else the `members`."""
 
-    spans: Layout
+    fragments: Layout
     members: Ints | None = None
     skips: Ints | None = None
 
@@ -50,14 +50,14 @@ class Supply:
 
     def draw(self, start: int, stop: int) -> Draw:
         if start >= self._held:
-            return Draw(self.chain.spans(self._chained(start), self._chained(stop)))
+            return Draw(self.chain.fragments(self._chained(start), self._chained(stop)))
         positions, skips = self._rows(start, stop)
-        spans = self.chain.spans(int(positions[0]), int(positions[-1]) + 1)
-        sizes = spans.stop - spans.start
-        span = offsets_of(sizes).searchsorted(positions - positions[0], "right") - 1
-        needed = np.bincount(span) > 0
-        members = positions - positions[0] - offsets_of(sizes * ~needed)[span]
-        columns = spans.piece, spans.start, spans.stop, spans.turn
+        fragments = self.chain.fragments(int(positions[0]), int(positions[-1]) + 1)
+        sizes = fragments.stop - fragments.start
+        fragment = offsets_of(sizes).searchsorted(positions - positions[0], "right") - 1
+        needed = np.bincount(fragment) > 0
+        members = positions - positions[0] - offsets_of(sizes * ~needed)[fragment]
+        columns = fragments.piece, fragments.start, fragments.stop, fragments.turn
         return Draw(Layout.one_window(*(column[needed] for column in columns)), members, skips)
 
     def histograms(self, start: int, stop: int) -> list[Histogram]:
@@ -65,11 +65,11 @@ class Supply:
         rest = self.chain.histograms(self._chained(start), self._chained(stop))
         return [(held, np.ones(len(held), np.int64)), *rest] if len(held) else rest
 
-    def span_start(self, place: int) -> int:
-        """The nearest place up to this one at which no span is cut, so that none must be read."""
+    def fragment_start(self, place: int) -> int:
+        """The nearest place up to this one at which no fragment is cut, and none must be read."""
         if place <= self._held:
             return place
-        return self._held + max(self.chain.span_start(self._chained(place)) - self._position, 0)
+        return self._held + max(self.chain.fragment_start(self._chained(place)) - self._position, 0)
 
     def place_after(self, items: int) -> int:
         """The first place that has this many items before it."""
@@ -122,7 +122,7 @@ class _ByItems(Shuffle):
 
 
 def cut_lane(recipe: Recipe, lengths: Ints, shuffle: Shuffle, members: Members | None) -> Batches:
-    """The batches of a lane's window. Their rows count those of its spans, members or not."""
+    """The batches of a lane's window. Their rows count those of its fragments, members or not."""
     if members:
         lengths = lengths[members.rows] - members.skips[:, None]
     if isinstance(recipe, Concat) and len(shuffle.shares) > 1:
