@@ -1,6 +1,9 @@
 """`Image`: decodes, crops, resizes and flips."""
 
 import math
+import os
+import threading
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from importlib import import_module
@@ -24,6 +27,8 @@ from shardloader.errors import ConfigError, RefusedError
 # A JPEG is decoded at a smaller scale only while the crop stays this many times as large as the
 # result. From there on the result is hardly different.
 _LEAST_REDUCTION = 2
+# Such images are decoded in less time than it takes to pass the GIL on, so threads take turns.
+_TINY_PIXELS, _TINY_BYTES = 64 * 64, 4096
 
 
 @dataclass(slots=True)
@@ -164,7 +169,10 @@ class Image(Decoder):
             row.value = EncodedRow(b"", crop, out, row.field()) if self.on_device else out
 
         read_whole(rows)
-        for_each(rows, decode)
+        most_bytes = max(len(row.value or b"") for row in rows)
+        is_tiny = 0 < math.prod(self._sides) <= _TINY_PIXELS and most_bytes <= _TINY_BYTES
+        with _turn_lock(os.getpid()) if is_tiny else nullcontext():
+            for_each(rows, decode)
         if is_dense:
             return DenseColumn(batch)
         values = [None if row.error else row.value for row in rows]
@@ -236,6 +244,12 @@ def _resized(pixels: Pixels, box: Box, size: tuple[int, ...]) -> Pixels:
     options = resizing.ResizeOptions(bilinear, crop_box=resizing.CropBox(left, top, width, height))
     resizing.Resizer().resize(source, result, options)
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(*size, 3)
+
+
+@cache
+def _turn_lock(pid: int) -> threading.Lock:
+    """A fork needs its own, since it may have copied one that was held."""
+    return threading.Lock()
 
 
 @cache
