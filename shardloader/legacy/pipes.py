@@ -16,6 +16,13 @@ def upgraded_replay(values: dict[str, Any]) -> dict[str, Any]:
     return {"drawn": {}, "generators": None, "checksum": None, **values}
 
 
+def described_slices(slices: Iterable[dict[str, Any]]) -> str:
+    """The text by which a state knows a loader's split, in the words of release 0.1.0."""
+    fields = (", ".join(f"{k}={v}" for k, v in own.items() if v != ()) for own in slices)
+    each = [f"Portion({text}, ending=None)" for text in fields]
+    return f"portions=({', '.join(each)}{',' if len(each) == 1 else ''})"
+
+
 def upgraded_slices(slices: Iterable[Any]) -> list[tuple[Any, ...]]:
     """The slices of a loader's split. Up to release 0.2.0 the seventh field was always None."""
     return [(*fields[:6], *filter(None, fields[6:])) for fields in slices]

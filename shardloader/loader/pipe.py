@@ -8,7 +8,7 @@ from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.epochs import division_of
 from shardloader.execution.gauge import BufferStats
-from shardloader.legacy.pipes import upgraded_slices
+from shardloader.legacy.pipes import described_slices, upgraded_slices
 from shardloader.loader.cursor import LoaderCursor, Progress
 from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.spec import LoaderSpec
@@ -22,14 +22,11 @@ from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 class Loader(pipes.IterPipe[Any]):
     steady_length = False
     drop_last = False  # tells `element_spec` that a short batch may come after those it has seen
-    _in_step = True
+    _is_source = _in_step = True
 
     def __init__(self, home: LoaderCursor) -> None:
         """`home` is the loader's own cursor, which only keeps the position."""
         self.spec, self._home = home.spec, home
-
-    def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
-        return ()
 
     def __getstate__(self) -> dict[str, Any]:
         origin, here, _, exact = self._home.progress()
@@ -93,16 +90,13 @@ class Loader(pipes.IterPipe[Any]):
         engine = self._engine()
         slices, _ = engine.ask(partial(schedule.rest, Position(epoch)), epoch)
         self._keep(engine)
-        return _cut(slices, count, multiple) if slices else []
+        return split_slices(slices, count, multiple) if slices else []
 
     def _close_spares(self) -> None:
-        spares = [
-            *(own.stream for own in self._cache.get("spare", ())),
-            self._cache.pop("engine", None),
-        ]
-        self._cache.get("spare", []).clear()
-        for spare in filter(None, spares):
-            spare.close()
+        while spare := self._cache.get("spare"):
+            spare.pop().stream.close()
+        if engine := self._cache.pop("engine", None):
+            engine.close()
 
     def _saved_order(self) -> bool | str:
         """True, which stands for release 0.2.0, also says that an unshuffled one repeats."""
@@ -222,7 +216,9 @@ def _release(reader: LoaderCursor, spare: list[LoaderCursor]) -> None:
 
 
 class Part(pipes.IterPipe[Any]):
-    """A split of a loader: some portions of one epoch."""
+    """A split of a loader: some slices of one epoch."""
+
+    _is_source = True
 
     def __init__(self, loader: Loader, portions: Sequence[Slice], origin: tuple[int, ...]) -> None:
         """`origin` is its place among the splits, and the arguments of `split`."""
@@ -246,9 +242,6 @@ class Part(pipes.IterPipe[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_origin": (), **state, "_portions": _slices(state["portions"])})
 
-    def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
-        return ()
-
     def _saved_order(self) -> bool | str:
         return self.loader._saved_order()
 
@@ -267,11 +260,7 @@ class Part(pipes.IterPipe[Any]):
         return self.loader._division()
 
     def _describe_settings(self) -> str:
-        """Saved states hold this text."""
-        given = ({k: v for k, v in own._asdict().items() if v != ()} for own in self.portions)
-        fields = (", ".join(f"{k}={v}" for k, v in own.items()) for own in given)
-        each = [f"Portion({text}, ending=None)" for text in fields]
-        return f"portions=({', '.join(each)}{',' if len(each) == 1 else ''})"
+        return described_slices(own._asdict() for own in self.portions)
 
     def extra_repr(self) -> str:
         first = self.portions[0]
@@ -280,7 +269,7 @@ class Part(pipes.IterPipe[Any]):
     def __len__(self) -> int:
         if self.portions[0].last is None or self.loader.spec.options.on_error == "skip":
             return super().__len__()
-        return _batches_in(self.portions)
+        return batches_in(self.portions)
 
     class Cursor(pipes.Cursor[Any]):
         pipe: "Part"
@@ -317,25 +306,25 @@ def _release_engine(loader: Loader, engine: Engine, stream: BatchStream) -> None
         loader._keep(engine)
 
 
-def _cut(portions: Sequence[Slice], count: int, multiple: int) -> list[list[Slice]]:
+def split_slices(slices: Sequence[Slice], count: int, multiple: int) -> list[list[Slice]]:
     """At most `count` even groups. Windows whose batches are not counted stay whole."""
-    if any(portion.last is None for portion in portions):
-        step = -(-len(portions) // count)
-        return [list(portions[start : start + step]) for start in range(0, len(portions), step)]
-    step = -(-_batches_in(portions) // (count * multiple)) * multiple
+    if any(part.last is None for part in slices):
+        step = -(-len(slices) // count)
+        return [list(slices[start : start + step]) for start in range(0, len(slices), step)]
+    step = -(-batches_in(slices) // (count * multiple)) * multiple
     groups: list[list[Slice]] = []
     room = 0
-    for portion in portions:
-        first, end = portion.first, portion.last or 0
+    for part in slices:
+        first, end = part.first, part.last or 0
         while first < end:
             if not room:
                 groups.append([])
                 room = step
             last = min(first + room, end)
-            groups[-1].append(portion._replace(first=first, last=last))
+            groups[-1].append(part._replace(first=first, last=last))
             first, room = last, room - (last - first)
     return groups
 
 
-def _batches_in(portions: Sequence[Slice]) -> int:
-    return sum((portion.last or 0) - portion.first for portion in portions)
+def batches_in(slices: Sequence[Slice]) -> int:
+    return sum((part.last or 0) - part.first for part in slices)

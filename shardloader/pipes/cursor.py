@@ -373,15 +373,13 @@ class Cursor(Generic[T_co]):
         self._opened: list[Cursor[Any]] = []
         self._gauges: list[Gauge] = []
         self._release = None
-        token = starting.set(self)
         try:
-            type(self).start(self)
+            with adopting(self):
+                type(self).start(self)
         except Exception as error:
             self.close()
             note_stage(error, self.pipe, lambda: "while starting", type(self).start)
             raise
-        finally:
-            starting.reset(token)
 
     def _lead(self, loop: Loop) -> None:
         self._loop, self._step = loop, loop.counting(self._step)

@@ -28,6 +28,8 @@ class Pipe:
     #: Attributes that shape the stream: a state saved under other values is refused.
     settings: ClassVar[tuple[str, ...]] = ()
 
+    #: Whether its attributes are data, which are not to be searched for inputs.
+    _is_source = False
     #: Whether its order differs from pass to pass.
     _shuffles = False
     #: Whether it gives one element for each that it reads, in their order.
@@ -68,7 +70,8 @@ class Pipe:
             True
         """
         if "inputs" not in self._cache:
-            self._cache["inputs"] = _pipes_in(list(self._attributes().values()))
+            values = [] if self._is_source else list(self._attributes().values())
+            self._cache["inputs"] = _pipes_in(values)
         return self._cache["inputs"]  # type: ignore[no-any-return]
 
     def tiers(self) -> Sequence[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """What a cursor inherits from the one that opens it, and the hook for profilers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,19 +29,15 @@ def current_scope() -> Scope:
 
 
 @contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
-
-
-def watching(wrap: Wrap) -> AbstractContextManager[None]:
+def watching(wrap: Wrap) -> Iterator[None]:
     """Let `wrap(pipe, step)` replace the step of every cursor opened inside the block.
 
     A cursor's step is called as `step(cursor)` for each element. It stays wrapped after the block,
     and so are the cursors it opens later. A `MapPipe` has no cursor: each read made inside the
     block is wrapped, and called as `step(pipe, index)`. A wrapper must not keep the cursor alive.
     """
-    return entered(replace(current_scope(), wrap=wrap))
+    token = _scope.set(replace(_scope.get(), wrap=wrap))
+    try:
+        yield
+    finally:
+        _scope.reset(token)

@@ -134,8 +134,8 @@ def check_element(expected: Any, value: Any, path: str = "element") -> None:
             check_element(wanted, found, f"{path}[{key!r}]")
     elif isinstance(value, list) and not value and getattr(expected, "shape", None):
         check_spec(expected, ArraySpec(expected.dtype, (0, *expected.shape[1:])), path)
-    elif not _covers(expected, got := spec_of(value)):
-        check_spec(expected, got, path)
+    else:
+        check_spec(expected, spec_of(value), path)
 
 
 def declared(element_spec: Any) -> Any:

@@ -16,7 +16,7 @@ from shardloader.ordering import derive_seed, kept_apart, planned_seeds, resolve
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
-from shardloader.pipes.pipe import Pipe, Revised
+from shardloader.pipes.pipe import Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
 from shardloader.pipes.stages.batcher import Batching, stack
 from shardloader.pipes.stages.flat_mapper import rows_of
@@ -116,6 +116,7 @@ def _order(sampler: Any, size: int, epoch: int, seed: int, apart: bool) -> Seque
 
 class Chunks(Revised, Batching, IterPipe[Any]):
     settings = ("size", "drop_last", "seed")
+    _is_source = True
 
     def __init__(
         self,
@@ -132,9 +133,6 @@ class Chunks(Revised, Batching, IterPipe[Any]):
         self.seed = resolve_seed(seed)
         self.current = True
         self.first = 0  # where in the order of chunks this split begins
-
-    def inputs(self) -> Sequence[Pipe]:
-        return ()
 
     def extra_repr(self) -> str:
         return f"{type(self.reader).__name__}, {self.size}, preloaders={self.how.workers}"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from shardloader.columns.datasets import batch_getter
 from shardloader.errors import ConfigError, DataError
 from shardloader.pipes.kinds import Batchify, IterPipe, MapPipe
-from shardloader.pipes.pipe import Pipe, function, function_name
+from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.scope import current_scope
 from shardloader.pipes.stages.batcher import Batching
 
@@ -35,15 +35,14 @@ def sequence(data: Any) -> MapPipe[Any]:
 
 
 class Source(MapPipe[Any]):
+    _is_source = True
+
     def __init__(self, data: Any) -> None:
         if not (hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")):
             raise ConfigError(
                 f"{type(data).__name__} lacks __getitem__ or __len__; try pipes.iterable()"
             )
         self.data = data
-
-    def inputs(self) -> Sequence[Pipe]:
-        return ()
 
     def extra_repr(self) -> str:
         return repr(self.data) if isinstance(self.data, range) else type(self.data).__name__

@@ -86,14 +86,13 @@ def differs_by_epoch(data: Any) -> bool:
 
 
 class Source(Revised, IterPipe[T]):
+    _is_source = True
+
     def __init__(self, data: Any) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(f"expected an iterable or a function that gives one, got {data!r}")
         self.data: Any = in_fixed_order(data)
         self.current = True
-
-    def inputs(self) -> Sequence[Pipe]:
-        return ()
 
     def extra_repr(self) -> str:
         return repr(self.data) if isinstance(self.data, range) else function_name(self.data)
