@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _index(given: str, args: argparse.Namespace) -> None:
-    from shardloader.formats.storage.braces import unbraced
     from shardloader.formats.storage.file_systems import LocalFileSystem
+    from shardloader.formats.storage.patterns import unbraced
     from shardloader.prep.listed_files import index_files
     from shardloader.prep.manifests import index, local_folder
     from shardloader.prep.source_kinds import recognize, with_split_folders

@@ -27,7 +27,7 @@ from shardloader.formats.storage.file_systems import MANIFEST, is_url
 from shardloader.formats.storage.folders import ZARR_FILES, is_store_name, is_tar_name, is_zarr
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
 from shardloader.formats.storage.remote import request
-from shardloader.formats.storage.zarr_folders import folder_bytes, folder_checksum
+from shardloader.formats.stores.zarr import folder_bytes, folder_checksum
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import verify_files

@@ -16,8 +16,8 @@ from shardloader.columns.column import FieldType, Ints, offsets_of
 from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
-from shardloader.formats.storage.braces import braced
 from shardloader.formats.storage.content import preloading
+from shardloader.formats.storage.patterns import braced
 from shardloader.formats.tar.index import type_of_field
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type

@@ -15,9 +15,9 @@ from shardloader.columns.dtypes import cast
 from shardloader.errors import DataError, RefusedError
 from shardloader.formats.documents import TokenFormat, describe_flat
 from shardloader.formats.info import ReadOptions, even_blocks
-from shardloader.formats.storage.braces import braced
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
+from shardloader.formats.storage.patterns import braced
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, read_tokens
 from shardloader.sources.kinds import Paths, checked_dtype
 from shardloader.sources.shard import Shard

@@ -11,9 +11,9 @@ from shardloader.errors import ConfigError
 from shardloader.formats.files.listing import STRAY_FILES, Listing
 from shardloader.formats.files.tree import EVERY_FILE, FileFolder
 from shardloader.formats.info import some_of, warn
-from shardloader.formats.storage.braces import braced
 from shardloader.formats.storage.doubts import Doubt, Given, split_of, without_split
 from shardloader.formats.storage.folders import JUNK
+from shardloader.formats.storage.patterns import braced
 
 
 class OtherClasses(NamedTuple):

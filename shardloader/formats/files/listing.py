@@ -12,12 +12,16 @@ from shardloader.columns.column import TextColumn
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.files.saved import current_tree
 from shardloader.formats.files.tree import EVERY_FILE, Tree
-from shardloader.formats.storage.braces import expand_braces, unbraced
 from shardloader.formats.storage.doubts import Doubt, Given, split_doubts
 from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.folders import ABOUT
 from shardloader.formats.storage.listing import PathLike, source_list
-from shardloader.formats.storage.walk import has_wildcard, split_pattern
+from shardloader.formats.storage.patterns import (
+    expand_braces,
+    has_wildcard,
+    split_pattern,
+    unbraced,
+)
 
 _SUFFIX = re.compile(r"\.\w{1,8}$")
 # So few matches may be a README and the like, beside the folders that were meant.

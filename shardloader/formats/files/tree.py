@@ -16,7 +16,7 @@ from shardloader.columns.fetched import map_requests
 from shardloader.errors import DataError
 from shardloader.formats.storage.file_systems import FileSystem, is_url
 from shardloader.formats.storage.folders import JUNK
-from shardloader.formats.storage.walk import Patterns, walk
+from shardloader.formats.storage.patterns import Patterns, walk
 
 EVERY_FILE = "**/*"
 _JUNK_ENDINGS = np.frombuffer(b"dbniern-", ">u2")  # two bytes each, with the bit of lower case set

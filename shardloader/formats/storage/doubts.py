@@ -16,9 +16,9 @@ from typing import NamedTuple, TypeVar
 
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
-from shardloader.formats.storage.braces import braced
 from shardloader.formats.storage.file_systems import FileSystem
 from shardloader.formats.storage.folders import shapes
+from shardloader.formats.storage.patterns import braced
 from shardloader.wording import counted
 
 _HASH = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}")

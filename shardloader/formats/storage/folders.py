@@ -21,7 +21,7 @@ from urllib.parse import unquote, urlsplit
 from shardloader.formats.info import ShardInfo
 from shardloader.formats.manifest import MAX_MANIFEST_BYTES, read_manifest
 from shardloader.formats.storage.file_systems import MANIFEST, FileSystem, is_http, is_url
-from shardloader.formats.storage.walk import has_wildcard
+from shardloader.formats.storage.patterns import has_wildcard
 
 if TYPE_CHECKING:
     from shardloader.formats.storage.delta import Table

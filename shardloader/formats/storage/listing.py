@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable
 from shardloader.errors import ConfigError, DataError, ShardloaderError
 from shardloader.formats.info import ReadOptions, ShardFile, ShardInfo, collector_paused, some_of
 from shardloader.formats.shards import describe
-from shardloader.formats.storage.braces import expand_braces, unbraced
 from shardloader.formats.storage.doubts import (
     Doubt,
     Given,
@@ -28,7 +27,13 @@ from shardloader.formats.storage.folders import (
     partitions_of,
     shapes,
 )
-from shardloader.formats.storage.walk import has_wildcard, split_pattern, walk
+from shardloader.formats.storage.patterns import (
+    expand_braces,
+    has_wildcard,
+    split_pattern,
+    unbraced,
+    walk,
+)
 from shardloader.wording import option, other_readers
 
 SUFFIXES = (".npy", ".npz", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")

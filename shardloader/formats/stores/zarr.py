@@ -1,5 +1,6 @@
 """A Zarr store of version 2 or 3, or an open array of one, by way of zarr."""
 
+import hashlib
 import json
 import os
 import stat
@@ -13,10 +14,10 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import FieldType
 from shardloader.errors import ConfigError, DataError
+from shardloader.formats.manifest import checksum
 from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import CHANGED, damaged, open_content
 from shardloader.formats.storage.folders import Sighting
-from shardloader.formats.storage.zarr_folders import ARRAY_FILES, folder_bytes
 from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
     Layout,
@@ -38,6 +39,7 @@ _CODECS = frozenset(
         *("bytes", "transpose", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
     }
 )
+_ARRAY_FILES = ("zarr.json", ".zarray")
 _sizes: Recent[int] = Recent(1 << 12, lambda _: 1)
 
 
@@ -164,7 +166,7 @@ def _zarr() -> Any:
 def _arrays_below(root: str, path: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each array's path, the file of its metadata, and those. Consolidated ones may be stale."""
     folder = os.path.join(root, path)
-    for file in (os.path.join(folder, name) for name in ARRAY_FILES):
+    for file in (os.path.join(folder, name) for name in _ARRAY_FILES):
         if os.path.exists(file):
             with open(file, "rb") as stream, library_errors(f"{file} is damaged"):
                 metadata = json.load(stream)
@@ -244,3 +246,23 @@ def _check_blosc(path: str) -> None:
         claimed = int.from_bytes(file.read(16)[12:], "little")
         if claimed > (size := os.fstat(file.fileno()).st_size) or size < 16:
             raise damaged(f"the chunk {path} is cut short")
+
+
+def folder_bytes(root: str) -> int:
+    return sum(entry.stat().st_size for entry in _files(root))
+
+
+def folder_checksum(root: str) -> str:
+    """It covers the name and the content of each file."""
+    digest = hashlib.sha256()
+    for path in sorted(entry.path for entry in _files(root)):
+        digest.update(os.fsencode(f"{os.path.relpath(path, root)}\0{checksum(path)}\0"))
+    return "sha256:" + digest.hexdigest()
+
+
+def _files(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Hidden files are left out, but for those of Zarr's version 2."""
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if entry.name[0] != "." or entry.name[:2] == ".z"]
+    for entry in entries:
+        yield from _files(entry.path) if entry.is_dir() else [entry]

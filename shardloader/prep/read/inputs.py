@@ -16,7 +16,6 @@ import pyarrow as pa
 from shardloader.errors import ConfigError, DataError, redacted
 from shardloader.formats.info import ShardFile, warn
 from shardloader.formats.shards import local_copy
-from shardloader.formats.storage.braces import expand_braces, unbraced
 from shardloader.formats.storage.doubts import Given, check_pairs, doubts_of_names, passed_over
 from shardloader.formats.storage.file_systems import (
     MANIFEST,
@@ -43,7 +42,7 @@ from shardloader.formats.storage.listing import (
     natural_key,
     rows_of,
 )
-from shardloader.formats.storage.walk import split_pattern, walk
+from shardloader.formats.storage.patterns import expand_braces, split_pattern, unbraced, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, listing
 from shardloader.prep.read.files import read_aligned, read_file
