@@ -21,7 +21,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_the_code_in_the_docs_runs(page, script, run_with_frameworks, tmp_path):
     code = code_of(page)
-    if re.search("torch|transformers|lightning", code):
+    if re.search("torch|transformers|lightning|chat=", code):  # chats need transformers
         (tmp_path / "page.py").write_text(code)
         run_with_frameworks(tmp_path / "page.py", cwd=tmp_path)
     else:
