@@ -17,8 +17,6 @@ from shardloader.formats.storage.file_systems import locate
 from shardloader.formats.storage.saved_arrays import INDEX_FOLDER
 from shardloader.prep.threads import map_with_progress
 
-_FILES_A_TASK = 256
-
 
 def index_files(folder: str) -> int:
     """Save the name, size and checksum of each file of a local folder. Returns their number."""
@@ -29,7 +27,7 @@ def index_files(folder: str) -> int:
     if not len(tree.paths):
         raise ConfigError(f"{folder}: there is no file in this folder or below it")
     paths = [f"{root}/{path}" for path in tree.paths.tolist()]
-    measured = map_with_progress("indexing", _measure, paths, "files", _FILES_A_TASK)
+    measured = map_with_progress("indexing", _measure, paths, "files")
     sizes, digests = zip(*measured, strict=True)
     write_listing(root, replace(tree, sizes=np.array(sizes, np.int64)), times, b"".join(digests))
     return len(sizes)
@@ -52,7 +50,7 @@ def verify_files(sources: Sequence[str]) -> list[str | None]:
             [*(saved.without_junk().paths if listing.whole else ()), *listing.tree.paths.tolist()]
         )
         checks += [(fs.join(root, name), known.get(name)) for name in names]
-    return map_with_progress("verifying", _problem, checks, "files", _FILES_A_TASK)
+    return map_with_progress("verifying", _problem, checks, "files")
 
 
 def _problem(check: tuple[str, tuple[int, bytes] | None]) -> str | None:

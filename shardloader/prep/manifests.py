@@ -63,9 +63,17 @@ def verify(sources: Sequence[str]) -> Verification:
                 "write one with `shardloader index` while the files are known to be good"
             )
         shards += listed
-    outcomes = map_with_progress("verifying", _problem, shards) + files
+    count = _thread_count([shard.path for shard in shards])
+    outcomes = map_with_progress("verifying", _problem, shards, count=count) + files
     problems = [redacted(problem) for problem in outcomes if problem]
     return Verification(len(outcomes), problems, "file" if files else "shard")
+
+
+def _thread_count(paths: list[str]) -> int | None:
+    """One for tiny local files, on which several threads would only compete for the GIL."""
+    sample = paths[:: len(paths) // 16 + 1]
+    are_tiny = all(os.path.isfile(path) and os.path.getsize(path) < 128 << 10 for path in sample)
+    return 1 if are_tiny else None
 
 
 def _problem(shard: ShardFile) -> str | None:
@@ -131,7 +139,8 @@ def index(
         describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle), lengths)
         if found.kind == "tokens":
             describe = partial(_token_entry, found.form, lengths)
-        entries = map_with_progress("indexing", describe, [str(path / name) for name in names])
+        paths = [str(path / name) for name in names]
+        entries = map_with_progress("indexing", describe, paths, count=_thread_count(paths))
         lengths.write(entries)
     infos = dict(zip(names, entries, strict=True))
     write_manifest(path, infos)

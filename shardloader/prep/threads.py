@@ -56,12 +56,13 @@ class Threads:
 
 
 def map_with_progress(
-    label: str, fn: Callable[[Any], T], items: Sequence[Any], unit: str = "shards", step: int = 1
+    label: str, fn: Callable[[Any], T], items: Sequence[Any], unit: str = "shards", count: int | None = None
 ) -> list[T]:
-    """`fn` of each item, on threads that take `step` items at a time."""
+    """`fn` of each item, on `count` threads. Of many items, which may be tiny, a task takes several."""
+    step = min(len(items) // 128 + 1, 256)
     results: list[T] = []
     groups = (items[at : at + step] for at in range(0, len(items), step))
-    with Threads() as threads, progress_bar(label, len(items), f" {unit}", None) as bar:
+    with Threads(count) as threads, progress_bar(label, len(items), f" {unit}", None) as bar:
         for done in threads.map(lambda group: list(map(fn, group)), groups):
             results += done
             bar.update(len(done))
