@@ -2,7 +2,7 @@
 
 import mimetypes
 
-from shardloader.formats.decodable import DECODABLE as DECODABLE
+from shardloader.formats.decodable import DECODABLE
 
 _TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own, which are the same on every host
 _MEDIA = {suffix[1:]: kind.partition("/")[0] for suffix, kind in _TYPES.items()}

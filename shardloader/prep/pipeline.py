@@ -25,10 +25,10 @@ from shardloader.prep.encode.text_encoder import TextEncoder, load_text_encoder,
 from shardloader.prep.read.chat_fields import holds_messages
 from shardloader.prep.read.chunk import TEXT, InputRows, listing
 from shardloader.prep.read.csv.cells import CellTypes, number_counts
-from shardloader.prep.read.inputs import Inputs, list_inputs, open_inputs, stamp
-from shardloader.prep.read.media import LABEL, MediaFiles, find_media
+from shardloader.prep.read.inputs import list_inputs, open_inputs, stamp
+from shardloader.prep.read.media import LABEL, find_media
 from shardloader.prep.read.store import ChunkStore
-from shardloader.prep.read.transform import TransformedRows, find_transform
+from shardloader.prep.read.transform import find_transform, transform_into
 from shardloader.prep.request import PrepRequest
 from shardloader.prep.result import Prepared
 from shardloader.prep.reuse import CorpusWatch, finished_record
@@ -36,6 +36,7 @@ from shardloader.prep.saved import RunRecord, SavedSettings
 from shardloader.prep.settings import (
     EncodeSettings,
     ReadSettings,
+    Transform,
     WriteSettings,
     check_count,
     fold,
@@ -81,7 +82,7 @@ class Pipeline:
         function, described = (
             (None, None) if transform in (None, False) else find_transform(transform)
         )
-        self.transform = function
+        self.transform, self.dropped = function, 0
         asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
         self.layout = from_arguments(WriteSettings, arguments)
         earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
@@ -138,7 +139,7 @@ class Pipeline:
             work.check_free(self.splits, self._saved_names(), self.names, self.overwrite)
             given_format = self.request.reading.input_format
             inputs = self.media or open_inputs(self.groups, given_format, work.scratch, stack)
-            rows = self._transformed(inputs) or inputs
+            rows = self._transformed(inputs, self.transform) if self.transform else inputs
             if self.request.masked and self._has_messages(rows):
                 self.text_encoder = self._chat_encoder
             job = self._identity(self.text_encoder)
@@ -164,18 +165,18 @@ class Pipeline:
         ]
         return any(map(holds_messages, filter(None, texts)))
 
-    def _transformed(self, inputs: Inputs | MediaFiles) -> TransformedRows | None:
-        if self.transform is None:
-            return None
-        request = self.request
-        rows = TransformedRows(inputs, request.reading, self.work.scratch / "transformed")
+    def _transformed(self, inputs: InputRows, transform: Transform) -> ChunkStore:
+        request, run = self.request, self.threads.run
+        # The function is given every field, since `--fields` chooses among its results.
+        whole = replace(request.reading, fields=(), as_records=True)
+        store = ChunkStore(inputs, whole, self.work.scratch)
         with self._bar("transforming", inputs.nbytes) as bar:
-            cells = self.threads.run(rows.originals(int)) if inputs.formats & _CELLS else ()
+            cells = run(inputs.read(whole, int)) if inputs.formats & _CELLS else ()
             texts = request.encoded | set(map(fold, request.reading.as_text))
             types = CellTypes(cells, texts, request.classes, request.reading.decimal)
-            originals = self.threads.run(rows.originals(bar.update))
-            rows.make(self.transform, map(types.typed, originals))
-        return rows
+            originals = map(types.typed, run(inputs.read(whole, bar.update)))
+            self.dropped = transform_into(store, transform, originals, request.reading)
+        return store
 
     def _build(self, inputs: InputRows, job: str) -> None:
         request = self.request
@@ -201,10 +202,10 @@ class Pipeline:
         writer = CorpusWriter(self.work.corpus, self.layout, splitter, self.threads)
         if writer.kept_rows:
             logger.warning("going on after the %s rows of an earlier run", f"{writer.kept_rows:,}")
-        store = inputs.store if isinstance(inputs, TransformedRows) else scan.store
-        if not all(plans[key].reads_plain_numbers for key in scan.converted):
-            store = None  # A later chunk has shown that the text of those cells is needed.
-        self._write(inputs, store, encoder, writer, scan.rows if is_whole else None)
+        # A later chunk may have shown that the text of converted cells is needed after all.
+        if scan.store and all(plans[key].reads_plain_numbers for key in scan.converted):
+            inputs = scan.store
+        self._write(inputs, encoder, writer, scan.rows if is_whole else None)
         if is_whole and writer.rows != scan.rows:
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
@@ -216,8 +217,7 @@ class Pipeline:
                 "left out %s with no answer that counts, or too long for --max-length", rows
             )
         classes = {name: each.names for name, each in labels.items()}
-        dropped = inputs.dropped if isinstance(inputs, TransformedRows) else 0
-        run = RunRecord(job, dict(writer.truncated), dropped, writer.unanswered)
+        run = RunRecord(job, dict(writer.truncated), self.dropped, writer.unanswered)
         replace(self._saved(plans, classes), run=run).write(
             self.work.corpus, list(self.layout.split), self.layout.shuffle
         )
@@ -238,19 +238,12 @@ class Pipeline:
         }
 
     def _write(
-        self,
-        inputs: InputRows,
-        store: ChunkStore | None,
-        encoder: Encoder,
-        writer: CorpusWriter,
-        rows: int | None,
+        self, inputs: InputRows, encoder: Encoder, writer: CorpusWriter, rows: int | None
     ) -> None:
+        read = partial(inputs.read, last=True) if isinstance(inputs, ChunkStore) else inputs.read
         with ExitStack() as stack:
-            bar = stack.enter_context(self._bar("writing", (store or inputs).nbytes))
-            if store:
-                chunks = self.threads.run(store.read(bar.update, remove=True))
-            else:
-                chunks = self.threads.run(inputs.read(self.request.reading, bar.update))
+            bar = stack.enter_context(self._bar("writing", inputs.nbytes))
+            chunks = self.threads.run(read(self.request.reading, bar.update))
             tables = writer.encode(chunks, encoder)
             if self.layout.shuffle:
                 tables = shuffled(tables, rows, self.layout.seed, self.work.scratch)
@@ -265,11 +258,8 @@ class Pipeline:
     def _scan(self, inputs: InputRows) -> tuple[InputScan, bool]:
         """What the input holds, and whether all of it had to be read to tell."""
         request = self.request
-        store = None
-        if inputs.formats and inputs.formats <= _SLOW_TO_PARSE:
-            store = ChunkStore(
-                self.work.scratch / "parsed", partial(inputs.read, request.reading, int)
-            )
+        is_slow = inputs.formats and inputs.formats <= _SLOW_TO_PARSE
+        store = ChunkStore(inputs, request.reading, self.work.scratch) if is_slow else None
         scan = InputScan(request, bool(self.text_encoder and self.text_encoder.chats), store)
         is_whole = bool(
             request.counts_words
@@ -287,7 +277,7 @@ class Pipeline:
                     break
         if not scan.rows or not scan.summaries:
             names = listing(inputs.names)
-            if isinstance(inputs, TransformedRows) and inputs.dropped and not scan.rows:
+            if self.dropped and not scan.rows:
                 raise DataError(
                     f"the transform returned None for every record of {names}, which drops it; "
                     "return the records that are to be kept"

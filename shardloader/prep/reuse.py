@@ -3,8 +3,6 @@
 import time
 from pathlib import Path
 
-import psutil
-
 from shardloader.errors import ShardloaderError
 from shardloader.formats.manifest import read_manifest
 from shardloader.formats.storage.listing import INCOMPLETE
@@ -57,6 +55,8 @@ class CorpusWatch:
 
 def _start_time() -> float:
     """When this process began. psutil's value can be a second early, as it rounds the boot time."""
+    import psutil  # slow to import, and needed only with several ranks
+
     started: float = psutil.Process().create_time()
     if not hasattr(time, "CLOCK_BOOTTIME"):
         return started

@@ -56,9 +56,13 @@ class Threads:
 
 
 def map_with_progress(
-    label: str, fn: Callable[[Any], T], items: Sequence[Any], unit: str = "shards", count: int | None = None
+    label: str,
+    fn: Callable[[Any], T],
+    items: Sequence[Any],
+    unit: str = "shards",
+    count: int | None = None,
 ) -> list[T]:
-    """`fn` of each item, on `count` threads. Of many items, which may be tiny, a task takes several."""
+    """`fn` of each item, on `count` threads. Of many items, a task takes several."""
     step = min(len(items) // 128 + 1, 256)
     results: list[T] = []
     groups = (items[at : at + step] for at in range(0, len(items), step))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn, offsets_of
-from shardloader.columns.dtypes import as_array, cast, is_numeric
+from shardloader.columns.dtypes import as_array, cast, is_numeric, unrounded
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensions
 from shardloader.formats.write.npz import bytes_of
@@ -200,8 +200,11 @@ def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
             f"is {value!r:.60}; a shard stores numbers, text, bytes, and regular arrays or lists "
             "of numbers",
         )
-    if array.dtype == np.float64 and isinstance(value, list | tuple):
-        array = _unrounded(name, row, value, array)
+    if isinstance(value, list | tuple):
+        try:
+            array = unrounded(array, value, name)
+        except DataError as error:
+            raise DataError(f"row {row:,}: {error}") from None
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     typed = hasattr(value[0] if listed and value else value, "dtype")
@@ -252,10 +255,8 @@ def _piece_of_alike(rows: list[Any], ragged: bool) -> Piece | None:
     types = set(map(type, rows))
     given = types.pop() if len(types) == 1 else object
     if given in (str, bytes):
-        if given is str:
-            rows = [text.encode("utf-8", "surrogatepass") for text in rows]
-        data = np.frombuffer(b"".join(rows), np.uint8)
-        return Piece("text" if given is str else "binary", data, _offsets(rows))
+        column = TextColumn.of(rows)
+        return Piece(column.type.kind, column.utf8, column.offsets)
     if given is list:
         items = _piece_of_alike(list(chain.from_iterable(rows)), ragged=False)
         if items is None or items.kind != "dense":
@@ -297,19 +298,6 @@ def _refuse_nulls(name: str, row: int, value: Any) -> None:
     count = getattr(value, "null_count", None)
     if (isinstance(count, int) and count) or np.ma.is_masked(value):
         raise _bad(name, row, "has masked or null values, which a shard cannot store; fill them")
-
-
-def _unrounded(name: str, row: int, value: Any, array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy makes floats of integers that stand beside a float, or on both sides of 2**63."""
-    if not (np.abs(array) >= 2.0**53).any():
-        return array
-    items = np.array(value, object)
-    whole = [item for item in items.flat if isinstance(item, int)]
-    if len(whole) == items.size and min(whole) >= 0:
-        return items.astype(np.uint64)
-    if rounded := [item for item in whole if float(item) != item]:
-        raise _bad(name, row, f"holds {rounded[0]}, and no dtype holds that and the rest exactly")
-    return array
 
 
 def _is_empty_list(piece: Piece) -> bool:

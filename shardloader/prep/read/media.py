@@ -20,13 +20,14 @@ from shardloader.collate.decoders.image_files import ImageFile
 from shardloader.collate.decoders.sound_files import duration
 from shardloader.columns.fetched import fetch
 from shardloader.errors import ConfigError, DataError, redacted
+from shardloader.formats.decodable import DECODABLE
 from shardloader.formats.files.classes import folders_of, in_folders, training_classes
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.info import warn
 from shardloader.formats.storage.doubts import AmbiguousError, Doubt
 from shardloader.formats.storage.folders import ABOUT
-from shardloader.prep.media_types import DECODABLE, medium
+from shardloader.prep.media_types import medium
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse
 from shardloader.prep.read.inputs import list_inputs, stamp

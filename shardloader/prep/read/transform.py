@@ -1,6 +1,6 @@
 """`--transform`: the user's function, called once for each record, in order, on one thread.
 
-Its results are kept on disk, which the two passes read. So a function that draws random
+Its results are kept in a store, which the two passes read. So a function that draws random
 numbers, or remembers what it has seen, gives both passes the same rows.
 """
 
@@ -10,8 +10,6 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from shardloader.columns.column import Column, DenseColumn, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read import chunk as chunks
 from shardloader.prep.read.arrays import as_arrow
-from shardloader.prep.read.chunk import Advance, Chunk, InputRows, Parse, shown
+from shardloader.prep.read.chunk import Chunk, shown
 from shardloader.prep.read.records import chunk_of_records
 from shardloader.prep.read.store import ChunkStore
 from shardloader.prep.settings import ReadSettings, Transform, fold
@@ -53,33 +51,16 @@ def find_transform(transform: Transform | str) -> tuple[Transform, str]:
     return found, transform
 
 
-class TransformedRows:
-    """The results of a transform, stored so that they can be read twice."""
-
-    formats = frozenset[str]()
-
-    def __init__(self, source: InputRows, reading: ReadSettings, folder: Path) -> None:
-        self.names, self.dropped = source.names, 0
-        self._source, self._reading = source, reading
-        self.store = ChunkStore(folder, partial(self.originals, int))
-
-    @property
-    def nbytes(self) -> int:
-        return self.store.nbytes
-
-    def originals(self, advance: Advance) -> Iterator[Parse]:
-        """The input, with all its fields, since `--fields` chooses among the results."""
-        return self._source.read(replace(self._reading, fields=(), as_records=True), advance)
-
-    def make(self, transform: Transform, originals: Iterator[Chunk]) -> None:
-        for number, original in enumerate(originals):
-            results = _call(transform, original)
-            self.dropped += original.rows - len(results)
-            made = _chunk_of_results(results, original, self._reading)
-            self.store.add(number, made, list(results))
-
-    def read(self, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
-        return self.store.read(advance, remove=False)
+def transform_into(
+    store: ChunkStore, transform: Transform, originals: Iterator[Chunk], reading: ReadSettings
+) -> int:
+    """Store the result for each record. Returns how many records were dropped."""
+    dropped = 0
+    for number, original in enumerate(originals):
+        results = _call(transform, original)
+        dropped += original.rows - len(results)
+        store.add(number, _chunk_of_results(results, original, reading), list(results))
+    return dropped
 
 
 def _call(transform: Transform, chunk: Chunk) -> dict[int, Record]:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from shardloader.columns.column import Ints
 from shardloader.errors import DataError
 from shardloader.prep.advice import flag, type_flag
 from shardloader.prep.read.chunk import Chunk, converted, first_true, shown, string_buffers
@@ -20,7 +22,6 @@ _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = r" '\x{a0}\x{202f}"
 _MISSING = r"(?i)^(|na|n/a|#n/a|null|none|-)$"
-_MISSING_OR_FLOAT = _MISSING + "|^(-0|nan)$"
 _WITH_MARK = {
     ".": rf"^-?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d+)?$",
     ",": rf"^-?({_WHOLE}|[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+)(,\d+)?{_EXPONENT}$",
@@ -211,34 +212,21 @@ def number_counts(columns: Iterable[CellCounts]) -> Counter[str]:
 def plain_numbers(cells: pa.Array) -> pa.Array | None:
     """The cells as int64 or float64, if each is missing or a number as programs write them.
 
-    It is many times faster than the patterns above. Arrow's parser would also take `007` and
-    `+4420`, so the start of each cell is checked first.
+    This is many times faster than the patterns above.
     """
     data, offsets = string_buffers(cells)
-    if not len(data):
+    odd = np.flatnonzero(~_start_plainly(data, offsets))
+    # None of the odd cells that are allowed is long, so a column of text is left at once.
+    if not len(data) or (offsets[odd + 1] - offsets[odd] > len("null")).any():
         return None
-    starts, ends = offsets[:-1], offsets[1:]
-    digits = starts + (data.take(starts, mode="clip") == ord("-"))
-    lead, after = data.take(digits, mode="clip"), data.take(digits + 1, mode="clip")
-    is_zero = (ends - starts == 1) | ((after == ord(".")) & (digits + 1 < ends))
-    is_plain = (
-        (digits < ends) & (lead <= ord("9")) & ((lead > ord("0")) | (is_zero & (lead == ord("0"))))
-    )
-    has_minus_zero = False
-    if not is_plain.all():
-        is_short = (is_plain | (ends - starts <= len("null"))).all()
-        if (
-            not is_short
-            or _matches(others := cells.filter(~is_plain), _MISSING_OR_FLOAT).false_count
-        ):
+    spellings = set(cells.take(odd).unique().to_pylist()) if len(odd) else set()
+    if missing := list(spellings - {"-0", "nan", "NaN"}):
+        if not all(re.fullmatch(_MISSING, text or "") for text in missing):
             return None
-        has_minus_zero = _matches(others, "^-0$").true_count
-        is_missing = ~is_plain
-        is_missing[is_missing] = _matches(others, _MISSING).fill_null(True).to_numpy(False)
-        cells = pc.if_else(is_missing, None, cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(missing, cells.type)), None, cells)
         data, _ = string_buffers(cells.drop_null())
     is_whole = data.max(initial=0) <= ord("9") and not (data == ord(".")).any()
-    if not len(data) or (is_whole and has_minus_zero):  # As a float, -0 keeps its sign.
+    if not len(data) or (is_whole and "-0" in spellings):  # As a float, -0 keeps its sign.
         return None
     kind = pa.int64() if is_whole else pa.float64()
     try:
@@ -247,7 +235,24 @@ def plain_numbers(cells: pa.Array) -> pa.Array | None:
     except pa.ArrowInvalid:
         return None
     values = np.frombuffer(numbers.buffers()[1], np.int64 if is_whole else np.float64, len(cells))
-    return None if ((values >= 2**53) | (values <= -(2**53))).any() else numbers
+    is_exact = np.fmin.reduce(values) > -(2**53) and np.fmax.reduce(values) < 2**53
+    return numbers if is_exact else None
+
+
+def _start_plainly(data: NDArray[np.uint8], offsets: Ints) -> Any:
+    """Which cells are `0`, or start with `0.` or another digit, perhaps after a minus sign.
+
+    Arrow's parser would also take `007` and `+4420`.
+    """
+    padded, sizes = np.append(data, np.zeros(3, np.uint8)), np.diff(offsets)
+    # The first three bytes of each cell, with zeros past its end.
+    first, second, third = (padded[at:].take(offsets[:-1]) * (sizes > at) for at in range(3))
+    is_signed, is_zero = first == ord("-"), (first == ord("0")) & (sizes == 1)
+
+    def starts(lead: NDArray[Any], after: NDArray[Any]) -> Any:
+        return ((lead > ord("0")) & (lead <= ord("9"))) | ((lead == ord("0")) & (after == ord(".")))
+
+    return starts(first, second) | (is_signed & starts(second, third)) | is_zero
 
 
 def parse_cells(array: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
