@@ -35,7 +35,9 @@ def counted(count: int, noun: str) -> str:
 
 def option(in_python: str, in_command: str) -> str:
     """An option as the reader of an error would write it."""
-    return in_command if COMMAND.get() else in_python
+    is_usual = not in_command.startswith(("--files", "--dtype"))
+    has_flag = COMMAND.get() in ("index", "inspect") or (COMMAND.get() and is_usual)
+    return in_command if has_flag else in_python
 
 
 def fields_option() -> str:

@@ -72,8 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return _MISUSED
-    # The other commands run the user's own loader, whose errors advise keywords.
-    before = COMMAND.set(args.command if args.command in ("prep", "index", "inspect") else "")
+    before = COMMAND.set(args.command)
     try:
         status = _COMMANDS[args.command].run(args)
         sys.stdout.flush()

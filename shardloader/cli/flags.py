@@ -1,40 +1,11 @@
-"""The flags that several commands share, and the naming of flags in error messages."""
+"""The flags that several commands share."""
 
 import argparse
 import csv
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
-
-from shardloader.errors import ShardloaderError
 
 if TYPE_CHECKING:
     from shardloader.formats.documents import TokenFormat
-
-# The file readers give their advice in the terms of Python. These are the terms of the commands.
-KEYWORD_TERMS = {
-    "fields=[...]": "--fields",
-    "allow_pickle=True": "--allow-pickle",
-    ', or pass on_error="skip"': "",
-}
-SOURCE_TERMS = KEYWORD_TERMS | {
-    'dtype="uint16"': "--dtype uint16",
-    'a dtype such as "uint16"': "a dtype such as --dtype uint16",
-    "sl.Documents and sl.Tokens read flat": "--dtype and --eos read flat",
-    "sl.Tokens and sl.Documents read raw": "--dtype and --eos read raw",
-    "sl.Files": "--files",
-}
-
-
-@contextmanager
-def errors_reworded(terms: dict[str, str]) -> Iterator[None]:
-    """Replace each of these terms in the message of an error that is raised in the block."""
-    try:
-        yield
-    except ShardloaderError as error:
-        for in_python, in_command in terms.items():
-            error.args = (str(error).replace(in_python, in_command),)
-        raise
 
 
 def comma_list(text: str) -> list[str]:

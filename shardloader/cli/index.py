@@ -7,13 +7,6 @@ from shardloader.cli import flags
 from shardloader.cli.output import printable, totals
 from shardloader.wording import counted
 
-# This command has no --fields.
-_NO_MANIFEST = "in sl.load; a manifest describes all fields, so load this folder without one"
-_TERMS = flags.SOURCE_TERMS | {
-    "fields=[...]": f"fields=[...] {_NO_MANIFEST}",
-    "pick fewer fields": f"pick fewer fields {_NO_MANIFEST}",
-}
-
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
@@ -30,7 +23,6 @@ def add_parser(subparsers: Any) -> None:
     flags.add_source_kinds(parser)
 
 
-@flags.errors_reworded(_TERMS)
 def run(args: argparse.Namespace) -> None:
     from shardloader.formats.storage.doubts import AmbiguousError
     from shardloader.prep.source_kinds import with_splits

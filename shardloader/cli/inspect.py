@@ -36,7 +36,6 @@ def add_parser(subparsers: Any) -> None:
     flags.add_source_kinds(parser)
 
 
-@flags.errors_reworded(flags.SOURCE_TERMS)
 def run(args: argparse.Namespace) -> None:
     from shardloader.prep.inspection import inspect
 

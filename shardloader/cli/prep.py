@@ -181,7 +181,6 @@ def _inputs(entries: list[str]) -> list[str] | dict[str, list[str]]:
     return named.get("") or named
 
 
-@flags.errors_reworded(flags.KEYWORD_TERMS)
 def run(args: argparse.Namespace) -> None:
     from shardloader import prepare
 

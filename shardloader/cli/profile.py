@@ -70,7 +70,6 @@ def _workers(text: str) -> tuple[int, int] | str:
     return int(found[1]), int(found[2])
 
 
-@flags.errors_reworded(flags.KEYWORD_TERMS)
 def run(args: argparse.Namespace) -> None:
     from itertools import islice
 
