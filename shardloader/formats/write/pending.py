@@ -28,6 +28,8 @@ class Piece(NamedTuple):
     offsets: Sequence[int] | NDArray[np.int64] | None = None
     typed: bool = True
     """False for Python's own numbers, whose dtype is only NumPy's guess."""
+    owned: bool = False
+    """Whether `values` can be kept without a copy. A caller may reuse its own buffer."""
 
     @property
     def rows(self) -> int:
@@ -62,7 +64,8 @@ class Pending:
         self._like = first._replace(values=first.values[:0].copy())
         self._known = not _is_empty_list(first)
         self._settled = False
-        self._data, self._items, self._lengths = bytearray(), 0, stdlib_array.array("q")
+        self._parts: list[bytes | memoryview] = []
+        self._items, self._lengths = 0, stdlib_array.array("q")
 
     def as_bytes(self, value: Any) -> tuple[bytes, int] | None:
         """A row's bytes and its number of items, if it has exactly the type of the earlier rows.
@@ -96,7 +99,7 @@ class Pending:
     def add_bytes(self, row: Any) -> int:
         """Add what `as_bytes` gave. Returns the bytes that the row takes in a shard."""
         data, items = row
-        self._data += data
+        self._parts.append(data)
         self._items += items
         if self._kind == "dense":
             return len(data)
@@ -132,7 +135,7 @@ class Pending:
                 dtype = wider
         try:
             if dtype != like.dtype and like.dtype.kind in "iu" and dtype.kind in "fc":
-                cast(self._values().copy(), dtype, self._name)  # Not every integer is a float.
+                cast(self._values(), dtype, self._name)  # Not every integer is a float.
         except DataError as error:
             raise DataError(f"row {row:,} is {values.dtype}, but in earlier rows {error}") from None
         try:
@@ -146,10 +149,11 @@ class Pending:
     def add(self, piece: Piece) -> None:
         if not _is_empty_list(piece):
             if not self._known or piece.values.dtype != self._like.values.dtype:
-                self._data = bytearray(bytes_of(self._values().astype(piece.values.dtype)))
+                earlier = self._values().astype(piece.values.dtype)
+                self._parts = [bytes_of(earlier)] if self._items else []
                 self._like = piece._replace(values=piece.values[:0].copy())
                 self._known = True
-            self._data += bytes_of(piece.values)
+            self._parts.append(bytes_of(piece.values if piece.owned else piece.values.copy()))
             self._items += len(piece.values)
         if isinstance(piece.offsets, tuple):
             self._lengths.append(piece.offsets[1])
@@ -158,14 +162,15 @@ class Pending:
 
     def _values(self) -> NDArray[Any]:
         like = self._like.values
-        return np.ndarray((self._items, *like.shape[1:]), like.dtype, self._data)
+        data = self._parts[0] if len(self._parts) == 1 else b"".join(self._parts)
+        return np.ndarray((self._items, *like.shape[1:]), like.dtype, data)
 
     def piece(self) -> Piece:
         offsets = None if self._kind == "dense" else offsets_of(np.array(self._lengths))
         return Piece(self._kind, self._values(), offsets, self._like.typed)
 
     def column(self) -> Column:
-        _, values, offsets, _ = self.piece()
+        _, values, offsets, *_ = self.piece()
         if offsets is None:
             return DenseColumn(values)
         if self._kind == "ragged":
@@ -173,7 +178,7 @@ class Pending:
         return TextColumn(values, np.asarray(offsets), binary=self._kind == "binary")
 
     def clear(self) -> None:
-        self._data, self._items, self._lengths = bytearray(), 0, stdlib_array.array("q")
+        self._parts, self._items, self._lengths = [], 0, stdlib_array.array("q")
         self._known = self._settled = True
 
 
@@ -241,7 +246,7 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
         offsets = np.arange(rows + 1, dtype=np.int64) * width
         return Piece("ragged", values.reshape(rows * width, *rest), offsets)
     if (alike := _piece_of_alike(list(values), ragged)) is not None:
-        return alike
+        return alike._replace(owned=True)
     pending = None
     for at, value in enumerate(values, row):
         piece = piece_of_value(name, at, value, ragged)

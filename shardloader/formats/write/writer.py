@@ -132,6 +132,8 @@ class ShardWriter:
             full = int(np.searchsorted(ends, int(ends[start]) + self._max_bytes - self._bytes))
             stop = min(rows, start + self._max_rows - self._rows, max(full, start + 1))
             part = {name: piece.slice(start, stop) for name, piece in pieces.items()}
+            if stop < rows:  # These rows end a shard, which is written before this call returns.
+                part = {name: piece._replace(owned=True) for name, piece in part.items()}
             self._add(part, stop - start, int(ends[stop] - ends[start]))
             start = stop
 

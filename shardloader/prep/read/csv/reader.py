@@ -60,8 +60,7 @@ def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -
     names = _field_names(source, header, header_line)
     table = _TableParser(source, reading, dialect, header, header_line, names)
     blank = f" \t\n{dialect.delimiter}".encode()
-    # Each column of a chunk has a fixed cost, so a wide table is read in larger chunks.
-    joined = iter(partial(_joined, chain([first], whole), min(len(names) // 16 + 1, 8)), None)
+    joined = _joined(chain([first], whole), len(names))
     filled = (block for block in joined if block.data.lstrip(blank))
     for block, following in pairwise(chain(filled, [None])):
         assert block is not None
@@ -76,10 +75,15 @@ def _head(blocks: Iterator[LineBlock]) -> LineBlock:
     return head
 
 
-def _joined(blocks: Iterator[LineBlock], count: int) -> LineBlock | None:
-    """The next blocks as one. None at the end."""
-    own = list(islice(blocks, count))
-    return LineBlock(b"".join(block.data for block in own), own[0].line) if own else None
+def _joined(blocks: Iterator[LineBlock], columns: int) -> Iterator[LineBlock]:
+    """Larger blocks for a wider table, since each column of a chunk has a fixed cost.
+
+    The first are smaller, so that a short file is still shared among the threads.
+    """
+    size, most = columns // 16 + 1, min(columns // 3 + 1, 8)
+    while own := list(islice(blocks, min(size, most))):
+        yield LineBlock(b"".join(block.data for block in own), own[0].line)
+        size += 1
 
 
 def _whole_records(
