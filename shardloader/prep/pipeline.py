@@ -65,7 +65,7 @@ _STORED_NAMES = {
 
 
 class Pipeline:
-    """Scans the input to settle its types, then reads it again to encode and write it."""
+    """Scans the input to settle its types, then encodes and writes it in a second pass."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Checks the arguments of `prepare`, which are given by name."""
@@ -206,7 +206,7 @@ class Pipeline:
         if scan.store and all(plans[key].reads_plain_numbers for key in scan.converted):
             inputs = scan.store
         self._write(inputs, encoder, writer, scan.rows if is_whole else None)
-        if is_whole and writer.rows != scan.rows:
+        if self._has_changed() or (is_whole and writer.rows != scan.rows):
             raise DataError(
                 "the input changed while it was being read; run it again when it is whole"
             )
@@ -221,6 +221,10 @@ class Pipeline:
         replace(self._saved(plans, classes), run=run).write(
             self.work.corpus, list(self.layout.split), self.layout.shuffle
         )
+
+    def _has_changed(self) -> bool:
+        stamps = zip(self.names, self.stamps, strict=True)
+        return any(os.path.isfile(name) and stamp(name) != before for name, before in stamps)
 
     def _labels(self, plans: dict[str, FieldPlan], scan: InputScan) -> dict[str, Labels]:
         like, spellings = self.request.like, self.request.reading.class_spellings

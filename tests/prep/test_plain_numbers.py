@@ -31,3 +31,13 @@ def test_the_last_cell_decides_how_the_first_is_read(rows_of, cell, last, expect
 def test_an_error_in_a_stored_chunk_names_its_line(rows_of):
     with pytest.raises(DataError, match=f"line {ROWS + 2}: field 'v'.*300"):
         rows_of("a.csv", "v,n\n" + "1,1234567\n" * ROWS + "300,1\n", types={"v": "uint8"})
+
+
+def test_an_input_that_grows_while_it_is_read_is_refused(rows_of, tmp_path):
+    def append(record):
+        with open(tmp_path / "a.jsonl", "a") as file:
+            file.write("\n")
+        return record
+
+    with pytest.raises(DataError, match="the input changed"):
+        rows_of("a.jsonl", '{"n": 1}\n', transform=append)

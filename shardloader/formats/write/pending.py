@@ -3,6 +3,7 @@
 import array as stdlib_array
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,7 +18,12 @@ from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensi
 from shardloader.formats.write.npz import bytes_of
 
 _OFFSET_BYTES = 8
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_NUMERIC = {"dense", "ragged"}
+# The type of Python number that each dtype holds as it is, and its code in the module `array`.
+_PYTHON_NUMBERS: dict[object, tuple[type, str]] = {
+    np.dtype(np.int64): (int, "q"),
+    np.dtype(np.float64): (float, "d"),
+}
 
 
 class Piece(NamedTuple):
@@ -86,14 +92,10 @@ class Pending:
                 return value.tobytes(), shape[0]
         elif like.ndim == 1 and (given is list or kind == "dense"):
             items = value if given is list else [value]
-            number = int if like.dtype == _INT64 else float if like.dtype == _FLOAT64 else None
+            number, code = _PYTHON_NUMBERS.get(like.dtype, (None, ""))
             if set(map(type, items)) == {number}:
-                try:
-                    return stdlib_array.array("q" if number is int else "d", items).tobytes(), len(
-                        items
-                    )
-                except OverflowError:
-                    pass
+                with suppress(OverflowError):
+                    return stdlib_array.array(code, items).tobytes(), len(items)
         return None
 
     def add_bytes(self, row: Any) -> int:
@@ -180,9 +182,6 @@ class Pending:
     def clear(self) -> None:
         self._parts, self._items, self._lengths = [], 0, stdlib_array.array("q")
         self._known = self._settled = True
-
-
-_NUMERIC = {"dense", "ragged"}
 
 
 def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
