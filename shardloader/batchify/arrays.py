@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
-from shardloader.columns.dtypes import as_array, cast, kind_of, pad_value, unrounded
+from shardloader.columns.dtypes import as_array, cast, kind_of, pad_value, stack_alike, unrounded
 from shardloader.errors import ConfigError, DataError
 
 
@@ -118,9 +117,8 @@ class Pad(Batchify):
 
 
 def _stacked(rows: Sequence[Any], name: str) -> NDArray[Any]:
-    if (dtype := _only_dtype(rows)) is not None:
-        with suppress(OverflowError):  # Python's integers may need another type
-            return np.array(rows, dtype, order="C")
+    if (batch := stack_alike(rows)) is not None:
+        return batch
     arrays = _as_arrays(rows, name)
     for i, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
@@ -129,19 +127,6 @@ def _stacked(rows: Sequence[Any], name: str) -> NDArray[Any]:
                 f"{array.shape}, and row 0 has {arrays[0].shape}; use Pad() for it"
             )
     return np.array(arrays, _common_dtype(arrays, name), order="C")
-
-
-def _only_dtype(rows: Sequence[Any]) -> np.dtype[Any] | None:
-    """That of rows which are all numbers of one type, or all arrays of one type and shape."""
-    if len(kinds := set(map(type, rows))) != 1:
-        return None
-    if (kind := kinds.pop()) is np.ndarray:
-        if len(set(map(operator.attrgetter("dtype", "shape"), rows))) != 1:
-            return None
-        kind = rows[0].dtype
-    elif not (kind in (bool, int, float) or issubclass(kind, np.generic)):
-        return None
-    return dtype.newbyteorder("=") if (dtype := np.dtype(kind)).kind in "biufc" else None
 
 
 def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:

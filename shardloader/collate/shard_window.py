@@ -47,7 +47,7 @@ def plan_window(context: Context, cutting: Cutting, taken: TakenRows) -> Keep["S
             context, cutting.tokens, taken._replace(lengths=None, unread=False, table=table)
         )
     truncation = None
-    if (cut := recipe._truncated(lengths, batches)) is not None:
+    if (cut := recipe._truncated(lengths)) is not None:
         truncation = Truncation(in_table(np.flatnonzero(cut)), cut[cut > 0])
     problems, by_source = [], None
     if cutting.sources:

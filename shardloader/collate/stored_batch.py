@@ -15,7 +15,6 @@ from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.collate.structures import (
     as_arrays,
-    dtypes_of,
     is_sequence,
     padded,
     stacked,
@@ -23,7 +22,8 @@ from shardloader.collate.structures import (
 )
 from shardloader.columns.allocator import UNPOOLED
 from shardloader.columns.classes import Classes
-from shardloader.columns.column import Column, FieldType, Ints, ObjectColumn, as_column
+from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, ObjectColumn, as_column
+from shardloader.columns.dtypes import stack_alike
 from shardloader.columns.fetched import READING, is_fetched
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import Arrangement, Kind, Selection
@@ -234,30 +234,29 @@ def _column(
     """A transform's values as a column. Its kind follows from the stored field, from the Field that
     declares it, or from whether any stored field `varies` in length, so that it is the same in
     every batch."""
-    first = values[0]
-    if isinstance(first, str | bytes):
-        return as_column(values)
-    if not isinstance(first, list | int | float | complex) and not hasattr(first, "__array__"):
-        return ObjectColumn(values)
+    first, numbers = values[0], stored is not None and stored.dtype is not None
     if isinstance(first, list) and stored and stored.kind == "object":
         return ObjectColumn(values)
-    if isinstance(first, list):
+    if isinstance(first, str | bytes | list):
         return as_column(values)
-    arrays = as_arrays(values)
-    if any(dtype.hasobject for dtype in dtypes_of(arrays)):
+    if not isinstance(first, int | float | complex) and not hasattr(first, "__array__"):
         return ObjectColumn(values)
-    if stored is not None and stored.dtype is not None:
-        ragged = stored.kind == "ragged" and arrays[0].ndim > 0
+    axes = as_arrays([first])[0].ndim
+    if stored and numbers:
+        ragged = stored.kind == "ragged" and axes > 0
     else:  # made by the transform: a sequence if the source has any, but an image is none
         declared = made is not None and (made.pad is not None or made._needs_ragged)
-        ragged = arrays[0].ndim > 0 if declared else varies and arrays[0].ndim in (1, 2)
-    if ragged:
-        return padded(name, arrays)
-    if column := stacked(name, arrays):
+        ragged = axes > 0 if declared else varies and axes in (1, 2)
+    if not ragged and (whole := stack_alike(values)) is not None:
+        return DenseColumn(whole)
+    arrays = as_arrays(values)
+    if any(dtype.hasobject for dtype in {array.dtype for array in arrays}):
+        return ObjectColumn(values)
+    if column := padded(name, arrays) if ragged else stacked(name, arrays):
         return column
     shapes = {array.shape for array in arrays}
     first_only = all(shapes) and len({shape[1:] for shape in shapes}) == 1
-    if stored is not None and stored.dtype is not None:
+    if numbers:
         remedy = "return a list to have it padded" if first_only else "another name"
         raise DataError(
             f"the transform gave field {name!r} the shapes {min(shapes)} and {max(shapes)}, but "

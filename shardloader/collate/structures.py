@@ -1,18 +1,15 @@
 """Takes a batch's items apart into columns, and puts a batch together in their shape."""
 
 import copy
-import sys
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from numbers import Number
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from shardloader.columns.column import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
-from shardloader.columns.dtypes import as_array, unrounded
+from shardloader.columns.dtypes import as_array, stack_alike, unrounded
 from shardloader.errors import DataError
 from shardloader.formats.info import some_of
 from shardloader.sources.in_memory import instance_of
@@ -123,8 +120,10 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _of_arrays(name: str, values: Sequence[Any]) -> Column:
+    if (whole := stack_alike(values)) is not None:
+        return DenseColumn(whole)
     arrays = as_arrays(values)
-    if len(kinds := {dtype.kind in "OSU" for dtype in dtypes_of(arrays)}) > 1:
+    if len(kinds := {array.dtype.kind in "OSU" for array in arrays}) > 1:
         odd = next(v for v, array in zip(values, arrays, strict=True) if array.dtype.kind in "OSU")
         raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
     return (
@@ -132,38 +131,23 @@ def _of_arrays(name: str, values: Sequence[Any]) -> Column:
     )
 
 
-def as_arrays(values: Sequence[Any]) -> Any:
-    """Each value as an array. Values of one kind may come as the rows of one new array, which is
-    far quicker."""
-    kind, *others = set(map(type, values))
-    if kind is np.ndarray and not others:
+def as_arrays(values: Sequence[Any]) -> Sequence[Any]:
+    if set(map(type, values)) == {np.ndarray}:
         return values
-    if not others and (kind in (int, float, bool) or issubclass(kind, np.number | np.bool_)):
-        if kind is not int or -(2**63) <= min(values) <= max(values) < 2**63:
-            return np.array(values)
-    elif not others and instance_of(values[0], "torch.Tensor") and len(dtypes_of(values)) == 1:
-        with suppress(RuntimeError):  # their shapes differ
-            return as_array(sys.modules["torch"].stack(values).detach())
     return [as_array(v.detach() if getattr(v, "requires_grad", False) else v) for v in values]
 
 
-def dtypes_of(arrays: Any) -> set[Any]:
-    return {arrays.dtype} if type(arrays) is np.ndarray else set(map(attrgetter("dtype"), arrays))
-
-
-def stacked(name: str, arrays: Any) -> Column | None:
-    """What `as_arrays` gave as a column, or None unless all have one shape."""
-    if type(arrays) is np.ndarray:
-        return DenseColumn(np.ascontiguousarray(arrays))
-    if len(set(map(attrgetter("shape"), arrays))) > 1:
+def stacked(name: str, arrays: Sequence[Any]) -> Column | None:
+    """Arrays as a column, or None unless all have one shape."""
+    if len({array.shape for array in arrays}) > 1:
         return None
     return DenseColumn(unrounded(np.array(arrays, order="C"), arrays, name))
 
 
 def padded(name: str, arrays: Sequence[Any]) -> Column:
     """Arrays as a ragged column."""
-    shapes = sorted(set(map(attrgetter("shape"), arrays)))
-    if shapes[0] and (column := as_column(list(arrays))).type.kind == "ragged":
+    shapes = sorted({array.shape for array in arrays})
+    if shapes[0] and (column := as_column(arrays)).type.kind == "ragged":
         return column
     if shapes[0] and len({shape[1:] for shape in shapes}) == 1 and arrays[0].dtype.kind in "biufc":
         unrounded(np.concatenate(arrays), arrays, name)  # which says why they have no one dtype

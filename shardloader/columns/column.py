@@ -342,14 +342,14 @@ def as_column(data: Any) -> Column:
 def _ragged(items: list[Any], lists: bool) -> RaggedColumn | None:
     try:
         # An empty list has no dtype or trailing shape of its own.
-        rows = [_numbers(item) for item in items if len(item)]
+        rows = [i if type(i) is np.ndarray else _numbers(i) for i in items if len(i)]
         rows = rows or [np.zeros(0, np.int64) if lists else np.asarray(items[0])]
         values = unrounded(np.concatenate(rows), items, "")
     except (TypeError, ValueError):
         return None
     if kind_of(values.dtype) not in _NUMBERS:
         return None
-    return RaggedColumn(values, offsets_of([len(item) for item in items]), lists)
+    return RaggedColumn(values, offsets_of(list(map(len, items))), lists)
 
 
 def _numbers(item: Any) -> Any:

@@ -3,6 +3,8 @@
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,26 @@ def as_array(value: Any) -> NDArray[Any]:
     if torch and isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
         return np.asarray(value.view(torch.int16)).view(bfloat16())
     return np.asarray(value)
+
+
+def stack_alike(values: Sequence[Any]) -> NDArray[Any] | None:
+    """Numbers of one type, or arrays or tensors of one type and shape, as the rows of a new array.
+    Other values give None, and have to be looked at one by one."""
+    if len(kinds := set(map(type, values))) != 1:
+        return None
+    kind, torch = kinds.pop(), sys.modules.get("torch")
+    if kind is np.ndarray or (torch and kind is torch.Tensor):
+        if len(set(map(attrgetter("dtype", "shape"), values))) != 1:
+            return None
+        if torch and kind is torch.Tensor:
+            return np.ascontiguousarray(as_array(torch.stack(tuple(values)).detach()))
+        kind = values[0].dtype
+    elif not (kind in (bool, int, float) or issubclass(kind, np.generic)):
+        return None
+    with suppress(OverflowError):  # Python's integers may need another type
+        if (dtype := np.dtype(kind)).kind in "biufc":
+            return np.array(values, dtype.newbyteorder("="), order="C")
+    return None
 
 
 def unrounded(joined: NDArray[Any], parts: Sequence[Any], name: str) -> NDArray[Any]:

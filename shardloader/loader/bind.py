@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from shardloader.collate.causal import LABELS, LOSS_MASKS, CausalLM, labels_unmasked
+from shardloader.collate import token_fields
+from shardloader.collate.causal import LABELS, CausalLM
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.parts import Context
 from shardloader.collate.spec import (
@@ -15,8 +17,6 @@ from shardloader.collate.spec import (
     checked_fields,
     column_type,
     fills,
-    implied_fields,
-    masks_beside_labels,
     stored_names,
 )
 from shardloader.errors import ConfigError
@@ -32,9 +32,6 @@ from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import LoaderSources
 from shardloader.sources.mix import Mix
 from shardloader.sources.shard import PairedShard, Shard
-
-if TYPE_CHECKING:
-    from shardloader.loader.token_fields import FirstRows
 
 _LENGTH = "_length"
 
@@ -92,24 +89,15 @@ def bind(
         chosen |= {name: Field(decoder.stored_name) for name, decoder in decoders.items()}
         plain = {name: field for name, field in chosen.items() if name not in decoders}
         options = _read_options(plain, decoders, found, reading)
-        implied = implied_fields(chosen, causal)
-        corpus = sources.open(_with_optional(options, implied, source, causal), casts(plain), seed)
-        if not causal and LABELS in plain:
-            _refuse_unmasked_labels(sources, plain, options, seed)
-        may_lack = {*corpus.options.optional} & {*(options.fields or corpus.schema)}
-        if causal or may_lack or _several_ragged(chosen, corpus):
-            from shardloader.loader import token_fields
-
+        if causal or isinstance(source, Mix) or LABELS in plain:
+            reopen = partial(sources.open, casts=casts(plain), seed=seed)
+            how = causal, isinstance(source, Mix), transform is not None
+            masks, rows = token_fields.open_with_masks(reopen, options, chosen, *how)
+            chosen, corpus = chosen | masks, sources.corpus
+        else:
+            corpus = sources.open(options, casts(plain), seed)
+        if not rows and _several_ragged(chosen, corpus):
             rows = token_fields.FirstRows(corpus)
-            masks = token_fields.usable(implied, corpus, rows, transform is not None)
-            if options.fields and corpus.schema.keys() != {*options.fields, *masks}:
-                # A field only has a usual name, or one that is asked for is in no shard.
-                optional = [n for n in corpus.options.optional if n in masks or n not in implied]
-                optional = [name for name in optional if name in corpus.schema]
-                options = replace(options, fields=(*options.fields, *masks), optional=optional)
-                corpus = sources.open(options, casts(plain), seed)
-                rows = token_fields.FirstRows(corpus)
-            chosen |= masks
         chosen = chosen or {name: Field(name) for name in corpus.schema}
         chosen = with_meanings(chosen, corpus, check=True)
         if decoders:
@@ -142,10 +130,6 @@ def bind(
         decoders=decoders,
         datasets=Datasets.of(sources.datasets, corpus, bool(by)) if sources.datasets else None,
     )
-    if transform and spec.by and not sources.datasets:
-        from shardloader.collate.trial import with_trial_rows
-
-        context = with_trial_rows(context, corpus)
     return context, corpus
 
 
@@ -156,34 +140,6 @@ def against_collate_fn(recipe: Recipe, causal: CausalLM | None) -> str | None:
     if recipe.last == "pad":
         return 'last="pad", whose filler is not made of rows; use "keep" or "drop"'
     return "CausalLM, which pads the rows itself; leave one of them out" if causal else None
-
-
-def _with_optional(
-    options: ReadOptions, implied: list[str], source: SourceLike, causal: CausalLM | None
-) -> ReadOptions:
-    """These options, with the masks and labels that only some shards may have."""
-    if causal:
-        names = [*implied, *causal._heeded(options.fields or [causal.field or ""])]
-        names += [causal.loss_mask] if causal.loss_mask else []
-    elif isinstance(source, Mix):
-        names = list(LOSS_MASKS)
-    else:
-        return options
-    fields = options.fields and (*options.fields, *implied)
-    optional = tuple(name for name in dict.fromkeys(names) if not fields or name in fields)
-    return replace(options, fields=fields, optional=optional)
-
-
-def _refuse_unmasked_labels(
-    sources: LoaderSources, fields: Mapping[str, Field], options: ReadOptions, seed: int
-) -> None:
-    corpus, masks = sources.corpus, masks_beside_labels(fields)
-    tokens = corpus.schema.get(str(fields[LABELS].stored_name))
-    if masks and tokens and (tokens.kind == "ragged" or tokens.shape):
-        options = replace(options, fields=(*(options.fields or ()), *masks), optional=masks)
-        found, sources.corpus = sources.open(options, casts(fields), seed).schema, corpus
-        for mask in filter(found.__contains__, masks):
-            raise labels_unmasked(mask)
 
 
 def _several_ragged(fields: Mapping[str, Field], corpus: Corpus) -> bool:
@@ -260,7 +216,7 @@ def _bind_recipe(
     decoders: Mapping[str, Decoder],
     causal: CausalLM | None,
     sources: LoaderSources,
-    rows: "FirstRows | None",
+    rows: token_fields.FirstRows | None,
 ) -> tuple[Recipe, tuple[str, ...]]:
     """The recipe, and the fields whose lengths count: by stored name, or by output name if decoded.
 
@@ -320,7 +276,7 @@ def _likely_tokens(
     ragged: Sequence[str],
     fields: Mapping[str, Field],
     causal: CausalLM | None,
-    rows: "FirstRows | None",
+    rows: token_fields.FirstRows | None,
 ) -> Sequence[str]:
     """The ragged stored fields that `by=None` may mean."""
 
@@ -333,9 +289,7 @@ def _likely_tokens(
     masks += [field.stored_name for field in fields.values() if field.like]
     names = [name for name in ragged if name not in masks] or list(ragged)
     if rows and len(names) > 1:
-        from shardloader.loader.token_fields import leading
-
-        return leading(names, fields, rows, bool(causal))
+        return token_fields.leading(names, fields, rows, bool(causal))
     return names
 
 

@@ -204,12 +204,11 @@ class InMemory:
     def _checksum(self, rows: int) -> str:
         """A hash of a few rows, so that a checkpoint notices a DataFrame that was shuffled anew."""
         digest = hashlib.sha256()
-        for name, holder in self.holders.items():
-            for row in sampled_rows(rows):
-                with suppress(DataError):  # a null
-                    column = holder.take(np.array([[row, row + 1]]), ReadOptions((name,)))[name]
-                    for buffer in column.buffers():
-                        digest.update(buffer.flat[:_SAMPLED_BYTES].tobytes())
+        ranges = np.array([(row, row + 1) for row in sampled_rows(rows)], np.int64)
+        for name, holder in self.holders.items() if rows else ():
+            for row in _single_rows(holder, name, ranges):
+                for buffer in row.buffers():
+                    digest.update(buffer.flat[:_SAMPLED_BYTES].tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -250,6 +249,16 @@ class MemoryShard(Shard):
 def sampled_rows(rows: int) -> range:
     """The rows that a checksum covers."""
     return range(0, rows, rows // _SAMPLED_ROWS + 1)
+
+
+def _single_rows(holder: _Holder, name: str, ranges: Ints) -> list[Column]:
+    """The row of each range, unless it has a null."""
+    try:
+        column = holder.take(ranges, ReadOptions((name,)))[name]
+    except DataError:
+        alone = ranges[:, None] if len(ranges) > 1 else ()
+        return [row for own in alone for row in _single_rows(holder, name, own)]
+    return [column.slice(row, row + 1) for row in range(len(ranges))]
 
 
 def instance_of(value: Any, name: str) -> bool:

@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from shardloader.formats.arrow.ipc_index import BATCH, FILE_MAGIC, Message, read
 from shardloader.formats.arrow.types import choose_fields, members_of, valueless
 from shardloader.formats.info import ReadOptions, ShardInfo, check_rows, even_blocks
 from shardloader.formats.reader import Reader, overlaps
+from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import Content, damaged
 
 _END_MARK_BYTES = 8
@@ -37,23 +38,14 @@ class _Index(NamedTuple):
 
 # A stream has no table of contents, and a shuffled window comes back to every shard. So the indices
 # of files are kept, up to this many record batches in all, which take about 200 bytes each.
-_MOST_KEPT = 1 << 20
-_recent: dict[Hashable, _Index] = {}
+_recent = Recent[_Index](1 << 20, lambda index: len(index.batches) + 512)
 
 
 def _index(content: Content, is_file: bool) -> _Index:
-    if index := _recent.get(content.stamp):
-        return index
     messages = read_index(content, is_file)
     batches = [message for message in messages if message.kind == BATCH]
     others = [message for message in messages if message.kind != BATCH]
-    index = _Index(batches, others, [0, *itertools.accumulate(batch.rows for batch in batches)])
-    if content.stamp is not None:
-        kept = _recent.copy().values()
-        if len(kept) >= 2048 or sum(len(own.batches) for own in kept) > _MOST_KEPT:
-            _recent.clear()
-        _recent[content.stamp] = index
-    return index
+    return _Index(batches, others, [0, *itertools.accumulate(batch.rows for batch in batches)])
 
 
 class IpcReader(Reader):
@@ -61,7 +53,8 @@ class IpcReader(Reader):
         self._content = content
         self._options = options
         self._is_file = content.read(0, len(FILE_MAGIC), "the header") == FILE_MAGIC
-        self._batches, self._others, self._bounds = _index(content, self._is_file)
+        index = _recent.get(content.stamp, lambda: _index(content, self._is_file))
+        self._batches, self._others, self._bounds = index
         self.rows = check_rows(self._bounds[-1])
         self._check_budget("its dictionaries", self._others)
         self._bytes = content.view(0, content.size, "the file")

@@ -1,6 +1,6 @@
 """What `bind` learns from the first rows about the masks, labels and other fields of tokens."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,15 +9,19 @@ import numpy as np
 from shardloader.collate.causal import (
     ATTENTION_MASK,
     LABELS,
+    LOSS_MASKS,
     MASKS,
+    CausalLM,
     check_labels,
     is_usual,
+    labels_unmasked,
     mask_left_out,
 )
 from shardloader.collate.followers import as_long, with_followers
-from shardloader.collate.spec import BatchSpec, Field
+from shardloader.collate.spec import BatchSpec, Field, implied_fields, masks_beside_labels
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.errors import DataError
+from shardloader.formats.info import ReadOptions
 from shardloader.memory.mapping import guarded
 from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
@@ -88,7 +92,45 @@ def _has_items(field: FieldType) -> bool:
     return field.kind == "ragged" or (field.kind == "dense" and len(field.shape) == 1)
 
 
-def usable(
+def open_with_masks(
+    open_corpus: Callable[[ReadOptions], Corpus],
+    options: ReadOptions,
+    fields: Mapping[str, Field],
+    causal: CausalLM | None,
+    mixed: bool,
+    transforms: bool,
+) -> tuple[dict[str, Field], FirstRows | None]:
+    """Open the corpus, in which some shards may lack the masks and labels. Returns those that are
+    read although `fields` leaves them out, and the first rows if any such field matters."""
+    implied, asked = implied_fields(fields, causal), options.fields
+    names: list[str] = [*LOSS_MASKS] if mixed else []
+    if causal:
+        names = [*implied, *causal._heeded(asked or [causal.field or ""])]
+        names += [causal.loss_mask] if causal.loss_mask else []
+    wanted = asked and (*asked, *implied)
+    optional = tuple(name for name in dict.fromkeys(names) if not wanted or name in wanted)
+    corpus = open_corpus(both := replace(options, fields=wanted, optional=optional))
+    if not causal and (unread := masks_beside_labels(fields)):
+        if (tokens := corpus.schema.get(str(fields[LABELS].stored_name))) and _has_items(tokens):
+            found = open_corpus(replace(both, fields=(*(asked or ()), *unread), optional=unread))
+            for name in filter(found.schema.__contains__, unread):
+                raise labels_unmasked(name)
+            corpus = open_corpus(both)
+    if not (causal or {*corpus.options.optional} & {*(asked or corpus.schema)}):
+        return {}, None
+    masks = _usable(implied, corpus, rows := FirstRows(corpus), transforms)
+    if not asked or corpus.schema.keys() == {*asked, *masks}:
+        return masks, rows
+    # A field only has a usual name, or one that is asked for is in no shard.
+    kept = [
+        n
+        for n in corpus.options.optional
+        if n in corpus.schema and (n in masks or n not in implied)
+    ]
+    return masks, FirstRows(open_corpus(replace(options, fields=(*asked, *masks), optional=kept)))
+
+
+def _usable(
     implied: Collection[str], corpus: Corpus, rows: FirstRows, transforms: bool
 ) -> dict[str, Field]:
     """Those of the `implied` masks and labels that the source has, and that belong to tokens."""
