@@ -97,6 +97,19 @@ static Status find_rows(Run *run, int64_t number, const Input *input) {
     return check_lengths(&run->batch, input, &run->spec->inputs[input->like]);
 }
 
+static int is_dense(const Spec *spec, const Output *output) {
+    return output->kind == VALUES && !spec->inputs[output->input].ragged;
+}
+
+/* Writes an array whose rows have been located, and whose entry has its shape. */
+static Status write_array(Run *run, const Output *output, int64_t at, char **out) {
+    const int64_t bytes = run->entries[at].bytes;
+    if (!(*out = run->data ? run->data[at] : allocate(run->made, at, run->pool)))
+        return run->batch.fault = bytes, NO_MEMORY;
+    return fill(&run->batch, run->spec, output, run->repeated, *out, bytes);
+}
+
+/* Measures all arrays of a batch, and writes those that are not dense. */
 static Status make_batch(Run *run, int64_t number) {
     const Spec *spec = run->spec;
     Batch *batch = &run->batch;
@@ -109,7 +122,7 @@ static Status make_batch(Run *run, int64_t number) {
     for (Py_ssize_t i = 0; status == OK && i < spec->output_count; i++) {
         const Output *output = &spec->outputs[i];
         const Input *input = output->kind < INDEX ? &spec->inputs[output->input] : NULL;
-        if (input && input != located && (run->made || run->data || input->ragged) &&
+        if (input && input->ragged && input != located &&
             (status = find_rows(run, number, located = input)) != OK)
             break;
         if (output->kind == VALUES && input->ragged) {
@@ -123,16 +136,28 @@ static Status make_batch(Run *run, int64_t number) {
         batch_stats[STAT_BYTES] += (uint64_t)entry->bytes;
         if (!(run->made || run->data) || output->kind == NOTHING) continue;
         if (run->data && entry->bytes != expected) return BAD_OFFSETS; /* since it was measured */
-        char *out = run->data ? run->data[at] : allocate(run->made, at, run->pool);
-        if (!out) return batch->fault = entry->bytes, NO_MEMORY;
-        status = fill(batch, spec, output, run->repeated, out, entry->bytes);
-        if (status != OK || output->kind != LABELS) continue;
+        if (is_dense(spec, output)) continue;
+        char *out;
+        if ((status = write_array(run, output, at, &out)) != OK || output->kind != LABELS) continue;
         int64_t *const labels = (int64_t *)out;
         if (output->mask < 0) status = ignore_labels(batch, located, 0, labels, entry->bytes);
         for (int m = output->mask; status == OK && m >= 0 && m < spec->input_count; m++)
             if ((status = find_rows(run, number, located = &spec->inputs[m])) == OK)
                 status = ignore_labels(batch, located, 1, labels, entry->bytes);
     }
+    return status;
+}
+
+/* Writes one dense array of every batch. A column at a time, the pages stay in the TLB. */
+static Status write_dense(Run *run, Py_ssize_t place) {
+    const Spec *spec = run->spec;
+    const Output *output = &spec->outputs[place];
+    Status status = OK;
+    char *out;
+    for (int64_t number = 0; status == OK && number < run->batches; number++)
+        if ((status = lay_out(run, number)) == OK &&
+            (status = locate(&run->batch, &spec->inputs[output->input], -1)) == OK)
+            status = write_array(run, output, number * spec->output_count + place, &out);
     return status;
 }
 
@@ -161,6 +186,9 @@ static Status make_run(Run *run) {
         bytes += run->batch_stats[STAT_COLUMNS * number++ + STAT_BYTES];
     }
     run->batches = number;
+    for (Py_ssize_t i = 0; status == OK && i < run->spec->output_count; i++)
+        if ((run->made || run->data) && is_dense(run->spec, &run->spec->outputs[i]))
+            status = write_dense(run, i);
     finish_stores();
     release(run);
     /* From Python, each of these calls would have to wait for the GIL again. */
