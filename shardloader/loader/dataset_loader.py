@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from shardloader.arguments import whole_number
 from shardloader.collate.file_dataset import open_numpy_files
 from shardloader.collate.file_window import Context
+from shardloader.collate.global_arrays import check_joining
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.loader.bare_in_lightning import check_lightning
 from shardloader.loader.cursor import IteratorState, LoaderCursor
 from shardloader.loader.file_reader import FileSpec, find_files
-from shardloader.loader.global_arrays import check_joining
 from shardloader.loader.options import OnError, Options
 from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.shard_reader import ShardSpec
@@ -152,8 +152,9 @@ class DatasetLoader:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        if spec.options.converter.output == "jax":
-            check_joining(spec)
+        if (options := spec.options).converter.output == "jax":
+            skip = options.on_error == "skip"
+            check_joining(options.converter, options.ranks, spec.context, skip)
         self._cursor = LoaderCursor(spec, position or Position())
         self._stream = self._cursor.stream
         self._pipe: Loader | None = None

@@ -1,19 +1,20 @@
 """Which loaders can be joined into JAX arrays that span processes. JAX does not compare the ranks'
 shapes, and with unlike ones each process would silently have another array."""
 
+from typing import Any
+
 from shardloader.collate.spec import INDEX
 from shardloader.errors import ConfigError
-from shardloader.loader.shard_reader import ShardSpec
-from shardloader.loader.spec import LoaderSpec
+from shardloader.outputs.output import Converter
 from shardloader.outputs.to_jax import row_parts
-from shardloader.plan.ranks import find_rank
+from shardloader.plan.ranks import Ranks, find_rank
 from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.buckets import Buckets
 from shardloader.plan.recipes.lines import Lines
 
 
-def check_joining(job: LoaderSpec) -> None:
-    ranks, converter = job.options.ranks, job.options.converter
+def check_joining(converter: Converter, ranks: Ranks, context: Any, skip: bool) -> None:
+    """`context` is that of `load`, or that of the full form, which has no `batch_spec`."""
     if getattr(converter.device, "is_fully_addressable", True):
         return
     if (ranks.rank, ranks.world_size) == (0, 1):
@@ -25,47 +26,47 @@ def check_joining(job: LoaderSpec) -> None:
             f"loader has {world_size} ranks; shard the first axis over the processes, or give "
             f"those that share rows the same ranks=sl.Ranks(rank, {parts})"
         )
-    if fault := _unlike_shapes(job):
+    if fault := _unlike_shapes(ranks, context, skip):
         raise ConfigError(
             f"a sharding over several processes needs one batch shape on all ranks, but {fault}"
         )
 
 
-def _unlike_shapes(job: LoaderSpec) -> str | None:
-    if job.options.ranks.tail == "uneven":
+def _unlike_shapes(ranks: Ranks, context: Any, skip: bool) -> str | None:
+    if ranks.tail == "uneven":
         return 'tail="uneven" leaves some without a last one; use "split", "repeat" or "drop"'
-    context = job.context
-    recipe = context.batch_spec.recipe if isinstance(job, ShardSpec) else context.batch_sampler_fn
+    spec = getattr(context, "batch_spec", None)
+    recipe = spec.recipe if spec else context.batch_sampler_fn
     if not isinstance(recipe, Recipe):
         return None  # the converter refuses a shape that changes
-    full = recipe.last == "drop" and job.options.on_error != "skip"
+    full = recipe.last == "drop" and not skip
     if not (full or recipe._full_size()):
         return f'those of {recipe!r} differ in rows; use Packed, or Rows or Buckets with last="pad"'
     if isinstance(recipe, Buckets) and len(recipe.widths or ()) != 1:
         return f"those of {recipe!r} differ in width; give it one, as in widths=[128]"
-    if not isinstance(job, ShardSpec) or context.batch_transform or context.batch_spec.collate_fn:
+    if not spec or context.batch_transform or spec.collate_fn:
         return None
-    if context.batch_spec.causal and context.batch_spec.causal.flatten:
+    if spec.causal and spec.causal.flatten:
         return "CausalLM(flatten=True) makes lines of any length; leave flatten out"
     open_segments = isinstance(recipe, Lines) and recipe.max_segments is None
-    fields = context.batch_spec.fields
-    if context.batch_spec.causal and context.batch_spec.by:  # it keeps only those that are named
-        kept = {*context.batch_spec.by, *context.batch_spec.named}
+    fields = spec.fields
+    if spec.causal and spec.by:  # it keeps only those that are named
+        kept = {*spec.by, *spec.named}
         fields = {name: field for name, field in fields.items() if name in kept}
     names = {name: field.stored_name for name, field in fields.items()}
-    for name, stored_name in (names | ({INDEX: None} if context.batch_spec.index else {})).items():
+    for name, stored_name in (names | ({INDEX: None} if spec.index else {})).items():
         stored = context.schema.get(stored_name)
         varies = stored is not None and stored.kind == "ragged"
-        field = context.batch_spec.field(name)
+        field = spec.field(name)
         numeric = stored is None or stored.dtype is not None or field.classes
         if field.flat:
             return f"field {name!r} is flat, and so of any length; pad it to one width"
-        if name not in context.batch_spec.by and numeric and open_segments and not varies:
+        if name not in spec.by and numeric and open_segments and not varies:
             return (
                 f"{recipe!r} leaves the width of field {name!r} open; leave the field out, or give "
                 "the recipe max_segments"
             )
-        if name not in context.batch_spec.by and varies:
+        if name not in spec.by and varies:
             return (
                 f"{recipe!r} leaves the width of field {name!r} open; leave the field out, "
                 "fix its width with Buckets(size, widths=[width], by=...), or pad it in a "
