@@ -154,6 +154,8 @@ class ChosenPieces:
         by_length: bool,
     ) -> None:
         self.choice, self._scattered = choice, order == SCATTERED
+        #: The rows that were last drawn. A window is often opened right after it is counted.
+        self._latest: tuple[bytes, ChosenRows] | None = None
         share, drawn = density(choice, infos), isinstance(choice, Draws)
         size = piece_rows(order, int(mixed / share), choice.stored, by_length)
         size = max(size, _LEAST_DRAWN_PIECE) if drawn and self._scattered else size
@@ -194,7 +196,11 @@ class ChosenPieces:
         """The stored rows at some positions of each of these pieces."""
         origin, picks = self._origin[piece], np.empty((stop - start).sum(), np.int64)
         if isinstance(self.choice, Draws):
-            return self._drawn(self.choice, piece, start, stop, turn, picks)
+            key, latest = np.stack([piece, start, stop, turn]).tobytes(), self._latest
+            if latest is None or latest[0] != key:
+                latest = key, self._drawn(self.choice, piece, start, stop, turn, picks)
+            self._latest = latest
+            return latest[1]
         assert isinstance(self.choice, Subset)
         skips = self._first[piece] - self._before[origin] + start
         ranges = self.edges[origin], self._sizes[origin], skips, stop - start

@@ -179,14 +179,6 @@ def with_order(settings: Mapping[str, Any], saved: Any) -> dict[str, Any]:
     return {**settings, "dataset": settings["dataset"].removesuffix(" apart") + mark}
 
 
-def marked(order: bool, apart: bool | None) -> bool | str:
-    return Rules(order, apart=bool(apart)).saved
-
-
-def unmarked(saved: Any) -> tuple[Any, bool | None]:
-    return None, rules.apart if (rules := Rules.of(saved)) else None
-
-
 def saved_tail(state: Any) -> Any:
     return _setting(state, "tail")
 

@@ -47,9 +47,10 @@ class LengthScan:
     def __init__(self, cut: CutCorpus, recipe: Recipe, by: tuple[str, ...]) -> None:
         self.cut, self.corpus, self.by = cut, cut.corpus, cut.corpus.sized_by or by
         self.recipe = self.unfitted = recipe  # The second stays as the user gave it.
-        #: Of each piece. It is None where every pass draws other rows, or `tables` has the lengths.
+        #: Of each piece. It is None where `tables` has the lengths, or every pass draws other rows.
         self.histograms: list[Histogram | None] = []
-        #: The lengths of all stored rows of each scattered source, whose pieces are too many.
+        #: The lengths of all stored rows of each source whose pieces are too many, because it is
+        #: scattered, or have other rows in each pass.
         self.tables: dict[int, NDArray[Any]] = {}
         #: The error of each shard whose lengths could not be found, so that they count as 0.
         self.unmeasured: dict[int, str] = {}
@@ -66,27 +67,25 @@ class LengthScan:
         if not self.by:
             return
         used: dict[int, list[Histogram]] = {}
-        for source, pieces in zip(
-            self.cut.sources, np.diff(self.cut.first_pieces).tolist(), strict=True
-        ):
-            if scattered := self.cut.order[source] == SCATTERED:
+        counts = np.diff(self.cut.first_pieces).tolist()
+        for source, pieces in zip(self.cut.sources, counts, strict=True):
+            choice = self.corpus.choice(source)
+            if self.cut.order[source] == SCATTERED or isinstance(choice, Draws):
                 self.tables[source] = self._tabulate(source, workers)
             elif len(self.by) == 1:
                 infos = self.corpus.infos(source)
                 unpack_small((info and info.lengths for info in infos), self.by[0])
-            if scattered and not self.corpus.choice(source):
+            if source in self.tables and not choice:
                 starts = range(0, len(table := self.tables[source]), _COUNTED_AT_ONCE)
                 found = [_histogram(table[start:][:_COUNTED_AT_ONCE]) for start in starts]
             else:
                 found = self._measure(self._possible(source), pieces, workers)
-            drawn = isinstance(self.corpus.choice(source), Draws)
-            self.histograms += [None] * pieces if drawn or scattered else found
+            self.histograms += [None] * pieces if source in self.tables else found
             if not self.cut.shares or self.cut.shares[source]:
                 used[source] = found
-        lengths, counts = histogram(*self.joined([h for found in used.values() for h in found]))
-        self.possible = lengths, counts
-        self.recipe = recipe = self.recipe._fitted(lengths, counts)
-        over = recipe._exceeds(lengths)
+        self.possible = histogram(*self.joined([h for found in used.values() for h in found]))
+        self.recipe = recipe = self.recipe._fitted(*self.possible)
+        over = recipe._exceeds(self.possible[0])
         if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
             for source, found in used.items():
                 if source in self.tables:

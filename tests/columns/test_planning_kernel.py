@@ -43,7 +43,7 @@ def test_every_order_is_dealt_about_as_often():
     assert len(counts) == 24 and 880 < counts.min() < counts.max() < 1120
 
 
-@pytest.mark.parametrize("shares", [[0, 0], [1, 1], [3, 0, 50, 7], [1] * 9 + [40]])
+@pytest.mark.parametrize("shares", [[0, 0], [1, 1], [3, 0, 50, 7], [1] * 9 + [4000, 999]])
 def test_sources_are_spread_among_each_other(shares):
     rows = np.concatenate([np.arange(share)[::-1] for share in shares])
     spread = both("spread", len(rows), lambda spread, out: spread(np.array(shares), rows, out))

@@ -92,19 +92,26 @@ PyObject *kernel_deal(PyObject *module, PyObject *args) {
 /* Row i of a source with n rows is due at (2 i + 1) count / n, rounded down. The product could
  * overflow, so each quotient follows from the one before. */
 typedef struct {
-    int64_t time, rest, step, step_rest, share;
+    int64_t first, share, row, time, rest, step, step_rest;
 } Due;
 
-static inline Due first_due(int64_t share, int64_t count) {
+#define TIMES_AT_ONCE 2048
+
+static inline Due first_due(int64_t first, int64_t share, int64_t count) {
     const int64_t n = most(share, 1);
-    return (Due){count / n, count % n, 2 * count / n, 2 * count % n, n};
+    return (Due){first, share, 0, count / n, count % n, 2 * count / n, 2 * count % n};
 }
 
-static inline int64_t next_due(Due *due) {
-    const int64_t time = due->time, carries = due->rest + due->step_rest >= due->share;
-    due->time += due->step + carries;
-    due->rest += due->step_rest - (carries ? due->share : 0);
-    return time;
+static inline int is_due(Due due, int64_t before) {
+    return due.row < due.share && due.time < before;
+}
+
+static inline Due after(Due due) {
+    const int64_t carries = due.rest + due.step_rest >= due.share;
+    due.time += due.step + carries;
+    due.rest += due.step_rest - (-carries & due.share);
+    due.row++;
+    return due;
 }
 
 static Status spread(const int64_t *shares, int64_t sources, const int64_t *rows, int64_t *out,
@@ -112,21 +119,30 @@ static Status spread(const int64_t *shares, int64_t sources, const int64_t *rows
     int64_t left = count;
     for (int64_t source = 0; source < sources; left -= shares[source++])
         if (shares[source] < 0 || shares[source] > left) return BAD_LAYOUT;
-    if (left || count > UINT32_MAX) return BAD_LAYOUT;
-    uint32_t *const next = calloc(2 * count + 1, 4); /* the next place of a row due at each time */
-    if (!next) return NO_MEMORY;
-    for (int64_t source = 0; source < sources; source++) {
-        Due due = first_due(shares[source], count);
-        for (int64_t at = 0; at < shares[source]; at++) next[next_due(&due) + 1]++;
+    if (left) return BAD_LAYOUT;
+    /* A counting sort by time, of as many times at once as fit in the processor's cache. */
+    const int64_t times = most(TIMES_AT_ONCE, 8 * sources);
+    int64_t *restrict const next = malloc(8 * times + 8);
+    Due *const dues = malloc(sizeof(Due) * sources + 1);
+    for (int64_t source = 0, first = 0; dues && source < sources; first += shares[source++])
+        dues[source] = first_due(first, shares[source], count);
+    for (int64_t start = 0, done = 0; next && dues && start < 2 * count; start += times) {
+        memset(next, 0, 8 * times + 8);
+        for (int64_t source = 0; source < sources; source++)
+            for (Due due = dues[source]; is_due(due, start + times); due = after(due))
+                next[due.time - start + 1]++;
+        for (int64_t time = 0; time <= times; time++) next[time] = done += next[time];
+        for (int64_t source = 0; source < sources; source++) {
+            Due due = dues[source];
+            for (; is_due(due, start + times); due = after(due))
+                out[next[due.time - start]++] = due.first + rows[due.first + due.row];
+            dues[source] = due;
+        }
     }
-    for (int64_t time = 0; time < 2 * count; time++) next[time + 1] += next[time];
-    for (int64_t source = 0, first = 0; source < sources; first += shares[source++]) {
-        Due due = first_due(shares[source], count);
-        for (int64_t at = 0, share = shares[source]; at < share; at++)
-            out[next[next_due(&due)]++] = first + rows[first + at];
-    }
+    const Status status = next && dues ? OK : NO_MEMORY;
     free(next);
-    return OK;
+    free(dues);
+    return status;
 }
 
 PyObject *kernel_spread(PyObject *module, PyObject *args) {
