@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardloader.collate.labels import batch_label, source_label
 from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import LengthsNeededError, plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
@@ -18,7 +19,6 @@ from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.task import Future
 from shardloader.formats.info import collector_paused, some_of
 from shardloader.loader.cache import FileVersions
-from shardloader.loader.labels import batch_label, source_label
 from shardloader.loader.options import Options
 from shardloader.loader.span_reader import Loaded, SpanReader
 from shardloader.loader.spec import EPOCHS_COUNTED, LoaderSpec, Opened, WindowReader
