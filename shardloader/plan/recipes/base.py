@@ -247,7 +247,7 @@ class Recipe(ABC):
         """Of a window's batches, which do not depend on the order of `lengths`."""
         return Sizes(self._cut(lengths, Shuffle(seed)).sizes)
 
-    def _truncated(self, lengths: Ints, batches: object = None) -> Ints | None:
+    def _truncated(self, lengths: Ints) -> Ints | None:
         """How many items each row loses to `too_long="truncate"`; None if no row loses any."""
         over = self._exceeds(lengths) if self.too_long == "truncate" else None
         if over is None or not over.any():
