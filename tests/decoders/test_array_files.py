@@ -320,13 +320,13 @@ def test_worker_processes_deliver_the_same_patches(folder):
 )
 def test_the_kernel_reads_no_file_to_a_place_outside_its_memory(line):
     with pytest.raises(ValueError, match="do not match"):
-        kernel.read_files((os.fsencode(__file__),), np.array([[*line, 0, 0]]), bytearray(8))
+        kernel.read_files((os.fsencode(__file__),), np.array([[*line, 0, 0, 0]]), bytearray(8))
 
 
 @pytest.mark.parametrize("line", [(7, 1, 2, 0, 2, 0), (0, 2, 2, 0, 2, 5), (4, 2, 2, 0, 2, -4)])
 def test_the_kernel_copies_nothing_from_outside_a_mapped_file(line):
     with pytest.raises(ValueError, match="do not match"):
-        kernel.read_files((np.zeros(8, np.uint8),), np.array([[*line, 0]]), bytearray(8))
+        kernel.read_files((np.zeros(8, np.uint8),), np.array([[*line, 0, 0]]), bytearray(8))
 
 
 def test_without_the_kernel_the_same_is_read(folder, monkeypatch):

@@ -34,8 +34,10 @@ class ArrayFile:
     """Making one checks the header, which `head` begins, against the file's `size`. `dtype` is in
     this machine's byte order."""
 
-    def __init__(self, file: RowFile, head: bytes, size: int, options: ReadOptions) -> None:
-        self.file, self.size, self._options = file, size, options
+    def __init__(
+        self, file: RowFile, head: bytes, size: int, stamp: int | None, options: ReadOptions
+    ) -> None:
+        self.file, self.size, self._stamp, self._options = file, size, stamp, options
         self._values: NDArray[Any] | None = None
         self.header, self.dtype, self.nbytes = _header_of(file, head)
         self.shape, spare = self.header.shape, size - self.header.size - self.nbytes
@@ -79,7 +81,7 @@ class ArrayFile:
         """None if a part with so many bytes between its items is better read."""
         file = self.file
         if gaps > _MAPPED_GAPS and CAN_MAP and isinstance(file, PathFile) and file.local_path:
-            return file.mapped.open(file.local_path, self.size)
+            return file.mapped.open(file.local_path, self.size, self._stamp)
         return None
 
     def _write(self, part: NDArray[Any], crop: Crop | None, out: NDArray[Any], name: str) -> None:
@@ -115,18 +117,18 @@ def open_arrays(
     fetched in one request."""
     options = ReadOptions(allow_pickle=allow_pickle, max_bytes=max_bytes)
     local = local_rows(rows)
-    for row, head, size in read_heads(local, [_HEAD_BYTES] * len(local)):
-        row.value = head, size
+    for row, *found in read_heads(local, [_HEAD_BYTES] * len(local)):
+        row.value = found
 
     def open_one(row: FileRow) -> None:
         file = row.file
         if whole and file.remote:
             file = BytesFile(file.whole())
         if row.value:
-            head, size = row.value
+            head, size, stamp = row.value
         else:  # This also words the error, if the kernel has met one.
-            head = file.read(0, min(size := file.size(), _HEAD_BYTES))
-        row.value = ArrayFile(file, head, size, options)
+            head, stamp = file.read(0, min(size := file.size(), _HEAD_BYTES)), None
+        row.value = ArrayFile(file, head, size, stamp, options)
 
     for_each(rows, open_one, together=True)
 
@@ -154,7 +156,7 @@ def read_directly(rows: list[FileRow], batch: NDArray[Any]) -> list[FileRow]:
     sizes = read_ranges(files, ranges, batch.reshape(-1).view(np.uint8)) if files else []
     done = {
         id(row)
-        for (row, mapped), size in zip(direct, sizes, strict=True)
+        for (row, mapped), (size, _) in zip(direct, sizes, strict=True)
         if size == row.value.size and (not mapped or mapped.whole)
     }
     return [row for row in rows if id(row) not in done]

@@ -22,30 +22,30 @@ def local_rows(rows: list[FileRow]) -> list[FileRow]:
     return [row for row in rows if row.file.local_path and not row.error] if NATIVE else []
 
 
-def read_ranges(files: Sequence[Any], ranges: Sequence[Sequence[int]], memory: Any) -> list[int]:
-    """Read a range of each file, which is a path or a mapped array, into `memory`. Returns the
-    files' sizes, with -1 for one that cannot be read.
+def read_ranges(files: Sequence[Any], ranges: Sequence[Sequence[int]], memory: Any) -> list[Any]:
+    """Read a range of each file, which is a path or a mapped array, into `memory`. Returns each
+    file's size, or -1 if it cannot be read, and for a path a stamp that changes with the file.
 
     A range is an offset in the file, a number of lines, the bytes of a line, the first line's place
     in the memory, the stride of the lines there, and the gap between them in a mapped file. By
     path, there is no gap, and reading stops early at the file's end."""
     if not files:
         return []
-    table = np.array([(*each, 0) for each in ranges], np.int64)
+    table = np.array([(*each, 0, 0) for each in ranges], np.int64)
     given = [os.fsencode(file) if isinstance(file, str) else file for file in files]
     kernel.read_files(tuple(given), table, memory)
-    return table[:, -1].tolist()  # type: ignore[no-any-return]
+    return table[:, -2:].tolist()  # type: ignore[no-any-return]
 
 
-def read_heads(rows: list[FileRow], counts: list[int]) -> list[tuple[FileRow, bytes, int]]:
-    """Each row whose file can be read, with up to so many of its first bytes, and its size."""
+def read_heads(rows: list[FileRow], counts: list[int]) -> list[tuple[FileRow, bytes, int, int]]:
+    """Each row whose file can be read, with up to so many of its first bytes, size and stamp."""
     *places, total = accumulate(counts, initial=0)
     memory = np.empty(total, np.uint8).data
     ranges = [(0, 1, count, place, 0, 0) for count, place in zip(counts, places, strict=True)]
-    sizes = read_ranges([row.file.local_path for row in rows], ranges, memory)
+    found = read_ranges([row.file.local_path for row in rows], ranges, memory)
     return [
-        (row, memory[place : place + min(count, size)].tobytes(), size)
-        for row, count, place, size in zip(rows, counts, places, sizes, strict=True)
+        (row, memory[place : place + min(count, size)].tobytes(), size, stamp)
+        for row, count, place, (size, stamp) in zip(rows, counts, places, found, strict=True)
         if size >= 0 and row.file.listed in (None, size)
     ]
 
@@ -59,7 +59,7 @@ def read_whole(rows: list[FileRow]) -> None:
     with section(READING):
         local = local_rows(rows)
         sizes = read_ranges([r.file.local_path for r in local], [[0] * 6] * len(local), bytearray())
-        small = [(row, n) for row, n in zip(local, sizes, strict=True) if 0 < n <= _SMALL_BYTES]
-        for row, data, size in read_heads([row for row, _ in small], [size for _, size in small]):
+        small = [(r, n) for r, (n, _) in zip(local, sizes, strict=True) if 0 < n <= _SMALL_BYTES]
+        for row, data, size, _ in read_heads([row for row, _ in small], [n for _, n in small]):
             row.value = data if len(data) == size else None
         for_each([row for row in rows if not row.value], read, together=True)

@@ -8,7 +8,7 @@ from shardloader.errors import DataError
 from shardloader.formats.storage.content import damaged, errors_with_path
 from shardloader.memory import libc
 from shardloader.memory.host import default_budget
-from shardloader.memory.mapping import Mapping, arm_guard, native_guard, version_of
+from shardloader.memory.mapping import Mapping, arm_guard, native_guard
 
 #: Without the guard, a file that is cut short under its mapping would end the process.
 CAN_MAP = bool(native_guard and libc.AVAILABLE)
@@ -18,16 +18,16 @@ _MOST_FILES = 1024
 class MappedFile:
     """After reading its `memory`, ask whether it is still `whole`."""
 
-    def __init__(self, path: str, size: int) -> None:
+    def __init__(self, path: str, size: int, stamp: int | None) -> None:
         file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            if (status := os.fstat(file)).st_size != size:
+            if os.fstat(file).st_size != size:
                 raise changed()
             self._mapping = mapping = Mapping(file, 0, size, "read")
         finally:
             os.close(file)
         mapping.slot = native_guard.watch(mapping.address, size)
-        self.version, self.memory = version_of(status), mapping.array()
+        self.stamp, self.memory = stamp, mapping.array()
 
     @property
     def whole(self) -> bool:
@@ -41,14 +41,14 @@ class MappedFiles:
         self.max_bytes, self._bytes = max_bytes, 0
         self._kept: dict[str, MappedFile] = {}
 
-    def open(self, path: str, size: int) -> MappedFile:
-        """The file as it is now, which must still have this size."""
+    def open(self, path: str, size: int, stamp: int | None) -> MappedFile:
+        """The file whose header was read with this size and stamp. With none it is mapped anew."""
         arm_guard()
+        kept = self._kept.get(path)
+        if kept and stamp is not None and kept.stamp == stamp and kept.whole:
+            return kept
         try:
-            kept = self._kept.get(path)
-            if kept and kept.version == version_of(os.stat(path)) and kept.whole:
-                return kept
-            file = MappedFile(path, size)
+            file = MappedFile(path, size, stamp)
         except OSError:
             with errors_with_path(path):
                 raise

@@ -7,12 +7,17 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#define st_ctim st_ctimespec
+#endif
+
 #define LINES_AT_ONCE 1024
 #define LINES_AHEAD 4
 #define BYTES_AHEAD 1024
 
 typedef struct {
-    int64_t offset, lines, line_bytes, place, stride, gap, size;
+    int64_t offset, lines, line_bytes, place, stride, gap;
+    int64_t size, stamp; /* results */
 } Range;
 
 typedef struct {
@@ -67,7 +72,7 @@ static int read_lines(int file, const Range *range, int64_t size, char *memory) 
     return 1;
 }
 
-static int64_t read_range(const char *path, const Range *range, char *memory) {
+static int64_t read_range(const char *path, Range *range, char *memory) {
     /* A named pipe among the files would block an ordinary open for ever. */
     const int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     if (file < 0) return -1;
@@ -75,7 +80,10 @@ static int64_t read_range(const char *path, const Range *range, char *memory) {
     const int whole = !fstat(file, &status) && S_ISREG(status.st_mode) &&
                       read_lines(file, range, status.st_size, memory);
     close(file);
-    return whole ? status.st_size : -1;
+    if (!whole) return -1;
+    const uint64_t changed = UINT64_C(1000000000) * status.st_ctim.tv_sec + status.st_ctim.tv_nsec;
+    range->stamp = (changed * 1000003 + status.st_ino) & INT64_MAX;
+    return status.st_size;
 }
 
 static int parse_file(PyObject *given, File *file) {
