@@ -1,13 +1,11 @@
 """The settings of the full form, and its reader: which files make each window, and their cache."""
 
 import glob
-import itertools
-import numbers
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,7 +15,6 @@ from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_
 from shardloader.collate.file_window import Context, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.dispatch import ordered_map
-from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.execution.task import Future, SharedValue
 from shardloader.formats.manifest import read_manifest
 from shardloader.loader.cache import Cache
@@ -25,7 +22,7 @@ from shardloader.loader.options import Options
 from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
 from shardloader.loader.workers import Workers
 from shardloader.memory.host import processes, refuse_copies
-from shardloader.ordering import derive_seed, planned_seeds
+from shardloader.ordering import derive_seed
 from shardloader.plan.position import (
     UNKNOWN,
     Fingerprint,
@@ -35,11 +32,9 @@ from shardloader.plan.position import (
 )
 from shardloader.plan.recipes.base import Recipe, Sizes
 from shardloader.plan.schedule import Counts, EpochSchedule, near
-from shardloader.samplers import RandomSampler, Sampler, SequentialSampler, SplitSampler
+from shardloader.samplers import Sampler, SequentialSampler
+from shardloader.sources.file_order import FileOrder
 from shardloader.sources.problems import Problem, skippable
-
-_MOST_FILES_AN_EPOCH = 1 << 24
-_MOST_REPLAYS = 10_000
 
 
 def find_files(patterns: Any) -> list[str]:
@@ -63,9 +58,6 @@ class FileSpec(LoaderSpec):
     file_sampler: Iterable[int]
     circle_length: int
     most_cached: int
-    _orders: dict[int, list[int]] = field(default_factory=dict, repr=False)
-
-    _passes: int = 0
 
     calls_user = True
 
@@ -80,32 +72,19 @@ class FileSpec(LoaderSpec):
         root = os.path.commonpath([os.path.dirname(path) for path in self.files])
         self.names = [os.path.relpath(path, root) for path in self.files]
         self.sizes = [os.path.getsize(p) if os.path.isfile(p) else 0 for p in self.files]
+        self.file_order = FileOrder(self.file_sampler, len(self.files), self.options.seed)
         self.part_index = getattr(self.file_sampler, "part_index", 0)
 
     @property
     def shuffle(self) -> bool:
         """Whether the order may differ from epoch to epoch."""
-        context, fixed = self.context, (list, tuple, range, np.ndarray, SequentialSampler)
-        plain = type(self.file_sampler) in fixed and isinstance(context.batch_sampler_fn, Recipe)
+        context = self.context
+        plain = self.file_order.fixed and isinstance(context.batch_sampler_fn, Recipe)
         return not plain or bool(context.batch_sampler_params.get("shuffle"))
 
     @property
     def seeds_inline(self) -> bool:
-        return not (all(self.options.workers) and self._plain_sampler)
-
-    @property
-    def divides_files(self) -> bool:
-        """Whether the file sampler gives this process a part of its own."""
-        sampler = self.file_sampler
-        if isinstance(sampler, Sequence | np.ndarray):
-            return len(set(self.order(0))) < len(self.files)
-        return getattr(sampler, "num_parts", getattr(sampler, "num_replicas", 1)) != 1
-
-    @property
-    def _plain_sampler(self) -> bool:
-        """Whether the file sampler is known to leave the global generators alone."""
-        ours = SequentialSampler, RandomSampler, SplitSampler
-        return type(self.file_sampler) in (list, tuple, range, np.ndarray, *ours)
+        return not (all(self.options.workers) and self.file_order.plain)
 
     @cached_property
     def _checksums(self) -> dict[str, str]:
@@ -117,10 +96,10 @@ class FileSpec(LoaderSpec):
         return checksums([listed.get(path) for path in self.files])
 
     def fingerprint(self) -> Fingerprint:
-        context, sampler = self.context, self.file_sampler
+        context, sampler, order = self.context, self.file_sampler, self.file_order
         settings = {
             "file_sampler": repr(sampler) if isinstance(sampler, Sampler) else None,
-            "file order": self.first_order if 0 in self._orders else UNKNOWN,
+            "file order": digest(order.of(0)) if 0 in order.known else UNKNOWN,
             "part_index": self.part_index,
             "dataset": _setting(partial(context.dataset_fn, **context.dataset_params)),
             "batches": _setting(partial(context.batch_sampler_fn, **context.batch_sampler_params)),
@@ -142,48 +121,6 @@ class FileSpec(LoaderSpec):
         plan = type(self.file_sampler).__name__
         return list(zip(("plan", "load", "sample", "batch"), (plan, *names), strict=True))
 
-    @cached_property
-    def first_order(self) -> str:
-        """Tells one foreign file sampler from another."""
-        return digest(self.order(0))
-
-    def order(self, epoch: int) -> list[int]:
-        """The epoch's files. It is remembered, as a foreign sampler may never give it again."""
-        if epoch not in self._orders:
-            # One that keeps a state of its own reaches an epoch only through those before it.
-            stateful = not isinstance(self.file_sampler, Sequence | np.ndarray)
-            stateful = stateful and not hasattr(self.file_sampler, "set_epoch")
-            first = self._passes if stateful and self._passes <= epoch < _MOST_REPLAYS else epoch
-            for turn in range(first, epoch + 1):
-                # It is not `kept_apart`, since a sampler has drawn before a state can be loaded.
-                seed, plain = derive_seed(self.options.seed, turn, "files"), self._plain_sampler
-                with planned_seeds(seed) if plain else generators_kept():
-                    drawn = self._draw(turn) if plain else call_seeded(seed, self._draw, turn)
-                order = self._checked(drawn)
-                kept = {e: known for e, known in self._orders.items() if abs(e - turn) < 3 or not e}
-                self._orders, self._passes = {**kept, turn: order}, self._passes + 1
-        return self._orders[epoch]
-
-    def _checked(self, order: list[Any]) -> list[int]:
-        for index in order:
-            if not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(self.files):
-                raise ConfigError(
-                    f"file_sampler gave {index!r}, but {len(self.files):,} files match; "
-                    "it must yield their numbers, from 0"
-                )
-        return list(map(int, order))
-
-    def _draw(self, epoch: int) -> list[Any]:
-        sampler = self.file_sampler
-        if isinstance(sampler, Sampler):
-            return sampler.for_epoch(epoch, self.options.seed)
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-        order = list(itertools.islice(sampler, _MOST_FILES_AN_EPOCH + 1))
-        if len(order) > _MOST_FILES_AN_EPOCH:
-            raise ConfigError(f"file_sampler gave over {_MOST_FILES_AN_EPOCH:,} files; it must end")
-        return order
-
 
 class _Request(NamedTuple):
     epoch: int
@@ -200,7 +137,7 @@ class _Request(NamedTuple):
 
 class FileReader(WindowReader):
     def __init__(self, spec: FileSpec, workers: Workers) -> None:
-        if spec.options.ranks._assumed and processes() > 1 and not spec.divides_files:
+        if spec.options.ranks._assumed and processes() > 1 and not spec.file_order.divides:
             refuse_copies(
                 "the loader",
                 'to divide it, pass ranks="auto"; if each process is to read all that its '
@@ -222,7 +159,7 @@ class FileReader(WindowReader):
         if isinstance(self._orders.get(epoch), list):
             return True
         try:
-            order: list[int] | Exception = self._spec.order(epoch)
+            order: list[int] | Exception = self._spec.file_order.of(epoch)
         except Exception as error:  # it is raised at its place in the stream
             order = error
         self._orders = near(self._orders, epoch, order, 3)
@@ -232,7 +169,7 @@ class FileReader(WindowReader):
         return epoch in self._orders
 
     def identify(self) -> None:
-        self._spec.order(0)
+        self._spec.file_order.of(0)
 
     def number(self, epoch: int) -> int:
         return -(-len(self._order(epoch)) // self._spec.circle_length)

@@ -177,7 +177,7 @@ def _saved_files(spec: FileSpec) -> tuple[Arguments, Record]:
     arguments |= {"file_sampler": spec.file_sampler, "circle_length": spec.circle_length}
     arguments["num_max_dataset_cached"] = spec.most_cached
     record = {"files": spec.files, "sizes": spec.sizes}
-    return arguments, {**record, "orders": spec._orders, "passes": spec._passes}
+    return arguments, {**record, "orders": spec.file_order.known, "passes": spec.file_order.passes}
 
 
 def _restored_files(options: Options, arguments: Arguments, record: Record) -> LoaderSpec:
@@ -191,5 +191,6 @@ def _restored_files(options: Options, arguments: Arguments, record: Record) -> L
         arguments["circle_length"],
         arguments["num_max_dataset_cached"],
     )
-    spec.sizes, spec._orders, spec._passes = record["sizes"], record["orders"], record["passes"]
+    spec.sizes = record["sizes"]
+    spec.file_order.known, spec.file_order.passes = record["orders"], record["passes"]
     return spec
