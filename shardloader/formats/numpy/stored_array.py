@@ -201,7 +201,7 @@ class StoredArray:
         self._content = content
         self._member = member or Member("", ZIP_STORED, 0, content.size, content.size, 0)
         self._decoded: NDArray[Any] | None = None
-        self._inflated = b""
+        self._start = b""  # as much as has been read of it
         if self._member.method != ZIP_STORED:
             self._check_packing()
         self.header = read_header(self._first_bytes, self.what)
@@ -226,7 +226,7 @@ class StoredArray:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         offset = self._member.offset + header_size + start * row_bytes
         raw = self._content.view(offset, (stop - start) * row_bytes, self.what)
-        return _typed(raw, dtype, (stop - start, *shape[1:]), fortran=False)
+        return np.ndarray((stop - start, *shape[1:]), dtype, raw)
 
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
         """A part of a view as an array that stays valid after the file is closed."""
@@ -239,7 +239,7 @@ class StoredArray:
             if self.pickled:
                 self._decoded = self._unpickle(raw)
             else:
-                self._decoded = _typed(raw[: self.nbytes], dtype, shape, fortran)
+                self._decoded = np.ndarray(shape, dtype, raw, order="F" if fortran else "C")
         return self._decoded
 
     def _check_packing(self) -> None:
@@ -256,15 +256,16 @@ class StoredArray:
             )
 
     def _first_bytes(self, count: int) -> bytes:
-        member, what = self._member, f"the header of {self.what}"
-        if count > member.size:
-            raise damaged(f"{what} is cut short (needs {count:,} bytes, has {member.size:,})")
-        if member.method == ZIP_STORED:
-            return self._content.read(member.offset, count, what)
-        if count > len(self._inflated):  # Most headers fit in the first try.
+        if count > len(self._start):
+            member, what = self._member, f"the header of {self.what}"
+            if count > member.size:
+                raise damaged(f"{what} is cut short (needs {count:,} bytes, has {member.size:,})")
             most = max(count, min(_USUAL_HEADER_BYTES, member.size))
-            self._inflated = b"".join(self._inflate(most, step=4096))
-        return self._inflated[:count]
+            if member.method == ZIP_STORED:
+                self._start = self._content.read(member.offset, most, what)
+            else:
+                self._start = b"".join(self._inflate(most, step=4096))
+        return self._start[:count]
 
     def _unpack(self) -> NDArray[np.uint8]:
         member = self._member
@@ -336,11 +337,3 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith(("numpy.core.", "numpy._core.")):
             module = core + module.split(".", 2)[2]
         return super().find_class(module, name)
-
-
-def _typed(
-    raw: NDArray[np.uint8], dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool
-) -> NDArray[Any]:
-    if not raw.size:
-        return np.ndarray(shape, dtype)
-    return raw.view(dtype).reshape(shape, order="F" if fortran else "C")

@@ -84,11 +84,10 @@ class Content(ABC):
 
 class MemoryContent(Content):
     def __init__(self, data: bytes | bytearray) -> None:
-        self._data = memoryview(data)
-        self.size = len(data)
+        self._data, self.size = data, len(data)
 
     def _read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : offset + count].tobytes()
+        return bytes(self._data[offset : offset + count])
 
 
 class FileContent(Content):

@@ -52,7 +52,7 @@ class StoreArray:
             return self.take(np.array([[start, stop]]))
         offset, size = layout.offset + start * layout.row_bytes, (stop - start) * layout.row_bytes
         shape, raw = (stop - start, *layout.shape[1:]), content.view(offset, size, self.what)
-        return raw.view(layout.dtype).reshape(shape) if size else np.empty(shape, layout.dtype)
+        return np.ndarray(shape, layout.dtype, raw)
 
     def keep(self, part: NDArray[Any]) -> NDArray[Any]:
         mapped = self.layout.offset is not None and self._store.content
