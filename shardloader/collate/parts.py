@@ -29,7 +29,7 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import DataError
 from shardloader.execution.task import Keep, SharedValue
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.storage.content import SMALL_BYTES, preloading
+from shardloader.formats.storage.content import preloading
 from shardloader.memory.mapping import (
     FileStamp,
     extent,
@@ -169,7 +169,7 @@ def read_parts(context: Context, wanted: list[Wanted], ahead: bool) -> Keep[Bund
     """What is mapped is read from its file only with `ahead`. The summary is a `BundleSize`."""
 
     def read(*_: object) -> tuple[Bundle, None]:
-        with preloading({file.path for file in files if file.size < SMALL_BYTES}):
+        with preloading({file.path for file in files}):
             return [part for own in wanted for part in _read_wanted(context, own, ahead)], None
 
     files = [file for own in wanted for file in own.files]

@@ -15,7 +15,8 @@ class Recent(Generic[T]):
     def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
         self._capacity, self._weigh = capacity, weigh
         self.clear()
-        os.register_at_fork(after_in_child=self.clear)  # Another thread may hold a lock.
+        if hasattr(os, "register_at_fork"):  # Another thread may hold a lock.
+            os.register_at_fork(after_in_child=self.clear)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads that ask for one key at the same time make its value once."""

@@ -105,6 +105,11 @@ static PyObject *damaged(PyObject *module, PyObject *slot) {
 
 static PyObject *count(PyObject *module, PyObject *unused) { return PyLong_FromLong(faults); }
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
 typedef struct {
     const char *path;
     struct stat status;

@@ -18,7 +18,6 @@ from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_of, warn
 from shardloader.formats.storage.content import preloading
 from shardloader.formats.storage.patterns import braced
-from shardloader.formats.tar.index import type_of_field
 from shardloader.plan.choices import Choice, Subset
 from shardloader.sources.conversions import numeric_type, partition_type
 from shardloader.sources.mix import Mix
@@ -152,7 +151,7 @@ class Corpus:
             self.problems.append(Problem(str(outcome), shard=self.shards[number].path))
             outcome = replace(self.shards[number], info=UNREAD)
         elif info := outcome.info:
-            agreed = info.schema is self._agreed or info.schema == self._agreed
+            agreed = info.schema == self._agreed
             names = self.options.fields or self.schema
             if not (agreed or info.schema.keys() >= {*names}):
                 needed = [name for name in names if name not in self.options.optional]
@@ -175,7 +174,7 @@ class Corpus:
         self.shards[number] = outcome
 
     def _type_elsewhere(self, name: str) -> FieldType | None:
-        """The type of a field that a tar lacks, if its rows will be filled or skipped."""
+        """The type of a field that a shard lacks, if its rows will be filled or skipped."""
         if not (self.skip or name in self.options.fill):
             return None
         if self._model:
@@ -183,13 +182,11 @@ class Corpus:
         for source in self.sources:
             for place, shard in enumerate(self.shards[source.start : source.stop]):
                 known = self._described(shard) if place < _SEARCHED_FOR_A_FIELD else shard
-                info = None if isinstance(known, DataError) else known.info
-                if (
-                    info
-                    and name not in info.valueless
-                    and (found := type_of_field(name, info.schema))
-                ):
-                    return found
+                if isinstance(known, DataError) or not known.info or name in known.info.valueless:
+                    continue
+                info = known.with_fields([name], lambda name: None).info
+                if info and name in info.schema:
+                    return info.schema[name]
         return None
 
     def _find_partitions(self) -> dict[str, FieldType]:
@@ -206,7 +203,7 @@ class Corpus:
             for number in source:
                 shard = self.shards[number]
                 if shard.info or not has_rows or (cheap and not shard.remote):
-                    self._take(number, _described(shard, self.options))
+                    self._take(number, shard if shard.info else self._described(shard))
                     has_rows = has_rows or bool((info := self.shards[number].info) and info.rows)
             weight = self.mix.sources[self.sources.index(source)][1] if self.mix else 1
             if weight and not has_rows:

@@ -5,6 +5,8 @@ Every range is checked against the file's size before anything is allocated.
 
 import errno
 import os
+import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -138,10 +140,18 @@ class FileContent(Content):
 
 def read_range(fd: int, offset: int, count: int) -> bytes:
     """There are fewer bytes only if the file ends before."""
-    data = os.pread(fd, count, offset)
-    while len(data) < count and (more := os.pread(fd, count - len(data), offset + len(data))):
+    data = _pread(fd, count, offset)
+    while len(data) < count and (more := _pread(fd, count - len(data), offset + len(data))):
         data += more
     return data
+
+
+def _seek_and_read(fd: int, count: int, offset: int) -> bytes:
+    os.lseek(fd, offset, SEEK_SET)
+    return os.read(fd, count)
+
+
+_pread = getattr(os, "pread", _seek_and_read)  # Windows has none.
 
 
 def refuse_joined(content: Content, seam: bytes, before: int) -> None:
@@ -190,16 +200,27 @@ class ContentFile(RawIOBase):
 
 
 _preloaded: ContextVar[dict[str, bytes | None]] = ContextVar("preloaded")
+_turn = threading.RLock()
+_LONGEST_TURN_SECONDS = 0.5  # A thread that is stuck must not hold up the others.
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 @contextmanager
 def preloading(paths: Collection[str]) -> Iterator[None]:
-    """Read the small ones among these files in one go, for the first `open_content` of each."""
-    found = zip(paths, look_at(paths, SMALL_BYTES), strict=True) if len(paths) > 1 else ()
-    token = _preloaded.set({path: status.content for path, status in found if status})
+    """Read the small ones among these files in one go, for the first `open_content` of each.
+
+    If they are all small, only Python's work is left. Threads then take turns at the whole block,
+    which is quicker than handing the GIL back and forth."""
+    found = look_at(paths, SMALL_BYTES) if len(paths) > 1 else []
+    small = {path: own.content for path, own in zip(paths, found, strict=False) if own}
+    all_small = found and all(own and own.content for own in found)
+    has_turn = all_small and _HAS_GIL and _turn.acquire(timeout=_LONGEST_TURN_SECONDS)
+    token = _preloaded.set(small)
     try:
         yield
     finally:
+        if has_turn:
+            _turn.release()
         _preloaded.reset(token)
 
 
