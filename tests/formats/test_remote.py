@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -244,7 +243,7 @@ def test_file_and_chained_urls(web, corpus, tmp_path):
     for source in (f"file://{tmp_path}/moved", f"zip://c/*.npz::{tmp_path}/all.zip"):
         shards = list_shards(source)
         assert [(s.name, s.info) for s in shards] == [(s.name, s.info) for s in corpus]
-        assert values(dataclasses.replace(shards[3], info=None))[0] == 30_000
+        assert values(shards[3]._replace(info=None))[0] == 30_000
 
 
 @pytest.mark.parametrize(
