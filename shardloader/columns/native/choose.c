@@ -66,13 +66,14 @@ static int64_t count_draws(Sample sample, const int64_t *units, const int64_t *o
                            int64_t *times) {
     const int64_t size = sample.range.size;
     memset(times, 0, 8 * size);
-    int64_t end = -sample.point - 1, drawn = 0, row = 0;
+    uint64_t end = ~sample.point; /* the last unit of the rows so far, counted from the point */
+    int64_t drawn = 0, row = 0;
     for (int64_t at = 0; at < size && drawn < sample.draws; at++) {
         if ((row = order[at]) < 0 || row >= size) return -1;
-        int64_t passed = most(((end += units[row]) >> bits) + 1, 0);
-        if (sample.stride > 1) passed = (passed + sample.stride - 1) / sample.stride;
-        times[row] = (passed = least(passed, sample.draws)) - drawn;
-        drawn = passed;
+        int64_t last = (int64_t)(end += units[row]) >> bits; /* of the draws up to there */
+        if (sample.stride > 1 && last > 0) last /= sample.stride;
+        times[row] = most(least(last, sample.draws - 1) + 1, drawn) - drawn;
+        drawn += times[row];
     }
     return sample.draws == 1 ? row : 0;
 }

@@ -135,7 +135,7 @@ static Status spread(const int64_t *shares, int64_t sources, const int64_t *rows
         for (int64_t source = 0; source < sources; source++) {
             Due due = dues[source];
             for (; is_due(due, start + times); due = after(due))
-                out[next[due.time - start]++] = due.first + rows[due.first + due.row];
+                out[next[due.time - start]++] = due.first + (uint64_t)rows[due.first + due.row];
             dues[source] = due;
         }
     }

@@ -112,7 +112,7 @@ static Status look_up(const char *starts, const char *ends, int64_t ranges, cons
     for (; done < count; done++) {
         const int64_t place = load(places, done);
         if (picks && done + 4 * AHEAD < count)
-            __builtin_prefetch((char *)((uintptr_t)picks + 8 * load(places, done + 4 * AHEAD)));
+            __builtin_prefetch((char *)((uintptr_t)picks + 8ULL * load(places, done + 4 * AHEAD)));
         if (place < 0 || place >= total) break;
         int64_t at = directory[place >> shift];
         at += load(ends, at + 1) <= place; /* mostly enough, and it takes no branch */
