@@ -14,6 +14,7 @@ from shardloader.collate.causal import (
     labels_unmasked,
     mask_left_out,
 )
+from shardloader.collate.followers import with_followers
 from shardloader.collate.parts import Context
 from shardloader.collate.planned_batch import PlannedBatch
 from shardloader.collate.spec import (
@@ -209,8 +210,6 @@ class ItemBatch(PlannedBatch):
 
         if len(types := _sequences_in([self.values[place] for place in self.kept])) < 2:
             return
-        from shardloader.collate.followers import with_followers
-
         self.spec = with_followers(self.spec, types, lengths)
         for name, tokens in (self.spec.follows or {}).items():
             for place in self.kept:  # cutting would hide a difference

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.causal import check_labels
+from shardloader.collate.followers import after_transform
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.runs import Run, RunRequest
@@ -145,10 +146,9 @@ class PlannedBatch(RowBatch):
             table, numbers = self.window.table, self.rows[list(places)]
             made[INDEX] = np.full(len(rows), -1) if self.repeated else table.numbers(numbers)
             made.update({SOURCE: table.sources(numbers)} if self.spec.source else {})
-        batch_stats = np.zeros(STAT_COLUMNS, np.int64)
-        batch_stats[ROWS] = len(rows)
-        batch_stats[BYTES] = array_bytes(dict(made) if isinstance(made, Mapping) else made)
-        return made, batch_stats
+        return made, _stats_of(
+            len(rows), array_bytes(dict(made) if isinstance(made, Mapping) else made)
+        )
 
     def spec_for(
         self,
@@ -159,13 +159,9 @@ class PlannedBatch(RowBatch):
         """The spec for the columns that the user's code gave, in place of the `stored` fields."""
         types, specs = {name: column.type for name, column in columns.items()}, self.window.specs
         key = *types.items(), *stored, *renamed.items(), *self.spec.by, *(self.spec.follows or ())
-        if (spec := specs.get(key)) is None:
-            from shardloader.collate.followers import after_transform
-
-            spec = specs[key] = after_transform(
-                self.spec, types, stored, renamed, self.lengths_made
-            )
-        return spec
+        if key not in specs:
+            specs[key] = after_transform(self.spec, types, stored, renamed, self.lengths_made)
+        return specs[key]
 
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""
@@ -202,29 +198,31 @@ class PlannedBatch(RowBatch):
         if not (spec.causal or plan.lines is not None or (spec.recipe._full_size() or 0) > count):
             ready = {n: c for n, c in columns.items() if _is_ready(c, spec.field(n))}
         batch: dict[str, Any] = {}
-        batch_stats = np.zeros(STAT_COLUMNS, np.int64)
-        batch_stats[ROWS] = count
+        batch_stats = _stats_of(count)
         if len(ready) < len(columns) or spec.index or spec.marks_filler:
             table, places = self.window.table, np.arange(count)
             spans = places, places if self.repeated else table.numbers(plan.rows) - places
             sources = DenseColumn(table.sources(plan.rows)) if spec.source else None
             gather = spec.gather(columns, spans, sources=sources, without=ready)
             selection = spec.select(replace(plan, rows=places), self.repeated)
-            (batch,), (batch_stats,), _ = gather(selection, pool)
-            if ready:
-                keys = (
-                    k for n, c in columns.items() for k in (n, *spec.companions(n, c.type.kind))
-                )
-                batch = dict.fromkeys(keys) | batch
-        batch.update(
-            {
-                n: c.array if type(c) is DenseColumn else kernel.strings(*c.buffers(), c.binary)
-                for n, c in ready.items()
-            }
-        )
-        batch_stats[BYTES] += sum(column.nbytes for column in ready.values())
+            (gathered,), (batch_stats,), _ = gather(selection, pool)
+            for name, column in columns.items() if ready else ():  # the keys keep their order
+                batch |= dict.fromkeys([name, *spec.companions(name, column.type.kind)])
+            batch |= gathered
+        for name, column in ready.items():
+            if type(column) is DenseColumn:
+                batch[name] = np.ascontiguousarray(column.array)
+            else:
+                batch[name] = kernel.strings(column.utf8, column.offsets, column.binary)
+            batch_stats[BYTES] += column.nbytes
         return batch, batch_stats
 
 
 def _is_ready(column: Column, field: Field) -> bool:
     return type(column) in (DenseColumn, TextColumn) and field.dtype is None and not field.classes
+
+
+def _stats_of(rows: int, nbytes: int = 0) -> Ints:
+    batch_stats = np.zeros(STAT_COLUMNS, np.int64)
+    batch_stats[ROWS], batch_stats[BYTES] = rows, nbytes
+    return batch_stats

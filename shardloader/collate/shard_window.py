@@ -231,9 +231,8 @@ class ShardWindow(Window):
         how: Callable[[int, list[Problem]], BatchResult] = make
         if self._gather and context.batch_transform and not faulty:
             how = transformed_run(context.batch_transform, self._by_kernel, start, wanted, pool)
-        on_kernel = bool(self._gather) or not (
-            context.transform or context.datasets or context.batch_spec.collate_fn
-        )
+        by_row = context.transform or context.datasets or context.batch_spec.collate_fn
+        on_kernel = bool(self._gather or not by_row)
         return one_by_one(self, how, wanted, context.apart, context.calls_user, on_kernel)
 
     def readable(self, context: Context) -> Ints:

@@ -127,7 +127,8 @@ class StoredBatch(PlannedBatch):
         context = replace(self.context, skip=True)
         if not (table := self.spec.trial and self.spec.trial.table()):
             return []
-        plan = Batches.consecutive(np.arange(table.starts[-1]), table.starts[-1:])
+        # With a size of 1, each row has the room that it would have alone.
+        plan = Batches.consecutive(np.arange(table.starts[-1]), np.ones(1, np.int64))
         rows = StoredRows(context, table, None)
         batch = StoredBatch(rows, str, UNPOOLED, False, plan, self.number, [], 0)
         batch.row_list = [-1] * len(plan.rows)  # a crash cannot be traced to the window's rows
