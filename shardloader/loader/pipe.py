@@ -16,7 +16,7 @@ from shardloader.loader.stream import BatchStream, Engine
 from shardloader.pipes.loops import Loop, Reading
 from shardloader.plan.position import Position
 from shardloader.plan.ranks import find_rank
-from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
+from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule, batches_in, split_slices
 
 
 class Loader(pipes.IterPipe[Any]):
@@ -304,27 +304,3 @@ def _release_engine(loader: Loader, engine: Engine, stream: BatchStream) -> None
     else:
         stream.stop()
         loader._keep(engine)
-
-
-def split_slices(slices: Sequence[Slice], count: int, multiple: int) -> list[list[Slice]]:
-    """At most `count` even groups. Windows whose batches are not counted stay whole."""
-    if any(part.last is None for part in slices):
-        step = -(-len(slices) // count)
-        return [list(slices[start : start + step]) for start in range(0, len(slices), step)]
-    step = -(-batches_in(slices) // (count * multiple)) * multiple
-    groups: list[list[Slice]] = []
-    room = 0
-    for part in slices:
-        first, end = part.first, part.last or 0
-        while first < end:
-            if not room:
-                groups.append([])
-                room = step
-            last = min(first + room, end)
-            groups[-1].append(part._replace(first=first, last=last))
-            first, room = last, room - (last - first)
-    return groups
-
-
-def batches_in(slices: Sequence[Slice]) -> int:
-    return sum((part.last or 0) - part.first for part in slices)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.audio import Audio
+from shardloader.collate.labels import name_of
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
 from shardloader.debug.profiling.measurements import Cause, Work
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
-from shardloader.loader.labels import name_of
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.memory.host import default_budget
 from shardloader.sources.files import FilesShard
