@@ -41,9 +41,12 @@ class FlatMapper(Transform):
                 self.taken += 1  # first, since an error takes up a place too
                 for element in self.inner:
                     return element
-                self._enter(())
-                self.item = next(self.source)
-                self._enter(self.pipe.fn(self.item))
+                try:
+                    self.item = next(self.source)
+                    self._enter(self.pipe.fn(self.item))
+                except BaseException:
+                    self._enter(())
+                    raise
 
         def _failed(self, error: Exception) -> None:
             if self.taken:  # otherwise it came from the input, or from the call of `fn`
