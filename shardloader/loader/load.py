@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from shardloader.arguments import whole_number
-from shardloader.collate.spec import (
-    Fields,
-)
+from shardloader.collate.parts import Context
+from shardloader.collate.spec import Fields
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError
 from shardloader.execution.processes.executor import can_start_workers
@@ -62,24 +61,24 @@ def load(
     Args:
         source: A folder, file, glob or URL, or a list or dict of these; an array, a dict of
             arrays, a DataFrame or a table; any dataset with a length; or `Select`, `Weighted`,
-            `Mix`, `Items`, `Files`, `Tokens` or `Documents`.
+            `Mix`, `Items`, `Files`, `Sliding`, `Tokens` or `Documents`.
         batches: A number of rows, or `Rows`, `Buckets`, `Budget`, `Packed` or `Concat`.
         fields: The names to read, or a dict from a batch's names to stored names, or to a `Field`,
-            an `Image` or an `Audio`.
+            an `Image`, an `Audio` or an `Array`.
         index: Whether to add each row's number as `_index`.
         shuffle: Whether each epoch has an order of its own. Rows are shuffled within windows, each
             of small pieces from all over the source. Compressed blocks stay whole, and remote
             shards are mixed 16 at a time.
         seed: Decides that order, and the draws in transforms. All ranks need the same.
-        window: How many rows are shuffled together; by default about 512 MiB of them, or up to
-            2 GiB to hold eight row groups.
+        window: How many rows are shuffled together; by default about 512 MiB of them and at most
+            1,048,576. It grows to up to 2 GiB to hold eight row groups.
         steps: Groups the batches into steps that are the same on every world size.
         transform: A function from a row's dict to another.
         collate_fn: A function from the list of a batch's rows, after `transform`, to the batch. It
             takes the place of the loader's padding. Stored rows are dicts of arrays.
         batch_transform: A function from a batch to anything, or a `CausalLM`.
-        workers: `"auto"` for threads, or processes if there is a transform, a `timeout`, or
-            decoding on over four cores; `"processes"`;
+        workers: `"auto"` for threads, or for processes if there is a function or dataset of
+            yours, a `timeout`, or decoding on over four cores; `"processes"`;
             (dataset processes, batch processes); or 0 for none.
         ranks: This process among several; found from the launcher by default.
         output: `"numpy"`, `"torch"`, `"jax"` or `"mxnet"`.
@@ -115,6 +114,7 @@ def load(
         on_error=on_error,
         timeout=timeout,
         workers=(0, 0),
+        auto_workers=not fixed_workers,
         dataset_prefetch=max(_WINDOWS_AHEAD, cores // 4),
         batch_prefetch=None,
         memory_budget=memory_budget,
@@ -136,19 +136,10 @@ def load(
         collate_fn=collate_fn,
     )
 
-    # Users' functions draw from the global generators, and only a process can be timed out.
-    threads = workers == "auto" and NATIVE and not context.calls_user and timeout is None
-    if context.decoders and cores > _MOST_DECODING_THREADS and can_start_workers():
-        threads = False
-    counts = fixed_workers or (_dataset_workers(corpus, cores, threads), cores)
-    if workers == "auto" and not (threads or can_start_workers()):
-        counts = 0, 0
-    if context.datasets and not threads:
-        # There is nothing to read, and a dataset worker would only import the dataset's libraries.
-        counts = fixed_workers or (0, counts[1])
-        if any(counts):
-            context.datasets.check_pickles()
-    options = replace(options, workers=counts, threads=threads, auto_workers=not fixed_workers)
+    counts, threads = _choose_workers(workers, context, corpus, cores, timeout)
+    options = replace(options, workers=fixed_workers or counts, threads=threads)
+    if context.datasets and any(options.workers) and not threads:
+        context.datasets.check_pickles()
     return DatasetLoader._of(
         ShardSpec(options, context, corpus, bool(shuffle), window, bool(cache))
     )
@@ -179,9 +170,21 @@ def _checked_workers(workers: Any) -> tuple[int, int] | None:
     return (0, 0) if workers == 0 else None
 
 
-def _dataset_workers(corpus: Corpus, cores: int, threads: bool) -> int:
-    if threads:
-        return cores
+def _choose_workers(
+    workers: object, context: Context, corpus: Corpus, cores: int, timeout: float | None
+) -> tuple[tuple[int, int], bool]:
+    """The numbers of dataset and batch workers, and whether they are threads."""
+    # Users' functions draw from the global generators, and only a process can be timed out.
+    threads = NATIVE and not context.calls_user and timeout is None
+    if context.decoders and cores > _MOST_DECODING_THREADS and can_start_workers():
+        threads = False
+    if workers == "auto" and threads:
+        return (cores, cores), True
+    if workers == "auto" and not can_start_workers():
+        return (0, 0), False
+    if context.datasets:
+        # There is nothing to read, and a dataset worker would only import the dataset's libraries.
+        return (0, cores), False
     decodes = any(s.remote or (s.info and not s.info.sliceable) for s in corpus.shards)
     # For mapped shards they only wait for the disk. That is worth a thread, but hardly a process.
-    return min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_PROCESSES)
+    return (min(cores if decodes else max(cores // 4, 1), _MOST_DATASET_PROCESSES), cores), False

@@ -70,7 +70,7 @@ class LoaderStats:
     executor: str
     """One of "inline", "threads" and "processes"."""
     truncated_rows: int = 0
-    """Cut by `too_long="truncate"`."""
+    """Cut by `too_long="truncate"`, or by an `Audio`'s `max_seconds`."""
     truncated_items: int = 0
     """What those rows lost, in all the fields that the recipe goes by."""
     sources: Mapping[str, SourceStats] = field(default_factory=dict, hash=False)
