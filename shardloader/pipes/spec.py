@@ -69,8 +69,8 @@ _leaf = functools.lru_cache(4096, typed=True)(ArraySpec)  # naming a dtype is sl
 
 
 def spec_of(value: Any) -> Any:
-    """The spec of one element."""
-    if plain := _PLAIN.get(type(value)):
+    """The spec of one element. That of a spec is itself."""
+    if plain := value if type(value) is ArraySpec else _PLAIN.get(type(value)):
         return plain
     if isinstance(value, list):
         kinds = set(map(type, value))
@@ -107,12 +107,15 @@ def merge(one: Any, other: Any) -> Any:
     return ArraySpec(one.dtype if one.dtype == other.dtype else None, shape)
 
 
-def check_spec(expected: Any, got: Any, path: str = "element") -> None:
-    """Raise a DataError with the path to the first place where spec `got` is not covered."""
-    if (pairs := paired(expected, got)) is not None:
+def check_spec(expected: Any, value: Any, path: str = "element") -> None:
+    """Raise a DataError with the path to the first part of an element, or of another spec, that
+    does not fit the `expected` one."""
+    if (pairs := paired(expected, value)) is not None:
         for key, wanted, found in pairs:
             check_spec(wanted, found, f"{path}[{key!r}]")
-    elif not _covers(expected, got):
+    elif isinstance(value, list) and not value and getattr(expected, "shape", None):
+        check_spec(expected, ArraySpec(expected.dtype, (0, *expected.shape[1:])), path)
+    elif not _covers(expected, got := spec_of(value)):
         raise DataError(f"{path}: expected {expected!r}, got {got!r}")
 
 
@@ -125,17 +128,6 @@ def _covers(expected: Any, got: Any) -> bool:
 @functools.lru_cache(4096)
 def _covers_leaf(dtype: str | None, shape: Any, *got: Any) -> bool:
     return bool(merge(expected := ArraySpec(dtype, shape), ArraySpec(*got)) == expected)
-
-
-def check_element(expected: Any, value: Any, path: str = "element") -> None:
-    """Raise a DataError with the path to the first part of `value` that does not fit the spec."""
-    if (pairs := paired(expected, value)) is not None:
-        for key, wanted, found in pairs:
-            check_element(wanted, found, f"{path}[{key!r}]")
-    elif isinstance(value, list) and not value and getattr(expected, "shape", None):
-        check_spec(expected, ArraySpec(expected.dtype, (0, *expected.shape[1:])), path)
-    else:
-        check_spec(expected, spec_of(value), path)
 
 
 def declared(element_spec: Any) -> Any:

@@ -1,14 +1,13 @@
 """A dataset of a service, as a pipe."""
 
 import enum
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.pipes.cursor import opened_state
-from shardloader.pipes.spec import check_element
+from shardloader.pipes.spec import check_spec
 from shardloader.plan.position import (
     Fingerprint,
     Position,
@@ -59,7 +58,7 @@ def checked_policy(mode: object) -> ShardingPolicy:
 
 class Remote(pipes.IterPipe[Any]):
     settings = ("mode",)
-    steady_length = False
+    steady_length, _is_source = False, True
 
     def __init__(
         self,
@@ -81,9 +80,6 @@ class Remote(pipes.IterPipe[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         description = read_description(state["description"])
         vars(self).update(state, target=Target(*state["target"]), description=description)
-
-    def inputs(self) -> Sequence[pipes.IterPipe[Any]]:
-        return ()
 
     def extra_repr(self) -> str:
         name = f", job_name={self.job_name!r}" if self.job_name else ""
@@ -181,7 +177,7 @@ class Remote(pipes.IterPipe[Any]):
                     self.pipe._rounds()[self.epoch] = shared[1] + 1
                 raise
             if self.pipe.spec is not None:
-                check_element(self.pipe.spec, element)
+                check_spec(self.pipe.spec, element)
             return element
 
         def get_state(self) -> dict[str, Any]:

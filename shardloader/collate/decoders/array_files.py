@@ -69,12 +69,11 @@ class ArrayFile:
         strides, span, gaps = _extent(self.shape, sides, self.dtype.itemsize, self.header.fortran)
         first, dtype = self.header.size + sum(map(mul, starts, strides)), self.header.dtype
         if mapped := self.mapped(gaps):
-            self._write(np.ndarray(sides, dtype, mapped.memory, first, strides), crop, out, name)
-            if not mapped.whole:
-                raise changed()
-        elif len(data := self.file.read(first, span)) == span:
-            self._write(np.ndarray(sides, dtype, data, 0, strides), crop, out, name)
-        else:
+            memory: Any = mapped.memory[first:]
+        elif len(memory := self.file.read(first, span)) != span:
+            raise changed()
+        self._write(np.ndarray(sides, dtype, memory, 0, strides), crop, out, name)
+        if mapped and not mapped.whole:
             raise changed()
 
     def mapped(self, gaps: int) -> MappedFile | None:

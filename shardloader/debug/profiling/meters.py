@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
-from shardloader.debug.profiling.probe import LoaderProbe
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
@@ -190,10 +189,9 @@ class _Stepper:
             return self._step(cursor)
         meter.cursors.add(cursor)
         if isinstance(cursor, Loader.Cursor):
-            probe = LoaderProbe(cursor.reader.stream)
-            meter.tiers = meter.tiers or TierMeter(meter.node.name, probe.setup, self._log)
-            meter.tiers.attach(probe)
-            cursor.on_close(partial(meter.tiers.detach, probe))
+            meter.tiers = meter.tiers or TierMeter(meter.node.name, cursor.stream.spec, self._log)
+            meter.tiers.attach(cursor.stream)
+            cursor.on_close(partial(meter.tiers.detach, cursor.stream))
             self._next = self._of_loader
             return self._of_loader(cursor)
         start = perf_counter()

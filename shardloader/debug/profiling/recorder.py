@@ -12,7 +12,6 @@ from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.meters import PipeMeters
-from shardloader.debug.profiling.probe import LoaderProbe
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
@@ -68,8 +67,8 @@ class Recorder(ABC):
         if got - asked >= SHORTEST_SPAN:
             self._span(WAITING, asked, got)
 
-    @abstractmethod
-    def _resume(self) -> None: ...
+    def _resume(self) -> None:  # noqa: B027
+        """The loop goes on reading."""
 
     @abstractmethod
     def _pause(self) -> None: ...
@@ -196,8 +195,8 @@ class LoaderRecorder(Recorder):
     def __init__(self, loader: DatasetLoader, limit: int | None, live: bool) -> None:
         super().__init__(loader, limit, live)
         loader._check_open()
-        self._loader, self._probe = loader, LoaderProbe(loader._stream)
-        self._meter = TierMeter(self.graph.nodes[-1].name, self._probe.setup, self.log)
+        self._loader, self._stream = loader, loader._stream
+        self._meter = TierMeter(self.graph.nodes[-1].name, loader._spec, self.log)
         self._readers = 0  # an abandoned pass may be collected after the next has begun
 
     @property
@@ -210,7 +209,7 @@ class LoaderRecorder(Recorder):
         return iter(self._loader)
 
     def _buffers(self) -> Iterable[tuple[str, BufferStats]]:
-        return [(self._meter.name, stats) for stats in self._probe.totals().buffers]
+        return [(self._meter.name, stats) for stats in self._stream.stats().buffers]
 
     def _stages(self, steady: float) -> tuple[list[Stage], set[str]]:
         details = {node.name: node.detail for node in self.graph.nodes}
@@ -221,7 +220,7 @@ class LoaderRecorder(Recorder):
         return self._meter.startup
 
     def _ready(self) -> int:
-        return self._probe.ready()
+        return len(self._stream.current.ready)
 
     def _note_wait(self, asked: float, got: float) -> None:
         super()._note_wait(asked, got)
@@ -230,12 +229,12 @@ class LoaderRecorder(Recorder):
     def _resume(self) -> None:
         self._readers += 1
         if self._readers == 1:
-            self._meter.attach(self._probe)
+            self._meter.attach(self._stream)
 
     def _pause(self) -> None:
         self._readers -= 1
         if not self._readers:
-            self._meter.detach(self._probe)
+            self._meter.detach(self._stream)
 
     def close(self) -> None:
         self._loader.close()
@@ -273,9 +272,6 @@ class PipeRecorder(Recorder):
 
     def _restarts(self) -> int:
         return super()._restarts() + self._meters.restarts
-
-    def _resume(self) -> None:
-        """The meters run from when a cursor is opened."""
 
     def _pause(self) -> None:
         if self._full:

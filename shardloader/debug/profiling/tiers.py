@@ -8,10 +8,12 @@ from typing import Any
 
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
 from shardloader.debug.profiling.measurements import Share, Work
-from shardloader.debug.profiling.probe import LoaderProbe, Setup
 from shardloader.debug.profiling.report import Stage, ratio
+from shardloader.debug.profiling.setups import setup_of
 from shardloader.debug.profiling.usage import Usage
 from shardloader.execution.task import Future
+from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.stream import BatchStream
 
 _COUNTED = ("wait_seconds", "bytes_read", "restarts")
 _HERE = ""  # in place of a pool, for tasks that ran in this process
@@ -21,45 +23,43 @@ Interval = tuple[float, float]
 
 
 class TierMeter:
-    def __init__(self, name: str, setup: Setup, log: EventLog) -> None:
-        self.name, self.setup, self._log = name, setup, log
+    def __init__(self, name: str, spec: LoaderSpec, log: EventLog) -> None:
+        self.name, self.setup, self._log = name, setup_of(spec), log
         self.startup = self.padding_share = 0.0
         self.usage, self._waited_before = Usage(), False
         self._rows = self._cache_capacity = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._delays: defaultdict[str, float] = defaultdict(float)
-        self._functions: defaultdict[str, defaultdict[str, float]] = defaultdict(
-            lambda: defaultdict(float)
-        )
+        self._functions: defaultdict[str, Any] = defaultdict(Counter)  # seconds, by tier and name
         self._tasks: Counter[str] = Counter()
         self._nbytes: Counter[str] = Counter()
         self._finished: list[tuple[str, Interval, Sequence[Share]]] = []
         self._observed: deque[Any] = deque()
         self._lanes: set[tuple[str, int, int]] = set()
         self._workers_began: list[float] = []
-        self._probes: dict[LoaderProbe, dict[str, float]] = {}  # with their totals when last read
+        self._streams: dict[BatchStream, dict[str, float]] = {}  # with their totals when last read
         self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
 
-    def attach(self, probe: LoaderProbe) -> None:
-        totals = probe.totals()
-        self._probes[probe] = {name: getattr(totals, name) for name in _COUNTED}
-        probe.observers.append(self._observe)
+    def attach(self, stream: BatchStream) -> None:
+        totals = stream.stats()
+        self._streams[stream] = {name: getattr(totals, name) for name in _COUNTED}
+        stream.counters.observers.append(self._observe)
 
-    def detach(self, probe: LoaderProbe) -> None:
-        if probe in self._probes:
+    def detach(self, stream: BatchStream) -> None:
+        if stream in self._streams:
             self.count()
-            del self._probes[probe]
-            probe.observers.remove(self._observe)
+            del self._streams[stream]
+            stream.counters.observers.remove(self._observe)
 
     def detach_all(self) -> None:
-        for probe in list(self._probes):
-            self.detach(probe)
+        for stream in list(self._streams):
+            self.detach(stream)
 
     def count(self) -> None:
         """Catch up with the loader's own totals."""
         self._catch_up()
-        for probe, before in list(self._probes.items()):
-            totals = probe.totals()
+        for stream, before in list(self._streams.items()):
+            totals = stream.stats()
             self.padding_share = totals.padding_share
             caches = (buffer for buffer in totals.buffers if buffer.name == "cache bytes")
             self._cache_capacity = next(caches).capacity or 0
@@ -112,8 +112,7 @@ class TierMeter:
             self._seconds[tier] += seconds
             self._tasks[tier] += 1
             self._nbytes[tier] += nbytes
-            for function, spent in functions.items():
-                self._functions[tier][function] += spent
+            self._functions[tier].update(functions)
             if here:  # it ran because the loop was waiting for it
                 self._delays[tier] += seconds
             if not here or seconds >= SHORTEST_SPAN:

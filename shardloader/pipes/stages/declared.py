@@ -22,5 +22,5 @@ class Declared(OneToOne):
     class Cursor(TransformCursor):
         def next(self) -> Any:
             item = next(self.source)
-            spec.check_element(self.pipe.spec, item)
+            spec.check_spec(self.pipe.spec, item)
             return item

@@ -264,8 +264,7 @@ class _Examples:
 
     def __init__(self, chunk: list[Any] | dict[Any, Any], order: Sequence[int]) -> None:
         self._chunk = chunk if isinstance(chunk, dict) else [chunk[index] for index in order]
-        self._order: Any = np.array(order, np.intp) if isinstance(chunk, dict) else order
-        self._taken = 0
+        self._order, self._taken = np.array(order, np.intp), 0
 
     def __len__(self) -> int:
         return len(self._order) - self._taken

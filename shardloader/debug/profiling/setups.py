@@ -1,7 +1,7 @@
-"""A loader as a profile sees it."""
+"""What the settings of `load`, and those of the full form, mean for a profile."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,26 +21,14 @@ from shardloader.debug.profiling.measurements import Cause, Lengths, Pool, Share
 from shardloader.execution.task import Future
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
-from shardloader.loader.stats import LoaderStats
-from shardloader.loader.stream import BatchStream
 from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram
 from shardloader.plan.recipes.buckets import Buckets
 from shardloader.plan.recipes.rows import Rows
 
 
-class LoaderProbe:
-    def __init__(self, stream: BatchStream) -> None:
-        spec, self._stream = stream.spec, stream
-        self.setup: Setup = _ShardSetup(spec) if isinstance(spec, ShardSpec) else _FileSetup(spec)
-        self.observers: list[Callable[[Future[Any]], None]] = stream.counters.observers
-
-    def totals(self) -> LoaderStats:
-        return self._stream.stats()
-
-    def ready(self) -> int:
-        """How many of the next batches only have to be handed over."""
-        return len(self._stream.current.ready)
+def setup_of(spec: LoaderSpec) -> "Setup":
+    return _ShardSetup(spec) if isinstance(spec, ShardSpec) else _FileSetup(spec)
 
 
 class Setup(ABC):
