@@ -1,6 +1,7 @@
 """Start-up, a cold disk and memory, on large inputs."""
 
 import csv
+import gc
 import io
 import os
 import shutil
@@ -101,6 +102,7 @@ def mib(nbytes: float) -> str:
 
 def cold_disk() -> Iterator[str]:
     def gigabytes_a_second() -> float:
+        gc.collect()  # Pages that an earlier loader still maps could not be evicted.
         evict(images().glob("*.npz"))
         start = perf_counter()
         with load(images(), 64) as loader:
@@ -112,6 +114,7 @@ def cold_disk() -> Iterator[str]:
 
 
 def peak_pss(source: Path, **options) -> int:
+    gc.collect()  # so that nothing of an earlier loader is counted
     with load(source, 256, **options) as loader:
         memory = PeakMemory()
         for _ in range(2):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import shardloader as sl
 from benchmarks.cases.case import Case
@@ -31,6 +31,22 @@ def dataset():
 def subset():
     half = Subset(tensor_dataset(), range(0, 4 * FEW_ROWS, 2))
     return tensors(half, 256), DataLoader(half, 256, shuffle=True)
+
+
+class Pairs(Dataset):
+    def __init__(self) -> None:
+        self.x, self.y = tensor_dataset().tensors
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, row: int) -> tuple:
+        return self.x[row], self.y[row]
+
+
+@Case("a `Dataset` that indexes tensors", LOADER)
+def own_dataset():
+    return tensors(Pairs(), 256), DataLoader(Pairs(), 256, shuffle=True)
 
 
 class Images:

@@ -9,7 +9,7 @@ import numpy as np
 import shardloader as sl
 from benchmarks.cases.case import Case
 from benchmarks.cases.data import ROWS, generator, load, numpy_loop, sentences, shuffled
-from benchmarks.entrants.table import plan
+from benchmarks.entrants.table import collate, plan
 from benchmarks.storage import scratch
 
 
@@ -40,6 +40,18 @@ def mask():
     table, fields = sentences(), {"ids": sl.Field(dtype="int64", mask="mask"), "label": "label"}
     ours = load(table.job.shards, sl.Buckets(64), fields=fields)
     return ours, lambda: map(finish, map(table.take, table.plan(0)))
+
+
+@Case("a `transform` of sentences", "a loop over rows")
+def transform():
+    def shift(row: dict) -> dict:
+        return {"ids": row["ids"] + 1, "label": row["label"]}
+
+    table = sentences(small=True)
+    return load(table.job.shards, 64, transform=shift), lambda: (
+        collate(table.job, [shift(table.row(row)) for row in rows.tolist()])
+        for rows in shuffled(len(table), 64)
+    )
 
 
 def end_to_end(rows: np.ndarray) -> dict:
