@@ -1,13 +1,14 @@
 """The page cache, and the memory that a loader holds."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from time import perf_counter
 
 import psutil
 
+from benchmarks.contest.consumer import consume
 from shardloader.memory.mapping import map_file, read_ahead
 
 _SAMPLE_SECONDS = 0.03
@@ -29,25 +30,21 @@ def read_afresh(files: list[Path]) -> None:
         read_ahead(map_file(path))
 
 
-def total_pss() -> int:
-    """Of this process and its workers. A shared page counts once, and mapped files count."""
-    total = 0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total
+def total_pss() -> tuple[int, int]:
+    """Of this process and its workers, with mapped files and without. A shared page counts once."""
+    total = files = 0
+    for process in psutil.Process(), *psutil.Process().children(recursive=True):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", text)}
+            total, files = total + sizes["Pss"], files + sizes["Pss_File"]
+    return total, total - files
 
 
-class PeakMemory:
-    """Passes batches on, and samples the total PSS between them."""
-
-    peak = 0
-
-    def watch(self, batches: Iterable[dict]) -> Iterator[dict]:
-        due = 0.0
-        for batch in batches:
-            if perf_counter() > due:
-                self.peak = max(self.peak, total_pss())
-                due = perf_counter() + _SAMPLE_SECONDS
-            yield batch
-        self.peak = max(self.peak, total_pss())
+def peak_pss(batches: Iterable[dict], field: str) -> tuple[int, int]:
+    """The peaks of `total_pss`, which is sampled while the batches are read."""
+    samples, batches = [], iter(batches)
+    while consume(batches, field, seconds=_SAMPLE_SECONDS):
+        samples.append(total_pss())
+    with_files, without = zip(*samples, strict=True)
+    return max(with_files), max(without)

@@ -9,17 +9,17 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from time import perf_counter
 
 import shardloader as sl
 from benchmarks.contest.consumer import consume
 from benchmarks.figures import with_spread
-from benchmarks.probes import PeakMemory, evict
+from benchmarks.probes import evict, peak_pss
 from benchmarks.settings import CHECKOUT, rounds, scaled
 from benchmarks.storage import kept, scratch
-from benchmarks.workloads import NOVELS, SHARDS, TABULAR_ROWS, copies, images, sentences, tabular
+from benchmarks.workloads import NOVELS, SHARDS, copies, images, sentences, tabular
 
 MIB = 1 << 20
 BUDGET = scaled(1_024, 16) * MIB
@@ -113,24 +113,16 @@ def cold_disk() -> Iterator[str]:
     yield f"With an empty page cache, a first epoch of *images* is read at {speed}."
 
 
-def peak_pss(source: Path, **options) -> int:
-    gc.collect()  # so that nothing of an earlier loader is counted
-    with load(source, 256, **options) as loader:
-        memory = PeakMemory()
-        for _ in range(2):
-            consume(memory.watch(loader), "x")
-    return memory.peak
-
-
 def loader_memory() -> Iterator[dict]:
     folder = copies(tabular(), 10 * SHARDS)
     for workers in "auto", (2, 2):
-        options = {"workers": workers, "window": scaled(None, TABULAR_ROWS)}
-        idle = peak_pss(tabular(256), **options)
-        peak = peak_pss(folder, memory_budget=BUDGET, **options)
+        gc.collect()  # so that nothing of an earlier loader is counted
+        with load(folder, 256, workers=workers, memory_budget=BUDGET) as loader:
+            peak, own = peak_pss(chain(loader, loader), "x")
         yield {
-            "program": f"{mib(size_of(folder))} of *tabular*, `workers={workers!r}`",
-            "peak memory": f"{mib(peak)}; {mib(peak - idle)} of data in a budget of {mib(BUDGET)}",
+            "program": f"{mib(size_of(folder))} of *tabular*, a budget of {mib(BUDGET)}, "
+            f"`workers={workers!r}`",
+            "peak memory": f"{mib(peak)}, or {mib(own)} without mapped files",
         }
 
 
