@@ -95,5 +95,6 @@ nav:
       - Benchmarks: benchmarks.md
       - Benchmark methods: benchmark-methods.md
       - Architecture: architecture.md
+      - Internals: internals.md
       - Contributing: contributing.md
       - Changelog: changelog.md
