@@ -1,7 +1,7 @@
 """Reads parts of shards into the columns that batches are gathered from."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, starmap
@@ -72,18 +72,6 @@ class Context:
     def stored_fields(self) -> Mapping[str, Field]:
         """The fields that are read from shards: none for `Items`."""
         return {} if self.datasets else self.batch_spec.fields
-
-    @cached_property
-    def casts(self) -> Mapping[str, Any]:
-        return casts(self.stored_fields)
-
-    @cached_property
-    def side_by_side(self) -> dict[str, Sequence[str]]:
-        """The stored names of each column that is made of several."""
-        every = {
-            column_key(n, field): stored_names(field) for n, field in self.stored_fields.items()
-        }
-        return {key: names for key, names in every.items() if list(names) != [key]}
 
     @cached_property
     def column_types(self) -> dict[str, FieldType]:
@@ -237,19 +225,19 @@ def _read_part(
     for name, column in columns.items():
         if (found := column.type) == (expected := context.schema[name]):
             continue
-        if name not in context.casts or not found.differs_in_dtype(expected):
+        castable = casts(context.stored_fields)
+        if name not in castable or not found.differs_in_dtype(expected):
             raise DataError(
                 f"{shard.path}: field {name!r} is {found} where {expected} was expected; "
                 "run `shardloader index` if the file was changed on purpose"
             )
-        columns[name] = cast(name, context.casts[name])
-    for key, names in context.side_by_side.items():
-        if key not in columns:
+        columns[name] = cast(name, castable[name])
+    for name, field in context.stored_fields.items():
+        if (key := column_key(name, field)) not in columns:
             dtype = context.column_types[key].dtype
-            columns[key] = _side_by_side([cast(name, dtype) for name in names], dtype)
-    part = Part(
-        {key: columns[key] for key in context.column_types}, files, set(), options.bad_rows or []
-    )
+            columns[key] = _side_by_side([cast(own, dtype) for own in stored_names(field)], dtype)
+    kept = {key: columns[key] for key in context.column_types}
+    part = Part(kept, files, set(), options.bad_rows or [])
     for mapped, _ in filter(None, map(file_origin, _buffers([part]))):
         part.mapped.add(next((file for file in files if file.path == mapped.path), mapped))
     return part

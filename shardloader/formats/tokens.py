@@ -99,10 +99,8 @@ def token_layout(
         stored, (count,) = np.dtype(known), struct.unpack_from("<I", start, 8)
         _check_dtype("its llm.c header", stored, stored if given is None else given)
         content.require(_LLM_C_HEADER_BYTES, count * stored.itemsize, "the tokens")
-        given, header_bytes = (
-            stored if given is None else given,
-            max(header_bytes, _LLM_C_HEADER_BYTES),
-        )
+        given = stored if given is None else given
+        header_bytes = max(header_bytes, _LLM_C_HEADER_BYTES)
     if given is None or given.kind not in "biuf":
         raise ConfigError(
             "a raw token file needs a numeric dtype, such as "

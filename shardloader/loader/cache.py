@@ -164,13 +164,8 @@ class BlockCache:
             self._whole |= whole
             self._cache.make_room(sum(map(self._estimate, [*self._reading, *missing])))
             for are_whole in (False, True):
-                for bundle in self._bundles(
-                    [key for key in missing if (key in whole) == are_whole]
-                ):
-                    future = self._start(bundle, ahead and not are_whole)
-                    if future.inline:  # it cannot be shared before it has run
-                        future.result()
-                    self._reading.update(dict.fromkeys(bundle, future))
+                for bundle in self._bundles([k for k in missing if (k in whole) == are_whole]):
+                    self._start(bundle, ahead and not are_whole)
             found.update((key, self._reading[key]) for key in missing)
             counters.cache_hits += len(distinct) - len(missing)
             counters.cache_misses += len(missing)
@@ -182,9 +177,7 @@ class BlockCache:
             shared = [key for key, own in loaded.items() if own.problem and len(own.places) > 1]
             for key in shared if self._skip else ():
                 with self._caching:
-                    if (future := self._start([key], ahead and key not in whole)).inline:
-                        future.result()
-                    self._reading[key] = future
+                    future = self._start([key], ahead and key not in whole)
                 loaded[key] = future.result()
             with self._caching:
                 self._cache_finished()
@@ -274,10 +267,8 @@ class BlockCache:
         if _is_scattered(keys[0]):
             ranges = np.reshape(keys[0][1:], (-1, 2))
             return Wanted(shard, files, ranges, [0, int(np.diff(ranges).sum())], None)
-        bounds, subset = (
-            [0, *(key[2] - start for key in keys)],
-            self._corpus.taken(number, start, stop),
-        )
+        bounds = [0, *(key[2] - start for key in keys)]
+        subset = self._corpus.taken(number, start, stop)
         return Wanted(shard, files, np.array([[start, stop]]), bounds, subset)
 
     def _start(self, keys: list[PartKey], ahead: bool) -> Future[_Loaded]:
@@ -299,6 +290,9 @@ class BlockCache:
                     raise
                 return _Loaded(None, places, str(error))
 
-        return self._workers.executor.submit(
-            self._tier(shards[0]), read_parts, wanted, ahead, label=label(shards), then=loaded
-        )
+        submit, tier = self._workers.executor.submit, self._tier(shards[0])
+        future = submit(tier, read_parts, wanted, ahead, label=label(shards), then=loaded)
+        if future.inline:  # it cannot be shared before it has run
+            future.result()
+        self._reading.update(dict.fromkeys(keys, future))
+        return future

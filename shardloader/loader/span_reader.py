@@ -103,6 +103,7 @@ class SpanReader:
                 self._mapped = None
                 raise
             if table.has_lost:
+                self._mapped = None  # so that the next window tries again
                 unread = np.array([own.bundle is None for own in table.spans])
                 failed = together & unread[table.span_of(starts)]
                 if failed.any():  # A bad row must not cost all the others of its shard.
@@ -200,10 +201,12 @@ class SpanReader:
     ) -> Callable[[], _Spans]:
         """Start to read parts, of which the spans have the `used` ranges."""
         wait = self._blocks.read(keys, whole, fits, carry)
+        # `_mapped` may keep the result. If that held `self`, only the collector could unmap shards.
+        shards, first_rows, sources = self._corpus.shards, self._first_rows, self._source
 
         @cache
         def spans() -> _Spans:
-            shards, made, held = self._corpus.shards, [], set()
+            made, held = [], set()
             for key, ranges, (bundle, place, problem) in zip(keys, used, wait(), strict=True):
                 shard, bounds = key[0], ranges.ravel().tolist()
                 start = bounds[0]
@@ -211,18 +214,16 @@ class SpanReader:
                     path=shards[shard].path,
                     rows=sum(bounds[1::2]) - sum(bounds[::2]),
                     first=start,
-                    source_row=int(self._first_rows[shard]) + start,
+                    source_row=int(first_rows[shard]) + start,
                     bundle=bundle,
                     place=place,
                     offset=start - key[1],
                     problem=problem,
-                    source=int(self._source[shard]),
+                    source=int(sources[shard]),
                     ranges=ranges if len(ranges) > 1 else None,
                 )
                 made.append(span)
                 held.add(None if key in whole else bundle)
-            if any(span.problem for span in made):
-                self._mapped = None  # so that the next window tries again
             nbytes = sum(bundle.summary.nbytes for bundle in held if bundle)
             return _Spans(SpanTable(made), label([shards[key[0]] for key in keys]), nbytes)
 

@@ -66,9 +66,9 @@ def _stamp(file: FileStamp, found: FileStatus | None, whole: bool, since: int) -
         seen = file.path, file.size, version, status.st_ino
         if file.checksum:
             return FileStamp(*seen, file.checksum)
-        if found is status and found and found.content is not None:
-            return FileStamp(*seen, f"whole:{zlib.crc32(found.content)}", status.st_mtime_ns)
-        return FileStamp(*seen, _summed(*seen, whole), status.st_mtime_ns)
+        content = status.content if isinstance(status, FileStatus) else None
+        checksum = _summed(*seen, whole) if content is None else f"whole:{zlib.crc32(content)}"
+        return FileStamp(*seen, checksum, status.st_mtime_ns)
     except (DataError, OSError) as error:
         if ran_out(error):
             raise

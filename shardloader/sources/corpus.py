@@ -412,16 +412,10 @@ def describe_shards(
 
 def _described(shard: Shard, options: ReadOptions, lengths: bool = False) -> Shard | DataError:
     try:
-        try:
-            return shard if shard.info else shard.described(options, lengths)
-        except ConfigError:  # a field is missing: the corpus says which, and who has it
-            return _with_all_fields(shard, options)
+        return shard if shard.info else shard.described(options, lengths)
+    except ConfigError:  # A field is missing. Given all, the corpus says which, and who has it.
+        with suppress(DataError):
+            return shard.described(replace(options, fields=None))
+        raise
     except DataError as error:
         return error
-
-
-def _with_all_fields(shard: Shard, options: ReadOptions) -> Shard:
-    try:
-        return shard.described(replace(options, fields=None))
-    except DataError:
-        return shard.described(options)

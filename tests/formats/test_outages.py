@@ -93,12 +93,12 @@ def test_an_outage_is_not_skipped_among_files(web, photos, loaded, fault):
 
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO, errno.ESTALE, errno.ENOTCONN])
 def test_a_mount_that_fails_is_not_skipped(web, corpus, monkeypatch, loaded, code):
-    def failing(path):
+    def failing(path, mode):
         if path.endswith("00001.npz"):
             raise OSError(code, "it failed")
-        return io.FileIO(path)
+        return open(path, mode)
 
-    monkeypatch.setattr(content, "FileIO", failing)
+    monkeypatch.setattr(content, "open", failing, raising=False)
     monkeypatch.setattr(content, "look_at", lambda paths, limit: [None] * len(paths))
     with pytest.raises(sl.DataError, match=r"00001\.npz: the file cannot be read \(it failed"):
         loaded(web.root / "c", on_error="skip")

@@ -13,7 +13,7 @@ from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn, map_requests
 from shardloader.errors import DataError
 from shardloader.formats.info import ReadOptions
-from shardloader.formats.storage.content import CHANGED, errors_with_path, read_range
+from shardloader.formats.storage.content import CHANGED, errors_with_path
 from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.remote import details, fetch
 
@@ -99,7 +99,10 @@ def read_file(path: str, max_bytes: int | None = None) -> bytes:
         if size > _SMALL_FILE_BYTES:
             remedy = "leave it out with a glob, or pass a larger memory_budget"
             ReadOptions(max_bytes=max_bytes).check_budget("the file", size, remedy)
-        return read_range(file, 0, size) if size else b""
+        data = os.read(file, size)
+        while len(data) < size and (more := os.read(file, size - len(data))):
+            data += more
+        return data
     finally:
         os.close(file)
 

@@ -11,8 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from io import SEEK_SET, FileIO, RawIOBase
-from typing import Any
+from io import SEEK_SET, RawIOBase
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,6 @@ from shardloader.wording import or_skip
 SMALL_BYTES = 64 << 10
 # The fields of a file up to this size share one mapping.
 _MAPPED_WHOLE_BYTES = 16 << 20
-_HELD_BYTES = 4096
 CHANGED = "copy it again, or run `shardloader index` on its folder if it was changed on purpose"
 _NO_DISK = "disk space", "free some, or set SHARDLOADER_CACHE to another disk"
 _SHORTAGES = {
@@ -64,8 +63,7 @@ class Content(ABC):
             raise damaged(f"{what} is cut short (needs {count:,} bytes, has {has:,})")
 
     def read(self, offset: int, count: int, what: str) -> bytes:
-        if not 0 <= offset <= offset + count <= self.size:
-            self.require(offset, count, what)
+        self.require(offset, count, what)
         data = self._read(offset, count)
         if len(data) != count:
             raise damaged(f"{what} was shortened while it was being read")
@@ -95,21 +93,15 @@ class MemoryContent(Content):
 class FileContent(Content):
     """A local file. A `transient` one may be deleted once closed, so no mapping of it is kept."""
 
-    def __init__(self, path: str, file: FileIO, stat: os.stat_result, transient: bool) -> None:
+    def __init__(self, path: str, file: BinaryIO, stat: os.stat_result, transient: bool) -> None:
         self._path, self._file, self._transient = path, file, transient
-        self._held_at, self._held = 0, b""  # the latest read, since headers take several
         self._whole: NDArray[np.uint8] | None = None
         self.size = stat.st_size
         self.stamp = path, version_of(stat)
 
     def _read(self, offset: int, count: int) -> bytes:
-        if count >= _HELD_BYTES:
-            return read_range(self._file.fileno(), offset, count)
-        if not 0 <= offset - self._held_at <= len(self._held) - count:
-            self._held_at = max(min(offset, self.size - _HELD_BYTES), 0)
-            self._held = read_range(self._file.fileno(), self._held_at, _HELD_BYTES)
-        skip = offset - self._held_at
-        return self._held[skip : skip + count]
+        self._file.seek(offset)
+        return self._file.read(count)
 
     def close(self) -> None:
         self._file.close()
@@ -136,22 +128,6 @@ class FileContent(Content):
         if self._transient or not part.flags.c_contiguous:
             return np.array(part, order="C")
         return part
-
-
-def read_range(fd: int, offset: int, count: int) -> bytes:
-    """There are fewer bytes only if the file ends before."""
-    data = _pread(fd, count, offset)
-    while len(data) < count and (more := _pread(fd, count - len(data), offset + len(data))):
-        data += more
-    return data
-
-
-def _seek_and_read(fd: int, count: int, offset: int) -> bytes:
-    os.lseek(fd, offset, SEEK_SET)
-    return os.read(fd, count)
-
-
-_pread = getattr(os, "pread", _seek_and_read)  # Windows has none.
 
 
 def refuse_joined(content: Content, seam: bytes, before: int) -> None:
@@ -228,12 +204,12 @@ def open_content(path: str, transient: bool = False) -> AbstractContextManager[C
     """A small file is read at once."""
     if (data := _preloaded.get({}).pop(path, None)) is not None:
         return nullcontext(MemoryContent(data))
-    file = FileIO(path)
+    file = open(path, "rb")  # noqa: SIM115
     stat = os.fstat(file.fileno())
     if stat.st_size >= SMALL_BYTES:
         return closing(FileContent(path, file, stat, transient))
     with file:
-        return nullcontext(MemoryContent(read_range(file.fileno(), 0, stat.st_size)))
+        return nullcontext(MemoryContent(file.read()))
 
 
 @contextmanager

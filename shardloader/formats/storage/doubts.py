@@ -172,15 +172,8 @@ def _field_doubts(
             continue
         deep = (name for name in names if name.count("/") >= level)
         files = _grouped(deep, partial(_words, level=level))
-        if (
-            len(
-                {
-                    (len(paths), rows_of(given.fs.join(given.root, paths[0])))
-                    for paths in files.values()
-                }
-            )
-            == 1
-        ):
+        sizes = {(len(own), rows_of(given.fs.join(given.root, own[0]))) for own in files.values()}
+        if len(sizes) == 1:
             fields = {
                 "_".join(own[words] or words) or "data": _reading(given, level, group, segments)
                 for words, group in groups.items()
@@ -279,13 +272,9 @@ def first_mismatch(lists: Sequence[Sequence[str]]) -> int | None:
 def check_pairs(sources: Mapping[str, object], paths: Mapping[str, Sequence[str]]) -> None:
     """Refuse fields whose files do not match, unless each field's source spells out its order."""
     items = {name: own if isinstance(own, list | tuple) else [own] for name, own in sources.items()}
-    if (
-        all(
-            len(own) == len(paths[name]) or all("{" in str(item) for item in own)
-            for name, own in items.items()
-        )
-        or (place := first_mismatch(list(paths.values()))) is None
-    ):
+    found = [own for name, own in items.items() if len(own) != len(paths[name])]
+    in_order = all("{" in str(item) for own in found for item in own)
+    if in_order or (place := first_mismatch(list(paths.values()))) is None:
         return
     first, *others = (own[place] for own in paths.values())
     spelled = {name: [braced(str(item)) for item in own] for name, own in items.items()}

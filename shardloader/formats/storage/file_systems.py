@@ -149,10 +149,9 @@ class RemoteFileSystem(FileSystem):
         return True
 
     def _cut(self, url: str) -> tuple[str, str, str]:
-        at = url.find(self.tail_mark, url.index("://"))
-        return (
-            (url, "", "") if at < 0 else (url[:at], self.tail_mark, url[at + len(self.tail_mark) :])
-        )
+        scheme, _, rest = url.partition("://")
+        head, mark, tail = rest.partition(self.tail_mark)
+        return f"{scheme}://{head}", mark, tail
 
 
 class HttpFileSystem(RemoteFileSystem):

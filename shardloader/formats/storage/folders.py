@@ -46,6 +46,7 @@ ABOUT = re.compile(
 ZARR_FILES = frozenset({"zarr.json", ".zgroup", ".zarray"})
 STORE_SUFFIXES = (".h5", ".hdf5", ".hdf", ".safetensors", ".zarr")
 _ZEROS = str.maketrans("123456789", "0" * 9)
+_FILE_SUFFIXES = ".npy", ".npz", ".parquet", ".arrow", ".tar"
 _DATASETS_STATE = "state.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _ABOUT_A_FILE = (".crc", ".json", ".md5", ".sha1", ".sha256", ".lock", ".metadata", ".idx", ".dvc")
@@ -261,9 +262,7 @@ def is_store_name(path: str) -> bool:
 
 def is_zarr(shard: str) -> bool:
     """Whether a listed shard is a Zarr store, the only kind that is a folder."""
-    return not shard.endswith((".npy", ".npz", ".parquet", ".arrow", ".tar")) and os.path.isdir(
-        shard
-    )
+    return not shard.endswith(_FILE_SUFFIXES) and os.path.isdir(shard)
 
 
 def partitions_of(path: str) -> Mapping[str, str | None]:

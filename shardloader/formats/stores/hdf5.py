@@ -51,14 +51,9 @@ class Hdf5Store(Store):
         first = start // size
         found = np.argwhere(places[first : -(-stop // size)] < 0)
         found[:, 0] += first
-        return [
-            (
-                place[0] * size,
-                (place[0] + 1) * size,
-                f"the chunk {place}" if layout.chunks else "the values",
-            )
-            for place in map(tuple, found.tolist())
-        ]
+        name = "the chunk {}" if layout.chunks else "the values"
+        missing = map(tuple, found.tolist())
+        return [(own[0] * size, (own[0] + 1) * size, name.format(own)) for own in missing]
 
     def _dataset(self, layout: Layout) -> Any:
         raise NotImplementedError

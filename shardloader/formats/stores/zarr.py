@@ -143,11 +143,8 @@ class OpenArray(ZarrStore):
         if self._root:
             self._since = Sighting.of(self._root)
         refusal = _refusal(array.metadata.to_dict())
-        self.layouts = {
-            "data": Layout.refused("", refusal)
-            if refusal
-            else _layout("", array, local, is_open=True)
-        }
+        own = Layout.refused("", refusal) if refusal else _layout("", array, local, is_open=True)
+        self.layouts = {"data": own}
 
 
 def arrays_below(group: Any) -> dict[str, Any]:
@@ -193,22 +190,17 @@ def _codecs(metadata: Any) -> Iterator[str]:
                     yield str(codec)
                     continue
                 settings = codec.get("configuration")
-                ids = (
-                    own["id"]
-                    for own in (codec, settings)
-                    if isinstance(own, Mapping) and "id" in own
-                )
-                yield from map(str, ids)
+                parts = (part for part in (codec, settings) if isinstance(part, Mapping))
+                yield from (str(part["id"]) for part in parts if "id" in part)
                 if "name" in codec:
                     yield str(codec["name"]).removeprefix("numcodecs.")
                 yield from _codecs(settings)
 
 
 def _refusal(metadata: Mapping[str, Any]) -> str | None:
-    unknown = [name for name in _codecs(metadata) if name not in _CODECS]
-    return (
-        f"has the codec {unknown[0]!r}, which is not known to be safe to run" if unknown else None
-    )
+    if unknown := [name for name in _codecs(metadata) if name not in _CODECS]:
+        return f"has the codec {unknown[0]!r}, which is not known to be safe to run"
+    return None
 
 
 def _layout(path: str, array: Any, local: bool, is_open: bool = False) -> Layout:

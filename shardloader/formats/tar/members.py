@@ -1,7 +1,6 @@
 """The members of one field as a column, each read by its offset and parsed."""
 
 import json
-import math
 import os
 import zlib
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import FieldType, Ints, TextColumn
 from shardloader.columns.fetched import FetchedColumn
 from shardloader.errors import DataError, RefusedError
-from shardloader.formats.numpy.stored_array import read_header
+from shardloader.formats.numpy.stored_array import StoredArray
 from shardloader.formats.storage.content import CHANGED, MemoryContent, errors_with_path
 from shardloader.formats.storage.download import Download
 from shardloader.formats.tar.index import format_of
@@ -148,14 +147,10 @@ def other_format(what: str, name: str, other: str) -> RefusedError:
 
 
 def _array(data: bytes) -> NDArray[Any]:
-    content = MemoryContent(data)
-    header = read_header(lambda count: content.read(0, count, "its header"), "it")
-    if header.dtype.hasobject:
+    stored = StoredArray(MemoryContent(data))
+    if stored.pickled:
         raise ValueError("it holds pickled objects, which are never read from a tar")
-    content.require(header.size, header.nbytes, "the array")
-    flat = np.frombuffer(data, header.dtype, math.prod(header.shape), header.size)
-    array = flat.reshape(header.shape, order="F" if header.fortran else "C")
-    return array.astype(header.dtype.newbyteorder("="), order="C")
+    return stored.whole().astype(stored.header.dtype.newbyteorder("="), order="C")
 
 
 _PARSERS: dict[str, tuple[Callable[[bytes], Any], str]] = {
