@@ -162,10 +162,6 @@ class _DatasetBatch(RowBatch):
     def fetch(self) -> None:
         rows = self.row_list[self.part.start : self.part.stop]
         with section("dataset[row]"):
-            if type(self._dataset).__getitem__ is ArrayDataset.__getitem__:
-                with suppress(DataError):  # reading them one by one shows which is at fault
-                    self.values[self.part.start : self.part.stop] = self._dataset._take(rows)
-                    return
             self.apply("the dataset", partial(getitem, self._dataset), self.part, rows)
 
     def collate(self, places: Sequence[int]) -> BatchResult:

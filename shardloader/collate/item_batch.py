@@ -27,16 +27,15 @@ from shardloader.collate.spec import (
     masks_beside_labels,
     stored_names,
 )
-from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence
+from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence, sequence_lengths
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.columns.dtypes import as_array, cast, unrounded
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError, RefusedError
-from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import Batches
-from shardloader.sources.items import Probe
+from shardloader.sources.items import Probe, lengths_in
 from shardloader.sources.tensors import Tensors, tensors_of
 
 _CHANNELS = {1, 3, 4}  # of grey, colour and transparent images
@@ -55,7 +54,7 @@ class ItemBatch(PlannedBatch):
     def fetch(self) -> None:
         with section(self._datasets.label):
             if any(decoder._compares_rows for decoder in self.context.decoders.values()):
-                self._probe()
+                self.probe()
             self._fetch(self.window.table.numbers(self.rows).tolist())
             left = any(field.pad_side == "left" for field in self.spec.fields.values())
             if (self.spec.by or self.spec.causal or left) and self.kept:
@@ -105,9 +104,6 @@ class ItemBatch(PlannedBatch):
         shaped = leaves.rebuild(batch, companions)
         return (shaped | extra if extra else shaped), batch_stats
 
-    def lengths_made(self, name: str) -> Ints:
-        return np.array([each.get(name, -1) for each in self._probe().after], np.int64)
-
     def row(self, place: int) -> Any:
         """A collator may change the items that it is given."""
         item = copy_of(super().row(place))
@@ -115,9 +111,8 @@ class ItemBatch(PlannedBatch):
             if not (isinstance(item, MutableMapping) and name in item):
                 continue
             if field._lookup and isinstance(item[name], str | bytes | None):
-                item[name] = (
-                    field.fill if item[name] is None else field._lookup.code(item[name], name)
-                )
+                text = item[name]
+                item[name] = field.fill if text is None else field._lookup.code(text, name)
             elif field.dtype is not None:
                 value = as_array(item[name])
                 item[name] = cast(np.atleast_1d(value), field.dtype, name).reshape(value.shape)[()]
@@ -204,13 +199,9 @@ class ItemBatch(PlannedBatch):
 
     def _find_followers(self) -> None:
         """Add the fields that follow the tokens to this batch's spec."""
-
-        def lengths(name: str) -> Ints:
-            return np.array([each.get(name, -1) for each in self._probe().before], np.int64)
-
         if len(types := _sequences_in([self.values[place] for place in self.kept])) < 2:
             return
-        self.spec = with_followers(self.spec, types, lengths)
+        self.spec = with_followers(self.spec, types, lambda n: lengths_in(self.probe().before, n))
         for name, tokens in (self.spec.follows or {}).items():
             for place in self.kept:  # cutting would hide a difference
                 item = self.values[place]
@@ -235,14 +226,14 @@ class ItemBatch(PlannedBatch):
             return True
         if spec.causal and getattr(leaves.values[name][0], "ndim", 1) == 1:
             return True
-        return (name in leaves.in_dicts or bool(spec.by)) and len(self._probe().seen(name)) > 1
+        return (name in leaves.in_dicts or bool(spec.by)) and len(self.probe().seen(name)) > 1
 
     def _check_padded(self, name: str, column: Column, spec: BatchSpec, leaves: Leaves) -> None:
         """Refuse padding that nothing would tell from data, and the padding of colour channels."""
         lengths, field = set(column.lengths().tolist()), spec.field(name)
         declared = name in spec.by or field.pad is not None or field._needs_ragged
         if len(column.type.shape) == 2 and lengths <= _CHANNELS and not declared:
-            seen = lengths | self._probe().seen(name)
+            seen = lengths | self.probe().seen(name)
             if len(seen) > 1 and seen <= _CHANNELS:
                 raise RefusedError(
                     f"field {name!r} has a first dimension of {min(seen)} and of {max(seen)}, as "
@@ -256,20 +247,13 @@ class ItemBatch(PlannedBatch):
                 f"<field>_length, as with {_AS_DICT}"
             )
 
-    def _probe(self) -> Probe:
-        """Every worker fetches the same items with the same seed, and so decides alike."""
-        if self._datasets.probe is None:
-            with generators_put_back():
-                self._datasets.probe = call_seeded(0, self._fetch_probed)
-        return self._datasets.probe
-
-    def _fetch_probed(self) -> Probe:
+    def probed(self) -> Probe:
         transform, before, after = self.context.transform, [], []
         for row in self._datasets.probed:
-            with suppress(Exception):  # it is reported when its own batch is made
+            with suppress(Exception):
                 item = self._chosen(self._datasets.item(row))
                 if isinstance(item, Mapping):
-                    before.append({n: len(v) for n, v in item.items() if is_sequence(v)})
+                    before.append(sequence_lengths(item))
                 leaves = Leaves([transform(copy_of(item)) if transform else item])
                 after.append(
                     {n: len(v) if is_sequence(v) else 0 for n, (v,) in leaves.values.items()}

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, Tex
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import BYTES, CUT_ITEMS, CUT_ROWS, ROWS, STAT_COLUMNS
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution.task import current_task, section
+from shardloader.execution.generators import call_seeded, generators_put_back
+from shardloader.execution.task import section
 from shardloader.outputs.trees import array_bytes
 from shardloader.plan.recipes.base import Batches
+from shardloader.sources.items import Datasets, Probe, lengths_in
 from shardloader.sources.problems import Problem
 
 # So much of a run is gathered ahead of its batch transform, which then finds it in the CPU's cache.
@@ -50,7 +52,6 @@ def transformed_run(
     which is needed only to name the rows at fault."""
     ready: Iterator[tuple[Any, Ints]] = iter(())
     following = wanted.first
-    pool = _worker_pool() if current_task().remote else pool
 
     def make(number: int, problems: list[Problem]) -> BatchResult:
         nonlocal ready, following
@@ -71,11 +72,6 @@ def transformed_run(
             return None
 
     return make
-
-
-@cache
-def _worker_pool() -> Pool:
-    return Pool(16 * _GATHERED_BYTES)
 
 
 class PlannedBatch(RowBatch):
@@ -108,9 +104,16 @@ class PlannedBatch(RowBatch):
         """The batch of these rows, of which there is at least one. `plan` has only them."""
 
     @abstractmethod
-    def lengths_made(self, name: str) -> Ints:
-        """The length of a field that the user's code gives, in each of some probed rows. It is -1
-        for a row that lacks it. Every worker probes the same rows, with the same seed."""
+    def probed(self) -> Probe:
+        """Try the user's code on some rows. One that fails is reported in its own batch."""
+
+    def probe(self) -> Probe:
+        """Every worker tries the same rows with the same seed, and so decides alike."""
+        owner: Datasets = self.context.datasets or self.spec.trial
+        if owner.probe is None:
+            with generators_put_back():
+                owner.probe = call_seeded(0, self.probed)
+        return owner.probe
 
     def row(self, place: int) -> Any:
         """What a `collate_fn` is given of a row."""
@@ -160,8 +163,11 @@ class PlannedBatch(RowBatch):
         types, specs = {name: column.type for name, column in columns.items()}, self.window.specs
         key = *types.items(), *stored, *renamed.items(), *self.spec.by, *(self.spec.follows or ())
         if key not in specs:
-            specs[key] = after_transform(self.spec, types, stored, renamed, self.lengths_made)
+            specs[key] = after_transform(self.spec, types, stored, renamed, self._lengths_made)
         return specs[key]
+
+    def _lengths_made(self, name: str) -> Ints:
+        return lengths_in(self.probe().after, name)
 
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""

@@ -15,8 +15,8 @@ from shardloader.collate.spans import SpanTable, Truncation
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.collate.structures import (
     as_arrays,
-    is_sequence,
     padded,
+    sequence_lengths,
     stacked,
     unlike_shapes,
 )
@@ -28,10 +28,10 @@ from shardloader.columns.fetched import READING, is_fetched
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import Arrangement, Kind, Selection
 from shardloader.errors import ConfigError, DataError
-from shardloader.execution.generators import call_seeded, generators_put_back
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import Batches
+from shardloader.sources.items import Probe
 
 if TYPE_CHECKING:
     from shardloader.collate.decoders.batch import Decoded
@@ -48,17 +48,11 @@ class StoredRows(WindowRows):
         self.columns, self.gather, *_, self.decoder = table.prepared(context)
         self.types = {name: column.type for name, column in self.columns.items()}
         self.types |= {name: each._type for name, each in context.decoders.items()}
-        self.reads_files = any(is_fetched(self.columns[name]) for name in self._plain)
-        #: The lengths in the transform's probed rows, once they are needed.
-        self.probe: list[dict[str, int]] | None = None
-
-    @property
-    def _plain(self) -> dict[str, Column]:
-        return {n: c for n, c in self.columns.items() if n not in self.context.decoders}
+        self._plain = {n: c for n, c in self.columns.items() if n not in context.decoders}
+        self.reads_files = any(map(is_fetched, self._plain.values()))
 
     @cached_property
     def unpadded(self) -> Gather:
-        """Of the fields that are not decoded."""
         return _unpadded(self.context.batch_spec, self._plain)
 
 
@@ -116,17 +110,10 @@ class StoredBatch(PlannedBatch):
         (batch,), (batch_stats,), _ = stored.gather(self.spec.select(plan, self.repeated))
         return batch, batch_stats
 
-    def lengths_made(self, name: str) -> Ints:
-        if self.window.probe is None:
-            with generators_put_back():
-                self.window.probe = call_seeded(0, self._probe)
-        return np.array([row.get(name, -1) for row in self.window.probe], np.int64)
-
-    def _probe(self) -> list[dict[str, int]]:
-        """A row that fails here is reported when its own batch is made."""
+    def probed(self) -> Probe:
         context = replace(self.context, skip=True)
-        if not (table := self.spec.trial and self.spec.trial.table()):
-            return []
+        if not (table := self.spec.trial.table()):
+            return Probe([], [])
         # With a size of 1, each row has the room that it would have alone.
         plan = Batches.consecutive(np.arange(table.starts[-1]), np.ones(1, np.int64))
         rows = StoredRows(context, table, None)
@@ -135,7 +122,7 @@ class StoredBatch(PlannedBatch):
         batch.fetch()
         batch.transform(context.transform)
         made = (batch.values[place] for place in batch.kept)
-        return [{n: len(value) for n, value in row.items() if is_sequence(value)} for row in made]
+        return Probe([], list(map(sequence_lengths, made)))
 
     def _read(self, places: Sequence[int]) -> list[Row]:
         """These rows, cast and cut to their room. Their arrays are views of one copy."""

@@ -91,6 +91,10 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, list) or getattr(value, "ndim", 0) > 0
 
 
+def sequence_lengths(row: Mapping[str, Any]) -> dict[str, int]:
+    return {name: len(value) for name, value in row.items() if is_sequence(value)}
+
+
 def column_of(name: str, values: Sequence[Any], is_ragged: Callable[[str], bool]) -> Column:
     """A field's values as a column. If they are all equally long, `is_ragged` decides its kind."""
     if all(isinstance(value, list) for value in values):

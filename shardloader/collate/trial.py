@@ -24,6 +24,8 @@ class TrialRows:
 
     def __init__(self, unread: list[tuple[Context, Shard]], parts: list[Part]) -> None:
         self._unread, self._parts = unread, parts
+        #: Set in each worker when it first needs it.
+        self.probe: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrialRows, ([], self._read())
@@ -48,9 +50,10 @@ class TrialRows:
 
 
 def with_trial_rows(context: Context, corpus: Corpus) -> Context:
-    if (spec := context.batch_spec).trial or not shapes_rows(spec):
-        return context
+    spec = context.batch_spec
     sources = (corpus.shards[source.start : source.stop] for source in corpus.sources)
     firsts = (next((s for s in shards if s.info and s.info.rows), None) for shards in sources)
-    unread = [(replace(context, skip=True), shard) for shard in firsts if shard]
+    unread = [
+        (replace(context, skip=True), shard) for shard in firsts if shard and shapes_rows(spec)
+    ]
     return replace(context, batch_spec=replace(spec, trial=TrialRows(unread, [])))

@@ -167,7 +167,7 @@ class Packer(Allocator):
     empty: Callable[[int], Bytes]
     widening: Widening = ()
 
-    pool = UNPOOLED
+    pool = Pool(8 << 20)  # for batches that are copied to the buffers as soon as they are made
 
     def make(self, run: RunWriter) -> PackedBatches:
         table = run.measure()

@@ -145,10 +145,6 @@ class ArrayDataset(Dataset):
             return super().__iter__()
         return iter(self.columns[0]) if len(self.columns) == 1 else zip(*self.columns, strict=True)
 
-    def _take(self, rows: list[int]) -> list[Any]:
-        fields = [column.take(rows) for column in self.columns]
-        return fields[0] if len(fields) == 1 else list(zip(*fields, strict=True))
-
 
 def _column(data: Any) -> Column:
     column = as_column(data)

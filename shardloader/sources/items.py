@@ -105,6 +105,11 @@ class Probe(NamedTuple):
         return {item[name] for item in self.after if name in item}
 
 
+def lengths_in(rows: list[dict[str, int]], name: str) -> Ints:
+    """A field's length in each probed row, and -1 in a row that lacks it."""
+    return np.array([row.get(name, -1) for row in rows], np.int64)
+
+
 class Datasets:
     """The datasets of a loader, with their rows numbered from the first to the last.
 
