@@ -26,14 +26,14 @@ def dense(rows: int = ROWS, width: int = 64) -> dict[str, np.ndarray]:
     return {"x": random.random((rows, width), np.float32), "y": random.integers(10, size=rows)}
 
 
-def dense_shards(shards: int = 8, rows: int = ROWS) -> Path:
+def dense_shards(shards: int = 8, rows: int = ROWS, save: Callable = np.savez) -> Path:
     """The rows of `dense` as plain .npz files, with no manifest."""
 
     def build(folder: Path) -> None:
         for number, part in enumerate(np.array_split(np.arange(rows), shards)):
-            np.savez(folder / f"{number}.npz", **{n: a[part] for n, a in dense(rows).items()})
+            save(folder / f"{number}.npz", **{n: a[part] for n, a in dense(rows).items()})
 
-    return kept(f"dense-{rows}-in-{shards}", build)
+    return kept(f"dense-{rows}-in-{shards}-{save.__name__}", build)
 
 
 @cache

@@ -53,6 +53,12 @@ def tiny_shards():
     return first_epoch(folder, 256), after_reading(partial(joined, folder))
 
 
+@Case("a first epoch of 500 compressed shards", "`np.load`", fresh=True)
+def compressed_shards():
+    folder = dense_shards(TINY_SHARDS // 4, 16 * TINY_SHARDS, np.savez_compressed)
+    return first_epoch(folder, 256), after_reading(partial(joined, folder))
+
+
 @Case("a first epoch of Parquet", "`read_table`", fresh=True)
 def parquet():
     path, names = scratch() / "table.parquet", [f"c{n}" for n in range(16)]
