@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from shardloader import __version__
 from shardloader.cli import index, inspect, prep, profile, serve, verify
 from shardloader.cli.output import printable
 from shardloader.errors import ShardloaderError
@@ -36,24 +37,11 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISUSED, f"{self.prog}: {printable(message)}; see `{self.prog} --help`\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib import metadata
-
-        try:
-            print("shardloader", metadata.version("shardloader"))
-        except metadata.PackageNotFoundError:
-            print("shardloader (not installed)")
-        parser.exit()
-
-
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="shardloader", description="Make, check and serve training data.", epilog=_EXAMPLE
     )
-    parser.add_argument(
-        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show the version"
-    )
+    parser.add_argument("--version", action="version", version=f"shardloader {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for command in _MODULES:
         command.add_parser(subparsers)

@@ -70,8 +70,7 @@ def inspect(
     given, sources = sources, with_splits(sources)
     found = recognize(sources, form, files)
     if found.kind == "files":
-        listed = _of_files(given, with_split_folders(sources), fields, batch_size)
-        return {"version": VERSION, "kind": "files", **listed}
+        return _of_files(given, with_split_folders(sources), fields, batch_size)
     shards = listed_shards(sources, found)
     options = ReadOptions(tuple(fields) if fields else None, allow_pickle=allow_pickle)
     flat = found.kind == "tokens"
@@ -84,13 +83,7 @@ def inspect(
         by_file = load_call(f"sl.Files({files_code})", str(batch_size), fields=_ARRAY)
         if _differ_in_axes(infos):
             listed = _of_files(given, _array_files(sources, shards), None, batch_size)
-            return {
-                "version": VERSION,
-                "kind": "files",
-                **listed,
-                "load": by_file,
-                "decoding": None,
-            }
+            return listed | {"load": by_file, "decoding": None}
     small = len(shards) >= _MANY_FILES and nbytes < _SMALL_FILE_BYTES * len(shards)
     schema = _common_schema(filled or [(shards[0], infos[0])], fields)
     counted = [] if flat else _sample(filled, every_shard)
@@ -98,9 +91,9 @@ def inspect(
     nulls = sum(map_with_progress("nulls", partial(_nulls, options), counted), Counter[str]())
     report = {name: _about(field) | {"nulls": nulls[name]} for name, field in schema.items()}
     for name, field in schema.items():
-        measured = [info for _, info in filled if name in info.lengths]
-        if field.kind == "ragged" and measured:
-            values, counts = _histogram(measured, name)
+        blocks = [block for _, info in filled for block in info.lengths.get(name, ())]
+        if field.kind == "ragged" and blocks:
+            values, counts = _summed(*map(np.concatenate, zip(*blocks, strict=True)))
             report[name]["lengths"] = _summary(values, counts)
             report[name]["padding"] = _padding(values, counts, batch_size, tokens, length)
 
@@ -177,6 +170,8 @@ def _of_files(
     label = ", label='folder'" if labelled else ""
     source = f"sl.Files({paths_code(_to_load(given, sources))}{label})"
     return {
+        "version": VERSION,
+        "kind": "files",
         "rows": sum(info.rows for info in infos),
         "bytes": sum(info.file_bytes for info in infos),
         "manifest": all(listing.tree.sizes is not None for listing in listings),
@@ -245,12 +240,6 @@ def _describe(options: ReadOptions, shard: ShardFile) -> ShardInfo:
     return describe(shard.path, options, lengths=True)
 
 
-def _histogram(infos: list[ShardInfo], name: str) -> tuple[Ints, Ints]:
-    blocks = [block for info in infos for block in info.lengths[name]]
-    values, counts = map(np.concatenate, zip(*blocks, strict=True))
-    return _summed(values, counts)
-
-
 def _summed(values: Ints, counts: Ints) -> tuple[Ints, Ints]:
     distinct, totals = histogram(values[:, None], counts)
     return distinct[:, 0], totals
@@ -281,17 +270,14 @@ def _padding(
     longest = int(values[-1])
     fits = 1 << max(longest - 1, 0).bit_length()
     tokens, length = tokens or max(4096, fits), length or max(512, fits)
+    cut = ', too_long="truncate"'
     recipes: dict[str, tuple[Any, int]] = {
         f"Rows({batch_size})": (Rows(batch_size), longest),
         f"Buckets({batch_size})": (Buckets(batch_size), longest),
-        f"Budget({tokens}{_policy(tokens, longest)})": (Budget(tokens), tokens),
-        f"Packed({length}, 8{_policy(length, longest)})": (Packed(length, 8), length),
+        f"Budget({tokens}{cut * (longest > tokens)})": (Budget(tokens), tokens),
+        f"Packed({length}, 8{cut * (longest > length)})": (Packed(length, 8), length),
     }
     return {
         name: float(padding_share(recipe, *_summed(np.minimum(values, limit), counts)))
         for name, (recipe, limit) in recipes.items()
     }
-
-
-def _policy(limit: int, longest: int) -> str:
-    return ', too_long="truncate"' if longest > limit else ""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError
 from shardloader.formats.files.contents import read_file
 from shardloader.formats.files.listing import list_files
 from shardloader.formats.files.saved import folder_times, read_listing, write_listing
@@ -27,15 +27,15 @@ def index_files(folder: str) -> int:
     if not len(tree.paths):
         raise ConfigError(f"{folder}: there is no file in this folder or below it")
     paths = [f"{root}/{path}" for path in tree.paths.tolist()]
-    measured = map_with_progress("indexing", _measure, paths, "files")
+    measured = map_with_progress("indexing", measure_file, paths, "files")
     sizes, digests = zip(*measured, strict=True)
     write_listing(root, replace(tree, sizes=np.array(sizes, np.int64)), times, b"".join(digests))
     return len(sizes)
 
 
-def verify_files(sources: Sequence[str]) -> list[str | None]:
-    """What is wrong with each file, or None."""
-    checks: list[tuple[str, tuple[int, bytes] | None]] = []
+def listed_checksums(sources: Sequence[str]) -> dict[str, tuple[int, bytes] | None]:
+    """For each file that is listed or would be loaded, its saved size and digest, if it has any."""
+    expected: dict[str, tuple[int, bytes] | None] = {}
     for listing in list_files(sources, as_is=True):
         fs, root = locate(listing.root)
         if not (found := read_listing(fs, root, digests=True)):
@@ -46,28 +46,12 @@ def verify_files(sources: Sequence[str]) -> list[str | None]:
         saved, _, (digests,) = found
         entries = zip(np.asarray(saved.sizes).tolist(), map(bytes, digests), strict=True)
         known = dict(zip(saved.paths.tolist(), entries, strict=True))
-        names = dict.fromkeys(
-            [*(saved.without_junk().paths if listing.whole else ()), *listing.tree.paths.tolist()]
-        )
-        checks += [(fs.join(root, name), known.get(name)) for name in names]
-    return map_with_progress("verifying", _problem, checks, "files")
+        names = [*(saved.without_junk().paths if listing.whole else ()), *listing.tree.paths]
+        expected |= {fs.join(root, name): known.get(name) for name in names}
+    return expected
 
 
-def _problem(check: tuple[str, tuple[int, bytes] | None]) -> str | None:
-    path, expected = check
-    if expected is None:
-        return f"{path}: has no checksum in the listing, but would be loaded"
-    try:
-        size, digest = _measure(path)
-    except DataError as error:
-        is_missing = isinstance(error.__context__, FileNotFoundError)
-        return f"{path}: the file is missing" if is_missing else str(error)
-    if size != expected[0]:
-        return f"{path}: has {size:,} bytes where the listing says {expected[0]:,}"
-    return None if digest == expected[1] else f"{path}: does not match its checksum"
-
-
-def _measure(path: str) -> tuple[int, bytes]:
+def measure_file(path: str) -> tuple[int, bytes]:
     with errors_with_path(path):
         data = read_file(path)
     return len(data), hashlib.sha256(data).digest()

@@ -30,7 +30,7 @@ from shardloader.formats.storage.remote import request
 from shardloader.formats.stores.zarr import folder_bytes, folder_checksum
 from shardloader.formats.tar.reader import TarReader, saved_index_name
 from shardloader.formats.tokens import TOKEN_SUFFIXES
-from shardloader.prep.listed_files import verify_files
+from shardloader.prep.listed_files import listed_checksums, measure_file
 from shardloader.prep.source_kinds import (
     SourceKind,
     listed_shards,
@@ -41,6 +41,8 @@ from shardloader.prep.source_kinds import (
 from shardloader.prep.threads import map_with_progress
 from shardloader.prep.write.work_folder import is_shard
 
+_Expected = tuple[int, object] | None  # a file's saved size and digest
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -50,11 +52,12 @@ class Verification:
 
 
 def verify(sources: Sequence[str]) -> Verification:
-    shards, files = [], []
+    shards: list[ShardFile] = []
+    files: list[tuple[str, _Expected]] = []
     for source in with_splits(sources):
         found = recognize([source], as_is=True)
         if found.kind == "files":
-            files += verify_files(with_split_folders([source]))
+            files += listed_checksums(with_split_folders([source])).items()
             continue
         listed = listed_shards([source], found, as_is=True)
         if not any(shard.info or shard.as_tokens for shard in listed):
@@ -64,7 +67,9 @@ def verify(sources: Sequence[str]) -> Verification:
             )
         shards += listed
     count = _thread_count([shard.path for shard in shards])
-    outcomes = map_with_progress("verifying", _problem, shards, count=count) + files
+    outcomes = map_with_progress("verifying", _problem, shards, count=count)
+    check = partial(_difference, "listing", measure_file)
+    outcomes += map_with_progress("verifying", lambda file: check(*file), files, "files")
     problems = [redacted(problem) for problem in outcomes if problem]
     return Verification(len(outcomes), problems, "file" if files else "shard")
 
@@ -77,27 +82,29 @@ def _thread_count(paths: list[str]) -> int | None:
 
 
 def _problem(shard: ShardFile) -> str | None:
-    info = shard.info or shard.as_tokens
-    if info is None or info.checksum is None:
-        return f"{shard.path}: has no checksum in the manifest, but would be loaded"
-    problem = _difference(shard.path, info.file_bytes, info.checksum)
-    if info.index_file and (index_path := megatron.index_path(shard.path)):
-        return problem or _difference(index_path, *info.index_file)
+    info, check = shard.info or shard.as_tokens, partial(_difference, "manifest", _measure)
+    problem = check(
+        shard.path, (info.file_bytes, info.checksum) if info and info.checksum else None
+    )
+    if not problem and info and info.index_file and (path := megatron.index_path(shard.path)):
+        return check(path, info.index_file)
     return problem
 
 
-def _difference(path: str, expected_size: int, expected_checksum: str) -> str | None:
+def _difference(
+    record: str, measure: Callable[[str], tuple[int, object]], path: str, expected: _Expected
+) -> str | None:
+    if expected is None:
+        return f"{path}: has no checksum in the {record}, but would be loaded"
     try:
-        size, checksum = _measure(path)
-    except FileNotFoundError:
-        return f"{path}: is missing"
-    except OSError as error:
-        return f"{path}: cannot be read ({error})"
-    except DataError as error:
-        return str(error)
-    if size != expected_size:
-        return f"{path}: has {size:,} bytes where the manifest says {expected_size:,}"
-    return None if checksum == expected_checksum else f"{path}: does not match its checksum"
+        size, digest = measure(path)
+    except (OSError, DataError) as error:
+        if isinstance(error, FileNotFoundError) or isinstance(error.__context__, FileNotFoundError):
+            return f"{path}: is missing"
+        return str(error) if isinstance(error, DataError) else f"{path}: cannot be read ({error})"
+    if size != expected[0]:
+        return f"{path}: has {size:,} bytes where the {record} says {expected[0]:,}"
+    return None if digest == expected[1] else f"{path}: does not match its checksum"
 
 
 def _measure(path: str) -> tuple[int, str]:
@@ -135,12 +142,17 @@ def index(
             f"{path / MANIFEST}: belongs to another program; rename it, and index again"
         )
     names = _shard_names(path, found, as_is)
+    paths, describe = [str(path / name) for name in names], partial(_token_entry, found.form)
+    if found.kind != "tokens":
+        describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle))
+
+    def entry(shard: str) -> ShardInfo:
+        by_row: RowLengths = {}
+        lengths.add(info := describe(shard, by_row), by_row)
+        return info
+
     with closing(LengthsWriter(path)) as lengths:
-        describe = partial(_entry, ReadOptions(allow_pickle=allow_pickle), lengths)
-        if found.kind == "tokens":
-            describe = partial(_token_entry, found.form, lengths)
-        paths = [str(path / name) for name in names]
-        entries = map_with_progress("indexing", describe, paths, count=_thread_count(paths))
+        entries = map_with_progress("indexing", entry, paths, count=_thread_count(paths))
         lengths.write(entries)
     infos = dict(zip(names, entries, strict=True))
     write_manifest(path, infos)
@@ -194,15 +206,11 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     return [shard.name for shard in shards]
 
 
-def _token_entry(form: TokenFormat, lengths: LengthsWriter, path: str) -> ShardInfo:
-    by_row: RowLengths = {}
-    info = replace(describe_flat(path, form, by_row), checksum=checksum(path))
-    lengths.add(info, by_row)
-    return info
+def _token_entry(form: TokenFormat, path: str, by_row: RowLengths) -> ShardInfo:
+    return replace(describe_flat(path, form, by_row), checksum=checksum(path))
 
 
-def _entry(options: ReadOptions, lengths: LengthsWriter, path: str) -> ShardInfo:
-    by_row: RowLengths = {}
+def _entry(options: ReadOptions, path: str, by_row: RowLengths) -> ShardInfo:
     info = describe(path, options, lengths=True, by_row=by_row)
     digest, index_file = _measure(path)[1], None
     if not (path.lower().endswith(SUFFIXES) or is_store_name(path)):
@@ -214,6 +222,4 @@ def _entry(options: ReadOptions, lengths: LengthsWriter, path: str) -> ShardInfo
                 saved.parent.mkdir(exist_ok=True)
                 with atomic_file(saved) as file:
                     reader.index.write(file)
-    info = replace(info, checksum=digest, index_file=index_file)
-    lengths.add(info, by_row)
-    return info
+    return replace(info, checksum=digest, index_file=index_file)

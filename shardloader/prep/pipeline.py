@@ -79,10 +79,10 @@ class Pipeline:
         self.watch = CorpusWatch(self.out)
         self.overwrite, self.progress = arguments["overwrite"], arguments["progress"]
         reading = from_arguments(ReadSettings, arguments)
-        function, described = (
-            (None, None) if transform in (None, False) else find_transform(transform)
-        )
-        self.transform, self.dropped = function, 0
+        self.transform: Transform | None = None
+        self.dropped, described = 0, None
+        if transform not in (None, False):
+            self.transform, described = find_transform(transform)
         asked = from_arguments(EncodeSettings, {**arguments, "transform": described})
         self.layout = from_arguments(WriteSettings, arguments)
         earlier = None if like is None else saved.read_saved(Path(os.path.expanduser(like)))
@@ -105,7 +105,7 @@ class Pipeline:
         self.stamps = [name if "://" in name else stamp(name) for name in self.names]
         self.media_stamp = self.media.identity() if self.media else ""
         # A transform may have been edited since an earlier run, and so may what a URL holds.
-        self.is_repeatable = not (function or any("://" in name for name in self.names))
+        self.is_repeatable = not (self.transform or any("://" in name for name in self.names))
         self.work = WorkFolder(self.out)
 
     def run(self) -> Prepared:
@@ -265,12 +265,8 @@ class Pipeline:
         is_slow = inputs.formats and inputs.formats <= _SLOW_TO_PARSE
         store = ChunkStore(inputs, request.reading, self.work.scratch) if is_slow else None
         scan = InputScan(request, bool(self.text_encoder and self.text_encoder.chats), store)
-        is_whole = bool(
-            request.counts_words
-            or request.classes
-            or self.layout.split
-            or inputs.formats != {"text"}
-        )
+        needs_all = request.counts_words or request.classes or self.layout.split
+        is_whole = bool(needs_all) or inputs.formats != {"text"}
         with self._bar("reading", inputs.nbytes) as bar:
             counted_in = request.encoded if request.counts_words else ()
             needed = frozenset({*request.split_by, *request.classes, *counted_in})
@@ -372,6 +368,6 @@ def _type_name(plan: FieldPlan) -> str | None:
         return None if plan.dtype is None else plan.dtype.name
     if kind == TEXT:
         return "text"
-    return (
-        str(plan.column(pa.array([], kind)).type) if is_number(kind) or kind == pa.bool_() else None
-    )
+    if is_number(kind) or kind == pa.bool_():
+        return str(plan.column(pa.array([], kind)).type)
+    return None

@@ -2,7 +2,6 @@
 
 import array as stdlib_array
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import attrgetter
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.arguments import Ints
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn, offsets_of
 from shardloader.columns.dtypes import as_array, cast, is_numeric, unrounded
 from shardloader.errors import DataError
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
     kind: str
     values: NDArray[Any]
-    offsets: Sequence[int] | NDArray[np.int64] | None = None
+    offsets: Ints | None = None
     typed: bool = True
     """False for Python's own numbers, whose dtype is only NumPy's guess."""
     owned: bool = False
@@ -45,18 +45,18 @@ class Piece(NamedTuple):
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.offsets is None else self.rows * _OFFSET_BYTES)
 
-    def byte_offsets(self) -> NDArray[np.int64]:
+    def byte_offsets(self) -> Ints:
         """The bytes before each row, and after the last."""
         item_bytes = math.prod(self.values.shape[1:]) * self.values.itemsize
         rows = np.arange(self.rows + 1, dtype=np.int64)
         if self.offsets is None:
             return rows * item_bytes
-        return np.asarray(self.offsets, np.int64) * item_bytes + rows * _OFFSET_BYTES
+        return self.offsets * item_bytes + rows * _OFFSET_BYTES
 
     def slice(self, start: int, stop: int) -> "Piece":
         if self.offsets is None:
             return self._replace(values=self.values[start:stop])
-        offsets = np.asarray(self.offsets[start : stop + 1])
+        offsets = self.offsets[start : stop + 1]
         values = self.values[offsets[0] : offsets[-1]]
         return self._replace(values=values, offsets=offsets - offsets[0])
 
@@ -157,10 +157,8 @@ class Pending:
                 self._known = True
             self._parts.append(bytes_of(piece.values if piece.owned else piece.values.copy()))
             self._items += len(piece.values)
-        if isinstance(piece.offsets, tuple):
-            self._lengths.append(piece.offsets[1])
-        elif piece.offsets is not None:
-            self._lengths.frombytes(np.diff(piece.offsets).astype(np.int64).tobytes())
+        if piece.offsets is not None:
+            self._lengths.frombytes((piece.offsets[1:] - piece.offsets[:-1]).tobytes())
 
     def _values(self) -> NDArray[Any]:
         like = self._like.values
@@ -176,8 +174,8 @@ class Pending:
         if offsets is None:
             return DenseColumn(values)
         if self._kind == "ragged":
-            return RaggedColumn(values, np.asarray(offsets))
-        return TextColumn(values, np.asarray(offsets), binary=self._kind == "binary")
+            return RaggedColumn(values, offsets)
+        return TextColumn(values, offsets, binary=self._kind == "binary")
 
     def clear(self) -> None:
         self._parts, self._items, self._lengths = [], 0, stdlib_array.array("q")
@@ -186,9 +184,7 @@ class Pending:
 
 def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
     if isinstance(value, str | bytes | bytearray):
-        text = isinstance(value, str)
-        data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
-        return Piece("text" if text else "binary", np.frombuffer(data, np.uint8), (0, len(data)))
+        return _piece_of_text([value if isinstance(value, str) else bytes(value)])
     listed = isinstance(value, list)
     _refuse_nulls(name, row, value)
     try:
@@ -218,7 +214,7 @@ def piece_of_value(name: str, row: int, value: Any, ragged: bool) -> Piece:
         raise _bad(name, row, "is a single number, and a ragged field needs a sequence")
     if not typed and not len(array):
         array = array.astype(np.int64)
-    return Piece("ragged", array, (0, len(array)), typed)
+    return Piece("ragged", array, np.array([0, len(array)]), typed)
 
 
 def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
@@ -259,8 +255,7 @@ def _piece_of_alike(rows: list[Any], ragged: bool) -> Piece | None:
     types = set(map(type, rows))
     given = types.pop() if len(types) == 1 else object
     if given in (str, bytes):
-        column = TextColumn.of(rows)
-        return Piece(column.type.kind, column.utf8, column.offsets)
+        return _piece_of_text(rows)
     if given is list:
         items = _piece_of_alike(list(chain.from_iterable(rows)), ragged=False)
         if items is None or items.kind != "dense":
@@ -283,7 +278,12 @@ def _piece_of_alike(rows: list[Any], ragged: bool) -> Piece | None:
     )
 
 
-def _offsets(rows: list[Any]) -> NDArray[np.int64]:
+def _piece_of_text(rows: list[Any]) -> Piece:
+    column = TextColumn.of(rows)
+    return Piece(column.type.kind, column.utf8, column.offsets)
+
+
+def _offsets(rows: list[Any]) -> Ints:
     return offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
 
 

@@ -1,7 +1,7 @@
 """ShardWriter: rows in, a folder of shards and its manifest out."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -87,12 +87,7 @@ class ShardWriter:
         if plain and None not in plain:
             self._count(1, sum(map(Pending.add_bytes, self._fields.values(), plain)))
             return
-        at = self._written + self._rows
-        pieces = {
-            name: piece_of_value(name, at, value, name in self._ragged)
-            for name, value in row.items()
-        }
-        pieces = self._admit(pieces)
+        pieces = self._admit(self._pieces(piece_of_value, row))
         self._add(pieces, 1, sum(piece.nbytes for piece in pieces.values()))
 
     def write_batch(self, columns: Mapping[str, Any]) -> None:
@@ -110,11 +105,7 @@ class ShardWriter:
             ...     writer.write_batch({"x": np.zeros((100, 4)), "label": np.arange(100)})
         """
         self._check_fields(columns)
-        at = self._written + self._rows
-        pieces = {
-            name: piece_of_batch(name, at, values, name in self._ragged)
-            for name, values in columns.items()
-        }
+        pieces = self._pieces(piece_of_batch, columns)
         check_equal_rows({name: piece.rows for name, piece in pieces.items()})
         rows = next(iter(pieces.values())).rows
         if not rows:
@@ -206,6 +197,10 @@ class ShardWriter:
                 f"row {self._written + self._rows:,} has the fields {some_of(given)}, "
                 f"and earlier rows have {some_of(self._fields)}"
             )
+
+    def _pieces(self, convert: Callable[..., Piece], given: Mapping[str, Any]) -> dict[str, Piece]:
+        at = self._written + self._rows
+        return {name: convert(name, at, own, name in self._ragged) for name, own in given.items()}
 
     def _admit(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
         """Check every field before any is added, so that a bad row leaves no trace."""

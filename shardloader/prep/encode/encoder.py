@@ -108,12 +108,9 @@ class Encoder:
         if self._masked and not self._masks:  # a prompt that is cut would not open the answer
             unanswered |= cut.get(self._masked.names[0], False)
         for name in self._masks:
+            values, offsets = columns[name].buffers()
             # The closing tokens alone are an empty answer, but not one that was cut off.
             closing = self._outputs[0].closing * cut.get(name, 0)
-            unanswered |= _row_sums(columns[name]) <= closing
+            unanswered |= np.diff(offsets_of(values)[offsets]) <= closing
         truncated = Counter({name: int((rows & ~unanswered).sum()) for name, rows in cut.items()})
         return EncodedChunk(pack(columns), schema, truncated, unanswered, chunk.locate)
-
-
-def _row_sums(mask: Any) -> Any:
-    return np.diff(offsets_of(mask.values)[mask.offsets])

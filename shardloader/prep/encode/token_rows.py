@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.columns.column import Ints, RaggedColumn, offsets_of
+from shardloader.columns.column import Ints, RaggedColumn, offsets_of, ranges_of
 
 
 def concatenate(first: RaggedColumn, second: RaggedColumn) -> RaggedColumn:
@@ -42,7 +42,7 @@ def truncate(column: RaggedColumn, limit: int, closing: int) -> RaggedColumn:
     """Keep the start of each long row, and its last `closing` items."""
     lengths = np.minimum(column.lengths(), limit)
     offsets = offsets_of(lengths)
-    picks = np.arange(offsets[-1]) + np.repeat(column.offsets[:-1] - offsets[:-1], lengths)
+    picks = ranges_of(column.offsets[:-1], lengths)
     cut = np.flatnonzero(lengths < column.lengths()) + 1
     for back in range(1, min(closing, limit) + 1):
         picks[offsets[cut] - back] = column.offsets[cut] - back

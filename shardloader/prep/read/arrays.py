@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -17,7 +18,7 @@ from shardloader.formats.arrow.parquet import first_int96_overflow
 from shardloader.formats.info import ReadOptions, check_unread
 from shardloader.formats.shards import describe, read
 from shardloader.prep.read import chunk
-from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of
+from shardloader.prep.read.chunk import Advance, Chunk, Parse, chunk_of, strings
 from shardloader.prep.read.text import InputFile
 from shardloader.prep.settings import ReadSettings
 
@@ -40,11 +41,10 @@ def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) ->
     _check_int96(file, parquet, reading)
     # A row group's size is that of its encoded values, which may be far smaller than its rows.
     kinds = parquet.schema_arrow.types
-    is_fixed = all(map(pa.types.is_primitive, kinds))
+    least = _rows_a_chunk(1, 2 * len(kinds)) if all(map(pa.types.is_primitive, kinds)) else 1
     for index in range(meta.num_row_groups):
         group = meta.row_group(index)
-        step = min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192)
-        step = max(step, _rows_a_chunk(1, 2 * len(kinds))) if is_fixed else step
+        step = max(min(_rows_a_chunk(group.num_rows, group.total_byte_size), 8192), least)
         left = group.num_rows
         for batch in parquet.iter_batches(step, [index], columns, use_threads=False):
             advance(size * batch.num_rows // max(meta.num_rows, 1))
@@ -156,12 +156,9 @@ def as_arrow(column: Column) -> Any:
     if isinstance(column, RaggedColumn) and plain and not kind.shape:
         return pa.LargeListArray.from_arrays(column.offsets, column.values)
     if isinstance(column, TextColumn) and not column.binary:
-        buffers = [None, pa.py_buffer(column.offsets), pa.py_buffer(column.utf8)]
-        try:
-            binary = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
-            return binary.cast(pa.large_string())
-        except pa.ArrowInvalid:  # lone surrogates, which NumPy allows
-            pass
+        with suppress(pa.ArrowInvalid):  # lone surrogates, which NumPy allows
+            (texts := strings(column.utf8, column.offsets)).validate(full=True)
+            return texts
     return column
 
 

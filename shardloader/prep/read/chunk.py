@@ -164,6 +164,11 @@ def string_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
     return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
+def strings(data: NDArray[np.uint8], offsets: Ints) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(TEXT, len(offsets) - 1, buffers)
+
+
 def converted(chunk: Chunk, name: str, values: Any, convert: Callable[[Any], T]) -> T:
     """Convert values that stand for one field of a chunk. An error names the first row at fault."""
     try:

@@ -44,22 +44,23 @@ def read_aligned(
     """Read files side by side, each as one field. Lines that are blank in all are left out."""
     whole = replace(reading, keep_blank=True, fields=())
     sides = {name: _PairedFile(source, whole, advance) for name, source in files.items()}
-    drop_blank = not reading.keep_blank and all(s.format == "text" for s in files.values())
+    are_lines = all(source.format == "text" for source in files.values())
     while rows := min(side.ready() for side in sides.values()):
-        locate = next(iter(sides.values())).locator()
+        first = next(iter(sides.values()))
+        start, locate = first.start, first.chunk.locate
         columns = {name: side.take(rows) for name, side in sides.items()}
         kept = np.arange(rows)
-        if drop_blank:
+        if are_lines and not reading.keep_blank:
             filled = pc.invert(reduce(pc.and_, map(is_blank, columns.values())))
             kept = kept[filled.to_numpy(zero_copy_only=False)]
             columns = {name: column.filter(filled) for name, column in columns.items()}
         chosen = {name: column for name, column in columns.items() if reading.wants(name)}
-        yield partial(Chunk, chosen, len(kept), partial(_place, locate, kept), tuple(files))
+        yield partial(Chunk, chosen, len(kept), partial(_place, locate, start + kept), tuple(files))
 
     common = min(side.taken for side in sides.values())
     counts = {side.source.name: side.count_all() for side in sides.values()}
     if max(counts.values()) > common:
-        unit = "lines" if all(s.format == "text" for s in files.values()) else "rows"
+        unit = "lines" if are_lines else "rows"
         found = ", ".join(f"{name} has {count:,} {unit}" for name, count in counts.items())
         raise DataError(f"the paired files differ in length: {found}; they must match row for row")
 
@@ -89,10 +90,6 @@ class _PairedFile:
                 )
             self.chunk, self.start = chunk, 0
         return self.chunk.rows - self.start
-
-    def locator(self) -> Callable[[int], str]:
-        locate, start = self.chunk.locate, self.start
-        return lambda row: locate(start + row)
 
     def take(self, rows: int) -> Any:
         (column,) = self.chunk.columns.values()

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -114,7 +113,7 @@ class _SplitWriter:
 
     def __init__(self, folder: Path, layout: WriteSettings, threads: Threads) -> None:
         self._folder, self._format, self._threads = folder, layout.format, threads
-        self._writing: Future[None] | None = None
+        self._writing = threads.start(lambda: None)  # the latest shard
         self._limit, self._in_bytes = layout.shard_limit()
         self._held: list[pa.Table] = []
         self._size = 0
@@ -146,7 +145,7 @@ class _SplitWriter:
     def finish(self, schema: dict[str, FieldType]) -> None:
         if self._held:
             self._flush(schema)
-        self._wait()
+        self._writing.result()
         self._lengths.write(self.written.values())
         self._lengths.close()
         write_manifest(self._folder, self.written)
@@ -156,13 +155,9 @@ class _SplitWriter:
 
     def _flush(self, schema: dict[str, FieldType]) -> None:
         """Write the held rows on a thread. Shards appear in order, one at a time."""
-        self._wait()
+        self._writing.result()
         held, self._held, self._size = self._held, [], 0
         self._writing = self._threads.start(partial(self._write, held, schema))
-
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
 
     def _write(self, held: list[pa.Table], schema: dict[str, FieldType]) -> None:
         columns = unpack(pa.concat_tables(held), schema)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from shardloader.columns.column import Ints, RaggedColumn, offsets_of
 from shardloader.prep.encode.chat.turns import Spans
 from shardloader.prep.encode.tokenizers import Pretrained
-from shardloader.prep.read.chunk import string_buffers
+from shardloader.prep.read.chunk import string_buffers, strings
 
 PIECES_A_CALL = 256  # the library's cost for each text is that of several words
 _KNOWN_PIECES, _KNOWN_BYTES = 50_000, 2 << 20  # each chunk pays for looking through them
@@ -165,22 +165,13 @@ def byte_spans(texts: pa.Array, spans: list[Spans]) -> tuple[Ints, Ints]:
     bases = offsets_of(pc.utf8_length(texts).to_numpy()).tolist()
     places = [(base + a, base + b) for base, own in zip(bases, spans, strict=False) for a, b in own]
     extra, characters = (
-        _extra_bytes(string_buffers(texts)[0]),
+        extra_bytes(string_buffers(texts)[0]),
         np.array(places, np.int64).reshape(-1, 2).T,
     )
     starts, stops = characters + (extra - np.arange(len(extra))).searchsorted(characters, "right")
     return starts, stops
 
 
-def characters_before(data: NDArray[np.uint8], places: Ints) -> Ints:
-    return places - _extra_bytes(data).searchsorted(places)
-
-
-def _extra_bytes(data: NDArray[np.uint8]) -> Ints:
+def extra_bytes(data: NDArray[np.uint8]) -> Ints:
     """The places of the bytes that are not the first of a character."""
     return np.flatnonzero((data & 0xC0) == 0x80)
-
-
-def strings(data: NDArray[np.uint8], bounds: Ints) -> pa.Array:
-    parts = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, parts)

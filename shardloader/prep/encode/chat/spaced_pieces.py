@@ -13,16 +13,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, RaggedColumn, offsets_of
-from shardloader.prep.encode.chat.pieces import (
-    PIECES_A_CALL,
-    KnownPieces,
-    byte_spans,
-    characters_before,
-    strings,
-)
+from shardloader.prep.encode.chat.pieces import PIECES_A_CALL, KnownPieces, byte_spans, extra_bytes
 from shardloader.prep.encode.chat.turns import Spans, any_of
 from shardloader.prep.encode.tokenizers import Pretrained, token_span
-from shardloader.prep.read.chunk import string_buffers
+from shardloader.prep.read.chunk import string_buffers, strings
 
 _SPACE = "\u2581"
 _VISIBLE = set(map(chr, range(ord("!"), ord("~") + 1)))
@@ -93,12 +87,12 @@ class SpacedPieceTokenizer:
         coded = strings(data, cuts).dictionary_encode()
         distinct: pa.Array = self._known.ids_of(coded.dictionary)
         ids = distinct.take(coded.indices)
-        offsets = ids.offsets.to_numpy()
+        offsets, extra = ids.offsets.to_numpy(), extra_bytes(data)
 
         def tokens_at(places: Ints, side: int) -> list[int]:
             """Only the pieces in which a span starts or stops are tokenized with offsets."""
             own = cuts.searchsorted(places - side, "right") - 1
-            within = np.subtract(*characters_before(data, np.stack([places, cuts[own]])))
+            within = places - extra.searchsorted(places) - cuts[own] + extra.searchsorted(cuts[own])
             asked = np.stack([coded.indices.to_numpy()[own], within])
             (pieces, characters), inverse = np.unique(asked, axis=1, return_inverse=True)
             encodings = self._tokenizer.encode_with_offsets(coded.dictionary.take(pieces))
