@@ -1,9 +1,10 @@
 """Checks of numbers and lengths that users pass as arguments."""
 
+import copy
 import math
 import numbers
 import operator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from shardloader.errors import ConfigError
 
 Ints = NDArray[np.int64]
+T = TypeVar("T")
 LARGEST = 2**63 - 1
 #: Of rows in an epoch. Sums of these must not overflow.
 MOST_ROWS = 2**44
@@ -83,3 +85,9 @@ def length_table(lengths: Any, name: str = "lengths") -> tuple[Ints, bool]:
             f"{name}[{row}] is {rows[row]}, but a length is a whole number from 0 to 2**62"
         )
     return table.astype(np.int64), given.ndim == 2
+
+
+def copy_with(value: T, **attributes: object) -> T:
+    """A shallow copy with other attributes. It works on frozen classes, and checks nothing."""
+    vars(twin := copy.copy(value)).update(attributes)
+    return twin

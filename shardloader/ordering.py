@@ -106,19 +106,20 @@ def distinct(*arrays: Any) -> Ints:
 def dense_ranks(table: NDArray[Any]) -> Ints:
     """Number the distinct rows of [rows, fields] from 0, in order of field after field."""
     ranks = np.zeros(len(table), np.int64)
-    for field in table.T:
-        within = _ranks_of_values(field)
-        ranks = _ranks_of_values(ranks * (within.max(initial=0) + 1) + within)
+    for place, field in enumerate(table.T):
+        values, within, _ = unique(field)
+        ranks = unique(ranks * len(values) + within)[1] if place else within
     return ranks
 
 
-def _ranks_of_values(values: NDArray[Any]) -> Ints:
+def unique(values: NDArray[Any]) -> tuple[NDArray[Any], Ints, Ints]:
+    """As `np.unique` with the inverse and the counts, but small integers need no sort."""
     small = values.dtype.kind == "i" and len(values) and values.min() >= 0
-    if small and values.max() <= 4 * len(values):
-        present = np.bincount(values) > 0
-        ranks: Ints = (np.cumsum(present, dtype=np.int64) - 1)[values]
-        return ranks
-    return np.unique(values, return_inverse=True)[1]
+    if not (small and values.max() <= 4 * len(values)):
+        return np.unique(values, return_inverse=True, return_counts=True)
+    counts = np.bincount(values)
+    ranks = np.cumsum(counts > 0, dtype=np.int64) - 1
+    return np.flatnonzero(counts), ranks.take(values), counts[counts > 0]
 
 
 def histogram(table: Ints, counts: Ints | None = None) -> tuple[Ints, Ints]:

@@ -32,6 +32,8 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
         record |= {"find_pads": True, "guessed": {}}
+        if record["scan"] and any(own is None for own in record["scan"][1]):
+            record["scan"] = None  # `Weighted` now needs the lengths of all rows
         for key in ("fields", "made"):  # 0 was the default pad, which is now None
             for name, field in (arguments[key] or {}).items():
                 if type(field.pad) is int and field.pad == 0:

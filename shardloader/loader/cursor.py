@@ -23,8 +23,8 @@ from shardloader.plan.steps.stages import at_step, step_of
 _WATCHED_BATCHES = 16
 
 _WORKERS = (
-    "give it workers=(1, 1), or in the full form num_dataset_workers=1, num_batch_workers=1 and "
-    "a file_sampler of shardloader's"
+    "give it workers=(1, 1), or for sl.DatasetLoader num_dataset_workers=1, num_batch_workers=1 "
+    "and a file_sampler of shardloader's"
 )
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """The settings of `load`, and its reader of windows."""
 
-import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardloader.arguments import copy_with
 from shardloader.collate.labels import batch_label, source_label
 from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import LengthsNeededError, plan_window
@@ -171,12 +171,11 @@ class ShardSpec(LoaderSpec):
         spec: Any = super().following(rules)
         if rules.fields != (batch := spec.context.batch_spec).keeps_named:
             batch = replace(batch, keeps_named=rules.fields)
-            spec = spec._with(context=replace(spec.context, batch_spec=batch))
+            spec = copy_with(spec, context=replace(spec.context, batch_spec=batch))
         if not rules.chunks and (chunked := self._open_chunked()):
-            corpus = copy.copy(self.corpus)
-            corpus.shards, corpus.fingerprint = list(corpus.shards), None
-            for number, shard in chunked.items():
-                corpus.shards[number] = shard.sliced()
+            shards = enumerate(self.corpus.shards)
+            sliced = [chunked[n].sliced() if n in chunked else shard for n, shard in shards]
+            corpus = copy_with(self.corpus, shards=sliced, fingerprint=None)
             spec = replace(spec, corpus=corpus, order=None, scans={})
         sources = len(self.corpus.sources)
         order = rules.orders or (GROUPED,) * sources
@@ -186,7 +185,7 @@ class ShardSpec(LoaderSpec):
                 order += spec.known_order()[len(order) :]
             known = spec.order if self.corpus.unknown else spec.known_order()
             if (order, rules.carry) != (known, spec.carries):
-                spec = spec._with(order=order, carries=rules.carry, scans={})
+                spec = copy_with(spec, order=order, carries=rules.carry, scans={})
         return spec  # type: ignore[no-any-return]
 
     def _open_chunked(self) -> dict[int, MemoryShard]:
@@ -247,7 +246,7 @@ class ShardSpec(LoaderSpec):
 
         if (first := first_recipe(position, self.context.batch_spec.recipe)) == self.first_recipe:
             return self
-        return self._with(first_recipe=first, scans={})
+        return copy_with(self, first_recipe=first, scans={})
 
     def new_scan(self, by: tuple[str, ...], source: int | None) -> LengthScan:
         """A new scan of one source, or with None of all. It has no lengths until its `take`."""

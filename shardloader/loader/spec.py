@@ -1,12 +1,12 @@
 """What the stream needs from either kind of loader: its settings, and a reader of windows."""
 
-import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from shardloader.arguments import copy_with
 from shardloader.collate.runs import Window
 from shardloader.errors import DataError
 from shardloader.execution.task import Future, SharedValue
@@ -127,7 +127,7 @@ class LoaderSpec(ABC):
     def following(self, rules: Rules) -> "LoaderSpec":
         if rules.apart == self.context.apart:
             return self
-        return self._with(context=replace(self.context, apart=rules.apart))
+        return copy_with(self, context=replace(self.context, apart=rules.apart))
 
     def unread(self) -> list[str] | None:
         """Notes for a lone rank's state on the skipped shards whose lengths it had to do without,
@@ -140,14 +140,10 @@ class LoaderSpec(ABC):
         """Refuse a position whose batches were planned with other lengths than can be read now."""
         return
 
-    def _with(self, **attributes: Any) -> Self:
-        vars(spec := copy.copy(self)).update(attributes)
-        return spec
-
     def on_ranks(self, ranks: Ranks) -> "LoaderSpec":
         if ranks is self.options.ranks:
             return self
-        return self._with(options=replace(self.options, ranks=ranks))
+        return copy_with(self, options=replace(self.options, ranks=ranks))
 
     def at(self, position: Position) -> "LoaderSpec":
         """These settings, for the run that the position is in."""

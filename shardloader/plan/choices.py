@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ from shardloader.ordering import dense_ranks, derive_seed, permutation
 from shardloader.plan.windows import BLOCKS, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
 
 Mask = NDArray[np.bool_]
+#: For each of some ranges: the place of its fragment, its stored piece, and its number of rows.
+#: Then all of their rows, each counted within its stored piece.
+ChosenRows = tuple[Ints, Ints, Ints, Ints]
 _SUMMED_TOGETHER = 4096
 _ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 # Draws come from rows that are shuffled within a stored piece, so it has at least this many.
@@ -192,7 +195,7 @@ class ChosenPieces:
         """How many stored rows each of these pieces chooses from."""
         return self._sizes[self._origin[pieces]]
 
-    def rows(self, piece: Ints, start: Ints, stop: Ints, turn: Ints) -> "ChosenRows":
+    def rows(self, piece: Ints, start: Ints, stop: Ints, turn: Ints) -> ChosenRows:
         """The stored rows at some positions of each of these pieces."""
         origin, picks = self._origin[piece], np.empty((stop - start).sum(), np.int64)
         if isinstance(self.choice, Draws):
@@ -205,11 +208,11 @@ class ChosenPieces:
         skips = self._first[piece] - self._before[origin] + start
         ranges = self.edges[origin], self._sizes[origin], skips, stop - start
         kernel.select(self.choice.bits, np.column_stack(ranges), picks)
-        return ChosenRows(np.arange(len(piece)), origin, stop - start, picks)
+        return np.arange(len(piece)), origin, stop - start, picks
 
     def _drawn(
         self, choice: Draws, piece: Ints, start: Ints, stop: Ints, turn: Ints, picks: Ints
-    ) -> "ChosenRows":
+    ) -> ChosenRows:
         """A piece has every n-th position of its stored piece, and lists their rows rising."""
         origin, rows = self._origin[piece], self.pieces.stop[piece]
         turns, which = np.unique(turn, return_inverse=True)
@@ -236,7 +239,7 @@ class ChosenPieces:
         points = point[used] - self._ends[stored], self._cuts[origin[fragment]], draws[used]
         samples = np.column_stack([*ranges, order, *points])
         kernel.draw(choice.units, choice.scale.bit_length() - 1, shuffles, samples, picks)
-        return ChosenRows(fragment, stored, counts, picks)
+        return fragment, stored, counts, picks
 
     def _shuffles(self, seed: int, stored: Ints, turn: Ints) -> tuple[Ints, Ints]:
         """Shuffles end to end, and where that of each stored piece begins. Without them, neighbours
@@ -247,13 +250,3 @@ class ChosenPieces:
         kinds[kind] = np.column_stack([turn, keys, self._sizes[stored]])
         shuffles = [permutation(derive_seed(seed, *parts), size) for *parts, size in kinds.tolist()]
         return np.concatenate(shuffles), offsets_of(kinds[:, 2])[kind]
-
-
-class ChosenRows(NamedTuple):
-    """Line i stands for the next `counts[i]` of `picks`, which are counted within the stored piece
-    `stored[i]`, and belong to the fragment at place `fragment[i]`."""
-
-    fragment: Ints
-    stored: Ints
-    counts: Ints
-    picks: Ints

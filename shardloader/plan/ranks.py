@@ -1,12 +1,11 @@
 """Which rank this is, and which batches of an epoch are its own."""
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
-from shardloader.arguments import place_among
+from shardloader.arguments import copy_with, place_among
 from shardloader.errors import ConfigError
 from shardloader.memory import host
 from shardloader.plan.recipes.base import one_of
@@ -67,9 +66,7 @@ class Ranks:
     def _automatic(self) -> bool:
         return self.rank is None or self.world_size is None
 
-    def _with(self, **attributes: Any) -> "Ranks":
-        vars(twin := copy.copy(self)).update(attributes)
-        return twin
+    _with = copy_with
 
     def _by_default(self, tail: Tail) -> "Ranks":
         return self if self.tail else self._with(tail=tail, _tail_left_out=True)

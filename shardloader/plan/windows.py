@@ -196,7 +196,7 @@ def single(
         cuts = [0]
         while cuts[-1] < total:
             cuts.append(int(ends[ends.searchsorted(cuts[-1] + window, "right") - 1]))
-    return _join([_divide(pieces, order, cuts, turn)], len(cuts) - 1)
+    return _in_windows(_divide(pieces, order, cuts, turn), len(cuts) - 1)
 
 
 def quotas(weights: Sequence[float], rows: int) -> list[int]:
@@ -279,7 +279,8 @@ class MixedLayout:
     def distinct(self) -> tuple[Layout, Ints]:
         parts = [part for chain in self._chains for part in chain.distinct()]
         *fragments, repeats = map(np.concatenate, zip(*parts, strict=True))
-        return _join([tuple(fragments)], len(self)), repeats[stable_order(fragments[-1])]
+        order = stable_order(fragments[-1])
+        return _in_windows([column[order] for column in fragments], len(self)), repeats[order]
 
 
 class _Chain:
@@ -335,9 +336,8 @@ def _divide(pieces: Pieces, order: Ints, cuts: list[int], turn: int) -> tuple[In
     return order[place], start, start + np.diff(marks), np.full(len(place), turn), window
 
 
-def _join(divided: list[tuple[Ints, ...]], windows: int) -> Layout:
-    piece, start, stop, turn, window = map(np.concatenate, zip(*divided, strict=True))
-    source = np.repeat(np.arange(len(divided)), [len(fragments[0]) for fragments in divided])
-    order = slice(None) if (window[:-1] <= window[1:]).all() else stable_order(window)
+def _in_windows(fragments: Sequence[Ints], windows: int) -> Layout:
+    """From what `_divide` gives, by rising window. All count as one source."""
+    piece, start, stop, turn, window = fragments
     bounds = offsets_of(np.bincount(window, minlength=windows))
-    return Layout(piece[order], start[order], stop[order], source[order], bounds, turn[order])
+    return Layout(piece, start, stop, np.zeros_like(piece), bounds, turn)

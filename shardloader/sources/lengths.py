@@ -47,10 +47,9 @@ class LengthScan:
     def __init__(self, cut: CutCorpus, recipe: Recipe, by: tuple[str, ...]) -> None:
         self.cut, self.corpus, self.by = cut, cut.corpus, cut.corpus.sized_by or by
         self.recipe = self.unfitted = recipe  # The second stays as the user gave it.
-        #: Of each piece. It is None where `tables` has the lengths, or every pass draws other rows.
+        #: Of each piece. It is None where `tables` has the lengths.
         self.histograms: list[Histogram | None] = []
-        #: The lengths of all stored rows of each source whose pieces are too many, because it is
-        #: scattered, or have other rows in each pass.
+        #: The lengths of all stored rows of each source that `_needs_table`.
         self.tables: dict[int, NDArray[Any]] = {}
         #: The error of each shard whose lengths could not be found, so that they count as 0.
         self.unmeasured: dict[int, str] = {}
@@ -69,13 +68,12 @@ class LengthScan:
         used: dict[int, list[Histogram]] = {}
         counts = np.diff(self.cut.first_pieces).tolist()
         for source, pieces in zip(self.cut.sources, counts, strict=True):
-            choice = self.corpus.choice(source)
-            if self.cut.order[source] == SCATTERED or isinstance(choice, Draws):
+            if self._needs_table(source):
                 self.tables[source] = self._tabulate(source, workers)
             elif len(self.by) == 1:
                 infos = self.corpus.infos(source)
                 unpack_small((info and info.lengths for info in infos), self.by[0])
-            if source in self.tables and not choice:
+            if source in self.tables and not self.corpus.choice(source):
                 starts = range(0, len(table := self.tables[source]), _COUNTED_AT_ONCE)
                 found = [_histogram(table[start:][:_COUNTED_AT_ONCE]) for start in starts]
             else:
@@ -85,8 +83,8 @@ class LengthScan:
                 used[source] = found
         self.possible = histogram(*self.joined([h for found in used.values() for h in found]))
         self.recipe = recipe = self.recipe._fitted(*self.possible)
-        over = recipe._exceeds(self.possible[0])
-        if recipe.too_long == "error" and not self.corpus.skip and over is not None and over.any():
+        refuses = recipe.too_long == "error" and not self.corpus.skip
+        if refuses and np.any(recipe._exceeds(self.possible[0])):
             for source, found in used.items():
                 if source in self.tables:
                     found = self._measure(self._possible(source), len(found), workers)
@@ -149,10 +147,10 @@ class LengthScan:
         """The same, but where a histogram tells them, a fragment's lengths are in rising order."""
         found = []
         for source, _, own in self.cut.by_source(layout, places):
-            if source in self.tables or isinstance(self.corpus.choice(source), Draws):
+            if source in self.tables:
                 found.append(self.lengths(layout, workers, own))
             else:
-                histograms = self.fragment_histograms(layout, own, workers).values()
+                histograms = self._of_fragments(layout, own, workers).values()
                 found.append(np.repeat(*self.joined([*histograms]), axis=0))
         return np.concatenate(found)
 
@@ -171,31 +169,17 @@ class LengthScan:
             if rows.shard in saved:
                 own = _rows_of(saved[rows.shard], rows)
                 lengths[first : first + len(own)] = own
-        guessed = (
-            n for n in lost - {*saved} if tokens or self.corpus.source_of(n) not in self.tables
-        )
-        return lengths, {shards[n].name for n in guessed}
+        exact = {n for n in lost if not tokens and self.corpus.source_of(n) in self.tables}
+        return lengths, {shards[n].name for n in lost - exact - saved.keys()}
 
-    def fragment_histograms(
-        self, layout: Layout, places: Ints, workers: Tasks
-    ) -> dict[int, Histogram]:
+    def _of_fragments(self, layout: Layout, places: Ints, workers: Tasks) -> dict[int, Histogram]:
         """By place. A mix cuts pieces anywhere, so parts of pieces are scanned as they come up."""
         found: Any = {at: self.histograms[layout.piece[at]] for at in places.tolist()}
-        cut = (layout.stop - layout.start)[places] != self.cut.pieces.rows[layout.piece[places]]
-        wanted = places[cut | np.array([own is None for own in found.values()], bool)]
-        wanted = wanted[np.argsort(layout.piece[wanted], kind="stable")]
-        owners: list[int] = []  # the place of each range's fragment
-
-        def ranges() -> Iterator[Range]:
-            for rows in self.cut.ranges(layout, wanted):
-                owners.append(rows.place)
-                yield rows
-
-        measured = zip(self._measure(ranges(), len(wanted), workers), owners, strict=True)
-        for place, group in groupby(measured, lambda pair: pair[1]):
-            lengths, counts = self.joined([own for own, _ in group])
-            found[place] = lengths.reshape(-1), counts
-        return found  # type: ignore[no-any-return]
+        rows = layout.stop[places] - layout.start[places]
+        cut = places[rows != self.cut.pieces.rows[layout.piece[places]]]
+        cut = cut[np.argsort(layout.piece[cut], kind="stable")]
+        measured = self._measure(self.cut.ranges(layout, cut), len(cut), workers)
+        return {**found, **dict(zip(cut.tolist(), measured, strict=True))}
 
     def _histograms(
         self, fragments: Layout, repeats: Ints, workers: Tasks
@@ -203,7 +187,7 @@ class LengthScan:
         """Of each window, which has each of its fragments `repeats` times."""
         has_table = np.isin(self.cut.sources, list(self.tables))
         tabulated = has_table[self.cut.source_places(fragments.piece)]
-        found = self.fragment_histograms(fragments, np.flatnonzero(~tabulated), workers)
+        found = self._of_fragments(fragments, np.flatnonzero(~tabulated), workers)
         for start, stop in pairwise(fragments.bounds.tolist()):
             places, in_table = np.arange(start, stop), tabulated[start:stop]
             own = [(found[at][0], found[at][1] * repeats[at]) for at in places[~in_table].tolist()]
@@ -322,11 +306,15 @@ class LengthScan:
             return listed[rows.block] if listed else None
         return _measured(_taken(lengths, rows.picks), raw)
 
+    def _needs_table(self, source: int) -> bool:
+        """Whether its pieces are too many for histograms, or have other rows in each pass."""
+        return self.cut.order[source] == SCATTERED or isinstance(self.corpus.choice(source), Draws)
+
     def _possible(self, source: int) -> Iterator[Range]:
         """All rows that a pass over the source may take. Where pieces have histograms, a range is
         a piece, and otherwise a block."""
         corpus, choice, first = self.corpus, self.corpus.choice(source), 0
-        if self.cut.order[source] != SCATTERED and not isinstance(choice, Draws):
+        if not self._needs_table(source):
             pieces = self.cut.pieces.order(corpus.sources[source], None)
             yield from self.cut.ranges(self.cut.pieces.whole(pieces), np.arange(len(pieces)))
             return
@@ -440,17 +428,13 @@ class ScannedSource:
 
     @cached_property
     def histograms(self) -> Sequence[Histogram]:
-        places = np.arange(len(self.pieces))
-        layout = self.pieces.whole(places)
-        found = self.scan.fragment_histograms(layout, places, self._workers).values()
-        return [(lengths.reshape(-1, len(self.scan.by)), counts) for lengths, counts in found]
+        return [self.scan.joined([own]) for own in self.scan.histograms if own]
 
     def lengths(self, fragments: Layout) -> Ints:
         return self.scan.lengths(fragments, self._workers)
 
     def counted(self, fragments: Layout) -> Histogram:
-        found = self.scan.counted(fragments, None)
-        return self.scan.joined(list(found))
+        return self.scan.joined([*self.scan.counted(fragments, None)])
 
     def mean_length(self) -> float:
         division = LaneDivision(self, self.scan.unfitted, 1, False)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from shardloader.arguments import MOST_ROWS, is_finite, whole_number
 from shardloader.errors import ConfigError, redacted_repr
+from shardloader.plan.steps.stages import weights_at
 from shardloader.sources.kinds import SourceLike
 
 Weight = float | Mapping[int, float]
@@ -87,10 +88,7 @@ def _checked_schedule(label: str, weight: Any) -> Schedule:
 
 
 def _check_never_empty(schedules: Sequence[Schedule]) -> None:
-    changes = [dict(schedule) for schedule in schedules]
-    weights = [0.0] * len(schedules)
-    for step in sorted({step for own in changes for step in own}):
-        weights = [own.get(step, before) for own, before in zip(changes, weights, strict=True)]
-        if not any(weights):
-            when = f" from step {step:,}" if any(len(own) > 1 for own in changes) else ""
+    for step in sorted({step for own in schedules for step, _ in own}):
+        if not any(weights_at(schedules, step)):
+            when = f" from step {step:,}" if any(len(own) > 1 for own in schedules) else ""
             raise ConfigError(f"every weight of this Mix is 0{when}; at least one must be above it")

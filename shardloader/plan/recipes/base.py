@@ -4,7 +4,6 @@ A table of lengths is int64[rows, fields], with one field for each in `by`. A hi
 table with a count for each line; lines may repeat.
 """
 
-import copy
 import dataclasses
 import sys
 from abc import ABC, abstractmethod
@@ -16,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import copy_with, whole_number
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.gather import round_up
 from shardloader.columns.kernel import kernel
@@ -124,7 +123,8 @@ class Shuffle:
     boundaries: tuple[int, ...] = ()
 
     def of(self, what: str, count: int) -> Ints:
-        return _dealt(None, 1, None, self._generator(what), np.empty(count, np.int64))[0]
+        self._deal(what, order := np.empty(count, np.int64))
+        return order
 
     def rows(self, count: int) -> Ints:
         if len(self.shares) < 2:
@@ -137,26 +137,24 @@ class Shuffle:
         """The rows of one source after another, counted within each."""
         rows = np.empty(sum(self.shares), np.int64)
         for source, own in enumerate(np.split(rows, np.cumsum(self.shares)[:-1])):
-            _dealt(None, 1, None, self._generator(f"source {source}"), own)
+            self._deal(f"source {source}", own)
         return rows
 
     def grouped(self, groups: Ints, kinds: int) -> tuple[Ints, Ints]:
         """The rows by rising group, and how many are in each of the groups below `kinds`."""
         out = np.empty(len(groups), np.int64)
         groups = groups if groups.itemsize == 1 else groups.astype(np.int64, copy=False)
-        if len(self.shares) < 2:
-            return _dealt(groups, kinds, None, self._generator("rows"), out)
-        return _dealt(groups, kinds, self.rows(len(groups)), None, out)
+        rows = self.rows(len(groups)) if len(self.shares) > 1 else None
+        return out, self._deal("rows", out, groups, kinds, rows)
 
-    def _generator(self, what: str) -> Any:
-        return None if self.seed is None else np.random.PCG64(derive_seed(self.seed, what))
-
-
-def _dealt(
-    groups: Ints | None, kinds: int, rows: Ints | None, generator: Any, out: Ints
-) -> tuple[Ints, Ints]:
-    kernel.deal(groups, rows, generator, counts := np.empty(kinds, np.int64), out)
-    return out, counts
+    def _deal(
+        self, what: str, out: Ints, groups: Any = None, kinds: int = 1, rows: Ints | None = None
+    ) -> Ints:
+        """Put the rows into `out` by group, shuffled or as in `rows`. Returns the groups' sizes."""
+        shuffles = self.seed is not None and rows is None
+        generator = np.random.PCG64(derive_seed(self.seed or 0, what)) if shuffles else None
+        kernel.deal(groups, rows, generator, counts := np.empty(kinds, np.int64), out)
+        return counts
 
 
 class PlannedBatches:
@@ -223,8 +221,7 @@ class Recipe(ABC):
     def _keeping_shape(self) -> Self:
         """With `last="drop"` all batches are full, and so must be the parts that `tail="split"`
         makes of some."""
-        vars(twin := copy.copy(self))["_keeps_shape"] = True
-        return twin
+        return copy_with(self, _keeps_shape=True)
 
     def _count(self, lengths: Ints, counts: Ints) -> tuple[int, int]:
         """The batches of a window with this histogram, and its rows that are dropped. Rows that

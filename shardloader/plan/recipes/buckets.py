@@ -1,6 +1,5 @@
 """Batches of rows of similar length."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import copy_with, whole_number
 from shardloader.columns.column import Ints
 from shardloader.errors import ConfigError
 from shardloader.plan.recipes.base import (
@@ -86,13 +85,9 @@ class Buckets(Recipe):
         return super()._needs_items() if self.widths is None else "widths"
 
     def _fitted(self, lengths: Ints, counts: Ints) -> Self:
-        fitted = copy.copy(self)
-        if self.widths is None:
-            keys = optimal_keys(lengths, counts, self.num_buckets, self.round_to)
-        else:
-            keys = self._given_keys()
-        object.__setattr__(fitted, "_keys", keys)
-        return fitted
+        if self.widths is not None:
+            return copy_with(self, _keys=self._given_keys())
+        return copy_with(self, _keys=optimal_keys(lengths, counts, self.num_buckets, self.round_to))
 
     def _given_keys(self) -> Ints:
         keys = np.array(self.widths, np.int64)

@@ -1,14 +1,13 @@
 """Batches of a bounded number of tokens, padding included."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
 from shardloader.columns.column import Ints
 from shardloader.columns.gather import round_up
 from shardloader.errors import ConfigError
-from shardloader.ordering import dense_ranks, histogram
+from shardloader.ordering import dense_ranks, histogram, unique
 from shardloader.plan.recipes.base import Batches, By, Recipe, Shuffle, TooLong
 
 
@@ -96,11 +95,5 @@ def greatest(lengths: Ints) -> Ints:
 
 def longest_first(lengths: Ints) -> tuple[Ints, Ints, Ints]:
     """The distinct lengths, falling; their counts; and each row's place among them."""
-    if lengths.max(initial=0) > 4 * len(lengths):
-        values, groups, counts = np.unique(-lengths, return_inverse=True, return_counts=True)
-        return -values, counts, groups
-    counts = np.bincount(lengths)
-    values = np.flatnonzero(counts)[::-1]
-    places: Any = np.zeros(len(counts), np.int8 if len(values) < 128 else np.int64)
-    places[values] = np.arange(len(values))
-    return values, counts[values], places.take(lengths)
+    values, ranks, counts = unique(lengths)
+    return values[::-1], counts[::-1], np.subtract(len(values) - 1, ranks, out=ranks)

@@ -29,7 +29,7 @@ class SourceLengths(Protocol):
     pieces: Pieces
     #: How many of its rows a window may have.
     window: int
-    #: Whether a piece has other rows in each pass, so that its histogram is only typical.
+    #: Whether a piece has other rows in each pass, which makes it `tabulated` too.
     resampled: bool
     #: Whether each lane takes pieces from all over it, and not from one stretch.
     interleaved: bool
@@ -245,7 +245,7 @@ class Chain:
             for place, low, high, turn in zip(
                 *(column.tolist() for column in fragments), strict=True
             ):
-                if self._is_whole(place, low, high) and not self.resampled:
+                if self._is_whole(place, low, high):
                     found.append(self._source.histograms[pieces[self._pieces[place]]])
                 else:
                     found.append((self._lengths(place, turn)[low:high], np.ones(high - low, int)))
