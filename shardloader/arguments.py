@@ -1,6 +1,5 @@
 """Checks of numbers and lengths that users pass as arguments."""
 
-import copy
 import math
 import numbers
 import operator
@@ -89,5 +88,5 @@ def length_table(lengths: Any, name: str = "lengths") -> tuple[Ints, bool]:
 
 def copy_with(value: T, **attributes: object) -> T:
     """A shallow copy with other attributes. It works on frozen classes, and checks nothing."""
-    vars(twin := copy.copy(value)).update(attributes)
+    vars(twin := object.__new__(type(value))).update(vars(value), **attributes)
     return twin

@@ -17,7 +17,6 @@ from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.task import Future
 from shardloader.formats.info import ReadOptions, collector_paused
-from shardloader.formats.manifest import unpack_small
 from shardloader.formats.row_lengths import saved_lengths
 from shardloader.memory.mapping import guarded
 from shardloader.ordering import distinct, histogram, narrowed
@@ -70,9 +69,6 @@ class LengthScan:
         for source, pieces in zip(self.cut.sources, counts, strict=True):
             if self._needs_table(source):
                 self.tables[source] = self._tabulate(source, workers)
-            elif len(self.by) == 1:
-                infos = self.corpus.infos(source)
-                unpack_small((info and info.lengths for info in infos), self.by[0])
             if source in self.tables and not self.corpus.choice(source):
                 starts = range(0, len(table := self.tables[source]), _COUNTED_AT_ONCE)
                 found = [_histogram(table[start:][:_COUNTED_AT_ONCE]) for start in starts]
