@@ -97,9 +97,8 @@ class LaneDivision:
             bounds = offsets_of([len(counts) for _, counts in source.histograms])
             return np.diff(offsets_of(items_of(self.recipe, lengths) * counts)[bounds])[self.pieces]
         found = []
-        for numbers in np.array_split(
-            self.pieces, min(-(-self.rows // _ROWS_AT_ONCE), len(self.pieces))
-        ):
+        parts = min(-(-self.rows // _ROWS_AT_ONCE), len(self.pieces))
+        for numbers in np.array_split(self.pieces, parts):
             fragments = source.pieces.whole(numbers)
             firsts = offsets_of(fragments.stop - fragments.start)[:-1]
             found.append(np.add.reduceat(items_of(self.recipe, source.lengths(fragments)), firsts))
@@ -149,7 +148,7 @@ class Chain:
 
     def __init__(self, division: LaneDivision, lane: int, own: range, seed: int | None) -> None:
         self._division, self._source, firsts = division, division.source, division.firsts
-        self.rows = len(own)
+        self.rows, self.recipe, self.resampled = len(own), division.recipe, self._source.resampled
         first = int(firsts.searchsorted(own.start, "right")) - 1
         # The places of its pieces in the division.
         self._pieces = np.arange(first, firsts.searchsorted(own.stop))
@@ -160,14 +159,6 @@ class Chain:
         self._latest: tuple[int, Ints, Ints] | None = None
         # Windows begin and end in the same few pieces that were read to find their bounds.
         self._read = lru_cache(4)(division.lengths)
-
-    @property
-    def resampled(self) -> bool:
-        return self._source.resampled
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._division.recipe
 
     def fragments(self, start: int, stop: int) -> Layout:
         """Those of the rows from one position to another."""

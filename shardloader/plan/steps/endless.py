@@ -57,28 +57,22 @@ class Mixture:
         self.recipe = cache(
             lambda text: recipe if text == repr(recipe) else recipe_from(text, recipe)
         )
-        self._divisions: dict[tuple[int, str], LaneDivision] = {}
-        self._fits: dict[tuple[tuple[int, ...], str], Fit] = {}
+        self.division, self.fit = cache(self._division), cache(self._fit)
 
-    def division(self, source: int, text: str) -> LaneDivision:
-        if (source, text) not in self._divisions:
-            recipe = self.recipe(text)
-            by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
-            division = LaneDivision(self.source(source), recipe, self.lanes, by_items, self.seed)
-            self._divisions[source, text] = division
-        return self._divisions[source, text]
+    def _division(self, source: int, text: str) -> LaneDivision:
+        recipe = self.recipe(text)
+        by_items = not hasattr(recipe, "size")  # a batch's rows then follow from their lengths
+        return LaneDivision(self.source(source), recipe, self.lanes, by_items, self.seed)
 
-    def fit(self, sources: tuple[int, ...], text: str) -> Fit:
-        if (sources, text) not in self._fits:
-            scanned, recipe = [self.source(number) for number in sources], self.recipe(text)
-            if size := _equal_rows(recipe):
-                rows = Fraction(size)
-            else:
-                lengths, counts = histogram(*joined([own.possible for own in scanned]))
-                recipe = recipe._fitted(lengths, counts)
-                rows = Fraction(int(counts.sum()), max(recipe._count(lengths, counts)[0], 1))
-            self._fits[sources, text] = Fit(recipe, min(own.window for own in scanned), rows)
-        return self._fits[sources, text]
+    def _fit(self, sources: tuple[int, ...], text: str) -> Fit:
+        scanned, recipe = [self.source(number) for number in sources], self.recipe(text)
+        window = min(own.window for own in scanned)
+        if size := _equal_rows(recipe):
+            return Fit(recipe, window, Fraction(size))
+        lengths, counts = histogram(*joined([own.possible for own in scanned]))
+        recipe = recipe._fitted(lengths, counts)
+        batches = max(recipe._count(lengths, counts)[0], 1)
+        return Fit(recipe, window, Fraction(int(counts.sum()), batches))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Lanes, the batches of an epoch as lanes, and what a rank takes from them."""
 
 from collections.abc import Callable, Hashable
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +64,7 @@ class Segment(NamedTuple):
     parts: list[Part]
     part: Ints
     place: Ints
-    ended: list[bool]
-
-    @property
-    def ended_parts(self) -> list[Part]:
-        return list(compress(self.parts, self.ended))
+    ended: list[Part]
 
     def batches(self, orders: list[Ints]) -> Ints:
         """Each batch's number in its window, given the order of each part."""
@@ -111,6 +106,7 @@ def segment_at(
             lows.append(low)
             place = stop
     later = np.arange(end - step)[:, None] * per_lane
-    ended = [part.stop <= end * per_lane + low for part, low in zip(parts, lows, strict=True)]
+    pairs = zip(parts, lows, strict=True)
+    ended = [part for part, low in pairs if part.stop <= end * per_lane + low]
     part_of = np.tile(numbers, end - step)
     return Segment(range(step, end), parts, part_of, (later + places).reshape(-1), ended)

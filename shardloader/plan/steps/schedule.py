@@ -86,14 +86,12 @@ class StepSchedule(LoaderSchedule):
             while step < end:
                 size = sizes.at(step)
                 slots = slots_of(size, rank.rank, rank.world_size)
-                segment = segment_at(
-                    partial(lanes, step), size // self.steps.lanes, slots, step, end
-                )
+                per_lane, before = size // self.steps.lanes, sizes.before(step)
+                segment = segment_at(partial(lanes, step), per_lane, slots, step, end)
                 parts = self._opened(segment, position.epoch, windows, parts)
-                request = self._joined(
-                    segment, position.epoch, slots, parts, size, sizes.before(step)
-                )
-                count = len(segment.part)
+                request = self._joined(segment, position.epoch, slots, parts, size, before)
+                # Only lanes of a run with a total tell of these, since it has no end of an epoch.
+                count, dropped = len(segment.part), sum(p.dropped_rows for p in segment.ended)
                 for start, stop, repeated in segment.repeated:
                     if stop > first:
                         yield Assignment(
@@ -102,7 +100,7 @@ class StepSchedule(LoaderSchedule):
                             stop,
                             count,
                             repeat=0 if repeated else None,
-                            dropped_rows=self._dropped(segment) if stop == count else 0,
+                            dropped_rows=dropped if stop == count else 0,
                             ending=ending if (segment.steps.stop, stop) == (end, count) else None,
                         )
                 step, first = segment.steps.stop, 0
@@ -201,12 +199,6 @@ class StepSchedule(LoaderSchedule):
             )
         dropped = max(batches - steps * per_step, 0)
         return Ending(counts.dropped_rows, dropped, None if batches else NO_BATCHES)
-
-    def _dropped(self, segment: Segment) -> int:
-        """A run with a total has no end of an epoch at which to count these."""
-        if self.steps.total is None:
-            return 0
-        return sum(part.dropped_rows for part in segment.ended_parts)
 
     def _lanes(
         self, position: Position, rank: RankInfo, windows: LaneWindows
