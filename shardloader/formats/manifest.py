@@ -8,21 +8,19 @@ import hashlib
 import json
 import os
 import re
-from binascii import a2b_base64
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.columns.column import FieldType, offsets_of
+from shardloader.columns.column import FieldType
 from shardloader.columns.dtypes import dtype_of
 from shardloader.errors import DataError
-from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo, collector_paused
+from shardloader.formats.info import MAX_ROWS, Histogram, ShardInfo
 from shardloader.formats.storage.atomic import atomic_file
 from shardloader.formats.storage.file_systems import MANIFEST, locate
 
@@ -255,36 +253,6 @@ class PackedHistograms(Mapping[str, list[Histogram]]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedHistograms, (self._packed, self._blocks, self._damaged)
-
-
-@collector_paused()
-def unpack_small(histograms: Iterable[object], field: str) -> None:
-    """Unpack at once those of one block of small numbers, which is several times quicker for a
-    corpus of tiny shards. If any is wrong, all are left to be unpacked and checked one by one."""
-    with suppress(ValueError, TypeError, KeyError):
-        small = [
-            each
-            for each in histograms
-            if type(each) is PackedHistograms
-            and len(each._blocks) == 1
-            and each._packed[field]["width"] <= 2
-        ]
-        for width in (1, 2):
-            group = [each for each in small if each._packed[field]["width"] == width]
-            parts = [a2b_base64(each._packed[field]["packed"]) for each in group]
-            sizes = np.array([len(part) / (2 * width) for part in parts])
-            if (
-                not group
-                or [each._packed[field]["sizes"] for each in group] != sizes[:, None].tolist()
-            ):
-                continue
-            numbers = np.frombuffer(b"".join(parts), f"<u{width}").astype(np.int64)
-            bounds = offsets_of(np.repeat(sizes, 2).astype(np.int64))
-            rows = np.diff(offsets_of(numbers)[bounds])[1::2].tolist()
-            if rows == [each._blocks[0] for each in group]:
-                halves = map(numbers.__getitem__, starmap(slice, pairwise(bounds.tolist())))
-                for each in group:
-                    each._unpacked[field] = [(next(halves), next(halves))]
 
 
 def _unpack(blocks: tuple[int, ...], sizes: list[int], width: int, packed: str) -> list[Histogram]:

@@ -155,7 +155,7 @@ class MegatronReader(Reader):
         """Read and not mapped, since the arrays of an index are not aligned."""
         size = np.dtype(dtype).itemsize
         data = self._index.read(at + start * size, (stop - start) * size, self._name)
-        return np.frombuffer(data, dtype).astype(np.int64)
+        return np.frombuffer(data, dtype).astype(np.int64, copy=False)
 
     def _disagree(self, cause: str) -> DataError:
         return DataError(f"{cause}; copy both files again{or_skip()}")

@@ -203,7 +203,7 @@ class StoredArray:
         self._decoded: NDArray[Any] | None = None
         self._start = b""  # as much as has been read of it
         if self._member.method != ZIP_STORED:
-            self._check_packing()
+            self._check_deflated()
         self.header = read_header(self._first_bytes, self.what)
         self.pickled = self.header.dtype.hasobject
         self.mappable = self._member.method == ZIP_STORED and not self.pickled
@@ -242,7 +242,7 @@ class StoredArray:
                 self._decoded = np.ndarray(shape, dtype, raw, order="F" if fortran else "C")
         return self._decoded
 
-    def _check_packing(self) -> None:
+    def _check_deflated(self) -> None:
         member = self._member
         if member.method != ZIP_DEFLATED:
             raise DataError(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, sleep, time
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from zipfile import BadZipFile
 
 import numpy as np
@@ -47,12 +47,6 @@ T = TypeVar("T")
 
 class BadDownload(Exception):
     """The whole file arrived, with the wrong size or checksum. If that repeats, it is damaged."""
-
-
-class RemoteFile(NamedTuple):
-    size: int | None
-    identity: str
-    """The URL, with whatever the server says that changes when the file does."""
 
 
 def request(url: str, action: Callable[[Any, str], T]) -> T:
@@ -200,13 +194,14 @@ def fetch(url: str, *byte_range: int) -> bytes:
     return bytes(request(url, lambda system, path: system.cat_file(path, *byte_range)))
 
 
-def stat(url: str) -> RemoteFile:
+def stat(url: str) -> tuple[int | None, str]:
+    """A file's size, and its URL with whatever the server says that changes when it does."""
     found = details(url)
     version = [found.get(key) for key in _VERSION_KEYS]
     version += [found[key] for key in _CONTENT_KEYS if key in found]
     # A URL that was signed anew is the same file, if the server can tell that it has not changed.
     name = _SIGNATURE.sub("", url) if any(version) else url
-    return RemoteFile(found.get("size"), f"{name} {found.get('size')} {version}")
+    return found.get("size"), f"{name} {found.get('size')} {version}"
 
 
 class RemoteContent(Content):

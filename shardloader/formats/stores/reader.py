@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from shardloader.columns.column import Column, FieldType, Ints, chain
@@ -55,9 +54,9 @@ class StoreReader(ArraysReader[StoreArray]):
         chunked = chunk_blocks(layouts, self.rows, nbytes)
         blocks = chunked or even_blocks(self.rows, nbytes)
         schema = {name: self._field_type(name) for name in self._fields}
-        info = ShardInfo(self.rows, self._size, nbytes, schema, blocks, not chunked)
         empty = (n for n, f in self._fields.items() if f.kind == "ragged" and not f.array.nbytes)
-        return replace(info, valueless=frozenset(empty))
+        layout = self.rows, self._size, nbytes, schema, blocks, not chunked
+        return ShardInfo(*layout, valueless=frozenset(empty))
 
     def nulls(self, start: int, stop: int) -> dict[str, int]:
         plain = ((name, field) for name, field in self._fields.items() if not field.offsets)
