@@ -1,11 +1,13 @@
 """The page cache, and the memory that a loader holds."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.contest.consumer import consume
@@ -27,7 +29,8 @@ def read_afresh(files: list[Path]) -> None:
     of its pages, and with it the speed of random reads."""
     evict(files)
     for path in files:
-        read_ahead(map_file(path))
+        read_ahead(mapped := map_file(path))
+        np.frombuffer(mapped, np.uint8)[:: mmap.PAGESIZE].sum()  # waits until all of it is read
 
 
 def total_pss() -> tuple[int, int]:

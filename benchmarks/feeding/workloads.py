@@ -56,7 +56,8 @@ def _of_peers(name: str, title: str, **changes) -> Workload:
     job = replace(make_job(name), **changes)
     settle(job)
     table, recipe = Table.mapped(job), sl.Buckets if job.ragged else sl.Rows
-    table.take(np.arange(2))  # It builds its masks now, and not in every worker.
+    for rows in table.plan(0):  # maps the pages, and builds the masks once for all workers
+        table.take(rows)
     feed = partial(endless, job.shards, recipe(job.size))
 
     def collate(rows: list[int]) -> dict:
