@@ -286,6 +286,7 @@ class Pipeline:
                 f"there are no rows of data in {names}; check that it is the right file"
             )
         request.check_found(scan.summaries)
+        scan.finish()
         return scan, is_whole
 
     def _bar(self, label: str, total: int, unit: str = "B") -> Any:

@@ -160,19 +160,18 @@ def test_like_does_not_choose_between_two_spellings(write, tmp_path, rows_of):
 
 
 @pytest.mark.parametrize("at", [0, 59])
-def test_a_key_that_few_records_have_needs_a_choice(rows_of, small_chunks, at):
+def test_a_key_that_few_records_have_is_stored_only_on_request(rows_of, small_chunks, caplog, at):
     lines = "".join(
         json.dumps({"n": n} | {"note": "x"} if n == at else {"n": n}) for n in range(60)
     )
-    with pytest.raises(DataError, match="'note': the value is missing.*--fill.*--fields"):
-        rows_of("a.json", lines)
-    assert rows_of("a.json", lines, fields="n") == {"n": list(range(60))}
+    assert rows_of("a.json", lines) == {"n": list(range(60))}
+    assert "not stored: 'note'" in caplog.text
     assert rows_of("a.json", lines, fill={"note": ""})["note"] == [
         "x" * (n == at) for n in range(60)
     ]
 
 
-def test_a_key_that_is_absent_or_null_is_refused_at_its_line(rows_of):
+def test_a_key_that_many_records_have_or_that_is_asked_for_is_never_left_out(rows_of):
     with pytest.raises(DataError, match="line 3: field 'b': the value is missing"):
         rows_of("a.jsonl", '{"a": 1, "b": 1}\n' * 2 + '{"a": 1}\n' * 2)
     with pytest.raises(DataError, match="line 2: field 'b': the value is missing"):

@@ -4,6 +4,8 @@ A type cannot be told from the first rows alone: `007` may come after a million 
 also finds bad lines before any time is spent on tokenizing.
 """
 
+import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +15,7 @@ import pyarrow as pa
 
 from shardloader.columns.column import Column, FieldType
 from shardloader.errors import DataError
-from shardloader.prep.advice import type_flag
+from shardloader.prep.advice import fill_flag, type_flag
 from shardloader.prep.encode import classes
 from shardloader.prep.encode.words import WordCounts, count_words
 from shardloader.prep.read.chunk import (
@@ -23,6 +25,7 @@ from shardloader.prep.read.chunk import (
     case_clash,
     first_true,
     is_blank,
+    listing,
     no_value,
 )
 from shardloader.prep.read.csv.cells import CellCounts, plain_numbers
@@ -31,6 +34,7 @@ from shardloader.prep.request import PrepRequest
 from shardloader.prep.settings import fold
 
 LazyLocation = Callable[[], str]  # finding a line number is slow, so it is left until it is needed
+_MOST_FIELDS = 10_000  # or records with ever new keys would fill the memory
 
 
 @dataclass
@@ -43,6 +47,7 @@ class FieldSummary:
     cells: CellCounts | None = None
     gap: LazyLocation | None = None  # the first null
     classes: set[str] = field(default_factory=set)
+    records: float = math.inf  # how many have this key, if it is one of JSON
 
     def add(self, later: "FieldSummary", forced: bool) -> None:
         if not forced:
@@ -51,6 +56,7 @@ class FieldSummary:
             self.cells.add(later.cells)
         self.cells, self.gap = self.cells or later.cells, self.gap or later.gap
         self.classes |= later.classes
+        self.records += later.records
         if len(self.classes) > classes.LIMIT:
             raise DataError(
                 f"{later.first()}: field {self.name!r} has more than {classes.LIMIT:,} classes by "
@@ -116,6 +122,7 @@ class InputScan:
             )
             if isinstance(values, Column):
                 continue
+            summary.records = (chunk.key_counts or {}).get(key, math.inf)
             if chunk.delimiter and not request.is_text(key):
                 numbers = plain_numbers(values)
                 summary.type, summary.cells = pa.null(), CellCounts.of(chunk, values, numbers)
@@ -151,9 +158,9 @@ class InputScan:
                 summary.gap = self._first or summary.gap
                 self.summaries[key] = summary
         for key, summary in self.summaries.items():
-            if summary.gap and key not in self._request.fill:
-                name = self._request.spelled(summary.name)
-                raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
+            may_be_rare = summary.records < math.inf and not self._request.is_named(key)
+            if not may_be_rare or len(self.summaries) > _MOST_FIELDS:
+                self._check_gap(key)
         for key, kept in self.kept.items():
             kept.append(chunk.values_of(key))
         self.converted.update(map(fold, found.numbers))
@@ -161,6 +168,30 @@ class InputScan:
             self.words.add(counts)
         self._first = self._first or partial(chunk.locate, 0)
         self.rows += chunk.rows
+
+    def finish(self) -> None:
+        """Leave out the JSON keys that few records have, and refuse any other gap."""
+        few = max(self.rows // 10, 1) if self.rows > 1 else 0
+        rare = {
+            key: summary
+            for key, summary in self.summaries.items()
+            if summary.gap and summary.records <= few and not self._request.is_named(key)
+        }
+        if rare and len(rare) < len(self.summaries):
+            self.summaries = {key: s for key, s in self.summaries.items() if key not in rare}
+            names = [summary.name for summary in rare.values()]
+            logging.getLogger("shardloader").warning(
+                "keys that few records have are not stored: %s; to store one, pass a flag like %s",
+                *(listing(names), fill_flag(names[0])),
+            )
+        for key in self.summaries:
+            self._check_gap(key)
+
+    def _check_gap(self, key: str) -> None:
+        summary = self.summaries[key]
+        if summary.gap and key not in self._request.fill:
+            name = self._request.spelled(summary.name)
+            raise DataError(f"{summary.gap()}: field {name!r}: {no_value(name)}")
 
 
 def _class_names(chunk: Chunk, name: str, values: pa.Array) -> set[str]:

@@ -1,7 +1,7 @@
 """A chunk: the rows that one thread parses and encodes at a time."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -31,6 +31,7 @@ class Chunk:
     locate: Callable[[int], str]  # a row's place, for messages: "a.csv: line 7"
     names: tuple[str, ...]  # every field that the file offers, chosen or not
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
+    key_counts: Mapping[str, int] | None = None  # for JSON: how many records have each folded name
     records: list[Any] | None = None  # in place of columns, for JSON that goes to a transform
 
     def values_of(self, key: str) -> Any:

@@ -6,6 +6,7 @@ JSON that is not one record a line is first cut into records, without holding th
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,7 +67,11 @@ def _parse(
         return f"{source.name}: line {records[min(row, len(records) - 1)][0]}"
 
     if not reading.as_records and (table := _parse_fast(block.data, reading)) is not None:
-        return chunk_of(table, locate, reading)
+        found, filled = chunk_of(table, locate, reading), set(map(fold, reading.filled))
+        columns = {fold(name): values for name, values in found.columns.items()}
+        # pyarrow does not tell a null from an absent key.
+        if not any(values.null_count for key, values in columns.items() if key not in filled):
+            return replace(found, key_counts=dict.fromkeys(columns, found.rows))
     records = [_load(source, line, text) for line, text in numbered()]
     if reading.as_records:
         return Chunk({}, len(records), locate, (), records=records)

@@ -37,7 +37,10 @@ def chunk_of_records(
         name: _column(name, [record.get(name) for record in records], locate) for name in wanted
     }
     chunk = chunk_of(pa.table(columns), locate, reading)
-    return Chunk(chunk.columns, len(records), locate, tuple(names))
+    counts = Counter[str]()
+    for name in wanted:
+        counts[fold(name)] += names[name]
+    return Chunk(chunk.columns, len(records), locate, tuple(names), key_counts=counts)
 
 
 def _check_gaps(

@@ -40,7 +40,8 @@ class ChunkStore:
             self._held[number] = replace(chunk, locate=partial(self._locate, number, rows))
             return
         with open(self._folder / f"chunk-{number}", "wb") as file:
-            pickle.dump((rows, chunk.columns, chunk.names, chunk.delimiter), file, protocol=5)
+            rest = chunk.names, chunk.delimiter, chunk.key_counts
+            pickle.dump((rows, chunk.columns, *rest), file, protocol=5)
 
     def read(self, reading: ReadSettings, advance: Advance, last: bool = False) -> Iterator[Parse]:
         """On the `last` reading, each chunk frees its space."""
@@ -52,10 +53,10 @@ class ChunkStore:
         if number in self._held:
             return self._held.pop(number) if remove else self._held[number]
         with open(path := self._folder / f"chunk-{number}", "rb") as file:
-            rows, columns, names, delimiter = pickle.load(file)  # written by `add`
+            rows, columns, *rest = pickle.load(file)  # written by `add`
         if remove:
             path.unlink()
-        return Chunk(columns, len(rows), partial(self._locate, number, rows), names, delimiter)
+        return Chunk(columns, len(rows), partial(self._locate, number, rows), *rest)
 
     def _locate(self, number: int, rows: Sequence[int], row: int) -> str:
         parse = next(islice(self._source.read(self._reading, int), number, None))
