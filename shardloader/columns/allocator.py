@@ -36,8 +36,10 @@ class TextLists:
 
 
 def _is_utf8(utf8: Bytes, offsets: Ints) -> bool:
+    kept = utf8 >= 0x80
+    kept[1:] |= kept[:-1].copy()  # of each stretch of ASCII, one byte is enough
     try:
-        str(utf8.data, "utf-8", "surrogatepass")
+        utf8[kept].tobytes().decode("utf-8", "surrogatepass")
     except UnicodeDecodeError:
         return False
     return not (utf8[offsets[offsets < len(utf8)]] >> 6 == 0b10).any()  # inside a character
