@@ -161,7 +161,8 @@ def test_a_write_between_the_samples_is_an_error(tmp_path, monkeypatch, in_place
 
 def test_a_memmap_that_dataset_fn_returns_is_watched_too(tmp_path):
     np.save(path := tmp_path / "a.npy", np.zeros((64, 1024)))
-    batches = iter(sl.DatasetLoader(path, [0], lambda p: np.load(p[0], mmap_mode="r"), sl.Rows(8)))
+    functions = lambda p: np.load(p[0], mmap_mode="r"), sl.Rows(8)
+    batches = iter(sl.DatasetLoader(path, [0], *functions, batch_prefetch=0))
     next(batches), path.touch(), next(batches)
     np.save(path, np.ones((64, 1024)))
     with pytest.raises(sl.DataError, match=r"a\.npy: .*overwritten"):
