@@ -29,7 +29,7 @@ def print_graph(graph: Any, file: TextIO | None = None) -> None:
         ● iter.Source(range(0, 9))
         ● iter.Batcher(2)
     """
-    print("\n".join(text_lines(_graph(graph))), file=file)
+    print("\n".join(text_lines(_graph(graph).nodes)), file=file)
 
 
 def to_svg(
@@ -54,8 +54,7 @@ def to_svg(
         >>> from pathlib import Path
         >>> size = Path("loader.svg").write_text(debug.to_svg(sl.load("shards", 64)), "utf-8")
     """
-    drawn = _graph(graph)
-    return svg.draw(drawn.nodes, drawn.edges, colours, captions)
+    return svg.draw(_graph(graph).nodes, colours, captions)
 
 
 def to_mermaid(graph: Any) -> str:

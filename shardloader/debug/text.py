@@ -1,8 +1,8 @@
 """A graph as text: one line a stage, with a lane for each edge that is under way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from shardloader.pipes.graphs.graph import Graph
+from shardloader.pipes.graphs.node import Node, readers_of
 from shardloader.pipes.graphs.svg import one_line
 
 _MARKS = {"iter": "●", "map": "■", "tier": "○"}
@@ -10,12 +10,10 @@ _MARKS = {"iter": "●", "map": "■", "tier": "○"}
 Lanes = list[str | None]  # the name of the stage that each lane leads to
 
 
-def text_lines(graph: Graph) -> Iterator[str]:
-    readers: dict[str, list[str]] = {node.name: [] for node in graph.nodes}
-    for source, target in graph.edges:
-        readers[source].append(target)
+def text_lines(nodes: Sequence[Node]) -> Iterator[str]:
+    readers = readers_of(nodes)
     lanes: Lanes = []
-    for node in graph.nodes:
+    for node in nodes:
         arriving = [lane for lane, target in enumerate(lanes) if target == node.name]
         own, *joining = arriving or [_free_lane(lanes, 0)]
         if joining:
@@ -36,7 +34,7 @@ def text_lines(graph: Graph) -> Iterator[str]:
             lanes[branches[-1]] = reader
         if branches:
             yield _junction(lanes, own, branches, "┬", "╮")
-        elif lanes[own] is None and node is not graph.nodes[-1]:
+        elif lanes[own] is None and node is not nodes[-1]:
             # A gap, or the next stage in this lane would seem to read this one.
             yield " ".join(" " if target is None else "│" for target in lanes).rstrip()
 

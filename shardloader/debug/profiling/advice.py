@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from shardloader.debug.profiling.measurements import Cause, Pool, Work
+from shardloader.debug.profiling.causes import Cause, TierStats
 from shardloader.debug.profiling.report import NOTICEABLE, Report, Stage
+from shardloader.debug.profiling.setups import WorkerPool
 from shardloader.debug.profiling.text import duration
 from shardloader.debug.profiling.tiers import TierMeter
 from shardloader.pipes.pipe import Pipe, function_name
@@ -17,7 +18,7 @@ _BUSY = 0.6  # workers that are idle for longer are not what is lacking
 _MUCH_PADDING = _MUCH_STARTUP = 0.3
 # Sending an element to a process and back costs about this long.
 _WORTH_SENDING = 5e-5
-# Work that needs a core for so much of its time gains little from more workers than cores.
+# TierStats that needs a core for so much of its time gains little from more workers than cores.
 _COMPUTES = 0.75
 # Each process costs memory and start-up, so work that waits gets this many, or a doubling.
 _WAITING_WORKERS = 8
@@ -36,7 +37,7 @@ def advise(report: Report, loaders: Sequence[TierMeter], cores: int) -> list[str
     costly = [s for s in ranked if s is bottleneck or report.cost(s) >= 2 * NOTICEABLE][:3]
     advice = [adviser.on_loop()] if bottleneck is report.loop else []
     advice += filter(None, map(adviser.on_stage, costly))
-    return [*advice, *adviser.asides()]
+    return [*advice, *adviser.other_findings()]
 
 
 class _Adviser:
@@ -65,7 +66,7 @@ class _Adviser:
             return self._on_workers(stage, node.pipe)
         return f"`{_doing(stage, node.pipe)}` {self._takes(stage)}; {self._move(stage, node.pipe)}"
 
-    def asides(self) -> Iterator[str]:
+    def other_findings(self) -> Iterator[str]:
         report = self._report
         for loader in self._loaders.values():
             if loader.name not in self._told_fewer and (fewer := self._fewer(loader)):
@@ -91,7 +92,7 @@ class _Adviser:
                 f"{duration(report.seconds)} and is left out of the shares; a longer run would "
                 "give surer figures."
             )
-        each = (report.seconds - report.startup_seconds) / report.steps
+        each = report.steady_seconds / report.steps
         if self._loaders and not report.live and each < _QUICK_BATCH:
             yield (
                 f"A batch comes every {duration(each)} on average, so a training step that takes "
@@ -112,9 +113,9 @@ class _Adviser:
             workers = counted(pool.workers, f"{pool.name} {'thread' if pool.threads else 'worker'}")
             finding = (
                 f"{cause.doing} holds the loop up {self._report.cost(stage):.0%} of the time, "
-                f"with {workers} {stage.busy:.0%} busy{_how(stage)}."
+                f"with {workers} {stage.busy:.0%} busy{_mostly(stage)}."
             )
-        settings = [cause.setting, pool and self._resize(stage, loader, pool, work, cause)]
+        settings = [cause.setting, pool and self._resizing(stage, loader, pool, work, cause)]
         first, *others = [*filter(None, [*settings, cause.remedy])]
         if not any(settings):
             full = stage.workers >= self._cores and cause.most_workers != 0 and not work.waits
@@ -122,8 +123,8 @@ class _Adviser:
         sentences = [finding, f"{_capital(first)}.", *(f"Or {other}." for other in others)]
         return " ".join(filter(None, [*sentences, cause.note]))
 
-    def _resize(
-        self, stage: Stage, loader: TierMeter, pool: Pool, work: Work, cause: Cause
+    def _resizing(
+        self, stage: Stage, loader: TierMeter, pool: WorkerPool, work: TierStats, cause: Cause
     ) -> str | None:
         """How to change a pool's workers, if that would help."""
         if pool.name in self._too_many(loader):
@@ -131,14 +132,14 @@ class _Adviser:
             return self._fewer(loader)
         if pool.workers and stage.busy < _BUSY and (steadier := loader.setup.steadier(work.tier)):
             return steadier
-        count = self._enough(stage, self._fitting(pool.workers, stage.computing))
+        count = self._workers_needed(stage, self._workers_for_cores(pool.workers, stage.computing))
         count = count if cause.most_workers is None else min(count, cause.most_workers)
         # A number of workers means processes, which are slower than as many threads.
         if count <= pool.workers or (pool.threads and count < 2 * pool.workers):
             return None
         return f"add workers: `{loader.setup.with_workers({pool.name: count}, work.waits)}`"
 
-    def _fitting(self, workers: int, computing: float | None) -> int:
+    def _workers_for_cores(self, workers: int, computing: float | None) -> int:
         """As many workers as keep every core at work, given how much of their time is blocked."""
         share = 1.0 if computing is None else computing
         if share >= _COMPUTES:
@@ -149,7 +150,9 @@ class _Adviser:
     def _too_many(self, loader: TierMeter) -> dict[str, int]:
         """The pools that have far more workers than can run, and how many would do."""
         pools = [pool for pool in loader.setup.pools if not pool.threads]
-        fitting = [self._fitting(p.workers, loader.usage.shares(*p.tiers)[0]) for p in pools]
+        fitting = [
+            self._workers_for_cores(p.workers, loader.usage.shares(*p.tiers)[0]) for p in pools
+        ]
         return {p.name: n for p, n in zip(pools, fitting, strict=True) if p.workers >= 2 * n}
 
     def _fewer(self, loader: TierMeter) -> str | None:
@@ -180,24 +183,24 @@ class _Adviser:
             )
         name = "preloaders" if isinstance(pipe, Chunks) else "workers"
         if not threads and stage.computing is not None:
-            finding += _how(stage)
-            fitting = self._fitting(stage.workers, stage.computing)
+            finding += _mostly(stage)
+            fitting = self._workers_for_cores(stage.workers, stage.computing)
             if fitting > stage.workers:
-                return f"{finding}; add workers: `{name}={self._enough(stage, fitting)}`."
+                return f"{finding}; add workers: `{name}={self._workers_needed(stage, fitting)}`."
             if stage.workers >= 2 * fitting:
                 return f"{finding}; {self._use_fewer(stage.workers, f'{name}={fitting}')}."
             return f"{finding}. No setting would help{_FULL}; make it cheaper."
-        more = f"{name}={self._enough(stage)}"
+        more = f"{name}={self._workers_needed(stage)}"
         if threads:
             caveat = " If it runs Python code, which holds the GIL, use `threads=False`."
         else:
-            caveat = self._otherwise(stage, "make it cheaper")
+            caveat = self._caveat(stage, "make it cheaper")
         return f"{finding}; add {kind}: `{more}`.{caveat}"
 
     def _move(self, stage: Stage, pipe: Pipe) -> str:
         """How to take a stage's work out of the loop's way."""
-        report, count = self._report, self._enough(stage)
-        caveat = self._otherwise(stage, "make it cheaper")
+        report, count = self._report, self._workers_needed(stage)
+        caveat = self._caveat(stage, "make it cheaper")
         if isinstance(pipe, Chunks):
             return f"add workers: `preloaders={count}`.{caveat}"
         if isinstance(pipe, Mapper | indexed.Mapper):
@@ -216,16 +219,16 @@ class _Adviser:
     def _takes(self, stage: Stage) -> str:
         each = f", {duration(stage.own_seconds / stage.items)} an item" if stage.items else ""
         share = self._report.cost(stage)
-        return f"takes {share:.0%} of the time{each}, in the loop's own process{_how(stage)}"
+        return f"takes {share:.0%} of the time{each}, in the loop's own process{_mostly(stage)}"
 
-    def _enough(self, stage: Stage, most: int | None = None) -> int:
+    def _workers_needed(self, stage: Stage, most: int | None = None) -> int:
         """Workers to keep up with the loop, up to `most`: by default the cores, or a doubling."""
         needed = math.ceil(stage.own_seconds / max(self._report.loop.own_seconds, 1e-9))
         most = most or max(self._cores, 2 * stage.workers, 2)
         return min(max(needed, stage.workers + 1), most)
 
-    def _otherwise(self, stage: Stage, remedy: str) -> str:
-        if self._enough(stage) <= self._cores:
+    def _caveat(self, stage: Stage, remedy: str) -> str:
+        if self._workers_needed(stage) <= self._cores:
             return f" Or {remedy}."
         return (
             f" With {counted(self._cores, 'core')}, that helps only if it waits, as on a disk or "
@@ -233,7 +236,7 @@ class _Adviser:
         )
 
 
-def _how(stage: Stage) -> str:
+def _mostly(stage: Stage) -> str:
     if stage.computing is None:
         return ""
     return f", mostly {'computing' if stage.computing >= 0.5 else 'waiting'}"

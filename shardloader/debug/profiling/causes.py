@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.audio import Audio
 from shardloader.collate.labels import name_of
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
-from shardloader.debug.profiling.measurements import Cause, Work
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
 from shardloader.loader.shard_reader import ShardSpec
@@ -28,12 +28,38 @@ _MUCH_BLOCKING = 0.25
 _MARGIN = 1.25
 
 
+class TierStats(NamedTuple):
+    """What was measured of a tier that holds the loop up. The loader itself is the tier ""."""
+
+    tier: str
+    function: str | None  # the one that took most of its time, if any did
+    blocked: float  # the share of its time in which it needed no core
+    from_disk: bool  # whether the loader has read data that were not in the page cache
+    rows: int  # that the loader has loaded, and their bytes
+    nbytes: int
+    cache_capacity: int
+
+    @property
+    def waits(self) -> bool:
+        return self.blocked > 0.5
+
+
+class Cause(NamedTuple):
+    """`doing` is the subject of a sentence. The other phrases are in the imperative."""
+
+    doing: str
+    setting: str | None = None  # an argument or variable that helps, other than more workers
+    remedy: str | None = None  # a change of the code or the data
+    most_workers: int | None = 0  # that could share the work, if there is a limit
+    note: str = ""
+
+
 def can_use_threads(spec: ShardSpec) -> bool:
     """Whether `workers="auto"` means threads."""
     return NATIVE and not spec.calls_user and spec.options.timeout is None
 
 
-def find_cause(spec: ShardSpec, work: Work) -> Cause:
+def find_cause(spec: ShardSpec, work: TierStats) -> Cause:
     if work.tier == "plan":
         return _planning(spec)
     if work.tier == "sample":
@@ -78,7 +104,7 @@ def _many_columns(spec: ShardSpec) -> Cause | None:
     )
 
 
-def _loading(spec: ShardSpec, work: Work) -> Cause:
+def _loading(spec: ShardSpec, work: TierStats) -> Cause:
     shards = spec.corpus.shards
     remote = [shard for shard in shards if shard.remote]
     if remote and work.waits:
@@ -98,7 +124,7 @@ def _loading(spec: ShardSpec, work: Work) -> Cause:
     return Cause(doing, setting, f"{remedy}, so that they are mapped", len(shards), note)
 
 
-def _downloading(spec: ShardSpec, work: Work, remote: Sequence[Shard]) -> Cause:
+def _downloading(spec: ShardSpec, work: TierStats, remote: Sequence[Shard]) -> Cause:
     doing, remedy = "Downloading shards", "copy them to a local disk"
     total, capacity = sum(s.info.file_bytes for s in remote if s.info), DownloadCache().capacity
     if total <= capacity:
@@ -122,12 +148,12 @@ def _cold(doing: str) -> Cause:
     )
 
 
-def _cache_bytes(spec: ShardSpec, work: Work) -> float:
+def _cache_bytes(spec: ShardSpec, work: TierStats) -> float:
     """What the chosen fields of all rows would take, to judge by those that were loaded."""
     return work.nbytes / max(work.rows, 1) * sum(spec.corpus.rows)
 
 
-def _larger_cache(spec: ShardSpec, work: Work) -> str | None:
+def _larger_cache(spec: ShardSpec, work: TierStats) -> str | None:
     needed, capacity = _cache_bytes(spec, work), work.cache_capacity
     budget = spec.options.memory_budget or default_budget()
     # The cache has three quarters of the budget, and the default budget a quarter of the memory.
@@ -146,7 +172,7 @@ def _mebibytes(nbytes: float) -> int:
     return math.ceil(nbytes / 2**20)
 
 
-def _in_function(spec: ShardSpec, work: Work) -> Cause | None:
+def _in_function(spec: ShardSpec, work: TierStats) -> Cause | None:
     context, name = spec.context, work.function
     if decoder := next((d for d in context.decoders.values() if d._label == name), None):
         remedy = "store the images as JPEG files that are little larger than `size`"
@@ -179,7 +205,7 @@ def _reads_files(spec: ShardSpec) -> bool:
     return any(isinstance(s, FilesShard) or ".tar" in s.name for s in spec.corpus.shards)
 
 
-def _reading_files(spec: ShardSpec, work: Work) -> Cause:
+def _reading_files(spec: ShardSpec, work: TierStats) -> Cause:
     if any(shard.remote for shard in spec.corpus.shards):
         remedy = f"copy them to a local disk, or pack them into shards with {_PREP}"
         return Cause("Fetching remote files for each batch", None, remedy, None)
@@ -187,14 +213,14 @@ def _reading_files(spec: ShardSpec, work: Work) -> Cause:
     return _needing_the_gil(spec, work, "Reading each row's file", remedy)
 
 
-def _needing_the_gil(spec: ShardSpec, work: Work, doing: str, remedy: str) -> Cause:
+def _needing_the_gil(spec: ShardSpec, work: TierStats, doing: str, remedy: str) -> Cause:
     """For work that takes the GIL several times a row. More threads would only wait too."""
     if spec.options.threads and work.blocked >= _MUCH_BLOCKING and not work.from_disk:
         return Cause(doing, _PROCESSES, remedy)
     return Cause(doing, None, remedy, None)
 
 
-def _gathering(spec: ShardSpec, work: Work) -> Cause:
+def _gathering(spec: ShardSpec, work: TierStats) -> Cause:
     if work.waits and work.from_disk:
         return _cold("Reading rows from the disk")
     if spec.context.datasets:

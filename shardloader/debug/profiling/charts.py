@@ -8,8 +8,7 @@ from html import escape
 import numpy as np
 
 from shardloader.debug.profiling.events import Level, Span
-from shardloader.debug.profiling.measurements import Lengths
-from shardloader.debug.profiling.report import LOOP, WAITING
+from shardloader.debug.profiling.report import LOOP, WAITING, Lengths
 from shardloader.debug.profiling.text import duration, size
 from shardloader.pipes.graphs.svg import one_line
 

@@ -26,7 +26,6 @@ from shardloader.pipes.stages.prefetcher import Prefetcher
 
 # Each of the first items is measured, and then ever fewer.
 _THINNING = 32
-_NO_WORK = Work(0, 0.0, 0, 0)
 
 
 class StageMeter:
@@ -35,7 +34,8 @@ class StageMeter:
         self.seconds = self.in_inputs = 0.0  # in its steps, and the part of that in other stages
         self.items = self.measure_at = 0
         self.sizes, self.usage = Sizes(), Usage()
-        self.work, self.startup = _NO_WORK, 0.0
+        self.workers = self.restarts = 0
+        self.in_workers = self.startup = 0.0  # seconds
         self.tiers: TierMeter | None = None
         self.cursors: weakref.WeakSet[Cursor[Any]] = weakref.WeakSet()
 
@@ -50,8 +50,8 @@ class _Nested(threading.local):
 
 class PipeMeters:
     def __init__(self, graph: Graph, log: EventLog) -> None:
-        self.on = True
-        self._graph, self._log, self._nested = graph, log, _Nested()
+        self.on, self.log, self.nested = True, log, _Nested()
+        self._graph = graph
         self._meters = {id(n.pipe): StageMeter(n) for n in graph.nodes if n.kind != "tier"}
         self._reads: dict[tuple[int, Step], Step] = {}
 
@@ -65,7 +65,7 @@ class PipeMeters:
 
     @property
     def restarts(self) -> int:
-        return sum(meter.work.restarts for meter in self._meters.values())
+        return sum(meter.restarts for meter in self._meters.values())
 
     def buffers(self) -> Iterator[tuple[str, BufferStats]]:
         for meter in self._meters.values():
@@ -78,13 +78,13 @@ class PipeMeters:
         if (meter := self._meters.get(id(pipe))) is None:
             return step
         if pipe.kind == "iter":
-            return self._timed(meter, _Stepper(self, meter, self._log, step).step)
+            return self._timed(meter, _Stepper(self, meter, step).step)
         if (id(pipe), step) not in self._reads:
             self._reads[id(pipe), step] = self._timed(meter, step)
         return self._reads[id(pipe), step]
 
     def _timed(self, meter: StageMeter, step: Step) -> Step:
-        nested, name, pid = self._nested, meter.node.name, os.getpid()
+        nested, name, pid = self.nested, meter.node.name, os.getpid()
         many = step.__name__ == "__getitems__"
 
         def timed(*args: Any) -> Any:
@@ -109,12 +109,9 @@ class PipeMeters:
                 meter.in_inputs = seconds - own + nested.seconds - own_within
                 nested.seconds = outer + elapsed
                 if elapsed >= SHORTEST_SPAN:
-                    self._log.span(Span(name, start, elapsed, "", pid, threading.get_native_id()))
+                    self.log.span(Span(name, start, elapsed, "", pid, threading.get_native_id()))
 
         return timed
-
-    def in_inputs(self) -> float:
-        return self._nested.seconds
 
     def stages(self, steady: float) -> tuple[list[Stage], set[str]]:
         """Every stage, inputs first, and the names of those that run behind a prefetch."""
@@ -157,11 +154,11 @@ class PipeMeters:
         return max(waited - startup, 0.0), max(self._meters[id(source)].seconds - startup, 0.0)
 
     def _own_stages(self, meter: StageMeter, details: dict[str, str], steady: float) -> list[Stage]:
-        here, workers = max(meter.seconds - meter.in_inputs, 0.0), meter.work.workers
+        here, workers = max(meter.seconds - meter.in_inputs, 0.0), meter.workers
         made = meter.items, meter.sizes.total(meter.items)
         if meter.tiers:
             return meter.tiers.stages(details, here, *made, steady)
-        own, waited = (meter.work.seconds, meter.seconds) if workers else (here, meter.in_inputs)
+        own, waited = (meter.in_workers, meter.seconds) if workers else (here, meter.in_inputs)
         delay, busy = max(here - meter.startup, 0.0), ratio(own, max(workers, 1) * steady)
         node = meter.node
         figures = own, waited, delay, *made, workers, busy
@@ -175,21 +172,21 @@ def _startup(meter: StageMeter) -> float:
 class _Stepper:
     """One cursor's step, which also looks at its workers if it has any."""
 
-    def __init__(self, meters: PipeMeters, meter: StageMeter, log: EventLog, step: Step) -> None:
-        self._meters, self._meter, self._log, self._step = meters, meter, log, step
+    def __init__(self, meters: PipeMeters, meter: StageMeter, step: Step) -> None:
+        self._meters, self._meter, self._step = meters, meter, step
         self._next: Step = self._begin
-        self._seen = _NO_WORK
+        self._seen = Work(0, 0.0, 0, 0)
 
     def step(self, cursor: Any) -> Any:
         return self._next(cursor)
 
     def _begin(self, cursor: Any) -> Any:
-        meter, self._next = self._meter, self._step
+        meter, log, self._next = self._meter, self._meters.log, self._step
         if not self._meters.on:
             return self._step(cursor)
         meter.cursors.add(cursor)
         if isinstance(cursor, Loader.Cursor):
-            meter.tiers = meter.tiers or TierMeter(meter.node.name, cursor.stream.spec, self._log)
+            meter.tiers = meter.tiers or TierMeter(meter.node.name, cursor.stream.spec, log)
             meter.tiers.attach(cursor.stream)
             cursor.on_close(partial(meter.tiers.detach, cursor.stream))
             self._next = self._of_loader
@@ -199,12 +196,12 @@ class _Stepper:
             return self._step(cursor)
         finally:
             if work := cursor.work():
-                spent = perf_counter() - start - self._meters.in_inputs()
+                spent = perf_counter() - start - self._meters.nested.seconds
                 meter.startup += max(spent - work.seconds, 0.0)
                 self._count(work)
                 self._next = self._of_workers
                 if executor := getattr(getattr(cursor, "runs", None), "executor", None):
-                    note = partial(_note, self._log, meter.usage, meter.node.name)
+                    note = partial(_note, log, meter.usage, meter.node.name)
                     executor.observers.append(note)
 
     def _of_loader(self, cursor: Any) -> Any:
@@ -223,13 +220,10 @@ class _Stepper:
                 self._count(work)
 
     def _count(self, work: Work) -> None:
-        total, seen, self._seen = self._meter.work, self._seen, work
-        self._meter.work = Work(
-            work.workers,
-            total.seconds + work.seconds - seen.seconds,
-            total.nbytes + work.nbytes - seen.nbytes,
-            total.restarts + work.restarts - seen.restarts,
-        )
+        meter, seen, self._seen = self._meter, self._seen, work
+        meter.workers = work.workers
+        meter.in_workers += work.seconds - seen.seconds
+        meter.restarts += work.restarts - seen.restarts
 
 
 def _note(log: EventLog, usage: Usage, name: str, task: Future[Any]) -> None:

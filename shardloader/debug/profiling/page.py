@@ -10,10 +10,8 @@ import numpy as np
 from shardloader.debug.profiling import charts
 from shardloader.debug.profiling.charts import text
 from shardloader.debug.profiling.events import Level, Span
-from shardloader.debug.profiling.measurements import Lengths
-from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage
+from shardloader.debug.profiling.report import LOOP, WAITING, Lengths, Report, Stage
 from shardloader.debug.profiling.text import HEADINGS, cells, duration, size, speed
-from shardloader.pipes import Graph
 from shardloader.pipes.graphs import svg
 from shardloader.wording import counted
 
@@ -54,12 +52,11 @@ def _sections(report: Report, spans: Sequence[Span]) -> Iterator[str]:
     yield _card("graph", "Graph", "coloured by cost", f"<div>{_graph(report)}</div>")
     yield '<div class="stack">'
     yield _card("stages", "Stages", "", _bar(report, colours) + _table(report, colours))
-    ended = report.ended
     if report.levels:
-        plots = "".join(_level(level, report.began, ended) for level in report.levels)
+        plots = "".join(_level(level, report.began, report.ended) for level in report.levels)
         note = "as the loop found them; an empty queue means that what fills it is the slow side"
         yield _card("buffers", "Buffers", note, f'<div class="plots">{plots}</div>')
-    if lanes := charts.timeline(spans, report.began, ended, colours | {WAITING: _IDLE}):
+    if lanes := charts.timeline(spans, report.began, report.ended, colours | {WAITING: _IDLE}):
         note = "in the colours of the table; grey is the loop waiting for data"
         yield _card("timeline", "Timeline", note, lanes)
     yield "</div></div>"
@@ -123,7 +120,7 @@ def _graph(report: Report) -> str:
     shown = [node.name for node in nodes if node.name in stages]
     fills = {name: _heat(report.cost(stages[name])) for name in shown}
     captions = {name: _caption(report, stages[name]) for name in shown}
-    return svg.draw(nodes, Graph(nodes).edges, fills, captions)
+    return svg.draw(nodes, fills, captions)
 
 
 def _caption(report: Report, stage: Stage) -> str:

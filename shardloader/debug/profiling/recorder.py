@@ -87,9 +87,10 @@ class Recorder(ABC):
         items = self._open(epoch)
         self._began = self._began or start
         self._opening += perf_counter() - start
-        return chain.from_iterable(self._legs(items))
+        return chain.from_iterable(self._attempts(items))
 
-    def _legs(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+    def _attempts(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """A generator for the start and after each error, and then what is past the limit."""
         ended: list[bool] = []
         while not ended and self._final is None:
             left = None if self._limit is None else max(self._limit - self._steps, 0)
@@ -174,21 +175,24 @@ class Recorder(ABC):
         startup = min(self._startup() + self._opening, waited)
         steady = waited + worked - startup
         stages, ahead = self._stages(steady)
-        made = self._steps, self._sizes.total(self._steps)
         return Report(
-            self.graph,
-            stages,
-            Stage(LOOP, "", worked, waited, 0.0, *made, busy=ratio(worked, steady)),
-            self._live,
-            self._began,
-            max(self._paused_at, self._read_at),
-            startup,
-            [replace(level, points=level.points[:]) for level in self.log.levels.values()],
-            [lengths for loader in self.loaders for lengths in loader.setup.lengths()],
-            max((loader.padding_share for loader in self.loaders), default=0.0),
-            self._restarts(),
-            frozenset(ahead | {stage.name for stage in stages if stage.workers}),
+            graph=self.graph,
+            stages=stages,
+            loop=Stage(LOOP, "", worked, waited, 0.0, *self._made(), busy=ratio(worked, steady)),
+            live=self._live,
+            began=self._began,
+            ended=max(self._paused_at, self._read_at),
+            startup_seconds=startup,
+            levels=[replace(level, points=level.points[:]) for level in self.log.levels.values()],
+            lengths=[lengths for loader in self.loaders for lengths in loader.setup.lengths()],
+            padding_share=max((loader.padding_share for loader in self.loaders), default=0.0),
+            restarts=self._restarts(),
+            concurrent=frozenset(ahead | {stage.name for stage in stages if stage.workers}),
         )
+
+    def _made(self) -> tuple[int, int]:
+        """The steps so far, and their bytes."""
+        return self._steps, self._sizes.total(self._steps)
 
 
 class LoaderRecorder(Recorder):
@@ -213,8 +217,7 @@ class LoaderRecorder(Recorder):
 
     def _stages(self, steady: float) -> tuple[list[Stage], set[str]]:
         details = {node.name: node.detail for node in self.graph.nodes}
-        made = self._steps, self._sizes.total(self._steps)
-        return self._meter.stages(details, self._waited, *made, steady), set()
+        return self._meter.stages(details, self._waited, *self._made(), steady), set()
 
     def _startup(self) -> float:
         return self._meter.startup

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from shardloader.columns.column import Ints
 from shardloader.debug.profiling.events import Level
-from shardloader.debug.profiling.measurements import Lengths
 from shardloader.pipes import Graph
 
 LOOP, WAITING = "training loop", "waiting for data"
@@ -42,6 +43,15 @@ class Stage:
         return f"{self.name}({self.detail})" if self.detail else self.name
 
 
+class Lengths(NamedTuple):
+    """How many rows have each length in a field, and the widths of its buckets."""
+
+    field: str
+    values: Ints
+    counts: Ints
+    keys: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Report:
     """`seconds` are those of the loop, of its waiting, and of the workers' start, together."""
@@ -69,6 +79,11 @@ class Report:
         return self.loop.own_seconds + self.loop.wait_seconds
 
     @property
+    def steady_seconds(self) -> float:
+        """The run without the workers' start, which a longer run would make small."""
+        return self.seconds - self.startup_seconds
+
+    @property
     def waiting_seconds(self) -> float:
         """The loop's waiting once workers have started."""
         return self.loop.wait_seconds - self.startup_seconds
@@ -78,8 +93,7 @@ class Report:
         return [*self.stages, self.loop] if self.live else list(self.stages)
 
     def share(self, seconds: float) -> float:
-        """Of the run without the workers' start, which a longer run would make small."""
-        return ratio(seconds, self.seconds - self.startup_seconds)
+        return ratio(seconds, self.steady_seconds)
 
     def cost(self, stage: Stage) -> float:
         """The share of the run that went to this stage."""

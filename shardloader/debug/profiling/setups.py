@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from shardloader.debug.profiling.causes import (
     CONVERTING,
     HANDING_OVER,
     LARGER_BATCHES,
+    Cause,
+    TierStats,
     can_use_threads,
     find_cause,
 )
-from shardloader.debug.profiling.measurements import Cause, Lengths, Pool, Share, Work
+from shardloader.debug.profiling.report import Lengths
 from shardloader.execution.task import Future
 from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
@@ -25,6 +27,25 @@ from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram
 from shardloader.plan.recipes.buckets import Buckets
 from shardloader.plan.recipes.rows import Rows
+
+
+class TaskShare(NamedTuple):
+    """The part of a task that belongs to one tier. `functions` are the user's, with seconds."""
+
+    tier: str
+    seconds: float
+    nbytes: int
+    functions: Mapping[str, float]
+    rows: int = 0  # that it has loaded
+
+
+class WorkerPool(NamedTuple):
+    """The workers that serve some tiers. With none, the tiers run in the training loop."""
+
+    name: str
+    workers: int
+    tiers: tuple[str, ...]
+    threads: bool = False
 
 
 def setup_of(spec: LoaderSpec) -> "Setup":
@@ -37,20 +58,20 @@ class Setup(ABC):
     def __init__(self, spec: LoaderSpec) -> None:
         dataset, batch = spec.options.workers
         self.pools = (
-            Pool(DATASET, dataset, ("plan", "load", "sample"), spec.options.threads),
-            Pool(BATCH, batch, ("batch",), spec.options.threads),
+            WorkerPool(DATASET, dataset, ("plan", "load", "sample"), spec.options.threads),
+            WorkerPool(BATCH, batch, ("batch",), spec.options.threads),
         )
         #: Whether the tier "pin" has anything to do.
         self.converts = not spec.options.converter.identity
 
     @abstractmethod
-    def shares(self, task: Future[Any]) -> Sequence[Share]: ...
+    def shares(self, task: Future[Any]) -> Sequence[TaskShare]: ...
 
     def lengths(self) -> Sequence[Lengths]:
         return ()
 
     @abstractmethod
-    def cause(self, work: Work) -> Cause: ...
+    def cause(self, work: TierStats) -> Cause: ...
 
     @abstractmethod
     def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:
@@ -71,20 +92,20 @@ class _FileSetup(Setup):
         super().__init__(spec)
         self._names = dict(spec.tiers())
 
-    def shares(self, task: Future[Any]) -> Sequence[Share]:
+    def shares(self, task: Future[Any]) -> Sequence[TaskShare]:
         spent = dict(task.sections)
         if task.tier == BATCH:
             if "batchify_fn" in spent and self._names["batch"] != "default":
                 spent[self._names["batch"]] = spent.pop("batchify_fn")
-            return [Share("batch", task.seconds, task.nbytes, spent)]
+            return [TaskShare("batch", task.seconds, task.nbytes, spent)]
         sampling = spent.get("batch_sampler_fn", 0.0)
         loading = {self._names["load"]: spent.get("dataset_fn", 0.0)}
         return [
-            Share("load", task.seconds - sampling, task.nbytes, loading),
-            Share("sample", sampling, 0, {self._names["sample"]: sampling}),
+            TaskShare("load", task.seconds - sampling, task.nbytes, loading),
+            TaskShare("sample", sampling, 0, {self._names["sample"]: sampling}),
         ]
 
-    def cause(self, work: Work) -> Cause:
+    def cause(self, work: TierStats) -> Cause:
         if work.tier not in self._names or work.tier == "plan":
             return Cause(CONVERTING if work.tier == "pin" else HANDING_OVER, LARGER_BATCHES)
         doing = f"`{work.function or work.tier}`"
@@ -114,13 +135,13 @@ class _ShardSetup(Setup):
         super().__init__(spec)
         self._spec = spec
 
-    def shares(self, task: Future[Any]) -> Sequence[Share]:
+    def shares(self, task: Future[Any]) -> Sequence[TaskShare]:
         tiers: dict[object, str] = {read_parts: "load"}
         tiers |= dict.fromkeys((plan_window, join_windows), "sample")
         tier = "batch" if task.tier == BATCH else tiers.get(task.fn, "plan")
         wanted: list[Wanted] = task.args[0] if task.fn is read_parts else []
         rows = sum(own.bounds[-1] for own in wanted)
-        return [Share(tier, task.seconds, task.nbytes, task.sections, rows)]
+        return [TaskShare(tier, task.seconds, task.nbytes, task.sections, rows)]
 
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
@@ -144,7 +165,7 @@ class _ShardSetup(Setup):
                     found.append((field, values, counts, values[:0]))
         return [_lengths(*parts) for parts in found if len(parts[1])]
 
-    def cause(self, work: Work) -> Cause:
+    def cause(self, work: TierStats) -> Cause:
         return find_cause(self._spec, work)
 
     def with_workers(self, counts: Mapping[str, int], waits: bool = False) -> str:

@@ -40,8 +40,7 @@ def cells(report: Report, stage: Stage) -> tuple[str, ...]:
 
 
 def speed(report: Report) -> str:
-    steady = report.seconds - report.startup_seconds
-    rate = report.steps / steady if steady > 0 else 0.0
+    rate = report.steps / report.steady_seconds if report.steady_seconds > 0 else 0.0
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardloader.debug.profiling.causes import TierStats
 from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
-from shardloader.debug.profiling.measurements import Share, Work
 from shardloader.debug.profiling.report import Stage, ratio
-from shardloader.debug.profiling.setups import setup_of
+from shardloader.debug.profiling.setups import TaskShare, setup_of
 from shardloader.debug.profiling.usage import Usage
 from shardloader.execution.task import Future
 from shardloader.loader.spec import LoaderSpec
@@ -28,14 +28,14 @@ class TierMeter:
         self.startup = self.padding_share = 0.0
         self.usage, self._waited_before = Usage(), False
         self._rows = self._cache_capacity = 0
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._delays: defaultdict[str, float] = defaultdict(float)
+        self._seconds = defaultdict[str, float](float)
+        self._delays = defaultdict[str, float](float)
         self._functions: defaultdict[str, Any] = defaultdict(Counter)  # seconds, by tier and name
         self._tasks: Counter[str] = Counter()
         self._nbytes: Counter[str] = Counter()
-        self._finished: list[tuple[str, Interval, Sequence[Share]]] = []
+        self._finished: list[tuple[str, Interval, Sequence[TaskShare]]] = []
         self._observed: deque[Any] = deque()
-        self._lanes: set[tuple[str, int, int]] = set()
+        self._workers: set[tuple[str, int, int]] = set()
         self._workers_began: list[float] = []
         self._streams: dict[BatchStream, dict[str, float]] = {}  # with their totals when last read
         self._totals: dict[str, float] = dict.fromkeys(_COUNTED, 0.0)
@@ -57,7 +57,7 @@ class TierMeter:
 
     def count(self) -> None:
         """Catch up with the loader's own totals."""
-        self._catch_up()
+        self._count_observed()
         for stream, before in list(self._streams.items()):
             totals = stream.stats()
             self.padding_share = totals.padding_share
@@ -71,12 +71,12 @@ class TierMeter:
     def restarts(self) -> int:
         return int(self._totals["restarts"])
 
-    def work(self, stage: Stage) -> Work:
+    def work(self, stage: Stage) -> TierStats:
         """What the loader needs to know of one of its stages, to say why that is slow."""
         function = max(stage.functions, key=stage.functions.__getitem__, default=None)
         if function and sum(stage.functions.values()) < stage.own_seconds / 2:
             function = None
-        return Work(
+        return TierStats(
             tier=stage.name.partition("/")[2],
             function=function,
             blocked=0.0 if stage.computing is None else 1 - stage.computing,
@@ -89,24 +89,24 @@ class TierMeter:
     def _observe(self, task: Future[Any]) -> None:
         """Called by whichever thread finishes a task, so the loop's thread does the counting."""
         if task.pid:  # else its worker died
-            lane = "" if task.inline else f"{task.tier} worker", task.pid, task.thread
+            worker = "" if task.inline else f"{task.tier} worker", task.pid, task.thread
             pool = _HERE if task.inline else task.tier
             shares = self.setup.shares(task)
             self.usage.add(task, [share.tier for share in shares])
-            self._observed.append((pool, task.started, lane, shares))
+            self._observed.append((pool, task.started, worker, shares))
 
-    def _catch_up(self) -> None:
+    def _count_observed(self) -> None:
         for _ in range(len(self._observed)):
             self._count_task(*self._observed.popleft())
 
     def _count_task(
-        self, pool: str, start: float, lane: tuple[str, int, int], shares: Sequence[Share]
+        self, pool: str, start: float, worker: tuple[str, int, int], shares: Sequence[TaskShare]
     ) -> None:
         here = pool == _HERE
         self._finished.append((pool, (start, start + sum(s.seconds for s in shares)), shares))
-        if not here and lane not in self._lanes:
-            self._lanes.add(lane)
-            self._workers_began += [start] * (lane[1] != os.getpid())  # a thread starts at once
+        if not here and worker not in self._workers:
+            self._workers.add(worker)
+            self._workers_began += [start] * (worker[1] != os.getpid())  # a thread starts at once
         for tier, seconds, nbytes, functions, rows in shares:
             self._rows += rows
             self._seconds[tier] += seconds
@@ -116,15 +116,15 @@ class TierMeter:
             if here:  # it ran because the loop was waiting for it
                 self._delays[tier] += seconds
             if not here or seconds >= SHORTEST_SPAN:
-                self._log.span(Span(f"{self.name}/{tier}", start, seconds, *lane))
+                self._log.span(Span(f"{self.name}/{tier}", start, seconds, *worker))
             start += seconds
 
     def charge_wait(self, asked: float, got: float) -> None:
-        """Share out one wait among the tasks that ran in it, all of which have reported by now.
+        """TaskShare out one wait among the tasks that ran in it, all of which have reported by now.
 
         Batches come in order, so while a later pool is at work it is the one being waited for.
         """
-        self._catch_up()
+        self._count_observed()
         if not self._finished:
             return
         finished, self._finished = self._finished, []
@@ -161,7 +161,11 @@ class TierMeter:
             worked = sum(self._seconds[tier] for tier in pool.tiers)
             available = max(pool.workers, 1) * steady
             for tier in pool.tiers:
-                made = (items, nbytes) if pool is pools[-1] else self._made(tier)
+                # Mapped shards are in no task's result.
+                made_bytes = (
+                    int(self._totals["bytes_read"]) if tier == "load" else self._nbytes[tier]
+                )
+                made = (items, nbytes) if pool is pools[-1] else (self._tasks[tier], made_bytes)
                 stages.append(
                     Stage(
                         f"{self.name}/{tier}",
@@ -189,12 +193,10 @@ class TierMeter:
             stages.append(Stage(name, details[name], own, waited, own, items, nbytes, 0, busy))
         return stages
 
-    def _made(self, tier: str) -> tuple[int, int]:
-        read = int(self._totals["bytes_read"])  # mapped shards are in no task's result
-        return self._tasks[tier], read if tier == "load" else self._nbytes[tier]
 
-
-def _shares_of(tasks: Sequence[tuple[Interval, Sequence[Share]]], asked: float) -> dict[str, float]:
+def _shares_of(
+    tasks: Sequence[tuple[Interval, Sequence[TaskShare]]], asked: float
+) -> dict[str, float]:
     """Each tier's share of the work that these tasks did since `asked`."""
     worked: defaultdict[str, float] = defaultdict(float)
     for (start, stop), shares in tasks:

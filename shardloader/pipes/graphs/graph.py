@@ -37,7 +37,7 @@ class Graph:
         return f"Graph({', '.join(node.name for node in self.nodes)})"
 
     def _repr_svg_(self) -> str:
-        return svg.draw(self.nodes, self.edges)
+        return svg.draw(self.nodes)
 
 
 def traverse(*pipes: Any) -> Graph:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 
+from shardloader.pipes.graphs.node import Node, readers_of
+
 GAP = 28.0  # between neighbours in a row
 _SWEEPS = 4
 
@@ -21,15 +23,15 @@ class Spot:
 
 
 def lay_out(
-    widths: Mapping[str, float], edges: Sequence[tuple[str, str]]
+    nodes: Sequence[Node], widths: Mapping[str, float]
 ) -> tuple[dict[str, Spot], list[list[Spot]]]:
-    """A spot for each name, and the spots along each edge. Names come inputs first."""
-    spots = {name: Spot(row, widths[name]) for name, row in _rows(list(widths), edges).items()}
+    """A spot for each name, and the spots along each edge. Nodes come inputs first."""
+    spots = {name: Spot(row, widths[name]) for name, row in _rows(nodes).items()}
     rows: list[list[Spot]] = [[] for _ in {spot.row for spot in spots.values()}]
     for spot in spots.values():
         rows[spot.row].append(spot)
     paths = []
-    for source, target in edges:
+    for source, target in [(source, node.name) for node in nodes for source in node.inputs]:
         passing = [Spot(row) for row in range(spots[source].row + 1, spots[target].row)]
         for spot in passing:
             rows[spot.row].append(spot)
@@ -51,10 +53,8 @@ def lay_out(
     return spots, paths
 
 
-def _rows(names: list[str], edges: Sequence[tuple[str, str]]) -> dict[str, int]:
-    readers: dict[str, list[str]] = {name: [] for name in names}
-    for source, target in edges:
-        readers[source].append(target)
+def _rows(nodes: Sequence[Node]) -> dict[str, int]:
+    names, readers = [node.name for node in nodes], readers_of(nodes)
     rows = dict.fromkeys(names, 0)
     for name in names:
         for reader in readers[name]:

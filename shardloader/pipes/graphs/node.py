@@ -1,5 +1,6 @@
 """One box of a graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardloader.pipes.pipe import Pipe
@@ -19,3 +20,12 @@ class Node:
     @property
     def label(self) -> str:
         return f"{self.title}({self.detail})"
+
+
+def readers_of(nodes: Sequence[Node]) -> dict[str, list[str]]:
+    """For the name of each node, those of the nodes that read it."""
+    readers: dict[str, list[str]] = {node.name: [] for node in nodes}
+    for node in nodes:
+        for source in node.inputs:
+            readers[source].append(node.name)
+    return readers

@@ -32,7 +32,6 @@ def one_line(text: str) -> str:
 
 def draw(
     nodes: Sequence[Node],
-    edges: Sequence[tuple[str, str]],
     colours: Mapping[str, str] | None = None,
     captions: Mapping[str, str] | None = None,
 ) -> str:
@@ -40,7 +39,7 @@ def draw(
     _check(nodes, colours, captions)
     lines = {node.name: _lines(node, captions.get(node.name, "")) for node in nodes}
     widths = {name: max(map(_width, texts)) + 2 * _PADDING for name, texts in lines.items()}
-    spots, paths = lay_out(widths, edges)
+    spots, paths = lay_out(nodes, widths)
     heights: dict[int, float] = {}
     for name, spot in spots.items():
         heights[spot.row] = max(heights.get(spot.row, 0), len(lines[name]) * _LINE + 14)
