@@ -129,16 +129,15 @@ class Array(Decoder):
         least = first.crop.least if first.crop else None
         pad = pad_value(self.pad, dtype, name)
         column = PaddedColumn.blank(shapes, dtype, pad, self.axis, least, pool)
-        places = {id(row): place for place, row in enumerate(rows)}
 
         def read(row: FileRow) -> None:
-            row.value.copy(row.crop, column.view(places[id(row)]), name)
+            row.value.copy(row.crop, column.view(row.place), name)
 
         with section(READING):
             for_each(read_directly(rows, column.array), read, together=True)
         if not self._ragged:
             return column
-        kept = [column.view(place)[: 0 if row.error else None] for place, row in enumerate(rows)]
+        kept = [column.view(row.place)[: 0 if row.error else None] for row in rows]
         values = np.concatenate([each for each in kept if len(each)] or [column.array[0, :0]])
         return RaggedColumn(values, offsets_of(list(map(len, kept))))
 

@@ -12,8 +12,14 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_each, undecodable
 from shardloader.collate.decoders.crops import Crop
-from shardloader.collate.decoders.local_files import local_rows, read_heads, read_ranges
-from shardloader.collate.decoders.mapped_files import CAN_MAP, MappedFile, changed
+from shardloader.collate.decoders.local_files import (
+    CAN_MAP,
+    MappedFile,
+    changed,
+    local_rows,
+    read_heads,
+    read_ranges,
+)
 from shardloader.collate.decoders.padded import Shape
 from shardloader.collate.decoders.row_files import BytesFile, PathFile
 from shardloader.columns.dtypes import cast, unrounded
@@ -135,9 +141,8 @@ def open_arrays(
 def read_directly(rows: list[FileRow], batch: NDArray[Any]) -> list[FileRow]:
     """Have the kernel copy each row that is evenly spaced lines of a local file straight into its
     place in the `batch`, without the GIL. Returns the other rows."""
-    places = {id(row): place * batch.strides[0] for place, row in enumerate(rows)}
     direct: list[tuple[FileRow, MappedFile | None]] = []
-    ranges, padded, dtype = [], batch.shape[1:], batch.dtype
+    ranges, padded, dtype, row_bytes = [], batch.shape[1:], batch.dtype, batch.strides[0]
     for row in local_rows(rows) if batch.size else ():
         file, crop = row.value, row.crop
         if file.header.dtype != dtype or file.header.fortran or (crop and crop.resized):
@@ -150,15 +155,15 @@ def read_directly(rows: list[FileRow], batch: NDArray[Any]) -> list[FileRow]:
             if (mapped := file.mapped((count - 1) * gap)) or not gap:
                 offset = file.header.size + sum(map(mul, starts, strides))
                 direct.append((row, mapped))
-                ranges.append((offset, count, nbytes, places[id(row)], stride, gap))
+                ranges.append((offset, count, nbytes, row.place * row_bytes, stride, gap))
     files = [mapped.memory if mapped else row.file.local_path for row, mapped in direct]
     sizes = read_ranges(files, ranges, batch.reshape(-1).view(np.uint8)) if files else []
     done = {
-        id(row)
+        row.place
         for (row, mapped), (size, _) in zip(direct, sizes, strict=True)
         if size == row.value.size and (not mapped or mapped.whole)
     }
-    return [row for row in rows if id(row) not in done]
+    return [row for row in rows if row.place not in done]
 
 
 @lru_cache(4096)

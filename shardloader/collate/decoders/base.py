@@ -55,6 +55,8 @@ class FileRow:
     """One row of one field, while it is decoded."""
 
     file: RowFile
+    #: Its place among the rows that are decoded with it, and so in their column.
+    place: int = 0
     #: Its number in the window, and that of its batch, which are -1 outside a batch of stored rows.
     number: int = -1
     batch: int = -1
@@ -85,7 +87,6 @@ class FileRow:
 def for_each(rows: list[FileRow], step: Callable[[FileRow], None], together: bool = False) -> None:
     """Take a step for each row that has not failed, and keep its error with it. With `together`,
     the steps of remote files run at once."""
-
     rows = [row for row in rows if not row.error]
     if together and len(rows) > 1 and any(row.file.remote for row in rows):
         map_requests(lambda row: for_each([row], step), rows)

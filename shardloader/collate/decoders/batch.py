@@ -48,8 +48,8 @@ class BatchDecoder:
         `pool` is None if a user's function gets the rows, and so could keep them past the task."""
         fields = {name: files.rows(rows) for name, files in self._files.items() if len(rows)}
         for name, own in fields.items():
-            for place, row in enumerate(own):
-                row.batch, row.origin = number, (seed, name, place)
+            for row in own:
+                row.batch, row.origin = number, (seed, name, row.place)
         decoded = _decode(self.decoders, fields, len(rows), pool)
         report_progress(number)
         return decoded
@@ -108,12 +108,12 @@ def _decode(
                 row.like, row.error = model.crop, model.error or row.error
         with section(decoder._label):
             decoded.columns[name] = decoder._column(name, rows, pool)
-        for place, row in enumerate(rows):
+        for row in rows:
             if row.cut:
-                decoded.cut[place] += row.cut
-            if row.error and place not in decoded.errors:
+                decoded.cut[row.place] += row.cut
+            if row.error and row.place not in decoded.errors:
                 row.error.args = (f"{row.field(str(row.error))}: {row.error}",)
-                decoded.errors[place] = row.error
+                decoded.errors[row.place] = row.error
     return decoded
 
 

@@ -155,7 +155,6 @@ class Image(Decoder):
     def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
         is_dense = self.size is not None and not self.on_device
         batch = batch_array((len(rows) * is_dense, *self._shape(self._sides)), self._dtype, pool)
-        places = {id(row): place for place, row in enumerate(rows)}
 
         def decode(row: FileRow) -> None:
             file, row.value = ImageFile(row.value), None
@@ -164,7 +163,7 @@ class Image(Decoder):
                 row.value = EncodedRow(data, crop, None, row.field())
                 return
             shape = self._shape(crop.sides)
-            out = batch[places[id(row)]] if is_dense else np.empty(shape, self._dtype)
+            out = batch[row.place] if is_dense else np.empty(shape, self._dtype)
             self._fill(out, file, crop)
             row.value = EncodedRow(b"", crop, out, row.field()) if self.on_device else out
 

@@ -1,7 +1,6 @@
 """The info frame of an MP3: a first frame that holds no sound, but the length and the delay."""
 
 import re
-from typing import NamedTuple
 
 from shardloader.collate.decoders.base import undecodable
 
@@ -18,42 +17,31 @@ _ROOM_FOR_TAG = 36 + 156
 _SIZE_SLACK = 2048
 
 
-class InfoFrame(NamedTuple):
-    """Where it is in its file. `largest` is its size at the highest bit rate."""
-
-    start: int
-    size: int
-    largest: int
-    tag: int
-
-    def mended(self, data: bytes) -> bytes:
-        """The file in a form that miniaudio decodes rightly."""
-        flags, stated = (int.from_bytes(data[self.tag + at : self.tag + at + 4]) for at in (4, 12))
-        if flags & _HAS_COUNT_AND_BYTES == _HAS_COUNT_AND_BYTES and stated:
-            end = self.start + stated
-            if len(data) > end + _SIZE_SLACK and _NEXT_FILE.match(data, end):
-                raise undecodable("the MP3 file is several that were joined", "encode it as one")
-            if data.startswith(b"APETAGEX", end):  # it would lose the frame before such a tag
-                data = data[:end]
-        if self.size >= _ROOM_FOR_TAG:
-            return data
-        # Some writers cut the tag off, and it would then take this frame for sound.
-        frame = bytearray(data[self.start : self.start + self.size])
-        frame[2] = len(_KBITS_MPEG_1) << 4 | frame[2] & 0b1101  # the highest rate, with no padding
-        return bytes(frame.ljust(self.largest, b"\0")) + data[self.start + self.size :]
-
-
-def info_frame(data: bytes, start: int) -> InfoFrame | None:
-    """`start` is where the file's ID3 tags end."""
-    if not (header := _LAYER_3.search(data, start, start + _SIZE_SLACK)):
-        return None
-    _, kind, speed, mode = header[0]
+def mended_mp3(data: bytes, tags_end: int) -> bytes:
+    """The file in a form that miniaudio decodes rightly. Its ID3 tags end at `tags_end`."""
+    if not (header := _LAYER_3.search(data, tags_end, tags_end + _SIZE_SLACK)):
+        return data
+    start, (_, kind, speed, mode) = header.start(), header[0]
     version, bit_rate, rate = kind >> 3 & 3, speed >> 4, speed >> 2 & 3
     mpeg_1, mono = version == 3, mode >> 6 == 3
     tag = header.end() + ((17 if mono else 32) if mpeg_1 else (9 if mono else 17))
     if not (data.startswith((b"Xing", b"Info"), tag) and 0 < bit_rate < 15 and rate < 3):
-        return None
+        return data
+
+    flags, stated = (int.from_bytes(data[tag + at : tag + at + 4]) for at in (4, 12))
+    if flags & _HAS_COUNT_AND_BYTES == _HAS_COUNT_AND_BYTES and stated:
+        end = start + stated
+        if len(data) > end + _SIZE_SLACK and _NEXT_FILE.match(data, end):
+            raise undecodable("the MP3 file is several that were joined", "encode it as one")
+        if data.startswith(b"APETAGEX", end):  # it would lose the frame before such a tag
+            data = data[:end]
+
     # MPEG 2 has half the samples in a frame at half the rate, and MPEG 2.5 at a quarter of it.
     factor, kbits = 144_000 * (1 if version else 2), _KBITS_MPEG_1 if mpeg_1 else _KBITS_MPEG_2
-    size, largest = (factor * each // _RATES[rate] for each in (kbits[bit_rate - 1], kbits[-1]))
-    return InfoFrame(header.start(), size + (speed >> 1 & 1), largest, tag)
+    size = factor * kbits[bit_rate - 1] // _RATES[rate] + (speed >> 1 & 1)
+    if size >= _ROOM_FOR_TAG:
+        return data
+    # Some writers cut the tag off, and it would then take this frame for sound.
+    frame = bytearray(data[start : start + size])
+    frame[2] = len(kbits) << 4 | speed & 0b1101  # the highest rate, with no padding
+    return bytes(frame.ljust(factor * kbits[-1] // _RATES[rate], b"\0")) + data[start + size :]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.decoders.base import Decoder, FileRow, RowFile, undecodable
-from shardloader.collate.decoders.mapped_files import MappedFiles, mapped_files_of
+from shardloader.collate.decoders.local_files import MappedFiles, mapped_files_of
 from shardloader.columns.column import Column, Ints, offsets_of
 from shardloader.errors import DataError, RefusedError, ran_out
 from shardloader.formats.files.contents import FileColumn, read_file
@@ -116,9 +116,9 @@ class FieldFiles:
     def rows(self, rows: Ints) -> list[FileRow]:
         """No file is read yet, unless the column holds its bytes."""
         numbers = self._starts.searchsorted(rows, "right") - 1
-        places, found = rows - self._starts[numbers], []
+        places, found = rows - self._starts[numbers], list[FileRow]()
         for row, number, place in np.stack([rows, numbers, places], axis=1).tolist():
-            found.append(own := FileRow(_NO_FILE, row))
+            found.append(own := FileRow(_NO_FILE, len(found), row))
             try:
                 own.file = self._file(self._segments[number], place, row)
             except DataError as error:

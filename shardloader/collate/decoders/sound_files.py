@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
-from shardloader.collate.decoders.mp3_frames import info_frame
+from shardloader.collate.decoders.mp3_frames import mended_mp3
 from shardloader.memory.arena import shared_file
 
 Samples = NDArray[np.float32]
@@ -66,8 +66,7 @@ def duration(data: bytes) -> float:
 
 def mended(data: bytes) -> bytes:
     """The file as its decoder is to get it."""
-    frame = _compressed_format(data) == "MP3" and info_frame(data, _after_tags(data))
-    return frame.mended(data) if frame else data
+    return mended_mp3(data, _after_tags(data)) if _compressed_format(data) == "MP3" else data
 
 
 def seeks_in_place(head: bytes) -> bool:

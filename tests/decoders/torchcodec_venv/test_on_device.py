@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardloader as sl
-from shardloader.collate.decoders import encoded_images
+from shardloader.collate.decoders import on_device
 from shardloader.columns.layout import BYTES
 from shardloader.service.actors.served import serve
 from shardloader.service.payloads import stored_payload
@@ -119,7 +119,7 @@ def test_rows_that_are_packed_into_lines(shard):
 
 
 def test_only_so_many_pixels_are_decoded_at_once(shard, decoded, monkeypatch):
-    monkeypatch.setattr(encoded_images, "GROUP_PIXELS", 3 * 60 * 90)
+    monkeypatch.setattr(on_device, "GROUP_PIXELS", 3 * 60 * 90)
     assert_like_the_usual(shard([saved(130, 130), *[saved()] * 4]), 5, most=4, workers=0)
     assert decoded == {3, 1}
 
@@ -162,8 +162,6 @@ def test_a_pickle_goes_on_with_the_same_batches(shard):
 
 
 def test_the_files_count_as_the_bytes_of_their_batch(shard, monkeypatch):
-    from shardloader.collate.decoders import on_device
-
     counted, defer = [], on_device.defer
 
     def watched(batch, batch_stats, *others):
