@@ -464,7 +464,7 @@ def _unusable(cursor: Cursor[Any]) -> Any:
 
 
 def _stages(pipe: Pipe) -> list[str]:
-    return [f"{p.kind}.{type(p).__name__}({p._describe_settings()})" for p in upstream([pipe])]
+    return [f"{p._stage_name()}({p._describe_settings()})" for p in upstream([pipe])]
 
 
 def capture(cursor: Cursor[Any]) -> State:

@@ -53,7 +53,7 @@ class Pipe:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("shardloader.") and hasattr(cls, "kind"):
-            STAGES[f"{cls.kind}.{cls.__name__}"] = cls
+            STAGES[cls._stage_name()] = cls
         for name, where in _NOTED.items():
             if inspect.isfunction(method := vars(cls).get(name)):
                 setattr(cls, name, _noted(method, where))
@@ -118,6 +118,10 @@ class Pipe:
         """
         return fn(self)
 
+    @classmethod
+    def _stage_name(cls) -> str:
+        return f"{cls.kind}.{cls.__name__}"
+
     def _division(self) -> tuple[int, int]:
         """Which part of its data it gives, such as a rank's, and of how many."""
         return 0, 1
@@ -150,7 +154,7 @@ class Pipe:
             return "..."
 
     def __repr__(self) -> str:
-        return f"{self.kind}.{type(self).__name__}({self._detail()})"
+        return f"{self._stage_name()}({self._detail()})"
 
     def __bool__(self) -> bool:
         return True
@@ -179,7 +183,7 @@ class Pipe:
             }
             if self._depth() % _NESTED_STAGES == 0:
                 state = {"_cache": _InputsFirst(upstream([self])[:-1]), **state}
-        name = f"{self.kind}.{type(self).__name__}"
+        name = self._stage_name()
         own = STAGES.get(name) is type(self)
         cls = name if own else Cloudpickled(type(self), Pipe, self, "__class__")
         return *pickles.reduced("pipe", cls), state
@@ -240,11 +244,8 @@ def check_divided(root: Pipe) -> None:
                 "to divide it, add .shard(world_size, rank); if each process is to read all of "
                 "it, pass ranks=None to pipes.iterable",
             )
-        if (
-            id(pipe) not in seen
-            and pipe.kind == "iter"
-            and type(pipe) is not STAGES["iter.Sharder"]
-        ):
+        divides = type(pipe) is STAGES["iter.Sharder"]
+        if id(pipe) not in seen and pipe.kind == "iter" and not divides:
             seen.add(id(pipe))
             stack += pipe.inputs()
 
@@ -263,6 +264,13 @@ def upstream(roots: Sequence[Pipe]) -> list[Pipe]:
             stack.append((pipe, True))
             stack += [(source, False) for source in reversed(pipe.inputs())]
     return order
+
+
+def known_length(pipe: Any) -> int | None:
+    try:
+        return len(pipe)
+    except TypeError:
+        return None
 
 
 def blank(cls: Any) -> Pipe:

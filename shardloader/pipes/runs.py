@@ -56,9 +56,6 @@ class Parallelism:
     def in_processes(self) -> bool:
         return bool(self.workers and not self.threads)
 
-    def words(self) -> list[str]:
-        return [f"workers={self.workers!r}"] * bool(self.workers) + ["threads"] * self.in_threads
-
 
 @dataclass(frozen=True)
 class ElementFunction:
@@ -92,13 +89,13 @@ def apply(function: ElementFunction, entries: list[tuple[int, Any]]) -> list[Any
     return results
 
 
-class _Run(NamedTuple):
+class _SubmittedRun(NamedTuple):
     first: int
     items: list[Any]
     future: Future[list[Any]] | Exception  # the error of elements that could not be sent
 
 
-class Runs:
+class ParallelMap:
     """Maps what `pull` gives, from position `first` on, a run at a time and ahead of the reader.
     An element that is a `Raised` keeps its place and is its own result."""
 
@@ -159,14 +156,15 @@ class Runs:
     def inputs(self) -> list[Any]:
         return [item for run in self._runs.started for item in run.items]
 
-    def work(self) -> Work:
-        return Work(self.workers, self._seconds, self._nbytes, self.executor.restarts)
+    def work(self) -> Work | None:
+        done = Work(self.workers, self._seconds, self._nbytes, self.executor.restarts)
+        return done if self.workers else None
 
     def close(self) -> None:
         self._runs.close()
         self.executor.close()
 
-    def _next_run(self) -> _Run | None:
+    def _next_run(self) -> _SubmittedRun | None:
         items: list[Any] = []
         size, deadline = self._sizer.size if self.workers else 1, perf_counter() + _GATHER_SECONDS
         try:
@@ -177,13 +175,13 @@ class Runs:
         self._sent += len(items)
         return self._start(self._sent - len(items), items) if items else None
 
-    def _start(self, first: int, items: list[Any]) -> _Run:
+    def _start(self, first: int, items: list[Any]) -> _SubmittedRun:
         entries = [entry for entry in enumerate(items, first) if type(entry[1]) is not Raised]
         try:
             future = self.executor.submit(_TIER, apply, entries, label=f"element {first}")
         except Exception as error:  # an element cannot be pickled: it fails at its own place
-            return _Run(first, items, error)
-        return _Run(first, items, future)
+            return _SubmittedRun(first, items, error)
+        return _SubmittedRun(first, items, future)
 
     def _take(self, results: deque[Any]) -> None:
         began, busy_before = perf_counter(), self._seconds
@@ -195,7 +193,7 @@ class Runs:
             self.executor.resize(_TIER, self.workers)
             self._runs.depth = self._depth
 
-    def _collect(self, run: _Run) -> list[Any]:
+    def _collect(self, run: _SubmittedRun) -> list[Any]:
         first, items, future = run
         try:
             if isinstance(future, Exception):

@@ -72,7 +72,7 @@ def traverse(*pipes: Any) -> Graph:
 
 def _names(stages: Sequence[Pipe]) -> list[str]:
     """Class names, numbered from the source onwards where a class occurs more than once."""
-    plain = [f"{pipe.kind}.{type(pipe).__name__}" for pipe in stages]
+    plain = [pipe._stage_name() for pipe in stages]
     occurrences = Counter(plain)
     numbers: Counter[str] = Counter()
     names = []

@@ -10,7 +10,7 @@ from shardloader.ordering import permutation, resolve_seed
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.nested import like
-from shardloader.pipes.pipe import function, function_name
+from shardloader.pipes.pipe import function, function_name, known_length
 from shardloader.pipes.stages.transform import Transform, TransformCursor
 
 BATCHES_A_BUFFER = 100  # enough that neighbours in sorted order are of nearly equal length
@@ -46,9 +46,6 @@ class Batching:
         except StopIteration as stop:
             raise stray_stop(stop) from stop
 
-    def is_batch(self, rows: Sequence[Any]) -> bool:
-        return self.batches_in(len(rows)) > 0
-
     def extra_repr(self) -> str:
         words = [str(self.size)]
         if self.batchify_fn is not stack:
@@ -70,10 +67,8 @@ class Batcher(Batching, Transform):
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         pieces: Sequence[Any] = super().split(count, epoch, multiple * self.size)
-        try:
-            whole = all(len(piece.source) % self.size == 0 for piece in pieces[:-1])
-        except TypeError:
-            whole = False
+        lengths = (known_length(piece.source) for piece in pieces[:-1])
+        whole = all(length is not None and length % self.size == 0 for length in lengths)
         # Otherwise each split would drop rows of its own.
         return pieces if whole or not self.drop_last else [self]
 
@@ -89,7 +84,7 @@ class Batcher(Batching, Transform):
                 if len(rows) == size:
                     break
             self.rows = []
-            if not self.pipe.is_batch(rows):
+            if not self.pipe.batches_in(len(rows)):
                 raise StopIteration
             return self.pipe.make_batch(rows)
 

@@ -9,7 +9,8 @@ from shardloader.pipes import cursor
 from shardloader.pipes.errors import BufferFullError, deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.nested import is_nested, maker, map_leaves, parts
-from shardloader.pipes.stages.fork import shares_a_pass
+from shardloader.pipes.pipe import known_length, upstream
+from shardloader.pipes.stages.fork import Hub
 
 
 def concat(*pipes: Any) -> IterPipe[Any]:
@@ -91,7 +92,7 @@ class CombinationCursor(cursor.Cursor[Any]):
 class Concater(Combination):
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         each = count // len(self.sources)
-        if not each or any(shares_a_pass(source) for source in self.sources):
+        if not each or any(isinstance(stage, Hub) for stage in upstream([self])):
             return [self]
         return [piece for source in self.sources for piece in source.split(each, epoch, multiple)]
 
@@ -141,11 +142,8 @@ class Zipper(Combination):
 
     def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
         columns = [source.split(count, epoch, multiple) for source in self.sources]
-        try:
-            aligned = len({tuple(len(piece) for piece in pieces) for pieces in columns}) == 1
-        except TypeError:
-            aligned = False
-        if not aligned:
+        lengths, *others = {tuple(map(known_length, pieces)) for pieces in columns}
+        if others or None in lengths:
             return [self]
         arrange = _arranger(self.layout)
         return [Zipper(arrange(row), self.strict) for row in zip(*columns, strict=True)]

@@ -24,7 +24,7 @@ _MOST_ELEMENTS, _MOST_BYTES, _MOST_SECONDS = 64, 4 << 20, 0.002
 _IDLE_BYTES = 64 << 20
 
 
-class _Run(NamedTuple):
+class _Transfer(NamedTuple):
     """Elements that are sent together. Only the last may be an error."""
 
     items: deque[Any]
@@ -66,7 +66,7 @@ class Converter(OneToOne):
             self.executor = ThreadExecutor(self.output, {_TIER: self.depth})
             self.on_close(self.executor.close)
             self.waiting: deque[Any] = deque()  # read, and in no run yet
-            self.runs: deque[_Run] = deque()
+            self.runs: deque[_Transfer] = deque()
             self.ready: Iterator[Any] | None = None  # what is left of the first run
             self.size = 1
 
@@ -115,7 +115,7 @@ class Converter(OneToOne):
                 if items:
                     self.size = min(2 * self.size, _MOST_ELEMENTS)
                     sent = self.executor.submit(_TIER, _send, items)
-                    self.runs.append(_Run(deque(items), sent))
+                    self.runs.append(_Transfer(deque(items), sent))
 
         def get_state(self) -> dict[str, Any]:
             started = [item for run in self.runs for item in run.items]

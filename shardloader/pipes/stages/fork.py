@@ -12,7 +12,7 @@ from shardloader.outputs.trees import map_leaves
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import Raised, deliver
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import function, function_name, upstream
+from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.stages.shared_pass import PassTable, SharedPass
 from shardloader.pipes.stages.transform import OneToOne, Transform, TransformCursor
 
@@ -161,7 +161,3 @@ class Child(OneToOne):
 
         def _upstream(self) -> Sequence[cursor.Cursor[Any]]:
             return [self.shared.home(self.pipe.index).hub]
-
-
-def shares_a_pass(pipe: IterPipe[Any]) -> bool:
-    return any(isinstance(stage, Hub) for stage in upstream([pipe]))

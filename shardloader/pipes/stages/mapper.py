@@ -12,7 +12,7 @@ from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.pipe import Pipe, Revised, function, function_name, upstream
-from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
+from shardloader.pipes.runs import ElementFunction, Parallelism, ParallelMap
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
 
@@ -42,7 +42,8 @@ class Mapper(Revised, OneToOne):
         self._cache["made on main"] = on_main_thread()
 
     def extra_repr(self) -> str:
-        return ", ".join([function_name(self.fn), *self.how.words()])
+        workers = f", workers={self.how.workers!r}" if self.how.workers else ""
+        return function_name(self.fn) + workers + ", threads" * self.how.in_threads
 
     @property
     def _seeds_inline(self) -> bool:  # type: ignore[override]
@@ -55,7 +56,7 @@ class Mapper(Revised, OneToOne):
             self.direct = not (self.pipe.seeded or self.pipe.how.workers)
             self.ready: deque[Any] = deque()  # results
             self.backlog: deque[Any] = deque()  # inputs that were in flight in a restored state
-            self.runs: Runs | None = None
+            self.runs: ParallelMap | None = None
 
         def next(self) -> Any:
             if self.direct:
@@ -74,7 +75,7 @@ class Mapper(Revised, OneToOne):
         def _ready(self) -> int:
             return len(self.ready)
 
-        def _started(self) -> Runs:
+        def _started(self) -> ParallelMap:
             pipe, seed, first = self.pipe, None, self.delivered
             if pipe.seeded:
                 stages = upstream([pipe])
@@ -85,7 +86,7 @@ class Mapper(Revised, OneToOne):
                 first += self._skipped(stages)
             function = ElementFunction(pipe.fn, seed, pipe.current)
             read = partial(_read, self.backlog, self.source)
-            self.runs = Runs(function, pipe.how, read, first, self._scope.lock_memory)
+            self.runs = ParallelMap(function, pipe.how, read, first, self._scope.lock_memory)
             self.on_close(self.runs.close)
             return self.runs
 
@@ -109,7 +110,7 @@ class Mapper(Revised, OneToOne):
             self.direct = self.direct and not (self.ready or self.backlog)
 
         def work(self) -> Work | None:
-            return self.runs.work() if self.runs is not None and self.runs.workers else None
+            return self.runs.work() if self.runs else None
 
         def _where(self) -> str:
             return super()._where() if self.direct else self._element()

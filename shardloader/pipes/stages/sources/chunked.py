@@ -17,7 +17,7 @@ from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Revised
-from shardloader.pipes.runs import ElementFunction, Parallelism, Runs
+from shardloader.pipes.runs import ElementFunction, Parallelism, ParallelMap
 from shardloader.pipes.stages.batcher import Batching, stack
 from shardloader.pipes.stages.flat_mapper import rows_of
 from shardloader.pipes.stages.sources.iterable import spans
@@ -188,7 +188,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             self.examples = _Examples([], ())  # of the last one entered
             self.rows: list[Any] = []
             self.chunk_size = 0  # the largest so far, as a guess at those in flight
-            self.runs: Runs | None = None
+            self.runs: ParallelMap | None = None
             self.level = self.gauge("cache", self.pipe.cache_size)
 
         def next(self) -> Any:
@@ -204,7 +204,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
                     return part
                 self.rows += rows_of(part)
             rows, self.rows = self.rows, []
-            if not self.pipe.is_batch(rows):
+            if not self.pipe.batches_in(len(rows)):
                 raise StopIteration
             self._preload()
             return self.pipe.make_batch(rows)
@@ -228,7 +228,9 @@ class Chunks(Revised, Batching, IterPipe[Any]):
                 seed = None if pipe.how.in_threads else derive_seed("read", pipe.seed, self.epoch)
                 function = ElementFunction(_Listing(pipe.reader), seed, pipe.current)
                 first, me = pipe.first + self.entered, weakref.proxy(self)
-                self.runs = Runs(function, pipe.how, lambda: me._next_chunk(), first, most_items=1)
+                self.runs = ParallelMap(
+                    function, pipe.how, lambda: me._next_chunk(), first, most_items=1
+                )
                 self.on_close(self.runs.close)
             chunks: deque[Any] = deque()
             self.runs.take(chunks)
@@ -251,7 +253,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
             return len(self.examples) + in_flight * self.chunk_size
 
         def work(self) -> cursor.Work | None:
-            return self.runs.work() if self.runs is not None and self.runs.workers else None
+            return self.runs.work() if self.runs else None
 
         def _where(self) -> str:
             if not (self.order and self.entered):
