@@ -111,7 +111,8 @@ def open_with_masks(
     optional = tuple(name for name in dict.fromkeys(names) if not wanted or name in wanted)
     corpus = open_corpus(both := replace(options, fields=wanted, optional=optional))
     if not causal and (unread := masks_beside_labels(fields)):
-        if (tokens := corpus.schema.get(str(fields[LABELS].stored_name))) and _has_items(tokens):
+        tokens = corpus.schema.get(str(fields[LABELS].stored_name))
+        if tokens and _has_items(tokens):
             found = open_corpus(replace(both, fields=(*(asked or ()), *unread), optional=unread))
             for name in filter(found.schema.__contains__, unread):
                 raise labels_unmasked(name)
