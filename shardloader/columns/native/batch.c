@@ -12,7 +12,7 @@
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 /* Long rows of a large batch go past the cache: it could not keep a run, and memory need not be
  * read before it is written. */
-#define STREAM_BATCH_BYTES (128 << 10)
+#define STREAM_BATCH_BYTES (32 << 10)
 #define STREAM_ROW_BYTES 2048
 #define STREAM_AHEAD_BYTES 512
 #define STREAMS 4
