@@ -3,6 +3,8 @@
 
 #include <sys/stat.h>
 
+#define FETCHED_ROWS 64
+
 enum { STAT_ROWS, STAT_ITEMS, STAT_CELLS, STAT_BYTES, STAT_COLUMNS = 6 };
 
 typedef struct {
@@ -39,6 +41,14 @@ static Status reserve(Run *run, int64_t count) {
     return run->slots && run->slot_cuts && run->unpadded && run->batch.rows ? OK : NO_MEMORY;
 }
 
+/* Batches that follow each other have their row numbers anywhere in the plan. */
+static void fetch_rows(const Run *run, int64_t number) {
+    if (number >= run->batches || (uint64_t)run->starts[number] > (uint64_t)run->row_count) return;
+    const int64_t start = run->starts[number];
+    const int64_t count = least(least(run->sizes[number], run->row_count - start), FETCHED_ROWS);
+    for (int64_t i = 0; i < count; i += CACHE_LINE / 8) __builtin_prefetch(run->rows + start + i);
+}
+
 /* The batch's rows, with filler where the recipe wants a full size. A packed batch has as many
  * slots in each line as its fullest line has rows, unless the spec asks for more. */
 static Status lay_out(Run *run, int64_t number) {
@@ -46,6 +56,7 @@ static Status lay_out(Run *run, int64_t number) {
     const int64_t start = run->starts[number], size = run->sizes[number];
     const int64_t full = run->spec->full_size;
     if (start < 0 || size < 0 || size > run->row_count - start) return BAD_LAYOUT;
+    fetch_rows(run, number + 1);
     const int64_t *rows = run->rows + start, *lines = run->lines ? run->lines + start : NULL;
     int64_t per_line = lines ? most(run->spec->least_per_line, 0) : 1;
     for (int64_t i = 0, first = 0; lines && i < size; i++) {
