@@ -92,10 +92,10 @@ def link_to(target: Target) -> Link:
     key = os.getpid(), target
     if (known := _links.get(key)) is not None and not known.closed:
         return known
-    link = Link(Connection(), f"the service at {target}")
+    link = Link(Connection(target), f"the service at {target}")
     try:
         check_listening(target.address)
-        link.call("call", target, "check")
+        link.call("call", "check")
     except BaseException:
         link.close()
         raise
@@ -114,7 +114,7 @@ def unlink(target: Target) -> None:
 def ask(target: Target, method: str, *args: Any) -> Any:
     """One call to a service. After a failure, the next call connects afresh."""
     try:
-        return link_to(target).call("call", target, method, *args)
+        return link_to(target).call("call", method, *args)
     except ServiceError as error:
         if not isinstance(error, ReaderError):
             unlink(target)

@@ -48,7 +48,7 @@ class Piece(NamedTuple):
     boundaries: tuple[int, ...] = ()
 
 
-class Request(NamedTuple):
+class PassRequest(NamedTuple):
     """The pass that a reader wants."""
 
     dataset_id: str
@@ -73,7 +73,7 @@ class Plan(NamedTuple):
     cheap: bool = False
 
 
-class Run(NamedTuple):
+class ServedRun(NamedTuple):
     """`made` elements of a piece, then `gap` that were skipped, then perhaps an error."""
 
     ticket: int
@@ -89,10 +89,10 @@ class Run(NamedTuple):
     opening_seconds: float
 
 
-class Reply(NamedTuple):
+class PassReply(NamedTuple):
     """What a cursor gets each time it asks. There may be no run yet."""
 
-    run: Run | None
+    run: ServedRun | None
     ended: bool
     #: The bytes that wait for the cursor, and their bound.
     level: tuple[int, int]

@@ -10,7 +10,7 @@ from shardloader.errors import DataError
 from shardloader.execution.gauge import Gauge
 from shardloader.pipes.errors import deliver
 from shardloader.service.link import Link, ask, link_to
-from shardloader.service.messages import Piece, Progress, Reply, Request, Run
+from shardloader.service.messages import PassReply, PassRequest, Piece, Progress, ServedRun
 from shardloader.service.target import SessionLost, Target
 
 
@@ -18,12 +18,12 @@ class Receiver:
     """Gets runs from the service and yields their elements. After an error, the next call
     begins a new session at the element that was due."""
 
-    def __init__(self, target: Target, request: Request, level: Gauge) -> None:
+    def __init__(self, target: Target, request: PassRequest, level: Gauge) -> None:
         self._target, self._level = target, level
         self._request = request  # at the start of the present run
         self._session: tuple[Link, str] | None = None
         self._progress: Progress = {}
-        self._run: Run | None = None
+        self._run: ServedRun | None = None
         self._elements: Iterator[Any] = iter(())
         self._left = 0
         self._only_gaps = not request.position.splits and not request.shared
@@ -31,7 +31,7 @@ class Receiver:
         self.finished = False
 
     @property
-    def request(self) -> Request:
+    def request(self) -> PassRequest:
         """The request that would resume after the last element that was handed out."""
         return self._request if self._run is None else _moved(self._request, *self._reached())
 
@@ -56,7 +56,7 @@ class Receiver:
         self._settle()
         session, self._session, progress, self._progress = self._session, None, self._progress, {}
         if session:
-            session[0].tell("call", self._target, "close", session[1], progress)
+            session[0].tell("call", "close", session[1], progress)
 
     def _reached(self) -> tuple[int, Piece, Piece | None]:
         """The steps taken in the present run, its piece, and what is left of that."""
@@ -95,12 +95,12 @@ class Receiver:
         else:
             time.sleep(0.001)  # another thread may be waiting for the link
 
-    def _take(self) -> Reply:
+    def _take(self) -> PassReply:
         fresh = self._session is None
         self._session = self._session or (link_to(self._target), secrets.token_hex(8))
         request = self._request if fresh else None
         try:
-            reply: Reply = ask(self._target, "take", self._session[1], request, self._progress)
+            reply: PassReply = ask(self._target, "take", self._session[1], request, self._progress)
         except SessionLost:
             if self._request.shared:
                 raise
@@ -110,7 +110,7 @@ class Receiver:
         return reply
 
 
-def _moved(request: Request, steps: int, piece: Piece, left: Piece | None) -> Request:
+def _moved(request: PassRequest, steps: int, piece: Piece, left: Piece | None) -> PassRequest:
     if request.copies:
         others = (left if old.window == piece.window else old for old in request.copies_left or ())
         return request._replace(copies_left=tuple(filter(None, others)))

@@ -21,7 +21,7 @@ from shardloader.plan.position import (
 )
 from shardloader.plan.ranks import RankInfo, Ranks, find_rank
 from shardloader.service.link import ask
-from shardloader.service.messages import Description, Piece, Request
+from shardloader.service.messages import Description, PassRequest, Piece
 from shardloader.service.receiver import Receiver
 from shardloader.service.records import read_description, record_of
 from shardloader.service.target import Target
@@ -94,14 +94,14 @@ class Remote(pipes.IterPipe[Any]):
     def _known_spec(self) -> list[Any]:
         return [self.description.element_spec.value() if self.spec is None else self.spec]
 
-    def _request(self, epoch: int) -> Request:
+    def _request(self, epoch: int) -> PassRequest:
         place, copies = self._place(), self.mode == ShardingPolicy.OFF.value
         shared = None
         # Ranks need no name to share a pass: each works out its own part.
         if self.job_name is not None and place.world_size == 1:
             shared = self.job_name, self._rounds().get(epoch, 0)
         orders = self._cache.get("orders")
-        return Request(
+        return PassRequest(
             self.dataset_id, Position(epoch), place, copies, shared=shared, orders=orders
         )
 
@@ -165,7 +165,7 @@ class Remote(pipes.IterPipe[Any]):
             self.level = self.gauge("bytes", None)
             self._read(self.pipe._request(self.epoch))
 
-        def _read(self, request: Request) -> None:
+        def _read(self, request: PassRequest) -> None:
             self.receiver = Receiver(self.pipe.target, request, self.level)
             self.on_close(self.receiver.close)
 
@@ -204,7 +204,7 @@ class Remote(pipes.IterPipe[Any]):
             orders, known = self.pipe._cache.get("orders"), self._fingerprint()
             other_length = known.data.get("elements") and known.data != state["position"]["data"]
             if other_length and orders is not None:  # A loader's batches vary with its order.
-                alone = Request(self.pipe.dataset_id, Position(), _ALONE, False, orders=orders)
+                alone = PassRequest(self.pipe.dataset_id, Position(), _ALONE, False, orders=orders)
                 known = replace(known, data={"elements": ask(self.pipe.target, "length", alone)})
             request = self.receiver.request._replace(
                 place=self.pipe._place(),

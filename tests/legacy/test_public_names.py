@@ -24,7 +24,7 @@ from shardloader.service.actors.job_table import JobTable
 from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
-from shardloader.service.messages import Dataset, Request
+from shardloader.service.messages import Dataset, PassRequest
 from shardloader.service.payloads import stored_payload
 from shardloader.service.remote import Remote
 from shardloader.service.target import Target
@@ -224,14 +224,14 @@ def test_pipes_cursors_and_states(released):
 
 @pytest.mark.parametrize("name", ["loader", "full", "pipe"])
 def test_a_work_folder_and_a_pipe_that_reads_the_service(released, name, tmp_path, lasting_names):
-    request = Request(name, Position(), RankInfo(0, 1, "repeat"))
+    request = PassRequest(name, Position(), RankInfo(0, 1, "repeat"))
     payload = stored_payload(cases.served(released.folder)[name])
     with closing(Journal(tmp_path / "state")) as journal, closing(serve(payload)) as served:
-        table, about = JobTable(journal, 0), served.describe(None)
+        table, about = JobTable(journal), served.describe(None)
         table.register(name, Dataset(about, stored_payload(served.pipe), []))
         served.attend(request)
-        table.join("key", ServiceJob(name, "job", 0, "", served.plan(request)), "reader", 0)
-        assert table.claim("reader", {}, range(2), 2, 0)
+        table.join("key", ServiceJob(name, "job", 0, "", served.plan(request)), "reader")
+        assert table.claim("reader", {}, range(2), 2).pieces
     with closing(sqlite3.connect(tmp_path / "state")) as db:
         stored = [value for (value,) in db.execute("SELECT value FROM entries")]
     remote = Remote(ShardingPolicy.DYNAMIC, Target("a:1", "b"), name, about, None, None, sl.Ranks())

@@ -16,7 +16,7 @@ from shardloader.plan.ranks import RankInfo
 from shardloader.service.actors.job_table import JobTable
 from shardloader.service.actors.journal import Journal
 from shardloader.service.actors.served import serve
-from shardloader.service.messages import Request
+from shardloader.service.messages import PassRequest
 
 # NumPy 2 warns of a name in the pickles of NumPy 1.
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core.numeric is deprecated")
@@ -40,12 +40,12 @@ def test_a_pipe_that_reads_a_service_knows_its_dataset(release, name):
 @pytest.mark.parametrize(("release", "name"), SERVED, indirect=["release"])
 def test_a_job_in_a_work_folder_goes_on_where_its_reader_was(release, name, tmp_path):
     with closing(Journal(release.work_dir(tmp_path / "work") / "dispatcher.sqlite")) as journal:
-        table = JobTable(journal, 0)
+        table = JobTable(journal)
         job = journal.read("job")[key := json.dumps([name, 0, 0])]
         table.leave(name, {})
-        table.join(key, job, "next", 0)
-        pieces = table.claim("next", {}, range(99), 99, 0).values()
-    request, found = Request(name, Position(), RankInfo(0, 1, "repeat")), []
+        table.join(key, job, "next")
+        pieces = table.claim("next", {}, range(99), 99).pieces.values()
+    request, found = PassRequest(name, Position(), RankInfo(0, 1, "repeat")), []
     with closing(serve(table.dataset(name).pipe)) as served:
         served.attend(request)
         for piece in pieces:

@@ -1,4 +1,5 @@
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -28,50 +29,53 @@ def elements(pieces):
     st.lists(st.tuples(st.integers(1, 6), st.integers(0, 6)), max_size=12),
 )
 def test_each_element_is_delivered_once_however_readers_come_and_go(sizes, visits):
-    table, delivered = JobTable(Journal(None), 0), []
+    table, delivered = JobTable(Journal(None)), []
+    table.enlist(["worker"])
     for number, (most, wanted) in enumerate(visits):
         reader = f"reader {number}"
-        table.join("key", job(sizes), reader, 0)
-        granted = table.claim(reader, {}, range(2), most, 0)
-        assert table.claim(reader, {}, range(2), most, 0) == granted
+        table.join("key", job(sizes), reader)
+        granted = table.claim(reader, {}, range(2), most).pieces
+        assert table.claim(reader, {}, range(2), most).pieces == granted
         progress = {}
         if piece := granted.get(0):
             reached = min(piece.first + wanted, piece.last)
             delivered += elements([piece._replace(last=reached)])
             progress[0] = piece._replace(first=reached) if reached < piece.last else None
         table.leave(reader, progress)
-    table.join("key", job(sizes), "last", 0)
-    delivered += elements(table.claim("last", {}, range(100), 100, 0).values())
+    table.join("key", job(sizes), "last")
+    delivered += elements(table.claim("last", {}, range(100), 100).pieces.values())
     assert sorted(delivered) == elements(job(sizes).plan.pieces)
 
 
 def test_a_new_table_goes_on_from_the_journal(tmp_path):
     with closing(Journal(tmp_path / "state")) as kept:
-        table = JobTable(kept, 0)
-        table.join("key", job(), "reader", 0)
-        before = table.claim("reader", {}, range(2), 3, 0)
+        table = JobTable(kept)
+        table.join("key", job(), "reader")
+        before = table.claim("reader", {}, range(2), 3).pieces
     with closing(Journal(tmp_path / "state")) as kept:
-        after = JobTable(kept, 0).claim("reader", {}, range(1, 9), 3, 0)
+        after = JobTable(kept).claim("reader", {}, range(1, 9), 3).pieces
     assert after[1] == before[1]
     assert elements({**before, **after}.values()) == elements(job().plan.pieces)
 
 
 def test_a_silent_reader_is_found_and_its_private_job_forgotten():
-    table = JobTable(Journal(None), 0)
-    table.join("a", job(name=None), "a", now=1)
-    table.join("b", job(name=None), "b", now=9)
-    assert table.silent(since=5) == ["a"]
+    table = JobTable(Journal(None))
+    table.join("a", job(name=None), "a")
+    time.sleep(0.001)  # so that the clock has moved
+    between = time.monotonic()
+    table.join("b", job(name=None), "b")
+    assert table.silent(since=between) == ["a"]
     table.leave("a", {})
     assert len(table.status()["jobs"]) == 1
     with pytest.raises(ServiceError, match="reader_timeout"):
-        table.claim("a", {}, range(1), 1, 10)
+        table.claim("a", {}, range(1), 1)
 
 
 def test_one_name_cannot_stand_for_two_datasets():
-    table = JobTable(Journal(None), 0)
-    table.join("key", job(), "a", 0)
+    table = JobTable(Journal(None))
+    table.join("key", job(), "a")
     with pytest.raises(ConfigError, match="reads these, not those"):
-        table.join("key", job(terms="those"), "b", 0)
+        table.join("key", job(terms="those"), "b")
 
 
 def test_a_journal_that_is_newer_damaged_or_in_use_is_refused(tmp_path, monkeypatch):

@@ -9,14 +9,17 @@ from shardloader.plan.position import Position
 from shardloader.plan.ranks import RankInfo
 from shardloader.service.actors import streams
 from shardloader.service.actors.served import serve
-from shardloader.service.messages import Request
+from shardloader.service.messages import PassRequest
 from shardloader.service.payloads import payload_of
 from shardloader.testing import check_pipe
 
 
 def read(pipe, rank=0, world_size=1, tail="repeat"):
     """Every run is made by a new worker."""
-    payload, request = payload_of(pipe), Request("id", Position(), RankInfo(rank, world_size, tail))
+    payload, request = (
+        payload_of(pipe),
+        PassRequest("id", Position(), RankInfo(rank, world_size, tail)),
+    )
 
     def worker():
         served = serve(payload)

@@ -1,25 +1,33 @@
-"""All that the dispatcher knows: datasets, jobs, and when each reader was last heard from."""
+"""What the dispatcher knows: datasets, jobs, workers, and when each reader was last heard from."""
 
+from time import monotonic
 from typing import Any
 
 from shardloader.errors import ConfigError
 from shardloader.service.actors.jobs import JobState, ServiceJob
 from shardloader.service.actors.journal import Journal
-from shardloader.service.messages import Dataset, Piece, Plan, Progress
+from shardloader.service.messages import Dataset, Description, Grant, Plan, Progress
 from shardloader.service.target import SessionLost
 
 
 class JobTable:
     """The datasets and jobs. Each change is written to the journal before its method returns."""
 
-    def __init__(self, journal: Journal, now: float) -> None:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._workers: list[str] = []
         self._datasets: dict[str, Dataset] = journal.read("dataset")
         self._jobs: dict[str, ServiceJob] = journal.read("job")
         self._heard: dict[str, tuple[str, float]] = {}  # each reader's job, and the time
         for key, standing in journal.read("standing").items():
             self._jobs[key].state = standing
-            self._heard.update(dict.fromkeys(standing.readers, (key, now)))
+            self._heard.update(dict.fromkeys(standing.readers, (key, monotonic())))
+
+    def enlist(self, names: list[str]) -> None:
+        self._workers = list(dict.fromkeys([*self._workers, *names]))
+
+    def workers(self) -> list[str]:
+        return self._workers
 
     def register(self, dataset_id: str, dataset: Dataset) -> None:
         self._journal.write(dataset_id, dataset=dataset)
@@ -34,7 +42,10 @@ class JobTable:
             )
         return self._datasets[dataset_id]
 
-    def join(self, key: str, offered: ServiceJob, reader: str, now: float) -> None:
+    def describe(self, dataset_id: str) -> Description:
+        return self.dataset(dataset_id).description
+
+    def join(self, key: str, offered: ServiceJob, reader: str) -> None:
         """The first reader of a job brings its plan."""
         job = self._jobs.setdefault(key, offered)
         if job.terms != offered.terms:
@@ -43,30 +54,22 @@ class JobTable:
                 "choose another job_name"
             )
         job.state.readers.setdefault(reader, {})
-        self._heard[reader] = key, now
+        self._heard[reader] = key, monotonic()
         self._journal.write(key, job=job, standing=job.state)
 
-    def claim(
-        self,
-        reader: str,
-        progress: Progress,
-        tickets: range,
-        most: int,
-        now: float,
-        workers: int = 1,
-    ) -> dict[int, Piece]:
+    def claim(self, reader: str, progress: Progress, tickets: range, most: int) -> Grant:
         if reader not in self._heard:
             raise SessionLost(
                 "the service took this reader for dead, as it was silent for longer than "
                 "reader_timeout, and has given its windows to others"
             )
         key = self._heard[reader][0]
-        self._heard[reader], job = (key, now), self._jobs[key]
+        self._heard[reader], job = (key, monotonic()), self._jobs[key]
         job.report(reader, progress)
-        pieces = job.grant(reader, tickets, most, workers)
+        pieces = job.grant(reader, tickets, most, len(self._workers))
         if progress or pieces:
             self._journal.write(key, standing=job.state)
-        return pieces
+        return Grant(pieces, self._workers)
 
     def leave(self, reader: str, progress: Progress) -> None:
         if reader not in self._heard:
@@ -87,7 +90,7 @@ class JobTable:
     def silent(self, since: float) -> list[str]:
         return [reader for reader, (_, heard) in self._heard.items() if heard < since]
 
-    def status(self) -> dict[str, list[dict[str, Any]]]:
+    def status(self) -> dict[str, Any]:
         datasets = [
             {"id": key, "pipe": about.label, "compression": about.compression}
             for key, (about, _, _) in self._datasets.items()
@@ -103,4 +106,4 @@ class JobTable:
             }
             for job in self._jobs.values()
         ]
-        return {"datasets": datasets, "jobs": jobs}
+        return {"datasets": datasets, "jobs": jobs, "workers": self._workers}

@@ -17,17 +17,18 @@ from shardloader.memory.host import available_cores, default_budget
 from shardloader.ordering import derive_seed, kept_apart
 from shardloader.outputs.output import Converter
 from shardloader.pipes import IterPipe
-from shardloader.pipes.pipe import Revised, saved_orders, upstream, use_orders
+from shardloader.pipes.errors import deliver, pull
+from shardloader.pipes.pipe import Revised, known_length, saved_orders, upstream, use_orders
 from shardloader.pipes.spec import ANYTHING
 from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
+from shardloader.pipes.stages.transform import TransformCursor
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import RankInfo, Ranks, Split, find_rank
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
 from shardloader.service.actors.streams import LoaderStream, PipeStream, Stream
-from shardloader.service.actors.stride import Stride
-from shardloader.service.messages import Description, Piece, Plan, Request
+from shardloader.service.messages import Description, PassRequest, Piece, Plan
 from shardloader.service.payloads import Payload, stored_payload
 
 # The number of splits depends on the pipe alone, so that ranks and checkpoints agree on it.
@@ -55,14 +56,14 @@ class ServedPipe:
     def _fingerprint(self) -> Fingerprint:
         chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]
         digest = hashlib.blake2b(repr(chain).encode(), digest_size=8).hexdigest()
-        return Fingerprint({"elements": _length(self.pipe)}, {"stages": digest})
+        return Fingerprint({"elements": known_length(self.pipe)}, {"stages": digest})
 
-    def attend(self, request: Request) -> None:
+    def attend(self, request: PassRequest) -> None:
         """The next call is on behalf of this reader."""
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PassRequest) -> Plan:
         position, place = request.position, request.place
-        sizes = [_length(split) for split in self._windows(position.epoch)]
+        sizes = [known_length(split) for split in self._windows(position.epoch)]
         if place.world_size == 1 and (position.window or not position.splits):
             _check_world(position, 1, sized=None not in sizes)
             start, first = position.window or (0, 0)
@@ -75,7 +76,7 @@ class ServedPipe:
             return Plan([] if start else [Piece(0, first, bookmark=request.bookmark)])
         return Plan(_share([size or 0 for size in sizes], position, place))
 
-    def stream(self, request: Request, piece: Piece) -> Stream:
+    def stream(self, request: PassRequest, piece: Piece) -> Stream:
         epoch = request.position.epoch
         if request.copies:
             pipe = self._load()  # forks would share their pass among the copies
@@ -89,8 +90,8 @@ class ServedPipe:
         seed = kept_apart(derive_seed("service", epoch, piece.window), apart)
         return PipeStream(piece, partial(pipe.cursor, epoch), seed)
 
-    def length(self, request: Request) -> int:
-        sizes = [_length(split) for split in self._windows(request.position.epoch)]
+    def length(self, request: PassRequest) -> int:
+        sizes = [known_length(split) for split in self._windows(request.position.epoch)]
         if None in sizes:
             raise TypeError(f"{self.pipe!r} has no length that is known without reading it")
         total = sum(size or 0 for size in sizes)
@@ -127,7 +128,7 @@ class ServedLoader(ServedPipe):
             label=label, is_loader=True, place=self._own_place(), orders=None
         )
 
-    def attend(self, request: Request) -> None:
+    def attend(self, request: PassRequest) -> None:
         self._engine.workers.rank = request.place
 
     def _own_place(self) -> RankInfo:
@@ -137,25 +138,45 @@ class ServedLoader(ServedPipe):
         self._engine.reader.identify()
         return self._spec.fingerprint()
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PassRequest) -> Plan:
         position = request.position
         slices, _ = self._engine.ask(partial(self._schedule.rest, position), position.epoch)
         pieces = [Piece(*part[1:6], boundaries=part.boundaries) for part in slices]
         return Plan(pieces, divisible=True, cheap=not self._spec.calls_user)
 
-    def stream(self, request: Request, piece: Piece) -> Stream:
+    def stream(self, request: PassRequest, piece: Piece) -> Stream:
         if request.copies:
             return super().stream(request, piece)
         start = Position(request.position.epoch)
         schedule = SliceSchedule([Slice(start.epoch, *piece[:5], piece.boundaries)])
         return LoaderStream(piece, BatchStream(self._spec, schedule, start, self._engine))
 
-    def length(self, request: Request) -> int:
+    def length(self, request: PassRequest) -> int:
         position = request.position
         return self._engine.ask(partial(self._schedule.length, position), position.epoch)
 
     def close(self) -> None:
         self._engine.close()
+
+
+class Stride(IterPipe[Any]):
+    """This rank's element of each `world_size`, which gives ranks equal steps where nobody knows
+    how long the stream is. Its state is the same on every rank."""
+
+    def __init__(self, source: IterPipe[Any], place: RankInfo) -> None:
+        self.source, self.place = source, place
+
+    class Cursor(TransformCursor):
+        def next(self) -> Any:
+            rank, world_size, tail, _ = self.pipe.place
+            row: list[Any] = []
+            with suppress(StopIteration):
+                while len(row) < world_size:
+                    row.append(pull(self.source))
+            fewest = {"repeat": 1, "drop": world_size, "uneven": rank + 1}[tail]
+            if len(row) < fewest:
+                raise StopIteration
+            return deliver(row[rank % len(row)])
 
 
 def serve(payload: Payload, orders: tuple[Any, ...] | None = None) -> ServedPipe:
@@ -194,22 +215,15 @@ def _fit_to_worker(loader: Loader, converts: bool) -> None:
     )
 
 
-def _length(pipe: Any) -> int | None:
-    try:
-        return len(pipe)
-    except TypeError:
-        return None
-
-
 def _split_count(pipe: IterPipe[Any]) -> int:
     chain = upstream([pipe])
-    length = _length(pipe) or 0
+    length = known_length(pipe) or 0
     count = min(max(length // _SPLIT_ELEMENTS, _FEWEST_SPLITS), _MOST_SPLITS)
     if any(isinstance(s, Mapper) and s.how.in_processes for s in chain):
         count = min(count, max(length // _COSTLY_SPLIT_ELEMENTS, _FEWEST_COSTLY_SPLITS))
     for stage in chain:
         # A split that is shorter than the buffer would be mixed less well than was asked for.
-        if isinstance(stage, Shuffler | Bucketer) and (size := _length(stage.source)):
+        if isinstance(stage, Shuffler | Bucketer) and (size := known_length(stage.source)):
             count = min(count, max(size // stage.buffer_size, 1))
     return count
 

@@ -19,7 +19,7 @@ from shardloader.execution.task import unsendable
 from shardloader.loader.stream import BatchStream
 from shardloader.pipes import Cursor
 from shardloader.pipes.errors import Raised, pull
-from shardloader.service.messages import Piece, Run
+from shardloader.service.messages import Piece, ServedRun
 from shardloader.service.payloads import PayloadWriter, payload_of
 
 # A call through Ray costs about a millisecond, which a run this long or this large makes small.
@@ -34,7 +34,7 @@ class Stream(ABC):
         self.left: Piece | None = piece
         self._fresh = True
 
-    def run(self, ticket: int, compression: str | None) -> Run:
+    def run(self, ticket: int, compression: str | None) -> ServedRun:
         assert self.left
         before, writer, start = self.left, PayloadWriter(), perf_counter()
         count = gap = 0
@@ -63,7 +63,7 @@ class Stream(ABC):
             self.left = self._paused(self.left, perf_counter() - start)
         elements = writer.payload().compressed(compression)
         seconds = perf_counter() - start
-        return Run(ticket, before, self.left, count, gap, elements, failure, seconds, opening)
+        return ServedRun(ticket, before, self.left, count, gap, elements, failure, seconds, opening)
 
     def _resume(self) -> None:  # noqa: B027
         """Other streams have run in this process meanwhile."""

@@ -5,8 +5,9 @@ A run belongs to the reader that asked, so a worker holds no elements: only open
 
 import os
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from contextlib import closing
+from typing import Any
 
 import ray
 
@@ -14,17 +15,14 @@ from shardloader.errors import WorkerError
 from shardloader.execution.failures import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
-from shardloader.service.messages import Dataset, Piece, Request, Run
+from shardloader.service.messages import Dataset, PassRequest, Piece, Plan, ServedRun
 from shardloader.service.payloads import Payload, payload_of, stored_payload
 
-T = TypeVar("T")
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
 _MOST_IDLE_DATASETS = 2
 
 
 class Worker:
-    """Calls that may run the user's code give an error as a `Payload`, for the reader to open."""
-
     def __init__(self, service: str, environment: dict[str, str | None]) -> None:
         self._service = service
         for name, value in environment.items():
@@ -43,47 +41,47 @@ class Worker:
             "elements": self._elements,
         }
 
-    def prepare(self, pipe: Payload, path: list[str], compression: str | None) -> Dataset | Payload:
-        def work() -> Dataset:
-            served = _serve(pipe, path)
-            try:
-                description = served.describe(compression)
-                # A loader has now looked at all its shards, which spares each worker that.
-                return Dataset(description, stored_payload(served.pipe), path)
-            finally:
-                served.close()
+    def attempt(self, method: str, *args: Any) -> Any:
+        """Call a method that may run the user's code. Its error comes as a `Payload`, for the
+        reader to open."""
+        try:
+            return getattr(self, method)(*args)
+        except Exception as error:
+            return payload_of(Failure.capture(error))
 
-        return _or_failure(work)
+    def prepare(self, pipe: Payload, path: list[str], compression: str | None) -> Dataset:
+        with closing(_serve(pipe, path)) as served:
+            description = served.describe(compression)
+            # A loader has now looked at all its shards, which spares each worker that.
+            return Dataset(description, stored_payload(served.pipe), path)
 
-    def answer(self, question: str, request: Request) -> Any:
-        """The `plan` or the `length` of a pass."""
-        return _or_failure(lambda: getattr(self._served(request)[0], question)(request))
+    def plan(self, request: PassRequest) -> Plan:
+        return self._served(request)[0].plan(request)
 
-    def make(self, reader: str, ticket: int, request: Request, piece: Piece) -> Run | Payload:
+    def length(self, request: PassRequest) -> int:
+        return self._served(request)[0].length(request)
+
+    def make(self, reader: str, ticket: int, request: PassRequest, piece: Piece) -> ServedRun:
         """The next run of the piece, whether or not this worker made the one before."""
-
-        def work() -> Run:
-            served, compression = self._served(request)
-            _, stream = self._streams.pop((reader, ticket), (None, None))
-            if stream is None or stream.left is None or stream.left.first != piece.first:
-                if stream:
-                    stream.close()
-                stream = served.stream(request, piece)
-            run = stream.run(ticket, compression)
-            self._elements += run.made
-            if run.after is None or run.failure:
+        served, compression = self._served(request)
+        _, stream = self._streams.pop((reader, ticket), (None, None))
+        if stream is None or stream.left is None or stream.left.first != piece.first:
+            if stream:
                 stream.close()
-            else:
-                self._streams[reader, ticket] = (request.dataset_id, request.orders), stream
-            return run
-
-        return _or_failure(work)
+            stream = served.stream(request, piece)
+        run = stream.run(ticket, compression)
+        self._elements += run.made
+        if run.after is None or run.failure:
+            stream.close()
+        else:
+            self._streams[reader, ticket] = (request.dataset_id, request.orders), stream
+        return run
 
     def forget(self, reader: str) -> None:
         for key in [key for key in self._streams if key[0] == reader]:
             self._streams.pop(key)[1].close()
 
-    def _served(self, request: Request) -> tuple[ServedPipe, str | None]:
+    def _served(self, request: PassRequest) -> tuple[ServedPipe, str | None]:
         key = request.dataset_id, request.orders
         if (known := self._datasets.pop(key, None)) is None:
             description, pipe, path = ray.get(ray.get_actor(self._service).dataset.remote(key[0]))
@@ -104,10 +102,3 @@ def _serve(pipe: Payload, path: list[str], orders: tuple[Any, ...] | None = None
         raise WorkerError(
             f"a worker cannot load the dataset: {error}; install that module on every node"
         ) from error
-
-
-def _or_failure(work: Callable[[], T]) -> T | Payload:
-    try:
-        return work()
-    except Exception as error:
-        return payload_of(Failure.capture(error))

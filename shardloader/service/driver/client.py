@@ -7,7 +7,7 @@ import ray
 
 from shardloader.service.driver.handles import DispatcherHandle, WorkerHandles
 from shardloader.service.driver.session import Session
-from shardloader.service.messages import Description, Progress, Reply, Request
+from shardloader.service.messages import Description, PassReply, PassRequest, Progress
 from shardloader.service.payloads import Payload
 from shardloader.service.target import SessionLost, Target
 
@@ -32,13 +32,13 @@ class Client:
         description: Description = self._dispatch("describe", dataset_id)
         return description
 
-    def length(self, request: Request) -> int:
+    def length(self, request: PassRequest) -> int:
         if request.copies:
             copies = len(self._dispatch("workers"))
             return copies * self.length(request._replace(copies=False))
-        return int(WorkerHandles(self._dispatch).ask_any("answer", "length", request))
+        return int(WorkerHandles(self._dispatch).ask_any("length", request))
 
-    def take(self, key: str, request: Request | None, progress: Progress) -> Reply:
+    def take(self, key: str, request: PassRequest | None, progress: Progress) -> PassReply:
         """A `request` begins the session."""
         if request and key not in self._sessions:
             self._sessions[key] = Session(self._dispatch, request)

@@ -11,18 +11,18 @@ from shardloader.service.target import EMBEDDED, ServiceError, Target
 class Connection:
     """The far end of a reader's link. It connects when first called, also in a new process."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
         self._client: Any = None
-        self._joined = False
+        self._target, self._joined = target, False
 
-    def call(self, target: Target, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any) -> Any:
         if not self._joined:
-            join(target.address, target.name.startswith(EMBEDDED))
+            join(self._target.address, self._target.name.startswith(EMBEDDED))
             self._joined = True
         if self._client is None:
             from shardloader.service.driver.client import Client
 
-            self._client = Client(target)
+            self._client = Client(self._target)
         return getattr(self._client, method)(*args)
 
 

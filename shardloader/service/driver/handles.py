@@ -114,7 +114,7 @@ class WorkerHandles:
                 for greeting in wait_for(list(self.greetings), _RETRY_SECONDS):
                     self.hear(greeting)
             name = random.choice(self.ready)
-            answer = getattr(self.actors[name], method).remote(*args)
+            answer = self.actors[name].attempt.remote(method, *args)
             while not wait_for([answer], 1):
                 self._dispatch("check")
             try:

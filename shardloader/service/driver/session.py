@@ -24,7 +24,7 @@ from shardloader.service.driver.handles import (
     WorkerHandles,
     wait_for,
 )
-from shardloader.service.messages import Piece, Plan, Progress, Reply, Request, Run
+from shardloader.service.messages import PassReply, PassRequest, Piece, Plan, Progress, ServedRun
 from shardloader.service.payloads import Payload, payload_of
 
 _HEARTBEAT_SECONDS = 0.5
@@ -50,7 +50,7 @@ class _Pace:
         self.size = _CHEAP_START if cheap else 1
         self._opening = 0.0
 
-    def record(self, run: Run) -> None:
+    def record(self, run: ServedRun) -> None:
         if not run.made:
             return
         each = run.seconds / run.made
@@ -70,13 +70,13 @@ class _Claim:
     worker: str | None = None
     asked: bool = False
     deaths: int = 0
-    runs: deque[Run] = field(default_factory=deque)
+    runs: deque[ServedRun] = field(default_factory=deque)
 
 
 class Session:
     """One reader's pass. A thread makes all calls to Ray, so they go on while the trainer works."""
 
-    def __init__(self, dispatch: DispatcherHandle, request: Request) -> None:
+    def __init__(self, dispatch: DispatcherHandle, request: PassRequest) -> None:
         self._dispatch, self._request = dispatch, request
         self._workers, self._reader = WorkerHandles(dispatch), secrets.token_hex(8)
         self._changed = threading.Condition()
@@ -92,7 +92,7 @@ class Session:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def take(self, progress: Progress, seconds: float) -> Reply:
+    def take(self, progress: Progress, seconds: float) -> PassReply:
         with self._changed:
             if progress:
                 self._progress.update(progress)
@@ -103,7 +103,7 @@ class Session:
                 raise self._error
             copies = self.pieces if self._request.copies else None
             if (claim := self._next()) is None:
-                return Reply(None, self._ended(), self.level(), copies)
+                return PassReply(None, self._ended(), self.level(), copies)
             run = claim.runs.popleft()
             self._bytes -= run.elements.nbytes
             if run.after is None or self._request.copies:
@@ -112,7 +112,7 @@ class Session:
             self._taken = True
             self._changed.notify_all()
         run = run._replace(elements=run.elements.decompressed())
-        return Reply(run, False, self.level(), copies)
+        return PassReply(run, False, self.level(), copies)
 
     def level(self) -> tuple[int, int]:
         """The bytes that wait here, and their bound."""
@@ -173,7 +173,7 @@ class Session:
     def _plan(self) -> Plan:
         request = self._request
         if not request.copies:
-            plan: Plan = self._workers.ask_any("answer", "plan", request)
+            plan: Plan = self._workers.ask_any("plan", request)
             return plan
         if request.copies_left is not None:
             return Plan(list(request.copies_left))
@@ -227,8 +227,8 @@ class Session:
                     claim.worker = self._choose(claim.left, load)
                     load[claim.worker] += 1
                 if claim.worker:
-                    make = self._workers.actors[claim.worker].make
-                    call = make.remote(self._reader, claim.ticket, self._request, claim.left)
+                    attempt = self._workers.actors[claim.worker].attempt.remote
+                    call = attempt("make", self._reader, claim.ticket, self._request, claim.left)
                     self._calls[call], claim.asked = claim, True
 
     def _choose(self, piece: Piece, load: Counter[str | None]) -> str | None:
@@ -268,7 +268,7 @@ class Session:
             self._dispatch("check")
             run = _deadly(claim.left)
         if isinstance(run, Payload):
-            run = Run(claim.ticket, claim.left, claim.left, 0, 0, payload_of(), run, 0, 0)
+            run = ServedRun(claim.ticket, claim.left, claim.left, 0, 0, payload_of(), run, 0, 0)
         self._pace.record(run)
         with self._changed:
             claim.runs.append(run)
