@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from shardloader.arguments import whole_number
+from shardloader.arguments import copy_with, whole_number
 from shardloader.collate.decoders.array_files import ArrayFile, open_arrays, read_directly
-from shardloader.collate.decoders.base import Decoder, FileRow, for_each
+from shardloader.collate.decoders.base import Decoder, PendingRow, for_each
 from shardloader.collate.decoders.crops import Crop, starts_of
 from shardloader.collate.decoders.padded import PaddedColumn, Shape
 from shardloader.columns.allocator import Pool
@@ -109,17 +109,17 @@ class Array(Decoder):
     def _bound(self, found: Collection[str]) -> Self:
         """A tar gives its .npy members as arrays, and their bytes under another name."""
         raw = f"{self.stored_name}.bytes"
-        return self._with(stored_name=raw) if raw in found else self
+        return copy_with(self, stored_name=raw) if raw in found else self
 
-    def _measure(self, rows: list[FileRow]) -> None:
-        def length(row: FileRow) -> None:
+    def _measure(self, rows: list[PendingRow]) -> None:
+        def length(row: PendingRow) -> None:
             shape = row.crop.sides if row.crop else row.value.shape
             row.value = shape[self.axis] if shape else 1
 
         self._open(rows)
         for_each(rows, length)
 
-    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+    def _column(self, name: str, rows: list[PendingRow], pool: Pool | None) -> Column:
         self._open(rows)
         for_each(rows, lambda row: row.value.check_budget(row.crop))
         shapes = [None if r.error else r.crop.sides if r.crop else r.value.shape for r in rows]
@@ -130,7 +130,7 @@ class Array(Decoder):
         pad = pad_value(self.pad, dtype, name)
         column = PaddedColumn.blank(shapes, dtype, pad, self.axis, least, pool)
 
-        def read(row: FileRow) -> None:
+        def read(row: PendingRow) -> None:
             row.value.copy(row.crop, column.view(row.place), name)
 
         with section(READING):
@@ -141,14 +141,14 @@ class Array(Decoder):
         values = np.concatenate([each for each in kept if len(each)] or [column.array[0, :0]])
         return RaggedColumn(values, offsets_of(list(map(len, kept))))
 
-    def _open(self, rows: list[FileRow]) -> None:
+    def _open(self, rows: list[PendingRow]) -> None:
         """Give each row its `ArrayFile` and its crop."""
         with section(READING):
             whole = self.size is None and not self._leader
             open_arrays(rows, whole, self._allow_pickle, self._max_bytes)
         for_each(rows, self._plan)
 
-    def _plan(self, row: FileRow) -> None:
+    def _plan(self, row: PendingRow) -> None:
         file: ArrayFile = row.value
         shape = file.shape
         kind = file.dtype, len(shape), shape[1:] if self._ragged else ()
@@ -158,7 +158,7 @@ class Array(Decoder):
         if not (is_one_value or -len(shape) <= self.axis < len(shape)):
             raise RefusedError(f"the array has the shape {shape}, and so no axis={self.axis}")
         if row.like:
-            row.crop = row.like.of(shape, self.axis, str(self._leader))
+            row.crop = row.like.applied_to(shape, self.axis, str(self._leader))
         elif self.size is not None and not self._leader:
             axes, lengths, size, spares = _fitted(self.size, self.axis, shape)
             starts = starts_of(spares, row.seed if self.crop == "random" else None)

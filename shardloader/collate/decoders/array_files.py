@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.decoders.base import FileRow, RowFile, empty_file, for_each, undecodable
+from shardloader.collate.decoders.base import PendingRow, RowFile, empty_file, for_each, undecodable
 from shardloader.collate.decoders.crops import Crop
 from shardloader.collate.decoders.local_files import (
     CAN_MAP,
@@ -116,7 +116,7 @@ class ArrayFile:
 
 
 def open_arrays(
-    rows: list[FileRow], whole: bool, allow_pickle: bool, max_bytes: int | None
+    rows: list[PendingRow], whole: bool, allow_pickle: bool, max_bytes: int | None
 ) -> None:
     """Give each row an `ArrayFile` as its value. If they are to be read `whole`, a remote file is
     fetched in one request."""
@@ -125,7 +125,7 @@ def open_arrays(
     for row, *found in read_heads(local, [_HEAD_BYTES] * len(local)):
         row.value = found
 
-    def open_one(row: FileRow) -> None:
+    def open_one(row: PendingRow) -> None:
         file = row.file
         if whole and file.remote:
             file = BytesFile(file.whole())
@@ -138,10 +138,10 @@ def open_arrays(
     for_each(rows, open_one, together=True)
 
 
-def read_directly(rows: list[FileRow], batch: NDArray[Any]) -> list[FileRow]:
+def read_directly(rows: list[PendingRow], batch: NDArray[Any]) -> list[PendingRow]:
     """Have the kernel copy each row that is evenly spaced lines of a local file straight into its
     place in the `batch`, without the GIL. Returns the other rows."""
-    direct: list[tuple[FileRow, MappedFile | None]] = []
+    direct: list[tuple[PendingRow, MappedFile | None]] = []
     ranges, padded, dtype, row_bytes = [], batch.shape[1:], batch.dtype, batch.strides[0]
     for row in local_rows(rows) if batch.size else ():
         file, crop = row.value, row.crop

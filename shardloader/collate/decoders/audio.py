@@ -9,7 +9,7 @@ import numpy as np
 from shardloader.arguments import is_finite, whole_number
 from shardloader.collate.decoders.base import (
     Decoder,
-    FileRow,
+    PendingRow,
     RowFile,
     for_each,
     undecodable,
@@ -124,7 +124,7 @@ class Audio(Decoder):
             )
         return stored
 
-    def _part(self, header: Header, row: FileRow) -> tuple[int, int, int]:
+    def _kept_samples(self, header: Header, row: PendingRow) -> tuple[int, int, int]:
         """At the new rate: where the row's part of its file begins, how many of its samples are
         kept, and how many it has."""
         rate = self._rate_for(header.rate)
@@ -145,33 +145,33 @@ class Audio(Decoder):
         check_samples(kept)
         return first, kept, count
 
-    def _measure(self, rows: list[FileRow]) -> None:
+    def _measure(self, rows: list[PendingRow]) -> None:
         headers: dict[str | None, Header] = {}  # many rows may be parts of one file
 
-        def length(row: FileRow) -> None:
+        def length(row: PendingRow) -> None:
             file = row.file
             if not (header := headers.get(file.local_path)):
                 # An MP3 is not mended here. That could only shorten it by two of its frames, and
                 # would change the batches that stored checkpoints refer to.
                 header = stated_header(file.read(0, HEAD_BYTES)) or read_header(whole_file(file))
                 headers.update({file.local_path: header} if file.local_path else {})
-            row.value = self._part(header, row)[1]
+            row.value = self._kept_samples(header, row)[1]
 
         for_each(rows, length, together=True)
 
-    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+    def _column(self, name: str, rows: list[PendingRow], pool: Pool | None) -> Column:
         if not (seeks := bool(self._number_names or self.crop)):
             read_whole(rows)
         for_each(rows, self._decode, together=seeks)
         values = [np.empty(0, np.float32) if row.error else row.value for row in rows]
         return RaggedColumn(np.concatenate(values), offsets_of(list(map(len, values))))
 
-    def _decode(self, row: FileRow) -> None:
+    def _decode(self, row: PendingRow) -> None:
         import soxr
 
         sound = _Sound(row.file, row.value)
         stored, rate = sound.header.rate, self._rate_for(sound.header.rate)
-        first, kept, count = self._part(sound.header, row)
+        first, kept, count = self._kept_samples(sound.header, row)
         if self.crop:
             first += starts_of([count - kept], row.seed if self.crop == "random" else None)[0]
         if rate == stored:
@@ -215,7 +215,7 @@ class _Sound:
         self.header = read_header(self._data)
 
 
-def _seconds(row: FileRow, name: str | None) -> float | None:
+def _seconds(row: PendingRow, name: str | None) -> float | None:
     if name is None:
         return None
     value: Any = (row.numbers or {})[name]

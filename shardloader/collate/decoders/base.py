@@ -1,6 +1,5 @@
 """What `Array`, `Image` and `Audio` have in common."""
 
-import copy
 import importlib
 import math
 import os
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.arguments import copy_with
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
 from shardloader.columns.column import Column, FieldType
 from shardloader.columns.fetched import map_requests
@@ -51,7 +51,7 @@ class RowFile(ABC):
 
 
 @dataclass(slots=True)
-class FileRow:
+class PendingRow:
     """One row of one field, while it is decoded."""
 
     file: RowFile
@@ -84,7 +84,9 @@ class FileRow:
         return field if not file or message.startswith(file) else f"{field} ({file})"
 
 
-def for_each(rows: list[FileRow], step: Callable[[FileRow], None], together: bool = False) -> None:
+def for_each(
+    rows: list[PendingRow], step: Callable[[PendingRow], None], together: bool = False
+) -> None:
     """Take a step for each row that has not failed, and keep its error with it. With `together`,
     the steps of remote files run at once."""
     rows = [row for row in rows if not row.error]
@@ -111,7 +113,7 @@ def whole_file(file: RowFile) -> bytes:
 class Decoder(ABC):
     """A field that is stored as files. Only the constructors of its subclasses are public.
 
-    A loader has its own copy of each, on which `_with` and the first file may set inner attributes.
+    A loader has its own copy of each, in which `linked` and the first file set inner attributes.
     """
 
     stored_name: str | None = None
@@ -145,10 +147,10 @@ class Decoder(ABC):
         """The type of a decoded row. That of one with `_padding` is not known beforehand."""
 
     @abstractmethod
-    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+    def _column(self, name: str, rows: list[PendingRow], pool: Pool | None) -> Column:
         """Decode a batch's rows. One that fails keeps its error, and a place in the column."""
 
-    def _measure(self, rows: list[FileRow]) -> None:
+    def _measure(self, rows: list[PendingRow]) -> None:
         """Make each row's value its length, from its file's header, if it `_has_lengths`. This
         also shows the files to a decoder that `_compares_rows`."""
         raise NotImplementedError
@@ -190,15 +192,11 @@ class Decoder(ABC):
         name, paths = self.stored_name, filter(None, [self._path_name])
         return [str(name), f"{name}.bytes", f"{name}.path", *paths, *self._number_names]
 
-    def _with(self, **attributes: Any) -> Self:
-        vars(twin := copy.copy(self)).update(attributes)
-        return twin
-
     def _bound(self, found: Collection[str]) -> Self:
         """If it names a Hugging Face column, a copy that names the column's member `bytes`."""
         member = f"{self.stored_name}.bytes"
         is_column = self.stored_name not in found and member in found
-        return self._with(stored_name=member) if is_column else self
+        return copy_with(self, stored_name=member) if is_column else self
 
     def _fills(self, found: Collection[str]) -> dict[str, Any]:
         """The stored fields that it reads, each with what replaces its nulls, if anything does. A

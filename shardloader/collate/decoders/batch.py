@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.decoders.base import Decoder, FileRow
+from shardloader.collate.decoders.base import Decoder, PendingRow
 from shardloader.collate.decoders.padded import PaddedColumn, padded_again
 from shardloader.collate.decoders.row_files import FieldFiles, item_row
 from shardloader.columns.allocator import Pool
@@ -95,7 +95,7 @@ def decode_fields(
 
 def _decode(
     decoders: Mapping[str, Decoder],
-    fields: Mapping[str, list[FileRow]],
+    fields: Mapping[str, list[PendingRow]],
     count: int,
     pool: Pool | None,
 ) -> Decoded:

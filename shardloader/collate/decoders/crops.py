@@ -69,7 +69,7 @@ class Crop(NamedTuple):
             part = part.take(places.astype(np.int64)[::step], axis, mode="clip")
         return part
 
-    def of(self, shape: tuple[int, ...], axis: int, field: str) -> "Crop":
+    def applied_to(self, shape: tuple[int, ...], axis: int, field: str) -> "Crop":
         """The same crop of a row of another `shape`. That has the sides that are cropped here,
         perhaps with other axes before or after them. If they fit in several places, they begin at
         `axis`. `field` is the one that this crop belongs to."""

@@ -9,6 +9,7 @@ from itertools import compress
 
 import numpy as np
 
+from shardloader.arguments import copy_with
 from shardloader.collate.decoders.audio import Audio
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.row_files import FieldFiles
@@ -46,9 +47,9 @@ def _settled(name: str, decoder: Decoder, corpus: Corpus) -> Decoder:
             f"another; choose one, as in sl.Audio(..., rate={rates[0]})"
         )
     if rates:
-        return decoder._with(rate=rates[0])
+        return copy_with(decoder, rate=rates[0])
     for shard, rows in firsts:
-        guarded(_show_first, name, shard, rows, decoder, corpus)
+        guarded(_read_first_header, name, shard, rows, decoder, corpus)
     return decoder
 
 
@@ -64,7 +65,9 @@ def _taken_rows(corpus: Corpus, shards: range) -> Iterator[tuple[Shard, list[int
             start = stop
 
 
-def _show_first(name: str, shard: Shard, rows: list[int], decoder: Decoder, corpus: Corpus) -> None:
+def _read_first_header(
+    name: str, shard: Shard, rows: list[int], decoder: Decoder, corpus: Corpus
+) -> None:
     """A row that cannot be read is reported at its place in the stream."""
     options = replace(corpus.options, fields=tuple(decoder._fills(corpus.schema)), bad_rows=[])
     try:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
-from shardloader.collate.decoders.base import Decoder, FileRow, batch_array, for_each
+from shardloader.collate.decoders.base import Decoder, PendingRow, batch_array, for_each
 from shardloader.collate.decoders.crops import Box, Crop, center_box, random_box, short_side_to
 from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels, too_large
 from shardloader.collate.decoders.local_files import read_whole
@@ -152,13 +152,13 @@ class Image(Decoder):
     def _shape(self, sides: tuple[int, ...]) -> tuple[int, ...]:
         return sides if self.labels else (3, *sides) if self.channels_first else (*sides, 3)
 
-    def _column(self, name: str, rows: list[FileRow], pool: Pool | None) -> Column:
+    def _column(self, name: str, rows: list[PendingRow], pool: Pool | None) -> Column:
         is_dense = self.size is not None and not self.on_device
         batch = batch_array((len(rows) * is_dense, *self._shape(self._sides)), self._dtype, pool)
 
-        def decode(row: FileRow) -> None:
+        def decode(row: PendingRow) -> None:
             file, row.value = ImageFile(row.value), None
-            row.crop = crop = self._drawn(file, row)
+            row.crop = crop = self._crop_of(file, row)
             if self.on_device and (data := file.for_device()):
                 row.value = EncodedRow(data, crop, None, row.field())
                 return
@@ -180,9 +180,13 @@ class Image(Decoder):
         least = next((self._shape(r.crop.least) for r in rows if r.crop and not r.error), None)
         return padded_rows(name, values, 0, 0, least, pool)
 
-    def _drawn(self, file: ImageFile, row: FileRow) -> Crop:
+    def _crop_of(self, file: ImageFile, row: PendingRow) -> Crop:
         sides = file.height, file.width
-        crop = row.like.of(sides, 0, str(self._leader)) if row.like else self._own(sides, row)
+        crop = (
+            row.like.applied_to(sides, 0, str(self._leader))
+            if row.like
+            else self._new_crop(sides, row)
+        )
         if self._beside and file.has_palette and (self.size or crop.sides != crop.lengths):
             raise RefusedError(
                 f"it is a palette image beside field {self._beside!r}, as a mask is, and resizing "
@@ -191,7 +195,7 @@ class Image(Decoder):
             )
         return crop
 
-    def _own(self, sides: tuple[int, int], row: FileRow) -> Crop:
+    def _new_crop(self, sides: tuple[int, int], row: PendingRow) -> Crop:
         size, box, mirrored = self._sides, Box(0, 0, *sides), False
         if self.flip or self.crop == "random":  # to seed takes as long as to decode a small image
             draws = Random(row.seed)
@@ -228,8 +232,8 @@ def _resized(pixels: Pixels, box: Box, size: tuple[int, ...]) -> Pixels:
     """What Pillow's bilinear `resize` makes of the box, to within rounding."""
     if box[2:] == size and box.top % 1 == box.left % 1 == 0:
         return pixels[int(box.top) :, int(box.left) :][: size[0], : size[1]]
-    rows, top, height = _reach(box.top, box.height, size[0], pixels.shape[0])
-    columns, left, width = _reach(box.left, box.width, size[1], pixels.shape[1])
+    rows, top, height = _filter_range(box.top, box.height, size[0], pixels.shape[0])
+    columns, left, width = _filter_range(box.left, box.width, size[1], pixels.shape[1])
     part = pixels[rows, columns]
     if not (resizing := _fast_resizer()):
         import PIL.Image
@@ -257,7 +261,7 @@ def _fast_resizer() -> Any:
     return import_module("cykooz_resizer") if find_spec("cykooz_resizer") else None
 
 
-def _reach(start: float, length: float, size: int, whole: int) -> tuple[slice, float, float]:
+def _filter_range(start: float, length: float, size: int, whole: int) -> tuple[slice, float, float]:
     """Along one axis: the pixels that the filter reads, and the box's start and length in them."""
     margin = length / size + 1
     first, last = max(int(start - margin), 0), min(math.ceil(start + length + margin), whole)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from shardloader.arguments import copy_with
 from shardloader.collate.decoders.array import Array
 from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.image import Image
@@ -32,18 +33,18 @@ def linked(
     """The decoders, each before those that are `like` it. `names` are all fields of a batch."""
     found = {}
     for name in sorted(decoders, key=lambda name: bool(_like(decoders[name]))):
-        decoder = _following(name, decoders)._with(_max_bytes=reading.max_bytes)
+        decoder = copy_with(_following(name, decoders), _max_bytes=reading.max_bytes)
         if decoder.root is not None:
-            decoder = decoder._with(root=_found_root(name, str(decoder.root)))
+            decoder = copy_with(decoder, root=_found_root(name, str(decoder.root)))
         if isinstance(decoder, Array):
             by = [recipe.by] if isinstance(recipe.by, str) else recipe.by or [name]
             counts = not callable(by) and (name in by or _tokens_of(name, decoders, by))
             packed = causal or bool(isinstance(recipe, Lines) and counts)
             if packed and decoder.axis:
                 raise ConfigError(f"field {name!r} is laid out as tokens, which needs axis=0")
-            decoder = decoder._with(_allow_pickle=reading.allow_pickle, _ragged=packed)
+            decoder = copy_with(decoder, _allow_pickle=reading.allow_pickle, _ragged=packed)
         if isinstance(decoder, Image) and decoder.labels is None:
-            decoder = decoder._with(_beside=_other_picture(decoder, decoders))
+            decoder = copy_with(decoder, _beside=_other_picture(decoder, decoders))
         if isinstance(decoder, Image) and decoder.labels:
             _check_mask(name, decoders)
         if decoder._padding and name + SHAPE in names:
@@ -129,9 +130,9 @@ def _following(name: str, decoders: Mapping[str, Decoder]) -> Decoder:
                 f"field {name!r} is decoded with on_device=True, so it can only be like an "
                 "sl.Image that has a size"
             )
-        decoder = decoder._with(size=size)
+        decoder = copy_with(decoder, size=size)
     is_whole = isinstance(leader, Array) and leader.size is None
-    return decoder if is_whole else decoder._with(_leader=chain[-1])
+    return decoder if is_whole else copy_with(decoder, _leader=chain[-1])
 
 
 def _other_picture(image: Image, decoders: Mapping[str, Decoder]) -> str | None:

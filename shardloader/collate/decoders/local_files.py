@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from shardloader.collate.decoders.base import Decoder, FileRow, for_each, whole_file
+from shardloader.collate.decoders.base import Decoder, PendingRow, for_each, whole_file
 from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE, kernel
 from shardloader.errors import DataError
@@ -30,7 +30,7 @@ CAN_MAP = bool(native_guard and libc.AVAILABLE)
 _MOST_MAPPED = 1024
 
 
-def local_rows(rows: list[FileRow]) -> list[FileRow]:
+def local_rows(rows: list[PendingRow]) -> list[PendingRow]:
     """Those whose files the kernel can read."""
     return [row for row in rows if row.file.local_path and not row.error] if NATIVE else []
 
@@ -50,7 +50,9 @@ def read_ranges(files: Sequence[Any], ranges: Sequence[Sequence[int]], memory: A
     return table[:, -2:].tolist()  # type: ignore[no-any-return]
 
 
-def read_heads(rows: list[FileRow], counts: list[int]) -> list[tuple[FileRow, bytes, int, int]]:
+def read_heads(
+    rows: list[PendingRow], counts: list[int]
+) -> list[tuple[PendingRow, bytes, int, int]]:
     """Each row whose file can be read, with up to so many of its first bytes, size and stamp."""
     *places, total = accumulate(counts, initial=0)
     memory = np.empty(total, np.uint8).data
@@ -63,10 +65,10 @@ def read_heads(rows: list[FileRow], counts: list[int]) -> list[tuple[FileRow, by
     ]
 
 
-def read_whole(rows: list[FileRow]) -> None:
+def read_whole(rows: list[PendingRow]) -> None:
     """Make each row's value the bytes of its file."""
 
-    def read(row: FileRow) -> None:
+    def read(row: PendingRow) -> None:
         row.value = whole_file(row.file)
 
     with section(READING):

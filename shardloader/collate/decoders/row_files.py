@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.decoders.base import Decoder, FileRow, RowFile, undecodable
+from shardloader.collate.decoders.base import Decoder, PendingRow, RowFile, undecodable
 from shardloader.collate.decoders.local_files import MappedFiles, mapped_files_of
 from shardloader.columns.column import Column, Ints, offsets_of
 from shardloader.errors import DataError, RefusedError, ran_out
@@ -113,12 +113,12 @@ class FieldFiles:
         self._paths = stored.get(decoder._path_name or "")
         self._numbers = {name: stored[name] for name in decoder._number_names}
 
-    def rows(self, rows: Ints) -> list[FileRow]:
+    def rows(self, rows: Ints) -> list[PendingRow]:
         """No file is read yet, unless the column holds its bytes."""
         numbers = self._starts.searchsorted(rows, "right") - 1
-        places, found = rows - self._starts[numbers], list[FileRow]()
+        places, found = rows - self._starts[numbers], list[PendingRow]()
         for row, number, place in np.stack([rows, numbers, places], axis=1).tolist():
-            found.append(own := FileRow(_NO_FILE, len(found), row))
+            found.append(own := PendingRow(_NO_FILE, len(found), row))
             try:
                 own.file = self._file(self._segments[number], place, row)
             except DataError as error:
@@ -143,10 +143,10 @@ class FieldFiles:
 _NO_FILE = BytesFile(b"")
 
 
-def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> FileRow:
+def item_row(decoder: Decoder, value: Any, item: Mapping[str, Any]) -> PendingRow:
     """For the `value` of a field of a dataset's item."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, "")
-    row = FileRow(_NO_FILE)
+    row = PendingRow(_NO_FILE)
     try:
         row.file = file_of(decoder, data, path, mapped_files_of(decoder))
         for name in decoder._number_names:
