@@ -160,6 +160,10 @@ class Pending:
         if piece.offsets is not None:
             self._lengths.frombytes((piece.offsets[1:] - piece.offsets[:-1]).tobytes())
 
+    def copy_views(self) -> None:
+        """Stop sharing memory with the pieces that were added as `owned`."""
+        self._parts = list(map(bytes, self._parts))
+
     def _values(self) -> NDArray[Any]:
         like = self._like.values
         data = self._parts[0] if len(self._parts) == 1 else b"".join(self._parts)

@@ -125,7 +125,12 @@ class ShardWriter:
             part = {name: piece.slice(start, stop) for name, piece in pieces.items()}
             if stop < rows:  # These rows end a shard, which is written before this call returns.
                 part = {name: piece._replace(owned=True) for name, piece in part.items()}
-            self._add(part, stop - start, int(ends[stop] - ends[start]))
+            try:
+                self._add(part, stop - start, int(ends[stop] - ends[start]))
+            except BaseException:  # The rows are still held, and the caller may reuse its buffers.
+                for pending in self._fields.values():
+                    pending.copy_views()
+                raise
             start = stop
 
     def close(self) -> None:
