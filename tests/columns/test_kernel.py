@@ -275,6 +275,16 @@ def test_the_kernel_casts_bfloat16_as_ml_dtypes_does(other):
     check_casts(bfloat16(), other)
 
 
+@pytest.mark.extras
+def test_a_double_beside_a_tie_goes_to_the_nearer_bfloat16():
+    step, tiny = 2**-7, 2**-30
+    given = 1 + np.array([step / 2 + tiny, step / 2, 3 * step / 2 - tiny, 3 * step / 2])
+    nearest = 1 + np.array([step, 0, step, 2 * step])
+    fields = {"x": sl.Field(dtype=bfloat16())}
+    (batch,) = sl.load({"x": np.stack([given, -given])}, 2, fields=fields, workers=0)
+    assert np.array_equal(batch["x"].astype(float), [nearest, -nearest])
+
+
 def check_casts(stored, target):
     values = []
     for value in edge_values():

@@ -34,13 +34,22 @@ static inline float from_bfloat(uint16_t bfloat) {
     return (union { uint32_t bits; float value; }){(uint32_t)bfloat << 16}.value;
 }
 
-/* As in ml_dtypes, a double is rounded to a float first. */
+/* Cuts a double to a float, whose last bit is set if any was lost. Rounding that again gives what
+ * rounding the double would. */
+static inline float round_to_odd(double value) {
+    union { float value; uint32_t bits; } number = {value};
+    const int above = fabs(number.value) > fabs(value), below = fabs(number.value) < fabs(value);
+    number.bits = (number.bits - above) | above | below;
+    return number.value;
+}
+
 static inline uint16_t to_bfloat(float value) {
     const uint32_t bits = (union { float value; uint32_t bits; }){value}.bits;
     return (value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 #define SAME(x) (x)
+#define BFLOAT(x) to_bfloat(_Generic((x), double: round_to_odd(x), default: x))
 #define TRUTH(x) ((uint8_t)((x) != 0))
 #define IS_FLOAT(x) _Generic((x), float: 1, double: 1, default: 0)
 /* Unlike `isfinite`, this lets the compiler use vectors. */
@@ -71,7 +80,7 @@ static inline uint16_t to_bfloat(float value) {
 #define TO_9 TO_FLOAT(uint16_t, to_half, from_half)
 #define TO_10 TO_FLOAT(float, SAME, SAME)
 #define TO_11 TO_FLOAT(double, SAME, SAME)
-#define TO_12 TO_FLOAT(uint16_t, to_bfloat, from_bfloat)
+#define TO_12 TO_FLOAT(uint16_t, BFLOAT, from_bfloat)
 
 /* The types, in the order of layout.py's `type_number`: number, stored type, type of a value, reader. */
 #define SOURCES(X)                                                                                 \
