@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.parts import Context, Span, blank, cast_whole
 from shardloader.collate.spec import casts, column_key
@@ -213,12 +214,16 @@ class Truncation:
         order = np.lexsort((items, rows))
         self.rows, self.items = rows[order], items[order]
 
+    @cached_property
+    def _low_bits(self) -> NDArray[np.bool_]:
+        """Which low bits its rows have. They rule most rows out, for a search is slow."""
+        found = np.zeros(16 << len(self.rows).bit_length(), bool)
+        found[self.rows & (len(found) - 1)] = True
+        return found
+
     def of(self, rows: Ints) -> Ints:
-        # A search is slow, so most of the rows are first ruled out by their low bits.
-        low = (16 << len(self.rows).bit_length()) - 1
-        possible, items = np.zeros(low + 1, bool), np.zeros(len(rows), np.int64)
-        possible[self.rows & low] = True
-        some = np.flatnonzero(possible.take(rows & low))
+        possible, items = self._low_bits, np.zeros(len(rows), np.int64)
+        some = np.flatnonzero(possible.take(rows & (len(possible) - 1)))
         place = self.rows.searchsorted(rows[some], "right") - 1
         items[some] = np.where(self.rows[place] == rows[some], self.items[place], 0)
         return items
