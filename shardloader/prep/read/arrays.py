@@ -56,13 +56,18 @@ def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) ->
             )
 
 
+class _TimeOverflow(Exception):
+    def __init__(self, field: str) -> None:
+        self.field = field
+
+
 def _check_int96(file: BinaryIO, parquet: Any, reading: ReadSettings) -> None:
     paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
     for path in paths:
         if reading.wants(path):
             micros = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
             if first_int96_overflow(parquet, micros, path) is not None:
-                raise OverflowError(path)
+                raise _TimeOverflow(path)
 
 
 def _arrow_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
@@ -102,13 +107,13 @@ def _read_batches(
                 table = pa.Table.from_batches([batch.slice(start, step)])
                 yield partial(chunk_of, table, partial(_row, source, first + start), reading)
             first += batch.num_rows
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, OverflowError, UnicodeDecodeError) as error:
         raise DataError(
             f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
         ) from None
-    except OverflowError as error:
+    except _TimeOverflow as error:
         raise DataError(
-            f"{source.name}: field {str(error)!r} has a time that datetime64[ns] cannot hold; "
+            f"{source.name}: field {error.field!r} has a time that datetime64[ns] cannot hold; "
             "leave it out with --fields, or write it again as a timestamp in microseconds"
         ) from None
     except MemoryError:
