@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardloader.collate.file_window import Context, FileWindow, Loaded
+from shardloader.collate.file_window import FileContext, FileWindow, LoadedDataset
 from shardloader.columns.column import Ints, chain, offsets_of
 from shardloader.columns.datasets import ArrayDataset, Dataset
 from shardloader.errors import ConfigError, DataError
@@ -49,7 +49,7 @@ def open_numpy_files(paths: list[str], **options: Any) -> Dataset:
 
 
 def open_window(
-    context: Context,
+    context: FileContext,
     paths: list[str],
     cached: SharedValue[FileWindow] | None,
     seeds: tuple[int, int],
@@ -88,7 +88,7 @@ class Unreadable(DataError):
     """No file of a window could be loaded, and `on_error="skip"` was given."""
 
 
-def _load(context: Context, paths: list[str], seed: int) -> Loaded:
+def _load(context: FileContext, paths: list[str], seed: int) -> LoadedDataset:
     seed = kept_apart(seed, context.apart)
 
     def load(paths: list[str]) -> Any:
@@ -131,10 +131,10 @@ def _load(context: Context, paths: list[str], seed: int) -> Loaded:
     gone = FileWatch(files := mapped | foreign).changed()  # such as a download, deleted again
     kept = [file for file in files if file.path not in gone]
     kept = stamps.stamp_files(kept, sum(file.size for file in kept) <= stamps.WHOLE_BYTES)
-    return Loaded(dataset, set(kept), tuple(problems), bool(native_guard) and not foreign)
+    return LoadedDataset(dataset, set(kept), tuple(problems), bool(native_guard) and not foreign)
 
 
-def _sample(context: Context, dataset: Any) -> tuple[Batches, Ints | None, int]:
+def _sample(context: FileContext, dataset: Any) -> tuple[Batches, Ints | None, int]:
     """The batches; the bounds of each step's batches if it has one a device; the rows dropped."""
     count = len(dataset)
     sampler = context.batch_sampler_fn(dataset, **context.batch_sampler_params) if count else ()

@@ -28,7 +28,7 @@ from shardloader.sources.problems import Problem
 
 
 @dataclass(frozen=True)
-class Context:
+class FileContext:
     dataset_fn: Callable[..., Any]
     dataset_params: Mapping[str, Any]
     batch_sampler_fn: Callable[..., Iterable[Any]]
@@ -38,7 +38,7 @@ class Context:
     apart: bool = True  # as `kept_apart` takes it
 
 
-class Loaded(NamedTuple):
+class LoadedDataset(NamedTuple):
     dataset: Any
     mapped: set[FileStamp]
     problems: tuple[Problem, ...]
@@ -48,7 +48,7 @@ class Loaded(NamedTuple):
 class FileWindow(Window):
     def __init__(
         self,
-        source: Loaded | SharedValue["FileWindow"],
+        source: LoadedDataset | SharedValue["FileWindow"],
         label: str,
         batches: Batches,
         devices: Ints | None,
@@ -62,8 +62,10 @@ class FileWindow(Window):
         return FileWindow, (self._source, self._label, self._batches, self._devices, self.seed)
 
     @property
-    def loaded(self) -> Loaded:
-        return self._source if isinstance(self._source, Loaded) else self._source.get().loaded
+    def loaded(self) -> LoadedDataset:
+        return (
+            self._source if isinstance(self._source, LoadedDataset) else self._source.get().loaded
+        )
 
     @cached_property
     def _dataset(self) -> Any:
@@ -84,7 +86,7 @@ class FileWindow(Window):
     def _locate(self, rows: Ints) -> str:
         return f"{self._label}, {some_rows(rows.tolist())}"
 
-    def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+    def make(self, context: FileContext, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         if not self.loaded.mapped:
             return self._make(context, wanted, allocator)
 
@@ -100,20 +102,20 @@ class FileWindow(Window):
         first = current_task().remote or not self.loaded.guarded
         return with_unchanged_files(make, self._watch, {}, skip=context.skip, check_first=first)
 
-    def generators(self, context: Context) -> Any:
+    def generators(self, context: FileContext) -> Any:
         from shardloader.execution.held import held_by
 
         if self._gather(context):
             return None
         return held_by(self, dataset=self.loaded.dataset, batchify_fn=context.batchify_fn)
 
-    def _gather(self, context: Context) -> Gather | None:
+    def _gather(self, context: FileContext) -> Gather | None:
         """If the kernel can do the work of `batchify_fn`."""
         if not self._vectorised:
             self._vectorised.append(vectorise(context.batchify_fn, self._dataset))
         return self._vectorised[0]
 
-    def _make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
+    def _make(self, context: FileContext, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         if gather := self._gather(context):
             with suppress(DataError, ConfigError):  # the row path finds the batch at fault
                 return self._by_kernel(gather, wanted, allocator)
@@ -137,7 +139,7 @@ class FileWindow(Window):
             batch_stats = np.array([batch_stats[step].sum(axis=0) for step in steps])
         return [Run(made, batch_stats, on_kernel=True)]
 
-    def _by_rows(self, context: Context, step: int, problems: list[Problem]) -> BatchResult:
+    def _by_rows(self, context: FileContext, step: int, problems: list[Problem]) -> BatchResult:
         plan, made = self._step(step), []
         batch = _DatasetBatch(self._dataset, plan.rows, step, self._locate, context.skip, problems)
         for start, stop in pairwise(plan.bounds.tolist()):

@@ -59,7 +59,7 @@ class Context:
     decoders: Mapping[str, Decoder] = dataclasses.field(default_factory=dict)
     #: Set if the rows are the items of datasets, which the batch workers fetch.
     datasets: Datasets | None = None
-    #: As `kept_apart` takes it. None leaves it to the loader's settings.
+    #: Whether `random` and `np.random` get different seeds. None leaves it to `calls_user`.
     apart: bool | None = None
 
     @property

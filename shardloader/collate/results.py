@@ -10,7 +10,7 @@ import numpy as np
 from shardloader.collate.runs import Run
 from shardloader.columns.allocator import LARGE_BYTES, Bytes, Completion, PackedBatches, values_as
 from shardloader.columns.column import Ints
-from shardloader.columns.layout import CASTABLE, STAT_COLUMNS, TABLE_COLUMNS, Kind, Output
+from shardloader.columns.layout import CASTABLE, STAT_COLUMNS, TABLE_COLUMNS, Kind, OutputSpec
 from shardloader.execution.failures import Failure
 from shardloader.execution.task import current_task, freeze
 from shardloader.sources.problems import Problem
@@ -115,7 +115,9 @@ class _Packed:
     def finished(self) -> PackedBatches:
         kind, keys, *forms = self.form
         outputs = tuple(
-            Output(key, Kind.VALUES, 0, form[0], form[2]) if form else Output(key, Kind.NOTHING)
+            OutputSpec(key, Kind.VALUES, 0, form[0], form[2])
+            if form
+            else OutputSpec(key, Kind.NOTHING)
             for key, form in zip(keys, forms, strict=True)
         )
         listed = [output.key for output in outputs if output.kind == Kind.NOTHING]

@@ -69,7 +69,7 @@ class Window(ABC):
         """The shard and row, or with -1 all of the batch's, for an error."""
 
     def generators(self, context: Any) -> "HeldGenerators | None":
-        """Those that the user's code holds, if a batch runs any."""
+        """The random generators that the user's code holds, or None if batches run no such code."""
         return generators_of(context) if getattr(context, "calls_user", False) else None
 
     def batch_seed(self, number: int, repeat: int | None) -> int:

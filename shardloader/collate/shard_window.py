@@ -14,7 +14,7 @@ from shardloader.collate.parts import Context
 from shardloader.collate.planned_batch import PlannedBatch, WindowRows, transformed_run
 from shardloader.collate.rows import BatchResult, one_by_one
 from shardloader.collate.runs import Run, RunRequest, Window, some_rows
-from shardloader.collate.spans import Prepared, SpanTable, TakenRows, Truncation
+from shardloader.collate.spans import SpanTable, TableColumns, TakenRows, Truncation
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns.allocator import Allocator
 from shardloader.columns.column import Ints, offsets_of
@@ -84,7 +84,8 @@ def cut_window(
 def _planned_lengths(
     context: Context, name: str | None, taken: TakenRows
 ) -> tuple[SpanTable, Ints]:
-    """In the field of tokens that has this `name`, or else as the recipe goes by them."""
+    """The checked table, and each taken row's length in the field `name`, or with None in the
+    fields that the recipe goes by."""
     ragged = name is not None and context.schema[name].kind == "ragged"
     table, lengths = _lengths(context, (str(name),) if ragged else context.by, taken)
     if name is not None and not ragged:
@@ -172,7 +173,7 @@ class ShardWindow(Window):
             make, prepared.watch, prepared.changed, skip=context.skip, check_first=first
         )
 
-    def prepared(self, context: Context) -> Prepared:
+    def prepared(self, context: Context) -> TableColumns:
         context = self._with_recipe(context)
         prepared, spec = self.table.prepared(context), context.batch_spec
         if self._selection is None:

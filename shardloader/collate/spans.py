@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from shardloader.collate.decoders.batch import BatchDecoder
 
 
-class Prepared(NamedTuple):
-    """What one process makes of some spans. `lost` has the error of each that it lacks, and
-    `changed` that of each file that has changed since."""
+class TableColumns(NamedTuple):
+    """The columns and `Gather` of a span table, which each process builds once. `lost` has errors
+    by the span's number, and `changed` by path."""
 
     columns: dict[str, Column]  # by the names of the batch's fields
     gather: Gather
@@ -47,7 +47,7 @@ class SpanTable:
         self._ranges = offsets_of(ranges[:, 1] - ranges[:, 0])[:-1]
         self._shifts = ranges[:, 0] + self._shard_starts.repeat(list(map(len, own))) - self._ranges
         self.has_lost = not all(span.bundle for span in spans)
-        self._prepared: Prepared | None = None
+        self._prepared: TableColumns | None = None
         self._finders: dict[str, RowFinder] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,7 +89,8 @@ class SpanTable:
         )
 
     def checked(self, context: Context) -> "SpanTable":
-        """These spans, of which with `skip` those have no bundle whose files have changed."""
+        """Check that the spans' files are unchanged. With `skip`, the result has the spans of
+        changed files marked as lost."""
         known = self._prepared
         intact = not (known and (known.lost or known.changed))
         if (
@@ -113,14 +114,14 @@ class SpanTable:
         return self if intact else SpanTable(spans)
 
     def finder(self, context: Context, name: str) -> RowFinder:
-        """Of a stored column, in which lost spans have empty rows."""
+        """The `RowFinder` of a stored column. Lost spans count as empty rows."""
         if name not in self._finders:
             field = context.column_types[name]
             parts = [s.column(name) if s.bundle else blank(field, s.rows) for s in self.spans]
             self._finders[name] = RowFinder(parts)
         return self._finders[name]
 
-    def prepared(self, context: Context) -> Prepared:
+    def prepared(self, context: Context) -> TableColumns:
         if self._prepared is None:
             self._prepared = self._prepare(context)
         return self._prepared
@@ -139,7 +140,7 @@ class SpanTable:
         except DataError:
             return None
 
-    def _prepare(self, context: Context) -> Prepared:
+    def _prepare(self, context: Context) -> TableColumns:
         tables, lost, types = [], {}, context.column_types
         mapped: set[FileStamp] = set()
         for number, span in enumerate(self.spans):
@@ -170,7 +171,7 @@ class SpanTable:
             from shardloader.collate.decoders.batch import BatchDecoder
 
             decoder = BatchDecoder(context.decoders, columns, stored)
-        return Prepared(columns, gather, watch, lost, {}, decoder)
+        return TableColumns(columns, gather, watch, lost, {}, decoder)
 
 
 class TakenRows(NamedTuple):

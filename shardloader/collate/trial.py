@@ -20,7 +20,8 @@ _ROWS = 64
 
 
 class TrialRows:
-    """They are read at need, or when they are sent to a worker, which is not given the shards."""
+    """The first rows of each source, on which a transform is tried. They are read at first use, or
+    when they are sent to a worker, which is not given the shards."""
 
     def __init__(self, unread: list[tuple[Context, Shard]], parts: list[Part]) -> None:
         self._unread, self._parts = unread, parts

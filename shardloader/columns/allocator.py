@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.column import Ints, TextColumn, offsets_of
 from shardloader.columns.kernel import NATIVE, kernel
-from shardloader.columns.layout import BUFFER, NBYTES, OFFSET, TABLE_COLUMNS, Output
+from shardloader.columns.layout import BUFFER, NBYTES, OFFSET, TABLE_COLUMNS, OutputSpec
 
 Bytes = NDArray[np.uint8]
 #: For some dtypes, another that holds all their values.
@@ -75,7 +75,7 @@ def values_as(container: type, batch: dict[Any, Any]) -> Any:
 class RunWriter(ABC):
     """A run whose arrays are ready to be written, to wherever an allocator wants them."""
 
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputSpec, ...]
     complete: Completion
 
     @abstractmethod
@@ -143,7 +143,7 @@ UNPOOLED = Pool()
 class PackedBatches(RunWriter):
     """A run on its way to another process, in a few buffers rather than in many arrays."""
 
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputSpec, ...]
     table: Ints
     buffers: tuple[NDArray[Any], ...]
     complete: Completion = field(default_factory=Completion)

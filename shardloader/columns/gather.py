@@ -41,9 +41,9 @@ from shardloader.columns.layout import (
     STAT_COLUMNS,
     TABLE_COLUMNS,
     Arrangement,
-    Input,
+    InputSpec,
     Kind,
-    Output,
+    OutputSpec,
     Selection,
     Spec,
     type_number,
@@ -61,7 +61,7 @@ _ONE_SPAN = np.zeros(1, np.int64)
 class FieldSpec:
     """One column's part of a batch: its values under `key`, and then its `companions`.
 
-    `layout.Input` explains the settings of ragged rows. Text and objects become lists,
+    `layout.InputSpec` explains the settings of ragged rows. Text and objects become lists,
     unless the text has `classes`."""
 
     key: Hashable
@@ -122,7 +122,7 @@ class Gather:
         read += hidden
         numbers = {take.key: number for number, take in enumerate(read)}
         inputs = [_input(take, numbers) for take in read]
-        outputs: list[Output] = []
+        outputs: list[OutputSpec] = []
         self._names = [take.name for take in read]
         self._listers: dict[Hashable, Lister] = {}
         self._listed_row_bytes = 0  # on average
@@ -132,7 +132,7 @@ class Gather:
                 self._listers[take.key] = take.lister or _lister_of(take)
                 nbytes = sum(segment.nbytes for segment in take.column.segments)
                 self._listed_row_bytes += nbytes // max(len(take.column), 1) + _OBJECT_BYTES
-                outputs.append(Output(take.key, Kind.NOTHING))
+                outputs.append(OutputSpec(take.key, Kind.NOTHING))
                 continue
             values, *companions = _outputs(take, numbers)
             outputs += [values, *companions]
@@ -140,7 +140,7 @@ class Gather:
                 native &= min(inputs[values.input].type, values.type) >= 0
         native &= all(inputs[numbers[take.key]].type >= 0 for take in hidden)
         key, starts, shifts = index or ("", _ONE_SPAN, _ONE_SPAN)
-        outputs += [Output(key, Kind.INDEX)] if index else []
+        outputs += [OutputSpec(key, Kind.INDEX)] if index else []
         spec = Spec(tuple(inputs), tuple(outputs), full_size, starts, shifts, paths, segments)
         compiled = _Compiled(spec, kernel.spec(*spec) if native else None)
         self._specs: dict[Widening, _Compiled] = {(): compiled}
@@ -148,7 +148,7 @@ class Gather:
             finish is not None and any(output.kind == Kind.OFFSETS for output in outputs)
         )
         if self._listers:
-            rows = spec._replace(inputs=(), outputs=(Output(0, Kind.ROW_NUMBERS),))
+            rows = spec._replace(inputs=(), outputs=(OutputSpec(0, Kind.ROW_NUMBERS),))
             self._rows = _Compiled(rows, kernel.spec(*rows) if NATIVE else None)
 
     def __call__(
@@ -226,7 +226,7 @@ class _KernelRun(RunWriter):
         return kernel.gather(self.native, self.selection, self.batch_stats, versions, table, memory)
 
 
-def _widened(output: Output, spec: Spec, wider: Mapping[Any, np.dtype[Any]]) -> Output:
+def _widened(output: OutputSpec, spec: Spec, wider: Mapping[Any, np.dtype[Any]]) -> OutputSpec:
     """A field that is cast stays as it is, so that the cast still refuses what it would lose."""
     as_stored = output.kind == Kind.VALUES and output.type == spec.inputs[output.input].type
     if not (as_stored and output.dtype in wider):
@@ -251,12 +251,12 @@ def _is_listed(take: FieldSpec) -> bool:
     return bool(take.lister) or take.column.type.dtype is None
 
 
-def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Input:
+def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> InputSpec:
     """`numbers` has the place of each take's input. Text is read as ragged bytes."""
     stored = take.type
     dtype = np.dtype(np.uint8) if stored.dtype is None else stored.dtype
     buffers = (segment.buffers() for segment in take.column.segments)
-    return Input(
+    return InputSpec(
         tuple((values, offsets[0] if offsets else None) for values, *offsets in buffers),
         stored.kind != "dense",
         math.prod(stored.shape) * dtype.itemsize,
@@ -272,13 +272,13 @@ def _input(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Input:
     )
 
 
-def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[Output]:
+def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[OutputSpec]:
     """Its values, and then its companions."""
     number, stored = numbers[take.key], take.type
 
-    def padded(key: Hashable, kind: Kind, dtype: np.dtype[Any], value: Any) -> Output:
+    def padded(key: Hashable, kind: Kind, dtype: np.dtype[Any], value: Any) -> OutputSpec:
         pad = _pattern(pad_value(value, dtype, take.name).tobytes())
-        return Output(key, kind, number, dtype, stored.shape, type_number(dtype), pad)
+        return OutputSpec(key, kind, number, dtype, stored.shape, type_number(dtype), pad)
 
     kind, dtype = (Kind.VALUES, stored.dtype) if take.classes is None else (Kind.CLASSES, _INT64)
     yield padded(take.key, kind, np.dtype(dtype if take.dtype is None else take.dtype), take.pad)
@@ -289,7 +289,7 @@ def _outputs(take: FieldSpec, numbers: Mapping[Hashable, int]) -> Iterator[Outpu
             yield padded(key, kind, _INT64, IGNORED)._replace(input=source, mask=mask)
         else:
             wide = take.wide or kind in (Kind.LENGTHS, Kind.OFFSETS)
-            yield Output(key, kind, number, _INT64 if wide else np.dtype(np.int32))
+            yield OutputSpec(key, kind, number, _INT64 if wide else np.dtype(np.int32))
 
 
 class Compact:

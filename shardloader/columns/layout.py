@@ -58,7 +58,7 @@ class Arrangement(IntEnum):
     LEFT = 3  # a line for each row, with the padding in front
 
 
-class Input(NamedTuple):
+class InputSpec(NamedTuple):
     """A column. Each segment is its values and, if it is ragged, its offsets. Dense rows that
     are read as ragged ones have no offsets: their items are along the second axis."""
 
@@ -85,7 +85,7 @@ def hole_in_mask(name: str) -> DataError:
     )
 
 
-class Output(NamedTuple):
+class OutputSpec(NamedTuple):
     """An array of each batch. `pad` is repeated over padding and filler."""
 
     key: Hashable
@@ -101,8 +101,8 @@ class Output(NamedTuple):
 class Spec(NamedTuple):
     """What all batches of a window share."""
 
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...]
     full_size: int  # the rows or lines that every batch is filled up to, or 0
     span_starts: Ints  # a row's number in the source is its own, plus the shift of its span
     span_shifts: Ints

@@ -26,9 +26,9 @@ from shardloader.columns.layout import (
     SHAPE,
     TABLE_COLUMNS,
     Arrangement,
-    Input,
+    InputSpec,
     Kind,
-    Output,
+    OutputSpec,
     Selection,
     Spec,
     hole_in_mask,
@@ -87,7 +87,7 @@ class _Run:
         self._places = np.concatenate(places, axis=None)
         self._rows = np.concatenate(self.slots, axis=None)
 
-    def room(self, source: Input) -> Ints | None:
+    def room(self, source: InputSpec) -> Ints | None:
         rooms = self.selection.rooms
         return None if rooms is None or source.room < 0 else rooms[:, source.room]
 
@@ -111,7 +111,7 @@ class _Run:
             lengths = np.minimum(lengths, np.repeat(room, [rows.size for rows in self.slots]))
         return segment, first, lengths
 
-    def _cuts(self, source: Input) -> Ints | None:
+    def _cuts(self, source: InputSpec) -> Ints | None:
         """For each slot, the part of its row that is taken."""
         cuts = self.selection.cuts
         if source.trim < 0:
@@ -144,7 +144,7 @@ def _of_rows(spec: Spec, kind: Kind, rows: Ints, repeated: bool) -> Ints | None:
     return np.where((rows < 0) | repeated, -1, rows + shifts)
 
 
-def _of_column(run: _Run, output: Output, batch_stats: Ints) -> Iterator[NDArray[Any]]:
+def _of_column(run: _Run, output: OutputSpec, batch_stats: Ints) -> Iterator[NDArray[Any]]:
     source, name = run.spec.inputs[output.input], run.names[output.input]
     segment, first, lengths = run.locate(output.input)
     ends, bounds = offsets_of(lengths), offsets_of([rows.size for rows in run.slots])
@@ -186,7 +186,7 @@ def _of_column(run: _Run, output: Output, batch_stats: Ints) -> Iterator[NDArray
         yield array
 
 
-def _filled(source: Input, lengths: Ints, width: int | None) -> NDArray[np.bool_]:
+def _filled(source: InputSpec, lengths: Ints, width: int | None) -> NDArray[np.bool_]:
     """Which places of a batch's array hold items, and not padding."""
     if not source.ragged:
         return lengths > 0
@@ -205,7 +205,7 @@ def _counted(run: _Run, mask: int, row: Ints, position: Ints) -> NDArray[np.bool
     return as_flags(values, run.names[mask])
 
 
-def _locate(source: Input, rows: Ints, name: str) -> tuple[Ints, Ints, Ints]:
+def _locate(source: InputSpec, rows: Ints, name: str) -> tuple[Ints, Ints, Ints]:
     """Each row's segment, first item and length."""
     starts = offsets_of([len(v) if ends is None else len(ends) - 1 for v, ends in source.segments])
     if (outside := (rows < -1) | (rows >= starts[-1])).any():
@@ -229,7 +229,7 @@ def _locate(source: Input, rows: Ints, name: str) -> tuple[Ints, Ints, Ints]:
     return segment, first, length
 
 
-def _values(source: Input, segment: Ints, place: Ints) -> NDArray[Any]:
+def _values(source: InputSpec, segment: Ints, place: Ints) -> NDArray[Any]:
     model, offsets = source.segments[0]
     axes = 2 if source.ragged and offsets is None else 1
     items = np.empty((len(place), *model.shape[axes:]), model.dtype)
@@ -241,11 +241,11 @@ def _values(source: Input, segment: Ints, place: Ints) -> NDArray[Any]:
 
 
 def unpack(
-    outputs: Sequence[Output], table: Ints, buffers: Sequence[NDArray[np.uint8]], pool: object
+    outputs: Sequence[OutputSpec], table: Ints, buffers: Sequence[NDArray[np.uint8]], pool: object
 ) -> list[Batch]:
     """The batches of a run that the kernel, perhaps on another machine, gathered into buffers."""
 
-    def array(output: Output, entry: list[int]) -> NDArray[Any] | None:
+    def array(output: OutputSpec, entry: list[int]) -> NDArray[Any] | None:
         if output.kind == Kind.NOTHING:
             return None
         shape = (*entry[SHAPE : SHAPE + entry[RANK]], *output.trailing)

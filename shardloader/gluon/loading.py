@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import shardloader
 from shardloader import ArrayDataset, NumpyDataset, SimpleDataset, legacy, pickles
-from shardloader.collate.file_window import Context
+from shardloader.collate.file_window import FileContext
 from shardloader.gluon.mode import NumpyMode
 from shardloader.gluon.twins import numpy_twin
 from shardloader.loader.spec import LoaderSpec
@@ -106,16 +106,16 @@ class _GivenBarePath:
         return pickles.reduced("given bare path", pickles.by_public_name(self.fn))
 
 
-class _ContextInMode(Context):
+class _ContextInMode(FileContext):
     """Sets a worker's MXNet mode before the user's functions, which may hold arrays, are loaded."""
 
     unpickled_first = NumpyMode()  # in the loader's own pickle
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _after, (NumpyMode(), Context(**vars(self)))
+        return _after, (NumpyMode(), FileContext(**vars(self)))
 
 
-def _after(mode: NumpyMode, context: Context) -> Context:
+def _after(mode: NumpyMode, context: FileContext) -> FileContext:
     return context
 
 

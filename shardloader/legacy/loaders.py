@@ -28,7 +28,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
     else:
         arguments, record = _from_objects(state)
     if record["version"] < 3:
-        record["apart"] = False
+        record["apart"] = record["auto_workers"] = False
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
         record |= {"find_pads": True, "guessed": {}}

@@ -101,7 +101,7 @@ class LoaderCursor:
         return start
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
-        """Where the next loop starts, and the looks at one batch that will lie just behind it."""
+        """Where the next loop starts, and how many loops in a row before it took only one batch."""
         self.find_rank_again()
         self.stream.settled_position()
         origin, here, taken, exact = self.progress()
@@ -185,10 +185,8 @@ class LoaderCursor:
     def use(self, spec: LoaderSpec) -> None:
         """Go on with the same settings in another order, with another tail, or in another run."""
         if spec is not self.spec:
-            self.stream.close()
-            self.spec = self.stream.spec = spec
-            self._ranks = spec.options.ranks
-            self.stream._find_rank = partial(find_rank, self._ranks, counting=True)
+            self.spec, self._ranks = spec, spec.options.ranks
+            self.stream.use(spec, partial(find_rank, self._ranks, counting=True))
 
     def length(self, position: Position | None = None) -> int:
         self.stream.if_idle(self.find_rank_again)

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from shardloader.arguments import whole_number
 from shardloader.collate.file_dataset import open_numpy_files
-from shardloader.collate.file_window import Context
+from shardloader.collate.file_window import FileContext
 from shardloader.collate.global_arrays import check_joining
 from shardloader.columns.kernel import NATIVE
 from shardloader.errors import ConfigError, ShardloaderError
 from shardloader.loader.bare_in_lightning import check_lightning
 from shardloader.loader.cursor import IteratorState, LoaderCursor
 from shardloader.loader.file_reader import FileSpec, find_files
-from shardloader.loader.options import OnError, Options
 from shardloader.loader.pickling import restored_loader, saved_loader
-from shardloader.loader.shard_reader import ShardSpec
-from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.spec import LoaderSpec, OnError, Options
 from shardloader.loader.stats import LoaderStats
 from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
@@ -130,7 +129,7 @@ class DatasetLoader:
         )
         if isinstance(batch_sampler_fn, Recipe):
             batch_sampler_fn._check_as_sampler()
-        context = Context(
+        context = FileContext(
             dataset_fn or open_numpy_files,
             dict(dataset_params or {}),
             batch_sampler_fn,

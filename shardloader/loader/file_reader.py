@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_window
-from shardloader.collate.file_window import Context, FileWindow
+from shardloader.collate.file_window import FileContext, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.dispatch import ordered_map
 from shardloader.execution.task import Future, SharedValue
 from shardloader.formats.manifest import read_manifest
 from shardloader.loader.cache import Cache
-from shardloader.loader.options import Options
-from shardloader.loader.spec import LoaderSpec, Opened, WindowReader
+from shardloader.loader.spec import LoaderSpec, Options
+from shardloader.loader.window_reader import Opened, WindowReader
 from shardloader.loader.workers import Workers
 from shardloader.memory.host import processes, refuse_copies
 from shardloader.ordering import derive_seed
@@ -53,7 +53,7 @@ def find_files(patterns: Any) -> list[str]:
 @dataclass(eq=False)
 class FileSpec(LoaderSpec):
     options: Options
-    context: Context
+    context: FileContext
     files: list[str]
     file_sampler: Iterable[int]
     circle_length: int
@@ -110,9 +110,6 @@ class FileSpec(LoaderSpec):
         }
         data = {"shards": len(self.files), "names and sizes": digest([self.names, self.sizes])}
         return Fingerprint(data | self._checksums, with_order(settings, self.saved_order()))
-
-    def reader(self, workers: Workers) -> WindowReader:
-        return FileReader(self, workers)
 
     def tiers(self) -> list[tuple[str, str]]:
         context = self.context

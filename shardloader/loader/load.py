@@ -13,8 +13,8 @@ from shardloader.execution.processes.executor import can_start_workers
 from shardloader.formats.info import ReadOptions
 from shardloader.loader.bind import bind
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
-from shardloader.loader.options import OnError, Options
-from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.spec import OnError, Options
 from shardloader.memory.host import available_cores
 from shardloader.outputs.output import Converter
 from shardloader.plan.ranks import Ranks, checked_ranks

@@ -22,9 +22,8 @@ from shardloader.formats.info import collector_paused
 from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.bind import MeasuredBy, with_meanings
 from shardloader.loader.file_reader import FileSpec
-from shardloader.loader.options import Options
-from shardloader.loader.shard_reader import ShardSpec
-from shardloader.loader.spec import LoaderSpec
+from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.spec import LoaderSpec, Options
 from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
 from shardloader.plan.recipes.rows import Rows
@@ -76,7 +75,7 @@ def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
     options = Options(
         converter=converter,
         threads=record["threads"] and NATIVE,
-        auto_workers=record.get("auto_workers", False),
+        auto_workers=record["auto_workers"],
         **{name: arguments[name] for name in _OPTIONS},
     )
     restore = _restored_shards if "corpus" in record else _restored_files
@@ -185,7 +184,9 @@ def _restored_files(options: Options, arguments: Arguments, record: Record) -> L
     functions["dataset_fn"] = functions["dataset_fn"] or open_numpy_files
     spec = FileSpec(
         options,
-        file_window.Context(**functions, skip=options.on_error == "skip", apart=record["apart"]),
+        file_window.FileContext(
+            **functions, skip=options.on_error == "skip", apart=record["apart"]
+        ),
         record["files"],
         arguments["file_sampler"],
         arguments["circle_length"],

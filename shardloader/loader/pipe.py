@@ -99,7 +99,8 @@ class Loader(pipes.IterPipe[Any]):
             engine.close()
 
     def _saved_order(self) -> bool | str:
-        """True, which stands for release 0.2.0, also says that an unshuffled one repeats."""
+        """The loader's rules, as a state holds them. True also means `tail="repeat"`, which was the
+        default of release 0.2.0."""
         return self.spec.saved_order() or self.spec.options.ranks.tail == "repeat"
 
     def _use_order(self, order: object) -> None:

@@ -12,7 +12,7 @@ from shardloader.errors import DataError, WorkerError
 from shardloader.execution.dispatch import OrderedDispatcher, RunSizer
 from shardloader.execution.executor import closed_error
 from shardloader.execution.task import Future, SharedValue
-from shardloader.loader.spec import Opened, WindowReader
+from shardloader.loader.window_reader import Opened, WindowReader
 from shardloader.loader.workers import BATCH, SEND, Workers
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
 from shardloader.outputs.output import Output
@@ -43,7 +43,8 @@ class _Crash(NamedTuple):
 
 
 class _Lost(NamedTuple):
-    """A run that is a gap at this batch of a task, where other ranks take a step."""
+    """A skipped batch that needs a substitute, to keep the ranks in step. `refusal` is raised if
+    none is found."""
 
     task: _Task
     batch: int

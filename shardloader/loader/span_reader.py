@@ -32,7 +32,7 @@ _TOGETHER = SHARDS_TOGETHER[SCATTERED]
 Flags = NDArray[np.bool_]
 
 
-class Loaded(NamedTuple):
+class LoadedRows(NamedTuple):
     rows: TakenRows
     label: str
     nbytes: int
@@ -77,7 +77,7 @@ class SpanReader:
 
     def read(
         self, ranges: StoredRanges, carry: Hashable, lost: Mapping[int, str]
-    ) -> Callable[[], Loaded]:
+    ) -> Callable[[], LoadedRows]:
         """Start to read. The result waits. `carry` is as in `BlockCache.read`, and `lost` has the
         errors of shards whose rows are skipped even if they can be read."""
         shard, budget = ranges.shard, self._workers.window_budget
@@ -96,7 +96,7 @@ class SpanReader:
             else:
                 starts, wait = self._read_parts(ranges, whole, together, fits, carry)
 
-        def loaded() -> Loaded:
+        def loaded() -> LoadedRows:
             try:
                 table, name, held = wait()
             except BaseException:
@@ -113,7 +113,7 @@ class SpanReader:
                 table = table.without({self._corpus.shards[n].path: why for n, why in lost.items()})
             stops, ahead = starts + ranges.stop - ranges.start, bool(fits and mapped_bytes)
             rows = TakenRows(table, starts, stops, ranges.counts, ranges.picks, ahead)
-            return Loaded(rows, name, held + int(scattered_bytes))
+            return LoadedRows(rows, name, held + int(scattered_bytes))
 
         return loaded
 

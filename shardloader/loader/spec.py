@@ -1,96 +1,79 @@
-"""What the stream needs from either kind of loader: its settings, and a reader of windows."""
+"""The settings that both kinds of loader have, and what the stream asks of them."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from shardloader.arguments import copy_with
-from shardloader.collate.runs import Window
-from shardloader.errors import DataError
-from shardloader.execution.task import Future, SharedValue
-from shardloader.loader.options import Options
-from shardloader.loader.workers import Workers
+from shardloader.arguments import copy_with, is_finite, whole_number
+from shardloader.errors import ConfigError
+from shardloader.memory.host import available_cores, local_ranks
+from shardloader.ordering import resolve_seed
+from shardloader.outputs.output import Converter
 from shardloader.plan.position import UNKNOWN, Fingerprint, Position, Rules
 from shardloader.plan.ranks import RankInfo, Ranks
-from shardloader.plan.schedule import Counts, LoaderSchedule, Windows, near
-from shardloader.plan.steps.source_counts import SourceCounts
-from shardloader.sources.problems import Problem
+from shardloader.plan.recipes.base import one_of
+from shardloader.plan.schedule import LoaderSchedule
+from shardloader.plan.steps.settings import Steps
 
-EPOCHS_COUNTED = 8
+OnError = Literal["raise", "skip"]
 
 
-class Opened(NamedTuple):
-    """A window that is loaded and planned. One that was skipped has no `window` and a problem."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`workers` is (dataset workers, batch workers), which are processes unless `threads` is set.
+    Without `batch_prefetch`, each batch worker is kept two runs ahead."""
 
-    window: SharedValue[Window] | None
-    batches: int
-    nbytes: int
-    label: str
-    dropped_rows: int = 0
-    problems: tuple[Problem, ...] = ()
-    #: If they were asked for: what each batch has from each source, and its cost.
-    by_source: SourceCounts | None = None
-    costs: Any = None
-    #: With `skip`, the windows that a join takes its batches from.
-    joined: tuple[Any, ...] = ()
+    seed: int
+    ranks: Ranks
+    converter: Converter
+    on_error: OnError
+    timeout: float | None
+    workers: tuple[int, int]
+    dataset_prefetch: int
+    batch_prefetch: int | None
+    memory_budget: int | None
+    threads: bool = False
+    #: Whether `load` chose the numbers of workers from the cores that it saw.
+    auto_workers: bool = False
+    steps: Steps | None = None
 
-    def check_count(self, counted: int) -> None:
-        if self.batches != counted:
-            raise DataError(
-                f"{self.label}: a window has {self.batches} batches where {counted} were counted; "
-                "a shard has changed (run `shardloader index` again), or a function gives another "
-                "result each time"
+    def __post_init__(self) -> None:
+        if self.seed is None:
+            raise ConfigError("seed must be an integer: all ranks and restarts need the same one")
+        object.__setattr__(self, "seed", resolve_seed(self.seed))
+        one_of(self.on_error, "on_error", ("raise", "skip"))
+        timeout = self.timeout
+        if timeout is not None and not (is_finite(timeout) and timeout > 0):
+            raise ConfigError(f"timeout must be a number of seconds above 0, or None: {timeout!r}")
+        whole_number(self.dataset_prefetch, "dataset_prefetch", 0)
+        if self.batch_prefetch is not None:
+            whole_number(self.batch_prefetch, "batch_prefetch", 0)
+        if self.memory_budget is not None:
+            whole_number(self.memory_budget, "memory_budget")
+        if self.steps is not None:
+            self._check_steps(self.steps)
+
+    def _check_steps(self, steps: object) -> None:
+        if not isinstance(steps, Steps):
+            raise ConfigError(f"steps must be sl.Steps(batches_per_step, ...), not {steps!r:.80}")
+        if self.ranks.tail == "uneven":
+            raise ConfigError(
+                'with steps every rank has its part of each one, so tail="uneven" cannot work; '
+                'use "repeat" or "drop"'
             )
+        steps._slots(0, self.ranks.world_size or 1)
 
+    @property
+    def fitted_workers(self) -> tuple[int, int]:
+        """A loader may have been made before the launch of the ranks that share its cores."""
+        if not (self.auto_workers and local_ranks() > 1):
+            return self.workers
+        (dataset, batch), cores = self.workers, available_cores()
+        return min(dataset, cores), min(batch, cores)
 
-class WindowReader(Windows):
-    """Opens windows on the dataset workers."""
-
-    #: How many windows may be opening at once before their size is known.
-    concurrency = 1
-
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._counts: dict[int, Counts] = {}
-        self._latest: dict[object, Future[Opened]] = {}
-        self._counting = threading.RLock()  # len() and the prefetcher may ask at once
-
-    @abstractmethod
-    def open(self, request: Any) -> Future[Opened]:
-        """Start to load and plan a window. It never waits."""
-
-    def open_once(self, request: Any) -> Future[Opened]:
-        """For streams that share a reader: those that follow each other often share a window."""
-        if (opening := self._latest.get(request.key)) is None:
-            self._latest = {}
-            (opening := self.open(request)).result()
-            self._latest = {request.key: opening}
-        return opening
-
-    def spares(self, request: Any, opened: Opened, batch: int) -> Iterator[Opened]:
-        """The windows in which to look for a substitute for a batch that has no row left."""
-        yield opened
-
-    @abstractmethod
-    def identify(self) -> None:
-        """Find out all that the loader's fingerprint holds."""
-
-    def prepare(self, epoch: int) -> bool:
-        """Do what only the trainer's thread may do for an epoch. Returns whether an epoch can
-        fail to be `ready`, so that another thread may be waiting for this."""
-        return False
-
-    def counts(self, epoch: int) -> Counts:
-        if (counts := self._counts.get(epoch)) is None:
-            with self._counting:
-                counts = self._counts.get(epoch) or self._count(epoch)
-                self._counts = near(self._counts, epoch, counts, EPOCHS_COUNTED)
-        return counts
-
-    @abstractmethod
-    def _count(self, epoch: int) -> Counts: ...
+    @property
+    def executor(self) -> Literal["inline", "threads", "processes"]:
+        return "inline" if not any(self.workers) else "threads" if self.threads else "processes"
 
 
 class LoaderSpec(ABC):
@@ -146,7 +129,8 @@ class LoaderSpec(ABC):
         return copy_with(self, options=replace(self.options, ranks=ranks))
 
     def at(self, position: Position) -> "LoaderSpec":
-        """These settings, for the run that the position is in."""
+        """The spec to use from a position on. It differs only if training began with another
+        recipe."""
         return self
 
     def with_tail(self, saved: object) -> "LoaderSpec":
@@ -160,9 +144,6 @@ class LoaderSpec(ABC):
     def source_rows(self) -> dict[str, int]:
         """The rows of each source of a named mix, as far as they are known."""
         return {}
-
-    @abstractmethod
-    def reader(self, workers: Workers) -> WindowReader: ...
 
     @abstractmethod
     def tiers(self) -> list[tuple[str, str]]:

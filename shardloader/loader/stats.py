@@ -14,7 +14,7 @@ from shardloader.columns.column import Ints
 from shardloader.columns.layout import CELLS, CUT_ITEMS, CUT_ROWS, ITEMS, ROWS
 from shardloader.execution.gauge import BufferStats, Gauge
 from shardloader.execution.task import Future
-from shardloader.loader.options import Options
+from shardloader.loader.spec import Options
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
 

@@ -14,9 +14,13 @@ from shardloader.columns.allocator import Allocator
 from shardloader.errors import DataError, ShardloaderError
 from shardloader.execution.failures import explain_shortage
 from shardloader.execution.tracebacks import fold
+from shardloader.loader.file_reader import FileReader, FileSpec
 from shardloader.loader.prefetch import Prefetcher
+from shardloader.loader.shard_reader import ShardReader
+from shardloader.loader.shard_spec import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import Counters, Delivered, LoaderStats
+from shardloader.loader.window_reader import WindowReader
 from shardloader.loader.workers import Workers
 from shardloader.outputs.output import Converter, Output, taker
 from shardloader.plan.position import UNKNOWN, Position
@@ -24,6 +28,7 @@ from shardloader.plan.ranks import RankInfo
 from shardloader.plan.schedule import Ending, Schedule
 
 T = TypeVar("T")
+_READERS: dict[type, Any] = {ShardSpec: ShardReader, FileSpec: FileReader}
 
 
 class Engine:
@@ -33,7 +38,7 @@ class Engine:
     def __init__(self, spec: LoaderSpec, rank: RankInfo, counters: Counters | None = None) -> None:
         self.spec = spec
         self.workers = Workers(spec.options, spec.context, counters or Counters(), rank)
-        self.reader = spec.reader(self.workers)
+        self.reader: WindowReader = _READERS[type(spec)](spec, self.workers)
         self.prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self.close = weakref.finalize(self, _close, self.prefetchers, self.workers)
 
@@ -178,6 +183,11 @@ class BatchStream:
         elif self.finished:
             self._replace(_Progress(position))
         self.epoch, self._delivered = position.epoch, bool(position.splits)
+
+    def use(self, spec: LoaderSpec, find_rank: Callable[[], RankInfo]) -> None:
+        """End the workers. The next ones have this spec, whose schedule must be the same."""
+        self.close()
+        self.spec, self._find_rank = spec, find_rank
 
     def convert_with(self, converter: Converter) -> None:
         """What is prefetched for another converter or device is dropped."""

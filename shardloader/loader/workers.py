@@ -11,7 +11,7 @@ from shardloader.execution.dispatch import ordered_map
 from shardloader.execution.executor import Executor, InlineExecutor, ThreadExecutor
 from shardloader.execution.processes.executor import ProcessExecutor
 from shardloader.execution.task import Future
-from shardloader.loader.options import Options
+from shardloader.loader.spec import Options
 from shardloader.loader.stats import Counters
 from shardloader.memory.host import default_budget
 from shardloader.outputs.accelerator import RUNS_ON_DEVICE
@@ -30,7 +30,8 @@ _MOST_IDLE_BYTES = 512 << 20
 
 
 class Workers:
-    """Nothing starts until the first task."""
+    """A loader's executor, helper threads, pool and shares of memory. No worker starts before the
+    first task."""
 
     def __init__(self, options: Options, context: Any, counters: Counters, rank: RankInfo) -> None:
         self.options, self.counters, self._context = options, counters, context

@@ -59,7 +59,7 @@ class WindowRequest:
 
     @property
     def key(self) -> object:
-        """Tells it from the other windows of a loader's epochs."""
+        """Identifies this window among those of all epochs."""
         return self.cutting.seed, self.cutting.shuffle.boundaries
 
     def begun(self, first: int) -> list["WindowRequest"]:

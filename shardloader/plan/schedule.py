@@ -224,8 +224,9 @@ class EpochSchedule(LoaderSchedule):
     def _split(
         self, position: Position, rank: RankInfo, windows: Windows, divided: bool = True
     ) -> tuple[Split, Ints, dict[int, tuple[int, ...]]]:
-        """What this world size began with, and each window's batches and added boundaries. A
-        rank's steps are the same whether or not the batches are `divided` for it."""
+        """How the ranks share the batches that were left when this world size took over, each
+        window's number of batches, and the boundaries that `tail="split"` adds. A rank's steps are
+        the same whether or not the batches are `divided` for it."""
         self.check(position, rank)
         batches, history = (
             windows.counts(position.epoch).batches,

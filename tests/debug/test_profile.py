@@ -346,7 +346,7 @@ def test_a_long_run_keeps_a_bounded_record(monkeypatch):
     record, gauge = events.EventLog(), pipes.cursor.Gauge("queue")
     now = 0.0
     while now < 3600:
-        record.span(events.Span("step", now, 1.0, "", 1, 1))
+        record.span(events.TimeSpan("step", now, 1.0, "", 1, 1))
         record.read(now, [("stage", gauge.stats())])
         now += record.interval
     times = [time for time, _ in record.levels["stage", "queue"].points]

@@ -53,7 +53,7 @@ void pool_give_back(char *data);
 PyObject *pool_owner(char *data); /* an object that gives `data` back when it dies, or at once */
 int pool_start(void);
 
-/* spec.c: the structs of layout.py's Input and Output. */
+/* spec.c: the structs of layout.py's InputSpec and OutputSpec. */
 typedef struct {
     const char *values, *offsets; /* dense rows have no offsets */
     int64_t items, stride;        /* if they are read as ragged, `items` are those of one row */

@@ -7,7 +7,7 @@ from html import escape
 
 import numpy as np
 
-from shardloader.debug.profiling.events import Level, Span
+from shardloader.debug.profiling.events import Level, TimeSpan
 from shardloader.debug.profiling.report import LOOP, WAITING, Lengths
 from shardloader.debug.profiling.text import duration, size
 from shardloader.pipes.graphs.svg import one_line
@@ -96,7 +96,9 @@ def length_chart(lengths: Lengths) -> str:
     return _svg(width, bottom + 34, f"Rows of each length in {lengths.field}", parts)
 
 
-def timeline(spans: Sequence[Span], began: float, ended: float, colours: Mapping[str, str]) -> str:
+def timeline(
+    spans: Sequence[TimeSpan], began: float, ended: float, colours: Mapping[str, str]
+) -> str:
     """A lane for the loop and one for each worker. Spans without a colour are left out."""
     width, left, right, pitch = 860, 112, 20, 19
     scale = (width - left - right) / max(ended - began, 1e-9)

@@ -14,7 +14,7 @@ _MOST_POINTS = 1024
 _FIRST_INTERVAL, _INTERVAL = 0.002, 0.04
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     name: str
     start: float
     seconds: float
@@ -34,13 +34,13 @@ class Level:
 
 class EventLog:
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self.spans: list[TimeSpan] = []
         self.spans_dropped = 0
         self.levels: dict[tuple[str, str], Level] = {}
         self.interval = _FIRST_INTERVAL
         self._readings = 0
 
-    def span(self, span: Span) -> None:
+    def span(self, span: TimeSpan) -> None:
         if len(self.spans) < MOST_SPANS:
             self.spans.append(span)
         else:

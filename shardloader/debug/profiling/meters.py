@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, TimeSpan
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
 from shardloader.debug.profiling.tiers import TierMeter
@@ -109,7 +109,9 @@ class PipeMeters:
                 meter.in_inputs = seconds - own + nested.seconds - own_within
                 nested.seconds = outer + elapsed
                 if elapsed >= SHORTEST_SPAN:
-                    self.log.span(Span(name, start, elapsed, "", pid, threading.get_native_id()))
+                    self.log.span(
+                        TimeSpan(name, start, elapsed, "", pid, threading.get_native_id())
+                    )
 
         return timed
 
@@ -229,4 +231,6 @@ class _Stepper:
 def _note(log: EventLog, usage: Usage, name: str, task: Future[Any]) -> None:
     if task.pid:
         usage.add(task)
-        log.span(Span(name, task.started, task.seconds, f"{name} worker", task.pid, task.thread))
+        log.span(
+            TimeSpan(name, task.started, task.seconds, f"{name} worker", task.pid, task.thread)
+        )

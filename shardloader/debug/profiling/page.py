@@ -9,7 +9,7 @@ import numpy as np
 
 from shardloader.debug.profiling import charts
 from shardloader.debug.profiling.charts import text
-from shardloader.debug.profiling.events import Level, Span
+from shardloader.debug.profiling.events import Level, TimeSpan
 from shardloader.debug.profiling.report import LOOP, WAITING, Lengths, Report, Stage
 from shardloader.debug.profiling.text import HEADINGS, cells, duration, size, speed
 from shardloader.pipes.graphs import svg
@@ -29,7 +29,7 @@ _HINTS = {
 }
 
 
-def page(report: Report, advice: Sequence[str], spans: Sequence[Span]) -> str:
+def page(report: Report, advice: Sequence[str], spans: Sequence[TimeSpan]) -> str:
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     body = [_verdict(report, advice)]
     if report.bottleneck:
@@ -45,7 +45,7 @@ def page(report: Report, advice: Sequence[str], spans: Sequence[Span]) -> str:
     )
 
 
-def _sections(report: Report, spans: Sequence[Span]) -> Iterator[str]:
+def _sections(report: Report, spans: Sequence[TimeSpan]) -> Iterator[str]:
     colours = _colours(report)
     yield _figures(report)
     yield '<div class="pair">'

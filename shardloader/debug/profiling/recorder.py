@@ -10,7 +10,7 @@ from itertools import chain, islice, repeat
 from time import perf_counter
 from typing import Any
 
-from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, TimeSpan
 from shardloader.debug.profiling.meters import PipeMeters
 from shardloader.debug.profiling.report import LOOP, WAITING, Report, Stage, ratio
 from shardloader.debug.profiling.sizes import Sizes
@@ -166,7 +166,9 @@ class Recorder(ABC):
         self._note_wait(asked, now)
 
     def _span(self, name: str, start: float, stop: float) -> None:
-        self.log.span(Span(name, start, stop - start, "", os.getpid(), threading.get_native_id()))
+        self.log.span(
+            TimeSpan(name, start, stop - start, "", os.getpid(), threading.get_native_id())
+        )
 
     def report(self) -> Report:
         if self._final is not None:

@@ -21,7 +21,7 @@ from shardloader.debug.profiling.causes import (
 )
 from shardloader.debug.profiling.report import Lengths
 from shardloader.execution.task import Future
-from shardloader.loader.shard_reader import ShardSpec
+from shardloader.loader.shard_spec import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram

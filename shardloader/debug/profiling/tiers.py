@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardloader.debug.profiling.causes import TierStats
-from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, Span
+from shardloader.debug.profiling.events import SHORTEST_SPAN, EventLog, TimeSpan
 from shardloader.debug.profiling.report import Stage, ratio
 from shardloader.debug.profiling.setups import TaskShare, setup_of
 from shardloader.debug.profiling.usage import Usage
@@ -116,7 +116,7 @@ class TierMeter:
             if here:  # it ran because the loop was waiting for it
                 self._delays[tier] += seconds
             if not here or seconds >= SHORTEST_SPAN:
-                self._log.span(Span(f"{self.name}/{tier}", start, seconds, *worker))
+                self._log.span(TimeSpan(f"{self.name}/{tier}", start, seconds, *worker))
             start += seconds
 
     def charge_wait(self, asked: float, got: float) -> None:

@@ -22,7 +22,7 @@ from shardloader.execution.executor import (
     uninterrupted,
     wait_for,
 )
-from shardloader.execution.processes.handle import Assignment, WorkerHandle
+from shardloader.execution.processes.handle import PendingTask, WorkerHandle
 from shardloader.execution.processes.messages import TRAINER_ARENA, Reply, Start
 from shardloader.execution.processes.payloads import Stored
 from shardloader.execution.processes.trainer_arena import TrainerArena
@@ -132,7 +132,7 @@ class ProcessExecutor(Executor):
             started, workers = self._start_vacant(), self._working(future.tier)
             turn = future.number % len(workers)
             worker = min(workers[turn:] + workers[:turn], key=lambda worker: len(worker.queue))
-            worker.give(Assignment(future, call, []))
+            worker.give(PendingTask(future, call, []))
             if started or self._sleeping or (worker.process and worker.process.has_unsent):
                 self._wake()
 

@@ -19,7 +19,7 @@ _KILLS_WHILE_STARTING = 20
 _START_SECONDS = 120.0
 
 
-class Assignment(NamedTuple):
+class PendingTask(NamedTuple):
     future: Future[Any]
     call: Payload
     deaths: list[str]  # how each worker ended that was running it
@@ -30,7 +30,7 @@ class WorkerHandle:
         self.tier, self.arena = tier, arena
         self.lessor = Lessor(lock_memory)
         self.process: Process | None = None
-        self.queue: deque[Assignment] = deque()
+        self.queue: deque[PendingTask] = deque()
         self.forget: list[int] = []
         self.ready = self.retiring = False
         self.heard = monotonic()  # the first task in the queue started no later than this
@@ -46,13 +46,13 @@ class WorkerHandle:
     def became_ready(self) -> None:
         self.ready, self._false_starts = True, []
 
-    def give(self, task: Assignment) -> None:
+    def give(self, task: PendingTask) -> None:
         if not self.queue:
             self.heard = monotonic()
         self.queue.append(task)
         self._send(task)
 
-    def _send(self, task: Assignment) -> None:
+    def _send(self, task: PendingTask) -> None:
         assert self.process
         self.lessor.reclaim()
         returned = self.lessor.returned
@@ -69,7 +69,7 @@ class WorkerHandle:
             return False
         return self.ready or waited > _START_SECONDS or self.process.stopped()
 
-    def vacate(self, timeout: float | None = None) -> list[Assignment]:
+    def vacate(self, timeout: float | None = None) -> list[PendingTask]:
         """End the worker, which has died or passed `timeout`. Returns the tasks that are given up;
         the rest of the queue waits for the next worker."""
         assert self.process

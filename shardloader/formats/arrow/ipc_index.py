@@ -13,7 +13,7 @@ from shardloader.formats.storage.content import Content, damaged, refuse_joined
 
 FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
-SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+DICTIONARY, BATCH = 2, 3
 MAX_METADATA_BYTES = 256 << 20
 
 

@@ -26,7 +26,7 @@ from shardloader.formats.numpy.stored_array import Header
 from shardloader.formats.reader import slices_of
 from shardloader.formats.recent import Recent
 from shardloader.formats.storage.content import damaged
-from shardloader.formats.stores.store import Layout, Store, library_errors
+from shardloader.formats.stores.store import ArrayLayout, Store, library_errors
 
 # These four decide the blocks, and so users' streams. A block has at least this many bytes or
 # rows, which still gives a window a thousand of them.
@@ -39,7 +39,7 @@ _shared: Recent[NDArray[Any]] = Recent(_SHARED_BYTES, lambda rows: rows.nbytes +
 class StoreArray:
     """It has what `ArraysReader` needs of an array. `fill` is the user's, for absent chunks."""
 
-    def __init__(self, store: Store, name: str, layout: Layout, fill: Any = None) -> None:
+    def __init__(self, store: Store, name: str, layout: ArrayLayout, fill: Any = None) -> None:
         self._store, self._name, self.layout, self.fill = store, name, layout, fill
         self.what = f"field {name!r}"
         self.header = Header(layout.dtype, layout.shape, False, 0)
@@ -185,7 +185,7 @@ class StoreArray:
         return result
 
 
-def chunk_blocks(layouts: Iterable[Layout], rows: int, nbytes: int) -> tuple[int, ...] | None:
+def chunk_blocks(layouts: Iterable[ArrayLayout], rows: int, nbytes: int) -> tuple[int, ...] | None:
     """Blocks that are whole chunks of the largest array which is decoded; None if there is none."""
     decoded = [layout for layout in layouts if layout.decoded_rows]
     if not (decoded and rows):
@@ -204,7 +204,7 @@ def _is_damage(error: DataError) -> bool:
     return not (isinstance(error, RefusedError) or ran_out(error))
 
 
-def _can_be_shared(layout: Layout) -> bool:
+def _can_be_shared(layout: ArrayLayout) -> bool:
     return layout.decoded_rows * layout.row_bytes <= _SHARED_BYTES // 4
 
 

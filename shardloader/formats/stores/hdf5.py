@@ -22,7 +22,7 @@ from shardloader.formats.storage.content import SMALL_BYTES, Content, ContentFil
 from shardloader.formats.storage.file_systems import is_url
 from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
-    Layout,
+    ArrayLayout,
     Place,
     Store,
     dotted,
@@ -37,14 +37,14 @@ ELSEWHERE = "lies in another file, and such links are not followed"
 
 
 class Hdf5Store(Store):
-    def decode(self, layout: Layout, start: int, stop: int) -> NDArray[Any]:
+    def decode(self, layout: ArrayLayout, start: int, stop: int) -> NDArray[Any]:
         dataset = self._dataset(layout)
         if layout.variable and layout.variable.kind == "text":
             dataset = dataset.asstr()
         rows: NDArray[Any] = dataset[start:stop]
         return rows
 
-    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+    def absent(self, layout: ArrayLayout, start: int, stop: int) -> list[tuple[int, int, str]]:
         if layout.offset is not None or (places := self._places(layout)) is None:
             return []
         size = layout.chunks[0] if layout.chunks else layout.shape[0]
@@ -55,10 +55,10 @@ class Hdf5Store(Store):
         missing = map(tuple, found.tolist())
         return [(own[0] * size, (own[0] + 1) * size, name.format(own)) for own in missing]
 
-    def _dataset(self, layout: Layout) -> Any:
+    def _dataset(self, layout: ArrayLayout) -> Any:
         raise NotImplementedError
 
-    def _places(self, layout: Layout) -> NDArray[np.int64] | None:
+    def _places(self, layout: ArrayLayout) -> NDArray[np.int64] | None:
         """Where each chunk begins in the file, or -1. None if they are all there and decoded."""
         if "places" not in layout.notes:
             with library_errors(_DAMAGED):
@@ -80,7 +80,7 @@ class Hdf5File(Hdf5Store):
             stamp = hashlib.sha256(content.head(SMALL_BYTES)).digest()
         self.layouts = known_layouts.get(stamp, self._read_layouts)
 
-    def raw_chunk(self, layout: Layout, place: Place) -> NDArray[np.uint8] | None:
+    def raw_chunk(self, layout: ArrayLayout, place: Place) -> NDArray[np.uint8] | None:
         offset = int(self._places(layout)[place])  # type: ignore[index]
         size = math.prod(layout.chunks or ()) * layout.dtype.itemsize
         if offset < 0:
@@ -98,19 +98,19 @@ class Hdf5File(Hdf5Store):
         file = h5py.File(source, "r", driver=driver, locking=False, rdcc_nbytes=0)
         return self._held.enter_context(file)
 
-    def _dataset(self, layout: Layout) -> Any:
+    def _dataset(self, layout: ArrayLayout) -> Any:
         if layout.path not in self._datasets:
             self._datasets[layout.path] = self._file[layout.path]
         return self._datasets[layout.path]
 
-    def _read_layouts(self) -> dict[str, Layout]:
+    def _read_layouts(self) -> dict[str, ArrayLayout]:
         with library_errors(_DAMAGED):
             found = datasets_below(self._file).items()
             return dotted([self._layout(path, dataset) for path, dataset in found])
 
-    def _layout(self, path: str, dataset: Any) -> Layout:
+    def _layout(self, path: str, dataset: Any) -> ArrayLayout:
         if dataset is None:
-            return Layout.refused(path, ELSEWHERE)
+            return ArrayLayout.refused(path, ELSEWHERE)
         layout, h5t = _layout(path, dataset), library("h5py", "hdf5").h5t
         if layout.refusal or layout.variable or not layout.shape or dataset.dtype.shape:
             return layout
@@ -135,14 +135,14 @@ class OpenDataset(Hdf5Store):
         self._descriptor = file.id.get_vfd_handle() if watched else None
         self._version = self._written()
 
-    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+    def absent(self, layout: ArrayLayout, start: int, stop: int) -> list[tuple[int, int, str]]:
         if not self._own:
             raise RefusedError("its HDF5 file was closed; keep it open, or give its path")
         if self._written() != self._version:
             raise DataError("its HDF5 file was changed while in use; make a new loader")
         return super().absent(layout, start, stop)
 
-    def _dataset(self, layout: Layout) -> Any:
+    def _dataset(self, layout: ArrayLayout) -> Any:
         return self._own
 
     def _written(self) -> tuple[int, int] | None:
@@ -178,16 +178,16 @@ def datasets_below(group: Any) -> dict[str, Any]:
     return found | {path: found[target] for path, target in targets.items() if target in found}
 
 
-def _layout(path: str, dataset: Any, is_open: bool = False) -> Layout:
+def _layout(path: str, dataset: Any, is_open: bool = False) -> ArrayLayout:
     h5py, shape = library("h5py", "hdf5"), dataset.shape or ()
     try:
         dtype = dataset.dtype
     except TypeError:
-        return Layout.refused(path, "has a type that NumPy cannot hold")
+        return ArrayLayout.refused(path, "has a type that NumPy cannot hold")
     if not shape:
-        return Layout(path, shape, dtype)
+        return ArrayLayout(path, shape, dtype)
     chunks = dataset.chunks and dataset.chunks + dtype.shape
-    layout = Layout(path, shape + dtype.shape, _without_metadata(dtype.base), chunks=chunks)
+    layout = ArrayLayout(path, shape + dtype.shape, _without_metadata(dtype.base), chunks=chunks)
     if not dtype.hasobject:
         layout.fill_value = 0 if dtype.shape else dataset.fillvalue
         layout.unpack(Packing.of(layout.dtype, dataset.attrs), is_open)
@@ -218,7 +218,7 @@ def _without_metadata(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(dtype.str) if dtype.metadata else dtype
 
 
-def _find_chunks(dataset: Any, layout: Layout) -> NDArray[np.int64] | None:
+def _find_chunks(dataset: Any, layout: ArrayLayout) -> NDArray[np.int64] | None:
     if not layout.chunks:
         return None if dataset.get_storage_size() else np.array([-1])
     chunks = layout.chunks[: dataset.rank]

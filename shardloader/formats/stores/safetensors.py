@@ -9,7 +9,7 @@ import numpy as np
 
 from shardloader.columns.dtypes import bfloat16
 from shardloader.formats.storage.content import Content, damaged
-from shardloader.formats.stores.store import Layout, Store, library, library_errors
+from shardloader.formats.stores.store import ArrayLayout, Store, library, library_errors
 
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {"BOOL": "?", "C64": "<c8"} | {
@@ -25,12 +25,12 @@ class SafetensorsStore(Store):
             raise damaged(f"its header claims {length:,} bytes")
         self.layouts = _layouts(content.read(0, 8 + length, "the header"), content.size)
 
-    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+    def absent(self, layout: ArrayLayout, start: int, stop: int) -> list[tuple[int, int, str]]:
         return []
 
 
 @lru_cache(maxsize=64)  # Shards of one corpus mostly share their headers.
-def _layouts(header: bytes, size: int) -> dict[str, Layout]:
+def _layouts(header: bytes, size: int) -> dict[str, ArrayLayout]:
     """The library checks that the arrays fill the file with no gap, which gives their places.
 
     It wants a local file to map. A sparse one with this header serves for a remote file too."""
@@ -49,11 +49,11 @@ def _layouts(header: bytes, size: int) -> dict[str, Layout]:
     return dict(sorted(layouts.items()))
 
 
-def _layout(name: str, array: Any, offset: int) -> tuple[Layout, int]:
+def _layout(name: str, array: Any, offset: int) -> tuple[ArrayLayout, int]:
     kind, shape = array.get_dtype(), tuple(array.get_shape())
     bits = 8 if kind == "BOOL" else int(kind.partition("_")[0].lstrip("BCFIU"))
     nbytes = math.prod(shape) * bits // 8
     if kind not in _DTYPES and kind != "BF16":
-        return Layout.refused(name, f"is {kind}, which NumPy cannot hold"), nbytes
+        return ArrayLayout.refused(name, f"is {kind}, which NumPy cannot hold"), nbytes
     dtype = bfloat16() if kind == "BF16" else np.dtype(_DTYPES[kind])
-    return Layout(name, shape, dtype, offset), nbytes
+    return ArrayLayout(name, shape, dtype, offset), nbytes

@@ -23,7 +23,7 @@ Place = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Layout:
+class ArrayLayout:
     """One array of a store, as its metadata describe it. It outlives the open store."""
 
     path: str
@@ -46,7 +46,7 @@ class Layout:
     notes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def refused(cls, path: str, why: str) -> "Layout":
+    def refused(cls, path: str, why: str) -> "ArrayLayout":
         return cls(path, (0,), np.dtype(np.uint8), refusal=why)
 
     def unpack(self, packing: Packing | None, is_open: bool) -> None:
@@ -78,32 +78,32 @@ class Store(ABC):
     """An open store. A `start` and a `stop` are rows of the array, and never equal."""
 
     #: By the arrays' dotted names.
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, ArrayLayout]
     size: int = 0
     #: The file, where arrays have an `offset` in it.
     content: Content | None = None
 
-    def decode(self, layout: Layout, start: int, stop: int) -> NDArray[Any]:
+    def decode(self, layout: ArrayLayout, start: int, stop: int) -> NDArray[Any]:
         """Rows by way of the store's library."""
         raise NotImplementedError
 
-    def raw_chunk(self, layout: Layout, place: Place) -> NDArray[np.uint8] | None:
+    def raw_chunk(self, layout: ArrayLayout, place: Place) -> NDArray[np.uint8] | None:
         """The bytes of a `raw` chunk, or None if it is not stored."""
         raise NotImplementedError
 
     @abstractmethod
-    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+    def absent(self, layout: ArrayLayout, start: int, stop: int) -> list[tuple[int, int, str]]:
         """The chunks of these rows that are not stored: the rows that each spans, and its name.
         It is called after they are read, and raises if the store has changed."""
 
 
-def dotted(layouts: list[Layout]) -> dict[str, Layout]:
-    named: dict[str, Layout] = {}
+def dotted(layouts: list[ArrayLayout]) -> dict[str, ArrayLayout]:
+    named: dict[str, ArrayLayout] = {}
     for layout in layouts:
         name = layout.path.replace("/", ".") or "data"
         if name in named:
             both = f"is the name of both {named[name].path!r} and {layout.path!r}"
-            layout = Layout.refused(layout.path, both)
+            layout = ArrayLayout.refused(layout.path, both)
         named[name] = layout
     return named
 
@@ -129,4 +129,4 @@ def library_errors(what: str) -> Iterator[None]:
 
 
 #: The layouts of stores by their versions.
-known_layouts: Recent[dict[str, Layout]] = Recent(1 << 15, lambda layouts: len(layouts) + 8)
+known_layouts: Recent[dict[str, ArrayLayout]] = Recent(1 << 15, lambda layouts: len(layouts) + 8)

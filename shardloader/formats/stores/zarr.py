@@ -20,7 +20,7 @@ from shardloader.formats.storage.content import CHANGED, damaged, open_content
 from shardloader.formats.storage.folders import Sighting
 from shardloader.formats.stores.packing import Packing
 from shardloader.formats.stores.store import (
-    Layout,
+    ArrayLayout,
     Place,
     Store,
     dotted,
@@ -51,21 +51,21 @@ class ZarrStore(Store):
     _since: Sighting
     _expected_bytes: int | None = None
 
-    def decode(self, layout: Layout, start: int, stop: int) -> NDArray[Any]:
+    def decode(self, layout: ArrayLayout, start: int, stop: int) -> NDArray[Any]:
         if self._root and layout.notes["blosc"]:
             for key in _keys(layout, start, stop):
                 _check_blosc(os.path.join(self._root, layout.path, key))
         rows: NDArray[Any] = layout.notes["array"][start:stop]
         return rows
 
-    def raw_chunk(self, layout: Layout, place: Place) -> NDArray[np.uint8] | None:
+    def raw_chunk(self, layout: ArrayLayout, place: Place) -> NDArray[np.uint8] | None:
         key = layout.notes["array"].metadata.encode_chunk_key(place)
         path = os.path.join(str(self._root), layout.path, key)
         with suppress(FileNotFoundError), open_content(path, transient=True) as content:
             return content.view(0, content.size, "a chunk")
         return None
 
-    def absent(self, layout: Layout, start: int, stop: int) -> list[tuple[int, int, str]]:
+    def absent(self, layout: ArrayLayout, start: int, stop: int) -> list[tuple[int, int, str]]:
         """None, since Zarr by default leaves out each chunk that holds only the fill value. That
         one was lost shows only in a store whose size a manifest has."""
         seen: set[str] = set()
@@ -80,7 +80,7 @@ class ZarrStore(Store):
                 )
         return []
 
-    def _has(self, layout: Layout, key: str, seen: set[str]) -> bool:
+    def _has(self, layout: ArrayLayout, key: str, seen: set[str]) -> bool:
         """Whether a chunk is there. Raises if it, or a folder above it, has changed: that covers
         chunks that were removed, and metadata that were replaced."""
         if not self._root:
@@ -117,17 +117,17 @@ class ZarrFolder(ZarrStore):
         self.layouts = known_layouts.get((root, since) if since else None, self._read_layouts)
         self.size = folder_bytes(root) if expected_bytes is None else expected_bytes
 
-    def _read_layouts(self) -> dict[str, Layout]:
+    def _read_layouts(self) -> dict[str, ArrayLayout]:
         zarr, layouts = _zarr(), []
         store = zarr.storage.LocalStore(self._root, read_only=True)
         for path, file, metadata in _arrays_below(str(self._root), ""):
             if refusal := _refusal(metadata):
-                layouts.append(Layout.refused(path, refusal))
+                layouts.append(ArrayLayout.refused(path, refusal))
                 continue
             try:
                 array = zarr.Array.from_dict(zarr.storage.StorePath(store, path), metadata)
             except Exception as error:
-                layouts.append(Layout.refused(path, f"cannot be opened ({str(error)[:200]})"))
+                layouts.append(ArrayLayout.refused(path, f"cannot be opened ({str(error)[:200]})"))
                 continue
             self._unchanged(file)
             layouts.append(_layout(path, array, local=True))
@@ -143,7 +143,9 @@ class OpenArray(ZarrStore):
         if self._root:
             self._since = Sighting.of(self._root)
         refusal = _refusal(array.metadata.to_dict())
-        own = Layout.refused("", refusal) if refusal else _layout("", array, local, is_open=True)
+        own = (
+            ArrayLayout.refused("", refusal) if refusal else _layout("", array, local, is_open=True)
+        )
         self.layouts = {"data": own}
 
 
@@ -203,10 +205,10 @@ def _refusal(metadata: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _layout(path: str, array: Any, local: bool, is_open: bool = False) -> Layout:
+def _layout(path: str, array: Any, local: bool, is_open: bool = False) -> ArrayLayout:
     metadata, dtype = array.metadata.to_dict(), array.dtype
     codecs = list(_codecs(metadata))
-    layout = Layout(path, array.shape, dtype, chunks=array.chunks, fill_value=array.fill_value)
+    layout = ArrayLayout(path, array.shape, dtype, chunks=array.chunks, fill_value=array.fill_value)
     layout.notes.update(array=array, blosc=codecs[-1:] == ["blosc"] and not array.shards)
     if dtype.kind in "OT":
         layout.variable = FieldType("text" if "vlen-utf8" in codecs else "binary")
@@ -223,7 +225,7 @@ def _layout(path: str, array: Any, local: bool, is_open: bool = False) -> Layout
     return layout
 
 
-def _keys(layout: Layout, start: int, stop: int) -> Iterator[str]:
+def _keys(layout: ArrayLayout, start: int, stop: int) -> Iterator[str]:
     """The keys of the files that have a part of these rows."""
     array = layout.notes["array"]
     size, *sizes = array.shards or array.chunks

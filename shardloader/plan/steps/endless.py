@@ -16,7 +16,7 @@ from shardloader.plan.recipes.rows import Rows
 from shardloader.plan.requests import Cutting, Members, WindowRequest
 from shardloader.plan.steps.chain import Chain, LaneDivision, SourceLengths, joined
 from shardloader.plan.steps.earlier_recipes import recipe_from
-from shardloader.plan.steps.lanes import Part
+from shardloader.plan.steps.lanes import LaneRange
 from shardloader.plan.steps.settings import Steps
 from shardloader.plan.steps.stages import Stage
 from shardloader.plan.steps.supply import Draw, Returned, Supply
@@ -32,7 +32,8 @@ def _equal_rows(recipe: Recipe) -> int | None:
 
 
 class Fit(NamedTuple):
-    """What follows from the sources that have a share."""
+    """The fitted recipe, the window's size and the mean rows of a batch, for the sources that have
+    a share."""
 
     recipe: Recipe
     window: int
@@ -113,7 +114,7 @@ def _members(draws: list[Draw]) -> Members | None:
 
 
 #: Plans a part's window, and gives each source's rows that come after the part's `stop`.
-Undelivered = Callable[[Part], dict[int, Returned]]
+Undelivered = Callable[[LaneRange], dict[int, Returned]]
 
 
 class EndlessLane:
@@ -128,7 +129,7 @@ class EndlessLane:
         # Only the latest stage is kept, since each holds up to a window of returned rows.
         self._latest: tuple[int, dict[int, Supply], _Windows] | None = None
 
-    def part_at(self, wanted: int, place: int) -> Part:
+    def part_at(self, wanted: int, place: int) -> LaneRange:
         """The part that has this place in the stage of the `wanted` number."""
         if self._latest is None or self._latest[0] > wanted:
             self._latest = self._begin(0, {})
@@ -137,7 +138,7 @@ class EndlessLane:
             self._latest = self._begin(number + 1, supplies | self._left(windows, number))
         return self._part(self._latest[2], wanted, place)
 
-    def _part(self, windows: "_Windows", stage: int, place: int) -> Part:
+    def _part(self, windows: "_Windows", stage: int, place: int) -> LaneRange:
         part = windows.part_at(place)
         if stage + 1 < len(self._stages) and part.stop > (end := self._end(stage)):
             return part._replace(stop=end, dropped_rows=0)
@@ -220,7 +221,7 @@ class _Windows:
         unit = rows * (per_step if size >= fewest else 1)  # so that no batch is short
         return max(size // unit, 1) * unit
 
-    def part_at(self, place: int) -> Part:
+    def part_at(self, place: int) -> LaneRange:
         if self._alike:
             self._count_until(self._offsets[0])
             batches = self._offsets[1] - self._offsets[0]
@@ -238,7 +239,7 @@ class _Windows:
             starts, stops = self._cuts[number : number + 2]
         seed = derive_seed(self._seed, number)
         window = LaneWindow(seed, self._per_step, self._recipe, self._supplies, starts, stops)
-        return Part(window, batches, range(batches), offset, offset + batches, False, dropped)
+        return LaneRange(window, batches, range(batches), offset, offset + batches, False, dropped)
 
     def _count_until(self, place: int) -> None:
         fruitless = 0

@@ -10,7 +10,7 @@ from shardloader.plan.ranks import Tail
 from shardloader.plan.steps.settings import Steps
 
 
-class Part(NamedTuple):
+class LaneRange(NamedTuple):
     """The batches `chosen` of a window that has `batches`. In the order that balancing gives them,
     they fill a lane from place `offset` on, as far as `stop`. A change of stage may put that before
     their end. If it is beyond it, the last of them come again; if they are `borrowed`, all do."""
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 
 #: Gives the part that has a lane's batch of this number.
-PartAt = Callable[[int], Part]
+PartAt = Callable[[int], LaneRange]
 
 
 def steps_in_epoch(batches: int, steps: Steps, tail: Tail) -> int:
@@ -46,14 +46,14 @@ class EpochLane:
         self._first = lane * shortest + min(lane, longer) if shortest else lane % total
         self._count = shortest + (lane < longer)
 
-    def part_at(self, place: int) -> Part:
+    def part_at(self, place: int) -> LaneRange:
         end = self._first + max(self._count, 1)
         window = int(self._starts.searchsorted(min(self._first + place, end - 1), "right")) - 1
         before, after = self._starts[window : window + 2].tolist()
         low, high = max(before, self._first), min(after, end)
         chosen = range(low - before, high - before)
         stop = self._end if high == end else high - self._first
-        return Part(window, after - before, chosen, low - self._first, stop, not self._count)
+        return LaneRange(window, after - before, chosen, low - self._first, stop, not self._count)
 
 
 class Segment(NamedTuple):
@@ -61,10 +61,10 @@ class Segment(NamedTuple):
     The rank needs nothing more of the parts that are `ended`."""
 
     steps: range
-    parts: list[Part]
+    parts: list[LaneRange]
     part: Ints
     place: Ints
-    ended: list[Part]
+    ended: list[LaneRange]
 
     def batches(self, orders: list[Ints]) -> Ints:
         """Each batch's number in its window, given the order of each part."""
@@ -89,7 +89,7 @@ def segment_at(
 ) -> Segment:
     """The steps from `step` on, before `end`, in which these slots of each lane stay in one part.
     A step that crosses parts is a segment alone, so that a long one needs no joining of them."""
-    parts: list[Part] = []
+    parts: list[LaneRange] = []
     places: list[int] = []
     numbers, lows = [], []
     for number in range(slots.start // per_lane, -(-slots.stop // per_lane)):

@@ -27,7 +27,7 @@ from shardloader.plan.steps.earlier_recipes import differ_only_in_sizes, recipe_
 from shardloader.plan.steps.endless import EndlessLane, LaneWindow, Mixture
 from shardloader.plan.steps.lanes import (
     EpochLane,
-    Part,
+    LaneRange,
     PartAt,
     Segment,
     segment_at,
@@ -39,7 +39,7 @@ from shardloader.plan.steps.supply import Returned
 
 
 class LaneWindows(Windows):
-    """What a run with a total needs to know besides."""
+    """What `StepSchedule` also needs from the reader if `Steps` has a total."""
 
     mixture: Mixture
 
@@ -75,7 +75,7 @@ class StepSchedule(LoaderSchedule):
         self, position: Position, rank: RankInfo, windows: LaneWindows
     ) -> Iterator[Assignment]:
         self.check(position, rank)
-        parts, sizes = dict[Part, _OpenPart](), sizes_of(position, self.steps)
+        parts, sizes = dict[LaneRange, _OpenPart](), sizes_of(position, self.steps)
         while True:
             end = self._step_count(position.epoch, rank, windows)
             ending = self._ending(position.epoch, end, windows)
@@ -213,7 +213,7 @@ class StepSchedule(LoaderSchedule):
         starts = [stage.start for stage in stages]
         return lambda step, lane: partial(lanes(lane).part_at, bisect_right(starts, step) - 1)
 
-    def _undelivered(self, windows: LaneWindows, part: Part) -> dict[int, Returned]:
+    def _undelivered(self, windows: LaneWindows, part: LaneRange) -> dict[int, Returned]:
         """Each source's rows that the end of a stage leaves in a part's window."""
         window = part.window
         assert isinstance(window, LaneWindow)
@@ -229,8 +229,8 @@ class StepSchedule(LoaderSchedule):
         return found
 
     def _opened(
-        self, segment: Segment, epoch: int, windows: Windows, before: dict[Part, _OpenPart]
-    ) -> dict[Part, _OpenPart]:
+        self, segment: Segment, epoch: int, windows: Windows, before: dict[LaneRange, _OpenPart]
+    ) -> dict[LaneRange, _OpenPart]:
         """The segment's parts. A window that the one before had too keeps its request."""
         epoch = 0 if self.steps.total else epoch  # each pass of a pipe over it is the same stream
         requests = {part.window: own.request for part, own in before.items()}
@@ -264,11 +264,12 @@ class StepSchedule(LoaderSchedule):
         segment: Segment,
         epoch: int,
         slots: range,
-        parts: dict[Part, _OpenPart],
+        parts: dict[LaneRange, _OpenPart],
         size: int,
         before: int,
     ) -> JoinRequest:
-        """Its steps have `size` batches each, and the run has `before` that many before them."""
+        """The request for this rank's batches in a segment. Each step has `size` batches, and
+        `before` batches of all ranks precede the segment."""
         own = [parts[part] for part in segment.parts]
         counts = {parts[part].request: part.batches for part in segment.parts}
         places = {request: place for place, request in enumerate(counts)}
@@ -291,7 +292,7 @@ class StepSchedule(LoaderSchedule):
             by_source=self.shares.named,
         )
 
-    def _order(self, epoch: int, part: Part, opened: Any) -> Ints:
+    def _order(self, epoch: int, part: LaneRange, opened: Any) -> Ints:
         """The numbers of a part's batches in their window, in the order of the lane."""
         first, own, amounts = part.chosen.start, slice(part.chosen.start, part.chosen.stop), None
         recipe, per_step = self.recipe, self.steps._last_size // self.steps.lanes

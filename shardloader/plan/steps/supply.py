@@ -35,8 +35,8 @@ class Draw(NamedTuple):
 
 
 class Supply:
-    """Its places count the rows of `head`, which are positions in the chain, and then those from
-    `position` on."""
+    """The rows that a source has yet to give a lane: first the undelivered ones in `head`, and then
+    its chain from `position` on."""
 
     def __init__(self, chain: Chain, position: int = 0, head: Returned | None = None) -> None:
         self.chain, self._position = chain, position
