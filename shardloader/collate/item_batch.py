@@ -75,14 +75,14 @@ class ItemBatch(PlannedBatch):
                 f"of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
         items = self._with_all_masks(items) if spec.causal else items
-        leaves, padded = Leaves(items), {}
+        leaves, padded, pool = Leaves(items), {}, self.final_pool(len(items))
         if self.context.decoders:
             from shardloader.collate.decoders.padded import padded_again
 
             padded = padded_again(self.context.decoders, items)
         columns = {
             name: padded.get(name)
-            or column_of(name, values, lambda name: self._is_ragged(name, leaves))
+            or column_of(name, values, lambda name: self._is_ragged(name, leaves), pool)
             for name, values in leaves.values.items()
         }
         new = columns.keys() - self._given if self._given else ()

@@ -169,6 +169,11 @@ class PlannedBatch(RowBatch):
     def _lengths_made(self, name: str) -> Ints:
         return lengths_in(self.probe().after, name)
 
+    def final_pool(self, rows: int) -> Pool | None:
+        """What to give `batch_array` for a batch of so many rows. Its memory lasts for the task, so
+        it is neither for a batch transform, which may keep it, nor for trials with fewer rows."""
+        return None if self.context.batch_transform or rows < len(self.rows) else self.pool
+
     def room(self) -> dict[str, int]:
         """The most items that a row may have in each field that the recipe limits."""
         limit = self.limit()
@@ -189,7 +194,8 @@ class PlannedBatch(RowBatch):
         from shardloader.collate.decoders.on_device import defer
         from shardloader.collate.decoders.padded_batch import gather_padded
 
-        batch, batch_stats = gather_padded(gather, spec, columns, plan, pool)
+        final = self.final_pool(len(plan.rows))
+        batch, batch_stats = gather_padded(gather, spec, columns, plan, final)
         defer(batch, batch_stats, self.context.decoders, columns, plan.rows, self.locate)
         return batch, batch_stats
 

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardloader.collate.runs import Run
 from shardloader.columns.allocator import LARGE_BYTES, Bytes, Completion, PackedBatches, values_as
@@ -96,14 +97,15 @@ class _Packed:
                 lists.append(value.copy() if type(value) is list else value)
                 lines.append(_NO_ARRAY)
                 continue
-            if (nbytes := value.nbytes) >= LARGE_BYTES:
-                buffer, number, offset = self._empty(nbytes), len(self._buffers) + len(large), 0
-                large.append(buffer)
+            shape, nbytes = value.shape, value.nbytes
+            if nbytes >= LARGE_BYTES:
+                number, offset = len(self._buffers) + len(large), 0
+                large.append(self._buffer_with(value))
             else:
-                buffer, number, offset = shared, 0, used
+                number, offset = 0, used
                 if (used := used + nbytes + -nbytes % 8) > len(shared):
                     return False
-            np.ndarray(shape := value.shape, value.dtype, buffer, offset)[...] = value
+                np.ndarray(shape, value.dtype, shared, offset)[...] = value
             sizes = (*shape, 0, 0)[:_TABLE_AXES]
             lines.append((min(len(shape), _TABLE_AXES), *sizes, nbytes, number, offset))
         self._used = used
@@ -111,6 +113,13 @@ class _Packed:
         self._lists += lists
         self._buffers += large
         return True
+
+    def _buffer_with(self, array: NDArray[Any]) -> Bytes:
+        if array.flags.c_contiguous and current_task().is_placed(array):  # by `batch_memory`
+            return array.reshape(-1).view(np.uint8)
+        buffer = self._empty(array.nbytes)
+        np.ndarray(array.shape, array.dtype, buffer)[...] = array
+        return buffer
 
     def finished(self) -> PackedBatches:
         kind, keys, *forms = self.form

@@ -17,13 +17,13 @@ from shardloader.collate.structures import (
     as_arrays,
     padded,
     sequence_lengths,
+    stack_rows,
     stacked,
     unlike_shapes,
 )
-from shardloader.columns.allocator import UNPOOLED
+from shardloader.columns.allocator import UNPOOLED, Pool
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, ObjectColumn, as_column
-from shardloader.columns.dtypes import stack_alike
 from shardloader.columns.fetched import READING, is_fetched
 from shardloader.columns.gather import FieldSpec, Gather
 from shardloader.columns.layout import Arrangement, Kind, Selection
@@ -100,7 +100,8 @@ class StoredBatch(PlannedBatch):
         if self.context.transform:
             rows = [self.values[place] for place in places]
             padded = stored.decoder.padded(rows) if stored.decoder else {}
-            columns = columns_of(rows, stored.types, self.spec.made or {}, padded)
+            made, final = self.spec.made or {}, self.final_pool(len(rows))
+            columns = columns_of(rows, stored.types, made, padded, final)
             spec = self.spec_for(columns, stored.types, self._renamed or {})
             spec.check_room(columns, plan)
             return self.gather(spec, columns, plan.already_cut(), pool)
@@ -198,6 +199,7 @@ def columns_of(
     stored: Mapping[str, FieldType],
     made: Mapping[str, Field],
     ready: Mapping[str, Column],
+    pool: Pool | None,
 ) -> dict[str, Column]:
     """`ready` has those of the columns that are made already."""
     if not rows[0]:
@@ -210,14 +212,19 @@ def columns_of(
             )
     varies = any(field.kind != "dense" for field in stored.values())
     return {
-        name: ready.get(name)
-        or _column(name, [row[name] for row in rows], stored.get(name), made.get(name), varies)
-        for name in rows[0]
+        n: ready.get(n)
+        or _column(n, [row[n] for row in rows], stored.get(n), made.get(n), varies, pool)
+        for n in rows[0]
     }
 
 
 def _column(
-    name: str, values: list[Any], stored: FieldType | None, made: Field | None, varies: bool
+    name: str,
+    values: list[Any],
+    stored: FieldType | None,
+    made: Field | None,
+    varies: bool,
+    pool: Pool | None,
 ) -> Column:
     """A transform's values as a column. Its kind follows from the stored field, from the Field that
     declares it, or from whether any stored field `varies` in length, so that it is the same in
@@ -235,7 +242,7 @@ def _column(
     else:  # made by the transform: a sequence if the source has any, but an image is none
         declared = made is not None and (made.pad is not None or made._needs_ragged)
         ragged = axes > 0 if declared else varies and axes in (1, 2)
-    if not ragged and (whole := stack_alike(values)) is not None:
+    if not ragged and (whole := stack_rows(values, pool)) is not None:
         return DenseColumn(whole)
     arrays = as_arrays(values)
     if any(dtype.hasobject for dtype in {array.dtype for array in arrays}):

@@ -7,12 +7,19 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardloader.collate.batch_memory import batch_array
+from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
 from shardloader.columns.dtypes import as_array, stack_alike, unrounded
+from shardloader.columns.layout import CASTABLE
 from shardloader.errors import DataError
 from shardloader.formats.info import some_of
 from shardloader.sources.in_memory import instance_of
+
+# For smaller rows, one more copy of the batch costs less than a call for each.
+_LARGE_ROW_BYTES = 32 << 10
 
 Companions = Callable[[str], Iterable[str]]
 Builder = Callable[[Mapping[str, Any], Companions], Any]
@@ -95,7 +102,9 @@ def sequence_lengths(row: Mapping[str, Any]) -> dict[str, int]:
     return {name: len(value) for name, value in row.items() if is_sequence(value)}
 
 
-def column_of(name: str, values: Sequence[Any], is_ragged: Callable[[str], bool]) -> Column:
+def column_of(
+    name: str, values: Sequence[Any], is_ragged: Callable[[str], bool], pool: Pool | None
+) -> Column:
     """A field's values as a column. If they are all equally long, `is_ragged` decides its kind."""
     if all(isinstance(value, list) for value in values):
         column = as_column(values)
@@ -104,7 +113,7 @@ def column_of(name: str, values: Sequence[Any], is_ragged: Callable[[str], bool]
     elif not any(map(_is_numeric, values)):
         return ObjectColumn(values)
     else:
-        column = _of_arrays(name, values)
+        column = _of_arrays(name, values, pool)
     if isinstance(column, RaggedColumn):
         lengths = column.lengths()
         if (lengths != lengths[0]).any() or not lengths[0] or is_ragged(name):
@@ -123,8 +132,8 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, int | float | complex) or any(hasattr(type(value), a) for a in arrays)
 
 
-def _of_arrays(name: str, values: Sequence[Any]) -> Column:
-    if (whole := stack_alike(values)) is not None:
+def _of_arrays(name: str, values: Sequence[Any], pool: Pool | None) -> Column:
+    if (whole := stack_rows(values, pool)) is not None:
         return DenseColumn(whole)
     arrays = as_arrays(values)
     if len(kinds := {array.dtype.kind in "OSU" for array in arrays}) > 1:
@@ -133,6 +142,16 @@ def _of_arrays(name: str, values: Sequence[Any]) -> Column:
     return (
         ObjectColumn(values) if kinds == {True} else stacked(name, arrays) or padded(name, arrays)
     )
+
+
+def stack_rows(values: Sequence[Any], pool: Pool | None) -> NDArray[Any] | None:
+    """As `stack_alike`, but large rows go straight to the memory in which their batch travels."""
+    if pool is not None and getattr(values[0], "nbytes", 0) >= _LARGE_ROW_BYTES:
+        arrays = as_arrays(values)
+        (dtype, shape), *others = {(array.dtype, array.shape) for array in arrays}
+        if not others and dtype in CASTABLE:
+            return np.stack(arrays, out=batch_array((len(arrays), *shape), dtype, pool))
+    return stack_alike(values)
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[Any]:

@@ -142,6 +142,8 @@ class TaskContext:
     known: list[type] = field(default_factory=list)
     #: Not empty if the result holds objects that only the thread that reads it may unpickle.
     foreign: list[type] = field(default_factory=list)
+    #: Whether an array is all of the bytes that a call of `empty` gave.
+    is_placed: Callable[[Any], bool] = lambda array: False
 
     @property
     def remote(self) -> bool:

@@ -333,3 +333,22 @@ def test_without_the_kernel_the_same_is_read(folder, monkeypatch):
     table, root = folder(arrays := [numbered(2, 3), numbered(3, 2)])
     monkeypatch.setattr("shardloader.collate.decoders.local_files.NATIVE", False)
     assert np.array_equal(batches(table, 2, {"x": sl.Array(**root)})[0]["x"], padded(arrays))
+
+
+class FirstBatch:
+    """Gives each batch with a copy of the first, which it has kept, as mixup keeps the last."""
+
+    kept = None
+
+    def __call__(self, batch):
+        self.kept = batch["x"] if self.kept is None else self.kept
+        return {"x": batch["x"], "first": self.kept.copy()}
+
+
+def test_a_batch_transform_in_a_worker_may_keep_its_batch(folder):
+    table, root = folder([numbered(99, 800, start=n) for n in range(60)])
+    recipe, fields = sl.Buckets(2, widths=[128]), {"x": sl.Array(**root)}
+    settings = {"workers": (0, 1), "batch_transform": FirstBatch(), "memory_budget": 32 << 20}
+    with sl.load(table, recipe, fields=fields, **settings) as loader:
+        corners = [(batch["x"][0, 0, 0], batch["first"][0, 0, 0]) for batch in loader]
+    assert {first for _, first in corners} == {corners[0][0]}

@@ -121,3 +121,17 @@ def test_text_that_is_cut_inside_a_character_is_refused():
     assert [batch["data"] for batch in sl.load(text[:2], 1)] == [["a"], ["é"]]
     with pytest.raises(sl.DataError, match="not UTF-8"):
         list(sl.load(text, 4))
+
+
+def large_row(row):
+    return {"x": np.full((128, 128), row["n"], np.float32).T, "n": row["n"]}
+
+
+@pytest.mark.parametrize("workers", [0, (0, 2)])
+@pytest.mark.parametrize("source", [{"n": np.arange(100)}, [{"n": n} for n in range(100)]])
+def test_batches_of_large_rows_keep_their_values(source, workers):
+    with sl.load(source, 8, transform=large_row, workers=workers) as loader:
+        batches = list(loader)
+    images = np.concatenate([batch["x"] for batch in batches])
+    assert images.shape == (100, 128, 128) and (np.arange(100) == images.T).all()
+    assert all(batch["x"].flags.c_contiguous and batch["x"].flags.writeable for batch in batches)

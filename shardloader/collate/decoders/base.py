@@ -1,7 +1,6 @@
 """What `Array`, `Image` and `Audio` have in common."""
 
 import importlib
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,10 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardloader.arguments import copy_with
-from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Pool
+from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, FieldType
 from shardloader.columns.fetched import map_requests
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out, redacted_repr
@@ -237,22 +235,6 @@ class Decoder(ABC):
                     f"sl.{cls.__name__} needs {error.name}, which is not installed; "
                     f"{install_hint(cls._extra)}"
                 ) from error
-
-
-def batch_memory(nbytes: int, pool: Pool = UNPOOLED) -> NDArray[np.uint8]:
-    """Memory for an array of a batch. A worker process sends it to the trainer without a copy, and
-    may reuse it after its task. Elsewhere the pool saves the faults of fresh pages."""
-    if nbytes < LARGE_BYTES:
-        return np.empty(nbytes, np.uint8)
-    in_arena = current_task().empty
-    return in_arena(nbytes) if in_arena else pool.empty((nbytes,), np.dtype(np.uint8), nbytes)
-
-
-def batch_array(shape: tuple[int, ...], dtype: np.dtype[Any], pool: Pool | None) -> NDArray[Any]:
-    """Without a `pool`, it is the caller's to keep."""
-    if pool is None:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, batch_memory(math.prod(shape) * dtype.itemsize, pool))
 
 
 def undecodable(fault: str, remedy: str = "replace the file") -> DataError:

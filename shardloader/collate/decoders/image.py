@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.arguments import whole_number
-from shardloader.collate.decoders.base import Decoder, PendingRow, batch_array, for_each
+from shardloader.collate.batch_memory import batch_array
+from shardloader.collate.decoders.base import Decoder, PendingRow, for_each
 from shardloader.collate.decoders.crops import Box, Crop, center_box, random_box, short_side_to
 from shardloader.collate.decoders.image_files import MAX_PIXELS, ImageFile, Pixels, too_large
 from shardloader.collate.decoders.local_files import read_whole

@@ -8,7 +8,8 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.decoders.base import OR_SKIP, Decoder, batch_memory
+from shardloader.collate.batch_memory import batch_memory
+from shardloader.collate.decoders.base import OR_SKIP, Decoder
 from shardloader.collate.decoders.device_resize import resize_all
 from shardloader.collate.decoders.image import EncodedRow, Image
 from shardloader.collate.decoders.image_files import ImageFile

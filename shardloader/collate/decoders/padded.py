@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.decoders.base import Decoder, batch_array
+from shardloader.collate.batch_memory import batch_array
+from shardloader.collate.decoders.base import Decoder
 from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.columns.dtypes import as_array, pad_value, unrounded

@@ -15,7 +15,11 @@ Gathering = Callable[[BatchSpec, Mapping[str, Column]], tuple[Any, Ints]]
 
 
 def gather_padded(
-    gather: Gathering, spec: BatchSpec, columns: Mapping[str, Column], plan: Batches, pool: Pool
+    gather: Gathering,
+    spec: BatchSpec,
+    columns: Mapping[str, Column],
+    plan: Batches,
+    pool: Pool | None,
 ) -> tuple[Any, Ints]:
     """Make each padded field as wide as the recipe wants it, and give it to `gather` as a dense
     one, followed by its shapes."""

@@ -40,7 +40,12 @@ class Worker:
         self._inbox: dict[int, Bytes] = {}
         self._names = Names(self._find_shared)
         self._writer = PayloadWriter(self._arena, self._names.classes, everything=start.lock_memory)
-        self.task = TaskContext(self._writer.empty, {}, self._header.data, self._names.classes)
+        self.task = TaskContext(
+            empty=self._writer.empty,
+            is_placed=self._writer.is_placed,
+            progress=self._header.data,
+            known=self._names.classes,
+        )
         self._context: Any = None
         self._broken: Exception | None = None
         try:

@@ -48,7 +48,7 @@ class PayloadWriter:
         return array
 
     def pack(self, value: Any) -> Payload:
-        data, buffers = dump(value, known=self.known, placed=self._is_placed)
+        data, buffers = dump(value, known=self.known, placed=self.is_placed)
         inline = len(data) <= self._inline_bytes
         if not inline:
             buffers.append(np.frombuffer(data, np.uint8))
@@ -58,11 +58,11 @@ class PayloadWriter:
         while self._placed:
             self._arena.free(self._placed.popitem()[1].offset)
 
-    def _is_placed(self, array: NDArray[Any]) -> bool:
+    def is_placed(self, array: NDArray[Any]) -> bool:
         return bool(self._placed) and _identity(array) in self._placed
 
     def _region_of(self, buffer: Bytes) -> Region:
-        if self._is_placed(buffer):
+        if self.is_placed(buffer):
             return self._placed.pop(_identity(buffer))
         region, array = self._arena.allocate(len(buffer))
         array[:] = buffer
