@@ -9,7 +9,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardloader.arguments import whole_number
 from shardloader.batchify.base import ONLY_FIELD, Batchify
-from shardloader.columns.dtypes import as_array, cast, kind_of, pad_value, stack_alike, unrounded
+from shardloader.columns.dtypes import (
+    as_array,
+    cast,
+    join_alike,
+    kind_of,
+    pad_value,
+    stack_alike,
+    unrounded,
+)
 from shardloader.errors import ConfigError, DataError
 
 
@@ -76,10 +84,13 @@ class Pad(Batchify):
 
     def _batch(self, rows: Sequence[Any], name: str) -> NDArray[Any]:
         name = name or ONLY_FIELD
-        arrays = _as_arrays(rows, name)
-        axis = self._checked_axis(arrays, name)
-        lengths = np.array([array.shape[axis] for array in arrays])
-        values = np.concatenate(arrays, axis, dtype=_common_dtype(arrays, name), casting="unsafe")
+        if self.axis == 0 and (values := join_alike(rows, ragged=True)) is not None:
+            axis, lengths = 0, np.array(list(map(len, rows)))
+        else:
+            arrays = _as_arrays(rows, name)
+            axis = self._checked_axis(arrays, name)
+            lengths, dtype = np.array([a.shape[axis] for a in arrays]), _common_dtype(arrays, name)
+            values = np.concatenate(arrays, axis, dtype=dtype, casting="unsafe")
         values = values if self.dtype is None else cast(values, self.dtype, name)
         step = self.round_to or 1
         shape = list(values.shape)
@@ -132,8 +143,6 @@ def _stacked(rows: Sequence[Any], name: str) -> NDArray[Any]:
 def _as_arrays(rows: Sequence[Any], name: str) -> list[NDArray[Any]]:
     if not len(rows):
         raise DataError(f"field {name!r}: a batch needs at least one row")
-    if set(map(type, rows)) == {np.ndarray}:
-        return list(rows)
     arrays = [_as_array(row, name) for row in rows]
     # An empty list has no type or trailing shape of its own, so it takes its neighbours'.
     blank = [i for i, row in enumerate(rows) if isinstance(row, list | tuple) and not row]

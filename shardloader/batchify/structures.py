@@ -170,6 +170,8 @@ def _checked(owner: str, fns: Mapping[Any, Any]) -> dict[Any, BatchifyFn]:
 
 def _fields(rows: Sequence[Any], count: int, name: str) -> list[list[Any]]:
     """Rows of `count` fields as `count` lists of values."""
+    if set(map(type, rows)) == {tuple} and set(map(len, rows)) == {count}:
+        return list(map(list, zip(*rows, strict=False)))
     for i, row in enumerate(rows):
         try:
             found = len(row)

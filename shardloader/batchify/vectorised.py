@@ -15,14 +15,13 @@ from shardloader.batchify.base import ONLY_FIELD, is_built_in
 from shardloader.batchify.structures import List, Tuple, default_batchify
 from shardloader.columns.allocator import values_as
 from shardloader.columns.column import Column
-from shardloader.columns.datasets import Dataset
+from shardloader.columns.datasets import plain_columns
 from shardloader.columns.gather import FieldSpec, Gather
 
 
 def vectorise(batchify_fn: Any, dataset: Any) -> Gather | None:
     """`batchify_fn` over the dataset's columns, or None if it has to see the rows."""
-    columns = dataset.columns if isinstance(dataset, Dataset) else None
-    if not columns:
+    if not (columns := plain_columns(dataset)):
         return None
     fn = default_batchify if batchify_fn is None else batchify_fn
     names = dataset.names

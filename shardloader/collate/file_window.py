@@ -15,8 +15,8 @@ from shardloader.batchify.vectorised import vectorise
 from shardloader.collate.rows import BatchResult, RowBatch, one_by_one
 from shardloader.collate.runs import Run, RunRequest, Window, skipped, some_rows
 from shardloader.columns.allocator import Allocator
-from shardloader.columns.column import Ints
-from shardloader.columns.datasets import ArrayDataset
+from shardloader.columns.column import Ints, ObjectColumn
+from shardloader.columns.datasets import ArrayDataset, plain_columns
 from shardloader.columns.gather import Gather
 from shardloader.columns.layout import ROWS, STAT_COLUMNS, Selection
 from shardloader.errors import ConfigError, DataError
@@ -164,6 +164,13 @@ class _DatasetBatch(RowBatch):
     def fetch(self) -> None:
         rows = self.row_list[self.part.start : self.part.stop]
         with section("dataset[row]"):
+            columns = plain_columns(self._dataset)
+            if columns and not any(isinstance(column, ObjectColumn) for column in columns):
+                with suppress(DataError):  # one by one, the row at fault is found
+                    each = [column.take(rows) for column in columns]
+                    found = zip(*each, strict=True) if len(each) > 1 else each[0]
+                    self.values[self.part.start : self.part.stop] = found
+                    return
             self.apply("the dataset", partial(getitem, self._dataset), self.part, rows)
 
     def collate(self, places: Sequence[int]) -> BatchResult:

@@ -7,13 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.dtypes import LossyCastError, cast, cast_lossily, kind_of, unrounded
+from shardloader.columns.dtypes import (
+    LossyCastError,
+    cast,
+    cast_lossily,
+    join_alike,
+    kind_of,
+    unrounded,
+)
 from shardloader.errors import DataError
 
 Ints = NDArray[np.int64]
@@ -84,7 +91,10 @@ class Column(ABC):
     def take(self, rows: Iterable[int] | Ints) -> list[Any]:
         numbers = rows.tolist() if isinstance(rows, np.ndarray) else list(rows)
         inside = numbers and 0 <= min(numbers) <= max(numbers) < len(self)
-        return list(map(self._row if inside else self.__getitem__, numbers))
+        return self._rows(numbers) if inside else list(map(self.__getitem__, numbers))
+
+    def _rows(self, rows: list[int]) -> list[Any]:
+        return list(map(self._row, rows))
 
     def lengths(self) -> Ints:
         raise TypeError(f"rows of type {self.type} have no lengths")
@@ -118,9 +128,15 @@ class DenseColumn(Column):
         value = self.array[row]
         return value.copy() if isinstance(value, (np.ndarray, np.void)) else value
 
+    def _rows(self, rows: list[int]) -> list[Any]:
+        return list(self.array[rows]) if self._has_scalars else super()._rows(rows)
+
     def __iter__(self) -> Iterator[Any]:
-        scalars = self.array.ndim == 1 and self.array.dtype.kind != "V"
-        return iter(self.array) if scalars else super().__iter__()
+        return iter(self.array) if self._has_scalars else super().__iter__()
+
+    @property
+    def _has_scalars(self) -> bool:
+        return self.array.ndim == 1 and self.array.dtype.kind != "V"
 
     def slice(self, start: int, stop: int) -> "DenseColumn":
         return DenseColumn(self.array[start:stop])
@@ -169,9 +185,16 @@ class RaggedColumn(Column):
         value = self.values[self.offsets[row] : self.offsets[row + 1]]
         return value.tolist() if self.lists else value.copy()
 
+    def _rows(self, rows: list[int]) -> list[Any]:
+        numbers = np.array(rows)
+        return list(self._between(self.offsets[numbers], self.offsets[numbers + 1]))
+
     def __iter__(self) -> Iterator[Any]:
-        spans = starmap(slice, pairwise(self.offsets.tolist()))
-        own = operator.methodcaller("tolist" if self.lists else "copy")
+        return self._between(self.offsets[:-1], self.offsets[1:])
+
+    def _between(self, starts: Ints, stops: Ints) -> Iterator[Any]:
+        spans = map(slice, starts.tolist(), stops.tolist())
+        own: Any = np.ndarray.tolist if self.lists else np.ndarray.copy
         return map(own, map(self.values.__getitem__, spans))
 
     def slice(self, start: int, stop: int) -> "RaggedColumn":
@@ -325,6 +348,8 @@ def as_column(data: Any) -> Column:
     if isinstance(data, np.ndarray) and data.ndim == 0:
         raise DataError("a single object has no rows; give an array of one dimension or more")
     items = data.tolist() if isinstance(data, np.ndarray) else list(data)
+    if (values := join_alike(items, ragged=True)) is not None:
+        return RaggedColumn(values, offsets_of(list(map(len, items))))
     kinds = set(map(type, items))
     if kinds in ({str}, {bytes}, {np.str_}):
         return TextColumn.of(items)

@@ -13,7 +13,7 @@ from shardloader.errors import DataError
 
 
 class Dataset(ABC):
-    """With `columns`, row i is their rows i (a tuple, if several), and the kernel applies."""
+    """`columns` hold its rows, if it is an `ArrayDataset`. See `plain_columns`."""
 
     columns: tuple[Column, ...] | None = None
     names: tuple[str, ...] | None = None
@@ -77,9 +77,7 @@ class _Transformed(Dataset):
 
     def __iter__(self) -> Iterator[Any]:
         source = self._source
-        tuples = (
-            type(source).__getitem__ is ArrayDataset.__getitem__ and len(source.columns or ()) > 1
-        )
+        tuples = len(plain_columns(source)) > 1
         return starmap(self._fn, source) if tuples else map(self._apply, source)
 
     def _apply(self, item: Any) -> Any:
@@ -141,9 +139,17 @@ class ArrayDataset(Dataset):
         return tuple([column[row] for column in self.columns])
 
     def __iter__(self) -> Iterator[Any]:
-        if type(self).__getitem__ is not ArrayDataset.__getitem__:
+        if not plain_columns(self):
             return super().__iter__()
         return iter(self.columns[0]) if len(self.columns) == 1 else zip(*self.columns, strict=True)
+
+
+def plain_columns(dataset: Any) -> tuple[Column, ...]:
+    """The columns whose rows are the dataset's, if there are any. A subclass may give others."""
+    kind = type(dataset)
+    if not issubclass(kind, ArrayDataset) or kind.__getitem__ is not ArrayDataset.__getitem__:
+        return ()
+    return dataset.columns if kind.__len__ is ArrayDataset.__len__ else ()
 
 
 def _column(data: Any) -> Column:

@@ -13,6 +13,11 @@ from numpy.typing import DTypeLike, NDArray
 from shardloader.errors import ConfigError, DataError
 from shardloader.wording import install_hint
 
+try:  # kernel.py cannot be imported from here, since its twin needs this module
+    _native: Any = importlib.import_module("shardloader.columns._kernel")
+except ImportError:
+    _native = None
+
 
 def bfloat16() -> np.dtype[Any]:
     try:
@@ -52,23 +57,26 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
+def join_alike(rows: Sequence[Any], ragged: bool) -> NDArray[Any] | None:
+    """The rows stacked, or if they are `ragged`, end to end. It is None unless the C kernel is
+    built, and all are contiguous NumPy arrays of numbers with one dtype and fitting shapes."""
+    return _native.join(rows, ragged) if _native else None
+
+
 def stack_alike(values: Sequence[Any]) -> NDArray[Any] | None:
     """Numbers of one type, or arrays or tensors of one type and shape, as the rows of a new array.
-    Other values give None, and have to be looked at one by one."""
+    With None they have to be looked at one by one."""
+    if (joined := join_alike(values, ragged=False)) is not None:
+        return joined
     if len(kinds := set(map(type, values))) != 1:
         return None
     kind, torch = kinds.pop(), sys.modules.get("torch")
-    if kind is np.ndarray or (torch and kind is torch.Tensor):
-        if len(set(map(attrgetter("dtype", "shape"), values))) != 1:
-            return None
-        if torch and kind is torch.Tensor:
-            return np.ascontiguousarray(as_array(torch.stack(tuple(values)).detach()))
-        kind = values[0].dtype
-    elif not (kind in (bool, int, float) or issubclass(kind, np.generic)):
-        return None
-    with suppress(OverflowError):  # Python's integers may need another type
-        if (dtype := np.dtype(kind)).kind in "biufc":
-            return np.array(values, dtype.newbyteorder("="), order="C")
+    if torch and kind is torch.Tensor and len(set(map(attrgetter("dtype", "shape"), values))) == 1:
+        return np.ascontiguousarray(as_array(torch.stack(tuple(values)).detach()))
+    if kind in (bool, int, float) or issubclass(kind, np.generic):
+        with suppress(OverflowError):  # Python's integers may need another type
+            if (dtype := np.dtype(kind)).kind in "biufc":
+                return np.array(values, dtype)
     return None
 
 

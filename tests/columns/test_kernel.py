@@ -17,7 +17,7 @@ from shardloader.columns import twin
 from shardloader.columns.allocator import LARGE_BYTES, UNPOOLED, Packer, Pool
 from shardloader.columns.classes import Classes
 from shardloader.columns.column import DenseColumn, RaggedColumn, TextColumn, as_column, chain
-from shardloader.columns.dtypes import bfloat16, cast
+from shardloader.columns.dtypes import bfloat16, cast, join_alike
 from shardloader.columns.gather import Compact, FieldSpec, Gather
 from shardloader.columns.kernel import kernel
 from shardloader.columns.layout import CASTABLE, Arrangement, Kind, Selection
@@ -509,3 +509,28 @@ def test_padding_between_two_tokens_is_an_error(make, hole):
     take = FieldSpec("x", as_column([[5] * 2000]), "x", cut=True, trim="m", padding_mask=mask)
     with pytest.raises(sl.DataError, match="field 'm' has a 0 between two tokens"):
         make([take])(selection_of([[0]]))
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["i4"] * 6 + ["f8", "?", ">i4", "U1", "O"]),
+            st.sampled_from([(2, 3)] * 4 + [(), (0,), (2,), (0, 3), (1, 3), (2, 0), (3, 2)]),
+            st.sampled_from("CCCCF"),
+        ),
+        max_size=4,
+    ),
+    st.booleans(),
+)
+def test_arrays_are_joined_as_numpy_does_or_left_to_it(forms, ragged):
+    random = np.random.default_rng(0)
+    rows = [np.array(random.integers(9, size=shape), dtype, order=o) for dtype, shape, o in forms]
+    plain = all(row.dtype.str in ("<i4", "<f8", "|b1") and row.flags.c_contiguous for row in rows)
+    alike = len({(row.dtype, row.ndim, row.shape[ragged:]) for row in rows}) == 1
+    joined = join_alike(rows, ragged)
+    if plain and alike and rows[0].ndim >= ragged:
+        expected = np.concatenate(rows) if ragged else np.stack(rows)
+        assert joined.dtype == expected.dtype and np.array_equal(joined, expected)
+    else:
+        assert joined is None

@@ -202,3 +202,27 @@ def test_a_bad_file_or_row_is_raised_in_its_place_or_skipped(files):
     skipping = loader(on_error="skip")
     assert np.concatenate(list(skipping)).tolist() == [-1, 1, -1, 1, 0, 0]
     assert (skipping.stats().skipped_rows, skipping.stats().skipped_shards) == (2, 1)
+
+
+class Negated(sl.NumpyDataset):
+    def __getitem__(self, row):
+        return -super().__getitem__(row)
+
+
+class FirstTen(sl.NumpyDataset):
+    def __len__(self):
+        return 10
+
+
+@pytest.mark.parametrize("batchify_fn", [None, Stack(), np.array])
+def test_a_subclass_decides_its_own_rows(files, batchify_fn):
+    folder, rows = files
+
+    def read(kind):
+        loader = sl.DatasetLoader(
+            f"{folder}/*.npy", "sequential", lambda own: kind(*own), sl.Rows(7), {}, {}, batchify_fn
+        )
+        return np.concatenate(list(loader))
+
+    assert np.array_equal(read(Negated), -rows.reshape(500, 20))
+    assert np.array_equal(read(FirstTen), rows[:, :10].reshape(50, 20))

@@ -170,6 +170,7 @@ PyObject *kernel_count(PyObject *module, PyObject *args);
 PyObject *kernel_advise(PyObject *module, PyObject *args);
 PyObject *kernel_read_files(PyObject *module, PyObject *args);
 PyObject *kernel_stack(PyObject *module, PyObject *args);
+PyObject *kernel_join(PyObject *module, PyObject *args);
 PyObject *kernel_strings(PyObject *module, PyObject *args);
 PyObject *kernel_mix_seed(PyObject *module, PyObject *args);
 PyObject *kernel_pool(PyObject *module, PyObject *args);

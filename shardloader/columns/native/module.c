@@ -37,6 +37,7 @@ static PyMethodDef methods[] = {
     {"advise", kernel_advise, METH_VARARGS, NULL},
     {"read_files", kernel_read_files, METH_VARARGS, NULL},
     {"stack", kernel_stack, METH_VARARGS, NULL},
+    {"join", kernel_join, METH_VARARGS, NULL},
     {"strings", kernel_strings, METH_VARARGS, NULL},
     {"mix_seed", kernel_mix_seed, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},

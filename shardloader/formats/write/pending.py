@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardloader.arguments import Ints
 from shardloader.columns.column import Column, DenseColumn, RaggedColumn, TextColumn, offsets_of
-from shardloader.columns.dtypes import as_array, cast, is_numeric, unrounded
+from shardloader.columns.dtypes import as_array, cast, is_numeric, join_alike, unrounded
 from shardloader.errors import DataError
 from shardloader.formats.numpy.stored_array import MAX_DIMENSIONS, check_dimensions
 from shardloader.formats.write.npz import bytes_of
@@ -256,6 +256,8 @@ def piece_of_batch(name: str, row: int, values: Any, ragged: bool) -> Piece:
 
 def _piece_of_alike(rows: list[Any], ragged: bool) -> Piece | None:
     """Rows that all have one type, converted at once. None if they must be checked one by one."""
+    if (joined := join_alike(rows, ragged)) is not None and joined.ndim < MAX_DIMENSIONS:
+        return Piece("ragged", joined, _offsets(rows)) if ragged else Piece("dense", joined)
     types = set(map(type, rows))
     given = types.pop() if len(types) == 1 else object
     if given in (str, bytes):

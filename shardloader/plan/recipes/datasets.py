@@ -24,7 +24,7 @@ def dataset_groups(dataset: Any, group: object) -> Ints:
 def dataset_columns(dataset: Any) -> dict[str, Column]:
     """Fields without names are called "0", "1" and so on."""
     columns, names = getattr(dataset, "columns", None), getattr(dataset, "names", None)
-    if not isinstance(columns, tuple):
+    if not isinstance(columns, tuple) or len(columns[0]) != len(dataset):
         rows = [dataset[row] for row in range(len(dataset))]
         if isinstance(rows[0], Mapping):
             return {str(key): as_column([row[key] for row in rows]) for key in rows[0]}
