@@ -5,11 +5,11 @@
 #include <emmintrin.h>
 #endif
 
-/* A row's values are fetched this many rows before they are copied, so that cache misses overlap.
- * They go to L2, which can await more lines than L1. */
-#define AHEAD 16
-#define PREFETCH_BYTES 256
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+/* Rows are fetched about this many bytes before they are copied, so that cache misses overlap. */
+#define AHEAD_BYTES 8192
+#define FEWEST_AHEAD 4
+#define MOST_AHEAD 32
+#define PREFETCH(address) __builtin_prefetch(address)
 /* Long rows of a large batch go past the cache: it could not keep a run, and memory need not be
  * read before it is written. */
 #define STREAM_BATCH_BYTES (32 << 10)
@@ -170,11 +170,16 @@ void finish_stores(void) {
 #endif
 }
 
-/* The processor fetches the lines between these. A loop over them would be mispredicted. */
-static inline void fetch(const Row *row, int64_t item_bytes) {
-    const int64_t bytes = least(row->length * item_bytes, PREFETCH_BYTES);
+/* Three places reach every line of a short row, where a loop would be mispredicted. Of a row that
+ * is streamed, only the start is fetched. Unless this is inlined, GCC drops it for having no effect. */
+static inline __attribute__((always_inline)) void fetch(const Row *row, int64_t item_bytes, int wide) {
+    int64_t bytes = row->length * item_bytes;
     if (!bytes) return;
-    PREFETCH(row->data), PREFETCH(row->data + bytes / 2), PREFETCH(row->data + bytes - 1);
+    if (bytes >= STREAM_ROW_BYTES) bytes = STREAM_AHEAD_BYTES;
+    if (wide)
+        for (int64_t at = 0; at < bytes; at += CACHE_LINE) PREFETCH(row->data + at);
+    else PREFETCH(row->data), PREFETCH(row->data + bytes / 2);
+    PREFETCH(row->data + bytes - 1);
 }
 
 #define COPY_SCALARS(size)                                                                         \
@@ -191,7 +196,10 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
         return OK;
     }
     const int64_t line_bytes = batch->width * item, count = batch->lines * batch->per_line;
-    for (int64_t i = 0; i < least(AHEAD, count); i++) fetch(&rows[i], stored);
+    const int64_t mean_bytes = (input->ragged ? batch->items / most(count, 1) : batch->width) * stored;
+    const int64_t ahead = least(most(AHEAD_BYTES / most(mean_bytes, 1), FEWEST_AHEAD), MOST_AHEAD);
+    const int wide = mean_bytes > 2 * CACHE_LINE;
+    for (int64_t i = 0; i < least(ahead, count); i++) fetch(&rows[i], stored, wide);
     /* One fill of short ragged lines is cheaper than one for each. */
     const int padded = input->ragged && line_bytes <= CACHE_LINE;
     if (padded) pad(out, total, output);
@@ -205,7 +213,7 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
             out += bytes;
         }
         for (const int64_t last = i + batch->per_line; i < last; i++) {
-            if (i + AHEAD < count) fetch(&rows[i + AHEAD], stored);
+            if (i + ahead < count) fetch(&rows[i + ahead], stored, wide);
             const int64_t bytes = rows[i].length * item;
             if (bytes > end - out) return BAD_LAYOUT;
             if (!bytes) continue;
