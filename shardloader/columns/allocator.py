@@ -26,23 +26,13 @@ class TextLists:
 
     def __init__(self, column: TextColumn, bounds: list[int]) -> None:
         utf8, offsets, binary = column.utf8.view(np.uint8), column.offsets, column.binary
-        if not (binary or utf8.max(initial=0) < 0x80 or _is_utf8(utf8, offsets)):
+        if not (binary or kernel.is_utf8(utf8, offsets)):
             column.tolist()  # which says what is wrong
         #: The arguments of the kernel's `strings` for each batch.
         self.parts = [(utf8, offsets[a : b + 1], binary) for a, b in pairwise(bounds)]
 
     def __iter__(self) -> Iterator[list[Any]]:
         return starmap(kernel.strings, self.parts)
-
-
-def _is_utf8(utf8: Bytes, offsets: Ints) -> bool:
-    kept = utf8 >= 0x80
-    kept[1:] |= kept[:-1].copy()  # of each stretch of ASCII, one byte is enough
-    try:
-        utf8[kept].tobytes().decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError:
-        return False
-    return not (utf8[offsets[offsets < len(utf8)]] >> 6 == 0b10).any()  # inside a character
 
 
 class Completion(NamedTuple):

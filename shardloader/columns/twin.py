@@ -370,3 +370,12 @@ def stack(columns: tuple[NDArray[Any], ...], out: NDArray[Any]) -> None:
 def strings(utf8: NDArray[np.uint8], offsets: Ints, binary: bool) -> list[Any]:
     """Rows of text, as `str` or `bytes`."""
     return TextColumn(utf8, offsets, binary).tolist()
+
+
+def is_utf8(utf8: NDArray[np.uint8], offsets: Ints) -> bool:
+    """Whether `strings` can decode every row."""
+    try:
+        strings(utf8, offsets, binary=False)
+    except DataError:
+        return False
+    return True

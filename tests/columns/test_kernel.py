@@ -534,3 +534,30 @@ def test_arrays_are_joined_as_numpy_does_or_left_to_it(forms, ragged):
         assert joined.dtype == expected.dtype and np.array_equal(joined, expected)
     else:
         assert joined is None
+
+
+EDGE_BYTES = [
+    0x7F,
+    0x80,
+    0x8F,
+    0x90,
+    0x9F,
+    0xA0,
+    0xBF,
+    0xC1,
+    0xC2,
+    0xE0,
+    0xED,
+    0xF0,
+    0xF4,
+    0xF5,
+    0xF8,
+]
+
+
+def test_the_kernel_takes_for_utf8_what_python_decodes():
+    for size in (1, 2, 3, 4):
+        for odd in map(bytes, itertools.product(EDGE_BYTES, repeat=size)):
+            text = np.frombuffer(b"a" * (sum(odd) % 35) + odd + b"a" * (odd[0] % 3 * 9), np.uint8)
+            offsets = np.array([0, sum(odd) % 35 + odd[-1] % 2, len(text)])
+            assert kernel.is_utf8(text, offsets) == twin.is_utf8(text, offsets), odd

@@ -172,6 +172,7 @@ PyObject *kernel_read_files(PyObject *module, PyObject *args);
 PyObject *kernel_stack(PyObject *module, PyObject *args);
 PyObject *kernel_join(PyObject *module, PyObject *args);
 PyObject *kernel_strings(PyObject *module, PyObject *args);
+PyObject *kernel_is_utf8(PyObject *module, PyObject *args);
 PyObject *kernel_mix_seed(PyObject *module, PyObject *args);
 PyObject *kernel_pool(PyObject *module, PyObject *args);
 PyObject *kernel_pool_block(PyObject *module, PyObject *args);

@@ -39,6 +39,7 @@ static PyMethodDef methods[] = {
     {"stack", kernel_stack, METH_VARARGS, NULL},
     {"join", kernel_join, METH_VARARGS, NULL},
     {"strings", kernel_strings, METH_VARARGS, NULL},
+    {"is_utf8", kernel_is_utf8, METH_VARARGS, NULL},
     {"mix_seed", kernel_mix_seed, METH_VARARGS, NULL},
     {"pool", kernel_pool, METH_VARARGS, NULL},
     {"pool_block", kernel_pool_block, METH_VARARGS, NULL},
