@@ -106,14 +106,13 @@ static Block *pop(Pool *pool, int thread, int size_class) {
     return block;
 }
 
-/* Frees idle blocks, from each list in turn, until `keep` bytes are left. */
+/* Frees idle blocks until `keep` bytes are left. Each call begins at another list. */
 static void trim(Pool *pool, int64_t keep) {
     unsigned list = pool->next_to_trim;
-    for (int empty = 0; empty < THREADS * CLASSES && pool->idle_bytes > most(keep, 0); list++) {
-        Block *block = pop(pool, list / CLASSES % THREADS, list % CLASSES);
-        empty = block ? 0 : empty + 1;
-        if (block) destroy(block);
-    }
+    for (int seen = 0; seen < THREADS * CLASSES && pool->idle_bytes > most(keep, 0); seen++, list++)
+        for (Block *block; pool->idle_bytes > most(keep, 0) &&
+                           (block = pop(pool, list / CLASSES % THREADS, list % CLASSES));)
+            destroy(block);
     pool->next_to_trim = list;
 }
 
