@@ -161,7 +161,14 @@ def _as_array(row: Any, name: str) -> NDArray[Any]:
             f"field {name!r} has a row that is not one array ({error}); "
             "for rows with several fields use Tuple or Dict"
         ) from None
-    return unrounded(array, [row], name) if isinstance(row, list | tuple) else array
+    if not isinstance(row, list | tuple):
+        return array
+    if array.dtype.kind in "SU" and any(isinstance(value, int | float) for value in row):
+        raise DataError(
+            f"field {name!r} has text beside numbers in the row {row!r:.60}; "
+            "give each row as a tuple or a dict of its fields"
+        )
+    return unrounded(array, [row], name)
 
 
 def _common_dtype(arrays: list[NDArray[Any]], name: str) -> np.dtype[Any]:

@@ -142,7 +142,11 @@ class _Default(Batchify):
         if isinstance(first, tuple):
             return list(Tuple([self] * len(first))._batch(rows, name))
         if isinstance(first, Mapping):
-            return Dict(dict.fromkeys(first, self))._batch(rows, name)
+            batch = Dict(dict.fromkeys(first, self))._batch(rows, name)
+            if len(widest := max(rows, key=len)) > len(first):
+                extra = next(key for key in widest if key not in first)
+                raise DataError(f"row 0 of the batch has no field {extra!r}, though others have")
+            return batch
         if all(row is None for row in rows):
             return list(rows)
         return Stack()._batch(rows, name)

@@ -28,9 +28,10 @@ def note_datasets(datasets: Iterable[Any]) -> None:
         epochs.note_first_epoch(dataset)
 
 
-def begin_epoch(datasets: Iterable[Any], held: HeldGenerators, seed: int, epoch: int) -> None:
-    """In the trainer's process, where the user may have set an epoch too."""
-    for dataset in with_set_epoch(datasets):
+def begin_epoch(datasets: Iterable[Any], held: HeldGenerators, seed: int, epoch: int) -> bool:
+    """In the trainer's process, where the user may have set an epoch too. Returns whether any
+    dataset takes an epoch."""
+    for dataset in (takers := list(with_set_epoch(datasets))):
         held.forget()  # the user's own call may have made new generators
         if (chosen := epochs.users_epoch(dataset)) not in (None, epoch):
             raise ConfigError(
@@ -39,6 +40,7 @@ def begin_epoch(datasets: Iterable[Any], held: HeldGenerators, seed: int, epoch:
                 f"call loader.set_epoch({chosen})"
             )
     tell_datasets(datasets, held, seed, epoch)
+    return bool(takers)
 
 
 def tell_datasets(datasets: Iterable[Any], held: HeldGenerators, seed: int, epoch: int) -> None:

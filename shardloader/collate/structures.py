@@ -3,7 +3,9 @@
 import copy
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
 from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from shardloader.sources.in_memory import instance_of
 
 # For smaller rows, one more copy of the batch costs less than a call for each.
 _LARGE_ROW_BYTES = 32 << 10
+_PLAIN = {int, float, bool, str, bytes, type(None)}
 
 Companions = Callable[[str], Iterable[str]]
 Builder = Callable[[Mapping[str, Any], Companions], Any]
@@ -60,19 +63,26 @@ class Leaves:
                 return batch
 
             return as_dict
-        if isinstance(first, tuple):
+        if isinstance(first, tuple) or _lists_tensors(first):
+            kind = list if isinstance(first, list) else tuple
             for value in values:
-                if not isinstance(value, tuple) or len(value) != len(first):
+                if not isinstance(value, kind) or len(value) != len(first):
                     raise _unlike(name, first, value)
             columns = enumerate(zip(*values, strict=True))
             members = [self._take_apart(own, f"{prefix}{place}") for place, own in columns]
             self.in_tuples |= self.values.keys() & {f"{prefix}{n}" for n in range(len(first))}
-            make = getattr(first, "_make", tuple)
+            make = getattr(first, "_make", kind)
             return lambda *batch: make(member(*batch) for member in members)
         if (name := name or "data") in self.values:
             raise DataError(f"two fields of the item are both called {name!r}; rename one")
         self.values[name] = values
         return lambda arrays, _: arrays[name]
+
+
+def _lists_tensors(value: Any) -> bool:
+    """Whether it is a list such as two views of an image, whose members torch batches apart."""
+    first = value[0] if isinstance(value, list) and value else None
+    return instance_of(first, "torch.Tensor") and first.ndim > 0  # type: ignore[union-attr]
 
 
 def copy_of(item: Any) -> Any:
@@ -88,9 +98,21 @@ def copy_of(item: Any) -> Any:
             own[key] = copy_of(value)
         return own
     if type(item) is list:
-        return item.copy() if item and isinstance(item[0], Number) else list(map(copy_of, item))
+        return item.copy() if _PLAIN.issuperset(map(type, item)) else list(map(copy_of, item))
     if isinstance(item, tuple):
         return getattr(item, "_make", tuple)(map(copy_of, item))
+    if type(item) in _PLAIN:
+        return item
+    if isinstance(item, SimpleNamespace) or is_dataclass(type(item)):
+        own = copy.copy(item)
+        for name in getattr(item, "__dict__", None) or getattr(item, "__slots__", ()):
+            object.__setattr__(own, name, copy_of(getattr(item, name)))
+        return own
+    # An image that is not decoded yet has just been opened.
+    if instance_of(item, "PIL.Image.Image") and getattr(item, "fp", None) is None:
+        own = item.copy()
+        own.format = item.format
+        return own
     return item
 
 
@@ -157,7 +179,7 @@ def stack_rows(values: Sequence[Any], pool: Pool | None) -> NDArray[Any] | None:
 def as_arrays(values: Sequence[Any]) -> Sequence[Any]:
     if set(map(type, values)) == {np.ndarray}:
         return values
-    return [as_array(v.detach() if getattr(v, "requires_grad", False) else v) for v in values]
+    return list(map(as_array, values))
 
 
 def stacked(name: str, arrays: Sequence[Any]) -> Column | None:
@@ -194,7 +216,10 @@ def _unlike(name: str, first: Any, other: Any) -> DataError:
     def shown(value: Any) -> str:
         if isinstance(value, Mapping):
             return f"a dict of {some_of(value)}"
-        return f"a tuple of {len(value)}" if isinstance(value, tuple) else f"{value!r:.40}"
+        if isinstance(value, list | tuple):
+            return f"a {'list' if isinstance(value, list) else 'tuple'} of {len(value)}"
+        return f"{value!r:.40}"
 
     what = f"field {name!r} is" if name else "an item is"
-    return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another")
+    advice = "; to have them padded, join them with torch.stack" * isinstance(first, list)
+    return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another{advice}")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from shardloader.columns.dtypes import (
     LossyCastError,
+    as_array,
     cast,
     cast_lossily,
     join_alike,
@@ -102,7 +103,7 @@ class Column(ABC):
 
 def _plain(array: NDArray[Any], *, whole: bool) -> NDArray[Any]:
     """Native-endian, with each row (or the whole) contiguous; copied only if it is not."""
-    array = np.asarray(array)
+    array = as_array(array)
     ordered = (array if whole else array[:1]).flags.c_contiguous and array.strides[0] >= 0
     if array.dtype.isnative and ordered:
         return array
@@ -381,7 +382,7 @@ def _numbers(item: Any) -> Any:
     # Old NumPy warns, where new NumPy raises, when nested lists differ in length.
     if isinstance(item, list) and hasattr(item[0], "__len__") and len(set(map(len, item))) > 1:
         raise ValueError("nested rows differ in length")
-    return np.asarray(item)
+    return as_array(item)
 
 
 def chain(columns: Sequence[Column]) -> Column:

@@ -50,10 +50,14 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """`np.asarray`, but for torch's bfloat16 tensors too, which refuse it."""
+    """`np.asarray`, but also for the tensors that refuse it, and never dropping a mask."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
-        return np.asarray(value.view(torch.int16)).view(bfloat16())
+    if torch and isinstance(value, torch.Tensor):
+        value = value.detach() if value.requires_grad else value
+        if value.dtype == torch.bfloat16:
+            return np.asarray(value.view(torch.int16)).view(bfloat16())
+    elif type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise DataError("an array has masked values; replace them with its filled()")
     return np.asarray(value)
 
 

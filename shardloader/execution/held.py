@@ -156,7 +156,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         for base in value.__mro__:
             own = _is_users_class(base)
             for name, part in vars(base).items():
-                if own or name in _ENTRY_POINTS or _is_generator(part):
+                if own or name in _ENTRY_POINTS or is_generator(part):
                     yield name, part
     elif kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
         yield from ((name, getattr(value, name, None)) for name in ("__self__", "__func__"))
@@ -182,7 +182,7 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
     names, own = sorted(_names(code)), _is_users_file(code.co_filename)
     for name in filter(function.__globals__.__contains__, names):
         value = function.__globals__[name]
-        if own or _is_generator(value):
+        if own or is_generator(value):
             yield name, value
         if own and type(value) is ModuleType and _is_users_file(vars(value).get("__file__")):
             yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names)
@@ -204,7 +204,7 @@ def _is_users_file(path: str | None) -> bool:
     return not (installed or str(path).startswith((_STANDARD_LIBRARY, PACKAGE, "<frozen")))
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     return type(value) is np.random.Generator or _access_to(value) is not None
 
 

@@ -39,7 +39,7 @@ class Names:
 _names: ContextVar[Names] = ContextVar("names")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self,
         file: io.BytesIO,
@@ -142,7 +142,7 @@ def dump(
     mapped files go by reference. Classes pickled by value are added to `met`. `foreign` is added
     to if unpickling will run code that is not Python's, NumPy's or ours."""
     file = io.BytesIO()
-    pickler = _Pickler(file, known or [], met, shared, placed, foreign)
+    pickler = Pickler(file, known or [], met, shared, placed, foreign)
     pickler.dump(value)
     return file.getvalue(), pickler.buffers
 

@@ -64,7 +64,7 @@ def bind(
         decoders = linked(decoders, chosen, reading, recipe, type(batch_transform) is CausalLM)
         transforms = any(each is not None for each in (transform, batch_transform, collate_fn))
         check_on_device(decoders, converter.output, converter.device, transforms)
-    causal = None
+    causal, heeding = None, batch_transform if isinstance(batch_transform, CausalLM) else None
     if type(batch_transform) is CausalLM:  # the kernel does its work; a subclass is the user's
         causal, batch_transform = batch_transform, None
     if collate_fn is not None and (obstacle := against_collate_fn(recipe, causal)):
@@ -89,9 +89,9 @@ def bind(
         chosen |= {name: Field(decoder.stored_name) for name, decoder in decoders.items()}
         plain = {name: field for name, field in chosen.items() if name not in decoders}
         options = _read_options(plain, decoders, found, reading)
-        if causal or isinstance(source, Mix) or LABELS in plain:
+        if heeding or isinstance(source, Mix) or LABELS in plain:
             reopen = partial(sources.open, casts=casts(plain), seed=seed)
-            how = causal, isinstance(source, Mix), transform is not None
+            how = heeding, isinstance(source, Mix), transform is not None
             masks, rows = token_fields.open_with_masks(reopen, options, chosen, *how)
             chosen, corpus = chosen | masks, sources.corpus
         else:

@@ -68,6 +68,10 @@ class LoaderCursor:
             from shardloader.collate.dataset_epochs import note_datasets
 
             note_datasets(datasets.datasets)
+            datasets.check_lengths()
+        self._digest = spec.digest()
+        #: Counts the loops before which the user had changed the data or a function.
+        self.changes = 0
 
     def progress(self) -> Progress:
         origin, here = self._origin, self.stream.position
@@ -91,14 +95,24 @@ class LoaderCursor:
         """Go to where the next loop starts. A pipe may add a shuffle, or divide it in `parts`."""
         start, looks = self._next_start(shuffled, parts)
         context, options = self.spec.context, self.spec.options
+        self._follow_changes()
         if getattr(context, "datasets", None) and not (options.steps and options.steps.total):
             from shardloader.collate.dataset_epochs import begin_epoch
 
-            begin_epoch(
-                context.datasets.datasets, generators_of(context), options.seed, start.epoch
-            )
+            held = generators_of(context)
+            if begin_epoch(context.datasets.datasets, held, options.seed, start.epoch):
+                self._digest = self.spec.digest()  # the workers call `set_epoch` too
         self.move_to(start, looks)
         return start
+
+    def _follow_changes(self) -> None:
+        """End the workers if their copies, and what they have made ahead, are out of date."""
+        if datasets := getattr(self.spec.context, "datasets", None):
+            datasets.check_lengths()
+        if (digest := self.spec.digest()) not in (None, self._digest):
+            self.end_finished_iterator()
+            self.stream.close()
+            self._digest, self.changes = digest, self.changes + 1
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and how many loops in a row before it took only one batch."""

@@ -55,6 +55,9 @@ class Loader(pipes.IterPipe[Any]):
             loop.refuse(error)
             loop.on_restore.append(follow)
             return 0
+        if self._cache.get("changes", 0) != home.changes:
+            self._close_spares()
+            self._cache["changes"] = home.changes
         home.iterator.open &= start == before
         reading.skipped = sum(size * steps for size, steps in start.splits) // world_size
         follow()

@@ -137,6 +137,10 @@ class LoaderSpec(ABC):
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
 
+    def digest(self) -> object:
+        """It changes with those objects of the user's that workers copy or read ahead from."""
+        return None
+
     def left_out(self) -> dict[str, Any]:
         """The counts in `LoaderStats` of what the source holds and makes no row of."""
         return {}

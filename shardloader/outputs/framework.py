@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.output import Output, OutputRun, Sent, each
 from shardloader.outputs.trees import Verbatim, map_leaves
@@ -63,7 +64,7 @@ class Framework(Output):
         if isinstance(value, Verbatim):
             return map_leaves(lambda leaf, _: self._place(leaf), value.value)
         if is_numeric(value):
-            value = self._wrap(self._plain(np.asarray(value), name))
+            value = self._wrap(self._plain(as_array(value), name))
         return self._place(value)
 
     def _plain(self, array: NDArray[Any], name: str) -> NDArray[Any]:

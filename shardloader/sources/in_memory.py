@@ -56,7 +56,7 @@ class _OneField(_Holder):
     """A column, or anything that gives a NumPy array when it is sliced."""
 
     def __init__(self, name: str, values: Any) -> None:
-        self._name, self._values, self.rows = name, values, rows_of(values)
+        self._name, self.values, self.rows = name, values, rows_of(values)
         self.schema = {name: self._column(0, 0).type}
         sized = isinstance(values, Column | np.ndarray)
         self.nbytes = values.nbytes if sized else self._column(0, 1).nbytes * self.rows
@@ -68,14 +68,14 @@ class _OneField(_Holder):
         return {self._name: column}
 
     def _taken(self, ranges: Ints, fill: Any) -> Column:
-        if isinstance(self._values, np.ndarray) and len(ranges) > 1:
-            return self._of(slices_of(self._values, ranges))
+        if isinstance(self.values, np.ndarray) and len(ranges) > 1:
+            return self._of(slices_of(self.values, ranges))
         return flatten([self._column(start, stop) for start, stop in ranges.tolist()])
 
     def _column(self, start: int, stop: int) -> Column:
-        if isinstance(self._values, Column):
-            return self._values.slice(start, stop)
-        return self._of(as_array(self._values[start:stop]))
+        if isinstance(self.values, Column):
+            return self.values.slice(start, stop)
+        return self._of(as_array(self.values[start:stop]))
 
     def _of(self, rows: NDArray[Any]) -> Column:
         return string_column(self._name, rows) if rows.dtype.kind in "US" else DenseColumn(rows)
@@ -170,6 +170,11 @@ class InMemory:
             advice = "; give a dict of the arrays that belong together" * is_group(self.data)
             raise DataError(f"its fields differ in their number of rows ({each})" + advice)
         return holders
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """The user's own arrays and tensors, which are read in place."""
+        held = [each.values for each in self.holders.values() if type(each) is _OneField]
+        return [array for array in held if isinstance(array, np.ndarray)]
 
     @cached_property
     def info(self) -> ShardInfo:
@@ -420,7 +425,8 @@ def _indexes(data: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _listed(values: Any) -> Column:
-    return as_column([as_array(v) if instance_of(v, "torch.Tensor") else v for v in values])
+    arrays = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+    return as_column([as_array(v) if isinstance(v, arrays) else v for v in values])
 
 
 def _through_arrow(name: str, values: Any) -> _Holder | None:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import getitem
 from typing import Any, NamedTuple, Self
 
@@ -178,6 +178,16 @@ class Datasets:
                 f"{len(rows)} row numbers, not {items!r:.80}"
             )
         return list(items)
+
+    def check_lengths(self) -> None:
+        """Refuse a dataset whose length is not what it was at the first call."""
+        for dataset, (first, last) in zip(self.datasets, pairwise(self._starts), strict=True):
+            if len(dataset) != last - first:
+                raise ConfigError(
+                    f"the length of the {type(dataset).__name__} has changed from {last - first:,} "
+                    f"to {len(dataset):,}, and a loader plans all epochs from one length; make a "
+                    "new loader"
+                )
 
     def check_pickles(self) -> None:
         for dataset in self.datasets:

@@ -1,10 +1,12 @@
 """Tells what kind of source a user has given, lists it, and opens it as a corpus."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain
 from typing import Any
 
+from shardloader.columns.datasets import Dataset
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, collector_paused, some_of
 from shardloader.ordering import derive_seed
@@ -133,7 +135,7 @@ def list_source(source: SourceLike, options: ReadOptions, selected: bool = False
         raise no_length(source)
     if instance_of(source, "datasets.DatasetDict"):
         raise ConfigError(f"this DatasetDict has the splits {some_of(source)}; pass one of them")
-    if instance_of(source, "datasets.Dataset") and source.format["type"] == "custom":
+    if _makes_its_items(source):
         return Items(source)._contents(options)
     if is_table(source):
         return Contents([MemoryShard.of(source)])
@@ -168,6 +170,15 @@ def list_source(source: SourceLike, options: ReadOptions, selected: bool = False
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _makes_its_items(source: Any) -> bool:
+    """Whether it is a dataset, though it might pass for a table or a list of files."""
+    if instance_of(source, "datasets.Dataset"):
+        overridden = type(source).__getitem__ is not sys.modules["datasets"].Dataset.__getitem__
+        return overridden or source.format["type"] == "custom"
+    known = isinstance(source, Dataset) or instance_of(source, "torch.utils.data.Dataset")
+    return known and is_dataset(source)
 
 
 def _begins_with_shards(stream: Any) -> bool:

@@ -161,3 +161,32 @@ def test_a_missing_value_is_not_stored_as_a_number(tmp_path, values):
         for write in (writer.write, writer.write_batch):
             with pytest.raises(DataError, match="field 'n' has masked or null values"):
                 write({"n": values})
+
+
+@pytest.mark.parametrize("rows", [([1, 2], [], [3]), ([], [1, 2], [3])])
+def test_an_empty_array_has_no_say_in_the_dtype(tmp_path, rows):
+    with ShardWriter(tmp_path, ragged=["ids"]) as writer:
+        for row in rows:
+            writer.write({"ids": np.array(row)})
+    (shard,) = list_shards(tmp_path)
+    assert describe(shard.path, ReadOptions()).schema["ids"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "shard_rows"),
+    [
+        (np.float32(0), np.float64(1_700_000_001.5), 1),
+        (np.datetime64("9999-01-01"), np.datetime64(1, "ns"), 10),
+    ],
+)
+def test_a_dtype_that_would_change_a_value_is_refused(tmp_path, earlier, later, shard_rows):
+    with ShardWriter(tmp_path, shard_rows=shard_rows) as writer:
+        writer.write({"x": earlier})
+        with pytest.raises(DataError, match="row 1"):
+            writer.write({"x": later})
+
+
+def test_a_null_of_pandas_is_refused(tmp_path):
+    series = pytest.importorskip("pandas").Series([None, 2**60 + 1], dtype="Int64")
+    with pytest.raises(DataError, match="null values"):
+        ShardWriter(tmp_path).write_batch({"x": series})

@@ -211,3 +211,8 @@ def test_one_files_decimal_comma_does_not_settle_anothers(write, tmp_path):
 def test_spaces_after_commas_are_dropped_when_every_row_quotes_a_comma(rows_of):
     found = rows_of("a.csv", 'text, user\n"Hi, you", ann\n"Bye, then", bob\n')
     assert found == {"text": ["Hi, you", "Bye, then"], "user": ["ann", "bob"]}
+
+
+@pytest.mark.parametrize("rows", ["1, Bob,\n2, Al\n", "1, Bob\nid, name\n2, Al\n"])
+def test_spaces_after_commas_go_with_trailing_commas_and_repeated_headers(rows_of, rows):
+    assert rows_of("a.csv", "id, name\n" + rows) == {"id": [1, 2], "name": ["Bob", "Al"]}

@@ -179,3 +179,9 @@ def test_of_two_faults_the_earlier_is_reported_although_threads_read_ahead(rows_
     content = b'{"a": 1}\n{"a": \n' + b'{"a": 1}\n' * 60 + b'{"a": "\xff"}\n'
     with pytest.raises(DataError, match="line 2: is not valid JSON"):
         rows_of("a.jsonl", content, workers=4)
+
+
+@pytest.mark.parametrize("second", ["[[1, 2, 3]]", "[[1, 2], [3]]", "[[]]"])
+def test_inner_lists_of_unlike_length_are_refused_with_their_line(rows_of, second):
+    with pytest.raises(DataError, match=r"line \d.*'a'"):
+        rows_of("a.jsonl", f'{{"a": [[1, 2]]}}\n{{"a": {second}}}\n')

@@ -145,3 +145,15 @@ def test_the_command_finds_it_by_name_and_like_does_not_run_it(
 def test_a_name_that_is_no_function_says_why(rows_of, name, cause):
     with pytest.raises(ConfigError, match=cause):
         rows_of("a.txt", "a\n", transform=name)
+
+
+def test_a_transform_may_reuse_the_arrays_and_lists_that_it_returns(rows_of):
+    buffer, seen = np.zeros(2, np.int64), []
+
+    def reusing(record):
+        buffer[:] = record["k"]
+        seen.append(record["k"])
+        return {"x": buffer, "seen": seen}
+
+    rows = rows_of("a.csv", "k\n0\n1\n", transform=reusing)
+    assert rows == {"x": [[0, 0], [1, 1]], "seen": [[0], [0, 1]]}

@@ -118,6 +118,11 @@ class Pending:
             return piece._replace(values=like)
         if not self._known:
             return piece
+        # An empty array often has a dtype that nobody chose, as `np.array([])` has.
+        if not len(values) and values.shape[1:] in ((), like.shape[1:]):
+            return piece._replace(values=like)
+        if not (self._items or self._settled) and piece.typed and like.ndim == 1:
+            return piece
         if values.shape[1:] != like.shape[1:]:
             now, before = values.shape[1:], like.shape[1:]
             if self._kind == "dense":
@@ -136,12 +141,15 @@ class Pending:
             if wider.kind in (dtype.kind, values.dtype.kind) or wider.kind == "i":
                 dtype = wider
         try:
-            if dtype != like.dtype and like.dtype.kind in "iu" and dtype.kind in "fc":
-                cast(self._values(), dtype, self._name)  # Not every integer is a float.
+            if dtype != like.dtype and like.dtype.kind + dtype.kind not in ("ii", "uu", "ff"):
+                cast(self._values(), dtype, self._name)  # such as an integer that is no float
         except DataError as error:
             raise DataError(f"row {row:,} is {values.dtype}, but in earlier rows {error}") from None
         try:
-            return piece._replace(values=cast(values, dtype, self._name))
+            narrowed = cast(values, dtype, self._name)
+            if piece.typed and dtype.kind in "fc" and (lost := np.abs(narrowed - values) > 0).any():
+                raise DataError(f"field {self._name!r} holds {values[lost][0]}, which would round")
+            return piece._replace(values=narrowed)
         except DataError as error:
             raise DataError(
                 f"row {row:,}: {error} (earlier rows made the field {dtype}; "
@@ -306,6 +314,8 @@ def _refuse_nulls(name: str, row: int, value: Any) -> None:
     if type(value) in (np.ndarray, list, int, float):
         return
     count = getattr(value, "null_count", None)
+    if hasattr(getattr(value, "dtype", None), "na_value"):  # one of pandas' own
+        count = int(value.isna().sum())
     if (isinstance(count, int) and count) or np.ma.is_masked(value):
         raise _bad(name, row, "has masked or null values, which a shard cannot store; fill them")
 

@@ -1,7 +1,7 @@
 """Stages that make many elements of one: flat_map and unbatch."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from shardloader.errors import DataError
@@ -82,7 +82,19 @@ class Unbatcher(FlatMapper):
         return ""
 
 
+def as_dict(batch: Any) -> Any:
+    """A table or any mapping as a dict of its columns. Iterating it would give no rows."""
+    if isinstance(batch, Mapping):
+        return batch if isinstance(batch, dict) else dict(batch)
+    if hasattr(batch, "to_pydict"):
+        return batch.to_pydict()
+    if hasattr(batch, "columns") and hasattr(batch, "shape"):
+        return {name: batch[name].to_numpy() for name in batch.columns}
+    return batch
+
+
 def rows_of(batch: Any) -> list[Any]:
+    batch = batch if type(batch) in (dict, list) else as_dict(batch)
     if isinstance(batch, dict | tuple):
         fields = [rows_of(part) for part in parts(batch)]
         if len({len(rows) for rows in fields}) > 1:

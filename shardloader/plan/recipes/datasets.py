@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.columns.column import Column, Ints, as_column
+from shardloader.columns.datasets import plain_columns
 from shardloader.errors import ConfigError
 from shardloader.plan.groups import GroupNumbers
 
@@ -23,8 +24,8 @@ def dataset_groups(dataset: Any, group: object) -> Ints:
 
 def dataset_columns(dataset: Any) -> dict[str, Column]:
     """Fields without names are called "0", "1" and so on."""
-    columns, names = getattr(dataset, "columns", None), getattr(dataset, "names", None)
-    if not isinstance(columns, tuple) or len(columns[0]) != len(dataset):
+    columns, names = plain_columns(dataset), getattr(dataset, "names", None)
+    if not columns:
         rows = [dataset[row] for row in range(len(dataset))]
         if isinstance(rows[0], Mapping):
             return {str(key): as_column([row[key] for row in rows]) for key in rows[0]}

@@ -115,7 +115,8 @@ class FieldPlan:
         kind = items.type
         for (size,) in reversed(sizes):
             kind = pa.list_(kind, size)
-        return lists.cast(pa.list_(kind, getattr(lists.type, "list_size", -1)))
+        # A copy, since the cast of a slice also checks the items outside it.
+        return pa.concat_arrays([lists]).cast(pa.list_(kind, getattr(lists.type, "list_size", -1)))
 
     def _filled(self, values: pa.Array) -> pa.Array:
         if self.fill is None:

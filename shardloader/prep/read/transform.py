@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardloader.collate.structures import copy_of
 from shardloader.columns.column import Column, DenseColumn, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read import chunk as chunks
@@ -76,7 +77,7 @@ def _call(transform: Transform, chunk: Chunk) -> dict[int, Record]:
                 f"({frame.filename}, line {frame.lineno}) for {shown(record)}"
             ) from error
         if isinstance(result, Mapping) and result:
-            results[row] = dict(result)
+            results[row] = copy_of(dict(result))  # the function may reuse an array or a list
         elif result is not None:
             raise DataError(
                 f"{chunk.locate(row)}: the transform returned {shown(result)}; return a dict of "

@@ -19,7 +19,7 @@ from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.pipe import Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, ParallelMap
 from shardloader.pipes.stages.batcher import Batching, stack
-from shardloader.pipes.stages.flat_mapper import rows_of
+from shardloader.pipes.stages.flat_mapper import as_dict, rows_of
 from shardloader.pipes.stages.sources.iterable import spans
 from shardloader.pipes.stages.sources.sampled import order_of
 from shardloader.samplers import RandomSampler, SequentialSampler
@@ -148,6 +148,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
     def examples(self, chunk: Any, epoch: int, place: int) -> "_Examples":
         if not isinstance(chunk, Iterable) and not hasattr(chunk, "__getitem__"):
             raise DataError(f"read_chunk must give the chunk's examples, not {chunk!r:.80}")
+        chunk = as_dict(chunk)
         if not (size := _size_of_columns(chunk) if self.batchify_fn is stack else 0):
             chunk = rows_of(chunk) if isinstance(chunk, dict) else list(chunk)
             size = len(chunk)

@@ -158,8 +158,8 @@ class _TableParser:
             arrays = [pc.if_else(pc.equal(arrays[0], ""), None, arrays[0])]
         dropped = _in_all(map(is_blank, arrays)).fill_null(False)
         if len(arrays) > 1:  # files joined with `cat` repeat their header
-            header = (pc.equal(a, cell) for a, cell in zip(arrays, self.header, strict=True))
-            dropped = pc.or_(dropped, _in_all(header))
+            cells = [cell.lstrip(" ") if self.dialect.spaced else cell for cell in self.header]
+            dropped = pc.or_(dropped, _in_all(map(pc.equal, arrays, cells)))
         if dropped.true_count:
             arrays = [array.filter(pc.invert(dropped)) for array in arrays]
         if is_last and self.reading.totals != "keep":
@@ -234,7 +234,7 @@ class _TableParser:
                 ),
             )
         except pa.ArrowInvalid:
-            rows = [self._fitted(record) for record in self._rows(block)]
+            rows = [self._fitted(record) for record in self._rows(replace(block, data=data))]
             return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
         return list(map(one_array, table.columns))
 

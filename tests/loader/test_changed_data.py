@@ -1,0 +1,102 @@
+"""Datasets, functions and arrays that the user changes between loops."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+
+import shardloader as sl
+
+
+class Sized:
+    def __init__(self):
+        self.size, self.labels = 1, [0] * 500
+        self.rng = np.random.default_rng()
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return {"size": self.size, "label": self.labels[row], "pid": os.getpid()}
+
+
+def values(loader, name):
+    found = np.concatenate([batch[name] for batch in loader])
+    time.sleep(0.02)  # for the workers to run ahead
+    return found
+
+
+@pytest.mark.parametrize("through", [lambda loader: loader, lambda loader: loader.pipe])
+def test_each_loop_sees_the_attributes_that_the_dataset_has_then(through):
+    data = Sized()
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        assert set(values(through(loader), "size")) == {1}
+        data.size = 2
+        assert set(values(through(loader), "size")) == {2}
+        data.labels[333] = 7
+        assert np.flatnonzero(values(through(loader), "label")).tolist() == [333]
+
+
+def test_workers_stay_if_only_an_epoch_or_a_generator_has_changed():
+    class WithEpoch(Sized):
+        def set_epoch(self, epoch):
+            self.epoch, self.size = epoch, 10 + epoch
+
+    data, pids = WithEpoch(), set()
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        for epoch in range(3):
+            data.rng.random()
+            data.epoch = epoch
+            batches = list(loader)
+            assert batches[0]["size"][0] == 10 + epoch
+            pids.add(batches[0]["pid"][0])
+    assert len(pids) == 1
+
+
+def test_each_loop_sees_what_a_function_refers_to_then():
+    settings = {"scale": 1}
+
+    def scaled(batch):
+        return {"x": batch["x"] * settings["scale"]}
+
+    with sl.load({"x": np.ones(8)}, 4, batch_transform=scaled, workers=(0, 1)) as loader:
+        for settings["scale"] in (1, 2):
+            assert set(values(loader, "x")) == {settings["scale"]}
+
+
+@pytest.mark.parametrize("workers", ["auto", (0, 1), 0])
+@pytest.mark.parametrize("rows", [100, 100_000])
+def test_each_loop_sees_an_array_as_it_is_then(workers, rows):
+    labels = np.zeros((rows, 2), np.int64)
+    fields = {"y": sl.Field(dtype="float32")}
+    with sl.load({"y": labels}, rows // 4, fields=fields, workers=workers) as loader:
+        for labels[:, 1] in range(3):
+            assert np.array_equal(values(loader, "y"), labels)
+
+
+def test_each_loop_sees_the_tensors_and_indices_of_torchs_datasets():
+    torch = pytest.importorskip("torch")
+    labels = torch.zeros(100_000)
+    part = torch.utils.data.Subset(torch.utils.data.TensorDataset(labels), [0, 1])
+    with sl.load(part, 1) as loader:
+        assert values(loader, 0).tolist() == [0, 0]
+        labels[1] = labels[50_001] = 5
+        assert values(loader, 0).tolist() == [0, 5]
+        part.indices = [50_001, 2]
+        assert values(loader, 0).tolist() == [5, 0]
+
+
+def test_a_dataset_that_no_longer_pickles_keeps_its_workers(tmp_path):
+    data = Sized()
+    with sl.load(data, 100, workers=(0, 1)) as loader, open(tmp_path / "log", "w") as file:
+        before, data.file = set(values(loader, "pid")), file
+        assert set(values(loader, "pid")) == before
+
+
+def test_another_length_is_refused():
+    data = Sized()
+    loader = sl.load(data, 100, workers=0)
+    data.labels.append(0)
+    with pytest.raises(sl.ConfigError, match="the Sized has changed from 500 to 501"):
+        iter(loader)

@@ -1,0 +1,119 @@
+"""Items and datasets that only look like the usual ones."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import shardloader as sl
+from shardloader import batchify
+
+MASKED = np.ma.array([[1.0, -999.0], [2.0, 3.0]], mask=[[0, 1], [0, 0]])
+
+
+def first(source, rows=2, **options):
+    return next(iter(sl.load(source, rows, workers=0, **options)))
+
+
+@dataclass(slots=True)
+class Sample:
+    x: np.ndarray
+
+
+@pytest.mark.parametrize(
+    ("make", "array_of"),
+    [
+        (Sample, lambda item: item.x),
+        (lambda x: SimpleNamespace(x=x), lambda item: item.x),
+        (lambda x: [0, x], lambda item: item[1]),
+    ],
+)
+def test_a_transform_does_not_change_the_datasets_own_objects(make, array_of):
+    def halved(item):
+        array_of(item)[:] /= 2
+        return {"x": array_of(item)}
+
+    loader = sl.load([make(np.full(1, 64.0)) for _ in range(4)], 4, transform=halved, workers=0)
+    assert [batch["x"].tolist() for _ in range(2) for batch in loader] == [[[32]] * 4] * 2
+
+
+def test_a_transform_does_not_change_the_datasets_own_images():
+    image = pytest.importorskip("PIL.Image").new("L", (8, 8))
+
+    def shrunk(item):
+        item["image"].thumbnail((item["image"].width // 2,) * 2)
+        return {"width": item["image"].width}
+
+    assert first([{"image": image}] * 2, transform=shrunk)["width"].tolist() == [4, 4]
+
+
+def test_a_list_of_tensors_is_batched_as_in_torch():
+    torch = pytest.importorskip("torch")
+    items = [([torch.full((1,), n), torch.full((2,), n + 10)], n) for n in range(2)]
+    (views, _), (expected, _) = first(items), torch.utils.data.default_collate(items)
+    assert isinstance(views, list)
+    assert [view.tolist() for view in views] == [view.tolist() for view in expected]
+    with pytest.raises(sl.DataError, match=r"a list of 1 .* a list of 2 .*torch\.stack"):
+        first([{"frames": [torch.ones(3)] * count} for count in (1, 2)])
+
+
+def test_a_subclass_of_a_hugging_face_dataset_gives_its_own_items():
+    class Scaled(pytest.importorskip("datasets").Dataset):
+        def __getitem__(self, row):
+            return {"x": super().__getitem__(row)["x"] * 10}
+
+    assert first(Scaled.from_dict({"x": [1, 2]}))["x"].tolist() == [10, 20]
+
+
+def test_a_dataset_of_strings_is_no_list_of_files():
+    assert first(sl.SimpleDataset(["hello", "world"])) == ["hello", "world"]
+
+
+def test_a_subclass_of_causal_lm_is_given_the_masks_that_fields_leaves_out():
+    class Own(sl.CausalLM):
+        pass
+
+    data = {"ids": [[1, 2, 3], [4, 5]], "loss_mask": [[0, 0, 1], [0, 1]]}
+    batch = first(data, fields=["ids"], batch_transform=Own())
+    assert batch["labels"].tolist() == [[-100, -100, 3], [-100, 5, -100]]
+
+
+def test_a_recipe_measures_the_rows_that_a_subclass_gives():
+    class Tripled(sl.ArrayDataset):
+        def __getitem__(self, row):
+            return np.tile(super().__getitem__(row), 3)
+
+    data = Tripled([np.ones(length) for length in (1, 2, 3, 4)])
+    assert sorted(map(len, sl.Budget(12)(data))) == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: first(list(MASKED)),
+        lambda: first(sl.Items(MASKED[0])),
+        lambda: first({"x": list(MASKED)}),
+        lambda: first({"x": np.arange(2)}, transform=lambda row: {"x": MASKED[0]}),
+        lambda: batchify.Stack()(list(MASKED)),
+        lambda: batchify.Pad()(list(MASKED)),
+        lambda: sl.ArrayDataset(MASKED),
+    ],
+)
+def test_masked_values_are_never_delivered(use):
+    with pytest.raises(sl.DataError, match="masked values"):
+        use()
+
+
+def test_the_default_batchify_loses_no_field_and_makes_no_text_of_numbers():
+    with pytest.raises(sl.DataError, match="no field 'b'"):
+        list(sl.pipes.iterable([{"a": 1}, {"a": 2, "b": 3}]).batch(2))
+    with pytest.raises(sl.DataError, match="text beside numbers"):
+        list(sl.pipes.iterable([["a", 1], ["b", 2]]).batch(2))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_a_table_is_taken_apart_into_rows(library):
+    module = pytest.importorskip(library)
+    table = (module.table if library == "pyarrow" else module.DataFrame)({"a": [1, 2], "b": [3, 4]})
+    assert list(sl.pipes.iterable([table]).unbatch()) == [{"a": 1, "b": 3}, {"a": 2, "b": 4}]
