@@ -8,9 +8,9 @@ import hashlib
 import io
 import sys
 import zlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,10 @@ from shardloader.execution.held import is_generator
 from shardloader.execution.pickling import Pickler
 from shardloader.memory.mapping import file_origin
 
-_WHOLE_BYTES, _SAMPLED_VALUES, _SAMPLED_ITEMS = 256 << 10, 2048, 64
+_WHOLE_BYTES, _SAMPLED_ITEMS = 256 << 10, 64
+# Steps of the golden ratio meet every column of an array, and every part of its rows.
+_SAMPLED_PLACES = np.arange(1024) * 0.6180339887498949 % 1
+_CONTAINERS = {list, tuple, set, frozenset, dict, defaultdict, OrderedDict}
 _SKIPPED = "not compared"
 
 
@@ -40,9 +43,7 @@ def checksum_of(array: NDArray[Any]) -> int:
     if file_origin(array) or isinstance(array, np.memmap):
         return 0
     if array.nbytes > _WHOLE_BYTES:
-        # Steps of the golden ratio meet every column and every part of the rows.
-        places = np.arange(_SAMPLED_VALUES) * 0.6180339887498949 % 1 * array.size
-        array = array[np.unravel_index(places.astype(np.int64), array.shape or (1,))[: array.ndim]]
+        array = array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)]
     return zlib.crc32(array.tobytes())
 
 
@@ -66,7 +67,7 @@ class _Sampler(Pickler):
             return _described_tensor(value)
         if kind is dict and id(value) in self._ignored:
             return [item for item in value.items() if item[0] not in ("epoch", "_epoch")]
-        if kind in (list, tuple, dict) and len(value) > _SAMPLED_ITEMS:
+        if kind in _CONTAINERS and len(value) > _SAMPLED_ITEMS:
             return self._sampled(value)
         return _SKIPPED if is_generator(value) else None
 
@@ -75,12 +76,12 @@ class _Sampler(Pickler):
         if id(container) in self._seen:
             return _SKIPPED
         self._seen[id(container)] = container
-        items = tuple(container.values() if type(container) is dict else container)
+        items = (*container, *(container.values() if isinstance(container, dict) else ()))
         try:
             whole = hash(items)
         except TypeError:
             whole = hash(tuple(map(id, items)))
-        return whole, list(islice(items, 0, None, len(items) // _SAMPLED_ITEMS + 1))
+        return whole, items[:: len(items) // _SAMPLED_ITEMS + 1]
 
 
 def _described_tensor(tensor: Any) -> str:
