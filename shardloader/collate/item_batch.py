@@ -75,7 +75,7 @@ class ItemBatch(PlannedBatch):
                 f"of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
         items = self._with_all_masks(items) if spec.causal else items
-        leaves, padded, pool = Leaves(items), {}, self.final_pool(len(items))
+        leaves, padded, pool = Leaves(items, self._varies), {}, self.final_pool(len(items))
         if self.context.decoders:
             from shardloader.collate.decoders.padded import padded_again
 
@@ -228,6 +228,10 @@ class ItemBatch(PlannedBatch):
             return True
         return (name in leaves.in_dicts or bool(spec.by)) and len(self.probe().seen(name)) > 1
 
+    def _varies(self, name: str) -> bool:
+        declared = name in self.spec.by or self.spec.field(name)._needs_ragged
+        return declared or len(self.probe().seen(name)) > 1
+
     def _check_padded(self, name: str, column: Column, spec: BatchSpec, leaves: Leaves) -> None:
         """Refuse padding that nothing would tell from data, and the padding of colour channels."""
         lengths, field = set(column.lengths().tolist()), spec.field(name)
@@ -254,7 +258,7 @@ class ItemBatch(PlannedBatch):
                 item = self._chosen(self._datasets.item(row))
                 if isinstance(item, Mapping):
                     before.append(sequence_lengths(item))
-                leaves = Leaves([transform(copy_of(item)) if transform else item])
+                leaves = Leaves([transform(copy_of(item)) if transform else item], lambda _: True)
                 after.append(
                     {n: len(v) if is_sequence(v) else 0 for n, (v,) in leaves.values.items()}
                 )

@@ -33,9 +33,13 @@ class Leaves:
 
     `values` has each field's value in every item. `rebuild(arrays, companions)` puts a batch's
     arrays into dicts and tuples like those of an item. Only the fields that are `in_dicts` are
-    joined by their companions, such as lengths."""
+    joined by their companions, such as lengths.
 
-    def __init__(self, items: Sequence[Any]) -> None:
+    A list of arrays, such as two views of an image, is taken apart like a tuple, as in torch,
+    unless its field `varies` in length."""
+
+    def __init__(self, items: Sequence[Any], varies: Callable[[str], bool]) -> None:
+        self._varies = varies
         self.values: dict[str, Sequence[Any]] = {}
         self.in_dicts: set[str] = set()
         self.in_tuples: set[str] = set()
@@ -63,7 +67,7 @@ class Leaves:
                 return batch
 
             return as_dict
-        if isinstance(first, tuple) or _lists_tensors(first):
+        if isinstance(first, tuple) or (_lists_arrays(values) and not self._varies(name)):
             kind = list if isinstance(first, list) else tuple
             for value in values:
                 if not isinstance(value, kind) or len(value) != len(first):
@@ -79,15 +83,20 @@ class Leaves:
         return lambda arrays, _: arrays[name]
 
 
-def _lists_tensors(value: Any) -> bool:
-    """Whether it is a list such as two views of an image, whose members torch batches apart."""
-    first = value[0] if isinstance(value, list) and value else None
-    return instance_of(first, "torch.Tensor") and first.ndim > 0  # type: ignore[union-attr]
+def _lists_arrays(values: Sequence[Any]) -> bool:
+    if not isinstance(values[0], list):
+        return False
+    first = next((value[0] for value in values if isinstance(value, list) and value), None)
+    return instance_of(first, "torch.Tensor") or (isinstance(first, np.ndarray) and first.ndim > 0)
 
 
-def copy_of(item: Any) -> Any:
+def copy_of(item: Any, objects: bool = True) -> Any:
     """An item that a transform may change in place, though the dataset keeps the original.
-    `deepcopy` would copy all the storage that a tensor is a view of."""
+    `deepcopy` would copy all the storage that a tensor is a view of.
+
+    With `objects`, dataclasses are copied too, but not those within them, which may lead back."""
+    if type(item) in _PLAIN:
+        return item
     if isinstance(item, np.ndarray):
         return item.copy()
     if instance_of(item, "torch.Tensor"):
@@ -95,23 +104,23 @@ def copy_of(item: Any) -> Any:
     if isinstance(item, dict | UserDict):  # a tokenizer gives the second
         own = copy.copy(item)
         for key, value in item.items():
-            own[key] = copy_of(value)
+            own[key] = copy_of(value, objects)
         return own
-    if type(item) is list:
-        return item.copy() if _PLAIN.issuperset(map(type, item)) else list(map(copy_of, item))
-    if isinstance(item, tuple):
-        return getattr(item, "_make", tuple)(map(copy_of, item))
-    if type(item) in _PLAIN:
-        return item
-    if isinstance(item, SimpleNamespace) or is_dataclass(type(item)):
+    if type(item) is list and _PLAIN.issuperset(map(type, item)):
+        return item.copy()
+    if type(item) is list or isinstance(item, tuple):
+        make = list if type(item) is list else getattr(item, "_make", tuple)
+        return make([copy_of(value, objects) for value in item])
+    if objects and (isinstance(item, SimpleNamespace) or is_dataclass(type(item))):
         own = copy.copy(item)
-        for name in getattr(item, "__dict__", None) or getattr(item, "__slots__", ()):
-            object.__setattr__(own, name, copy_of(getattr(item, name)))
+        for name in {*getattr(item, "__dict__", ()), *getattr(item, "__dataclass_fields__", ())}:
+            if hasattr(item, name):
+                object.__setattr__(own, name, copy_of(getattr(item, name), objects=False))
         return own
     # An image that is not decoded yet has just been opened.
     if instance_of(item, "PIL.Image.Image") and getattr(item, "fp", None) is None:
-        own = item.copy()
-        own.format = item.format
+        own = object.__new__(type(item))  # `copy` alone would lose its format and file name
+        vars(own).update(vars(item) | vars(item.copy()))
         return own
     return item
 
@@ -221,5 +230,5 @@ def _unlike(name: str, first: Any, other: Any) -> DataError:
         return f"{value!r:.40}"
 
     what = f"field {name!r} is" if name else "an item is"
-    advice = "; to have them padded, join them with torch.stack" * isinstance(first, list)
+    advice = "; to have it padded, name it in `fields` as sl.Field(pad=0)" * isinstance(first, list)
     return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another{advice}")

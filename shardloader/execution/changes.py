@@ -9,13 +9,14 @@ import io
 import sys
 import zlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.columns.dtypes import as_array
 from shardloader.execution.held import is_generator
 from shardloader.execution.pickling import Pickler
 from shardloader.memory.mapping import file_origin
@@ -27,30 +28,64 @@ _CONTAINERS = {list, tuple, set, frozenset, dict, defaultdict, OrderedDict}
 _SKIPPED = "not compared"
 
 
-def digest_of(value: Any, ignored: Collection[Any] = ()) -> bytes | None:
-    """It is the same until `value` changes, and None if that does not pickle. Generators do not
-    count, since the loader seeds them, and nor does the epoch of the datasets in `ignored`."""
+def digests_of(datasets: Sequence[Any], functions: Any) -> dict[str, object]:
+    """One for each part of them, or None for a part that does not pickle.
+
+    Generators do not count, since the loader seeds them, and nor does an epoch that it sets."""
+    parts = [("functions", functions), *_parts_of(datasets, "")]
+    return {name: _digest_of(part) for name, part in parts}
+
+
+def checksum_of(array: NDArray[Any]) -> str:
+    """Of its values, or of its place in a file that is mapped for reading."""
+    if origin := file_origin(array):
+        return f"{origin} {array.strides}"
+    if array.dtype.names:  # the bytes between the members are not defined
+        return " ".join(checksum_of(array[name]) for name in array.dtype.names)
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if array.nbytes > _WHOLE_BYTES:
+        array = array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)]
+    return f"{_version_of(owner)} {zlib.crc32(array.tobytes())}"
+
+
+def _version_of(tensor: Any) -> int:
+    """torch counts the changes that it makes, though not those through `numpy()` or `data`."""
+    with suppress(AttributeError, RuntimeError):  # it is no tensor, or one of inference mode
+        return int(tensor._version)
+    return 0
+
+
+def _parts_of(datasets: Sequence[Any], path: str) -> Iterator[tuple[str, Any]]:
+    """Their classes and attributes, also inside torch's `Subset` and `ConcatDataset`."""
+    for number, dataset in enumerate(datasets):
+        own = f"{path}{number}"
+        if isinstance(dataset, list | tuple | dict | np.ndarray) or not hasattr(
+            dataset, "__dict__"
+        ):
+            yield own, dataset
+            continue
+        yield own, type(dataset)
+        for name, value in vars(dataset).items():
+            if name == "dataset" or (name == "datasets" and isinstance(value, list | tuple)):
+                yield from _parts_of([value] if name == "dataset" else value, f"{own}.{name}.")
+            elif not (name in ("epoch", "_epoch") and hasattr(type(dataset), "set_epoch")):
+                yield f"{own}.{name}", value
+
+
+def _digest_of(value: Any) -> bytes | None:
     file = io.BytesIO()
     try:
-        _Sampler(file, ignored).dump(value)
-    except Exception:  # such as a file that a look at one item has opened
+        _Sampler(file).dump(value)
+    except Exception:
         return None
     return hashlib.sha256(file.getbuffer()).digest()
 
 
-def checksum_of(array: NDArray[Any]) -> int:
-    """Of its values. It is 0 for a mapped file, of which a sample may take long to read."""
-    if file_origin(array) or isinstance(array, np.memmap):
-        return 0
-    if array.nbytes > _WHOLE_BYTES:
-        array = array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)]
-    return zlib.crc32(array.tobytes())
-
-
 class _Sampler(Pickler):
-    def __init__(self, file: io.BytesIO, ignored: Collection[Any]) -> None:
+    def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, [], None, True, bool, None)
-        self._ignored = {id(vars(each)) for each in ignored if hasattr(each, "__dict__")}
         self._seen: dict[int, Any] = {}  # they are kept, so that no id is used again
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
 
@@ -61,12 +96,13 @@ class _Sampler(Pickler):
             return None
         if kind is bytes:
             return hash(value)
-        if issubclass(kind, np.ndarray) and not value.dtype.hasobject:
-            return f"{value.shape} {value.dtype.str} {checksum_of(np.asarray(value))}"
         if issubclass(kind, self._tensor):
-            return _described_tensor(value)
-        if kind is dict and id(value) in self._ignored:
-            return [item for item in value.items() if item[0] not in ("epoch", "_epoch")]
+            try:
+                value = as_array(value)
+            except (TypeError, RuntimeError):  # NumPy lacks its dtype, layout or device
+                return f"{id(value)} {_version_of(value)}"
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.shape} {value.dtype.str} {checksum_of(np.asarray(value))}"
         if kind in _CONTAINERS and len(value) > _SAMPLED_ITEMS:
             return self._sampled(value)
         return _SKIPPED if is_generator(value) else None
@@ -81,14 +117,5 @@ class _Sampler(Pickler):
             whole = hash(items)
         except TypeError:
             whole = hash(tuple(map(id, items)))
-        return whole, items[:: len(items) // _SAMPLED_ITEMS + 1]
-
-
-def _described_tensor(tensor: Any) -> str:
-    """torch counts the changes that it makes, though not those through `numpy()` or `data`."""
-    version = checksum = 0
-    with suppress(RuntimeError):  # it was made in inference mode
-        version = tensor._version
-    with suppress(TypeError, RuntimeError):  # NumPy lacks its dtype, layout or device
-        checksum = checksum_of(tensor.detach().numpy())
-    return f"{tensor.shape} {version} {checksum}"
+        places = _SAMPLED_PLACES[:_SAMPLED_ITEMS] * len(items)
+        return whole, [items[place] for place in places.astype(np.int64).tolist()]

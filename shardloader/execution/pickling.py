@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,6 +25,7 @@ Bytes = NDArray[np.uint8]
 # A mapping of its own is not worth it for less.
 _REFERENCE_BYTES = 16 << 10
 _GENERATOR_TYPES = {"Random", "RandomState", "Generator"}
+_CACHED = type(lru_cache(len))
 
 
 @dataclass
@@ -74,6 +76,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return _global_generator, (name,)
         if kind is CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if kind is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            return _cached, (value.__wrapped__, value.cache_parameters())  # it has no name there
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return _reduce_tensor(value)
         if isinstance(value, type) and value in self._known:
@@ -113,6 +117,10 @@ def global_generators() -> dict[str, Any]:
 def _global_generator(module: str) -> Any:
     importlib.import_module(module)
     return global_generators()[module]
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 def _package(value: Any) -> str:

@@ -69,7 +69,7 @@ class LoaderCursor:
 
             note_datasets(datasets.datasets)
             datasets.check_lengths()
-        self._digest = spec.digest()
+        self._digests = spec.digests()
         #: Counts the loops before which the user had changed the data or a function.
         self.changes = 0
 
@@ -95,24 +95,26 @@ class LoaderCursor:
         """Go to where the next loop starts. A pipe may add a shuffle, or divide it in `parts`."""
         start, looks = self._next_start(shuffled, parts)
         context, options = self.spec.context, self.spec.options
-        self._follow_changes()
+        self.follow_changes()
         if getattr(context, "datasets", None) and not (options.steps and options.steps.total):
             from shardloader.collate.dataset_epochs import begin_epoch
 
             held = generators_of(context)
             if begin_epoch(context.datasets.datasets, held, options.seed, start.epoch):
-                self._digest = self.spec.digest()  # the workers call `set_epoch` too
+                self._digests = self.spec.digests()  # the workers call `set_epoch` too
         self.move_to(start, looks)
         return start
 
-    def _follow_changes(self) -> None:
+    def follow_changes(self) -> None:
         """End the workers if their copies, and what they have made ahead, are out of date."""
         if datasets := getattr(self.spec.context, "datasets", None):
             datasets.check_lengths()
-        if (digest := self.spec.digest()) not in (None, self._digest):
+        now = self.spec.digests()
+        # A part that no longer pickles is no change: a look at one item may have opened a file.
+        if any(digest not in (None, self._digests.get(name)) for name, digest in now.items()):
             self.end_finished_iterator()
             self.stream.close()
-            self._digest, self.changes = digest, self.changes + 1
+            self._digests, self.changes = now, self.changes + 1
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and how many loops in a row before it took only one batch."""

@@ -148,6 +148,8 @@ class Loader(pipes.IterPipe[Any]):
                 start = reading.origin if reading.origin.epoch == start.epoch else start
                 reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
             self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
+            if not reading:  # a loop has looked for them when it began
+                self.reader.follow_changes()
             self.stream = self.reader.stream
             direct = partial(self.stream.next, self.reader.before_batch)
             self.take = self.reader.__next__ if self.pipe._seeds_inline else direct

@@ -245,22 +245,19 @@ class ShardSpec(LoaderSpec):
             cut.shares = self.mix_shares()
         return LengthScan(cut, recipe, by)
 
-    def digest(self) -> object:
+    def digests(self) -> dict[str, object]:
         context, corpus = self.context, self.corpus
-        firsts = [
-            corpus.shards[own.start] for own in corpus.sources if own and not context.datasets
-        ]
-        arrays = [a for s in firsts if isinstance(s, MemoryShard) for a in s.memory.arrays()]
-        copied = bool(self.options.workers[1] and (self.calls_user or context.datasets))
-        if not (arrays or copied):
-            return None
-        from shardloader.collate.dataset_epochs import with_set_epoch
-        from shardloader.execution.changes import checksum_of, digest_of
-
         datasets = context.datasets.datasets if context.datasets else []
-        users = datasets, context.transform, context.batch_spec.collate_fn, context.batch_transform
-        theirs = copied and digest_of(users, ignored=list(with_set_epoch(datasets)))
-        return None if theirs is None else (theirs, list(map(checksum_of, arrays)))
+        firsts = [corpus.shards[own.start] for own in corpus.sources if own and not datasets]
+        arrays = [a for s in firsts if isinstance(s, MemoryShard) for a in s.memory.arrays()]
+        copied = self.options.workers[1] and (self.calls_user or datasets)
+        if not (arrays or copied):
+            return {}
+        from shardloader.execution.changes import checksum_of, digests_of
+
+        functions = context.transform, context.batch_spec.collate_fn, context.batch_transform
+        theirs = digests_of(datasets, functions) if copied else {}
+        return theirs | {"arrays": list(map(checksum_of, arrays))}
 
     def left_out(self) -> dict[str, Any]:
         names = "unused_tokens", "short_series"

@@ -137,9 +137,9 @@ class LoaderSpec(ABC):
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
 
-    def digest(self) -> object:
-        """It changes with those objects of the user's that workers copy or read ahead from."""
-        return None
+    def digests(self) -> dict[str, object]:
+        """Of the user's objects that workers copy or read ahead from. See `execution.changes`."""
+        return {}
 
     def left_out(self) -> dict[str, Any]:
         """The counts in `LoaderStats` of what the source holds and makes no row of."""

@@ -92,6 +92,29 @@ def test_a_dataset_that_no_longer_pickles_keeps_its_workers(tmp_path):
     with sl.load(data, 100, workers=(0, 1)) as loader, open(tmp_path / "log", "w") as file:
         before, data.file = set(values(loader, "pid")), file
         assert set(values(loader, "pid")) == before
+        data.size = 2  # which no new worker can be sent
+        with pytest.raises(sl.ShardloaderError, match="pickle"):
+            values(loader, "size")
+
+
+def test_a_cursor_of_the_pipe_sees_another_part_of_a_mapped_file(tmp_path):
+    np.save(tmp_path / "labels.npy", np.arange(8))
+    data, labels = Sized(), np.load(tmp_path / "labels.npy", mmap_mode="r")
+    data.labels = labels[:4]
+    with sl.load(data, 4, workers=(0, 1)) as loader:
+        for data.labels in (labels[:4], labels[4:]):
+            with loader.pipe.cursor() as cursor:
+                assert np.array_equal(values(cursor, "label"), data.labels)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
+def test_each_loop_sees_a_few_changes_to_a_large_tensor(dtype):
+    torch = pytest.importorskip("torch")
+    labels = torch.zeros(200_000, dtype=getattr(torch, dtype))
+    with sl.load({"y": labels}, 50_000) as loader:
+        assert not values(loader, "y").any()
+        labels[1] = 1
+        assert np.flatnonzero(values(loader, "y")).tolist() == [1]
 
 
 def test_another_length_is_refused():

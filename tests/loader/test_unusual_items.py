@@ -1,5 +1,6 @@
 """Items and datasets that only look like the usual ones."""
 
+import functools
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -40,8 +41,10 @@ def test_a_transform_does_not_change_the_datasets_own_objects(make, array_of):
 
 def test_a_transform_does_not_change_the_datasets_own_images():
     image = pytest.importorskip("PIL.Image").new("L", (8, 8))
+    image.filename = "a.png"
 
     def shrunk(item):
+        assert item["image"].filename == "a.png"
         item["image"].thumbnail((item["image"].width // 2,) * 2)
         return {"width": item["image"].width}
 
@@ -54,8 +57,28 @@ def test_a_list_of_tensors_is_batched_as_in_torch():
     (views, _), (expected, _) = first(items), torch.utils.data.default_collate(items)
     assert isinstance(views, list)
     assert [view.tolist() for view in views] == [view.tolist() for view in expected]
-    with pytest.raises(sl.DataError, match=r"a list of 1 .* a list of 2 .*torch\.stack"):
-        first([{"frames": [torch.ones(3)] * count} for count in (1, 2)])
+
+
+def test_a_list_of_arrays_is_padded_in_every_batch_if_their_number_varies():
+    items = [{"frames": [np.ones(3)] * count} for count in (1, 0, 1, 1)]
+    batches = list(sl.load(items, 2, workers=0))
+    assert [batch["frames"].shape for batch in batches] == [(2, 1, 3)] * 2
+    assert [batch["frames_length"].tolist() for batch in batches] == [[1, 0], [1, 1]]
+
+
+def test_an_item_may_refer_to_itself():
+    item = SimpleNamespace(x=1)
+    item.family = [item]
+    assert first([item] * 2, transform=lambda item: {"x": item.x})["x"].tolist() == [1, 1]
+
+
+def test_a_cached_function_that_cannot_be_imported_goes_to_the_workers():
+    @functools.cache
+    def doubled(number):
+        return doubled(number - 1) + 2 if number else 0
+
+    with sl.load(sl.Items(range(4)), 4, transform=doubled, workers=(0, 1)) as loader:
+        assert next(iter(loader)).tolist() == [0, 2, 4, 6]
 
 
 def test_a_subclass_of_a_hugging_face_dataset_gives_its_own_items():
