@@ -1,5 +1,6 @@
 """What `bind` learns from the first rows about the masks, labels and other fields of tokens."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +28,7 @@ from shardloader.sources.corpus import Corpus
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
 
+_LEAST_PROBED = 16
 _ROWS_PROBED = 1024
 
 
@@ -57,15 +59,17 @@ class FirstRows:
     def _read(self) -> list[tuple[dict[str, Column], Ints]]:
         corpus, found = self._corpus, []
         for source in corpus.sources:
-            seen = set()  # a shard that has other fields than those before it is probed too
+            # A shard that has other fields than those before it is probed too.
+            seen = Counter[frozenset[str]]()
             for shard in corpus.shards[source.start : source.stop]:
                 schema = corpus.schema_of(shard)
-                if shard.info and shard.info.rows and frozenset(schema) not in seen:
+                if shard.info and shard.info.rows and seen[frozenset(schema)] < _LEAST_PROBED:
                     if (rows := self._of(shard, schema)) is None:
                         continue
                     found.append(rows)
-                    seen.add(frozenset(schema))
-                    if not corpus.schema.keys() & corpus.options.optional:
+                    seen[frozenset(schema)] += len(rows[1])
+                    alike = not corpus.schema.keys() & corpus.options.optional
+                    if alike and seen.total() >= _LEAST_PROBED:
                         break
         return found
 
@@ -75,7 +79,7 @@ class FirstRows:
         assert shard.info
         names = tuple(name for name, field in schema.items() if _has_items(field))
         options = replace(self._corpus.options, fields=names, bad_rows=[])
-        rows = min(shard.info.blocks[0] or shard.info.rows, _ROWS_PROBED)
+        rows = min(max(shard.info.blocks[0], _LEAST_PROBED), shard.info.rows, _ROWS_PROBED)
         try:
             columns = guarded(shard.read, 0, rows, options)
         except DataError as error:

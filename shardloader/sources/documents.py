@@ -1,6 +1,6 @@
 """Flat token files as a source of documents."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
@@ -59,6 +59,8 @@ class Documents(Source):
     header_bytes: int = 0
 
     def __post_init__(self) -> None:
+        if isinstance(self.source, Iterator):  # such as a glob, which can be read only once
+            object.__setattr__(self, "source", list(self.source))
         object.__setattr__(self, "eos", whole_number(self.eos, "eos", 0))
         object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
         object.__setattr__(self, "dtype", checked_dtype(self.dtype))

@@ -23,6 +23,10 @@ from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix
 from shardloader.sources.source import Contents, Source
 
+_OVERLAP = (
+    "the rows of this source overlap, so this split would put the same values into several parts"
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Select(Source):
@@ -160,12 +164,13 @@ def split(
         None if name is None or not rows else fields.codes(name, within, f"{argument}={name!r}")
         for argument, name in (("group", group), ("stratify", stratify))
     )
+    if contents.inseparable == "":
+        raise ConfigError(f"{_OVERLAP}; cut it into ranges with sl.Select and slices")
     if (unit := contents.inseparable) and group != unit:
         together = np.diff(fields.codes(unit, within, unit)) == 0 if groups is not None else None
         if groups is None or np.diff(groups)[together].any():
             raise ConfigError(
-                "the rows of this source overlap, so this split would put the same values into "
-                f'several parts; pass group="{unit}", or cut by "_position" with sl.Select'
+                f'{_OVERLAP}; pass group="{unit}", or cut by "_position" with sl.Select'
             )
     plain = groups is None and strata is None
     lots = splits.dealt(values, rows, seed) if plain else None
@@ -281,16 +286,23 @@ def _mask_reader(where: Any, rows: int, skipped: list[str]) -> Callable[[int, in
 
 def _check_labels(source: Any, values: Any, what: str) -> None:
     """Refuse values that pandas would match to a DataFrame's rows by label, not by position."""
-    if not instance_of(source, "pandas.DataFrame"):
+    part = isinstance(source, Select)
+    while isinstance(source, Select):
+        source = source.source
+    held = source.values() if type(source) is dict else [source]
+    kinds = "pandas.DataFrame", "pandas.Series"
+    index = next((own.index for own in held if any(instance_of(own, k) for k in kinds)), None)
+    if index is None:
         return
     labels = instance_of(values, "pandas.Index") and values.dtype != bool
-    if labels and not np.array_equal(source.index, np.arange(len(source))):
+    if labels and (part or not np.array_equal(index, np.arange(len(index)))):
         raise ConfigError(
             f"{what} is a pandas Index, and the DataFrame's labels are not its row numbers; pass "
             "frame.index.isin(labels) to go by label, or labels.to_numpy() to go by position"
         )
-    each_row = instance_of(values, "pandas.Series") and len(values) == len(source)
-    if each_row and not values.index.equals(source.index):
+    if not (instance_of(values, "pandas.Series") and (part or len(values) == len(index))):
+        return
+    if not values.index.equals(index[index.isin(values.index)] if part else index):
         raise ConfigError(
             f"{what} is a Series with another index than the DataFrame's; pass "
             "series.reindex(frame.index) to go by label, or series.to_numpy() to go by position"

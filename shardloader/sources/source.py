@@ -24,7 +24,7 @@ class Contents:
     choose: Callable[[StoredFields, int], Choice] | None = None
     #: Fields that say where a row lies. With `index=True` they are in the batch.
     index_fields: tuple[str, ...] = ()
-    #: Set if rows overlap: the field whose value tells those that a split must keep together.
+    #: Set if rows overlap: the field that tells those which a split must keep together, or "".
     inseparable: str | None = None
 
 

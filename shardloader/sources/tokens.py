@@ -66,7 +66,9 @@ class Tokens(Source):
 
     def _contents(self, options: ReadOptions) -> Contents:
         files = list_shards(self.source, TOKEN_SUFFIXES)
-        return Contents([TokenShard(f.path, f.name, None, self, as_is=f.as_is) for f in files])
+        shards: list[Shard] = [TokenShard(f.path, f.name, None, self, as_is=f.as_is) for f in files]
+        # One token in common is only the last target of one row and the first input of the next.
+        return Contents(shards, inseparable="" if self.length - (self.stride or 0) > 1 else None)
 
     @cached_property
     def _sampled_counts(self) -> list[int]:

@@ -211,3 +211,12 @@ def test_by_passes_over_labels_only_if_they_follow_the_tokens():
     assert batch["labels"].shape == batch["input_ids"].shape
     with pytest.raises(sl.ConfigError, match="say which count"):
         sl.load({"input_ids": IDS, "labels": [[1], [2], [3]]}, sl.Budget(9))
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_a_field_follows_the_tokens_though_the_first_block_has_one_row(tmp_path, files):
+    table = pa.table({"ids": IDS * 4, "tags": IDS * 4})
+    for number, part in enumerate([table] if files == 1 else [table[:1], table[1:]]):
+        pq.write_table(part, tmp_path / f"part-{number}.parquet", row_group_size=1)
+    batch = next(iter(sl.load(tmp_path, sl.Packed(9, 1, by="ids"))))
+    assert batch["tags"].tolist() == batch["ids"].tolist()

@@ -277,3 +277,21 @@ def test_the_labels_of_a_dataframe_are_not_taken_for_row_numbers():
 def test_a_split_takes_the_name_of_its_groups():
     with pytest.raises(sl.ConfigError, match="group must be the name of one field"):
         sl.split(ALL, {"a": 0.5, "b": 0.5}, group=ALL // 2)
+
+
+def test_rows_of_tokens_that_overlap_are_not_split(tmp_path):
+    np.save(path := tmp_path / "tokens.npy", np.arange(1000, dtype=np.uint16))
+    shares = {"train": 0.5, "val": 0.5}
+    assert sl.split(sl.Tokens(path, 17, stride=16), shares).keys() == shares.keys()
+    with pytest.raises(sl.ConfigError, match="rows of this source overlap"):
+        sl.split(sl.Tokens(path, 64, stride=16), shares)
+
+
+def test_a_mask_in_another_order_is_refused_for_any_data_of_pandas():
+    frame = pytest.importorskip("pandas").DataFrame({"x": np.arange(8)})
+    shuffled = frame.sample(frac=1, random_state=0)
+    for source in (shuffled.x, {"x": shuffled.x}, sl.Select(shuffled, slice(None))):
+        with pytest.raises(sl.ConfigError, match="another index"):
+            sl.Select(source, frame.x > 3)
+    part = sl.Select(sl.Select(shuffled, shuffled.x > 1), shuffled[shuffled.x > 1].x > 5)
+    assert sorted(next(iter(sl.load(part, 8)))["x"]) == [6, 7]
