@@ -10,7 +10,12 @@ import numpy as np
 
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints
 from shardloader.errors import ConfigError
-from shardloader.formats.files.classes import folders_of, in_folders, training_classes
+from shardloader.formats.files.classes import (
+    classes_left_out,
+    folders_of,
+    in_folders,
+    training_classes,
+)
 from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.info import ReadOptions, ShardInfo, cut_evenly, some_of
@@ -43,7 +48,7 @@ class Files(Source):
     Raises:
         ConfigError: `label` is something else. Once listed: no file matches, the files belong to
             several splits, a folder is not in `classes`, or without `classes`, the labels would
-            differ from those of the training split beside this one.
+            differ from those of the training split beside this one, or of a list's whole folder.
 
     Example:
         >>> photos = sl.Files("photos/*/*.jpg", label="folder")
@@ -102,6 +107,11 @@ class Files(Source):
                 raise ConfigError(
                     f"{other.cause}; pass classes=sl.Files({other.source}, label='folder').classes"
                     f", or keep these numbers with the source {other.as_is!r}"
+                )
+            if other := classes_left_out(self._listings, self.classes):
+                raise ConfigError(
+                    f"{other.cause}; pass classes=sl.Files({other.source}, label='folder').classes"
+                    ", or keep these numbers by giving the list's own folders, sorted, as classes"
                 )
         elif unknown := sorted({*folders_of(self._listings, empty=False)} - {*self._classes}):
             raise ConfigError(

@@ -281,6 +281,17 @@ def test_many_files_with_no_label_are_refused():
     assert list(map(paths_and_labels, found)) == [{"cat/3.jpg": 0}] * 2
 
 
+def test_a_list_of_files_that_lacks_a_class_needs_the_classes():
+    make("cat/1 dog/1 fox/1", "d/train")
+    make("cat/1 fox/1", "d/val")
+    for folder in ("d/train", "d/val"):
+        files = [f"{folder}/cat/1", f"{folder}/fox/1"]
+        with pytest.raises(sl.ConfigError, match="'fox' here and 'dog' there; pass classes="):
+            paths_and_labels(files)
+        assert paths_and_labels(files, classes=["cat", "fox"]) == {"cat/1": 0, "fox/1": 1}
+    assert paths_and_labels(["d/train/cat/1", "d/train/dog/1"]) == {"cat/1": 0, "dog/1": 1}
+
+
 @pytest.mark.parametrize("inside", ["", "/images"])
 def test_a_split_that_lacks_a_class_needs_the_classes(inside):
     make("cat/1 dog/1 fox/1", f"d/train{inside}")

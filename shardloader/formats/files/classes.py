@@ -12,6 +12,7 @@ from shardloader.formats.files.listing import STRAY_FILES, Listing
 from shardloader.formats.files.tree import EVERY_FILE, FileFolder
 from shardloader.formats.info import some_of, warn
 from shardloader.formats.storage.doubts import Doubt, Given, split_of, without_split
+from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.folders import JUNK
 from shardloader.formats.storage.patterns import braced
 
@@ -62,22 +63,38 @@ def training_classes(listings: Sequence[Listing], classes: list[str]) -> OtherCl
     roots = {listing.root for listing in listings}
     for given in filter(None, (listing.given for listing in listings)):
         with suppress(OSError):
-            if not (train := _training_folder(given)) or train in roots:
-                continue
-            first = given.pattern.partition("/")[0] or "*"
-            folders = FileFolder(given.fs, train).match("*")[1]
-            theirs = sorted(name for name in folders if not JUNK.fullmatch(name))
-            theirs = theirs if "{" in first else fnmatch.filter(theirs, first)
-            pairs = zip(classes, theirs, strict=False)
-            differing = next(((own, other) for own, other in pairs if own != other), None)
-            if differing and set(classes).intersection(theirs):
-                return OtherClasses(
-                    f"{given.path}: it has other classes than {train}, so one label would mean "
-                    f"{differing[0]!r} here and {differing[1]!r} there",
-                    repr(train),
-                    braced(given.path),
-                )
+            train = _training_folder(given)
+            if train and train not in roots and (cause := _difference(given, train, classes)):
+                return OtherClasses(cause, repr(train), braced(given.path))
     return None
+
+
+def classes_left_out(listings: Sequence[Listing], classes: list[str]) -> OtherClasses | None:
+    """Says so if a list of local files lacks a class of its folder, or of the training split
+    beside that. Another list from the same tree would then number the classes otherwise."""
+    for root in (own.root for own in listings if own.singly and not is_url(own.root)):
+        with suppress(OSError):
+            given = Given(locate(root)[0], root, root)
+            whole = _training_folder(given) or root
+            if cause := _difference(given, whole, classes):
+                return OtherClasses(cause, repr(whole), root)
+    return None
+
+
+def _difference(given: Given, other: str, classes: list[str]) -> str | None:
+    first = given.pattern.partition("/")[0] or "*"
+    folders = FileFolder(given.fs, other).match("*")[1]
+    theirs = sorted(name for name in folders if not JUNK.fullmatch(name))
+    theirs = theirs if "{" in first else fnmatch.filter(theirs, first)
+    pairs = zip(classes, theirs, strict=False)
+    differing = next((pair for pair in pairs if pair[0] != pair[1]), None)
+    if not (differing and set(classes).intersection(theirs)):
+        return None
+    name = "the list of files" if other == given.root else f"{given.path}: it"
+    return (
+        f"{name} has other classes than {other}, so one label would mean {differing[0]!r} here "
+        f"and {differing[1]!r} there"
+    )
 
 
 def _training_folder(given: Given) -> str | None:

@@ -34,13 +34,14 @@ _SAMPLED = 1024
 class Listing:
     """The paths of `tree` are relative to `root`. `whole` is whether that folder was the source.
 
-    `given` is the source, unless that named single files or is to be taken as it is.
+    `given` is the source, unless that named files `singly` or is to be taken as it is.
     """
 
     root: str
     tree: Tree
     whole: bool = False
     given: Given | None = None
+    singly: bool = False
 
 
 def list_files(source: PathLike | Iterable[PathLike], as_is: bool = False) -> list[Listing]:
@@ -141,7 +142,7 @@ def _of_files(files: list[tuple[str, str]]) -> Iterator[Listing]:
         runs = [(below[folder], len(list(run))) for folder, run in groupby(f for f, _ in own)]
         counts = np.array([count for _, count in runs], np.int64)
         tree = Tree([folder for folder, _ in runs], counts, TextColumn.of(paths))
-        yield Listing(steps[own[0][0]][depth - 1][0], tree)
+        yield Listing(steps[own[0][0]][depth - 1][0], tree, singly=True)
 
 
 def _steps(folder: str) -> list[tuple[str, str]]:
