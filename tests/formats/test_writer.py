@@ -186,7 +186,10 @@ def test_a_dtype_that_would_change_a_value_is_refused(tmp_path, earlier, later, 
             writer.write({"x": later})
 
 
+@pytest.mark.extras
 def test_a_null_of_pandas_is_refused(tmp_path):
-    series = pytest.importorskip("pandas").Series([None, 2**60 + 1], dtype="Int64")
+    import pandas as pd
+
+    series = pd.Series([None, 2**60 + 1], dtype="Int64")
     with pytest.raises(DataError, match="null values"):
         ShardWriter(tmp_path).write_batch({"x": series})

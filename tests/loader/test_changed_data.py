@@ -75,8 +75,10 @@ def test_each_loop_sees_an_array_as_it_is_then(workers, rows):
             assert np.array_equal(values(loader, "y"), labels)
 
 
+@pytest.mark.extras
 def test_each_loop_sees_the_tensors_and_indices_of_torchs_datasets():
-    torch = pytest.importorskip("torch")
+    import torch
+
     labels = torch.zeros(100_000)
     part = torch.utils.data.Subset(torch.utils.data.TensorDataset(labels), [0, 1])
     with sl.load(part, 1) as loader:
@@ -107,9 +109,11 @@ def test_a_cursor_of_the_pipe_sees_another_part_of_a_mapped_file(tmp_path):
                 assert np.array_equal(values(cursor, "label"), data.labels)
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
 def test_each_loop_sees_a_few_changes_to_a_large_tensor(dtype):
-    torch = pytest.importorskip("torch")
+    import torch
+
     labels = torch.zeros(200_000, dtype=getattr(torch, dtype))
     with sl.load({"y": labels}, 50_000) as loader:
         assert not values(loader, "y").any()

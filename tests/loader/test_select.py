@@ -287,8 +287,11 @@ def test_rows_of_tokens_that_overlap_are_not_split(tmp_path):
         sl.split(sl.Tokens(path, 64, stride=16), shares)
 
 
+@pytest.mark.extras
 def test_a_mask_in_another_order_is_refused_for_any_data_of_pandas():
-    frame = pytest.importorskip("pandas").DataFrame({"x": np.arange(8)})
+    import pandas as pd
+
+    frame = pd.DataFrame({"x": np.arange(8)})
     shuffled = frame.sample(frac=1, random_state=0)
     for source in (shuffled.x, {"x": shuffled.x}, sl.Select(shuffled, slice(None))):
         with pytest.raises(sl.ConfigError, match="another index"):

@@ -1,6 +1,7 @@
 """Items and datasets that only look like the usual ones."""
 
 import functools
+import importlib
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -39,8 +40,11 @@ def test_a_transform_does_not_change_the_datasets_own_objects(make, array_of):
     assert [batch["x"].tolist() for _ in range(2) for batch in loader] == [[[32]] * 4] * 2
 
 
+@pytest.mark.extras
 def test_a_transform_does_not_change_the_datasets_own_images():
-    image = pytest.importorskip("PIL.Image").new("L", (8, 8))
+    import PIL.Image
+
+    image = PIL.Image.new("L", (8, 8))
     image.filename = "a.png"
 
     def shrunk(item):
@@ -51,8 +55,10 @@ def test_a_transform_does_not_change_the_datasets_own_images():
     assert first([{"image": image}] * 2, transform=shrunk)["width"].tolist() == [4, 4]
 
 
+@pytest.mark.extras
 def test_a_list_of_tensors_is_batched_as_in_torch():
-    torch = pytest.importorskip("torch")
+    import torch
+
     items = [([torch.full((1,), n), torch.full((2,), n + 10)], n) for n in range(2)]
     (views, _), (expected, _) = first(items), torch.utils.data.default_collate(items)
     assert isinstance(views, list)
@@ -81,8 +87,11 @@ def test_a_cached_function_that_cannot_be_imported_goes_to_the_workers():
         assert next(iter(loader)).tolist() == [0, 2, 4, 6]
 
 
+@pytest.mark.extras
 def test_a_subclass_of_a_hugging_face_dataset_gives_its_own_items():
-    class Scaled(pytest.importorskip("datasets").Dataset):
+    import datasets
+
+    class Scaled(datasets.Dataset):
         def __getitem__(self, row):
             return {"x": super().__getitem__(row)["x"] * 10}
 
@@ -135,8 +144,9 @@ def test_the_default_batchify_loses_no_field_and_makes_no_text_of_numbers():
         list(sl.pipes.iterable([["a", 1], ["b", 2]]).batch(2))
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
 def test_a_table_is_taken_apart_into_rows(library):
-    module = pytest.importorskip(library)
+    module = importlib.import_module(library)
     table = (module.table if library == "pyarrow" else module.DataFrame)({"a": [1, 2], "b": [3, 4]})
     assert list(sl.pipes.iterable([table]).unbatch()) == [{"a": 1, "b": 3}, {"a": 2, "b": 4}]
