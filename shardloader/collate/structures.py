@@ -22,7 +22,9 @@ from shardloader.sources.in_memory import instance_of
 
 # For smaller rows, one more copy of the batch costs less than a call for each.
 _LARGE_ROW_BYTES = 32 << 10
-_PLAIN = {int, float, bool, str, bytes, type(None)}
+_PLAIN = int, float, str, bytes, type(None), np.number, np.bool_
+# An array or image of more is probably one that many items refer to.
+_SHARED_BYTES = 4 << 20
 
 Companions = Callable[[str], Iterable[str]]
 Builder = Callable[[Mapping[str, Any], Companions], Any]
@@ -35,8 +37,8 @@ class Leaves:
     arrays into dicts and tuples like those of an item. Only the fields that are `in_dicts` are
     joined by their companions, such as lengths.
 
-    A list of arrays, such as two views of an image, is taken apart like a tuple, as in torch,
-    unless its field `varies` in length."""
+    A list of tensors, such as two views of an image, is taken apart like a tuple, as in torch,
+    unless its field `varies` in length. In a tuple, which is never padded, arrays are too."""
 
     def __init__(self, items: Sequence[Any], varies: Callable[[str], bool]) -> None:
         self._varies = varies
@@ -47,7 +49,7 @@ class Leaves:
             items = [tuple(item) if isinstance(item, list) else item for item in items]
         self.rebuild = self._take_apart(items, "")
 
-    def _take_apart(self, values: Sequence[Any], name: str) -> Builder:
+    def _take_apart(self, values: Sequence[Any], name: str, in_tuple: bool = False) -> Builder:
         first, prefix = values[0], f"{name}." if name else ""
         if isinstance(first, Mapping):
             keys = first.keys()
@@ -67,13 +69,13 @@ class Leaves:
                 return batch
 
             return as_dict
-        if isinstance(first, tuple) or (_lists_arrays(values) and not self._varies(name)):
+        if isinstance(first, tuple) or (_lists_arrays(values, in_tuple) and not self._varies(name)):
             kind = list if isinstance(first, list) else tuple
             for value in values:
                 if not isinstance(value, kind) or len(value) != len(first):
                     raise _unlike(name, first, value)
             columns = enumerate(zip(*values, strict=True))
-            members = [self._take_apart(own, f"{prefix}{place}") for place, own in columns]
+            members = [self._take_apart(own, f"{prefix}{place}", True) for place, own in columns]
             self.in_tuples |= self.values.keys() & {f"{prefix}{n}" for n in range(len(first))}
             make = getattr(first, "_make", kind)
             return lambda *batch: make(member(*batch) for member in members)
@@ -83,20 +85,24 @@ class Leaves:
         return lambda arrays, _: arrays[name]
 
 
-def _lists_arrays(values: Sequence[Any]) -> bool:
+def _lists_arrays(values: Sequence[Any], of_numpy: bool) -> bool:
     if not isinstance(values[0], list):
         return False
     first = next((value[0] for value in values if isinstance(value, list) and value), None)
-    return instance_of(first, "torch.Tensor") or (isinstance(first, np.ndarray) and first.ndim > 0)
+    is_array = isinstance(first, np.ndarray) and first.ndim > 0
+    return instance_of(first, "torch.Tensor") or (of_numpy and is_array)
 
 
 def copy_of(item: Any, objects: bool = True) -> Any:
     """An item that a transform may change in place, though the dataset keeps the original.
     `deepcopy` would copy all the storage that a tensor is a view of.
 
-    With `objects`, dataclasses are copied too, but not those within them, which may lead back."""
-    if type(item) in _PLAIN:
+    With `objects`, dataclasses are copied too. What they hold may lead back to them, or be data
+    that all items share, so objects in them are not copied, and large arrays become read-only."""
+    if isinstance(item, _PLAIN):
         return item
+    if not objects and getattr(item, "nbytes", 0) > _SHARED_BYTES:
+        return np.broadcast_to(item, item.shape) if isinstance(item, np.ndarray) else item
     if isinstance(item, np.ndarray):
         return item.copy()
     if instance_of(item, "torch.Tensor"):
@@ -106,7 +112,7 @@ def copy_of(item: Any, objects: bool = True) -> Any:
         for key, value in item.items():
             own[key] = copy_of(value, objects)
         return own
-    if type(item) is list and _PLAIN.issuperset(map(type, item)):
+    if type(item) is list and all(issubclass(kind, _PLAIN) for kind in set(map(type, item))):
         return item.copy()
     if type(item) is list or isinstance(item, tuple):
         make = list if type(item) is list else getattr(item, "_make", tuple)
@@ -120,7 +126,11 @@ def copy_of(item: Any, objects: bool = True) -> Any:
     # An image that is not decoded yet has just been opened.
     if instance_of(item, "PIL.Image.Image") and getattr(item, "fp", None) is None:
         own = object.__new__(type(item))  # `copy` alone would lose its format and file name
-        vars(own).update(vars(item) | vars(item.copy()))
+        if 4 * item.width * item.height > _SHARED_BYTES:
+            vars(own).update(vars(item))
+            own.readonly = 1  # Pillow copies it at the first write
+        else:
+            vars(own).update(vars(item) | vars(item.copy()))
         return own
     return item
 

@@ -26,6 +26,10 @@ _WORKERS = (
     "give it workers=(1, 1), or for sl.DatasetLoader num_dataset_workers=1, num_batch_workers=1 "
     "and a file_sampler of shardloader's"
 )
+_OUT_OF_DATE = (
+    "the dataset or a function has changed, but it no longer pickles, so the workers keep their "
+    "earlier copy; leave open files out in __getstate__"
+)
 
 T = TypeVar("T")
 _log = logging.getLogger("shardloader")
@@ -110,11 +114,14 @@ class LoaderCursor:
         if datasets := getattr(self.spec.context, "datasets", None):
             datasets.check_lengths()
         now = self.spec.digests()
-        # A part that no longer pickles is no change: a look at one item may have opened a file.
-        if any(digest not in (None, self._digests.get(name)) for name, digest in now.items()):
-            self.end_finished_iterator()
-            self.stream.close()
-            self._digests, self.changes = now, self.changes + 1
+        if all(digest in (None, self._digests.get(name)) for name, digest in now.items()):
+            return
+        if None in now.values():  # a look at one item may have opened a file, and noted that
+            warnings.warn(_OUT_OF_DATE, RuntimeWarning, stacklevel=2)
+            return
+        self.end_finished_iterator()
+        self.stream.close()
+        self._digests, self.changes = now, self.changes + 1
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and how many loops in a row before it took only one batch."""

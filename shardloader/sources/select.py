@@ -296,11 +296,14 @@ def _check_labels(source: Any, values: Any, what: str) -> None:
         return
     labels = instance_of(values, "pandas.Index") and values.dtype != bool
     if labels and (part or not np.array_equal(index, np.arange(len(index)))):
+        whose = "a Select's labels need not be" if part else "the DataFrame's labels are not"
         raise ConfigError(
-            f"{what} is a pandas Index, and the DataFrame's labels are not its row numbers; pass "
+            f"{what} is a pandas Index, and {whose} its row numbers; pass "
             "frame.index.isin(labels) to go by label, or labels.to_numpy() to go by position"
         )
     if not (instance_of(values, "pandas.Series") and (part or len(values) == len(index))):
+        return
+    if part and not index.is_unique:  # the labels do not tell which rows the part has
         return
     if not values.index.equals(index[index.isin(values.index)] if part else index):
         raise ConfigError(

@@ -290,6 +290,8 @@ def test_a_list_of_files_that_lacks_a_class_needs_the_classes():
             paths_and_labels(files)
         assert paths_and_labels(files, classes=["cat", "fox"]) == {"cat/1": 0, "fox/1": 1}
     assert paths_and_labels(["d/train/cat/1", "d/train/dog/1"]) == {"cat/1": 0, "dog/1": 1}
+    make("boxes/1.xml cat/1.jpg dog/1.jpg", "e")
+    assert paths_and_labels(["e/cat/1.jpg", "e/dog/1.jpg"]) == {"cat/1.jpg": 0, "dog/1.jpg": 1}
 
 
 @pytest.mark.parametrize("inside", ["", "/images"])

@@ -95,8 +95,8 @@ def test_a_dataset_that_no_longer_pickles_keeps_its_workers(tmp_path):
         before, data.file = set(values(loader, "pid")), file
         assert set(values(loader, "pid")) == before
         data.size = 2  # which no new worker can be sent
-        with pytest.raises(sl.ShardloaderError, match="pickle"):
-            values(loader, "size")
+        with pytest.warns(RuntimeWarning, match="no longer pickles"):
+            assert set(values(loader, "pid")) == before
 
 
 def test_a_cursor_of_the_pipe_sees_another_part_of_a_mapped_file(tmp_path):

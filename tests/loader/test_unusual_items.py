@@ -41,18 +41,21 @@ def test_a_transform_does_not_change_the_datasets_own_objects(make, array_of):
 
 
 @pytest.mark.extras
-def test_a_transform_does_not_change_the_datasets_own_images():
+@pytest.mark.parametrize("side", [8, 2048])
+def test_a_transform_does_not_change_the_datasets_own_images(side):
     import PIL.Image
 
-    image = PIL.Image.new("L", (8, 8))
+    image = PIL.Image.new("L", (side, side))
     image.filename = "a.png"
 
     def shrunk(item):
         assert item["image"].filename == "a.png"
+        item["image"].putpixel((0, 0), 9)
         item["image"].thumbnail((item["image"].width // 2,) * 2)
         return {"width": item["image"].width}
 
-    assert first([{"image": image}] * 2, transform=shrunk)["width"].tolist() == [4, 4]
+    assert first([{"image": image}] * 2, transform=shrunk)["width"].tolist() == [side // 2] * 2
+    assert image.getpixel((0, 0)) == 0
 
 
 @pytest.mark.extras
@@ -70,6 +73,22 @@ def test_a_list_of_arrays_is_padded_in_every_batch_if_their_number_varies():
     batches = list(sl.load(items, 2, workers=0))
     assert [batch["frames"].shape for batch in batches] == [(2, 1, 3)] * 2
     assert [batch["frames_length"].tolist() for batch in batches] == [[1, 0], [1, 1]]
+
+
+def test_a_list_of_arrays_is_taken_apart_only_in_a_tuple():
+    views = [np.zeros(3), np.ones(3)]
+    assert first([{"views": views}] * 4, 4)["views"].shape == (4, 2, 3)
+    assert [view.shape for view in first([(views, 0)] * 4, 4)[0]] == [(4, 3)] * 2
+
+
+def test_a_large_array_that_items_share_is_neither_copied_nor_changed():
+    video = np.zeros((1000, 1000))
+
+    def look(item):
+        return np.shares_memory(item.x, video), item.x.flags.writeable
+
+    shared, writable = first([Sample(video)] * 2, transform=look)
+    assert shared.all() and not writable.any()
 
 
 def test_an_item_may_refer_to_itself():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from shardloader.errors import ConfigError
@@ -63,8 +64,10 @@ def training_classes(listings: Sequence[Listing], classes: list[str]) -> OtherCl
     roots = {listing.root for listing in listings}
     for given in filter(None, (listing.given for listing in listings)):
         with suppress(OSError):
-            train = _training_folder(given)
-            if train and train not in roots and (cause := _difference(given, train, classes)):
+            if not (train := _training_folder(given)) or train in roots:
+                continue
+            theirs = _class_folders(given, train)
+            if cause := _difference(f"{given.path}: it", classes, train, theirs):
                 return OtherClasses(cause, repr(train), braced(given.path))
     return None
 
@@ -72,25 +75,33 @@ def training_classes(listings: Sequence[Listing], classes: list[str]) -> OtherCl
 def classes_left_out(listings: Sequence[Listing], classes: list[str]) -> OtherClasses | None:
     """Says so if a list of local files lacks a class of its folder, or of the training split
     beside that. Another list from the same tree would then number the classes otherwise."""
-    for root in (own.root for own in listings if own.singly and not is_url(own.root)):
+    for listing in (own for own in listings if own.singly and not is_url(own.root)):
         with suppress(OSError):
+            root, suffix = listing.root, os.path.splitext(listing.tree.paths[0])[1]
             given = Given(locate(root)[0], root, root)
             whole = _training_folder(given) or root
-            if cause := _difference(given, whole, classes):
+            # A folder with no such file, as one of annotations, is no class.
+            theirs = [
+                name
+                for name in _class_folders(given, whole)
+                if name in classes or any(Path(whole, name).rglob(f"*{suffix}"))
+            ]
+            if cause := _difference("the list of files", classes, whole, theirs):
                 return OtherClasses(cause, repr(whole), root)
     return None
 
 
-def _difference(given: Given, other: str, classes: list[str]) -> str | None:
+def _class_folders(given: Given, root: str) -> list[str]:
     first = given.pattern.partition("/")[0] or "*"
-    folders = FileFolder(given.fs, other).match("*")[1]
-    theirs = sorted(name for name in folders if not JUNK.fullmatch(name))
-    theirs = theirs if "{" in first else fnmatch.filter(theirs, first)
+    names = sorted(n for n in FileFolder(given.fs, root).match("*")[1] if not JUNK.fullmatch(n))
+    return names if "{" in first else fnmatch.filter(names, first)
+
+
+def _difference(name: str, classes: list[str], other: str, theirs: list[str]) -> str | None:
     pairs = zip(classes, theirs, strict=False)
     differing = next((pair for pair in pairs if pair[0] != pair[1]), None)
     if not (differing and set(classes).intersection(theirs)):
         return None
-    name = "the list of files" if other == given.root else f"{given.path}: it"
     return (
         f"{name} has other classes than {other}, so one label would mean {differing[0]!r} here "
         f"and {differing[1]!r} there"
