@@ -4,6 +4,7 @@ from contextvars import ContextVar
 
 #: The name of the command that is running, if errors are to advise its flags.
 COMMAND = ContextVar("command", default="")
+_OR_SKIP = ', or pass on_error="skip"'
 
 #: What optional features need. A feature with the name of an extra has that extra's packages.
 PACKAGES = {
@@ -50,7 +51,12 @@ def fields_option() -> str:
 
 
 def or_skip() -> str:
-    return option(', or pass on_error="skip"', "")
+    return option(_OR_SKIP, "")
+
+
+def without_or_skip(message: object) -> str:
+    """For a reader who has passed that already, or who cannot."""
+    return str(message).replace(_OR_SKIP, "")
 
 
 def other_readers() -> str:

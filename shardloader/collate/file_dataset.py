@@ -9,6 +9,7 @@ from shardloader.collate.file_window import FileContext, FileWindow, LoadedDatas
 from shardloader.columns.column import Ints, chain, offsets_of
 from shardloader.columns.datasets import ArrayDataset, Dataset
 from shardloader.errors import ConfigError, DataError
+from shardloader.execution.failures import note_users_code
 from shardloader.execution.generators import call_seeded, generators_kept, holding
 from shardloader.execution.task import Keep, SharedValue, section
 from shardloader.formats.numpy_dataset import NumpyDataset
@@ -72,7 +73,7 @@ def open_window(
             with section("batch_sampler_fn"):
                 batches, devices, dropped = call_seeded(seed, _sample, context, loaded.dataset)
         except Exception as error:
-            error.add_note(f"in batch_sampler_fn, on {label}")
+            note_users_code(error, f"batch_sampler_fn, on {label}")
             raise
     batches = batches.divided(boundaries)
     window = FileWindow(cached or loaded, label, batches, devices, seeds[1])
@@ -97,7 +98,7 @@ def _load(context: FileContext, paths: list[str], seed: int) -> LoadedDataset:
                 call_seeded, seed, lambda: context.dataset_fn(list(paths), **context.dataset_params)
             )
         except Exception as error:
-            error.add_note(f"in dataset_fn, on {', '.join(paths)}")
+            note_users_code(error, f"dataset_fn, on {', '.join(paths)}")
             raise
 
     problems = []

@@ -14,7 +14,7 @@ from shardloader.collate.results import Results
 from shardloader.collate.runs import Run, RunRequest, Window
 from shardloader.columns.column import Ints
 from shardloader.errors import DataError, WorkerError
-from shardloader.execution.failures import Failure
+from shardloader.execution.failures import Failure, note_users_code
 from shardloader.execution.generators import call_seeded, generators_kept, made_generators
 from shardloader.execution.task import current_task, report_progress, section
 from shardloader.ordering import kept_apart
@@ -135,7 +135,7 @@ class RowBatch(ABC):
         """Say where the error arose; then raise it, or leave its rows out."""
         where = self.locate(self.rows[list(places)])
         if stage:
-            error.add_note(f"in {stage}, on {where}")
+            note_users_code(error, f"{stage}, on {where}")
         else:
             error.args, error.__suppress_context__ = (f"{where}: {error}",), True
         if not skippable(error, self._skip):

@@ -10,6 +10,8 @@ from shardloader.execution.pickling import dump, thaw
 from shardloader.execution.task import current_task
 from shardloader.execution.tracebacks import fold
 
+_IN_USERS_CODE = "_shardloader_in_users_code"
+
 
 class Failure:
     """An exception as a value, to be raised at its place in the stream."""
@@ -48,10 +50,16 @@ class Failure:
         return _arrive, (b"", [], summary, notes)
 
 
+def note_users_code(error: BaseException, where: str) -> None:
+    """Say that the error arose in a function of the user's, and on which rows."""
+    error.add_note(f"in {where}")
+    vars(error)[_IN_USERS_CODE] = True
+
+
 def explain_shortage(error: BaseException) -> None:
     """Raise our own error if the engine, and not a function of the user's, ran out of something."""
-    users = any(note.startswith("in ") for note in getattr(error, "__notes__", ()))
-    if not users and not isinstance(error, ShardloaderError) and (what := ran_out(error)):
+    explained = isinstance(error, ShardloaderError) or hasattr(error, _IN_USERS_CODE)
+    if not explained and (what := ran_out(error)):
         remedy = {
             "file descriptors": "it needs two, and three a worker process; raise `ulimit -n`",
             "disk space": "free some",

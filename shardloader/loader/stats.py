@@ -17,6 +17,7 @@ from shardloader.execution.task import Future
 from shardloader.loader.spec import Options
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
+from shardloader.wording import without_or_skip
 
 _log = logging.getLogger("shardloader")
 _MOST_LOGGED = 100
@@ -169,7 +170,7 @@ class Counters:
                 self.skipped_shards.add(shard)
             self.problems += 1
             if self.problems <= _MOST_LOGGED or shard is not None:
-                _log.warning("skipped: %s", message.replace(', or pass on_error="skip"', ""))
+                _log.warning("skipped: %s", without_or_skip(message))
             if self.problems == _MOST_LOGGED:
                 _log.warning("further skipped rows are only counted, in stats()")
 

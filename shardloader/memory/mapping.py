@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from shardloader.errors import DataError, ran_out
 from shardloader.memory import libc
+from shardloader.wording import or_skip
 
 _HUGE_PAGE_BYTES = 2 << 20
 T = TypeVar("T")
@@ -92,9 +93,7 @@ class FileStamp(NamedTuple):
         raise self.error(cause)
 
     def error(self, cause: str) -> DataError:
-        return DataError(
-            f'{self.path}: the file {cause} while in use; put it back, or pass on_error="skip"'
-        )
+        return DataError(f"{self.path}: the file {cause} while in use; put it back{or_skip()}")
 
 
 class FileStatus(NamedTuple):
