@@ -37,6 +37,8 @@ class FileContext:
     skip: bool
     apart: bool = True  # as `kept_apart` takes it
 
+    calls_user = True
+
 
 class LoadedDataset(NamedTuple):
     dataset: Any
@@ -102,7 +104,7 @@ class FileWindow(Window):
         first = current_task().remote or not self.loaded.guarded
         return with_unchanged_files(make, self._watch, {}, skip=context.skip, check_first=first)
 
-    def generators(self, context: FileContext) -> Any:
+    def prepare_users_code(self, context: FileContext, epoch: object) -> Any:
         from shardloader.execution.held import held_by
 
         if self._gather(context):

@@ -40,6 +40,7 @@ from shardloader.memory.mapping import (
 )
 from shardloader.memory.stamps import FileWatch, with_unchanged_files
 from shardloader.plan.choices import Subset
+from shardloader.plan.recipes.base import LOSS_MASK
 from shardloader.sources.items import Datasets
 from shardloader.sources.shard import Shard
 
@@ -67,6 +68,23 @@ class Context:
         """Whether a batch runs the user's code, which may draw from the global generators."""
         functions = self.transform or self.batch_transform or self.batch_spec.collate_fn
         return bool(functions or (self.datasets and self.datasets.calls_user))
+
+    @property
+    def has_user_objects(self) -> bool:
+        return bool(self.datasets or self.calls_user)
+
+    @property
+    def tokens(self) -> str | None:
+        """The stored field whose items count as tokens, if the recipe goes by no length."""
+        batch, types = self.batch_spec, self.column_types
+        if batch.recipe._by_length:
+            return None
+        # Masks that only CausalLM asks for do not count.
+        masks = {LOSS_MASK, *(batch.fields.keys() - batch.named if batch.named else ())}
+        ragged = [name for name, own in types.items() if own.kind == "ragged" and name not in masks]
+        if "tokens" in ragged or ("tokens" in types and types["tokens"].shape):
+            return "tokens"
+        return ragged[0] if len(ragged) == 1 else None
 
     @property
     def stored_fields(self) -> Mapping[str, Field]:

@@ -18,6 +18,8 @@ from shardloader.sources.problems import Problem
 if TYPE_CHECKING:
     from shardloader.execution.held import HeldGenerators
 
+#: The loader's seed and the epoch's number, for datasets that have `set_epoch`.
+Epoch = tuple[int, int] | None
 NO_STATS = np.empty((0, STAT_COLUMNS), np.int64)
 
 
@@ -68,23 +70,13 @@ class Window(ABC):
     def describe(self, batch: int, row: int = -1) -> str:
         """The shard and row, or with -1 all of the batch's, for an error."""
 
-    def generators(self, context: Any) -> "HeldGenerators | None":
-        """The random generators that the user's code holds, or None if batches run no such code."""
-        return generators_of(context) if getattr(context, "calls_user", False) else None
+    @abstractmethod
+    def prepare_users_code(self, context: Any, epoch: Epoch) -> "HeldGenerators | None":
+        """Returns the random generators that it holds, or None if batches run no such code."""
 
     def batch_seed(self, number: int, repeat: int | None) -> int:
         """The seed of the random draws that are made for a batch."""
         return derive_seed(self.seed, number, "batch" if repeat is None else repeat)
-
-
-def generators_of(context: Any) -> "HeldGenerators":
-    """Those that the datasets and transforms of `load` hold. Their names here decide the seeds."""
-    from shardloader.execution.held import held_by
-
-    datasets = context.datasets.datasets if context.datasets else ()
-    roots = {f"dataset {number}": dataset for number, dataset in enumerate(datasets)}
-    functions = {"transform": context.transform, "batch_transform": context.batch_transform}
-    return held_by(context, **roots, **functions, collate_fn=context.batch_spec.collate_fn)
 
 
 def make_run(
@@ -92,18 +84,13 @@ def make_run(
     window: SharedValue[Window],
     wanted: RunRequest,
     allocator: Allocator,
-    epoch: tuple[int, int] | None = None,
+    epoch: Epoch = None,
 ) -> list[Run]:
-    """`epoch` is the loader's seed and the epoch's number, for datasets that have `set_epoch`."""
     opened = window.get()
-    if (held := opened.generators(context)) is None:
+    if (held := opened.prepare_users_code(context, epoch)) is None:
         return opened.make(context, wanted, allocator)
     if not current_task().remote:  # the user's code runs here only when its batch is asked for
         wanted = wanted._replace(last=wanted.first + 1)
-    if epoch and getattr(context, "datasets", None):
-        from shardloader.collate.dataset_epochs import tell_datasets
-
-        tell_datasets(context.datasets.datasets, held, *epoch)
     with holding(held):
         return opened.make(context, wanted, allocator)
 
@@ -113,7 +100,7 @@ def make_packed_run(
     window: SharedValue[Window],
     wanted: RunRequest,
     widening: Widening,
-    epoch: tuple[int, int] | None = None,
+    epoch: Epoch = None,
 ) -> list[Run]:
     """For a worker process, which writes to its arena."""
     empty = current_task().empty

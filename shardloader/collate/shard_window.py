@@ -13,7 +13,7 @@ from shardloader.collate.item_batch import ItemBatch, tensors_for
 from shardloader.collate.parts import Context
 from shardloader.collate.planned_batch import PlannedBatch, WindowRows, transformed_run
 from shardloader.collate.rows import BatchResult, one_by_one
-from shardloader.collate.runs import Run, RunRequest, Window, some_rows
+from shardloader.collate.runs import Epoch, Run, RunRequest, Window, some_rows
 from shardloader.collate.spans import SpanTable, TableColumns, TakenRows, Truncation
 from shardloader.collate.stored_batch import StoredBatch, StoredRows
 from shardloader.columns.allocator import Allocator
@@ -152,6 +152,15 @@ class ShardWindow(Window):
             by_path.setdefault(table.spans[number].path, []).append(row)
         shown = [f"{path}, {some_rows(sorted(own))}" for path, own in list(by_path.items())[:4]]
         return "; ".join(shown) + ("; and more shards" if len(by_path) > 4 else "")
+
+    def prepare_users_code(self, context: Context, epoch: Epoch) -> Any:
+        if not context.calls_user:
+            return None
+        from shardloader.collate.user_objects import generators_of, tell_datasets
+
+        if epoch:
+            tell_datasets(context, *epoch)
+        return generators_of(context)
 
     def make(self, context: Context, wanted: RunRequest, allocator: Allocator) -> list[Run]:
         context = self._with_recipe(context)

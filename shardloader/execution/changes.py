@@ -1,15 +1,12 @@
 """Notices that the user has changed a dataset, a function or an array of which workers have a copy.
 
-A digest covers what a pickle would hold. To keep it quick, large arrays and long containers of
-objects are only sampled.
+A digest covers what a pickle would hold. There is one for each attribute, so that a change can be
+named.
 """
 
-import hashlib
-import io
 import sys
 import zlib
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,37 +14,123 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.dtypes import as_array
-from shardloader.execution.held import is_generator
+from shardloader.errors import ConfigError
+from shardloader.execution.epochs import EPOCH_ATTRIBUTES, wrapped_datasets
+from shardloader.execution.held import is_generator, is_users_class
 from shardloader.execution.pickling import Pickler
 from shardloader.memory.mapping import file_origin
 
-_WHOLE_BYTES, _SAMPLED_ITEMS = 256 << 10, 64
 # Steps of the golden ratio meet every column of an array, and every part of its rows.
 _SAMPLED_PLACES = np.arange(1024) * 0.6180339887498949 % 1
-_CONTAINERS = {list, tuple, set, frozenset, dict, defaultdict, OrderedDict}
-_SKIPPED = "not compared"
+# A weighted sum of each 4 KiB is several times as quick as a CRC of all bytes. The weights are
+# odd, so that a change of any one word shows.
+_WEIGHTS = np.random.PCG64(0).random_raw(512) | np.uint64(1)
+# A pickler is five times as quick while its table of the objects that it has seen fits the cache.
+_ITEMS_AT_ONCE = 1 << 14
+#: The name of a part that is a class or a function, with the globals that it uses.
+CODE = "<code>"
+Path = tuple[str, ...]
 
 
-def digests_of(datasets: Sequence[Any], functions: Any) -> dict[str, object]:
-    """One for each part of them, or None for a part that does not pickle.
+class Snapshot:
+    """The digests of some objects at one moment. Generators do not count, since the loader seeds
+    them, and nor does an epoch that it sets. `whole` is as for `checksum_of`."""
 
-    Generators do not count, since the loader seeds them, and nor does an epoch that it sets."""
-    parts = [("functions", functions), *_parts_of(datasets, "")]
-    return {name: _digest_of(part) for name, part in parts}
+    def __init__(self, roots: Mapping[str, Any], whole: bool) -> None:
+        self._opened: dict[int, Any] = {}  # the objects whose attributes are parts of their own
+        parts: dict[Path, Any] = {}
+        for name, root in roots.items():
+            self._add(parts, (name,), root, True)
+        self._code = [part for path, part in parts.items() if path[-1] == CODE]
+        distinct = {id(part): part for part in parts.values()}
+        digests = {key: self._digest_of(part, whole) for key, part in distinct.items()}
+        self._digests = {path: digests[id(part)] for path, part in parts.items()}
+
+    def differs_from(self, before: "Snapshot") -> bool:
+        """Whether workers need new copies. A look at one item may have opened a file, so that none
+        can be made. The old ones do then, unless the user has changed something else."""
+        paths = self._digests.keys() | before._digests.keys()
+        changed = {p for p in paths if self._digests.get(p, -1) != before._digests.get(p, -1)}
+        stuck = [path for path, digest in self._digests.items() if digest is None]
+        if not (changed and stuck):
+            return bool(changed)
+        from shardloader.execution.side_effects import written_by_fetching
+
+        written = written_by_fetching(self._code, CODE)
+        outermost = (p for p in changed if changed.isdisjoint(p[:n] for n in range(len(p))))
+        if users := [path for path in outermost if path[-1] not in written]:
+            raise ConfigError(
+                f"{_shown(min(users))} has changed, but the workers cannot get a new copy, since "
+                f"{_shown(stuck[0])} cannot be pickled; leave open files out in __getstate__, or "
+                "pass workers=0"
+            )
+        return False
+
+    def _digest_of(self, part: Any, whole: bool) -> int | None:
+        """None if it does not pickle."""
+        pickler = _DigestPickler(file := _Checksum(), self._opened, whole)
+        starts = range(0, len(part), _ITEMS_AT_ONCE) if type(part) in (list, tuple) else ()
+        with suppress(Exception):
+            for some in [part[start : start + _ITEMS_AT_ONCE] for start in starts] or [part]:
+                pickler.dump(some)
+                pickler.clear_memo()
+            return file.crc
+        return None
+
+    def _add(self, parts: dict[Path, Any], path: Path, value: Any, is_root: bool = False) -> None:
+        state = _state_of(value) if is_root or is_users_class(type(value)) else None
+        if id(value) in self._opened or not isinstance(state, dict):
+            parts[(*path, CODE) if is_root and callable(value) else path] = value
+            return
+        self._opened[id(value)] = value
+        parts[path], parts[*path, CODE] = type(value).__name__, type(value)
+        wrapped = wrapped_datasets(value)
+        for name, part in state.items():
+            if part is wrapped:
+                for number, dataset in enumerate(wrapped):
+                    self._add(parts, (*path, f"{name}[{number}]"), dataset, True)
+            elif not (name in EPOCH_ATTRIBUTES and hasattr(type(value), "set_epoch")):
+                self._add(parts, (*path, str(name)), part, bool(wrapped) and part is wrapped[0])
 
 
-def checksum_of(array: NDArray[Any]) -> str:
-    """Of its values, or of its place in a file that is mapped for reading."""
+def _state_of(value: Any) -> Any:
+    """What a pickle of it would hold, unless it is more than an object with attributes."""
+    with suppress(Exception):
+        _, arguments, state, *items = value.__reduce_ex__(2)
+        if len(arguments) == 1 and not any(items):
+            return vars(value) if state is None else state
+    return None
+
+
+def _shown(path: Path) -> str:
+    root, *names = path
+    own = ".".join(name for name in names if name != CODE)
+    text = f"the attribute {own} of {root}" if own else root
+    return f"a global of {text}" if path[-1] == CODE else text
+
+
+def checksum_of(array: NDArray[Any], whole: bool) -> str:
+    """Of its values, or of its place in a file that is mapped for reading. Unless it is `whole`,
+    only a sample of the values counts."""
     if origin := file_origin(array):
         return f"{origin} {array.strides}"
     if array.dtype.names:  # the bytes between the members are not defined
-        return " ".join(checksum_of(array[name]) for name in array.dtype.names)
+        return " ".join(checksum_of(array[name], whole) for name in array.dtype.names)
+    if array.nbytes <= 16 * _WEIGHTS.nbytes:
+        return str(zlib.crc32(array.tobytes()))
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if array.nbytes > _WHOLE_BYTES:
-        array = array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)]
-    return f"{_version_of(owner)} {zlib.crc32(array.tobytes())}"
+    crc = zlib.crc32(array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)].tobytes())
+    # Rows that are not adjacent are copied, about 4 MiB at a time.
+    array = array.T if array.flags.f_contiguous else array
+    step = max(len(array) * (4 << 20) // array.nbytes, 1)
+    for start in range(0, len(array) if whole else 0, step):
+        data = np.ascontiguousarray(array[start : start + step]).reshape(-1).view(np.uint8)
+        blocks, rest = np.split(data, [len(data) - len(data) % _WEIGHTS.nbytes])
+        sums = np.einsum("ij,j->i", blocks.view(np.uint64).reshape(-1, len(_WEIGHTS)), _WEIGHTS)
+        crc = zlib.crc32(rest.data, zlib.crc32(sums.data, crc))
+    return f"{_version_of(owner)} {crc}"
 
 
 def _version_of(tensor: Any) -> int:
@@ -57,65 +140,30 @@ def _version_of(tensor: Any) -> int:
     return 0
 
 
-def _parts_of(datasets: Sequence[Any], path: str) -> Iterator[tuple[str, Any]]:
-    """Their classes and attributes, also inside torch's `Subset` and `ConcatDataset`."""
-    for number, dataset in enumerate(datasets):
-        own = f"{path}{number}"
-        if isinstance(dataset, list | tuple | dict | np.ndarray) or not hasattr(
-            dataset, "__dict__"
-        ):
-            yield own, dataset
-            continue
-        yield own, type(dataset)
-        for name, value in vars(dataset).items():
-            if name == "dataset" or (name == "datasets" and isinstance(value, list | tuple)):
-                yield from _parts_of([value] if name == "dataset" else value, f"{own}.{name}.")
-            elif not (name in ("epoch", "_epoch") and hasattr(type(dataset), "set_epoch")):
-                yield f"{own}.{name}", value
+class _Checksum:
+    """A file that keeps only the CRC of what is written to it."""
+
+    crc = 0
+
+    def write(self, data: Any) -> None:
+        self.crc = zlib.crc32(data, self.crc)
 
 
-def _digest_of(value: Any) -> bytes | None:
-    file = io.BytesIO()
-    try:
-        _Sampler(file).dump(value)
-    except Exception:
-        return None
-    return hashlib.sha256(file.getbuffer()).digest()
-
-
-class _Sampler(Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, [], None, True, bool, None)
-        self._seen: dict[int, Any] = {}  # they are kept, so that no id is used again
+class _DigestPickler(Pickler):
+    def __init__(self, file: Any, opened: Mapping[int, Any], whole: bool) -> None:
+        super().__init__(file, [], None, False, lambda array: False, None)
+        self._opened, self._whole = opened, whole
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
 
-    def persistent_id(self, value: Any) -> Any:
-        """What is pickled in place of a value, or None for the value itself."""
-        kind = type(value)
-        if kind in (int, float, str, type):
-            return None
-        if kind is bytes:
-            return hash(value)
-        if issubclass(kind, self._tensor):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, self._tensor):
             try:
                 value = as_array(value)
             except (TypeError, RuntimeError):  # NumPy lacks its dtype, layout or device
-                return f"{id(value)} {_version_of(value)}"
+                return str, (f"{id(value)} {_version_of(value)}",)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return f"{value.shape} {value.dtype.str} {checksum_of(np.asarray(value))}"
-        if kind in _CONTAINERS and len(value) > _SAMPLED_ITEMS:
-            return self._sampled(value)
-        return _SKIPPED if is_generator(value) else None
-
-    def _sampled(self, container: Any) -> Any:
-        """All items count by their hashes or identities, and a few by what they hold."""
-        if id(container) in self._seen:
-            return _SKIPPED
-        self._seen[id(container)] = container
-        items = (*container, *(container.values() if isinstance(container, dict) else ()))
-        try:
-            whole = hash(items)
-        except TypeError:
-            whole = hash(tuple(map(id, items)))
-        places = _SAMPLED_PLACES[:_SAMPLED_ITEMS] * len(items)
-        return whole, [items[place] for place in places.astype(np.int64).tolist()]
+            checksum = checksum_of(np.asarray(value), self._whole)
+            return str, (f"{value.shape} {value.dtype.str} {checksum}",)
+        if id(value) in self._opened or is_generator(value):
+            return str, ()
+        return super().reducer_override(value)

@@ -1,12 +1,15 @@
 """Which epoch follows a loop that was left early, and telling a dataset its epoch."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from shardloader.errors import ConfigError
 
 _MOST_LOOKS = 10  # in a row; so many are a training loop that calls iter() for each batch
+#: Where a dataset with `set_epoch` usually keeps it.
+EPOCH_ATTRIBUTES = "epoch", "_epoch"
 _WRAPPED = "batch_sampler", "sampler", "dataset"
 
 
@@ -38,6 +41,14 @@ def division_of(data: Any) -> tuple[int, int]:
 
 #: By the id of a dataset: the epoch that it was last told, and what it then showed as its own.
 _told: dict[int, tuple[int | None, int | None]] = {}
+
+
+def wrapped_datasets(dataset: Any) -> Sequence[Any]:
+    """Those inside torch's `Subset` and `ConcatDataset`, and inside wrappers like them."""
+    own = getattr(dataset, "__dict__", {})
+    if "dataset" in own:
+        return [own["dataset"]]
+    return own["datasets"] if isinstance(own.get("datasets"), list | tuple) else ()
 
 
 def tell_epoch(dataset: Any, epoch: int) -> None:

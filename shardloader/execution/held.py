@@ -154,7 +154,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         yield "fget", value.fget
     elif issubclass(kind, type):
         for base in value.__mro__:
-            own = _is_users_class(base)
+            own = is_users_class(base)
             for name, part in vars(base).items():
                 if own or name in _ENTRY_POINTS or is_generator(part):
                     yield name, part
@@ -193,7 +193,7 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     sent = module is None or kind.__module__ == "__main__"  # to a worker, by value
     return sent or _is_users_file(vars(module).get("__file__"))

@@ -79,7 +79,7 @@ class LoaderView:
         self.batch_spec: BatchSpec | None = getattr(self._cursor.spec.context, "batch_spec", None)
         self.has_steps = options.steps is not None
         #: The steps of a loader that is one stream, and has no epochs.
-        self.total_steps = options.steps.total if options.steps else None
+        self.total_steps = options.total_steps
 
     @property
     def position(self) -> Position:
@@ -226,7 +226,7 @@ class LoaderView:
             return copies[key]
         spec = copy.copy(self._cursor.spec)
         batch = replace(spec.context.batch_spec, collate_fn=function)
-        spec.context, spec.calls_user = replace(spec.context, batch_spec=batch), True
+        spec.context = replace(spec.context, batch_spec=batch)
         if spec.options.threads:
             spec.options = replace(spec.options, threads=False, workers=(min(workers, 1), workers))
         if key in copies:

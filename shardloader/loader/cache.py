@@ -86,13 +86,12 @@ class Cache(Generic[T]):
 class FileVersions:
     """The files of each shard, as they must stay from the time that the loader was made."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self.corpus, self._made = corpus, time.time_ns()
+    def __init__(self) -> None:
+        self._made = time.time_ns()
         self.of_shard: dict[int, list[FileStamp]] = {}
 
-    def record(self, numbers: Iterable[int], workers: Workers) -> None:
+    def record(self, shards: Sequence[Shard], numbers: Iterable[int], workers: Workers) -> None:
         """Look at those shards' files, unless that has been done."""
-        shards = self.corpus.shards
         if not self.of_shard:  # the first time, all that could not be checked later
             few = len(shards) <= _STAMPED_AT_ONCE
             unlisted = (n for n, s in enumerate(shards) if few or not (s.info and s.info.checksum))
@@ -133,9 +132,9 @@ Found = tuple[SharedValue[Bundle] | None, int, str | None]
 class BlockCache:
     """Reads parts of shards on the dataset workers, and keeps what the cache's gauge allows."""
 
-    def __init__(self, versions: FileVersions, skip: bool, workers: Workers) -> None:
-        self._versions, self._corpus = versions, versions.corpus
-        self._skip, self._workers = skip, workers
+    def __init__(self, corpus: Corpus, versions: FileVersions, workers: Workers) -> None:
+        self._corpus, self._skip = corpus, corpus.skip
+        self._versions, self._workers = versions, workers
         self._cache: Cache[Future[_Loaded]] = Cache(workers.counters.cache)
         self._faults = guard_faults()
         self._reading: dict[PartKey, Future[_Loaded]] = {}
@@ -160,7 +159,7 @@ class BlockCache:
             self._cache_finished()
             found = {key: hit for key in distinct if (hit := self._find(carry, key))}
             missing = sorted(distinct.keys() - found.keys())
-            self._versions.record((key[0] for key in missing), self._workers)
+            self._versions.record(self._corpus.shards, (key[0] for key in missing), self._workers)
             self._whole |= whole
             self._cache.make_room(sum(map(self._estimate, [*self._reading, *missing])))
             for are_whole in (False, True):
@@ -194,7 +193,7 @@ class BlockCache:
     def ask(self, question: Callable[..., T], number: int) -> T:
         """Call a function where a shard would be read, with the shard, its files, and whether
         batch workers share its memory."""
-        self._versions.record([number], self._workers)
+        self._versions.record(self._corpus.shards, [number], self._workers)
         shard, executor = self._corpus.shards[number].light(), self._workers.executor
         shares_memory = shard.in_memory and executor.kind != "processes"
         arguments = shard, self._versions.of_shard[number], shares_memory

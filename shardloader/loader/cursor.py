@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from shardloader.collate.runs import generators_of
 from shardloader.errors import CheckpointError, ShardloaderError
 from shardloader.execution.generators import on_another_thread, on_main_thread
 from shardloader.loader.spec import LoaderSpec
@@ -25,10 +24,6 @@ _WATCHED_BATCHES = 16
 _WORKERS = (
     "give it workers=(1, 1), or for sl.DatasetLoader num_dataset_workers=1, num_batch_workers=1 "
     "and a file_sampler of shardloader's"
-)
-_OUT_OF_DATE = (
-    "the dataset or a function has changed, but it no longer pickles, so the workers keep their "
-    "earlier copy; leave open files out in __getstate__"
 )
 
 T = TypeVar("T")
@@ -68,12 +63,7 @@ class LoaderCursor:
         self._awaits_group = self._ranks._automatic
         self._watched = _WATCHED_BATCHES if self._awaits_group else 0
         self._wrong_split = self._streamed = False
-        if datasets := getattr(spec.context, "datasets", None):
-            from shardloader.collate.dataset_epochs import note_datasets
-
-            note_datasets(datasets.datasets)
-            datasets.check_lengths()
-        self._digests = spec.digests()
+        self._user_objects = spec.user_objects()
         #: Counts the loops before which the user had changed the data or a function.
         self.changes = 0
 
@@ -98,30 +88,18 @@ class LoaderCursor:
     def begin(self, shuffled: bool = False, parts: int = 1) -> Position:
         """Go to where the next loop starts. A pipe may add a shuffle, or divide it in `parts`."""
         start, looks = self._next_start(shuffled, parts)
-        context, options = self.spec.context, self.spec.options
         self.follow_changes()
-        if getattr(context, "datasets", None) and not (options.steps and options.steps.total):
-            from shardloader.collate.dataset_epochs import begin_epoch
-
-            held = generators_of(context)
-            if begin_epoch(context.datasets.datasets, held, options.seed, start.epoch):
-                self._digests = self.spec.digests()  # the workers call `set_epoch` too
+        if self._user_objects and self.spec.options.total_steps is None:
+            self._user_objects.begin_epoch(self.spec.context, self.spec.options.seed, start.epoch)
         self.move_to(start, looks)
         return start
 
     def follow_changes(self) -> None:
         """End the workers if their copies, and what they have made ahead, are out of date."""
-        if datasets := getattr(self.spec.context, "datasets", None):
-            datasets.check_lengths()
-        now = self.spec.digests()
-        if all(digest in (None, self._digests.get(name)) for name, digest in now.items()):
-            return
-        if None in now.values():  # a look at one item may have opened a file, and noted that
-            warnings.warn(_OUT_OF_DATE, RuntimeWarning, stacklevel=2)
-            return
-        self.end_finished_iterator()
-        self.stream.close()
-        self._digests, self.changes = now, self.changes + 1
+        if self._user_objects and self._user_objects.changed():
+            self.end_finished_iterator()
+            self.stream.close()
+            self.changes += 1
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and how many loops in a row before it took only one batch."""
@@ -133,13 +111,12 @@ class LoaderCursor:
             return here if here == origin else at_step(here, steps, step_of(here, steps)[0]), 0
         if not (taken and here.splits):
             return here, self._looks if here == origin else 0
-        from shardloader.execution.epochs import division_of, moves_on
+        from shardloader.execution.epochs import moves_on
 
         looks = self._looks + 1 if taken == 1 else 0
         advice = "call loader.set_epoch(epoch) on every rank before each loop"
-        files = division_of(getattr(self.spec, "file_sampler", None))
-        ranks = max(here.splits[-1][0], parts, files[1])
-        if (shuffled or getattr(self.spec, "shuffle", True)) and moves_on(looks, ranks, advice):
+        ranks = max(here.splits[-1][0], parts, self.spec.division[1])
+        if (shuffled or self.spec.shuffle) and moves_on(looks, ranks, advice):
             return Position(here.epoch + 1), looks
         return origin if looks else Position(here.epoch), looks
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -16,7 +15,6 @@ from shardloader.loader.bare_in_lightning import check_lightning
 from shardloader.loader.cursor import IteratorState, LoaderCursor
 from shardloader.loader.file_reader import FileSpec, find_files
 from shardloader.loader.pickling import restored_loader, saved_loader
-from shardloader.loader.shard_spec import ShardSpec
 from shardloader.loader.spec import LoaderSpec, OnError, Options
 from shardloader.loader.stats import LoaderStats
 from shardloader.outputs.output import Converter
@@ -216,7 +214,7 @@ class DatasetLoader:
             >>> loader.epoch
             6
         """
-        if not self._endless_steps:
+        if self._spec.options.total_steps is None:
             self._cursor.set_epoch(whole_number(epoch, "epoch", 0))
 
     def seek(self, step: int) -> None:
@@ -256,8 +254,8 @@ class DatasetLoader:
             [12, 13, 14, 15]
         """
         self._steps_with(step, "trace")
-        assert isinstance(self._spec, ShardSpec)
-        return self._stream.ask(partial(self._spec.trace, self._stream.position, int(step)))
+        position = self._stream.position
+        return self._stream.ask(lambda rank, reader: reader.trace(position, int(step), rank))  # type: ignore[no-any-return]
 
     @property
     def sampler(self) -> "_Sampler":
@@ -371,14 +369,9 @@ class DatasetLoader:
         tiers = ", ".join(f"{name}: {text}" for name, text in self._spec.tiers())
         return f"<{type(self).__name__} at epoch {self._cursor.progress().position.epoch}; {tiers}>"
 
-    @property
-    def _endless_steps(self) -> Steps | None:
-        steps = self._spec.options.steps
-        return steps if steps and steps.total is not None else None
-
     def _steps_with(self, step: int, method: str, beyond: int = 0) -> Steps:
         self._check_open()
-        if (steps := self._endless_steps) is None or steps.total is None:
+        if (steps := self._spec.options.steps) is None or steps.total is None:
             raise ConfigError(
                 f"{method} needs one stream of numbered steps; pass "
                 "steps=sl.Steps(batches_per_step, total=...) to sl.load"

@@ -15,6 +15,7 @@ from shardloader.collate.file_dataset import Unreadable, open_numpy_files, open_
 from shardloader.collate.file_window import FileContext, FileWindow
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.dispatch import ordered_map
+from shardloader.execution.epochs import division_of
 from shardloader.execution.task import Future, SharedValue
 from shardloader.formats.manifest import read_manifest
 from shardloader.loader.cache import Cache
@@ -59,8 +60,6 @@ class FileSpec(LoaderSpec):
     circle_length: int
     most_cached: int
 
-    calls_user = True
-
     def __post_init__(self) -> None:
         shuffles = self.context.batch_sampler_params.get("shuffle")
         in_order = isinstance(self.file_sampler, SequentialSampler) and not shuffles
@@ -74,13 +73,8 @@ class FileSpec(LoaderSpec):
         self.sizes = [os.path.getsize(p) if os.path.isfile(p) else 0 for p in self.files]
         self.file_order = FileOrder(self.file_sampler, len(self.files), self.options.seed)
         self.part_index = getattr(self.file_sampler, "part_index", 0)
-
-    @property
-    def shuffle(self) -> bool:
-        """Whether the order may differ from epoch to epoch."""
-        context = self.context
-        plain = self.file_order.fixed and isinstance(context.batch_sampler_fn, Recipe)
-        return not plain or bool(context.batch_sampler_params.get("shuffle"))
+        plain = self.file_order.fixed and isinstance(self.context.batch_sampler_fn, Recipe)
+        self.shuffle, self.division = not plain or bool(shuffles), division_of(self.file_sampler)
 
     @property
     def seeds_inline(self) -> bool:

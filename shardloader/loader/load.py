@@ -13,7 +13,7 @@ from shardloader.execution.processes.executor import can_start_workers
 from shardloader.formats.info import ReadOptions
 from shardloader.loader.bind import bind
 from shardloader.loader.dataset_loader import DatasetLoader, check_callable
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import OnError, Options
 from shardloader.memory.host import available_cores
 from shardloader.outputs.output import Converter
@@ -140,9 +140,8 @@ def load(
     options = replace(options, workers=fixed_workers or counts, threads=threads)
     if context.datasets and any(options.workers) and not threads:
         context.datasets.check_pickles()
-    return DatasetLoader._of(
-        ShardSpec(options, context, corpus, bool(shuffle), window, bool(cache))
-    )
+    spec = ShardSpec(options, context, corpus, bool(cache), shuffle=bool(shuffle), window=window)
+    return DatasetLoader._of(spec)
 
 
 def _ranks(given: object, recipe: Recipe, shuffle: bool, steps: object, index: bool) -> Ranks:

@@ -22,7 +22,7 @@ from shardloader.formats.info import collector_paused
 from shardloader.legacy.loaders import upgraded_loader
 from shardloader.loader.bind import MeasuredBy, with_meanings
 from shardloader.loader.file_reader import FileSpec
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec, Options
 from shardloader.outputs.output import Converter
 from shardloader.plan.position import Position
@@ -83,8 +83,8 @@ def restored_loader(state: Any) -> tuple[LoaderSpec, Position]:
 
 
 def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
-    context, writer, scan = spec.context, RecordWriter(), spec.scans.get(None)
-    batch, datasets = context.batch_spec, context.datasets
+    context, writer, sampler = spec.context, RecordWriter(), spec.sampler
+    batch, datasets, scan = context.batch_spec, context.datasets, sampler.scans.get(None)
     if scan and scan.tables and not context.skip:
         scan = None  # They are large. Reading them again gives the same, or an error.
     recipe: Any = batch.recipe
@@ -100,9 +100,9 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "keeps_named": batch.keeps_named,
         "optional": batch.optional,
         "items": datasets and (datasets.lengths, datasets.probed),
-        "order": spec.order,
-        "carries": spec.carries,
-        "guessed": dict(spec.guessed),
+        "order": sampler.order,
+        "carries": sampler.carries,
+        "guessed": dict(sampler.guessed),
         "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
         "tables": scan and scan.tables and (scan.tables, scan.possible),
         "unmeasured": scan.unmeasured if scan else {},
@@ -115,7 +115,9 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "collate_fn": batch.collate_fn,
         **{name: getattr(batch, name) for name in ("fields", "made", "causal", "index")},
         **{name: getattr(context, name) for name in ("decoders", "transform", "batch_transform")},
-        **{name: getattr(spec, name) for name in ("shuffle", "window", "cache")},
+        "shuffle": sampler.shuffle,
+        "window": sampler.window,
+        "cache": spec.cache,
     }
     return arguments, record
 
@@ -149,11 +151,11 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         datasets=record["items"] and Datasets(arguments["datasets"], *record["items"]),
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
-    settings = {name: arguments[name] for name in ("shuffle", "window", "cache")}
+    settings = {name: arguments[name] for name in ("shuffle", "window")}
     settings |= {name: record[name] for name in ("order", "carries", "guessed")}
-    spec = ShardSpec(options, context, corpus, **settings)
+    spec = ShardSpec(options, context, corpus, arguments["cache"], **settings)
     if record["scan"]:
-        spec.scans[None] = scan = spec.new_scan(context.by, None)
+        spec.sampler.scans[None] = scan = spec.sampler.new_scan(context.by, None)
         bucket_keys, scan.histograms = record["scan"]
         scan.unmeasured = record["unmeasured"]
         if record["tables"]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.execution.epochs import division_of
 from shardloader.execution.gauge import BufferStats
 from shardloader.legacy.pipes import described_slices, upgraded_slices
 from shardloader.loader.cursor import LoaderCursor, Progress
@@ -40,12 +39,12 @@ class Loader(pipes.IterPipe[Any]):
 
     def _division(self) -> tuple[int, int]:
         own = find_rank(self.spec.options.ranks, counting=True)[:2]
-        return own if own[1] > 1 else division_of(getattr(self.spec, "file_sampler", None))
+        return own if own[1] > 1 else self.spec.division
 
     def _begin_loop(self, loop: Loop, shuffled: bool, parts: int) -> int:
         home, options = self._home, self.spec.options
         world_size = find_rank(options.ranks, counting=True).world_size
-        endless = bool(options.steps and options.steps.total is not None)
+        endless = options.total_steps is not None
         loop.readings[id(self)] = reading = Reading(origin=Position())
         follow = partial(home.follow, partial(_progress, loop, reading, world_size, endless))
         before = home.stream.position

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardloader.collate.runs import Run, RunRequest, Window, make_packed_run, make_run, skipped
+from shardloader.collate.runs import (
+    Epoch,
+    Run,
+    RunRequest,
+    Window,
+    make_packed_run,
+    make_run,
+    skipped,
+)
 from shardloader.columns.allocator import Allocator
 from shardloader.columns.layout import BYTES
 from shardloader.errors import DataError, WorkerError
@@ -31,7 +39,7 @@ class _Task(NamedTuple):
     first: int
     last: int
     final: bool
-    epoch: tuple[int, int] | None  # as `make_run` takes it
+    epoch: Epoch
 
 
 class _Crash(NamedTuple):
@@ -211,7 +219,7 @@ class Prefetcher:
             self._windows.depth = min(self._most_windows, room, begun := begun + 1)
             self._windows.wake()
             first, options = assignment.first, self._workers.options
-            told = None if options.steps and options.steps.total else (options.seed, epoch)
+            told = None if options.total_steps else (options.seed, epoch)
             end = opened.batches if assignment.last is None else assignment.last
             while (last := min(first + self._sizer.size, end)) < end and opened.window:
                 yield self._start(_Task(assignment, opened, first, last, False, told))

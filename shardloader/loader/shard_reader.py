@@ -1,41 +1,150 @@
-"""`ShardReader`: the reader of windows for `load`."""
+"""The settings of `load`, and its reader, which counts and opens the windows of a corpus."""
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardloader.arguments import copy_with
+from shardloader.collate.labels import batch_label, source_label
+from shardloader.collate.parts import Context
 from shardloader.collate.shard_window import LengthsNeededError, plan_window
 from shardloader.collate.step_window import find_undelivered, join_windows, trace_batches
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.execution.task import Future
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.cache import FileVersions
 from shardloader.loader.span_reader import LoadedRows, SpanReader
+from shardloader.loader.spec import LoaderSpec, Options
 from shardloader.loader.window_reader import EPOCHS_COUNTED, Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed, permutation
+from shardloader.plan.position import Fingerprint, Position, Rules
+from shardloader.plan.ranks import RankInfo
 from shardloader.plan.recipes.base import Shuffle, Sizes
 from shardloader.plan.requests import Cutting, JoinRequest, WindowRequest
-from shardloader.plan.schedule import Counts, near
+from shardloader.plan.schedule import Counts, EpochSchedule, near
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.plan.steps.supply import Returned
-from shardloader.plan.windows import (
-    Layout,
-    MixedLayout,
-    single,
-)
-from shardloader.sources.corpus import describe_all
+from shardloader.plan.windows import Layout, MixedLayout, single
+from shardloader.sources.corpus import Corpus, describe_all
+from shardloader.sources.corpus_sampler import CorpusSampler
 from shardloader.sources.cut_corpus import StoredRanges
 from shardloader.sources.lengths import LengthScan, ScannedSource
 from shardloader.sources.problems import Problem
 
 if TYPE_CHECKING:
+    from shardloader.collate.user_objects import UserObjects
     from shardloader.plan.steps.endless import Mixture
 
 # The most other windows that are opened to find a substitute for a batch.
 _MOST_SPARES = 32
+
+
+class ShardSpec(LoaderSpec):
+    def __init__(
+        self, options: Options, context: Context, corpus: Corpus, cache: bool, **sampling: Any
+    ) -> None:
+        """`sampling` has `shuffle` and `window`, and for a pickle what its sampler had learned."""
+        batch, divides = context.batch_spec, options.ranks.tail == "split"
+        # Rows that are skipped are not replaced, so with those the batches have no one shape.
+        if divides and batch.recipe.last == "drop" and not context.skip:
+            batch = replace(batch, recipe=batch.recipe._keeping_shape())
+        apart = context.calls_user if context.apart is None else context.apart
+        context = replace(context, batch_spec=batch, apart=apart)
+        if context.transform and batch.by and context.stored_fields:
+            from shardloader.collate.trial import with_trial_rows
+
+            context = with_trial_rows(context, corpus)
+        self.options, self.context, self.cache = options, context, cache
+        self.versions, steps, tokens = FileVersions(), options.steps, context.tokens
+        ragged = (
+            context.column_types[tokens].kind == "ragged" if tokens else batch.recipe._by_length
+        )
+        self.sampler = sampler = CorpusSampler(
+            corpus=corpus,
+            recipe=batch.recipe,
+            by=context.by,
+            tokens=tokens,
+            lengths_vary=ragged,
+            seed=options.seed,
+            steps=steps,
+            **sampling,
+        )
+        self.shuffle, self.schedule = sampler.shuffle, EpochSchedule()
+        if steps:
+            from shardloader.plan.steps.schedule import StepSchedule
+
+            settings = batch.recipe, sampler.shares, options.seed, self.shuffle
+            self.schedule = StepSchedule(steps, *settings)
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.sampler.corpus
+
+    @property
+    def seeds_inline(self) -> bool:
+        return self.context.calls_user and not self.options.workers[1]
+
+    def fingerprint(self) -> Fingerprint:
+        return self.sampler.fingerprint(self.saved_order(), self.options.ranks.tail)
+
+    def rules(self) -> Rules | None:
+        rules, keeps = self.sampler.rules(), self.context.batch_spec.keeps_named
+        return rules and rules._replace(fields=keeps, apart=bool(self.context.apart))
+
+    def following(self, rules: Rules) -> LoaderSpec:
+        spec = super().following(rules)
+        if rules.fields != (batch := spec.context.batch_spec).keeps_named:
+            batch = replace(batch, keeps_named=rules.fields)
+            spec = copy_with(spec, context=replace(spec.context, batch_spec=batch))
+        sampler = self.sampler.following(rules)
+        return spec if sampler is self.sampler else copy_with(spec, sampler=sampler)
+
+    def at(self, position: Position) -> "ShardSpec":
+        sampler = self.sampler.at(position)
+        return self if sampler is self.sampler else copy_with(self, sampler=sampler)
+
+    def unread(self) -> list[str] | None:
+        return self.sampler.unread()
+
+    def check_unread(
+        self, then: list[str] | None, position: Position, rank: RankInfo, reader: Any
+    ) -> None:
+        if self.schedule.is_over(position):
+            return
+        next_up, begun = next(self.schedule.assignments(position, rank, reader), None), []
+        if then is not None and rank.world_size == 1 and next_up and next_up.request:
+            for window in (begun := next_up.request.begun(next_up.first)):
+                reader.open(window).result()
+        self.sampler.check_unread(then, begun)
+
+    def user_objects(self) -> "UserObjects | None":
+        arrays = [array for shard in self.corpus.in_memory() for array in shard.arrays()]
+        if not (arrays or self.context.has_user_objects):
+            return None
+        from shardloader.collate.user_objects import UserObjects
+
+        ahead, copied = self.options.workers[1] > 0, self.options.executor == "processes"
+        return UserObjects(self.context, arrays, ahead=ahead, copied=copied)
+
+    def left_out(self) -> dict[str, Any]:
+        names = "unused_tokens", "short_series"
+        return {name: sum(getattr(s, name, 0) for s in self.corpus.shards) for name in names}
+
+    def source_rows(self) -> dict[str, int]:
+        return self.sampler.source_rows()
+
+    def tiers(self) -> list[tuple[str, str]]:
+        steps = f", {self.options.steps}" if self.options.steps else ""
+        return [
+            ("plan", f"shuffle={self.shuffle}, seed={self.options.seed}{steps}"),
+            ("load", source_label(self.corpus)),
+            ("sample", repr(self.sampler.recipe)),
+            ("batch", batch_label(self.context)),
+        ]
 
 
 class ShardReader(WindowReader):
@@ -43,7 +152,7 @@ class ShardReader(WindowReader):
 
     def __init__(self, spec: ShardSpec, workers: Workers) -> None:
         super().__init__(workers)
-        self._spec = spec
+        self._spec, self._sampler = spec, spec.sampler
         workers.counters.cache.capacity = workers.window_budget if spec.cache else 0
         self._scanning = threading.RLock()  # the trainer and the prefetcher may ask at once
         self._arranging = threading.Lock()
@@ -70,14 +179,14 @@ class ShardReader(WindowReader):
         return len(self._layout(epoch))
 
     def request(self, epoch: int, window: int) -> WindowRequest:
-        spec, layout = self._spec, self._layout(epoch).window(window)
-        seed = derive_seed(spec.options.seed, epoch, window)
+        sampler, layout = self._sampler, self._layout(epoch).window(window)
+        seed, shares = derive_seed(sampler.seed, epoch, window), sampler.shares
         rows = np.bincount(layout.source, layout.stop - layout.start).astype(np.int64).tolist()
-        order = Shuffle(seed if spec.shuffle else None, tuple(rows))
+        order = Shuffle(seed if sampler.shuffle else None, tuple(rows))
         cutting = Cutting(self.scan(None).recipe, order, seed)
-        if spec.shares.named:
-            cutting = cutting._replace(sources=len(spec.shares.names), tokens=spec.shares.tokens)
-        first = spec.context.skip and window == (self.counts(epoch).batches > 0).argmax()
+        if shares.named:
+            cutting = cutting._replace(sources=len(shares.names), tokens=shares.tokens)
+        first = sampler.corpus.skip and window == (self.counts(epoch).batches > 0).argmax()
         problems = tuple(self._unplanned.get(epoch, ())) if first else ()
         return WindowRequest({None: layout}, cutting, epoch, problems)
 
@@ -114,22 +223,28 @@ class ShardReader(WindowReader):
     def mixture(self) -> "Mixture":
         from shardloader.plan.steps.endless import Mixture
 
-        spec, steps = self._spec, self._spec.options.steps
-        assert steps
+        own, source = self._sampler, cache(self._source)
+        assert own.steps
         self.identify()
         self._refuse_unknown_sizes()
-        recipe, in_tokens = spec.context.batch_spec.recipe, spec.shares.in_tokens
-        source = cache(self._source)
-        return Mixture(source, recipe, steps, in_tokens, spec.options.seed, spec.shuffle)
+        return Mixture(source, own.recipe, own.steps, own.shares.in_tokens, own.seed, own.shuffle)
 
     def undelivered(self, request: WindowRequest, delivered: Callable[[Any], Ints]) -> Returned:
         batches = delivered(self.open(request).result())
         return self._cut(find_undelivered, request, self._read(request)(), batches).result()  # type: ignore[no-any-return]
 
-    def trace(self, request: JoinRequest) -> list[Any]:
-        """What `trace_batches` says of the batches of a join."""
-        opened = self._join(request, list(map(self.open, request.windows)))
-        return list(self._workers.submit(trace_batches, opened.window, label=opened.label).result())
+    def trace(self, position: Position, step: int, rank: RankInfo) -> dict[str, Any]:
+        """The rows of all ranks at a step, as `DatasetLoader.trace` gives them."""
+        schedule: Any = self._spec.schedule
+        found, shares = [], self._sampler.shares
+        for request in schedule.of_step(position, step, rank, self):
+            opened = self._join(request, list(map(self.open, request.windows)))
+            traced = self._workers.submit(trace_batches, opened.window, label=opened.label)
+            batch, *columns = traced.result()
+            found.append((request.places[batch], *columns))
+        batch, source, file, row, index = map(np.concatenate, zip(*found, strict=True))
+        source = np.array(shares.names)[source] if shares.named else source
+        return {"batch": batch, "source": source, "file": file, "row": row, "_index": index}
 
     def _count(self, epoch: int) -> Counts:
         counts, problems = self.scan(None).counts(self._layout(epoch), self._workers)
@@ -165,13 +280,13 @@ class ShardReader(WindowReader):
             guessed = guessed.union(*(names for _, names in each))
             (future := submit(loaded.rows._replace(expected=expected), *more)).result()
         if request.epoch is not None or request.cutting.in_lane:  # or else it is a spare
-            self._spec.note_guesses(request.cutting.seed, guessed)
+            self._sampler.note_guesses(request.cutting.seed, guessed)
         return future
 
     @cached_property
     def _spans(self) -> SpanReader:
-        spec = self._spec
-        return SpanReader(spec.versions, spec.context, spec.known_order(), self._workers)
+        corpus, order = self._sampler.corpus, self._sampler.known_order()
+        return SpanReader(corpus, order, self._spec.versions, self._workers)
 
     def _plan(self, request: WindowRequest, wait: Callable[[], LoadedRows]) -> Opened:
         future = self._cut(plan_window, request, loaded := wait())
@@ -205,37 +320,21 @@ class ShardReader(WindowReader):
         return Opened(future.result(), len(batch), nbytes, name, 0, problems, by_source, None, kept)
 
     def _layout(self, epoch: int) -> Layout | MixedLayout:
-        spec, scan = self._spec, self.scan(None)
         if (layout := self._layouts.get(epoch)) is None:
+            self.scan(None)
             self._refuse_unknown_sizes()
-            if spec.shares.in_tokens and not self._layouts:
-                scan.cut.shares = spec.mix_shares(self._weights_of_rows())
-            layout = scan.cut.layout(epoch, spec.options.seed if spec.shuffle else None)
+            layout = self._sampler.layout(epoch, self._source)
             self._layouts = near(self._layouts, epoch, layout, 2)
         return layout
 
-    def _weights_of_rows(self) -> list[float]:
-        """For a mix whose weights are of tokens, from the mean length of each source's rows."""
-        mix: Any = self._spec.corpus.mix
-        return [w and w / self._source(n).mean_length() for n, (_, w) in enumerate(mix.sources)]
-
     def _source(self, number: int) -> ScannedSource:
-        return ScannedSource(self._spec.shares.names[number], self.scan(number), self._workers)
+        return ScannedSource(self._sampler.shares.names[number], self.scan(number), self._workers)
 
     def scan(self, source: int | None) -> LengthScan:
-        spec, shares = self._spec, self._spec.shares
-        if source not in spec.scans:
+        if source not in self._sampler.scans:
             with self._scanning:
-                if source not in spec.scans:
-                    counts_tokens = source is not None and shares.in_tokens
-                    by = (shares.tokens,) if shares.tokens and counts_tokens else spec.context.by
-                    describe_all(spec.corpus, len(by) == 1, self._workers)
-                    scan = spec.new_scan(by, source)
-                    scan.take(self._workers)
-                    if spec.shuffle:
-                        spec.corpus.warn_if_unmixed(scan.cut.window)
-                    spec.scans[source] = scan
-        return spec.scans[source]
+                self._sampler.take_scan(source, self._workers)
+        return self._sampler.scans[source]
 
     def _refuse_unknown_sizes(self) -> None:
         """Ranks plan without talking, so they cannot agree to leave out a shard of unknown size."""

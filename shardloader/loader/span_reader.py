@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.collate.parts import Context, Span, cost_of_reading
+from shardloader.collate.parts import Span, cost_of_reading
 from shardloader.collate.spans import SpanTable, TakenRows
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import DataError
@@ -19,6 +19,7 @@ from shardloader.loader.workers import Workers
 from shardloader.memory.mapping import guard_faults
 from shardloader.ordering import distinct
 from shardloader.plan.windows import SCATTERED, SHARDS_TOGETHER
+from shardloader.sources.corpus import Corpus
 from shardloader.sources.cut_corpus import StoredRanges
 from shardloader.sources.shard import label
 
@@ -50,15 +51,10 @@ class SpanReader:
     are read together, into one span. Other ranges are read one by one."""
 
     def __init__(
-        self,
-        versions: FileVersions,
-        context: Context,
-        order: tuple[str, ...],
-        workers: Workers,
+        self, corpus: Corpus, order: tuple[str, ...], versions: FileVersions, workers: Workers
     ) -> None:
-        corpus = self._corpus = versions.corpus
-        self._order, self._workers = order, workers
-        self._blocks = BlockCache(versions, context.skip, workers)
+        self._corpus, self._order, self._workers = corpus, order, workers
+        self._blocks = BlockCache(corpus, versions, workers)
         self._first_rows = offsets_of(corpus.rows)
         self._rows = np.diff(self._first_rows)
         self._source = np.repeat(np.arange(len(order)), [len(own) for own in corpus.sources])

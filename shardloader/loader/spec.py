@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from shardloader.arguments import copy_with, is_finite, whole_number
 from shardloader.errors import ConfigError
@@ -14,6 +14,9 @@ from shardloader.plan.ranks import RankInfo, Ranks
 from shardloader.plan.recipes.base import one_of
 from shardloader.plan.schedule import LoaderSchedule
 from shardloader.plan.steps.settings import Steps
+
+if TYPE_CHECKING:
+    from shardloader.collate.user_objects import UserObjects
 
 OnError = Literal["raise", "skip"]
 
@@ -64,6 +67,11 @@ class Options:
         steps._slots(0, self.ranks.world_size or 1)
 
     @property
+    def total_steps(self) -> int | None:
+        """Set if the loader is one stream of steps, and has no epochs."""
+        return self.steps.total if self.steps else None
+
+    @property
     def fitted_workers(self) -> tuple[int, int]:
         """A loader may have been made before the launch of the ranks that share its cores."""
         if not (self.auto_workers and local_ranks() > 1):
@@ -83,8 +91,15 @@ class LoaderSpec(ABC):
     schedule: LoaderSchedule
     #: What every worker is given, once.
     context: Any
-    #: Whether making a batch may call a function of the user's.
-    calls_user: bool
+    #: Whether the order may differ from epoch to epoch.
+    shuffle: bool
+    #: The part of the data that the loader's own arguments choose, and the number of parts.
+    division = 0, 1
+
+    @property
+    def calls_user(self) -> bool:
+        """Whether making a batch may call a function of the user's."""
+        return bool(self.context.calls_user)
 
     @property
     @abstractmethod
@@ -137,9 +152,9 @@ class LoaderSpec(ABC):
         """These settings with the tail of a checkpoint, if they can have it."""
         return self.on_ranks(self.options.ranks._resumed(saved))
 
-    def digests(self) -> dict[str, object]:
-        """Of the user's objects that workers copy or read ahead from. See `execution.changes`."""
-        return {}
+    def user_objects(self) -> "UserObjects | None":
+        """A watch over what the user may change between loops, if there is anything."""
+        return None
 
     def left_out(self) -> dict[str, Any]:
         """The counts in `LoaderStats` of what the source holds and makes no row of."""

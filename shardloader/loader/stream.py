@@ -16,8 +16,7 @@ from shardloader.execution.failures import explain_shortage
 from shardloader.execution.tracebacks import fold
 from shardloader.loader.file_reader import FileReader, FileSpec
 from shardloader.loader.prefetch import Prefetcher
-from shardloader.loader.shard_reader import ShardReader
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.shard_reader import ShardReader, ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stats import Counters, Delivered, LoaderStats
 from shardloader.loader.window_reader import WindowReader

@@ -95,6 +95,11 @@ class Corpus:
         own = range(len(self.shards)) if source is None else self.sources[source]
         return [None] * own.start + [shard.info for shard in self.shards[own.start : own.stop]]
 
+    def in_memory(self) -> list[Shard]:
+        """The shards that are data in memory. Such a source has only one."""
+        firsts = (self.shards[own.start] for own in self.sources if own)
+        return [shard for shard in firsts if shard.in_memory]
+
     def source_of(self, shard: int) -> int:
         return bisect.bisect_right(self.sources, shard, key=lambda source: source.stop)
 

@@ -94,6 +94,7 @@ class CutCorpus:
         #: The rows that each source of a mix has in an epoch, on average.
         self.shares: Sequence[Fraction | int]
         self.shares = epoch_shares(corpus) if source is None and corpus.mix else []
+        self.weighed_by_tokens = False  # whether those have been worked out from mean lengths
         rows = int(sum(self.shares)) or corpus.pass_rows(self.sources[0]) // lanes
         #: For each source with a choice of rows, the way back from its pieces.
         self.chosen: dict[int, ChosenPieces] = {}

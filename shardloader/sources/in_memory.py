@@ -231,9 +231,12 @@ class MemoryShard(Shard):
         with errors_with_path(path):
             return cls(path, "in memory", memory.info, memory, memory.info.schema)
 
-    def sliced(self) -> Self:
-        """With blocks that ignore the chunks of open arrays, as they did up to release 0.2.0."""
-        assert self.info
+    def arrays(self) -> list[Any]:
+        return self.memory.arrays()
+
+    def without_chunks(self) -> Self:
+        if not self.info or self.info.sliceable:
+            return self
         blocks = even_blocks(self.info.rows, self.info.data_bytes)
         return replace(self, info=replace(self.info, blocks=blocks, sliceable=True))
 

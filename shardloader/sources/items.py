@@ -85,6 +85,9 @@ class ItemShard(MemoryShard):
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         return super().take(ranges, options) if options.fields else {}
 
+    def arrays(self) -> list[Any]:
+        return []  # Its known columns are read only when the loader is made.
+
     def missing_field(self, name: str, names: Collection[str]) -> ConfigError:
         return ConfigError(
             f"the dataset has no known column {name!r}, and its items are not fetched for "

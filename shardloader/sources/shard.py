@@ -86,6 +86,14 @@ class Shard:
         """A shard that also has its source's `index_fields` when no fields are named."""
         return self
 
+    def arrays(self) -> list[Any]:
+        """The user's own arrays that it reads in place, and that may therefore change."""
+        return []
+
+    def without_chunks(self) -> Self:
+        """This shard, or a copy whose blocks ignore the chunks of open arrays. See `Rules`."""
+        return self
+
     def identity(self) -> list[object]:
         """What decides its rows besides its files, for a checkpoint to compare."""
         return []

@@ -1,6 +1,7 @@
 """Datasets, functions and arrays that the user changes between loops."""
 
 import os
+import threading
 import time
 
 import numpy as np
@@ -89,14 +90,107 @@ def test_each_loop_sees_the_tensors_and_indices_of_torchs_datasets():
         assert values(loader, 0).tolist() == [5, 0]
 
 
-def test_a_dataset_that_no_longer_pickles_keeps_its_workers(tmp_path):
-    data = Sized()
-    with sl.load(data, 100, workers=(0, 1)) as loader, open(tmp_path / "log", "w") as file:
-        before, data.file = set(values(loader, "pid")), file
-        assert set(values(loader, "pid")) == before
-        data.size = 2  # which no new worker can be sent
-        with pytest.warns(RuntimeWarning, match="no longer pickles"):
+class Reader:
+    """Opens its file at first use, as the docs advise."""
+
+    def __init__(self, path):
+        self.path, self.file, self.shift = path, None, 0
+
+    def byte(self, row):
+        if self.file is None:
+            self.file = open(self.path, "rb")  # noqa: SIM115
+        return os.pread(self.file.fileno(), 1, row)[0] + self.shift
+
+
+class OpensLate(Sized):
+    def __init__(self, path):
+        super().__init__()
+        self.reader, self.cache, self.seen, self.pid = Reader(path), {}, [], None
+
+    def set_size(self, size):
+        self.size = size
+
+    def _byte(self, row):
+        self.pid = os.getpid()
+        self.seen.append(row)
+        self.cache[row] = self.reader.byte(row)
+        return self.cache[row]
+
+    def __getitem__(self, row):
+        return super().__getitem__(row) | {"byte": self._byte(row)}
+
+
+@pytest.fixture
+def zeros(tmp_path):
+    (tmp_path / "zeros").write_bytes(bytes(500))
+    return tmp_path / "zeros"
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda data: data.set_size(2), "size"),
+        (lambda data: data.labels.__setitem__(3, 1), "labels"),
+        (lambda data: setattr(data.reader, "shift", 1), "reader.shift"),
+        (lambda data: setattr(data, "size", threading.Lock()), "size"),
+    ],
+)
+def test_a_look_that_opens_a_file_keeps_the_workers_but_hides_no_change(zeros, change, name):
+    data = OpensLate(zeros)
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        before = set(values(loader, "pid"))
+        data[0]
+        with data.reader.file:
             assert set(values(loader, "pid")) == before
+            change(data)
+            with pytest.raises(sl.ConfigError, match=f"{name} of dataset 0 has changed.*__getst"):
+                iter(loader)
+
+
+def test_a_dataset_that_leaves_its_file_out_of_pickles_may_change_after_a_look(zeros):
+    class Tidy(OpensLate):
+        def __getstate__(self):
+            return vars(self) | {"reader": Reader(self.reader.path)}
+
+    data = Tidy(zeros)
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        assert set(values(loader, "size")) == {1}
+        data[0]
+        data.reader.file.close()
+        data.size = 2
+        assert set(values(loader, "size")) == {2}
+
+
+class Records:
+    def __init__(self):
+        self.records = [{"label": 0} for _ in range(1000)]
+        self.wide = np.zeros((1000, 5000), np.float32)
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, row):
+        return {"label": self.records[row]["label"], "sum": self.wide[row].sum()}
+
+
+def test_each_loop_sees_one_change_in_a_long_list_or_a_large_array():
+    data = Records()
+    with sl.load(data, 500, workers=(0, 1)) as loader:
+        assert not values(loader, "label").any()
+        data.records[777]["label"] = 1
+        assert np.flatnonzero(values(loader, "label")).tolist() == [777]
+        data.wide[3, 4321] = 1
+        assert np.flatnonzero(values(loader, "sum")).tolist() == [3]
+
+
+@pytest.mark.parametrize("workers", ["auto", (0, 1)])
+@pytest.mark.parametrize("step", [1, 2])
+def test_each_loop_sees_two_labels_swapped_in_a_large_array(workers, step):
+    labels = np.arange(200_001 * step)[::step]
+    with sl.load({"y": labels}, 50_000, workers=workers) as loader:
+        for one, other in (1, 1), (1, 2), (-1, -2):
+            labels[[one, other]] = labels[[other, one]]
+            assert np.array_equal(values(loader, "y"), labels)
 
 
 def test_a_cursor_of_the_pipe_sees_another_part_of_a_mapped_file(tmp_path):

@@ -12,7 +12,7 @@ from shardloader.columns.fetched import READING
 from shardloader.columns.kernel import NATIVE
 from shardloader.debug.profiling.text import size
 from shardloader.formats.storage.cache import DownloadCache
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.memory.host import default_budget
 from shardloader.sources.files import FilesShard
 from shardloader.sources.shard import Shard

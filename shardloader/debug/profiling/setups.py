@@ -21,7 +21,7 @@ from shardloader.debug.profiling.causes import (
 )
 from shardloader.debug.profiling.report import Lengths
 from shardloader.execution.task import Future
-from shardloader.loader.shard_spec import ShardSpec
+from shardloader.loader.shard_reader import ShardSpec
 from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.workers import BATCH, DATASET
 from shardloader.ordering import histogram
@@ -145,8 +145,10 @@ class _ShardSetup(Setup):
 
     def lengths(self) -> Sequence[Lengths]:
         """Of the fields that the recipe goes by; else of those that a manifest has counted."""
-        scan, corpus = self._spec.scans.get(None), self._spec.corpus
-        scans = [scan] if scan else list(self._spec.scans.values())  # lanes scan source by source
+        scan, corpus = self._spec.sampler.scans.get(None), self._spec.corpus
+        scans = (
+            [scan] if scan else list(self._spec.sampler.scans.values())
+        )  # lanes scan source by source
         scans = [each for each in scans if each.recipe.group is None]
         if known := [own for each in scans for own in each.known_histograms()]:
             scan = scans[0]
