@@ -19,8 +19,8 @@ from shardloader import pickles
 from shardloader.columns.column import Ints, offsets_of, ranges_of
 from shardloader.columns.kernel import kernel
 from shardloader.formats.info import ShardInfo
-from shardloader.ordering import dense_ranks, derive_seed, permutation
-from shardloader.plan.windows import BLOCKS, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
+from shardloader.ordering import derive_seed, permutation, random_bits, unique
+from shardloader.plan.windows import BLOCKS, GROUPED, SCATTERED, SHARDS_TOGETHER, Pieces, piece_rows
 
 Mask = NDArray[np.bool_]
 #: For each of some ranges: the place of its fragment, its stored piece, and its number of rows.
@@ -96,8 +96,8 @@ class Subset(Choice):
 
 class Draws(Choice):
     """Systematic sampling. Rows lie end to end, each as long as its expected number of draws, and
-    position j is the row at j plus an offset that each pass draws anew. Lengths are whole `units`,
-    of which a draw has `scale`, so that every machine agrees."""
+    are drawn at whole distances from an offset that each pass draws anew. Lengths are whole
+    `units`, of which a draw has `scale`, so that every machine agrees."""
 
     def __init__(self, units: Ints, scale: int, rows: int, seed: int) -> None:
         self.units, self.scale, self.rows, self.seed = units, scale, rows, seed
@@ -131,6 +131,24 @@ class Draws(Choice):
     def positions(self, edges: Ints) -> Ints:
         return -(-self.ends(edges) // self.scale)
 
+    def shifted(self, ends: Ints, turn: int) -> Ints:
+        """The `ends` of pieces, each moved by an offset of its own, for draws at whole numbers.
+
+        One offset would take the same rows from all pieces of periodic data. So each end is rounded
+        to a whole number of draws by ordered pivotal sampling: it goes the way of the one before,
+        except with just the chance that makes it right on average. A piece then has its due rounded
+        up or down, and its offset is any of those that give it so many draws."""
+        scale, bits = self.scale, random_bits(derive_seed(self.seed, turn), 2 * len(ends) - 2)
+        turning, placing = (bits >> np.uint64(11)).view(np.int64).reshape(2, -1) * 2.0**-53
+        whole, rest = np.divmod(ends, scale)
+        step = np.diff(rest)
+        rises = step > 0
+        turns = turning * np.where(rises, scale - rest[:-1], rest[:-1]) < abs(step)
+        before = whole + np.append(False, rises[turns])[offsets_of(turns)]
+        spare = np.diff(ends - before * scale)  # what each piece has beyond its draws, or lacks
+        offsets = np.maximum(spare, 0) + (placing * (scale - abs(spare))).astype(np.int64)
+        return np.asarray(before * scale - np.append(offsets, 0))
+
 
 def density(choice: Choice, infos: Iterable[ShardInfo | None]) -> Fraction:
     """The share that a pass takes of the rows of the blocks which it has to read."""
@@ -156,7 +174,9 @@ class ChosenPieces:
         mixed: int,
         by_length: bool,
     ) -> None:
-        self.choice, self._scattered = choice, order == SCATTERED
+        self.choice, self._scattered, self._grouped = choice, order == SCATTERED, order == GROUPED
+        #: `Draws.shifted` for the turns that were last drawn.
+        self._shifted: dict[int, Ints] = {}
         #: The rows that were last drawn. A window is often opened right after it is counted.
         self._latest: tuple[bytes, ChosenRows] | None = None
         share, drawn = density(choice, infos), isinstance(choice, Draws)
@@ -215,12 +235,10 @@ class ChosenPieces:
     ) -> ChosenRows:
         """A piece has every n-th position of its stored piece, and lists their rows rising."""
         origin, rows = self._origin[piece], self.pieces.stop[piece]
-        turns, which = np.unique(turn, return_inverse=True)
-        offsets = np.array([derive_seed(choice.seed, own) % choice.scale for own in turns.tolist()])
-        first = (self._before[origin] + self._cut[piece]) * choice.scale + offsets[which]
-        last = first + (rows - 1) * self._cuts[origin] * choice.scale
+        first = self._before[origin] + self._cut[piece]
+        positions = np.stack([first, first + (rows - 1) * self._cuts[origin]])
         # The last draw may fall into a stored piece that follows, so each fragment has two samples.
-        following = self._ends.searchsorted(last, "right") - 1
+        following, (first, last) = self._located(choice, origin, positions * choice.scale, turn)
         own = rows - (following != origin)
         stored, point, draws, skip, until = (
             np.column_stack(pair).ravel()
@@ -236,16 +254,35 @@ class ChosenPieces:
         fragment, stored, counts = used // 2, stored[used], (until - skip)[used]
         shuffles, order = self._shuffles(choice.seed, stored, turn[fragment])
         ranges = self.edges[stored], self._sizes[stored], skip[used], counts
-        points = point[used] - self._ends[stored], self._cuts[origin[fragment]], draws[used]
+        points = point[used], self._cuts[origin[fragment]], draws[used]
         samples = np.column_stack([*ranges, order, *points])
         kernel.draw(choice.units, choice.scale.bit_length() - 1, shuffles, samples, picks)
         return fragment, stored, counts, picks
+
+    def _located(self, choice: Draws, origin: Ints, points: Ints, turn: Ints) -> tuple[Ints, Ints]:
+        """`points` has each fragment's first and last draw. Returns the stored piece of the last,
+        and how far the first lies within `origin`, and the last within that piece."""
+        turns, which, _ = unique(turn)
+        if self._grouped:  # All pieces have one offset, as they had up to release 0.2.0.
+            offsets = [derive_seed(choice.seed, own) % choice.scale for own in turns.tolist()]
+            points += np.array(offsets)[which]
+            ends = [self._ends]
+        else:
+            known = self._shifted
+            ends = [known[n] if n in known else choice.shifted(self._ends, n) for n in turns]
+            self._shifted = dict(zip(turns, ends, strict=True))
+        following = origin.copy()
+        for number, own in enumerate(ends):
+            here = which == number if len(ends) > 1 else slice(None)
+            following[here] = own.searchsorted(points[1, here], "right") - 1
+            points[:, here] -= own[origin[here]], own[following[here]]
+        return following, points
 
     def _shuffles(self, seed: int, stored: Ints, turn: Ints) -> tuple[Ints, Ints]:
         """Shuffles end to end, and where that of each stored piece begins. Without them, neighbours
         would never be drawn together. Scattered pieces are thousands, so one serves each size."""
         keys = (self._sizes if self._scattered else self.edges)[stored]
-        kind = dense_ranks(np.column_stack([turn, keys]))
+        kind = unique((turn - turn.min()) * (keys.max() + 1) + keys)[1]
         kinds = np.empty((kind.max() + 1, 3), np.int64)
         kinds[kind] = np.column_stack([turn, keys, self._sizes[stored]])
         shuffles = [permutation(derive_seed(seed, *parts), size) for *parts, size in kinds.tolist()]

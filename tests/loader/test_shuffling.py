@@ -673,6 +673,24 @@ class TestChoicesAgainstAModel:
             for row, weight in enumerate(weights):
                 assert weight * rows // total <= counts[row] <= -(-weight * rows // total)
 
+    @pytest.mark.parametrize("rows", [400, 6400, 51_200])
+    @pytest.mark.parametrize("stretch", [1, 64, 12_800], ids=["rows", "pieces", "sorted"])
+    def test_each_epoch_has_the_shares_of_periodic_labels(self, rows, stretch):
+        label, weights = np.arange(51_200) // stretch % 4, np.array([1, 2, 3, 10])
+        source, due = sl.Weighted({"label": label}, weights[label], rows), weights * rows / 16
+        with load(source, 100, window=rows // 4) as loader:
+            counts = [np.bincount(label[flat(loader)], minlength=4) for _ in range(8)]
+        # Independent draws would give 1 on average.
+        assert np.mean((counts - due) ** 2 / (due * (1 - due / rows))) < 2
+
+    def test_each_row_comes_as_often_as_it_is_due_over_many_epochs(self):
+        weights = (1 + np.arange(320) % 3) * np.repeat([1, 0, 30, 0.5, 9], 64)
+        source = sl.Weighted({"label": np.arange(320)}, weights, 40)
+        with load(source, 20, window=20) as loader:
+            drawn = np.concatenate([flat(loader) for _ in range(300)])
+        due = weights * len(drawn) / weights.sum()
+        assert (abs(np.bincount(drawn, minlength=320) - due) <= 5 * np.sqrt(due)).all()
+
 
 def digest_of(loader, batches=None):
     """Of two epochs, or of as many batches."""
@@ -690,8 +708,8 @@ class TestOrdersNeverChange:
             ("scattered", "849e5900 485450ff 5fc3bf13 3aa17a75"),
             ("blocks", "ee866319 5d07f936 dc6dd177 63167f2d"),
             ("select", "16f7feba 3538f419 d183d516 b85a320d"),
-            ("weighted", "b8aaeb36 13e038b2 c77108a7 570cf878"),
-            ("weighted blocks", "bf7ee3ab 1e5db553 bf2bec69 1eca190f"),
+            ("weighted", "3076c586 69d36679 8431c400 fbd29fcb"),
+            ("weighted blocks", "adc2e307 f03eeac1 df3d2dfe 4cb6e1cb"),
             ("mix", "3f4a5459 840f2cb5 a54d3b1f 58c22514"),
         ],
     )
@@ -710,7 +728,7 @@ class TestOrdersNeverChange:
         found = [digest_of(load(own, sl.Budget(4096), window=LARGE_WINDOW)) for own in sources]
         lanes = sl.Steps(2, total=60, lanes=2)
         found.append(digest_of(load(large, 1024, window=LARGE_WINDOW, steps=lanes)))
-        assert " ".join(found) == "4871d52f e3f65d10 ec563432 04626847"
+        assert " ".join(found) == "4871d52f e3f65d10 907b9757 04626847"
 
     @pytest.mark.extras
     def test_more_shards_than_are_shuffled_together(self, tmp_path):
