@@ -32,6 +32,8 @@ _OVERLAP = (
 class Select(Source):
     """Some rows of a source, in the source's order. Nothing is copied or rewritten.
 
+    `load` chooses the rows, so a later change to `where` or to the data needs a new loader.
+
     Args:
         source: Any source but a `Mix` or `Weighted`, whose rows repeat.
         where: A slice, row numbers, a mask of booleans, the name of a boolean field, or a function
@@ -78,7 +80,8 @@ class Select(Source):
 class Weighted(Source):
     """A source whose rows come more or less often, such as to balance classes.
 
-    In each epoch a row comes its expected number of times, rounded up or down anew.
+    In each epoch a row comes its expected number of times, rounded up or down anew. `load` copies
+    the weights, so a later change to them needs a new loader.
 
     Args:
         source: Any source but a `Mix` or `Weighted`.
@@ -128,6 +131,8 @@ def split(
     stratify: str | None = None,
 ) -> dict[str, Select]:
     """Divide a source's rows at random, in the same way on every rank and machine.
+
+    The parts are fixed by this call, whatever changes later in the data or in a `Select`'s mask.
 
     Args:
         source: Any source but a `Mix` or `Weighted`, whose rows repeat.
@@ -183,6 +188,8 @@ def split(
         if not part.rows:
             whole = f"{rows:,} rows" if groups is None else f"{groups.max() + 1:,} groups"
             raise ConfigError(f"split: {name!r} would get none of the {whole}; use larger shares")
+    if within:  # Were they chosen again for each part, a changed mask would make parts overlap.
+        source = Select(_innermost(source), within)
     return {name: Select(source, part) for name, part in zip(shares, parts, strict=True)}
 
 
@@ -286,9 +293,7 @@ def _mask_reader(where: Any, rows: int, skipped: list[str]) -> Callable[[int, in
 
 def _check_labels(source: Any, values: Any, what: str) -> None:
     """Refuse values that pandas would match to a DataFrame's rows by label, not by position."""
-    part = isinstance(source, Select)
-    while isinstance(source, Select):
-        source = source.source
+    part, source = isinstance(source, Select), _innermost(source)
     held = source.values() if type(source) is dict else [source]
     kinds = "pandas.DataFrame", "pandas.Series"
     index = next((own.index for own in held if any(instance_of(own, k) for k in kinds)), None)
@@ -310,6 +315,10 @@ def _check_labels(source: Any, values: Any, what: str) -> None:
             f"{what} is a Series with another index than the DataFrame's; pass "
             "series.reindex(frame.index) to go by label, or series.to_numpy() to go by position"
         )
+
+
+def _innermost(source: Any) -> Any:
+    return _innermost(source.source) if isinstance(source, Select) else source
 
 
 def _without_repeats(source: SourceLike, who: str) -> SourceLike:

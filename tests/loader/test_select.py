@@ -201,6 +201,26 @@ def test_a_split_covers_its_source_in_exact_shares_and_never_changes(corpus):
     assert sorted(labels(again["a"]) + labels(again["b"])) == rows["val"]
 
 
+def test_the_parts_of_a_select_stay_apart_when_its_mask_changes(corpus):
+    mask = ALL < 400
+    parts = sl.split(sl.Select(sl.Select(corpus, mask), slice(100, None)), {"a": 0.5, "b": 0.5})
+    first = labels(parts["a"])
+    mask[:] = ALL >= 100
+    assert sorted(first + labels(parts["b"])) == list(range(100, 400))
+
+
+@pytest.mark.parametrize("workers", [0, "auto"])
+@pytest.mark.parametrize("by_field", [False, True])
+@pytest.mark.parametrize("make", [sl.Select, lambda data, weight: sl.Weighted(data, weight, 4)])
+def test_each_loader_keeps_the_choice_that_it_was_made_with(column, make, by_field, workers):
+    data = {"label": ALL[:8], "hard": ALL[:8] < 4}
+    source = make(data, "hard" if by_field else data["hard"])
+    before = sl.load(source, 2, workers=workers)
+    data["hard"][:] = ~data["hard"]
+    assert column(before) == column(before) == [0, 1, 2, 3]
+    assert column(sl.load(source, 2, workers=workers)) == [4, 5, 6, 7]
+
+
 def test_a_split_keeps_groups_together_and_strata_in_proportion():
     label = np.arange(1000)
     data = {"label": label, "user": [f"u{n // 5}" for n in label], "rare": label < 100}
