@@ -13,6 +13,7 @@ from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions, ShardInfo
 from shardloader.memory.mapping import guarded
+from shardloader.ordering import unique
 from shardloader.plan.choices import Choice, Mask
 from shardloader.sources.corpus import UNREAD, Corpus, find_fields
 from shardloader.sources.problems import Problem
@@ -44,9 +45,13 @@ class RowRange:
         """Values of the rows that count, with zeros for the others."""
         if self.mask is None:
             return values
-        every = np.zeros((self.count, *values.shape[1:]), values.dtype)
+        every = np.zeros(self.count, values.dtype)
         every[self.mask] = values
         return every
+
+
+#: One value for each row that counts, range by range.
+RowValues = Iterator[tuple[RowRange, NDArray[Any]]]
 
 
 class StoredFields:
@@ -124,7 +129,7 @@ class StoredFields:
 
     def evaluate(
         self, function: str | ColumnFunction, choice: Choice | None, what: str
-    ) -> Iterator[tuple[RowRange, NDArray[Any]]]:
+    ) -> RowValues:
         """A field's or a function's value for each row. `what` is its name in errors."""
         tried = isinstance(function, str)
         for rows in self.ranges(choice):
@@ -137,28 +142,23 @@ class StoredFields:
         row = place if rows.mask is None else np.flatnonzero(rows.mask)[place]
         return f"{self._listed[rows.shard].path}, row {rows.start + int(row):,}"
 
-    def numbers(
-        self, function: str | ColumnFunction, choice: Choice | None, what: str
-    ) -> Iterator[tuple[RowRange, NDArray[Any]]]:
-        """The same as `evaluate`, for values that must be numbers of 0 or more."""
-        for rows, values in self.evaluate(function, choice, what):
-            yield rows, self.checked_numbers(values, rows, what)
-
-    def checked_numbers(self, values: NDArray[Any], rows: RowRange, what: str) -> NDArray[Any]:
-        if values.dtype.kind not in "biuf":
-            raise ConfigError(f"{what} must give numbers, not {values[:3].tolist()!r:.60}")
-        if not (good := (values >= 0) & (values < np.inf)).all():
-            raise ConfigError(
-                f"{self.locate(rows, good.argmin())}: {what} is {values[good.argmin()]}, and must "
-                "be a finite number of 0 or more; leave such rows out with sl.Select"
-            )
-        return values
+    def numbers(self, found: RowValues, what: str) -> RowValues:
+        """The same values, which must be numbers of 0 or more."""
+        for rows, values in found:
+            if values.dtype.kind not in "biuf":
+                raise ConfigError(f"{what} must give numbers, not {values[:3].tolist()!r:.60}")
+            if not (good := (values >= 0) & (values < np.inf)).all():
+                raise ConfigError(
+                    f"{self.locate(rows, good.argmin())}: {what} is {values[good.argmin()]}, and "
+                    "must be a finite number of 0 or more; leave such rows out with sl.Select"
+                )
+            yield rows, values
 
     def codes(self, name: str, choice: Choice | None, what: str) -> Ints:
         """For each row, the place of its value among the field's sorted values."""
-        values = np.concatenate([own.copy() for _, own in self.evaluate(name, choice, what)])
+        values = np.concatenate([own for _, own in self.evaluate(name, choice, what)])
         if not values.dtype.hasobject:
-            return np.unique(values, return_inverse=True)[1]
+            return unique(values)[1]
         try:
             places = {value: place for place, value in enumerate(sorted(set(values)))}
         except TypeError:
@@ -192,11 +192,11 @@ class StoredFields:
 
 
 #: Gives a number for each row of a source that the choice may take.
-Measure = Callable[[StoredFields, Choice | None], Iterator[tuple[RowRange, NDArray[Any]]]]
+Measure = Callable[[StoredFields, Choice | None], RowValues]
 
 
 def values_of(function: str | ColumnFunction) -> Measure:
-    return lambda fields, choice: fields.numbers(function, choice, "`by`")
+    return lambda fields, choice: fields.numbers(fields.evaluate(function, choice, "`by`"), "`by`")
 
 
 def row_sizes(corpus: Corpus, stored: Sequence[StoredFields], measures: Sequence[Measure]) -> Ints:

@@ -16,7 +16,7 @@ from shardloader.formats.info import ReadOptions
 from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
-from shardloader.sources.column_functions import ColumnFunction, RowRange, StoredFields
+from shardloader.sources.column_functions import RowValues, StoredFields
 from shardloader.sources.in_memory import instance_of
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
@@ -114,8 +114,8 @@ class Weighted(Source):
 
     def _choose(self, inner: Contents, fields: StoredFields, seed: int) -> Choice:
         within, rows = _rows_of(inner, fields, seed)
-        weights = np.zeros(fields.rows)
-        for own, values in _weights(self.weight, fields, within, rows):
+        weights, found = np.zeros(fields.rows), _weights(self.weight, fields, within, rows)
+        for own, values in fields.numbers(found, "the weight"):
             weights[own.first : own.first + own.count] = own.spread(values)
         if not weights.any():
             raise ConfigError("every weight of this Weighted is 0; at least one must be above it")
@@ -199,9 +199,7 @@ def _rows_of(contents: Contents, fields: StoredFields, seed: int) -> tuple[Choic
     return choice, choice.rows if choice else fields.rows
 
 
-def _masks(
-    where: str | ColumnFunction | Any, fields: StoredFields, within: Choice | None, rows: int
-) -> Iterator[tuple[RowRange, Mask]]:
+def _masks(where: Any, fields: StoredFields, within: Choice | None, rows: int) -> RowValues:
     if not (callable(where) or isinstance(where, str)):
         yield from _in_ranges(_mask_reader(where, rows, fields.skipped), fields, within)
         return
@@ -214,23 +212,20 @@ def _masks(
         yield own, mask
 
 
-def _weights(
-    weight: Any, fields: StoredFields, within: Choice | None, rows: int
-) -> Iterator[tuple[RowRange, NDArray[Any]]]:
+def _weights(weight: Any, fields: StoredFields, within: Choice | None, rows: int) -> RowValues:
     if callable(weight) or isinstance(weight, str):
-        return fields.numbers(weight, within, "the weight")
+        return fields.evaluate(weight, within, "the weight")
     if (array := as_array(weight)).shape != (rows,):
         raise ConfigError(
             f"Weighted needs a weight for each of the source's {rows:,} rows, not the shape "
             f"{array.shape}; for weights by class, pass lambda c: weights[c['label']]"
         )
-    parts = _in_ranges(lambda start, stop: array[start:stop], fields, within)
-    return ((own, fields.checked_numbers(values, own, "the weight")) for own, values in parts)
+    return _in_ranges(lambda start, stop: array[start:stop], fields, within)
 
 
 def _in_ranges(
     read: Callable[[int, int], NDArray[Any]], fields: StoredFields, within: Choice | None
-) -> Iterator[tuple[RowRange, NDArray[Any]]]:
+) -> RowValues:
     """Values that are given for the rows of `within`, range by range of the stored rows."""
     start = 0
     for own in fields.ranges(within):
