@@ -1,7 +1,9 @@
-"""Converts the states of pipes that earlier releases wrote."""
+"""Converts the states and pickles of pipes that earlier releases wrote."""
 
 from collections.abc import Iterable
 from typing import Any
+
+from shardloader import pickles
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -26,3 +28,9 @@ def described_slices(slices: Iterable[dict[str, Any]]) -> str:
 def upgraded_slices(slices: Iterable[Any]) -> list[tuple[Any, ...]]:
     """The slices of a loader's split. Up to release 0.2.0 the seventh field was always None."""
     return [(*fields[:6], *filter(None, fields[6:])) for fields in slices]
+
+
+def waiting_error(data: bytes, buffers: list[Any], summary: str, notes: list[str]) -> Any:
+    """An error in a buffer. Up to release 0.2.0, only its notes told whether a stage was named."""
+    noted = any(note.startswith("Raised in stage ") for note in notes)
+    return pickles.find("error")(noted, data, buffers, summary, notes)

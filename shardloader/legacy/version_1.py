@@ -6,7 +6,7 @@ A name that is not here still means what `pickles.HOMES` says.
 from typing import Any
 
 from shardloader import pickles
-from shardloader.legacy import loaders, stand_ins
+from shardloader.legacy import loaders, pipes, stand_ins
 from shardloader.legacy.stand_ins import Attributes, Entries, Fields, Marker, attributes_of
 
 #: Names that have another today.
@@ -18,8 +18,9 @@ _RENAMED = {
     "FieldType": "shardloader.columns.column.FieldType",
     "TextColumn": "shardloader.columns.column.TextColumn",
 }
-#: Names that new pickles do without.
+#: Names that new pickles do without, or give other arguments.
 _STAND_INS: dict[str, Any] = {
+    "error": pipes.waiting_error,
     "loader job": loaders.Job,
     "default dataset_fn": Marker,
     "worked-out by": Marker,

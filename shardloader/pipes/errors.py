@@ -8,7 +8,8 @@ from shardloader.errors import ShardloaderError
 from shardloader.execution.failures import Failure, _arrive
 from shardloader.execution.tracebacks import fold
 
-_OPENING = "Raised in stage "
+#: The attribute of an exception that says whether a note names its stage.
+_NOTED = "_shardloader_stage_noted"
 
 
 class BufferFullError(ShardloaderError, BufferError):
@@ -28,23 +29,12 @@ class BufferFullError(ShardloaderError, BufferError):
 
 def note_stage(error: BaseException, pipe: Any, where: Callable[[], str], method: Any) -> None:
     """Add a note that names the stage whose `method` raised `error`, unless it has such a note."""
-    passing = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
-    if not passing:
-        note = f"{_OPENING}{pipe!r} {where()}; the stage was built at {pipe.built_at}"
-        # Not add_note, which an exception that is a frozen dataclass refuses.
-        vars(error).setdefault("__notes__", []).append(note)
-        _join_notes(error)
+    own = vars(error)  # An exception that is a frozen dataclass refuses setattr and add_note.
+    if not (passing := own.get(_NOTED)):
+        note = f"Raised in stage {pipe!r} {where()}; the stage was built at {pipe.built_at}"
+        own[_NOTED] = True
+        own.setdefault("__notes__", []).insert(0, note)  # ahead of a worker's long traceback
     fold(error, getattr(method, "__code__", None) if passing else None)
-
-
-def _join_notes(error: BaseException) -> None:
-    """Join the note that names the stage and the one with a worker's traceback."""
-    notes = getattr(error, "__notes__", [])
-    ours = [note for note in notes if note.startswith(_OPENING)]
-    remote = [note for note in notes if note.startswith("In the worker:")]
-    if ours:
-        others = [note for note in notes if note not in ours + remote]
-        notes[:] = [*others, "\n".join(ours + remote)]
 
 
 def stray_stop(stop: StopIteration) -> RuntimeError:
@@ -64,12 +54,15 @@ class Raised:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduced("error", *Failure.capture(self.error).__reduce__()[1])
+        # The mark travels apart, since some exceptions pickle without their attributes.
+        noted = vars(self.error).get(_NOTED, False)
+        return pickles.reduced("error", noted, *Failure.capture(self.error).__reduce__()[1])
 
 
-def revive(*pickled: Any) -> Raised:
+def revive(noted: bool, *pickled: Any) -> Raised:
     error = _arrive(*pickled).rebuild()
-    _join_notes(error)
+    if noted:
+        vars(error)[_NOTED] = True
     return Raised(error)
 
 

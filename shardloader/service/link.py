@@ -14,6 +14,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError, ShardloaderError, WorkerError
 from shardloader.execution.processes.executor import ProcessExecutor
+from shardloader.pipes.errors import deliver
 from shardloader.service.driver.entry import Connection, perform
 from shardloader.service.payloads import Payload
 from shardloader.service.target import ReaderError, ServiceError, Target, check_listening
@@ -79,9 +80,7 @@ class Link:
         except BaseException:
             task.cancel()
             raise
-        if isinstance(result, Payload):
-            raise result.value().rebuild()
-        return result
+        return deliver(result.value()) if isinstance(result, Payload) else result
 
 
 _links: dict[tuple[int, Target], Link] = {}

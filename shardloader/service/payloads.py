@@ -11,6 +11,7 @@ from shardloader import pickles
 from shardloader.columns.allocator import LARGE_BYTES
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import Bytes, dump, thaw
+from shardloader.pipes.errors import Raised
 
 COMPRESSIONS = ("zstd", "lz4")
 
@@ -73,6 +74,11 @@ def payload_of(*values: Any) -> Payload:
     for value in values:
         writer.add(value)
     return writer.payload()
+
+
+def error_payload(error: Exception) -> Payload:
+    """A payload that `deliver(payload.value())` raises, with its type and its traceback."""
+    return payload_of(Raised(error))
 
 
 def stored_payload(value: Any) -> Payload:

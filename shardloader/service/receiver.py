@@ -77,7 +77,7 @@ class Receiver:
         failure = self._run and self._run.failure
         self._settle()
         if failure:
-            raise failure.value().rebuild()
+            deliver(failure.value())
         reply = self._take()
         self._level.capacity = reply.level[1]
         self._level.set(reply.level[0])

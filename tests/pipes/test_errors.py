@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import json
 import pickle
 import traceback
 
@@ -59,11 +60,34 @@ def test_the_same_holds_across_processes():
         return 1 // x
 
     pipe = pickle.loads(pickle.dumps(pipes.iterable([1, 0]).map(divide, workers=1)))
-    note, frames = failure(ZeroDivisionError, list, twenty_more(pipe))
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(twenty_more(pipe))
+    note, in_worker = caught.value.__notes__
     assert note.startswith("Raised in stage iter.Mapper(divide, workers=1) at element 1;")
     assert f"built at {__file__}:" in note
-    assert (frames, note.count('File "')) == ([], 1)
-    assert "in divide" in note
+    assert len(traceback.extract_tb(caught.value.__traceback__)) == 1
+    assert in_worker.count('File "') == 1
+    assert "in divide" in in_worker
+
+
+def test_a_saved_error_names_one_stage_even_if_it_pickles_without_its_attributes():
+    cursor = iter(pipes.iterable("1x").map(json.loads).map(str, 1, threads=True))
+    assert next(cursor) == "1"
+    with pytest.raises(json.JSONDecodeError) as caught:
+        next(pickle.loads(pickle.dumps(cursor)))
+    named = [note for note in caught.value.__notes__ if "Raised in stage" in note]
+    assert [note.split()[3] for note in named] == ["iter.Mapper(loads)"]
+
+
+def test_a_users_own_note_is_not_taken_for_that_of_a_stage():
+    def fail(x):
+        error = KeyError(x)
+        error.add_note("Raised in stage two of my own work")
+        raise error
+
+    with pytest.raises(KeyError) as caught:
+        list(pipes.iterable([1]).map(fail))
+    assert "iter.Mapper(fail) at element 0" in caught.value.__notes__[0]
 
 
 def test_the_same_holds_for_len_and_indexing():

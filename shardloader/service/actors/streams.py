@@ -13,14 +13,13 @@ import numpy as np
 
 from shardloader.columns.allocator import Packer
 from shardloader.errors import CheckpointError
-from shardloader.execution.failures import Failure
 from shardloader.execution.generators import call_seeded
 from shardloader.execution.task import unsendable
 from shardloader.loader.stream import BatchStream
 from shardloader.pipes import Cursor
 from shardloader.pipes.errors import Raised, pull
 from shardloader.service.messages import Piece, ServedRun
-from shardloader.service.payloads import PayloadWriter, payload_of
+from shardloader.service.payloads import PayloadWriter, error_payload
 
 # A call through Ray costs about a millisecond, which a run this long or this large makes small.
 _RUN_SECONDS, _RUN_BYTES, _RUN_ELEMENTS = 0.1, 4 << 20, 4096
@@ -53,7 +52,7 @@ class Stream(ABC):
         except StopIteration:
             ended = True
         except Exception as error:
-            failure = payload_of(Failure.capture(error))
+            failure = error_payload(error)
         first = before.first + count + gap
         if ended or (first == before.last and failure is None):
             self.left = None

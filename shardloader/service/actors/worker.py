@@ -12,11 +12,10 @@ from typing import Any
 import ray
 
 from shardloader.errors import WorkerError
-from shardloader.execution.failures import Failure
 from shardloader.service.actors.served import ServedPipe, serve
 from shardloader.service.actors.streams import Stream
 from shardloader.service.messages import Dataset, PassRequest, Piece, Plan, ServedRun
-from shardloader.service.payloads import Payload, payload_of, stored_payload
+from shardloader.service.payloads import Payload, error_payload, stored_payload
 
 # Datasets that nobody reads are kept, with their caches, for the next epoch; but only so many.
 _MOST_IDLE_DATASETS = 2
@@ -47,7 +46,7 @@ class Worker:
         try:
             return getattr(self, method)(*args)
         except Exception as error:
-            return payload_of(Failure.capture(error))
+            return error_payload(error)
 
     def prepare(self, pipe: Payload, path: list[str], compression: str | None) -> Dataset:
         with closing(_serve(pipe, path)) as served:

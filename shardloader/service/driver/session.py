@@ -16,7 +16,6 @@ from typing import Any
 import ray
 
 from shardloader.errors import ShardloaderError, WorkerError
-from shardloader.execution.failures import Failure
 from shardloader.service.actors.jobs import ServiceJob
 from shardloader.service.driver.handles import (
     MOST_DEATHS,
@@ -25,7 +24,7 @@ from shardloader.service.driver.handles import (
     wait_for,
 )
 from shardloader.service.messages import PassReply, PassRequest, Piece, Plan, Progress, ServedRun
-from shardloader.service.payloads import Payload, payload_of
+from shardloader.service.payloads import Payload, error_payload, payload_of
 
 _HEARTBEAT_SECONDS = 0.5
 _POLL_SECONDS = 0.02
@@ -282,4 +281,4 @@ def _deadly(piece: Piece) -> Payload:
         f"window {piece.window}, from element {piece.first} on, has killed {MOST_DEATHS} workers "
         "of the service; read it without the service to find the cause"
     )
-    return payload_of(Failure.capture(error))
+    return error_payload(error)
