@@ -11,20 +11,17 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from shardloader import legacy, pickles
 from shardloader.errors import CheckpointError
 from shardloader.execution.gauge import BufferStats, Gauge
-from shardloader.legacy.pipes import upgraded_state
-from shardloader.memory.host import process_group
 from shardloader.pipes.cloudpickled import Cloudpickled, unsaveable
 from shardloader.pipes.errors import BufferFullError, note_stage
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.loops import Loop
 from shardloader.pipes.nested import like, parts
-from shardloader.pipes.pipe import Pipe, saved_orders, upstream, use_orders
+from shardloader.pipes.pipe import Pipe
 from shardloader.pipes.scope import Scope, current_scope
+from shardloader.pipes.state import State, accept_state, opened_state, state_of
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
-State = dict[str, Any]
-VERSION = 3  # of a state
 
 #: The cursor whose `start` is running: it adopts those that plain `iter()` opens meanwhile.
 starting: ContextVar["Cursor[Any] | None"] = ContextVar("shardloader_starting", default=None)
@@ -270,13 +267,10 @@ class Cursor(Generic[T_co]):
             raise CheckpointError(
                 f"the cursor of {self.pipe!r} is closed; take its state before closing it"
             )
-        # torch.distributed.checkpoint loads dicts into the shape of a fresh state, but a tuple
-        # whole. And it keeps one rank's value of a key that several have.
-        key = "rank {} of {}".format(*process_group() or (0, 1))
         captured, loop = capture(self), self._scope.loop
         if loop and loop.readings:
             captured["readings"] = loop.saved(self.pipe)
-        return {"version": VERSION, key: ([*_stages(self.pipe), saved_orders(self.pipe)], captured)}
+        return state_of(self.pipe, captured)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position of this pipe, or of one built the same way.
@@ -294,17 +288,7 @@ class Cursor(Generic[T_co]):
             >>> list(cursor)
             ['b', 'c']
         """
-        stages, captured, orders = opened_state(state)
-        before = saved_orders(self.pipe)
-        if len(stages) == len(before):  # first, since a loader's splits depend on its order
-            use_orders(self.pipe, orders)
-        saved, here = [*stages, "nothing"], [*_stages(self.pipe), "nothing"]
-        for theirs, ours in zip(saved, here, strict=False):
-            if theirs != ours:
-                use_orders(self.pipe, before)
-                raise CheckpointError(
-                    f"the state belongs to another pipe: it has {theirs} where this pipe has {ours}"
-                )
+        captured = accept_state(self.pipe, state)
         try:
             self.close()
             getattr(self, "__dict__", {}).clear()
@@ -436,23 +420,6 @@ def _stop(cursor: Cursor[Any]) -> Any:
     raise StopIteration
 
 
-def opened_state(state: Any) -> tuple[list[str], State, tuple[Any, ...] | None]:
-    """The stages' descriptions, the captured cursor and any orders, from what `state_dict` gave."""
-    state = upgraded_state(state if isinstance(state, dict) else {})
-    if state.get("version", VERSION) not in range(1, VERSION + 1):
-        raise CheckpointError(
-            f"the state has version {state['version']!r}, and this shardloader reads version "
-            f"{VERSION}; upgrade shardloader"
-        )
-    found = [value for key, value in state.items() if str(key).startswith("rank ")]
-    if "version" not in state or len(found) != 1:
-        raise CheckpointError("this is not the state of a pipe: pass what cursor.state_dict() gave")
-    stages, captured = found[0]
-    if stages and not isinstance(stages[-1], str):  # Version 3 has the orders after the stages.
-        return stages[:-1], captured, stages[-1]
-    return stages, captured, None
-
-
 def reopen(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
     cursor = pipe._open(opened_state(state)[1]["epoch"], current_scope())
     cursor.load_state_dict(state)
@@ -461,10 +428,6 @@ def reopen(pipe: Openable[U], state: dict[str, Any]) -> Cursor[U]:
 
 def _unusable(cursor: Cursor[Any]) -> Any:
     raise CheckpointError("loading a state into this cursor failed; load another, or iterate anew")
-
-
-def _stages(pipe: Pipe) -> list[str]:
-    return [f"{p._stage_name()}({p._describe_settings()})" for p in upstream([pipe])]
 
 
 def capture(cursor: Cursor[Any]) -> State:

@@ -139,7 +139,8 @@ class Pipe:
         return None
 
     def _use_order(self, order: Any) -> None:
-        """Shuffle as a state says, in all later passes. True is the order of release 0.2.0."""
+        """Draw as a state says in all later passes: by a `_saved_order`, or by `OLD_ORDER`
+        from `legacy/pipes.py`."""
 
     def _describe_settings(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
@@ -196,19 +197,6 @@ class Pipe:
         return self._cache["depth"]  # type: ignore[no-any-return]
 
 
-class Revised:
-    """For a stage whose draws have changed since release 0.2.0. The pickles and states of that
-    release are not `current`, and keep theirs."""
-
-    current = False
-
-    def _saved_order(self) -> Any:
-        return None if self.current else True
-
-    def _use_order(self, order: Any) -> None:
-        self.current = order is not True
-
-
 class _InputsFirst:
     """Makes a long chain pickle from its source onwards, so that the pickler does not recurse
     through all of it. It unpickles as an empty `_cache`."""
@@ -222,16 +210,6 @@ class _InputsFirst:
 
 def empty_cache(stages: list[Pipe]) -> dict[str, Any]:
     return {}
-
-
-def saved_orders(pipe: Pipe) -> tuple[Any, ...]:
-    return tuple(stage._saved_order() for stage in upstream([pipe]))
-
-
-def use_orders(pipe: Pipe, orders: Sequence[Any] | None) -> None:
-    """Give each stage its `_saved_order`. States of releases up to 0.2.0 have none."""
-    for place, stage in enumerate(upstream([pipe])):
-        stage._use_order(orders[place] if orders else True)
 
 
 def check_divided(root: Pipe) -> None:

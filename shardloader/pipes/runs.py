@@ -61,7 +61,8 @@ class Parallelism:
 class ElementFunction:
     fn: Callable[[Any], Any]
     seed: int | None  # of the global generators, together with each element's position
-    #: As in `Revised`. If so, the seed is `kept_apart`, and also sets the generators of `fn`.
+    #: As in `legacy.pipes.Revised`. If so, the seed is `kept_apart`, and also sets the generators
+    #: that `fn` holds.
     current: bool = True
 
 

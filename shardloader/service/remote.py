@@ -6,8 +6,9 @@ from typing import Any
 
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.pipes.cursor import opened_state
+from shardloader.legacy.service import AUTOMATIC_TAILS, implied_tail, kept_tail, requested_orders
 from shardloader.pipes.spec import check_spec
+from shardloader.pipes.state import opened_state
 from shardloader.plan.position import (
     Fingerprint,
     Position,
@@ -111,9 +112,9 @@ class Remote(pipes.IterPipe[Any]):
 
     def _use_order(self, order: Any) -> None:
         as_registered = order == self.description.orders
-        self._cache["orders"] = () if order is True else None if as_registered else order
-        if order is True and (self.description.place or _ALONE).tail == "split":
-            self._use_tail("repeat")
+        self._cache["orders"] = None if as_registered else requested_orders(order)
+        if tail := implied_tail(order, (self.description.place or _ALONE).tail):
+            self._use_tail(tail)
 
     @property
     def _shuffles(self) -> bool:  # type: ignore[override]
@@ -127,13 +128,11 @@ class Remote(pipes.IterPipe[Any]):
         return self._place()[:2]
 
     def _use_tail(self, saved: object) -> None:
-        """Up to release 0.2.0 the default was "repeat", and such a state goes on with it."""
-        self._cache["repeats"] = saved == "repeat" and self.description.is_loader
+        self._cache["tail"] = kept_tail(saved) if self.description.is_loader else None
 
     def _place(self) -> RankInfo:
         built, ranks = self.description.place or _ALONE, self.ranks
-        if self._cache.get("repeats"):
-            built = built._replace(tail="repeat")
+        built = built._replace(tail=self._cache.get("tail") or built.tail)
         if ranks is None:
             return built
         if ranks.tail == "split" and not self.description.is_loader:
@@ -149,8 +148,7 @@ class Remote(pipes.IterPipe[Any]):
             )
         if built.tail == "split":
             return place._replace(tail=ranks.tail or built.tail)
-        # Up to release 0.2.0, "auto" was stored with the tail "repeat".
-        automatic = ranks in (Ranks(), Ranks(tail="repeat"))
+        automatic = ranks in [Ranks(tail=tail) for tail in AUTOMATIC_TAILS]
         return place._replace(tail=built.tail) if automatic else place
 
     def _rounds(self) -> dict[int, int]:

@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from shardloader.errors import ConfigError
 from shardloader.execution.generators import on_another_thread, on_main_thread
+from shardloader.legacy.pipes import Revised
 from shardloader.ordering import resolve_seed
 from shardloader.pipes.cursor import Work
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe
-from shardloader.pipes.pipe import Pipe, Revised, function, function_name, upstream
+from shardloader.pipes.pipe import Pipe, function, function_name, upstream
 from shardloader.pipes.runs import ElementFunction, Parallelism, ParallelMap
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 

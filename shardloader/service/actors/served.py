@@ -11,6 +11,7 @@ from typing import Any
 
 from shardloader.collate.decoders.on_device import is_on_device
 from shardloader.errors import CheckpointError, ConfigError
+from shardloader.legacy.service import seeds_apart
 from shardloader.loader.pipe import Loader
 from shardloader.loader.stream import BatchStream, Engine
 from shardloader.memory.host import available_cores, default_budget
@@ -18,12 +19,13 @@ from shardloader.ordering import derive_seed, kept_apart
 from shardloader.outputs.output import Converter
 from shardloader.pipes import IterPipe
 from shardloader.pipes.errors import deliver, pull
-from shardloader.pipes.pipe import Revised, known_length, saved_orders, upstream, use_orders
+from shardloader.pipes.pipe import known_length, upstream
 from shardloader.pipes.spec import ANYTHING
 from shardloader.pipes.stages.batcher import Bucketer
 from shardloader.pipes.stages.mapper import Mapper
 from shardloader.pipes.stages.shuffler import Shuffler
 from shardloader.pipes.stages.transform import TransformCursor
+from shardloader.pipes.state import saved_orders, use_orders
 from shardloader.plan.position import Fingerprint, Position
 from shardloader.plan.ranks import RankInfo, Ranks, Split, find_rank
 from shardloader.plan.schedule import EpochSchedule, Slice, SliceSchedule
@@ -84,9 +86,7 @@ class ServedPipe:
             pipe = Stride(self._load(), request.place)
         else:
             pipe = self._windows(epoch)[piece.window]
-        # A state of release 0.2.0 has no orders.
-        revised = [stage.current for stage in upstream([self.pipe]) if isinstance(stage, Revised)]
-        apart = request.orders != () and all(revised)
+        apart = seeds_apart(request.orders, upstream([self.pipe]))
         seed = kept_apart(derive_seed("service", epoch, piece.window), apart)
         return PipeStream(piece, partial(pipe.cursor, epoch), seed)
 

@@ -12,11 +12,11 @@ from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError, DataError
 from shardloader.execution.epochs import division_of
 from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.legacy.pipes import Revised
 from shardloader.ordering import derive_seed, kept_apart, planned_seeds, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
-from shardloader.pipes.pipe import Revised
 from shardloader.pipes.runs import ElementFunction, Parallelism, ParallelMap
 from shardloader.pipes.stages.batcher import Batching, stack
 from shardloader.pipes.stages.flat_mapper import as_dict, rows_of

@@ -10,12 +10,12 @@ import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
-from shardloader.legacy.pipes import upgraded_replay
+from shardloader.legacy.pipes import Revised, upgraded_source
 from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
 from shardloader.pipes.errors import deliver, pull
 from shardloader.pipes.kinds import IterPipe, as_iter
-from shardloader.pipes.pipe import Pipe, Revised, function_name
+from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources import replay
 
@@ -193,8 +193,8 @@ class Source(Revised, IterPipe[T]):
             }
 
         def set_state(self, state: dict[str, Any]) -> None:
-            data, done = self.pipe.data, self.delivered
-            self.told = state.get("told")
+            data, done, state = self.pipe.data, self.delivered, upgraded_source(state)
+            self.told = state["told"]
             if "dataset" in state:
                 if self.told is not None:  # first, since `set_epoch` may move the data to its start
                     self._tell_epoch()
@@ -206,7 +206,7 @@ class Source(Revised, IterPipe[T]):
                 self.items = self._read()
                 self.items.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
             elif done and "dataset" not in state:
-                self._read_again(upgraded_replay(state))
+                self._read_again(state)
 
         def _read_again(self, state: dict[str, Any]) -> None:
             self.failed, self.drawn = state["failed"], state["drawn"]

@@ -7,10 +7,11 @@ import numpy as np
 
 from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
 from shardloader.execution.generators import call_seeded, generators_kept
+from shardloader.legacy.pipes import Revised
 from shardloader.ordering import derive_seed, kept_apart, resolve_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
-from shardloader.pipes.pipe import Pipe, Revised, function_name
+from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources.iterable import (
     SLICEABLE,
