@@ -9,7 +9,7 @@ from typing import Any
 from shardloader.legacy.pipes import OLD_ORDER, Revised
 
 #: The tails of `ranks="auto"`: today's, and that in the pickles of those releases.
-AUTOMATIC_TAILS = None, "repeat"
+AUTOMATIC_TAILS: tuple[Any, ...] = None, "repeat"
 
 
 def requested_orders(order: Any) -> Any:

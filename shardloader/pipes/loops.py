@@ -101,9 +101,8 @@ class Loop:
 def next_loop(pipe: Pipe) -> Loop:
     """The loop that `iter(pipe)` begins. The children of a fork share their loops."""
     stages = _streams(pipe)
-    children = [stage for stage in stages if stage._hub]
+    children: list[Any] = [stage for stage in stages if stage._hub]
     owner = children[0]._hub if children else pipe
-    assert owner
     last: Loop | None = owner._cache.get("loop")
     if last and children and all(c._is_awaited() for c in children if c._hub is owner):
         return last

@@ -1,6 +1,5 @@
-"""What both kinds of pipe share: a name, inputs, the line that built it, and pickling."""
+"""What every stage has: a name, inputs, the line that built it, and pickling."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,15 +8,14 @@ from typing import Any, ClassVar, Self, TypeVar
 from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import PACKAGE
-from shardloader.memory.host import refuse_copies
 from shardloader.pipes.cloudpickled import Cloudpickled
 from shardloader.pipes.errors import note_stage
 from shardloader.pipes.scope import current_scope
 
 R = TypeVar("R")
 _NESTED_STAGES = 16  # that a pickler recurses through at most
-#: The package's own stages by their names in graphs, such as "iter.Mapper". Stages subclass the two
-#: kinds of pipe, so the chaining methods of those find them here and do not import them.
+#: The package's own stages by their names in graphs, states and pickles, such as "iter.Mapper".
+#: Stages subclass the two kinds of pipe, whose methods therefore find them here, with no import.
 STAGES: dict[str, Any] = {}
 
 
@@ -39,7 +37,7 @@ class Pipe:
     #: Whether it seeds the global generators on the thread that reads it.
     _seeds_inline = False
     #: For a child of a fork or demux, the stage that it shares with its siblings.
-    _hub: "Pipe | None" = None
+    _hub: Any = None
 
     built_at: str
     _cache: dict[str, Any]  # worked out on demand, and never pickled or copied
@@ -130,10 +128,6 @@ class Pipe:
         """For a loader, take part in a new loop, and say in which epoch."""
         return None
 
-    def _is_awaited(self) -> bool:
-        """Whether a sibling has begun a pass that this child has yet to read."""
-        return False
-
     def _saved_order(self) -> Any:
         """How it shuffles or draws, where releases differ. A state holds it from the start."""
         return None
@@ -161,14 +155,12 @@ class Pipe:
         return True
 
     def __copy__(self) -> Self:
-        twin = Pipe.__new__(type(self))
-        vars(twin).update(self._attributes())
-        return twin
+        return self._with()
 
     def _with(self, **attributes: Any) -> Self:
         """A copy in which these attributes differ."""
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
+        twin = Pipe.__new__(type(self))
+        vars(twin).update(self._attributes(), **attributes)
         return twin
 
     def __getstate__(self) -> Any:
@@ -210,22 +202,6 @@ class _InputsFirst:
 
 def empty_cache(stages: list[Pipe]) -> dict[str, Any]:
     return {}
-
-
-def check_divided(root: Pipe) -> None:
-    """Refuse a stream that reaches all processes alike, unless the user has said that it should."""
-    stack, seen = [root], set()
-    while stack:
-        if (pipe := stack.pop())._cache.get("undivided"):
-            refuse_copies(
-                f"pipes.iterable at {pipe.built_at}",
-                "to divide it, add .shard(world_size, rank); if each process is to read all of "
-                "it, pass ranks=None to pipes.iterable",
-            )
-        divides = type(pipe) is STAGES["iter.Sharder"]
-        if id(pipe) not in seen and pipe.kind == "iter" and not divides:
-            seen.add(id(pipe))
-            stack += pipe.inputs()
 
 
 def upstream(roots: Sequence[Pipe]) -> list[Pipe]:

@@ -30,7 +30,15 @@ def _with_tuples(batch: Any, row: Any) -> Any:
 
 
 class Batching:
-    """The settings that all batching stages share."""
+    """What the batching stages of both kinds share."""
+
+    settings: ClassVar[tuple[str, ...]] = ("size", "drop_last")
+
+    def __init__(
+        self, source: Any, size: int, batchify_fn: Batchify | None, drop_last: bool
+    ) -> None:
+        self.source = source
+        self._set_batching(size, batchify_fn, drop_last)
 
     def _set_batching(self, size: int, batchify_fn: Batchify | None, drop_last: bool) -> None:
         self.size = whole_number(size, "a batch's size")
@@ -54,14 +62,6 @@ class Batching:
 
 
 class Batcher(Batching, Transform):
-    settings: ClassVar[tuple[str, ...]] = ("size", "drop_last")
-
-    def __init__(
-        self, source: IterPipe[Any], size: int, batchify_fn: Batchify | None, drop_last: bool
-    ) -> None:
-        self.source = source
-        self._set_batching(size, batchify_fn, drop_last)
-
     def __len__(self) -> int:
         return self.batches_in(len(self.source))
 

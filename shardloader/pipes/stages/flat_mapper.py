@@ -6,9 +6,10 @@ from typing import Any
 
 from shardloader.errors import DataError
 from shardloader.pipes import cursor
-from shardloader.pipes.kinds import IterPipe, Readable
+from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.nested import maker, parts
 from shardloader.pipes.pipe import function, function_name
+from shardloader.pipes.readable import Readable
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
 from shardloader.pipes.stages.sources.replay import skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor

@@ -126,10 +126,11 @@ class Child(OneToOne):
         return str(self.index)
 
     @property
-    def _hub(self) -> Hub:  # type: ignore[override]
+    def _hub(self) -> Hub:
         return self.source
 
     def _is_awaited(self) -> bool:
+        """Whether a sibling has begun a pass that this child has yet to read."""
         table: PassTable | None = self.source._cache.get("passes")
         return table is not None and table.awaits(self.index)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shardloader.columns.datasets import batch_getter
 from shardloader.errors import ConfigError, DataError
-from shardloader.pipes.kinds import Batchify, IterPipe, MapPipe
+from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.scope import current_scope
 from shardloader.pipes.stages.batcher import Batching
@@ -82,14 +82,6 @@ class Mapper(MapPipe[T]):
 
 
 class Batcher(Batching, MapPipe[Any]):
-    settings = ("size", "drop_last")
-
-    def __init__(
-        self, source: MapPipe[Any], size: int, batchify_fn: Batchify | None, drop_last: bool
-    ) -> None:
-        self.source = source
-        self._set_batching(size, batchify_fn, drop_last)
-
     def __len__(self) -> int:
         return self.batches_in(len(self.source))
 

@@ -186,11 +186,8 @@ class Source(Revised, IterPipe[T]):
             if own := {name: one.state_dict() for name, one in owners.items() if _has_state(one)}:
                 return {**own, "told": self.told}
             state = {"failed": self.failed, "drawn": self.drawn, "checksum": self.checksum}
-            return {
-                **state,
-                "told": self.told,
-                "generators": replay.generators_checksum(self.drawn),
-            }
+            generators = replay.generators_checksum(self.drawn)
+            return {**state, "told": self.told, "generators": generators}
 
         def set_state(self, state: dict[str, Any]) -> None:
             data, done, state = self.pipe.data, self.delivered, upgraded_source(state)

@@ -1,54 +1,15 @@
-"""Stages that read several inputs: concat, mux and zip."""
+"""Several pipes, side by side."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from shardloader.errors import ConfigError, DataError
-from shardloader.pipes import cursor
-from shardloader.pipes.errors import BufferFullError, deliver, pull
-from shardloader.pipes.kinds import IterPipe, as_iter
+from shardloader.errors import DataError
+from shardloader.pipes.errors import deliver, pull
+from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.nested import is_nested, maker, map_leaves, parts
-from shardloader.pipes.pipe import known_length, upstream
-from shardloader.pipes.stages.fork import Hub
-
-
-def concat(*pipes: Any) -> IterPipe[Any]:
-    """Read several pipes one after another.
-
-    Args:
-        *pipes: Pipes of either kind, or loaders.
-
-    Returns:
-        A pipe of all elements of the first, then all of the second, and so on.
-
-    Raises:
-        ConfigError: There is no argument, or one is neither a pipe nor a loader.
-
-    Example:
-        >>> list(pipes.concat(pipes.iterable("ab"), pipes.iterable("c")))
-        ['a', 'b', 'c']
-    """
-    return Concater(pipes)
-
-
-def mux(*pipes: Any) -> IterPipe[Any]:
-    """Interleave several pipes, taking one element from each in turn.
-
-    Args:
-        *pipes: Pipes of either kind, or loaders.
-
-    Returns:
-        A pipe of all their elements. When one ends, the others go on.
-
-    Raises:
-        ConfigError: There is no argument, or one is neither a pipe nor a loader.
-
-    Example:
-        >>> list(pipes.mux(pipes.iterable("abc"), pipes.iterable([1])))
-        ['a', 1, 'b', 'c']
-    """
-    return Multiplexer(pipes)
+from shardloader.pipes.pipe import known_length
+from shardloader.pipes.stages.combination import Combination, CombinationCursor
 
 
 def zip_pipes(*structure: Any, strict: bool = False) -> IterPipe[Any]:
@@ -70,53 +31,6 @@ def zip_pipes(*structure: Any, strict: bool = False) -> IterPipe[Any]:
         [{'x': 'a', 'y': 0}, {'x': 'b', 'y': 1}]
     """
     return Zipper(structure[0] if len(structure) == 1 else structure, strict)
-
-
-class Combination(IterPipe[Any]):
-    def __init__(self, sources: Sequence[Any]) -> None:
-        if not sources:
-            raise ConfigError(f"{type(self).__name__} needs at least one pipe")
-        self.sources = [as_iter(source) for source in sources]
-
-    def __len__(self) -> int:
-        return sum(len(source) for source in self.sources)
-
-
-class CombinationCursor(cursor.Cursor[Any]):
-    def start(self) -> None:
-        # All at once, so that children of one fork meet in the same pass.
-        self.sources = [self.open(source) for source in self.pipe.sources]
-        self.turn = 0
-
-
-class Concater(Combination):
-    def split(self, count: int, epoch: int = 0, multiple: int = 1) -> Sequence[IterPipe[Any]]:
-        each = count // len(self.sources)
-        if not each or any(isinstance(stage, Hub) for stage in upstream([self])):
-            return [self]
-        return [piece for source in self.sources for piece in source.split(each, epoch, multiple)]
-
-    class Cursor(CombinationCursor):
-        def next(self) -> Any:
-            while self.turn < len(self.sources):
-                for item in self.sources[self.turn]:
-                    return item
-                self.turn += 1
-            raise StopIteration
-
-
-class Multiplexer(Combination):
-    class Cursor(CombinationCursor):
-        def next(self) -> Any:
-            for _ in self.sources:
-                turn, self.turn = self.turn, (self.turn + 1) % len(self.sources)
-                try:
-                    for item in self.sources[turn]:
-                        return item
-                except (BufferFullError, KeyboardInterrupt):  # it is still that input's turn
-                    self.turn = turn
-                    raise
-            raise StopIteration
 
 
 class Zipper(Combination):
