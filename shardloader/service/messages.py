@@ -112,8 +112,5 @@ class Grant(NamedTuple):
 
 
 class WorkerFailure(Exception):
-    """Carries a worker's error, unopened, through the process that talks to Ray."""
-
-    def __init__(self, failure: Payload) -> None:
-        super().__init__()
-        self.failure = failure
+    """Carries a worker's error through the process that talks to Ray. Its only argument is the
+    error's `Payload`, which stays unopened there."""

@@ -24,19 +24,17 @@ class Journal:
         try:
             self._db = sqlite3.connect(path, timeout=_LOCK_SECONDS)
             self._prepare(self._db, path)
-        except (sqlite3.Error, CheckpointError) as error:
+        except sqlite3.Error as error:
             self.close()
-            if isinstance(error, CheckpointError):
-                raise
             busy = getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY"
             cause = "another service is using it" if busy else error
             raise CheckpointError(f"{path}: {cause}; choose another work_dir") from None
 
-    @staticmethod
-    def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    def _prepare(self, db: sqlite3.Connection, path: Path) -> None:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
+            self.close()
             raise CheckpointError(
                 f"{path} has format version {version}, newer than this shardloader's {VERSION}; "
                 "upgrade shardloader"

@@ -53,7 +53,7 @@ class ServedPipe:
             spec = self.pipe.element_spec
         label = " > ".join(type(stage).__name__ for stage in reversed(upstream([self.pipe])))
         about = label, stored_payload(spec), compression, self._fingerprint()
-        return Description(*about, False, None, saved_orders(self.pipe))
+        return Description(*about, is_loader=False, place=None, orders=saved_orders(self.pipe))
 
     def _fingerprint(self) -> Fingerprint:
         chain = [f"{type(s).__name__}({s._describe_settings()})" for s in upstream([self.pipe])]
@@ -66,15 +66,14 @@ class ServedPipe:
     def plan(self, request: PassRequest) -> Plan:
         position, place = request.position, request.place
         sizes = [known_length(split) for split in self._windows(position.epoch)]
+        start, first = position.window or (0, 0)
         if place.world_size == 1 and (position.window or not position.splits):
             _check_world(position, 1, sized=None not in sizes)
-            start, first = position.window or (0, 0)
             pieces = [Piece(start, first, bookmark=request.bookmark)]
             pieces += [Piece(window) for window in range(start + 1, len(sizes))]
             return Plan(pieces[: len(sizes) - start])
         _check_world(position, place.world_size, None not in sizes and place.tail != "uneven")
         if None in sizes:
-            start, first = position.window or (0, 0)
             return Plan([] if start else [Piece(0, first, bookmark=request.bookmark)])
         return Plan(_share([size or 0 for size in sizes], position, place))
 
@@ -122,8 +121,8 @@ class ServedLoader(ServedPipe):
         self._engine = Engine(pipe.spec, self._own_place())
 
     def describe(self, compression: str | None) -> Description:
-        description, job = super().describe(compression), self._spec
-        label = f"Loader({', '.join(text for _, text in job.tiers())})"
+        description = super().describe(compression)
+        label = f"Loader({', '.join(text for _, text in self._spec.tiers())})"
         return description._replace(
             label=label, is_loader=True, place=self._own_place(), orders=None
         )

@@ -31,7 +31,7 @@ def perform(driver: object, method: str, *args: Any) -> Any:
     try:
         return getattr(driver, method)(*args)
     except WorkerFailure as error:
-        return error.failure
+        return error.args[0]
     except Exception as error:
         # Any call into a cluster that is going down may fail, and not always with a RayError.
         if _is_rays(error):
