@@ -5,6 +5,7 @@ import pickle
 import pytest
 import released_cases as cases
 
+from shardloader import pickles, pipes
 from shardloader.gluon.loading import DatasetLoader as GluonLoader
 
 # NumPy 2 warns of a name in the pickles of NumPy 1.
@@ -38,6 +39,15 @@ def test_a_pipe_its_cursor_and_its_state_go_on(released, name):
     with iter(over_loader() if over_loader else cases.stages()[name]) as cursor:
         cursor.load_state_dict(pickle.loads(released.pickle(f"pipes/{name}/state")))
         assert cases.digests(cursor, rest) == expected[cases.TAKEN :]
+
+
+@pytest.mark.parametrize("notes", [[], ["Raised in stage iter.Mapper(parse) at element 1"]])
+def test_an_error_from_a_stored_buffer_names_one_stage(notes):
+    stored = pickles.rebuild("error", 1, pickle.dumps(KeyError(1)), [], "KeyError: 1", notes[:])
+    with pytest.raises(KeyError) as caught:
+        list(pipes.iterable([stored]).map(str, 1, threads=True))
+    (note,) = caught.value.__notes__
+    assert ("Mapper(parse)" if notes else "Mapper(str") in note
 
 
 def test_recipes_sources_samplers_functions_and_datasets_work_as_they_did(released):
