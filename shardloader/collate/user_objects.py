@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from numpy.typing import NDArray
-
+from shardloader.columns.dtypes import as_array
 from shardloader.errors import ConfigError
 from shardloader.execution import epochs
 from shardloader.execution.changes import Snapshot, checksum_of
@@ -23,12 +22,14 @@ _WHOLE_BYTES = 16 << 20
 
 
 class UserObjects:
-    """Those of a context, and the arrays that its source reads. `ahead` says whether batches are
-    made before they are asked for, and `copied` whether by worker processes."""
+    """Those of a context, the arrays that its source reads, and the weights that chose its rows.
+    `ahead` says whether batches are made before they are asked for, and `copied` whether by worker
+    processes."""
 
     def __init__(
-        self, context: Any, arrays: Sequence[NDArray[Any]], *, ahead: bool, copied: bool
+        self, context: Any, arrays: list[Any], weights: list[Any], *, ahead: bool, copied: bool
     ) -> None:
+        self._weights = [(own, _checksum_of_weights(own)) for own in weights]
         self._context, self._ahead, self._copied = context, ahead, copied
         self._arrays = sorted(arrays, key=lambda array: array.nbytes)
         for dataset in _with_set_epoch(_datasets_of(context)):
@@ -38,6 +39,11 @@ class UserObjects:
     def changed(self) -> bool:
         """Whether the workers' copies, or what they have made ahead, are out of date since the
         last call that said so."""
+        if any(_checksum_of_weights(own) != before for own, before in self._weights):
+            raise ConfigError(
+                "the weights of sl.Weighted have changed, and a loader plans all epochs from the "
+                "same; make a new loader and call its set_epoch, or give sl.Weighted a copy"
+            )
         snapshot, checksums = self._look()
         if not snapshot.differs_from(self._snapshot) and checksums == self._checksums:
             return False
@@ -88,6 +94,10 @@ def tell_datasets(context: Any, seed: int, epoch: int) -> None:
                     f"from {rows:,} to {len(dataset):,}, and a loader plans all epochs from one "
                     "length; choose the rows in another method, and make a loader for each epoch"
                 )
+
+
+def _checksum_of_weights(weights: Any) -> str:
+    return checksum_of(as_array(weights).astype(float, copy=False), whole=True)
 
 
 def _datasets_of(context: Any) -> Sequence[Any]:

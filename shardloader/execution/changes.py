@@ -18,7 +18,7 @@ from shardloader.errors import ConfigError
 from shardloader.execution.epochs import EPOCH_ATTRIBUTES, wrapped_datasets
 from shardloader.execution.held import is_generator, is_users_class
 from shardloader.execution.pickling import Pickler
-from shardloader.memory.mapping import file_origin
+from shardloader.memory.mapping import extent, file_origin, spanned_bytes
 
 # Steps of the golden ratio meet every column of an array, and every part of its rows.
 _SAMPLED_PLACES = np.arange(1024) * 0.6180339887498949 % 1
@@ -122,15 +122,22 @@ def checksum_of(array: NDArray[Any], whole: bool) -> str:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     crc = zlib.crc32(array.flat[(_SAMPLED_PLACES * array.size).astype(np.int64)].tobytes())
-    # Rows that are not adjacent are copied, about 4 MiB at a time.
+    if whole and not array.dtype.hasobject:
+        overlaps = min(array.strides) >= 0 and extent(array) < array.nbytes
+        crc = _crc_of_all(spanned_bytes(array) if overlaps else array, crc)
+    return f"{_version_of(owner)} {crc}"
+
+
+def _crc_of_all(array: NDArray[Any], crc: int) -> int:
+    """Rows that are not adjacent are copied, about 4 MiB at a time."""
     array = array.T if array.flags.f_contiguous else array
     step = max(len(array) * (4 << 20) // array.nbytes, 1)
-    for start in range(0, len(array) if whole else 0, step):
+    for start in range(0, len(array), step):
         data = np.ascontiguousarray(array[start : start + step]).reshape(-1).view(np.uint8)
         blocks, rest = np.split(data, [len(data) - len(data) % _WEIGHTS.nbytes])
         sums = np.einsum("ij,j->i", blocks.view(np.uint64).reshape(-1, len(_WEIGHTS)), _WEIGHTS)
         crc = zlib.crc32(rest.data, zlib.crc32(sums.data, crc))
-    return f"{_version_of(owner)} {crc}"
+    return crc
 
 
 def _version_of(tensor: Any) -> int:

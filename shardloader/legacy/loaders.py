@@ -31,7 +31,7 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
         record["apart"] = record["auto_workers"] = False
     if record["version"] < 3 and "corpus" in record:
         record |= {"order": ("grouped",) * len(record["corpus"]["sources"]), "tables": None}
-        record |= {"find_pads": True, "guessed": {}}
+        record |= {"has_pads": False, "guessed": {}}  # all tokens were padded with 0
         if record["scan"] and any(own is None for own in record["scan"][1]):
             record["scan"] = None  # `Weighted` now needs the lengths of all rows
         for key in ("fields", "made"):  # 0 was the default pad, which is now None

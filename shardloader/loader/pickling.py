@@ -93,6 +93,7 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "corpus": writer.corpus(spec.corpus),
         "schema": writer.schema(context.schema),
         "by": context.by,
+        "has_pads": True,
         "by_is_measured": measured,
         "places": batch.by,
         "follows": batch.follows,
@@ -127,7 +128,7 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
     corpus = reader.corpus(record["corpus"], arguments["fill"], options.on_error == "skip")
     if record["by_is_measured"]:
         recipe = replace(recipe, **{_measured_by(recipe): MeasuredBy()})
-    if record.get("find_pads"):  # an earlier release padded all tokens with 0
+    if not record["has_pads"]:  # whether the fields have the pad ids that `prepare` recorded
         with suppress(ShardloaderError):  # the loader must go on
             arguments["fields"] = with_meanings(arguments["fields"], corpus, check=False)
     batch = BatchSpec(

@@ -7,7 +7,7 @@ from typing import Any
 from shardloader import pipes
 from shardloader.errors import CheckpointError, ConfigError
 from shardloader.execution.gauge import BufferStats
-from shardloader.legacy.pipes import described_slices, upgraded_slices
+from shardloader.legacy.pipes import OLD_ORDER, described_slices, upgraded_slices
 from shardloader.loader.cursor import LoaderCursor, Progress
 from shardloader.loader.pickling import restored_loader, saved_loader
 from shardloader.loader.spec import LoaderSpec
@@ -101,12 +101,13 @@ class Loader(pipes.IterPipe[Any]):
             engine.close()
 
     def _saved_order(self) -> bool | str:
-        """The loader's rules, as a state holds them. True also means `tail="repeat"`, which was the
-        default of release 0.2.0."""
+        """The loader's rules, as a state holds them. `OLD_ORDER` also means `tail="repeat"`."""
         return self.spec.saved_order() or self.spec.options.ranks.tail == "repeat"
 
     def _use_order(self, order: object) -> None:
-        self._use_spec(self.spec.in_order(order).with_tail("repeat" if order is True else None))
+        self._use_spec(
+            self.spec.in_order(order).with_tail("repeat" if order is OLD_ORDER else None)
+        )
 
     def _use_spec(self, spec: LoaderSpec) -> None:
         if spec is not self.spec:

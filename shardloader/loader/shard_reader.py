@@ -123,12 +123,13 @@ class ShardSpec(LoaderSpec):
 
     def user_objects(self) -> "UserObjects | None":
         arrays = [array for shard in self.corpus.in_memory() for array in shard.arrays()]
-        if not (arrays or self.context.has_user_objects):
+        weights = [own.weights for own in self.corpus.choices if own and own.weights is not None]
+        if not (arrays or weights or self.context.has_user_objects):
             return None
         from shardloader.collate.user_objects import UserObjects
 
         ahead, copied = self.options.workers[1] > 0, self.options.executor == "processes"
-        return UserObjects(self.context, arrays, ahead=ahead, copied=copied)
+        return UserObjects(self.context, arrays, weights, ahead=ahead, copied=copied)
 
     def left_out(self) -> dict[str, Any]:
         names = "unused_tokens", "short_series"

@@ -42,6 +42,8 @@ class Choice(ABC):
 
     rows: int
     stored: int
+    #: The user's array of weights, if it was made from one in this process.
+    weights: Any = None
 
     @property
     @abstractmethod

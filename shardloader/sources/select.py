@@ -17,7 +17,7 @@ from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
 from shardloader.sources.column_functions import RowValues, StoredFields
-from shardloader.sources.in_memory import instance_of
+from shardloader.sources.in_memory import instance_of, is_array
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix
@@ -80,8 +80,8 @@ class Select(Source):
 class Weighted(Source):
     """A source whose rows come more or less often, such as to balance classes.
 
-    In each epoch a row comes its expected number of times, rounded up or down anew. `load` copies
-    the weights, so a later change to them needs a new loader.
+    In each epoch a row comes its expected number of times, rounded up or down anew. A loader keeps
+    the weights that it was made with, and refuses to begin a loop once their array has changed.
 
     Args:
         source: Any source but a `Mix` or `Weighted`.
@@ -119,7 +119,9 @@ class Weighted(Source):
             weights[own.first : own.first + own.count] = own.spread(values)
         if not weights.any():
             raise ConfigError("every weight of this Weighted is 0; at least one must be above it")
-        return Draws.of(weights, self.rows or rows, derive_seed(seed, "draws"))
+        draws = Draws.of(weights, self.rows or rows, derive_seed(seed, "draws"))
+        draws.weights = self.weight if is_array(self.weight) else None
+        return draws
 
 
 def split(

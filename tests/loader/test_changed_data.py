@@ -215,6 +215,16 @@ def test_each_loop_sees_a_few_changes_to_a_large_tensor(dtype):
         assert np.flatnonzero(values(loader, "y")).tolist() == [1]
 
 
+@pytest.mark.parametrize("dtype", [float, np.uint8])
+def test_changed_weights_are_refused(dtype):
+    weights = np.ones(100_000, dtype)
+    with sl.load(sl.Weighted({"x": np.arange(100_000)}, weights, rows=8), 4) as loader:
+        assert len(values(loader, "x")) == len(values(loader, "x")) == 8
+        weights[77] = 50
+        with pytest.raises(sl.ConfigError, match=r"weights of sl\.Weighted have changed"):
+            iter(loader)
+
+
 def test_another_length_is_refused():
     data = Sized()
     loader = sl.load(data, 100, workers=0)

@@ -210,11 +210,16 @@ def test_the_parts_of_a_select_stay_apart_when_its_mask_changes(corpus):
 
 
 @pytest.mark.parametrize("workers", [0, "auto"])
-@pytest.mark.parametrize("by_field", [False, True])
-@pytest.mark.parametrize("make", [sl.Select, lambda data, weight: sl.Weighted(data, weight, 4)])
-def test_each_loader_keeps_the_choice_that_it_was_made_with(column, make, by_field, workers):
-    data = {"label": ALL[:8], "hard": ALL[:8] < 4}
-    source = make(data, "hard" if by_field else data["hard"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: sl.Select(data, "hard"),
+        lambda data: sl.Select(data, data["hard"]),
+        lambda data: sl.Weighted(data, "hard", 4),
+    ],
+)
+def test_each_loader_keeps_the_choice_that_it_was_made_with(column, make, workers):
+    source = make(data := {"label": ALL[:8], "hard": ALL[:8] < 4})
     before = sl.load(source, 2, workers=workers)
     data["hard"][:] = ~data["hard"]
     assert column(before) == column(before) == [0, 1, 2, 3]
