@@ -29,6 +29,7 @@ from shardloader.collate.decoders.sound_files import (
     seeks_in_place,
     stated_header,
 )
+from shardloader.collate.decoders.stated_size import finished, unfinished
 from shardloader.columns.allocator import Pool
 from shardloader.columns.column import Column, FieldType, RaggedColumn, offsets_of
 from shardloader.errors import ConfigError, RefusedError
@@ -151,9 +152,7 @@ class Audio(Decoder):
         def length(row: PendingRow) -> None:
             file = row.file
             if not (header := headers.get(file.local_path)):
-                # An MP3 is not mended here. That could only shorten it by two of its frames, and
-                # would change the batches that stored checkpoints refer to.
-                header = stated_header(file.read(0, HEAD_BYTES)) or read_header(whole_file(file))
+                header = _planned_header(file)
                 headers.update({file.local_path: header} if file.local_path else {})
             row.value = self._kept_samples(header, row)[1]
 
@@ -196,7 +195,7 @@ class _Sound:
         self._data = head = b"" if data else file.read(0, HEAD_BYTES)
         if head.startswith(b"fLaC") and (header := stated_header(head)):
             self.header = header
-        elif file.local_path and seeks_in_place(head):
+        elif file.local_path and seeks_in_place(head) and not _is_unfinished(file, head):
             self._path = file.local_path
             self.header = read_header(head, self._path)
         else:
@@ -213,6 +212,20 @@ class _Sound:
     def _read_whole(self, data: bytes | None) -> None:
         self._data, self._is_whole = mended(data or whole_file(self._file)), True
         self.header = read_header(self._data)
+
+
+def _planned_header(file: RowFile) -> Header:
+    """An MP3 is not mended here. That could only shorten it by two of its frames, and would change
+    the batches that stored checkpoints refer to."""
+    header = stated_header(head := file.read(0, HEAD_BYTES))
+    costs_request = file.remote and file.listed is None  # to learn the file's size
+    if header and (header.format == "FLAC" or costs_request or not _is_unfinished(file, head)):
+        return header
+    return read_header(finished(whole_file(file)))
+
+
+def _is_unfinished(file: RowFile, head: bytes) -> bool:
+    return bool(unfinished(head, file.listed or file.size(), file.read))
 
 
 def _seconds(row: PendingRow, name: str | None) -> float | None:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.mp3_frames import mended_mp3
+from shardloader.collate.decoders.stated_size import finished, stated_size
 from shardloader.memory.arena import shared_file
 
 Samples = NDArray[np.float32]
@@ -32,18 +33,16 @@ HEAD_BYTES = 4096
 _MP3_SLACK = 1152
 # The frames that miniaudio can always be asked for at once.
 _LEAST_BLOCK = 16384
-# What libsndfile logs of an AU, CAF, W64 or RF64 file that is shorter than it says.
+# What libsndfile logs of a file that is shorter than it says, where `stated_size` cannot tell.
 _SHORTER = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
 # Its log has 2 KiB, which a file's tags can fill.
 _FULL_LOG = 1800
-# For WAV and AIFF, by their first bytes: the byte order, and the chunk that has the samples.
-_CHUNKED = {b"RIFF": ("<", b"data"), b"RIFX": (">", b"data"), b"FORM": (">", b"SSND")}
 _WAV_FORMAT = re.compile(rb"RIFF.{4}WAVEfmt .{4}(.{16})", re.DOTALL)
 # By a WAV file's format tag and bits: the type of a sample, and what scales it to [-1, 1).
 _PLAIN_SAMPLES = {(1, 16): ("<i2", 2**-15), (1, 32): ("<i4", 2**-31), (3, 32): ("<f4", 1)}
 _SPHERE_COUNT = re.compile(rb"\ANIST_1A\n.{,1024}?sample_count -i (\d{1,18})", re.DOTALL)
 # A program that writes to a pipe cannot know the size, and states one of these.
-_UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000)
+_UNKNOWN_SIZES = range(0x7F000000, 0x80001000), range(0xFFFFF000, 0x100000000), [2**64 - 1]
 _OGG_PAGE, _OGG_FIRST_PAGE, _OGG_END_FLAG = b"OggS\0", b"OggS\0\2", 4
 
 
@@ -66,7 +65,8 @@ def duration(data: bytes) -> float:
 
 def mended(data: bytes) -> bytes:
     """The file as its decoder is to get it."""
-    return mended_mp3(data, _after_tags(data)) if _compressed_format(data) == "MP3" else data
+    is_mp3 = _compressed_format(data) == "MP3"
+    return mended_mp3(data, _after_tags(data)) if is_mp3 else finished(data)
 
 
 def seeks_in_place(head: bytes) -> bool:
@@ -86,7 +86,7 @@ def read_header(data: bytes, path: str | None = None) -> Header:
             header = Header(file.format, file.frames, file.samplerate, file.channels)
             log = file.extra_info
     logged = (map(int, own) for own in _SHORTER.findall(log))
-    for stated, found in _chunk_sizes(data, size) or logged:
+    for stated, found, *_ in [known] if (known := stated_size(data, size)) else logged:
         if stated > found + 1 and not any(stated in sizes for sizes in _UNKNOWN_SIZES):
             raise damaged("sound", f"its header states {stated:,} bytes, and it has {found:,}")
     count = int(sphere[1]) if (sphere := _SPHERE_COUNT.match(data)) else 0
@@ -168,7 +168,7 @@ def _plain_wav(data: bytes) -> Header | None:
     if not (found := _WAV_FORMAT.match(data)):
         return None
     tag, channels, rate, _, frame_bytes, bits = struct.unpack("<HHiIHH", found[1])
-    ((stated, size),) = _chunk_sizes(data, len(data)) or [(0, 0)]
+    stated, size, *_ = stated_size(data, len(data)) or (0, 0)
     is_plain = (tag, bits) in _PLAIN_SAMPLES and 0 < frame_bytes == channels * bits // 8
     if not (is_plain and rate > 0 and 0 < stated == size and size % frame_bytes == 0):
         return None
@@ -183,18 +183,6 @@ def _plain_samples(data: bytes, header: Header, first: int, frames: int) -> Samp
     stored = np.frombuffer(data, dtype, offset=start)
     part = stored[first * header.channels : (first + frames) * header.channels]
     return np.multiply(part, np.float32(scale), dtype=np.float32)  # type: ignore[no-any-return]
-
-
-def _chunk_sizes(data: bytes, file_size: int) -> list[tuple[int, int]]:
-    """For a WAV or AIFF file, the bytes of samples that it states, and those that it has."""
-    order, wanted = _CHUNKED.get(data[:4], ("", b""))
-    place = 12
-    while order and place + 8 <= len(data):
-        name, size = struct.unpack_from(f"{order}4sI", data, place)
-        if name == wanted:
-            return [(size, file_size - place - 8)]
-        place += 8 + size + size % 2
-    return []
 
 
 def _after_tags(data: bytes) -> int:
