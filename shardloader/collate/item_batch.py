@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,17 @@ from shardloader.collate.spec import (
     masks_beside_labels,
     stored_names,
 )
-from shardloader.collate.structures import Leaves, column_of, copy_of, is_sequence, sequence_lengths
-from shardloader.columns.column import Column, FieldType, Ints
+from shardloader.collate.structures import (
+    Leaves,
+    column_of,
+    column_of_lists,
+    copy_of,
+    is_sequence,
+    lists_arrays,
+    sequence_lengths,
+)
+from shardloader.columns.allocator import Pool
+from shardloader.columns.column import Column, FieldType, Ints, as_column
 from shardloader.columns.dtypes import as_array, cast, unrounded
 from shardloader.columns.layout import COUNT, FIRST
 from shardloader.errors import ConfigError, DataError, RefusedError
@@ -75,16 +84,12 @@ class ItemBatch(PlannedBatch):
                 f"of type {type(items[0]).__name__}; name their parts, as in {_AS_DICT}"
             )
         items = self._with_all_masks(items) if spec.causal else items
-        leaves, padded, pool = Leaves(items, self._varies), {}, self.final_pool(len(items))
+        leaves, padded, pool = Leaves(items, self._parts_of), {}, self.final_pool(len(items))
         if self.context.decoders:
             from shardloader.collate.decoders.padded import padded_again
 
             padded = padded_again(self.context.decoders, items)
-        columns = {
-            name: padded.get(name)
-            or column_of(name, values, lambda name: self._is_ragged(name, leaves), pool)
-            for name, values in leaves.values.items()
-        }
+        columns = {n: padded.get(n) or self._column(n, leaves, pool) for n in leaves.values}
         new = columns.keys() - self._given if self._given else ()
         kept = {name: column.type for name, column in columns.items() if name not in new}
         spec = self.spec_for(columns, kept, {})
@@ -217,6 +222,12 @@ class ItemBatch(PlannedBatch):
                 if name in (item := self.values[place]):
                     item[name] = item[name][int(first) :][: int(count)]
 
+    def _column(self, name: str, leaves: Leaves, pool: Pool | None) -> Column:
+        values, is_ragged = leaves.values[name], partial(self._is_ragged, leaves=leaves)
+        if lists_arrays(values) and (probed := self.probe().lists.get(name)):
+            return column_of_lists(name, values, is_ragged, probed)
+        return column_of(name, values, is_ragged, pool)
+
     def _is_ragged(self, name: str, leaves: Leaves) -> bool:
         """For a field whose rows are equally long in this batch, though they may not be in all."""
         spec, field = self.spec, self.spec.field(name)
@@ -224,19 +235,25 @@ class ItemBatch(PlannedBatch):
             return decoder._type.kind == "ragged"
         if name in spec.by or field._needs_ragged:
             return True
+        if field.pad is not None and lists_arrays(leaves.values[name]):
+            return True
         if spec.causal and getattr(leaves.values[name][0], "ndim", 1) == 1:
             return True
-        return (name in leaves.in_dicts or bool(spec.by)) and len(self.probe().seen(name)) > 1
+        return (name in leaves.in_dicts or bool(spec.by)) and self.probe().varies(name)
 
-    def _varies(self, name: str) -> bool:
-        declared = name in self.spec.by or self.spec.field(name)._needs_ragged
-        return declared or len(self.probe().seen(name)) > 1
+    def _is_declared(self, name: str) -> bool:
+        """Whether the arguments say that the field is padded."""
+        field = self.spec.field(name)
+        return name in self.spec.by or field.pad is not None or field._needs_ragged
+
+    def _parts_of(self, name: str) -> int:
+        stays_whole = self._is_declared(name) or self.probe().varies(name)
+        return 0 if stays_whole else self.probe().parts.get(name, 0)
 
     def _check_padded(self, name: str, column: Column, spec: BatchSpec, leaves: Leaves) -> None:
         """Refuse padding that nothing would tell from data, and the padding of colour channels."""
-        lengths, field = set(column.lengths().tolist()), spec.field(name)
-        declared = name in spec.by or field.pad is not None or field._needs_ragged
-        if len(column.type.shape) == 2 and lengths <= _CHANNELS and not declared:
+        lengths = set(column.lengths().tolist())
+        if len(column.type.shape) == 2 and lengths <= _CHANNELS and not self._is_declared(name):
             seen = lengths | self.probe().seen(name)
             if len(seen) > 1 and seen <= _CHANNELS:
                 raise RefusedError(
@@ -252,17 +269,25 @@ class ItemBatch(PlannedBatch):
             )
 
     def probed(self) -> Probe:
-        transform, before, after = self.context.transform, [], []
+        transform, probe = self.context.transform, Probe([], [])
         for row in self._datasets.probed:
             with suppress(Exception):
                 item = self._chosen(self._datasets.item(row))
                 if isinstance(item, Mapping):
-                    before.append(sequence_lengths(item))
-                leaves = Leaves([transform(copy_of(item)) if transform else item], lambda _: True)
-                after.append(
-                    {n: len(v) if is_sequence(v) else 0 for n, (v,) in leaves.values.items()}
-                )
-        return Probe(before, after)
+                    probe.before.append(sequence_lengths(item))
+                _add_to(probe, Leaves([transform(copy_of(item)) if transform else item]))
+        return probe
+
+
+def _add_to(probe: Probe, item: Leaves) -> None:
+    values = {name: value for name, (value,) in item.values.items()} | item.lists
+    probe.after.append({n: len(v) if is_sequence(v) else 0 for n, v in values.items()})
+    probe.parts.update({name: len(value) for name, value in item.lists.items()})
+    for name, value in values.items():
+        if isinstance(value, list) and value:
+            own = as_column([value]).type
+            if probe.lists.setdefault(name, own).shape != own.shape or own.kind == "object":
+                probe.lists[name] = FieldType("object")
 
 
 def tensors_for(context: Context) -> Tensors | None:

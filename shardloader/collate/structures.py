@@ -13,10 +13,17 @@ from numpy.typing import NDArray
 
 from shardloader.collate.batch_memory import batch_array
 from shardloader.columns.allocator import Pool
-from shardloader.columns.column import Column, DenseColumn, ObjectColumn, RaggedColumn, as_column
+from shardloader.columns.column import (
+    Column,
+    DenseColumn,
+    FieldType,
+    ObjectColumn,
+    RaggedColumn,
+    as_column,
+)
 from shardloader.columns.dtypes import as_array, stack_alike, unrounded
 from shardloader.columns.layout import CASTABLE
-from shardloader.errors import DataError
+from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import some_of
 from shardloader.sources.in_memory import instance_of
 
@@ -37,11 +44,14 @@ class Leaves:
     arrays into dicts and tuples like those of an item. Only the fields that are `in_dicts` are
     joined by their companions, such as lengths.
 
-    A list of tensors, such as two views of an image, is taken apart like a tuple, as in torch,
-    unless its field `varies` in length. In a tuple, which is never padded, arrays are too."""
+    A list of tensors, such as two views of an image, is taken apart like a tuple, as in torch. In a
+    tuple, which is never padded, a list of arrays is too. `parts_of` gives the length that such a
+    field has in all rows, or 0 if it is to stay whole. Without it, the first item decides.
+    `lists` has that item's list for each field that was taken apart."""
 
-    def __init__(self, items: Sequence[Any], varies: Callable[[str], bool]) -> None:
-        self._varies = varies
+    def __init__(self, items: Sequence[Any], parts_of: Callable[[str], int] | None = None) -> None:
+        self._parts_of = parts_of
+        self.lists: dict[str, list[Any]] = {}
         self.values: dict[str, Sequence[Any]] = {}
         self.in_dicts: set[str] = set()
         self.in_tuples: set[str] = set()
@@ -69,7 +79,7 @@ class Leaves:
                 return batch
 
             return as_dict
-        if isinstance(first, tuple) or (_lists_arrays(values, in_tuple) and not self._varies(name)):
+        if isinstance(first, tuple) or self._is_split(name, values, in_tuple):
             kind = list if isinstance(first, list) else tuple
             for value in values:
                 if not isinstance(value, kind) or len(value) != len(first):
@@ -84,13 +94,55 @@ class Leaves:
         self.values[name] = values
         return lambda arrays, _: arrays[name]
 
+    def _is_split(self, name: str, values: Sequence[Any], in_tuple: bool) -> bool:
+        if not isinstance(first := values[0], list):
+            return False
+        if first and not (_is_array(first[0]) if in_tuple else _is_tensor(first[0])):
+            return False
+        if not (count := self._parts_of(name) if self._parts_of else len(first)):
+            return False
+        for value in values:
+            if isinstance(value, list) and len(value) != count:
+                raise RefusedError(
+                    f"field {name!r} is a list of {len(value)}, but of {count} in all items that "
+                    "were tried first, so its members are batched one by one; for one padded "
+                    "array, give it a key in the item's own dict, and name it in `fields` as "
+                    "sl.Field(pad=0)"
+                )
+        self.lists[name] = first
+        return True
 
-def _lists_arrays(values: Sequence[Any], of_numpy: bool) -> bool:
-    if not isinstance(values[0], list):
+
+def _is_tensor(value: Any) -> bool:
+    return instance_of(value, "torch.Tensor")
+
+
+def _is_array(value: Any) -> bool:
+    return (isinstance(value, np.ndarray) and value.ndim > 0) or _is_tensor(value)
+
+
+def lists_arrays(values: Sequence[Any]) -> bool:
+    """Whether the values are lists of arrays or tensors. All of them may be empty."""
+    if not all(isinstance(value, list) for value in values):
         return False
-    first = next((value[0] for value in values if isinstance(value, list) and value), None)
-    is_array = isinstance(first, np.ndarray) and first.ndim > 0
-    return instance_of(first, "torch.Tensor") or (of_numpy and is_array)
+    return next((_is_array(value[0]) for value in values if value), True)
+
+
+def column_of_lists(
+    name: str, values: Sequence[Any], is_ragged: Callable[[str], bool], probed: FieldType
+) -> Column:
+    """`column_of`, for values that are `lists_arrays`. It has the type of the `probed` lists."""
+    if probed.kind == "object":
+        return ObjectColumn(values)
+    if not any(values):
+        nothing = np.empty((0, *probed.shape), probed.dtype)
+        return RaggedColumn(nothing, np.zeros(len(values) + 1, np.int64))
+    if isinstance(column := column_of(name, values, is_ragged, None), ObjectColumn):
+        raise RefusedError(
+            f"field {name!r} has lists that do not form one array, though all that were tried "
+            f"first were {probed}; give their members one shape, or pass a collate_fn"
+        )
+    return column
 
 
 def copy_of(item: Any, objects: bool = True) -> Any:
@@ -240,5 +292,4 @@ def _unlike(name: str, first: Any, other: Any) -> DataError:
         return f"{value!r:.40}"
 
     what = f"field {name!r} is" if name else "an item is"
-    advice = "; to have it padded, name it in `fields` as sl.Field(pad=0)" * isinstance(first, list)
-    return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another{advice}")
+    return DataError(f"{what} {shown(first)} in one row and {shown(other)} in another")

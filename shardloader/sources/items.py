@@ -3,16 +3,16 @@
 import bisect
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from operator import getitem
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, Ints
+from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.columns.datasets import batch_getter
 from shardloader.errors import ConfigError
 from shardloader.execution.pickling import dump
@@ -95,17 +95,26 @@ class ItemShard(MemoryShard):
         )
 
 
-class Probe(NamedTuple):
+@dataclass(frozen=True)
+class Probe:
     """What the probed items show of their fields."""
 
     #: For each item, the length of each field that is a sequence, before the transform.
     before: list[dict[str, int]]
     #: The same after the transform, with 0 for the other fields.
     after: list[dict[str, int]]
+    #: The type that each field of lists has as a column, unless all were empty.
+    lists: dict[str, FieldType] = field(default_factory=dict)
+    #: The length of each list of tensors that could be taken apart.
+    parts: dict[str, int] = field(default_factory=dict)
 
     def seen(self, name: str) -> set[int]:
         """The lengths that a field has after the transform."""
         return {item[name] for item in self.after if name in item}
+
+    def varies(self, name: str) -> bool:
+        """Whether a sequence differs in length. One that was always empty is taken to."""
+        return len(seen := self.seen(name)) > 1 or seen == {0}
 
 
 def lengths_in(rows: list[dict[str, int]], name: str) -> Ints:

@@ -75,6 +75,62 @@ def test_a_list_of_arrays_is_padded_in_every_batch_if_their_number_varies():
     assert [batch["frames_length"].tolist() for batch in batches] == [[1, 0], [1, 1]]
 
 
+def with_boxes(counts, box):
+    """The 16 items that are tried first leave out rows 2 to 5."""
+    return [{"boxes": [box] * counts.get(row, counts[0])} for row in range(100)]
+
+
+def forms(items, rows, **options):
+    batches = sl.load(items, rows, workers=0, **options)
+    return {(*batch, batch["boxes"].dtype.name, batch["boxes"].shape[2:]) for batch in batches}
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("rows", [1, 2, 7])
+@pytest.mark.parametrize("rare", [0, 3])
+@pytest.mark.parametrize("shape", [(4,), ()])
+def test_a_list_of_tensors_that_rarely_varies_is_refused_unless_it_is_declared(rows, rare, shape):
+    import torch
+
+    items = with_boxes({0: 2, 2: rare, 3: rare}, torch.ones(shape))
+    with pytest.raises(sl.DataError, match=rf"row 2: field 'boxes' is a list of {rare}.*pad=0"):
+        list(sl.load(items, rows, workers=0, on_error="skip"))
+    declared, numbered = {"boxes": sl.Field(pad=0)}, [{"n": n} for n in range(100)]
+    expected = {("boxes", "boxes_length", "float32", shape)}
+    assert forms(items, rows, fields=declared) == expected
+    made = {"transform": lambda item: items[item["n"]], "fields": {"n": "n", **declared}}
+    assert forms(numbered, rows, **made) == expected
+
+
+@pytest.mark.extras
+def test_a_list_of_tensors_that_was_always_empty_is_padded():
+    import torch
+
+    batches = list(sl.load(with_boxes({0: 0, 2: 3}, torch.ones(4)), 1, workers=0))
+    assert [batch["boxes_length"].item() for batch in batches[:4]] == [0, 0, 3, 0]
+    assert batches[2]["boxes"].shape == (1, 3, 4)
+
+
+@pytest.mark.parametrize("box", [np.ones(4), [1.0] * 4])
+def test_a_batch_of_empty_lists_has_the_type_of_the_others(box):
+    items = with_boxes({0: 1, 2: 0, 3: 0, 99: 2}, box)
+    assert forms(items, 2) == {("boxes", "boxes_length", "float64", (4,))}
+
+
+@pytest.mark.parametrize("members", [["a", "b"], [np.ones(2), np.ones(3)]])
+def test_lists_that_form_no_array_stay_lists_in_every_batch(members):
+    items = [{"x": members[:count]} for count in (2, 1, 0)]
+    batches = list(sl.load(items, 1, workers=0))
+    assert [(*batch, type(batch["x"])) for batch in batches] == [("x", list)] * 3
+
+
+def test_a_list_of_arrays_of_another_shape_than_the_first_is_refused():
+    items = with_boxes({0: 1}, np.ones(4))
+    items[3] = {"boxes": [np.ones(5)]}
+    with pytest.raises(sl.DataError, match=r"'boxes' has lists that do not form one array"):
+        list(sl.load(items, 2, workers=0))
+
+
 def test_a_list_of_arrays_is_taken_apart_only_in_a_tuple():
     views = [np.zeros(3), np.ones(3)]
     assert first([{"views": views}] * 4, 4)["views"].shape == (4, 2, 3)
