@@ -51,6 +51,11 @@ class _Holder(ABC):
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         """The `fields` of the options, which are all among its own."""
 
+    @property
+    def hashed(self) -> "_Holder":
+        """The form of it that checksums cover."""
+        return self
+
 
 class _OneField(_Holder):
     """A column, or anything that gives a NumPy array when it is sliced."""
@@ -99,6 +104,25 @@ class _Stored(_OneField):
     def _taken(self, ranges: Ints, fill: Any) -> Column:
         array = self._open(fill)
         return array.column(array.take(ranges))
+
+
+class _Sparse(_Holder):
+    """A sparse Series, as a dense one. Up to release 0.2.0 it was a list of its values, so
+    checkpoints have the size and checksum of that list, and an old pickle asks for its type."""
+
+    def __init__(self, name: str, series: Any) -> None:
+        self._list = _OneField(name, _listed(series))
+        (self._dense,) = _field(name, series.sparse.to_dense())
+        self.rows, self.nbytes, self.schema = len(series), self._list.nbytes, self._dense.schema
+
+    def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
+        if options.types == self._list.schema:
+            return self._list.take(ranges, replace(options, types={}))
+        return self._dense.take(ranges, options)
+
+    @property
+    def hashed(self) -> _Holder:
+        return self._list
 
 
 class _ArrowTable(_Holder):
@@ -200,7 +224,8 @@ class InMemory:
         of_values = of_lengths = 0
         for name, holder in self.holders.items():
             with suppress(DataError):
-                column = holder.take(np.array([[0, holder.rows]]), ReadOptions((name,)))[name]
+                whole = np.array([[0, holder.rows]])
+                column = holder.hashed.take(whole, ReadOptions((name,)))[name]
                 for values, *offsets in filter(None, (s.buffers() for s in column.segments)):
                     of_values = zlib.crc32(values.tobytes(), of_values)
                     of_lengths = zlib.crc32(np.diff(offsets).tobytes(), of_lengths)
@@ -211,7 +236,7 @@ class InMemory:
         digest = hashlib.sha256()
         ranges = np.array([(row, row + 1) for row in sampled_rows(rows)], np.int64)
         for name, holder in self.holders.items() if rows else ():
-            for row in _single_rows(holder, name, ranges):
+            for row in _single_rows(holder.hashed, name, ranges):
                 for buffer in row.buffers():
                     digest.update(buffer.flat[:_SAMPLED_BYTES].tobytes())
         return digest.hexdigest()[:16]
@@ -245,7 +270,8 @@ class MemoryShard(Shard):
 
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
         holders, columns = self.memory.holders, dict[str, Column]()
-        names, types = options.choose(self.types or holders), self.types or {}
+        types = self.types or (self.info.schema if self.info else {})
+        names = options.choose(types or holders)
         with errors_with_path(self.path):
             for holder in dict.fromkeys(holders[name] for name in names):
                 own = tuple(name for name in names if holders[name] is holder)
@@ -363,6 +389,8 @@ def _field(name: str, values: Any) -> Iterator[_Holder]:
         yield from _holders({f"{name}.{inner}": values[inner] for inner in values.dtype.names})
     elif np.ma.is_masked(values) and values.ndim > 1:
         raise DataError(f"field {name!r} has masked values; replace them with its filled()")
+    elif instance_of(getattr(values, "dtype", None), "pandas.SparseDtype"):
+        yield _Sparse(name, values)
     elif instance_of(values, "pandas.Series") or np.ma.is_masked(values):
         # pyarrow takes a Series' NaN for a null, as it does when pandas writes Parquet.
         yield _through_arrow(name, values) or _OneField(name, _listed(values))
