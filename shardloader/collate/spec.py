@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from shardloader.arguments import copy_with
 from shardloader.collate.causal import (
     LABELS,
     LOSS_MASKS,
@@ -162,12 +163,14 @@ def checked_fields(fields: Any) -> tuple[dict[str, Field], dict[str, Decoder]]:
             raise ConfigError(f"fields[{name!r}] is a class; write sl.{field.__name__}()")
         if isinstance(field, Decoder):
             field._check_installed()
-            decoders[name] = replace(field, stored_name=field.stored_name or name)
+            decoders[name] = copy_with(field, stored_name=field.stored_name or name)
             field = decoders[name].stored_name
         field = Field(field) if isinstance(field, str) else field
         if not isinstance(field, Field):
             raise ConfigError(f"fields[{name!r}] must be a name or an sl.Field, not {field!r}")
-        chosen[name] = replace(field, stored_name=name) if field.stored_name is None else field
+        # A subclass may have another constructor, which `replace` would call.
+        given = {key: getattr(field, key) for key in Field.__dataclass_fields__}
+        chosen[name] = Field(**given | ({"stored_name": name} if field.stored_name is None else {}))
     return chosen, decoders
 
 
