@@ -5,7 +5,7 @@ from typing import Any
 
 from shardloader.batchify.arrays import Stack
 from shardloader.batchify.base import Batchify, BatchifyFn, batch_field
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 
 
 class List(Batchify):
@@ -31,7 +31,7 @@ class Tuple(Batchify):
 
     Raises:
         ConfigError: There is no function, or one is not callable.
-        DataError: When called, a row has another number of fields.
+        DataError: When called, a row is a dict, or has another number of fields.
 
     Example:
         >>> batchify_fn = batchify.Tuple(batchify.Pad(), batchify.Stack())
@@ -60,6 +60,7 @@ class Dict(Batchify):
 
     Raises:
         ConfigError: `fn_dict` is empty, or is not a dict of functions.
+        DataError: When called, the rows are tuples or lists.
         KeyError: When called, a row lacks one of the keys.
 
     Example:
@@ -73,6 +74,11 @@ class Dict(Batchify):
         self.fns = _checked("Dict", fn_dict)
 
     def _batch(self, rows: Sequence[Any], name: str) -> dict[Any, Any]:
+        if len(rows) and type(rows[0]) in (tuple, list) and str in map(type, self.fns):
+            raise RefusedError(
+                f"Dict takes a row's fields by name, but the rows are {type(rows[0]).__name__}s; "
+                "use batchify.Tuple, with a function for each field"
+            )
         return {
             key: batch_field(fn, [row[key] for row in rows], name, key)
             for key, fn in self.fns.items()
@@ -176,13 +182,18 @@ def _fields(rows: Sequence[Any], count: int, name: str) -> list[list[Any]]:
     """Rows of `count` fields as `count` lists of values."""
     if set(map(type, rows)) == {tuple} and set(map(len, rows)) == {count}:
         return list(map(list, zip(*rows, strict=False)))
+    where = f" in field {name!r}" if name else ""
     for i, row in enumerate(rows):
+        if isinstance(row, Mapping) and 0 not in row:
+            raise RefusedError(
+                f"Tuple takes a row's fields by position, but row {i} of the batch is a dict"
+                f"{where}; use batchify.Dict, with a function for each key"
+            )
         try:
             found = len(row)
         except TypeError:
             found = None
         if found != count:
             what = f"is one {type(row).__name__}" if found is None else f"has {found} fields"
-            where = f" in field {name!r}" if name else ""
             raise DataError(f"there are {count} functions, but row {i} of the batch {what}{where}")
     return [[row[i] for row in rows] for i in range(count)]

@@ -21,7 +21,7 @@ from shardloader.columns.column import (
     RaggedColumn,
     as_column,
 )
-from shardloader.columns.dtypes import as_array, stack_alike, unrounded
+from shardloader.columns.dtypes import as_array, nbytes_of, stack_alike, unrounded
 from shardloader.columns.layout import CASTABLE
 from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import some_of
@@ -153,7 +153,7 @@ def copy_of(item: Any, objects: bool = True) -> Any:
     that all items share, so objects in them are not copied, and large arrays become read-only."""
     if isinstance(item, _PLAIN):
         return item
-    if not objects and getattr(item, "nbytes", 0) > _SHARED_BYTES:
+    if not objects and nbytes_of(item) > _SHARED_BYTES:
         return np.broadcast_to(item, item.shape) if isinstance(item, np.ndarray) else item
     if isinstance(item, np.ndarray):
         return item.copy()
@@ -231,7 +231,8 @@ def _of_arrays(name: str, values: Sequence[Any], pool: Pool | None) -> Column:
     arrays = as_arrays(values)
     if len(kinds := {array.dtype.kind in "OSU" for array in arrays}) > 1:
         odd = next(v for v, array in zip(values, arrays, strict=True) if array.dtype.kind in "OSU")
-        raise DataError(f"field {name!r} is a number in one item and {odd!r:.60} in another")
+        other = "too large for 64 bits" if isinstance(odd, int) else f"{odd!r:.60}"
+        raise DataError(f"field {name!r} is a number in one item and {other} in another")
     return (
         ObjectColumn(values) if kinds == {True} else stacked(name, arrays) or padded(name, arrays)
     )
@@ -239,7 +240,7 @@ def _of_arrays(name: str, values: Sequence[Any], pool: Pool | None) -> Column:
 
 def stack_rows(values: Sequence[Any], pool: Pool | None) -> NDArray[Any] | None:
     """As `stack_alike`, but large rows go straight to the memory in which their batch travels."""
-    if pool is not None and getattr(values[0], "nbytes", 0) >= _LARGE_ROW_BYTES:
+    if pool is not None and nbytes_of(values[0]) >= _LARGE_ROW_BYTES:
         arrays = as_arrays(values)
         (dtype, shape), *others = {(array.dtype, array.shape) for array in arrays}
         if not others and dtype in CASTABLE:

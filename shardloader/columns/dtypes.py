@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.wording import install_hint
 
 try:  # kernel.py cannot be imported from here, since its twin needs this module
@@ -53,12 +53,31 @@ def as_array(value: Any) -> NDArray[Any]:
     """`np.asarray`, but also for the tensors that refuse it, and never dropping a mask."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        value = value.detach() if value.requires_grad else value
-        if value.dtype == torch.bfloat16:
-            return np.asarray(value.view(torch.int16)).view(bfloat16())
-    elif type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        return _of_tensor(value.detach() if value.requires_grad else value, torch)
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise DataError("an array has masked values; replace them with its filled()")
     return np.asarray(value)
+
+
+def _of_tensor(tensor: Any, torch: Any) -> NDArray[Any]:
+    try:
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16)).view(bfloat16())
+        return np.asarray(tensor)
+    except (TypeError, RuntimeError) as error:
+        raise RefusedError(
+            f"NumPy cannot hold a tensor of {tensor.dtype} ({error}); convert it, as with "
+            "to_dense() or float(), or batch a dataset's items with a collate_fn"
+        ) from None
+
+
+def nbytes_of(value: Any) -> int:
+    """The bytes of an array or a tensor, and 0 for anything else."""
+    try:
+        nbytes = getattr(value, "nbytes", 0)
+    except RuntimeError:  # a sparse tensor
+        return 0
+    return nbytes if type(nbytes) is int else 0
 
 
 def join_alike(rows: Sequence[Any], ragged: bool) -> NDArray[Any] | None:
@@ -76,7 +95,8 @@ def stack_alike(values: Sequence[Any]) -> NDArray[Any] | None:
         return None
     kind, torch = kinds.pop(), sys.modules.get("torch")
     if torch and kind is torch.Tensor and len(set(map(attrgetter("dtype", "shape"), values))) == 1:
-        return np.ascontiguousarray(as_array(torch.stack(tuple(values)).detach()))
+        with suppress(RuntimeError):  # sparse tensors, for one, cannot all be stacked
+            return np.ascontiguousarray(as_array(torch.stack(tuple(values)).detach()))
     if kind in (bool, int, float) or issubclass(kind, np.generic):
         with suppress(OverflowError):  # Python's integers may need another type
             if (dtype := np.dtype(kind)).kind in "biufc":

@@ -76,6 +76,8 @@ class Framework(Output):
                 + self._advice(array.dtype)
             )
         if array.dtype == dtype:
+            if array.dtype.char == "Q":  # NumPy's second uint64, which torch does not know
+                array = array.view(dtype)
             return array if array.flags.carray else array.copy()
         if (result := _cast(array, dtype)) is None:
             raise DataError(

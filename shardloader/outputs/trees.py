@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardloader.columns.dtypes import nbytes_of
 from shardloader.outputs.deferred import Deferred
 
 _TEXT = frozenset([str, bytes])
@@ -61,5 +62,4 @@ def array_bytes(tree: Any) -> int:
     """The bytes of the arrays and tensors in nested dicts, lists and tuples."""
     if isinstance(tree, dict | list | tuple):
         return sum(map(array_bytes, tree.values() if isinstance(tree, dict) else tree))
-    nbytes = getattr(tree, "nbytes", 0)
-    return nbytes if type(nbytes) is int else 0
+    return nbytes_of(tree)

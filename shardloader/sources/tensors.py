@@ -11,6 +11,7 @@ from shardloader.columns.allocator import values_as
 from shardloader.columns.column import Column, DenseColumn, Ints, chain, offsets_of
 from shardloader.columns.dtypes import as_array
 from shardloader.columns.gather import FieldSpec, Gather
+from shardloader.errors import DataError
 
 
 class Tensors(NamedTuple):
@@ -60,6 +61,11 @@ def _tensors_of_one(dataset: Any) -> Tensors | None:
             # A column would be a copy of other rows, and miss later changes to the tensor.
             if arrays and all(array[:1].flags.c_contiguous for array in arrays):
                 return Tensors(list(map(DenseColumn, arrays)))
-    except (IndexError, TypeError, RuntimeError):  # fetching the items reports what is wrong
+    except (
+        IndexError,
+        TypeError,
+        RuntimeError,
+        DataError,
+    ):  # fetching the items reports what is wrong
         pass
     return None
