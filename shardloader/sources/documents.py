@@ -1,6 +1,6 @@
 """Flat token files as a source of documents."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
@@ -21,11 +21,11 @@ from shardloader.formats.storage.content import errors_with_path
 from shardloader.formats.storage.listing import list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.memory.mapping import guarded
-from shardloader.sources.kinds import Paths, checked_dtype
+from shardloader.sources.kinds import Paths
 from shardloader.sources.problems import skippable
 from shardloader.sources.shard import Shard
 from shardloader.sources.source import Contents, Source
-from shardloader.sources.tokens import advice_of_braces
+from shardloader.sources.tokens import advice_of_braces, check_token_files
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,8 @@ class Documents(Source):
     header_bytes: int = 0
 
     def __post_init__(self) -> None:
-        if isinstance(self.source, Iterator):  # such as a glob, which can be read only once
-            object.__setattr__(self, "source", list(self.source))
+        check_token_files(self)
         object.__setattr__(self, "eos", whole_number(self.eos, "eos", 0))
-        object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
-        object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
     def _contents(self, options: ReadOptions) -> Contents:
         form = TokenFormat(self.eos, self.dtype, self.header_bytes)

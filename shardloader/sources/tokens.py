@@ -56,13 +56,10 @@ class Tokens(Source):
     header_bytes: int = 0
 
     def __post_init__(self) -> None:
-        if isinstance(self.source, Iterator):  # such as Path.glob gives
-            object.__setattr__(self, "source", list(self.source))
+        check_token_files(self)
         object.__setattr__(self, "length", whole_number(self.length, "length"))
         stride = self.length if self.stride is None else self.stride
         object.__setattr__(self, "stride", whole_number(stride, "stride"))
-        object.__setattr__(self, "header_bytes", whole_number(self.header_bytes, "header_bytes", 0))
-        object.__setattr__(self, "dtype", checked_dtype(self.dtype))
 
     def _contents(self, options: ReadOptions) -> Contents:
         files = list_shards(self.source, TOKEN_SUFFIXES)
@@ -89,6 +86,16 @@ class Tokens(Source):
                 f"{short / sum(counts):.0%} of all tokens are in such files; join them with "
                 "sl.Documents and sl.Concat. To leave them out, " + advice_of_braces(self.source)
             )
+
+
+def check_token_files(source: Any) -> None:
+    """Check and store the arguments that `Tokens` and `Documents` share."""
+    paths = source.source
+    vars(source).update(
+        source=list(paths) if isinstance(paths, Iterator) else paths,  # a glob is read only once
+        header_bytes=whole_number(source.header_bytes, "header_bytes", 0),
+        dtype=checked_dtype(source.dtype),
+    )
 
 
 def advice_of_braces(source: Paths) -> str:
