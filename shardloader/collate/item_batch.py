@@ -31,7 +31,6 @@ from shardloader.collate.structures import (
     Leaves,
     column_of,
     column_of_lists,
-    copy_of,
     is_sequence,
     lists_arrays,
     sequence_lengths,
@@ -44,6 +43,7 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.execution.task import section
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import Batches
+from shardloader.sources.item_copy import copy_of
 from shardloader.sources.items import Probe, lengths_in
 from shardloader.sources.tensors import Tensors, tensors_of
 

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardloader.collate.structures import copy_of
 from shardloader.columns.column import Column, DenseColumn, as_column
 from shardloader.errors import ConfigError, DataError
 from shardloader.prep.read import chunk as chunks
@@ -24,6 +23,7 @@ from shardloader.prep.read.chunk import Chunk, shown
 from shardloader.prep.read.records import chunk_of_records
 from shardloader.prep.read.store import ChunkStore
 from shardloader.prep.settings import ReadSettings, Transform, fold
+from shardloader.sources.item_copy import copy_of
 
 Record = dict[str, Any]
 
