@@ -135,18 +135,16 @@ class _Copier:
     """Copies some rows out of a window's column."""
 
     def __init__(self, source: Column) -> None:
-        self.source = source
+        self._kind = source.type.kind
         if source.type.dtype is None:
             self._gather = Gather([FieldSpec("items", source)])
         else:
             self._compact = Compact(source)
 
-    def items(self, rows: Ints) -> list[Any]:
-        (batch,) = self._gather(Selection(rows, np.array([0]), np.array([len(rows)]))).batches
-        return batch["items"]  # type: ignore[no-any-return]
-
     def column(self, rows: Ints) -> Column:
-        kind = self.source.type.kind
-        if kind in ("text", "binary"):
-            return TextColumn.of(self.items(rows), kind == "binary")
-        return ObjectColumn(self.items(rows)) if kind == "object" else self._compact(rows)
+        if self._kind in ("dense", "ragged"):
+            return self._compact(rows)
+        (batch,) = self._gather(Selection(rows, np.array([0]), np.array([len(rows)]))).batches
+        if self._kind == "object":
+            return ObjectColumn(batch["items"])
+        return TextColumn.of(batch["items"], self._kind == "binary")

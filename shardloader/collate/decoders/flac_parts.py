@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from shardloader.collate.decoders.base import RowFile
 from shardloader.collate.decoders.sound_files import Header, Samples, check_samples, read_mono
-from shardloader.errors import DataError, RefusedError
+from shardloader.errors import DataError
 
 _SYNC = b"\xff\xf8"  # of a frame in a stream whose frames are equally long
 _LONGEST_FRAME_HEADER = 16
@@ -47,8 +47,6 @@ def flac_part(file: RowFile, head: bytes, header: Header, first: int, count: int
     data = b"fLaC\x80" + head[5:18] + info.to_bytes(8) + bytes(16) + file.read(begin, end - begin)
     try:
         samples = read_mono(data, header._replace(frames=length), length)
-    except RefusedError:
-        raise
     except DataError:
         return None
     return samples[first - low * most :][:count]

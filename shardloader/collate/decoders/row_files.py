@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from shardloader.collate.decoders.base import Decoder, PendingRow, RowFile, undecodable
 from shardloader.collate.decoders.local_files import MappedFiles, mapped_files_of
 from shardloader.columns.column import Column, Ints, offsets_of
-from shardloader.errors import DataError, RefusedError, ran_out
+from shardloader.errors import DataError, RefusedError
 from shardloader.formats.files.contents import FileColumn, read_file
 from shardloader.formats.storage.content import CHANGED, errors_with_path
 from shardloader.formats.storage.file_systems import is_url, locate
@@ -198,15 +198,11 @@ def _below_root(root: str, path: str, mapped: MappedFiles) -> RowFile:
 
 
 def _at_own_path(path: str, mapped: MappedFiles) -> RowFile:
-    try:
-        if os.path.isfile(path) and os.stat(path).st_size <= MAX_FILE_BYTES:
+    with suppress(OSError):  # the file may go away between the two calls
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_FILE_BYTES:
             return PathFile(path, False, None, mapped)
-        fault = f"no local file of up to {MAX_FILE_BYTES >> 30} GiB is there"
-    except OSError as error:
-        if ran_out(error):
-            raise
-        fault = f"that cannot be read ({error.strerror})"
     raise undecodable(
-        f"the row holds only a path, {path!r}, and {fault}",
+        f"the row holds only a path, {path!r}, and no local file of up to "
+        f"{MAX_FILE_BYTES >> 30} GiB is there",
         "give its folder as root=, or store the file's bytes in the row",
     )
