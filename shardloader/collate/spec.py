@@ -169,8 +169,8 @@ def checked_fields(fields: Any) -> tuple[dict[str, Field], dict[str, Decoder]]:
         if not isinstance(field, Field):
             raise ConfigError(f"fields[{name!r}] must be a name or an sl.Field, not {field!r}")
         # A subclass may have another constructor, which `replace` would call.
-        given = {key: getattr(field, key) for key in Field.__dataclass_fields__}
-        chosen[name] = Field(**given | ({"stored_name": name} if field.stored_name is None else {}))
+        field = Field(**{key: getattr(field, key) for key in Field.__dataclass_fields__})
+        chosen[name] = replace(field, stored_name=name) if field.stored_name is None else field
     return chosen, decoders
 
 

@@ -72,7 +72,7 @@ class Leaves:
                 return batch
 
             return as_dict
-        if isinstance(first, tuple) or self._is_split(name, values, in_tuple):
+        if isinstance(first, tuple) or self._is_split(name, first, in_tuple):
             kind = list if isinstance(first, list) else tuple
             for value in values:
                 if not isinstance(value, kind) or len(value) != len(first):
@@ -87,21 +87,19 @@ class Leaves:
         self.values[name] = values
         return lambda arrays, _: arrays[name]
 
-    def _is_split(self, name: str, values: Sequence[Any], in_tuple: bool) -> bool:
-        if not isinstance(first := values[0], list):
+    def _is_split(self, name: str, first: Any, in_tuple: bool) -> bool:
+        if not isinstance(first, list):
             return False
         if first and not (_is_array(first[0]) if in_tuple else _is_tensor(first[0])):
             return False
         if not (count := self._parts_of(name) if self._parts_of else len(first)):
             return False
-        for value in values:
-            if isinstance(value, list) and len(value) != count:
-                raise RefusedError(
-                    f"field {name!r} is a list of {len(value)}, but of {count} in all items that "
-                    "were tried first, so its members are batched one by one; for one padded "
-                    "array, give it a key in the item's own dict, and name it in `fields` as "
-                    "sl.Field(pad=0)"
-                )
+        if len(first) != count:  # Other rows show when the batch is tried row by row.
+            raise RefusedError(
+                f"field {name!r} is a list of {len(first)}, but of {count} in all items that were "
+                "tried first, so its members are batched one by one; for one padded array, give it "
+                "a key in the item's own dict, and name it in `fields` as sl.Field(pad=0)"
+            )
         self.lists[name] = first
         return True
 
@@ -116,7 +114,7 @@ def _is_array(value: Any) -> bool:
 
 def lists_arrays(values: Sequence[Any]) -> bool:
     """Whether the values are lists of arrays or tensors. All of them may be empty."""
-    if not all(isinstance(value, list) for value in values):
+    if type(values[0]) is not list or len(set(map(type, values))) > 1:
         return False
     return next((_is_array(value[0]) for value in values if value), True)
 

@@ -381,9 +381,9 @@ def _ragged(items: list[Any], lists: bool) -> RaggedColumn | None:
 def _numbers(item: Any) -> Any:
     if isinstance(item, list) and hasattr(item[0], "__len__"):
         if hasattr(item[0], "requires_grad"):  # NumPy cannot convert every tensor by itself
-            item = list(map(as_array, item))
+            return np.stack(list(map(as_array, item)))
         # Old NumPy warns, where new NumPy raises, when nested lists differ in length.
-        if getattr(item[0], "ndim", 1) and len(set(map(len, item))) > 1:
+        if len(set(map(len, item))) > 1:
             raise ValueError("nested rows differ in length")
     return as_array(item)
 

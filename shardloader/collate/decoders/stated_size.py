@@ -61,6 +61,8 @@ def stated_size(head: bytes, file_size: int, read: Read | None = None) -> Stated
 
 def unfinished(head: bytes, file_size: int, read: Read) -> StatedSize | None:
     """The stated size, if more samples follow it. Chunks, tags and padding are no samples."""
+    if head[36:40] == b"data" and 44 + int.from_bytes(head[40:44], "little") == file_size:
+        return None  # the usual WAV file, for which the search below would be a notable cost
     size = stated_size(head, file_size, read)
     if not size or (spare := size.found - size.stated) < (_STRAY_BYTES if size.stated else 1):
         return None
