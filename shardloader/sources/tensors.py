@@ -61,11 +61,6 @@ def _tensors_of_one(dataset: Any) -> Tensors | None:
             # A column would be a copy of other rows, and miss later changes to the tensor.
             if arrays and all(array[:1].flags.c_contiguous for array in arrays):
                 return Tensors(list(map(DenseColumn, arrays)))
-    except (
-        IndexError,
-        TypeError,
-        RuntimeError,
-        DataError,
-    ):  # fetching the items reports what is wrong
-        pass
+    except (IndexError, TypeError, RuntimeError, DataError):
+        pass  # fetching the items reports what is wrong
     return None

@@ -17,12 +17,10 @@ from shardloader.columns.fetched import map_requests
 from shardloader.errors import ConfigError, DataError, ShardloaderError, ran_out, redacted_repr
 from shardloader.execution.task import current_task, report_progress
 from shardloader.ordering import derive_seed
-from shardloader.wording import install_hint
+from shardloader.wording import install_hint, or_skip
 
 if TYPE_CHECKING:
     from shardloader.collate.decoders.crops import Crop
-
-OR_SKIP = ', or pass on_error="skip"'
 
 
 class RowFile(ABC):
@@ -238,7 +236,7 @@ class Decoder(ABC):
 
 
 def undecodable(fault: str, remedy: str = "replace the file") -> DataError:
-    return DataError(f"{fault}; {remedy}{OR_SKIP}")
+    return DataError(f"{fault}; {remedy}{or_skip()}")
 
 
 def empty_file() -> DataError:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.collate.batch_memory import batch_memory
-from shardloader.collate.decoders.base import OR_SKIP, Decoder
+from shardloader.collate.decoders.base import Decoder
 from shardloader.collate.decoders.device_resize import resize_all
 from shardloader.collate.decoders.image import EncodedRow, Image
 from shardloader.collate.decoders.image_files import ImageFile
@@ -17,7 +17,7 @@ from shardloader.columns.column import Column, Ints, offsets_of
 from shardloader.columns.layout import BYTES
 from shardloader.errors import ConfigError, DataError
 from shardloader.outputs.deferred import Deferred
-from shardloader.wording import install_hint
+from shardloader.wording import install_hint, without_or_skip
 
 #: The most pixels that are decoded in one call, counting each image as large as the largest. This
 #: is 256 images of 512 x 512, and takes up to 9 bytes a pixel on a GPU. A larger image goes alone.
@@ -160,7 +160,7 @@ class EncodedImages(Deferred):
             self._image._fill(out, ImageFile(data), self._crops[file])
         except DataError as error:
             raise DataError(
-                f"{self._names[file]}: {str(error).removesuffix(OR_SKIP)}; with on_device=True "
+                f"{self._names[file]}: {without_or_skip(error)}; with on_device=True "
                 "this damage shows too late for the row to be skipped"
             ) from None
         return out

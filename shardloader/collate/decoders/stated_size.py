@@ -23,8 +23,8 @@ _CHUNKED = {
 _AU_SIZE, _RF64_SIZE = struct.Struct(">I"), struct.Struct("<Q")
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TAGS = b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 "
-# Some programs end a file with a line break, or fill its last sector with zeros.
-_STRAY_BYTES, _MOST_PADDING = 8, 4096
+# Some programs end a file with a line or two of text, or fill its last sector with zeros.
+_STRAY_BYTES, _MOST_PADDING = 128, 4096
 
 
 class StatedSize(NamedTuple):

@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardloader.collate.decoders.audio import Audio
-from shardloader.collate.decoders.base import OR_SKIP
 from shardloader.collate.decoders.image import Image
 from shardloader.collate.decoders.image_files import ImageFile
 from shardloader.collate.decoders.sound_files import duration
@@ -33,6 +32,7 @@ from shardloader.prep.read.chunk import Advance, Chunk, Parse
 from shardloader.prep.read.inputs import list_inputs, stamp
 from shardloader.prep.settings import ReadSettings
 from shardloader.sources.files import Files
+from shardloader.wording import without_or_skip
 
 LABEL = "label"
 _SAMPLED_NAMES = 1000
@@ -217,7 +217,7 @@ class MediaFiles:
                 return duration(data)
             ImageFile(data)
         except DataError as error:
-            raise DataError(f"{path}: {str(error).removesuffix(OR_SKIP)}, or remove it") from None
+            raise DataError(f"{path}: {without_or_skip(error)}, or remove it") from None
         return 0.0
 
 
