@@ -185,3 +185,14 @@ def test_of_two_faults_the_earlier_is_reported_although_threads_read_ahead(rows_
 def test_inner_lists_of_unlike_length_are_refused_with_their_line(rows_of, second):
     with pytest.raises(DataError, match=r"line \d.*'a'"):
         rows_of("a.jsonl", f'{{"a": [[1, 2]]}}\n{{"a": {second}}}\n')
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("[true]", "[1.5]"), ("[1.5]", "[true]"), ("[[1.5]]", "[[false]]"), ("[2.5]", "[1.5, true]")],
+)
+def test_true_is_no_number_inside_a_list_either(rows_of, first, second):
+    content = f'{{"v": {first}}}\n{{"v": {second}}}\n'
+    with pytest.raises(DataError, match="line 2: field 'v' is .*--type v=text"):
+        rows_of("a.jsonl", content)
+    assert rows_of("a.jsonl", content, types={"v": "text"}) == {"v": [first, second]}

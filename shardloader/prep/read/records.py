@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +16,7 @@ from shardloader.prep.settings import ReadSettings, fold
 
 CELLS_A_BYTE = 4  # a table has a cell for each key in each record, whether that has the key or not
 CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_LISTS = {list, tuple}
 
 
 def chunk_of_records(
@@ -83,24 +86,21 @@ def _flatten(
 
 
 def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Array:
-    # Before pyarrow makes a column of each key of those records.
-    for row, value in enumerate(values):
-        if type(value) is list and _holds_records(value):
-            raise DataError(
-                f"{locate(row)}: field {name!r} is a list of records, which a shard cannot "
-                f"store; keep it as JSON with {type_flag(name)} or choose other fields "
-                "with --fields"
-            )
     try:
         return _convert(values)
     except CONVERSION_ERRORS:
         row, _ = first_failure(_convert, values, CONVERSION_ERRORS)
     value = values[row]
+    if dict in _kinds([value]):
+        raise DataError(
+            f"{locate(row)}: field {name!r} is a list of records, which a shard cannot store; "
+            f"keep it as JSON with {type_flag(name)} or choose other fields with --fields"
+        )
     if isinstance(value, str) and not _fits(value):
         raise _lone_surrogate(locate(row), f"field {name!r}")
     earlier = next((v for v in values[:row] if v is not None), None)
     clash = (
-        f"which fits no {'64-bit' if isinstance(value, int | list) else 'stored'} type"
+        f"which fits no {'64-bit' if _kinds([value]) == {int} else 'stored'} type"
         if not _fits(value)
         else f"where earlier rows hold values like {shown(earlier)}"
     )
@@ -110,10 +110,13 @@ def _column(name: str, values: list[Any], locate: Callable[[int], str]) -> pa.Ar
     )
 
 
-def _holds_records(items: list[Any]) -> bool:
-    while (kinds := set(map(type, items))) and dict not in kinds and list in kinds:
-        items = [item for inner in items if type(inner) is list for item in inner]
-    return dict in kinds
+def _kinds(values: list[Any]) -> set[type]:
+    """The types of the values, or for lists, of their items at any depth."""
+    found: set[type] = set()
+    while (kinds := set(map(type, values))) & _LISTS:
+        found |= kinds - _LISTS
+        values = list(chain.from_iterable(value for value in values if type(value) in _LISTS))
+    return found | kinds
 
 
 def _lone_surrogate(place: str, what: str) -> DataError:
@@ -124,8 +127,10 @@ def _lone_surrogate(place: str, what: str) -> DataError:
 
 
 def _convert(values: list[Any]) -> pa.Array:
-    kinds = set(map(type, values))
-    if bool in kinds and kinds & {int, float}:
+    kinds = _kinds(values)
+    if dict in kinds:
+        raise TypeError("pyarrow would make a column of each key of these records")
+    if bool in kinds and any(issubclass(kind, Number) for kind in kinds - {bool}):
         raise TypeError("pyarrow would count true as 1.0")
     if {int, float} <= kinds:  # pyarrow refuses any integer past 2**53, even an exact one
         values = [float(v) if type(v) is int and float(v) == v else v for v in values]
