@@ -216,3 +216,21 @@ def test_spaces_after_commas_are_dropped_when_every_row_quotes_a_comma(rows_of):
 @pytest.mark.parametrize("rows", ["1, Bob,\n2, Al\n", "1, Bob\nid, name\n2, Al\n"])
 def test_spaces_after_commas_go_with_trailing_commas_and_repeated_headers(rows_of, rows):
     assert rows_of("a.csv", "id, name\n" + rows) == {"id": [1, 2], "name": ["Bob", "Al"]}
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        ("+1", "-1", [1, -1]),
+        ("-1", "+1", [-1, 1]),
+        ("0", "+1", [0, 1]),
+        ("+2", "-1.5", [2.0, -1.5]),
+        ("+2", "+0.5", [2.0, 0.5]),
+        ("+1", "+44", ["+1", "+44"]),
+        ("+4412345678", "-1", ["+4412345678", "-1"]),
+        ("+0100", "-1000", ["+0100", "-1000"]),
+    ],
+)
+def test_a_plus_is_a_sign_only_among_signed_numbers(rows_of, small_chunks, first, last, expected):
+    found = rows_of("a.csv", "y,n\n" + f"{first},1234567\n" * 300 + f"{last},1\n" * 99)["y"]
+    assert repr([found[0], found[-1]]) == repr(expected)

@@ -29,12 +29,15 @@ _WITH_MARK = {
 # A cell is of the first kind that it matches, else "text".
 _KINDS = {
     "integer": r"^-?(0|[1-9]\d{0,17})$",
+    "plus": r"^\+(0|[1-9]\d{0,5})$",  # +1 or +44, but shorter than a phone number
     "code": r"^(\+\d+|-?\d+)$",  # 007, +4420..., or more digits than an int64 is sure to hold
     "float": rf"(?i)^[-+]?(({_WHOLE}(\.\d*)?|\.\d+){_EXPONENT}|nan|inf|infinity)$",
     "missing": _MISSING,
     "bool": r"(?i)^(true|false)$",
     "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
 }
+# Beside such a number, a plus is a sign and does not start a dialling code.
+_SIGNED = r"^(-[\d.]|\+?0(\.0*)?$|\+\d*\.)"
 _GROUPED = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
 # For each kind: a name for the cells that match the first pattern and not the second.
 _EVIDENCE = {
@@ -72,6 +75,8 @@ class CellCounts:
             return cls._by_patterns(chunk, array)
         cells, kind = cls(), "float" if numbers.type == pa.float64() else "integer"
         cells.counts[kind] = len(numbers) - numbers.null_count
+        if (least := pc.min(numbers).as_py()) is not None and least <= 0:
+            cells.counts["signed"] = 1
         if numbers.null_count:
             cells._count("missing", pc.and_(numbers.is_null(), array.is_valid()), chunk, array)
         if kind == "float":
@@ -89,6 +94,8 @@ class CellCounts:
         values = _trimmed(array)
         left = _matches(values, "|".join(f"({own})" for own in _KINDS.values())).fill_null(False)
         texts = pc.and_not(values.is_valid(), left)
+        if left.true_count:
+            cells._count("signed", pc.and_(left, _matches(values, _SIGNED)), chunk, values)
         for kind, pattern in _KINDS.items():
             if not left.true_count:
                 break
@@ -142,8 +149,9 @@ class CellCounts:
     @property
     def is_text(self) -> bool:
         counts = self.counts
-        numbers = counts["integer"] + counts["float"] + counts["marked"]
-        return bool(counts["code"]) or not numbers or counts["text"] + counts["bool"] > numbers
+        numbers = counts["integer"] + counts["plus"] + counts["float"] + counts["marked"]
+        has_codes = counts["code"] or (counts["plus"] and not counts["signed"])
+        return bool(has_codes) or not numbers or counts["text"] + counts["bool"] > numbers
 
     def type(self, name: str) -> pa.DataType:
         counts = self.counts
@@ -317,7 +325,8 @@ class CellTypes:
         self._types = {
             key: (kind, decimal or cells.decimal_mark(key, every))
             for key, cells in columns.items()
-            if key not in classes or cells.counts.keys() <= {"integer", "inexact", "missing"}
+            if key not in classes
+            or cells.counts.keys() <= {"integer", "signed", "inexact", "missing"}
             if not cells.counts["amount"] and (kind := cells.type(key)) != pa.large_string()
         }
 
