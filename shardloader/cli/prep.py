@@ -132,9 +132,8 @@ def _add_reading(group: Any) -> None:
         help="such as cp1252 (default: UTF-8); a byte-order mark overrides it",
     )
     add("--delimiter", metavar="CHAR", help="between values: ',', ';', tab, ...")
-    add(
-        "--quotes", action=argparse.BooleanOptionalAction, help="quotes enclose values, or are text"
-    )
+    either = {"action": argparse.BooleanOptionalAction}
+    add("--quotes", **either, help="quotes enclose values, or are text")
     add("--skip-lines", type=int, metavar="N", help="lines above the header, or above the rows")
     add(
         "--names",
@@ -144,7 +143,7 @@ def _add_reading(group: Any) -> None:
     )
     add("--decimal", metavar="CHAR", help="the decimal mark, '.' or ','")
     add("--totals", metavar="HOW", help="keep or drop a last row that looks like totals")
-    add("--keep-blank", action="store_true", help="keep blank lines of text as empty rows")
+    add("--keep-blank", **either, help="blank lines and empty rows are rows, or are left out")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -206,6 +205,6 @@ def _print_summary(done: Prepared) -> None:
     rows += [(f"{name}/", f"{count:,} rows") for name, count in done.splits.items()]
     print_pairs(rows)
     if done.dropped:
-        print(f"dropped by the transform: {counted(done.dropped, 'record')}")
+        print(f"dropped as empty or by a transform: {counted(done.dropped, 'record')}")
     if done.vocab_size:
         print(f"vocabulary: {done.vocab_size:,} tokens")

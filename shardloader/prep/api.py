@@ -49,7 +49,7 @@ def prepare(
     names: Iterable[str] | None = None,
     decimal: str | None = None,
     totals: str | None = None,
-    keep_blank: bool = False,
+    keep_blank: bool | None = None,
     allow_pickle: bool = False,
     workers: int | None = None,
     progress: bool | None = None,
@@ -110,7 +110,8 @@ def prepare(
         names: The columns of a table with no header.
         decimal: The decimal mark, "." or ",".
         totals: Whether to "keep" or "drop" a table's last row if it looks like totals.
-        keep_blank: Whether blank lines of text are rows.
+        keep_blank: Whether blank lines of text are rows, and so the empty rows inside a table. By
+            default only the latter are, and only if `fill` has a value for every field.
         allow_pickle: Whether to read NumPy object arrays, which can run code.
         workers: The number of threads; by default, one a core.
         progress: Whether to show a progress bar; by default, on a terminal.

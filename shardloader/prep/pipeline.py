@@ -217,7 +217,7 @@ class Pipeline:
                 "left out %s with no answer that counts, or too long for --max-length", rows
             )
         classes = {name: each.names for name, each in labels.items()}
-        run = RunRecord(job, dict(writer.truncated), self.dropped, writer.unanswered)
+        run = RunRecord(job, dict(writer.truncated), self.dropped + scan.dropped, writer.unanswered)
         replace(self._saved(plans, classes), run=run).write(
             self.work.corpus, list(self.layout.split), self.layout.shuffle
         )

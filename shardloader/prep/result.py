@@ -23,7 +23,7 @@ class Prepared:
     truncated: dict[str, int]
     """For each field, how many rows were cut to `max_length`."""
     dropped: int = 0
-    """How many records the transform dropped."""
+    """How many records the transform dropped, and how many empty rows of a table were left out."""
     unanswered: int = 0
     """How many prompts or chats were left out, since no token of an answer would count, or
     since a prompt with no completion is longer than `max_length`."""

@@ -105,7 +105,7 @@ class ReadSettings:
     skip_lines: int | None = None
     names: tuple[str, ...] = ()
     decimal: str | None = None
-    keep_blank: bool = False
+    keep_blank: bool | None = None
     allow_pickle: bool = False
     fields: tuple[str, ...] = ()
     as_text: tuple[str, ...] = ()

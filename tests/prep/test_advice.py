@@ -72,7 +72,7 @@ REFUSED = {
         CLASSES,
         {"--fill c=VALUE": {"c": [1, 0, 0]}, "--class-spellings keep": {"c": [0, 2, 1]}},
     ),
-    "empty quotes": ('n\n1\n""\n\n2\n', "", {"--fill n=VALUE": {"n": [1, 7, 2]}}),
+    "empty quotes": ('n\n1\n""\n\n2\n', "", {"--fill n=VALUE": {"n": [1, 7, 7, 2]}}),
     "empty quotes in text": ('t\n""\na\n', "", {"--fill t=VALUE": {"t": ["7", "a"]}}),
     "equals sign": ("t,a=b\nx,1\ny,\n", "", {r"--fill 'a\=b=VALUE'": {"a=b": [1, 7]}}),
     "leading dash": ("t,-x\na,1\nb,\n", "", {"--fill=-x=VALUE": {"-x": [1, 7]}}),

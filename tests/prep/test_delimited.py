@@ -49,6 +49,8 @@ SAVED = {
     "trailing delimiters below the header": saved([TABLE[0], *([*row, ""] for row in TABLE[1:])]),
     "pandas index": saved([[n - 1 if n else "", *row] for n, row in enumerate(TABLE)]),
     "joined files": saved([*TABLE[:2], TABLE[0], *TABLE[2:]]),
+    "joined files in capitals": saved([*TABLE[:2], map(str.upper, TABLE[0]), *TABLE[2:]]),
+    "joined files with one other name": saved([*TABLE[:2], ["Text ", *TABLE[0][1:]], *TABLE[2:]]),
     "spaces in names": saved([[f" {name} " for name in TABLE[0]], *TABLE[1:]]),
 }
 
@@ -234,3 +236,48 @@ def test_spaces_after_commas_go_with_trailing_commas_and_repeated_headers(rows_o
 def test_a_plus_is_a_sign_only_among_signed_numbers(rows_of, small_chunks, first, last, expected):
     found = rows_of("a.csv", "y,n\n" + f"{first},1234567\n" * 300 + f"{last},1\n" * 99)["y"]
     assert repr([found[0], found[-1]]) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "row", "empty"),
+    [
+        ("a,b", "7,8", ","),
+        ("a,b", "7,8", '"",""'),
+        ("a,b,c", "7,8,9", " ,"),
+        ("a", "7", ""),
+        ("a", "7", " "),
+    ],
+)
+def test_an_empty_row_among_others_is_filled_or_counted(
+    write, tmp_path, stored, small_chunks, names, row, empty
+):
+    runs = [names], [row] * 300, [empty] * 2000, [row], [empty], [row], [empty] * 2000
+    source = write("a.csv", "".join(f"{line}\n" for run in runs for line in run))
+    fill = dict.fromkeys(names.split(","), -1)
+    filled = prepare(source, tmp_path / "filled", fill=fill)
+    assert stored(filled)["a"] == [7] * 300 + [-1] * 2000 + [7, -1, 7]
+    assert filled.dropped == 0
+    for number, options in enumerate(
+        [{}, {"fill": fill, "keep_blank": False}, {"transform": dict}]
+    ):
+        corpus = prepare(source, tmp_path / str(number), **options)
+        assert (stored(corpus)["a"], corpus.dropped) == ([7] * 302, 2001)
+
+
+def test_an_empty_row_that_is_only_partly_filled_needs_a_choice(rows_of):
+    content, fill = "t,n\na,1\n\n,\nb,\n", {"n": 0}
+    with pytest.raises(DataError, match="line 4: all its cells .*--keep-blank.*--no-keep-blank"):
+        rows_of("a.csv", content, fill=fill)
+    assert rows_of("a.csv", content, fill=fill, keep_blank=True)["t"] == ["a", "", "b"]
+    assert rows_of("a.csv", content, fill=fill, keep_blank=False)["t"] == ["a", "b"]
+    assert rows_of("a.csv", content, fill=fill, fields="n") == {"n": [1, 0, 0]}
+
+
+def test_empty_rows_above_a_repeated_header_or_the_totals_are_no_rows(rows_of):
+    content = "t,n\na,1\n,\nT,N\nb,2\n,\nTotal,3\n,\n"
+    assert rows_of("a.csv", content, keep_blank=True, totals="drop")["n"] == [1, 2]
+
+
+def test_an_error_below_empty_rows_and_a_repeated_header_names_its_line(rows_of):
+    with pytest.raises(DataError, match="line 7: field 'n' is 'oops'"):
+        rows_of("a.csv", "t,n\na,1\nT,N\n,\n\nb,2\nc,oops\n")

@@ -125,7 +125,7 @@ def test_the_command_finds_it_by_name_and_like_does_not_run_it(
     assert main(["prep", "a.txt", "--out", "train", "--transform", name]) == 0
     del sys.modules["shouting"]
     assert stored("train") == {"text": ["B"]}
-    assert "dropped by the transform: 1 record" in capsys.readouterr().out
+    assert "dropped as empty or by a transform: 1 record" in capsys.readouterr().out
     with pytest.raises(ConfigError, match=r"--transform, or pass --no-transform \(transform=False"):
         prepare("a.txt", "test", like="train")
     assert main(["prep", "a.txt", "--out", "test", "--like", "train", "--no-transform"]) == 0

@@ -100,7 +100,7 @@ class InputScan:
         """The chunks are added to `store`, with their plain numbers converted."""
         self.store = store
         self._request, self._unstored = request, request.unstored(chats)
-        self.rows = 0
+        self.rows = self.dropped = 0
         self.converted: set[str] = set()  # the fields whose cells some stored chunk has as numbers
         self.summaries: dict[str, FieldSummary] = {}
         self.words = WordCounts(request.encoding.vocab_size)
@@ -145,6 +145,7 @@ class InputScan:
     def add(self, found: ChunkSummary) -> None:
         """Check a chunk's summary, and add it. The chunks must come in order."""
         chunk = found.chunk
+        self.dropped += chunk.dropped
         if not chunk.rows:
             return
         if self._first is None:

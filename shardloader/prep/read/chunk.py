@@ -33,6 +33,7 @@ class Chunk:
     delimiter: str | None = None  # set where the values are CSV cells, whose types are still open
     key_counts: Mapping[str, int] | None = None  # for JSON: how many records have each folded name
     records: list[Any] | None = None  # in place of columns, for JSON that goes to a transform
+    dropped: int = 0  # rows of a table that were left out, since all their cells are empty
 
     def values_of(self, key: str) -> Any:
         """The values of the field whose folded name is `key`, or nulls if the chunk has none."""

@@ -174,7 +174,7 @@ def read_lines(source: InputFile, reading: ReadSettings, advance: Advance) -> It
                 f"text; pass {flag('input_format', 'tsv')} or, if each line is one text, "
                 + flag("input_format", "text")
             )
-        yield partial(_parse_lines, source, block, reading.keep_blank)
+        yield partial(_parse_lines, source, block, bool(reading.keep_blank))
 
 
 def _is_table(block: LineBlock) -> bool:

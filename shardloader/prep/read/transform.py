@@ -59,7 +59,7 @@ def transform_into(
     dropped = 0
     for number, original in enumerate(originals):
         results = _call(transform, original)
-        dropped += original.rows - len(results)
+        dropped += original.dropped + original.rows - len(results)
         store.add(number, _chunk_of_results(results, original, reading), list(results))
     return dropped
 

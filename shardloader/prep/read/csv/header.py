@@ -1,6 +1,7 @@
 """Find the header of a delimited file, below any title, and refuse to guess where it is unclear."""
 
 import re
+from operator import ne
 
 from shardloader.errors import DataError
 from shardloader.prep.advice import flag
@@ -85,7 +86,8 @@ def _check_is_not_data(source: InputFile, header: CsvRecord, body: list[CsvRecor
     cells = [cell.strip() for cell in header.cells]
     if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(header.filled))):
         return  # pandas numbers its unnamed columns
-    others = [record for record in body if record.cells != header.cells]
+    again = [cell.lower() for cell in cells]
+    others = [r for r in body if any(map(ne, map(str.lower, map(str.strip, r.cells)), again))]
     for column, cell in enumerate(cells):
         recurs = cell and cell in [record.cells[column].strip() for record in others]
         sentence = len(cell) > 100 or (cell.endswith((".", "?", "!")) and cell.count(" ") > 2)

@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, islice, pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
+from shardloader.columns.column import Ints
 from shardloader.errors import DataError
 from shardloader.prep.advice import flag, names_flag
 from shardloader.prep.read.chunk import (
@@ -59,9 +62,7 @@ def read_delimited(source: InputFile, reading: ReadSettings, advance: Advance) -
         header, header_line, first = found.cells, found.line, first.after(found.end)
     names = _field_names(source, header, header_line)
     table = _TableParser(source, reading, dialect, header, header_line, names)
-    blank = f" \t\n{dialect.delimiter}".encode()
-    joined = _joined(chain([first], whole), len(names))
-    filled = (block for block in joined if block.data.lstrip(blank))
+    filled = _filled(_joined(chain([first], whole), len(names)), dialect, len(names))
     for block, following in pairwise(chain(filled, [None])):
         assert block is not None
         yield partial(table.parse, block, is_last=following is None)
@@ -84,6 +85,18 @@ def _joined(blocks: Iterator[LineBlock], columns: int) -> Iterator[LineBlock]:
     while own := list(islice(blocks, min(size, most))):
         yield LineBlock(b"".join(block.data for block in own), own[0].line)
         size += 1
+
+
+def _filled(blocks: Iterator[LineBlock], dialect: Dialect, columns: int) -> Iterator[LineBlock]:
+    """The blocks that hold a value, each with the empty ones that come just before it."""
+    quoted = '|""(?!")' if dialect.quotes and columns > 1 else ""
+    empty = re.compile(rf"(?:[\s{re.escape(dialect.delimiter)}]++{quoted})*+".encode())
+    held: list[LineBlock] = []
+    for block in blocks:
+        held.append(block)
+        if not empty.fullmatch(block.data):
+            yield LineBlock(b"".join(own.data for own in held), held[0].line)
+            held = []
 
 
 def _whole_records(
@@ -127,12 +140,16 @@ def _field_names(source: InputFile, header: list[str], line: int) -> list[str]:
     return names
 
 
-def _in_all(masks: Iterable[pa.Array]) -> pa.Array:
+def _in_all(masks: Iterable[pa.Array]) -> NDArray[np.bool_]:
     """The rows that are true in every mask. It takes no more masks once there is no such row."""
     for rows in accumulate(masks, pc.and_):
         if not rows.true_count:
             break
-    return rows
+    return np.array(rows.to_numpy(zero_copy_only=False))
+
+
+def _lower(cells: pa.Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_trim_whitespace(cells))
 
 
 def _may_number_rows(cells: pa.Array) -> bool:
@@ -151,19 +168,15 @@ class _TableParser:
     names: list[str]
 
     def parse(self, block: LineBlock, is_last: bool) -> Chunk:
-        arrays, locate = self._cells(block), partial(self._locate, block)
+        arrays = self._cells(block)
         if self.dialect.delimiter == "\t" and self.dialect.quotes and self.reading.quotes is None:
             self._check_lone_quotes(block, arrays)
-        if len(arrays) == 1:  # pyarrow passes over empty lines, so an empty cell had quotes
-            arrays = [pc.if_else(pc.equal(arrays[0], ""), None, arrays[0])]
-        dropped = _in_all(map(is_blank, arrays)).fill_null(False)
-        if len(arrays) > 1:  # files joined with `cat` repeat their header
-            cells = [cell.lstrip(" ") if self.dialect.spaced else cell for cell in self.header]
-            dropped = pc.or_(dropped, _in_all(map(pc.equal, arrays, cells)))
-        if dropped.true_count:
-            arrays = [array.filter(pc.invert(dropped)) for array in arrays]
-        if is_last and self.reading.totals != "keep":
-            arrays = self._without_totals(arrays, locate)
+        rows, dropped = self._data_rows(block, arrays, is_last)
+        if len(arrays) == 1:
+            arrays = [pc.if_else(is_blank(arrays[0]), None, arrays[0])]
+        if rows is not None:
+            arrays = [array.take(rows) for array in arrays]
+        locate = partial(self._locate, block, rows)
         columns = {}
         for column, (name, array) in enumerate(zip(self.names, arrays, strict=True)):
             if name and self.reading.wants(name):
@@ -171,20 +184,60 @@ class _TableParser:
             elif not (name or self.reading.fields or (column == 0 and _may_number_rows(array))):
                 self._check_unnamed(column, array, locate)
         names = tuple(name for name in self.names if name)
-        return Chunk(columns, len(arrays[0]), locate, names, self.dialect.delimiter)
+        delimiter = self.dialect.delimiter
+        return Chunk(columns, len(arrays[0]), locate, names, delimiter, dropped=dropped)
 
-    def _without_totals(
-        self, arrays: list[pa.Array], locate: Callable[[int], str]
-    ) -> list[pa.Array]:
-        rows = len(arrays[0])
-        if not rows or not _TOTALS.fullmatch("\t".join(str(array[-1]) for array in arrays)):
-            return arrays
-        if self.reading.totals is None:
+    def _data_rows(
+        self, block: LineBlock, arrays: list[pa.Array], is_last: bool
+    ) -> tuple[Ints | None, int]:
+        """The records that are rows, or None for all, and how many empty rows are left out."""
+        locate = partial(self._locate, block, None)
+        if len(arrays) == 1:  # A null is an empty line, and "" had quotes, which make it a row.
+            empty = _in_all([pc.utf8_is_space(arrays[0]).fill_null(True)])
+            ends = np.zeros_like(empty)
+        else:  # Files that were joined with `cat` repeat their header.
+            empty, ends = _in_all(map(is_blank, arrays)), self._headers(arrays)
+        if is_last and self.reading.totals != "keep":
+            for row in np.flatnonzero(~(empty | ends))[-1:].tolist():
+                ends[row] = self._is_totals([array[row] for array in arrays], partial(locate, row))
+        if not (empty.any() or ends.any()):
+            return None, 0
+        # Empty records are no rows if the end of the file, a header or the totals come next.
+        filled = np.flatnonzero(~empty)
+        rows = np.flatnonzero(~np.append(ends[filled], is_last)[np.cumsum(~empty) - ~empty])
+        gaps = rows[empty[rows]].tolist()
+        if not gaps or self._keeps_empty(partial(locate, gaps[0])):
+            return rows, 0
+        return rows[~empty[rows]], len(gaps)
+
+    def _headers(self, arrays: list[pa.Array]) -> NDArray[np.bool_]:
+        """Which records are the header, in any letter case."""
+        header = _lower(pa.array(self.header, pa.large_string()))
+        shortest_first = np.argsort([array.get_total_buffer_size() for array in arrays])
+        return _in_all(pc.equal(_lower(arrays[at]), header[at]) for at in shortest_first.tolist())
+
+    def _is_totals(self, cells: list[pa.Scalar], place: Callable[[], str]) -> bool:
+        found = bool(_TOTALS.fullmatch("\t".join(map(str, cells))))
+        if found and self.reading.totals is None:
             raise DataError(
-                f"{locate(rows - 1)}: looks like a row of totals; pass {flag('totals', 'drop')} "
+                f"{place()}: looks like a row of totals; pass {flag('totals', 'drop')} "
                 f"or, if it is data, {flag('totals', 'keep')}"
             )
-        return [array[:-1] for array in arrays]
+        return found
+
+    def _keeps_empty(self, place: Callable[[], str]) -> bool:
+        """Whether an empty record among the others is a row of missing values, and no spacer."""
+        if self.reading.keep_blank is not None:
+            return self.reading.keep_blank
+        filled = set(map(fold, self.reading.filled))
+        chosen = {fold(name) for name in self.names if name and self.reading.wants(name)}
+        if chosen & filled and chosen - filled:
+            raise DataError(
+                f"{place()}: all its cells are empty, and only some fields have a --fill; pass "
+                f"{flag('keep_blank', True)} if it is a row of missing values, or else "
+                + flag("keep_blank", False)
+            )
+        return bool(chosen & filled)
 
     def _check_unnamed(self, column: int, cells: pa.Array, locate: Callable[[int], str]) -> None:
         """Raise unless the column is empty, as after a trailing delimiter."""
@@ -227,9 +280,13 @@ class _TableParser:
                     delimiter=self.dialect.delimiter,
                     quote_char='"' if self.dialect.quotes else False,
                     newlines_in_values=True,
+                    ignore_empty_lines=len(keys) > 1,
                 ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(keys, pa.large_string()),
+                    null_values=[""],
+                    strings_can_be_null=len(keys) == 1,
+                    quoted_strings_can_be_null=False,
                     check_utf8=False,  # The block was decoded when it was read.
                 ),
             )
@@ -238,9 +295,11 @@ class _TableParser:
             return [pa.array([row[int(key)] for row in rows], pa.large_string()) for key in keys]
         return list(map(one_array, table.columns))
 
-    def _fitted(self, record: CsvRecord) -> list[str]:
+    def _fitted(self, record: CsvRecord) -> Sequence[str | None]:
         """Fit a record to the table's width. Raises unless only empty cells make it differ."""
         width, cells = len(self.names), record.cells
+        if not record.filled:
+            return [""] * width if width > 1 or record.is_lone_empty else [None]
         if any(cell.strip() for cell in cells[width:]) or any(self.names[len(cells) :]):
             raise DataError(
                 f"{self.source.name}: line {record.line}: the table has {width} columns and this "
@@ -251,10 +310,11 @@ class _TableParser:
         return (cells + [""] * width)[:width]
 
     def _rows(self, block: LineBlock) -> Iterator[CsvRecord]:
+        """The records that `_cells` has. An empty line is one only in a table of one column."""
         records = self.dialect.records(block)
-        return (r for r in records if r.filled or (r.is_lone_empty and len(self.names) == 1))
+        return (r for r in records if r.filled or len(r.cells) > 1 or len(self.names) == 1)
 
-    def _locate(self, block: LineBlock, row: int) -> str:
-        records = (r for r in self._rows(block) if len(self.header) == 1 or r.cells != self.header)
-        record = next(islice(records, row, None), None)
+    def _locate(self, block: LineBlock, rows: Ints | None, row: int) -> str:
+        at = row if rows is None or row >= len(rows) else rows[row]
+        record = next(islice(self._rows(block), at, None), None)
         return f"{self.source.name}: line {record.line if record else block.line}"
