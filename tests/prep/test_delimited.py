@@ -281,3 +281,11 @@ def test_empty_rows_above_a_repeated_header_or_the_totals_are_no_rows(rows_of):
 def test_an_error_below_empty_rows_and_a_repeated_header_names_its_line(rows_of):
     with pytest.raises(DataError, match="line 7: field 'n' is 'oops'"):
         rows_of("a.csv", "t,n\na,1\nT,N\n,\n\nb,2\nc,oops\n")
+
+
+def test_a_plus_goes_with_commas_in_a_number_and_not_with_spaces(rows_of):
+    assert rows_of("a.csv", "t;n\na;+2,5\nb;+3\n")["n"] == [2.5, 3.0]
+    assert rows_of("a.csv", "t;n\na;+1,300.5\nb;-3\n")["n"] == [1300.5, -3.0]
+    assert rows_of("a.csv", "t;n\na;+34 612 345 678\n")["n"] == ["+34 612 345 678"]
+    with pytest.raises(DataError, match="--decimal"):
+        rows_of("a.csv", "t;n\na;+1,300\n")

@@ -22,9 +22,11 @@ _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = r" '\x{a0}\x{202f}"
 _MISSING = r"(?i)^(|na|n/a|#n/a|null|none|-)$"
+# A plus is taken only with a comma, since phone numbers are grouped by spaces and points.
 _WITH_MARK = {
-    ".": rf"^-?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d+)?$",
-    ",": rf"^-?({_WHOLE}|[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+)(,\d+)?{_EXPONENT}$",
+    ".": rf"^-?[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.\d+)?$"
+    r"|^\+[1-9]\d{0,2}(,\d{3})+(\.\d+)?$",
+    ",": rf"^-?({_WHOLE}|[1-9]\d{{0,2}}([.{_SPACES}]\d{{3}})+)(,\d+)?{_EXPONENT}$|^\+{_WHOLE},\d+$",
 }
 # A cell is of the first kind that it matches, else "text".
 _KINDS = {
@@ -37,8 +39,8 @@ _KINDS = {
     "marked": "|".join(_WITH_MARK.values()),  # 1,234.5 or 12,5
 }
 # Beside such a number, a plus is a sign and does not start a dialling code.
-_SIGNED = r"^(-[\d.]|\+?0(\.0*)?$|\+\d*\.)"
-_GROUPED = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
+_SIGNED = r"^(-[\d.]|\+?0(\.0*)?$|\+\d*[.,])"
+_GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.500 or 1,500: the mark may group thousands
 # For each kind: a name for the cells that match the first pattern and not the second.
 _EVIDENCE = {
     "float": [("point", r"\.", ""), ("sure point", r"\.", _GROUPED), ("unusual point", r"\.", "")],
