@@ -23,8 +23,14 @@ from shardloader.formats.manifest import (
 from shardloader.formats.row_lengths import LengthsWriter, RowLengths
 from shardloader.formats.shards import describe, open_reader
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.file_systems import MANIFEST, is_url
-from shardloader.formats.storage.folders import ZARR_FILES, is_store_name, is_tar_name, is_zarr
+from shardloader.formats.storage.file_systems import MANIFEST, LocalFileSystem, is_url
+from shardloader.formats.storage.folders import (
+    ZARR_FILES,
+    InputFolder,
+    is_store_name,
+    is_tar_name,
+    is_zarr,
+)
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
 from shardloader.formats.storage.remote import request
 from shardloader.formats.stores.zarr import folder_bytes, folder_checksum
@@ -39,7 +45,6 @@ from shardloader.prep.source_kinds import (
     with_splits,
 )
 from shardloader.prep.threads import map_with_progress
-from shardloader.prep.write.work_folder import is_shard
 
 _Expected = tuple[int, object] | None  # a file's saved size and digest
 
@@ -187,14 +192,13 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     try:
         shards = listed_shards([str(folder)], found, as_is)
     except DataError:  # such as a damaged manifest
-        visible = [path for path in folder.iterdir() if path.name[0] != "."]
-        files = [path for path in visible if path.is_file() or path.suffix == ".zarr"]
-        choices: list[Callable[[Path], bool]] = [lambda path: path.suffix in TOKEN_SUFFIXES]
+        files, folders = InputFolder(LocalFileSystem(), str(folder)).match("*")
+        files += [name for name in folders if name.endswith(".zarr")]
+        choices: list[Callable[[str], bool]] = [lambda name: name.endswith(TOKEN_SUFFIXES)]
         if found.kind != "tokens":
-            choices = [is_shard, lambda path: is_tar_name(path.name), *choices]
-            choices.append(lambda path: is_store_name(path.name))
+            choices = [_has_shard_suffix, is_tar_name, *choices, is_store_name]
         for wanted in choices:
-            if names := [path.name for path in files if wanted(path)]:
+            if names := list(filter(wanted, files)):
                 return sorted(names, key=natural_key)
         raise
     if missing := [shard.name for shard in shards if not os.path.exists(shard.path)]:
@@ -206,6 +210,10 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     return [shard.name for shard in shards]
 
 
+def _has_shard_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def _token_entry(form: TokenFormat, path: str, by_row: RowLengths) -> ShardInfo:
     return replace(describe_flat(path, form, by_row), checksum=checksum(path))
 
@@ -213,7 +221,7 @@ def _token_entry(form: TokenFormat, path: str, by_row: RowLengths) -> ShardInfo:
 def _entry(options: ReadOptions, path: str, by_row: RowLengths) -> ShardInfo:
     info = describe(path, options, lengths=True, by_row=by_row)
     digest, index_file = _measure(path)[1], None
-    if not (path.lower().endswith(SUFFIXES) or is_store_name(path)):
+    if not (_has_shard_suffix(path) or is_store_name(path)):
         with open_reader(path, options) as reader:
             if isinstance(reader, megatron.MegatronReader):
                 index_file = _measure(str(megatron.index_path(path)))

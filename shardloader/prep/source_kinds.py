@@ -16,8 +16,8 @@ from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.files.saved import LISTING
 from shardloader.formats.info import ShardFile
 from shardloader.formats.storage.doubts import AmbiguousError, are_splits, split_of
-from shardloader.formats.storage.file_systems import MANIFEST, locate
-from shardloader.formats.storage.folders import JUNK, STORE_SUFFIXES, is_tar_name
+from shardloader.formats.storage.file_systems import MANIFEST, LocalFileSystem, locate
+from shardloader.formats.storage.folders import STORE_SUFFIXES, InputFolder, is_tar_name
 from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, list_shards
 from shardloader.formats.tokens import TOKEN_SUFFIXES, describe_tokens, has_llm_c_header
 from shardloader.prep.media_types import medium
@@ -93,14 +93,11 @@ def with_split_folders(sources: Sequence[str]) -> list[str]:
     """The sources, with each local folder of `train/`, `val/` and the like replaced by those."""
     found: list[str] = []
     for source in sources:
-        inside = (
-            [path for path in sorted(Path(source).glob("[!.]*")) if path.is_dir()]
-            if os.path.isdir(source)
-            else []
+        names = (
+            InputFolder(LocalFileSystem(), source).match("*")[1] if os.path.isdir(source) else []
         )
-        names = [path.name for path in inside if not JUNK.fullmatch(path.name)]
         only_splits = are_splits(names) and all(map(split_of, names))
-        found += [str(Path(source, name)) for name in names] if only_splits else [source]
+        found += [str(Path(source, name)) for name in sorted(names)] if only_splits else [source]
     return found
 
 

@@ -42,7 +42,7 @@ from shardloader.formats.storage.listing import (
     natural_key,
     rows_of,
 )
-from shardloader.formats.storage.patterns import expand_braces, split_pattern, unbraced, walk
+from shardloader.formats.storage.patterns import Match, expand_braces, split_pattern, unbraced, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, listing
 from shardloader.prep.read.files import read_aligned, read_file
@@ -175,6 +175,10 @@ def stamp(name: str) -> object:
     return os.path.abspath(name), status.st_size, status.st_mtime_ns
 
 
+def matches_of(fs: FileSystem, root: str, pattern: str) -> Iterator[Match]:
+    return walk(lambda own: InputFolder(fs, fs.join(root, own)), [pattern])
+
+
 def _expand(entry: Any, as_is: bool) -> list[str]:
     if not isinstance(entry, str | os.PathLike):
         raise ConfigError(
@@ -209,9 +213,7 @@ def _files_of(fs: FileSystem, path: str, as_is: bool) -> list[str]:
     if kind and not remote and root.is_zarr():
         return [path]
     names, folders = [], []
-    for match in walk(
-        lambda own: InputFolder(fs, fs.join(given.root, own)), [given.pattern or "*"]
-    ):
+    for match in matches_of(fs, given.root, given.pattern or "*"):
         names += [match.prefix + name for name in match.files]
         folders += [match.prefix + name for name in match.folders]
     if not remote:  # Pipes and broken links are no inputs.

@@ -4,8 +4,8 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from glob import iglob
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,12 @@ from shardloader.formats.files.contents import FileColumn
 from shardloader.formats.files.listing import Listing, list_files
 from shardloader.formats.info import warn
 from shardloader.formats.storage.doubts import AmbiguousError, Doubt
+from shardloader.formats.storage.file_systems import LocalFileSystem
 from shardloader.formats.storage.folders import ABOUT
 from shardloader.prep.media_types import medium
 from shardloader.prep.read import chunk
 from shardloader.prep.read.chunk import Advance, Chunk, Parse
-from shardloader.prep.read.inputs import list_inputs, stamp
+from shardloader.prep.read.inputs import list_inputs, matches_of, stamp
 from shardloader.prep.settings import ReadSettings
 from shardloader.sources.files import Files
 from shardloader.wording import without_or_skip
@@ -66,7 +67,12 @@ def find_media(inputs: Any, input_format: str | None, out: Path) -> "MediaFiles 
 
 def _refuse_both(folder: str, data: list[str]) -> None:
     """Refuse a folder whose data files seem to tell about its media. A plot beside them is fine."""
-    sample = list(islice(iglob("**", root_dir=folder, recursive=True), _SAMPLED_NAMES))
+    sample: list[str] = []
+    with suppress(OSError):  # A folder that is no input need not be readable.
+        for match in islice(matches_of(LocalFileSystem(), folder, "**"), _SAMPLED_NAMES):
+            sample += [match.prefix + name for name in match.files]
+            if len(sample) >= _SAMPLED_NAMES:
+                break
     own = {os.path.basename(path) for path in data}.intersection(sample)
     media = [name for name in sample if _kind(name)]
     about_media = any(_LABELS.fullmatch(name.partition(".")[0]) for name in own)

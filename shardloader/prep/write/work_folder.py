@@ -141,14 +141,14 @@ class WorkFolder:
         for path in (self.out / name for name in dict.fromkeys(names)):
             if path.is_dir():
                 found += sorted(
-                    p for p in path.iterdir() if is_shard(p) or p.name in MANIFEST_FILES
+                    p for p in path.iterdir() if _is_shard(p) or p.name in MANIFEST_FILES
                 )
             elif path.exists():
                 found.append(path)
         return [str(path.relative_to(self.out)) for path in found]
 
 
-def is_shard(path: Path) -> bool:
+def _is_shard(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and not path.is_dir()
 
 
