@@ -54,15 +54,6 @@ logger = logging.getLogger("shardloader")
 _CELLS = {"csv", "tsv"}
 _SLOW_TO_PARSE = {*_CELLS, "json", "jsonl"}  # The first pass stores their chunks for the second.
 
-# A work folder stores a hash of the settings' repr. With these names in it, a run that an earlier
-# release began is still recognised.
-_STORED_NAMES = {
-    "ReadSettings(": "Reading(",
-    "EncodeSettings(": "Encoding(",
-    "WriteSettings(": "Layout(",
-    "SavedSettings(": "Saved(",
-}
-
 
 class Pipeline:
     """Scans the input to settle its types, then encodes and writes it in a second pass."""
@@ -125,13 +116,11 @@ class Pipeline:
         encoder = self.text_encoder
         if record.template and encoder and record.encoding.tokenizer == encoder.name:
             encoder = self._chat_encoder if self.request.masked else encoder
-        if record.run is None:  # an earlier release made it, and may have stopped in the last step
-            return recovered == self._identity(encoder)
-        is_same = record.run.job == self._identity(encoder)
+        is_same = record.run and record.run.job == self._identity(encoder)
         if not is_same or record.pad != (encoder.pad if encoder else None):
             return False
         self.text_encoder = encoder
-        return self.is_repeatable or recovered is None
+        return self.is_repeatable or not recovered
 
     def _make(self) -> None:
         work = self.work
@@ -190,10 +179,6 @@ class Pipeline:
             self.text_encoder = word_encoder(request, scan.words)
         labels = self._labels(plans, scan)
         encoder = Encoder(plans, request, self.text_encoder, labels)
-        # Releases up to 0.2.0 made a class of every spelling, and passed over a line of "".
-        is_lone_gap = len(plans) == 1 and any(each.gap for each in scan.summaries.values())
-        if is_lone_gap or any(each.has_joined for each in labels.values()):
-            self.work.begin(job, self.splits, resume=False)
         groups, strata = (
             _codes(plans[fold(name)], scan, labels) if name and self.layout.split else None
             for name in (request.encoding.group, request.encoding.stratify)
@@ -318,16 +303,8 @@ class Pipeline:
         """A hash that is equal for two runs that would write the same corpus."""
         request = self.request
         job = self.groups, self.stamps, request.reading, request.encoding, request.like
-        text = ascii((job, self.layout, encoder and encoder.json)) + self.media_stamp
-        reading = request.reading
-        if reading.totals or reading.class_spellings:
-            text += ascii((reading.totals, reading.class_spellings))
-        if added := request.encoding.by_version()[1]:
-            # Releases up to 0.2.0 tokenized and masked answers in another way, and have None here.
-            masks = 2 if request.masked else None
-            text += ascii((added, encoder and (encoder.end, encoder.template), masks))
-        for name, stored in _STORED_NAMES.items():
-            text = text.replace(name, stored)
+        tokens = encoder and (encoder.json, encoder.end, encoder.template)
+        text = ascii((job, self.layout, tokens, self.media_stamp))
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _result(self) -> Prepared:

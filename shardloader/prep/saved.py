@@ -8,6 +8,7 @@ from typing import Any
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
+from shardloader.legacy.prepared import older_form
 from shardloader.prep.settings import EncodeSettings
 
 VERSION = 3  # of prep.json; a file has the first version that can hold its settings
@@ -41,9 +42,11 @@ class SavedSettings:
     vocabulary: list[str] | None = None
     classes: dict[str, list[str]] = field(default_factory=dict)
     tokenizer: str | None = None  # the content of a tokenizer.json
-    template: ChatTemplate | None = field(default=None, repr=False)
-    pad: int | None = field(default=None, repr=False)  # of the tokenizer.json; `load` pads with it
-    run: RunRecord | None = field(default=None, repr=False)
+    template: ChatTemplate | None = None
+    pad: int | None = None  # of the tokenizer.json; `load` pads with it
+    run: RunRecord | None = field(
+        default=None, repr=False
+    )  # The repr identifies a run with --like.
 
     def write(self, folder: Path, splits: list[str], shuffled: bool) -> None:
         """Write the files. Each split gets its own, so that its folder can be copied alone."""
@@ -58,8 +61,9 @@ class SavedSettings:
             with atomic_file(folder / TOKENIZER) as file:
                 file.write(self.tokenizer.encode())
             files.append(TOKENIZER)
-        first, added = self.encoding.by_version()
-        record: dict[str, Any] = {"encoding": first | added, "splits": splits, "files": files}
+        older = older_form(vars(self.encoding), bool(self.template))
+        version, encoding = older or (VERSION, vars(self.encoding))
+        record: dict[str, Any] = {"encoding": encoding, "splits": splits, "files": files}
         if self.tokenizer is not None:  # `load` compares digests before it reads vocabularies
             digest = hashlib.sha256(self.tokenizer.encode()).hexdigest()
             record |= {"pad": self.pad, "tokenizer_digest": digest}
@@ -69,10 +73,7 @@ class SavedSettings:
             record["chat_template"] = vars(self.template)
         if self.run:
             record["run"] = vars(self.run)
-        is_plain = (
-            bool(self.encoding.prompt) == len(self.encoding.completions) and not self.template
-        )
-        _write(folder / RECORD, (2 if added else 1) if is_plain else VERSION, **record)
+        _write(folder / RECORD, version, **record)
 
 
 def read_saved(like: Path) -> SavedSettings:

@@ -59,7 +59,7 @@ def _as_outputs(tokenize: str | Iterable[str] | Mapping[str, str] | None) -> dic
 
 
 def _as_completion(names: Any) -> Any:
-    """One name as a string, which is how earlier releases stored it, and several as a list."""
+    """One name as a string and several as a list, which is how prep.json has them."""
     if not (names and isinstance(names, str | list | tuple)):
         return names
     listed = list(_as_names(names))
@@ -109,13 +109,14 @@ class ReadSettings:
     allow_pickle: bool = False
     fields: tuple[str, ...] = ()
     as_text: tuple[str, ...] = ()
-    filled: tuple[str, ...] = field(default=(), repr=False)  # the repr identifies a work folder
-    totals: str | None = field(default=None, repr=False)
-    class_spellings: str | None = field(default=None, repr=False)
-    as_records: bool = field(default=False, repr=False)  # for a transform: objects stay nested
-    chat_keys: frozenset[str] = field(default=frozenset(), repr=False)  # may hold parts of a chat
+    filled: tuple[str, ...] = ()
+    totals: str | None = None
+    class_spellings: str | None = None
+    as_records: bool = False  # for a transform: objects stay nested
+    # These may hold parts of a chat. The repr identifies a run, and a set has no fixed order.
+    chat_keys: frozenset[str] = field(default=frozenset(), repr=False)
     # If set, only the types of the other fields are looked at, so a reader may leave them empty.
-    needed: frozenset[str] | None = field(default=None, repr=False)
+    needed: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--input-format", self.input_format, (None, *INPUT_FORMATS, "files"))
@@ -159,15 +160,13 @@ class EncodeSettings:
     max_length: int | None = None
     types: dict[str, str] = field(default_factory=dict)
     fill: dict[str, Any] = field(default_factory=dict)
-    # Version 2 of prep.json added these. They are left out of the repr, and of the file unless
-    # they are set, so that a run without them has the work folder and the file of version 1.
-    prompt: str | None = field(default=None, repr=False)
-    completion: str | list[str] | None = field(default=None, repr=False)
-    chat: str | None = field(default=None, repr=False)
-    eos: bool | str | int | None = field(default=None, repr=False)
-    stratify: str | None = field(default=None, repr=False)
-    group: str | None = field(default=None, repr=False)
-    transform: str | None = field(default=None, repr=False)  # only its name
+    prompt: str | None = None
+    completion: str | list[str] | None = None
+    chat: str | None = None
+    eos: bool | str | int | None = None
+    stratify: str | None = None
+    group: str | None = None
+    transform: str | None = None  # only its name
 
     @property
     def masked(self) -> tuple[str, ...]:
@@ -182,11 +181,6 @@ class EncodeSettings:
     @property
     def split_by(self) -> tuple[str, ...]:
         return tuple(name for name in (self.stratify, self.group) if name)
-
-    def by_version(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The settings of version 1, and those of version 2 that are set."""
-        first = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
-        return first, {k: v for k, v in vars(self).items() if k not in first and v is not None}
 
     def __post_init__(self) -> None:
         for flag in ("prompt", "chat", "stratify", "group"):

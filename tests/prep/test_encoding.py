@@ -175,3 +175,24 @@ def test_saved_files_of_version_1_still_open(write, tmp_path, rows_of):
     write("classes.json", head % "classes" + '"classes": {"c": ["x", "y"]}}')
     found = rows_of("a.csv", "t,c,n\nHi there you,y,NA\n", like=tmp_path)
     assert found == {"ids": [[2, 1]], "c": [1], "n": [-1]}
+
+
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [
+        ({"tokenize": "q"}, 1),
+        ({"tokenize": "q", "eos": 0}, 2),
+        ({"prompt": "q", "completion": "a"}, 2),
+        ({"prompt": "q"}, 3),
+        ({"prompt": "q", "completion": "a,b"}, 3),
+    ],
+)
+def test_the_settings_are_saved_in_the_first_version_that_holds_them(
+    write, tmp_path, options, version
+):
+    source = write("a.csv", "q,a,b\nx,y,z\n")
+    corpus = prepare(source, tmp_path / "out", **options)
+    record = json.loads((corpus.folder / "prep.json").read_text())
+    assert record["version"] == version
+    assert ("eos" in record["encoding"]) == ("eos" in options or version == 3)
+    assert prepare(source, tmp_path / "again", like=corpus).fields == corpus.fields

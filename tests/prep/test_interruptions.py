@@ -129,3 +129,15 @@ def test_an_input_is_never_overwritten(source, tmp_path):
     out = prepare(source, tmp_path / "out").folder
     with pytest.raises(ConfigError, match="is an input"):
         prepare(out, out, overwrite=True)
+
+
+def test_a_run_that_must_start_over_does_so_after_a_stop_in_its_last_step(source, tmp_path, stored):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(shutil, "move", full_disk)
+        prepare(source, tmp_path / "out", transform=dict)
+    assert stored(prepare(source, tmp_path / "out", transform=dict)) == {"text": LINES}
+    with pytest.raises(ConfigError, match="--overwrite"):
+        prepare(source, tmp_path / "out", transform=dict)

@@ -103,7 +103,6 @@ class Labels:
         """The classes are those that are `known` beforehand, or else those `seen` in the input."""
         self._fill = None if fill is None else clean(str(fill))
         self.names = names = known or _in_order(field, seen, self._fill, spellings)
-        self.has_joined = not (known or seen.issubset(names))
         self._key = _meaning if spellings == "join" else lambda name: fold(_plain(name))
         self._exact = {name: label for label, name in enumerate(names)}
         self._similar: dict[object, int | None] = {}

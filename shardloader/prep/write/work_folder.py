@@ -37,7 +37,7 @@ class WorkFolder:
         self._hidden = out / ".prep"
         self.corpus, self.scratch = self._hidden / "corpus", self._hidden / "scratch"
         self._job, self._moves = self._hidden / "job", self._hidden / "moves.json"
-        self._begun = False
+        self._begun = self._was_incomplete = False
 
     def __enter__(self) -> Self:
         self._lock = ExitStack()
@@ -54,10 +54,11 @@ class WorkFolder:
             with suppress(OSError):
                 self._hidden.rmdir()  # only if it is empty
 
-    def recover(self) -> str | None:
-        """Finish moving an earlier run's corpus into place, and return that run's identity."""
+    def recover(self) -> bool:
+        """Finish moving an earlier run's corpus into place. Returns whether there was one."""
         if not self._moves.exists():
-            return None
+            return False
+        self._was_incomplete = (self.out / INCOMPLETE).exists()
         moves = json.loads(self._moves.read_bytes())
         if moves["version"] > _VERSION:
             raise DataError(f"{self.out}: a newer shardloader was writing here; finish with that")
@@ -79,12 +80,15 @@ class WorkFolder:
         self._job.unlink(missing_ok=True)
         self._moves.unlink()
         shutil.rmtree(self._hidden)
-        return str(moves["job"])
+        return True
 
     def check_free(
         self, splits: list[str], files: list[str], inputs: Iterable[str], overwrite: bool
     ) -> None:
-        """Refuse to replace anything without `overwrite`, and an input even with it."""
+        """Refuse to replace a corpus without `overwrite`, and an input even with it.
+
+        One that could not be loaded until this call recovered it counts as interrupted work.
+        """
         old = self._corpus_files(splits, files)
         replaced = {(self.out / name).resolve() for name in old}
         for name in inputs:
@@ -93,7 +97,7 @@ class WorkFolder:
                     f"{name} is an input, but counts as part of the corpus in {self.out}; "
                     "choose another --out"
                 )
-        if old and not overwrite:
+        if old and not (overwrite or self._was_incomplete):
             raise ConfigError(
                 f"{self.out} already holds a corpus ({listing(old[:3])}), which is not known to "
                 "come from the same inputs and settings; choose another folder, or replace it "
