@@ -31,7 +31,7 @@ from shardloader.formats.storage.folders import (
     is_tar_name,
     is_zarr,
 )
-from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES, natural_key
+from shardloader.formats.storage.listing import INCOMPLETE, natural_key
 from shardloader.formats.storage.remote import request
 from shardloader.formats.stores.zarr import folder_bytes, folder_checksum
 from shardloader.formats.tar.reader import TarReader, saved_index_name
@@ -39,6 +39,7 @@ from shardloader.formats.tokens import TOKEN_SUFFIXES
 from shardloader.prep.listed_files import listed_checksums, measure_file
 from shardloader.prep.source_kinds import (
     SourceKind,
+    has_shard_suffix,
     listed_shards,
     recognize,
     with_split_folders,
@@ -196,7 +197,7 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
         files += [name for name in folders if name.endswith(".zarr")]
         choices: list[Callable[[str], bool]] = [lambda name: name.endswith(TOKEN_SUFFIXES)]
         if found.kind != "tokens":
-            choices = [_has_shard_suffix, is_tar_name, *choices, is_store_name]
+            choices = [has_shard_suffix, is_tar_name, *choices, is_store_name]
         for wanted in choices:
             if names := list(filter(wanted, files)):
                 return sorted(names, key=natural_key)
@@ -210,10 +211,6 @@ def _shard_names(folder: Path, found: SourceKind, as_is: bool) -> list[str]:
     return [shard.name for shard in shards]
 
 
-def _has_shard_suffix(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
-
-
 def _token_entry(form: TokenFormat, path: str, by_row: RowLengths) -> ShardInfo:
     return replace(describe_flat(path, form, by_row), checksum=checksum(path))
 
@@ -221,7 +218,7 @@ def _token_entry(form: TokenFormat, path: str, by_row: RowLengths) -> ShardInfo:
 def _entry(options: ReadOptions, path: str, by_row: RowLengths) -> ShardInfo:
     info = describe(path, options, lengths=True, by_row=by_row)
     digest, index_file = _measure(path)[1], None
-    if not (_has_shard_suffix(path) or is_store_name(path)):
+    if not (has_shard_suffix(path) or is_store_name(path)):
         with open_reader(path, options) as reader:
             if isinstance(reader, megatron.MegatronReader):
                 index_file = _measure(str(megatron.index_path(path)))

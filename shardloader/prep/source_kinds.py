@@ -101,6 +101,10 @@ def with_split_folders(sources: Sequence[str]) -> list[str]:
     return found
 
 
+def has_shard_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def suffix_counts(listings: Iterable[Listing]) -> Counter[str]:
     names = (path.rpartition("/")[2] for one in listings for path in one.tree.paths.tolist())
     return Counter(name[name.rfind(".") :].lower() if "." in name else "" for name in names)

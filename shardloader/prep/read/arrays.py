@@ -25,20 +25,43 @@ from shardloader.prep.settings import ReadSettings
 
 def read_table(source: InputFile, reading: ReadSettings, advance: Advance) -> Iterator[Parse]:
     """A Parquet or an Arrow file."""
-    batches = _parquet_batches if source.format == "parquet" else _arrow_batches
+    first = 0
     with open(source.path, "rb") as file:
-        yield from _read_batches(source, reading, batches(file, reading, advance))
+        try:
+            for batch in (
+                _parquet_batches(source.name, file, reading, advance)
+                if source.format == "parquet"
+                else _arrow_batches(file, advance)
+            ):
+                batch.validate(full=True)  # Neither reader checks that text is UTF-8.
+                _decode_names(batch.schema)
+                step = _rows_a_chunk(batch.num_rows, batch.nbytes)
+                for start in range(0, batch.num_rows, step):
+                    table = pa.Table.from_batches([batch.slice(start, step)])
+                    yield partial(chunk_of, table, partial(_row, source, first + start), reading)
+                first += batch.num_rows
+        except (pa.ArrowException, OSError, OverflowError, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
+            ) from None
+        except MemoryError:
+            raise DataError(
+                f"{source.name}: a part of it is damaged, or larger than memory; copy the file "
+                "again, or write it in smaller record batches"
+            ) from None
 
 
-def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
+def _parquet_batches(
+    name: str, file: BinaryIO, reading: ReadSettings, advance: Advance
+) -> Iterator[Any]:
     # With a buffer, pages are read as they are needed and a huge row group is never whole.
     parquet = pyarrow.parquet.ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
     meta, size = parquet.metadata, os.fstat(file.fileno()).st_size
     # With no match, the other columns are read so that the error can list them.
-    columns = [name for name in parquet.schema_arrow.names if reading.wants(name)] or None
-    _check_int96(file, parquet, reading)
+    columns = list(filter(reading.wants, parquet.schema_arrow.names)) or None
+    _check_int96(name, file, parquet, reading)
     # A row group's size is that of its encoded values, which may be far smaller than its rows.
     kinds = parquet.schema_arrow.types
     least = _rows_a_chunk(1, 2 * len(kinds)) if all(map(pa.types.is_primitive, kinds)) else 1
@@ -56,30 +79,24 @@ def _parquet_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) ->
             )
 
 
-class _TimeOverflow(Exception):
-    def __init__(self, field: str) -> None:
-        self.field = field
-
-
-def _check_int96(file: BinaryIO, parquet: Any, reading: ReadSettings) -> None:
+def _check_int96(name: str, file: BinaryIO, parquet: Any, reading: ReadSettings) -> None:
     paths = [column.path for column in parquet.schema if column.physical_type == "INT96"]
-    for path in paths:
-        if reading.wants(path):
-            micros = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
-            if first_int96_overflow(parquet, micros, path) is not None:
-                raise _TimeOverflow(path)
+    for path in filter(reading.wants, paths):
+        micros = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us")
+        if first_int96_overflow(parquet, micros, path) is not None:
+            raise DataError(
+                f"{name}: field {path!r} has a time that datetime64[ns] cannot hold; "
+                "leave it out with --fields, or write it again as a timestamp in microseconds"
+            )
 
 
-def _arrow_batches(file: BinaryIO, reading: ReadSettings, advance: Advance) -> Iterator[Any]:
+def _arrow_batches(file: BinaryIO, advance: Advance) -> Iterator[Any]:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
-    batches: Iterator[Any]
+    batches, position = _streams(file), 0
     if is_file:
         reader = pyarrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        batches = _streams(file)
-    position = 0
     for batch in batches:
         advance(max(file.tell() - position, 0))
         position = file.tell()
@@ -92,35 +109,6 @@ def _streams(file: BinaryIO) -> Iterator[Any]:
         yield from pyarrow.ipc.open_stream(file)
         if file.tell() >= os.fstat(file.fileno()).st_size:
             return
-
-
-def _read_batches(
-    source: InputFile, reading: ReadSettings, batches: Iterator[Any]
-) -> Iterator[Parse]:
-    first = 0
-    try:
-        for batch in batches:
-            batch.validate(full=True)  # Neither reader checks that text is UTF-8.
-            _decode_names(batch.schema)
-            step = _rows_a_chunk(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, step):
-                table = pa.Table.from_batches([batch.slice(start, step)])
-                yield partial(chunk_of, table, partial(_row, source, first + start), reading)
-            first += batch.num_rows
-    except (pa.ArrowException, OSError, OverflowError, UnicodeDecodeError) as error:
-        raise DataError(
-            f"{source.name}: cannot be read as {source.format} ({error}); copy the file again"
-        ) from None
-    except _TimeOverflow as error:
-        raise DataError(
-            f"{source.name}: field {error.field!r} has a time that datetime64[ns] cannot hold; "
-            "leave it out with --fields, or write it again as a timestamp in microseconds"
-        ) from None
-    except MemoryError:
-        raise DataError(
-            f"{source.name}: a part of it is damaged, or larger than memory; copy the file again, "
-            "or write it in smaller record batches"
-        ) from None
 
 
 def _decode_names(fields: Any) -> None:

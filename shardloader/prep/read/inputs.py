@@ -35,19 +35,14 @@ from shardloader.formats.storage.folders import (
     like_data,
     partitions_of,
 )
-from shardloader.formats.storage.listing import (
-    INCOMPLETE,
-    SUFFIXES,
-    list_shards,
-    natural_key,
-    rows_of,
-)
+from shardloader.formats.storage.listing import INCOMPLETE, list_shards, natural_key, rows_of
 from shardloader.formats.storage.patterns import Match, expand_braces, split_pattern, unbraced, walk
 from shardloader.prep import saved
 from shardloader.prep.read.chunk import Advance, Chunk, Parse, listing
 from shardloader.prep.read.files import read_aligned, read_file
 from shardloader.prep.read.text import InputFile, opener_of, read_bytes
 from shardloader.prep.settings import INPUT_FORMATS, ReadSettings
+from shardloader.prep.source_kinds import has_shard_suffix
 from shardloader.sources.conversions import partition_type
 
 _BY_SUFFIX = {name: name for name in INPUT_FORMATS} | {
@@ -295,7 +290,7 @@ def _check(
 
 
 def _is_shard(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) or is_store_name(name)
+    return has_shard_suffix(name) or is_store_name(name)
 
 
 def _local(name: str, copy: Path, stack: ExitStack) -> str:

@@ -240,10 +240,6 @@ class _Scanner:
                 self._move(end)
                 return found
 
-    def unexpected(self, wanted: str) -> DataError:
-        error = json.JSONDecodeError(f"{wanted} was expected", self.text, self.position)
-        return _bad_json(self.source, self.line, error)
-
     def _move(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
@@ -289,4 +285,5 @@ def _items(scanner: _Scanner) -> Iterator[tuple[int, str]]:
     while not scanner.take("]"):
         yield scanner.value()
         if not scanner.take(",") and scanner.peek() != "]":
-            raise scanner.unexpected("',' or ']'")
+            error = json.JSONDecodeError("',' or ']' was expected", scanner.text, scanner.position)
+            raise _bad_json(scanner.source, scanner.line, error)

@@ -104,10 +104,8 @@ class MediaFiles:
         is_labelled = not isinstance(inputs, Files) or inputs.label
         if is_labelled and all(map(_has_classes, listings)):
             listings = list(map(in_folders, listings))
-        self._listings, self._given = (
-            listings,
-            inputs._classes if isinstance(inputs, Files) else None,
-        )
+        self._listings = listings
+        self._given = inputs._classes if isinstance(inputs, Files) else None
         self.names = [redacted(listing.root) for listing in listings]
         self._parts: list[tuple[FileColumn, Any]] = []  # each listing, and its rows that are kept
         examples: dict[str | None, str] = {}
@@ -127,11 +125,8 @@ class MediaFiles:
 
     def check_labels(self) -> None:
         """Refuse labels that mean something else in the training split beside this one."""
-        if (
-            self.classes
-            and not self._given
-            and (other := training_classes(self._listings, self.classes))
-        ):
+        is_found = self.classes and not self._given
+        if is_found and (other := training_classes(self._listings, self.classes)):
             raise ConfigError(
                 f"{other.cause}; prepare that first and name its corpus with --like, or keep "
                 f"these numbers with the input {other.as_is!r}"

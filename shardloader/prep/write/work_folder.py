@@ -15,11 +15,13 @@ from typing import Self
 
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.storage.atomic import atomic_file
-from shardloader.formats.storage.file_systems import MANIFEST_FILES
-from shardloader.formats.storage.listing import INCOMPLETE, SUFFIXES
+from shardloader.formats.storage.file_systems import MANIFEST_FILES, LocalFileSystem
+from shardloader.formats.storage.folders import InputFolder
+from shardloader.formats.storage.listing import INCOMPLETE
 from shardloader.prep.advice import flag
 from shardloader.prep.read.chunk import listing
 from shardloader.prep.saved import owned_names
+from shardloader.prep.source_kinds import has_shard_suffix
 from shardloader.prep.write.lock import locked
 
 _VERSION = 1
@@ -143,17 +145,11 @@ class WorkFolder:
             names += [f"{split}/{name}" for name in own if Path(name).suffix]
         found = []
         for path in (self.out / name for name in dict.fromkeys(names)):
-            if path.is_dir():
-                found += sorted(
-                    p for p in path.iterdir() if _is_shard(p) or p.name in MANIFEST_FILES
-                )
-            elif path.exists():
+            inside = sorted(InputFolder(LocalFileSystem(), str(path)).match("*")[0])
+            found += [path / n for n in inside if has_shard_suffix(n) or n in MANIFEST_FILES]
+            if path.is_file():
                 found.append(path)
         return [str(path.relative_to(self.out)) for path in found]
-
-
-def _is_shard(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES) and path.name[0] != "." and not path.is_dir()
 
 
 def _sync(folder: Path) -> None:

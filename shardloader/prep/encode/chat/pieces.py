@@ -115,10 +115,8 @@ class PieceTokenizer:
         """
         if (ids := self._encode(texts)) is None:
             return None
-        bounds, (starts, stops) = (
-            offsets_of(self._token_bytes[ids.values]),
-            byte_spans(texts, spans),
-        )
+        bounds = offsets_of(self._token_bytes[ids.values])
+        starts, stops = byte_spans(texts, spans)
         firsts, lasts = bounds.searchsorted(starts, "right") - 1, bounds.searchsorted(stops)
         return ids, list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
@@ -164,10 +162,8 @@ def byte_spans(texts: pa.Array, spans: list[Spans]) -> tuple[Ints, Ints]:
     """The starts and stops of spans of each text's characters, among the bytes of all the texts."""
     bases = offsets_of(pc.utf8_length(texts).to_numpy()).tolist()
     places = [(base + a, base + b) for base, own in zip(bases, spans, strict=False) for a, b in own]
-    extra, characters = (
-        extra_bytes(string_buffers(texts)[0]),
-        np.array(places, np.int64).reshape(-1, 2).T,
-    )
+    extra = extra_bytes(string_buffers(texts)[0])
+    characters = np.array(places, np.int64).reshape(-1, 2).T
     starts, stops = characters + (extra - np.arange(len(extra))).searchsorted(characters, "right")
     return starts, stops
 

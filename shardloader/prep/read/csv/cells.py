@@ -335,21 +335,18 @@ class CellTypes:
     def typed(self, chunk: Chunk) -> Chunk:
         if not chunk.delimiter:
             return chunk
-        return replace(chunk, columns={name: self._parse(chunk, name) for name in chunk.columns})
+        columns = dict(chunk.columns)
+        for name, cells in chunk.columns.items():
+            if found := self._types.get(fold(name)):
+                columns[name] = converted(chunk, name, cells, partial(_parsed, name, *found))
+        return replace(chunk, columns=columns)
 
-    def _parse(self, chunk: Chunk, name: str) -> Any:
-        cells = chunk.columns[name]
-        if fold(name) not in self._types:
-            return cells
-        kind, decimal = self._types[fold(name)]
 
-        def parse(values: pa.Array) -> pa.Array:
-            try:
-                return parse_cells(values, kind, decimal)
-            except pa.ArrowException:
-                raise DataError(
-                    f"{shown(values[-1].as_py())} is no number; mend it, give the decimal mark "
-                    f"with --decimal, or pass {type_flag(name)}"
-                ) from None
-
-        return converted(chunk, name, cells, parse)
+def _parsed(name: str, kind: pa.DataType, decimal: str | None, cells: pa.Array) -> pa.Array:
+    try:
+        return parse_cells(cells, kind, decimal)
+    except pa.ArrowException:
+        raise DataError(
+            f"{shown(cells[-1].as_py())} is no number; mend it, give the decimal mark with "
+            f"--decimal, or pass {type_flag(name)}"
+        ) from None
