@@ -289,3 +289,12 @@ def test_a_plus_goes_with_commas_in_a_number_and_not_with_spaces(rows_of):
     assert rows_of("a.csv", "t;n\na;+34 612 345 678\n")["n"] == ["+34 612 345 678"]
     with pytest.raises(DataError, match="--decimal"):
         rows_of("a.csv", "t;n\na;+1,300\n")
+
+
+def test_an_empty_line_that_is_kept_in_a_column_of_text_is_empty_or_filled(rows_of):
+    assert rows_of("a.csv", "t\nx\n\ny\n", keep_blank=True) == {"t": ["x", "", "y"]}
+    assert rows_of("a.csv", "t\nx\n\ny\n", fill={"t": "?"}) == {"t": ["x", "?", "y"]}
+
+
+def test_a_repeated_header_is_known_in_any_alphabet(rows_of):
+    assert rows_of("a.csv", ",été,n\n0,x,1\n,ÉTÉ,N\n1,Éva,2\n")["n"] == [1, 2]

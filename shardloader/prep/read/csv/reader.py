@@ -24,6 +24,7 @@ from shardloader.prep.read.chunk import (
     is_blank,
     one_array,
     shown,
+    string_buffers,
 )
 from shardloader.prep.read.csv.dialect import SAMPLE_RECORDS, CsvRecord, Dialect, find_dialect
 from shardloader.prep.read.csv.header import find_header
@@ -173,7 +174,8 @@ class _TableParser:
             self._check_lone_quotes(block, arrays)
         rows, dropped = self._data_rows(block, arrays, is_last)
         if len(arrays) == 1:
-            arrays = [pc.if_else(is_blank(arrays[0]), None, arrays[0])]
+            missing = "" if self.reading.keep_blank and not self.reading.filled else None
+            arrays = [pc.if_else(pc.equal(arrays[0], "").fill_null(True), missing, arrays[0])]
         if rows is not None:
             arrays = [array.take(rows) for array in arrays]
         locate = partial(self._locate, block, rows)
@@ -212,9 +214,16 @@ class _TableParser:
 
     def _headers(self, arrays: list[pa.Array]) -> NDArray[np.bool_]:
         """Which records are the header, in any letter case."""
-        header = _lower(pa.array(self.header, pa.large_string()))
-        shortest_first = np.argsort([array.get_total_buffer_size() for array in arrays])
-        return _in_all(pc.equal(_lower(arrays[at]), header[at]) for at in shortest_first.tolist())
+        column = next((at for at, name in enumerate(self.names) if name), 0)
+        cell, name = self.header[column], self.names[column]
+        # To save time, only the cells that begin as the name may are put in lower case.
+        starts = [own.encode()[0] for own in (cell, name.lower(), name.upper(), " ") if own]
+        data, offsets = string_buffers(arrays[column])
+        found = np.isin(np.append(data, np.uint8(0))[offsets[:-1]], starts) | (not name)
+        if len(rows := np.flatnonzero(found)):
+            header = _lower(pa.array(self.header, pa.large_string()))
+            found[rows] = _in_all(map(pc.equal, (_lower(a.take(rows)) for a in arrays), header))
+        return found
 
     def _is_totals(self, cells: list[pa.Scalar], place: Callable[[], str]) -> bool:
         found = bool(_TOTALS.fullmatch("\t".join(map(str, cells))))
