@@ -32,6 +32,7 @@ class UserObjects:
         self._weights = [(own, _checksum_of_weights(own)) for own in weights]
         self._context, self._ahead, self._copied = context, ahead, copied
         self._arrays = sorted(arrays, key=lambda array: array.nbytes)
+        self._told: list[Any] = []  # the datasets that `begin_epoch` has told an epoch
         for dataset in _with_set_epoch(_datasets_of(context)):
             epochs.note_first_epoch(dataset)
         self._snapshot, self._checksums = self._look()
@@ -50,9 +51,15 @@ class UserObjects:
         self._snapshot, self._checksums = snapshot, checksums
         return True
 
+    @property
+    def unpicklable(self) -> str | None:
+        """What kept the objects from being pickled when they were last found changed."""
+        return next((".".join(path) for path in self._snapshot.unpicklable), None)
+
     def begin_epoch(self, context: Any, seed: int, epoch: int) -> None:
         """In the trainer's process, where the user may have set an epoch too."""
-        for dataset in (takers := list(_with_set_epoch(_datasets_of(context)))):
+        self._told = list(_with_set_epoch(_datasets_of(context)))
+        for dataset in self._told:
             generators_of(context).forget()  # the user's own call may have made new generators
             if (chosen := epochs.users_epoch(dataset)) not in (None, epoch):
                 raise ConfigError(
@@ -60,7 +67,7 @@ class UserObjects:
                     f"epoch {epoch}, which the loader tells the dataset and its copies in the "
                     f"workers; call loader.set_epoch({chosen})"
                 )
-        if takers:
+        if self._told:
             tell_datasets(context, seed, epoch)
             self._snapshot, self._checksums = self._look()  # the workers call `set_epoch` too
 
@@ -71,7 +78,7 @@ class UserObjects:
         totals = accumulate(array.nbytes for array in arrays)
         whole = [self._copied or total <= _WHOLE_BYTES for total in totals]
         roots = _roots_of(context) if self._ahead else {}
-        return Snapshot(roots, self._copied), list(map(checksum_of, arrays, whole))
+        return Snapshot(roots, self._told, self._copied), list(map(checksum_of, arrays, whole))
 
 
 def generators_of(context: Any) -> HeldGenerators:

@@ -1,12 +1,12 @@
 """Notices that the user has changed a dataset, a function or an array of which workers have a copy.
 
-A digest covers what a pickle would hold. There is one for each attribute, so that a change can be
-named.
+A digest covers what a pickle would hold. There is one for each attribute, so that one which does
+not pickle hides no change to another.
 """
 
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardloader.columns.dtypes import as_array
-from shardloader.errors import ConfigError
 from shardloader.execution.epochs import EPOCH_ATTRIBUTES, wrapped_datasets
 from shardloader.execution.held import is_generator, is_users_class
 from shardloader.execution.pickling import Pickler
@@ -27,44 +26,36 @@ _SAMPLED_PLACES = np.arange(1024) * 0.6180339887498949 % 1
 _WEIGHTS = np.random.PCG64(0).random_raw(512) | np.uint64(1)
 # A pickler is five times as quick while its table of the objects that it has seen fits the cache.
 _ITEMS_AT_ONCE = 1 << 14
-#: The name of a part that is a class or a function, with the globals that it uses.
-CODE = "<code>"
 Path = tuple[str, ...]
 
 
 class Snapshot:
     """The digests of some objects at one moment. Generators do not count, since the loader seeds
-    them, and nor does an epoch that it sets. `whole` is as for `checksum_of`."""
+    them, and nor do the epochs of the datasets that it has `told` one. `whole` is as for
+    `checksum_of`."""
 
-    def __init__(self, roots: Mapping[str, Any], whole: bool) -> None:
-        self._opened: dict[int, Any] = {}  # the objects whose attributes are parts of their own
+    def __init__(self, roots: Mapping[str, Any], told: Iterable[Any], whole: bool) -> None:
+        self._told = set(map(id, told))
+        self._opened: dict[int, Path] = {}  # the objects whose attributes are parts of their own
         parts: dict[Path, Any] = {}
         for name, root in roots.items():
             self._add(parts, (name,), root, True)
-        self._code = [part for path, part in parts.items() if path[-1] == CODE]
         distinct = {id(part): part for part in parts.values()}
         digests = {key: self._digest_of(part, whole) for key, part in distinct.items()}
         self._digests = {path: digests[id(part)] for path, part in parts.items()}
+        self._filled = {path for path, part in parts.items() if not _is_blank(part)}
+        self._callable = {path for path, part in parts.items() if callable(part)}
+
+    @property
+    def unpicklable(self) -> list[Path]:
+        return [path for path, digest in self._digests.items() if digest is None]
 
     def differs_from(self, before: "Snapshot") -> bool:
-        """Whether workers need new copies. A look at one item may have opened a file, so that none
-        can be made. The old ones do then, unless the user has changed something else."""
-        paths = self._digests.keys() | before._digests.keys()
-        changed = {p for p in paths if self._digests.get(p, -1) != before._digests.get(p, -1)}
-        stuck = [path for path, digest in self._digests.items() if digest is None]
-        if not (changed and stuck):
-            return bool(changed)
-        from shardloader.execution.side_effects import written_by_fetching
-
-        written = written_by_fetching(self._code, CODE)
-        outermost = (p for p in changed if changed.isdisjoint(p[:n] for n in range(len(p))))
-        if users := [path for path in outermost if path[-1] not in written]:
-            raise ConfigError(
-                f"{_shown(min(users))} has changed, but the workers cannot get a new copy, since "
-                f"{_shown(stuck[0])} cannot be pickled; leave open files out in __getstate__, or "
-                "pass workers=0"
-            )
-        return False
+        """A file that a look at one item has opened is no change, since workers open their own.
+        That is whatever does not pickle, in an attribute that was blank."""
+        files = {*self.unpicklable} - before._filled - self._callable
+        paths = (self._digests.keys() | before._digests.keys()) - files
+        return any(self._digests.get(path) != before._digests.get(path, -1) for path in paths)
 
     def _digest_of(self, part: Any, whole: bool) -> int | None:
         """None if it does not pickle."""
@@ -80,17 +71,23 @@ class Snapshot:
     def _add(self, parts: dict[Path, Any], path: Path, value: Any, is_root: bool = False) -> None:
         state = _state_of(value) if is_root or is_users_class(type(value)) else None
         if id(value) in self._opened or not isinstance(state, dict):
-            parts[(*path, CODE) if is_root and callable(value) else path] = value
+            parts[path] = value
             return
-        self._opened[id(value)] = value
-        parts[path], parts[*path, CODE] = type(value).__name__, type(value)
+        self._opened[id(value)], parts[path] = path, type(value)
         wrapped = wrapped_datasets(value)
         for name, part in state.items():
             if part is wrapped:
                 for number, dataset in enumerate(wrapped):
                     self._add(parts, (*path, f"{name}[{number}]"), dataset, True)
-            elif not (name in EPOCH_ATTRIBUTES and hasattr(type(value), "set_epoch")):
+            elif not (name in EPOCH_ATTRIBUTES and id(value) in self._told):
                 self._add(parts, (*path, str(name)), part, bool(wrapped) and part is wrapped[0])
+
+
+def _is_blank(value: Any) -> bool:
+    """Whether it is None, or a container of nothing else."""
+    if type(value) in (list, dict):
+        return all(own is None for own in (value.values() if type(value) is dict else value))
+    return value is None
 
 
 def _state_of(value: Any) -> Any:
@@ -100,13 +97,6 @@ def _state_of(value: Any) -> Any:
         if len(arguments) == 1 and not any(items):
             return vars(value) if state is None else state
     return None
-
-
-def _shown(path: Path) -> str:
-    root, *names = path
-    own = ".".join(name for name in names if name != CODE)
-    text = f"the attribute {own} of {root}" if own else root
-    return f"a global of {text}" if path[-1] == CODE else text
 
 
 def checksum_of(array: NDArray[Any], whole: bool) -> str:
@@ -129,14 +119,15 @@ def checksum_of(array: NDArray[Any], whole: bool) -> str:
 
 
 def _crc_of_all(array: NDArray[Any], crc: int) -> int:
-    """Rows that are not adjacent are copied, about 4 MiB at a time."""
+    """Rows that are not adjacent are copied, about 512 KiB at a time."""
     array = array.T if array.flags.f_contiguous else array
-    step = max(len(array) * (4 << 20) // array.nbytes, 1)
+    step = max(len(array) * (512 << 10) // array.nbytes, 1)
     for start in range(0, len(array), step):
         data = np.ascontiguousarray(array[start : start + step]).reshape(-1).view(np.uint8)
         blocks, rest = np.split(data, [len(data) - len(data) % _WEIGHTS.nbytes])
-        sums = np.einsum("ij,j->i", blocks.view(np.uint64).reshape(-1, len(_WEIGHTS)), _WEIGHTS)
-        crc = zlib.crc32(rest.data, zlib.crc32(sums.data, crc))
+        words, crc = blocks.view(np.uint64).reshape(-1, len(_WEIGHTS)), zlib.crc32(rest.data, crc)
+        for own in (words, words >> np.uint64(32)):  # In the first sum, two top bits cancel.
+            crc = zlib.crc32(np.einsum("ij,j->i", own, _WEIGHTS).data, crc)
     return crc
 
 
@@ -157,7 +148,7 @@ class _Checksum:
 
 
 class _DigestPickler(Pickler):
-    def __init__(self, file: Any, opened: Mapping[int, Any], whole: bool) -> None:
+    def __init__(self, file: Any, opened: Mapping[int, Path], whole: bool) -> None:
         super().__init__(file, [], None, False, lambda array: False, None)
         self._opened, self._whole = opened, whole
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
@@ -168,9 +159,9 @@ class _DigestPickler(Pickler):
                 value = as_array(value)
             except (TypeError, RuntimeError):  # NumPy lacks its dtype, layout or device
                 return str, (f"{id(value)} {_version_of(value)}",)
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             checksum = checksum_of(np.asarray(value), self._whole)
             return str, (f"{value.shape} {value.dtype.str} {checksum}",)
         if id(value) in self._opened or is_generator(value):
-            return str, ()
+            return str, (self._opened.get(id(value)),)
         return super().reducer_override(value)

@@ -4,6 +4,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +25,10 @@ _WATCHED_BATCHES = 16
 _WORKERS = (
     "give it workers=(1, 1), or for sl.DatasetLoader num_dataset_workers=1, num_batch_workers=1 "
     "and a file_sampler of shardloader's"
+)
+_NO_WORKERS = (
+    "the dataset or a function has changed, and {} cannot be pickled for new workers, so this "
+    "process now makes all batches, which is slower; leave open files out in __getstate__"
 )
 
 T = TypeVar("T")
@@ -96,10 +101,14 @@ class LoaderCursor:
 
     def follow_changes(self) -> None:
         """End the workers if their copies, and what they have made ahead, are out of date."""
-        if self._user_objects and self._user_objects.changed():
-            self.end_finished_iterator()
-            self.stream.close()
-            self.changes += 1
+        if not (self._user_objects and self._user_objects.changed()):
+            return
+        self.end_finished_iterator()
+        self.stream.close()
+        self.changes += 1
+        if self.spec.options.executor == "processes" and (name := self._user_objects.unpicklable):
+            self.spec.options = replace(self.spec.options, workers=(0, 0))
+            warnings.warn(_NO_WORKERS.format(name), RuntimeWarning, stacklevel=2)
 
     def _next_start(self, shuffled: bool, parts: int) -> tuple[Position, int]:
         """Where the next loop starts, and how many loops in a row before it took only one batch."""

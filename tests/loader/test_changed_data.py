@@ -1,7 +1,6 @@
 """Datasets, functions and arrays that the user changes between loops."""
 
 import os
-import threading
 import time
 
 import numpy as np
@@ -105,19 +104,10 @@ class Reader:
 class OpensLate(Sized):
     def __init__(self, path):
         super().__init__()
-        self.reader, self.cache, self.seen, self.pid = Reader(path), {}, [], None
-
-    def set_size(self, size):
-        self.size = size
-
-    def _byte(self, row):
-        self.pid = os.getpid()
-        self.seen.append(row)
-        self.cache[row] = self.reader.byte(row)
-        return self.cache[row]
+        self.reader = Reader(path)
 
     def __getitem__(self, row):
-        return super().__getitem__(row) | {"byte": self._byte(row)}
+        return super().__getitem__(row) | {"byte": self.reader.byte(row)}
 
 
 @pytest.fixture
@@ -126,25 +116,61 @@ def zeros(tmp_path):
     return tmp_path / "zeros"
 
 
-@pytest.mark.parametrize(
-    ("change", "name"),
-    [
-        (lambda data: data.set_size(2), "size"),
-        (lambda data: data.labels.__setitem__(3, 1), "labels"),
-        (lambda data: setattr(data.reader, "shift", 1), "reader.shift"),
-        (lambda data: setattr(data, "size", threading.Lock()), "size"),
-    ],
-)
-def test_a_look_that_opens_a_file_keeps_the_workers_but_hides_no_change(zeros, change, name):
+@pytest.mark.parametrize("through", [lambda loader: loader, lambda loader: loader.pipe])
+def test_a_look_that_opens_a_file_keeps_the_workers_but_hides_no_change(zeros, through):
     data = OpensLate(zeros)
     with sl.load(data, 100, workers=(0, 1)) as loader:
-        before = set(values(loader, "pid"))
+        before = set(values(through(loader), "pid"))
         data[0]
         with data.reader.file:
-            assert set(values(loader, "pid")) == before
-            change(data)
-            with pytest.raises(sl.ConfigError, match=f"{name} of dataset 0 has changed.*__getst"):
-                iter(loader)
+            assert set(values(through(loader), "pid")) == before
+            data.reader.shift = 1
+            with pytest.warns(RuntimeWarning, match=r"reader\.file cannot be pickled"):
+                assert set(values(through(loader), "byte")) == {1}
+            data.size = 2
+            assert set(values(through(loader), "size")) == {2}
+        assert loader.stats().executor == "inline"
+
+
+class Scaled:
+    def __init__(self, epoch=0):
+        self.epoch = epoch
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __call__(self, row):
+        return {"x": row["x"] * self.epoch}
+
+
+def test_each_loop_sees_the_epoch_that_the_user_gives_a_transform():
+    with sl.load({"x": np.ones(8)}, 4, transform=(scaled := Scaled()), workers=(0, 1)) as loader:
+        for epoch in range(2):
+            scaled.set_epoch(epoch)
+            assert set(values(loader, "x")) == {epoch}
+
+
+def test_each_loop_sees_a_switch_between_objects_that_the_dataset_holds():
+    class Switching(Sized):
+        def __getitem__(self, row):
+            return self.transform({"x": 1})
+
+    data = Switching()
+    data.weak, data.strong = Scaled(1), Scaled(10)
+    data.transform = data.weak
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        assert set(values(loader, "x")) == {1}
+        data.transform = data.strong
+        assert set(values(loader, "x")) == {10}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_each_loop_sees_signs_that_are_flipped_in_a_large_array(dtype):
+    signs = np.ones((10_000, 16), dtype)
+    with sl.load({"y": signs}, 10_000) as loader:
+        for row in range(0, 10_000, 999):
+            assert np.array_equal(values(loader, "y"), signs)
+            signs[row] *= -1
 
 
 def test_a_dataset_that_leaves_its_file_out_of_pickles_may_change_after_a_look(zeros):
