@@ -705,11 +705,11 @@ class TestOrdersNeverChange:
     @pytest.mark.parametrize(
         ("name", "wanted"),
         [
-            ("scattered", "849e5900 485450ff 5fc3bf13 3aa17a75"),
-            ("blocks", "ee866319 5d07f936 dc6dd177 63167f2d"),
-            ("select", "16f7feba 3538f419 d183d516 b85a320d"),
-            ("weighted", "3076c586 69d36679 8431c400 fbd29fcb"),
-            ("weighted blocks", "adc2e307 f03eeac1 df3d2dfe 4cb6e1cb"),
+            ("scattered", "849e5900 485450ff 9be3b9a7 c44d9985"),
+            ("blocks", "ee866319 5d07f936 48882b6c 8816f245"),
+            ("select", "16f7feba 3538f419 176ec1f5 3842cdc9"),
+            ("weighted", "3076c586 69d36679 d2ae301a d83b2908"),
+            ("weighted blocks", "adc2e307 f03eeac1 5b8c6dbe c33fdfca"),
             ("mix", "3f4a5459 840f2cb5 a54d3b1f 58c22514"),
         ],
     )
@@ -728,7 +728,7 @@ class TestOrdersNeverChange:
         found = [digest_of(load(own, sl.Budget(4096), window=LARGE_WINDOW)) for own in sources]
         lanes = sl.Steps(2, total=60, lanes=2)
         found.append(digest_of(load(large, 1024, window=LARGE_WINDOW, steps=lanes)))
-        assert " ".join(found) == "4871d52f e3f65d10 907b9757 04626847"
+        assert " ".join(found) == "4871d52f e3f65d10 907b9757 fe79628b"
 
     @pytest.mark.extras
     def test_more_shards_than_are_shuffled_together(self, tmp_path):

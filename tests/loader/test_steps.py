@@ -502,3 +502,30 @@ def test_the_stream_that_checkpoints_of_version_2_stand_for_stays(data, in_group
             loader = load(own, recipe, sl.Steps(2, total=total, lanes=lanes), window=30)
             found += indexes(in_grouped_order(loader))
     assert zlib.crc32(str(found).encode()) == 2766607775
+
+
+@settings(max_examples=25)
+@given(
+    rows=st.integers(3000, 6000),
+    recipe=st.sampled_from([sl.Rows(7), sl.Buckets(7), sl.Budget(100), sl.Packed(40, 2)]),
+    case=st.sampled_from(["windows", "growth", "mix"]),
+    change=st.integers(1, 100),
+)
+def test_no_row_comes_again_before_its_pass_is_nearly_over(rows, recipe, case, change):
+    lengths = np.random.default_rng(rows).integers(1, 20, rows)
+    source = data = {"ids": [np.ones(length, np.int8) for length in lengths]}
+    steps = sl.Steps({0: 1, change: 2} if case == "growth" else 2, total=10**6)
+    if case == "mix":
+        other = {"ids": data["ids"][:2500]}
+        source = sl.Mix([(data, {0: 2, change: 3}), (other, 1)])
+    window = None if case == "growth" else 2000
+    loader = sl.load(
+        source, recipe, shuffle=True, steps=steps, window=window, index=True, workers=0
+    )
+    seen = []
+    for batch in loader:
+        seen += [row for row in batch["_index"].ravel().tolist() if 0 <= row < rows]
+        if len(seen) >= rows:
+            break
+    slack = 2 * 7 if case != "mix" else rows // 20  # A mix rounds the end to some batches.
+    assert len(set(seen[:rows])) >= rows - slack

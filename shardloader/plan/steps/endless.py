@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -159,7 +160,10 @@ class EndlessLane:
                 supplies[source] = supply.on(self._chain(source, stage))
         own = {source: supplies[source] for source in shares}
         seed = derive_seed(mixture.seed, "lane", self._lane, stage.start)
-        return number, supplies, _Windows(mixture, own, stage, seed)
+        # Runs that release 0.2.0 could make keep its windows, which take no notice of passes.
+        resized = len({(each.batches, each.recipe) for each in self._stages[: number + 1]}) > 1
+        by_passes = resized or any(mixture.source(source).interleaved for source in shares)
+        return number, supplies, _Windows(mixture, own, stage, seed, by_passes)
 
     def _chain(self, source: int, stage: Stage) -> Chain:
         """A lane keeps the rows that the run's first recipe gives it."""
@@ -178,11 +182,45 @@ class EndlessLane:
         return {number: supply.after(a, b, left.get(number)) for (number, supply), a, b in ranges}
 
 
+class _Grid(NamedTuple):
+    """Where a stage's windows begin and end, in rows of all sources together.
+
+    A window is shuffled as a whole. If it held the end of one pass and the start of the next, a run
+    that stopped in it would repeat some rows and miss others. So windows end with each of the
+    `passes`, rounded up to a `unit`, and share the rows between two such ends evenly."""
+
+    size: int  # the most rows of a window; without `passes`, the rows of each
+    unit: int = 1
+    #: For some sources: where the first pass ends, and the distance to each later end.
+    passes: Sequence[tuple[Fraction, Fraction]] = ()
+
+    def around(self, row: int) -> tuple[int, int]:
+        """The start and stop of the window that has this row."""
+        if not self.passes:
+            return (start := row - row % self.size), start + self.size
+        place, unit = row // self.unit, self.unit
+        befores, afters = [0], []
+        for first, apart in self.passes:
+            ended = max((place * unit - first) // apart + 1, 0)
+            befores.append(ceil((first + (ended - 1) * apart) / unit) if ended else 0)
+            afters.append(ceil((first + ended * apart) / unit))
+        span = min(afters) - (before := max(befores))
+        count = -(-span // max(self.size // unit, 1))
+        number = ((place - before + 1) * count - 1) // span
+        start, stop = (unit * (before + span * n // count) for n in (number, number + 1))
+        return start, stop
+
+
 class _Windows:
     """A lane's windows in one stage. They are counted from histograms, as far as is asked."""
 
     def __init__(
-        self, mixture: Mixture, supplies: dict[int, Supply], stage: Stage, seed: int
+        self,
+        mixture: Mixture,
+        supplies: dict[int, Supply],
+        stage: Stage,
+        seed: int,
+        by_passes: bool,
     ) -> None:
         self._shares = shares = [share for share in stage.shares if share]
         self._supplies, self._seed, self._per_step = supplies, seed, stage.batches // mixture.lanes
@@ -201,33 +239,48 @@ class _Windows:
             pairs = zip(shares, chains, strict=True)
             self._row_shares = [(share * c.rows << 40) // c.items for share, c in pairs]
         self._rows = sum(chain.rows for chain in chains)
-        self._size = self._sized(fit, chains, self._per_step)
         self._exact_tokens = in_tokens and recipe._by_length
-
+        first, grid = next(iter(supplies.values())), self._grid_of(fit, by_passes)
+        whole_passes = len(chains) == 1 and grid.size >= self._rows and not first.end_of_pass
+        #: Whether each window is one pass, so that all count the same.
+        self._alike = whole_passes and not first.chain.resampled
+        self._grid, self._end = grid, 0  # the end of the last window that has been counted
+        # For each window that has been counted, and for the next: its start in each supply, the
+        # rows dropped before it, and its first place in the lane.
         self._cuts, self._dropped = [[0] * len(chains)], [0]
         self._offsets = [stage.start * self._per_step]
-        first = next(iter(supplies.values()))
-        whole_passes = len(chains) == 1 and self._size == self._rows and first.at_start_of_pass
-        # Windows that all count the same need no list, however far a seek goes.
-        self._alike = _equal_rows(recipe) or (whole_passes and not first.chain.resampled)
 
-    def _sized(self, fit: Fit, chains: list[Chain], per_step: int) -> int:
-        total = sum(self._row_shares)
-        one_pass = min(c.rows * total // s for c, s in zip(chains, self._row_shares, strict=True))
-        fewest = int(max(_FEWEST_STEPS * per_step, _FEWEST_BATCHES) * fit.rows_a_batch)
+    def _grid_of(self, fit: Fit, by_passes: bool) -> _Grid:
+        supplies, rows = self._supplies.values(), _equal_rows(fit.recipe)
+        scales = [Fraction(sum(self._row_shares), share) for share in self._row_shares]
+        pairs = zip(supplies, scales, strict=True)
+        passes = [(own.end_of_pass * scale, own.chain.rows * scale) for own, scale in pairs]
+        fewest = int(max(_FEWEST_STEPS * self._per_step, _FEWEST_BATCHES) * fit.rows_a_batch)
+        one_pass = int(min(apart for _, apart in passes))
         size = min(fit.window, self._rows, max(one_pass, fewest))
-        if not (rows := _equal_rows(fit.recipe)):
-            return size
-        unit = rows * (per_step if size >= fewest else 1)  # so that no batch is short
-        return max(size // unit, 1) * unit
+        if len(passes) > 1:
+            passes = [own for own in passes if own[1] >= fewest]
+        if by_passes and passes:
+            # Two passes that end close together must not leave a window of only short batches.
+            unit = rows or (1 if len(supplies) == 1 else max(min(size, fewest) // 8, 1))
+            return _Grid(min(size + unit, fit.window), unit, passes)
+        unit = rows * (self._per_step if size >= fewest else 1) if rows else 1
+        return _Grid(max(size // unit, 1) * unit)  # so that no batch is short
 
     def part_at(self, place: int) -> LaneRange:
-        if self._alike:
-            self._count_until(self._offsets[0])
-            batches = self._offsets[1] - self._offsets[0]
-            number = (place - self._offsets[0]) // batches
-            offset, dropped = self._offsets[0] + number * batches, self._dropped[1]
-            starts, stops = self._cut(number), self._cut(number + 1)
+        """Where the batches of earlier windows need no counting, it is as quick for any place."""
+        first = self._offsets[0]
+        if rows := _equal_rows(self._recipe):
+            start, stop = self._grid.around((place - first) * rows)
+            number = start if self._grid.passes else start // self._grid.size
+            offset, batches, dropped = first + start // rows, (stop - start) // rows, 0
+            starts, stops = self._cut(start), self._cut(stop)
+        elif self._alike:
+            self._count_until(first)
+            batches, dropped = self._offsets[1] - first, self._dropped[1]
+            number = (place - first) // batches
+            offset = first + number * batches
+            starts, stops = (self._cut(n * self._rows) for n in (number, number + 1))
         else:
             self._count_until(place)
             number = bisect_right(self._offsets, place) - 1
@@ -244,8 +297,8 @@ class _Windows:
     def _count_until(self, place: int) -> None:
         fruitless = 0
         while self._offsets[-1] <= place:
-            starts = self._cuts[-1]
-            stops = list(map(max, starts, self._cut(len(self._cuts))))
+            starts, (_, end) = self._cuts[-1], self._grid.around(self._end)
+            stops = list(map(max, starts, self._cut(end)))
             batches, dropped = self._count(starts, stops)
             fruitless = 0 if batches else fruitless + sum(stops) - sum(starts)
             if fruitless > 2 * self._rows:
@@ -254,19 +307,18 @@ class _Windows:
                     "filled; use smaller batches, a larger window or fewer lanes"
                 )
             self._cuts.append(stops)
+            self._end = end
             self._offsets.append(self._offsets[-1] + batches)
             self._dropped.append(self._dropped[-1] + dropped)
 
     def _count(self, starts: list[int], stops: list[int]) -> tuple[int, int]:
-        if rows := _equal_rows(self._recipe):
-            return self._size // rows, 0
         ranges = zip(self._supplies.values(), starts, stops, strict=True)
         found = [part for supply, a, b in ranges for part in supply.histograms(a, b)]
         return self._recipe._count(*joined(found)) if found else (0, 0)
 
-    def _cut(self, number: int) -> list[int]:
-        """Where the window of this number begins in each supply."""
-        rows, supplies = number * self._size, list(self._supplies.values())
+    def _cut(self, rows: int) -> list[int]:
+        """The place in each supply after this many rows of all."""
+        supplies = list(self._supplies.values())
         if len(supplies) == 1 and not _equal_rows(self._recipe):
             return [supplies[0].fragment_start(rows)]
         rest = sum(self._row_shares)

@@ -45,8 +45,9 @@ class Supply:
         self._held = len(self._head.rows)
 
     @property
-    def at_start_of_pass(self) -> bool:
-        return not self._held and self._position % self.chain.rows == 0
+    def end_of_pass(self) -> int:
+        """The first place at which a pass begins, which may be 0."""
+        return self._held + -self._position % self.chain.rows
 
     def draw(self, start: int, stop: int) -> Draw:
         if start >= self._held:
