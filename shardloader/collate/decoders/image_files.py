@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from shardloader.collate.decoders.base import damaged, decoding, undecodable
 from shardloader.collate.decoders.crops import Box
 from shardloader.collate.decoders.jpeg_headers import JPEG, jpeg_header
-from shardloader.errors import DataError, RefusedError, ran_out
+from shardloader.collate.decoders.masks import is_signed_tiff, one_channel, stored_numbers
+from shardloader.errors import DataError, ran_out
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -73,17 +74,8 @@ class ImageFile:
         """The numbers that a mask stores, as [height, width]."""
         with decoding("image"):
             if self._data.startswith(JPEG):
-                values = self.pixels(Box(0, 0, 0, 0), 1)[0]
-            else:
-                assert self._image
-                values = self._upright(_stored_numbers(self._image, self._tiles))
-        if values.ndim == 3 and (values != values[:, :, :1]).any():
-            raise RefusedError(
-                "the mask has colors, and no one number for each pixel; save it as a grey or "
-                "palette image, or give it size=None in place of labels=True and "
-                "look the colors up in a transform"
-            )
-        return values if values.ndim == 2 else values[:, :, 0]
+                return one_channel(self.pixels(Box(0, 0, 0, 0), 1)[0])
+            return self._upright(stored_numbers(self._image, self._tiles, self._data))
 
     def for_device(self) -> bytes | None:
         """The file as a device's decoder is to get it, or None if that cannot take it."""
@@ -174,31 +166,15 @@ def too_large(what: str = "image") -> DataError:
     return undecodable(f"the {what} has over the limit of {MAX_PIXELS:,} pixels", "make it smaller")
 
 
-def _stored_numbers(image: Any, tiles: list[Any]) -> NDArray[Any]:
-    """Without alpha. Pillow stretches grey of under 8 bits to the full range, which is undone."""
-    values = np.asarray(image)
-    if values.ndim == 3:
-        return values[:, :, : 1 if image.mode in ("LA", "PA") else 3]
-    if image.mode == "F" and not (np.isfinite(values) & (values == np.rint(values))).all():
-        raise RefusedError("the mask has fractions, which are no labels; save it for sl.Array")
-    codec, _, _, settings = tiles[0] if tiles else ("", None, None, "")
-    raw_mode, *rest = settings if isinstance(settings, tuple) else [settings]
-    greatest: Any = {"L;2": 3, "L;4": 15}.get(str(raw_mode)[:3])
-    if codec in ("ppm", "ppm_plain") and image.mode != "1":
-        greatest = rest[0]
-    full = 255 if image.mode == "L" else 65535
-    return np.rint(values * (greatest / full)) if greatest else values
-
-
 def _rgb(image: Any) -> Pixels:
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         # The high byte, which is what Pillow keeps of 16-bit color. It would clip grey at 255.
         grey = (np.asarray(image) >> 8).astype(np.uint8)
         return np.repeat(grey[:, :, None], 3, axis=2)
-    if image.mode in ("I", "F"):
+    if image.mode in ("I", "F") or is_signed_tiff(image):
         raise undecodable(
             "the image has signed, 32-bit or floating-point values, which have no set range",
-            "save it with 8 or 16 bits",
+            "save it with 8 or 16 bits and no sign",
         )
     image.load()
     image.info.pop("transparency", None)  # or Pillow warns that it is lost
