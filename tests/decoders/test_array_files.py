@@ -291,6 +291,7 @@ def test_the_dtype_does_not_depend_on_the_batch(folder):
         (lambda at: {"x": sl.Array(crop="random")}, "needs the size"),
         (lambda at: {"x": sl.Array(size=(4, 4), **at)}, "None for those to keep"),
         (lambda at: {"x": sl.Array(size=(1,) * 4, **at)}, "too few axes"),
+        (lambda at: {"x": sl.Array(size=(2, 2), axis=-1, **at)}, "from axis=-1 on"),
         (lambda at: {"x": sl.Array(axis=3, **at)}, "no axis=3"),
         (lambda at: {"x": sl.Array(pad=0.5, dtype="int8", **at)}, "pad value"),
         (lambda at: {"x": sl.Array(**at), "x_shape": "n"}, "'x_shape' twice"),
@@ -303,6 +304,13 @@ def test_settings_of_arrays_that_cannot_work_are_refused(fields, words, folder):
     table, root = folder([numbered(3, 8, 8)])
     with pytest.raises(sl.ShardloaderError, match=words):
         batches(table | {"n": [1]}, 1, fields(root), on_error="skip")
+
+
+@pytest.mark.parametrize(("size", "axis"), [((4, 4), 1), ((4, 4), -2), ((None, 4, 4), 2)])
+def test_a_size_with_fewer_lengths_than_axes_begins_at_axis(size, axis, folder):
+    table, root = folder([numbered(3, 8, 8)])
+    (batch,) = batches(table, 1, {"x": sl.Array(size=size, axis=axis, **root)})
+    assert np.array_equal(batch["x"][0], numbered(3, 8, 8)[:, 2:6, 2:6])
 
 
 @pytest.mark.extras

@@ -35,7 +35,8 @@ class Array(Decoder):
             same name.
         root: A folder or URL. With it, the stored field has the files' paths below it.
         size: The length of a crop along `axis`, or a length for each axis, where None keeps that
-            axis whole. Only the crop is read. An array that is smaller is padded.
+            axis whole. Fewer lengths begin at `axis`. Only the crop is read. An array that is
+            smaller is padded.
         crop: Whether the crop is at the `"center"` or at `"random"`.
         axis: The axis along which recipes measure a row's length.
         dtype: The type to cast to. Floats may round; any other loss is an error. Without it, all
@@ -189,18 +190,18 @@ class Array(Decoder):
 def _fitted(given: int | tuple[int | None, ...], axis: int, shape: Shape) -> tuple[Shape, ...]:
     """The axes that a `given` size crops, and for every axis the crop's length, its size in a
     batch, and the items that it leaves out."""
-    wanted: list[int | None] = [None] * len(shape)
-    if not isinstance(given, tuple):
-        wanted[axis] = given
-    elif len(given) > len(shape):
-        raise RefusedError(f"the array has the shape {shape}, too few axes for size={given}")
-    elif len(given) < len(shape) and any(map(gt, (n or 0 for n in given), shape)):
+    sides = given if isinstance(given, tuple) else (given,)
+    first = 0 if len(sides) == len(shape) else axis % len(shape)
+    if (after := len(shape) - first - len(sides)) < 0:
+        raise RefusedError(
+            f"the array has the shape {shape}, too few axes for size={given} from axis={axis} on"
+        )
+    if sides is given and after and not axis and any(map(gt, (n or 0 for n in sides), shape)):
         raise RefusedError(
             f"size={given} is larger than the first axes of the shape {shape}; give a length for "
             "every axis, with None for those to keep whole"
         )
-    else:
-        wanted[: len(given)] = given
+    wanted = (None,) * first + sides + (None,) * after
     size = tuple(own or side for own, side in zip(wanted, shape, strict=True))
     lengths = tuple(map(min, size, shape))
     axes = tuple(place for place, own in enumerate(wanted) if own)
