@@ -83,6 +83,50 @@ def test_an_image_can_be_like_an_array():
     assert batch["z_shape"].tolist() == [[40, 8]] * 4
 
 
+def turned(values, orientation, format="PNG"):
+    """A file with this EXIF orientation, and its upright pixels."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    (exif := PIL.Image.Exif())[0x0112] = orientation
+    data = saved(values, format, exif=exif, **({"quality": 100} if format == "JPEG" else {}))
+    return data, np.asarray(PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))))
+
+
+def assert_aligned(files, fields):
+    batch = batch_of(files, fields, 3)
+    assert np.abs(batch["x"][:, 0].astype(int) - batch["y"]).max() <= 8
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+@pytest.mark.parametrize("width", [40, 60])
+def test_exif_says_whether_a_mask_matches_the_stored_or_upright_image(format, orientation, width):
+    photo, upright = turned(stored := places(40, width), orientation, format)
+    for exif, pixels in (False, stored), (True, upright):
+        files = {"x": [photo], "y": [saved(pixels[..., 0])]}
+        fields = {"x": sl.Image(**RANDOM), "y": sl.Image(like="x", labels=True)}
+        if pixels.shape == stored.shape:
+            with pytest.raises(sl.DataError, match=f"orientation {orientation}.*'x' exif=False"):
+                batch_of(files, fields, on_error="skip")
+        else:
+            assert_aligned(files, fields)
+        assert_aligned(files, fields | {"x": sl.Image(exif=exif, **RANDOM)})
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_a_turn_of_either_linked_file_is_refused_and_one_of_both_is_not(orientation):
+    photo, mask = turned(places(), orientation)[0], places()[..., 0]
+    fields = {"x": sl.Image(**RANDOM), "y": sl.Image(like="x", labels=True)}
+    assert_aligned({"x": [photo], "y": [turned(mask, orientation)[0]]}, fields)
+    files = {"x": [photo], "y": [npy(mask)]}
+    with pytest.raises(sl.DataError, match="give field 'x' exif=False"):
+        batch_of(files, fields | {"y": sl.Array(like="x")})
+    with pytest.raises(sl.DataError, match=r"field 'x'.*give this field exif=False"):
+        batch_of(files, {"x": sl.Image(like="y"), "y": sl.Array(size=(8, 8))})
+    assert_aligned(files, {"x": sl.Image(like="y", exif=False), "y": sl.Array(size=(8, 8))})
+
+
 CLASSES = np.random.default_rng(0).integers(4, size=(9, 14), dtype=np.uint8)
 MASKS = {
     "grey": (lambda: saved(CLASSES), 1),

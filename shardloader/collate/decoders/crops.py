@@ -26,7 +26,8 @@ class Box(NamedTuple):
 class Crop(NamedTuple):
     """For each axis of a `shape`: where the part that is kept starts, its length, and its `size` in
     a batch. It is `resized` to that size, as an image's is, or else padded to it. All but `axes`
-    are kept whole, and the last of those may be `mirrored`."""
+    are kept whole, and the last of those may be `mirrored`. `orientation` is the EXIF orientation
+    that turned an image whose field leaves `exif` open, or else 0."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -35,6 +36,7 @@ class Crop(NamedTuple):
     size: tuple[int, ...]
     resized: bool = False
     mirrored: bool = False
+    orientation: int = 0
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -69,10 +71,14 @@ class Crop(NamedTuple):
             part = part.take(places.astype(np.int64)[::step], axis, mode="clip")
         return part
 
-    def applied_to(self, shape: tuple[int, ...], axis: int, field: str) -> "Crop":
+    def applied_to(
+        self, shape: tuple[int, ...], axis: int, field: str, orientation: int = 0
+    ) -> "Crop":
         """The same crop of a row of another `shape`. That has the sides that are cropped here,
         perhaps with other axes before or after them. If they fit in several places, they begin at
         `axis`. `field` is the one that this crop belongs to."""
+        if self.axes and bool(orientation) != bool(self.orientation):
+            self._check_turn(shape, field, orientation)
         if shape == self.shape or not self.axes:
             return self if self.axes else Crop(shape, (), (0,) * len(shape), shape, shape)
         shift = self._shift(shape, axis, field)
@@ -82,16 +88,33 @@ class Crop(NamedTuple):
             starts[own + shift] = self.starts[own] * scale
             lengths[own + shift], size[own + shift] = self.lengths[own] * scale, self.size[own]
         axes = tuple(own + shift for own in self.axes)
-        return Crop(shape, axes, tuple(starts), tuple(lengths), tuple(size), *self[-2:])
+        return Crop(shape, axes, tuple(starts), tuple(lengths), tuple(size), *self[-3:])
 
-    def _shift(self, shape: tuple[int, ...], axis: int, field: str) -> int:
+    def _check_turn(self, shape: tuple[int, ...], field: str, orientation: int) -> None:
+        """One of the two rows was turned. The other must not fit the way that it is stored."""
+        turn = orientation or self.orientation
+        step = -1 if turn > 4 else 1  # these orientations exchange the sides
+        stored = self if orientation else self._replace(shape=self.shape[::step])
+        if stored._fitting(shape[::step] if orientation else shape):
+            turned, other = "this field", f"field {field!r}"
+            turned, other = (turned, other) if orientation else (other, turned)
+            raise RefusedError(
+                f"the image of {turned} is turned by its EXIF orientation {turn}, and {other} may "
+                f"match the pixels as they are stored; if so, give {turned} exif=False, and if it "
+                "matches the upright image, exif=True"
+            )
+
+    def _fitting(self, shape: tuple[int, ...]) -> list[int]:
+        """The shifts of the cropped axes at which `shape` has their sides."""
         sides = tuple(self.shape[own] for own in self.axes)
         shifts = range(-self.axes[0], len(shape) - self.axes[-1])
         found = {shift: tuple(shape[own + shift] for own in self.axes) for shift in shifts}
         fitting = [shift for shift in shifts if found[shift] == sides]
-        if not fitting and self.resized:
-            fitting = [shift for shift in shifts if _same_aspect(found[shift], sides)]
-        if not fitting:
+        return fitting or [s for s in shifts if self.resized and _same_aspect(found[s], sides)]
+
+    def _shift(self, shape: tuple[int, ...], axis: int, field: str) -> int:
+        sides = tuple(self.shape[own] for own in self.axes)
+        if not (fitting := self._fitting(shape)):
             raise DataError(
                 f"it has the shape {shape}, which lacks the sides {sides} of field {field!r}, so "
                 "the same crop would show something else; correct the file"

@@ -64,6 +64,8 @@ class Image(Decoder):
         labels: True for a mask: a row is its stored numbers as `int64`, (height, width), resized
             by nearest neighbour. False says that palette images hold colors, which beside another
             image field is not taken for granted.
+        exif: False leaves the pixels as they are stored. True turns them upright, as None does, and
+            says that fields linked by `like` match the upright image where their sides cannot tell.
         channels_first: Whether a row is (3, height, width), or (height, width, 3).
         on_device: Whether JPEG files stay encoded until they reach the loader's `device`, and are
             decoded there, with the same crops and flips. Pixels differ by a few levels. It needs
@@ -85,6 +87,7 @@ class Image(Decoder):
     flip: bool = False
     like: str | None = None
     labels: bool | None = None
+    exif: bool | None = None
     channels_first: bool = True
     on_device: bool = False
 
@@ -105,9 +108,9 @@ class Image(Decoder):
             raise ConfigError(f"size={size} is over the limit of {MAX_PIXELS:,} pixels")
         if self.crop not in ("center", "random", None):
             raise ConfigError(f'crop must be "center", "random" or None, not {self.crop!r}')
-        for name in ("flip", "labels", "channels_first", "on_device"):
+        for name in ("flip", "labels", "exif", "channels_first", "on_device"):
             value = getattr(self, name)
-            if value not in (True, False) and (name, value) != ("labels", None):
+            if value not in (True, False) and (value is not None or name not in ("labels", "exif")):
                 raise ConfigError(f"{name} must be True or False, not {value!r}")
         if self.resize is not None:
             self._check_resize()
@@ -158,7 +161,7 @@ class Image(Decoder):
         batch = batch_array((len(rows) * is_dense, *self._shape(self._sides)), self._dtype, pool)
 
         def decode(row: PendingRow) -> None:
-            file, row.value = ImageFile(row.value), None
+            file, row.value = ImageFile(row.value, self.exif in (True, None)), None
             row.crop = crop = self._crop_of(file, row)
             if self.on_device and (data := file.for_device()):
                 row.value = EncodedRow(data, crop, None, row.field())
@@ -183,10 +186,11 @@ class Image(Decoder):
 
     def _crop_of(self, file: ImageFile, row: PendingRow) -> Crop:
         sides = file.height, file.width
+        orientation = file.orientation if self.exif is None else 0
         crop = (
-            row.like.applied_to(sides, 0, str(self._leader))
+            row.like.applied_to(sides, 0, str(self._leader), orientation)
             if row.like
-            else self._new_crop(sides, row)
+            else self._new_crop(sides, orientation, row)
         )
         if self._beside and file.has_palette and (self.size or crop.sides != crop.lengths):
             raise RefusedError(
@@ -196,7 +200,7 @@ class Image(Decoder):
             )
         return crop
 
-    def _new_crop(self, sides: tuple[int, int], row: PendingRow) -> Crop:
+    def _new_crop(self, sides: tuple[int, int], orientation: int, row: PendingRow) -> Crop:
         size, box, mirrored = self._sides, Box(0, 0, *sides), False
         if self.flip or self.crop == "random":  # to seed takes as long as to decode a small image
             draws = Random(row.seed)
@@ -209,7 +213,7 @@ class Image(Decoder):
             box = random_box(*sides, draws)
         elif self.crop == "center":
             box = center_box(*sides, size, self.resize)
-        return Crop(sides, (0, 1), box[:2], box[2:], size, True, mirrored)
+        return Crop(sides, (0, 1), box[:2], box[2:], size, True, mirrored, orientation)
 
     def _fill(self, out: NDArray[Any], file: ImageFile, crop: Crop) -> None:
         if self.labels:

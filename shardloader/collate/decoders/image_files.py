@@ -31,6 +31,7 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+_INVERSES = {6: 8, 8: 6}  # every other turn undoes itself
 # libjpeg's warnings that mean wrong pixels. Its others are about oddities of a header, and about
 # spare bytes, which many cameras write.
 _LOST_DATA = re.compile(
@@ -39,13 +40,14 @@ _LOST_DATA = re.compile(
 
 
 class ImageFile:
-    """Making one reads and checks the header. `height` and `width` are of the upright image."""
+    """Making one reads and checks the header. The image is turned upright if `exif` says so,
+    and `height` and `width` are those of the result. `orientation` is 0 if it needs no turn."""
 
     height: int
     width: int
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._image, self._turn = data, None, _UPRIGHT
+    def __init__(self, data: bytes, exif: bool = True) -> None:
+        self._data, self._image, self._turn, self.orientation = data, None, _UPRIGHT, 0
         with decoding("image"):
             self._header = jpeg_header(data)
             if self._header and self._header.is_plain:
@@ -60,9 +62,11 @@ class ImageFile:
                 if image.format == "PNG":
                     _check_png(data)
                     image.load()  # its EXIF may follow the pixels
-                # Pillow turns a TIFF by itself, and has all metadata of a PNG in `info`.
-                if image.format != "TIFF" and (image.info or image.format != "PNG"):
-                    self._turn = _turn_of(image)
+                if image.info or image.format != "PNG":  # all metadata of a PNG is in `info`
+                    self.orientation = turn = _orientation_of(image)
+                    if image.format == "TIFF":  # which Pillow turns by itself
+                        turn, exif = _INVERSES.get(turn, turn), not exif
+                    self._turn = _TURNS.get(turn * exif, _UPRIGHT)
         self._size = size
         self.width, self.height = size[::-1] if self._turn[0] else size
 
@@ -152,14 +156,14 @@ def _check_png(data: bytes) -> None:
         place = end + 4
 
 
-def _turn_of(image: Any) -> tuple[bool, int, int]:
+def _orientation_of(image: Any) -> int:
     """EXIF that cannot be parsed turns nothing, as in a browser."""
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION), _UPRIGHT)
+        return int(found) if (found := image.getexif().get(_ORIENTATION)) in _TURNS else 0
     except Exception as error:
         if ran_out(error):
             raise
-        return _UPRIGHT
+        return 0
 
 
 def too_large(what: str = "image") -> DataError:
