@@ -1,7 +1,8 @@
 """Batches for causal language models, in the form that transformers takes."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -31,6 +32,9 @@ OWN_KEYS = *_TOKENS, ATTENTION_MASK, "use_cache", _OFFSETS
 _KEPT = ("_index", "_source")
 # So many labels that equal the next token, and not their own, are no accident.
 _SHIFTED_LABELS = 3
+#: While a batch transform runs, this gives each `Field` by which the loader padded its batch. The
+#: arrays alone do not show the side of the padding, or which of them is a mask.
+PADDED_BY: ContextVar[Callable[[], Mapping[str, Any]]] = ContextVar("padded_by", default=dict)
 
 
 class LossFields(NamedTuple):
@@ -102,6 +106,8 @@ class CausalLM:
         real, positions = _layout_of(batch, name)
         for other in fields.followers:
             _check_alike(batch, other, name)
+        if not (_has_layout(batch, name) or _mask_of(batch, name)):
+            _refuse_unknown_mask(batch, name, fields.followers)
         if mask := fields.attention_mask:
             real, positions = _unpadded(real, positions, batch[mask], mask)
         counted = positions > 0
@@ -170,7 +176,8 @@ class CausalLM:
         for name, array in batch.items():
             if not isinstance(array, np.ndarray) or name in _KEPT:
                 continue
-            if _has_layout(batch, name) or (name == "input_ids" and ATTENTION_MASK in batch):
+            masked = _mask_of(batch, name) and (name == "input_ids" or _padding(name, "mask"))
+            if masked or _has_layout(batch, name):
                 types[name] = FieldType("ragged", array.dtype)
             else:
                 types[name] = FieldType("dense", array.dtype, array.shape[1:])
@@ -327,6 +334,29 @@ def _has_layout(batch: Mapping[str, Any], name: str) -> bool:
     return any(f"{name}_{end}" in batch for end in ("segment", "length", "offsets"))
 
 
+def _padding(name: str, setting: str) -> Any:
+    return getattr(PADDED_BY.get()().get(name), setting, None)
+
+
+def _mask_of(batch: Mapping[str, Any], name: str) -> str | None:
+    """The key of the array that marks a field's padding in place of its lengths."""
+    keys = _padding(name, "mask"), ATTENTION_MASK
+    return next((key for key in keys if key in batch and not _has_layout(batch, key)), None)
+
+
+def _refuse_unknown_mask(batch: Mapping[str, Any], name: str, known: Collection[str]) -> None:
+    """Refuse an array like those that `Field(mask=...)` makes, whose zeros cover only one token."""
+    ids = batch[name]
+    for key, mask in batch.items():
+        alike = isinstance(mask, np.ndarray) and (mask.shape, mask.dtype) == (ids.shape, np.int32)
+        if alike and key not in (name, *known) and not is_usual(key) and mask.max(initial=0) == 1:
+            if len(np.unique(ids[(mask == 0) & mask.any(axis=1, keepdims=True)])) == 1:
+                raise ConfigError(
+                    f"{key!r} seems to mark the padding of field {name!r}; call it "
+                    f"{ATTENTION_MASK!r}, or else leave it out of the batch that CausalLM is given"
+                )
+
+
 def _check_alike(batch: Mapping[str, Any], name: str, tokens: str) -> None:
     if batch[name].shape != batch[tokens].shape:
         raise ConfigError(
@@ -362,17 +392,20 @@ def _layout_of(batch: Mapping[str, Any], name: str) -> tuple[Flags, NDArray[Any]
         return np.ones(len(ids), bool), np.arange(len(ids)) - starts
     if ids.ndim != 2:
         raise ConfigError(f"field {name!r} is not packed into lines; name it in the recipe's by")
-    if ATTENTION_MASK in batch and not _has_layout(batch, ATTENTION_MASK):
-        real = batch[ATTENTION_MASK] != 0
+    if mask := _mask_of(batch, name):
+        real = batch[mask] != 0
     elif f"{name}_length" in batch:
         real = np.arange(ids.shape[1]) < batch[f"{name}_length"][:, None]
+        real = real[:, ::-1] if _padding(name, "pad_side") == "left" else real
         if len(np.unique(ids[~real])) > 1:
             raise ConfigError(
                 f'field {name!r} is not padded on the right; give it mask="attention_mask", '
                 "or pass the CausalLM itself as batch_transform"
             )
     else:
-        real = np.ones(ids.shape, bool)
+        # A repeated row has no `_index` either, but filler is nothing but padding.
+        stored = (batch.get("_index", 0) >= 0) | (ids != ids[:, :1]).any(axis=1)
+        real = np.ones(ids.shape, bool) & batch.get("_valid", stored)[:, None]
     return real, (real.cumsum(axis=1) - 1) * real
 
 

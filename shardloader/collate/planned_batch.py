@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import check_labels
+from shardloader.collate.causal import PADDED_BY, check_labels
 from shardloader.collate.followers import after_transform
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
@@ -52,6 +52,7 @@ def transformed_run(
     which is needed only to name the rows at fault."""
     ready: Iterator[tuple[Any, Ints]] = iter(())
     following = wanted.first
+    fields = cache(lambda: start(wanted.first, []).spec.fields)
 
     def make(number: int, problems: list[Problem]) -> BatchResult:
         nonlocal ready, following
@@ -63,6 +64,7 @@ def transformed_run(
                 return start(number, problems).make(None, batch_transform)
             made = next(ready := zip(run.batches, run.batch_stats, strict=True))
         following = number + 1
+        token = PADDED_BY.set(fields)
         try:
             with section(batch_transform):
                 return batch_transform(made[0]), made[1]
@@ -70,6 +72,8 @@ def transformed_run(
             batch = start(number, problems)
             batch.fail(error, batch.kept, "batch_transform")
             return None
+        finally:
+            PADDED_BY.reset(token)
 
     return make
 
@@ -81,6 +85,7 @@ class PlannedBatch(RowBatch):
 
     window: WindowRows
     spec: BatchSpec
+    _gathered_by: BatchSpec | None = None  # it also has the fields that a transform made
 
     def __init__(
         self,
@@ -106,6 +111,13 @@ class PlannedBatch(RowBatch):
     @abstractmethod
     def probed(self) -> Probe:
         """Try the user's code on some rows. One that fails is reported in its own batch."""
+
+    def make(self, transform: Any, batch_transform: Any, name: str | None = None) -> BatchResult:
+        token = PADDED_BY.set(lambda: (self._gathered_by or self.spec).fields)
+        try:
+            return super().make(transform, batch_transform, name)
+        finally:
+            PADDED_BY.reset(token)
 
     def probe(self) -> Probe:
         """Every worker tries the same rows with the same seed, and so decides alike."""
@@ -188,7 +200,7 @@ class PlannedBatch(RowBatch):
         self, spec: BatchSpec, columns: Mapping[str, Column], plan: Batches, pool: Pool = UNPOOLED
     ) -> tuple[Any, Ints]:
         """Pad or pack `columns`, which hold the rows of `plan` in order."""
-        gather = partial(self._gather, plan=plan, pool=pool)
+        gather, self._gathered_by = partial(self._gather, plan=plan, pool=pool), spec
         if not self.context.decoders:
             return gather(spec, columns)
         from shardloader.collate.decoders.on_device import defer

@@ -168,6 +168,34 @@ def test_called_on_a_batch_it_refuses_a_layout_that_it_cannot_tell(chats):
         sl.CausalLM()(batch)
 
 
+ONE_SHORT = {"ids": [[1, 2, 3, 4], [7, 8, 9]], "loss_mask": [[1, 1, 0, 1], [1, 0, 1]]}
+DENSE = {"tokens": np.arange(1, 13).reshape(3, 4)}
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize(
+    ("source", "recipe", "options"),
+    [
+        (DENSE, sl.Rows(2, last="pad"), {}),
+        (DENSE, sl.Rows(3, last="drop"), {"index": True, "ranks": sl.Ranks(1, 2, "split")}),
+        (DENSE, 1, {"index": True, "ranks": sl.Ranks(1, 2, "repeat")}),
+        (ONE_SHORT, 2, {"fields": {"ids": sl.Field(mask="mask"), "loss_mask": "loss_mask"}}),
+        (ONE_SHORT, 2, {"fields": {"ids": sl.Field(pad_side="left"), "loss_mask": "loss_mask"}}),
+    ],
+)
+def test_a_function_that_calls_it_gets_the_same_batches(source, recipe, options, transform, plain):
+    causal = sl.CausalLM()
+    load = functools.partial(sl.load, source, recipe, transform=transform, workers=0, **options)
+    wanted = plain(load(batch_transform=causal))
+    assert wanted and plain(load(batch_transform=lambda batch: causal(batch))) == wanted
+
+
+def test_called_after_the_loader_it_refuses_a_mask_of_another_name():
+    (batch,) = sl.load(ONE_SHORT, 2, fields={"input_ids": sl.Field("ids", mask="mask")})
+    with pytest.raises(sl.ConfigError, match="'mask' seems to mark the padding"):
+        sl.CausalLM()(batch)
+
+
 def parts_of(documents, recipe):
     """What counts as a document: all of one, or for `Concat` its part of a line."""
     if not isinstance(recipe, sl.Concat):
