@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardloader.columns.column import Column, FieldType, offsets_of
+from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn, offsets_of
 from shardloader.columns.dtypes import as_flags
 from shardloader.columns.gather import FieldSpec
 from shardloader.columns.layout import IGNORED, Arrangement, Kind, hole_in_mask
@@ -25,6 +25,8 @@ LOSS_MASKS = LOSS_MASK, "completion_mask", "assistant_masks"
 MASKS = *LOSS_MASKS, ATTENTION_MASK, "special_tokens_mask"
 #: The usual names of fields that have a value for each token.
 PER_TOKEN = *MASKS, LABELS, "token_type_ids", "position_ids"
+#: The fields by which rows that are already packed tell their documents apart.
+PACKING = "position_ids", "seq_lengths"
 _OFFSETS = "cu_seq_lens_q"
 _TOKENS = "input_ids", "position_ids", LABELS
 #: The keys that CausalLM makes, which no other field of its batch can have.
@@ -104,6 +106,7 @@ class CausalLM:
         fields = self._choose_in(batch)
         name, ids = fields.tokens, batch[fields.tokens]
         real, positions = _layout_of(batch, name)
+        check_unpacked(_packing_in(batch))
         for other in fields.followers:
             _check_alike(batch, other, name)
         if not (_has_layout(batch, name) or _mask_of(batch, name)):
@@ -293,6 +296,38 @@ def check_labels(tokens: Column, labels: Column, name: str) -> None:
         )
     positions = np.arange(len(ids)) - np.repeat(offsets_of(lengths)[:-1], lengths)
     _refuse_shifted(ids, targets, positions, name)
+
+
+def check_unpacked(columns: Mapping[str, Column]) -> None:
+    """Refuse rows that hold several documents, of which CausalLM would make one."""
+    for name in (n for n in PACKING if n in columns and _is_sequence(columns[n].type, "iu")):
+        if name == "seq_lengths" or _starts_again(*_items_of(columns[name])):
+            raise ConfigError(
+                f"field {name!r} shows that rows are already packed, but CausalLM takes a row for "
+                "one document; store one in each row, or give the rows to the model without "
+                f"CausalLM; or, to let a row's documents attend to each other, leave {name!r} out "
+                "of `fields`"
+            )
+
+
+def _starts_again(positions: NDArray[Any], lengths: NDArray[Any]) -> bool:
+    """Whether a row counts up more than once. The positions of stored padding do not count up."""
+    row = np.repeat(np.arange(len(lengths)), lengths)
+    rises = np.append(False, (np.diff(positions) == 1) & (np.diff(row) == 0))
+    return bool((np.diff(row[1:][rises[1:] & ~rises[:-1]]) == 0).any())
+
+
+def _packing_in(batch: Mapping[str, Any]) -> dict[str, Column]:
+    """Those of a batch's arrays that `check_unpacked` looks at, as columns of their rows."""
+    columns: dict[str, Column] = {}
+    for name in (name for name in PACKING if isinstance(batch.get(name), np.ndarray)):
+        array = batch[name]
+        if f"{name}_segment" in batch or f"{name}_offsets" in batch:
+            starts = np.flatnonzero(_layout_of(batch, name)[1] == 0)
+            columns[name] = RaggedColumn(array.ravel(), np.append(starts, array.size))
+        elif array.ndim > 1 and (name == "position_ids" or f"{name}_length" in batch):
+            columns[name] = DenseColumn(np.vstack(array))
+    return columns
 
 
 def _items_of(column: Column) -> tuple[NDArray[Any], NDArray[Any]]:

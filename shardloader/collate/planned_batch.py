@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import PADDED_BY, check_labels
+from shardloader.collate.causal import PADDED_BY, check_labels, check_unpacked
 from shardloader.collate.followers import after_transform
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
@@ -217,7 +217,9 @@ class PlannedBatch(RowBatch):
         """Columns that need no cast, padding or filler are in the batch as they are."""
         count, ready = len(plan.rows), dict[str, Any]()
         loss = spec.loss_fields({n: c.type for n, c in columns.items()}) if spec.causal else None
-        if loss and loss.labels:  # `bind` could not see these
+        if loss:  # `bind` could not see these
+            check_unpacked(columns)
+        if loss and loss.labels:
             check_labels(columns[loss.tokens], columns[loss.labels], loss.labels)
         if not (spec.causal or plan.lines is not None or (spec.recipe._full_size() or 0) > count):
             ready = {n: c for n, c in columns.items() if _is_ready(c, spec.field(n))}

@@ -12,8 +12,10 @@ from shardloader.collate.causal import (
     LABELS,
     LOSS_MASKS,
     MASKS,
+    PACKING,
     CausalLM,
     check_labels,
+    check_unpacked,
     is_usual,
     labels_unmasked,
     mask_left_out,
@@ -186,6 +188,9 @@ def bound(
     if loss and loss.labels and stored(loss.labels) != stored(loss.tokens):
         for tokens, labels in rows.columns(stored(loss.tokens), stored(loss.labels)):
             check_labels(tokens, labels, loss.labels)
+    for name in (name for name in PACKING if spec.causal and name in types):
+        for (column,) in rows.columns(stored(name)):
+            check_unpacked({name: column})
     if not (optional := [name for name in types if stored(name) in corpus.options.optional]):
         return spec
     sequences = [n for n, own in types.items() if _has_items(own) and not is_usual(stored(n))]

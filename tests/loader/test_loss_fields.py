@@ -94,6 +94,27 @@ def test_rows_that_were_stored_padded_lose_their_padding(kind, plain):
         load(padded, 2, fields=["input_ids"], transform=dict)
 
 
+@pytest.mark.parametrize("kind", [dict, as_items])
+@pytest.mark.parametrize("called", [False, True])
+@pytest.mark.parametrize(
+    "recipe", [3, sl.Packed(9, 1, by="input_ids"), sl.Concat(9, 1, by="input_ids")], ids=repr
+)
+def test_rows_that_are_already_packed_are_refused(kind, called, recipe):
+    def count(name, values, **options):
+        lm = sl.CausalLM("input_ids")
+        source = kind({"input_ids": IDS, name: values})
+        return len(learnt(load(source, recipe, lm.__call__ if called else lm, **options)))
+
+    restarting = [[0, 1, 0, 1], [0, 1], [0, 1, 2]]
+    for name, values in (("position_ids", restarting), ("seq_lengths", [[2, 2], [2], [3]])):
+        with pytest.raises(sl.ConfigError, match=f"already packed.*leave '{name}' out"):
+            count(name, values)
+        assert count(name, values, fields=["input_ids"]) == 6
+    assert count("position_ids", [[0, 1, 2, 3], [0, 1], [0, 1, 2]]) == 6
+    assert count("position_ids", [[1, 1, 0, 1], [0, 1], [0, 1, 0]]) == 6  # as padded rows have
+    assert count("seq_lengths", [4, 2, 3]) == 6
+
+
 def test_fields_that_only_have_a_usual_name_are_passed_over():
     ones = [[1] * len(row) for row in IDS]
     source = {"input_ids": IDS, "labels": [0, None, 1], "attention_mask": ones}
