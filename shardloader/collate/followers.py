@@ -7,13 +7,15 @@ rows that it happens to hold. A later row that differs is an error.
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import LABELS, is_usual, prefix_of
+from shardloader.collate.causal import ATTENTION_MASK, LABELS, CausalLM, is_usual, prefix_of
 from shardloader.collate.spec import BatchSpec, Field
+from shardloader.collate.structures import is_sequence, sequence_lengths
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain
-from shardloader.columns.dtypes import cast, pad_value
+from shardloader.columns.dtypes import as_array, cast, pad_value
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import LOSS_MASK
@@ -22,6 +24,8 @@ from shardloader.plan.recipes.lines import Lines
 
 #: Gives a field's length in each probed row, and -1 for a row that lacks it.
 Lengths = Callable[[str], Ints]
+# A transform that takes off a row's padding may put so many special tokens in its place.
+_SPECIAL_TOKENS = 2
 
 
 def with_followers(spec: BatchSpec, types: Mapping[str, FieldType], lengths: Lengths) -> BatchSpec:
@@ -83,6 +87,44 @@ def after_transform(
     after = replace(after, fields={**fields, **made})
     after.check(types)
     return after
+
+
+def masks_lost(
+    spec: BatchSpec, causal: CausalLM, given: tuple[str, ...], made: tuple[str, ...]
+) -> list[str]:
+    """Those of the `given` masks and labels that a transform neither returns nor replaces."""
+
+    def heeded(names: tuple[str, ...], tokens: tuple[str, ...]) -> list[str]:
+        stored = {name: str(spec.field(name).stored_name) for name in (*names, *tokens)}
+        usual = {*causal._heeded([*tokens, *map(stored.__getitem__, tokens)]), causal.loss_mask}
+        return [name for name in names if usual & {name, stored[name]}]
+
+    def pads(name: str) -> bool:
+        return is_usual(str(spec.field(name).stored_name or name), [ATTENTION_MASK])
+
+    lost, kept = [], heeded(made, made)
+    for name in (name for name in heeded(given, given) if name not in made):
+        others = {other for other in kept if pads(other) == pads(name)}
+        # `rejected_loss_mask` may go with `rejected_ids`, if the tokens that stay have a mask.
+        if not others or (others <= {*given} and heeded((name,), made)):
+            lost.append(name)
+    return lost
+
+
+def check_lost(name: str, mask: Any, made: Mapping[str, Any]) -> None:
+    """Refuse a row that a transform has `made` without this mask, unless that changes nothing."""
+    if not is_sequence(mask):
+        return
+    effect, other = "prompts", ", or pass sl.CausalLM(loss_mask=False)"
+    if is_usual(name, [ATTENTION_MASK]):
+        still_padded = max(sequence_lengths(made).values(), default=0) >= len(mask)
+        if not still_padded or np.count_nonzero(as_array(mask) == 0) <= _SPECIAL_TOKENS:
+            return
+        effect, other = "padding", ""
+    raise ConfigError(
+        f"the transform does not return the source's {name!r}, so {effect} would count in the "
+        f"loss; return it too, with a value for each token{other}"
+    )
 
 
 def _with_places(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.collate.causal import PADDED_BY, check_labels, check_unpacked
-from shardloader.collate.followers import after_transform
+from shardloader.collate.followers import after_transform, check_lost, masks_lost
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.runs import Run, RunRequest
@@ -38,6 +38,8 @@ class WindowRows:
         self.context, self.table, self.truncation = context, table, truncation
         #: For each set of fields that the user's code has given, the spec of such a batch.
         self.specs: dict[Any, BatchSpec] = {}
+        #: For the names that a transform was given and has returned, the masks that it has lost.
+        self.lost: dict[Any, list[str]] = {}
 
 
 def transformed_run(
@@ -118,6 +120,20 @@ class PlannedBatch(RowBatch):
             return super().make(transform, batch_transform, name)
         finally:
             PADDED_BY.reset(token)
+
+    def transform(self, transform: Any) -> None:
+        """CausalLM sees only what the transform returns, so that must include the masks."""
+        if not (causal := self.spec.causal):
+            return super().transform(transform)
+        rows = [dict(row) if isinstance(row, (dict, Mapping)) else {} for row in self.values]
+        super().transform(transform)
+        for place in self.kept:
+            given, made, lost = rows[place], self.values[place], self.window.lost
+            if isinstance(made, (dict, Mapping)) and not given.keys() <= made.keys():
+                if (names := (tuple(given), tuple(made))) not in lost:
+                    lost[names] = masks_lost(self.spec, causal, *names)
+                for name in lost[names]:
+                    check_lost(name, given[name], made)
 
     def probe(self) -> Probe:
         """Every worker tries the same rows with the same seed, and so decides alike."""

@@ -56,6 +56,42 @@ def test_a_token_counts_only_if_no_field_excludes_it(recipe):
     assert learnt(map(sl.CausalLM(), sl.load(source, recipe, workers=0))) == [4, 8]
 
 
+@pytest.mark.parametrize("kind", [dict, as_items])
+@pytest.mark.parametrize("name", ["labels", "loss_mask", "completion_mask"])
+def test_a_transform_must_return_the_masks_or_replace_them(kind, name):
+    source = kind({"ids": IDS, name: LABELS if name == "labels" else ANSWERS})
+
+    def bare(row):
+        return {"x": row["ids"]}
+
+    def replaced(row):
+        return {"x": row["ids"], "assistant_masks": np.array(row.pop(name)) > 0}
+
+    for causal in (sl.CausalLM(), sl.CausalLM("x")):
+        with pytest.raises(sl.ConfigError, match=f"does not return the source's '{name}'"):
+            list(load(source, 2, causal, transform=bare, on_error="skip"))
+        assert learnt(load(source, 2, causal, transform=replaced)) == [4, 7, 8, 9]
+    assert len(learnt(load(source, 2, sl.CausalLM(loss_mask=False), transform=bare))) == 6
+
+
+def test_a_transform_may_drop_a_mask_only_with_what_it_marks():
+    def only(*names):
+        return {"transform": lambda row: {name: row[name] for name in names}}
+
+    def unpadded(row):
+        return {"ids": row["ids"][row["attention_mask"] == 1]}
+
+    padded = {"ids": [[5, 6, 1, 1, 1]], "attention_mask": [[1, 1, 0, 0, 0]]}
+    with pytest.raises(sl.ConfigError, match="'attention_mask', so padding would count"):
+        list(load(padded, 1, **only("ids")))
+    assert learnt(load(padded, 1, transform=unpadded)) == [6]
+    assert learnt(load({"ids": [[5, 6]], "attention_mask": [[1, 1]]}, 1, **only("ids"))) == [6]
+    pairs = {"a_ids": IDS, "a_loss_mask": ANSWERS, "b_ids": IDS, "b_loss_mask": ANSWERS}
+    assert learnt(load(pairs, 2, **only("a_ids", "a_loss_mask"))) == [4, 7, 8, 9]
+    with pytest.raises(sl.ConfigError, match="source's 'labels'"):
+        list(load(pairs | {"labels": LABELS}, 2, **only("a_ids", "a_loss_mask")))
+
+
 def test_fields_can_give_labels_and_masks_their_usual_names():
     source = {"a": IDS, "b": LABELS, "c": ANSWERS}
     for more in ({"labels": "b"}, {"completion_mask": "c", "labels": "a"}):
