@@ -207,6 +207,15 @@ class PlannedBatch(RowBatch):
         limit = self.limit()
         return {} if limit is None else {name: limit[n] for name, n in self.spec.by.items()}
 
+    def cut_row(self, row: dict[str, Any], room: Mapping[str, int], mask: str) -> dict[str, Any]:
+        """Cut a whole row to its room. As in the kernel, the stored padding that this attention
+        mask marks is lost before any token."""
+        by, flags = self.spec.by, np.asarray(row[mask]) != 0
+        first = min(flags.argmax(), len(flags) - room[mask]) if len(flags) > room[mask] else 0
+        for name in room.keys() & row.keys():
+            row[name] = row[name][first if by[name] == by[mask] else 0 :][: room[name]]
+        return row
+
     def limit(self) -> Ints | None:
         """The same for each column of the recipe's table of lengths."""
         fields, widths = max(self.spec.by.values(), default=-1) + 1, self.plan.widths

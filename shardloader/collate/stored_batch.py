@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 _OFFSETS = "\0offsets of "
+_UNCUT = 1 << 48  # room for any row
 
 
 class StoredRows(WindowRows):
@@ -50,6 +51,8 @@ class StoredRows(WindowRows):
         self.types |= {name: each._type for name, each in context.decoders.items()}
         self._plain = {n: c for n, c in self.columns.items() if n not in context.decoders}
         self.reads_files = any(map(is_fetched, self._plain.values()))
+        loss = context.batch_spec.loss_fields(self.types)
+        self.padding = loss.attention_mask if loss and loss.attention_mask in self._plain else None
 
     @cached_property
     def unpadded(self) -> Gather:
@@ -129,7 +132,11 @@ class StoredBatch(PlannedBatch):
         """These rows, cast and cut to their room. Their arrays are views of one copy."""
         stored, picks, limit = self.window, np.array(places), self.limit()
         cuts = None if self.plan.cuts is None else self.plan.cuts[picks]
-        rooms = None if limit is None else np.array([limit])
+        truncates = (
+            stored.padding and stored.padding in self.room() and cuts is None and self.cut.any()
+        )
+        mask = stored.padding if truncates else None
+        rooms = None if limit is None else np.array([limit]) + (_UNCUT if mask else 0)
         chosen = Selection(picks, np.array([0]), np.array([len(picks)]), rooms=rooms, cuts=cuts)
         with section(READING) if stored.reads_files else nullcontext():
             batch = dict(*stored.unpadded(chosen._replace(rows=self.rows[picks])).batches)
@@ -145,7 +152,8 @@ class StoredBatch(PlannedBatch):
             elif field.kind == "object" and (classes := self.spec.field(name)._lookup):
                 batch[name] = [_code(classes, text, name) for text in batch[name]]
         values = zip(*(batch[name] for name in stored.columns), strict=True)
-        return list(map(dict, map(zip, repeat(list(stored.columns)), values)))
+        rows = list(map(dict, map(zip, repeat(list(stored.columns)), values)))
+        return list(map(self.cut_row, rows, repeat(self.room()), repeat(mask))) if mask else rows
 
     def _check_planned(self, decoded: "Decoded") -> None:
         """Fail each file that is longer than was planned, which would be cut unnoticed, or

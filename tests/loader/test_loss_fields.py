@@ -151,6 +151,22 @@ def test_rows_that_are_already_packed_are_refused(kind, called, recipe):
     assert count("seq_lengths", [4, 2, 3]) == 6
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        sl.Packed(4, 3, too_long="truncate"),
+        sl.Budget(4, too_long="truncate"),
+        sl.Buckets(3, widths=[4], too_long="truncate"),
+    ],
+    ids=repr,
+)
+def test_a_row_that_is_too_long_loses_its_padding_before_any_token(recipe, plain):
+    ids = [[0, 0, 0, 0, 5, 6], [0, 1, 2, 3, 4, 9], [0, 7, 8]]
+    source = {"ids": ids, "attention_mask": [[min(token, 1) for token in row] for row in ids]}
+    assert learnt(loader := load(source, recipe, transform=dict)) == [2, 3, 4, 6, 8]
+    assert plain(loader) == plain(load(source, recipe))
+
+
 def test_fields_that_only_have_a_usual_name_are_passed_over():
     ones = [[1] * len(row) for row in IDS]
     source = {"input_ids": IDS, "labels": [0, None, 1], "attention_mask": ones}
