@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 _OFFSETS = "\0offsets of "
+_PLAIN = np.integer, np.bool_, np.float64
 _UNCUT = 1 << 48  # room for any row
 
 
@@ -92,10 +93,9 @@ class StoredBatch(PlannedBatch):
         return dict(result)
 
     def row(self, place: int) -> Row:
-        """The collators of transformers take a label for a float unless it is Python's `int`."""
-        return {
-            n: int(v) if isinstance(v, np.integer) else v for n, v in self.values[place].items()
-        }
+        """The collators of transformers choose a label's dtype by its Python type. A narrow float
+        stays as it is, since torch's collator would make float64 of a Python one."""
+        return {n: v.item() if isinstance(v, _PLAIN) else v for n, v in self.values[place].items()}
 
     def assemble(self, places: Sequence[int], plan: Batches) -> tuple[Any, Ints]:
         stored, decoded = self.window, self._decoded

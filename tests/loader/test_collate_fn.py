@@ -25,6 +25,11 @@ def test_it_gets_stored_rows_as_dicts_between_the_two_transforms(plain):
     assert list(load(**options)) == [({"n": 3}, {"n": 1}), ({"n": 2}, {"n": 1})]
 
 
+def test_single_numbers_are_pythons_own_unless_that_would_widen_a_float():
+    (rows,) = load({"a": [True, False], "b": [0.5, 1.0], "c": np.ones(2, np.float32)})
+    assert list(map(type, rows[0].values())) == [bool, float, np.float32]
+
+
 def test_it_gets_items_as_they_are_and_cannot_change_the_dataset():
     def popped(rows):
         return [row.pop("label") for row in rows]
