@@ -110,7 +110,7 @@ class CausalLM:
         for other in fields.followers:
             _check_alike(batch, other, name)
         if not (_has_layout(batch, name) or _mask_of(batch, name)):
-            _refuse_unknown_mask(batch, name, fields.followers)
+            _refuse_unknown_mask(batch, fields, real)
         if mask := fields.attention_mask:
             real, positions = _unpadded(real, positions, batch[mask], mask)
         counted = positions > 0
@@ -379,17 +379,18 @@ def _mask_of(batch: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in keys if key in batch and not _has_layout(batch, key)), None)
 
 
-def _refuse_unknown_mask(batch: Mapping[str, Any], name: str, known: Collection[str]) -> None:
+def _refuse_unknown_mask(batch: Mapping[str, Any], fields: LossFields, real: Flags) -> None:
     """Refuse an array like those that `Field(mask=...)` makes, whose zeros cover only one token."""
-    ids = batch[name]
-    for key, mask in batch.items():
+    name, ids = fields.tokens, batch[fields.tokens]
+    for key in batch.keys() - {name, *fields.followers}:
+        mask = batch[key]
         alike = isinstance(mask, np.ndarray) and (mask.shape, mask.dtype) == (ids.shape, np.int32)
-        if alike and key not in (name, *known) and not is_usual(key) and mask.max(initial=0) == 1:
-            if len(np.unique(ids[(mask == 0) & mask.any(axis=1, keepdims=True)])) == 1:
-                raise ConfigError(
-                    f"{key!r} seems to mark the padding of field {name!r}; call it "
-                    f"{ATTENTION_MASK!r}, or else leave it out of the batch that CausalLM is given"
-                )
+        flags = alike and not is_usual(key) and mask.max(initial=0) == 1
+        if flags and len(np.unique(ids[real & (mask == 0)])) == 1:
+            raise ConfigError(
+                f"{key!r} seems to mark the padding of field {name!r}; call it "
+                f"{ATTENTION_MASK!r}, or else leave it out of the batch that CausalLM is given"
+            )
 
 
 def _check_alike(batch: Mapping[str, Any], name: str, tokens: str) -> None:

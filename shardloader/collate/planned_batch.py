@@ -124,7 +124,8 @@ class PlannedBatch(RowBatch):
     def transform(self, transform: Any) -> None:
         """CausalLM sees only what the transform returns, so that must include the masks."""
         if not (causal := self.spec.causal):
-            return super().transform(transform)
+            super().transform(transform)
+            return
         rows = [dict(row) if isinstance(row, (dict, Mapping)) else {} for row in self.values]
         super().transform(transform)
         for place in self.kept:

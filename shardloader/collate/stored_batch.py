@@ -53,7 +53,9 @@ class StoredRows(WindowRows):
         self._plain = {n: c for n, c in self.columns.items() if n not in context.decoders}
         self.reads_files = any(map(is_fetched, self._plain.values()))
         loss = context.batch_spec.loss_fields(self.types)
-        self.padding = loss.attention_mask if loss and loss.attention_mask in self._plain else None
+        by, mask = context.batch_spec.by.keys(), loss.attention_mask if loss else None
+        #: The attention mask by which rows are truncated, unless decoders cut them.
+        self.padding = mask if mask in by and not by & context.decoders.keys() else None
 
     @cached_property
     def unpadded(self) -> Gather:
@@ -132,9 +134,7 @@ class StoredBatch(PlannedBatch):
         """These rows, cast and cut to their room. Their arrays are views of one copy."""
         stored, picks, limit = self.window, np.array(places), self.limit()
         cuts = None if self.plan.cuts is None else self.plan.cuts[picks]
-        truncates = (
-            stored.padding and stored.padding in self.room() and cuts is None and self.cut.any()
-        )
+        truncates = stored.padding and limit is not None and cuts is None and self.cut.any()
         mask = stored.padding if truncates else None
         rooms = None if limit is None else np.array([limit]) + (_UNCUT if mask else 0)
         chosen = Selection(picks, np.array([0]), np.array([len(picks)]), rooms=rooms, cuts=cuts)
