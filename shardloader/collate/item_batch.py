@@ -215,8 +215,14 @@ class ItemBatch(PlannedBatch):
 
     def _cut_to_room(self) -> None:
         """Leave each row the part of it that the plan has put in this batch."""
-        cuts = self.plan.cuts
-        for name, most in self.room().items():
+        cuts, room = self.plan.cuts, self.room()
+        if cuts is None and self.spec.causal and self.cut.any():
+            items = [self.values[place] for place in self.kept]
+            loss = self.spec.loss_fields(_sequences_in(items))
+            if loss and (mask := loss.attention_mask) and mask in room:
+                for item in (item for item in items if mask in item):
+                    self.cut_row(item, room, mask)
+        for name, most in room.items():
             for place in self.kept:
                 first, count = (0, most) if cuts is None else cuts[place, [FIRST, COUNT]]
                 if name in (item := self.values[place]):

@@ -166,6 +166,12 @@ def as_flags(array: NDArray[Any], name: str) -> NDArray[np.bool_]:
     """A loss mask as booleans."""
     flags: NDArray[np.bool_] = array != 0
     if (others := array[flags & (array != 1)]).size:
+        if name.endswith("attention_mask"):
+            raise DataError(
+                f"field {name!r} holds {others[0]}, but it may have only 1 for a token and 0 for "
+                "padding; if it numbers packed documents, store one in each row, or to let them "
+                f"attend to each other, give a transform that returns row[{name!r}] > 0 for it"
+            )
         raise DataError(
             f"field {name!r} holds {others[0]}, but a loss mask has 1 for a token that counts and "
             "0 for any other; name another field as loss_mask, or pass loss_mask=False"

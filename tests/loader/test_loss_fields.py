@@ -160,11 +160,22 @@ def test_rows_that_are_already_packed_are_refused(kind, called, recipe):
     ],
     ids=repr,
 )
-def test_a_row_that_is_too_long_loses_its_padding_before_any_token(recipe, plain):
+@pytest.mark.parametrize("kind", [dict, as_items])
+def test_a_row_that_is_too_long_loses_its_padding_before_any_token(kind, recipe, plain):
     ids = [[0, 0, 0, 0, 5, 6], [0, 1, 2, 3, 4, 9], [0, 7, 8]]
     source = {"ids": ids, "attention_mask": [[min(token, 1) for token in row] for row in ids]}
-    assert learnt(loader := load(source, recipe, transform=dict)) == [2, 3, 4, 6, 8]
+    assert learnt(loader := load(kind(source), recipe, transform=dict)) == [2, 3, 4, 6, 8]
     assert plain(loader) == plain(load(source, recipe))
+
+
+def test_an_attention_mask_that_numbers_documents_is_refused_with_advice_that_works():
+    def flagged(row):
+        return {**row, "attention_mask": row["attention_mask"] > 0}
+
+    source = {"ids": [[5, 6, 7, 8, 0]], "attention_mask": [[1, 1, 2, 2, 0]]}
+    with pytest.raises(sl.DataError, match=r"returns row\['attention_mask'\] > 0"):
+        list(load(source, 1))
+    assert learnt(load(source, 1, transform=flagged)) == [6, 7, 8]
 
 
 def test_fields_that_only_have_a_usual_name_are_passed_over():
