@@ -9,7 +9,8 @@ import numpy as np
 
 from shardloader.columns.column import Column, DenseColumn, FieldType, TextColumn
 from shardloader.columns.dtypes import cast
-from shardloader.errors import ConfigError, DataError
+from shardloader.errors import ConfigError, DataError, RefusedError
+from shardloader.formats.info import ShardInfo
 
 # "007" is a name, and would not survive as a number.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -50,6 +51,28 @@ def _number(text: str) -> float:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     return int(text) if text.removeprefix("-").isdecimal() else float(text)
+
+
+def check_unit(
+    seen: dict[str, tuple[str, str]], path: str, info: ShardInfo, name: str, dtype: Any
+) -> None:
+    """Refuse a field of times that would come as counts of two units. `dtype` is what it is cast
+    to, and `seen` has each field's first unit and the path that it was found in."""
+    if not (field := info.schema.get(name)) or field.dtype is None or name in info.valueless:
+        return
+    if field.classes and field.classes[0].startswith("period["):
+        unit, remedy = field.classes[0], "write them with one frequency, or as timestamps"
+    elif field.dtype.kind in "mM" and dtype is not None and dtype.kind not in "mM":
+        unit, common = str(field.dtype), f"{field.dtype.type.__name__}[us]"
+        remedy = f"read it with sl.Field(dtype={common!r}) and make the numbers in a transform"
+    else:
+        return
+    first, where = seen.setdefault(name, (unit, path))
+    if unit != first:
+        raise RefusedError(
+            f"{path}: field {name!r} is {unit}, but {first} in {where}, so its numbers would count "
+            f"in two units; {remedy}, or leave it out of `fields`"
+        )
 
 
 def numeric_type(rows: Iterable[Any], dtype: Any) -> FieldType | None:

@@ -464,6 +464,10 @@ def _through_arrow(name: str, values: Any) -> _Holder | None:
     """The values as an Arrow table, or None if Arrow has no type for them."""
     import pyarrow as pa
 
+    from shardloader.formats.arrow.types import loses_time
+
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
-        return _ArrowTable(pa.table({name: pa.array(values)}))
+        array, typed = pa.array(values), str(getattr(values, "dtype", "object")) != "object"
+        if typed or not loses_time(values, array.type):
+            return _ArrowTable(pa.table({name: array}))
     return None

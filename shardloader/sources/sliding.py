@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import find_prep_record
 from shardloader.sources.column_functions import StoredFields
+from shardloader.sources.conversions import check_unit
 from shardloader.sources.corpus import Corpus, find_fields
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
@@ -113,6 +114,11 @@ class Sliding(Source):
         filled = [(s, own) for s, own in zip(inner.shards, infos, strict=True) if own and own.rows]
         shards, firsts = [s for s, _ in filled], offsets_of([own.rows for _, own in filled])
         spans = self._bound(shards[0], options)
+        units: dict[str, tuple[str, str]] = {}
+        for (name, dtype), (shard, info) in product(
+            spans.stored_casts(options.casts).items(), filled
+        ):
+            check_unit(units, shard.path, info, name, dtype)
         if spans.ragged:
             name = next(iter(spans.fields.values()))[0]
             lengths = np.concatenate(

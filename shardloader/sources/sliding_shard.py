@@ -149,7 +149,7 @@ class SlidingShard(Shard):
         for name, (stored, offsets) in spans.fields.items():
             field = corpus.schema[stored]
             width = [spans.widths[stored]] if stored in spans.widths else []
-            schema[name] = FieldType("dense", field.dtype, (len(offsets), *width, *field.shape))
+            schema[name] = replace(field, kind="dense", shape=(len(offsets), *width, *field.shape))
             if spans.repeat:
                 schema[name + _VALID] = FieldType("dense", np.dtype(bool), (len(offsets),))
         rows, firsts = int(series.counts.sum()), offsets_of([info.rows for info in infos])

@@ -7,7 +7,9 @@ import pickletools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from datetime import datetime, time
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from shardloader.formats.storage.content import damaged
 
 _DATASETS_ARRAY = re.compile(rb"datasets\..*\.Array\dDExtensionType")
 _RAY_TENSOR = re.compile(rb"ray\.data\.arrow_tensor(_v2)?")
+_FREQUENCY = re.compile(rb'"freq": *"([\w-]+)"')
 _TEXT = {"string", "large_string", "string_view"}
 _BINARY = {"binary", "large_binary", "binary_view"}
 
@@ -94,6 +97,19 @@ def is_variable_list(type_: Any) -> bool:
     return str(type_).startswith(("list<", "large_list<", "list_view<", "large_list_view<"))
 
 
+def loses_time(values: Iterable[Any], type_: Any) -> bool:
+    """Whether pyarrow, which goes by the first object, has made dates of times of day."""
+    if "date32" not in str(type_):
+        return False
+    if types.is_struct(type_):
+        rows = [row for row in values if isinstance(row, dict)]
+        return any(loses_time((row.get(own.name) for row in rows), own.type) for own in type_)
+    if is_variable_list(type_):
+        lists = (row for row in values if isinstance(row, Iterable))
+        return loses_time(chain.from_iterable(lists), type_.value_type)
+    return any(own == own and own.time() != time() for own in values if isinstance(own, datetime))
+
+
 def _leaves(columns: Any, above: tuple[str, ...]) -> Iterator[ArrowField]:
     # Hugging Face keeps an image or a sound as its bytes, its path, or both.
     media = bool(above) and len(columns) == 2 and {c.name for c in columns} == {"bytes", "path"}
@@ -141,6 +157,10 @@ def _classify(column: Any, path: tuple[str, ...]) -> ArrowField:
     if str(type_) in _BINARY or types.is_fixed_size_binary(type_):
         return ArrowField(path, FieldType("binary"))
     extension, details = _extension(column)
+    if extension == b"pandas.period" and (unit := _FREQUENCY.search(details)):
+        # A period is a code, so its unit is kept as the name of a class, which manifests record.
+        classes = (f"period[{unit[1].decode()}]",)
+        return ArrowField(path, FieldType("dense", dtype_of(type_), (), classes))
     if _RAY_TENSOR.fullmatch(extension) and is_variable_list(type_):
         sizes, dtype = _ray_shape(column.name, details), dtype_of(type_.value_type)
         if dtype is not None:
