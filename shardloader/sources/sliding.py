@@ -1,10 +1,10 @@
 """`Sliding`: a row for each position in a series, with spans around it."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from decimal import Decimal
 from itertools import pairwise, product
 from typing import Any, Literal
 
@@ -27,6 +27,9 @@ from shardloader.sources.source import Contents, Source
 
 _MOST_OFFSETS = 1 << 24
 _UUID = re.compile(r"[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}")
+_UNSIGNED = r"(?:(?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)(?:e[-+]\d{1,3}(?!\d))?"
+# A hyphen after a letter or a digit is a sign only where the other name has none, as in t-1 and t0.
+_NUMBERS = re.compile(rf"((?:(?<![^\W_])-)?{_UNSIGNED})"), re.compile(rf"(-?{_UNSIGNED})")
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +131,8 @@ class Sliding(Source):
         else:
             _check_prepared(shards)
             edges = _group_edges(fields, self.group) if self.group else firsts
-            if not isinstance(self.source, list | tuple):
+            given = self.source.values() if isinstance(self.source, dict) else [self.source]
+            if not any(isinstance(own, list | tuple) for own in given):
                 for number in np.flatnonzero(~np.isin(firsts, edges)).tolist():
                     _check_order(shards[number - 1].path, shards[number].path)
             series = Series.of(edges[:-1], np.diff(edges), spans)
@@ -202,14 +206,27 @@ def _check_prepared(shards: list[Shard]) -> None:
 
 
 def _check_order(before: str, after: str) -> None:
-    """Delta Lake, Spark and pyarrow give the files of each write a random name."""
-    one, other = (_UUID.search(os.path.basename(path)) for path in (before, after))
-    if one and other and one[0] != other[0]:
+    """Refuse files of one series if the first names in which their paths differ may be listed out
+    of order: Spark and pyarrow give each write a random name, and 0.1 is listed before 0.05."""
+    names = _first_unlike(before.split("/"), after.split("/"))
+    one, other = map(_UUID.search, names)
+    why = (
+        one and other and one[0] != other[0] and "whose random names do not tell which comes first"
+    )
+    for pattern in _NUMBERS:
+        first, second = _first_unlike(*map(pattern.split, names))
+        if pattern.fullmatch(first) and pattern.fullmatch(second):
+            why = why or (Decimal(first) > Decimal(second) and f"though {second} is below {first}")
+            break
+    if why:
         raise ConfigError(
-            f"a series goes on from {before} into {after}, whose random names do not tell which "
-            "comes first; give the files as a list in the order of time, or write the data again "
-            "in one go, sorted by group and then by time"
+            f"a series goes on from {before} into {after}, {why}; give the files as a list in the "
+            "order of time, or write the data again in one go, sorted by group and then by time"
         )
+
+
+def _first_unlike(ones: list[str], others: list[str]) -> tuple[str, str]:
+    return next((pair for pair in zip(ones, others, strict=False) if pair[0] != pair[1]), ("", ""))
 
 
 def _group_edges(fields: StoredFields, group: str) -> Ints:

@@ -133,6 +133,50 @@ def test_a_series_crosses_files_with_random_names_only_in_a_list(tmp_path):
     assert batch["y"].tolist() == [[0, 1, 2], [1, 2, 3]]
 
 
+def series_in(folder, names):
+    """One series, with a row in each file."""
+    files = [folder / f"{name}.npz" for name in names]
+    for number, file in enumerate(files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(file, y=[number], g=[7])
+    return files
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["t0.05", "t0.1", "t0.15"],
+        ["t=-2/a", "t=-1/a", "t=0/a"],
+        ["t_-2", "t_-1"],
+        ["t-1", "t0"],
+        ["t1e-05", "t1e-04"],
+    ],
+)
+def test_a_series_never_crosses_files_against_their_numbers(tmp_path, names):
+    files, spans = series_in(tmp_path, names), {"y": len(names)}
+    with pytest.raises(ConfigError, match="is below .* as a list"):
+        sl.load(sl.Sliding(tmp_path, spans, group="g"), 4)
+    for source in files, {"y": files, "g": files}:
+        (batch,) = sl.load(sl.Sliding(source, spans, group="g"), 4)
+        assert batch["y"].tolist() == [list(range(len(names)))]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"st=1/day=1/{'b' * 32}", f"st=1/day=2/{'3' * 32}"],
+        ["part-9", "part-10"],
+        ["2020.1.9", "2020.1.10", "2020.2.1"],
+        ["2020-01-31", "2020-02-01"],
+        ["t0.05", "t0.10", "t1.00"],
+    ],
+)
+def test_a_series_crosses_files_whose_paths_tell_their_order(tmp_path, names):
+    series_in(tmp_path, names)
+    (batch,) = sl.load(sl.Sliding(tmp_path, {"y": len(names)}, group="g"), 4)
+    assert batch["y"].tolist() == [list(range(len(names)))]
+
+
 def test_fields_may_leave_out_an_array_with_other_rows(tmp_path):
     np.savez(tmp_path / "a.npz", y=np.arange(3), episode_ends=[3])
     (batch,) = sl.load(sl.Sliding(tmp_path, {"y": 2}), 4, fields=["y"])
