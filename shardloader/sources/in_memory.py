@@ -6,6 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations
@@ -33,6 +34,7 @@ from shardloader.sources.kinds import checked_dtype
 from shardloader.sources.shard import Shard
 
 if TYPE_CHECKING:
+    from shardloader.formats.stores.packing import Packing
     from shardloader.formats.stores.store import Store
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 256
@@ -89,6 +91,8 @@ class _OneField(_Holder):
 class _Stored(_OneField):
     """An open array of HDF5 or Zarr."""
 
+    _packing: "Packing | None" = None
+
     def __init__(self, name: str, store: "Store") -> None:
         from shardloader.formats.stores.array import StoreArray
 
@@ -100,10 +104,23 @@ class _Stored(_OneField):
         self.nbytes = self.rows * self.layout.row_bytes
         if self.rows and self.layout.dtype.kind in "USOT":
             self.nbytes = self.rows * self._taken(np.array([[0, 1]]), self.layout.fill_value).nbytes
+        self._packing = self.layout.unapplied
 
     def _taken(self, ranges: Ints, fill: Any) -> Column:
         array = self._open(fill)
-        return array.column(array.take(ranges))
+        rows = array.take(ranges)
+        if self._packing and not np.array_equal(self._packing(rows), rows, equal_nan=True):
+            raise RefusedError(
+                f"field {self._name!r} is packed, or has values that are marked as missing. Give "
+                "the path of its store to have them decoded, or array[:] for the stored numbers"
+            )
+        return array.column(rows)
+
+    @property
+    def hashed(self) -> _Holder:
+        stored = copy(self)
+        stored._packing = None
+        return stored
 
 
 class _Sparse(_Holder):

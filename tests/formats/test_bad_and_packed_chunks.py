@@ -86,3 +86,49 @@ def test_packed_zarr_values_are_unpacked(tmp_path, version, mark):
     np.testing.assert_array_equal(values(path)[0], MEANT)
     with pytest.raises(sl.DataError, match="is packed"):
         values(group)
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes", "meant"),
+    [
+        (np.int16([1, -99]), {"_FillValue": -99}, np.float32([1, np.nan])),
+        (np.int16([1, -99]), {"_FillValue": -99, "scale_factor": 1.0}, np.float64([1, np.nan])),
+        (np.float32([1, 1e20]), {"missing_value": 1e20}, np.float32([1, np.nan])),
+        (np.float32([1, 2]), {"scale_factor": 0.5, "add_offset": 9.0}, np.float64([9.5, 10])),
+        (np.int8([1, -1]), {"_Unsigned": "true"}, np.uint8([1, 255])),
+    ],
+)
+def test_the_cf_attributes_apply_to_every_type(tmp_path, stored, attributes, meant):
+    import h5py
+
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("other", data=stored).attrs.update(attributes)
+        file.create_dataset("y", data=stored[:1].repeat(2)).attrs.update(_FillValue=-99)
+    np.testing.assert_array_equal(values(path, fields={"y": "other"})[0], meant, strict=True)
+    with h5py.File(path) as file:
+        assert values(file, fields=["y"])[0].tolist() == [1, 1]
+        with pytest.raises(sl.DataError, match="'other' is packed, or has values that are marked"):
+            values(file)
+
+
+def test_large_integers_are_not_rounded_for_the_sake_of_nan(tmp_path):
+    import h5py
+
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("y", data=[2**53 + 1]).attrs.update(_FillValue=-1)
+    with pytest.raises(sl.DataError, match="would round"):
+        values(path)
+    with h5py.File(path) as file:
+        assert values(file)[0].tolist() == [2**53 + 1]
+
+
+@pytest.mark.parametrize(
+    ("version", "attributes", "meant"),
+    [(2, {"_ARRAY_DIMENSIONS": ["t"]}, [0, -99]), (3, {"_FillValue": "AAAAAADAWMA="}, [0, np.nan])],
+)
+def test_zarr_floats_are_missing_only_where_xarray_marks_them(tmp_path, version, attributes, meant):
+    import zarr
+
+    group = zarr.open_group(path := tmp_path / "a.zarr", zarr_format=version)
+    group.create_array("y", data=np.float32([0, -99]), attributes=attributes)
+    np.testing.assert_array_equal(values(path)[0], meant)

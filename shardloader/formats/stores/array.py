@@ -152,7 +152,12 @@ class StoreArray:
 
     def _values(self, start: int, stop: int) -> NDArray[Any]:
         rows, packing = self._store.decode(self.layout, start, stop), self.layout.packing
-        return packing(rows) if packing else rows
+        if packing and packing.rounds(rows := packing(rows)):
+            raise RefusedError(
+                f"{self.what} marks missing values, so it is read as floats, which would round its "
+                "integers; give it as an open array, or leave it out of `fields`"
+            )
+        return rows
 
     def _assembled(self, rows: Ints) -> NDArray[Any]:
         """These rising rows, copied from chunks that need no decoding."""

@@ -38,8 +38,10 @@ class ArrayLayout:
     variable: FieldType | None = None
     #: What stands for the values of a chunk that is not stored.
     fill_value: Any = 0
-    #: What turns its stored integers into floats of `dtype`.
+    #: What turns its stored numbers into those of `dtype`.
     packing: Packing | None = None
+    #: The packing of an open array, which is not applied.
+    unapplied: Packing | None = None
     #: Why it is not read.
     refusal: str | None = None
     #: What its store has learned of it, and keeps for later reads.
@@ -50,17 +52,13 @@ class ArrayLayout:
         return cls(path, (0,), np.dtype(np.uint8), refusal=why)
 
     def unpack(self, packing: Packing | None, is_open: bool) -> None:
-        """Give the floats that packed integers stand for. The library of an open array gives
-        the integers, so its user may mean either."""
-        if packing is None:
+        """Give the numbers that the stored ones stand for. The library of an open array gives the
+        stored ones, so its user may mean either."""
+        if packing is None or is_open:
+            self.unapplied = packing
             return
         if math.isnan(packing.scale + packing.offset):
             self.refusal = "has a scale_factor or an add_offset that is not one number"
-        elif is_open:
-            self.refusal = (
-                "is packed with a scale_factor or an add_offset. Give the path of its store to "
-                "have them applied, or array[:] for the stored integers"
-            )
         self.packing, self.dtype, self.raw = packing, packing.dtype, False
         self.fill_value = packing(np.array([self.fill_value]))[0]
 
