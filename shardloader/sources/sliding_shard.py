@@ -1,6 +1,6 @@
 """The rows of a `Sliding` whose positions lie in one stored shard."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from shardloader.arguments import MOST_ROWS
 from shardloader.columns.column import (
     BadRows,
     Column,
@@ -60,6 +61,15 @@ class Spans:
     def stored_name(self, name: str) -> str | None:
         """None for a field that is worked out."""
         return None if name in PLACES or self.masked(name) else self.fields.get(name, (name,))[0]
+
+    def by_offsets(self, names: Iterable[str]) -> dict[tuple[int, ...], tuple[str, ...]]:
+        """The stored fields behind these names, by the sorted offsets at which they are read."""
+        used: dict[str, set[int]] = {}
+        for name in filter(self.stored_name, names):
+            stored, offsets = self.fields.get(name, (name, (0,)))
+            used.setdefault(stored, set()).update(offsets)
+        keys = {stored: tuple(sorted(offsets)) for stored, offsets in used.items()}
+        return {key: tuple(n for n in keys if keys[n] == key) for key in keys.values()}
 
     def stored_casts(self, casts: Mapping[str, Any]) -> dict[str, Any]:
         """By stored name, the widest of the dtypes that the new fields are cast to."""
@@ -201,12 +211,21 @@ class SlidingShard(Shard):
         start, stop = ranges.repeat(counts, axis=0).T - ends[which]
         series = self.series.cut(which, start, stop, spans.stride)
         needed, shift = _covering(*series.stored_rows(spans), counts)
-        bad: BadRows | None = None if options.bad_rows is None and not options.taken else []
-        stored = self._read(needed, self._inner(replace(options, fields=tuple(names))), bad)
         begin = series.begin + shift  # among the rows that were read
         rows = Stretches(series.position, series.counts, 0 * begin, series.length, spans.stride)
-        if bad:
-            self._report(bad, rows, series, int(ranges[0, 0]), options)
+        inner = self._inner(replace(options, fields=tuple(names)))
+        try:
+            stored = self._read(needed, inner, None)
+        except DataError:  # No row may need the bad value.
+            if len(ranges) > 1:
+                return super().take(ranges, options)
+            stored = {}
+            for offsets, fields in spans.by_offsets(names).items():
+                own, bad = replace(inner, fields=fields), BadRows()
+                stored |= self._read(needed, own, bad)
+                for found, reason in bad:
+                    first = _first_reached(np.sort(found), series, rows, offsets, spans.ragged)
+                    self._report(first, reason, int(ranges[0, 0]), options, own)
         return {name: self._field(name, stored, series, rows, begin) for name in names}
 
     @cached_property
@@ -263,22 +282,17 @@ class SlidingShard(Shard):
         return slide(column.buffers()[::2], rows.shifted(offsets_of(lengths)[begin]), offsets)
 
     def _report(
-        self, bad: BadRows, rows: Stretches, series: Series, start: int, options: ReadOptions
+        self, first: Ints, reason: str, start: int, options: ReadOptions, inner: ReadOptions
     ) -> None:
-        """A row is bad if a bad stored row lies between its least and its greatest offset."""
-        reach = rows.shifted(series.begin).items([self.spans.before, self.spans.after])[1]
-        if self.spans.ragged:
-            reach[:] = series.begin.repeat(series.counts)[:, None]
-        for stored, reason in bad:
-            stored = np.sort(stored)
-            hit = stored.searchsorted(reach[:, 0]) < stored.searchsorted(reach[:, 1], "right")
-            if options.bad_rows is not None:
-                options.bad_rows.append((start + np.flatnonzero(hit), reason))
-            elif (
-                options.taken
-                and options.taken[1][start - options.taken[0] :][: len(hit)][hit].any()
-            ):
-                raise DataError(f"{self.path}: {reason}")
+        """`first` has a bad stored row, or -1, for each row from `start`."""
+        if options.bad_rows is not None:
+            options.bad_rows.append((start + np.flatnonzero(first >= 0), reason))
+            return
+        if options.taken:
+            first = first[options.taken[1][start - options.taken[0] :][: len(first)]]
+        for row in first[first >= 0][:1]:
+            self._read(np.array([[row, row + 1]]), inner, None)  # Its error names the stored row.
+            raise DataError(f"{self.path}: {reason}")
 
     def identity(self) -> list[object]:
         spans, table = self.spans, np.stack(self.series)
@@ -301,6 +315,20 @@ def _covering(low: Ints, high: Ints, counts: Ints) -> tuple[Ints, Ints]:
     opens[1:] &= low[1:] > high[:-1]
     ranges = np.stack([low[opens], high[np.roll(opens, -1)]], axis=1)
     return ranges, (offsets_of(np.diff(ranges))[:-1] - ranges[:, 0])[opens.cumsum() - 1]
+
+
+def _first_reached(
+    bad: Ints, series: Series, rows: Stretches, offsets: tuple[int, ...], ragged: bool
+) -> Ints:
+    """For each row, one of the sorted stored rows `bad` that its offsets reach, or -1."""
+    bad, found = np.append(bad, MOST_ROWS), np.full(rows.counts.sum(), -1)
+    for run in np.split(offsets, np.flatnonzero(np.diff(offsets) > 1) + 1):
+        low, high = rows.shifted(series.begin).items([run[0], run[-1]])[1].T
+        if ragged:
+            low = high = series.begin.repeat(series.counts)
+        first = bad[bad.searchsorted(low)]
+        found = np.where(first <= high, first, found)
+    return found
 
 
 def _valid(rows: Stretches, offsets: tuple[int, ...]) -> Column:

@@ -299,6 +299,21 @@ def test_a_null_costs_the_rows_whose_spans_reach_it():
     assert filled["y"][4].tolist() == [4, -1, 6]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_null_that_no_row_reads_does_no_harm(shuffle):
+    def labels(source, **settings):
+        return [row["label"] for row in in_order(sl.load(source, 9, **options, **settings))]
+
+    options, spans = {"shuffle": shuffle, "index": True}, {"y": range(-2, 1)}
+    table = pa.table({"y": [0.0, 1, 2, 3, 4, 5], "label": [None, None, 1.0, None, None, 0]})
+    assert labels(sl.Sliding(table, spans, stride=3)) == [1, 0]
+    assert labels(sl.Select(sl.Sliding(table, spans), lambda c: c["label"] >= 0)) == [1, 0]
+    assert labels(sl.Sliding(table, spans), on_error="skip") == [1, 0]
+    assert labels(sl.Sliding(table, {"label": [-3, 0]}), on_error="skip") == [[1, 0]]
+    with pytest.raises(DataError, match="'label' has a null in row 3"):
+        labels(sl.Sliding(table, spans))
+
+
 @pytest.mark.parametrize(
     ("data", "spans", "group", "message"),
     [
