@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -57,8 +57,10 @@ class Corpus:
         skip: bool = False,
         casts: Mapping[str, Any] | None = None,
         mix: Mix | None = None,
+        text_keys: Collection[str] = (),
     ) -> None:
-        """`listed` has the shards of each source."""
+        """`listed` has the shards of each source. If they are only a part of it, `text_keys` are
+        the partition fields that are text in the whole."""
         self.options, self.skip, self._casts, self.mix = options, skip, casts or {}, mix
         self.shards: list[Shard] = []
         self.sources: list[range] = []
@@ -71,7 +73,7 @@ class Corpus:
         self.schema: dict[str, FieldType] = {}
         self._model: Shard | None = None
         self._agreed: object = None
-        self._partition_types = self._find_partitions()
+        self._partition_types = self._find_partitions(text_keys)
         self._final = False
         self._describe_some()
         if self._depends_on_unknown():
@@ -201,11 +203,11 @@ class Corpus:
                     return info.schema[name]
         return None
 
-    def _find_partitions(self) -> dict[str, FieldType]:
+    def _find_partitions(self, text_keys: Collection[str]) -> dict[str, FieldType]:
         values: dict[str, set[str | None]] = {}
         for shard in self.shards:
             for name, value in shard.partitions(self.options.fields).items():
-                values.setdefault(name, set()).add(value)
+                values.setdefault(name, set()).add("" if name in text_keys else value)
         return {name: partition_type(own, self._casts.get(name)) for name, own in values.items()}
 
     def _describe_some(self) -> None:

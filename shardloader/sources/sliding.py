@@ -15,8 +15,9 @@ from shardloader.columns.column import Ints, offsets_of
 from shardloader.errors import ConfigError, DataError
 from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import find_prep_record
+from shardloader.formats.storage.folders import partitions_of
 from shardloader.sources.column_functions import StoredFields
-from shardloader.sources.conversions import check_unit
+from shardloader.sources.conversions import check_unit, partition_type
 from shardloader.sources.corpus import Corpus, find_fields
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
@@ -116,7 +117,7 @@ class Sliding(Source):
             return inner  # The loader says that it is empty.
         filled = [(s, own) for s, own in zip(inner.shards, infos, strict=True) if own and own.rows]
         shards, firsts = [s for s, _ in filled], offsets_of([own.rows for _, own in filled])
-        spans = self._bound(shards[0], options)
+        spans = self._bound(shards[0], options, _text_keys(shards))
         units: dict[str, tuple[str, str]] = {}
         for (name, dtype), (shard, info) in product(
             spans.stored_casts(options.casts).items(), filled
@@ -153,14 +154,14 @@ class Sliding(Source):
         made[0] = replace(made[0], short_series=int((series.counts == 0).sum()))
         return Contents(list(made), index_fields=PLACES, inseparable=SERIES)
 
-    def _bound(self, first: Shard, options: ReadOptions) -> Spans:
+    def _bound(self, first: Shard, options: ReadOptions, text_keys: tuple[str, ...]) -> Spans:
         """The spans, fitted to the fields of the first shard."""
         if isinstance(self.spans, Mapping):
             named = self._named()
             casts = Spans(named, self.stride, False, False, {}).stored_casts(options.casts)
-            corpus = Corpus([[first]], options, casts=casts)
+            corpus = Corpus([[first]], options, casts=casts, text_keys=text_keys)
         else:
-            corpus = Corpus([[first]], options, casts=options.casts)
+            corpus = Corpus([[first]], options, casts=options.casts, text_keys=text_keys)
             kinds = {name: own.kind for name, own in corpus.schema.items() if name != self.group}
             spanned = {"ragged"} if "ragged" in kinds.values() else {"dense"}
             spanned |= {"dense"} if self.group else set()
@@ -175,7 +176,7 @@ class Sliding(Source):
         if lists and self.group:
             row = corpus.shards[0].read(0, 1, replace(options, fields=lists))
             widths = {name: len(row[name][0]) for name in lists}
-        return Spans(named, self.stride, self.edge == "repeat", ragged, widths)
+        return Spans(named, self.stride, self.edge == "repeat", ragged, widths, text_keys)
 
 
 def _described(shard: Shard, options: ReadOptions) -> Shard:
@@ -184,6 +185,15 @@ def _described(shard: Shard, options: ReadOptions) -> Shard:
     with suppress(ConfigError, DataError):
         return shard if shard.info or options.allow_pickle else shard.described(options)
     return shard
+
+
+def _text_keys(shards: list[Shard]) -> tuple[str, ...]:
+    found = {
+        pair for s in shards for pair in {**partitions_of(s.path), **s.partitions(None)}.items()
+    }
+    return tuple(
+        sorted({key for key, value in found if partition_type([value], None).dtype is None})
+    )
 
 
 def _offsets(span: Any, what: str, number: bool = False) -> tuple[int, ...]:

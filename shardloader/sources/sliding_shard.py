@@ -43,6 +43,8 @@ class Spans:
     ragged: bool
     #: Of the stored fields that are lists of one length, and so count as dense.
     widths: Mapping[str, int]
+    #: The partition fields that are text, though some folders' values look like numbers.
+    text_keys: tuple[str, ...] = ()
 
     @cached_property
     def before(self) -> int:
@@ -152,7 +154,7 @@ class SlidingShard(Shard):
         if inner.fields is not None:  # The corpus names a field that is missing.
             found = find_fields(self.parts[0], inner.fields, inner)[1]
             inner = replace(inner, fields=(*used, *filter(found.__contains__, inner.fields)))
-        corpus = Corpus([self.parts], inner, casts=inner.casts)
+        corpus = Corpus([self.parts], inner, casts=inner.casts, text_keys=spans.text_keys)
         corpus.describe_here()
         infos = [shard.info for shard in corpus.shards if shard.info]
         schema = {}

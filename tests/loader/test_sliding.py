@@ -177,6 +177,12 @@ def test_a_series_crosses_files_whose_paths_tell_their_order(tmp_path, names):
     assert batch["y"].tolist() == [list(range(len(names)))]
 
 
+def test_a_partition_key_has_one_type_in_all_series(tmp_path):
+    series_in(tmp_path, ["zip=007/a", "zip=7/a", "zip=01234/a"])
+    rows = rows_of(sl.load(sl.Sliding(tmp_path, {"y": 1}, group="zip"), 4))
+    assert {row["zip"]: row["y"] for row in rows} == {"007": [0], "7": [1], "01234": [2]}
+
+
 def test_fields_may_leave_out_an_array_with_other_rows(tmp_path):
     np.savez(tmp_path / "a.npz", y=np.arange(3), episode_ends=[3])
     (batch,) = sl.load(sl.Sliding(tmp_path, {"y": 2}), 4, fields=["y"])
