@@ -283,6 +283,18 @@ def test_links_to_other_files_are_not_followed(tmp_path):
     assert np.array_equal(loaded(tmp_path / "links.h5", fields=["y"])["y"], Y)
 
 
+def test_a_group_has_every_name_that_links_give_it(tmp_path):
+    import h5py
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["g/y"] = Y
+        links = {"soft": "/g", "chain": "soft/y", "g/up": "/", "loop": "loop", "lost": "g/y/no"}
+        file.update({name: h5py.SoftLink(path) for name, path in links.items()}, alias=file["g"])
+    found = loaded(tmp_path / "a.h5")
+    assert sorted(found) == ["alias.y", "chain", "g.y", "soft.y"]
+    assert all(np.array_equal(values, Y) for values in found.values())
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)

@@ -5,7 +5,7 @@ import importlib
 import io
 import math
 import os
-import posixpath
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -34,6 +34,8 @@ from shardloader.wording import install_hint
 
 _DAMAGED = "it is damaged, cut short, or still being written"
 ELSEWHERE = "lies in another file, and such links are not followed"
+# Links that lead to one another could otherwise make endless paths, or billions of them.
+_MOST_STEPS = _MOST_NAMES = 256
 
 
 class Hdf5Store(Store):
@@ -157,25 +159,41 @@ class _File(ContentFile):
 
 def datasets_below(group: Any) -> dict[str, Any]:
     """The datasets at any depth, by their paths. One whose values lie in another file is None."""
-    h5py, aliases = library("h5py", "hdf5"), {}
-    seen = {group.id}
+    h5py, names = library("h5py", "hdf5"), Counter[Any]()
 
-    def visit(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    def visit(parent: Any, prefix: str, above: set[Any]) -> Iterator[tuple[str, Any]]:
         for name in parent:
-            link = parent.get(name, getlink=True)
-            if isinstance(link, h5py.SoftLink):  # Opening it could lead to another file.
-                aliases[prefix + name] = posixpath.join(group.name, prefix, link.path)
-            elif not isinstance(link, h5py.HardLink):
+            item = _linked(parent, name, h5py)
+            if isinstance(item, h5py.ExternalLink):
                 yield prefix + name, None
-            elif isinstance(item := parent[name], h5py.Dataset):
+            elif isinstance(item, h5py.Dataset):
                 yield prefix + name, None if item.is_virtual or item.external else item
-            elif isinstance(item, h5py.Group) and item.id not in seen:
-                seen.add(item.id)
-                yield from visit(item, f"{prefix}{name}/")
+            elif isinstance(item, h5py.Group) and item.id not in above:
+                names[item.id] += 1
+                if names[item.id] <= _MOST_NAMES:
+                    yield from visit(item, f"{prefix}{name}/", above | {item.id})
 
-    found = dict(visit(group, ""))
-    targets = {path: posixpath.relpath(target, group.name) for path, target in aliases.items()}
-    return found | {path: found[target] for path, target in targets.items() if target in found}
+    return dict(visit(group, "", {group.id}))
+
+
+def _linked(item: Any, name: str, h5py: Any) -> Any:
+    """What a name in a group leads to, or None. Opening a soft link could open another file, so it
+    is followed step by step, and an external link on the way is returned as it is."""
+    steps = [name]
+    for _ in range(_MOST_STEPS):
+        link = (
+            item.get(step := steps.pop(0), getlink=True) if isinstance(item, h5py.Group) else None
+        )
+        if isinstance(link, h5py.SoftLink):
+            item = item["/"] if link.path.startswith("/") else item
+            steps[:0] = [own for own in link.path.split("/") if own not in ("", ".")]
+        elif isinstance(link, h5py.HardLink):
+            item = item[step]
+        else:
+            return link
+        if not steps:
+            return item
+    return None
 
 
 def _layout(path: str, dataset: Any, is_open: bool = False) -> ArrayLayout:
