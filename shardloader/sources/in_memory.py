@@ -123,13 +123,13 @@ class _Stored(_OneField):
         return stored
 
 
-class _Sparse(_Holder):
-    """A sparse Series, as a dense one. Up to release 0.2.0 it was a list of its values, so
-    checkpoints have the size and checksum of that list, and an old pickle asks for its type."""
+class _OnceListed(_Holder):
+    """A sparse or complex Series, read as `dense`. Up to release 0.2.0 it was a list of its values,
+    so checkpoints have the size and checksum of that list, and an old pickle asks for its type."""
 
-    def __init__(self, name: str, series: Any) -> None:
+    def __init__(self, name: str, series: Any, dense: Any) -> None:
         self._list = _OneField(name, _listed(series))
-        (self._dense,) = _field(name, series.sparse.to_dense())
+        (self._dense,) = _field(name, dense)
         self.rows, self.nbytes, self.schema = len(series), self._list.nbytes, self._dense.schema
 
     def take(self, ranges: Ints, options: ReadOptions) -> dict[str, Column]:
@@ -339,7 +339,11 @@ def _store_of(data: Any) -> "Store | None":
 
 def is_array(data: Any) -> bool:
     typed = hasattr(data, "dtype") or hasattr(data, "type")
-    return typed and hasattr(data, "__array__") and rows_of(data) is not None
+    return typed and (hasattr(data, "__array__") or _is_sparse(data)) and rows_of(data) is not None
+
+
+def _is_sparse(data: Any) -> bool:
+    return instance_of(data, "scipy.sparse.spmatrix") or instance_of(data, "scipy.sparse.sparray")
 
 
 def rows_of(values: Any) -> Any:
@@ -407,7 +411,11 @@ def _field(name: str, values: Any) -> Iterator[_Holder]:
     elif np.ma.is_masked(values) and values.ndim > 1:
         raise DataError(f"field {name!r} has masked values; replace them with its filled()")
     elif instance_of(getattr(values, "dtype", None), "pandas.SparseDtype"):
-        yield _Sparse(name, values)
+        yield _OnceListed(name, values, values.sparse.to_dense())
+    elif instance_of(values, "pandas.Series") and values.dtype.kind == "c":
+        yield _OnceListed(name, values, values.to_numpy())
+    elif _is_sparse(values):
+        yield _OneField(name, _listed(values.tocsr()))
     elif instance_of(values, "pandas.Series") or np.ma.is_masked(values):
         # pyarrow takes a Series' NaN for a null, as it does when pandas writes Parquet.
         yield _through_arrow(name, values) or _OneField(name, _listed(values))

@@ -22,6 +22,24 @@ def test_sparse_columns_of_pandas_are_numbers():
 
 
 @pytest.mark.extras
+def test_a_complex_column_of_pandas_is_numbers():
+    import pandas as pd
+
+    values = first(pd.DataFrame({"a": np.complex64([1j, 2])}))["a"]
+    np.testing.assert_array_equal(values, np.complex64([1j, 2]), strict=True)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("layout", ["csr", "coo"])
+def test_a_scipy_matrix_gives_its_sparse_rows(layout):
+    from scipy import sparse
+
+    matrix = sparse.eye(2, format=layout)
+    for source in matrix, {"data": matrix}:
+        assert sparse.vstack(first(source)["data"]).toarray().tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.extras
 def test_a_checkpoint_of_0_2_0_fits_a_sparse_column():
     import pandas as pd
 
