@@ -109,7 +109,7 @@ class _Stored(_OneField):
     def _taken(self, ranges: Ints, fill: Any) -> Column:
         array = self._open(fill)
         rows = array.take(ranges)
-        if self._packing and not np.array_equal(self._packing(rows), rows, equal_nan=True):
+        if self._packing and self._packing.changes(rows):
             raise RefusedError(
                 f"field {self._name!r} is packed, or has values that are marked as missing. Give "
                 "the path of its store to have them decoded, or array[:] for the stored numbers"

@@ -55,6 +55,12 @@ class Packing:
             rows += self.offset
         return rows
 
+    def changes(self, values: NDArray[Any]) -> bool:
+        """Whether these stored values may mean other numbers than they are."""
+        if (self.scale, self.offset) != (1, 0) or np.isin(values, self.missing).any():
+            return True
+        return values.dtype.kind != self.stored.kind and bool((values < 0).any())
+
     def rounds(self, rows: NDArray[Any]) -> bool:
         """Whether these results are integers that became floats only to have NaN, and are too
         large for that."""
