@@ -1,7 +1,7 @@
 """Fields that are not stored as they are delivered: partition values, and objects that are cast."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +14,8 @@ from shardloader.formats.info import ShardInfo
 
 # "007" is a name, and would not survive as a number.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+#: For each field of times that comes as numbers, its unit and the first path that has it.
+Units = Mapping[str, tuple[str, str]]
 
 
 def partition_type(values: Iterable[str | None], dtype: Any) -> FieldType:
@@ -53,26 +55,29 @@ def _number(text: str) -> float:
     return int(text) if text.removeprefix("-").isdecimal() else float(text)
 
 
-def check_unit(
-    seen: dict[str, tuple[str, str]], path: str, info: ShardInfo, name: str, dtype: Any
-) -> None:
-    """Refuse a field of times that would come as counts of two units. `dtype` is what it is cast
-    to, and `seen` has each field's first unit and the path that it was found in."""
-    if not (field := info.schema.get(name)) or field.dtype is None or name in info.valueless:
-        return
-    if field.classes and field.classes[0].startswith("period["):
-        unit, remedy = field.classes[0], "write them with one frequency, or as timestamps"
-    elif field.dtype.kind in "mM" and dtype is not None and dtype.kind not in "mM":
-        unit, common = str(field.dtype), f"{field.dtype.type.__name__}[us]"
-        remedy = f"read it with sl.Field(dtype={common!r}) and make the numbers in a transform"
-    else:
-        return
-    first, where = seen.setdefault(name, (unit, path))
-    if unit != first:
-        raise RefusedError(
-            f"{path}: field {name!r} is {unit}, but {first} in {where}, so its numbers would count "
-            f"in two units; {remedy}, or leave it out of `fields`"
-        )
+def checked_units(
+    seen: Units, path: str, info: ShardInfo, names: Iterable[str], casts: Mapping[str, Any]
+) -> Units:
+    """`seen` with the units of these fields of one more shard. A field of times is refused if it
+    would come as counts of two units."""
+    for name in names:
+        if not (field := info.schema.get(name)) or field.dtype is None or name in info.valueless:
+            continue
+        if field.classes and field.classes[0].startswith("period["):
+            unit, remedy = field.classes[0], "write them with one frequency, or as timestamps"
+        elif field.dtype.kind in "mM" and casts.get(name, field.dtype).kind not in "mM":
+            unit, common = str(field.dtype), f"{field.dtype.type.__name__}[us]"
+            remedy = f"read it with sl.Field(dtype={common!r}) and make the numbers in a transform"
+        else:
+            continue
+        seen = {name: (unit, path), **seen}
+        first, where = seen[name]
+        if unit != first:
+            raise RefusedError(
+                f"{path}: field {name!r} is {unit}, but {first} in {where}, so its numbers would "
+                f"count in two units; {remedy}, or leave it out of `fields`"
+            )
+    return seen
 
 
 def numeric_type(rows: Iterable[Any], dtype: Any) -> FieldType | None:

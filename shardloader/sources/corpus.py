@@ -19,7 +19,7 @@ from shardloader.formats.info import ReadOptions, ShardInfo, check_unread, some_
 from shardloader.formats.storage.content import preloading
 from shardloader.formats.storage.patterns import braced
 from shardloader.plan.choices import Choice, Subset
-from shardloader.sources.conversions import check_unit, numeric_type, partition_type
+from shardloader.sources.conversions import checked_units, numeric_type, partition_type
 from shardloader.sources.mix import Mix
 from shardloader.sources.problems import Problem, skippable
 from shardloader.sources.shard import PairedShard, Shard, Tasks, guarded_task, label, task_size
@@ -42,6 +42,7 @@ class Corpus:
 
     _guessed: frozenset[str] = frozenset()  # fields in which no shard so far has a value
     _partition_types: Mapping[str, FieldType] = {}
+    _units: Mapping[str, tuple[str, str]] = {}
     _warned = False
     _final = True
     #: The rows that each source takes. It is empty if all take each row once.
@@ -121,11 +122,6 @@ class Corpus:
     def _first_rows(self) -> Ints:
         return offsets_of(self.rows)
 
-    @cached_property
-    def _units(self) -> dict[str, tuple[str, str]]:
-        """What `check_unit` has seen."""
-        return {}
-
     def pass_rows(self, source: int) -> int:
         """The rows of one pass over a source."""
         choice = self.choice(source)
@@ -183,8 +179,11 @@ class Corpus:
             if info.rows and (not agreed or self._guessed or self._partition_types):
                 self._compare(outcome, info)
                 self._agreed = None if info.valueless else info.schema
-            for name in (self._units if agreed else self.schema) if info.rows else ():
-                check_unit(self._units, outcome.path, info, name, self._casts.get(name))
+            timed = self._units if agreed else self.schema
+            if info.rows and (
+                units := checked_units(self._units, outcome.path, info, timed, self._casts)
+            ):
+                self._units = units
         self.shards[number] = outcome
 
     def _type_elsewhere(self, name: str) -> FieldType | None:

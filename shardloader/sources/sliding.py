@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from decimal import Decimal
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from shardloader.formats.info import ReadOptions
 from shardloader.formats.manifest import find_prep_record
 from shardloader.formats.storage.folders import partitions_of
 from shardloader.sources.column_functions import StoredFields
-from shardloader.sources.conversions import check_unit, partition_type
+from shardloader.sources.conversions import Units, checked_units, partition_type
 from shardloader.sources.corpus import Corpus, find_fields
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
@@ -118,11 +118,10 @@ class Sliding(Source):
         filled = [(s, own) for s, own in zip(inner.shards, infos, strict=True) if own and own.rows]
         shards, firsts = [s for s, _ in filled], offsets_of([own.rows for _, own in filled])
         spans = self._bound(shards[0], options, _text_keys(shards))
-        units: dict[str, tuple[str, str]] = {}
-        for (name, dtype), (shard, info) in product(
-            spans.stored_casts(options.casts).items(), filled
-        ):
-            check_unit(units, shard.path, info, name, dtype)
+        units: Units = {}
+        casts = spans.stored_casts(options.casts)
+        for shard, info in filled:
+            units = checked_units(units, shard.path, info, casts, casts)
         if spans.ragged:
             name = next(iter(spans.fields.values()))[0]
             lengths = np.concatenate(
