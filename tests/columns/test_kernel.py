@@ -351,6 +351,16 @@ def test_long_rows_of_a_large_batch_arrive_whole_at_any_alignment(seed):
     assert batch["x"].nbytes > 1 << 20
 
 
+@pytest.mark.parametrize("width", [16, 24, 80, 2032])
+def test_short_dense_rows_of_a_large_batch_arrive_whole(width):
+    rng = np.random.default_rng(width)
+    stored = rng.integers(0, 256, (50, width), np.uint8)
+    rows = rng.integers(-1, 50, 100_000 // width)
+    column = DenseColumn(misaligned(stored.ravel(), 3).reshape(50, width))
+    (batch,) = every_way([FieldSpec("x", column, pad=5)], selection_of([rows]))
+    assert np.array_equal(batch["x"], np.where(rows[:, None] < 0, 5, stored[rows]))
+
+
 def test_strided_and_fortran_rows_gather_like_numpy():
     array, rows = np.arange(60.0).reshape(5, 4, 3), ints([4, 0, 2])
     views = array[:, :2], array[:, :, 1], np.asfortranarray(array), array[::-1], array[:, 0, 0]

@@ -10,7 +10,7 @@
 #define FEWEST_AHEAD 4
 #define MOST_AHEAD 32
 #define PREFETCH(address) __builtin_prefetch(address)
-/* Long rows of a large batch go past the cache: it could not keep a run, and memory need not be
+/* The rows of a large batch go past the cache: it could not keep a run, and memory need not be
  * read before it is written. */
 #define STREAM_BATCH_BYTES (32 << 10)
 #define STREAM_ROW_BYTES 2048
@@ -140,10 +140,13 @@ static inline void pad(char *out, int64_t bytes, const Output *output) {
 }
 
 #ifdef __SSE2__
+static inline void stream_16(char *out, const char *data) {
+    _mm_stream_si128((__m128i *)out, _mm_loadu_si128((const __m128i *)data));
+}
+
 static inline void stream_line(char *out, const char *data) {
     _mm_prefetch((const char *)((uintptr_t)data + STREAM_AHEAD_BYTES), _MM_HINT_NTA);
-    for (int at = 0; at < CACHE_LINE; at += 16)
-        _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(data + at)));
+    for (int at = 0; at < CACHE_LINE; at += 16) stream_16(out + at, data + at);
 }
 #endif
 
@@ -200,6 +203,20 @@ static Status fill_values(const Batch *batch, const Input *input, const Output *
     const int64_t ahead = least(most(AHEAD_BYTES / most(mean_bytes, 1), FEWEST_AHEAD), MOST_AHEAD);
     const int wide = mean_bytes > 2 * CACHE_LINE;
     for (int64_t i = 0; i < least(ahead, count); i++) fetch(&rows[i], stored, wide);
+#ifdef __SSE2__
+    /* Short dense rows lie end to end, so that together their stores fill whole cache lines. */
+    const int short_rows = !input->ragged && batch->width == 1 && item < STREAM_ROW_BYTES;
+    const int aligned = (item | (uintptr_t)out) % 16 == 0;
+    if (short_rows && aligned && !output->cast && total >= STREAM_BATCH_BYTES) {
+        for (int64_t i = 0; i < count; i++, out += item) {
+            const char *const data = rows[i].data;
+            if (i + ahead < count) fetch(&rows[i + ahead], stored, wide);
+            if (!rows[i].length) pad(out, item, output);
+            else for (int64_t at = 0; at < item; at += 16) stream_16(out + at, data + at);
+        }
+        return OK;
+    }
+#endif
     /* One fill of short ragged lines is cheaper than one for each. */
     const int padded = input->ragged && line_bytes <= CACHE_LINE;
     if (padded) pad(out, total, output);
