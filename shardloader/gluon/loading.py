@@ -87,9 +87,9 @@ class DatasetLoader(shardloader.DatasetLoader):
             **kwargs,
         )
 
-    def _start(self, job: LoaderSpec, position: Position | None = None) -> None:
-        job.context = _ContextInMode(**vars(job.context))
-        super()._start(job, position)
+    def _start(self, spec: LoaderSpec, position: Position | None = None) -> None:
+        spec.context = _ContextInMode(**vars(spec.context))
+        super()._start(spec, position)
 
 
 @dataclass(frozen=True)

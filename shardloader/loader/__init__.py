@@ -1,1 +1,1 @@
-"""`load` and `DatasetLoader`: two kinds of job on one engine."""
+"""`load` and `DatasetLoader`: two kinds of spec on one engine."""

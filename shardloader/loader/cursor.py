@@ -14,8 +14,8 @@ from shardloader.loader.spec import LoaderSpec
 from shardloader.loader.stream import BatchStream
 from shardloader.memory.host import process_group
 from shardloader.plan.position import Position, saved_order, saved_tail, saved_unread
-from shardloader.plan.ranks import RankInfo, find_rank
-from shardloader.plan.schedule import NO_BATCHES
+from shardloader.plan.ranks import RankInfo, Ranks, find_rank
+from shardloader.plan.schedule import Ending
 from shardloader.plan.steps.stages import at_step, step_of
 
 # A program often looks at a few batches before it makes its process group. So the group is looked
@@ -52,9 +52,11 @@ class IteratorState:
 
 
 class LoaderCursor:
-    def __init__(self, spec: LoaderSpec, position: Position) -> None:
+    """Moves a `BatchStream` from loop to loop, finds its rank, and saves and restores its position.
+    It `watches` the user's objects for changes, unless another cursor does that for it."""
+
+    def __init__(self, spec: LoaderSpec, position: Position, watches: bool = True) -> None:
         self.spec = spec = spec.at(position)
-        self._ranks = spec.options.ranks
         rank = partial(find_rank, self._ranks, counting=True)
         self.stream = BatchStream(spec, spec.schedule, position, rank, warn=_warn_of_shortage)
         self.made_on_main = threading.current_thread() is threading.main_thread()
@@ -68,9 +70,13 @@ class LoaderCursor:
         self._awaits_group = self._ranks._automatic
         self._watched = _WATCHED_BATCHES if self._awaits_group else 0
         self._wrong_split = self._streamed = False
-        self._user_objects = spec.user_objects()
+        self._user_objects = spec.user_objects() if watches else None
         #: Counts the loops before which the user had changed the data or a function.
         self.changes = 0
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self.spec.options.ranks
 
     def progress(self) -> Progress:
         origin, here = self._origin, self.stream.position
@@ -192,9 +198,9 @@ class LoaderCursor:
         self.move_to(position)
 
     def use(self, spec: LoaderSpec) -> None:
-        """Go on with the same settings in another order, with another tail, or in another run."""
+        """Go on with a copy of the spec that a checkpoint has given other rules or another tail."""
         if spec is not self.spec:
-            self.spec, self._ranks = spec, spec.options.ranks
+            self.spec = spec
             self.stream.use(spec, partial(find_rank, self._ranks, counting=True))
 
     def length(self, position: Position | None = None) -> int:
@@ -251,8 +257,8 @@ def _behind_pipe(fact: str) -> CheckpointError:
     )
 
 
-def _warn_of_shortage(shortage: str) -> None:
-    if shortage == NO_BATCHES:
-        _log.warning(shortage)
-    else:
-        warnings.warn(shortage, RuntimeWarning, stacklevel=2)
+def _warn_of_shortage(ending: Ending) -> None:
+    if ending.empty:
+        _log.warning("an epoch has no batches: the recipe drops every row")
+    elif ending.shortage:
+        warnings.warn(ending.shortage, RuntimeWarning, stacklevel=2)

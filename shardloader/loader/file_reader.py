@@ -53,6 +53,8 @@ def find_files(patterns: Any) -> list[str]:
 
 @dataclass(eq=False)
 class FileSpec(LoaderSpec):
+    """The spec of the full form. Each window is `circle_length` files, in the sampler's order."""
+
     options: Options
     context: FileContext
     files: list[str]
@@ -127,6 +129,8 @@ class _Request(NamedTuple):
 
 
 class FileReader(WindowReader):
+    """Has dataset workers call the user's functions. To count batches it must open the windows."""
+
     def __init__(self, spec: FileSpec, workers: Workers) -> None:
         if spec.options.ranks._assumed and processes() > 1 and not spec.file_order.divides:
             refuse_copies(

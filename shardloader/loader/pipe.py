@@ -54,9 +54,7 @@ class Loader(pipes.IterPipe[Any]):
             loop.refuse(error)
             loop.on_restore.append(follow)
             return 0
-        if self._cache.get("changes", 0) != home.changes:
-            self._close_spares()
-            self._cache["changes"] = home.changes
+        self._follow_changes(look=False)
         home.iterator.open &= start == before
         reading.skipped = sum(size * steps for size, steps in start.splits) // world_size
         follow()
@@ -75,7 +73,7 @@ class Loader(pipes.IterPipe[Any]):
         return f"workers={options.workers}" + ", threads" * (options.executor == "threads")
 
     def __len__(self) -> int:
-        reader = LoaderCursor(self.spec, Position())
+        reader = LoaderCursor(self.spec, Position(), watches=False)
         try:
             return reader.length()
         finally:
@@ -100,8 +98,17 @@ class Loader(pipes.IterPipe[Any]):
         if engine := self._cache.pop("engine", None):
             engine.close()
 
+    def _follow_changes(self, look: bool = True) -> None:
+        """Keep no workers from before the user's last change. A loop has looked when it began."""
+        if look:
+            self._home.stream.if_idle(self._home.follow_changes)
+        if self._cache.get("changes", 0) != self._home.changes:
+            self._close_spares()
+            self._cache["changes"] = self._home.changes
+
     def _saved_order(self) -> bool | str:
-        """The loader's rules, as a state holds them. `OLD_ORDER` also means `tail="repeat"`."""
+        """The loader's `Rules`, as a state holds them. An unshuffled loader whose tail is "repeat"
+        saves `OLD_ORDER`, which stands for that tail."""
         return self.spec.saved_order() or self.spec.options.ranks.tail == "repeat"
 
     def _use_order(self, order: object) -> None:
@@ -115,6 +122,7 @@ class Loader(pipes.IterPipe[Any]):
             self.spec = spec
 
     def _engine(self) -> Engine:
+        self._follow_changes()
         spare: Engine | None = self._cache.pop("engine", None)
         if spare is None or spare.workers.closed or spare.spec is not self.spec:
             return Engine(self.spec, find_rank(self.spec.options.ranks))
@@ -127,7 +135,7 @@ class Loader(pipes.IterPipe[Any]):
 
     def _reader(self, start: Position) -> LoaderCursor:
         spare: list[LoaderCursor] = self._cache.setdefault("spare", [])
-        reader = spare.pop() if spare else LoaderCursor(self.spec, start)
+        reader = spare.pop() if spare else LoaderCursor(self.spec, start, watches=False)
         reader.use(self.spec)
         reader.move_to(start)
         reader.made_on_main = self._home.made_on_main
@@ -147,9 +155,8 @@ class Loader(pipes.IterPipe[Any]):
                 reading.origin = reading.origin or start
                 start = reading.origin if reading.origin.epoch == start.epoch else start
                 reading.next_epoch = max(reading.next_epoch, start.epoch + 1)
+            self.pipe._follow_changes(look=not reading)
             self.reader, self.loader_epoch = self.pipe._reader(start), start.epoch
-            if not reading:  # a loop has looked for them when it began
-                self.reader.follow_changes()
             self.stream = self.reader.stream
             direct = partial(self.stream.next, self.reader.before_batch)
             self.take = self.reader.__next__ if self.pipe._seeds_inline else direct

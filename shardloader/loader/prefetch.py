@@ -301,8 +301,9 @@ class Prefetcher:
     def _counted(
         self, run: Run, assignment: Assignment, opened: Opened, first: int
     ) -> tuple[tuple[int, Problem], ...]:
-        """The problems of a run that begins at batch `first`. Each row counts once over all ranks:
-        not again in a repeat, and with its window's first batch if it is in no batch."""
+        """The problems to count for a run that begins at batch `first`. A skipped row must count
+        once over all ranks. So a repeated batch counts none, and a row that is in no batch counts
+        with the first batch of its window."""
         problems, repeats = run.problems, assignment.repeat is not None
         if repeats:
             problems = tuple((due, problem._replace(rows=0)) for due, problem in problems)

@@ -18,7 +18,7 @@ from shardloader.execution.task import Future
 from shardloader.loader.cache import FileVersions
 from shardloader.loader.span_reader import LoadedRows, SpanReader
 from shardloader.loader.spec import LoaderSpec, Options
-from shardloader.loader.window_reader import EPOCHS_COUNTED, Opened, WindowReader
+from shardloader.loader.window_reader import Opened, WindowReader
 from shardloader.loader.workers import DATASET, HERE, Workers
 from shardloader.ordering import derive_seed, permutation
 from shardloader.plan.position import Fingerprint, Position, Rules
@@ -33,7 +33,6 @@ from shardloader.sources.corpus import Corpus, describe_all
 from shardloader.sources.corpus_sampler import CorpusSampler
 from shardloader.sources.cut_corpus import StoredRanges
 from shardloader.sources.lengths import LengthScan, ScannedSource
-from shardloader.sources.problems import Problem
 
 if TYPE_CHECKING:
     from shardloader.collate.user_objects import UserObjects
@@ -44,6 +43,8 @@ _MOST_SPARES = 32
 
 
 class ShardSpec(LoaderSpec):
+    """The spec of `load`. It finishes the context with what depends on the options."""
+
     def __init__(
         self, options: Options, context: Context, corpus: Corpus, cache: bool, **sampling: Any
     ) -> None:
@@ -159,8 +160,6 @@ class ShardReader(WindowReader):
         self._arranging = threading.Lock()
         self._layouts: dict[int, Layout | MixedLayout] = {}
         self._joined: dict[WindowRequest, Future[Opened]] = {}  # those of the latest join
-        #: For each epoch, the skipped rows that no window's plan tells of.
-        self._unplanned: dict[int, list[Problem]] = {}
         self._spare: tuple[WindowRequest, int, Opened] | None = None  # the latest, and its turn
 
     def open(self, request: WindowRequest | JoinRequest) -> Future[Opened]:
@@ -188,7 +187,7 @@ class ShardReader(WindowReader):
         if shares.named:
             cutting = cutting._replace(sources=len(shares.names), tokens=shares.tokens)
         first = sampler.corpus.skip and window == (self.counts(epoch).batches > 0).argmax()
-        problems = tuple(self._unplanned.get(epoch, ())) if first else ()
+        problems = self.counts(epoch).problems if first else ()
         return WindowRequest({None: layout}, cutting, epoch, problems)
 
     def spares(self, request: Any, opened: Opened, batch: int) -> Iterator[Opened]:
@@ -248,10 +247,9 @@ class ShardReader(WindowReader):
         return {"batch": batch, "source": source, "file": file, "row": row, "_index": index}
 
     def _count(self, epoch: int) -> Counts:
-        counts, problems = self.scan(None).counts(self._layout(epoch), self._workers)
-        self._unplanned = near(self._unplanned, epoch, problems, EPOCHS_COUNTED)
+        counts = self.scan(None).counts(self._layout(epoch), self._workers)
         if not counts.batches.any():  # so that the stream can say why
-            self._workers.counters.log(problems)
+            self._workers.counters.log(counts.problems)
         return counts
 
     def _read(self, request: WindowRequest) -> Callable[[], LoadedRows]:

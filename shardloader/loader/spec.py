@@ -119,7 +119,7 @@ class LoaderSpec(ABC):
         return rules.saved if (rules := self.rules()) else UNKNOWN
 
     def in_order(self, saved: object) -> "LoaderSpec":
-        """These settings with the `saved_order` of a state, if they can have it."""
+        """A spec that follows the rules which a state has saved, or this one if it saved none."""
         return self.following(rules) if (rules := Rules.of(saved)) else self
 
     def following(self, rules: Rules) -> "LoaderSpec":
@@ -128,8 +128,8 @@ class LoaderSpec(ABC):
         return copy_with(self, context=replace(self.context, apart=rules.apart))
 
     def unread(self) -> list[str] | None:
-        """Notes for a lone rank's state on the skipped shards whose lengths it had to do without,
-        which changes the batches of other rows. None if it skips nothing."""
+        """The skipped shards whose row lengths could not be read. That changes which batches the
+        other rows form, so a lone rank saves the list. None if no skip can have that effect."""
         return None
 
     def check_unread(
@@ -144,8 +144,8 @@ class LoaderSpec(ABC):
         return copy_with(self, options=replace(self.options, ranks=ranks))
 
     def at(self, position: Position) -> "LoaderSpec":
-        """The spec to use from a position on. It differs only if training began with another
-        recipe."""
+        """The spec to go on with from a position. A run that began with another recipe gets a copy,
+        which cuts its pieces for that one."""
         return self
 
     def with_tail(self, saved: object) -> "LoaderSpec":

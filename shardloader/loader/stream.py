@@ -94,7 +94,7 @@ class BatchStream:
     and goes on from there after `move_to`.
 
     It is given an `engine` to share, or a function that finds the rank for each that it makes.
-    `warn` is told why an epoch had no batch for this rank."""
+    `warn` is given each epoch's `Ending`, which says if it had no batch for this rank."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class BatchStream:
         schedule: Schedule,
         position: Position,
         engine: Engine | Callable[[], RankInfo],
-        warn: Callable[[str], None] | None = None,
+        warn: Callable[[Ending], None] | None = None,
     ) -> None:
         self.spec, self._schedule, self._warn = spec, schedule, warn
         self.current = _Progress(position)
@@ -327,8 +327,8 @@ class BatchStream:
             counters.log(problem for _, problem in run.problems)
         if ending and not self._delivered and counters.problems:
             raise DataError('nothing is left of this epoch: on_error="skip" has skipped all of it')
-        if ending and ending.shortage and self._warn:
-            self._warn(ending.shortage)
+        if ending and self._warn:
+            self._warn(ending)
 
     def _replace(self, current: _Progress) -> None:
         before, self.current = self.current, current

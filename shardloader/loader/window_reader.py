@@ -13,7 +13,7 @@ from shardloader.plan.schedule import Counts, Windows, near
 from shardloader.plan.steps.source_counts import SourceCounts
 from shardloader.sources.problems import Problem
 
-EPOCHS_COUNTED = 8
+_EPOCHS_COUNTED = 8
 
 
 class Opened(NamedTuple):
@@ -81,7 +81,7 @@ class WindowReader(Windows):
         if (counts := self._counts.get(epoch)) is None:
             with self._counting:
                 counts = self._counts.get(epoch) or self._count(epoch)
-                self._counts = near(self._counts, epoch, counts, EPOCHS_COUNTED)
+                self._counts = near(self._counts, epoch, counts, _EPOCHS_COUNTED)
         return counts
 
     @abstractmethod

@@ -18,12 +18,12 @@ from shardloader.plan.position import Fingerprint, Position, restore, save
 from shardloader.plan.ranks import Interval, RankInfo, Split
 from shardloader.plan.recipes.base import Sizes
 
-NO_BATCHES = "an epoch has no batches: the recipe drops every row"
-
 
 class Counts(NamedTuple):
     batches: Ints  # of each window
     dropped_rows: int
+    #: The skipped rows that no window's plan tells of.
+    problems: tuple[Any, ...] = ()
 
 
 class Windows(ABC):
@@ -48,10 +48,12 @@ class Windows(ABC):
 
 
 class Ending(NamedTuple):
-    """The end of an epoch. `shortage` is what to warn of, if this rank had no batch in it."""
+    """The end of an epoch. It is `empty` if no rank had a batch, and `shortage` says why only this
+    one had none."""
 
     dropped_rows: int = 0
     dropped_batches: int = 0
+    empty: bool = False
     shortage: str | None = None
 
 
@@ -188,7 +190,8 @@ class EpochSchedule(LoaderSchedule):
         if (again := split.repeat(rank.rank)) is not None and done < split.steps(rank.rank):
             slices += _slices(epoch, starts, [(again, again + 1)], rank.rank)
         slices = [part._replace(boundaries=boundaries.get(part.window, ())) for part in slices]
-        return slices, Ending(windows.counts(epoch).dropped_rows, split.dropped, shortage)
+        dropped = windows.counts(epoch).dropped_rows
+        return slices, Ending(dropped, split.dropped, not batches.any(), shortage)
 
     def repeats(self, position: Position, rank: RankInfo, windows: Windows) -> bool:
         """Whether any rank has to repeat a batch in this epoch."""
@@ -303,7 +306,7 @@ def _shortage(split: Split, rank: RankInfo) -> str | None:
         raise ConfigError(
             f'{cause}, so tail="drop" leaves none; use smaller batches or tail="repeat"'
         )
-    return f"{cause}, so rank {rank.rank} has none" if split.total else NO_BATCHES
+    return f"{cause}, so rank {rank.rank} has none" if split.total else None
 
 
 def near(known: dict[int, Any], epoch: int, value: Any, reach: int) -> dict[int, Any]:

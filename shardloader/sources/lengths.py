@@ -88,9 +88,8 @@ class LengthScan:
                     if np.any(recipe._exceeds(self.joined([own])[0])):
                         self._refuse_long(rows, workers)
 
-    def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> tuple[Counts, list[Problem]]:
-        """The batches of each window, from histograms of lengths alone; and the skipped rows that
-        would not be met in a window that is opened."""
+    def counts(self, layout: Layout | MixedLayout, workers: Tasks) -> Counts:
+        """The batches of each window, from histograms of lengths alone."""
         recipe = self.recipe
         if self.by:
             # A piece whose rows are drawn anew is not the same in each pass of a mix.
@@ -103,10 +102,10 @@ class LengthScan:
             counts = [known[count] for count in rows]
         batches, dropped = np.array(counts, np.int64).T
         problems = self._taken_for_empty(layout, workers) if recipe._splits_rows else []
-        found = Counts(batches, int(dropped.sum()) - sum(problem.rows for problem in problems))
+        not_skipped = int(dropped.sum()) - sum(problem.rows for problem in problems)
         if long := int((layout.sizes - dropped)[batches == 0].sum()):
             problems.append(Problem(f"{counted(long, 'row')}: too long for {recipe!r}", long))
-        return found, problems
+        return Counts(batches, not_skipped, tuple(problems))
 
     def _taken_for_empty(self, layout: Layout | MixedLayout, workers: Tasks) -> list[Problem]:
         """The rows of `unmeasured` shards that a recipe drops because their lengths count as 0."""

@@ -219,6 +219,14 @@ def test_each_loop_sees_two_labels_swapped_in_a_large_array(workers, step):
             assert np.array_equal(values(loader, "y"), labels)
 
 
+def test_each_split_of_the_pipe_sees_the_dataset_as_it_is_then():
+    data = Sized()
+    with sl.load(data, 100, workers=(0, 1)) as loader:
+        splits = loader.pipe.split(2)
+        for data.size in (1, 2):
+            assert [set(values(own, "size")) for own in splits] == [{data.size}] * 2
+
+
 def test_a_cursor_of_the_pipe_sees_another_part_of_a_mapped_file(tmp_path):
     np.save(tmp_path / "labels.npy", np.arange(8))
     data, labels = Sized(), np.load(tmp_path / "labels.npy", mmap_mode="r")

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from shardloader.errors import ConfigError
@@ -15,7 +14,7 @@ from shardloader.formats.info import some_of, warn
 from shardloader.formats.storage.doubts import Doubt, Given, split_of, without_split
 from shardloader.formats.storage.file_systems import is_url, locate
 from shardloader.formats.storage.folders import JUNK
-from shardloader.formats.storage.patterns import braced
+from shardloader.formats.storage.patterns import braced, walk
 
 
 class OtherClasses(NamedTuple):
@@ -84,11 +83,16 @@ def classes_left_out(listings: Sequence[Listing], classes: list[str]) -> OtherCl
             theirs = [
                 name
                 for name in _class_folders(given, whole)
-                if name in classes or any(Path(whole, name).rglob(f"*{suffix}"))
+                if name in classes or _holds(given, os.path.join(whole, name), suffix)
             ]
             if cause := _difference("the list of files", classes, whole, theirs):
                 return OtherClasses(cause, repr(whole), root)
     return None
+
+
+def _holds(given: Given, folder: str, suffix: str) -> bool:
+    matches = walk(lambda below: FileFolder(given.fs, f"{folder}/{below}"), [f"**/*{suffix}"])
+    return any(match.files for match in matches)
 
 
 def _class_folders(given: Given, root: str) -> list[str]:

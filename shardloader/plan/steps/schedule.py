@@ -19,7 +19,7 @@ from shardloader.plan.recipes.base import Recipe
 from shardloader.plan.recipes.concat import Concat
 from shardloader.plan.recipes.lines import Lines
 from shardloader.plan.requests import JoinRequest, Shares, WindowRequest
-from shardloader.plan.schedule import NO_BATCHES, Assignment, Ending, LoaderSchedule, Windows
+from shardloader.plan.schedule import Assignment, Ending, LoaderSchedule, Windows
 from shardloader.plan.steps import checkpoint
 from shardloader.plan.steps.balance import Amounts, balanced, leveled
 from shardloader.plan.steps.checkpoint import RunIdentity
@@ -198,7 +198,7 @@ class StepSchedule(LoaderSchedule):
                 'none; use smaller batches or tail="repeat"'
             )
         dropped = max(batches - steps * per_step, 0)
-        return Ending(counts.dropped_rows, dropped, None if batches else NO_BATCHES)
+        return Ending(counts.dropped_rows, dropped, not batches)
 
     def _lanes(
         self, position: Position, rank: RankInfo, windows: LaneWindows
