@@ -301,7 +301,8 @@ def check_labels(tokens: Column, labels: Column, name: str) -> None:
 def check_unpacked(columns: Mapping[str, Column]) -> None:
     """Refuse rows that hold several documents, of which CausalLM would make one."""
     for name in (n for n in PACKING if n in columns and _is_sequence(columns[n].type, "iu")):
-        if name == "seq_lengths" or _starts_again(*_items_of(columns[name])):
+        values, lengths = _items_of(columns[name])
+        if (lengths > 1).any() if name == "seq_lengths" else _starts_again(values, lengths):
             raise ConfigError(
                 f"field {name!r} shows that rows are already packed, but CausalLM takes a row for "
                 "one document; store one in each row, or give the rows to the model without "
@@ -311,10 +312,11 @@ def check_unpacked(columns: Mapping[str, Column]) -> None:
 
 
 def _starts_again(positions: NDArray[Any], lengths: NDArray[Any]) -> bool:
-    """Whether a row counts up more than once. The positions of stored padding do not count up."""
+    """Whether a row counts up from one place twice. The positions of padding do not count up."""
     row = np.repeat(np.arange(len(lengths)), lengths)
     rises = np.append(False, (np.diff(positions) == 1) & (np.diff(row) == 0))
-    return bool((np.diff(row[1:][rises[1:] & ~rises[:-1]]) == 0).any())
+    starts = np.flatnonzero(rises[1:] & ~rises[:-1])
+    return bool((np.diff(row[starts]) == 0)[positions[starts[1:]] <= positions[starts[:-1]]].any())
 
 
 def _packing_in(batch: Mapping[str, Any]) -> dict[str, Column]:
@@ -440,8 +442,10 @@ def _layout_of(batch: Mapping[str, Any], name: str) -> tuple[Flags, NDArray[Any]
             )
     else:
         # A repeated row has no `_index` either, but filler is nothing but padding.
-        stored = (batch.get("_index", 0) >= 0) | (ids != ids[:, :1]).any(axis=1)
-        real = np.ones(ids.shape, bool) & batch.get("_valid", stored)[:, None]
+        marks = {key: batch[key] for key in ("_index", "_valid") if key in batch}
+        marks = {key: own for key, own in marks.items() if len(own) == len(ids)}
+        stored = (marks.get("_index", 0) >= 0) | (ids != ids[:, :1]).any(axis=1)
+        real = np.ones(ids.shape, bool) & marks.get("_valid", stored)[:, None]
     return real, (real.cumsum(axis=1) - 1) * real
 
 

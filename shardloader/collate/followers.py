@@ -13,9 +13,10 @@ import numpy as np
 
 from shardloader.collate.causal import ATTENTION_MASK, LABELS, CausalLM, is_usual, prefix_of
 from shardloader.collate.spec import BatchSpec, Field
-from shardloader.collate.structures import is_sequence, sequence_lengths
+from shardloader.collate.structures import sequence_lengths
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain
 from shardloader.columns.dtypes import as_array, cast, pad_value
+from shardloader.columns.layout import IGNORED
 from shardloader.errors import ConfigError
 from shardloader.formats.info import some_of
 from shardloader.plan.recipes.base import LOSS_MASK
@@ -111,14 +112,23 @@ def masks_lost(
     return lost
 
 
-def check_lost(name: str, mask: Any, made: Mapping[str, Any]) -> None:
+def check_lost(name: str, given: Mapping[str, Any], made: Mapping[str, Any]) -> None:
     """Refuse a row that a transform has `made` without this mask, unless that changes nothing."""
-    if not is_sequence(mask):
+    lengths = sequence_lengths(given)
+    tokens = [n for n, own in lengths.items() if own == lengths.get(name) and not is_usual(n)]
+    if not tokens:
+        return
+    mask = as_array(given[name])
+    left_out = mask == (IGNORED if is_usual(name, [LABELS]) else 0)
+    if not left_out.any():
         return
     effect, other = "prompts", ", or pass sl.CausalLM(loss_mask=False)"
     if is_usual(name, [ATTENTION_MASK]):
-        still_padded = max(sequence_lengths(made).values(), default=0) >= len(mask)
-        if not still_padded or np.count_nonzero(as_array(mask) == 0) <= _SPECIAL_TOKENS:
+        ids, kept = as_array(given[tokens[0]]), sequence_lengths(made)
+        pad = ids[left_out].flat[0]
+        most = np.count_nonzero(ids[~left_out] == pad) + _SPECIAL_TOKENS
+        pads = (np.count_nonzero(as_array(made[n]) == pad) for n in kept if not is_usual(n))
+        if any(is_usual(n, [LABELS]) for n in kept) or max(pads, default=0) <= most:
             return
         effect, other = "padding", ""
     raise ConfigError(

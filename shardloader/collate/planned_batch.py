@@ -134,7 +134,7 @@ class PlannedBatch(RowBatch):
                 if (names := (tuple(given), tuple(made))) not in lost:
                     lost[names] = masks_lost(self.spec, causal, *names)
                 for name in lost[names]:
-                    check_lost(name, given[name], made)
+                    check_lost(name, given, made)
 
     def probe(self) -> Probe:
         """Every worker tries the same rows with the same seed, and so decides alike."""

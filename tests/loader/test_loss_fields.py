@@ -178,6 +178,44 @@ def test_an_attention_mask_that_numbers_documents_is_refused_with_advice_that_wo
     assert learnt(load(source, 1, transform=flagged)) == [6, 7, 8]
 
 
+PADDED = {"input_ids": [[5, 6, 7, 0, 0, 0, 0, 0]], "attention_mask": [[1, 1, 1, 0, 0, 0, 0, 0]]}
+
+
+def test_a_transform_that_cuts_a_padded_row_must_return_its_mask():
+    with pytest.raises(sl.ConfigError, match="padding would count"):
+        list(load(PADDED, 1, transform=lambda row: {"input_ids": row["input_ids"][:7]}))
+
+
+def test_a_transform_may_drop_a_mask_that_it_has_applied_or_that_excludes_nothing():
+    def labelled(row):
+        ids = row["input_ids"]
+        return {"input_ids": ids, "labels": np.where(row["attention_mask"], ids, X)}
+
+    def prompted(row):
+        return {"input_ids": np.append([1] * 6, row["input_ids"][:3])}
+
+    def tokenized(row):
+        return {"input_ids": np.frombuffer(row["text"].encode(), np.uint8).astype(int)}
+
+    assert learnt(load(PADDED, 1, transform=labelled)) == [6, 7]
+    assert learnt(load(PADDED, 1, transform=prompted)) == [1] * 5 + [5, 6, 7]
+    tagged = {"text": ["ab", "cd"], "labels": [[27], [2, 4]]}
+    assert learnt(load(tagged, 2, transform=tokenized)) == [98, 100]
+
+
+@pytest.mark.parametrize("more", [{"position_ids": [[0, 1, 50, 51]]}, {"seq_lengths": [[4]]}])
+def test_a_row_of_one_document_is_not_taken_for_packed(more):
+    assert learnt(load({"input_ids": [[5, 6, 7, 8]], **more}, 1)) == [6, 7, 8]
+
+
+def test_a_function_may_change_the_number_of_lines_before_it_calls_causal_lm():
+    def halved(batch):
+        return sl.CausalLM("input_ids")({**batch, "input_ids": batch["input_ids"].reshape(-1, 2)})
+
+    source = {"input_ids": np.arange(8).reshape(2, 4)}
+    assert learnt(load(source, 2, halved, index=True)) == [1, 3, 5, 7]
+
+
 def test_fields_that_only_have_a_usual_name_are_passed_over():
     ones = [[1] * len(row) for row in IDS]
     source = {"input_ids": IDS, "labels": [0, None, 1], "attention_mask": ones}
