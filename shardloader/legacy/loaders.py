@@ -38,7 +38,8 @@ def upgraded_loader(state: Any) -> tuple[dict[str, Any], Record]:
             for name, field in (arguments[key] or {}).items():
                 if type(field.pad) is int and field.pad == 0:
                     arguments[key][name] = replace(field, pad=None)
-        record |= {"unmeasured": {}, "carries": False, "named": (), "optional": None}
+        record |= {"unmeasured": {}, "carries": False, "fine": False}
+        record |= {"named": (), "optional": None}
         record["keeps_named"], arguments["collate_fn"] = False, None
     return arguments, record
 

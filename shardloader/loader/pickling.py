@@ -40,6 +40,7 @@ _FUNCTIONS = (
     *("dataset_fn", "dataset_params"),
     *("batch_sampler_fn", "batch_sampler_params", "batchify_fn"),
 )
+_LEARNED = "order", "carries", "fine", "guessed"  # of a `CorpusSampler`
 _POSITION = "epoch", "splits", "window", "history"
 
 
@@ -101,9 +102,7 @@ def _saved_shards(spec: ShardSpec) -> tuple[Arguments, Record]:
         "keeps_named": batch.keeps_named,
         "optional": batch.optional,
         "items": datasets and (datasets.lengths, datasets.probed),
-        "order": sampler.order,
-        "carries": sampler.carries,
-        "guessed": dict(sampler.guessed),
+        **{name: copy.copy(getattr(sampler, name)) for name in _LEARNED},
         "scan": scan and (getattr(scan.recipe, "_keys", None), scan.histograms),
         "tables": scan and scan.tables and (scan.tables, scan.possible),
         "unmeasured": scan.unmeasured if scan else {},
@@ -153,7 +152,7 @@ def _restored_shards(options: Options, arguments: Arguments, record: Record) -> 
         **{name: arguments[name] for name in ("decoders", "transform", "batch_transform")},
     )
     settings = {name: arguments[name] for name in ("shuffle", "window")}
-    settings |= {name: record[name] for name in ("order", "carries", "guessed")}
+    settings |= {name: record[name] for name in _LEARNED}
     spec = ShardSpec(options, context, corpus, arguments["cache"], **settings)
     if record["scan"]:
         spec.sampler.scans[None] = scan = spec.sampler.new_scan(context.by, None)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import compress, pairwise
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class SpanReader:
         self._row_bytes = np.array(sizes) / np.maximum(self._rows, 1)
         on_disk = [not shard.in_memory for shard in corpus.shards]
         self._on_disk, self._bytes = np.array(on_disk), sum(sizes)
+        self._sliceable = np.array([bool(s.info and s.info.sliceable) for s in corpus.shards])
         self._damaged = np.zeros(len(sizes), bool)  # those whose ranges must be read one by one
         self._scattered = np.array([own == SCATTERED for own in order])[self._source]
         self._lock = threading.RLock()
@@ -83,7 +85,7 @@ class SpanReader:
             together = self._scattered[shard] & ~self._damaged[shard]
             whole = together & self._opened_whole(shard)
             # Large ranges cost little to read one by one, and then mostly stay mapped.
-            together &= whole | fits | (sizes.mean() < SMALL_BYTES)
+            together &= whole | (self._sliceable[shard] & (fits | (sizes.mean() < SMALL_BYTES)))
             scattered_bytes = float(sizes[whole].sum())
             self._touch(mapped_bytes := float(sizes[whole & self._on_disk[shard]].sum()))
             if whole.all():
@@ -127,10 +129,10 @@ class SpanReader:
         """Whether to open whole the shards of this one's source. It does not change the order."""
         rows = self._rows[self._corpus.sources[self._source[shard]]]
         shards = min(int(np.count_nonzero(rows)), _TOGETHER)
-        try:
-            copied, checked, mappings = self._blocks.ask(cost_of_reading, shard)
-        except DataError:  # It is reported when its rows are read.
-            copied, checked, mappings = self._row_bytes[shard], 0, 1
+        copied, checked, mappings = self._row_bytes[shard], 0.0, 1
+        if self._sliceable[shard]:
+            with suppress(DataError):  # It is reported when its rows are read.
+                copied, checked, mappings = self._blocks.ask(cost_of_reading, shard)
         opened = rows.sum() * shards / np.count_nonzero(rows)
         few_copies = copied * opened <= min(self._workers.window_budget // 2, _MOST_COPIED)
         cheap = (

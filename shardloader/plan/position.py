@@ -78,6 +78,8 @@ class Rules(NamedTuple):
     orders: tuple[str, ...] = ()
     #: A mix carries fractions of rows from epoch to epoch.
     carry: bool = False
+    #: The pieces are smaller, since the run began as a mix with a total of steps.
+    fine: bool = False
     #: The blocks of open HDF5 and Zarr arrays follow their chunks.
     chunks: bool = False
     #: `CausalLM` keeps the fields that the user has named.

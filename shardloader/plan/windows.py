@@ -97,7 +97,7 @@ class Pieces:
             whole |= nbytes <= _SMALL_BLOCK_BYTES
             least = np.minimum(window // 4, _LEAST_PIECE_BYTES * rows // np.maximum(nbytes, 1))
         cuts = -(-rows // np.minimum(np.maximum(size, least), window))
-        cuts[whole & (rows <= window)] = 1
+        cuts[whole & (rows <= window) & (order != SCATTERED)] = 1
 
         # From here on, each array has a line for each piece.
         cut = ranges_of(0 * cuts, cuts)
@@ -105,7 +105,7 @@ class Pieces:
         shard, block, first, rows, sliceable, whole, cuts = (np.repeat(c, cuts) for c in columns)
         start, stop = first + rows * cut // cuts, first + rows * (cut + 1) // cuts
         part = np.stack([np.where(whole, first, start), np.where(whole, first + rows, stop)], 1)
-        unit = np.cumsum((sliceable > 0) | (cut == 0))
+        unit = np.cumsum((sliceable > 0) | (cut == 0) | (order == SCATTERED))
         return cls(shard, block, start, stop, part, unit, np.full(len(cut), SHARDS_TOGETHER[order]))
 
     @classmethod

@@ -52,6 +52,8 @@ class CorpusSampler:
     order: tuple[str, ...] | None = None
     #: Whether a mix carries fractions of rows from epoch to epoch. It is known with `order`.
     carries: bool = False
+    #: As in `Rules`. None leaves it to the settings.
+    fine: bool | None = None
     #: Of all sources together under None, and of each that has been needed on its own.
     scans: dict[int | None, LengthScan] = field(default_factory=dict, repr=False)
     #: The recipe that the run began with, if it was another. The pieces are cut for that one.
@@ -63,6 +65,8 @@ class CorpusSampler:
         self._epochs = not (self.steps and self.steps.total)
         self._identities: list[SourceIdentity] = []
         mix = self.corpus.mix
+        if self.fine is None:
+            self.fine = bool(mix) and self.shuffle and not self._epochs
         self._weights = [weight for _, weight in mix.sources] if mix else [1.0]
         unit, names, schedules = (mix.unit, mix.names, mix.schedules) if mix else ("rows", (), ())
         if schedules and self._epochs:
@@ -112,8 +116,9 @@ class CorpusSampler:
             order = (GROUPED,) * len(corpus.sources)
             if self.shuffle:
                 by_length = bool(self.by) or (in_tokens and not self._epochs)
+                lanes = self.steps.lanes if self.steps and not self._epochs else None
                 settings = corpus, self.recipe, self.window
-                order = default_order(*settings, by_length=by_length, epochs=self._epochs)
+                order = default_order(*settings, by_length=by_length, lanes=lanes)
             if corpus.mix and self._epochs:
                 exact = exact_shares(self._weights, sum(epoch_shares(corpus)))
                 self.carries = in_tokens or any(round(share, SHARE_DIGITS) % 1 for share in exact)
@@ -123,7 +128,7 @@ class CorpusSampler:
     def rules(self) -> Rules | None:
         """Those that are its own, or None until they are known."""
         chunks = any(shard.without_chunks() is not shard for shard in self.corpus.in_memory())
-        rules = Rules(self.shuffle, chunks=chunks)
+        rules = Rules(self.shuffle, fine=bool(self.fine), chunks=chunks)
         if not (self.shuffle or self.corpus.mix):
             return rules
         if self.corpus.unknown and self.order is None:
@@ -146,8 +151,9 @@ class CorpusSampler:
             if len(order) < sources:  # the mix has gained some
                 order += sampler.known_order()[len(order) :]
             known = sampler.order if corpus.unknown else sampler.known_order()
-            if (order, rules.carry) != (known, sampler.carries):
-                return copy_with(sampler, order=order, carries=rules.carry, scans={})
+            if (order, rules.carry, rules.fine) != (known, sampler.carries, sampler.fine):
+                kept = {"order": order, "carries": rules.carry, "fine": rules.fine}
+                return copy_with(sampler, **kept, scans={})
         return sampler
 
     def at(self, position: Position) -> "CorpusSampler":
@@ -171,6 +177,7 @@ class CorpusSampler:
                 by_length=bool(self.corpus.sized_by or by),
                 source=source,
                 lanes=self.steps.lanes if self.steps and source is not None else 1,
+                fine=bool(self.fine),
             )
         if cut.shares:
             cut.shares = self._mix_shares(self._weights)

@@ -10,6 +10,7 @@ import numpy as np
 from shardloader.columns.column import Ints, offsets_of
 from shardloader.columns.kernel import kernel
 from shardloader.errors import ConfigError
+from shardloader.formats.info import ShardInfo
 from shardloader.ordering import derive_seed
 from shardloader.plan import windows
 from shardloader.plan.choices import ChosenPieces, Draws, density
@@ -21,6 +22,13 @@ from shardloader.sources.corpus import Corpus, advice_on_mixing
 
 # To count the batches of scattered pieces by length, every rank holds each row's length.
 _MOST_TABULATED_ROWS = 1 << 27
+# With a total of steps, other sources can shrink a window to little of one source. They may join
+# later, so `fine` pieces are cut for a window that has only one part in this many of a lane's rows.
+_LEAST_SHARE = 32
+# Any number of sources may join such a run, so each may hold only this much beside one block.
+_HELD_BYTES = 64 << 20
+# A source of no more rows keeps the stream of earlier releases wherever it fits in a window.
+_FEW_ROWS = 4096
 # To bound memory, rows are chosen from about this many stored ones, or pieces, at once.
 _CHOSEN_FROM, _CHOSEN_AT_ONCE = 1 << 23, 16
 
@@ -74,7 +82,7 @@ class StoredRanges(NamedTuple):
 
 class CutCorpus:
     """`order` says how each source is shuffled. With `source`, it covers only that one source of a
-    mix, as if it stood alone and were divided into `lanes`."""
+    mix, as if it stood alone and were divided into `lanes`. `fine` is as in `Rules`."""
 
     def __init__(
         self,
@@ -86,6 +94,7 @@ class CutCorpus:
         by_length: bool,
         source: int | None = None,
         lanes: int = 1,
+        fine: bool = False,
     ) -> None:
         self.corpus, self.order, self._by_length = corpus, order, by_length
         self.sources = list(range(len(corpus.sources))) if source is None else [source]
@@ -98,6 +107,7 @@ class CutCorpus:
         rows = int(sum(self.shares)) or corpus.pass_rows(self.sources[0]) // lanes
         #: For each source with a choice of rows, the way back from its pieces.
         self.chosen: dict[int, ChosenPieces] = {}
+        rows //= _LEAST_SHARE if fine else 1
         parts = [self._cut(n, max(min(self.window, rows), 1)) for n in self.sources]
         self.pieces, self.first_pieces = Pieces.joined(parts), offsets_of(list(map(len, parts)))
         #: Adjacent rows of one group, which an epoch must not part.
@@ -181,26 +191,29 @@ class CutCorpus:
 
 
 def default_order(
-    corpus: Corpus, recipe: Recipe, window: int | None, *, by_length: bool, epochs: bool
+    corpus: Corpus, recipe: Recipe, window: int | None, *, by_length: bool, lanes: int | None
 ) -> tuple[str, ...]:
-    """For each source of a shuffled loader, one of the orders in `plan/windows.py`. Without
-    `epochs`, a source's order does not depend on the others, which may join the run later."""
-    sources = range(len(corpus.sources))
+    """For each source of a shuffled loader, one of the orders in `plan/windows.py`. `lanes` is set
+    for a stream with no epochs. There an order does not depend on the other sources, which may
+    join the run later."""
+    sources, epochs = range(len(corpus.sources)), lanes is None
     grouped, rows = (GROUPED,) * len(sources), [corpus.pass_rows(source) for source in sources]
     if epochs and corpus.mix:
         shares = epoch_shares(corpus)
         size = min(window_rows(corpus, sources, recipe, window, grouped), total := sum(shares))
-        one_window = sum(compress(rows, shares)) <= size
-        in_full = [one_window or shares[n] * size >= rows[n] * total for n in sources]
+        fits = [sum(compress(rows, shares)) <= size] * len(sources)
+        in_full = [shares[n] * size >= rows[n] * total for n in sources]
     else:
-        in_full = [rows[n] <= window_rows(corpus, [n], recipe, window, grouped) for n in sources]
+        fits = [rows[n] <= window_rows(corpus, [n], recipe, window, grouped) for n in sources]
+        in_full = [own and not corpus.mix and lanes in (None, 1) for own in fits]
 
     def order_of(source: int) -> str:
         shards = [corpus.shards[number] for number in corpus.sources[source]]
         infos = [shard.info for shard in shards if shard.info and shard.info.rows]
         # A source that a window has in full is mixed as well as it can be. Remote shards are
         # downloaded whole, so a window draws on few.
-        if in_full[source] or any(shard.remote for shard in shards):
+        few = fits[source] and rows[source] <= _FEW_ROWS
+        if in_full[source] or few or any(shard.remote for shard in shards):
             return GROUPED
         if not epochs and isinstance(recipe, Rows) and recipe.group is not None:
             from shardloader.sources.groups import mostly_in_stretches
@@ -209,9 +222,19 @@ def default_order(
                 return BLOCKS  # Lanes part a group at the end of each piece, so they get few.
         measured = by_length and not corpus.sized_by
         too_many = measured and sum(info.rows for info in infos) > _MOST_TABULATED_ROWS
-        return BLOCKS if too_many or not all(info.sliceable for info in infos) else SCATTERED
+        # Blocks that are decoded whole can be cut too, if memory holds all of them at once.
+        held = all(info.sliceable for info in infos) or (
+            fits[source] and (epochs or _beside_largest_block(infos) <= _HELD_BYTES)
+        )
+        return SCATTERED if held and not too_many else BLOCKS
 
     return tuple(map(order_of, sources))
+
+
+def _beside_largest_block(infos: Sequence[ShardInfo]) -> int:
+    """The decoded bytes of all other blocks."""
+    sizes = [info.data_bytes * rows // info.rows for info in infos for rows in info.blocks]
+    return sum(sizes) - max(sizes)
 
 
 def epoch_shares(corpus: Corpus) -> list[int]:

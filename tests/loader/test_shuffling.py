@@ -620,7 +620,7 @@ def test_with_a_total_a_source_is_shuffled_alike_whatever_joins_later(small, tmp
     alone, whole, resumed = run(), rows_of(run(**later)), run(**later)
     first = rows_of(islice(alone, 10))
     resumed.load_state_dict(alone.state_dict(), allow_changes=True)
-    assert first + rows_of(resumed) == whole and order_of(resumed) == "grouped scattered"
+    assert first + rows_of(resumed) == whole and order_of(resumed) == "grouped scattered fine"
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:], ids=repr)
@@ -738,3 +738,38 @@ class TestOrdersNeverChange:
         assert sorted(flat(batches)) == list(range(4400))
         assert len({row // 4 for row in flat(batches[:22])}) == 550  # two even groups
         assert hashlib.sha256(json.dumps(rows_of(batches)).encode()).hexdigest()[:8] == "e4f4160b"
+
+
+@pytest.mark.parametrize(
+    ("rows", "small", "steps"),
+    [
+        (50_000, 1000, None),
+        (200_000, 5000, sl.Steps(1, total=100)),
+        (2_000_000, 5000, sl.Steps(1, total=100)),
+        (200_000, 0, sl.Steps(8, total=20, lanes=8)),
+    ],
+)
+def test_a_source_of_which_a_window_has_only_a_part_is_mixed_though_it_would_fit(
+    rows, small, steps
+):
+    source = {"y": np.arange(rows) * 100 // rows}
+    source = sl.Mix([(source, 1), ({"y": np.full(small, -1)}, 3)]) if small else source
+    ranks = None if small else sl.Ranks(0, 8)
+    with sl.load(source, 256, shuffle=True, steps=steps, ranks=ranks) as loader:
+        labels = np.concatenate([batch["y"] for batch in loader])
+    stretches = labels[labels >= 0][:4096].reshape(-1, 512)
+    assert np.mean([len(set(own)) for own in stretches]) > 90
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": 700_000}, {"workers": (1, 1)}])
+@pytest.mark.parametrize("steps", [None, sl.Steps(1, total=40)])
+def test_so_is_one_row_group_that_would_fit(tmp_path, steps, options):
+    for name, labels in ("a", np.arange(40_000) // 400), ("b", np.full(5000, -1)):
+        pq.write_table(pa.table({"y": labels}), tmp_path / f"{name}.parquet")
+    mix = sl.Mix([(tmp_path / "a.parquet", 1), (tmp_path / "b.parquet", 1)])
+    with sl.load(mix, 256, shuffle=True, steps=steps, index=True, **options) as loader:
+        batches = list(loader)
+    labels, rows = (np.concatenate([batch[key] for batch in batches]) for key in ("y", "_index"))
+    assert np.array_equal(labels, np.where(rows < 40_000, rows // 400, -1))
+    assert len(set(own := rows[rows < 40_000])) == len(own)
+    assert len(set(labels[labels >= 0][:512])) > 90

@@ -162,7 +162,9 @@ class EndlessLane:
         seed = derive_seed(mixture.seed, "lane", self._lane, stage.start)
         # Runs that release 0.2.0 could make keep its windows, which take no notice of passes.
         resized = len({(each.batches, each.recipe) for each in self._stages[: number + 1]}) > 1
-        by_passes = resized or any(mixture.source(source).interleaved for source in shares)
+        interleaved = any(mixture.source(source).interleaved for source in shares)
+        # Another source's pass would cut a source of a few large pieces into stretches of one kind.
+        by_passes = interleaved or (resized and len(shares) == 1)
         return number, supplies, _Windows(mixture, own, stage, seed, by_passes)
 
     def _chain(self, source: int, stage: Stage) -> Chain:
