@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from shardloader.errors import ConfigError
+from shardloader.samplers.foreign import samplers_in
 
 _MOST_LOOKS = 10  # in a row; so many are a training loop that calls iter() for each batch
 #: Where a dataset with `set_epoch` usually keeps it.
@@ -31,12 +33,17 @@ def moves_on(looks: int, ranks: int, advice: str) -> bool:
 
 def division_of(data: Any) -> tuple[int, int]:
     """The part that a sampler of ours or of torch gives, and the number of parts."""
-    sampler = getattr(data, "sampler", data)  # a batch sampler or a torch DataLoader has one
-    for names in (("part_index", "num_parts"), ("rank", "num_replicas")):
+    pairs = ("part_index", "num_parts"), ("rank", "num_replicas")
+    for sampler, names in product(samplers_in(data), pairs):
         index, count = (getattr(sampler, name, None) for name in names)
         if isinstance(index, int) and isinstance(count, int):
             return index, count
     return 0, 1
+
+
+def knows_of_parts(data: Any) -> bool:
+    """Whether the user has told its sampler how the data is divided, if only into one part."""
+    return any(hasattr(s, "num_parts") or hasattr(s, "num_replicas") for s in samplers_in(data))
 
 
 #: By the id of a dataset: the epoch that it was last told, and what it then showed as its own.

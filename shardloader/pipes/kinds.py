@@ -205,7 +205,7 @@ class IterPipe(Readable[T_co]):
 
         Args:
             size: The elements in a batch.
-            length_fn: A function that gives an element's length. Dict elements need one.
+            length_fn: A function that gives an element's length. Elements with fields need one.
             batchify_fn: A function from a list of elements to a batch, such as `batchify.Pad()`.
                 None stacks them.
             drop_last: Whether to leave out the last elements, if they do not fill a batch.
@@ -217,7 +217,7 @@ class IterPipe(Readable[T_co]):
 
         Raises:
             ConfigError: `size` is not a positive integer, or the buffer is smaller than a batch.
-                While reading, if the elements are dicts and `length_fn` is `len`.
+                While reading, if `length_fn` is `len` and that counts the elements' fields.
 
         Example:
             >>> sorted(pipes.iterable(["a", "long", "b", "word"]).bucket(2))
@@ -228,11 +228,15 @@ class IterPipe(Readable[T_co]):
     def unbatch(self) -> "IterPipe[Any]":
         """Take batches apart. A batch is a list, an array, or dicts and tuples of those.
 
+        A list holds rows, except in the default batches of `DatasetLoader` and torch's
+        `DataLoader`, where it holds fields.
+
         Returns:
             A pipe of the rows of each batch.
 
         Raises:
             DataError: While reading, an element is not a batch, or its fields differ in length.
+            ConfigError: While reading, a list of arrays could hold either rows or fields.
 
         Example:
             >>> list(pipes.iterable([{"x": [1, 2], "y": ["a", "b"]}]).unbatch())
@@ -289,7 +293,9 @@ class IterPipe(Readable[T_co]):
             A pipe of every `num_parts`-th element, starting at `part_index`.
 
         Raises:
-            ConfigError: `part_index` is not an integer from 0 to `num_parts - 1`.
+            ConfigError: `part_index` is not an integer from 0 to `num_parts - 1`. While reading
+                in a job of several processes, if the stream is this part already, or was shuffled
+                with `seed=None`.
 
         Example:
             >>> list(pipes.iterable(range(7)).shard(3, 1))
@@ -537,7 +543,7 @@ class MapPipe(Readable[T_co]):
             An `IterPipe` of the elements.
 
         Raises:
-            ConfigError: `seed` is not an integer.
+            ConfigError: `sampler` is a class, or `seed` is not an integer.
 
         Example:
             >>> list(pipes.sequence("abc").to_iter([[2, 0], [1]]))

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from shardloader import legacy, pickles
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import PACKAGE
+from shardloader.ordering import in_plan, resolve_seed
 from shardloader.pipes.cloudpickled import Cloudpickled
 from shardloader.pipes.errors import note_stage
 from shardloader.pipes.scope import current_scope
@@ -123,6 +125,11 @@ class Pipe:
     def _division(self) -> tuple[int, int]:
         """Which part of its data it gives, such as a rank's, and of how many."""
         return 0, 1
+
+    def _resolve_seed(self, seed: int | None) -> int:
+        if seed is None and not in_plan():
+            self._cache["seeded in"] = os.getpid()  # processes that it forks have the same
+        return resolve_seed(seed)
 
     def _begin_loop(self, loop: Any, shuffled: bool, parts: int) -> int | None:
         """For a loader, take part in a new loop, and say in which epoch."""

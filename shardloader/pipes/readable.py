@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 from shardloader.arguments import whole_number
 from shardloader.errors import ConfigError
 from shardloader.execution.tracebacks import fold
-from shardloader.memory.host import refuse_copies
 from shardloader.ordering import in_plan
 from shardloader.pipes import spec
 from shardloader.pipes.cursor import Cursor, starting
+from shardloader.pipes.division import check_divided
 from shardloader.pipes.graphs.graph import traverse
 from shardloader.pipes.loops import next_loop
-from shardloader.pipes.pipe import STAGES, Pipe, upstream
+from shardloader.pipes.pipe import Pipe, upstream
 from shardloader.pipes.scope import Scope, current_scope
 
 T_co = TypeVar("T_co", covariant=True)
@@ -65,7 +65,7 @@ class Readable(Pipe, Generic[T_co]):
         return self._cursor(whole_number(epoch, "epoch", 0), current_scope())
 
     def _cursor(self, epoch: int, scope: Scope) -> Cursor[T_co]:
-        _check_divided(self)
+        check_divided(self)
         try:
             return self._open(epoch, scope)
         except RecursionError:
@@ -107,19 +107,3 @@ class Readable(Pipe, Generic[T_co]):
 
     def _repr_svg_(self) -> str:
         return traverse(self)._repr_svg_()
-
-
-def _check_divided(root: Pipe) -> None:
-    """Refuse a stream that reaches all processes alike, unless the user has said that it should."""
-    stack, seen = [root], set()
-    while stack:
-        if (pipe := stack.pop())._cache.get("undivided"):
-            refuse_copies(
-                f"pipes.iterable at {pipe.built_at}",
-                "to divide it, add .shard(world_size, rank); if each process is to read all of "
-                "it, pass ranks=None to pipes.iterable",
-            )
-        divides = type(pipe) is STAGES["iter.Sharder"]
-        if id(pipe) not in seen and pipe.kind == "iter" and not divides:
-            seen.add(id(pipe))
-            stack += pipe.inputs()

@@ -19,6 +19,8 @@ class Scope:
     lock_memory: bool = False
     #: The `Loop` that this pass belongs to, if any.
     loop: Any = None
+    #: A `shard` downstream needs the same order in every process.
+    sharded: bool = False
 
 
 _scope = ContextVar("shardloader_scope", default=Scope())  # noqa: B039 (it is frozen)

@@ -4,6 +4,8 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, islice, pairwise
 from operator import length_hint
 from typing import Any, Generic, TypeVar
@@ -16,7 +18,18 @@ from shardloader.ordering import derive_seed, in_plan, planned_seeds, resolve_se
 
 Item = TypeVar("Item")
 
-VERSION = 1
+_planned_epoch = ContextVar("shardloader_planned_epoch", default=0)
+
+
+@contextmanager
+def planned_epoch(epoch: int) -> Iterator[None]:
+    """For a pass within a plan over another library's sampler, which may hold one of ours. If that
+    has a seed of its own, only the epoch can make its passes differ."""
+    token = _planned_epoch.set(epoch)
+    try:
+        yield
+    finally:
+        _planned_epoch.reset(token)
 
 
 class Sampler(ABC, Generic[Item]):
@@ -28,6 +41,8 @@ class Sampler(ABC, Generic[Item]):
 
     #: So many items are made at a time, and a loop takes them without running any Python.
     _at_once = 16
+    #: The latest version of its class's states, and the one that this run began with.
+    _newest = _version = 1
 
     def __init__(self, seed: int | None = None) -> None:
         self._own_seed = seed is not None
@@ -49,7 +64,8 @@ class Sampler(ABC, Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         if in_plan():
-            return self._items(self._epoch, self._planned_seed(), 0)
+            epoch = max(self._epoch, _planned_epoch.get() if self._own_seed else 0)
+            return self._items(epoch, self._planned_seed(), 0)
         return chain.from_iterable(self._counted_pass())
 
     def set_epoch(self, epoch: int) -> None:
@@ -108,7 +124,7 @@ class Sampler(ABC, Generic[Item]):
         if self._summary is None:
             self._summary = _summarise(self._settings())
         return {
-            "version": VERSION,
+            "version": self._version,
             "sampler": type(self).__name__,
             "settings": dict(self._summary),
             "seed": self._seed,
@@ -133,8 +149,8 @@ class Sampler(ABC, Generic[Item]):
             >>> list(resumed)
             [1, 2, 3]
         """
-        _check_state(state, self.state_dict(), len(self))
-        self._seed = state["seed"]
+        _check_state(state, self.state_dict(), len(self), self._newest)
+        self._seed, self._version = state["seed"], state["version"]
         self._move_to(state["epoch"], state["position"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -238,15 +254,15 @@ def _digest(array: Any) -> str:
     return hashlib.sha256(np.ascontiguousarray(array, "<i8").data).hexdigest()[:16]
 
 
-def _check_state(state: Any, own: Mapping[str, Any], length: int) -> None:
+def _check_state(state: Any, own: Mapping[str, Any], length: int, newest: int) -> None:
     """Refuse a state that does not belong to the sampler whose state is `own`."""
     name = own["sampler"]
     if not isinstance(state, Mapping) or type(state.get("version")) is not int:
         raise CheckpointError(f"this is not a sampler's state; pass what {name}.state_dict() gave")
-    if state["version"] > VERSION:
+    if state["version"] > newest:
         raise CheckpointError(
             f"the state has version {state['version']}, and this shardloader reads up to "
-            f"{VERSION}; upgrade shardloader"
+            f"{newest}; upgrade shardloader"
         )
     damaged = [key for key, value in own.items() if type(state.get(key)) is not type(value)]
     if damaged:

@@ -1,14 +1,15 @@
 """GluonNLP's split into contiguous parts: of indices, and of another sampler's batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardloader.arguments import MOST_PARTS, MOST_ROWS, Ints, place_among, whole_number
 from shardloader.errors import ConfigError
-from shardloader.ordering import derive_seed, permutation
+from shardloader.ordering import derive_seed, in_plan, permutation
 from shardloader.samplers.base import IndexSampler, Sampler
+from shardloader.samplers.foreign import seeded_list
 
 
 class _Part:
@@ -103,6 +104,7 @@ class ShardedIterator(Sampler[Any]):
     Args:
         sampler: Any iterable with a length. One of shardloader's samplers is run at this one's
             epoch and, if it has no seed, with this one's, so that all parts divide the same pass.
+            For any other, this one's seed sets the global generators during the pass.
         num_parts: The number of parts.
         part_index: The part to give, from 0.
         even_size: Whether all parts are as long as the longest. Short ones are then filled with
@@ -117,6 +119,8 @@ class ShardedIterator(Sampler[Any]):
         >>> list(sl.ShardedIterator([[0, 1], [2, 3], [4]], num_parts=2, part_index=1))
         [[4]]
     """
+
+    _newest = 2  # in which it seeds the pass of another library's sampler
 
     def __init__(
         self,
@@ -135,6 +139,7 @@ class ShardedIterator(Sampler[Any]):
         self._own_seed = seed is not None
         self.even_size = bool(even_size)
         self._sampler = sampler
+        self._version = 1 if isinstance(sampler, Sampler | Sequence) else 2
 
     def __len__(self) -> int:
         return self._part(len(self._sampler)).size
@@ -148,7 +153,8 @@ class ShardedIterator(Sampler[Any]):
         else:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
-            batches = list(self._sampler)
+            seeds = self._version > 1 and self.num_parts > 1 and not in_plan()
+            batches = seeded_list(self._sampler, epoch, seed) if seeds else list(self._sampler)
         chosen = self._part(len(batches)).indices(derive_seed(seed, epoch))
         return (batches[i] for i in chosen[start:].tolist())
 

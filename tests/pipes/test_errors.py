@@ -6,6 +6,7 @@ import traceback
 
 import pytest
 
+import shardloader as sl
 from shardloader import pipes
 from shardloader.errors import ConfigError
 
@@ -198,3 +199,16 @@ def test_prefetch_says_that_it_does_not_read_ahead_of_a_seeded_map(caplog):
     assert not caplog.records
     numbers.map(str, seed=0).batch(2).prefetch()
     assert "nothing ahead of iter.Mapper(str)" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_bucket_tells_rows_of_fields_from_rows_of_tokens(kind):
+    with pytest.raises(ConfigError, match=r"counts its fields.*among \[0\]"):
+        list(pipes.iterable([kind([[1] * n, 0]) for n in (9, 1, 8, 2)]).bucket(2))
+    for rows in [range(n) for n in (9, 1, 8, 2)], [range(2)] * 4, [["a"], ["b", "cd"]] * 2:
+        assert len(list(pipes.iterable(list(map(kind, rows))).bucket(2))) == 2
+
+
+def test_a_class_is_not_taken_for_a_sampler():
+    with pytest.raises(ConfigError, match=r"pass RandomSampler\(...\)"):
+        pipes.sequence(range(8)).to_iter(sl.RandomSampler)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shardloader as sl
 from shardloader import pipes
 from shardloader.errors import ConfigError, DataError
 from shardloader.samplers import FixedBucketSampler, RandomSampler
@@ -266,3 +267,31 @@ def test_splits_give_each_element_of_a_pass_once(name, epoch):
 def test_splits_draw_different_numbers():
     splits = numbers(8).map(lambda x: np.random.rand(), seed=0).split(4)
     assert len({draw for split in splits for draw in split}) == 8
+
+
+def test_unbatch_takes_the_full_forms_list_for_fields(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.arange(4), y=-np.arange(4))
+    rows = [(n, -n) for n in range(4)]
+    pipe = sl.DatasetLoader(path, "sequential", batch_sampler_fn=sl.Rows(2)).pipe
+    assert list(pipe.unbatch()) == sorted(pipe.shuffle(2).prefetch().unbatch()) == rows
+    assert list(pipe.map(tuple).unbatch()) == list(pipe.unbatch().batch(2, list).unbatch()) == rows
+    with pytest.raises(ConfigError, match=r"map\(tuple\).*flat_map\(list\)"):
+        list(pipe.map(lambda batch: batch).unbatch())
+    devices = sl.DatasetLoader(path, "sequential", batch_sampler_fn=lambda _: [[[0, 1], [2, 3]]])
+    assert [x.tolist() for x, _ in devices.pipe.unbatch()] == [[0, 1], [2, 3]]
+
+
+def test_unbatch_takes_other_lists_for_rows_unless_they_look_like_fields():
+    assert np.array_equal(list(pipes.iterable([list(np.eye(2))]).unbatch()), np.eye(2))
+    with pytest.raises(ConfigError, match="2 fields"):
+        list(pipes.iterable([[np.eye(3), np.arange(3)]]).unbatch())
+
+
+@pytest.mark.extras
+def test_unbatch_gives_the_rows_of_a_torch_loader():
+    from torch.utils.data import DataLoader
+
+    for rows in [(n, f"t{n}") for n in range(3)], [{"a": (1, 2), "b": "t"}] * 3, list("abc"):
+        for collate_fn in None, list:
+            loader = DataLoader(rows, 2, collate_fn=collate_fn)
+            assert list(pipes.iterable(loader).unbatch()) == rows

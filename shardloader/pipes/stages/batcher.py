@@ -1,12 +1,12 @@
 """Stages that make one element of many: batch and bucket."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, ClassVar
 
 from shardloader.arguments import whole_number
 from shardloader.batchify.structures import default_batchify
 from shardloader.errors import ConfigError
-from shardloader.ordering import permutation, resolve_seed
+from shardloader.ordering import permutation
 from shardloader.pipes.errors import stray_stop
 from shardloader.pipes.kinds import Batchify, IterPipe
 from shardloader.pipes.nested import like
@@ -105,7 +105,7 @@ class Bucketer(Batcher):
     ) -> None:
         super().__init__(source, size, batchify_fn, drop_last)
         self.length_fn = function(length_fn, "bucket's length_fn")
-        self.seed = resolve_seed(seed)
+        self.seed = self._resolve_seed(seed)
         if buffer_size is None:
             buffer_size = BATCHES_A_BUFFER * self.size
         if whole_number(buffer_size, "bucket's buffer_size") < self.size:
@@ -139,15 +139,12 @@ class Bucketer(Batcher):
         def _fill(self) -> None:
             pipe = self.pipe
             for row in self.source:
-                if not self.pool and pipe.length_fn is len and isinstance(row, Mapping):
-                    raise ConfigError(
-                        "the len() of a dict counts its fields, so bucket needs a length_fn such "
-                        f"as lambda row: len(row[name]), with a name among {list(row)!r:.200}"
-                    )
                 self.pool.append((pipe.length_fn(row), row))
                 if len(self.pool) == pipe.buffer_size:
                     break
             pool, self.pool = self.pool, []
+            if pool and pipe.length_fn is len:
+                _check_lengths(pool, first=self.source.delivered == len(pool))
             # Drop before sorting, or the longest rows would always be the ones to go.
             del pool[pipe.batches_in(len(pool)) * pipe.size :]
             rows = [row for _, row in sorted(pool, key=lambda entry: entry[0])]
@@ -156,3 +153,22 @@ class Bucketer(Batcher):
             self.batches = [rows[start : start + pipe.size] for start in starts]
             self.held = len(rows)
             self.level.set(self.held)
+
+
+def _check_lengths(pool: list[tuple[int, Any]], first: bool) -> None:
+    """Refuse rows whose `len` counts their fields. A tuple or a list may also hold tokens, so it
+    is refused only if all of the `first` pool are equally long, and a field of theirs is not."""
+    size, row = pool[0]
+    names = list(row) if isinstance(row, Mapping) else []
+    fields = isinstance(row, tuple) or (isinstance(row, list) and len(set(map(type, row))) > 1)
+    if first and fields and all(n == size and type(other) is type(row) for n, other in pool):
+        for place, field in enumerate(zip(*(other for _, other in pool), strict=True)):
+            sized = (
+                part for part in field if isinstance(part, Sized) and getattr(part, "ndim", True)
+            )
+            names += [place] * (len(set(map(len, sized))) > 1)
+    if names:
+        raise ConfigError(
+            f"the len() of a {type(row).__name__} counts its fields, so bucket needs a length_fn "
+            f"such as lambda row: len(row[name]), with a name among {names!r:.200}"
+        )

@@ -10,6 +10,14 @@ from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.nested import maker, parts
 from shardloader.pipes.pipe import function, function_name
 from shardloader.pipes.readable import Readable
+from shardloader.pipes.stages.field_lists import (
+    EITHER,
+    FIELDS,
+    ROWS,
+    check_rows,
+    fields_in_tuples,
+    lists_of,
+)
 from shardloader.pipes.stages.sources.iterable import SLICEABLE, in_fixed_order
 from shardloader.pipes.stages.sources.replay import skip
 from shardloader.pipes.stages.transform import Transform, TransformCursor
@@ -77,7 +85,14 @@ class FlatMapper(Transform):
 
 class Unbatcher(FlatMapper):
     def __init__(self, source: IterPipe[Any]) -> None:
-        super().__init__(source, rows_of)
+        self.source = source
+
+    def fn(self, batch: Any) -> list[Any]:
+        if (lists := lists_of(self.source)) == FIELDS:
+            batch = fields_in_tuples(batch)
+        elif lists != ROWS and type(batch) is list:
+            check_rows(batch, lists == EITHER)
+        return rows_of(batch)
 
     def extra_repr(self) -> str:
         return ""

@@ -1,5 +1,6 @@
 """Every n-th element, such as a rank's."""
 
+from dataclasses import replace
 from typing import Any
 
 from shardloader.arguments import place_among
@@ -25,6 +26,11 @@ class Sharder(Transform):
         return self.part_index, self.num_parts
 
     class Cursor(TransformCursor):
+        def start(self) -> None:
+            if self.pipe.num_parts > 1:
+                self._scope = replace(self._scope, sharded=True)
+            super().start()
+
         def next(self) -> Any:
             source, pipe = self.source, self.pipe
             while True:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardloader.arguments import whole_number
-from shardloader.ordering import random_bits, resolve_seed
+from shardloader.ordering import random_bits
 from shardloader.pipes.kinds import IterPipe
 from shardloader.pipes.stages.transform import OneToOne, TransformCursor
 
@@ -17,7 +17,7 @@ class Shuffler(OneToOne):
     def __init__(self, source: IterPipe[Any], buffer_size: int, seed: int | None) -> None:
         self.source = source
         self.buffer_size = whole_number(buffer_size, "shuffle's buffer_size")
-        self.seed = resolve_seed(seed)
+        self.seed = self._resolve_seed(seed)
 
     class Cursor(TransformCursor):
         def start(self) -> None:

@@ -13,7 +13,7 @@ from shardloader.errors import ConfigError, DataError
 from shardloader.execution.epochs import division_of
 from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.legacy.pipes import Revised
-from shardloader.ordering import derive_seed, kept_apart, planned_seeds, resolve_seed
+from shardloader.ordering import derive_seed, kept_apart, planned_seeds
 from shardloader.pipes import cursor
 from shardloader.pipes.errors import deliver
 from shardloader.pipes.kinds import Batchify, IterPipe
@@ -130,7 +130,7 @@ class Chunks(Revised, Batching, IterPipe[Any]):
         self.reader, self.how = reader, how
         self.chunk_sampler, self.example_sampler = chunk_sampler, example_sampler
         self.cache_size = whole_number(cache_size, "cache_size")
-        self.seed = resolve_seed(seed)
+        self.seed = self._resolve_seed(seed)
         self.current = True
         self.first = 0  # where in the order of chunks this split begins
 

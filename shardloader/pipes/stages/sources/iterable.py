@@ -1,16 +1,20 @@
 """A stream over Python data."""
 
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from types import EllipsisType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from shardloader.errors import CheckpointError, ConfigError
-from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
+from shardloader.execution.epochs import division_of, epoch_taker, knows_of_parts, tell_pass
 from shardloader.legacy.pipes import Revised, upgraded_source
+from shardloader.ordering import derive_seed
 from shardloader.pipes import cursor
 from shardloader.pipes.cloudpickled import unsaveable
 from shardloader.pipes.errors import deliver, pull
@@ -18,6 +22,7 @@ from shardloader.pipes.kinds import IterPipe, as_iter
 from shardloader.pipes.pipe import Pipe, function_name
 from shardloader.pipes.spec import stand_in
 from shardloader.pipes.stages.sources import replay
+from shardloader.samplers.foreign import lacks_seed, lending_seed
 
 T = TypeVar("T")
 SLICEABLE = (list, tuple, range, str, bytes, np.ndarray)
@@ -55,10 +60,8 @@ def iterable(
     if isinstance(data, Pipe) or isinstance(getattr(data, "pipe", None), Pipe):
         return as_iter(data)
     source: Source[T] = Source(data)
-    sampler = getattr(data, "sampler", data)  # a torch DataLoader has one
-    divided = hasattr(sampler, "num_parts") or hasattr(sampler, "num_replicas")
     # Copies that go to workers are not marked, though those may inherit a launcher's variables.
-    source._cache["undivided"] = ranks is ... and not divided
+    source._cache["undivided"] = ranks is ... and not knows_of_parts(data)
     return source
 
 
@@ -91,6 +94,8 @@ class Source(Revised, IterPipe[T]):
     def __init__(self, data: Any) -> None:
         if not (isinstance(data, Iterable) or hasattr(data, "__getitem__") or callable(data)):
             raise ConfigError(f"expected an iterable or a function that gives one, got {data!r}")
+        if isinstance(data, type):
+            _check_class(data)
         self.data: Any = in_fixed_order(data)
         self.current = True
 
@@ -108,7 +113,7 @@ class Source(Revised, IterPipe[T]):
 
     @property
     def _shuffles(self) -> bool:  # type: ignore[override]
-        return differs_by_epoch(self.data)
+        return differs_by_epoch(self.data) or lacks_seed(self.data)
 
     def _division(self) -> tuple[int, int]:
         return division_of(self.data)
@@ -168,10 +173,19 @@ class Source(Revised, IterPipe[T]):
                     self._tell_epoch()
                 data = stand_in(data) if probing and _has_state(data) else data
                 is_data = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-                items = iter(data() if isinstance(data, type) or not is_data else data)
+                data = data() if isinstance(data, type) or not is_data else data
+                items = self._iterate(data)
                 if hasattr(items, "close"):
                     self.on_close(items.close)
             return map(stand_in, items) if probing else items
+
+        def _iterate(self, data: Iterable[Any]) -> Iterator[Any]:
+            shared = self._scope.sharded and self.pipe.current and not _has_state(data)
+            if not (shared and lacks_seed(data)):
+                return iter(data)
+            with lending_seed(data, derive_seed(self.epoch)):
+                first = pull(items := iter(data))
+            return chain(map(deliver, [first]), items)
 
         def _tell_epoch(self) -> None:
             if (taker := epoch_taker(self.pipe.data)) is not None:
@@ -216,6 +230,15 @@ class Source(Revised, IterPipe[T]):
                     "on would lose and repeat some; make it give the same each time, as from a "
                     "generator that it seeds anew, or give it state_dict() and load_state_dict()"
                 )
+
+
+def _check_class(kind: type) -> None:
+    try:
+        with suppress(ValueError):  # a built-in class may show no signature
+            inspect.signature(kind).bind()
+    except TypeError as error:
+        name = kind.__name__
+        raise ConfigError(f"pass {name}(...), and not the class, which is {error}") from None
 
 
 def _has_state(value: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from shardloader.execution.epochs import division_of, epoch_taker, tell_pass
 from shardloader.execution.generators import call_seeded, generators_kept
 from shardloader.legacy.pipes import Revised
-from shardloader.ordering import derive_seed, kept_apart, resolve_seed
+from shardloader.ordering import derive_seed, kept_apart
 from shardloader.pipes import cursor
 from shardloader.pipes.kinds import IterPipe, MapPipe
 from shardloader.pipes.pipe import Pipe, function_name
@@ -46,7 +46,7 @@ class Reader(Revised, IterPipe[Any]):
     settings = ("seed",)
 
     def __init__(self, source: MapPipe[Any], sampler: Any, seed: int) -> None:
-        self.source, self.seed = source, resolve_seed(seed)
+        self.source, self.seed = source, self._resolve_seed(seed)
         self.sampler: Any = sampler
         self.current = True
 
