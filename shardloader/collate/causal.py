@@ -1,8 +1,7 @@
 """Batches for causal language models, in the form that transformers takes."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -10,16 +9,25 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardloader.collate.padding import (
+    ATTENTION_MASK,
+    Flags,
+    check_alike,
+    has_layout,
+    layout_of,
+    mask_of,
+    padding_setting,
+    unpadded,
+)
 from shardloader.columns.column import Column, DenseColumn, FieldType, RaggedColumn, offsets_of
 from shardloader.columns.dtypes import as_flags
 from shardloader.columns.gather import FieldSpec
-from shardloader.columns.layout import IGNORED, Arrangement, Kind, hole_in_mask
-from shardloader.errors import ConfigError, DataError, RefusedError
+from shardloader.columns.layout import IGNORED, Arrangement, Kind
+from shardloader.errors import ConfigError, RefusedError
 from shardloader.plan.recipes.base import LOSS_MASK
 
 Batch = dict[str, Any]
-Flags = NDArray[np.bool_]
-LABELS, ATTENTION_MASK = "labels", "attention_mask"
+LABELS = "labels"
 #: The names under which prep, TRL and transformers mark the tokens that count in a loss.
 LOSS_MASKS = LOSS_MASK, "completion_mask", "assistant_masks"
 MASKS = *LOSS_MASKS, ATTENTION_MASK, "special_tokens_mask"
@@ -34,9 +42,6 @@ OWN_KEYS = *_TOKENS, ATTENTION_MASK, "use_cache", _OFFSETS
 _KEPT = ("_index", "_source")
 # So many labels that equal the next token, and not their own, are no accident.
 _SHIFTED_LABELS = 3
-#: While a batch transform runs, this gives each `Field` by which the loader padded its batch. The
-#: arrays alone do not show the side of the padding, or which of them is a mask.
-PADDED_BY: ContextVar[Callable[[], Mapping[str, Any]]] = ContextVar("padded_by", default=dict)
 
 
 class LossFields(NamedTuple):
@@ -105,14 +110,14 @@ class CausalLM:
         """The model's arguments, from a batch of NumPy arrays as `sl.load` makes them."""
         fields = self._choose_in(batch)
         name, ids = fields.tokens, batch[fields.tokens]
-        real, positions = _layout_of(batch, name)
+        real, positions = layout_of(batch, name)
         check_unpacked(_packing_in(batch))
         for other in fields.followers:
-            _check_alike(batch, other, name)
-        if not (_has_layout(batch, name) or _mask_of(batch, name)):
+            check_alike(batch, other, name)
+        if not (has_layout(batch, name) or mask_of(batch, name)):
             _refuse_unknown_mask(batch, fields, real)
         if mask := fields.attention_mask:
-            real, positions = _unpadded(real, positions, batch[mask], mask)
+            real, positions = unpadded(real, positions, batch[mask], mask)
         counted = positions > 0
         for mask in fields.loss_masks:
             counted[real] &= as_flags(batch[mask][real], mask)
@@ -179,8 +184,8 @@ class CausalLM:
         for name, array in batch.items():
             if not isinstance(array, np.ndarray) or name in _KEPT:
                 continue
-            masked = _mask_of(batch, name) and (name == "input_ids" or _padding(name, "mask"))
-            if masked or _has_layout(batch, name):
+            masked = mask_of(batch, name) and (name == "input_ids" or padding_setting(name, "mask"))
+            if masked or has_layout(batch, name):
                 types[name] = FieldType("ragged", array.dtype)
             else:
                 types[name] = FieldType("dense", array.dtype, array.shape[1:])
@@ -325,7 +330,7 @@ def _packing_in(batch: Mapping[str, Any]) -> dict[str, Column]:
     for name in (name for name in PACKING if isinstance(batch.get(name), np.ndarray)):
         array = batch[name]
         if f"{name}_segment" in batch or f"{name}_offsets" in batch:
-            starts = np.flatnonzero(_layout_of(batch, name)[1] == 0)
+            starts = np.flatnonzero(layout_of(batch, name)[1] == 0)
             columns[name] = RaggedColumn(array.ravel(), np.append(starts, array.size))
         elif array.ndim > 1 and (name == "position_ids" or f"{name}_length" in batch):
             columns[name] = DenseColumn(np.vstack(array))
@@ -367,20 +372,6 @@ def complete(batch: Batch, along: Sequence[str] = ()) -> Batch:
     return batch
 
 
-def _has_layout(batch: Mapping[str, Any], name: str) -> bool:
-    return any(f"{name}_{end}" in batch for end in ("segment", "length", "offsets"))
-
-
-def _padding(name: str, setting: str) -> Any:
-    return getattr(PADDED_BY.get()().get(name), setting, None)
-
-
-def _mask_of(batch: Mapping[str, Any], name: str) -> str | None:
-    """The key of the array that marks a field's padding in place of its lengths."""
-    keys = _padding(name, "mask"), ATTENTION_MASK
-    return next((key for key in keys if key in batch and not _has_layout(batch, key)), None)
-
-
 def _refuse_unknown_mask(batch: Mapping[str, Any], fields: LossFields, real: Flags) -> None:
     """Refuse an array like those that `Field(mask=...)` makes, whose zeros cover only one token."""
     name, ids = fields.tokens, batch[fields.tokens]
@@ -393,60 +384,6 @@ def _refuse_unknown_mask(batch: Mapping[str, Any], fields: LossFields, real: Fla
                 f"{key!r} seems to mark the padding of field {name!r}; call it "
                 f"{ATTENTION_MASK!r}, or else leave it out of the batch that CausalLM is given"
             )
-
-
-def _check_alike(batch: Mapping[str, Any], name: str, tokens: str) -> None:
-    if batch[name].shape != batch[tokens].shape:
-        raise ConfigError(
-            f"field {name!r} has the shape {batch[name].shape}, and {tokens!r} has "
-            f"{batch[tokens].shape}; give the recipe by=({tokens!r}, {name!r}) to align them"
-        )
-    if _has_layout(batch, name) and not np.array_equal(
-        _layout_of(batch, name)[1], _layout_of(batch, tokens)[1]
-    ):
-        raise DataError(f"field {name!r} is not as long as {tokens!r} in every row")
-
-
-def _unpadded(
-    real: Flags, positions: NDArray[Any], mask: NDArray[Any], name: str
-) -> tuple[Flags, NDArray[Any]]:
-    """The layout of the tokens that have a 1 in a stored attention mask."""
-    flags, old = as_flags(mask[real], name), positions[real]
-    before: NDArray[Any] = np.cumsum(flags) - flags
-    unpadded, new = np.zeros_like(real), np.zeros_like(positions)
-    unpadded[real], new[real] = flags, (before - before[np.arange(len(old)) - old]) * flags
-    if (flags[1:] & ~flags[:-1] & (new[real][1:] > 0)).any():
-        raise hole_in_mask(name)
-    return unpadded, new
-
-
-def _layout_of(batch: Mapping[str, Any], name: str) -> tuple[Flags, NDArray[Any]]:
-    """Which places of a field hold tokens, and the position of each in its document."""
-    ids = batch[name]
-    if f"{name}_segment" in batch:
-        return batch[f"{name}_segment"] > 0, batch[f"{name}_position"]
-    if (offsets := batch.get(f"{name}_offsets")) is not None:
-        starts = np.repeat(offsets[:-1], np.diff(offsets))
-        return np.ones(len(ids), bool), np.arange(len(ids)) - starts
-    if ids.ndim != 2:
-        raise ConfigError(f"field {name!r} is not packed into lines; name it in the recipe's by")
-    if mask := _mask_of(batch, name):
-        real = batch[mask] != 0
-    elif f"{name}_length" in batch:
-        real = np.arange(ids.shape[1]) < batch[f"{name}_length"][:, None]
-        real = real[:, ::-1] if _padding(name, "pad_side") == "left" else real
-        if len(np.unique(ids[~real])) > 1:
-            raise ConfigError(
-                f'field {name!r} is not padded on the right; give it mask="attention_mask", '
-                "or pass the CausalLM itself as batch_transform"
-            )
-    else:
-        # A repeated row has no `_index` either, but filler is nothing but padding.
-        marks = {key: batch[key] for key in ("_index", "_valid") if key in batch}
-        marks = {key: own for key, own in marks.items() if len(own) == len(ids)}
-        stored = (marks.get("_index", 0) >= 0) | (ids != ids[:, :1]).any(axis=1)
-        real = np.ones(ids.shape, bool) & marks.get("_valid", stored)[:, None]
-    return real, (real.cumsum(axis=1) - 1) * real
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import ATTENTION_MASK, LABELS, CausalLM, is_usual, prefix_of
+from shardloader.collate.causal import LABELS, CausalLM, is_usual, prefix_of
+from shardloader.collate.padding import ATTENTION_MASK
 from shardloader.collate.spec import BatchSpec, Field
 from shardloader.collate.structures import sequence_lengths
 from shardloader.columns.column import Column, DenseColumn, FieldType, Ints, RaggedColumn, chain

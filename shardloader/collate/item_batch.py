@@ -7,14 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import (
-    ATTENTION_MASK,
-    LABELS,
-    is_usual,
-    labels_unmasked,
-    mask_left_out,
-)
+from shardloader.collate.causal import LABELS, is_usual, labels_unmasked, mask_left_out
 from shardloader.collate.followers import with_followers
+from shardloader.collate.padding import ATTENTION_MASK
 from shardloader.collate.parts import Context
 from shardloader.collate.planned_batch import PlannedBatch
 from shardloader.collate.spec import (

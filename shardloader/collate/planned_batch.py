@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shardloader.collate.causal import PADDED_BY, check_labels, check_unpacked
+from shardloader.collate.causal import check_labels, check_unpacked
 from shardloader.collate.followers import after_transform, check_lost, masks_lost
+from shardloader.collate.padding import PADDED_BY
 from shardloader.collate.parts import Context
 from shardloader.collate.rows import BatchResult, RowBatch
 from shardloader.collate.runs import Run, RunRequest

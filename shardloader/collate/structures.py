@@ -21,7 +21,7 @@ from shardloader.columns.dtypes import as_array, nbytes_of, stack_alike, unround
 from shardloader.columns.layout import CASTABLE
 from shardloader.errors import DataError, RefusedError
 from shardloader.formats.info import some_of
-from shardloader.sources.in_memory import instance_of
+from shardloader.sources.holders import instance_of
 
 # For smaller rows, one more copy of the batch costs less than a call for each.
 _LARGE_ROW_BYTES = 32 << 10

@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 
 from shardloader.collate.causal import (
-    ATTENTION_MASK,
     LABELS,
     LOSS_MASKS,
     MASKS,
@@ -21,6 +20,7 @@ from shardloader.collate.causal import (
     mask_left_out,
 )
 from shardloader.collate.followers import as_long, with_followers
+from shardloader.collate.padding import ATTENTION_MASK
 from shardloader.collate.spec import BatchSpec, Field, implied_fields, masks_beside_labels
 from shardloader.columns.column import Column, FieldType, Ints
 from shardloader.errors import DataError

@@ -37,6 +37,7 @@ class Snapshot:
     def __init__(self, roots: Mapping[str, Any], told: Iterable[Any], whole: bool) -> None:
         self._told = set(map(id, told))
         self._opened: dict[int, Path] = {}  # the objects whose attributes are parts of their own
+        self._alive: list[Any] = []  # the same, since `__getstate__` may give some that are new
         parts: dict[Path, Any] = {}
         for name, root in roots.items():
             self._add(parts, (name,), root, True)
@@ -74,6 +75,7 @@ class Snapshot:
             parts[path] = value
             return
         self._opened[id(value)], parts[path] = path, type(value)
+        self._alive.append(value)
         wrapped = wrapped_datasets(value)
         for name, part in state.items():
             if part is wrapped:

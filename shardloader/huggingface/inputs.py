@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from shardloader.collate.causal import ATTENTION_MASK, LABELS
+from shardloader.collate.causal import LABELS
+from shardloader.collate.padding import ATTENTION_MASK
 from shardloader.collate.spec import VALID, BatchSpec
 from shardloader.columns.layout import IGNORED
 from shardloader.errors import ConfigError

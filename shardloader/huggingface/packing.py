@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardloader.collate.causal import ATTENTION_MASK, LABELS, CausalLM
+from shardloader.collate.causal import LABELS, CausalLM
+from shardloader.collate.padding import ATTENTION_MASK
 from shardloader.columns.layout import IGNORED
 from shardloader.errors import ConfigError
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardloader.columns.dtypes import nbytes_of
-from shardloader.sources.in_memory import instance_of
+from shardloader.sources.holders import instance_of
 
 _PLAIN = int, float, str, bytes, type(None), np.number, np.bool_
 # An array or image of more is probably one that many items refer to.

@@ -19,7 +19,8 @@ from shardloader.execution.pickling import dump
 from shardloader.formats.info import ReadOptions, ShardInfo, even_blocks
 from shardloader.formats.storage.content import errors_with_path
 from shardloader.sources.corpus import Corpus
-from shardloader.sources.in_memory import InMemory, MemoryShard, instance_of, sampled_rows
+from shardloader.sources.holders import instance_of
+from shardloader.sources.in_memory import InMemory, MemoryShard, sampled_rows
 from shardloader.sources.source import Contents, Source
 from shardloader.sources.tensors import tensors_of
 

@@ -12,14 +12,8 @@ from shardloader.formats.info import ReadOptions, collector_paused, some_of
 from shardloader.ordering import derive_seed
 from shardloader.sources.column_functions import Measure, StoredFields, row_sizes
 from shardloader.sources.corpus import Corpus, find_fields
-from shardloader.sources.in_memory import (
-    MemoryShard,
-    instance_of,
-    is_array,
-    is_group,
-    is_table,
-    rows_of,
-)
+from shardloader.sources.holders import instance_of, is_array, is_group, is_table, rows_of
+from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.items import Items, is_dataset, is_stream, no_length
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.mix import Mix

@@ -17,7 +17,7 @@ from shardloader.ordering import derive_seed
 from shardloader.plan import splits
 from shardloader.plan.choices import Choice, Draws, Mask, Subset
 from shardloader.sources.column_functions import RowValues, StoredFields
-from shardloader.sources.in_memory import instance_of, is_array
+from shardloader.sources.holders import instance_of, is_array
 from shardloader.sources.kinds import SourceLike
 from shardloader.sources.listing import list_source, reusable
 from shardloader.sources.mix import Mix

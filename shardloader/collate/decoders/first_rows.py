@@ -18,7 +18,8 @@ from shardloader.errors import ConfigError, DataError, RefusedError
 from shardloader.formats.shards import open_reader
 from shardloader.memory.mapping import guarded
 from shardloader.sources.corpus import Corpus
-from shardloader.sources.in_memory import MemoryShard, instance_of
+from shardloader.sources.holders import instance_of
+from shardloader.sources.in_memory import MemoryShard
 from shardloader.sources.shard import FileShard, Shard
 
 _ROWS_TRIED = 16
