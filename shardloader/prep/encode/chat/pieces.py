@@ -4,7 +4,7 @@ Most of a tokenizer's time goes to words that it has met before. These tokenizer
 span the end of a word and the space after it, nor go on past a single line end. So texts can be cut
 into pieces there, and each distinct piece is tokenized once.
 
-On the data of the `chat` benchmark, this about halves the CPU time of a whole run.
+On the data of the `chat` benchmark, this saves about 40% of the CPU time of a whole run.
 """
 
 import re
