@@ -24,6 +24,7 @@ _SAMPLED_PLACES = np.arange(1024) * 0.6180339887498949 % 1
 # A weighted sum of each 4 KiB is several times as quick as a CRC of all bytes. The weights are
 # odd, so that a change of any one word shows.
 _WEIGHTS = np.random.PCG64(0).random_raw(512) | np.uint64(1)
+_FEW_BYTES = 64 << 10
 # A pickler is five times as quick while its table of the objects that it has seen fits the cache.
 _ITEMS_AT_ONCE = 1 << 14
 Path = tuple[str, ...]
@@ -108,7 +109,7 @@ def checksum_of(array: NDArray[Any], whole: bool) -> str:
         return f"{origin} {array.strides}"
     if array.dtype.names:  # the bytes between the members are not defined
         return " ".join(checksum_of(array[name], whole) for name in array.dtype.names)
-    if array.nbytes <= 16 * _WEIGHTS.nbytes:
+    if array.nbytes <= _FEW_BYTES:
         return str(zlib.crc32(array.tobytes()))
     owner: Any = array
     while isinstance(owner, np.ndarray):
@@ -156,6 +157,10 @@ class _DigestPickler(Pickler):
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
 
     def reducer_override(self, value: Any) -> Any:
+        plain = type(value) is np.ndarray or isinstance(value, np.number)
+        if plain and value.nbytes <= _FEW_BYTES and (dtype := value.dtype).kind in "biufc":
+            # A dataset may hold millions of these, so they take the shortest way.
+            return int, (hash((value.tobytes(), value.shape, dtype.num)),)
         if isinstance(value, self._tensor):
             try:
                 value = as_array(value)

@@ -205,6 +205,10 @@ def test_each_loop_sees_one_change_in_a_long_list_or_a_large_array():
         assert not values(loader, "label").any()
         data.records[777]["label"] = 1
         assert np.flatnonzero(values(loader, "label")).tolist() == [777]
+        data.records[5]["label"] = label = np.zeros((), int)
+        assert np.flatnonzero(values(loader, "label")).tolist() == [777]
+        label[...] = 1
+        assert np.flatnonzero(values(loader, "label")).tolist() == [5, 777]
         data.wide[3, 4321] = 1
         assert np.flatnonzero(values(loader, "sum")).tolist() == [3]
 
